@@ -1,0 +1,30 @@
+"""Errors whose text is meant for the user, who never sees them as a traceback."""
+
+
+class PacelineError(Exception):
+    """Something could not be done, through no fault of the request."""
+
+    exit_code = 1
+
+
+class InputError(PacelineError):
+    """The request is wrong. The text names the cause and the fix."""
+
+    exit_code = 2
+
+
+class NotFoundError(InputError):
+    """The request names a job that does not exist."""
+
+
+class FieldError(InputError):
+    """One field of a job is wrong. Whoever read the job from a file adds the file and line."""
+
+    def __init__(self, path: tuple[str | int, ...], problem: str, job: int | None = None) -> None:
+        super().__init__(f"{spell(path)}: {problem}" if path else problem)
+        self.path, self.problem, self.job = path, problem, job
+
+
+def spell(path: tuple[str | int, ...]) -> str:
+    parts = (f"[{part}]" if isinstance(part, int) else f".{part}" for part in path)
+    return "".join(parts).removeprefix(".")

@@ -1,0 +1,154 @@
+"""The supervisor's processes: starting them, reaping them, and leaving none behind."""
+
+import asyncio
+import contextlib
+import ctypes
+import fcntl
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+def become_subreaper() -> bool:
+    """Makes orphaned descendants ours instead of init's. False where the system cannot."""
+    if sys.platform != "linux":
+        return False
+    return bool(ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) == 0)
+
+
+class Streams(NamedTuple):
+    stdin: int
+    stdout: int
+    stderr: int
+
+
+@dataclass(eq=False)
+class Child:
+    """The leader of a process group. `ended` gets its exit code, or minus its signal."""
+
+    pid: int
+    lifeline: int
+    ended: asyncio.Future[int] = field(default_factory=asyncio.Future)
+    popen: subprocess.Popen[bytes] | None = None
+
+    def signal(self, number: int) -> None:
+        if not self.ended.done():
+            os.kill(self.pid, number)
+
+    def kill_group(self) -> None:
+        if self.lifeline >= 0:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self.pid, signal.SIGKILL)
+            self.signal(signal.SIGKILL)
+            os.close(self.lifeline)
+            self.lifeline = -1
+
+
+def _arm(lifeline: int, group: int) -> None:
+    """Has the kernel kill `group` when our end of this pipe closes, as it does if we are killed."""
+    if sys.platform == "linux":
+        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -group)
+        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+
+
+class Children:
+    def __init__(self) -> None:
+        self.adopts_orphans = become_subreaper()
+        self._living: dict[int, Child] = {}
+        self._reaped = asyncio.Event()
+        asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, self._reap)
+
+    def spawn(
+        self,
+        command: Sequence[str],
+        env: Mapping[str, str],
+        cwd: str,
+        streams: Streams,
+        keep: Sequence[int] = (),
+    ) -> Child:
+        """Raises OSError if the command cannot be started."""
+        theirs, ours = os.pipe()
+        try:
+            popen = subprocess.Popen(
+                command,
+                env=env,
+                cwd=cwd,
+                stdin=streams.stdin,
+                stdout=streams.stdout,
+                stderr=streams.stderr,
+                pass_fds=[theirs, *keep],
+                process_group=0,
+            )
+            _arm(theirs, popen.pid)
+        except BaseException:
+            os.close(ours)
+            raise
+        finally:
+            os.close(theirs)
+        child = self._living[popen.pid] = Child(popen.pid, ours, popen=popen)
+        return child
+
+    def adopt(self, pid: int) -> tuple[Child, int]:
+        """Takes on an orphan of a warm parent. It must be sent the returned descriptor."""
+        os.setpgid(pid, pid)
+        theirs, ours = os.pipe()
+        _arm(theirs, pid)
+        child = self._living[pid] = Child(pid, ours)
+        return child, theirs
+
+    def strays(self) -> set[int]:
+        """Our children outside the process group of any that we started and that still lives."""
+        found = set()
+        for pid in _own_children() if self.adopts_orphans else ():
+            with contextlib.suppress(ProcessLookupError):
+                if pid not in self._living and os.getpgid(pid) not in self._living:
+                    found.add(pid)
+        return found
+
+    async def kill_strays(self, spared: frozenset[int] = frozenset()) -> None:
+        """Returns once they are really gone. Each death may hand us further orphans."""
+        while doomed := self.strays() - spared:
+            self._reaped.clear()
+            for pid in doomed:
+                with contextlib.suppress(ProcessLookupError, PermissionError):
+                    os.kill(pid, signal.SIGKILL)
+            await self._reaped.wait()
+
+    async def kill_all(self) -> None:
+        living = list(self._living.values())
+        for child in living:
+            child.kill_group()
+        if living:
+            await asyncio.wait([child.ended for child in living])
+        await self.kill_strays()
+
+    def _reap(self) -> None:
+        with contextlib.suppress(ChildProcessError):
+            while (waited := os.waitpid(-1, os.WNOHANG))[0]:
+                if child := self._living.pop(waited[0], None):
+                    code = os.waitstatus_to_exitcode(waited[1])
+                    if child.popen:
+                        # Or Popen would later wait on an id that may belong to someone else.
+                        child.popen.returncode = code
+                    child.ended.set_result(code)
+        self._reaped.set()
+
+
+def _own_children() -> list[int]:
+    me = os.getpid()
+    with contextlib.suppress(FileNotFoundError), open(f"/proc/{me}/task/{me}/children") as listing:
+        return [int(pid) for pid in listing.read().split()]
+    # Not every kernel has that file.
+    found = []
+    for name in filter(str.isdigit, os.listdir("/proc")):
+        with contextlib.suppress(OSError), open(f"/proc/{name}/stat", "rb") as stat:
+            if stat.read().rpartition(b")")[2].split()[1:2] == [b"%d" % me]:
+                found.append(int(name))
+    return found

@@ -1,0 +1,45 @@
+"""Turns a framework's wiring into the variables of one process. Pure."""
+
+from collections.abc import Mapping
+
+from .protocol import Order
+
+
+def facts(order: Order, planned: int, actual: int, local_rank: int) -> dict[str, int]:
+    """Where a process stands. `actual` differs from `planned` when only torchrun's flags tell."""
+    place = order["place"]
+    first_rank, world_size = place["first_rank"], place["world_size"]
+    if actual != planned:
+        # torchrun demands the same number of ranks on every node, so each can work this out alone.
+        first_rank, world_size = place["group_rank"] * actual, place["group_size"] * actual
+    return {
+        "rank": first_rank + local_rank,
+        "world_size": world_size,
+        "local_rank": local_rank,
+        "local_size": actual,
+        "group_rank": place["group_rank"],
+        "group_size": place["group_size"],
+    }
+
+
+def environment(
+    base: Mapping[str, str],
+    order: Order,
+    known: Mapping[str, int],
+    *,
+    scratch: str,
+    python: bool,
+) -> dict[str, str]:
+    wiring = order["wiring"]
+    values = {**known, "scratch": scratch, "store": python and wiring["wants_store"]}
+
+    def filled(templates: Mapping[str, str]) -> dict[str, str]:
+        return {name: template.format_map(values) for name, template in templates.items()}
+
+    return {
+        **filled(wiring["defaults"]),
+        **filled(wiring["crowded_defaults"] if known["local_size"] > 1 else {}),
+        **filled({} if python else wiring["shell_defaults"]),
+        **base,
+        **filled(wiring["variables"]),
+    }

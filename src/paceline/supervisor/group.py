@@ -1,0 +1,121 @@
+"""Processes that start and stop together, and the round that they belong to."""
+
+import asyncio
+import signal
+import time
+from collections.abc import Callable
+
+from .children import Child, Children
+from .output import Capture
+from .protocol import Exit, Order
+from .tasks import background
+
+
+def signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"
+
+
+def failed_to_start(error: OSError, rank: int | None, what: str = "") -> Exit:
+    """With the codes that a shell gives."""
+    code = 127 if isinstance(error, FileNotFoundError) else 126
+    tail = f"cannot start {error.filename}: {error.strerror}"
+    return Exit(rank, code, time.time(), what=what, tail=tail)
+
+
+class Group:
+    def __init__(self, children: Children, on_exit: Callable[[Exit], None] | None = None) -> None:
+        self.exits: list[Exit] = []
+        self.stale: set[int | None] = set()
+        self._children = children
+        self._on_exit = on_exit
+        self._members: list[Child] = []
+        self._watchers: list[asyncio.Task[None]] = []
+        self._spared = frozenset(children.strays())  # left by something that came before us
+        self._sent: set[int] = set()
+        self._deadline: asyncio.TimerHandle | None = None
+
+    @property
+    def succeeded(self) -> bool:
+        return all(exit_.code == 0 and not exit_.asked for exit_ in self.exits)
+
+    def add(self, child: Child, captures: list[Capture], rank: int | None, what: str = "") -> None:
+        """The last of `captures` is where the process would have said why it failed."""
+        self._members.append(child)
+        self._watchers.append(background(self._watch(child, captures, rank, what)))
+
+    def record(self, exit_: Exit) -> None:
+        self.exits.append(exit_)
+        if self._on_exit:
+            self._on_exit(exit_)
+
+    def stop(self, grace: float) -> None:
+        """May be called again, to shorten the grace."""
+        if signal.SIGTERM not in self._sent:
+            self._sent.add(signal.SIGTERM)
+            for child in self._members:
+                child.signal(signal.SIGTERM)
+        loop = asyncio.get_running_loop()
+        if self._deadline is None or loop.time() + grace < self._deadline.when():
+            self._deadline = loop.call_later(grace, self._kill)
+
+    async def wait(self) -> None:
+        """Until every member has ended and nothing that they started is left."""
+        if self._watchers:
+            await asyncio.wait(self._watchers)
+        await self._children.kill_strays(self._spared)
+
+    def _kill(self) -> None:
+        self._sent.add(signal.SIGKILL)
+        for child in self._members:
+            child.kill_group()
+
+    async def _watch(
+        self, child: Child, captures: list[Capture], rank: int | None, what: str
+    ) -> None:
+        status = await child.ended
+        child.kill_group()
+        for capture in captures:
+            capture.drain()
+        # A signal that we never sent was on its way before we asked for anything.
+        asked = bool(self._sent) and (status >= 0 or -status in self._sent)
+        self.record(
+            Exit(
+                rank=rank,
+                code=status if status >= 0 else 128 - status,
+                time=time.time(),
+                signal=signal_name(-status) if status < 0 else "",
+                asked=asked,
+                stale=rank in self.stale,
+                what=what,
+                tail=captures[-1].tail.decode(errors="replace") if status and not asked else "",
+            )
+        )
+
+
+class Round:
+    """One round as this replica sees it."""
+
+    def __init__(
+        self, order: Order, on_running: Callable[[], None], on_exit: Callable[[Exit], None]
+    ) -> None:
+        self.order = order
+        self.running = on_running
+        self.record = on_exit
+        self.stopped: asyncio.Future[None] = asyncio.Future()
+        self._grace = float("inf")
+        self._groups: list[Group] = []
+
+    def include(self, group: Group) -> None:
+        self._groups.append(group)
+        if self.stopped.done():
+            group.stop(self._grace)
+
+    def stop(self, grace: float) -> None:
+        self._grace = min(grace, self._grace)
+        if not self.stopped.done():
+            self.stopped.set_result(None)
+        for group in self._groups:
+            group.stop(self._grace)

@@ -1,0 +1,112 @@
+"""Carries the job's output to its log, and the submitter's input to rank 0."""
+
+import asyncio
+import contextlib
+import os
+import termios
+import time
+from collections.abc import Callable, Iterator
+
+from .children import Streams
+from .logfile import LogFile
+from .protocol import Inherited
+
+TAIL_BYTES = 2048
+_CHUNK_BYTES = 1 << 16
+_DRAIN_CHUNKS = 32  # more than a pipe holds, and an end to reading from a writer that never stops
+
+
+class Capture:
+    """One output stream. A terminal if the submitter's was, so that programs draw the same."""
+
+    def __init__(self, terminal: list[int] | None, sink: Callable[[bytes], None]) -> None:
+        self._sink = sink
+        self.tail = b""
+        self._fd, self.writer = _open_terminal(terminal) or os.pipe()
+        status = os.fstat(self.writer)
+        self.identity = (status.st_dev, status.st_ino)
+        os.set_blocking(self._fd, False)
+        asyncio.get_running_loop().add_reader(self._fd, self._read)
+
+    def drain(self) -> None:
+        for _ in range(_DRAIN_CHUNKS):
+            if self._fd < 0 or not self._read():
+                return
+
+    def _read(self) -> bool:
+        try:
+            data = os.read(self._fd, _CHUNK_BYTES)
+        except BlockingIOError:
+            return False
+        except OSError:  # how a terminal says that its last writer has gone
+            data = b""
+        if data:
+            self.tail = (self.tail + data)[-TAIL_BYTES:]
+            self._sink(data)
+        else:
+            asyncio.get_running_loop().remove_reader(self._fd)
+            os.close(self._fd)
+            self._fd = -1
+        return bool(data)
+
+
+def _open_terminal(size: list[int] | None) -> tuple[int, int] | None:
+    if not size:
+        return None
+    try:
+        reader, writer = os.openpty()
+    except OSError:
+        return None
+    modes = termios.tcgetattr(writer)
+    modes[1] &= ~termios.OPOST
+    termios.tcsetattr(writer, termios.TCSANOW, modes)
+    termios.tcsetwinsize(writer, (size[0], size[1]))
+    return reader, writer
+
+
+class Output:
+    def __init__(self, log: LogFile, inherited: Inherited) -> None:
+        self.log = log
+        self.round = 0
+        self.last_heard = time.monotonic()
+        self.redirects: dict[str, int] = {}
+        self._terminal = inherited.get("terminal")
+        self._said: set[str] = set()
+        self._null = os.open(os.devnull, os.O_RDONLY)
+        self._input = self._null
+        with contextlib.suppress(OSError, KeyError):
+            # Opening would wait for a writer, and the submitter may have left.
+            self._input = os.open(inherited["stdin"], os.O_RDONLY | os.O_NONBLOCK)
+            os.set_blocking(self._input, True)
+
+    def quiet_seconds(self) -> float:
+        """How long the ranks have printed nothing, whether to us or where a shell sent them."""
+        written = [time.time() - os.fstat(fd).st_mtime for fd in self.redirects.values()]
+        return min(time.monotonic() - self.last_heard, *written, float("inf"))
+
+    def say_once(self, text: str) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            self.log.note(self.round, text)
+
+    def sink(self, source: str, *, progress: bool = True) -> Callable[[str, bytes], None]:
+        def write(stream: str, data: bytes) -> None:
+            if progress:
+                self.last_heard = time.monotonic()
+            self.log.write(self.round, source, stream, data)
+
+        return write
+
+    @contextlib.contextmanager
+    def open(
+        self, sink: Callable[[str, bytes], None], *, reads_input: bool = False
+    ) -> Iterator[tuple[Streams, Capture, Capture]]:
+        """Streams for one process, which must have been handed them when the block ends."""
+        out = Capture(self._terminal, lambda data: sink("out", data))
+        err = Capture(self._terminal, lambda data: sink("err", data))
+        try:
+            stdin = self._input if reads_input else self._null
+            yield Streams(stdin, out.writer, err.writer), out, err
+        finally:
+            os.close(out.writer)
+            os.close(err.writer)

@@ -1,0 +1,73 @@
+"""Works out what each rank runs, given a command that may be a call of torchrun."""
+
+import contextlib
+import os
+import re
+import shutil
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from .protocol import Container, Setup
+from .python_command import parse_python
+from .torchrun import parse_command
+
+_REFERENCE = re.compile(r"(?<!\$)\$\(\w+\)|\$\{local_rank\}")
+
+
+@dataclass(frozen=True)
+class Program:
+    command: list[str]
+    env: dict[str, str]
+    cwd: str
+    processes: int
+    through_torchrun: bool = False
+    notes: tuple[str, ...] = ()
+
+    def command_of(self, local_rank: int, env: dict[str, str], wired: Iterable[str]) -> list[str]:
+        """Fills in what is known only once the round is: `$(RANK)` and its like."""
+        values = {f"$({name})": env[name] for name in wired}
+        values |= {"${local_rank}": str(local_rank)} if self.through_torchrun else {}
+        return [_REFERENCE.sub(lambda m: values.get(m[0], m[0]), word) for word in self.command]
+
+    def obstacle(self) -> str:
+        """Why it cannot be started at all, if that is so."""
+        if not os.path.isdir(self.cwd):
+            return f"the working folder {self.cwd} does not exist"
+        name = self.command[0]
+        if _which(name, self.env, self.cwd):
+            return ""
+        if "/" in name and os.path.exists(os.path.join(self.cwd, name)):
+            return f"the command {name} is not executable"
+        return f"the command {name} was not found" + ("" if "/" in name else " on PATH")
+
+
+def resolve(container: Container, setup: Setup) -> Program:
+    """Raises TorchrunError for a call that torchrun would refuse."""
+    command, env, cwd = container["command"], container["env"], container["cwd"]
+    call = parse_command(command, env) if setup["takes_over_torchrun"] else None
+    if call is None:
+        return Program(command, env, cwd, setup["processes"])
+    python = env.get("PYTHON_EXEC") or (call.python or [_python_of(command[0], env, cwd)])[0]
+    gpus = len(list(filter(None, env.get("CUDA_VISIBLE_DEVICES", "").split(","))))
+    cpus = len(setup["inherited"].get("cpus", ())) or os.cpu_count() or 1
+    processes = call.processes(gpus, cpus) or setup["processes"]
+    return Program(call.program(python), env, cwd, processes, True, tuple(call.notes()))
+
+
+def _which(name: str, env: dict[str, str], cwd: str) -> str | None:
+    if "/" in name:
+        return shutil.which(os.path.join(cwd, name))
+    folders = (os.path.join(cwd, folder) for folder in os.get_exec_path(env))
+    return shutil.which(name, path=os.pathsep.join(folders))
+
+
+def _python_of(torchrun: str, env: dict[str, str], cwd: str) -> str:
+    """The interpreter that the real torchrun would have run in."""
+    if real := _which(torchrun, env, cwd):
+        with contextlib.suppress(OSError, IndexError), open(real, errors="replace") as script:
+            named = script.readline(4096).removeprefix("#!").split()[0]
+            if parse_python([named, "script"]):
+                return named
+        if beside := shutil.which("python", path=os.path.dirname(real)):
+            return beside
+    return "python3" if not _which("python", env, cwd) and _which("python3", env, cwd) else "python"

@@ -1,0 +1,147 @@
+"""What a supervisor and its controller say to each other: one JSON object a line.
+
+Jobs outlive upgrades, so fields may be added, with a default, but never changed within a VERSION.
+Every message carries whole state, so that repeating one is harmless and only the last matters.
+
+    supervisor: {"hello": Hello}, then {"report": Report}, {"lessons": Lessons} or {} (heartbeat)
+    controller: {"setup": Setup}, then {"order": Order} or {"lessons": Lessons}; or {"refused": why}
+"""
+
+import json
+from dataclasses import dataclass
+from typing import Any, Literal, TypedDict
+
+VERSION = 1
+MAX_MESSAGE_BYTES = 4 << 20
+HEARTBEAT_SECONDS = 2.0
+
+# The supervisor's only input: JSON of `Identity`. It is never passed on to the job.
+IDENTITY_VARIABLE = "PACELINE_SUPERVISOR"
+# Set in every process of a replica, so that strays can be found after the supervisor has died.
+MARK_VARIABLE = "PACELINE_REPLICA_MARK"
+
+
+class Hello(TypedDict):
+    version: int
+    job: str
+    role: str
+    index: int
+    incarnation: int
+    token: str
+
+
+class Identity(TypedDict):
+    address: str
+    hello: Hello
+
+
+class Container(TypedDict):
+    name: str
+    command: list[str]
+    env: dict[str, str]
+    cwd: str
+    sidecar: bool
+
+
+class Inherited(TypedDict, total=False):
+    """What a child of the submitting command would have inherited, besides its environment."""
+
+    umask: int
+    cpus: list[int]
+    limits: dict[str, int]
+    terminal: list[int]  # rows and columns
+    stdin: str  # a named pipe
+
+
+class Setup(TypedDict):
+    """All that stays the same for the life of a replica."""
+
+    main: Container
+    helpers: list[Container]  # in starting order
+    processes: int
+    warm: bool
+    takes_over_torchrun: bool
+    inherited: Inherited
+    files: dict[str, str]  # path -> base64
+    folders: list[str]
+    scratch: str
+    log_prefix: str
+    launcher_socket: str
+    result_file: str
+
+
+class Place(TypedDict):
+    first_rank: int
+    world_size: int
+    group_rank: int
+    group_size: int
+
+
+class Wiring(TypedDict):
+    """A framework's variables. Values are templates over the facts in `environment.facts`."""
+
+    variables: dict[str, str]
+    defaults: dict[str, str]  # unless the user has set them
+    crowded_defaults: dict[str, str]  # likewise, and only with several ranks in the replica
+    shell_defaults: dict[str, str]  # likewise, and only for a command that is not Python
+    volatile: list[str]  # those that change with every round
+    wants_store: bool
+
+
+class Order(TypedDict):
+    """`prepare` names the round and the place that the replica will most likely get."""
+
+    leader: int
+    verb: Literal["prepare", "run", "stop"]
+    round: int
+    launch: int
+    grace: float
+    hang_timeout: float | None
+    place: Place
+    wiring: Wiring
+
+
+class Step(TypedDict):
+    """One import, with the changes that the script had made to its environment by then."""
+
+    module: str
+    given: dict[str, str | None]
+
+
+class Lessons(TypedDict):
+    """What a replica has learned that lets a new one of its role warm up before it has run."""
+
+    launcher: bool
+    imports: list[list[Step]]  # by local rank
+
+
+@dataclass(frozen=True)
+class Exit:
+    """How one process ended. Signals are reported as 128 + signal."""
+
+    rank: int | None
+    code: int
+    time: float
+    signal: str = ""
+    asked: bool = False
+    stale: bool = False  # it gave up its warm start, too late to start over alone
+    what: str = ""  # for a process that is not a rank
+    tail: str = ""
+
+
+@dataclass(frozen=True)
+class Report:
+    ready: bool = False
+    waiting_for: str = ""
+    port: int = 0  # held open, on offer for the next round
+    round: int = 0
+    # `between` is a shell line that has finished one torchrun and reached another.
+    state: Literal["idle", "starting", "running", "stopped", "finished", "between"] = "idle"
+    exits: tuple[Exit, ...] = ()
+    silent: bool = False
+    leaving: bool = False
+    broken: Exit | None = None  # why the replica gave up outside any round
+
+
+def encode(message: dict[str, Any]) -> bytes:
+    return json.dumps(message, separators=(",", ":")).encode() + b"\n"

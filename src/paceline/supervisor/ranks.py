@@ -1,0 +1,136 @@
+"""Starts this replica's ranks for a round, warm where it can."""
+
+import asyncio
+import functools
+from collections.abc import Mapping
+
+from .children import Child
+from .context import Context
+from .environment import environment, facts
+from .group import Group, Round, failed_to_start
+from .program import Program
+from .protocol import Order
+from .python_command import parse_python
+from .tasks import unless
+from .warm import WarmSlot
+
+
+class Ranks:
+    def __init__(self, context: Context, program: Program, *, in_shell: bool = False) -> None:
+        self.redirects: Mapping[str, int] = {}
+        self.group: Group | None = None
+        self._context = context
+        self._program = program
+        self._in_shell = in_shell
+        self._python = parse_python(program.command)
+        self._slots: list[WarmSlot] = []
+
+    async def prepare(self, order: Order) -> None:
+        if self._python and order["wiring"]["wants_store"] and not self._in_shell:
+            self._context.rendezvous.listen_early()
+        if self._python and not self._slots and self._context.setup["warm"]:
+            self._create_slots(order)
+        await asyncio.gather(*(self._warm(order, local) for local in range(len(self._slots))))
+
+    async def run(self, round_: Round) -> bool:
+        """Whether every rank ended well, and of its own accord."""
+        order, rendezvous = round_.order, self._context.rendezvous
+        hosts_store = self._python and order["wiring"]["wants_store"]
+        hosts_store = hosts_store and order["place"]["group_rank"] == 0
+        if not await unless(round_.stopped, self.prepare(order)):
+            return False
+        group = self.group = Group(self._context.children, round_.record)
+        try:
+            rendezvous.listen() if hosts_store else rendezvous.release()
+        except OSError as error:
+            error.filename = "the rendezvous"
+            group.record(failed_to_start(error, None, "the rendezvous"))
+            return False
+        for local in range(self._program.processes):
+            self._start(group, order, local)
+        if hosts_store:
+            rendezvous.serve(functools.partial(self._start_store, order))
+        round_.include(group)
+        round_.running()
+        await group.wait()
+        return group.succeeded
+
+    def close(self) -> None:
+        for slot in self._slots:
+            slot.close()
+
+    def _facts(self, order: Order, local: int) -> dict[str, int]:
+        return facts(order, self._context.setup["processes"], self._program.processes, local)
+
+    def _env(self, order: Order, local: int) -> dict[str, str]:
+        return environment(
+            self._program.env,
+            order,
+            self._facts(order, local),
+            scratch=self._context.setup["scratch"],
+            python=bool(self._python),
+        )
+
+    def _command(self, order: Order, local: int, env: dict[str, str]) -> list[str]:
+        return self._program.command_of(local, env, order["wiring"]["variables"])
+
+    async def _warm(self, order: Order, local: int) -> None:
+        env = self._env(order, local)
+        python = parse_python(self._command(order, local, env))
+        assert python
+        await self._slots[local].prepare(python, env)
+
+    def _create_slots(self, order: Order) -> None:
+        context, program = self._context, self._program
+        taught = context.taught()["imports"]
+        for local in range(program.processes):
+            volatile = order["wiring"]["volatile"]
+            slot = WarmSlot(context.children, context.output, program.cwd, volatile, self._teach)
+            slot.steps = list(taught[local]) if local < len(taught) else []
+            self._slots.append(slot)
+
+    def _teach(self) -> None:
+        imports = [list(slot.steps) for slot in self._slots]
+        self._context.teach({"launcher": self._in_shell, "imports": imports})
+
+    def _start(self, group: Group, order: Order, local: int) -> None:
+        output, env = self._context.output, self._env(order, local)
+        rank = self._facts(order, local)["rank"]
+        sink = output.sink(str(rank))
+        with output.open(sink, reads_input=rank == 0) as (streams, out, err):
+            streams = streams._replace(**self.redirects)
+            child = None
+            if self._slots:
+                slot = self._slots[local]
+                child = slot.launch(env, streams, lambda: group.stale.add(rank))
+                for stream, data in slot.early_output if child else ():
+                    sink(stream, data)
+                slot.early_output.clear()
+            elif self._context.setup["warm"] and order["round"] > 1:
+                output.say_once("ranks start cold: only a Python command can start warm")
+            try:
+                command, cwd = self._command(order, local, env), self._program.cwd
+                child = child or self._context.children.spawn(command, env, cwd, streams)
+            except OSError as error:
+                group.record(failed_to_start(error, rank))
+            else:
+                group.add(child, [out, err], rank)
+
+    async def _start_store(self, order: Order, control: int, code: str) -> Child | None:
+        assert self._python
+        env = self._env(order, 0)
+        slot = self._slots[0] if self._slots and self._slots[0].forks else None
+        if slot:
+            await self._warm(order, 0)
+        output = self._context.output
+        with output.open(output.sink("@store", progress=False)) as (streams, _, _):
+            streams = streams._replace(stdin=control)
+            child = slot.launch(env, streams, code=code) if slot and slot.forks else None
+            command = [*self._python.interpreter, "-c", code]
+            try:
+                return child or self._context.children.spawn(
+                    command, env, self._program.cwd, streams
+                )
+            except OSError as error:
+                output.say_once(f"cannot start the rendezvous store: {error.strerror}")
+                return None

@@ -1,0 +1,203 @@
+"""The supervisor proper: it follows the controller's orders and reports what came of them."""
+
+import asyncio
+import contextlib
+import json
+import os
+import signal
+import time
+from dataclasses import asdict, replace
+from typing import Any
+
+from .children import Children
+from .context import Context
+from .group import Round
+from .helpers import Helpers, inherit, write_files
+from .launcher import intercept
+from .link import Link
+from .logfile import LogFile
+from .output import Output
+from .program import resolve
+from .protocol import IDENTITY_VARIABLE, Exit, Identity, Lessons, Order, Report, Setup
+from .python_command import parse_python
+from .ranks import Ranks
+from .rendezvous import Rendezvous
+from .shell import Shell
+from .tasks import background, unless
+from .torchrun import TorchrunError, shell_calls
+
+_RECHECK_SECONDS = 0.25
+_MAX_EXITS_WITH_TAIL = 16
+
+
+class Replica:
+    def __init__(self, identity: Identity) -> None:
+        self._link = Link(identity, self._receive)
+        self._report = Report()
+        self._setup: Setup | None = None
+        self._order: Order | None = None
+        self._lessons: Lessons = {"launcher": False, "imports": []}
+        self._round: Round | None = None
+        self._ordered = asyncio.Event()
+        self._leaving: asyncio.Future[None] = asyncio.Future()
+        self._grace = 0.0
+
+    async def live(self) -> None:
+        loop = asyncio.get_running_loop()
+        signal.pthread_sigmask(signal.SIG_SETMASK, [])
+        # Handling a signal also undoes, for the ranks, its having been ignored by whoever ran us.
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT):
+            loop.add_signal_handler(number, self._leave)
+        children = Children()
+        background(self._link.keep_up())
+        background(self._link.beat())
+        if await unless(self._leaving, self._ordered.wait()) and self._setup:
+            await self._serve(self._setup, children)
+        await children.kill_all()
+        self._keep_result()
+        await self._link.flush()
+
+    async def _serve(self, setup: Setup, children: Children) -> None:
+        inherit(setup["inherited"])
+        output = Output(LogFile(setup["log_prefix"]), setup["inherited"])
+        output.round = self._latest_order()["round"]
+        context = Context(
+            setup,
+            children,
+            output,
+            Rendezvous(),
+            teach=lambda lessons: self._link.publish("lessons", lessons),
+            taught=lambda: self._lessons,
+        )
+        helpers = Helpers(context)
+        preparing = asyncio.create_task(self._prepare(context, helpers))
+        if await unless(self._leaving, preparing):
+            if isinstance(work := preparing.result(), Exit):
+                self._update(broken=work)
+            else:
+                self._update(ready=True, waiting_for="", port=context.rendezvous.offer)
+                await self._play_rounds(context, work)
+                work.close()
+        await helpers.stop(self._grace)
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(setup["launcher_socket"])
+
+    async def _prepare(self, context: Context, helpers: Helpers) -> Ranks | Shell | Exit:
+        setup = context.setup
+        try:
+            write_files(setup)
+            for container in setup["helpers"]:
+                self._update(waiting_for=f"its container {container['name']} is running")
+                if failure := await helpers.start(container):
+                    return failure
+            while obstacle := (program := resolve(setup["main"], setup)).obstacle():
+                self._update(waiting_for=obstacle)
+                await asyncio.sleep(_RECHECK_SECONDS)
+            plain = program.through_torchrun or parse_python(program.command)
+            calls_torchrun = bool(shell_calls(program.command))
+            if setup["takes_over_torchrun"] and not plain:
+                program = intercept(program, setup)
+                if calls_torchrun or program.processes == 1:
+                    shell = Shell(context, program, calls_torchrun=calls_torchrun)
+                    self._update(waiting_for="its command is on its way to torchrun")
+                    return await shell.prepare(self._latest_order()) or shell
+        except (OSError, TorchrunError) as error:
+            return Exit(None, 2, time.time(), what="the supervisor", tail=str(error))
+        self._update(waiting_for="it is importing the script's libraries")
+        ranks = Ranks(context, program)
+        await ranks.prepare(self._latest_order())
+        return ranks
+
+    async def _play_rounds(self, context: Context, work: Ranks | Shell) -> None:
+        while not self._leaving.done():
+            self._ordered.clear()
+            order = self._latest_order()
+            if order["verb"] == "prepare" or order["round"] <= self._report.round:
+                await unless(self._leaving, self._ordered.wait())
+            elif order["verb"] == "stop":
+                self._update(round=order["round"], state="stopped", exits=())
+            else:
+                await self._play(context, work, order)
+
+    async def _play(self, context: Context, work: Ranks | Shell, order: Order) -> None:
+        def running() -> None:
+            context.output.last_heard = time.monotonic()
+            self._update(state="running")
+
+        context.output.round = order["round"]
+        context.rendezvous.begin_round(hosting=order["place"]["group_rank"] == 0)
+        self._update(
+            round=order["round"], state="starting", exits=(), port=context.rendezvous.offer
+        )
+        self._round = Round(order, running, self._record)
+        watchdog = background(self._watch_for_silence(context.output))
+        if isinstance(work, Shell):
+            state = await work.run(self._round)
+        else:
+            state = "finished" if await work.run(self._round) else "stopped"
+        watchdog.cancel()
+        self._round = None
+        self._update(state=state, silent=False)
+        if state == "finished":
+            self._keep_result()
+
+    async def _watch_for_silence(self, output: Output) -> None:
+        while True:
+            timeout = self._latest_order()["hang_timeout"]
+            await asyncio.sleep(_RECHECK_SECONDS if timeout else 10 * _RECHECK_SECONDS)
+            running = self._report.state == "running"
+            self._update(silent=bool(timeout and running and output.quiet_seconds() > timeout))
+
+    def _record(self, exit_: Exit) -> None:
+        if len(self._report.exits) >= _MAX_EXITS_WITH_TAIL:
+            exit_ = replace(exit_, tail=exit_.tail[-256:])
+        self._update(exits=(*self._report.exits, exit_))
+
+    def _update(self, **changes: Any) -> None:
+        if (report := replace(self._report, **changes)) != self._report:
+            self._report = report
+            self._link.publish("report", asdict(report))
+
+    def _keep_result(self) -> None:
+        """For a controller that is away until after we have gone."""
+        if self._setup:
+            path = self._setup["result_file"]
+            with contextlib.suppress(OSError):
+                with open(path + ".new", "w") as file:
+                    json.dump(asdict(self._report), file)
+                os.replace(path + ".new", path)
+
+    def _latest_order(self) -> Order:
+        assert self._order
+        return self._order
+
+    def _receive(self, message: dict[str, Any]) -> None:
+        if "refused" in message:
+            self._grace = 0
+            self._leave()
+        self._setup = self._setup or message.get("setup")
+        self._lessons = message.get("lessons", self._lessons)
+        order: Order | None = message.get("order")
+        if order is None or (self._order and order["leader"] < self._order["leader"]):
+            return
+        self._order, self._grace = order, order["grace"]
+        self._ordered.set()
+        if self._round and (order["verb"] != "run" or order["round"] > self._report.round):
+            self._round.stop(order["grace"])
+
+    def _leave(self) -> None:
+        self._update(leaving=True)
+        if self._round:
+            self._round.stop(self._grace)
+        if not self._leaving.done():
+            self._leaving.set_result(None)
+
+
+def main() -> None:
+    identity: Identity = json.loads(os.environ.pop(IDENTITY_VARIABLE))
+
+    async def live() -> None:
+        await Replica(identity).live()
+        os._exit(0)  # nothing is left to tidy, and the controller is waiting to see us go
+
+    asyncio.run(live())

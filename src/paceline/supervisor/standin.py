@@ -1,0 +1,39 @@
+"""Usage: standin.py SOCKET COMMAND...  What a shell line runs in place of torchrun.
+
+It hands its command line, environment and output to the supervisor, which runs the ranks through
+as many rounds as it takes, and it exits with the result.
+"""
+
+import json
+import os
+import socket
+import sys
+
+
+def main() -> int:
+    call = {
+        "name": "torchrun",
+        "command": sys.argv[2:],
+        "env": dict(os.environ),
+        "cwd": os.getcwd(),
+    }
+    with socket.socket(socket.AF_UNIX) as connection:
+        try:
+            connection.connect(sys.argv[1])
+        except OSError:
+            print(
+                "paceline: torchrun was called by one of several ranks of this replica. "
+                "Set the role's `processes` to 1 and let --nproc-per-node give the number.",
+                file=sys.stderr,
+            )
+            return 2
+        socket.send_fds(connection, [b"."], [1, 2])
+        connection.sendall(json.dumps(call).encode() + b"\n")
+        answer = json.loads(connection.makefile().readline() or '{"code": 1}')
+    if "error" in answer:
+        print(f"torchrun: {answer['error']}", file=sys.stderr)
+    return int(answer["code"])
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,278 @@
+"""Keeps one local rank's warm parent, and a standby forked from it, ready and up to date."""
+
+import asyncio
+import contextlib
+import os
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from .children import Child, Children, Streams
+from .line import Line
+from .output import Output
+from .protocol import Step
+from .python_command import PythonCommand
+from .tasks import background
+
+_BOOT = os.path.join(os.path.dirname(__file__), "inside", "boot.py")
+# The parent catches up only once the rank has stopped importing, so as not to slow its start.
+_QUIET_SECONDS = 0.3
+_MAX_STEPS = 1000
+_MAX_REJECTIONS = 8
+_MAX_CRASHES = 2
+# The first time may have been an edit of the script; a second shows a value that keeps changing.
+_MAX_STRIKES = 2
+_EARLY_OUTPUT_BYTES = 1 << 16
+
+
+@dataclass
+class _Parent:
+    child: Child
+    line: Line
+    python: PythonCommand
+    env: Mapping[str, str]
+    scanned: bool = False
+    loaded: int = 0
+    forks: bool = False
+    reads: list[str] = field(default_factory=list)
+    installed: dict[str, set[str]] = field(default_factory=dict)
+    standby: tuple[int, Line] | None = None
+
+    def fits(self, python: PythonCommand, env: Mapping[str, str]) -> bool:
+        return (
+            not self.child.ended.done()
+            and python == self.python
+            and all(env.get(name) == self.env.get(name) for name in self.reads)
+            and all(_listing(folder) == names for folder, names in self.installed.items())
+        )
+
+    def drop_standby(self) -> None:
+        if self.standby:
+            self.standby[1].close()  # it leaves when it sees that
+            self.standby = None
+
+
+def _listing(folder: str) -> set[str]:
+    """Changes when a package is installed, upgraded or removed."""
+    with contextlib.suppress(OSError):
+        return set(os.listdir(folder)) - {"__pycache__"}
+    return set()
+
+
+class WarmSlot:
+    def __init__(
+        self,
+        children: Children,
+        output: Output,
+        cwd: str,
+        volatile: list[str],
+        on_lesson: Callable[[], None],
+    ) -> None:
+        self.steps: list[Step] = []
+        self.early_output: list[tuple[str, bytes]] = []
+        self._children, self._output, self._cwd = children, output, cwd
+        self._volatile = volatile
+        self._on_lesson = on_lesson
+        self._python = PythonCommand((), "", "", ())
+        self._env: Mapping[str, str] = {}
+        self._parent: _Parent | None = None
+        self._work: asyncio.Task[None] | None = None
+        self._timer: asyncio.TimerHandle | None = None
+        self._banned: set[str] = set()
+        self._strikes: Counter[str] = Counter()
+        self._crashes = 0
+        self._scan = True
+        self._cold = False
+        self._launched = False
+
+    @property
+    def forks(self) -> bool:
+        return bool(self._parent and self._parent.forks)
+
+    async def prepare(self, python: PythonCommand, env: Mapping[str, str]) -> None:
+        """Afterwards `launch` takes no time. Safe to cancel."""
+        self._python, self._env = python, env
+        self._cancel_timer()
+        if self._work and not self._work.done():
+            await asyncio.shield(self._work)
+        await asyncio.shield(self._tend())
+
+    def launch(
+        self,
+        env: Mapping[str, str],
+        streams: Streams,
+        on_stale: Callable[[], None] = lambda: None,
+        code: str = "",
+    ) -> Child | None:
+        """Runs the program, or else `code`. None means that the caller must start it cold."""
+        parent = self._parent
+        if parent is None or (parent.forks and not parent.standby):
+            return None
+        names = {*env, *parent.env}
+        changes = {name: env.get(name) for name in names if env.get(name) != parent.env.get(name)}
+        go = {"go": {"changes": changes, "code": code}}
+        try:
+            with contextlib.ExitStack() as cleanup:
+                if parent.standby:
+                    (pid, line), parent.standby = parent.standby, None
+                    child, lifeline = self._children.adopt(pid)
+                    cleanup.callback(os.close, lifeline)
+                    line.send(go, [*streams, lifeline])
+                else:
+                    self._parent, child, line = None, parent.child, parent.line
+                    line.send(go, streams)
+        except OSError:
+            line.close()
+            return None
+        self._launched = True
+        self._tend_when_quiet()
+        background(self._listen(line, on_stale))
+        return child
+
+    def close(self) -> None:
+        self._cold = True
+        self._cancel_timer()
+        self._discard()
+
+    def _tend(self) -> asyncio.Task[None]:
+        if self._work is None or self._work.done():
+            self._work = background(self._bring_up_to_date())
+        return self._work
+
+    def _tend_when_quiet(self) -> None:
+        self._cancel_timer()
+        self._timer = asyncio.get_running_loop().call_later(_QUIET_SECONDS, self._tend)
+
+    def _cancel_timer(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+
+    def _discard(self) -> None:
+        if parent := self._parent:
+            self._parent = None
+            parent.drop_standby()
+            parent.child.kill_group()
+            if self._work is None or self._work.done() or self._work is asyncio.current_task():
+                parent.line.close()
+
+    def _go_cold(self, why: str) -> None:
+        self._output.say_once(f"ranks start cold: {why}")
+        self.close()
+
+    async def _bring_up_to_date(self) -> None:
+        while not self._cold:
+            if self._parent and not self._parent.fits(self._python, self._env):
+                self._discard()
+            try:
+                parent = self._parent = self._parent or self._spawn()
+            except OSError as error:
+                return self._go_cold(f"the warm parent could not start ({error.strerror})")
+            try:
+                if not parent.scanned or parent.loaded < len(self.steps):
+                    await self._load(parent)
+                elif parent.forks and (not parent.standby or parent.standby[1].hung_up()):
+                    await self._fork(parent)
+                else:
+                    self._crashes = 0
+                    return None
+            except ConnectionError:
+                if parent is self._parent:
+                    self._discard()
+                    self._crashes += 1
+                parent.line.close()
+                if self._crashes >= _MAX_CRASHES:
+                    said = b"".join(data for _, data in self.early_output).strip()
+                    last = said.rpartition(b"\n")[2].decode(errors="replace")
+                    self._go_cold("the warm parent keeps dying" + (f" ({last})" if last else ""))
+        return None
+
+    def _spawn(self) -> _Parent:
+        python = self._python
+        line, theirs = Line.pair()
+        ours = {
+            "PACELINE_WARM_FD": str(theirs.fileno()),
+            "PACELINE_WARM_INTERPRETER": "\n".join(python.interpreter),
+        }
+        command = [*python.interpreter, _BOOT, python.mode, python.target, *python.arguments]
+        self.early_output.clear()
+        with theirs, self._output.open(self._keep_early_output) as (streams, _, _):
+            env = {**self._env, **ours}
+            child = self._children.spawn(command, env, self._cwd, streams, [theirs.fileno()])
+        return _Parent(child, line, python, self._env)
+
+    def _keep_early_output(self, stream: str, data: bytes) -> None:
+        """What imports print is shown once. Later ones have been printed by a rank already."""
+        room = _EARLY_OUTPUT_BYTES - sum(len(kept) for _, kept in self.early_output)
+        if not self._launched and room > 0:
+            self.early_output.append((stream, data[:room]))
+
+    async def _load(self, parent: _Parent) -> None:
+        steps = self.steps[parent.loaded :] if parent.scanned else []
+        request = {
+            "scan": self._scan and not parent.scanned,
+            "steps": steps,
+            "banned": sorted(self._banned),
+            "volatile": self._volatile,
+            "fork": self._children.adopts_orphans,
+        }
+        parent.line.send({"load": request})
+        answer = await parent.line.receive()
+        if "rejected" in answer:
+            self._discard()
+            self._ban(answer["rejected"], answer["why"])
+        elif answer["pid"] != parent.child.pid:
+            self._go_cold(f"{self._python.interpreter[0]} runs Python as a child process")
+        else:
+            parent.drop_standby()
+            parent.scanned, parent.loaded = True, parent.loaded + len(steps)
+            parent.forks = self._children.adopts_orphans and not answer["unforkable"]
+            parent.reads = answer["reads"]
+            for folder in answer["installed"]:
+                parent.installed.setdefault(folder, _listing(folder))
+            if answer["unforkable"]:
+                self._output.say_once(
+                    f"ranks restart from a standby process, not a fork: {answer['unforkable']}"
+                )
+
+    async def _fork(self, parent: _Parent) -> None:
+        parent.drop_standby()
+        line, theirs = Line.pair()
+        with contextlib.ExitStack() as on_error:
+            on_error.callback(line.close)
+            with theirs:
+                parent.line.send({"fork": True}, [theirs.fileno()])
+            await parent.line.receive()
+            parent.standby = (await line.receive())["pid"], line
+            on_error.pop_all()
+
+    def _ban(self, module: str, why: str) -> None:
+        self._banned.add(module)
+        self._output.say_once(f"{module} is imported afresh in every round: {why}")
+        if len(self._banned) > _MAX_REJECTIONS:
+            self._go_cold("too many of the script's imports cannot be made ahead of time")
+
+    async def _listen(self, line: Line, on_stale: Callable[[], None]) -> None:
+        with contextlib.suppress(ConnectionError), contextlib.closing(line):
+            while True:
+                self._hear(await line.receive(), on_stale)
+
+    def _hear(self, message: dict[str, Any], on_stale: Callable[[], None]) -> None:
+        if "importing" in message:
+            self._cancel_timer()
+            return
+        if module := message.get("stale"):
+            self._output.say_once(f"starting over without {module} preloaded: {message['why']}")
+            self._discard()
+            self.steps, self._scan = [], False
+            self._strikes[module] += 1
+            if self._strikes[module] >= _MAX_STRIKES:
+                self._ban(module, message["why"])
+            if not message["alone"]:
+                on_stale()
+        elif step := message.get("imported"):
+            is_new = all(step["module"] != known["module"] for known in self.steps)
+            if is_new and len(self.steps) < _MAX_STEPS:
+                self.steps.append(step)
+                self._on_lesson()
+        self._tend_when_quiet()
