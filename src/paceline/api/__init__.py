@@ -1,0 +1,1 @@
+"""The manifest and status models, and the reading of files."""

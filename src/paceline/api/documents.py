@@ -1,0 +1,237 @@
+"""Reads YAML and JSON the way that kubectl does, and remembers the line of every field."""
+
+import codecs
+import json
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import yaml
+
+from paceline.errors import InputError, spell
+
+MAX_BYTES = 4 << 20
+MAX_DEPTH = 64
+MAX_VALUES = 200_000  # counted with aliases expanded, and text at one for each 64 characters
+
+Path = tuple[str | int, ...]
+
+_WORDS: dict[str, bool | None] = {
+    spelling: value
+    for words, value in [("y yes on true", True), ("n no off false", False), ("null ~", None)]
+    for word in words.split()
+    for spelling in (word, word.title(), word.upper())
+} | {"": None}
+_INTEGER = re.compile(r"[-+]?(0[xX][0-9a-fA-F]+|0[oO][0-7]+|0[bB][01]+|0[0-7]*|[1-9][0-9]{0,18})")
+_FLOAT = re.compile(r"[-+]?(\.[0-9]+|[0-9]+(\.[0-9]*)?)([eE][-+]?[0-9]+)?")
+_SURROGATES = re.compile(r"\\\\|(\\u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w)")
+_TAG = "tag:yaml.org,2002:"
+_ENCODINGS = [
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+]
+
+
+@dataclass(frozen=True)
+class Document:
+    source: str
+    value: Any
+    lines: dict[Path, int] = field(default_factory=dict)
+
+    def locate(self, path: Path, problem: str) -> str:
+        """`problem`, behind the line of `path` or of the nearest thing that encloses it."""
+        known = next(path[:n] for n in range(len(path), -1, -1) if path[:n] in self.lines)
+        return f"{self.source}:{self.lines[known]}: " + ": ".join(
+            filter(None, [spell(path), problem])
+        )
+
+    def part(self, path: Path) -> "Document":
+        value = self.value
+        for key in path:
+            value = value[key]
+        lines = {p[len(path) :]: line for p, line in self.lines.items() if p[: len(path)] == path}
+        return Document(self.source, value, lines)
+
+
+def read_documents(source: str, data: bytes) -> list[Document]:
+    """Empty documents are left out."""
+    if len(data) > MAX_BYTES:
+        raise InputError(f"{source}: larger than the limit of {MAX_BYTES >> 20} MiB; split it")
+    text = _json_as_yaml(_decode(source, data))
+    loader = yaml.CSafeLoader if yaml.__with_libyaml__ else yaml.SafeLoader
+    try:
+        return list(_Reader(source, yaml.parse(text, loader)).documents())
+    except yaml.MarkedYAMLError as error:
+        raise InputError(_syntax_error(source, text, error)) from None
+    except yaml.YAMLError:
+        stray = re.search(r"[^\t\n\r -~\x85\xa0-\ufffd\U00010000-\U0010ffff]", text)
+        line = text.count("\n", 0, stray.start() if stray else 0) + 1
+        raise InputError(f"{source}:{line}: holds a control character; remove it") from None
+
+
+def _syntax_error(source: str, text: str, error: yaml.MarkedYAMLError) -> str:
+    line = error.problem_mark.line if error.problem_mark else 0
+    fix = "check the indentation, and quote text that holds a colon, a bracket or a brace"
+    if re.match(r" *\t", "".join(text.split("\n")[line : line + 1])):
+        fix = "indent with spaces, not tabs"
+    elif error.context_mark and error.context_mark.line != line:
+        fix = f"see what begins on line {error.context_mark.line + 1}; {fix}"
+    return f"{source}:{line + 1}: not valid YAML or JSON: {error.problem}; {fix}"
+
+
+def _decode(source: str, data: bytes) -> str:
+    unmarked = {(False, True): "utf-16-le", (True, False): "utf-16-be"}
+    encoding = unmarked.get((data[:1] == b"\0", data[1:2] == b"\0"), "utf-8-sig")
+    encoding = next((name for mark, name in _ENCODINGS if data.startswith(mark)), encoding)
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{source}:{line}: not UTF-8 or UTF-16 text; save it as UTF-8") from None
+    # Joining files leaves their byte order marks in the middle.
+    return re.sub(r"\r\n?", "\n", text).replace("\n\ufeff", "\n")
+
+
+def _json_as_yaml(text: str) -> str:
+    """JSON is YAML but for tabs, surrogate pairs, and objects that simply follow one another."""
+    pieces: list[str] = []
+    at = 0
+    try:
+        while opening := re.compile(r"\s*(?=[{\[])").match(text, at):
+            _, at = json.JSONDecoder().raw_decode(text, opening.end())
+            lines = "\n" * max(opening[0].count("\n"), bool(pieces))
+            pieces.append(f"{lines}--- {text[opening.end() : at]}")
+    except (ValueError, RecursionError):
+        return text
+    if not pieces or text[at:].strip():
+        return text
+    joined = "".join(pieces).replace("\t", " ")
+    return _SURROGATES.sub(lambda pair: json.loads(f'"{pair[1]}"') if pair[1] else pair[0], joined)
+
+
+def _plain(text: str) -> Any:
+    if text in _WORDS:
+        return _WORDS[text]
+    digits = text if text.startswith("_") else text.replace("_", "")
+    if _INTEGER.fullmatch(digits):
+        return int(digits, 8 if re.fullmatch(r"[-+]?0[0-7]+", digits) else 0)
+    if _FLOAT.fullmatch(digits) and math.isfinite(number := float(digits)):
+        # kubectl goes through JSON, where 2.0 and 2 are the same.
+        return int(number) if number.is_integer() and abs(number) < 2**63 else number
+    return text
+
+
+class _Reader:
+    """Builds values straight from parser events, so that limits apply before any work is done."""
+
+    def __init__(self, source: str, events: Iterator[yaml.Event]) -> None:
+        self._source = source
+        self._events = events
+        self._values = 0
+        self._deepest = 0
+        self._anchors: dict[str, tuple[Any, int, int]] = {}  # value, weight, height
+        self._lines: dict[Path, int] = {}
+
+    def documents(self) -> Iterator[Document]:
+        for event in self._events:
+            if isinstance(event, yaml.NodeEvent):
+                self._anchors, self._lines = {}, {}
+                if (value := self._node(event, ())) is not None:
+                    yield Document(self._source, value, self._lines)
+
+    def _refuse(self, event: yaml.Event, path: Path, problem: str) -> InputError:
+        return InputError(Document(self._source, None, {(): _line(event)}).locate(path, problem))
+
+    def _spend(self, event: yaml.Event, weight: int, depth: int) -> None:
+        self._values += weight
+        self._deepest = max(self._deepest, depth)
+        if self._values > MAX_VALUES:
+            limit = f"more than the limit of {MAX_VALUES:,} values once aliases are expanded"
+            raise self._refuse(event, (), f"{limit}; split the file or use fewer aliases")
+        if depth > MAX_DEPTH:
+            raise self._refuse(event, (), f"nested deeper than the limit of {MAX_DEPTH} levels")
+
+    def _node(self, event: yaml.Event, path: Path) -> Any:
+        assert isinstance(event, yaml.NodeEvent)
+        self._lines.setdefault(path, _line(event))
+        if isinstance(event, yaml.AliasEvent):
+            if event.anchor not in self._anchors:
+                problem = f"*{event.anchor} names no anchor above it; quote it if it is text"
+                raise self._refuse(event, path, problem)
+            value, weight, height = self._anchors[event.anchor]
+            self._spend(event, weight, len(path) + height)
+            return value
+        values, deepest, self._deepest = self._values, self._deepest, 0
+        self._spend(event, 1 + len(getattr(event, "value", "")) // 64, len(path))
+        if isinstance(event, yaml.ScalarEvent):
+            value = self._scalar(event, path)
+        elif isinstance(event, yaml.SequenceStartEvent):
+            value = [self._node(item, (*path, at)) for at, item in enumerate(self._children())]
+        else:
+            value = self._mapping(path)
+        if event.anchor:
+            self._anchors[event.anchor] = value, self._values - values, self._deepest - len(path)
+        self._deepest = max(deepest, self._deepest)
+        return value
+
+    def _children(self) -> Iterator[yaml.Event]:
+        while not isinstance(event := next(self._events), yaml.CollectionEndEvent):
+            yield event
+
+    def _scalar(self, event: yaml.ScalarEvent, path: Path) -> Any:
+        if event.tag in ("!", _TAG + "str") or (event.style and not event.tag):
+            return event.value
+        if event.tag and event.tag.removeprefix(_TAG) not in ("int", "float", "bool", "null"):
+            problem = f"the tag {event.tag} is not supported; remove it, or quote the text"
+            raise self._refuse(event, path, problem)
+        if re.fullmatch(r"[-+]?\.(inf|Inf|INF)|\.(nan|NaN|NAN)", event.value):
+            raise self._refuse(event, path, f"{event.value} is not a finite number; quote it")
+        return _plain(event.value)
+
+    def _mapping(self, path: Path) -> dict[str, Any]:
+        own: dict[str, Any] = {}
+        merged: dict[str, Any] = {}
+        for event in self._children():
+            if not isinstance(event, yaml.ScalarEvent):
+                raise self._refuse(
+                    event, path, "a key must be text; is a {{placeholder}} unfilled?"
+                )
+            key, here = event.value, (*path, event.value)
+            if key == "<<" and not event.style:
+                value = self._node(next(self._events), here)
+                for part in value if isinstance(value, list) else [value]:
+                    if not isinstance(part, dict):
+                        raise self._refuse(event, here, "only mappings can be merged")
+                    merged = part | merged
+                continue
+            if not isinstance(read := self._scalar(event, here), str) and json.dumps(read) != key:
+                problem = f'YAML reads this key as {json.dumps(read)}; quote it: "{key}"'
+                raise self._refuse(event, here, problem)
+            if key in own:
+                problem = f"given twice, first on line {self._lines[here]}; remove one"
+                raise self._refuse(event, here, problem)
+            self._lines[here] = _line(event)
+            own[key] = self._node(next(self._events), here)
+        return merged | own
+
+
+def _line(event: yaml.Event) -> int:
+    return int(event.start_mark.line) + 1 if event.start_mark else 1
+
+
+class _Dumper(yaml.SafeDumper):
+    def represent_text(self, text: str) -> yaml.ScalarNode:
+        # PyYAML would leave bare some text, such as `n` and `1e-4`, that kubectl reads otherwise.
+        style = None if isinstance(_plain(text), str) else '"'
+        return self.represent_scalar(_TAG + "str", text, style)
+
+
+_Dumper.add_representer(str, _Dumper.represent_text)
+
+
+def to_yaml(value: Any) -> str:
+    return yaml.dump(value, Dumper=_Dumper, sort_keys=False, allow_unicode=True)

@@ -1,0 +1,165 @@
+"""The base of every model that users write, and the wording of what they got wrong."""
+
+import json
+import re
+import typing
+from difflib import get_close_matches
+from typing import Annotated, Any, TypeVar
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationError
+from pydantic import model_validator as validator
+from pydantic.alias_generators import to_camel
+from pydantic_core import ErrorDetails
+
+from paceline.api.quantities import parse_quantity
+from paceline.errors import FieldError
+
+GPU = "nvidia.com/gpu"
+
+
+class Model(BaseModel):
+    model_config = ConfigDict(
+        alias_generator=to_camel, extra="forbid", frozen=True, strict=True, defer_build=True
+    )
+
+    @validator(mode="before")
+    @classmethod
+    def _empty_means_absent(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        known = {field.alias for field in cls.model_fields.values()}
+        return {key: value for key, value in data.items() if value is not None or key not in known}
+
+    def dump(self) -> dict[str, Any]:
+        return self.model_dump(by_alias=True, exclude_none=True)
+
+
+def matching(pattern: str, rule: str) -> AfterValidator:
+    def check(text: str) -> str:
+        if not re.fullmatch(pattern, text):
+            raise ValueError(f"{_show(text)} is not allowed: {rule}")
+        return text
+
+    return AfterValidator(check)
+
+
+def _check_quantity(value: Any) -> Any:
+    parse_quantity(value)
+    return value
+
+
+def _check_devices(resources: dict[str, Any]) -> dict[str, Any]:
+    for name, amount in resources.items():
+        if not re.fullmatch(
+            r"cpu|memory|ephemeral-storage|hugepages-\w+|[a-z0-9.-]+/[\w.-]+", name
+        ):
+            close = get_close_matches(name.lower(), ["cpu", "memory", "ephemeral-storage"], 1)
+            hint = GPU if "gpu" in name.lower() else close[0] if close else f"cpu, memory or {GPU}"
+            raise FieldError((name,), f"unknown resource; did you mean {hint}?")
+        if "/" in name and parse_quantity(amount) != parse_quantity(amount).to_integral_value():
+            raise FieldError((name,), f"must be a whole number, not {amount}")
+    return resources
+
+
+Text = Annotated[str, matching(r"[^\0]*", "a process cannot be given a NUL character")]
+VariableName = Annotated[str, matching(r"[^=\0\s]+", "a variable's name has no spaces and no =")]
+Quantity = Annotated[str | int | float, BeforeValidator(_check_quantity)]
+Resources = Annotated[dict[str, Quantity], AfterValidator(_check_devices)]
+
+M = TypeVar("M", bound=BaseModel)
+
+
+def problems(model: type[BaseModel], error: ValidationError) -> list[FieldError]:
+    return [_explain(model, details) for details in error.errors()]
+
+
+def load(model: type[M], data: Any, at: tuple[str | int, ...] = ()) -> M:
+    """Raises the first problem, as a FieldError below `at`."""
+    try:
+        return model.model_validate(data)
+    except ValidationError as error:
+        first = problems(model, error)[0]
+        raise FieldError((*at, *first.path), first.problem) from None
+
+
+def _show(value: Any) -> str:
+    text = json.dumps(value, ensure_ascii=False, default=str)
+    return text if len(text) <= 80 else text[:77] + "..."
+
+
+def _explain(model: type[BaseModel], details: ErrorDetails) -> FieldError:
+    path = tuple(part for part in details["loc"] if part != "[key]")
+    kind, value, context = details["type"], details["input"], details.get("ctx", {})
+    if isinstance(cause := context.get("error"), FieldError):
+        return FieldError((*path, *cause.path), cause.problem)
+    if kind == "extra_forbidden":
+        return FieldError(path, _unknown_field(model, path))
+    if kind == "literal_error":
+        options = re.findall(r"'([^']*)'", context["expected"])
+        close = _closest(str(value), options)
+        hint = f"; did you mean {close}?" if close else ""
+        return FieldError(path, f"must be {' or '.join(options)}, not {_show(value)}{hint}")
+    if kind.endswith("_type"):
+        return FieldError(path, _wrong_type(kind, value))
+    wording = {
+        "missing": "this field is required; add it",
+        "value_error": str(cause),
+        "greater_than_equal": f"must be at least {context.get('ge')}, not {_show(value)}",
+        "greater_than": f"must be more than {context.get('gt')}, not {_show(value)}",
+        "less_than_equal": f"must be at most {context.get('le')}, not {_show(value)}",
+        "too_short": "must not be empty",
+    }
+    return FieldError(path, wording.get(kind, details["msg"]))
+
+
+def _wrong_type(kind: str, value: Any) -> str:
+    wanted, fix = "a mapping of fields", "check the indentation"
+    if kind == "string_type":
+        wanted = "text"
+        fix = 'write "" for empty text' if value is None else "put it in quotes"
+    elif kind in ("int_type", "float_type", "bool_type"):
+        wanted = {"int": "a whole number", "flo": "a number", "boo": "true or false"}[kind[:3]]
+        quoted = isinstance(value, str) and re.fullmatch(r"(?i)-?[0-9.]+|true|false", value)
+        fix = "remove the quotes" if quoted else ""
+    elif kind == "list_type":
+        wanted = "a list"
+        fix = f"write {_show(value.split())}" if isinstance(value, str) else "write it as [a, b]"
+    elif isinstance(value, list):
+        fix = "write NAME: VALUE lines, without dashes"
+    found = {dict: "a mapping", list: "a list", type(None): "empty"}.get(type(value), _show(value))
+    return f"must be {wanted}, not {found}" + (f"; {fix}" if fix else "")
+
+
+def _closest(word: str, options: list[str]) -> str | None:
+    folded = {option.lower(): option for option in options}
+    close = get_close_matches(re.sub(r"[-_\s]", "", word.lower()), list(folded), 1)
+    return folded[close[0]] if close else None
+
+
+def _fields(model: type[BaseModel], at: tuple[str, ...] = ()) -> dict[tuple[str, ...], list[str]]:
+    """The fields allowed at each path; `*` stands for any key."""
+    found = {at: [field.alias or name for name, field in model.model_fields.items()]}
+    for alias, field in zip(found[at], model.model_fields.values(), strict=True):
+        keyed = ("*",) if typing.get_origin(field.annotation) in (dict, list) else ()
+        for inner in (field.annotation, *typing.get_args(field.annotation)):
+            if isinstance(inner, type) and issubclass(inner, BaseModel):
+                found |= _fields(inner, (*at, alias, *keyed))
+    return found
+
+
+def _unknown_field(model: type[BaseModel], path: tuple[str | int, ...]) -> str:
+    *parents, name = path
+    allowed = _fields(model)
+    here = next(
+        fields
+        for at, fields in allowed.items()
+        if len(at) == len(parents) and all(a in ("*", p) for a, p in zip(at, parents, strict=True))
+    )
+    if not str(name).isascii():
+        return f"unknown field; it holds a look-alike character, so retype it: {name!a}"
+    if homes := [
+        ".".join(at) or "the top level" for at, fields in allowed.items() if name in fields
+    ]:
+        return f"unknown field here; it belongs under {homes[0].replace('*', 'NAME')}"
+    close = _closest(str(name), here)
+    return "unknown field; " + (f"did you mean {close}?" if close else f"use {', '.join(here)}")

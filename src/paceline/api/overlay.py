@@ -1,0 +1,52 @@
+"""Lays a role's short fields over its pod template."""
+
+from dataclasses import dataclass
+from decimal import Decimal
+
+from paceline.api.manifest import Job
+from paceline.api.pod import Container, PodTemplate, Variable
+from paceline.api.quantities import parse_quantity
+
+_DEFAULT_CONTAINER = "kubectl.kubernetes.io/default-container"
+
+
+@dataclass(frozen=True)
+class Pod:
+    template: PodTemplate
+    main: Container
+    main_at: int | None  # its place among the template's containers
+    guessed: bool  # several containers, and nothing says which is the main one
+
+    @property
+    def command(self) -> list[str]:
+        return [*self.main.command, *self.main.args] if self.main.command else []
+
+    @property
+    def resources(self) -> dict[str, Decimal]:
+        """What one replica needs. As on a cluster, a limit stands in for a missing request."""
+        containers = self.template.spec.containers
+        total: dict[str, Decimal] = {}
+        for container in [self.main, *(c for at, c in enumerate(containers) if at != self.main_at)]:
+            for name, amount in (container.resources.limits | container.resources.requests).items():
+                total[name] = total.get(name, 0) + parse_quantity(amount)
+        return total
+
+
+def pod_of(job: Job, role_name: str) -> Pod:
+    role = job.spec.roles[role_name]
+    template = role.pod
+    names = [container.name for container in template.spec.containers]
+    wanted = [role.main_container, template.metadata.annotations.get(_DEFAULT_CONTAINER)]
+    wanted += ["main", job.spec.framework, role_name, "trainer", "train"]
+    named = next((names.index(name) for name in wanted if name in names), None)
+    at = (named or 0) if names else None
+    main = Container() if at is None else template.spec.containers[at]
+    variables = [Variable(name=name, value=value) for name, value in role.env.items()]
+    requests = main.resources.requests | role.resources
+    overlaid = {
+        **({"command": role.command, "args": []} if role.command else {}),
+        "env": [*(variable for variable in main.env if variable.name not in role.env), *variables],
+        "working_dir": role.working_dir or main.working_dir,
+        "resources": main.resources.model_copy(update={"requests": requests}),
+    }
+    return Pod(template, main.model_copy(update=overlaid), at, named is None and len(names) > 1)

@@ -1,0 +1,32 @@
+"""Kubernetes quantities: `2`, `500m`, `1.5Gi`, `1e3`."""
+
+import re
+from decimal import Decimal
+
+_SUFFIXES = {
+    **{
+        name: Decimal(1000) ** power
+        for power, name in enumerate(["n", "u", "m", "", *"kMGTPE"], -3)
+    },
+    **{name + "i": Decimal(1024) ** power for power, name in enumerate("KMGTPE", 1)},
+}
+_QUANTITY = re.compile(
+    r"\+?([0-9]{1,30}\.?[0-9]{0,30}|\.[0-9]{1,30})([eE][-+]?[0-9]{1,2}|[a-zA-Z]*)"
+)
+
+
+def parse_quantity(value: str | int | float) -> Decimal:
+    """Raises ValueError, also for a negative one, which no resource can be."""
+    match = _QUANTITY.fullmatch(str(value))
+    if match and match[2][-1:].isdigit():
+        return Decimal(match[0])
+    if match and match[2] in _SUFFIXES:
+        return Decimal(match[1]) * _SUFFIXES[match[2]]
+    raise ValueError(f"{value!r} is not a quantity; write it like 2, 500m or 4Gi")
+
+
+def format_quantity(amount: Decimal) -> str:
+    for suffix in ("Ti", "Gi", "Mi"):
+        if amount >= _SUFFIXES[suffix] and amount / _SUFFIXES[suffix] % 1 == 0:
+            return f"{amount / _SUFFIXES[suffix]:.0f}{suffix}"
+    return f"{amount.normalize():f}"

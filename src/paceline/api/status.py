@@ -1,0 +1,187 @@
+"""A job's status: what users read, and all that the lifecycle must remember across a crash."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from enum import StrEnum
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, ConfigDict, PlainSerializer, TypeAdapter
+from pydantic.alias_generators import to_camel
+
+
+def format_time(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
+
+
+def _parse_time(value: Any) -> Any:
+    return datetime.fromisoformat(value).timestamp() if isinstance(value, str) else value
+
+
+Time = Annotated[float, BeforeValidator(_parse_time), PlainSerializer(format_time)]
+Kind = Literal["failure", "disruption", "resize"]
+Slot = tuple[str, int]  # a role and an index
+Ranges = dict[str, str]  # a set of slots, kept small: {"worker": "0-3,5"}
+
+
+def to_ranges(slots: Iterable[Slot]) -> Ranges:
+    runs: dict[str, list[list[int]]] = {}
+    for role, index in sorted(slots):
+        of_role = runs.setdefault(role, [])
+        if of_role and of_role[-1][1] == index - 1:
+            of_role[-1][1] = index
+        else:
+            of_role.append([index, index])
+    return {
+        role: ",".join(str(low) if low == high else f"{low}-{high}" for low, high in of_role)
+        for role, of_role in runs.items()
+    }
+
+
+def from_ranges(ranges: Ranges) -> set[Slot]:
+    return {
+        (role, index)
+        for role, text in ranges.items()
+        for run in text.split(",")
+        for index in range(int(run.partition("-")[0]), int(run.rpartition("-")[2]) + 1)
+    }
+
+
+def slot_name(slot: Slot) -> str:
+    return f"{slot[0]}-{slot[1]}"
+
+
+class Phase(StrEnum):
+    QUEUED = "Queued"
+    STARTING = "Starting"
+    RUNNING = "Running"
+    RESTARTING = "Restarting"
+    SCALING = "Scaling"
+    SUSPENDED = "Suspended"
+    SUCCEEDED = "Succeeded"
+    FAILED = "Failed"
+
+
+@dataclass(frozen=True)
+class Condition:
+    type: str
+    status: Literal["True", "False"]
+    reason: str
+    message: str
+    last_transition_time: Time
+
+
+@dataclass(frozen=True)
+class Counts:
+    failures: int = 0
+    disruptions: int = 0
+    resizes: int = 0
+
+
+@dataclass(frozen=True)
+class RoleStatus:
+    desired: int = 0
+    active: int = 0  # replicas whose ranks are running
+    succeeded: int = 0  # in the latest round
+    failed: int = 0  # failures blamed on this role, over all rounds
+
+
+@dataclass(frozen=True)
+class Incident:
+    kind: Kind
+    reason: str
+    message: str
+    round: int = 0
+    time: Time = 0.0
+    role: str | None = None
+    index: int | None = None
+    rank: int | None = None
+    exit_code: int | None = None
+
+
+@dataclass(frozen=True)
+class Grant:
+    """The scheduler's word. No sizes means that the job is not admitted."""
+
+    sizes: dict[str, int] = field(default_factory=dict)
+    devices: dict[str, tuple[str, ...]] = field(default_factory=dict)  # by replica
+    shortfall: str = ""  # why it has less than it asked for
+
+
+@dataclass(frozen=True)
+class Ending:
+    """Why a round is ending, as far as is known before every member has reported."""
+
+    since: Time
+    grace: float | None  # None: the members have not been told to stop yet
+    reason: str
+    message: str
+    planned: bool = False
+    kind: Kind | None = None  # None: the job is being ended, which is no incident
+
+
+@dataclass(frozen=True)
+class Group:
+    """The open round."""
+
+    members: Ranges
+    incarnation: int  # a later incarnation of a member's index is not the member
+    port: int
+    since: Time
+    running: bool = False  # every member has started its ranks
+    finished: Ranges = field(default_factory=dict)
+    ending: Ending | None = None
+
+
+@dataclass(frozen=True)
+class Ledger:
+    """The lifecycle's own notes. Not a public interface."""
+
+    version: Literal[1] = 1
+    incarnation: int = 0  # the latest given out
+    interlude: Phase = Phase.STARTING  # the phase until ranks run again
+    waiting_since: Time | None = None  # admitted, and not running
+    young_rounds: int = 0  # how many in a row have died young
+    not_before: Time | None = None
+    restart: str = ""  # the latest restart request that was carried out
+    launch: int = 1  # which of a shell line's torchrun calls the job is at
+    accounted: tuple[str, ...] = ()  # dead replicas that have been dealt with
+    setbacks: int = 0  # replicas in a row that died while joining a running job
+    setback: str = ""
+    replace_after: Time | None = None
+    ended_alone: Ranges = field(default_factory=dict)  # were not running when the job ended
+
+
+@dataclass(frozen=True)
+class Status:
+    __pydantic_config__ = ConfigDict(alias_generator=to_camel)
+
+    phase: Phase = Phase.QUEUED
+    reason: str = "Created"
+    message: str = ""
+    conditions: tuple[Condition, ...] = ()
+    round: int = 0
+    start_time: Time | None = None
+    completion_time: Time | None = None
+    exit_code: int | None = None
+    counts: Counts = Counts()
+    roles: dict[str, RoleStatus] = field(default_factory=dict)
+    replicas: int = 0  # that exist, whatever they are doing
+    incident: Incident | None = None
+    grant: Grant = field(default_factory=Grant)
+    group: Group | None = None
+    ledger: Ledger = field(default_factory=Ledger)
+
+    @property
+    def final(self) -> bool:
+        return self.phase in (Phase.SUCCEEDED, Phase.FAILED)
+
+    def dump(self) -> dict[str, Any]:
+        return dict(_ADAPTER.dump_python(self, mode="json", by_alias=True, exclude_none=True))
+
+    @staticmethod
+    def load(data: dict[str, Any]) -> "Status":
+        return _ADAPTER.validate_python(data)
+
+
+_ADAPTER = TypeAdapter(Status)

@@ -1,0 +1,25 @@
+"""Any command, as one group, with only the variables that every rank gets."""
+
+from paceline.frameworks.contract import Framework, Seat
+from paceline.supervisor.protocol import Wiring
+
+
+def identity(job: str, role: str, index: int) -> dict[str, str]:
+    """Also given to init containers and sidecars."""
+    return {"PACELINE_JOB": job, "PACELINE_ROLE": role, "PACELINE_INDEX": str(index)}
+
+
+def wire(seat: Seat) -> Wiring:
+    variables = identity(seat.job.name, seat.role, seat.index)
+    return {
+        "variables": variables | {"PACELINE_ROUND": str(seat.round)},
+        # Or a rank that is killed takes its last lines of output with it.
+        "defaults": {"PYTHONUNBUFFERED": "1"},
+        "crowded_defaults": {},
+        "shell_defaults": {},
+        "volatile": ["PACELINE_ROUND"],
+        "wants_store": False,
+    }
+
+
+FRAMEWORK = Framework(roles=(), wire=wire)

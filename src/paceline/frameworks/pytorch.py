@@ -1,0 +1,116 @@
+"""PyTorch: every rank gets what torchrun would have given it."""
+
+import re
+
+from paceline.api.manifest import Job
+from paceline.api.overlay import pod_of
+from paceline.errors import FieldError
+from paceline.frameworks import generic
+from paceline.frameworks.contract import Framework, Seat
+from paceline.supervisor.protocol import Wiring
+from paceline.supervisor.torchrun import Torchrun, TorchrunError, parse_command
+
+_NO_LIMIT = 2**31 - 1
+_OTHER_LAUNCHER = re.compile(r"(?:^|[\s;&|/])(accelerate launch|deepspeed|mpirun|horovodrun)\s")
+
+
+def wire(seat: Seat) -> Wiring:
+    common = generic.wire(seat)
+    spec = seat.job.spec
+    limit = spec.run_policy.backoff_limit
+    variables = {
+        "RANK": "{rank}",
+        "LOCAL_RANK": "{local_rank}",
+        "GROUP_RANK": "{group_rank}",
+        "ROLE_RANK": "{rank}",
+        "ROLE_NAME": "default",
+        "WORLD_SIZE": "{world_size}",
+        "LOCAL_WORLD_SIZE": "{local_size}",
+        "GROUP_WORLD_SIZE": "{group_size}",
+        "ROLE_WORLD_SIZE": "{world_size}",
+        "MASTER_ADDR": seat.host,
+        "MASTER_PORT": str(seat.port),
+        "TORCHELASTIC_RUN_ID": seat.uid,
+        # Some versions of PyTorch key the rendezvous on this, so it must differ in every round.
+        "TORCHELASTIC_RESTART_COUNT": str(seat.round - 1),
+        "TORCHELASTIC_MAX_RESTARTS": str(_NO_LIMIT if limit < 0 else limit),
+        "TORCHELASTIC_USE_AGENT_STORE": "{store}",
+        "TORCHELASTIC_ERROR_FILE": f"{{scratch}}/error-{seat.round}-{{local_rank}}.json",
+    }
+    defaults = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
+    if seat.loopback:
+        defaults["GLOO_SOCKET_IFNAME"] = seat.loopback
+        if sum(role.most for role in spec.roles.values()) > 1:
+            defaults["OMP_NUM_THREADS"] = "1"
+    return {
+        "variables": common["variables"] | variables,
+        "defaults": common["defaults"] | defaults,
+        "crowded_defaults": {"OMP_NUM_THREADS": "1"},
+        # For a torchrun that we fail to take over, so that it at least joins the right group.
+        "shell_defaults": {
+            "PET_NNODES": "{group_size}",
+            "PET_NODE_RANK": "{group_rank}",
+            "PET_MASTER_ADDR": seat.host,
+            "PET_MASTER_PORT": str(seat.port),
+        },
+        "volatile": [
+            *common["volatile"],
+            *("MASTER_PORT", "TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_ERROR_FILE"),
+        ],
+        "wants_store": seat.env.get("TORCH_DISABLE_SHARE_RDZV_TCP_STORE") != "1",
+    }
+
+
+def settle(job: Job) -> tuple[Job, list[FieldError]]:
+    """Moves what a torchrun command states into the fields that mean the same."""
+    warnings = []
+    for name in job.spec.roles:
+        pod = pod_of(job, name)
+        path = ("spec", "roles", name, "command" if job.spec.roles[name].command else "template")
+        if other := _OTHER_LAUNCHER.search(" ".join(pod.command)):
+            role = job.spec.roles[name]
+            job = job.with_role(name, min_replicas=role.replicas, max_replicas=role.replicas)
+            problem = f"Paceline does not take over from {other[1]}, so resizing is off"
+            warnings.append(FieldError(path, problem))
+        try:
+            env = {variable.name: variable.value for variable in pod.main.env}
+            if pod.command and (call := parse_command(pod.command, env)):
+                job = _absorb(job, name, call)
+                warnings += [FieldError(path, note) for note in _notes(job, name, call)]
+        except TorchrunError as error:
+            # A value that is filled in later is the supervisor's to read.
+            if "$(" not in str(error):
+                raise FieldError(path, f"torchrun: {error}") from None
+    return job, warnings
+
+
+def _absorb(job: Job, name: str, call: Torchrun) -> Job:
+    role, policy = job.spec.roles[name], job.spec.run_policy
+    # auto, cpu and gpu depend on the machine.
+    if call.flags.get("nproc-per-node") not in (None, "auto", "cpu", "gpu"):
+        processes = call.processes(0, 0)
+        if "processes" in role.model_fields_set and role.processes != processes:
+            raise FieldError(
+                ("spec", "roles", name, "processes"),
+                f"is {role.processes}, but the command says --nproc-per-node {processes}; "
+                "remove one of them",
+            )
+        job = job.with_role(name, processes=processes)
+    if (limit := call.max_restarts()) is not None:
+        if "backoff_limit" in policy.model_fields_set:
+            limit = min(limit, policy.backoff_limit, key=lambda n: _NO_LIMIT if n < 0 else n)
+        job = job.with_run_policy(backoff_limit=limit)
+    return job
+
+
+def _notes(job: Job, name: str, call: Torchrun) -> list[str]:
+    roles = job.spec.roles.values()
+    sizes = sum(role.least for role in roles), sum(role.most for role in roles)
+    if "nnodes" in call.flags and call.nodes() != sizes:
+        return [*call.notes(), f"--nnodes is overridden by the sizes of the role {name}"]
+    return call.notes()
+
+
+FRAMEWORK = Framework(
+    roles=("master", "worker"), wire=wire, settle=settle, takes_over_torchrun=True
+)

@@ -1,0 +1,38 @@
+"""Decides what happens to a job, from what is stored and what is seen. Pure.
+
+The caller stores the returned status first and carries out the actions second. Deciding again from
+either the old or the new status is always safe, so a crash between the two loses nothing.
+"""
+
+from dataclasses import dataclass, replace
+
+from paceline.api.plan import Plan
+from paceline.api.status import Grant, Status
+from paceline.lifecycle.description import describe
+from paceline.lifecycle.ending import follow_round
+from paceline.lifecycle.observations import Replica, World
+from paceline.lifecycle.population import Action, tend_replicas
+from paceline.lifecycle.starting import between_rounds, note_setbacks
+
+
+@dataclass(frozen=True)
+class Decision:
+    status: Status
+    actions: list[Action]
+    wake: float | None  # when to decide again even if nothing happens
+
+
+def decide(
+    plan: Plan, status: Status, grant: Grant, replicas: list[Replica], now: float
+) -> Decision:
+    world = World(plan, {replica.slot: replica for replica in replicas}, now)
+    before = status.incident
+    status = replace(status, grant=grant)
+    if status.group:
+        status = follow_round(world, status)
+    if not status.group and not status.final:
+        status = between_rounds(world, status, may_judge=status.incident == before)
+    if status.group:
+        status = note_setbacks(world, status)
+    status, actions = tend_replicas(world, status)
+    return Decision(describe(world, status), actions, min(world.alarms, default=None))

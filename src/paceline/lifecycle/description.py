@@ -1,0 +1,83 @@
+"""Puts the state of a job into words: its phase, its conditions and its counts by role."""
+
+from dataclasses import replace
+
+from paceline.api.status import Condition, Phase, RoleStatus, Status, from_ranges
+from paceline.lifecycle.observations import World
+from paceline.lifecycle.wishes import waiting_for, wanted
+
+_CONDITIONS = (Phase.RUNNING, Phase.RESTARTING, Phase.SUSPENDED, Phase.SUCCEEDED, Phase.FAILED)
+
+
+def describe(world: World, status: Status) -> Status:
+    alive = sum(not replica.gone for replica in world.replicas.values())
+    status = replace(status, roles=_roles(world, status), replicas=alive)
+    if not status.final:
+        phase, reason, message = _phase(world, status)
+        status = replace(status, phase=phase, reason=reason, message=message)
+    return replace(status, conditions=_conditions(world, status))
+
+
+def _roles(world: World, status: Status) -> dict[str, RoleStatus]:
+    members = world.members(status.group).values() if status.group else ()
+    running = [r.role for r in members if not r.gone and r.state_in(status.round) == "running"]
+    finished = [role for role, _ in from_ranges(status.group.finished)] if status.group else []
+    roles = {}
+    for name, plan in world.plan.roles.items():
+        known = status.roles.get(name, RoleStatus())
+        succeeded = known.succeeded if status.final else finished.count(name)
+        roles[name] = RoleStatus(plan.desired, running.count(name), succeeded, known.failed)
+    return roles
+
+
+def _phase(world: World, status: Status) -> tuple[Phase, str, str]:
+    group, ledger = status.group, status.ledger
+    active = any(role.active for role in status.roles.values())
+    if group and (ending := group.ending):
+        if ending.kind is None or not wanted(world, status):
+            phase = Phase.RUNNING if active and ending.planned else Phase.RESTARTING
+            return phase, "Stopping", f"stopping the ranks: {ending.message}"
+        phase = Phase.SCALING if ending.kind == "resize" else Phase.RESTARTING
+        return phase, ending.reason, ending.message
+    if group and group.running and active:
+        return Phase.RUNNING, *_while_running(world, status)
+    if world.plan.policy.suspend:
+        if world.plan.requests.rebooted:
+            return Phase.SUSPENDED, "Rebooted", "the machine restarted; `paceline resume` goes on"
+        return Phase.SUSPENDED, "Suspended", "`paceline resume` goes on"
+    if not status.grant.sizes:
+        return Phase.QUEUED, "WaitingForCapacity", status.grant.shortfall
+    cause = f"{status.incident.message}; " if status.incident else ""
+    if ledger.not_before and not world.reached(ledger.not_before):
+        return ledger.interlude, "BackOff", f"{cause}pausing, because rounds keep ending early"
+    return ledger.interlude, "WaitingForReplicas", waiting_for(world, status)
+
+
+def _while_running(world: World, status: Status) -> tuple[str, str]:
+    assert status.group
+    members, target = from_ranges(status.group.members), wanted(world, status)
+    size = f"{len(members)} replica{'s' if len(members) != 1 else ''}"
+    if status.group.finished:
+        return "Finishing", f"{len(from_ranges(status.group.finished))} of {size} finished"
+    if target - members:
+        return "Growing", f"training on {size}; {waiting_for(world, status)}"
+    if status.grant.shortfall:
+        return "WaitingForCapacity", f"training on {size}; {status.grant.shortfall}"
+    return "Running", f"training on {size}"
+
+
+def _conditions(world: World, status: Status) -> tuple[Condition, ...]:
+    known = {condition.type: condition for condition in status.conditions}
+    facts = {"Admitted": bool(wanted(world, status))}
+    facts |= {phase.value: status.phase is phase for phase in _CONDITIONS}
+    conditions = []
+    for name, holds in facts.items():
+        condition = Condition(
+            name, "True" if holds else "False", status.reason, status.message, world.now
+        )
+        if (old := known.get(name)) and old.status == condition.status:
+            current = name == status.phase.value
+            since = old.last_transition_time
+            condition = replace(condition, last_transition_time=since) if current else old
+        conditions.append(condition)
+    return tuple(conditions)

@@ -1,0 +1,59 @@
+"""Finds, among all that went wrong with some replicas, the one thing that caused the rest."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from paceline.api.status import Incident
+from paceline.diagnosis.exits import Blame, blame, describe
+from paceline.lifecycle.observations import Replica
+from paceline.supervisor.protocol import Exit
+
+_POLITE_SIGNALS = ("SIGTERM", "SIGINT", "SIGHUP")
+
+
+@dataclass(frozen=True)
+class Evidence:
+    blame: Blame
+    time: float
+    incident: Incident
+
+
+def culprit(replicas: Iterable[Replica], round_: int | None) -> Evidence | None:
+    """With no round, only the fate of the replicas themselves counts."""
+    found = (each for replica in replicas for each in _evidence(replica, round_))
+    return min(found, key=lambda each: (each.blame, each.time), default=None)
+
+
+def _evidence(replica: Replica, round_: int | None) -> Iterator[Evidence]:
+    report, gone = replica.report, replica.gone
+    if report.broken:
+        yield _of_exit(replica, report.broken)
+    elif report.leaving or replica.dismissed or (gone and gone.exit.signal in _POLITE_SIGNALS):
+        yield _disruption(replica, "Evicted", "was told to leave")
+    elif gone and gone.lost:
+        yield _disruption(replica, "ReplicaLost", "was lost")
+    elif replica.silent:
+        yield _disruption(replica, "ReplicaLost", "stopped answering")
+    elif gone:
+        yield _of_exit(replica, gone.exit)
+    if report.round == round_:
+        yield from (_of_exit(replica, e) for e in report.exits if e.code and not e.asked)
+
+
+def _disruption(replica: Replica, reason: str, what: str) -> Evidence:
+    message = f"{replica.name} {what}"
+    incident = Incident("disruption", reason, message, role=replica.role, index=replica.index)
+    return Evidence(Blame.DISRUPTION, 0, incident)
+
+
+def _of_exit(replica: Replica, exit_: Exit) -> Evidence:
+    incident = Incident(
+        kind="disruption" if exit_.stale else "failure",
+        reason="WarmStartDiscarded" if exit_.stale else "Killed" if exit_.signal else "Error",
+        message=describe(exit_, replica.name),
+        role=replica.role,
+        index=replica.index,
+        rank=exit_.rank,
+        exit_code=exit_.code,
+    )
+    return Evidence(blame(exit_), exit_.time, incident)

@@ -1,0 +1,77 @@
+"""What a back end has seen of a job's replicas."""
+
+from dataclasses import dataclass, field
+
+from paceline.api.plan import Plan
+from paceline.api.status import Group, Slot, from_ranges, slot_name
+from paceline.supervisor.protocol import Exit, Report
+
+
+@dataclass(frozen=True)
+class Gone:
+    """No process of the replica is left."""
+
+    exit: Exit  # the supervisor's
+    lost: bool = False  # with its machine, or given up on
+
+
+@dataclass(frozen=True)
+class Replica:
+    role: str
+    index: int
+    incarnation: int
+    report: Report = field(default_factory=Report)
+    gone: Gone | None = None
+    silent: bool = False  # its supervisor has not been heard from for too long
+    dismissed: bool = False  # we have told it to go
+
+    @property
+    def slot(self) -> Slot:
+        return self.role, self.index
+
+    @property
+    def name(self) -> str:
+        return slot_name(self.slot)
+
+    @property
+    def identity(self) -> str:
+        return f"{self.name}.{self.incarnation}"
+
+    @property
+    def usable(self) -> bool:
+        departing = self.gone or self.silent or self.dismissed or self.report.leaving
+        return self.report.ready and not departing
+
+    def state_in(self, round_: int) -> str:
+        return self.report.state if self.report.round == round_ else "idle"
+
+
+@dataclass(frozen=True)
+class World:
+    """The inputs of one decision, and the times at which it would come out differently."""
+
+    plan: Plan
+    replicas: dict[Slot, Replica]
+    now: float
+    alarms: list[float] = field(default_factory=list)
+
+    def reached(self, time: float | None) -> bool:
+        """Whether `time` has come. If it has not, the decision is made again when it does."""
+        if time is not None and self.now < time:
+            self.alarms.append(time)
+            return False
+        return True
+
+    def in_rank_order(self, slots: set[Slot]) -> list[Slot]:
+        roles = list(self.plan.roles)
+        return sorted(slots, key=lambda slot: (roles.index(slot[0]), slot[1]))
+
+    def members(self, group: Group) -> dict[Slot, Replica]:
+        """A member of which no trace is left counts as lost."""
+        members = {}
+        for slot in self.in_rank_order(from_ranges(group.members)):
+            replica = self.replicas.get(slot)
+            if replica is None or replica.incarnation > group.incarnation:
+                replica = Replica(*slot, 0, gone=Gone(Exit(None, 1, self.now), lost=True))
+            members[slot] = replica
+        return members

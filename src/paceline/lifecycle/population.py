@@ -1,0 +1,93 @@
+"""Which replicas must be created, and which must go."""
+
+from dataclasses import dataclass, replace
+
+from paceline.api.status import Slot, Status, from_ranges, slot_name
+from paceline.lifecycle.ending import is_settled
+from paceline.lifecycle.observations import World
+from paceline.lifecycle.wishes import grace, wanted
+
+# How long after the end of its grace period a supervisor is given up on.
+OVERDUE_SECONDS = 10.0
+
+
+@dataclass(frozen=True)
+class Create:
+    slot: Slot
+    incarnation: int
+    devices: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Dismiss:
+    """Tells the replica to go, and kills it if it is still there after `within` seconds."""
+
+    slot: Slot
+    within: float
+
+
+@dataclass(frozen=True)
+class Kill:
+    slot: Slot
+
+
+@dataclass(frozen=True)
+class Forget:
+    """Removes what is left of a replica that has gone, except for its log."""
+
+    slot: Slot
+
+
+@dataclass(frozen=True)
+class DeleteJob:
+    pass
+
+
+Action = Create | Dismiss | Kill | Forget | DeleteJob
+
+
+def tend_replicas(world: World, status: Status) -> tuple[Status, list[Action]]:
+    target, ledger = wanted(world, status), status.ledger
+    members = from_ranges(status.group.members) if status.group else set()
+    kept = _kept(world, status)
+    actions: list[Action] = []
+    for slot, replica in world.replicas.items():
+        if replica.gone:
+            actions += [] if slot in members or slot in kept else [Forget(slot)]
+        elif replica.silent or (slot in members and _is_overdue(world, status, slot)):
+            actions.append(Kill(slot))
+        elif slot not in members and slot not in target and not replica.dismissed:
+            actions.append(Dismiss(slot, grace(world) + OVERDUE_SECONDS))
+    missing = world.in_rank_order(target - members - set(world.replicas))
+    winding_down = status.group and status.group.ending and status.group.ending.kind is None
+    pause = ledger.replace_after if status.group else ledger.not_before
+    if missing and not winding_down and world.reached(pause):
+        incarnation = ledger.incarnation + 1
+        status = replace(status, ledger=replace(ledger, incarnation=incarnation))
+        devices = status.grant.devices
+        actions += [Create(slot, incarnation, devices.get(slot_name(slot), ())) for slot in missing]
+    if _has_expired(world, status) and all(replica.gone for replica in world.replicas.values()):
+        actions = [DeleteJob()]
+    return status, actions
+
+
+def _kept(world: World, status: Status) -> set[Slot]:
+    """The replicas whose files outlive the job. Their processes never do."""
+    policy = world.plan.policy.clean_pod_policy
+    if not status.final or policy == "All":
+        return set()
+    return set(world.replicas) if policy == "None" else from_ranges(status.ledger.ended_alone)
+
+
+def _is_overdue(world: World, status: Status, slot: Slot) -> bool:
+    ending = status.group.ending if status.group else None
+    if not ending or ending.grace is None or is_settled(world.replicas[slot], status.round):
+        return False
+    return world.reached(ending.since + ending.grace + OVERDUE_SECONDS)
+
+
+def _has_expired(world: World, status: Status) -> bool:
+    lifetime = 0 if world.plan.requests.delete else world.plan.policy.ttl_seconds_after_finished
+    if status.completion_time is None or lifetime is None:
+        return False
+    return lifetime == 0 or world.reached(status.completion_time + lifetime)

@@ -1,0 +1,84 @@
+"""What happens while no round is open: ending the job, letting it rest, or opening the next."""
+
+from dataclasses import replace
+
+from paceline.api.status import Group, Phase, Status, from_ranges, to_ranges
+from paceline.diagnosis.exits import Blame
+from paceline.lifecycle.evidence import Evidence, culprit
+from paceline.lifecycle.observations import World
+from paceline.lifecycle.verdict import delay, finish, judge
+from paceline.lifecycle.wishes import halt, wanted
+
+
+def between_rounds(world: World, status: Status, *, may_judge: bool) -> Status:
+    """`may_judge` is False when this decision has had its one incident."""
+    ledger = replace(status.ledger, restart=world.plan.requests.restart)
+    status = replace(status, ledger=ledger)
+    if halted := halt(world, status):
+        return finish(world, replace(status, ledger=replace(ledger, ended_alone={})), *halted, 1)
+    if not wanted(world, status):
+        # Like a new job, it will wait for all of its replicas, and its deadlines start afresh.
+        ledger = replace(
+            ledger, interlude=Phase.STARTING, waiting_since=None, young_rounds=0, not_before=None
+        )
+        status, _ = _account(world, replace(status, ledger=ledger))
+        return replace(status, start_time=None) if world.plan.policy.suspend else status
+    if status.start_time is None:
+        status = replace(status, start_time=world.now)
+    if group := _next_group(world, status):
+        ledger = replace(ledger, not_before=None, replace_after=None, setbacks=0, setback="")
+        status = replace(status, round=status.round + 1, group=group, ledger=ledger)
+    else:
+        status, evidence = _account(world, status)
+        if evidence and may_judge:
+            incident = evidence.incident
+            assert incident.role is not None and incident.index is not None
+            ledger = replace(
+                status.ledger, ended_alone=to_ranges([(incident.role, incident.index)])
+            )
+            status = judge(world, replace(status, ledger=ledger), incident, young=True)
+    if status.ledger.waiting_since is None:
+        since = max(world.now, status.ledger.not_before or 0)
+        status = replace(status, ledger=replace(status.ledger, waiting_since=since))
+    halt(world, status)  # for the alarms of deadlines that have only now begun
+    return status
+
+
+def note_setbacks(world: World, status: Status) -> Status:
+    """A replica that dies while joining costs a healthy job nothing. It is tried again, later."""
+    status, evidence = _account(world, status)
+    if evidence is None:
+        return status
+    ledger = replace(
+        status.ledger,
+        setbacks=status.ledger.setbacks + 1,
+        setback=f"it will be tried again, after {evidence.incident.message}",
+        replace_after=world.now + delay(status.ledger.setbacks + 1),
+    )
+    return replace(status, ledger=ledger)
+
+
+def _account(world: World, status: Status) -> tuple[Status, Evidence | None]:
+    """Takes note of replicas that died outside any round, and returns a fault of their own."""
+    members = from_ranges(status.group.members) if status.group else set()
+    dead = [
+        replica for slot, replica in world.replicas.items() if replica.gone and slot not in members
+    ]
+    faults = (culprit([r], None) for r in dead if r.identity not in status.ledger.accounted)
+    fault = next((each for each in faults if each and each.blame is not Blame.DISRUPTION), None)
+    accounted = tuple(sorted(replica.identity for replica in dead))
+    return replace(status, ledger=replace(status.ledger, accounted=accounted)), fault
+
+
+def _next_group(world: World, status: Status) -> Group | None:
+    target = wanted(world, status)
+    ready = {slot for slot, replica in world.replicas.items() if replica.usable} & target
+    if status.ledger.interlude is Phase.STARTING and ready != target:
+        return None
+    for name, role in world.plan.roles.items():
+        if sum(slot[0] == name for slot in ready) < role.least:
+            return None
+    if not world.reached(status.ledger.not_before):
+        return None
+    host = world.replicas[world.in_rank_order(ready)[0]]
+    return Group(to_ranges(ready), status.ledger.incarnation, host.report.port, world.now)

@@ -1,0 +1,52 @@
+"""What the spec, the requests and the grant ask for, whatever the replicas are doing."""
+
+from paceline.api.status import Slot, Status
+from paceline.lifecycle.observations import World
+
+
+def halt(world: World, status: Status) -> tuple[str, str] | None:
+    """The reason and message with which the job must now end, if it must."""
+    policy, requests = world.plan.policy, world.plan.requests
+    if requests.delete:
+        return "Deleted", "deleted on request"
+    if requests.cancel:
+        return "Cancelled", "stopped on request"
+    if policy.suspend:
+        return None
+    limit, since = policy.active_deadline_seconds, status.start_time
+    if limit and since is not None and world.reached(since + limit):
+        return "DeadlineExceeded", f"ran for longer than activeDeadlineSeconds ({limit})"
+    limit, since = policy.start_deadline_seconds, status.ledger.waiting_since
+    if limit and since is not None and status.grant.sizes and world.reached(since + limit):
+        why = waiting_for(world, status)
+        return (
+            "StartDeadlineExceeded",
+            f"did not start within startDeadlineSeconds ({limit}): {why}",
+        )
+    return None
+
+
+def wanted(world: World, status: Status) -> set[Slot]:
+    if status.final or world.plan.policy.suspend:
+        return set()
+    return {(role, index) for role, size in status.grant.sizes.items() for index in range(size)}
+
+
+def waiting_for(world: World, status: Status) -> str:
+    """The first wanted replica that cannot take part yet, and why."""
+    for slot in world.in_rank_order(wanted(world, status)):
+        replica = world.replicas.get(slot)
+        name = f"{slot[0]}-{slot[1]}"
+        if replica is None:
+            return f"waiting for {name}: " + (status.ledger.setback or "it is being created")
+        if replica.gone or replica.dismissed or replica.report.leaving or replica.silent:
+            return f"waiting for {name}: its predecessor has not gone yet"
+        if not replica.report.ready:
+            return (
+                f"waiting for {name}: {replica.report.waiting_for or 'its supervisor is starting'}"
+            )
+    return "the ranks are starting"
+
+
+def grace(world: World) -> float:
+    return 0 if world.plan.requests.force else world.plan.policy.grace_period_seconds

@@ -1,0 +1,124 @@
+"""Shares one machine among jobs: by priority, then by age, and never a job below its minimum."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from decimal import Decimal
+
+from paceline.api.model import GPU
+from paceline.api.plan import RolePlan
+from paceline.api.quantities import format_quantity
+from paceline.api.status import Grant, Slot, slot_name
+
+Devices = tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """A resource that is not named is not limited. GPUs always are."""
+
+    amounts: Mapping[str, Decimal] = field(default_factory=dict)
+    gpus: Devices = ()
+
+
+@dataclass(frozen=True)
+class Claim:
+    key: str
+    name: str
+    roles: Mapping[str, RolePlan]
+    priority: int = 0
+    created: float = 0.0
+    wants: bool = True  # False once suspended or finished
+    visible: Devices = ()  # the GPUs that it may be given
+    grant: Grant = field(default_factory=Grant)
+    alive: Mapping[Slot, Devices] = field(default_factory=dict)  # replicas that are not yet gone
+
+
+def never_fits(claim: Claim, capacity: Capacity) -> str:
+    """Why the job could not start even on an empty machine, if that is so."""
+    limits = {**capacity.amounts, GPU: Decimal(len(claim.visible))}
+    for resource, limit in limits.items():
+        needed = sum(role.resources.get(resource, 0) * role.least for role in claim.roles.values())
+        if needed > limit:
+            hidden = resource == GPU and limit < len(capacity.gpus)
+            owner = "CUDA_VISIBLE_DEVICES allows" if hidden else "this machine has"
+            return f"needs {_amount(needed, resource)}, but {owner} {format_quantity(limit)}"
+    return ""
+
+
+def schedule(claims: Sequence[Claim], capacity: Capacity) -> dict[str, Grant]:
+    """Takes nothing away, except from a job that no longer wants it."""
+    pool = _Pool(capacity)
+    sizes = {claim.key: _kept_sizes(claim) for claim in claims}
+    for claim in claims:
+        for slot, devices in claim.alive.items():
+            pool.hold(claim, slot, devices)
+        for slot in _slots(sizes[claim.key]):
+            pool.hold(claim, slot, claim.grant.devices.get(slot_name(slot), ()))
+    grants = {}
+    for claim in sorted(claims, key=lambda claim: (-claim.priority, claim.created, claim.key)):
+        grants[claim.key] = _grow(claim, sizes[claim.key], pool) if claim.wants else Grant()
+    return grants
+
+
+def _kept_sizes(claim: Claim) -> dict[str, int]:
+    kept = claim.grant.sizes if claim.wants else {}
+    return {name: min(size, claim.roles[name].desired) for name, size in kept.items()}
+
+
+def _slots(sizes: Mapping[str, int]) -> list[Slot]:
+    return [(role, index) for role, size in sizes.items() for index in range(size)]
+
+
+def _grow(claim: Claim, kept: Mapping[str, int], pool: "_Pool") -> Grant:
+    sizes = {name: max(role.least, kept.get(name, 0)) for name, role in claim.roles.items()}
+    if shortfall := pool.take(claim, _slots(sizes)):
+        return Grant(shortfall=never_fits(claim, pool.capacity) or shortfall)
+    for name, role in claim.roles.items():
+        while sizes[name] < role.desired:
+            if lacking := pool.take(claim, [(name, sizes[name])]):
+                shortfall = f"{slot_name((name, sizes[name]))} {lacking}"
+                break
+            sizes[name] += 1
+    held = {slot_name(slot): pool.held[claim.key, slot] for slot in _slots(sizes)}
+    return Grant(sizes, {name: devices for name, devices in held.items() if devices}, shortfall)
+
+
+def _amount(amount: Decimal | int, resource: str) -> str:
+    unit = ("GPU" if amount == 1 else "GPUs") if resource == GPU else resource
+    return f"{format_quantity(Decimal(amount))} {unit}"
+
+
+class _Pool:
+    def __init__(self, capacity: Capacity) -> None:
+        self.capacity = capacity
+        self.held: dict[tuple[str, Slot], Devices] = {}
+        self._free = dict(capacity.amounts)
+        self._taken: set[str] = set()
+        self._holders: dict[str, set[str]] = {}
+
+    def hold(self, claim: Claim, slot: Slot, devices: Devices) -> None:
+        if (claim.key, slot) not in self.held:
+            self.held[claim.key, slot] = devices
+            self._taken.update(devices)
+            for resource, amount in claim.roles[slot[0]].resources.items():
+                if resource in self._free:
+                    self._free[resource] -= amount
+                if amount:
+                    self._holders.setdefault(resource, set()).add(claim.name)
+
+    def take(self, claim: Claim, slots: Sequence[Slot]) -> str:
+        """Holds all of `slots`, or none of them and says why."""
+        new = [slot for slot in slots if (claim.key, slot) not in self.held]
+        gpus = [device for device in claim.visible if device not in self._taken]
+        for resource, free in {**self._free, GPU: Decimal(len(gpus))}.items():
+            needed = sum(claim.roles[role].resources.get(resource, 0) for role, _ in new)
+            if needed and needed > free:
+                holders = sorted(self._holders.get(resource, set()) - {claim.name})
+                by = f" (in use by {', '.join(holders[:5])})" if holders else ""
+                left = format_quantity(max(free, Decimal(0)))
+                return f"needs {_amount(needed, resource)}, with {left} free{by}"
+        for slot in new:
+            count = int(claim.roles[slot[0]].resources.get(GPU, 0))
+            self.hold(claim, slot, tuple(gpus[:count]))
+            del gpus[:count]
+        return ""
