@@ -1,0 +1,1 @@
+"""What creates, observes and stores. A back end never decides."""

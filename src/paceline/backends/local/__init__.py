@@ -1,0 +1,1 @@
+"""Replicas as process trees on this machine, and state in SQLite."""

@@ -1,0 +1,28 @@
+"""Whether a valid job can run locally at all. It needs no controller."""
+
+from paceline.api.manifest import Job
+from paceline.api.submission import Submission
+from paceline.backends.local.template import render
+from paceline.errors import FieldError
+
+# Beyond this a slip of the finger would bring the machine down.
+MAX_RANKS = 1024
+
+
+def check_size(job: Job, sizes: dict[str, int]) -> None:
+    roles = job.spec.roles
+    ranks = {name: sizes.get(name, role.replicas) * role.processes for name, role in roles.items()}
+    if (total := sum(ranks.values())) > MAX_RANKS:
+        raise FieldError(
+            ("spec", "roles", max(ranks, key=ranks.__getitem__), "replicas"),
+            f"the job would have {total} ranks; the limit on one machine is {MAX_RANKS}",
+        )
+
+
+def check_locally(job: Job, submission: Submission) -> list[FieldError]:
+    """Raises FieldError, or returns warnings."""
+    roles = job.spec.roles
+    check_size(job, {name: role.most for name, role in roles.items() if job.spec.autoscale})
+    return [
+        each for name in roles for each in render(job, name, 0, submission, "/scratch").warnings
+    ]

@@ -1,0 +1,111 @@
+"""Watches supervisors' processes, and hunts down what a dead one has left behind.
+
+A process id alone is never trusted: it may have been given to a stranger since it was stored.
+"""
+
+import asyncio
+import contextlib
+import os
+import signal
+import subprocess
+from collections.abc import Callable, Collection, Mapping, Sequence
+
+import psutil
+
+from paceline.supervisor.children import become_subreaper
+from paceline.supervisor.protocol import IDENTITY_VARIABLE, MARK_VARIABLE
+
+_POLL_SECONDS = 0.1
+OnExit = Callable[[int | None], None]  # with the exit status, where we are the parent
+
+
+class Processes:
+    def __init__(self) -> None:
+        # What a killed supervisor leaves comes to us, even if it has shed every mark.
+        become_subreaper()
+        self._children: dict[int, tuple[subprocess.Popen[bytes], OnExit]] = {}
+        self._adopted: dict[int, psutil.Process] = {}
+        asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, self._reap)
+
+    def start(self, command: Sequence[str], env: Mapping[str, str], on_exit: OnExit) -> int:
+        child = subprocess.Popen(command, env=env, stdin=subprocess.DEVNULL, start_new_session=True)
+        self._children[child.pid] = child, on_exit
+        return child.pid
+
+    def adopt(self, pid: int, mark: str, on_exit: OnExit) -> bool:
+        """False unless `pid` is still the supervisor with this mark."""
+        try:
+            process = psutil.Process(pid)
+            env = process.environ()
+        except (psutil.Error, ValueError):
+            return False
+        if env.get(MARK_VARIABLE) != mark or IDENTITY_VARIABLE not in env:
+            return False
+        self._adopted[pid] = process
+        loop = asyncio.get_running_loop()
+
+        def ended(fd: int | None = None) -> None:
+            if fd is not None:
+                loop.remove_reader(fd)
+                os.close(fd)
+            del self._adopted[pid]
+            on_exit(None)
+
+        def poll() -> None:
+            loop.call_later(_POLL_SECONDS, poll) if _lives(process) else ended()
+
+        try:
+            fd = os.pidfd_open(pid)
+            loop.add_reader(fd, ended, fd)
+        except (AttributeError, OSError):
+            loop.call_soon(poll)
+        return True
+
+    def signal(self, pid: int, number: int) -> None:
+        if pid in self._children:
+            os.kill(pid, number)  # not reaped yet, so the id is still its own
+        elif pid in self._adopted:
+            with contextlib.suppress(psutil.Error):
+                self._adopted[pid].send_signal(number)  # psutil checks that it is the same one
+
+    async def sweep(self, marks: Collection[str], sessions: Collection[int]) -> None:
+        """Returns when nothing is left. `sessions` are those of supervisors that only just died."""
+        pause = 0.002
+        while True:
+            found = await asyncio.to_thread(_candidates, marks, sessions)
+            doomed = [process for process in found if process.pid not in self._children]
+            if not doomed:
+                return
+            for process in doomed:
+                with contextlib.suppress(psutil.Error):
+                    process.kill()
+            await asyncio.sleep(pause)
+            pause = min(2 * pause, 1)
+
+    def _reap(self) -> None:
+        with contextlib.suppress(ChildProcessError):
+            while (waited := os.waitpid(-1, os.WNOHANG))[0]:
+                if waited[0] in self._children:
+                    child, on_exit = self._children.pop(waited[0])
+                    child.returncode = os.waitstatus_to_exitcode(waited[1])
+                    on_exit(child.returncode)
+
+
+def _lives(process: psutil.Process) -> bool:
+    try:
+        # A process whose first thread has ended shows as a zombie while the others go on.
+        ended = process.status() == psutil.STATUS_ZOMBIE and process.num_threads() <= 1
+        return process.is_running() and not ended
+    except psutil.Error:
+        return False
+
+
+def _candidates(marks: Collection[str], sessions: Collection[int]) -> list[psutil.Process]:
+    found = []
+    for pid in psutil.pids():
+        with contextlib.suppress(psutil.Error, OSError):
+            process = psutil.Process(pid)
+            ours = os.getsid(pid) in sessions or process.ppid() == os.getpid()
+            if (ours or process.environ().get(MARK_VARIABLE) in marks) and _lives(process):
+                found.append(process)
+    return found

@@ -1,0 +1,44 @@
+"""Assembles all that a local supervisor needs to know for the life of its replica."""
+
+import os
+from typing import cast
+
+from paceline.api.manifest import Job
+from paceline.api.submission import Submission
+from paceline.backends.local.replicas import LocalReplicas, Record
+from paceline.backends.local.template import render
+from paceline.frameworks import framework_of
+from paceline.supervisor.protocol import MARK_VARIABLE, Inherited, Setup
+
+
+def local_setup(
+    job: Job,
+    submission: Submission,
+    record: Record,
+    replicas: LocalReplicas,
+    *,
+    log_folder: str,
+    assigns_gpus: bool,
+) -> Setup:
+    scratch = replicas.scratch(record.uid, record.slot)
+    rendering = render(job, record.role, record.index, submission, scratch)
+    ours = {MARK_VARIABLE: record.mark}
+    if assigns_gpus:
+        ours["CUDA_VISIBLE_DEVICES"] = ",".join(record.devices)
+    for container in (rendering.main, *rendering.helpers):
+        moved = {"PWD": container["cwd"]} if container["cwd"] != submission.cwd else {}
+        container["env"] = submission.env | moved | container["env"] | ours
+    return Setup(
+        main=rendering.main,
+        helpers=rendering.helpers,
+        processes=job.spec.roles[record.role].processes,
+        warm=job.spec.warm_start,
+        takes_over_torchrun=framework_of(job).takes_over_torchrun,
+        inherited=cast(Inherited, submission.inherited),
+        files=rendering.files,
+        folders=rendering.folders,
+        scratch=scratch,
+        log_prefix=os.path.join(log_folder, f"{record.name}.{record.incarnation}"),
+        launcher_socket=replicas.launcher_socket(record),
+        result_file=replicas.result_file(record),
+    )

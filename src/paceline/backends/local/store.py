@@ -1,0 +1,136 @@
+"""The local state: one SQLite database, with the controller as its only user."""
+
+import contextlib
+import json
+import os
+import sqlite3
+from collections.abc import Iterator
+from typing import Any
+from urllib.parse import quote
+
+from paceline.errors import PacelineError
+
+INCIDENTS_KEPT = 1000
+
+# `user_version` says how many of these have been applied. Never edit one that has been released.
+MIGRATIONS = [
+    """
+    CREATE TABLE settings (name TEXT PRIMARY KEY, value TEXT NOT NULL);
+    CREATE TABLE jobs (
+        uid TEXT PRIMARY KEY,
+        created REAL NOT NULL,
+        manifest TEXT NOT NULL,
+        submission TEXT NOT NULL,
+        requests TEXT NOT NULL
+    );
+    CREATE TABLE statuses (
+        uid TEXT PRIMARY KEY REFERENCES jobs ON DELETE CASCADE,
+        body TEXT NOT NULL
+    );
+    CREATE TABLE replicas (
+        uid TEXT NOT NULL REFERENCES jobs ON DELETE CASCADE,
+        name TEXT NOT NULL,
+        body TEXT NOT NULL,
+        PRIMARY KEY (uid, name)
+    );
+    CREATE TABLE incidents (
+        uid TEXT NOT NULL REFERENCES jobs ON DELETE CASCADE,
+        number INTEGER NOT NULL,
+        body TEXT NOT NULL,
+        PRIMARY KEY (uid, number)
+    );
+    """,
+]
+
+Json = dict[str, Any]
+
+
+class Store:
+    def __init__(self, path: str, *, file_locks: bool = True) -> None:
+        """Without `file_locks`, the caller's own lock is all that keeps a second writer out."""
+        try:
+            os.close(os.open(path, os.O_CREAT | os.O_RDWR, 0o600))
+            uri = f"file:{quote(os.fsencode(path))}" + ("" if file_locks else "?vfs=unix-none")
+            self._db = sqlite3.connect(uri, uri=True, isolation_level=None)
+            # In exclusive mode the write-ahead log needs no shared memory, which NFS cannot give.
+            for pragma in ("locking_mode=EXCLUSIVE", "journal_mode=WAL", "foreign_keys=ON"):
+                self._db.execute(f"PRAGMA {pragma}")
+            # A commit survives our crash at once, and a power cut after the next `sync`.
+            self._db.execute("PRAGMA synchronous=NORMAL")
+            self._migrate(path)
+        except (sqlite3.Error, OSError) as error:
+            raise PacelineError(f"cannot open the local state {path}: {error}") from None
+
+    def _migrate(self, path: str) -> None:
+        (version,) = self._db.execute("PRAGMA user_version").fetchone()
+        if version > len(MIGRATIONS):
+            raise PacelineError(
+                f"{path} has format version {version}, from a newer Paceline than this one "
+                f"(version {len(MIGRATIONS)}); upgrade Paceline"
+            )
+        for number, script in enumerate(MIGRATIONS[version:], version + 1):
+            self._db.executescript(f"BEGIN; {script}; PRAGMA user_version={number}; COMMIT")
+
+    @contextlib.contextmanager
+    def transaction(self) -> Iterator[None]:
+        self._db.execute("BEGIN")
+        with self._db:
+            yield
+
+    def sync(self) -> None:
+        self._db.execute("PRAGMA wal_checkpoint(PASSIVE)")
+
+    def close(self) -> None:
+        self._db.close()
+
+    def setting(self, name: str) -> str:
+        row = self._db.execute("SELECT value FROM settings WHERE name = ?", [name]).fetchone()
+        return str(row[0]) if row else ""
+
+    def set_setting(self, name: str, value: str) -> None:
+        self._db.execute("INSERT OR REPLACE INTO settings VALUES (?, ?)", [name, value])
+
+    def jobs(self) -> Iterator[tuple[str, float, Json, Json, Json, Json]]:
+        """uid, time of creation, manifest, submission, requests and status."""
+        query = "SELECT jobs.*, IFNULL(body, '{}') FROM jobs LEFT JOIN statuses USING (uid)"
+        for uid, created, *texts in self._db.execute(query).fetchall():
+            manifest, submission, requests, status = map(json.loads, texts)
+            yield uid, created, manifest, submission, requests, status
+
+    def save_job(
+        self, uid: str, created: float, manifest: Json, submission: Json, requests: Json
+    ) -> None:
+        self._db.execute(
+            "INSERT INTO jobs VALUES (?, ?, ?, ?, ?) ON CONFLICT (uid) DO UPDATE"
+            " SET manifest = excluded.manifest, requests = excluded.requests",
+            [uid, created, *map(json.dumps, (manifest, submission, requests))],
+        )
+
+    def save_status(self, uid: str, status: Json, *, new_incident: bool) -> None:
+        with self.transaction():
+            self._db.execute("REPLACE INTO statuses VALUES (?, ?)", [uid, json.dumps(status)])
+            if new_incident:
+                number = sum(status["counts"].values())
+                body = json.dumps(status["incident"] | {"counts": status["counts"]})
+                self._db.execute("REPLACE INTO incidents VALUES (?, ?, ?)", [uid, number, body])
+                self._db.execute(
+                    "DELETE FROM incidents WHERE uid = ? AND number <= ?",
+                    [uid, number - INCIDENTS_KEPT],
+                )
+
+    def incidents(self, uid: str, after: int) -> list[Json]:
+        query = "SELECT number, body FROM incidents WHERE uid = ? AND number > ? ORDER BY number"
+        rows = self._db.execute(query, [uid, after])
+        return [json.loads(body) | {"number": number} for number, body in rows]
+
+    def delete_job(self, uid: str) -> None:
+        self._db.execute("DELETE FROM jobs WHERE uid = ?", [uid])
+
+    def replicas(self) -> list[Json]:
+        return [json.loads(body) for (body,) in self._db.execute("SELECT body FROM replicas")]
+
+    def save_replica(self, uid: str, name: str, body: Json) -> None:
+        self._db.execute("REPLACE INTO replicas VALUES (?, ?, ?)", [uid, name, json.dumps(body)])
+
+    def delete_replica(self, uid: str, name: str) -> None:
+        self._db.execute("DELETE FROM replicas WHERE uid = ? AND name = ?", [uid, name])

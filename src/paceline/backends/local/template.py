@@ -1,0 +1,249 @@
+"""What a pod template means for processes on this machine. Pure."""
+
+import base64
+import os.path
+import re
+import shlex
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from pydantic import BaseModel
+
+from paceline.api import pod
+from paceline.api.manifest import Job
+from paceline.api.overlay import pod_of
+from paceline.api.submission import Submission
+from paceline.errors import FieldError, spell
+from paceline.frameworks.generic import identity
+from paceline.supervisor.protocol import Container
+from paceline.supervisor.torchrun import shell_line
+
+Path = tuple[str | int, ...]
+# Every machine has these already, and a program would not look for them anywhere else.
+_SYSTEM_FOLDERS = ("/dev/shm", "/tmp")
+
+
+@dataclass
+class Rendering:
+    """The containers' `env` holds only what the manifest sets."""
+
+    main: Container
+    helpers: list[Container]
+    files: dict[str, str] = field(default_factory=dict)
+    folders: list[str] = field(default_factory=list)
+    warnings: list[FieldError] = field(default_factory=list)
+
+
+def render(job: Job, role: str, index: int, submission: Submission, scratch: str) -> Rendering:
+    """Raises FieldError for a role that cannot run here."""
+    return _Renderer(job, role, index, submission, scratch).render()
+
+
+def _unread(value: object, path: Path) -> Iterator[Path]:
+    if isinstance(value, BaseModel):
+        yield from ((*path, name) for name in value.model_extra or ())
+        for name, info in type(value).model_fields.items():
+            yield from _unread(getattr(value, name), (*path, info.alias or name))
+    elif isinstance(value, list):
+        for at, item in enumerate(value):
+            yield from _unread(item, (*path, at))
+
+
+def _expand(text: str, variables: dict[str, str], *, as_kubernetes: bool) -> str:
+    """Kubernetes also halves every `$$`. The short fields leave a shell's own `$$` alone."""
+
+    def fill(match: re.Match[str]) -> str:
+        if as_kubernetes:
+            return "$" if match[0] == "$$" else variables.get(match["name"], match[0])
+        if match["name"] not in variables:
+            return match[0]
+        return match[0][1:] if match[0].startswith("$$") else variables[match["name"]]
+
+    escape = r"\$\$|" if as_kubernetes else r"\$?"
+    return re.sub(escape + r"\$\((?P<name>[^()]*)\)", fill, text)
+
+
+class _Renderer:
+    def __init__(self, job: Job, role: str, index: int, submission: Submission, scratch: str):
+        self._job, self._role, self._index = job, role, index
+        self._submission, self._scratch = submission, scratch
+        self._pod = pod_of(job, role)
+        self._at: Path = ("spec", "roles", role)
+        self._files: dict[str, str] = {}
+        self._folders: list[str] = []
+        self._ignored = [spell(path) for path in _unread(self._pod.template, ())]
+
+    def render(self) -> Rendering:
+        spec, base = self._pod.template.spec, (*self._at, "template", "spec")
+        if not self._pod.command:
+            raise FieldError(
+                self._at,
+                "has no command, and an image's entrypoint is not known locally; "
+                "add `command`, or pass --command",
+            )
+        others = [("initContainers", at, each) for at, each in enumerate(spec.init_containers)]
+        others += [
+            ("containers", at, each)
+            for at, each in enumerate(spec.containers)
+            if at != self._pod.main_at
+        ]
+        helpers = []
+        for kind, at, container in others:
+            sidecar = kind == "containers" or container.restart_policy == "Always"
+            if container.command:
+                helpers.append(self._container(container, (*base, kind, at), sidecar=sidecar))
+            else:
+                self._ignored.append(f"the container {container.name} (it has no command)")
+        main = self._container(self._pod.main, (*base, "containers", self._pod.main_at or 0))
+        return Rendering(main, helpers, self._files, self._folders, self._warnings())
+
+    def _warnings(self) -> list[FieldError]:
+        problems = []
+        if self._ignored:
+            problems.append("has no effect locally: " + ", ".join(dict.fromkeys(self._ignored)))
+        if self._pod.guessed:
+            name = self._pod.main.name
+            problems.append(
+                f"{name} is taken as the main container; `mainContainer` can name another"
+            )
+        return [FieldError((*self._at, "template"), problem) for problem in problems]
+
+    def _container(self, container: pod.Container, at: Path, *, sidecar: bool = False) -> Container:
+        role = self._job.spec.roles[self._role]
+        is_main = container is self._pod.main
+        mounts = self._mounts(container, at)
+        env = identity(self._job.name, self._role, self._index)
+        for position, source in enumerate(container.env_from):
+            for kind, reference in [
+                ("Secret", source.secret_ref),
+                ("ConfigMap", source.config_map_ref),
+            ]:
+                if reference:
+                    data = self._data(
+                        kind, reference.name, reference.optional, (*at, "envFrom", position)
+                    )
+                    env |= {source.prefix + key: _text(value) for key, value in data.items()}
+        for position, variable in enumerate(container.env):
+            if variable.value_from is None:
+                exact = not (is_main and variable.name in role.env)
+                env[variable.name] = _expand(
+                    _remap(variable.value, mounts), env, as_kubernetes=exact
+                )
+            elif (value := self._value(variable.value_from, (*at, "env", position))) is not None:
+                env[variable.name] = value
+        words = [*container.command, *container.args]
+        if (line := shell_line(words)) is not None:
+            for inside, local in mounts.items():
+                if shlex.quote(local) != local and _remap(words[line], {inside: ""}) != words[line]:
+                    problem = (
+                        f"a shell line cannot name {local!r} for {inside}; mount a plainer path"
+                    )
+                    raise FieldError(self._at, problem)
+        exact = not (is_main and role.command)
+        return Container(
+            name=container.name,
+            command=[_expand(_remap(word, mounts), env, as_kubernetes=exact) for word in words],
+            env=env,
+            cwd=os.path.normpath(
+                os.path.join(self._submission.cwd, _remap(container.working_dir, mounts))
+            ),
+            sidecar=sidecar,
+        )
+
+    def _data(self, kind: str, name: str, optional: bool, at: Path) -> dict[str, str]:
+        if f"{kind}/{name}" not in self._submission.data and not optional:
+            raise FieldError(
+                at, f"the {kind} {name} is not in the file; add it, or pass it with -f"
+            )
+        return self._submission.data.get(f"{kind}/{name}", {})
+
+    def _value(self, source: pod.VariableSource, at: Path) -> str | None:
+        for kind, reference in [
+            ("Secret", source.secret_key_ref),
+            ("ConfigMap", source.config_map_key_ref),
+        ]:
+            if reference:
+                data = self._data(kind, reference.name, reference.optional, at)
+                if reference.key not in data and not reference.optional:
+                    raise FieldError(at, f"the {kind} {reference.name} has no key {reference.key}")
+                return _text(data[reference.key]) if reference.key in data else None
+        return self._field(source.field_ref.field_path, at) if source.field_ref else None
+
+    def _field(self, path: str, at: Path) -> str:
+        job, metadata = self._job, self._pod.template.metadata
+        if keyed := re.fullmatch(r"metadata\.(labels|annotations)\['(.*)'\]", path):
+            return str(getattr(metadata, keyed[1]).get(keyed[2], ""))
+        name = f"{job.name}-{self._role}-{self._index}"
+        fields = {
+            "metadata.name": name,
+            "metadata.uid": name,
+            "metadata.namespace": job.namespace,
+            "spec.nodeName": "localhost",
+            "spec.serviceAccountName": "default",
+            **{f"status.{each}": "127.0.0.1" for each in ("podIP", "podIPs", "hostIP", "hostIPs")},
+        }
+        if path not in fields:
+            raise FieldError(at, f"unknown fieldPath {path}; use one of {', '.join(fields)}")
+        return fields[path]
+
+    def _mounts(self, container: pod.Container, at: Path) -> dict[str, str]:
+        mounts = dict(self._submission.mounts)
+        volumes = {each.name: (n, each) for n, each in enumerate(self._pod.template.spec.volumes)}
+        for position, mount in enumerate(container.volume_mounts):
+            here, inside = (*at, "volumeMounts", position), os.path.normpath(mount.mount_path)
+            if mount.name not in volumes:
+                raise FieldError(
+                    (*here, "name"), f"the template has no volume {mount.name}; add it"
+                )
+            number, volume = volumes[mount.name]
+            if inside in mounts:
+                prefix = f"spec.volumes[{number}]."
+                self._ignored = [each for each in self._ignored if not each.startswith(prefix)]
+            elif volume.empty_dir is not None and inside in _SYSTEM_FOLDERS:
+                continue
+            elif folder := self._volume(volume, (*self._at, "template", "spec", "volumes", number)):
+                mounts[inside] = _below(folder, mount.sub_path, here)
+                if volume.empty_dir is not None:
+                    self._folders.append(mounts[inside])
+            else:
+                self._ignored.append(
+                    f"the volume at {inside} (--mount {inside}=DIR stands in for it)"
+                )
+        return mounts
+
+    def _volume(self, volume: pod.Volume, at: Path) -> str | None:
+        if volume.host_path:
+            return volume.host_path.path
+        folder = os.path.join(self._scratch, "volumes", volume.name)
+        if source := volume.secret or volume.config_map:
+            kind, name = (
+                "Secret" if volume.secret else "ConfigMap",
+                source.secret_name or source.name,
+            )
+            data = self._data(kind, name, source.optional, at)
+            self._folders.append(folder)
+            for item in source.items or [pod.Item(key=key, path=key) for key in data]:
+                if item.key in data:
+                    self._files[_below(folder, item.path, at)] = data[item.key]
+                elif not source.optional:
+                    raise FieldError(at, f"the {kind} {name} has no key {item.key}")
+            return folder
+        return folder if volume.empty_dir is not None else None
+
+
+def _below(folder: str, relative: str, at: Path) -> str:
+    if relative.startswith("/") or ".." in relative.split("/"):
+        raise FieldError(at, f"{relative} must be a relative path without ..")
+    return os.path.normpath(os.path.join(folder, relative))
+
+
+def _text(encoded: str) -> str:
+    return base64.b64decode(encoded).replace(b"\0", b"").decode(errors="surrogateescape")
+
+
+def _remap(text: str, mounts: dict[str, str]) -> str:
+    """Without root nothing can be mounted, so paths are rewritten where the manifest names them."""
+    if not mounts:
+        return text
+    paths = "|".join(map(re.escape, sorted(mounts, key=len, reverse=True)))
+    return re.sub(rf"(?<![\w./)}}~-])(?:{paths})(?![\w.-])", lambda m: mounts[m[0]], text)

@@ -1,0 +1,147 @@
+"""The foreground of `run`: the job's output, a line for each incident, and a summary."""
+
+import contextlib
+import signal
+import sys
+import threading
+import time
+from datetime import datetime
+from typing import Any
+
+from paceline.cli.keyboard import Keyboard
+from paceline.cli.logs import POLL_SECONDS
+from paceline.cli.options import duration, plain
+from paceline.cli.printer import Printer
+from paceline.client.jobs import FINAL, Client, Job, is_over
+from paceline.client.logs import LogReader
+from paceline.client.watcher import Watcher
+from paceline.errors import PacelineError
+
+# A wait shorter than this is not worth a line.
+_NOTABLE_SECONDS = 2.0
+
+
+class Interruptions:
+    """Ctrl-C stops the job, and a second one ends its grace period."""
+
+    def __init__(self, client: Client) -> None:
+        self.signals: list[int] = []
+        self._client = client
+        self._job: Job | None = None
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, self._handle)
+
+    def aim_at(self, job: Job) -> None:
+        self._job = job
+        if self.signals:
+            self._cancel()
+
+    def _handle(self, number: int, _: object) -> None:
+        self.signals.append(number)
+        # From a thread, because the main one may be stuck writing to a pipe that nobody reads.
+        threading.Thread(target=self._cancel, daemon=True).start()
+
+    def _cancel(self) -> None:
+        if self._job:
+            name, uid = self._job["metadata"]["name"], self._job["metadata"]["uid"]
+            with contextlib.suppress(PacelineError):  # the watch meets it too, and reports it
+                self._client.steer(name, "cancel", uid=uid, force=len(self.signals) > 1)
+
+
+def _seconds(stamp: str) -> float:
+    return datetime.fromisoformat(stamp).timestamp()
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+class Attachment:
+    def __init__(self, client: Client, job: Job, keyboard: Keyboard, stops: Interruptions) -> None:
+        self._watcher = Watcher(client, job)
+        self._reader = LogReader(client.home.log_folder(job["metadata"]["uid"]))
+        self._printer = Printer(sys.stdout.buffer, sys.stderr.buffer)
+        self._keyboard, self._stops = keyboard, stops
+        self._name = job["metadata"]["name"]
+        self._wait, self._waiting_since, self._said = "", 0.0, ""
+
+    def follow(self) -> int:
+        """Returns the exit code of `run`."""
+        watcher = self._watcher
+        while True:
+            while not is_over(watcher.job) and watcher.advance(0):
+                pass
+            last = watcher.deleted or is_over(watcher.job)
+            self._print_output()
+            if last:
+                self._printer.end_all()
+                return self._summarise()
+            if watcher.job["status"].get("group", {}).get("running"):
+                self._keyboard.start()
+            self._explain_wait()
+            self._printer.show_unended()
+            watcher.advance(POLL_SECONDS)
+
+    def _print_output(self) -> None:
+        incidents = self._watcher.incidents
+        if self._keyboard.typed_line.is_set():
+            self._keyboard.typed_line.clear()
+            self._printer.typed_line()
+        for record in self._reader.read():
+            while incidents and _seconds(incidents[0]["time"]) <= record.time:
+                self._announce(incidents.pop(0))
+            self._printer.add(record)
+        while incidents:
+            self._announce(incidents.pop(0))
+
+    def _announce(self, incident: dict[str, Any]) -> None:
+        job, text = self._watcher.job, plain(incident["message"])
+        status = job["status"]
+        fatal = status["phase"] in FINAL and status["message"].startswith(incident["message"])
+        if fatal and incident["counts"] == status["counts"]:
+            return  # the summary is its line
+        if incident["kind"] == "failure":
+            limit = job["spec"]["runPolicy"]["backoffLimit"]
+            allowed = f" of {limit} allowed" if limit >= 0 else ""
+            text += f"; restarting (failure {incident['counts']['failures']}{allowed})"
+        self._printer.end_all()
+        self._printer.say(f"round {incident['round']}: {text}" if incident["round"] else text)
+
+    def _explain_wait(self) -> None:
+        status = self._watcher.job["status"]
+        wait = "" if status["reason"] in ("Running", "Finishing") else plain(status["message"])
+        if self._stops.signals:
+            wait = "stopping the job; Ctrl-C again ends the grace period"
+        elif status["phase"] in ("Queued", "Suspended"):
+            wait = f"{self._name} is {status['phase']}: {wait}"
+        if wait != self._wait:
+            self._wait, self._waiting_since = wait, time.monotonic()
+        urgent = self._stops.signals or status["phase"] in ("Queued", "Suspended")
+        if wait != self._said and (
+            urgent or time.monotonic() > self._waiting_since + _NOTABLE_SECONDS
+        ):
+            self._said = wait
+            if wait:
+                self._printer.say(wait)
+
+    def _summarise(self) -> int:
+        job = self._watcher.job
+        status = job["status"]
+        ended = _seconds(status["completionTime"]) if "completionTime" in status else time.time()
+        took = duration(ended - _seconds(job["metadata"]["creationTimestamp"]))
+        counts = [_count(n, kind.removesuffix("s")) for kind, n in status["counts"].items() if n]
+        history = ", ".join([_count(status["round"], "round"), *counts])
+        outcome = {"Cancelled": "was stopped", "Deleted": "was deleted"}.get(status["reason"])
+        if outcome is None and status["phase"] not in FINAL:
+            outcome = "was deleted"
+        line = f"{self._name} {outcome or status['phase'].lower()} after {took} ({history})"
+        failed = status["phase"] == "Failed" and not outcome
+        self._printer.say(f"{line}: {plain(status['message'])}" if failed else line)
+        incident = status.get("incident", {})
+        if failed and "rank" in incident and status["message"].startswith(incident["message"]):
+            where = f"--rank {incident['rank']} --round {incident['round']}"
+            self._printer.say(f"for that rank's output: paceline logs {self._name} {where}")
+        self._printer.end_all()
+        if self._stops.signals and status["reason"] == "Cancelled":
+            return 128 + self._stops.signals[0]
+        return int(status.get("exitCode", 1))

@@ -1,0 +1,80 @@
+"""`controller start`, `stop` and `status`."""
+
+import contextlib
+import time
+from typing import Any
+
+import click
+
+from paceline.cli import options
+from paceline.client.transport import NoControllerError, Transport
+from paceline.errors import PacelineError
+from paceline.home import Home
+
+_STOP_SECONDS = 30
+
+
+@click.group()
+def controller() -> None:
+    """The local controller. Any command starts it on demand, and then it leaves when idle."""
+
+
+@controller.command()
+@click.option(
+    "--capacity",
+    metavar="NAME=AMOUNT,...",
+    help="What jobs may use in all. It is remembered; '' goes back to only the GPUs found.",
+)
+def start(capacity: str | None) -> None:
+    """Start it, and have it stay.
+
+    \b
+    paceline controller start --capacity cpu=8,nvidia.com/gpu=4
+    """
+    if capacity:
+        from paceline.backends.local.machine import parse_capacity
+
+        parse_capacity(capacity)  # so that a slip starts nothing
+    _describe(Transport(Home()).call("/v1/controller/keep", {"capacity": capacity}))
+
+
+@controller.command()
+def stop() -> None:
+    """Stop it. Running jobs go on training, and the next controller adopts them."""
+    import psutil
+
+    try:
+        stopped = Transport(Home()).call("/v1/controller/stop", {}, start=False)
+    except NoControllerError:
+        click.echo("not running")
+        return
+    deadline = time.monotonic() + _STOP_SECONDS
+    with contextlib.suppress(psutil.Error):
+        process = psutil.Process(stopped["pid"])
+        while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+            if time.monotonic() > deadline:
+                raise PacelineError(f"the controller (process {process.pid}) has not stopped")
+            time.sleep(0.01)
+    click.echo("stopped")
+    if stopped["replicas"]:
+        options.warn("jobs are still running; none will recover until a command starts it again")
+
+
+@controller.command()
+@click.option("-o", "--output", type=click.Choice(["json", "yaml"]))
+def status(output: str | None) -> None:
+    """Say whether it is running, without starting it."""
+    try:
+        state = Transport(Home()).call("/v1/controller", start=False)
+    except NoControllerError:
+        state = {"running": False, "pid": None}
+    options.print_object(state, output) if output else _describe(state)
+
+
+def _describe(state: dict[str, Any]) -> None:
+    if not state["running"]:
+        click.echo("not running")
+        return
+    click.echo(f"running as process {state['pid']}" + ("" if state["stays"] else ", until idle"))
+    if capacity := state["capacity"]:
+        click.echo("capacity: " + ",".join(f"{name}={amount}" for name, amount in capacity.items()))

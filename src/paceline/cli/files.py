@@ -1,0 +1,86 @@
+"""Reads and checks the files named by -f, and submits what they hold."""
+
+import os
+import shlex
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from paceline.api.documents import MAX_BYTES, Document, read_documents
+from paceline.api.manifest import Job
+from paceline.api.submission import Submission
+from paceline.backends.local.check import check_locally
+from paceline.cli.options import warn
+from paceline.client.jobs import Client
+from paceline.errors import FieldError, InputError
+from paceline.formats import read_bundle
+
+_SUFFIXES = (".yaml", ".yml", ".json")
+
+
+class Files:
+    def __init__(
+        self,
+        filenames: Sequence[str],
+        namespace: str | None,
+        command: str | None,
+        submission: dict[str, Any],
+    ) -> None:
+        """Raises InputError unless every document is right, and prints the warnings."""
+        if not filenames:
+            raise InputError("name a manifest with -f FILE")
+        documents = [document for name in filenames for document in _read(name)]
+        bundle = read_bundle(documents, _split(command))
+        if not bundle.jobs:
+            raise InputError(f"{', '.join(filenames)}: no job in it; a job has kind: PacelineJob")
+        self.submission: dict[str, Any] = submission | {"data": bundle.data}
+        self.jobs: list[Job] = []
+        self._documents = [document for _, document in bundle.jobs]
+        problems = []
+        for job, document in bundle.jobs:
+            try:
+                self.jobs.append(_in_namespace(job, namespace))
+                for warning in check_locally(self.jobs[-1], Submission(**self.submission)):
+                    bundle.warnings.append(document.locate(warning.path, warning.problem))
+            except FieldError as error:
+                problems.append(document.locate(error.path, error.problem))
+        if problems:
+            raise InputError("\n".join(problems))
+        for text in bundle.warnings:
+            warn(text)
+
+    def submit(self, client: Client, mode: str, *, dry_run: bool = False) -> list[dict[str, Any]]:
+        manifests = [job.dump() for job in self.jobs]
+        try:
+            return client.submit(manifests, self.submission, mode, dry_run=dry_run)
+        except FieldError as error:
+            document = self._documents[error.job or 0]
+            raise InputError(document.locate(error.path, error.problem)) from None
+
+
+def _in_namespace(job: Job, namespace: str | None) -> Job:
+    if namespace and job.metadata.namespace not in (None, namespace):
+        raise FieldError(("metadata", "namespace"), f"is not {namespace}; drop it, or drop -n")
+    return job.with_metadata(namespace=namespace or job.namespace)
+
+
+def _split(command: str | None) -> list[str] | None:
+    try:
+        return shlex.split(command) if command else None
+    except ValueError as error:
+        raise InputError(f"--command: {str(error).lower()}") from None
+
+
+def _read(name: str) -> Iterator[Document]:
+    try:
+        if name == "-":
+            yield from read_documents("<stdin>", sys.stdin.buffer.read(MAX_BYTES + 1))
+        elif os.path.isdir(name):
+            for inner in sorted(os.listdir(name)):
+                if inner.endswith(_SUFFIXES) and os.path.isfile(path := os.path.join(name, inner)):
+                    yield from _read(path)
+        else:
+            with open(name, "rb") as file:
+                yield from read_documents(name, file.read(MAX_BYTES + 1))
+    except OSError as error:
+        raise InputError(f"{name}: cannot read it: {error.strerror}") from None

@@ -1,0 +1,106 @@
+"""`get`."""
+
+import re
+import time
+from collections.abc import Callable
+from datetime import datetime
+
+import click
+
+from paceline.cli import options
+from paceline.client.jobs import Client, Job
+from paceline.errors import InputError
+
+_WATCH_SECONDS = 0.25
+_MESSAGE_WIDTH = 80
+
+
+@click.command()
+@click.argument("name", required=False)
+@click.option("-o", "--output", type=click.Choice(["json", "yaml", "wide"]))
+@click.option("-l", "--selector", default="", help="Only jobs with these labels: a=b,c!=d,e,!f.")
+@click.option("-A", "--all-namespaces", is_flag=True)
+@click.option("-w", "--watch", is_flag=True, help="Go on to print each job that changes.")
+@options.target
+def get(
+    name: str | None,
+    output: str | None,
+    selector: str,
+    all_namespaces: bool,
+    watch: bool,
+    namespace: str | None,
+) -> None:
+    """Show jobs and their status.
+
+    \b
+    paceline get
+    paceline get digits -o json
+    """
+    client, selects = Client(namespace or "default"), _selector(selector)
+    seen: dict[str, Job] = {}
+    printed = False
+    while True:
+        jobs = client.items(all_namespaces=all_namespaces) if name is None else [client.get(name)]
+        changed = [job for job in filter(selects, jobs) if seen.get(job["metadata"]["uid"]) != job]
+        seen = {job["metadata"]["uid"]: job for job in jobs}
+        if output in ("json", "yaml"):
+            for value in changed if watch or name else [{"items": changed}]:
+                click.echo("---\n" if watch and output == "yaml" else "", nl=False)
+                options.print_object(value, output)
+        elif changed:
+            rows = [_row(job, output == "wide", all_namespaces) for job in changed]
+            _print_table(rows, header=not printed)
+            printed = True
+        elif not watch:
+            click.echo("No jobs.", err=True)
+        if not watch:
+            return
+        time.sleep(_WATCH_SECONDS)
+
+
+def _selector(text: str) -> Callable[[Job], bool]:
+    terms = []
+    for term in filter(None, map(str.strip, text.split(","))):
+        if not (found := re.fullmatch(r"!?[\w./-]+|([\w./-]+)\s*(==?|!=)\s*([\w.-]*)", term)):
+            raise InputError(f"-l: {term!r} is not one of a=b, a!=b, a and !a")
+        terms.append(found)
+
+    def holds(term: re.Match[str], labels: dict[str, str]) -> bool:
+        if term[1]:
+            return (labels.get(term[1]) == term[3]) != (term[2] == "!=")
+        return (term[0].lstrip("!") in labels) != term[0].startswith("!")
+
+    return lambda job: all(holds(term, job["metadata"]["labels"]) for term in terms)
+
+
+def _row(job: Job, wide: bool, with_namespace: bool) -> dict[str, str]:
+    metadata, status = job["metadata"], job["status"]
+    roles, counts = status["roles"].values(), status["counts"]
+    age = time.time() - datetime.fromisoformat(metadata["creationTimestamp"]).timestamp()
+    message = options.plain(status["message"])
+    row = {"NAMESPACE": metadata["namespace"]} if with_namespace else {}
+    row |= {
+        "NAME": metadata["name"],
+        "PHASE": status["phase"],
+        "REPLICAS": f"{sum(r['active'] for r in roles)}/{sum(r['desired'] for r in roles)}",
+        "ROUND": str(status["round"]),
+        "FAILURES": str(counts["failures"]),
+    }
+    if wide:
+        gpus = [device for each in status["grant"]["devices"].values() for device in each]
+        row |= {
+            "DISRUPTIONS": str(counts["disruptions"]),
+            "RESIZES": str(counts["resizes"]),
+            "GPUS": ",".join(gpus) or "-",
+            "FRAMEWORK": job["spec"]["framework"],
+        }
+    elif len(message) > _MESSAGE_WIDTH:
+        message = message[: _MESSAGE_WIDTH - 3] + "..."
+    return row | {"AGE": options.duration(age), "MESSAGE": message}
+
+
+def _print_table(rows: list[dict[str, str]], *, header: bool) -> None:
+    widths = {title: max(len(title), *(len(row[title]) for row in rows)) for title in rows[0]}
+    widths["PHASE"] = len("Restarting")  # so that the lines of a watch stay in their columns
+    for row in [{title: title for title in widths}] * header + rows:
+        click.echo("   ".join(row[title].ljust(width) for title, width in widths.items()).rstrip())

@@ -1,0 +1,58 @@
+"""The `paceline` command. Each subcommand is imported only when it is used."""
+
+import importlib
+import os
+import sys
+
+import click
+
+from paceline import __version__
+from paceline.errors import PacelineError
+
+_MODULES = {
+    "run": "run",
+    "apply": "apply",
+    "validate": "apply",
+    "get": "get",
+    "logs": "logs",
+    "wait": "wait",
+    "scale": "steer",
+    "suspend": "steer",
+    "resume": "steer",
+    "restart": "steer",
+    "delete": "steer",
+    "controller": "controller",
+}
+
+
+class _LazyGroup(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_MODULES)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _MODULES:
+            return None
+        command = getattr(importlib.import_module(f"paceline.cli.{_MODULES[cmd_name]}"), cmd_name)
+        assert isinstance(command, click.Command)
+        return command
+
+
+@click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="paceline")
+def _paceline() -> None:
+    """Runs distributed training jobs, and keeps them training while workers die, join and leave.
+
+    \b
+    Start with:  paceline run --nproc-per-node 2 train.py
+    """
+
+
+def main() -> None:
+    try:
+        _paceline.main(prog_name="paceline")
+    except PacelineError as error:
+        for line in str(error).splitlines():
+            click.echo(f"error: {line}", err=True)
+        sys.exit(error.exit_code)
+    except BrokenPipeError:
+        os._exit(1)

@@ -1,0 +1,90 @@
+"""Flags and ways of printing that several commands share."""
+
+import json
+import re
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import click
+
+from paceline.errors import InputError
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def _refuse_context(_: click.Context, __: click.Parameter, name: str | None) -> None:
+    # Running here what was meant for a cluster would be far worse than saying no.
+    if name:
+        raise InputError(
+            f"cannot use the context {name}: this version runs jobs on this machine only; "
+            "drop --context, or unset PACELINE_CONTEXT"
+        )
+
+
+def target(command: F) -> F:
+    """Says where the job is."""
+    command = click.option(
+        "--context",
+        envvar="PACELINE_CONTEXT",
+        callback=_refuse_context,
+        expose_value=False,
+        hidden=True,
+    )(command)
+    return click.option("-n", "--namespace", help="The job's namespace.  [default: default]")(
+        command
+    )
+
+
+def manifest_flags(command: F) -> F:
+    """Says which files to read, and how to run what they describe."""
+    for option in [
+        click.option("--command", metavar="LINE", help="The command of each role that has none."),
+        click.option(
+            "--mount",
+            "mounts",
+            multiple=True,
+            metavar="PATH=DIR",
+            help="Use the local DIR wherever the manifest names PATH.",
+        ),
+        click.option(
+            "-f",
+            "--filename",
+            "filenames",
+            multiple=True,
+            metavar="FILE",
+            help="A manifest, a folder of them, or - for standard input.",
+        ),
+    ]:
+        command = option(command)
+    return command
+
+
+ignore_resources = click.option(
+    "--ignore-resources", is_flag=True, help="Start at once, and neither count nor assign GPUs."
+)
+
+
+def print_object(value: Any, output: str) -> None:
+    if output == "json":
+        click.echo(json.dumps(value, indent=2))
+    else:
+        from paceline.api.documents import to_yaml
+
+        click.echo(to_yaml(value), nl=False)
+
+
+def plain(text: str) -> str:
+    """Text from a job, made safe for one line of a terminal."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f]+", " ", text)
+
+
+def warn(text: str) -> None:
+    click.echo(f"warning: {plain(text)}", err=True)
+
+
+def duration(seconds: float) -> str:
+    for unit, size, smaller in [("d", 86400, "h"), ("h", 3600, "m"), ("m", 60, "s")]:
+        if seconds >= size:
+            rest = seconds % size // {"h": 3600, "m": 60, "s": 1}[smaller]
+            return f"{seconds // size:.0f}{unit}{rest:.0f}{smaller}"
+    return f"{max(seconds, 0):.0f}s"

@@ -1,0 +1,164 @@
+"""`run`."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from paceline.cli import options, script
+from paceline.cli.attach import Attachment, Interruptions
+from paceline.cli.keyboard import Keyboard
+from paceline.cli.printer import PREFIX_WIDTH
+from paceline.cli.surroundings import surroundings
+from paceline.client.jobs import Client
+from paceline.errors import FieldError, InputError
+from paceline.supervisor.torchrun import TorchrunError, build, scan_flags
+
+Submit = Callable[[], list[dict[str, Any]]]
+_FLAG_OF_FIELD = {
+    "name": "--name",
+    "namespace": "-n",
+    "processes": "--nproc-per-node",
+    **dict.fromkeys(["replicas", "minReplicas", "maxReplicas"], "--nnodes"),
+}
+
+
+class _Run(click.Command):
+    """Takes out torchrun's flags, which follow torchrun's rules, and leaves ours to click."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        own = {
+            spelling: parameter.is_flag
+            for parameter in self.get_params(ctx)
+            if isinstance(parameter, click.Option)
+            for spelling in parameter.opts
+        }
+        try:
+            flags, rest = scan_flags(args, own)
+        except TorchrunError as error:
+            raise click.UsageError(str(error), ctx) from None
+        ctx.obj = {flag: value for flag, value in flags if flag not in own}
+        ours = [[flag] if own[flag] else [flag, value] for flag, value in flags if flag in own]
+        return super().parse_args(ctx, [*(word for each in ours for word in each), "--", *rest])
+
+
+@click.command(cls=_Run)
+@click.argument("target", nargs=-1, metavar="SCRIPT [ARGS]...")
+@click.option("--name", help="[default: the script's name, made unique]")
+@click.option("-d", "--detach", is_flag=True, help="Print the job's name and leave it running.")
+@options.manifest_flags
+@options.ignore_resources
+@options.target
+@click.pass_obj
+def run(
+    torchrun_flags: dict[str, str],
+    target: tuple[str, ...],
+    name: str | None,
+    detach: bool,
+    filenames: tuple[str, ...],
+    mounts: tuple[str, ...],
+    command: str | None,
+    ignore_resources: bool,
+    namespace: str | None,
+) -> None:
+    """Run a script in place of torchrun, or the job in a file, and exit with its result.
+
+    Ctrl-C stops the job; a lost terminal leaves it running.
+
+    \b
+    paceline run --nproc-per-node 2 train.py --lr 0.1
+    paceline run --name digits --nnodes 1:4 train.py
+    paceline run -f job.yaml
+
+    \b
+    torchrun's flags, with hyphens or underscores:
+      --nproc-per-node N      Ranks in each replica, or auto, cpu or gpu.
+      --nnodes N | MIN:MAX    Replicas on this machine. The job starts with MIN.
+      --max-restarts N        Failures forgiven; -1 for no limit.  [default: 3]
+      -m, --module            SCRIPT is a module.
+      --no-python             SCRIPT is a command.
+    The others are accepted, with a note where one has no meaning here.
+    """
+    client = Client(namespace or "default")
+    submission = surroundings(mounts, ignore_resources=ignore_resources)
+    if filenames:
+        if target or torchrun_flags:
+            raise InputError("give either -f FILE, or torchrun's flags and a script; not both")
+        submit = _from_files(client, filenames, name, namespace, command, submission)
+    else:
+        if command:
+            raise InputError("--command goes with -f FILE; without it, just name the script")
+        submit = _from_script(client, torchrun_flags, target, name, submission)
+    if detach:
+        click.echo(_only_job(client, submit)["metadata"]["name"])
+        return
+    stops = Interruptions(client)
+    with contextlib.closing(Keyboard(client.home)) as keyboard:
+        submission["inherited"] |= {"stdin": keyboard.path, **_terminal()}
+        job = _only_job(client, submit)
+        stops.aim_at(job)
+        click.echo(f"paceline: {job['metadata']['name']} submitted", err=True)
+        sys.exit(Attachment(client, job, keyboard, stops).follow())
+
+
+def _only_job(client: Client, submit: Submit) -> dict[str, Any]:
+    (item,) = submit()
+    for warning in item["warnings"]:
+        options.warn(warning)
+    client.namespace = item["job"]["metadata"]["namespace"]
+    return dict(item["job"])
+
+
+def _terminal() -> dict[str, list[int]]:
+    if not (os.isatty(1) and os.isatty(2)):
+        return {}
+    columns, rows = os.get_terminal_size(1)
+    return {"terminal": [rows or 24, max((columns or 80) - PREFIX_WIDTH, 20)]}
+
+
+def _from_files(
+    client: Client,
+    filenames: tuple[str, ...],
+    name: str | None,
+    namespace: str | None,
+    command: str | None,
+    submission: dict[str, Any],
+) -> Submit:
+    from paceline.cli.files import Files  # slow to import, and running a script does without it
+
+    files = Files(filenames, namespace, command, submission)
+    if len(files.jobs) > 1:
+        raise InputError(
+            f"run takes one job, and this holds {len(files.jobs)}; use `paceline apply`"
+        )
+    if name is not None:
+        files.jobs = [files.jobs[0].with_metadata(name=name)]
+    return lambda: files.submit(client, "run")
+
+
+def _from_script(
+    client: Client,
+    flags: dict[str, str],
+    target: tuple[str, ...],
+    name: str | None,
+    submission: dict[str, Any],
+) -> Submit:
+    try:
+        call = build(flags, target, os.environ)
+        manifest = script.job_of(call, name, client)
+    except TorchrunError as error:
+        raise InputError(str(error)) from None
+    for note in call.notes():
+        options.warn(note)
+
+    def submit() -> list[dict[str, Any]]:
+        try:
+            return client.submit([manifest], submission | {"gpu_per_rank": True}, "run")
+        except FieldError as error:
+            flag = _FLAG_OF_FIELD.get(str(error.path[-1]) if error.path else "")
+            raise InputError(f"{flag}: {error.problem}" if flag else error.problem) from None
+
+    return submit

@@ -1,0 +1,42 @@
+"""What a job inherits from the command that submits it."""
+
+import os
+import resource
+from collections.abc import Sequence
+from typing import Any
+
+from paceline.errors import InputError
+
+_LIMITS = ("RLIMIT_NOFILE", "RLIMIT_CORE", "RLIMIT_STACK", "RLIMIT_MEMLOCK", "RLIMIT_NPROC")
+
+
+def surroundings(mounts: Sequence[str] = (), *, ignore_resources: bool = False) -> dict[str, Any]:
+    """The fields of an `api.submission.Submission`."""
+    try:
+        cwd = os.getcwd()
+    except FileNotFoundError:
+        raise InputError("the current folder has been removed; change to another") from None
+    umask = os.umask(0)
+    os.umask(umask)
+    inherited: dict[str, Any] = {
+        "umask": umask,
+        "limits": {name: resource.getrlimit(getattr(resource, name))[0] for name in _LIMITS},
+    }
+    if hasattr(os, "sched_getaffinity"):
+        inherited["cpus"] = sorted(os.sched_getaffinity(0))
+    return {
+        "cwd": cwd,
+        "env": {name: value for name, value in os.environ.items() if name},
+        "inherited": inherited,
+        "mounts": dict(map(_mount, mounts)),
+        "ignore_resources": ignore_resources,
+    }
+
+
+def _mount(text: str) -> tuple[str, str]:
+    inside, _, local = text.partition("=")
+    if not inside.startswith("/") or not inside.strip("/") or not local:
+        raise InputError(f"--mount {text}: write PATH=DIR with an absolute PATH, like /data=./data")
+    if not os.path.exists(local := os.path.abspath(os.path.expanduser(local))):
+        raise InputError(f"--mount {text}: {local} does not exist")
+    return os.path.normpath(inside), local

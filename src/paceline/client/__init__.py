@@ -1,0 +1,1 @@
+"""How the command line reaches the local controller and reads logs. Quick to import."""

@@ -1,0 +1,41 @@
+"""Starts the local controller in the background, unless one is running.
+
+Standard output stays open until one is serving. Anything written to it is the reason why not.
+"""
+
+import os
+import sys
+
+from paceline.controller.lock import acquire
+from paceline.errors import PacelineError
+from paceline.home import Home
+
+_MAX_LOG_BYTES = 4 << 20
+
+
+def _main() -> None:
+    if os.fork():
+        os._exit(0)  # so that we are nobody's child, and outlive whoever asked for us
+    os.umask(0o077)
+    home = Home()
+    held = acquire(home)
+    if held is None:
+        return
+    if (
+        os.path.exists(home.controller_log)
+        and os.path.getsize(home.controller_log) > _MAX_LOG_BYTES
+    ):
+        os.replace(home.controller_log, home.controller_log + ".1")
+    with open(home.controller_log, "ab") as log:
+        os.dup2(log.fileno(), 2)
+    # Only now, so that those who lose the race do not pay for the imports.
+    from paceline.controller.service import serve
+
+    serve(home, held, on_ready=lambda: os.dup2(2, 1))
+
+
+try:
+    _main()
+except (PacelineError, OSError) as error:
+    sys.stdout.write(str(error))
+    sys.exit(1)

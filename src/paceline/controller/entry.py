@@ -1,0 +1,61 @@
+"""One job as the controller holds it."""
+
+import asyncio
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from paceline.api.manifest import Job
+from paceline.api.plan import Plan
+from paceline.api.status import Status, format_time
+from paceline.api.submission import Requests, Submission
+from paceline.frameworks import plan_of
+from paceline.supervisor.protocol import Lessons
+
+
+@dataclass
+class Entry:
+    uid: str
+    created: float
+    job: Job
+    submission: Submission
+    requests: Requests = field(default_factory=Requests)
+    status: Status = field(default_factory=Status)
+    plan: Plan = field(init=False)
+    lessons: dict[str, Lessons] = field(default_factory=dict)  # by role
+    trouble: str = ""  # why the stored status may be out of date
+    deleted: bool = False
+    alarm: asyncio.TimerHandle | None = None
+    changed: asyncio.Event = field(default_factory=asyncio.Event)  # set once, then replaced
+    watchers: int = 0
+
+    def __post_init__(self) -> None:
+        self.amend(self.job, self.requests)
+
+    @property
+    def key(self) -> tuple[str, str]:
+        return self.job.namespace, self.job.name
+
+    def amend(self, job: Job, requests: Requests) -> None:
+        self.job, self.requests = job, requests
+        self.plan = plan_of(job, requests)
+        if self.submission.ignore_resources:
+            roles = {name: replace(role, resources={}) for name, role in self.plan.roles.items()}
+            self.plan = replace(self.plan, roles=roles)
+
+    def announce(self) -> None:
+        self.changed.set()
+        self.changed = asyncio.Event()
+
+    def view(self) -> dict[str, Any]:
+        """The native job with its status, as users see it."""
+        view = self.job.dump()
+        view["metadata"] |= {
+            "namespace": self.job.namespace,
+            "uid": self.uid,
+            "creationTimestamp": format_time(self.created),
+        }
+        status = self.status.dump()
+        del status["ledger"]
+        if self.trouble:
+            status |= {"reason": "ControllerError", "message": self.trouble}
+        return view | {"status": status}

@@ -1,0 +1,192 @@
+"""Observes, has the pure core decide, stores the decision, and then carries it out."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+
+from paceline.api.manifest import Job
+from paceline.api.status import Grant, Status
+from paceline.api.submission import Requests, Submission
+from paceline.backends.local.machine import Machine, boot_id
+from paceline.backends.local.replicas import LocalReplicas
+from paceline.backends.local.store import Store
+from paceline.controller.endpoint import Endpoint
+from paceline.controller.entry import Entry
+from paceline.home import Home
+from paceline.lifecycle import decide
+from paceline.lifecycle.population import OVERDUE_SECONDS, DeleteJob
+from paceline.scheduling.scheduler import Claim, schedule
+
+log = logging.getLogger(__name__)
+_RETRY_SECONDS = 1.0
+# Timers run on the monotonic clock and deadlines on the wall clock, which may be stepped.
+_MAX_SLEEP_SECONDS = 60.0
+
+
+class Controller:
+    def __init__(self, home: Home, store: Store) -> None:
+        self.store = store
+        self.entries: dict[str, Entry] = {}
+        self.by_name: dict[tuple[str, str], Entry] = {}
+        # Before `replicas`, which from then on collects every child process.
+        self.machine = Machine(store.setting("capacity"))
+        self.replicas = LocalReplicas(home, store, self.touch)
+        leader = int(store.setting("leader") or 0) + 1
+        store.set_setting("leader", str(leader))
+        self.endpoint = Endpoint(
+            home, leader, self.entries, self.replicas, self.machine, self.touch
+        )
+        self._dirty: set[str] = set()
+        self._unsettled: dict[str, Entry] = {}  # those that hold or want capacity
+        self._deciding = False
+        self._due = False
+
+    async def start(self) -> None:
+        for uid, created, manifest, submission, requests, status in self.store.jobs():
+            job = Job.model_validate(manifest)
+            entry = Entry(uid, created, job, Submission(**submission), Requests(**requests))
+            entry.status = Status.load(status)
+            self._register(entry)
+        boot = boot_id()
+        rebooted = self.store.setting("boot") != boot
+        if rebooted:
+            # The user has had no say in starting their training again, perhaps days later.
+            live = [
+                e for e in self.entries.values() if not (e.status.final or e.plan.policy.suspend)
+            ]
+            self.save([
+                (e, e.job.with_run_policy(suspend=True), replace(e.requests, rebooted=True))
+                for e in live
+            ])  # fmt: skip
+        await self.replicas.adopt(rebooted=rebooted)
+        self.store.set_setting("boot", boot)
+        for record in self.replicas.living():
+            if record.dismissed:
+                grace = self.entries[record.uid].plan.policy.grace_period_seconds
+                self.replicas.see_off(record, grace + OVERDUE_SECONDS)
+        await self.endpoint.open()
+        self._deciding = True
+        self.reconcile()
+
+    def stop(self) -> None:
+        self._deciding = False
+        self.endpoint.close()
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._unsettled or self._dirty)
+
+    def save(self, changes: Sequence[tuple[Entry, Job, Requests]]) -> None:
+        """Creates or amends jobs: all of them, or none."""
+        with self.store.transaction():
+            for entry, job, requests in changes:
+                submission = asdict(entry.submission)
+                self.store.save_job(
+                    entry.uid, entry.created, job.dump(), submission, asdict(requests)
+                )
+        for entry, job, requests in changes:
+            entry.amend(job, requests)
+            self._register(entry)
+            entry.announce()
+        self.reconcile()
+        self.store.sync()
+
+    def declare_capacity(self, declared: str) -> None:
+        self.machine.declare(declared)
+        self.store.set_setting("capacity", declared)
+        self._dirty.update(self._unsettled)
+        self.reconcile()
+
+    def claim(self, entry: Entry) -> Claim:
+        records = self.replicas.of(entry.uid)
+        return Claim(
+            key=entry.uid,
+            name=entry.job.name,
+            roles=entry.plan.roles,
+            priority=entry.job.spec.priority,
+            created=entry.created,
+            wants=not (entry.status.final or entry.plan.policy.suspend),
+            visible=self.machine.visible_gpus(entry.submission.env),
+            grant=entry.status.grant,
+            alive={slot: record.devices for slot, record in records.items() if not record.gone},
+        )
+
+    def touch(self, uid: str) -> None:
+        self._dirty.add(uid)
+        if not self._due:
+            self._due = True
+            asyncio.get_running_loop().call_soon(self.reconcile)
+
+    def reconcile(self) -> None:
+        self._due = False
+        if not self._deciding:
+            return
+        dirty = {uid: self.entries[uid] for uid in self._dirty if uid in self.entries}
+        self._dirty.clear()
+        concerned = self._unsettled | dirty
+        grants = schedule([self.claim(e) for e in concerned.values()], self.machine.capacity)
+        for uid, entry in concerned.items():
+            if uid in dirty or grants[uid] != entry.status.grant:
+                try:
+                    self._reconcile(entry, grants[uid])
+                except Exception as error:
+                    self._retry_later(entry, error)
+
+    def _register(self, entry: Entry) -> None:
+        self.entries[entry.uid] = self.by_name[entry.key] = entry
+        self._dirty.add(entry.uid)
+
+    def _reconcile(self, entry: Entry, grant: Grant) -> None:
+        uid, before = entry.uid, entry.status
+        decision = decide(entry.plan, before, grant, self.endpoint.observe(uid), time.time())
+        status = decision.status
+        if status != before or entry.trouble:
+            self.store.save_status(uid, status.dump(), new_incident=status.counts != before.counts)
+            entry.status, entry.trouble = status, ""
+            entry.announce()
+        if status.counts != before.counts and status.incident:
+            log.info("%s: %s: %s", entry.job.name, status.incident.kind, status.incident.message)
+        self._unsettled[uid] = entry
+        self.endpoint.send_orders(entry)
+        self._set_alarm(entry, None if decision.wake is None else decision.wake - time.time())
+        if status.final and not before.final:
+            self.store.sync()
+            self.touch(uid)  # to hand its capacity on
+        for action in decision.actions:
+            if isinstance(action, DeleteJob):
+                return self._delete(entry)
+            self.replicas.carry_out(uid, entry.job.name, action)
+        resting = status.final or entry.plan.policy.suspend
+        if resting and not status.replicas and not status.grant.sizes:
+            del self._unsettled[uid]
+        return None
+
+    def _retry_later(self, entry: Entry, error: Exception) -> None:
+        """One job's trouble, or a full disk, must stop neither other jobs nor this one's ranks."""
+        trouble = f"the controller cannot act on this job, and keeps trying: {error}"
+        if trouble != entry.trouble:
+            log.exception("%s: cannot reconcile", entry.job.name)
+            entry.trouble = trouble
+            entry.announce()
+        self._unsettled[entry.uid] = entry
+        self._set_alarm(entry, _RETRY_SECONDS)
+
+    def _set_alarm(self, entry: Entry, delay: float | None) -> None:
+        if entry.alarm:
+            entry.alarm.cancel()
+        if delay is not None:
+            loop = asyncio.get_running_loop()
+            entry.alarm = loop.call_later(min(delay, _MAX_SLEEP_SECONDS), self.touch, entry.uid)
+
+    def _delete(self, entry: Entry) -> None:
+        if entry.watchers and not entry.requests.delete:
+            # With a short time to live, `run` would otherwise lose the end of the output.
+            return self._set_alarm(entry, _RETRY_SECONDS / 4)
+        self.replicas.drop_job(entry.uid)
+        self.store.delete_job(entry.uid)
+        del self.entries[entry.uid], self.by_name[entry.key], self._unsettled[entry.uid]
+        entry.deleted = True
+        entry.announce()
+        return None

@@ -1,0 +1,68 @@
+"""The life of the local controller's process."""
+
+import asyncio
+import contextlib
+import gc
+import logging
+import os
+import resource
+import shutil
+import signal
+from collections.abc import Callable
+
+from aiohttp import web
+
+from paceline.backends.local.store import Store
+from paceline.controller.api import Api
+from paceline.controller.lock import Held
+from paceline.controller.loop import Controller
+from paceline.home import Home
+
+log = logging.getLogger(__name__)
+IDLE_SECONDS = 30.0
+_CHECK_SECONDS = 1.0
+
+
+def serve(home: Home, held: Held, on_ready: Callable[[], object]) -> None:
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    with contextlib.suppress(ValueError, OSError):
+        _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 65536) if hard > 0 else 10240, hard))
+    gc.freeze()
+    with contextlib.closing(Store(home.database, file_locks=held.file_locks)) as store:
+        asyncio.run(_serve(home, store, on_ready))
+
+
+async def _serve(home: Home, store: Store, on_ready: Callable[[], object]) -> None:
+    controller = Controller(home, store)
+    api = Api(controller)
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, api.stopping.set)
+    await controller.start()
+    runner = web.AppRunner(
+        api.application, access_log=None, handler_cancellation=True, shutdown_timeout=0.1
+    )
+    await runner.setup()
+    await web.UnixSite(runner, home.api_socket, backlog=1024).start()
+    sockets = {path: os.stat(path) for path in (home.api_socket, home.supervisor_socket)}
+    on_ready()
+    log.info("serving as process %d", os.getpid())
+    while not (why := _reason_to_leave(home, api, sockets)):
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(api.stopping.wait(), _CHECK_SECONDS)
+    log.info("leaving: %s", why)
+    await runner.cleanup()
+    controller.stop()
+    if not controller.replicas.living():
+        shutil.rmtree(home.runtime, ignore_errors=True)
+
+
+def _reason_to_leave(home: Home, api: Api, sockets: dict[str, os.stat_result]) -> str:
+    if api.stopping.is_set():
+        return "asked to"
+    if api.idle_seconds > IDLE_SECONDS and (not api.stays or not os.path.exists(home.database)):
+        return "idle"
+    for path, ours in sockets.items():
+        if not os.path.exists(path) or not os.path.samestat(os.stat(path), ours):
+            return f"{path} was removed, so nobody can reach us"
+    return ""
