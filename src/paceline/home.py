@@ -8,6 +8,8 @@ import zlib
 
 from paceline.errors import InputError, PacelineError
 
+API_VERSION = 1
+
 
 class Home:
     """One user's state on one host.

@@ -43,9 +43,8 @@ class Interruptions:
 
     def _cancel(self) -> None:
         if self._job:
-            name, uid = self._job["metadata"]["name"], self._job["metadata"]["uid"]
             with contextlib.suppress(PacelineError):  # the watch meets it too, and reports it
-                self._client.steer(name, "cancel", uid=uid, force=len(self.signals) > 1)
+                self._client.steer(self._job, "cancel", force=len(self.signals) > 1)
 
 
 def _seconds(stamp: str) -> float:

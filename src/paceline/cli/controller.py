@@ -35,7 +35,7 @@ def start(capacity: str | None) -> None:
         from paceline.backends.local.machine import parse_capacity
 
         parse_capacity(capacity)  # so that a slip starts nothing
-    _describe(Transport(Home()).call("/v1/controller/keep", {"capacity": capacity}))
+    _describe(Transport(Home()).call("keep", capacity=capacity))
 
 
 @controller.command()
@@ -44,7 +44,7 @@ def stop() -> None:
     import psutil
 
     try:
-        stopped = Transport(Home()).call("/v1/controller/stop", {}, start=False)
+        stopped = Transport(Home()).call("stop", start=False)
     except NoControllerError:
         click.echo("not running")
         return
@@ -65,7 +65,7 @@ def stop() -> None:
 def status(output: str | None) -> None:
     """Say whether it is running, without starting it."""
     try:
-        state = Transport(Home()).call("/v1/controller", start=False)
+        state = Transport(Home()).call("status", start=False)
     except NoControllerError:
         state = {"running": False, "pid": None}
     options.print_object(state, output) if output else _describe(state)

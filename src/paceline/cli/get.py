@@ -36,7 +36,7 @@ def get(
     paceline get
     paceline get digits -o json
     """
-    client, selects = Client(namespace or "default"), _selector(selector)
+    client, selects = Client(namespace), _selector(selector)
     seen: dict[str, Job] = {}
     printed = False
     while True:

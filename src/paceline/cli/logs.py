@@ -35,7 +35,7 @@ def logs(
     paceline logs digits -f
     paceline logs digits --rank 1 --round 2
     """
-    client = Client(namespace or "default")
+    client = Client(namespace)
     job = client.get(name)
     if role and role not in job["spec"]["roles"]:
         raise InputError(f"{name} has no role {role}; it has {', '.join(job['spec']['roles'])}")

@@ -82,7 +82,7 @@ def run(
       --no-python             SCRIPT is a command.
     The others are accepted, with a note where one has no meaning here.
     """
-    client = Client(namespace or "default")
+    client = Client(namespace)
     submission = surroundings(mounts, ignore_resources=ignore_resources)
     if filenames:
         if target or torchrun_flags:
@@ -93,22 +93,21 @@ def run(
             raise InputError("--command goes with -f FILE; without it, just name the script")
         submit = _from_script(client, torchrun_flags, target, name, submission)
     if detach:
-        click.echo(_only_job(client, submit)["metadata"]["name"])
+        click.echo(_only_job(submit)["metadata"]["name"])
         return
     stops = Interruptions(client)
     with contextlib.closing(Keyboard(client.home)) as keyboard:
         submission["inherited"] |= {"stdin": keyboard.path, **_terminal()}
-        job = _only_job(client, submit)
+        job = _only_job(submit)
         stops.aim_at(job)
         click.echo(f"paceline: {job['metadata']['name']} submitted", err=True)
         sys.exit(Attachment(client, job, keyboard, stops).follow())
 
 
-def _only_job(client: Client, submit: Submit) -> dict[str, Any]:
+def _only_job(submit: Submit) -> dict[str, Any]:
     (item,) = submit()
     for warning in item["warnings"]:
         options.warn(warning)
-    client.namespace = item["job"]["metadata"]["namespace"]
     return dict(item["job"])
 
 

@@ -46,7 +46,7 @@ def job_of(call: Torchrun, name: str | None, client: Client) -> Job:
 
 
 def _count_gpus(client: Client) -> int:
-    present = int(client.transport.call("/v1/controller")["capacity"].get(_GPU, 0))
+    present = int(client.transport.call("status")["capacity"].get(_GPU, 0))
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     return present if visible is None else min(present, len(re.findall(r"(?:^|,) *\w", visible)))
 
@@ -72,7 +72,7 @@ def _python() -> str:
     """The user's own, which need not be ours."""
     if chosen := os.environ.get("PYTHON_EXEC"):
         return chosen
-    # `.venv/bin/paceline`, like `.venv/bin/torchrun`, means that environment even if it is not active.
+    # `.venv/bin/paceline`, like `.venv/bin/torchrun`, means that environment, active or not.
     found = shutil.which("paceline")
     called_by_path = not found or os.path.realpath(found) != os.path.realpath(sys.argv[0])
     if called_by_path and importlib.util.find_spec("torch"):

@@ -3,7 +3,12 @@
 import click
 
 from paceline.cli import options
-from paceline.client.jobs import Client
+from paceline.client.jobs import Client, Job
+
+
+def _steer(namespace: str | None, name: str, verb: str, **details: object) -> Job:
+    client = Client(namespace)
+    return client.steer(client.get(name), verb, **details)
 
 
 @click.command()
@@ -17,7 +22,7 @@ def scale(name: str, replicas: int, role: str | None, namespace: str | None) -> 
     \b
     paceline scale digits --replicas 3
     """
-    job = Client(namespace or "default").steer(name, "scale", replicas=replicas, role=role)
+    job = _steer(namespace, name, "scale", replicas=replicas, role=role)
     click.echo(f"{name} scaled to {replicas}")
     if shortfall := job["status"]["grant"]["shortfall"]:
         options.warn(f"it has to wait: {shortfall}")
@@ -32,7 +37,7 @@ def suspend(name: str, namespace: str | None) -> None:
     \b
     paceline suspend digits
     """
-    Client(namespace or "default").steer(name, "suspend")
+    _steer(namespace, name, "suspend")
     click.echo(f"{name} suspended")
 
 
@@ -45,7 +50,7 @@ def resume(name: str, namespace: str | None) -> None:
     \b
     paceline resume digits
     """
-    Client(namespace or "default").steer(name, "resume")
+    _steer(namespace, name, "resume")
     click.echo(f"{name} resumed")
 
 
@@ -58,7 +63,7 @@ def restart(name: str, namespace: str | None) -> None:
     \b
     paceline restart digits
     """
-    Client(namespace or "default").steer(name, "restart")
+    _steer(namespace, name, "restart")
     click.echo(f"{name} restarted")
 
 
@@ -72,7 +77,7 @@ def delete(names: tuple[str, ...], force: bool, namespace: str | None) -> None:
     \b
     paceline delete digits
     """
-    client = Client(namespace or "default")
+    client = Client(namespace)
     for name, job in {name: client.get(name) for name in names}.items():
         client.delete(job, force=force)
         click.echo(f"{name} deleted")

@@ -33,7 +33,7 @@ def wait(name: str, phase: str, timeout: float | None, namespace: str | None) ->
     deadline = time.monotonic() + min(
         _LONGEST_SECONDS if timeout is None else timeout, _LONGEST_SECONDS
     )
-    client = Client(namespace or "default")
+    client = Client(namespace)
     watcher = Watcher(client, client.get(name))
     while True:
         status = watcher.job["status"]

@@ -7,66 +7,55 @@ import socket
 import sys
 import time
 from collections.abc import Iterator
-from typing import IO, Any
+from typing import Any
 
 from paceline.errors import FieldError, InputError, NotFoundError, PacelineError
-from paceline.home import Home
+from paceline.home import API_VERSION, Home
 
 _TRIES = 5
 # The controller's environment is nobody's job's, so it gets only what its interpreter may need.
 _KEPT = ("PATH", "HOME", "LANG", "LC_ALL", "TZ", "PYTHONPATH", "PYTHONHOME", "PYTHONUSERBASE")
 _KEPT_FOR_LOADER = ("LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH")
+Json = dict[str, Any]
 
 
 class NoControllerError(PacelineError):
     pass
 
 
+def _error(reply: Json) -> PacelineError:
+    if reply["kind"] == "FieldError":
+        return FieldError(tuple(reply["path"]), reply["error"], reply["job"])
+    kinds = {kind.__name__: kind for kind in (InputError, NotFoundError)}
+    return kinds.get(reply["kind"], PacelineError)(reply["error"])
+
+
 class Transport:
     def __init__(self, home: Home) -> None:
         self.home = home
 
-    def call(self, path: str, body: Any = None, *, start: bool = True) -> dict[str, Any]:
-        """GET, or POST with a body. Every request is safe to send twice."""
+    def call(self, name: str, /, *, start: bool = True, **arguments: Any) -> dict[str, Any]:
+        """Every call is safe to make twice, so one that a crash cuts off is made again."""
         for attempt in range(_TRIES):
-            with (
-                contextlib.suppress(ConnectionError, ValueError),
-                self.open(path, body, start) as reply,
-            ):
-                return dict(json.load(reply))
+            for result in self.stream(name, start=start, **arguments):
+                return result
             time.sleep(0.05 * attempt)
         raise PacelineError(f"the controller keeps hanging up; see {self.home.controller_log}")
 
-    @contextlib.contextmanager
-    def open(self, path: str, body: Any = None, start: bool = True) -> Iterator[IO[bytes]]:
-        """Yields the body of a good reply. Raises ConnectionError if the controller went away.
-
-        HTTP/1.0 ends a body by closing, which is all that there is to parse; importing http.client
-        would double the time that `paceline get` takes.
-        """
-        data = b"" if body is None else json.dumps(body).encode()
-        head = f"{'POST' if data else 'GET'} {path} HTTP/1.0\r\nContent-Length: {len(data)}\r\n\r\n"
-        with self._connect(start) as connection, connection.makefile("rb") as reply:
-            connection.sendall(head.encode() + data)
-            status = reply.readline().split()[1:2]
-            while reply.readline().strip():
-                pass
-            if not status:
-                raise ConnectionError
-            if status != [b"200"]:
-                raise self._error(int(status[0]), reply.read())
-            yield reply
-
-    def _error(self, status: int, text: bytes) -> PacelineError:
-        try:
-            body = json.loads(text)
-        except ValueError:
-            return PacelineError(
-                f"the controller failed ({status}); see {self.home.controller_log}"
-            )
-        if "path" in body:
-            return FieldError(tuple(body["path"]), body["error"], body["job"])
-        return {400: InputError, 404: NotFoundError}.get(status, PacelineError)(body["error"])
+    def stream(self, name: str, /, *, start: bool = True, **arguments: Any) -> Iterator[Json]:
+        """Yields results until the controller hangs up."""
+        request = {"version": API_VERSION, "call": name, "arguments": arguments}
+        with (
+            self._connect(start) as connection,
+            connection.makefile("rb") as replies,
+            contextlib.suppress(ConnectionError),
+        ):
+            connection.sendall(json.dumps(request).encode() + b"\n")
+            while (line := replies.readline()).endswith(b"\n"):
+                reply = json.loads(line)
+                if "error" in reply:
+                    raise _error(reply)
+                yield reply["result"]
 
     def _connect(self, start: bool) -> socket.socket:
         for _ in range(_TRIES):

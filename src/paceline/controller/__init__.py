@@ -1,1 +1,1 @@
-"""The process that decides: its loop, its endpoint for supervisors, and its HTTP API."""
+"""The process that decides: its loop, its endpoint for supervisors, and its API."""

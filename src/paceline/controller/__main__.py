@@ -3,6 +3,7 @@
 Standard output stays open until one is serving. Anything written to it is the reason why not.
 """
 
+import gc
 import os
 import sys
 
@@ -28,6 +29,7 @@ def _main() -> None:
         os.replace(home.controller_log, home.controller_log + ".1")
     with open(home.controller_log, "ab") as log:
         os.dup2(log.fileno(), 2)
+    gc.disable()  # until it serves; imports make nothing to collect
     # Only now, so that those who lose the race do not pay for the imports.
     from paceline.controller.service import serve
 

@@ -1,16 +1,22 @@
-"""The local HTTP API. It is internal: only the client of the same installation speaks it."""
+"""The local API, on a Unix socket for its owner alone. Only our own client speaks it.
+
+A connection carries one request, a JSON line `{"version", "call", "arguments"}`, and gets JSON
+lines back: `{"result"}`, several for a watch, or one `{"error", "kind"}`. It is not HTTP because
+importing a server for that would nearly double the time that the controller takes to start.
+"""
 
 import asyncio
 import contextlib
 import json
+import logging
 import os
 import sqlite3
 import time
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from traceback import format_tb
 from typing import Any
 
-from aiohttp import web
-from aiohttp.typedefs import Handler
-from pydantic import TypeAdapter, ValidationError
+from pydantic import TypeAdapter
 
 from paceline import __version__
 from paceline.api.model import GPU
@@ -19,10 +25,16 @@ from paceline.controller import steering
 from paceline.controller.entry import Entry
 from paceline.controller.loop import Controller
 from paceline.controller.submitting import Application, submit
-from paceline.errors import FieldError, InputError, NotFoundError
+from paceline.errors import FieldError, InputError, NotFoundError, PacelineError
+from paceline.home import API_VERSION
+from paceline.supervisor.protocol import encode
+from paceline.supervisor.tasks import unless
 
-_MAX_REQUEST_BYTES = 32 << 20
+log = logging.getLogger(__name__)
+MAX_REQUEST_BYTES = 32 << 20
+_REQUEST_SECONDS = 30
 _APPLICATION = TypeAdapter(Application)
+Json = dict[str, Any]
 
 
 class Api:
@@ -32,22 +44,15 @@ class Api:
         self._controller = controller
         self._open_requests = 0
         self._last_request = time.monotonic()
-        self.application = web.Application(
-            middlewares=[self._guard], client_max_size=_MAX_REQUEST_BYTES
-        )
-        job = "/v1/jobs/{namespace}/{name}"
-        self.application.add_routes(
-            [
-                web.get("/v1/controller", self._status),
-                web.post("/v1/controller/keep", self._keep),
-                web.post("/v1/controller/stop", self._stop),
-                web.get("/v1/jobs", self._list),
-                web.post("/v1/jobs", self._submit),
-                web.get(job, self._get),
-                web.get(job + "/watch", self._watch),
-                web.post(job + "/{verb}", self._steer),
-            ]
-        )
+        self._calls: dict[str, Callable[[Json], Awaitable[Json]]] = {
+            "status": self._status,
+            "keep": self._keep,
+            "stop": self._stop,
+            "list": self._list,
+            "submit": self._submit,
+            "get": self._get,
+            "steer": self._steer,
+        }
 
     @property
     def idle_seconds(self) -> float:
@@ -55,111 +60,123 @@ class Api:
             self._last_request = time.monotonic()
         return time.monotonic() - self._last_request
 
-    @web.middleware
-    async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+    async def converse(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._open_requests += 1
         try:
-            return await handler(request)
-        except FieldError as error:
-            body = {"error": error.problem, "path": error.path, "job": error.job}
-            return web.json_response(body, status=400)
-        except InputError as error:
-            status = 404 if isinstance(error, NotFoundError) else 400
-            return web.json_response({"error": str(error)}, status=status)
-        except (ValidationError, json.JSONDecodeError):
-            return web.json_response({"error": "the request is malformed"}, status=400)
-        except sqlite3.Error as error:
-            return web.json_response({"error": f"cannot store the request: {error}"}, status=500)
+            with contextlib.suppress(OSError, asyncio.CancelledError):
+                await self._answer(reader, writer)
         finally:
+            writer.close()
             self._open_requests -= 1
             self._last_request = time.monotonic()
 
-    def _entry(self, request: web.Request) -> Entry:
-        namespace, name = request.match_info["namespace"], request.match_info["name"]
+    async def _answer(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        try:
+            if not (line := await asyncio.wait_for(reader.readline(), _REQUEST_SECONDS)):
+                return
+            request = json.loads(line)
+            call, arguments = request["call"], request["arguments"]
+            known = request["version"] == API_VERSION and call in (*self._calls, "watch")
+            if not known and call != "stop":
+                raise PacelineError("the controller is of another version; run `controller stop`")
+            if call != "watch":
+                writer.write(encode({"result": await self._calls[call](arguments)}))
+                return
+            async with contextlib.aclosing(self._watch(arguments, reader)) as updates:
+                async for update in updates:
+                    writer.write(encode({"result": update}))
+                    await writer.drain()
+        except ConnectionError:
+            raise
+        except Exception as error:
+            writer.write(encode(_describe(error)))
+
+    def _entry(self, arguments: Json) -> Entry:
+        namespace, name = arguments["namespace"], arguments["name"]
         entry = self._controller.by_name.get((namespace, name))
-        if entry is None or request.query.get("uid", entry.uid) != entry.uid:
+        if entry is None or arguments.get("uid", entry.uid) != entry.uid:
             where = "" if namespace == "default" else f" in the namespace {namespace}"
-            raise NotFoundError(f"there is no job {name}{where}; `paceline get` lists them")
+            raise NotFoundError(f"there is no job {name!r}{where}; `paceline get` lists them")
         return entry
 
-    async def _status(self, _: web.Request) -> web.Response:
+    async def _status(self, _: Json) -> Json:
         capacity = self._controller.machine.capacity
         amounts = {name: format_quantity(amount) for name, amount in capacity.amounts.items()}
-        return web.json_response(
-            {
-                "running": True,
-                "pid": os.getpid(),
-                "version": __version__,
-                "stays": self.stays,
-                "capacity": amounts | ({GPU: str(len(capacity.gpus))} if capacity.gpus else {}),
-                "jobs": len(self._controller.entries),
-                "replicas": len(self._controller.replicas.living()),
-            }
-        )
+        return {
+            "running": True,
+            "pid": os.getpid(),
+            "version": __version__,
+            "stays": self.stays,
+            "capacity": amounts | ({GPU: str(len(capacity.gpus))} if capacity.gpus else {}),
+            "jobs": len(self._controller.entries),
+            "replicas": len(self._controller.replicas.living()),
+        }
 
-    async def _keep(self, request: web.Request) -> web.Response:
-        if (capacity := (await request.json()).get("capacity")) is not None:
-            self._controller.declare_capacity(str(capacity))
+    async def _keep(self, arguments: Json) -> Json:
+        if arguments["capacity"] is not None:
+            self._controller.declare_capacity(arguments["capacity"])
         self.stays = True
-        return await self._status(request)
+        return await self._status(arguments)
 
-    async def _stop(self, request: web.Request) -> web.Response:
+    async def _stop(self, arguments: Json) -> Json:
         self.stopping.set()
-        return await self._status(request)
+        return await self._status(arguments)
 
-    async def _list(self, request: web.Request) -> web.Response:
-        wanted = request.query.get("namespace")
+    async def _list(self, arguments: Json) -> Json:
         entries = sorted(self._controller.entries.values(), key=lambda entry: entry.created)
-        items = [entry.view() for entry in entries if wanted in (None, entry.job.namespace)]
-        return web.json_response({"items": items})
+        wanted = arguments["namespace"]
+        return {"items": [e.view() for e in entries if wanted in (None, e.job.namespace)]}
 
-    async def _submit(self, request: web.Request) -> web.Response:
-        application = _APPLICATION.validate_python(await request.json())
-        # Shielded: a replacement that has deleted the old job must go on to create the new one.
-        return web.json_response(
-            {"items": await asyncio.shield(submit(self._controller, application))}
-        )
+    async def _submit(self, arguments: Json) -> Json:
+        return {"items": await submit(self._controller, _APPLICATION.validate_python(arguments))}
 
-    async def _get(self, request: web.Request) -> web.Response:
-        return web.json_response(self._entry(request).view())
+    async def _get(self, arguments: Json) -> Json:
+        return self._entry(arguments).view()
 
-    async def _watch(self, request: web.Request) -> web.StreamResponse:
-        """One line for each change, with the incidents since the line before."""
-        entry, response = self._entry(request), web.StreamResponse()
-        after = int(request.query.get("after", 0))
-        entry.watchers += 1
-        try:
-            await response.prepare(request)
-            while True:
-                changed, incidents = (
-                    entry.changed,
-                    self._controller.store.incidents(entry.uid, after),
-                )
-                after = incidents[-1]["number"] if incidents else after
-                update = {"job": entry.view(), "incidents": incidents, "deleted": entry.deleted}
-                with contextlib.suppress(ConnectionError):
-                    await response.write(json.dumps(update).encode() + b"\n")
-                    if not update["deleted"]:
-                        await changed.wait()
-                        continue
-                return response
-        finally:
-            entry.watchers -= 1
-
-    async def _steer(self, request: web.Request) -> web.Response:
-        controller, verb = self._controller, request.match_info["verb"]
-        body: dict[str, Any] = await request.json()
-        entry, force = self._entry(request), bool(body.get("force"))
+    async def _steer(self, arguments: Json) -> Json:
+        controller, entry, verb = self._controller, self._entry(arguments), arguments["verb"]
+        force = bool(arguments.get("force"))
         if verb == "scale":
-            steering.scale(controller, entry, body.get("role"), int(body["replicas"]))
+            steering.scale(controller, entry, arguments["role"], int(arguments["replicas"]))
         elif verb in ("suspend", "resume"):
             steering.set_suspended(controller, entry, verb == "suspend")
         elif verb == "restart":
-            steering.restart(controller, entry, str(body["token"]))
+            steering.restart(controller, entry, str(arguments["token"]))
         elif verb == "cancel":
             steering.cancel(controller, entry, force=force)
         elif verb == "delete":
             await steering.delete(controller, [entry], force=force)
         else:
-            raise InputError(f"this controller cannot {verb}; restart it with `controller stop`")
-        return web.json_response(entry.view())
+            raise InputError(f"a job cannot be told to {verb}")
+        return entry.view()
+
+    async def _watch(
+        self, arguments: Json, reader: asyncio.StreamReader
+    ) -> AsyncGenerator[Json, None]:
+        """One update for each change, with the incidents since the one before."""
+        entry, after = self._entry(arguments), int(arguments["after"])
+        left = asyncio.ensure_future(reader.read(1))
+        entry.watchers += 1
+        try:
+            while True:
+                changed, deleted = entry.changed, entry.deleted
+                incidents = self._controller.store.incidents(entry.uid, after)
+                after = incidents[-1]["number"] if incidents else after
+                yield {"job": entry.view(), "incidents": incidents, "deleted": deleted}
+                if deleted or not await unless(left, changed.wait()):
+                    return
+        finally:
+            entry.watchers -= 1
+            left.cancel()
+
+
+def _describe(error: Exception) -> Json:
+    if isinstance(error, FieldError):
+        return {"kind": "FieldError", "error": error.problem, "path": error.path, "job": error.job}
+    if isinstance(error, PacelineError):
+        return {"kind": type(error).__name__, "error": str(error)}
+    if isinstance(error, sqlite3.Error):
+        return {"kind": "PacelineError", "error": f"cannot store the request: {error}"}
+    # Without its text, which may quote the request and so the user's environment.
+    log.error("a request failed: %s\n%s", type(error), "".join(format_tb(error.__traceback__)))
+    return {"kind": "PacelineError", "error": f"the request failed ({type(error).__name__})"}

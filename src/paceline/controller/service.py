@@ -10,10 +10,8 @@ import shutil
 import signal
 from collections.abc import Callable
 
-from aiohttp import web
-
 from paceline.backends.local.store import Store
-from paceline.controller.api import Api
+from paceline.controller.api import MAX_REQUEST_BYTES, Api
 from paceline.controller.lock import Held
 from paceline.controller.loop import Controller
 from paceline.home import Home
@@ -29,6 +27,7 @@ def serve(home: Home, held: Held, on_ready: Callable[[], object]) -> None:
         _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 65536) if hard > 0 else 10240, hard))
     gc.freeze()
+    gc.enable()
     with contextlib.closing(Store(home.database, file_locks=held.file_locks)) as store:
         asyncio.run(_serve(home, store, on_ready))
 
@@ -39,11 +38,9 @@ async def _serve(home: Home, store: Store, on_ready: Callable[[], object]) -> No
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, api.stopping.set)
     await controller.start()
-    runner = web.AppRunner(
-        api.application, access_log=None, handler_cancellation=True, shutdown_timeout=0.1
+    server = await asyncio.start_unix_server(
+        api.converse, home.api_socket, limit=MAX_REQUEST_BYTES, backlog=1024
     )
-    await runner.setup()
-    await web.UnixSite(runner, home.api_socket, backlog=1024).start()
     sockets = {path: os.stat(path) for path in (home.api_socket, home.supervisor_socket)}
     on_ready()
     log.info("serving as process %d", os.getpid())
@@ -51,7 +48,7 @@ async def _serve(home: Home, store: Store, on_ready: Callable[[], object]) -> No
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(api.stopping.wait(), _CHECK_SECONDS)
     log.info("leaving: %s", why)
-    await runner.cleanup()
+    server.close()
     controller.stop()
     if not controller.replicas.living():
         shutil.rmtree(home.runtime, ignore_errors=True)
