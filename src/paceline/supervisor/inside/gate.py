@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import _frozen_importlib as machinery
 import _thread
+import gc
 import os
 import sys
 from collections.abc import Callable
@@ -56,12 +57,15 @@ class Gate:
                 self.reveal(self._hidden[name])
             if not self._begins_library_import(name):
                 return original(name, import_)
-            before, loaded = variables.snapshot(), False
+            before, loaded, collecting = variables.snapshot(), False, gc.isenabled()
+            gc.disable()  # libraries make much that lasts and little garbage
             try:
                 module = original(name, import_)
                 loaded = True
                 return module
             finally:
+                if collecting:
+                    gc.enable()
                 self._end_library_import(name, before, loaded)
 
         # Under this file name, tracebacks and warnings pass over the frame as they do over its kin.

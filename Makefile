@@ -1,0 +1,33 @@
+# Each target sets up what it needs in .venv. PYTHON must be 3.11 or newer.
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.ready
+
+.PHONY: demo test lint bench compiled
+
+demo: compiled
+	$(BIN)/python -m bench.demo
+
+# Most tests wait on processes, so there are more workers than a small machine has cores.
+test: compiled
+	$(BIN)/python -m pytest -n 3 $(ARGS)
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: compiled
+	$(BIN)/python -m bench.compare $(ARGS)
+
+# As pip does for a real installation. Every command would otherwise start more slowly wherever
+# PYTHONDONTWRITEBYTECODE is set.
+compiled: $(READY)
+	@$(BIN)/python -m compileall -q src
+
+$(READY): pyproject.toml requirements-dev.txt constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet -c constraints.txt -r requirements-dev.txt -e .
+	@touch $@

@@ -1,0 +1,140 @@
+"""Paceline beside torchrun at its best, on the same script in the same run.
+
+Exits 1 if a target is missed. `docs/benchmarks.md` has the method and the results.
+"""
+
+import argparse
+import json
+import socket
+import statistics
+import subprocess
+import sys
+import time
+from collections import defaultdict
+from itertools import pairwise
+from pathlib import Path
+
+import psutil
+
+from bench.stopwatch import SCRIPT, Trial, trial
+
+_KILLS = 3
+_STEPS_BETWEEN_FAULTS = 130
+_TIMED_STEPS = 300
+_IDLE_SECONDS = 10
+_COMMAND_RUNS = 30
+# Without this, torchrun reads stale addresses after a restart and may never recover.
+_TORCHRUN = ["env", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1", "torchrun", "--local-addr=127.0.0.1"]
+_TWO_RANKS = ["--standalone", "--nproc-per-node=2", "--max-restarts=20"]
+_LAUNCHERS = {"paceline": ["paceline", "run"], "torchrun": _TORCHRUN}
+
+Samples = dict[tuple[str, str], list[float]]
+
+
+def _start_recover_and_train(name: str, run: Trial, samples: Samples) -> None:
+    began = time.time()
+    run.launch([*_LAUNCHERS[name], *_TWO_RANKS])
+    samples["start", name].append(run.first(bool).time - began)
+    for kill in range(_KILLS):
+        run.train(_STEPS_BETWEEN_FAULTS)
+        samples["recover", name].append(run.kill((kill + 1) % 2))
+    run.train(_STEPS_BETWEEN_FAULTS + _TIMED_STEPS)
+    times = [step.time for step in run.steps() if step.rank == 0][-_TIMED_STEPS:]
+    samples["rate", name].append(1 / statistics.median(b - a for a, b in pairwise(times)))
+
+
+def _grow(name: str, run: Trial, samples: Samples) -> None:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        endpoint = f"--rdzv-endpoint=127.0.0.1:{probe.getsockname()[1]}"
+    # Or torchrun would wait 30 s for further nodes.
+    agent = [*_TORCHRUN, "--nnodes=2:3", "--max-restarts=20", "--rdzv-backend=c10d", endpoint]
+    agent.append("--rdzv-conf=last_call_timeout=1")
+    if name == "paceline":
+        run.launch(["paceline", "run", "--name=grow", "--nnodes=2:3"])
+    else:
+        run.launch(agent)
+        run.launch(agent)
+
+    def add() -> object:
+        ours = name == "paceline"
+        return run.paceline("scale", "grow", "--replicas=3") if ours else run.launch(agent)
+
+    run.first(bool)
+    run.train(_STEPS_BETWEEN_FAULTS)
+    samples["grow", name].append(run.resize(3, add))
+
+
+def _footprint(run: Trial) -> dict[str, float]:
+    """With a job training, which is when the controller has the most to do while idle."""
+    run.launch(["paceline", "run", *_TWO_RANKS])
+    run.first(bool)
+    run.kill(1)
+    run.train(_STEPS_BETWEEN_FAULTS)
+    supervisor = psutil.Process(run.steps()[-1].pid).parent()
+    controller = psutil.Process(json.loads(run.paceline("controller", "status", "-ojson"))["pid"])
+    assert supervisor
+    controller.cpu_percent()
+    time.sleep(_IDLE_SECONDS)
+    figures = {"memory": supervisor.memory_info().rss / 1e6, "idle": controller.cpu_percent()}
+    run.paceline("controller", "start")
+    run.launchers[0].terminate()
+    run.launchers[0].wait()
+
+    def seconds(*command: str) -> float:
+        began = time.perf_counter()
+        subprocess.run(command, env=run.env, stdout=subprocess.DEVNULL, check=True)
+        return time.perf_counter() - began
+
+    extra = [
+        seconds("paceline", "get") - seconds(sys.executable, "-c", "pass")
+        for _ in range(_COMMAND_RUNS)
+    ]
+    return figures | {"get": statistics.median(extra)}
+
+
+def _report(samples: Samples, footprint: dict[str, float]) -> bool:
+    verdicts = []
+    print(f"\n{'':<44}{'Paceline':>10}{'torchrun':>10}{'ratio':>8}   target")
+    for key, title, low, high in [
+        ("recover", "SIGKILL to next finished step (s)", 0.0, 1 / 20),
+        ("start", "Command to first step, no controller (s)", 0.0, 0.75),
+        ("grow", "Pause when growing from 2 to 3 (s)", 0.0, 1 / 10),
+        ("rate", "Steps per second, undisturbed", 0.98, float("inf")),
+    ]:
+        ours, theirs = (statistics.median(samples[key, name]) for name in _LAUNCHERS)
+        verdicts.append(low <= ours / theirs <= high)
+        target = f"at least {low}" if low else f"at most {high}"
+        row = f"{title:<44}{ours:>10.2f}{theirs:>10.2f}{ours / theirs:>8.3f}   {target}"
+        print(row + ("" if verdicts[-1] else "   MISSED"))
+    for key, title, limit in [
+        ("memory", "Supervisor, resident (MB)", 30),
+        ("idle", "Idle controller (% of a core)", 1),
+        ("get", "`paceline get` over `python -c pass` (s)", 0.15),
+    ]:
+        verdicts.append(footprint[key] < limit)
+        row = f"{title:<44}{footprint[key]:>10.2f}{'':>18}   under {limit}"
+        print(row + ("" if verdicts[-1] else "   MISSED"))
+    return all(verdicts)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--runs", type=int, default=5)
+    parser.add_argument("--script", type=Path, default=SCRIPT, help="one that logs like ours")
+    arguments = parser.parse_args()
+    with trial(arguments.script) as run:
+        footprint = _footprint(run)  # first, so that it fills the disk cache for both
+    samples: Samples = defaultdict(list)
+    for number in range(arguments.runs):
+        for measure in (_start_recover_and_train, _grow):
+            for name in sorted(_LAUNCHERS, reverse=bool(number % 2)):
+                with trial(arguments.script) as run:
+                    measure(name, run, samples)
+        print(f"run {number + 1} of {arguments.runs}", flush=True)
+    for (key, name), values in sorted(samples.items()):
+        print(f"{key} {name}:", *(f"{value:.2f}" for value in values))
+    return 0 if _report(samples, footprint) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
