@@ -1,0 +1,1 @@
+"""Replicas as pods, and state in the objects of a cluster."""

@@ -1,0 +1,74 @@
+"""How a job is kept in a cluster, as the operator and its clients both must know it.
+
+All of this is stored, so it may be added to but never changed. Standard library only.
+"""
+
+import base64
+import hashlib
+import json
+from typing import Any
+
+Json = dict[str, Any]
+
+# Labels of all that a job owns; the last three are on pods only.
+UID = "paceline.dev/uid"
+JOB = "paceline.dev/job"
+ROLE = "paceline.dev/role"
+INDEX = "paceline.dev/index"
+INCARNATION = "paceline.dev/incarnation"
+
+# Holds a pod until its result has been stored. Jobs themselves have no finalizer.
+FINALIZER = "paceline.dev/result"
+# On a pod: the container whose output and exit are the replica's.
+MAIN_CONTAINER = "kubectl.kubernetes.io/default-container"
+
+# Annotations of a job: what users have asked of it since they wrote its spec.
+RESTART = "paceline.dev/restart"  # a new token for each request
+STOP = "paceline.dev/stop"  # "grace" or "now": end the job as Cancelled
+WORKDIR = "paceline.dev/workdir"  # the name of a Secret whose ARCHIVE_KEY is a .tar.gz of code
+SCALED_FROM = "paceline.dev/scaled-from"  # JSON: each role's `replicas` when `spec.scale` was set
+ARCHIVE_KEY = "workdir.tar.gz"
+
+# The record is a ConfigMap. Besides "version", its keys are "tail.ROLE.INDEX.POD", and their text
+# is in the form of a pod's log with `timestamps=true`. A supervisor begins each line of its own log
+# with "[SOURCE, round N] ", where SOURCE is "rank N", "paceline" or the name of a helper process.
+RECORD_VERSION = "1"
+
+_MAX_NAME = 63
+
+
+def derived_name(stem: str, *identity: object) -> str:
+    """A DNS label that begins like `stem`, and that differs wherever `identity` does."""
+    digest = hashlib.sha256(json.dumps([stem, *identity]).encode()).digest()
+    letters = base64.b32encode(digest).decode().lower()
+    # A stem that is cut short no longer tells its bearers apart, so the digest must do it alone.
+    suffix = letters[:6] if len(stem) + 7 <= _MAX_NAME else letters[:13]
+    return f"{stem[: _MAX_NAME - len(suffix) - 1].rstrip('-')}-{suffix}"
+
+
+def own_name(job: Json) -> str:
+    """The name of the job's Service, of its credential (a Secret), and of its record."""
+    return derived_name(job["metadata"]["name"], job["metadata"]["uid"])
+
+
+def sizes(job: Json) -> dict[str, int]:
+    """Each role's size as last asked for. A scale request lasts until `replicas` next changes."""
+    written, scale = _replicas(job), job["spec"].get("scale", {})
+    try:
+        before = dict(json.loads(job["metadata"].get("annotations", {})[SCALED_FROM]))
+    except (KeyError, TypeError, ValueError):
+        before = {}
+    return {
+        role: scale.get(role, replicas) if before.get(role, replicas) == replicas else replicas
+        for role, replicas in written.items()
+    }
+
+
+def scale_patch(job: Json, wanted: dict[str, int]) -> Json:
+    """A merge patch that stores sizes. `spec.scale.worker` is what `kubectl scale` reads and sets."""
+    note = json.dumps(_replicas(job), sort_keys=True)
+    return {"metadata": {"annotations": {SCALED_FROM: note}}, "spec": {"scale": wanted}}
+
+
+def _replicas(job: Json) -> dict[str, int]:
+    return {name: role.get("replicas", 1) for name, role in job["spec"]["roles"].items()}

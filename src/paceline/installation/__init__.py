@@ -1,0 +1,1 @@
+"""What puts Paceline into a cluster, and takes it out again."""
