@@ -28,6 +28,9 @@ def _label(limit: int, *, ends: str = "[a-z0-9]") -> Any:
 Count = Annotated[int, Field(ge=1, le=100_000)]
 Seconds = Annotated[int, Field(ge=0, le=2**31 - 1)]
 Deadline = Annotated[int, Field(ge=1, le=2**31 - 1)]
+# An API server accepts validation rules only over collections of a known size.
+_MAX_ROLES = 32
+_MAX_VARIABLES = 10_000
 _SERVER_FIELDS = ("uid", "creationTimestamp", "deletionTimestamp", "resourceVersion", "generation")
 
 
@@ -62,18 +65,43 @@ class Metadata(Model):
 
 
 class Role(Model):
-    replicas: Count = 1
-    min_replicas: Count | None = None
-    max_replicas: Count | None = None
-    processes: Annotated[int, Field(ge=1, le=1024)] = 1
-    command: Annotated[list[Text], Field(min_length=1)] | None = None
-    env: dict[VariableName, Text] = Field(default_factory=dict)
-    working_dir: Text | None = None
-    image: str | None = None
-    resources: Resources = Field(default_factory=dict)
-    restart_policy: RestartPolicy = "OnFailure"
-    template: dict[str, Any] = Field(default_factory=dict)
-    main_container: str | None = None
+    replicas: Count = Field(default=1, description="How many replicas the role has.")
+    min_replicas: Count | None = Field(
+        default=None, description="The fewest replicas that it runs with. Unset means replicas."
+    )
+    max_replicas: Count | None = Field(
+        default=None, description="The most that it can be scaled to. Unset means replicas."
+    )
+    processes: int = Field(default=1, ge=1, le=1024, description="Ranks in each replica.")
+    command: Annotated[list[Text], Field(min_length=1)] | None = Field(
+        default=None,
+        description="The program and its arguments, in place of the main container's.",
+    )
+    env: dict[VariableName, Text] = Field(
+        default_factory=dict,
+        max_length=_MAX_VARIABLES,
+        description="Environment variables by name, laid over the main container's.",
+    )
+    working_dir: Text | None = Field(default=None, description="The folder that ranks start in.")
+    image: str | None = Field(
+        default=None, description="The main container's image. Not used locally."
+    )
+    resources: Resources = Field(
+        default_factory=dict,
+        description="What one replica needs, such as {cpu: 500m, memory: 4Gi, nvidia.com/gpu: 1}.",
+    )
+    restart_policy: RestartPolicy = Field(
+        default="OnFailure",
+        description="What follows an exit. OnFailure retries a failure, Never fails the job, "
+        "Always restarts after success too, and ExitCode retries only codes of 128 and above.",
+    )
+    template: dict[str, Any] = Field(
+        default_factory=dict,
+        description="A whole pod template. The role's other fields are laid over it.",
+    )
+    main_container: str | None = Field(
+        default=None, description="The name of the template's container that runs the ranks."
+    )
 
     @property
     def least(self) -> int:
@@ -106,35 +134,70 @@ class Role(Model):
 
 
 class RunPolicy(Model):
-    backoff_limit: Annotated[int, Field(ge=-1, le=2**31 - 1)] = 3
-    grace_period_seconds: Seconds = 30
-    start_deadline_seconds: Deadline | None = None
-    active_deadline_seconds: Deadline | None = None
-    ttl_seconds_after_finished: Seconds | None = None
-    clean_pod_policy: CleanPolicy = "Running"
-    suspend: bool = False
+    backoff_limit: int = Field(
+        default=3, ge=-1, le=2**31 - 1, description="How many failures are forgiven; -1 for all."
+    )
+    grace_period_seconds: Seconds = Field(
+        default=30, description="The time from SIGTERM to SIGKILL on a planned stop."
+    )
+    start_deadline_seconds: Deadline | None = Field(
+        default=None, description="Fails a job that is admitted but cannot start for this long."
+    )
+    active_deadline_seconds: Deadline | None = Field(
+        default=None, description="Fails the job this long after status.startTime."
+    )
+    ttl_seconds_after_finished: Seconds | None = Field(
+        default=None, description="Deletes the job this long after it has ended."
+    )
+    clean_pod_policy: CleanPolicy = Field(
+        default="Running",
+        description="Which replicas go when the job ends: those still running, none or all.",
+    )
+    suspend: bool = Field(
+        default=False, description="Stops the job and frees its resources until set to false."
+    )
 
 
 class Monitor(Model):
-    hang_timeout_seconds: Deadline | None = None
+    hang_timeout_seconds: Deadline | None = Field(
+        default=None, description="A round fails when no rank has printed anything for this long."
+    )
 
 
 class Spec(Model):
-    framework: str = "pytorch"
-    roles: Annotated[dict[Annotated[str, _label(20)], Role], Field(min_length=1)]
-    run_policy: RunPolicy = Field(default_factory=RunPolicy)
-    monitor: Monitor = Field(default_factory=Monitor)
-    queue: str | None = None
-    priority: Annotated[int, Field(ge=-(2**31), le=2**31 - 1)] = 0
-    autoscale: bool = False
-    warm_start: bool = True
+    framework: str = Field(
+        default="pytorch", description="How ranks are wired together, such as pytorch or generic."
+    )
+    roles: dict[Annotated[str, _label(20)], Role] = Field(
+        min_length=1,
+        max_length=_MAX_ROLES,
+        description="The kinds of participant, by name. Most jobs have only worker.",
+    )
+    run_policy: RunPolicy = Field(
+        default_factory=RunPolicy, description="Retries, deadlines, suspension and clean-up."
+    )
+    monitor: Monitor = Field(default_factory=Monitor, description="How running ranks are watched.")
+    queue: str | None = Field(
+        default=None, description="Changes nothing: all jobs share one queue."
+    )
+    priority: int = Field(
+        default=0, ge=-(2**31), le=2**31 - 1, description="Waiting jobs are admitted highest first."
+    )
+    autoscale: bool = Field(
+        default=False,
+        description="Lets the scheduler pick each role's size, from minReplicas to maxReplicas.",
+    )
+    warm_start: bool = Field(
+        default=True,
+        description="Starts Python ranks from a process that has already imported their libraries.",
+    )
 
 
 class Job(Model):
     api_version: Literal["paceline.dev/v1"]
     kind: Literal["PacelineJob"]
     metadata: Metadata
-    spec: Spec
+    spec: Spec = Field(description="What to run, and how to keep it running.")
 
     @validator(mode="before")
     @classmethod

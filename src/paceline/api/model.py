@@ -3,13 +3,21 @@
 import json
 import re
 import typing
+from dataclasses import dataclass
 from difflib import get_close_matches
 from typing import Annotated, Any, TypeVar
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationError
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    GetJsonSchemaHandler,
+    ValidationError,
+)
 from pydantic import model_validator as validator
 from pydantic.alias_generators import to_camel
-from pydantic_core import ErrorDetails
+from pydantic_core import CoreSchema, ErrorDetails
 
 from paceline.api.quantities import parse_quantity
 from paceline.errors import FieldError
@@ -34,13 +42,26 @@ class Model(BaseModel):
         return self.model_dump(by_alias=True, exclude_none=True)
 
 
+@dataclass(frozen=True)
+class _Matching(AfterValidator):
+    """Shows its pattern and its rule in the JSON schema, from which the CRD is made."""
+
+    pattern: str
+    rule: str
+
+    def __get_pydantic_json_schema__(
+        self, schema: CoreSchema, handler: GetJsonSchemaHandler
+    ) -> dict[str, Any]:
+        return handler(schema) | {"pattern": f"^(?:{self.pattern})$", "patternRule": self.rule}
+
+
 def matching(pattern: str, rule: str) -> AfterValidator:
     def check(text: str) -> str:
         if not re.fullmatch(pattern, text):
             raise ValueError(f"{_show(text)} is not allowed: {rule}")
         return text
 
-    return AfterValidator(check)
+    return _Matching(check, pattern, rule)
 
 
 def _check_quantity(value: Any) -> Any:

@@ -1,0 +1,98 @@
+"""The PacelineJob CustomResourceDefinition, made from the models."""
+
+from paceline.api.manifest import API_VERSION, KIND, Job
+from paceline.installation.crd_rules import job_rules, role_rules, spec_rules
+from paceline.installation.crd_schema import RULES, Json, flatten, structural
+from paceline.installation.crd_status import status_schema
+
+_PLURAL = "pacelinejobs"
+# The name, type and path of each, and whether it takes `-o wide` to see it.
+_COLUMNS = [
+    ("Phase", "string", ".status.phase", False),
+    ("Replicas", "integer", ".status.replicas", False),
+    ("Round", "integer", ".status.round", False),
+    ("Failures", "integer", ".status.counts.failures", False),
+    ("Disruptions", "integer", ".status.counts.disruptions", True),
+    ("Resizes", "integer", ".status.counts.resizes", True),
+    ("Framework", "string", ".spec.framework", True),
+    ("Age", "date", ".metadata.creationTimestamp", False),
+    ("Message", "string", ".status.message", False),
+]
+
+
+def crd() -> Json:
+    group, version = API_VERSION.split("/")
+    return {
+        "apiVersion": "apiextensions.k8s.io/v1",
+        "kind": "CustomResourceDefinition",
+        "metadata": {"name": f"{_PLURAL}.{group}"},
+        "spec": {
+            "group": group,
+            "scope": "Namespaced",
+            "names": {
+                "kind": KIND,
+                "listKind": f"{KIND}List",
+                "plural": _PLURAL,
+                "singular": KIND.lower(),
+                "shortNames": ["pj"],
+            },
+            "versions": [
+                {
+                    "name": version,
+                    "served": True,
+                    "storage": True,
+                    "subresources": {
+                        "status": {},
+                        "scale": {
+                            "specReplicasPath": ".spec.scale.worker",
+                            "statusReplicasPath": ".status.workers",
+                            "labelSelectorPath": ".status.selector",
+                        },
+                    },
+                    "additionalPrinterColumns": [
+                        {"name": name, "type": kind, "jsonPath": path, "priority": int(wide)}
+                        for name, kind, path, wide in _COLUMNS
+                    ],
+                    "schema": {"openAPIV3Schema": _job_schema()},
+                }
+            ],
+        },
+    }
+
+
+def _job_schema() -> Json:
+    source = Job.model_json_schema()
+    job = flatten(source, source["$defs"])
+    return {
+        "type": "object",
+        "description": "A distributed training job that Paceline keeps training while workers "
+        "die, join and leave.",
+        "required": ["spec"],
+        "properties": {
+            "apiVersion": {"type": "string"},
+            "kind": {"type": "string"},
+            # The name is listed so that a rule can point at it.
+            "metadata": {"type": "object", "properties": {"name": {"type": "string"}}},
+            "spec": _spec_schema(job["properties"]["spec"]),
+            "status": status_schema(),
+        },
+        RULES: job_rules(job),
+    }
+
+
+def _spec_schema(spec: Json) -> Json:
+    schema = structural(spec)
+    roles = schema["properties"]["roles"]
+    schema[RULES] = spec_rules(spec)
+    roles["additionalProperties"][RULES] = role_rules(
+        spec["properties"]["roles"]["additionalProperties"]
+    )
+    schema["properties"]["scale"] = {
+        "type": "object",
+        "description": "The size last asked for, by role. `kubectl scale` sets worker, and "
+        "`paceline scale` any role. An entry lasts until the role's replicas next changes. "
+        "Leave it out of manifests.",
+        "maxProperties": roles["maxProperties"],
+        "additionalProperties": {"type": "integer"},
+    }
+    return schema

@@ -1,0 +1,110 @@
+"""What the models check across fields and across edits, said again in CEL.
+
+Each function takes a flat schema. `tests/cluster/test_crd.py` holds the two to the same verdicts.
+"""
+
+import json
+
+from paceline.installation.crd_schema import Json, not_allowed, refuse_any, worded
+
+# As in `Job.frozen_change`.
+_FROZEN_IN_SPEC = ("framework", "queue", "warmStart")
+_LIVE_IN_ROLE = ("replicas", "minReplicas", "maxReplicas")
+_FROZEN = "cannot change on a job that exists; `paceline apply --replace` starts the job afresh"
+
+
+def job_rules(job: Json) -> list[Json]:
+    name = job["properties"]["metadata"]["properties"]["name"]
+    return [
+        {
+            "rule": f"self.metadata.name.matches({json.dumps(name['pattern'])})",
+            "messageExpression": not_allowed("self.metadata.name", name),
+            "fieldPath": ".metadata.name",
+        }
+    ]
+
+
+def spec_rules(spec: Json) -> list[Json]:
+    same_roles = {
+        "rule": "size(self.roles) == size(oldSelf.roles) && self.roles.all(r, r in oldSelf.roles)",
+        "message": f"the set of roles {_FROZEN}",
+        "fieldPath": ".roles",
+        "reason": "FieldValueForbidden",
+    }
+    return [*(_frozen(spec, name) for name in _FROZEN_IN_SPEC), same_roles, *_scale_rules(spec)]
+
+
+def role_rules(role: Json) -> list[Json]:
+    replicas, least, most = _sizes("self", role)
+    in_range = [
+        {
+            "rule": rule,
+            "messageExpression": worded(
+                f"replicas is %d, outside %d to %d; {fix}", replicas, least, most
+            ),
+            "fieldPath": path,
+        }
+        for path, rule, fix in [
+            (".minReplicas", f"{least} <= {replicas}", "lower it or raise replicas"),
+            (".maxReplicas", f"{replicas} <= {most}", "raise it or lower replicas"),
+        ]
+    ]
+    frozen = [_frozen(role, name) for name in role["properties"] if name not in _LIVE_IN_ROLE]
+    return in_range + frozen
+
+
+def _sizes(of: str, role: Json) -> tuple[str, str, str]:
+    replicas = f"{of}.?replicas.orValue({role['properties']['replicas']['default']})"
+    return (
+        replicas,
+        f"{of}.?minReplicas.orValue({replicas})",
+        f"{of}.?maxReplicas.orValue({replicas})",
+    )
+
+
+def _frozen(parent: Json, name: str) -> Json:
+    field = parent["properties"][name]
+    # pydantic states no default where a factory makes it, and ours make empty collections.
+    default = field.get("default", [] if field.get("type") == "array" else {})
+    # dyn() reaches fields that have no CEL type. The list gives the comparison a known cost, which
+    # spares commands and variables a limit on their length.
+    new, old = (
+        f"[dyn({side}).?{name}.orValue({json.dumps(default)})]" for side in ("self", "oldSelf")
+    )
+    return {
+        "rule": f"{new} == {old}",
+        "message": _FROZEN,
+        "fieldPath": f".{name}",
+        "reason": "FieldValueForbidden",
+    }
+
+
+def _scale_rules(spec: Json) -> list[Json]:
+    """Only an entry that changes is judged, so that a stale one stands in no edit's way."""
+    role = spec["properties"]["roles"]["additionalProperties"]
+    replicas, least, most = _sizes("self.roles[name]", role)
+    size, automatic = "self.scale[name]", "self.?autoscale.orValue(false)"
+    changed = f"!(has(oldSelf.scale) && name in oldSelf.scale && oldSelf.scale[name] == {size})"
+    refusals = [
+        (
+            "!(name in self.roles)",
+            worded("the job has no role %s; use `paceline scale --role`", "name"),
+        ),
+        (
+            f"name in self.roles && {automatic} && {size} != {replicas}",
+            json.dumps("the job has autoscale: true, so the scheduler picks its size"),
+        ),
+        (
+            f"name in self.roles && !{automatic} && ({size} < {least} || {size} > {most})",
+            worded(
+                "%d is out of range: the role %s can have %d to %d replicas "
+                "(see minReplicas and maxReplicas)",
+                *(size, "name", least, most),
+            ),
+        ),
+    ]
+    rules = [refuse_any("self.scale", f"{changed} && {wrong}", why) for wrong, why in refusals]
+    return [
+        rule | {"rule": f"!has(self.scale) || {rule['rule']}", "fieldPath": ".scale"}
+        for rule in rules
+    ]

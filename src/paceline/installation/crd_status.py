@@ -1,0 +1,81 @@
+"""The schema of a job's status. It describes and hardly constrains.
+
+A newer operator may run before the CRD is upgraded, and whatever it stores must come back whole.
+So there are no enums or required fields, and every object keeps the fields that it does not know.
+"""
+
+from pydantic import TypeAdapter
+
+from paceline.api.status import Phase, Status
+from paceline.installation.crd_schema import OPEN, Json, flatten
+
+_ON_A_CLUSTER = {
+    "observedGeneration": {"type": "integer"},
+    "selector": {"type": "string"},
+    "workers": {"type": "integer"},
+}
+_DESCRIPTIONS = {
+    "": "What the job is doing. Only the operator writes it.",
+    "phase": f"One of {', '.join(Phase)}. The last two are final.",
+    "reason": "Why the job is in this phase, in one word.",
+    "message": "Why the job is in this phase, in a sentence.",
+    "conditions": "For `kubectl wait --for=condition=TYPE`.",
+    "conditions.type": "What the condition is about, such as Running, Succeeded or Failed.",
+    "conditions.status": "True or False.",
+    "conditions.reason": "Why, in one word.",
+    "conditions.message": "Why, in a sentence.",
+    "conditions.lastTransitionTime": "When its status last changed.",
+    "round": "How many times the group of ranks has been started.",
+    "startTime": "When the job started. activeDeadlineSeconds counts from here.",
+    "completionTime": "When the job ended.",
+    "exitCode": "Once the job has ended: 0, the exit code of the culprit, or 1.",
+    "counts": "Incidents so far, by kind.",
+    "counts.failures": "Incidents that were the job's own fault. Only these spend backoffLimit.",
+    "counts.disruptions": "Evictions, lost nodes, suspensions and restarts on request.",
+    "counts.resizes": "Changes of size.",
+    "roles": "Numbers for each role.",
+    "roles.desired": "Replicas that the role should have.",
+    "roles.active": "Replicas whose ranks are running.",
+    "roles.succeeded": "Replicas that have succeeded in the latest round.",
+    "roles.failed": "Failures blamed on this role, over all rounds.",
+    "replicas": "Replicas that exist, whatever they are doing.",
+    "incident": "The latest thing that ended a round or a replica.",
+    "incident.kind": "failure, disruption or resize.",
+    "incident.reason": "What happened, in one word.",
+    "incident.message": "What happened, in a sentence.",
+    "incident.round": "The round in which it happened.",
+    "incident.time": "When it happened.",
+    "incident.role": "The culprit's role.",
+    "incident.index": "The culprit's index in its role.",
+    "incident.rank": "The culprit's rank.",
+    "incident.exitCode": "The culprit's exit code.",
+    "observedGeneration": "The metadata.generation that this status reflects.",
+    "selector": "Selects the pods of the worker role, for the scale subresource.",
+    "workers": "Replicas of the worker role, for the scale subresource.",
+}
+
+
+def status_schema() -> Json:
+    source = TypeAdapter(Status).json_schema(mode="serialization")
+    status = flatten(source, source["$defs"])
+    return _field(status | {"properties": status["properties"] | _ON_A_CLUSTER}, "")
+
+
+def _field(node: Json, path: str) -> Json:
+    if path not in _DESCRIPTIONS:
+        return {"description": "The operator's own notes. Not a public interface.", OPEN: True}
+    return {"description": _DESCRIPTIONS[path], **_shape(node, path)}
+
+
+def _shape(node: Json, path: str) -> Json:
+    schema = {"type": node["type"]}
+    for key in ("items", "additionalProperties"):
+        if key in node:
+            schema[key] = _shape(node[key], path)
+    if "properties" in node:
+        schema[OPEN] = True
+        schema["properties"] = {
+            name: _field(field, f"{path}.{name}".lstrip("."))
+            for name, field in node["properties"].items()
+        }
+    return schema
