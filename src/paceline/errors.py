@@ -17,8 +17,11 @@ class NotFoundError(InputError):
     """The request names a job that does not exist."""
 
 
-class FieldError(InputError):
-    """One field of a job is wrong. Whoever read the job from a file adds the file and line."""
+class FieldError(InputError, ValueError):
+    """One field of a job is wrong. Whoever read the job from a file adds the file and line.
+
+    It is a ValueError so that pydantic, when a validator raises it, says in which model that was.
+    """
 
     def __init__(self, path: tuple[str | int, ...], problem: str, job: int | None = None) -> None:
         super().__init__(f"{spell(path)}: {problem}" if path else problem)

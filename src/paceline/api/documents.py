@@ -15,6 +15,7 @@ from paceline.errors import InputError, spell
 MAX_BYTES = 4 << 20
 MAX_DEPTH = 64
 MAX_VALUES = 200_000  # counted with aliases expanded, and text at one for each 64 characters
+_TOO_DEEP = f"nested deeper than the limit of {MAX_DEPTH} levels"
 
 Path = tuple[str | int, ...]
 
@@ -28,6 +29,7 @@ _INTEGER = re.compile(r"[-+]?(0[xX][0-9a-fA-F]+|0[oO][0-7]+|0[bB][01]+|0[0-7]*|[
 _FLOAT = re.compile(r"[-+]?(\.[0-9]+|[0-9]+(\.[0-9]*)?)([eE][-+]?[0-9]+)?")
 _SURROGATES = re.compile(r"\\\\|(\\u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w)")
 _TAG = "tag:yaml.org,2002:"
+_TAGS = ("!", "str", "int", "float", "bool", "null", "map", "seq")
 _ENCODINGS = [
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -75,6 +77,8 @@ def read_documents(source: str, data: bytes) -> list[Document]:
 
 def _syntax_error(source: str, text: str, error: yaml.MarkedYAMLError) -> str:
     line = error.problem_mark.line if error.problem_mark else 0
+    if "nesting depth" in str(error.problem):  # the parser looks ahead, and has a limit of its own
+        return f"{source}:{line + 1}: {_TOO_DEEP}"
     fix = "check the indentation, and quote text that holds a colon, a bracket or a brace"
     if re.match(r" *\t", "".join(text.split("\n")[line : line + 1])):
         fix = "indent with spaces, not tabs"
@@ -153,7 +157,7 @@ class _Reader:
             limit = f"more than the limit of {MAX_VALUES:,} values once aliases are expanded"
             raise self._refuse(event, (), f"{limit}; split the file or use fewer aliases")
         if depth > MAX_DEPTH:
-            raise self._refuse(event, (), f"nested deeper than the limit of {MAX_DEPTH} levels")
+            raise self._refuse(event, (), _TOO_DEEP)
 
     def _node(self, event: yaml.Event, path: Path) -> Any:
         assert isinstance(event, yaml.NodeEvent)
@@ -167,6 +171,9 @@ class _Reader:
             return value
         values, deepest, self._deepest = self._values, self._deepest, 0
         self._spend(event, 1 + len(getattr(event, "value", "")) // 64, len(path))
+        if (tag := getattr(event, "tag", None)) and tag.removeprefix(_TAG) not in _TAGS:
+            problem = f"the tag {tag} is not supported; remove it, or quote the text"
+            raise self._refuse(event, path, problem)
         if isinstance(event, yaml.ScalarEvent):
             value = self._scalar(event, path)
         elif isinstance(event, yaml.SequenceStartEvent):
@@ -185,9 +192,6 @@ class _Reader:
     def _scalar(self, event: yaml.ScalarEvent, path: Path) -> Any:
         if event.tag in ("!", _TAG + "str") or (event.style and not event.tag):
             return event.value
-        if event.tag and event.tag.removeprefix(_TAG) not in ("int", "float", "bool", "null"):
-            problem = f"the tag {event.tag} is not supported; remove it, or quote the text"
-            raise self._refuse(event, path, problem)
         if re.fullmatch(r"[-+]?\.(inf|Inf|INF)|\.(nan|NaN|NAN)", event.value):
             raise self._refuse(event, path, f"{event.value} is not a finite number; quote it")
         return _plain(event.value)

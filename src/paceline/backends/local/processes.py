@@ -28,7 +28,10 @@ class Processes:
         asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, self._reap)
 
     def start(self, command: Sequence[str], env: Mapping[str, str], on_exit: OnExit) -> int:
-        child = subprocess.Popen(command, env=env, stdin=subprocess.DEVNULL, start_new_session=True)
+        # Whoever started us waits for our standard output to close, so no child may hold it.
+        child = subprocess.Popen(
+            command, env=env, stdin=subprocess.DEVNULL, stdout=2, start_new_session=True
+        )
         self._children[child.pid] = child, on_exit
         return child.pid
 

@@ -69,7 +69,11 @@ class Store:
                 f"(version {len(MIGRATIONS)}); upgrade Paceline"
             )
         for number, script in enumerate(MIGRATIONS[version:], version + 1):
-            self._db.executescript(f"BEGIN; {script}; PRAGMA user_version={number}; COMMIT")
+            try:
+                self._db.executescript(f"BEGIN; {script}; PRAGMA user_version={number}; COMMIT")
+            except sqlite3.Error:
+                self.close()
+                raise
 
     @contextlib.contextmanager
     def transaction(self) -> Iterator[None]:

@@ -92,7 +92,8 @@ class Program:
                     source = script.read()
             except OSError as error:
                 reason = f"[Errno {error.errno}] {error.strerror}"
-                print(f"{sys.executable}: can't open file {path!r}: {reason}", file=sys.stderr)
+                python = self._spelled.partition("\n")[0]
+                print(f"{python}: can't open file {path!r}: {reason}", file=sys.stderr)
                 sys.exit(2)
             main.update(__file__=path, __cached__=None)
             main["__loader__"] = SourceFileLoader("__main__", path)

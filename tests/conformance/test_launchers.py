@@ -1,0 +1,115 @@
+"""torchrun in a manifest's command, in each of its spellings."""
+
+import os
+import shlex
+import signal
+
+import pytest
+
+from harness import ACTOR, BIN, alive, manifest, until
+
+SCRIPT = ACTOR[1]
+FLAGS = ["--nnodes=7", "--rdzv_endpoint=127.0.0.1:1", "--nproc_per_node", "2", SCRIPT]
+LINE = shlex.join(FLAGS)
+PRELUDE = "echo once >> prelude"
+CHECK_WARM = "note('warm', warm='boot.py' in open('/proc/self/cmdline').read())"
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        ["torchrun", *FLAGS],
+        ["python", "-m", "torch.distributed.run", *FLAGS],
+        ["sh", "-c", f"{PRELUDE} && torchrun {LINE}"],
+        ["bash", "-c", f"{PRELUDE}; cd . && FOO=1 python -u -m torch.distributed.run {LINE}"],
+        ["sh", "-c", f"{PRELUDE}; exec {BIN}/torchrun {LINE}"],
+        ["bash", "launch.sh"],
+    ],
+    ids=["direct", "module", "shell", "module-in-shell", "full-path", "script-with-activation"],
+)
+def test_our_membership_rules_and_restarts_are_warm(user, command):
+    user.write("launch.sh", f"{PRELUDE}\nPATH={BIN}:$PATH\ntorchrun {LINE}\n")
+    user.apply(manifest(command=command, replicas=2))
+    before = user.ranks(1, 4)
+    assert [(a["rank"], a["env"]["WORLD_SIZE"]) for a in before] == [(n, "4") for n in range(4)]
+    os.kill(before[3]["pid"], signal.SIGKILL)
+    user.tell(user.ranks(2, 4)[0], CHECK_WARM)
+    assert until(lambda: user.events("warm"))[0]["warm"]
+    assert user.finish()["counts"]["failures"] == 1
+    if command[0].endswith("sh"):
+        assert (user.folder / "prelude").read_text() == "once\n" * 2
+
+
+def test_a_shell_script_that_calls_torchrun_grows_in_one_round(user):
+    user.write("launch.sh", f"torchrun --nproc-per-node 2 {SCRIPT}\n")
+    user.apply(manifest(command=["sh", "launch.sh"], maxReplicas=2))
+    user.ranks(1, 2)
+    user("scale", "job", "--replicas", 2)
+    assert [actor["env"]["WORLD_SIZE"] for actor in user.ranks(2, 4)] == ["4"] * 4
+
+
+def test_the_shell_goes_on_after_torchrun_and_its_exit_is_the_result(user):
+    user.write(
+        "say.py", "import os, sys; print(sys.argv[1], os.environ['RANK'], os.environ['GREETING'])"
+    )
+    line = "export GREETING=hi; torchrun say.py train > out$RANK && torchrun say.py test"
+    line += "; exit $((9 * RANK))"
+    done = user.run(manifest(command=["sh", "-c", line], replicas=2, restartPolicy="Never"), code=9)
+    assert (user.folder / "out1").read_text() == "train 1 hi\n"
+    assert "[rank 1] test 1 hi" in done.stdout
+    assert "the shell of worker-" in done.stderr
+
+
+def test_a_replica_that_is_replaced_skips_the_torchrun_that_the_job_has_finished(user):
+    user.write("first.py", "print('first', file=open('firsts', 'a'))")
+    user.apply(
+        manifest(command=["sh", "-c", f"torchrun first.py && torchrun {SCRIPT}"], replicas=2)
+    )
+    os.kill(user.ranks(2, 2)[1]["supervisor"], signal.SIGTERM)
+    user.ranks(3, 2)
+    user.finish()
+    assert (user.folder / "firsts").read_text() == "first\n" * 2
+
+
+def test_the_job_is_not_running_while_the_shell_is_on_its_way_to_torchrun(user):
+    user.apply(
+        manifest(command=["sh", "-c", f"until [ -e go ]; do sleep 0.02; done; torchrun {SCRIPT}"])
+    )
+    until(lambda: "on its way to torchrun" in user.reaches("Starting")["message"])
+    user.write("go", "")
+    user.reaches("Running")
+
+
+def test_a_shell_that_fails_before_torchrun_spends_the_budget(user):
+    job = manifest(
+        command=["sh", "-c", f"torchrun --nproc-per-nod3 2 {SCRIPT}"], policy={"backoffLimit": 1}
+    )
+    assert "did you mean --nproc-per-node?" in user.run(job, code=2).stderr
+    assert user.status()["counts"]["failures"] == 2
+
+
+def test_killing_the_stand_in_stops_its_ranks(user):
+    line = f"torchrun {SCRIPT} & until [ -e enough ]; do sleep 0.02; done; kill $!; wait; exit 0"
+    user.write("launch.sh", line)
+    user.apply(manifest(command=["sh", "launch.sh"]))
+    (rank,) = user.ranks(1, 1)
+    user.write("enough", "")
+    user.reaches("Succeeded")
+    assert not alive(rank["pid"])
+
+
+def test_torchruns_retry_limit_is_the_jobs_one_budget(user):
+    user.run(manifest(command=["torchrun", "--max-restarts=1", SCRIPT, "sys.exit(4)"]), code=4)
+    assert len(user.events()) == 2
+
+
+def test_a_generic_job_gets_no_wiring(user):
+    user.apply(manifest(framework="generic", replicas=2))
+    env = user.ranks(1, 2)[1]["env"]
+    assert [env[f"PACELINE_{name}"] for name in ("JOB", "ROLE", "INDEX", "ROUND")] == [
+        "job",
+        "worker",
+        "1",
+        "1",
+    ]
+    assert not {"RANK", "MASTER_ADDR", "PACELINE_SUPERVISOR"} & set(env)

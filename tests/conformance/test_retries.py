@@ -1,0 +1,158 @@
+"""Restart policies, the retry budget, and who gets the blame."""
+
+import os
+import signal
+
+import pytest
+
+from harness import ACTOR, alive, manifest, until
+
+
+def conditions(status):
+    return {each["type"] for each in status["conditions"] if each["status"] == "True"}
+
+
+def test_one_ranks_death_moves_the_whole_group_to_one_new_round(user):
+    user.apply(manifest(replicas=2, processes=2))
+    before = user.ranks(1, 4)
+    os.kill(before[2]["pid"], signal.SIGKILL)
+    after = user.ranks(2, 4)
+    assert not any(alive(actor["pid"]) for actor in before)
+    assert {actor["supervisor"] for actor in after} == {actor["supervisor"] for actor in before}
+    status = user.finish()
+    assert (status["round"], status["counts"]) == (
+        2,
+        {"failures": 1, "disruptions": 0, "resizes": 0},
+    )
+    assert (status["incident"]["rank"], status["incident"]["exitCode"]) == (2, 137)
+    assert status["roles"]["worker"] == {"desired": 2, "active": 0, "succeeded": 2, "failed": 1}
+
+
+@pytest.mark.parametrize(
+    ("policy", "code", "tries", "reason"),
+    [
+        ("OnFailure", 1, 3, "BackoffLimitExceeded"),
+        ("Always", 1, 3, "BackoffLimitExceeded"),
+        ("Never", 137, 1, "PermanentError"),
+        ("ExitCode", 1, 1, "PermanentError"),
+        ("ExitCode", 127, 1, "PermanentError"),
+        ("ExitCode", 128, 3, "BackoffLimitExceeded"),
+    ],
+)
+def test_restart_policies(user, policy, code, tries, reason):
+    job = manifest(
+        command=[*ACTOR, f"sys.exit({code})"], restartPolicy=policy, policy={"backoffLimit": 2}
+    )
+    user.run(job, code=code)
+    status = user.status()
+    assert (status["phase"], status["reason"], status["exitCode"]) == ("Failed", reason, code)
+    assert len(user.events()) == status["counts"]["failures"] == tries
+    assert conditions(status) == {"Failed"}
+    assert f"code {code}" in user("wait", "job", code=1).stderr
+
+
+def test_always_restarts_after_success_and_spends_nothing(user):
+    user.apply(
+        manifest(
+            command=[*ACTOR, "sys.exit(0)"], restartPolicy="Always", policy={"backoffLimit": 0}
+        )
+    )
+    user.ranks(3, 1)
+    assert user.status()["counts"]["failures"] == 0
+
+
+def test_rounds_that_keep_dying_young_back_off_and_say_so(user):
+    user.apply(manifest(command=[*ACTOR, "sys.exit(3)"], policy={"backoffLimit": -1}))
+    status = user.reaches("Restarting", reason="BackOff")
+    assert status["counts"]["failures"] > 1
+    assert "exited with code 3" in status["message"]
+    user.ranks(5, 1)
+    starts = [event["time"] for event in user.events()]
+    assert starts[4] - starts[3] >= 1
+
+
+def test_the_culprit_is_not_the_victim_that_exits_first(user):
+    user.apply(manifest(replicas=2, restartPolicy="ExitCode"))
+    victim, culprit = user.ranks(1, 2)
+    user.tell(victim, "raise RuntimeError('Connection closed by peer [127.0.0.1]:4242')")
+    user.reaches("Restarting")
+    user.tell(culprit, "os._exit(200)")
+    user.ranks(2, 2)
+    status = user.finish()
+    assert (status["incident"]["rank"], status["counts"]["failures"]) == (1, 1)
+
+
+def test_with_no_better_culprit_a_lost_connection_is_the_failure(user):
+    user.apply(manifest(replicas=2))
+    user.tell(user.ranks(1, 2)[1], "raise ConnectionResetError('Connection reset by peer')")
+    user.ranks(2, 2)
+    assert (
+        "rank 1 (worker-1) exited with code 1: ConnectionResetError"
+        in user.status()["incident"]["message"]
+    )
+
+
+def test_evictions_spend_no_retries_under_any_policy(user):
+    user.apply(manifest(replicas=2, restartPolicy="Never", policy={"backoffLimit": 1}))
+    for round_ in range(1, 6):
+        os.kill(user.ranks(round_, 2)[round_ % 2]["supervisor"], signal.SIGTERM)
+    user.ranks(6, 2)
+    assert user.finish()["counts"] == {"failures": 0, "disruptions": 5, "resizes": 0}
+
+
+def test_an_eviction_seen_after_the_exit_that_it_caused_still_decides(user):
+    user.apply(manifest(replicas=2, restartPolicy="Never"))
+    evicted, other = user.ranks(1, 2)
+    os.kill(evicted["supervisor"], signal.SIGSTOP)
+    os.kill(evicted["supervisor"], signal.SIGTERM)
+    user.tell(other, "os._exit(143)")
+    user.reaches("Restarting")
+    os.kill(evicted["supervisor"], signal.SIGCONT)
+    user.ranks(2, 2)
+    assert user.finish()["counts"] == {"failures": 0, "disruptions": 1, "resizes": 0}
+
+
+def test_a_member_that_finished_runs_again_if_the_group_fails(user):
+    user.apply(manifest(replicas=2))
+    first, second = user.ranks(1, 2)
+    user.tell(first, "sys.exit(0)")
+    user.reaches("Running", reason="Finishing")
+    user.tell(second, "sys.exit(1)")
+    user.ranks(2, 2)
+    assert user.finish()["roles"]["worker"]["succeeded"] == 2
+
+
+def test_losing_thirty_replicas_of_thirty_two_is_one_incident(user):
+    script = 'echo "$PACELINE_ROUND $PPID" >> started; exec sleep 600'
+    user.apply(manifest(framework="generic", replicas=32, command=["sh", "-c", script]))
+
+    def started(round_):
+        lines = (
+            (user.folder / "started").read_text().splitlines()
+            if (user.folder / "started").exists()
+            else []
+        )
+        pids = [int(line.split()[1]) for line in lines if line.startswith(f"{round_} ")]
+        return pids if len(pids) == 32 else None
+
+    doomed = until(lambda: started(1))[:30]
+    for number in (signal.SIGSTOP, signal.SIGKILL):  # stopped first, so that all go as one
+        for pid in doomed:
+            os.kill(pid, number)
+    until(lambda: started(2))
+    assert user.reaches("Running", round=2)["counts"] == {
+        "failures": 1,
+        "disruptions": 0,
+        "resizes": 0,
+    }
+
+
+def test_silence_trips_the_hang_timeout_and_output_does_not(user):
+    chatter = "announce()\nwhile not os.path.exists('hush'): print('step'); time.sleep(0.02)"
+    user.apply(
+        manifest("chatty", command=[*ACTOR, chatter], spec={"monitor": {"hangTimeoutSeconds": 3}}),
+        manifest("silent", spec={"monitor": {"hangTimeoutSeconds": 3}}, policy={"backoffLimit": 1}),
+    )
+    status = user.reaches("Failed", "silent")
+    assert (status["incident"]["reason"], status["counts"]["failures"]) == ("Hang", 2)
+    assert user.reaches("Running", "chatty")["round"] == 1

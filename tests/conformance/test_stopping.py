@@ -1,0 +1,172 @@
+"""Planned stops, signals, deadlines and clean-up."""
+
+import json
+import os
+import signal
+from pathlib import Path
+
+import pytest
+
+from harness import ACTOR, alive, manifest, until
+
+WITH_CHILDREN = "spawn(); spawn(start_new_session=True, env={})"
+
+
+def children(user):
+    return [event["child"] for event in user.events("child")]
+
+
+def test_sigterm_reaches_the_rank_alone_and_its_exit_0_does_not_finish_the_job(user):
+    user.apply(manifest(command=[*ACTOR, f"{WITH_CHILDREN}; on_term(lambda: None)"]))
+    (rank,) = user.ranks(1, 1)
+    user("suspend", "job")
+    until(lambda: user.events("term"))
+    assert all(map(alive, children(user)))
+    assert user.status()["reason"] == "Stopping"
+    user.tell(rank, "sys.exit(0)")
+    user("wait", "job", "--for", "Suspended")
+    assert not any(map(alive, children(user)))
+    assert user.processes() == []
+    assert not (user.folder / "child-got-term").exists()
+    user("resume", "job")
+    user.ranks(2, 1)
+    assert user.finish()["counts"] == {"failures": 0, "disruptions": 1, "resizes": 0}
+
+
+def test_after_the_grace_period_the_whole_tree_is_killed(user):
+    job = manifest(
+        command=[*ACTOR, f"{WITH_CHILDREN}; on_term(lambda: None)"],
+        policy={"gracePeriodSeconds": 1},
+    )
+    user.apply(job)
+    (rank,) = user.ranks(1, 1)
+    old = children(user)
+    user("restart", "job")
+    user.ranks(2, 1)
+    assert [event["round"] for event in user.events("term")] == [1]
+    assert not any(map(alive, [rank["pid"], *old]))
+    assert user.status()["counts"] == {"failures": 0, "disruptions": 1, "resizes": 0}
+
+
+def test_after_a_failure_survivors_do_not_get_the_grace_period(user):
+    job = manifest(
+        processes=2, command=[*ACTOR, "on_term(lambda: None)"], policy={"gracePeriodSeconds": 3600}
+    )
+    user.apply(job)
+    survivor, victim = user.ranks(1, 2)
+    os.kill(victim["pid"], signal.SIGKILL)
+    user.ranks(2, 2)
+    assert not alive(survivor["pid"])
+
+
+def test_no_descendant_outlives_a_job_that_succeeds(user):
+    user.run(manifest(command=[*ACTOR, f"{WITH_CHILDREN}; sys.exit(0)"]))
+    assert len(children(user)) == 2
+    assert not any(map(alive, children(user)))
+
+
+def test_a_job_that_fails_leaves_nothing_running(user):
+    user.apply(manifest(replicas=8, policy={"backoffLimit": 0, "cleanPodPolicy": "None"}))
+    os.kill(user.ranks(1, 8)[5]["pid"], signal.SIGKILL)
+    user.reaches("Failed")
+    assert user.processes() == []
+
+
+def test_a_job_created_suspended_runs_nothing_until_resumed(user):
+    user.apply(manifest(policy={"suspend": True}))
+    assert "startTime" not in user.reaches("Suspended", round=0)
+    assert "resume" in user("restart", "job", code=2).stderr
+    user.apply(manifest(policy={"suspend": False}))
+    assert "startTime" in user.reaches("Running")
+
+
+def test_the_active_deadline_gives_the_grace_period_and_then_fails_the_job(user):
+    user.apply(manifest(command=[*ACTOR, "on_term(lambda: sys.exit(0))"]))
+    user.ranks(1, 1)
+    user.apply(
+        manifest(
+            command=[*ACTOR, "on_term(lambda: sys.exit(0))"], policy={"activeDeadlineSeconds": 1}
+        )
+    )
+    status = user.reaches("Failed")
+    assert (status["reason"], status["counts"]["failures"]) == ("DeadlineExceeded", 0)
+    assert user.events("term")
+
+
+def test_a_missing_command_is_named_and_fails_the_job_at_its_start_deadline(user):
+    user.apply(manifest(command=["no-such-trainer"]))
+    until(lambda: "no-such-trainer was not found" in user.reaches("Starting")["message"])
+    user.apply(manifest(command=["no-such-trainer"], policy={"startDeadlineSeconds": 1}))
+    status = user.reaches("Failed", reason="StartDeadlineExceeded")
+    assert "no-such-trainer" in status["message"]
+
+
+def test_a_job_starts_once_its_missing_command_appears(user):
+    user.apply(manifest(command=["./late"], policy={"backoffLimit": 0}))
+    until(lambda: "./late was not found" in user.status()["message"])
+    user.write("late", "#!/bin/sh\necho here\n").chmod(0o755)
+    user.reaches("Succeeded")
+
+
+def test_a_finished_job_is_deleted_after_its_time_to_live_but_run_shows_its_output(user):
+    job = manifest(command=["echo", "last words"], policy={"ttlSecondsAfterFinished": 0})
+    assert "last words" in user.run(job).stdout
+    until(lambda: user.names() == [])
+
+
+def test_a_finished_job_stays_finished(user):
+    user.run(manifest(command=["true"], maxReplicas=2))
+    for request in (["scale", "job", "--replicas", 2], ["suspend", "job"], ["restart", "job"]):
+        assert "Succeeded" in user(*request, code=2).stderr
+    assert "--replace" in user.apply(manifest(command=["true"], maxReplicas=2)).stderr
+    assert json.loads(user("get", "job", "-o", "json").stdout)["status"]["round"] == 1
+
+
+@pytest.mark.parametrize("policy", ["None", "Running", "All"])
+def test_every_way_of_ending_obeys_the_clean_up_policy_and_keeps_the_logs(user, policy):
+    def job(name, **more):
+        command = [*ACTOR, "print('said by', job, rank)"]
+        limits = {"cleanPodPolicy": policy, "backoffLimit": 0}
+        return manifest(
+            name, replicas=2, command=command, policy=limits | more.pop("policy", {}), **more
+        )
+
+    user.apply(job("success"), job("error", restartPolicy="Never"), job("retries"), job("deadline"))
+    actors = {name: user.ranks(1, 2, name) for name in ("success", "error", "retries", "deadline")}
+    user.finish("success")
+    user.tell(actors["error"][1], "sys.exit(1)")
+    user.tell(actors["retries"][1], "sys.exit(1)")
+    user.apply(job("deadline", policy={"activeDeadlineSeconds": 1}))
+    ended_alone = {"success": {0, 1}, "error": {1}, "retries": {1}, "deadline": set()}
+    for name, pair in actors.items():
+        user.reaches("Succeeded" if name == "success" else "Failed", name)
+        folders = [Path(actor["env"]["TORCHELASTIC_ERROR_FILE"]).parent for actor in pair]
+        kept = {index for index, folder in enumerate(folders) if folder.exists()}
+        assert kept == {"None": {0, 1}, "Running": ended_alone[name], "All": set()}[policy], name
+        assert f"[rank 1] said by {name} 1" in user("logs", name).stdout
+    assert user.processes() == []
+
+
+@pytest.mark.parametrize("code", [0, 1])
+def test_the_main_containers_exit_decides_and_sidecars_are_then_stopped(user, code):
+    containers = [
+        {"name": "proxy", "command": ["sh", "-c", "echo $$$$ > proxy; exec sleep 600"]},
+        {
+            "name": "main",
+            "command": ["sh", "-c", f"until [ -s proxy ]; do sleep 0.02; done; exit {code}"],
+        },
+    ]
+    user.run(
+        manifest(
+            command=None, template={"spec": {"containers": containers}}, restartPolicy="Never"
+        ),
+        code=code,
+    )
+    assert not alive(int((user.folder / "proxy").read_text()))
+
+
+def test_two_names_of_the_greatest_length_run_side_by_side(user):
+    names = ["j" * 62 + last for last in "ab"]
+    user.apply(*(manifest(name, replicas=2) for name in names))
+    ports = {user.ranks(1, 2, name)[0]["env"]["MASTER_PORT"] for name in names}
+    assert len(ports) == 2

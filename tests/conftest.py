@@ -1,0 +1,35 @@
+import pytest
+from hypothesis import settings
+
+pytest.register_assert_rewrite("harness")
+
+from harness import User, stop_controller  # noqa: E402
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def shared_home(tmp_path_factory):
+    home = tmp_path_factory.mktemp("home")
+    yield home
+    stop_controller(home)
+
+
+@pytest.fixture
+def user(shared_home, tmp_path):
+    """Shares a controller with other tests, which saves starting one."""
+    user = User(shared_home, tmp_path)
+    yield user
+    user.leave()
+
+
+@pytest.fixture
+def owner(tmp_path):
+    """Has a controller to itself, to kill or to configure."""
+    owner = User(tmp_path / "home", tmp_path)
+    yield owner
+    try:
+        owner.leave()
+    finally:
+        stop_controller(owner.home)

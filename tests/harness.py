@@ -1,0 +1,215 @@
+"""Drives Paceline as a user does, through its command, and watches what the job's processes do."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import time
+import uuid
+from pathlib import Path
+
+import psutil
+
+from paceline.api.documents import to_yaml
+from paceline.client.transport import NoControllerError, Transport
+from paceline.home import Home
+
+BIN = Path(sys.executable).parent
+SCRIPTS = Path(__file__).parent / "scripts"
+ACTOR = ["python", str(SCRIPTS / "actor.py")]
+TIMEOUT = 90
+MARK = "PACELINE_TEST_MARK"
+
+
+def until(condition, what=None, timeout=TIMEOUT):
+    """Returns the condition's first true value."""
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        if time.monotonic() > deadline:
+            raise AssertionError(f"timed out: {what() if callable(what) else what or condition}")
+        time.sleep(0.02)
+    return value
+
+
+def alive(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def manifest(name="job", *, framework="pytorch", policy=None, spec=None, **role):
+    role.setdefault("command", ACTOR)
+    return {
+        "apiVersion": "paceline.dev/v1",
+        "kind": "PacelineJob",
+        "metadata": {"name": name},
+        "spec": {
+            "framework": framework,
+            "roles": {"worker": role},
+            "runPolicy": policy or {},
+            **(spec or {}),
+        },
+    }
+
+
+def stop_controller(home):
+    with contextlib.suppress(NoControllerError):
+        pid = Transport(Home(str(home))).call("stop", start=False)["pid"]
+        until(lambda: not alive(pid))
+
+
+class User:
+    """Someone in a folder and a namespace of their own."""
+
+    def __init__(self, home, folder):
+        self.home, self.folder = home, folder
+        self.namespace = f"test-{uuid.uuid4().hex[:8]}"
+        dropped = ("PACELINE_", "PYTHON", "OMP_", "CUDA_", "PET_")
+        self.env = {k: v for k, v in os.environ.items() if not k.startswith(dropped)} | {
+            "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}",
+            "PACELINE_HOME": str(home),
+            MARK: self.namespace,
+            # PyTorch asks DNS for the name of its own loopback address; this keeps that at home.
+            "RES_OPTIONS": "attempts:0",
+        }
+        self._started = []
+
+    def argv(self, verb, *arguments):
+        scope = [] if verb == "controller" else ["-n", self.namespace]
+        return [str(BIN / "paceline"), verb, *scope, *map(str, arguments)]
+
+    def __call__(self, *arguments, code=0, env=None, input=""):
+        done = subprocess.run(
+            self.argv(*arguments),
+            env=self.env | (env or {}),
+            cwd=self.folder,
+            input=input,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=2 * TIMEOUT,
+        )
+        assert done.returncode == code, done.stdout + done.stderr
+        assert "paceline/cli" not in done.stderr, done.stderr
+        return done
+
+    def start(self, *arguments, env=None):
+        """A command in the background. What it prints goes to `self.printed()`."""
+        with (self.folder / "printed").open("ab") as output:
+            process = subprocess.Popen(
+                self.argv(*arguments),
+                env=self.env | (env or {}),
+                cwd=self.folder,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+            )
+        self._started.append(process)
+        return process
+
+    def printed(self):
+        return (self.folder / "printed").read_text()
+
+    def write(self, name, content):
+        path = self.folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(
+            content if isinstance(content, str) else "---\n".join(map(to_yaml, content))
+        )
+        return path
+
+    def line_of(self, text):
+        """Where `text` last stands in the latest manifest, as an error should name it."""
+        lines = (self.folder / "job.yaml").read_text().splitlines()
+        return f"job.yaml:{max(at for at, line in enumerate(lines, 1) if text in line)}"
+
+    def apply(self, *documents, flags=(), **options):
+        return self("apply", "-f", self.write("job.yaml", documents), *flags, **options)
+
+    def run(self, *documents, flags=(), **options):
+        return self("run", "-f", self.write("job.yaml", documents), *flags, **options)
+
+    def call(self, name, /, **arguments):
+        """Straight to the controller, for polling: the command takes a hundred times as long."""
+        return Transport(Home(str(self.home))).call(name, **arguments)
+
+    def job(self, name="job"):
+        return self.call("get", namespace=self.namespace, name=name)
+
+    def names(self):
+        return [
+            job["metadata"]["name"] for job in self.call("list", namespace=self.namespace)["items"]
+        ]
+
+    def status(self, name="job"):
+        return self.job(name)["status"]
+
+    def reaches(self, phase, name="job", **fields):
+        """Waits for a status. For a phase of rest, also for its replicas to have gone."""
+        wanted = {"phase": phase, **fields}
+        if phase in ("Succeeded", "Failed", "Suspended"):
+            wanted["replicas"] = 0
+
+        def matches():
+            status = self.status(name)
+            assert status["phase"] == phase or status["phase"] not in ("Succeeded", "Failed"), (
+                status
+            )
+            return status if all(status.get(k) == v for k, v in wanted.items()) else None
+
+        return until(matches, lambda: f"{wanted} but {self.status(name)}")
+
+    def events(self, kind="start", **fields):
+        log = self.folder / "events"
+        found = map(json.loads, log.read_text().split("\n")[:-1] if log.exists() else [])
+        return [e for e in found if all(e.get(k) == v for k, v in {"kind": kind, **fields}.items())]
+
+    def ranks(self, round_, count, name="job"):
+        """The actors of a round, by rank, once `count` of them have started."""
+        until(
+            lambda: len(self.events(round=round_, job=name)) >= count,
+            lambda: f"{count} ranks in round {round_}, but {self.status(name)}",
+        )
+        return sorted(self.events(round=round_, job=name), key=lambda event: event["rank"])
+
+    def tell(self, actor, code):
+        """Has an actor run some Python."""
+        self.write("order.new", code).rename(self.folder / f"order-{actor['pid']}")
+
+    def finish(self, name="job"):
+        self.write(f"finish-{name}", "")
+        return self.reaches("Succeeded", name)
+
+    def processes(self):
+        """Every process of this user's jobs: all that has their environment, and supervisors."""
+        commands = {process.pid for process in self._started}
+        uids = [
+            job["metadata"]["uid"] for job in self.call("list", namespace=self.namespace)["items"]
+        ]
+        found = []
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                env = process.environ()
+                supervises = any(uid in env.get("PACELINE_SUPERVISOR", "") for uid in uids)
+                if supervises or (env.get(MARK) == self.namespace and process.pid not in commands):
+                    found.append(process)
+        return found
+
+    def controller_pid(self):
+        return self.call("status")["pid"]
+
+    def leave(self):
+        """Every test also shows that deleting its jobs leaves no process behind."""
+        for process in self._started:
+            process.kill()
+            process.wait()
+        for job in self.call("list", namespace=None)["items"]:
+            address = {field: job["metadata"][field] for field in ("namespace", "name")}
+            self.call("steer", **address, verb="delete", force=True)
+        leaked = self.processes()
+        described = [process.cmdline() for process in leaked]
+        for process in leaked:
+            process.kill()
+        assert not described

@@ -1,0 +1,270 @@
+"""Warm restarts, with small libraries made to do at import all that could go wrong."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+from harness import SCRIPTS, manifest, until
+
+EAGER = """
+import os, signal, sys, time
+PID = os.getpid()
+RANK, LOCAL_RANK, ABOVE = os.getenv("RANK"), os.environ["LOCAL_RANK"], os.environ.get("ABOVE")
+os.environ["EAGER_EXPORT"] = "yes"
+signal.signal(signal.SIGUSR1, lambda *_: None)
+sys.path.append("/added/by/eager")
+def pause(): time.sleep(0.02)
+"""
+PER_JOB = (
+    "PACELINE_JOB",
+    "PACELINE_REPLICA_MARK",
+    "MASTER_PORT",
+    "TORCHELASTIC_RUN_ID",
+    "TORCHELASTIC_ERROR_FILE",
+)
+
+
+@pytest.fixture
+def install(user):
+    user.env["PYTHONPATH"] = str(user.folder / "site-packages")
+
+    def install(name, source):
+        user.write(f"site-packages/{name}.py", f"import os\nPID = os.getpid()\n{source}")
+
+    return install
+
+
+def script(user, imports, value="lib.VALUE"):
+    """An actor whose own first lines are `imports`, and that notes `value`."""
+    actor = (SCRIPTS / "actor.py").read_text()
+    user.write("train.py", f"import os, sys\n{imports}\n{actor}")
+    return ["python", "train.py", f"note('saw', value={value}, warm=lib.PID != os.getpid())"]
+
+
+def rounds(user, count, ranks=1):
+    """Restarts the job until it has had `count` rounds, and returns what its last rank saw."""
+    for round_ in range(1, count):
+        user.ranks(round_, ranks)
+        user("restart", "job")
+    user.ranks(count, ranks)
+    return [(event["value"], event["warm"]) for event in user.events("saw", rank=ranks - 1)]
+
+
+def oldest_python():
+    """The oldest supported interpreter at hand, which has neither Paceline nor its dependencies."""
+    pyenv = Path(os.environ.get("PYENV_ROOT", Path.home() / ".pyenv")) / "versions"
+    for version in ("3.9", "3.10"):
+        for found in [*pyenv.glob(f"{version}.*/bin/python"), shutil.which(f"python{version}")]:
+            if found and not subprocess.run([found, "-V"], capture_output=True).returncode:
+                return str(found)
+    return sys._base_executable
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        ["python", "observer.py"],
+        ["python", "-O", "-m", "observer"],
+        [oldest_python(), "./observer.py"],
+    ],
+    ids=["script", "module", "oldest-python"],
+)
+def test_warm_and_cold_ranks_see_the_same(user, install, command):
+    install("eager", EAGER)
+    shutil.copy(SCRIPTS / "observer.py", user.folder)
+    user.write("own.py", "VERSION = 'first'")
+    shared = {"processes": 2, "command": [*command, "a b", ""], "policy": {"backoffLimit": 1}}
+    user.apply(manifest("warm", **shared), manifest("cold", **shared, spec={"warmStart": False}))
+    secrets = []
+    for round_ in (1, 2):
+        warm, cold = (user.ranks(round_, 2, name) for name in ("warm", "cold"))
+        for event in warm + cold:
+            secrets += event["secrets"]
+            for name in PER_JOB:
+                del event["seen"]["env"][name]
+        assert [event["seen"] for event in warm] == [event["seen"] for event in cold]
+        assert warm[1]["seen"]["eager"] == ["1", "rank 1", "1"]
+        assert warm[1]["seen"]["own"] == ("first", "edited again")[round_ - 1]
+        user.write("own.py", "VERSION = 'edited again'")
+        for name in ("warm", "cold"):
+            user.write(f"go-{name}-{round_}", "")
+    assert all(event["imported_in"] != event["pid"] for event in warm)
+    assert all(event["imported_in"] == event["pid"] for event in cold)
+    assert len(set(secrets)) == len(secrets)
+    for name in ("warm", "cold"):
+        assert user.reaches("Failed", name)["exitCode"] == 17
+        assert len(user.events("atexit", job=name, rank=0)) == 2
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "raise KeyError('k')",
+        "raise KeyboardInterrupt",
+        "exit('text')",
+        "def f(:",
+        "import absent",
+        None,
+    ],
+)
+def test_warm_and_cold_ranks_die_the_same(user, source):
+    if source:
+        user.write(
+            "die.py", f"import json\nkept = open('unflushed', 'a')\nkept.write('x')\n{source}\n"
+        )
+    shared = {"command": ["python", "die.py"], "restartPolicy": "Never"}
+    user.apply(manifest("warm", **shared), manifest("cold", **shared, spec={"warmStart": False}))
+    warm, cold = (user.reaches("Failed", name) for name in ("warm", "cold"))
+    assert (warm["exitCode"], warm["message"]) == (cold["exitCode"], cold["message"])
+    said = [user("logs", name).stdout.replace("[rank 0] ", "") for name in ("warm", "cold")]
+    assert said[0] == said[1] if source else said[0].partition(":")[2] == said[1].partition(":")[2]
+    if source and ":" not in source:
+        assert (user.folder / "unflushed").read_text() == "xx"
+
+
+def test_the_scripts_leading_imports_are_warm_from_the_first_round(user, install):
+    install("lib", "VALUE = os.environ.get('ABOVE'); print('importing lib')")
+    user.write("helpers/__init__.py", "from . import inner")
+    user.write("helpers/inner.py", "import os\nos.environ['ABOVE'] = 'set'")
+    user.apply(manifest(command=script(user, "import helpers\nimport lib")))
+    assert rounds(user, 2) == [("set", True), ("set", True)]
+    assert user("logs", "job").stdout == "[rank 0] importing lib\n"
+
+
+def test_late_imports_are_learned_and_passed_on_to_new_replicas(user, install):
+    install("lib", "VALUE = 1")
+    user.apply(manifest(command=script(user, "lib = __import__('l' + 'ib')"), maxReplicas=2))
+    assert rounds(user, 2) == [(1, False), (1, True)]
+    user("scale", "job", "--replicas", 2)
+    user.ranks(3, 2)
+    assert user.events("saw", rank=1)[0]["warm"]
+
+
+def test_a_library_that_read_its_rank_is_imported_again_when_ranks_are_renumbered(user, install):
+    install("lib", "VALUE = [os.environ['RANK'], os.environ['WORLD_SIZE']]")
+    user.write("open", "")
+    gate = {"name": "gate", "command": ["sh", "-c", "until [ -e open ]; do sleep 0.05; done"]}
+    template = {"spec": {"initContainers": [gate]}}
+    user.apply(
+        manifest(command=script(user, "import lib"), replicas=2, minReplicas=1, template=template)
+    )
+    first = user.ranks(1, 2)[0]
+    (user.folder / "open").unlink()
+    os.kill(first["supervisor"], signal.SIGKILL)
+    assert user.ranks(2, 1)[0]["env"]["PACELINE_INDEX"] == "1"
+    assert user.events("saw", round=2)[0]["value"] == ["0", "1"]
+
+
+@pytest.mark.parametrize(
+    ("library", "imports"),
+    [
+        ("VALUE = os.environ['PACELINE_ROUND']", "import lib"),
+        ("COPY = dict(os.environ); VALUE = COPY['PACELINE_ROUND']", "import lib"),
+        ("VALUE = os.environ['X']", "os.environ['X'] = os.environ['PACELINE_ROUND']\nimport lib"),
+        ("import own; VALUE = own.read()", "import lib"),
+    ],
+    ids=["by-name", "copied", "set-by-the-script", "through-the-users-code"],
+)
+def test_no_library_keeps_a_value_that_changes_with_every_round(user, install, library, imports):
+    install("lib", library)
+    user.write("own.py", "import os\ndef read(): return os.environ['PACELINE_ROUND']")
+    user.apply(manifest(command=script(user, imports)))
+    assert [value for value, _ in rounds(user, 4)] == ["1", "2", "3", "4"]
+    assert user("logs", "job").stdout.count("lib is imported afresh in every round") == 1
+
+
+def test_a_variable_that_native_code_reads_at_load_is_not_kept_either(user, install):
+    """OpenBLAS reads its thread count from C, where no Python hook sees it."""
+    install("lib", "import numpy")
+    imports = "os.environ['OPENBLAS_NUM_THREADS'] = str(int(os.environ['PACELINE_ROUND']) // 2 + 1)"
+    imports += "\nimport lib"
+    value = "__import__('threadpoolctl').threadpool_info()[0]['num_threads']"
+    user.apply(manifest(command=script(user, imports, value)))
+    cores = len(os.sched_getaffinity(0))
+    assert rounds(user, 3) == [(1, False), (min(2, cores), False), (min(2, cores), True)]
+
+
+def test_a_rank_that_is_already_connected_starts_over_with_its_group_at_no_cost(user, install):
+    install("lib", "VALUE = os.environ['X']")
+    imports = (
+        "import socket\nheld = socket.socket()\nos.environ['X'] = open('x').read()\nimport lib"
+    )
+    user.write("x", "old")
+    user.apply(manifest(command=script(user, imports), restartPolicy="Never"))
+    user.ranks(1, 1)
+    user.write("x", "new")
+    user("restart", "job")
+    user.ranks(3, 1)
+    assert [event["value"] for event in user.events("saw")] == ["old", "new"]
+    assert user.status()["incident"]["reason"] == "WarmStartDiscarded"
+
+
+def test_code_that_now_shadows_a_library_wins(user, install):
+    install("lib", "VALUE = 'installed'")
+    user.apply(manifest(command=script(user, "import lib")))
+    user.ranks(1, 1)
+    user.write("lib.py", "import os\nPID, VALUE = os.getpid(), 'mine'")
+    assert rounds(user, 2) == [("installed", True), ("mine", False)]
+
+
+def test_installing_a_package_renews_the_warm_parent(user, install):
+    install("lib", "try:\n    import extra as VALUE\nexcept ImportError:\n    VALUE = None")
+    user.apply(manifest(command=script(user, "import lib", "bool(lib.VALUE)")))
+    user.ranks(1, 1)
+    install("extra", "")
+    assert rounds(user, 2) == [(False, True), (True, True)]
+
+
+def test_a_submodule_loaded_ahead_of_time_is_checked_too(user, install):
+    install("lib/__init__", "")
+    install("lib/sub", "VALUE = os.environ['X']")
+    imports = "import lib\nos.environ['X'] = os.environ['PACELINE_ROUND']\nfrom lib import sub"
+    user.apply(manifest(command=script(user, imports, "sub.VALUE")))
+    assert [value for value, _ in rounds(user, 3)] == ["1", "2", "3"]
+
+
+def test_where_forking_is_unsafe_a_standby_keeps_the_librarys_threads(user, install):
+    install(
+        "lib",
+        "import threading, time\n"
+        "thread = threading.Thread(target=time.sleep, args=[600], daemon=True)\n"
+        "thread.start()\nopen('imports', 'a').write('x')",
+    )
+    user.apply(manifest(command=script(user, "import lib", "lib.thread.is_alive()")))
+    user.ranks(1, 1)
+    until(lambda: (user.folder / "imports").read_text() == "xx")  # for round 2, during round 1
+    assert [alive for alive, _ in rounds(user, 2)] == [True, True]
+    assert (
+        user("logs", "job").stdout.count("standby process, not a fork: an import started a thread")
+        == 1
+    )
+
+
+def test_where_nothing_works_ranks_start_cold_and_say_why_once(user, install):
+    install("lib", "VALUE = 1\nif 'boot.py' in open('/proc/self/cmdline').read(): os._exit(9)")
+    user.apply(manifest(command=script(user, "import lib")))
+    assert rounds(user, 2) == [(1, False), (1, False)]
+    assert user("logs", "job").stdout.count("ranks start cold: the warm parent keeps dying") == 1
+
+
+def test_a_killed_warm_parent_is_replaced_and_disturbs_no_rank(user, install):
+    install("lib", "VALUE = 1")
+    user.apply(manifest(command=script(user, "import lib")))
+    (rank,) = user.ranks(1, 1)
+    for process in psutil.Process(rank["supervisor"]).children():
+        if process.pid != rank["pid"]:
+            process.kill()
+    assert rounds(user, 2) == [(1, True), (1, True)]
+    assert user.status()["counts"]["failures"] == 0
+
+
+def test_a_script_may_have_its_own_module_of_a_standard_name(user):
+    user.write("json.py", "MINE = True")
+    user.write("main.py", "import json; print(json.MINE)")
+    assert user("run", "main.py").stdout == "[rank 0] True\n"

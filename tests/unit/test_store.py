@@ -1,0 +1,49 @@
+import sqlite3
+from contextlib import closing
+
+import pytest
+
+from paceline.backends.local import store
+from paceline.errors import PacelineError
+
+
+@pytest.fixture
+def path(tmp_path):
+    with closing(store.Store(str(tmp_path / "state.db"))) as state:
+        state.save_job("uid", 1.0, {"a": 1}, {}, {})
+    return str(tmp_path / "state.db")
+
+
+def test_a_migration_runs_once_and_keeps_what_was_stored(path, monkeypatch):
+    added = "INSERT INTO settings VALUES ('migrated', 'yes')"
+    monkeypatch.setattr(store, "MIGRATIONS", [*store.MIGRATIONS, added])
+    for _ in range(2):
+        with closing(store.Store(path)) as state:
+            assert state.setting("migrated") == "yes"
+            assert [row[2] for row in state.jobs()] == [{"a": 1}]
+
+
+def test_a_migration_that_fails_changes_nothing(path, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(PacelineError, match="cannot open"):
+        patch.setattr(store, "MIGRATIONS", [*store.MIGRATIONS, "DELETE FROM jobs; nonsense"])
+        store.Store(path)
+    with closing(store.Store(path)) as state:
+        assert len(list(state.jobs())) == 1
+
+
+def test_it_works_on_a_file_system_without_locks(path):
+    with closing(sqlite3.connect(path)) as holder:
+        holder.execute("PRAGMA locking_mode=EXCLUSIVE")
+        holder.execute("SELECT * FROM jobs")  # so that any attempt to lock would fail
+        with closing(store.Store(path, file_locks=False)) as state:
+            state.set_setting("a", "b")
+            assert state.setting("a") == "b"
+
+
+def test_only_the_latest_incidents_are_kept(path):
+    with closing(store.Store(path)) as state:
+        for count in range(1, store.INCIDENTS_KEPT + 6):
+            state.save_status(
+                "uid", {"counts": {"failures": count}, "incident": {}}, new_incident=True
+            )
+        assert [each["number"] for each in state.incidents("uid", 0)] == list(range(6, count + 1))
