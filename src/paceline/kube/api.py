@@ -1,0 +1,318 @@
+"""Requests to the Kubernetes API. Objects are plain decoded JSON.
+
+A request whose connection breaks is sent once more, so a write can conflict with its own first
+copy. Callers handle that as they must handle a write that timed out: by looking again.
+"""
+
+import asyncio
+import builtins
+import json
+import random
+import re
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
+from dataclasses import dataclass
+from typing import Any, Literal
+from urllib.parse import quote
+
+import aiohttp
+
+from paceline.kube.credentials import load_credentials
+from paceline.kube.wire import ApiError, Request, Wire
+
+__all__ = ["Api", "ApiError", "Json", "Resource"]
+
+Json = dict[str, Any]
+
+_TIMEOUT = 15.0
+_PAGE_TIMEOUT = 60.0
+_PAGE_ITEMS = 500
+_MANAGER = "paceline"
+_PATCH_TYPES = {
+    "merge": "application/merge-patch+json",
+    "strategic": "application/strategic-merge-patch+json",
+    "json": "application/json-patch+json",
+    "apply": "application/apply-patch+yaml",
+}
+
+
+@dataclass(frozen=True)
+class Resource:
+    group_version: str
+    plural: str
+    kind: str
+    namespaced: bool = True
+
+    def path(self, namespace: str | None, *rest: str) -> str:
+        root = "/apis/" if "/" in self.group_version else "/api/"
+        scope = ["namespaces", namespace] if namespace and self.namespaced else []
+        parts = (quote(part, safe="") for part in (*scope, self.plural, *rest) if part)
+        return f"{root}{self.group_version}/{'/'.join(parts)}"
+
+    def typed(self, obj: Json) -> Json:
+        return {"apiVersion": self.group_version, "kind": self.kind} | obj
+
+
+class Api:
+    """Each has its own connections and its own rate limit. Every failure is an ApiError."""
+
+    def __init__(self, wire: Wire) -> None:
+        self._wire = wire
+        self.namespace = wire.credentials.namespace
+        self.server = wire.credentials.server
+
+    @classmethod
+    async def connect(cls, context: str | None, *, rate: float | None = 200) -> "Api":
+        """With no context, as this pod's service account. `rate` is in requests a second."""
+        return cls(Wire(context, await load_credentials(context), rate))
+
+    async def close(self) -> None:
+        await self._wire.close()
+
+    async def get(
+        self, resource: Resource, namespace: str | None, name: str, *, timeout: float | None = None
+    ) -> Json:
+        return await self._call("GET", resource.path(namespace, name), {}, timeout)
+
+    async def list(
+        self,
+        resource: Resource,
+        namespace: str | None,
+        selector: str = "",
+        *,
+        fields: str = "",
+        timeout: float | None = None,
+    ) -> builtins.list[Json]:
+        restarts = 0
+        while True:
+            pages = self.pages(resource, namespace, selector, fields=fields, timeout=timeout)
+            try:
+                return [item async for items, _ in pages for item in items]
+            except ApiError as error:
+                restarts += 1  # a list can expire between two pages
+                if error.code != 410 or restarts > 2:
+                    raise
+
+    async def pages(
+        self,
+        resource: Resource,
+        namespace: str | None,
+        selector: str = "",
+        *,
+        fields: str = "",
+        timeout: float | None = None,
+    ) -> AsyncGenerator[tuple[builtins.list[Json], str], None]:
+        """The latest state, a page at a time, with the version from which to watch."""
+        query = _query(labelSelector=selector, fieldSelector=fields, limit=_PAGE_ITEMS)
+        while True:
+            page = await self._call(
+                "GET", resource.path(namespace), query, timeout or _PAGE_TIMEOUT
+            )
+            items = [resource.typed(item) for item in page["items"] or ()]
+            yield items, page["metadata"]["resourceVersion"]
+            if not (token := page["metadata"].get("continue")):
+                return
+            query["continue"] = token
+
+    async def watch(
+        self,
+        resource: Resource,
+        namespace: str | None,
+        version: str,
+        selector: str = "",
+        *,
+        fields: str = "",
+        seconds: float = 60,
+        opened: Callable[[], None] = lambda: None,
+    ) -> AsyncGenerator[tuple[str, Json], None]:
+        """Each event's type and object, bookmarks too, for about `seconds`."""
+        lasts = max(round(seconds * random.uniform(0.75, 1.25)), 1)
+        query = _query(
+            watch=True,
+            resourceVersion=version,
+            allowWatchBookmarks=True,
+            timeoutSeconds=lasts,
+            labelSelector=selector,
+            fieldSelector=fields,
+        )
+        # A stream that outlives the time asked for has stalled, though its connection may be well.
+        overdue = lasts + min(lasts, 5)
+        deadline = asyncio.get_running_loop().time() + overdue
+        request = Request("GET", resource.path(namespace), query, min(overdue, _TIMEOUT))
+        async with (
+            self._wire.open(request) as response,
+            aclosing(_lines(response, deadline=deadline)) as lines,
+        ):
+            opened()
+            async for line in lines:
+                event = self._decode(line)
+                if event["type"] == "ERROR":
+                    raise ApiError.of_status(event["object"])
+                yield event["type"], event["object"]
+
+    async def create(
+        self, resource: Resource, obj: Json, *, dry_run: bool = False, timeout: float | None = None
+    ) -> Json:
+        path = resource.path(self._namespace_of(obj))
+        return await self._call("POST", path, _writing(dry_run), timeout, resource.typed(obj))
+
+    async def replace(
+        self,
+        resource: Resource,
+        obj: Json,
+        subresource: str = "",
+        *,
+        dry_run: bool = False,
+        timeout: float | None = None,
+    ) -> Json:
+        path = resource.path(self._namespace_of(obj), obj["metadata"]["name"], subresource)
+        return await self._call("PUT", path, _writing(dry_run), timeout, resource.typed(obj))
+
+    async def patch(
+        self,
+        resource: Resource,
+        namespace: str | None,
+        name: str,
+        patch: Json | builtins.list[Json],
+        kind: Literal["merge", "strategic", "json"] = "merge",
+        *,
+        subresource: str = "",
+        dry_run: bool = False,
+        timeout: float | None = None,
+    ) -> Json:
+        path = resource.path(namespace, name, subresource)
+        return await self._call("PATCH", path, _writing(dry_run), timeout, patch, kind)
+
+    async def apply(
+        self, resource: Resource, obj: Json, *, dry_run: bool = False, timeout: float | None = None
+    ) -> Json:
+        """Server-side, taking over any field that another manager has set."""
+        path = resource.path(self._namespace_of(obj), obj["metadata"]["name"])
+        query = _writing(dry_run) | _query(force=True)
+        return await self._call("PATCH", path, query, timeout, resource.typed(obj), "apply")
+
+    async def delete(
+        self,
+        resource: Resource,
+        namespace: str | None,
+        name: str,
+        *,
+        uid: str | None = None,
+        grace: int | None = None,
+        propagation: str | None = None,
+        dry_run: bool = False,
+        timeout: float | None = None,
+    ) -> Json:
+        """Returns the object or, for some kinds, a Status. Another `uid` is a conflict (409)."""
+        options = {
+            "preconditions": uid and {"uid": uid},
+            "gracePeriodSeconds": grace,
+            "propagationPolicy": propagation,
+            "dryRun": ["All"] if dry_run else None,
+        }
+        return await self._call("DELETE", resource.path(namespace, name), {}, timeout, options)
+
+    async def logs(
+        self,
+        namespace: str,
+        pod: str,
+        container: str,
+        *,
+        follow: bool = False,
+        tail_lines: int | None = None,
+        since_time: str | None = None,
+        timeout: float | None = None,
+    ) -> AsyncGenerator[bytes, None]:
+        """Lines of a timestamp, a space and the text. Each has its newline, but perhaps the last.
+
+        `since_time` is in RFC 3339, and counts in whole seconds. `timeout` is for the log to
+        begin and, unless following, for each further part of it.
+        """
+        query = _query(
+            container=container,
+            timestamps=True,
+            follow=follow,
+            tailLines=tail_lines,
+            sinceTime=since_time,
+        )
+        path = Resource("v1", "pods", "Pod").path(namespace, pod, "log")
+        request = Request("GET", path, query, timeout or _TIMEOUT)
+        async with (
+            self._wire.open(request) as response,
+            aclosing(_lines(response, patience=None if follow else request.timeout)) as lines,
+        ):
+            async for line in lines:
+                yield line
+
+    def _namespace_of(self, obj: Json) -> str:
+        return str(obj["metadata"].get("namespace") or self.namespace)
+
+    async def _call(
+        self,
+        method: str,
+        path: str,
+        query: dict[str, str],
+        timeout: float | None,
+        body: object = None,
+        patch_type: str = "",
+    ) -> Json:
+        request = Request(
+            method,
+            path,
+            query,
+            _TIMEOUT if timeout is None else timeout,
+            None if body is None else _encode(body),
+            _PATCH_TYPES.get(patch_type, "application/json"),
+        )
+        async with self._wire.open(request) as response, asyncio.timeout(request.timeout):
+            return self._decode(await response.read())
+
+    def _decode(self, data: bytes) -> Json:
+        try:
+            if isinstance(decoded := json.loads(data), dict):
+                return decoded
+        except ValueError:
+            pass
+        raise ApiError(0, "Unreachable", f"{self.server} does not answer as Kubernetes does")
+
+
+def _encode(body: object) -> bytes:
+    """An apply is parsed as YAML, which takes neither surrogate pairs nor bare control codes."""
+    text = json.dumps(body, ensure_ascii=False)
+    text = re.sub("[\x7f-\x9f\u2028\u2029\ufffe\uffff]", lambda c: f"\\u{ord(c[0]):04x}", text)
+    return text.encode(errors="replace")
+
+
+def _query(**values: object) -> dict[str, str]:
+    return {
+        name: "true" if value is True else str(value)
+        for name, value in values.items()
+        if value is not None and value is not False and value != ""
+    }
+
+
+def _writing(dry_run: bool) -> dict[str, str]:
+    return _query(fieldManager=_MANAGER, dryRun="All" if dry_run else None)
+
+
+async def _lines(
+    response: aiohttp.ClientResponse,
+    *,
+    deadline: float | None = None,
+    patience: float | None = None,
+) -> AsyncGenerator[bytes, None]:
+    """Lines of any length: aiohttp's own limit is less than the largest legal object."""
+    begun: list[bytes] = []
+    while True:
+        async with asyncio.timeout_at(deadline) if deadline else asyncio.timeout(patience):
+            chunk = await response.content.readany()
+        if not chunk:
+            break
+        *ended, rest = chunk.split(b"\n")
+        for end in ended:
+            yield b"".join([*begun, end, b"\n"])
+            begun = []
+        if rest:
+            begun.append(rest)
+    if begun:
+        yield b"".join(begun)

@@ -1,0 +1,190 @@
+"""A watched copy of the objects of one kind, which only ever moves forwards.
+
+Resource versions are compared as numbers. Within one kind they are the store's revisions, so they
+order the writes to different objects as well as those to one.
+"""
+
+import asyncio
+import logging
+import random
+import time
+from collections.abc import Callable, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from paceline.kube.api import Api, ApiError, Json, Resource
+
+T = TypeVar("T")
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 2.0
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass
+class _Scope:
+    """One list and watch: of a namespace, or of them all."""
+
+    namespace: str | None
+    version: int = 0  # every change up to this one has been seen, deletions too
+    listed: bool = False
+    error: ApiError | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class _Entry(Generic[T]):
+    scope: _Scope
+    version: int
+    view: T
+
+
+class Cache(Generic[T]):
+    """Keeps `slim(object)` by uid, and calls `on_change(old, new)` once it has changed.
+
+    Where `slim` raises, that is logged, and the entry stays as it was.
+    """
+
+    def __init__(
+        self,
+        api: Api,
+        resource: Resource,
+        namespaces: Sequence[str],
+        on_change: Callable[[T | None, T | None], None],
+        *,
+        selector: str = "",
+        slim: Callable[[Json], T],
+        fields: str = "",
+        watch_seconds: float = 60,
+    ) -> None:
+        self.synced = asyncio.Event()
+        self._api, self._resource, self._on_change, self._slim = api, resource, on_change, slim
+        self._selector, self._fields, self._watch_seconds = selector, fields, watch_seconds
+        self._scopes = {name: _Scope(name) for name in namespaces} or {"": _Scope(None)}
+        self._entries: dict[str, _Entry[T]] = {}
+
+    @property
+    def error(self) -> ApiError | None:
+        """Why it may be out of date, if it is known to be."""
+        return next((scope.error for scope in self._scopes.values() if scope.error), None)
+
+    def get(self, uid: str) -> T | None:
+        entry = self._entries.get(uid)
+        return entry.view if entry else None
+
+    def values(self) -> list[T]:
+        return [entry.view for entry in self._entries.values()]
+
+    def put(self, obj: Json) -> None:
+        """Records the answer to a write of ours, to an object that the selector matches."""
+        metadata = obj["metadata"]
+        scope = self._scopes.get("") or self._scopes.get(metadata.get("namespace"))
+        # If the watch has got that far, the entry is this or newer, or has been deleted since.
+        if scope and "uid" in metadata and _version(obj) > scope.version:
+            self._take(scope, obj)
+
+    async def run(self) -> None:
+        """Never returns, and raises only for a fault of our own."""
+        async with asyncio.TaskGroup() as tasks:
+            for scope in self._scopes.values():
+                tasks.create_task(self._follow(scope))
+
+    async def _follow(self, scope: _Scope) -> None:
+        pause, must_list = 0.0, True
+        while True:
+            began = time.monotonic()
+            try:
+                if must_list:
+                    await self._list(scope)
+                    must_list = False
+                await self._watch(scope)
+            except ApiError as error:
+                if error.code == 410 or "Too large resource version" in error.message:
+                    must_list = True
+                else:
+                    if scope.error is None or scope.error.message != error.message:
+                        _log.warning("cannot watch %s: %s", self._resource.plural, error)
+                    scope.error = error
+            # However a try ended, a run of short ones must not hammer the server.
+            if time.monotonic() - began > _LONGEST_PAUSE:
+                pause = 0.0
+            await asyncio.sleep(pause * random.uniform(0.5, 1))
+            pause = min(max(2 * pause, _FIRST_PAUSE), _LONGEST_PAUSE)
+
+    async def _list(self, scope: _Scope) -> None:
+        found: dict[str, _Entry[T] | None] = {}
+        pages = self._api.pages(
+            self._resource, scope.namespace, self._selector, fields=self._fields
+        )
+        async for items, version in pages:
+            found |= {obj["metadata"]["uid"]: self._digest(scope, obj) for obj in items}
+            listed_at = int(version)
+        if listed_at < scope.version:
+            problem = "the cluster's state has gone back in time; if it was restored, restart this"
+            raise ApiError(0, "Stale", problem)
+        scope.version, scope.listed, scope.error = listed_at, True, None
+        for uid, held in list(self._entries.items()):
+            if held.scope is scope and uid not in found:
+                self._remove(uid, listed_at)
+        for uid, entry in found.items():
+            self._store(uid, entry)
+        if all(each.listed for each in self._scopes.values()):
+            self.synced.set()
+
+    async def _watch(self, scope: _Scope) -> None:
+        def opened() -> None:
+            scope.error = None
+
+        events = self._api.watch(
+            self._resource,
+            scope.namespace,
+            str(scope.version),
+            self._selector,
+            fields=self._fields,
+            seconds=self._watch_seconds,
+            opened=opened,
+        )
+        async with aclosing(events):
+            async for kind, obj in events:
+                if (version := _version(obj)) <= scope.version:
+                    continue
+                scope.version = version
+                if kind == "DELETED":
+                    self._remove(obj["metadata"]["uid"], version)
+                elif kind != "BOOKMARK":
+                    self._take(scope, obj)
+
+    def _take(self, scope: _Scope, obj: Json) -> None:
+        self._store(obj["metadata"]["uid"], self._digest(scope, obj))
+
+    def _digest(self, scope: _Scope, obj: Json) -> _Entry[T] | None:
+        """None if it is no news, or cannot be read."""
+        metadata, version = obj["metadata"], _version(obj)
+        if (held := self._entries.get(metadata["uid"])) and held.version >= version:
+            return None
+        try:
+            return _Entry(scope, version, self._slim(obj))
+        except Exception:
+            where = metadata.get("namespace"), metadata.get("name")
+            _log.exception("cannot read the %s %s/%s", self._resource.kind, *where)
+            return None
+
+    def _store(self, uid: str, entry: _Entry[T] | None) -> None:
+        held = self._entries.get(uid)
+        if entry and (held is None or held.version < entry.version):
+            self._entries[uid] = entry
+            self._announce(held.view if held else None, entry.view)
+
+    def _remove(self, uid: str, version: int) -> None:
+        if (held := self._entries.get(uid)) and held.version <= version:
+            del self._entries[uid]
+            self._announce(held.view, None)
+
+    def _announce(self, old: T | None, new: T | None) -> None:
+        try:
+            self._on_change(old, new)
+        except Exception:
+            _log.exception("cannot handle a change to a %s", self._resource.kind)
+
+
+def _version(obj: Json) -> int:
+    return int(obj["metadata"].get("resourceVersion") or 0)
