@@ -80,9 +80,8 @@ def add_supervisor(folder: Path) -> None:
     mode = PycInvalidationMode.UNCHECKED_HASH
     if not compileall.compile_dir(package, quiet=1, force=True, invalidation_mode=mode):
         sys.exit("error: the supervisor does not compile")
-    lib = folder / "lib"
-    python = [lib / "ld.so", "--library-path", lib, folder / "bin" / "python", "-I", "-S", "-B"]
-    if subprocess.run([*python, "-c", _SELF_TEST, package.parent]).returncode:
+    python = [f"{folder}/lib/ld.so", "--library-path", f"{folder}/lib", f"{folder}/bin/python"]
+    if subprocess.run([*python, "-I", "-S", "-B", "-c", _SELF_TEST, package.parent]).returncode:
         sys.exit("error: the bundled interpreter cannot run the supervisor")
 
 

@@ -1,0 +1,146 @@
+"""Installs or upgrades, and waits until the operator is ready."""
+
+from collections.abc import Callable
+
+from paceline.errors import InputError, PacelineError
+from paceline.installation import inventory
+from paceline.installation.inventory import DEPLOYMENTS, RESOURCES, place, unless_absent
+from paceline.installation.names import INSTALLED, NAME
+from paceline.installation.objects import namespace_object, objects
+from paceline.kube.api import Api, ApiError, Json
+from paceline.kube.resources import DEFINITIONS, NAMESPACES, SECRETS
+
+_STARTING = "its pods are starting"
+
+
+async def install(
+    api: Api, namespace: str, chosen: Json, *, timeout: float, warn: Callable[[str], None]
+) -> None:
+    wanted = objects(namespace, chosen)
+    watched = chosen.get("watchNamespaces", [])
+    await inventory.refuse_other_installation(api, namespace, "use `helm upgrade`")
+    for name in watched:
+        if name != namespace and not await unless_absent(api.get(NAMESPACES, None, name)):
+            raise InputError(f"cannot watch {name}: there is no such namespace; create it first")
+    await _make_namespace(api, namespace)
+    for name in chosen.get("imagePullSecrets", []):
+        for needing in dict.fromkeys([namespace, *watched]):
+            if not await unless_absent(api.get(SECRETS, needing, name)):
+                warn(f"the pull secret {name} is not in the namespace {needing}")
+
+    await _apply(api, wanted, dry_run=True)  # so that what the cluster refuses changes nothing
+    await _apply(api, wanted[:1])
+    await _await_definition(api, wanted[0]["metadata"]["name"], timeout)
+    await _apply(api, wanted[1:])
+    await _await_operator(api, namespace, timeout, warn)
+
+    # Only now, because the old operator needs its rights until the new one has taken over.
+    kept = {(obj["kind"], *place(obj)) for obj in wanted}
+    for obj in await inventory.parts(api):
+        if (obj["kind"], *place(obj)) not in kept:
+            await inventory.remove(api, RESOURCES[obj["kind"]], *place(obj))
+    if watched:
+        await _let_go_of_the_unwatched(api, watched, warn)
+
+
+async def _make_namespace(api: Api, name: str) -> None:
+    found = await unless_absent(api.get(NAMESPACES, None, name))
+    if found is None:
+        made = namespace_object(name)
+        # Only a namespace that we made is marked, and so only such a one is ever deleted.
+        made["metadata"]["labels"] = {INSTALLED: "true"}
+        await api.apply(NAMESPACES, made)
+    elif "deletionTimestamp" in found["metadata"]:
+        raise PacelineError(f"the namespace {name} is being deleted; try again when it is gone")
+
+
+async def _apply(api: Api, wanted: list[Json], *, dry_run: bool = False) -> None:
+    for obj in wanted:
+        try:
+            await api.apply(RESOURCES[obj["kind"]], obj, dry_run=dry_run)
+        except ApiError as error:
+            # A binding can only be checked against a role that exists, which a dry run's does not.
+            if dry_run and error.code == 404:
+                continue
+            kind = InputError if error.code == 422 else PacelineError
+            what = f"{obj['kind']} {obj['metadata']['name']}"
+            raise kind(f"cannot apply the {what}: {error}") from None
+
+
+async def _await_definition(api: Api, name: str, timeout: float) -> None:
+    async for _ in inventory.polls(timeout):
+        found = await api.get(DEFINITIONS, None, name)
+        if "deletionTimestamp" in found["metadata"]:
+            raise PacelineError(f"{name} is being deleted; run `paceline uninstall` to finish that")
+        if _condition(found, "Established").get("status") == "True":
+            return
+    why = _condition(found, "NamesAccepted").get("message")
+    raise PacelineError(f"the cluster does not serve {name} after {timeout:g} s: {why}")
+
+
+async def _await_operator(
+    api: Api, namespace: str, timeout: float, warn: Callable[[str], None]
+) -> None:
+    said = {_STARTING}
+    async for passed in inventory.polls(timeout):
+        deployment = await api.get(DEPLOYMENTS, namespace, NAME)
+        if _rolled_out(deployment):
+            return
+        why = _obstacle(deployment, await inventory.operator_pods(api, namespace))
+        if passed > 10 and why not in said:  # until then it is likely to pass by itself
+            said.add(why)
+            warn(f"still waiting for the operator: {why}")
+    raise PacelineError(
+        f"the operator is not ready after {timeout:g} s: {why}\n"
+        "put that right and run this command again, or undo it with `paceline uninstall`"
+    )
+
+
+def _rolled_out(deployment: Json) -> bool:
+    status = deployment.get("status", {})
+    return status.get("observedGeneration", 0) >= deployment["metadata"]["generation"] and all(
+        status.get(count) == deployment["spec"]["replicas"]
+        for count in ("replicas", "updatedReplicas", "availableReplicas")
+    )
+
+
+def _obstacle(deployment: Json, pods: list[Json]) -> str:
+    if refusal := _condition(deployment, "ReplicaFailure").get("message"):
+        return str(refusal)
+    for pod in sorted(pods, key=lambda pod: pod["metadata"]["creationTimestamp"], reverse=True):
+        if "deletionTimestamp" not in pod["metadata"] and (trouble := _trouble(pod)):
+            return f"pod {pod['metadata']['name']} {trouble}"
+    return _STARTING
+
+
+def _trouble(pod: Json) -> str | None:
+    if _condition(pod, "Ready").get("status") == "True":
+        return None
+    if (scheduled := _condition(pod, "PodScheduled")).get("status") == "False":
+        return f"fits on no node: {scheduled.get('message')}"
+    for container in pod["status"].get("containerStatuses", []):
+        state = container["state"]
+        if ended := state.get("terminated") or container["lastState"].get("terminated"):
+            lines = ended.get("message", "").strip().splitlines() or [ended.get("reason")]
+            return f"exited with code {ended['exitCode']}: {lines[-1]}"
+        if "message" in state.get("waiting", {}):
+            return f"cannot start: {state['waiting'].get('reason')}: {state['waiting']['message']}"
+        if "running" in state:
+            return "is running but not ready; see its log"
+    return None
+
+
+def _condition(obj: Json, kind: str) -> Json:
+    conditions = obj.get("status", {}).get("conditions") or []
+    return next((condition for condition in conditions if condition["type"] == kind), {})
+
+
+async def _let_go_of_the_unwatched(
+    api: Api, watched: list[str], warn: Callable[[str], None]
+) -> None:
+    def outside(found: list[Json]) -> list[Json]:
+        return [obj for obj in found if obj["metadata"]["namespace"] not in watched]
+
+    await inventory.release(api, outside(await inventory.job_pods(api)))
+    if left := outside(inventory.unfinished(await inventory.jobs(api))):
+        warn(f"nothing looks after these jobs, in unwatched namespaces: {inventory.listed(left)}")

@@ -1,0 +1,107 @@
+"""Finds what there is of Paceline in a cluster, and takes single things away."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable
+from typing import TypeVar
+
+from paceline.backends.kubernetes import conventions
+from paceline.errors import InputError
+from paceline.installation.names import INSTALLED, NAME, OPERATOR_PODS
+from paceline.kube.api import Api, ApiError, Json, Resource
+from paceline.kube.resources import DEFINITIONS, JOBS, PODS, SERVICES
+
+T = TypeVar("T")
+
+_RBAC = "rbac.authorization.k8s.io/v1"
+_POLL_SECONDS = 0.25
+
+DEPLOYMENTS = Resource("apps/v1", "deployments", "Deployment")
+# In the order of removal. The bindings lead, because they disarm even an operator that runs on.
+PARTS = [
+    Resource(_RBAC, "clusterrolebindings", "ClusterRoleBinding", namespaced=False),
+    Resource(_RBAC, "rolebindings", "RoleBinding"),
+    Resource(_RBAC, "clusterroles", "ClusterRole", namespaced=False),
+    Resource(_RBAC, "roles", "Role"),
+    Resource("policy/v1", "poddisruptionbudgets", "PodDisruptionBudget"),
+    Resource("batch/v1", "jobs", "Job"),
+    SERVICES,
+    Resource("v1", "serviceaccounts", "ServiceAccount"),
+    DEPLOYMENTS,
+]
+RESOURCES = {resource.kind: resource for resource in [*PARTS, DEFINITIONS]}
+
+
+def place(obj: Json) -> tuple[str | None, str]:
+    return obj["metadata"].get("namespace"), obj["metadata"]["name"]
+
+
+def listed(objects: list[Json]) -> str:
+    names = sorted("/".join(filter(None, place(obj))) for obj in objects)
+    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
+
+
+async def parts(api: Api) -> list[Json]:
+    """All that an installation has put anywhere, but for the definition and the namespace."""
+    found = await asyncio.gather(*(api.list(resource, None, INSTALLED) for resource in PARTS))
+    return [obj for objects in found for obj in objects]
+
+
+async def refuse_other_installation(api: Api, namespace: str, with_helm: str) -> None:
+    """There is one to a cluster, since its roles and the definition belong to no namespace."""
+    for found in await api.list(DEPLOYMENTS, None, INSTALLED, fields=f"metadata.name={NAME}"):
+        home = found["metadata"]["namespace"]
+        if release := found["metadata"].get("annotations", {}).get("meta.helm.sh/release-name"):
+            raise InputError(
+                f"Helm manages Paceline here, as the release {release} in {home}; {with_helm}"
+            )
+        if home != namespace:
+            raise InputError(f"Paceline is installed in {home}, not {namespace}; add -n {home}")
+
+
+async def jobs(api: Api) -> list[Json]:
+    return await unless_absent(api.list(JOBS, None)) or []
+
+
+def unfinished(found: list[Json]) -> list[Json]:
+    final = ("Succeeded", "Failed")
+    return [job for job in found if job.get("status", {}).get("phase") not in final]
+
+
+async def job_pods(api: Api) -> list[Json]:
+    return await api.list(PODS, None, conventions.UID)
+
+
+async def operator_pods(api: Api, namespace: str) -> list[Json]:
+    selector = ",".join(f"{key}={value}" for key, value in OPERATOR_PODS.items())
+    return await api.list(PODS, namespace, selector)
+
+
+async def release(api: Api, pods: list[Json]) -> None:
+    """Takes off our finalizer, and no other, where no operator will be there to do it."""
+    patch = {"metadata": {"$deleteFromPrimitiveList/finalizers": [conventions.FINALIZER]}}
+    for pod in pods:
+        if conventions.FINALIZER in pod["metadata"].get("finalizers", []):
+            await unless_absent(api.patch(PODS, *place(pod), patch, "strategic"))
+
+
+async def remove(api: Api, resource: Resource, namespace: str | None, name: str) -> None:
+    await unless_absent(api.delete(resource, namespace, name, propagation="Background"))
+
+
+async def unless_absent(request: Awaitable[T]) -> T | None:
+    try:
+        return await request
+    except ApiError as error:
+        if error.code != 404:
+            raise
+        return None
+
+
+async def polls(seconds: float) -> AsyncIterator[float]:
+    """The time passed, at once and then at intervals, until `seconds` are up."""
+    now = asyncio.get_running_loop().time
+    began = now()
+    yield 0
+    while now() - began < seconds:
+        await asyncio.sleep(min(_POLL_SECONDS + (now() - began) / 20, 2))
+        yield now() - began

@@ -1,0 +1,179 @@
+"""The objects of an installation: the one source of both `paceline install` and the Helm chart."""
+
+from typing import Any
+
+from paceline.installation import permissions
+from paceline.installation.crd import crd
+from paceline.installation.names import NAME, OPERATOR_PODS, metadata
+from paceline.installation.settings import with_defaults
+from paceline.installation.template import ITEM, NAMESPACE, Each, Value, When, fill, optional
+
+Json = dict[str, Any]
+
+_IMAGE = Value("image", missing="set image to the Paceline image that you have built and pushed")
+
+
+def objects(namespace: str, chosen: Json) -> list[Json]:
+    """All but the namespace, in an order in which they can be applied."""
+    templates = [*permissions.of_users(), *permissions.of_operator(), *operator()]
+    return [definition(), *fill(templates, namespace, with_defaults(chosen))]
+
+
+def namespace_object(name: str) -> Json:
+    return {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name}}
+
+
+def definition() -> Json:
+    made = crd()
+    # Deleting the definition would delete every job.
+    keep = {"annotations": {"helm.sh/resource-policy": "keep"}}
+    return made | {"metadata": metadata(made["metadata"]["name"]) | keep}
+
+
+def operator() -> list[Json]:
+    service = {
+        "apiVersion": "v1",
+        "kind": "Service",
+        "metadata": metadata(NAME, NAMESPACE),
+        "spec": {
+            "selector": OPERATOR_PODS,
+            "ports": [{"name": "supervisors", "port": 8443, "targetPort": "supervisors"}],
+        },
+    }
+    budget = {
+        "apiVersion": "policy/v1",
+        "kind": "PodDisruptionBudget",
+        "metadata": metadata(NAME, NAMESPACE),
+        # Neither a lone pod nor a broken one may hold up a drain.
+        "spec": {
+            "selector": {"matchLabels": OPERATOR_PODS},
+            "maxUnavailable": 1,
+            "unhealthyPodEvictionPolicy": "AlwaysAllow",
+        },
+    }
+    deployment = {
+        "apiVersion": "apps/v1",
+        "kind": "Deployment",
+        "metadata": metadata(NAME, NAMESPACE),
+        "spec": {
+            "replicas": Value("replicas"),
+            "selector": {"matchLabels": OPERATOR_PODS},
+            # An upgrade that cannot start leaves the old operator in charge.
+            "strategy": {
+                "type": "RollingUpdate",
+                "rollingUpdate": {"maxUnavailable": 0, "maxSurge": "100%"},
+            },
+            "template": {"metadata": {"labels": OPERATOR_PODS}, "spec": _operator_pod()},
+        },
+    }
+    return [service, budget, deployment]
+
+
+def cleanup_hook() -> list[Json]:
+    """Runs once Helm has deleted the operator, which can then put no finalizer on any more pods."""
+    name = "paceline-cleanup"
+    container = {"args": ["uninstall", "--after-helm", "--namespace", NAMESPACE]}
+    job = {
+        "apiVersion": "batch/v1",
+        "kind": "Job",
+        "metadata": metadata(name, NAMESPACE),
+        "spec": {
+            "backoffLimit": 2,
+            "activeDeadlineSeconds": 180,
+            "template": {"spec": _pod(name, container) | {"restartPolicy": "Never"}},
+        },
+    }
+    hook = {
+        "helm.sh/hook": "post-delete",
+        "helm.sh/hook-delete-policy": "before-hook-creation,hook-succeeded,hook-failed",
+    }
+    shown = {
+        "helm.sh/hook-weight": "1",
+        "helm.sh/hook-output-log-policy": "hook-succeeded,hook-failed",
+    }
+    return [
+        *(_annotated(made, hook) for made in permissions.of_cleanup(name)),
+        _annotated(job, hook | shown),
+    ]
+
+
+def _annotated(made: Json, annotations: dict[str, str]) -> Json:
+    return made | {"metadata": made["metadata"] | {"annotations": annotations}}
+
+
+def _operator_pod() -> Json:
+    container = {
+        "args": [
+            "operator",
+            "--image",
+            _IMAGE,
+            When("imagePullPolicy", ["--image-pull-policy", Value("imagePullPolicy")]),
+            Each("imagePullSecrets", ["--image-pull-secret", ITEM]),
+            Each("watchNamespaces", ["--watch-namespace", ITEM]),
+        ],
+        "env": [
+            {"name": "POD_NAME", "valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}},
+            {
+                "name": "POD_NAMESPACE",
+                "valueFrom": {"fieldRef": {"fieldPath": "metadata.namespace"}},
+            },
+        ],
+        "ports": [
+            {"name": "supervisors", "containerPort": 8443},
+            {"name": "health", "containerPort": 8080},
+        ],
+        "startupProbe": _probe("/healthz", every=1, failures=120),
+        "livenessProbe": _probe("/healthz", every=10, failures=3),
+        "readinessProbe": _probe("/readyz", every=2, failures=5),
+    }
+    spread = {
+        "topologyKey": "kubernetes.io/hostname",
+        "maxSkew": 1,
+        "whenUnsatisfiable": "ScheduleAnyway",
+        "labelSelector": {"matchLabels": OPERATOR_PODS},
+        # Pods that an upgrade is about to remove must not count.
+        "matchLabelKeys": ["pod-template-hash"],
+    }
+    return _pod(NAME, container) | {"topologySpreadConstraints": [spread]}
+
+
+def _probe(path: str, *, every: int, failures: int) -> Json:
+    return {
+        "httpGet": {"path": path, "port": "health"},
+        "periodSeconds": every,
+        "timeoutSeconds": 5,
+        "failureThreshold": failures,
+    }
+
+
+def _pod(name: str, container: Json) -> Json:
+    """Meets the `restricted` level. It names no user, so a cluster that assigns one is free to."""
+    return {
+        "serviceAccountName": name,
+        # Our own Service would otherwise fill the environment with PACELINE_ variables.
+        "enableServiceLinks": False,
+        "imagePullSecrets": When(
+            "imagePullSecrets", [[Each("imagePullSecrets", [{"name": ITEM}])]]
+        ),
+        "nodeSelector": optional("nodeSelector"),
+        "tolerations": optional("tolerations"),
+        "securityContext": {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}},
+        "volumes": [{"name": "tmp", "emptyDir": {}}],
+        "containers": [
+            {
+                "name": name,
+                "image": _IMAGE,
+                "imagePullPolicy": optional("imagePullPolicy"),
+                "command": ["paceline"],
+                **container,
+                "resources": optional("resources"),
+                "securityContext": {
+                    "allowPrivilegeEscalation": False,
+                    "readOnlyRootFilesystem": True,
+                    "capabilities": {"drop": ["ALL"]},
+                },
+                "terminationMessagePolicy": "FallbackToLogsOnError",
+                "volumeMounts": [{"name": "tmp", "mountPath": "/tmp"}],
+            }
+        ],
+    }

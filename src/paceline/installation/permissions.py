@@ -1,0 +1,118 @@
+"""Who may do what: the operator, the users of jobs, and the hook that follows `helm uninstall`."""
+
+from typing import Any
+
+from paceline.installation.names import AUTHORITY, NAME, metadata
+from paceline.installation.template import ITEM, NAMESPACE, Each, When
+
+Json = dict[str, Any]
+
+_RBAC = "rbac.authorization.k8s.io"
+_GROUPS = {"pacelinejobs": "paceline.dev", "leases": "coordination.k8s.io"}
+_NODE_LEASES = "kube-node-lease"
+
+
+def of_operator() -> list[Any]:
+    runs_jobs = [
+        _rule("pacelinejobs", "get list watch patch delete"),
+        _rule("pacelinejobs/status", "update"),
+        # Some clusters demand it of whoever makes an object that holds up its owner's deletion.
+        _rule("pacelinejobs/finalizers", "update"),
+        _rule("pods", "get list watch create patch delete"),
+        _rule("pods/log", "get"),
+        _rule("services", "create"),
+        _rule("secrets", "create"),
+        _rule("configmaps", "get create update"),
+        _rule("events", "create"),
+        _rule("resourcequotas", "list"),
+    ]
+    # Kubernetes cannot limit `create` to a name.
+    leads = [
+        _rule("leases", "create"),
+        _rule("leases", "get update", NAME),
+        _rule("secrets", "create"),
+        _rule("secrets", "get update", AUTHORITY),
+        _rule("services", "get", NAME),
+    ]
+    operator = _role("paceline-operator", None, runs_jobs)
+    leader = _role("paceline-leader", NAMESPACE, leads)
+    node_leases = _role("paceline-node-leases", _NODE_LEASES, [_rule("leases", "get")])
+    return [
+        _account(NAME),
+        operator,
+        When("watchNamespaces", [_binding(operator, None, NAME)], empty=True),
+        Each("watchNamespaces", [_binding(operator, ITEM, NAME)]),
+        leader,
+        _binding(leader, NAMESPACE, NAME),
+        node_leases,
+        _binding(node_leases, _NODE_LEASES, NAME),
+    ]
+
+
+def of_users() -> list[Json]:
+    """Each is enough for the command line by itself, and is also folded into the usual roles."""
+    looks = [
+        _rule("pacelinejobs", "get list watch"),
+        _rule("pods", "get list watch"),
+        _rule("pods/log", "get"),
+        _rule("configmaps", "get"),
+    ]
+    steers = [
+        _rule("pacelinejobs", "create update patch delete"),
+        _rule("pacelinejobs/scale", "get update patch"),
+        _rule("secrets", "create patch"),
+        _rule("configmaps", "create patch"),
+    ]
+    return [
+        _role("paceline-viewer", None, looks, part_of=("view",)),
+        _role("paceline-editor", None, looks + steers, part_of=("edit", "admin")),
+    ]
+
+
+def of_cleanup(name: str) -> list[Json]:
+    """In every namespace, since pods may be left in one that is no longer watched."""
+    everywhere = _role(name, None, [_rule("pacelinejobs", "list"), _rule("pods", "list patch")])
+    at_home = _role(
+        name, NAMESPACE, [_rule("leases", "delete", NAME), _rule("secrets", "delete", AUTHORITY)]
+    )
+    return [
+        _account(name),
+        everywhere,
+        _binding(everywhere, None, name),
+        at_home,
+        _binding(at_home, NAMESPACE, name),
+    ]
+
+
+def _rule(resource: str, verbs: str, name: str | None = None) -> Json:
+    return {
+        "apiGroups": [_GROUPS.get(resource.partition("/")[0], "")],
+        "resources": [resource],
+        **({"resourceNames": [name]} if name else {}),
+        "verbs": verbs.split(),
+    }
+
+
+def _account(name: str) -> Json:
+    return {"apiVersion": "v1", "kind": "ServiceAccount", "metadata": metadata(name, NAMESPACE)}
+
+
+def _role(name: str, namespace: Any, rules: list[Json], part_of: tuple[str, ...] = ()) -> Json:
+    labels = {f"{_RBAC}/aggregate-to-{role}": "true" for role in part_of}
+    return {
+        "apiVersion": f"{_RBAC}/v1",
+        "kind": "Role" if namespace else "ClusterRole",
+        "metadata": metadata(name, namespace, labels),
+        "rules": rules,
+    }
+
+
+def _binding(role: Json, namespace: Any, account: str) -> Json:
+    name = role["metadata"]["name"]
+    return {
+        "apiVersion": f"{_RBAC}/v1",
+        "kind": "RoleBinding" if namespace else "ClusterRoleBinding",
+        "metadata": metadata(name, namespace),
+        "roleRef": {"apiGroup": _RBAC, "kind": role["kind"], "name": name},
+        "subjects": [{"kind": "ServiceAccount", "name": account, "namespace": NAMESPACE}],
+    }

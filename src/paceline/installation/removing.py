@@ -1,0 +1,153 @@
+"""Takes Paceline out of a cluster, with no help from the operator or from any node.
+
+Every step can be repeated, so a removal that was interrupted is finished by running it again.
+"""
+
+from collections.abc import Callable
+
+from paceline.errors import InputError, PacelineError
+from paceline.installation import inventory
+from paceline.installation.inventory import DEPLOYMENTS, RESOURCES, place, unless_absent
+from paceline.installation.names import AUTHORITY, INSTALLED, NAME
+from paceline.kube.api import Api, Json, Resource
+from paceline.kube.resources import (
+    CONFIG_MAPS,
+    DEFINITIONS,
+    JOBS,
+    LEASES,
+    NAMESPACES,
+    NODES,
+    PODS,
+    SECRETS,
+    SERVICES,
+)
+
+# How long after its grace period a pod is taken to be on a node that will never confirm its end.
+_OVERDUE_SECONDS = 10
+# Where any of these is left in the operator's namespace, someone else has a use for it.
+_BELONGINGS = [
+    PODS,
+    SECRETS,
+    CONFIG_MAPS,
+    SERVICES,
+    DEPLOYMENTS,
+    Resource("v1", "persistentvolumeclaims", "PersistentVolumeClaim"),
+    Resource("apps/v1", "statefulsets", "StatefulSet"),
+    Resource("batch/v1", "cronjobs", "CronJob"),
+]
+_PUT_IN_EVERY_NAMESPACE = ("kube-root-ca.crt", "openshift-service-ca.crt")
+
+
+async def uninstall(
+    api: Api, namespace: str, *, delete_jobs: bool, timeout: float, warn: Callable[[str], None]
+) -> bool:
+    """Returns whether there was anything to remove."""
+    await inventory.refuse_other_installation(api, namespace, "run `helm uninstall` first")
+    jobs = await inventory.jobs(api)
+    if (live := inventory.unfinished(jobs)) and not delete_jobs:
+        raise InputError(
+            f"these jobs have not finished: {inventory.listed(live)}; "
+            "wait for them, or add --delete-jobs"
+        )
+    parts = await inventory.parts(api)
+    for obj in parts:
+        await inventory.remove(api, RESOURCES[obj["kind"]], *place(obj))
+    await inventory.remove(api, LEASES, namespace, NAME)
+    await inventory.remove(api, SECRETS, namespace, AUTHORITY)
+    await _remove_jobs(api, jobs)
+    await _remove_pods(api, namespace, timeout)
+    defined = await _remove_definition(api, timeout)
+    emptied = await _remove_namespace(api, namespace, timeout, warn)
+    return bool(parts) or defined or emptied
+
+
+async def clean_up_after_helm(api: Api, namespace: str, warn: Callable[[str], None]) -> None:
+    """Jobs stay, and so does whatever a later installation needs to adopt them."""
+    await inventory.release(api, await inventory.job_pods(api))
+    await inventory.remove(api, LEASES, namespace, NAME)
+    if live := inventory.unfinished(await inventory.jobs(api)):
+        warn(
+            f"nothing looks after these unfinished jobs now: {inventory.listed(live)}; install "
+            f"again in {namespace} to adopt them, or run `paceline uninstall --delete-jobs`"
+        )
+    else:
+        await inventory.remove(api, SECRETS, namespace, AUTHORITY)
+
+
+async def _remove_jobs(api: Api, jobs: list[Json]) -> None:
+    # The garbage collector cannot be left to it: it never frees what an unknown kind owns.
+    for namespace in sorted({job["metadata"]["namespace"] for job in jobs}):
+        for resource in (SERVICES, SECRETS, CONFIG_MAPS):
+            for obj in await api.list(resource, namespace):
+                owners = obj["metadata"].get("ownerReferences", [])
+                if {owner["apiVersion"] for owner in owners} == {JOBS.group_version}:
+                    await inventory.remove(api, resource, *place(obj))
+    for job in jobs:
+        await inventory.remove(api, JOBS, *place(job))
+
+
+async def _remove_pods(api: Api, namespace: str, timeout: float) -> None:
+    asked_at: dict[str, float] = {}
+    async for passed in inventory.polls(timeout):
+        pods = await inventory.job_pods(api) + await inventory.operator_pods(api, namespace)
+        if not pods:
+            return
+        await inventory.release(api, pods)
+        ready = await _ready_nodes(api)
+        for pod in pods:
+            about = pod["metadata"]
+            if "deletionTimestamp" not in about:
+                await inventory.remove(api, PODS, *place(pod))
+                continue
+            waited = passed - asked_at.setdefault(about["uid"], passed)
+            overdue = waited > about.get("deletionGracePeriodSeconds", 0) + _OVERDUE_SECONDS
+            if overdue or pod["spec"].get("nodeName") not in ready:
+                await unless_absent(api.delete(PODS, *place(pod), grace=0))
+    raise _not_gone(pods, timeout)
+
+
+async def _ready_nodes(api: Api) -> set[str]:
+    return {
+        node["metadata"]["name"]
+        for node in await api.list(NODES, None)
+        for condition in node["status"].get("conditions", [])
+        if (condition["type"], condition["status"]) == ("Ready", "True")
+    }
+
+
+async def _remove_definition(api: Api, timeout: float) -> bool:
+    name = f"{JOBS.plural}.{JOBS.group_version.partition('/')[0]}"
+    if not await unless_absent(api.delete(DEFINITIONS, None, name)):
+        return False
+    async for _ in inventory.polls(timeout):
+        if not (found := await unless_absent(api.get(DEFINITIONS, None, name))):
+            return True
+    assert found
+    raise _not_gone(await inventory.jobs(api) or [found], timeout)
+
+
+async def _remove_namespace(
+    api: Api, name: str, timeout: float, warn: Callable[[str], None]
+) -> bool:
+    found = await unless_absent(api.get(NAMESPACES, None, name))
+    if not found or INSTALLED not in found["metadata"].get("labels", {}):
+        return False
+    for resource in _BELONGINGS:
+        for obj in await api.list(resource, name):
+            if (other := obj["metadata"]["name"]) not in _PUT_IN_EVERY_NAMESPACE:
+                warn(f"kept the namespace {name}, because it holds the {resource.kind} {other}")
+                return False
+    await inventory.remove(api, NAMESPACES, None, name)
+    async for _ in inventory.polls(timeout):
+        if not await unless_absent(api.get(NAMESPACES, None, name)):
+            return True
+    raise _not_gone([found], timeout)
+
+
+def _not_gone(left: list[Json], timeout: float) -> PacelineError:
+    holds = sorted({name for obj in left for name in obj["metadata"].get("finalizers", [])})
+    return PacelineError(
+        f"still being deleted after {timeout:g} s: {left[0]['kind']} {inventory.listed(left)}"
+        + (f", held by {', '.join(holds)}" if holds else "")
+        + "; run this command again to finish"
+    )

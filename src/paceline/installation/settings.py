@@ -1,0 +1,70 @@
+"""What can be chosen about an installation. The names are those of the chart's values."""
+
+from dataclasses import dataclass
+from typing import Any
+
+DNS_LABEL = r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?"
+DNS_NAME = r"[a-z0-9]([-.a-z0-9]{0,251}[a-z0-9])?"
+PULL_POLICIES = ["Always", "IfNotPresent", "Never"]
+
+
+@dataclass(frozen=True)
+class Setting:
+    default: Any
+    meaning: str
+    schema: dict[str, Any]
+
+
+def _names(pattern: str) -> dict[str, Any]:
+    items = {"type": "string", "pattern": f"^{pattern}$"}
+    return {"type": "array", "uniqueItems": True, "items": items}
+
+
+SETTINGS = {
+    "image": Setting(
+        "",
+        "Paceline's image, which you build and push. Job pods pull it too.",
+        {"type": "string", "pattern": r"^\S*$"},
+    ),
+    "imagePullPolicy": Setting(
+        "",
+        "Always, IfNotPresent or Never. If empty, Kubernetes chooses by the tag.",
+        {"enum": ["", *PULL_POLICIES]},
+    ),
+    "imagePullSecrets": Setting(
+        [],
+        "Names of Secrets. Each must be in the operator's namespace and in those of jobs.",
+        _names(DNS_NAME),
+    ),
+    "watchNamespaces": Setting(
+        [], "The namespaces whose jobs are run. If empty, all of them.", _names(DNS_LABEL)
+    ),
+    "replicas": Setting(
+        2, "Operator pods. One leads, and the others stand by.", {"type": "integer", "minimum": 1}
+    ),
+    "nodeSelector": Setting(
+        {},
+        "Labels of the nodes that the operator may run on.",
+        {"type": "object", "additionalProperties": {"type": "string"}},
+    ),
+    "tolerations": Setting(
+        [], "The operator's tolerations.", {"type": "array", "items": {"type": "object"}}
+    ),
+    "resources": Setting(
+        {"requests": {"cpu": "100m", "memory": "128Mi"}, "limits": {"memory": "1Gi"}},
+        "Of each operator pod. A limit on CPU would slow down recovery.",
+        {"type": "object"},
+    ),
+}
+
+
+def with_defaults(chosen: dict[str, Any]) -> dict[str, Any]:
+    """Lays what was chosen over the defaults as Helm does: mappings merge, and lists do not."""
+    return _merged({name: setting.default for name, setting in SETTINGS.items()}, chosen)
+
+
+def _merged(under: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
+    return under | {
+        key: _merged(under.get(key, {}), value) if isinstance(value, dict) else value
+        for key, value in over.items()
+    }

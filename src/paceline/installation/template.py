@@ -1,0 +1,102 @@
+"""Objects with holes in them, which can be filled here or written out for Helm to fill.
+
+A template is plain JSON data in which a Value stands for a setting, a When or an Each for some of
+a list's items, and a When also for a mapping's entry that may be absent.
+"""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from paceline.api.documents import to_yaml
+
+
+@dataclass(frozen=True)
+class Value:
+    """A setting, by its name in the chart's values. Helm says `missing` if it is left empty."""
+
+    name: str
+    missing: str = ""
+
+
+NAMESPACE = Value("<namespace>")  # where the operator runs: to Helm, the release's namespace
+ITEM = Value("<item>")  # inside an Each
+
+
+@dataclass(frozen=True)
+class When:
+    """`items`, if the setting is not empty; or, with `empty`, if it is."""
+
+    setting: str
+    items: list[Any]
+    empty: bool = False
+
+
+@dataclass(frozen=True)
+class Each:
+    """`items`, once for each entry of a setting that is a list."""
+
+    setting: str
+    items: list[Any]
+
+
+def optional(setting: str) -> When:
+    return When(setting, [Value(setting)])
+
+
+def fill(templates: list[Any], namespace: str, values: dict[str, Any]) -> list[Any]:
+    return list(_filled(templates, {**values, NAMESPACE.name: namespace}))
+
+
+def _filled(nodes: list[Any], values: dict[str, Any]) -> Iterator[Any]:
+    for node in nodes:
+        if isinstance(node, Value):
+            yield values[node.name]
+        elif isinstance(node, When):
+            if bool(values[node.setting]) != node.empty:
+                yield from _filled(node.items, values)
+        elif isinstance(node, Each):
+            for item in values[node.setting]:
+                yield from _filled(node.items, {**values, ITEM.name: item})
+        elif isinstance(node, dict):
+            yield {key: made for key, value in node.items() for made in _filled([value], values)}
+        elif isinstance(node, list):
+            yield list(_filled(node, values))
+        else:
+            yield node
+
+
+def for_helm(templates: list[Any]) -> str:
+    """A file of a chart's `templates` folder, with a YAML document for each object."""
+    lines = [line for template in templates for line in _entry("---", template)]
+    return "\n".join(lines) + "\n"
+
+
+def _entry(lead: str, node: Any) -> list[str]:
+    """The lines of one document, list item or mapping entry, which `lead` begins."""
+    if isinstance(node, When | Each):
+        verb = "range" if isinstance(node, Each) else "if not" if node.empty else "if"
+        inside = [line for item in node.items for line in _entry(lead, item)]
+        return [f"{{{{- {verb} $.Values.{node.setting} }}}}", *inside, "{{- end }}"]
+    if isinstance(node, dict) and node:
+        lines = [line for key, value in node.items() for line in _entry(f"{key}:", value)]
+    elif isinstance(node, list) and node:
+        lines = [line for item in node for line in _entry("-", item)]
+    else:
+        return [f"{lead} {_scalar(node)}"]
+    if lead == "---":
+        return [lead, *lines]
+    if lead == "-" and not lines[0].startswith("{{"):
+        return [f"- {lines[0]}", *(f"  {line}" for line in lines[1:])]
+    return [lead, *(f"  {line}" for line in lines)]
+
+
+def _scalar(node: Any) -> str:
+    if not isinstance(node, Value):
+        return to_yaml([node]).removeprefix("- ").rstrip("\n")
+    source = {NAMESPACE: "$.Release.Namespace", ITEM: "."}.get(node, f"$.Values.{node.name}")
+    if node.missing:
+        source = f"required {json.dumps(node.missing)} {source}"
+    # JSON is YAML, and leaves no doubt whether a namespace named 123 is a number.
+    return f"{{{{ {source} | toJson }}}}"
