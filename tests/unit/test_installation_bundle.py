@@ -77,7 +77,6 @@ def test_a_copied_bundle_runs_the_supervisor_with_nothing_from_outside_it(tmp_pa
         [*python, "-I", "-S", "-B", "-c", PROBE, copy], text=True
     ).split()
     assert any("libssl" in path for path in used)
-    # The names of frozen modules' files are made up from the bundle's own location.
     assert [path for path in used if not path.startswith(str(copy))] == []
     assert all(mode(path) & 0o006 == 0o004 for path in copy.rglob("*"))
     assert mode(copy / "lib/ld.so") == mode(copy / "lib") == 0o755
