@@ -100,6 +100,7 @@ rules:
     verbs:
       - create
       - patch
+      - delete
   - apiGroups:
       - ""
     resources:

@@ -60,7 +60,8 @@ def of_users() -> list[Json]:
     steers = [
         _rule("pacelinejobs", "create update patch delete"),
         _rule("pacelinejobs/scale", "get update patch"),
-        _rule("secrets", "create patch"),
+        # A submission that fails takes back the Secret in which it shipped its code.
+        _rule("secrets", "create patch delete"),
         _rule("configmaps", "create patch"),
     ]
     return [
