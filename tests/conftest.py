@@ -1,7 +1,7 @@
 import pytest
 from hypothesis import settings
 
-pytest.register_assert_rewrite("harness")
+pytest.register_assert_rewrite("harness", "cluster_harness")
 
 from harness import User, stop_controller  # noqa: E402
 
@@ -16,10 +16,19 @@ def shared_home(tmp_path_factory):
     stop_controller(home)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--context", help="run jobs on this cluster, where Paceline is installed")
+
+
 @pytest.fixture
-def user(shared_home, tmp_path):
+def user(request, shared_home, tmp_path):
     """Shares a controller with other tests, which saves starting one."""
-    user = User(shared_home, tmp_path)
+    if context := request.config.getoption("context"):
+        from cluster_harness import ClusterUser
+
+        user = ClusterUser(context, shared_home, tmp_path)
+    else:
+        user = User(shared_home, tmp_path)
     yield user
     user.leave()
 

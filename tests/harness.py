@@ -22,13 +22,13 @@ TIMEOUT = 90
 MARK = "PACELINE_TEST_MARK"
 
 
-def until(condition, what=None, timeout=TIMEOUT):
+def until(condition, what=None, timeout=TIMEOUT, pause=0.02):
     """Returns the condition's first true value."""
     deadline = time.monotonic() + timeout
     while not (value := condition()):
         if time.monotonic() > deadline:
             raise AssertionError(f"timed out: {what() if callable(what) else what or condition}")
-        time.sleep(0.02)
+        time.sleep(pause)
     return value
 
 
@@ -37,6 +37,13 @@ def alive(pid):
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+def note_pid(kind, pid="$$"):
+    """A shell command that notes a process in ./events, as an actor notes itself."""
+    fields = f'"kind": "{kind}", "round": %s, "pid": %s, "pids": "%s", "time": %s'
+    values = f"${{PACELINE_ROUND:-0}} {pid} `readlink /proc/self/ns/pid` `date +%s.%N`"
+    return f"printf '{{{fields}}}\\n' {values} >> events"
 
 
 def manifest(name="job", *, framework="pytorch", policy=None, spec=None, **role):
@@ -62,6 +69,8 @@ def stop_controller(home):
 
 class User:
     """Someone in a folder and a namespace of their own."""
+
+    pause = 0.02  # between two looks at a job's status
 
     def __init__(self, home, folder):
         self.home, self.folder = home, folder
@@ -125,11 +134,14 @@ class User:
         lines = (self.folder / "job.yaml").read_text().splitlines()
         return f"job.yaml:{max(at for at, line in enumerate(lines, 1) if text in line)}"
 
+    def file(self, documents):
+        return self.write("job.yaml", documents)
+
     def apply(self, *documents, flags=(), **options):
-        return self("apply", "-f", self.write("job.yaml", documents), *flags, **options)
+        return self("apply", "-f", self.file(documents), *flags, **options)
 
     def run(self, *documents, flags=(), **options):
-        return self("run", "-f", self.write("job.yaml", documents), *flags, **options)
+        return self("run", "-f", self.file(documents), *flags, **options)
 
     def call(self, name, /, **arguments):
         """Straight to the controller, for polling: the command takes a hundred times as long."""
@@ -138,10 +150,16 @@ class User:
     def job(self, name="job"):
         return self.call("get", namespace=self.namespace, name=name)
 
+    def jobs(self):
+        return self.call("list", namespace=self.namespace)["items"]
+
     def names(self):
-        return [
-            job["metadata"]["name"] for job in self.call("list", namespace=self.namespace)["items"]
-        ]
+        return [job["metadata"]["name"] for job in self.jobs()]
+
+    def delete_jobs(self):
+        for job in self.call("list", namespace=None)["items"]:
+            address = {field: job["metadata"][field] for field in ("namespace", "name")}
+            self.call("steer", **address, verb="delete", force=True)
 
     def status(self, name="job"):
         return self.job(name)["status"]
@@ -159,12 +177,30 @@ class User:
             )
             return status if all(status.get(k) == v for k, v in wanted.items()) else None
 
-        return until(matches, lambda: f"{wanted} but {self.status(name)}")
+        return until(matches, lambda: f"{wanted} but {self.status(name)}", pause=self.pause)
+
+    def says(self, text, name="job"):
+        """Waits for a status with `text` in its message."""
+
+        def matches():
+            status = self.status(name)
+            return status if text in status["message"] else None
+
+        return until(matches, lambda: f"{text!r} but {self.status(name)}", pause=self.pause)
 
     def events(self, kind="start", **fields):
         log = self.folder / "events"
         found = map(json.loads, log.read_text().split("\n")[:-1] if log.exists() else [])
-        return [e for e in found if all(e.get(k) == v for k, v in {"kind": kind, **fields}.items())]
+        wanted = {"kind": kind, **fields}.items()
+        return [self.seen_from_here(e) for e in found if all(e.get(k) == v for k, v in wanted)]
+
+    def seen_from_here(self, event):
+        """With the process ids that this process knows them by."""
+        return event
+
+    def remains(self, actor):
+        """Whether anything of the actor's replica is kept, for a look after the job's end."""
+        return Path(actor["env"]["TORCHELASTIC_ERROR_FILE"]).parent.exists()
 
     def ranks(self, round_, count, name="job"):
         """The actors of a round, by rank, once `count` of them have started."""
@@ -176,7 +212,7 @@ class User:
 
     def tell(self, actor, code):
         """Has an actor run some Python."""
-        self.write("order.new", code).rename(self.folder / f"order-{actor['pid']}")
+        self.write("order.new", code).rename(self.folder / actor["order"])
 
     def finish(self, name="job"):
         self.write(f"finish-{name}", "")
@@ -185,9 +221,7 @@ class User:
     def processes(self):
         """Every process of this user's jobs: all that has their environment, and supervisors."""
         commands = {process.pid for process in self._started}
-        uids = [
-            job["metadata"]["uid"] for job in self.call("list", namespace=self.namespace)["items"]
-        ]
+        uids = [job["metadata"]["uid"] for job in self.jobs()]
         found = []
         for process in psutil.process_iter():
             with contextlib.suppress(psutil.Error):
@@ -205,9 +239,7 @@ class User:
         for process in self._started:
             process.kill()
             process.wait()
-        for job in self.call("list", namespace=None)["items"]:
-            address = {field: job["metadata"][field] for field in ("namespace", "name")}
-            self.call("steer", **address, verb="delete", force=True)
+        self.delete_jobs()
         leaked = self.processes()
         described = [process.cmdline() for process in leaked]
         for process in leaked:

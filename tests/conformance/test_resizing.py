@@ -35,7 +35,7 @@ def test_training_goes_on_until_a_newcomer_is_ready(user):
     user.apply(manifest(maxReplicas=2, template=gated("open")))
     (first,) = user.ranks(1, 1)
     user("scale", "job", "--replicas", 2)
-    until(lambda: "its container gate is running" in user.reaches("Running")["message"])
+    assert user.says("its container gate is running")["phase"] == "Running"
     assert alive(first["pid"])
     user.write("open", "")
     assert layout(user.ranks(2, 2)) == [(0, 2, 0), (1, 2, 1)]
@@ -45,7 +45,7 @@ def test_a_slow_starter_costs_no_retry_and_the_job_does_not_claim_to_run(user):
     user.apply(
         manifest(replicas=2, minReplicas=1, template=gated("open"), policy={"backoffLimit": 0})
     )
-    until(lambda: "worker-1: its container gate" in user.reaches("Starting")["message"])
+    assert user.says("worker-1: its container gate")["phase"] == "Starting"
     assert user.events() == []
     user.write("open", "")
     user.ranks(1, 2)
@@ -61,7 +61,7 @@ def test_a_newcomer_that_cannot_start_leaves_a_healthy_job_alone(user):
     user.apply(manifest(maxReplicas=2, template=broken, policy={"backoffLimit": 0}))
     user.ranks(1, 1)
     user("scale", "job", "--replicas", 2)
-    until(lambda: "init container check of worker-1 exited with code 1" in user.status()["message"])
+    user.says("init container check of worker-1 exited with code 1")
     assert user.finish()["round"] == 1
 
 
@@ -92,7 +92,7 @@ def test_below_its_minimum_a_job_waits_and_says_for_what(user):
     leaver = user.ranks(1, 2)[1]
     (user.folder / "open").unlink()
     os.kill(leaver["supervisor"], signal.SIGTERM)
-    until(lambda: "worker-1: its container gate" in user.status()["message"])
+    user.says("worker-1: its container gate")
     status = user.status()
     assert (status["phase"], status["round"], status["roles"]["worker"]["active"]) == (
         "Restarting",

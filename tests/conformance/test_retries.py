@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from harness import ACTOR, alive, manifest, until
+from harness import ACTOR, alive, manifest, note_pid, until
 
 
 def conditions(status):
@@ -123,16 +123,11 @@ def test_a_member_that_finished_runs_again_if_the_group_fails(user):
 
 
 def test_losing_thirty_replicas_of_thirty_two_is_one_incident(user):
-    script = 'echo "$PACELINE_ROUND $PPID" >> started; exec sleep 600'
+    script = note_pid("supervisor", "$PPID") + "; exec sleep 600"
     user.apply(manifest(framework="generic", replicas=32, command=["sh", "-c", script]))
 
     def started(round_):
-        lines = (
-            (user.folder / "started").read_text().splitlines()
-            if (user.folder / "started").exists()
-            else []
-        )
-        pids = [int(line.split()[1]) for line in lines if line.startswith(f"{round_} ")]
+        pids = [event["pid"] for event in user.events("supervisor", round=round_)]
         return pids if len(pids) == 32 else None
 
     doomed = until(lambda: started(1))[:30]

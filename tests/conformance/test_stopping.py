@@ -3,11 +3,10 @@
 import json
 import os
 import signal
-from pathlib import Path
 
 import pytest
 
-from harness import ACTOR, alive, manifest, until
+from harness import ACTOR, alive, manifest, note_pid, until
 
 WITH_CHILDREN = "spawn(); spawn(start_new_session=True, env={})"
 
@@ -95,7 +94,7 @@ def test_the_active_deadline_gives_the_grace_period_and_then_fails_the_job(user)
 
 def test_a_missing_command_is_named_and_fails_the_job_at_its_start_deadline(user):
     user.apply(manifest(command=["no-such-trainer"]))
-    until(lambda: "no-such-trainer was not found" in user.reaches("Starting")["message"])
+    assert user.says("no-such-trainer was not found")["phase"] == "Starting"
     user.apply(manifest(command=["no-such-trainer"], policy={"startDeadlineSeconds": 1}))
     status = user.reaches("Failed", reason="StartDeadlineExceeded")
     assert "no-such-trainer" in status["message"]
@@ -103,7 +102,7 @@ def test_a_missing_command_is_named_and_fails_the_job_at_its_start_deadline(user
 
 def test_a_job_starts_once_its_missing_command_appears(user):
     user.apply(manifest(command=["./late"], policy={"backoffLimit": 0}))
-    until(lambda: "./late was not found" in user.status()["message"])
+    user.says("./late was not found")
     user.write("late", "#!/bin/sh\necho here\n").chmod(0o755)
     user.reaches("Succeeded")
 
@@ -140,20 +139,21 @@ def test_every_way_of_ending_obeys_the_clean_up_policy_and_keeps_the_logs(user, 
     ended_alone = {"success": {0, 1}, "error": {1}, "retries": {1}, "deadline": set()}
     for name, pair in actors.items():
         user.reaches("Succeeded" if name == "success" else "Failed", name)
-        folders = [Path(actor["env"]["TORCHELASTIC_ERROR_FILE"]).parent for actor in pair]
-        kept = {index for index, folder in enumerate(folders) if folder.exists()}
-        assert kept == {"None": {0, 1}, "Running": ended_alone[name], "All": set()}[policy], name
+        kept = {"None": {0, 1}, "Running": ended_alone[name], "All": set()}[policy]
+        until(lambda: not any(user.remains(pair[at]) for at in {0, 1} - kept), name)  # noqa: B023
+        assert all(user.remains(pair[at]) for at in kept), name
         assert f"[rank 1] said by {name} 1" in user("logs", name).stdout
     assert user.processes() == []
 
 
 @pytest.mark.parametrize("code", [0, 1])
 def test_the_main_containers_exit_decides_and_sidecars_are_then_stopped(user, code):
+    proxy = note_pid("proxy", "$$$$")
     containers = [
-        {"name": "proxy", "command": ["sh", "-c", "echo $$$$ > proxy; exec sleep 600"]},
+        {"name": "proxy", "command": ["sh", "-c", f"trap exit TERM; {proxy}; sleep 600 & wait"]},
         {
             "name": "main",
-            "command": ["sh", "-c", f"until [ -s proxy ]; do sleep 0.02; done; exit {code}"],
+            "command": ["sh", "-c", f"until [ -s events ]; do sleep 0.02; done; exit {code}"],
         },
     ]
     user.run(
@@ -162,11 +162,11 @@ def test_the_main_containers_exit_decides_and_sidecars_are_then_stopped(user, co
         ),
         code=code,
     )
-    assert not alive(int((user.folder / "proxy").read_text()))
+    assert not alive(user.events("proxy")[0]["pid"])
 
 
 def test_two_names_of_the_greatest_length_run_side_by_side(user):
     names = ["j" * 62 + last for last in "ab"]
     user.apply(*(manifest(name, replicas=2) for name in names))
-    ports = {user.ranks(1, 2, name)[0]["env"]["MASTER_PORT"] for name in names}
-    assert len(ports) == 2
+    envs = [actor["env"] for name in names for actor in user.ranks(1, 2, name)]
+    assert len({(env["MASTER_ADDR"], env["MASTER_PORT"]) for env in envs}) == 2

@@ -1,6 +1,6 @@
 """A rank that notes its start in ./events and then does as the test tells it.
 
-Its argument, if any, is Python to run first. Later orders come in the file order-PID.
+Its argument, if any, is Python to run first. Later orders come in the file that it names.
 """
 
 import json
@@ -13,10 +13,12 @@ import time
 env = os.environ
 job, round_ = env["PACELINE_JOB"], int(env["PACELINE_ROUND"])
 rank = int(env.get("RANK", env["PACELINE_INDEX"]))
+order = f"order-{os.urandom(8).hex()}"
 
 
 def note(kind, **details):
     event = {"kind": kind, "job": job, "round": round_, "rank": rank, "pid": os.getpid()}
+    event |= {"pids": os.readlink("/proc/self/ns/pid"), "order": order}
     with open("events", "a") as events:
         events.write(json.dumps({**event, "time": time.time(), **details}) + "\n")
 
@@ -45,7 +47,6 @@ try:
     exec(sys.argv[1] if sys.argv[1:] else "")
 finally:
     announce()
-order = f"order-{os.getpid()}"
 while not os.path.exists(f"finish-{job}"):
     if os.path.exists(order):
         with open(order) as file:

@@ -14,6 +14,7 @@ class RolePlan:
     processes: int = 1
     restart_policy: RestartPolicy = "OnFailure"
     resources: dict[str, Decimal] = field(default_factory=dict)  # of one replica
+    supervised: bool = True  # False for a container that has no command to wrap
 
 
 @dataclass(frozen=True)

@@ -2,48 +2,24 @@
 
 import asyncio
 import contextlib
+import functools
 import hmac
-import json
-import logging
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
 
 from paceline.backends.local.machine import LOOPBACK, Machine
-from paceline.backends.local.replicas import REPORT, LocalReplicas, Record
+from paceline.backends.local.replicas import LocalReplicas, Record
 from paceline.backends.local.setup import local_setup
 from paceline.controller.entry import Entry
-from paceline.frameworks import framework_of
-from paceline.frameworks.contract import Seat
+from paceline.controller.sessions import Hear, Message, Orders, Refusal, Session, converse
 from paceline.home import Home
 from paceline.lifecycle.directives import directives
-from paceline.lifecycle.observations import Replica
-from paceline.supervisor.protocol import (
-    HEARTBEAT_SECONDS,
-    MAX_MESSAGE_BYTES,
-    VERSION,
-    Order,
-    encode,
-)
+from paceline.lifecycle.observations import REPORT, Replica
+from paceline.supervisor.protocol import HEARTBEAT_SECONDS, MAX_MESSAGE_BYTES
 
-log = logging.getLogger(__name__)
 # Counted in our own ticks, so that no time during which we were absent or stalled is held against
 # a replica.
 SILENT_TICKS = 15
 _ADOPTION_SECONDS = 2.0
-_HELLO_SECONDS = 10.0
-
-
-@dataclass
-class _Session:
-    writer: asyncio.StreamWriter
-    env: Mapping[str, str]
-    sent: dict[str, Any] = field(default_factory=dict)
-
-    def publish(self, kind: str, state: Any) -> None:
-        if self.sent.get(kind) != state and not self.writer.is_closing():
-            self.sent[kind] = state
-            self.writer.write(encode({kind: state}))
 
 
 class Endpoint:
@@ -58,7 +34,8 @@ class Endpoint:
     ) -> None:
         self._home, self._leader, self._entries = home, leader, entries
         self._replicas, self._machine, self._on_change = replicas, machine, on_change
-        self._sessions: dict[str, _Session] = {}  # like the next, by the replica's mark
+        # With the replica's own variables. Like the next two, by the replica's mark.
+        self._sessions: dict[str, tuple[Session, Mapping[str, str]]] = {}
         self._quiet_ticks: dict[str, int] = {}
         self._reported: set[str] = set()
         self._closers: list[Callable[[], object]] = []
@@ -75,7 +52,7 @@ class Endpoint:
                     await asyncio.sleep(0.01)
 
     def close(self) -> None:
-        for close in (*self._closers, *(s.writer.close for s in self._sessions.values())):
+        for close in (*self._closers, *(s.writer.close for s, _ in self._sessions.values())):
             close()
 
     def observe(self, uid: str) -> list[Replica]:
@@ -85,35 +62,14 @@ class Endpoint:
         ]
 
     def send_orders(self, entry: Entry) -> None:
-        job, records = entry.job, self._replicas.of(entry.uid)
-        wire = framework_of(job).wire
-        for slot, directive in directives(
-            entry.plan, entry.status, self.observe(entry.uid)
-        ).items():
-            if session := self._sessions.get(records[slot].mark):
-                if directive.verb == "prepare" and "order" not in session.sent:
-                    session.publish("lessons", entry.lessons.get(slot[0]))
-                seat = Seat(
-                    job,
-                    entry.uid,
-                    *slot,
-                    directive.round,
-                    "127.0.0.1",
-                    directive.port,
-                    session.env,
-                    LOOPBACK,
+        records, plan, status = self._replicas.of(entry.uid), entry.plan, entry.status
+        orders = Orders(self._leader, entry.job, entry.uid, plan, status, LOOPBACK)
+        for slot, directive in directives(plan, status, self.observe(entry.uid)).items():
+            if connected := self._sessions.get(records[slot].mark):
+                session, env = connected
+                session.order(
+                    orders.of(slot, directive, "127.0.0.1", env), entry.lessons.get(slot[0])
                 )
-                order = Order(
-                    leader=self._leader,
-                    verb=directive.verb,
-                    round=directive.round,
-                    launch=entry.status.ledger.launch,
-                    grace=directive.grace,
-                    hang_timeout=entry.plan.hang_timeout,
-                    place=directive.place,
-                    wiring=wire(seat),
-                )
-                session.publish("order", order)
 
     async def _tick(self) -> None:
         while True:
@@ -126,35 +82,15 @@ class Endpoint:
                     self._on_change(record.uid)
 
     async def _converse(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        record = session = None
-        try:
-            hello = json.loads(await asyncio.wait_for(reader.readline(), _HELLO_SECONDS))["hello"]
-            if isinstance(found := self._identify(hello), str):
-                writer.write(encode({"refused": found}))
-                return
-            record, session = found, self._welcome(found, writer)
-            while (line := await reader.readline()).endswith(b"\n"):
-                self._hear(record, json.loads(line))
-        except (OSError, asyncio.CancelledError):
-            pass
-        except (ValueError, LookupError, TypeError, RecursionError) as error:
-            log.warning("dropped a connection for a malformed message: %s", type(error).__name__)
-        finally:
-            if record and self._sessions.get(record.mark) is session:
-                self._sessions.pop(record.mark, None)
-            writer.close()
+        await converse(reader, writer, self._admit)
 
-    def _identify(self, hello: dict[str, Any]) -> Record | str:
-        if hello["version"] != VERSION:
-            return f"this controller speaks protocol version {VERSION}"
+    @contextlib.contextmanager
+    def _admit(self, hello: Message, session: Session) -> Iterator[Hear]:
         record = self._replicas.of(hello["job"]).get((hello["role"], hello["index"]))
         if record is None or record.gone or record.incarnation != hello["incarnation"]:
-            return "this replica has been replaced"
+            raise Refusal("this replica has been replaced")
         if not hmac.compare_digest(str(hello["token"]).encode(), record.token.encode()):
-            return "wrong credential"
-        return record
-
-    def _welcome(self, record: Record, writer: asyncio.StreamWriter) -> _Session:
+            raise Refusal("wrong credential")
         entry = self._entries[record.uid]
         setup = local_setup(
             entry.job,
@@ -165,12 +101,16 @@ class Endpoint:
             assigns_gpus=bool(self._machine.capacity.gpus)
             and not entry.submission.ignore_resources,
         )
-        session = self._sessions[record.mark] = _Session(writer, setup["main"]["env"])
-        writer.write(encode({"setup": setup}))
+        ours = self._sessions[record.mark] = session, setup["main"]["env"]
+        session.send({"setup": setup})
         self._on_change(record.uid)
-        return session
+        try:
+            yield functools.partial(self._hear, record)
+        finally:
+            if self._sessions.get(record.mark) is ours:
+                del self._sessions[record.mark]
 
-    def _hear(self, record: Record, message: dict[str, Any]) -> None:
+    def _hear(self, record: Record, message: Message) -> None:
         self._quiet_ticks[record.mark] = 0
         if record.gone:
             return

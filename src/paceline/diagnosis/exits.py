@@ -41,6 +41,8 @@ def describe(exit_: Exit, replica: str) -> str:
     who = f"{exit_.what} of {replica}" if exit_.what else f"rank {exit_.rank} ({replica})"
     if exit_.stale:
         return f"{who} must import a library afresh"
+    if exit_.out_of_memory:
+        return f"{who} ran out of memory (OOMKilled); raise its memory limit"
     how = f"was killed by {exit_.signal}" if exit_.signal else f"exited with code {exit_.code}"
     detail = _last_error(exit_) if exit_.signal in ("", "SIGABRT", "SIGINT") else ""
     return f"{who} {how}" + (f": {detail[:_MAX_DETAIL]}" if detail else "")

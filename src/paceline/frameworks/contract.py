@@ -21,6 +21,7 @@ class Seat:
     port: int
     env: Mapping[str, str]  # the user's own
     loopback: str | None  # the interface's name, where all replicas share one machine
+    supervised: bool = True  # whether every replica of the job is
 
 
 @dataclass(frozen=True)
@@ -29,3 +30,5 @@ class Framework:
     wire: Callable[[Seat], Wiring]
     settle: Callable[[Job], tuple[Job, list[FieldError]]] = lambda job: (job, [])
     takes_over_torchrun: bool = False
+    # Tells an image's own entrypoint how many ranks to start, where that is several.
+    processes_variable: str = ""

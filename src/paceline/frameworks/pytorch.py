@@ -37,7 +37,10 @@ def wire(seat: Seat) -> Wiring:
         "TORCHELASTIC_USE_AGENT_STORE": "{store}",
         "TORCHELASTIC_ERROR_FILE": f"{{scratch}}/error-{seat.round}-{{local_rank}}.json",
     }
-    defaults = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
+    defaults = {
+        "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1",
+        "TORCHELASTIC_SIGNALS_TO_HANDLE": "SIGTERM,SIGINT,SIGHUP,SIGQUIT",
+    }
     if seat.loopback:
         defaults["GLOO_SOCKET_IFNAME"] = seat.loopback
         if sum(role.most for role in spec.roles.values()) > 1:
@@ -57,7 +60,8 @@ def wire(seat: Seat) -> Wiring:
             *common["volatile"],
             *("MASTER_PORT", "TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_ERROR_FILE"),
         ],
-        "wants_store": seat.env.get("TORCH_DISABLE_SHARE_RDZV_TCP_STORE") != "1",
+        "wants_store": seat.supervised
+        and seat.env.get("TORCH_DISABLE_SHARE_RDZV_TCP_STORE") != "1",
     }
 
 
@@ -112,5 +116,9 @@ def _notes(job: Job, name: str, call: Torchrun) -> list[str]:
 
 
 FRAMEWORK = Framework(
-    roles=("master", "worker"), wire=wire, settle=settle, takes_over_torchrun=True
+    roles=("master", "worker"),
+    wire=wire,
+    settle=settle,
+    takes_over_torchrun=True,
+    processes_variable="PET_NPROC_PER_NODE",
 )

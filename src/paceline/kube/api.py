@@ -151,10 +151,18 @@ class Api:
                 yield event["type"], event["object"]
 
     async def create(
-        self, resource: Resource, obj: Json, *, dry_run: bool = False, timeout: float | None = None
+        self,
+        resource: Resource,
+        obj: Json,
+        *,
+        strict: bool = False,
+        dry_run: bool = False,
+        timeout: float | None = None,
     ) -> Json:
+        """Unless `strict`, the server drops a field that it does not know."""
         path = resource.path(self._namespace_of(obj))
-        return await self._call("POST", path, _writing(dry_run), timeout, resource.typed(obj))
+        query = _writing(dry_run) | _query(fieldValidation=strict and "Strict")
+        return await self._call("POST", path, query, timeout, resource.typed(obj))
 
     async def replace(
         self,

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from paceline.api.status import Condition, Phase, RoleStatus, Status, from_ranges
 from paceline.lifecycle.observations import World
-from paceline.lifecycle.wishes import waiting_for, wanted
+from paceline.lifecycle.wishes import trouble, waiting_for, wanted
 
 _CONDITIONS = (Phase.RUNNING, Phase.RESTARTING, Phase.SUSPENDED, Phase.SUCCEEDED, Phase.FAILED)
 
@@ -57,13 +57,24 @@ def _while_running(world: World, status: Status) -> tuple[str, str]:
     assert status.group
     members, target = from_ranges(status.group.members), wanted(world, status)
     size = f"{len(members)} replica{'s' if len(members) != 1 else ''}"
+    if found := trouble(world, world.in_rank_order(members)):
+        return "OutOfTouch", f"last seen training on {size}; {found}"
     if status.group.finished:
         return "Finishing", f"{len(from_ranges(status.group.finished))} of {size} finished"
     if target - members:
         return "Growing", f"training on {size}; {waiting_for(world, status)}"
     if status.grant.shortfall:
         return "WaitingForCapacity", f"training on {size}; {status.grant.shortfall}"
-    return "Running", f"training on {size}"
+    unwrapped = _unwrapped(world)
+    return "Running", f"training on {size}" + (f"; {unwrapped}" if unwrapped else "")
+
+
+def _unwrapped(world: World) -> str:
+    roles = " and ".join(name for name, role in world.plan.roles.items() if not role.supervised)
+    return roles and (
+        f"with no command, {roles} runs unwrapped: every restart replaces its pods, and there is "
+        "no warm start, no hang timeout and no going on with fewer replicas; add `command`"
+    )
 
 
 def _conditions(world: World, status: Status) -> tuple[Condition, ...]:
@@ -80,4 +91,7 @@ def _conditions(world: World, status: Status) -> tuple[Condition, ...]:
             since = old.last_transition_time
             condition = replace(condition, last_transition_time=since) if current else old
         conditions.append(condition)
+    if why := _unwrapped(world):
+        new = Condition("Supervised", "False", "NoCommand", why, world.now)
+        conditions.append(known.get(new.type, new))
     return tuple(conditions)

@@ -28,12 +28,12 @@ def _evidence(replica: Replica, round_: int | None) -> Iterator[Evidence]:
     report, gone = replica.report, replica.gone
     if report.broken:
         yield _of_exit(replica, report.broken)
-    elif report.leaving or replica.dismissed or (gone and gone.exit.signal in _POLITE_SIGNALS):
-        yield _disruption(replica, "Evicted", "was told to leave")
-    elif gone and gone.lost:
-        yield _disruption(replica, "ReplicaLost", "was lost")
     elif replica.silent:
         yield _disruption(replica, "ReplicaLost", "stopped answering")
+    elif gone and gone.lost:
+        yield _disruption(replica, "ReplicaLost", "was lost")
+    elif report.leaving or replica.dismissed or (gone and gone.exit.signal in _POLITE_SIGNALS):
+        yield _disruption(replica, "Evicted", "was told to leave")
     elif gone:
         yield _of_exit(replica, gone.exit)
     if report.round == round_:
@@ -41,15 +41,16 @@ def _evidence(replica: Replica, round_: int | None) -> Iterator[Evidence]:
 
 
 def _disruption(replica: Replica, reason: str, what: str) -> Evidence:
-    message = f"{replica.name} {what}"
+    message = f"{replica.name} {replica.fate or what}"
     incident = Incident("disruption", reason, message, role=replica.role, index=replica.index)
     return Evidence(Blame.DISRUPTION, 0, incident)
 
 
 def _of_exit(replica: Replica, exit_: Exit) -> Evidence:
+    reason = "OOMKilled" if exit_.out_of_memory else "Killed" if exit_.signal else "Error"
     incident = Incident(
         kind="disruption" if exit_.stale else "failure",
-        reason="WarmStartDiscarded" if exit_.stale else "Killed" if exit_.signal else "Error",
+        reason="WarmStartDiscarded" if exit_.stale else reason,
         message=describe(exit_, replica.name),
         role=replica.role,
         index=replica.index,

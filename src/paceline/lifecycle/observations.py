@@ -2,9 +2,13 @@
 
 from dataclasses import dataclass, field
 
+from pydantic import TypeAdapter
+
 from paceline.api.plan import Plan
 from paceline.api.status import Group, Slot, from_ranges, slot_name
 from paceline.supervisor.protocol import Exit, Report
+
+REPORT = TypeAdapter(Report)
 
 
 @dataclass(frozen=True)
@@ -23,7 +27,9 @@ class Replica:
     report: Report = field(default_factory=Report)
     gone: Gone | None = None
     silent: bool = False  # its supervisor has not been heard from for too long
-    dismissed: bool = False  # we have told it to go
+    dismissed: bool = False  # it has been told to go
+    fate: str = ""  # what has disrupted it, if the back end knows: "was evicted from node-1"
+    trouble: str = ""  # why the back end cannot start it, or cannot reach it
 
     @property
     def slot(self) -> Slot:
@@ -40,7 +46,7 @@ class Replica:
     @property
     def usable(self) -> bool:
         departing = self.gone or self.silent or self.dismissed or self.report.leaving
-        return self.report.ready and not departing
+        return self.report.ready and not departing and not self.trouble
 
     def state_in(self, round_: int) -> str:
         return self.report.state if self.report.round == round_ else "idle"

@@ -12,7 +12,10 @@ from paceline.lifecycle.wishes import halt, wanted
 
 def between_rounds(world: World, status: Status, *, may_judge: bool) -> Status:
     """`may_judge` is False when this decision has had its one incident."""
-    ledger = replace(status.ledger, restart=world.plan.requests.restart)
+    ledger = status.ledger
+    if ledger.restart != (restart := world.plan.requests.restart):
+        # Whoever asks for a restart has mended something, and does not want to wait for it.
+        ledger = replace(ledger, restart=restart, young_rounds=0, not_before=None)
     status = replace(status, ledger=ledger)
     if halted := halt(world, status):
         return finish(world, replace(status, ledger=replace(ledger, ended_alone={})), *halted, 1)
@@ -73,7 +76,9 @@ def _account(world: World, status: Status) -> tuple[Status, Evidence | None]:
 def _next_group(world: World, status: Status) -> Group | None:
     target = wanted(world, status)
     ready = {slot for slot, replica in world.replicas.items() if replica.usable} & target
-    if status.ledger.interlude is Phase.STARTING and ready != target:
+    # A first round waits for all that are on their way, but not for one that may never come.
+    coming = target - ready - {slot for slot, replica in world.replicas.items() if replica.trouble}
+    if status.ledger.interlude is Phase.STARTING and coming:
         return None
     for name, role in world.plan.roles.items():
         if sum(slot[0] == name for slot in ready) < role.least:

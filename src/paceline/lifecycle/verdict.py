@@ -38,6 +38,8 @@ def back_off(world: World, status: Status, *, young: bool) -> Status:
 def judge(world: World, status: Status, incident: Incident, *, young: bool) -> Status:
     counts = status.counts
     status = replace(status, incident=replace(incident, round=status.round, time=world.now))
+    if incident.kind != "failure" and not young:
+        status = back_off(world, status, young=False)
     if incident.kind == "resize":
         return replace(status, counts=replace(counts, resizes=counts.resizes + 1))
     if incident.kind == "disruption":

@@ -1,5 +1,7 @@
 """What the spec, the requests and the grant ask for, whatever the replicas are doing."""
 
+from collections.abc import Iterable
+
 from paceline.api.status import Slot, Status
 from paceline.lifecycle.observations import World
 
@@ -33,19 +35,27 @@ def wanted(world: World, status: Status) -> set[Slot]:
 
 
 def waiting_for(world: World, status: Status) -> str:
-    """The first wanted replica that cannot take part yet, and why."""
-    for slot in world.in_rank_order(wanted(world, status)):
+    """The first wanted replica that cannot take part yet, and why. One in trouble comes first."""
+    slots = world.in_rank_order(wanted(world, status))
+    if found := trouble(world, slots):
+        return f"waiting for {found}"
+    for slot in slots:
         replica = world.replicas.get(slot)
         name = f"{slot[0]}-{slot[1]}"
         if replica is None:
             return f"waiting for {name}: " + (status.ledger.setback or "it is being created")
         if replica.gone or replica.dismissed or replica.report.leaving or replica.silent:
             return f"waiting for {name}: its predecessor has not gone yet"
-        if not replica.report.ready:
+        if not replica.report.ready and replica.state_in(status.round) != "running":
             return (
                 f"waiting for {name}: {replica.report.waiting_for or 'its supervisor is starting'}"
             )
     return "the ranks are starting"
+
+
+def trouble(world: World, slots: Iterable[Slot]) -> str:
+    replicas = (world.replicas[slot] for slot in slots if slot in world.replicas)
+    return next((f"{each.name}: {each.trouble}" for each in replicas if each.trouble), "")
 
 
 def grace(world: World) -> float:

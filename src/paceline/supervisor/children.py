@@ -8,7 +8,7 @@ import os
 import signal
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -59,7 +59,8 @@ def _arm(lifeline: int, group: int) -> None:
 
 
 class Children:
-    def __init__(self) -> None:
+    def __init__(self, out_of_memory_kills: Callable[[], int]) -> None:
+        self.out_of_memory_kills = out_of_memory_kills
         self.adopts_orphans = become_subreaper()
         self._living: dict[int, Child] = {}
         self._reaped = asyncio.Event()

@@ -22,6 +22,10 @@ def facts(order: Order, planned: int, actual: int, local_rank: int) -> dict[str,
     }
 
 
+def filled(templates: Mapping[str, str], values: Mapping[str, object]) -> dict[str, str]:
+    return {name: template.format_map(values) for name, template in templates.items()}
+
+
 def environment(
     base: Mapping[str, str],
     order: Order,
@@ -32,14 +36,10 @@ def environment(
 ) -> dict[str, str]:
     wiring = order["wiring"]
     values = {**known, "scratch": scratch, "store": python and wiring["wants_store"]}
-
-    def filled(templates: Mapping[str, str]) -> dict[str, str]:
-        return {name: template.format_map(values) for name, template in templates.items()}
-
     return {
-        **filled(wiring["defaults"]),
-        **filled(wiring["crowded_defaults"] if known["local_size"] > 1 else {}),
-        **filled({} if python else wiring["shell_defaults"]),
+        **filled(wiring["defaults"], values),
+        **filled(wiring["crowded_defaults"] if known["local_size"] > 1 else {}, values),
+        **filled({} if python else wiring["shell_defaults"], values),
         **base,
-        **filled(wiring["variables"]),
+        **filled(wiring["variables"], values),
     }

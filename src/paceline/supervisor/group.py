@@ -34,6 +34,7 @@ class Group:
         self._members: list[Child] = []
         self._watchers: list[asyncio.Task[None]] = []
         self._spared = frozenset(children.strays())  # left by something that came before us
+        self._earlier_kills = children.out_of_memory_kills()
         self._sent: set[int] = set()
         self._deadline: asyncio.TimerHandle | None = None
 
@@ -81,6 +82,7 @@ class Group:
             capture.drain()
         # A signal that we never sent was on its way before we asked for anything.
         asked = bool(self._sent) and (status >= 0 or -status in self._sent)
+        killed = status == -signal.SIGKILL and not asked
         self.record(
             Exit(
                 rank=rank,
@@ -91,6 +93,7 @@ class Group:
                 stale=rank in self.stale,
                 what=what,
                 tail=captures[-1].tail.decode(errors="replace") if status and not asked else "",
+                out_of_memory=killed and self._children.out_of_memory_kills() > self._earlier_kills,
             )
         )
 

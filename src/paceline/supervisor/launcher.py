@@ -5,7 +5,6 @@ import contextlib
 import os
 import shlex
 import socket
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import cast
@@ -31,9 +30,9 @@ class Call:
             self.line.send({"code": code, **({"error": error} if error else {})})
 
 
-def intercept(program: Program, setup: Setup) -> Program:
+def intercept(program: Program, setup: Setup, interpreter: list[str]) -> Program:
     """The same program, but any torchrun that it runs is our stand-in."""
-    stand_in = shlex.join([sys.executable, "-I", "-S", _STAND_IN, setup["launcher_socket"]])
+    stand_in = shlex.join([*interpreter, _STAND_IN, setup["launcher_socket"]])
     folder = _folder(setup)
     os.makedirs(folder, exist_ok=True)
     with open(os.path.join(folder, "torchrun"), "w") as script:

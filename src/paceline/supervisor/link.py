@@ -6,15 +6,15 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-from .protocol import HEARTBEAT_SECONDS, MAX_MESSAGE_BYTES, Identity, encode
+from .habitat import Habitat
+from .protocol import HEARTBEAT_SECONDS, encode
 
-_RETRY_SECONDS = 0.1
 _FLUSH_SECONDS = 1.0
 
 
 class Link:
-    def __init__(self, identity: Identity, receive: Callable[[dict[str, Any]], None]) -> None:
-        self._identity = identity
+    def __init__(self, habitat: Habitat, receive: Callable[[dict[str, Any]], None]) -> None:
+        self._habitat = habitat
         self._receive = receive
         self._latest: dict[str, Any] = {}
         self._writer: asyncio.StreamWriter | None = None
@@ -27,20 +27,22 @@ class Link:
 
     async def keep_up(self) -> None:
         while True:
-            with contextlib.suppress(OSError, ValueError):
+            try:
                 await self._converse()
-            await asyncio.sleep(_RETRY_SECONDS)
+            except (OSError, ValueError) as error:
+                await asyncio.sleep(self._habitat.lost(error))
 
     async def beat(self) -> None:
         while True:
             await asyncio.sleep(HEARTBEAT_SECONDS)
             if self._writer and not self._writer.transport.get_write_buffer_size():
-                self._send({})
+                self._send(self._habitat.news())
 
     async def flush(self) -> None:
         if writer := self._writer:
+            self._send(self._habitat.news(last=True))
             writer.close()
-            with contextlib.suppress(OSError, TimeoutError):
+            with contextlib.suppress(OSError):
                 await asyncio.wait_for(writer.wait_closed(), _FLUSH_SECONDS)
 
     def _send(self, message: dict[str, Any]) -> None:
@@ -48,14 +50,17 @@ class Link:
             self._writer.write(encode(message))
 
     async def _converse(self) -> None:
-        address = self._identity["address"]
-        reader, self._writer = await asyncio.open_unix_connection(address, limit=MAX_MESSAGE_BYTES)
+        """Ends only by raising."""
+        (reader, self._writer), hello = await self._habitat.connect()
         try:
-            self._send({"hello": self._identity["hello"]})
+            self._send({"hello": hello})
             for kind, state in self._latest.items():
                 self._send({kind: state})
-            while line := await reader.readline():
+            self._send(self._habitat.news(first=True))
+            while line := await asyncio.wait_for(reader.readline(), self._habitat.patience):
+                self._habitat.reached()
                 self._receive(json.loads(line))
+            raise ConnectionError("it hung up")
         finally:
-            self._writer.close()
+            self._writer.transport.abort()
             self._writer = None

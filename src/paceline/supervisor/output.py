@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 
 from .children import Streams
-from .logfile import LogFile
+from .habitat import Log
 from .protocol import Inherited
 
 TAIL_BYTES = 2048
@@ -65,7 +65,7 @@ def _open_terminal(size: list[int] | None) -> tuple[int, int] | None:
 
 
 class Output:
-    def __init__(self, log: LogFile, inherited: Inherited) -> None:
+    def __init__(self, log: Log, inherited: Inherited) -> None:
         self.log = log
         self.round = 0
         self.last_heard = time.monotonic()

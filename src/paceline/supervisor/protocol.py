@@ -5,20 +5,26 @@ Every message carries whole state, so that repeating one is harmless and only th
 
     supervisor: {"hello": Hello}, then {"report": Report}, {"lessons": Lessons} or {} (heartbeat)
     controller: {"setup": Setup}, then {"order": Order} or {"lessons": Lessons}; or {"refused": why}
+
+On a cluster the operator sends heartbeats too, and {"dismissed": true} in place of a signal. The
+supervisor also sends {"output": Excerpt}, the one message that adds to those before it.
 """
 
 import json
 from dataclasses import dataclass
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, NotRequired, TypedDict
 
 VERSION = 1
 MAX_MESSAGE_BYTES = 4 << 20
 HEARTBEAT_SECONDS = 2.0
+TAIL_CHARACTERS = 16 << 10  # of a pod's output, that outlive it
+SERVER_NAME = "operator.paceline"  # in the operator's certificate, whatever its address
 
 # The supervisor's only input: JSON of `Identity`. It is never passed on to the job.
 IDENTITY_VARIABLE = "PACELINE_SUPERVISOR"
 # Set in every process of a replica, so that strays can be found after the supervisor has died.
 MARK_VARIABLE = "PACELINE_REPLICA_MARK"
+ADDRESS_VARIABLE = "PACELINE_POD_IP"
 
 
 class Hello(TypedDict):
@@ -30,9 +36,24 @@ class Hello(TypedDict):
     token: str
 
 
+class InPod(TypedDict):
+    hosts: list[str]  # of the operator, tried in turn
+    port: int
+    authority_file: str
+    token_file: str
+    interpreter: list[str]  # the command that runs our own Python
+
+
 class Identity(TypedDict):
-    address: str
     hello: Hello
+    address: NotRequired[str]  # a Unix socket; or else
+    pod: NotRequired[InPod]
+
+
+class Excerpt(TypedDict):
+    text: str  # whole lines, each behind its time
+    whole: bool  # it replaces what came before
+    last: bool
 
 
 class Container(TypedDict):
@@ -54,7 +75,10 @@ class Inherited(TypedDict, total=False):
 
 
 class Setup(TypedDict):
-    """All that stays the same for the life of a replica."""
+    """All that stays the same for the life of a replica.
+
+    In a pod, the supervisor's own arguments, environment and folder complete `main`.
+    """
 
     main: Container
     helpers: list[Container]  # in starting order
@@ -127,12 +151,14 @@ class Exit:
     stale: bool = False  # it gave up its warm start, too late to start over alone
     what: str = ""  # for a process that is not a rank
     tail: str = ""
+    out_of_memory: bool = False
 
 
 @dataclass(frozen=True)
 class Report:
     ready: bool = False
     waiting_for: str = ""
+    address: str = ""  # at which its peers reach it
     port: int = 0  # held open, on offer for the next round
     round: int = 0
     # `between` is a shell line that has finished one torchrun and reached another.

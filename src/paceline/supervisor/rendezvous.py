@@ -9,16 +9,15 @@ from collections.abc import Awaitable, Callable
 from .children import Child
 from .tasks import background
 
-_HOST = "127.0.0.1"
 StartServer = Callable[[int, str], Awaitable[Child | None]]
 
 
-def _bound(port: int) -> socket.socket:
-    listener = socket.socket()
+def _bound(host: str, port: int) -> socket.socket:
+    listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
     if port:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     try:
-        listener.bind((_HOST, port))
+        listener.bind((host, port))
     except OSError:
         listener.close()
         raise
@@ -26,8 +25,9 @@ def _bound(port: int) -> socket.socket:
 
 
 class Rendezvous:
-    def __init__(self) -> None:
-        self._offer = _bound(0)
+    def __init__(self, host: str) -> None:
+        self._host = host
+        self._offer = _bound(host, 0)
         self._port = 0
         self._listener: socket.socket | None = None
         self._server: tuple[Child, socket.socket] | None = None
@@ -44,7 +44,8 @@ class Rendezvous:
     def begin_round(self, hosting: bool) -> None:
         self.release()
         if hosting:
-            self._port, self._listener, self._offer = self.offer, self._offer, _bound(0)
+            self._port, self._listener = self.offer, self._offer
+            self._offer = _bound(self._host, 0)
 
     def release(self) -> None:
         """Frees the round's port, for the ranks to bind it themselves."""
@@ -57,7 +58,7 @@ class Rendezvous:
 
     def listen(self) -> None:
         """Raises OSError if the port was released and has been taken since."""
-        self._listener = self._listener or _bound(self._port)
+        self._listener = self._listener or _bound(self._host, self._port)
         self._listener.listen(socket.SOMAXCONN)
 
     def serve(self, start: StartServer) -> None:

@@ -12,11 +12,12 @@ from typing import Any
 from .children import Children
 from .context import Context
 from .group import Round
+from .habitat import Habitat
 from .helpers import Helpers, inherit, write_files
 from .launcher import intercept
 from .link import Link
-from .logfile import LogFile
 from .output import Output
+from .pod import Pod
 from .program import resolve
 from .protocol import IDENTITY_VARIABLE, Exit, Identity, Lessons, Order, Report, Setup
 from .python_command import parse_python
@@ -31,9 +32,12 @@ _MAX_EXITS_WITH_TAIL = 16
 
 
 class Replica:
-    def __init__(self, identity: Identity) -> None:
-        self._link = Link(identity, self._receive)
-        self._report = Report()
+    def __init__(self, habitat: Habitat) -> None:
+        self._habitat = habitat
+        self._link = Link(habitat, self._receive)
+        self._report = Report(address=habitat.address)
+        self._link.publish("report", asdict(self._report))
+        self._signal = 0
         self._setup: Setup | None = None
         self._order: Order | None = None
         self._lessons: Lessons = {"launcher": False, "imports": []}
@@ -42,30 +46,32 @@ class Replica:
         self._leaving: asyncio.Future[None] = asyncio.Future()
         self._grace = 0.0
 
-    async def live(self) -> None:
+    async def live(self) -> int:
         loop = asyncio.get_running_loop()
         signal.pthread_sigmask(signal.SIG_SETMASK, [])
         # Handling a signal also undoes, for the ranks, its having been ignored by whoever ran us.
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT):
-            loop.add_signal_handler(number, self._leave)
-        children = Children()
+            loop.add_signal_handler(number, self._leave, number)
+        children = Children(self._habitat.out_of_memory_kills)
         background(self._link.keep_up())
         background(self._link.beat())
         if await unless(self._leaving, self._ordered.wait()) and self._setup:
-            await self._serve(self._setup, children)
+            await self._serve(self._habitat.complete(self._setup), children)
         await children.kill_all()
         self._keep_result()
+        code = self._habitat.farewell(self._report, self._signal)
         await self._link.flush()
+        return code
 
     async def _serve(self, setup: Setup, children: Children) -> None:
         inherit(setup["inherited"])
-        output = Output(LogFile(setup["log_prefix"]), setup["inherited"])
+        output = Output(self._habitat.open_log(setup), setup["inherited"])
         output.round = self._latest_order()["round"]
         context = Context(
             setup,
             children,
             output,
-            Rendezvous(),
+            Rendezvous(self._habitat.address),
             teach=lambda lessons: self._link.publish("lessons", lessons),
             taught=lambda: self._lessons,
         )
@@ -96,7 +102,7 @@ class Replica:
             plain = program.through_torchrun or parse_python(program.command)
             calls_torchrun = bool(shell_calls(program.command))
             if setup["takes_over_torchrun"] and not plain:
-                program = intercept(program, setup)
+                program = intercept(program, setup, self._habitat.interpreter)
                 if calls_torchrun or program.processes == 1:
                     shell = Shell(context, program, calls_torchrun=calls_torchrun)
                     self._update(waiting_for="its command is on its way to torchrun")
@@ -159,13 +165,8 @@ class Replica:
             self._link.publish("report", asdict(report))
 
     def _keep_result(self) -> None:
-        """For a controller that is away until after we have gone."""
         if self._setup:
-            path = self._setup["result_file"]
-            with contextlib.suppress(OSError):
-                with open(path + ".new", "w") as file:
-                    json.dump(asdict(self._report), file)
-                os.replace(path + ".new", path)
+            self._habitat.keep_result(self._setup, self._report)
 
     def _latest_order(self) -> Order:
         assert self._order
@@ -173,7 +174,9 @@ class Replica:
 
     def _receive(self, message: dict[str, Any]) -> None:
         if "refused" in message:
+            self._habitat.refused(message["refused"])
             self._grace = 0
+        if "refused" in message or "dismissed" in message:
             self._leave()
         self._setup = self._setup or message.get("setup")
         self._lessons = message.get("lessons", self._lessons)
@@ -185,7 +188,8 @@ class Replica:
         if self._round and (order["verb"] != "run" or order["round"] > self._report.round):
             self._round.stop(order["grace"])
 
-    def _leave(self) -> None:
+    def _leave(self, signal_number: int = 0) -> None:
+        self._signal = self._signal or signal_number
         self._update(leaving=True)
         if self._round:
             self._round.stop(self._grace)
@@ -197,7 +201,7 @@ def main() -> None:
     identity: Identity = json.loads(os.environ.pop(IDENTITY_VARIABLE))
 
     async def live() -> None:
-        await Replica(identity).live()
-        os._exit(0)  # nothing is left to tidy, and the controller is waiting to see us go
+        code = await Replica(Pod(identity) if "pod" in identity else Habitat(identity)).live()
+        os._exit(code)  # nothing is left to tidy, and the controller is waiting to see us go
 
     asyncio.run(live())

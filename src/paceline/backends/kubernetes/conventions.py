@@ -21,6 +21,16 @@ INCARNATION = "paceline.dev/incarnation"
 FINALIZER = "paceline.dev/result"
 # On a pod: the container whose output and exit are the replica's.
 MAIN_CONTAINER = "kubectl.kubernetes.io/default-container"
+# A label of pods. The job's Service selects "member"; one that was given up on is "fenced".
+STANDING = "paceline.dev/standing"
+
+# Annotations of pods.
+AUTHORITY = "paceline.dev/authority"  # the certificate by which the supervisor knows its operator
+CREDENTIAL = "paceline.dev/credential"  # SHA-256 of the token; the operator keeps no more than this
+AVOIDS = "paceline.dev/avoids"  # the nodes that were lost when it was made, joined by commas
+ROUND = "paceline.dev/round"  # with the next two, only on a pod that runs unwrapped
+RANK = "paceline.dev/rank"
+STOPPED = "paceline.dev/stopped"  # its deletion is the end of its round, not an eviction
 
 # Annotations of a job: what users have asked of it since they wrote its spec.
 RESTART = "paceline.dev/restart"  # a new token for each request
@@ -47,7 +57,7 @@ def derived_name(stem: str, *identity: object) -> str:
 
 
 def own_name(job: Json) -> str:
-    """The name of the job's Service, of its credential (a Secret), and of its record."""
+    """The name of the job's Service, and of its record."""
     return derived_name(job["metadata"]["name"], job["metadata"]["uid"])
 
 
@@ -65,7 +75,7 @@ def sizes(job: Json) -> dict[str, int]:
 
 
 def scale_patch(job: Json, wanted: dict[str, int]) -> Json:
-    """A merge patch that stores sizes. `spec.scale.worker` is what `kubectl scale` reads and sets."""
+    """A merge patch that stores sizes. `kubectl scale` reads and sets `spec.scale.worker`."""
     note = json.dumps(_replicas(job), sort_keys=True)
     return {"metadata": {"annotations": {SCALED_FROM: note}}, "spec": {"scale": wanted}}
 

@@ -21,7 +21,7 @@ from paceline.api.status import Slot, slot_name
 from paceline.backends.local.processes import Processes
 from paceline.backends.local.store import Store
 from paceline.home import Home
-from paceline.lifecycle.observations import Gone, Replica
+from paceline.lifecycle.observations import REPORT, Gone, Replica
 from paceline.lifecycle.population import Create, Dismiss, Forget, Kill
 from paceline.supervisor.group import failed_to_start, signal_name
 from paceline.supervisor.protocol import (
@@ -35,7 +35,6 @@ from paceline.supervisor.protocol import (
 
 _SUPERVISOR = str(Path(paceline.supervisor.__file__).with_name("__main__.py"))
 _WHAT = "the supervisor"
-REPORT = TypeAdapter(Report)
 
 
 @dataclass

@@ -1,0 +1,195 @@
+"""Brings pods to the state that their replicas call for. Every step is safe to repeat."""
+
+import contextlib
+import hashlib
+import math
+import re
+import secrets
+import time
+from collections.abc import Callable, Iterator
+
+from paceline.backends.kubernetes import conventions, pods
+from paceline.backends.kubernetes.conventions import Json
+from paceline.backends.kubernetes.crew import Crew
+from paceline.backends.kubernetes.member import Member
+from paceline.backends.kubernetes.record import fetch_tail
+from paceline.backends.kubernetes.sighting import Sighting, brief
+from paceline.frameworks import framework_of
+from paceline.kube.api import Api, ApiError, Resource
+from paceline.kube.cache import Cache
+from paceline.kube.resources import PODS, SECRETS, SERVICES
+from paceline.supervisor.environment import facts, filled
+
+_MAX_RETRY_SECONDS = 10.0
+_SIDECAR_GRACE_SECONDS = 5
+
+
+def digest(token: str) -> str:
+    return hashlib.sha256(token.encode(errors="replace")).hexdigest()
+
+
+@contextlib.contextmanager
+def _unless_gone() -> Iterator[None]:
+    try:
+        yield
+    except ApiError as error:
+        if error.code != 404:
+            raise
+
+
+class Chores:
+    def __init__(
+        self,
+        api: Api,
+        cache: Cache[Sighting],
+        site: pods.Site,
+        lost_nodes: set[str],
+        authority: Callable[[], str],
+    ) -> None:
+        self._api, self._cache, self._site = api, cache, site
+        self._lost_nodes, self._authority = lost_nodes, authority
+
+    async def tend(self, crew: Crew, member: Member) -> float | None:
+        """Returns when, on the monotonic clock, there will be more to do."""
+        pod = member.pod
+        if pod is None and not (member.forget or member.fence or member.dismiss_by):
+            return await self._create(crew, member)
+        if pod and member.release:
+            await self.keep_tail(crew, member)
+            await self._release(pod, forget=member.forget)
+        if member.forget:
+            crew.drop(member)
+        elif pod and not pod.over and not member.vanished:
+            return await self._steer(crew, member, pod)
+        return None
+
+    async def discard(self, pod: Sighting, *, stranded: bool, job_is_gone: bool) -> None:
+        """For a pod that is no replica's. A lost one stays while its job does, as a fence."""
+        if job_is_gone and (stranded or pod.fenced):
+            await self._delete(pod, 0)
+        await self._release(pod, forget=True)
+
+    async def keep_tail(self, crew: Crew, member: Member) -> None:
+        pod = member.pod
+        if pod is None or member.tail_stored or not pod.held or crew.plan.requests.delete:
+            return
+        if not member.tail_complete and pod.node and pod.node not in self._lost_nodes:
+            member.tail = await fetch_tail(self._api, pod) or member.tail
+        if member.tail:
+            await crew.record.keep(pod, member.tail)
+        member.tail, member.tail_stored = "", True
+
+    async def _steer(self, crew: Crew, member: Member, pod: Sighting) -> float | None:
+        order = member.order
+        if member.fence:
+            if not pod.fenced:
+                await self._patch(pod, {"metadata": {"labels": {conventions.STANDING: "fenced"}}})
+            await self._delete(pod, 1)
+        elif pod.exit and crew.status.final:
+            if not pod.has_deadline:
+                # Stops the sidecars, and keeps the pod and its logs.
+                await self._patch(pod, {"spec": {"activeDeadlineSeconds": 1}})
+        elif order and (member.spent or (order["verb"] == "stop" and not pod.exit)):
+            if not pod.stopped and not pod.deleting:
+                member.tail = await fetch_tail(self._api, pod)
+                await self._patch(pod, {"metadata": {"annotations": {conventions.STOPPED: "true"}}})
+            await self._delete(pod, max(math.ceil(order["grace"]), 1))
+        elif member.dismiss_by and not pod.exit:
+            # One that leaves on our word leaves its pod behind, for whoever wants to look at it.
+            if (member.connected or member.report.leaving) and member.dismiss_by > time.monotonic():
+                return member.dismiss_by
+            await self._delete(pod, 1)
+        elif not pod.node and not self._lost_nodes.issuperset(pod.avoids):
+            await self._delete(pod, 1)  # it shuns a node that is back, and may fit nowhere else
+        elif member.supervised and pod.authority != (authority := self._authority()):
+            await self._patch(
+                pod, {"metadata": {"annotations": {conventions.AUTHORITY: authority}}}
+            )
+        return None
+
+    async def _release(self, pod: Sighting, *, forget: bool) -> None:
+        if forget and not pod.deleting:
+            await self._delete(pod, _SIDECAR_GRACE_SECONDS if pod.exit else None)
+        if pod.held:
+            removal = {"$deleteFromPrimitiveList/finalizers": [conventions.FINALIZER]}
+            await self._patch(pod, {"metadata": removal})
+
+    async def _patch(self, pod: Sighting, patch: Json) -> None:
+        with _unless_gone():
+            self._cache.put(
+                await self._api.patch(PODS, pod.namespace, pod.name, patch, "strategic")
+            )
+
+    async def _delete(self, pod: Sighting, grace: int | None) -> None:
+        if pod.deletion_grace is None or (grace is not None and grace < pod.deletion_grace):
+            with _unless_gone():
+                self._cache.put(await self._api.delete(PODS, pod.namespace, pod.name, grace=grace))
+
+    async def _create(self, crew: Crew, member: Member) -> float | None:
+        has_round = member.order and member.order["verb"] == "run"
+        if crew.shortage or not (member.supervised or has_round):
+            return None
+        if member.create_after > time.monotonic():
+            return member.create_after
+        try:
+            await self._prepare(crew, member)
+            manifest = self._manifest(crew, member)
+            if (created := await self._add(PODS, manifest)) is None:
+                created = await self._api.get(
+                    PODS, crew.owner.namespace, manifest["metadata"]["name"]
+                )
+            self._cache.put(created)
+        except ApiError as error:
+            if error.code in (0, 409, 429):
+                raise
+            # Without the pod's name, so that every try gives the same words.
+            why = re.sub(r'^\w+ "[^"]*" is (forbidden|invalid): ', "", error.message)
+            member.refusal = brief(f"its pod was refused: {why}")
+            member.refusals += 1
+            pause = min(0.5 * member.refusals, _MAX_RETRY_SECONDS)
+            member.create_after = time.monotonic() + pause
+            return member.create_after
+        return None
+
+    async def _prepare(self, crew: Crew, member: Member) -> None:
+        """Makes what all of the job's pods share."""
+        owner = crew.owner
+        async with crew.preparing:
+            if not crew.has_service:
+                await self._add(SERVICES, pods.service(owner))
+                crew.has_service = True
+            if member.supervised and not crew.credential:
+                token = secrets.token_hex(32)
+                secret = {
+                    "metadata": owner.metadata(pods.credential_name(owner, digest(token))),
+                    "immutable": True,
+                    "stringData": {pods.TOKEN_KEY: token},
+                }
+                await self._add(SECRETS, secret)
+                crew.credential = digest(token)
+
+    async def _add(self, resource: Resource, obj: Json) -> Json | None:
+        """None if it is there already."""
+        try:
+            return await self._api.create(resource, obj, strict=True)
+        except ApiError as error:
+            if error.reason != "AlreadyExists":
+                raise
+            return None
+
+    def _manifest(self, crew: Crew, member: Member) -> Json:
+        job, avoid = crew.job, sorted(self._lost_nodes)
+        draft = pods.Draft(
+            job, crew.owner, member.slot, member.incarnation, self._site, crew.workdir, avoid
+        )
+        if member.supervised:
+            return draft.supervised(self._authority(), crew.credential)
+        order, processes = member.order, job.spec.roles[member.slot[0]].processes
+        assert order
+        known = facts(order, processes, processes, 0)
+        values, wiring = {**known, "scratch": "/tmp", "store": False}, order["wiring"]
+        defaults = filled(wiring["defaults"] | wiring["shell_defaults"], values)
+        if processes > 1 and (variable := framework_of(job).processes_variable):
+            defaults[variable] = str(processes)
+        variables = filled(wiring["variables"], values)
+        return draft.unwrapped(order["round"], known["rank"], variables, defaults)

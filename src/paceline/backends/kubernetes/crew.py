@@ -1,0 +1,101 @@
+"""One job's replicas on a cluster: what is seen of them, and what the lifecycle wants for them."""
+
+import asyncio
+import time
+from dataclasses import dataclass, field
+
+from paceline.api.manifest import Job
+from paceline.api.plan import Plan
+from paceline.api.status import Phase, Slot, Status, from_ranges
+from paceline.backends.kubernetes.member import Member
+from paceline.backends.kubernetes.quota import Shortage
+from paceline.backends.kubernetes.record import Record
+from paceline.backends.kubernetes.sighting import Sighting
+from paceline.backends.kubernetes.stored import Owner
+from paceline.lifecycle.observations import Replica
+from paceline.lifecycle.population import Create, Dismiss, Forget, Kill
+from paceline.lifecycle.verdict import delay
+from paceline.supervisor.protocol import Lessons, Report
+
+
+@dataclass(eq=False)
+class Crew:
+    owner: Owner
+    record: Record
+    job: Job
+    plan: Plan
+    status: Status
+    workdir: str
+    members: dict[Slot, Member] = field(default_factory=dict)
+    lessons: dict[str, Lessons] = field(default_factory=dict)  # by role
+    credential: str = ""  # the digest that new pods get
+    has_service: bool = False
+    preparing: asyncio.Lock = field(default_factory=asyncio.Lock)
+    shortage: Shortage | None = None
+    shortages: int = 0
+    _false_starts: dict[Slot, int] = field(default_factory=dict)
+
+    def see(self, pod: Sighting) -> bool:
+        """False for a pod that is no replica's any more."""
+        member = self.members.get(pod.slot)
+        if member is None or member.incarnation < pod.incarnation:
+            if pod.slot[0] not in self.plan.roles or (pod.deleting and not pod.held):
+                return False
+            member = self.members[pod.slot] = self._adopt(pod)
+        if member.incarnation != pod.incarnation:
+            return False
+        member.see(pod)
+        self.credential = self.credential or pod.credential
+        return True
+
+    def member_of(self, pod: Sighting) -> Member | None:
+        member = self.members.get(pod.slot)
+        return member if member and member.pod and member.pod.uid == pod.uid else None
+
+    def observe(self, lost_nodes: set[str]) -> list[Replica]:
+        return [m.observed(lost_nodes, final=self.status.final) for m in self.members.values()]
+
+    def carry_out(self, action: Create | Dismiss | Kill | Forget) -> Member:
+        """Only notes it. The chores that follow from it are done apart from deciding."""
+        slot, now = action.slot, time.monotonic()
+        if isinstance(action, Create):
+            member = Member(slot, action.incarnation, self.plan.roles[slot[0]].supervised)
+            member.create_after = now + delay(self._false_starts.get(slot, 0))
+            member.refusal = self.shortage.message if self.shortage else ""
+            return self.members.setdefault(slot, member)
+        member = self.members[slot]
+        if isinstance(action, Dismiss):
+            member.dismiss_by = member.dismiss_by or now + action.within
+        elif isinstance(action, Kill):
+            member.fence = True
+        else:
+            member.release = member.forget = True
+        return member
+
+    def drop(self, member: Member) -> None:
+        if self.members.get(member.slot) is member:
+            del self.members[member.slot]
+            # A node may turn a pod down as fast as it can be made, and that is no failure.
+            rejected = member.pod and member.pod.vanished and not member.reported
+            count = self._false_starts.pop(member.slot, 0)
+            self._false_starts |= {member.slot: count + 1} if rejected else {}
+
+    def let_go_for(self, refusal: str, role: str) -> bool:
+        """Whether the job, which has not begun and cannot reach its minimum, gives up its pods."""
+        least = self.plan.roles[role].least
+        refused = sum(m.slot[0] == role and bool(m.refusal) for m in self.members.values())
+        begun = self.status.group or self.status.ledger.interlude is not Phase.STARTING
+        if self.shortage or begun or self.plan.roles[role].desired - refused >= least:
+            return False
+        self.shortage = Shortage.of(refusal, least)
+        self.shortages += 1
+        return self.shortage is not None
+
+    def _adopt(self, pod: Sighting) -> Member:
+        member = Member(pod.slot, pod.incarnation, supervised=pod.rank < 0)
+        group = self.status.group
+        ran = group and group.running and pod.incarnation <= group.incarnation
+        if group and ran and pod.slot in from_ranges(group.members):
+            # As the last leader knew it, until the supervisor is back to say otherwise.
+            member.report = Report(round=self.status.round, state="running")
+        return member

@@ -1,0 +1,59 @@
+"""Kubernetes Events, for `kubectl describe`. They are a courtesy: one that fails is dropped."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Iterator
+
+from paceline.api.status import Phase, Status, format_time
+from paceline.backends.kubernetes.conventions import Json
+from paceline.backends.kubernetes.stored import Owner
+from paceline.kube.api import Api, ApiError
+from paceline.kube.resources import EVENTS
+
+log = logging.getLogger(__name__)
+_BACKLOG = 1000
+_WORTH_AN_EVENT = (Phase.STARTING, Phase.RUNNING, Phase.SUSPENDED, Phase.SUCCEEDED, Phase.FAILED)
+
+
+def news(before: Status, after: Status) -> Iterator[tuple[bool, str, str]]:
+    """Whether each is a warning, its reason and its message."""
+    if after.counts != before.counts and (incident := after.incident):
+        yield (
+            incident.kind != "resize",
+            incident.reason,
+            f"round {incident.round}: {incident.message}",
+        )
+    new_round = after.phase is Phase.RUNNING and after.round != before.round
+    if (after.phase != before.phase or new_round) and after.phase in _WORTH_AN_EVENT:
+        yield after.phase is Phase.FAILED, after.phase.value, after.message
+
+
+class Events:
+    def __init__(self, api: Api) -> None:
+        self._api = api
+        self._waiting: asyncio.Queue[Json] = asyncio.Queue(_BACKLOG)
+
+    def add(self, owner: Owner, warning: bool, reason: str, message: str) -> None:
+        log.info("%s/%s: %s: %s", owner.namespace, owner.name, reason, message)
+        now = format_time(time.time())
+        event = {
+            "metadata": {"name": f"{owner.name}.{time.time_ns():x}", "namespace": owner.namespace},
+            "involvedObject": owner.reference | {"namespace": owner.namespace},
+            "type": "Warning" if warning else "Normal",
+            "reason": reason,
+            "message": message,
+            "source": {"component": "paceline"},
+            "firstTimestamp": now,
+            "lastTimestamp": now,
+            "count": 1,
+        }
+        with contextlib.suppress(asyncio.QueueFull):
+            self._waiting.put_nowait(event)
+
+    async def run(self) -> None:
+        while True:
+            event = await self._waiting.get()
+            with contextlib.suppress(ApiError):
+                await self._api.create(EVENTS, event)

@@ -1,0 +1,140 @@
+"""Every pod of every job: who it belongs to, and the queue of what is to be done to it."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Sequence
+
+from paceline.api.status import Slot
+from paceline.backends.kubernetes import conventions
+from paceline.backends.kubernetes.chores import Chores
+from paceline.backends.kubernetes.crew import Crew
+from paceline.backends.kubernetes.member import Member
+from paceline.backends.kubernetes.nodes import Nodes
+from paceline.backends.kubernetes.pods import Site
+from paceline.backends.kubernetes.sighting import Sighting, sight
+from paceline.kube.api import Api
+from paceline.kube.cache import Cache
+from paceline.kube.queue import WorkQueue
+from paceline.kube.resources import PODS, QUOTAS
+from paceline.lifecycle.verdict import delay
+
+log = logging.getLogger(__name__)
+_WORKERS = 32
+_QUOTA_SECONDS = 2.0
+
+
+class Fleet:
+    def __init__(
+        self,
+        api: Api,
+        direct: Api,
+        namespaces: Sequence[str],
+        site: Site,
+        *,
+        authority: Callable[[], str],
+        on_change: Callable[[str], None],
+        job_is_gone: Callable[[str], bool],
+    ) -> None:
+        """Jobs are known by their uid. `direct` is a client that nothing holds up."""
+        self.crews: dict[str, Crew] = {}
+        self.on_change = on_change
+        self.nodes = Nodes(direct, self.review_all)
+        self.cache = Cache(api, PODS, namespaces, self._see, selector=conventions.UID, slim=sight)
+        self.chores = Chores(api, self.cache, site, self.nodes.lost, authority)
+        self._api, self._job_is_gone = api, job_is_gone
+        self._pods: dict[str, dict[tuple[Slot, int], Sighting]] = {}
+        self._members = WorkQueue(self._tend, _WORKERS)
+        self._strays = WorkQueue(self._discard, _WORKERS)
+        self._shortages = WorkQueue(self._review_shortage, 2)
+
+    async def run(self) -> None:
+        """Call it once both the pods and the jobs are known."""
+        async with asyncio.TaskGroup() as tasks:
+            for queue in (self._members, self._strays, self._shortages):
+                tasks.create_task(queue.run())
+            await self.nodes.run(
+                lambda: {
+                    (p.node, p.node_address) for p in self.cache.values() if p.node and not p.over
+                }
+            )
+
+    def pod(self, job: str, slot: Slot, incarnation: int) -> Sighting | None:
+        return self._pods.get(job, {}).get((slot, incarnation))
+
+    def review(self, job: str) -> None:
+        """Looks again at each of a job's pods. Of an index, the latest is the replica."""
+        for pod in sorted(self._pods.get(job, {}).values(), key=lambda pod: -pod.incarnation):
+            self._place(pod)
+
+    def review_all(self) -> None:
+        for job in self._pods:
+            self.review(job)
+
+    def tend(self, crew: Crew, member: Member) -> None:
+        self._members.add(f"{crew.owner.uid}/{member.slot[0]}/{member.slot[1]}")
+
+    def _see(self, old: Sighting | None, new: Sighting | None) -> None:
+        if new:
+            self._pods.setdefault(new.job, {})[new.slot, new.incarnation] = new
+            if new != old:
+                self._place(new)
+        elif old:
+            self._pods.get(old.job, {}).pop((old.slot, old.incarnation), None)
+            if not self._pods.get(old.job):
+                self._pods.pop(old.job, None)
+            if (crew := self.crews.get(old.job)) and (member := crew.member_of(old)):
+                member.vanished = True
+                self.on_change(old.job)
+
+    def _place(self, pod: Sighting) -> None:
+        crew = self.crews.get(pod.job)
+        if crew and crew.see(pod):
+            self.tend(crew, crew.members[pod.slot])
+        else:
+            self._strays.add(pod.uid)
+        self.on_change(pod.job)
+
+    async def _tend(self, key: str) -> None:
+        job, role, index = key.split("/")
+        crew = self.crews.get(job)
+        if crew is None or (member := crew.members.get((role, int(index)))) is None:
+            return
+        refusal = member.refusal
+        again = await self.chores.tend(crew, member)
+        if again is not None:
+            self._members.add_after(key, again - time.monotonic())
+        if member.refusal and crew.let_go_for(member.refusal, role):
+            self._shortages.add_after(job, _QUOTA_SECONDS + delay(crew.shortages))
+        if member.forget or member.refusal != refusal:
+            self.on_change(job)
+        if crew.shortage:
+            self._let_go(crew, crew.shortage.message)
+
+    def _let_go(self, crew: Crew, why: str) -> None:
+        for member in crew.members.values():
+            if member.pod is None:
+                member.refusal = why
+            elif member.dismiss_by is None:
+                member.dismiss_by = time.monotonic()
+                self.tend(crew, member)
+                self.on_change(crew.owner.uid)
+
+    async def _review_shortage(self, job: str) -> None:
+        if (crew := self.crews.get(job)) is None or (shortage := crew.shortage) is None:
+            return
+        if crew.members and shortage.lasts(await self._api.list(QUOTAS, crew.owner.namespace)):
+            self._shortages.add_after(job, _QUOTA_SECONDS)
+            return
+        crew.shortage = None
+        for member in crew.members.values():
+            member.refusal = ""
+            self.tend(crew, member)
+
+    async def _discard(self, uid: str) -> None:
+        if (pod := self.cache.get(uid)) is None:
+            return
+        crew, gone = self.crews.get(pod.job), self._job_is_gone(pod.job)
+        # The pods of a job that cannot be read are left as they are.
+        if (crew and not crew.member_of(pod)) or (crew is None and gone):
+            await self.chores.discard(pod, stranded=pod.node in self.nodes.lost, job_is_gone=gone)

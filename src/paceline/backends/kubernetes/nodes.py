@@ -1,0 +1,136 @@
+"""Notices a dead or cut-off node within seconds, where Kubernetes takes most of a minute.
+
+Silence alone proves nothing: it may be the operator that is cut off, or a supervisor that is
+starved. So a node is lost only when three things agree. None of its supervisors is heard; the node
+no longer answers a connection; and the API server, which does answer, has no news of it either.
+"""
+
+import asyncio
+import contextlib
+import errno
+import logging
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+from paceline.kube.api import Api, ApiError
+from paceline.kube.resources import LEASES
+from paceline.supervisor.protocol import HEARTBEAT_SECONDS
+
+log = logging.getLogger(__name__)
+_QUIET_SECONDS = 1.5 * HEARTBEAT_SECONDS
+_PROBE_SECONDS = 1.0
+_MISSES = 3
+# Where a firewall has never let us reach the node, only its Lease tells; it is renewed every 10 s.
+_MISSES_WITHOUT_PROBE = 22
+_REST_SECONDS = 2.0
+_FORGET_SECONDS = 120.0  # by then Kubernetes keeps pods off a lost node itself
+# kube-proxy's health port, then the kubelet's, which logs every probe. A refusal is an answer too.
+_PORTS = (10256, 10250)
+_OUR_FAULTS = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM, errno.EADDRNOTAVAIL)
+
+
+@dataclass
+class _Node:
+    name: str
+    address: str = ""
+    port: int = 0  # on which it has answered
+    heard: float = field(default_factory=time.monotonic)
+    needed: float = 0.0  # when it last had a pod of ours
+
+    @property
+    def quiet(self) -> float:
+        return time.monotonic() - self.heard
+
+
+class Nodes:
+    def __init__(self, api: Api, on_change: Callable[[], None]) -> None:
+        """`api` must have no rate limit."""
+        self.lost: set[str] = set()
+        self._api, self._on_change = api, on_change
+        self._nodes: dict[str, _Node] = {}
+
+    def heard(self, name: str) -> None:
+        if node := self._nodes.get(name):
+            node.heard = time.monotonic()
+
+    async def run(self, in_use: Callable[[], Iterable[tuple[str, str]]]) -> None:
+        """`in_use` gives the name and, if it is known, the address of each node with a live pod."""
+        async with asyncio.TaskGroup() as tasks:
+            while True:
+                for name, address in in_use():
+                    if (node := self._nodes.get(name)) is None:
+                        node = self._nodes[name] = _Node(name)
+                        tasks.create_task(self._follow(node))
+                    node.address, node.needed = address or node.address, time.monotonic()
+                await asyncio.sleep(_PROBE_SECONDS)
+
+    async def _follow(self, node: _Node) -> None:
+        introduced = False
+        while time.monotonic() - node.needed < _FORGET_SECONDS:
+            if node.address and not introduced:
+                introduced = True
+                await _answers(node)
+            if node.quiet > _QUIET_SECONDS:
+                with contextlib.suppress(ApiError):  # then it may be we who are cut off
+                    await self._examine(node)
+                await asyncio.sleep(_REST_SECONDS)
+            await asyncio.sleep(max(_QUIET_SECONDS - node.quiet, 0))
+        del self._nodes[node.name]
+
+    async def _examine(self, node: _Node) -> None:
+        renewals: set[str] = set()
+        for _ in range(_MISSES if node.port else _MISSES_WITHOUT_PROBE):
+            if await _answers(node):
+                return
+            renewals.add(await self._renewal(node))
+            if len(renewals) > 1 or node.quiet < _QUIET_SECONDS:
+                return
+        if node.port or renewals != {""}:
+            await self._mourn(node, renewals.pop())
+
+    async def _mourn(self, node: _Node, renewal: str) -> None:
+        log.warning("%s is lost: no sign of life for %.1f s", node.name, node.quiet)
+        self.lost.add(node.name)
+        self._on_change()
+        while time.monotonic() - node.needed < _FORGET_SECONDS:
+            await asyncio.sleep(_PROBE_SECONDS)
+            with contextlib.suppress(ApiError):
+                # A node answers long before its kubelet is fit for pods, so the Lease goes first.
+                if await self._renewal(node) != renewal or (not renewal and await _answers(node)):
+                    log.info("%s is back", node.name)
+                    break
+        self.lost.remove(node.name)
+        self._on_change()
+
+    async def _renewal(self, node: _Node) -> str:
+        """Empty where the Lease is missing or not ours to read."""
+        try:
+            lease = await self._api.get(
+                LEASES, "kube-node-lease", node.name, timeout=_PROBE_SECONDS
+            )
+        except ApiError as error:
+            if error.code not in (403, 404):
+                raise
+            return ""
+        return str(lease["spec"].get("renewTime", ""))
+
+
+async def _answers(node: _Node) -> bool:
+    """When it does not, this takes the same time however it fails."""
+    ports = [node.port] if node.port else _PORTS if node.address else []
+    deadline = time.monotonic() + _PROBE_SECONDS
+    for port in ports:
+        try:
+            async with asyncio.timeout(_PROBE_SECONDS / len(ports)):
+                _, writer = await asyncio.open_connection(node.address, port)
+            writer.close()
+        except OSError as error:
+            if error.errno in _OUR_FAULTS:
+                return True
+            if error.errno != errno.ECONNREFUSED:
+                continue
+        node.port = port
+        return True
+    await asyncio.sleep(max(deadline - time.monotonic(), 0))
+    return False

@@ -1,0 +1,308 @@
+"""Makes a replica's pod from its role's template, and changes no more than it must. Pure."""
+
+import json
+import posixpath
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from paceline.api.manifest import Job
+from paceline.api.overlay import pod_of
+from paceline.api.quantities import parse_quantity
+from paceline.api.status import Slot, slot_name
+from paceline.backends.kubernetes import conventions
+from paceline.backends.kubernetes.conventions import Json, derived_name
+from paceline.backends.kubernetes.stored import Owner
+from paceline.errors import FieldError
+from paceline.frameworks import framework_of
+from paceline.frameworks.generic import identity
+from paceline.lifecycle.population import OVERDUE_SECONDS
+from paceline.supervisor import protocol
+
+INJECTOR = "paceline"
+TOKEN_KEY = "token"
+_BUNDLE, _SCRATCH, _CREDENTIALS = "/.paceline", "/.paceline-scratch", "/.paceline-credentials"
+_WORKDIR, _ARCHIVE = "/workdir", "/.paceline-archive"
+_INTERPRETER = [
+    *(f"{_BUNDLE}/lib/ld.so", "--library-path", f"{_BUNDLE}/lib"),
+    *(f"{_BUNDLE}/bin/python", "-I", "-S", "-B"),
+]
+_SUPERVISOR = [*_INTERPRETER, f"{_BUNDLE}/src/paceline/supervisor/__main__.py", "--"]
+_RESULT_FILE = "/dev/termination-log"
+_SHARED_RESOURCES = ("cpu", "memory", "ephemeral-storage")
+_MAX_HOSTNAME = 63
+
+
+@dataclass(frozen=True)
+class Site:
+    """What pods need to know of the installation."""
+
+    image: str
+    hosts: Sequence[str]
+    port: int
+    pull_policy: str | None = None
+    pull_secrets: Sequence[str] = ()
+
+
+def credential_name(owner: Owner, digest: str) -> str:
+    return derived_name(owner.name, owner.uid, digest)
+
+
+def service(owner: Owner) -> Json:
+    selector = {conventions.UID: owner.uid, conventions.STANDING: "member"}
+    return {
+        "metadata": owner.metadata(owner.own_name),
+        "spec": {"clusterIP": "None", "selector": selector, "publishNotReadyAddresses": True},
+    }
+
+
+def setup(job: Job, role_name: str) -> protocol.Setup:
+    pod = pod_of(job, role_name)
+    containers = job.spec.roles[role_name].template.get("spec", {}).get("containers")
+    written = {} if pod.main_at is None else containers[pod.main_at]
+    folder = "." if posixpath.isabs(pod.main.working_dir) else pod.main.working_dir
+    return protocol.Setup(
+        main=protocol.Container(name=pod.main.name, command=[], env={}, cwd=folder, sidecar=False),
+        helpers=[],
+        processes=job.spec.roles[role_name].processes,
+        warm=job.spec.warm_start,
+        takes_over_torchrun=framework_of(job).takes_over_torchrun,
+        inherited={},
+        files={},
+        folders=[],
+        scratch=_SCRATCH,
+        log_prefix="",
+        launcher_socket=f"{_SCRATCH}/launcher",
+        result_file=written.get("terminationMessagePath") or _RESULT_FILE,
+    )
+
+
+def check(job: Job, owner: Owner, site: Site) -> None:
+    """The API server judges a template, but one of the wrong shape would not get that far."""
+    for role in job.spec.roles:
+        try:
+            Draft(job, owner, (role, 0), 1, site, "", ["node"]).supervised("", "")
+        except (AttributeError, LookupError, TypeError, ValueError):
+            problem = "a field has the wrong type; see `kubectl explain pod.spec`"
+            raise FieldError(("spec", "roles", role, "template"), problem) from None
+
+
+def _without_nulls(value: object) -> object:
+    if isinstance(value, dict):
+        return {key: _without_nulls(inner) for key, inner in value.items() if inner is not None}
+    return [_without_nulls(each) for each in value] if isinstance(value, list) else value
+
+
+def _variables(values: Mapping[str, str]) -> list[Json]:
+    return [{"name": name, "value": value} for name, value in values.items()]
+
+
+class Draft:
+    """One pod. Finish it with `supervised` or `unwrapped`."""
+
+    def __init__(
+        self,
+        job: Job,
+        owner: Owner,
+        slot: Slot,
+        incarnation: int,
+        site: Site,
+        workdir: str,
+        avoid: Sequence[str],
+    ) -> None:
+        self._job, self._owner, self._slot, self._incarnation = job, owner, slot, incarnation
+        self._site, self._workdir = site, workdir
+        self._role = job.spec.roles[slot[0]]
+        template = _without_nulls(self._role.template)
+        assert isinstance(template, dict)
+        self._spec: Json = template.get("spec", {})
+        view = pod_of(job, slot[0])
+        self._spec["containers"] = self._spec.get("containers") or [{}]
+        self._main: Json = self._spec["containers"][view.main_at or 0]
+        self._main.setdefault("name", view.main.name)
+        self._metadata = self._describe(template.get("metadata", {}), avoid)
+        self._lay_short_fields_over(view.main.working_dir)
+        self._fit_into_job()
+        self._avoid(avoid)
+
+    def supervised(self, authority: str, credential: str) -> Json:
+        main, site = self._main, self._site
+        self._inject(bundle=True)
+        self._mount(main, "paceline-scratch", _SCRATCH, {"emptyDir": {}})
+        field = {"fieldPath": f"metadata.annotations['{conventions.AUTHORITY}']"}
+        sources = [
+            {"secret": {"name": credential_name(self._owner, credential)}},
+            {"downwardAPI": {"items": [{"path": "authority", "fieldRef": field}]}},
+        ]
+        volume = {"projected": {"sources": sources}}
+        self._mount(main, "paceline-credentials", _CREDENTIALS, volume, read_only=True)
+        told = protocol.Identity(
+            hello=protocol.Hello(
+                version=protocol.VERSION,
+                job=self._owner.uid,
+                role=self._slot[0],
+                index=self._slot[1],
+                incarnation=self._incarnation,
+                token="",
+            ),
+            pod=protocol.InPod(
+                hosts=list(site.hosts),
+                port=site.port,
+                authority_file=f"{_CREDENTIALS}/authority",
+                token_file=f"{_CREDENTIALS}/{TOKEN_KEY}",
+                interpreter=_INTERPRETER,
+            ),
+        )
+        main["env"] += _variables({protocol.IDENTITY_VARIABLE: json.dumps(told)})
+        main["command"] = [*_SUPERVISOR, *main.get("command", [])]
+        return self._finish({conventions.AUTHORITY: authority, conventions.CREDENTIAL: credential})
+
+    def unwrapped(
+        self, round_: int, rank: int, variables: Mapping[str, str], defaults: Mapping[str, str]
+    ) -> Json:
+        main = self._main
+        if self._workdir:
+            self._inject(bundle=False)
+        address, *rest = main["env"]
+        own = [each for each in rest if each["name"] not in variables]
+        unset = {k: v for k, v in defaults.items() if all(each["name"] != k for each in own)}
+        main["env"] = [address, *_variables({**unset, **variables}), *own]
+        main.setdefault("terminationMessagePolicy", "FallbackToLogsOnError")
+        return self._finish({conventions.ROUND: str(round_), conventions.RANK: str(rank)})
+
+    def _finish(self, annotations: dict[str, str]) -> Json:
+        self._metadata["annotations"] |= annotations
+        return {"metadata": self._metadata, "spec": self._spec}
+
+    def _describe(self, written: Json, avoid: Sequence[str]) -> Json:
+        owner, (role, index) = self._owner, self._slot
+        # A lost pod may linger for good, so its successor needs another name.
+        stem = f"{owner.name}-{slot_name(self._slot)}"
+        ours = owner.metadata(derived_name(stem, owner.uid, self._incarnation))
+        labels = {
+            conventions.ROLE: role,
+            conventions.INDEX: str(index),
+            conventions.INCARNATION: str(self._incarnation),
+            conventions.STANDING: "member",
+        }
+        notes = {conventions.MAIN_CONTAINER: self._main["name"]}
+        notes |= {conventions.AVOIDS: ",".join(avoid)} if avoid else {}
+        return ours | {
+            "labels": written.get("labels", {}) | ours["labels"] | labels,
+            "annotations": written.get("annotations", {}) | notes,
+            "finalizers": [*written.get("finalizers", []), conventions.FINALIZER],
+        }
+
+    def _lay_short_fields_over(self, folder: str) -> None:
+        main, role = self._main, self._role
+        env = [each for each in main.get("env", []) if each["name"] not in role.env]
+        known = [*identity("", "", 0), *(each["name"] for each in env), *role.env]
+        # The kubelet halves every `$$`, but in the short fields a shell's own must survive.
+        dollars = re.compile(rf"\$\$(?!\((?:{'|'.join(map(re.escape, known))})\))")
+        main["env"] = env + _variables({k: dollars.sub("$$$$", v) for k, v in role.env.items()})
+        if role.command:
+            main["command"] = [dollars.sub("$$$$", word) for word in role.command]
+            main.pop("args", None)
+        if role.image:
+            main["image"] = role.image
+        main.pop("workingDir", None)
+        if posixpath.isabs(folder):
+            main["workingDir"] = folder
+        if self._workdir:
+            main["workingDir"] = _WORKDIR
+        for name, amount in role.resources.items():
+            resources = main.setdefault("resources", {})
+            resources.setdefault("requests", {})[name] = amount
+            limit = resources.get("limits", {}).get(name)
+            # Kubernetes overcommits nothing else, and wants that said with a limit.
+            exact = name not in _SHARED_RESOURCES
+            if exact or (limit is not None and parse_quantity(limit) < parse_quantity(amount)):
+                resources.setdefault("limits", {})[name] = amount
+
+    def _fit_into_job(self) -> None:
+        spec, main, owner = self._spec, self._main, self._owner
+        spec["restartPolicy"] = "Never"
+        grace = self._job.spec.run_policy.grace_period_seconds + int(OVERDUE_SECONDS)
+        own_grace = spec.get("terminationGracePeriodSeconds", 0)
+        spec["terminationGracePeriodSeconds"] = max(grace, own_grace)
+        hostname = f"{owner.name}-{slot_name(self._slot)}"
+        spec.setdefault("hostname", hostname[-_MAX_HOSTNAME:].lstrip("-"))
+        spec.setdefault("subdomain", owner.own_name)
+        if spec.get("hostNetwork"):
+            spec.setdefault("dnsPolicy", "ClusterFirstWithHostNet")
+        ours = identity(owner.name, *self._slot)
+        for container in [*spec.get("initContainers", []), *spec["containers"]]:
+            env = [each for each in container.get("env", []) if each["name"] not in ours]
+            container["env"] = _variables(ours) + env
+        address = {"fieldRef": {"fieldPath": "status.podIP"}}
+        main["env"].insert(0, {"name": protocol.ADDRESS_VARIABLE, "valueFrom": address})
+        mounted = {posixpath.normpath(each["mountPath"]) for each in main.get("volumeMounts", [])}
+        # A runtime gives 64 MiB, which one DataLoader batch can exceed.
+        if not mounted & {"/dev", "/dev/shm"} and not spec.get("hostIPC"):
+            self._mount(main, "paceline-shm", "/dev/shm", {"emptyDir": {"medium": "Memory"}})
+
+    def _avoid(self, nodes: Sequence[str]) -> None:
+        """The scheduler takes most of a minute to find out that they are lost."""
+        if not nodes or "nodeName" in self._spec:
+            return
+        affinity = self._spec.setdefault("affinity", {}).setdefault("nodeAffinity", {})
+        required = affinity.setdefault("requiredDuringSchedulingIgnoredDuringExecution", {})
+        required["nodeSelectorTerms"] = required.get("nodeSelectorTerms") or [{}]
+        for term in required["nodeSelectorTerms"]:
+            term.setdefault("matchFields", []).extend(
+                {"key": "metadata.name", "operator": "NotIn", "values": [node]} for node in nodes
+            )
+
+    def _mount(
+        self, container: Json, name: str, path: str, volume: Json, *, read_only: bool = False
+    ) -> None:
+        volumes = self._spec.setdefault("volumes", [])
+        if (named := {"name": name} | volume) not in volumes:
+            volumes.append(named)
+        mount = {"name": name, "mountPath": path, "readOnly": read_only}
+        container.setdefault("volumeMounts", []).append(mount)
+
+    def _inject(self, *, bundle: bool) -> None:
+        """Adds the init container that brings the supervisor, the shipped code, or both."""
+        spec, site = self._spec, self._site
+        injector = self._injector()
+        injector["command"].append(_BUNDLE if bundle else "-")
+        if bundle:
+            self._mount(injector, "paceline", _BUNDLE, {"emptyDir": {}})
+            self._mount(self._main, "paceline", _BUNDLE, {"emptyDir": {}}, read_only=True)
+        if self._workdir:
+            injector["command"] += [f"{_ARCHIVE}/{conventions.ARCHIVE_KEY}", _WORKDIR]
+            archive = {"secret": {"secretName": self._workdir}}
+            self._mount(injector, "paceline-archive", _ARCHIVE, archive, read_only=True)
+            for container in [injector, *spec.get("initContainers", []), *spec["containers"]]:
+                self._mount(container, "paceline-workdir", _WORKDIR, {"emptyDir": {}})
+        spec["initContainers"] = [injector, *spec.get("initContainers", [])]
+        for secret in ({"name": name} for name in site.pull_secrets):
+            if secret not in spec.setdefault("imagePullSecrets", []):
+                spec["imagePullSecrets"].append(secret)
+
+    def _injector(self) -> Json:
+        security: Json = {
+            "runAsNonRoot": True,
+            "allowPrivilegeEscalation": False,
+            "readOnlyRootFilesystem": True,
+            "capabilities": {"drop": ["ALL"]},
+            "seccompProfile": {"type": "RuntimeDefault"},
+        }
+        if self._spec.get("securityContext", {}).get("runAsUser") == 0:
+            security["runAsUser"] = 65532
+        # The main container's own, which changes neither what the pod needs nor its service class.
+        resources = {
+            kind: {name: amounts[name] for name in _SHARED_RESOURCES if name in amounts}
+            for kind, amounts in self._main.get("resources", {}).items()
+            if kind in ("requests", "limits")
+        }
+        return {
+            "name": INJECTOR,
+            "image": self._site.image,
+            "imagePullPolicy": self._site.pull_policy,
+            "command": ["python3", "-m", "paceline.installation.inject"],
+            "resources": resources,
+            "securityContext": security,
+            "terminationMessagePolicy": "FallbackToLogsOnError",
+        }

@@ -1,0 +1,85 @@
+"""The end of each replica's output, kept in a ConfigMap of the job so that it outlives the pod."""
+
+import asyncio
+import contextlib
+import logging
+
+from paceline.backends.kubernetes import conventions
+from paceline.backends.kubernetes.conventions import Json
+from paceline.backends.kubernetes.sighting import Sighting
+from paceline.backends.kubernetes.stored import Owner
+from paceline.kube.api import Api, ApiError
+from paceline.kube.resources import CONFIG_MAPS
+from paceline.supervisor.console import last_lines, prefix
+
+log = logging.getLogger(__name__)
+MAX_BYTES = 512 << 10
+_LEAST_BYTES = 1 << 10  # of one tail; if they do not fit even so, the oldest are dropped
+_FETCH_SECONDS = 3.0
+_FETCH_LINES = 200
+
+
+async def fetch_tail(api: Api, pod: Sighting) -> str:
+    """From the kubelet, for output that no supervisor has sent us. Empty if it cannot be had."""
+    head = "" if pod.rank < 0 else prefix(pod.round, str(pod.rank))
+    if pod.exit and pod.exit.what.startswith("init"):
+        head = prefix(pod.round, f"@{pod.container}")
+    tail = ""
+    with contextlib.suppress(ApiError, TimeoutError):
+        async with asyncio.timeout(_FETCH_SECONDS):
+            lines = api.logs(pod.namespace, pod.name, pod.container, tail_lines=_FETCH_LINES)
+            async for line in lines:
+                stamp, _, text = line.decode(errors="replace").removesuffix("\n").partition(" ")
+                if stamp[:1].isdigit():  # or else it is the kubelet's excuse
+                    tail = last_lines(f"{tail}{stamp} {head}{text}\n")
+    return tail
+
+
+def capped(tails: dict[str, str]) -> dict[str, str]:
+    """Every tail gives way alike, so that the culprit's is not pushed out by its victims'."""
+    newest = sorted(tails, key=lambda key: tails[key][:-1].rpartition("\n")[2], reverse=True)
+    kept = {key: tails[key].encode() for key in newest[: MAX_BYTES // _LEAST_BYTES]}
+    left = MAX_BYTES
+    for at, key in enumerate(sorted(kept, key=lambda key: len(kept[key]))):
+        share = left // (len(kept) - at)
+        if len(kept[key]) > share:
+            kept[key] = kept[key][-share:].partition(b"\n")[2]
+        left -= len(kept[key])
+    return {key: text.decode() for key, text in kept.items()}
+
+
+class Record:
+    def __init__(self, api: Api, owner: Owner) -> None:
+        self._api, self._owner = api, owner
+        self._unsaved: dict[str, str] = {}
+        self._lock = asyncio.Lock()
+
+    async def keep(self, pod: Sighting, tail: str) -> None:
+        """Returns once it is stored. Those that come during one write share the next."""
+        key = f"tail.{pod.slot[0]}.{pod.slot[1]}.{pod.name}"
+        self._unsaved[key] = tail.encode(errors="replace").decode()
+        async with self._lock:
+            if key in self._unsaved:
+                batch = dict(self._unsaved)
+                try:
+                    await self._write(batch)
+                except ApiError as error:
+                    if error.code not in (403, 422):
+                        raise
+                    # A quota on ConfigMaps, say. It must not keep the job from going on.
+                    log.warning("%s: cannot keep its output: %s", self._owner.name, error)
+                self._unsaved = {k: v for k, v in self._unsaved.items() if batch.get(k) != v}
+
+    async def _write(self, batch: dict[str, str]) -> None:
+        api, owner = self._api, self._owner
+        try:
+            record: Json = await api.get(CONFIG_MAPS, owner.namespace, owner.own_name)
+        except ApiError as error:
+            if error.code != 404:
+                raise
+            record = {"metadata": owner.metadata(owner.own_name)}
+        data = {"version": conventions.RECORD_VERSION} | record.get("data", {})
+        tails = {key: data.pop(key) for key in list(data) if key.startswith("tail.")}
+        record["data"] = data | capped(tails | batch)
+        write = api.replace if "resourceVersion" in record["metadata"] else api.create
+        await write(CONFIG_MAPS, record)

@@ -1,0 +1,101 @@
+"""A PacelineJob object, read as what the lifecycle needs. Pure."""
+
+from dataclasses import dataclass, replace
+
+from paceline.api.manifest import API_VERSION, KIND, Job
+from paceline.api.model import load
+from paceline.api.overlay import pod_of
+from paceline.api.plan import Plan
+from paceline.api.status import Condition, Phase, Status
+from paceline.api.submission import Requests
+from paceline.backends.kubernetes import conventions
+from paceline.backends.kubernetes.conventions import Json
+from paceline.errors import FieldError
+from paceline.frameworks import plan_of, settle
+
+
+@dataclass(frozen=True)
+class Owner:
+    """Enough of a job to make the objects that belong to it."""
+
+    namespace: str
+    name: str
+    uid: str
+
+    @classmethod
+    def of(cls, obj: Json) -> "Owner":
+        metadata = obj["metadata"]
+        return cls(metadata["namespace"], metadata["name"], metadata["uid"])
+
+    @property
+    def own_name(self) -> str:
+        return conventions.own_name({"metadata": {"name": self.name, "uid": self.uid}})
+
+    @property
+    def reference(self) -> Json:
+        return {"apiVersion": API_VERSION, "kind": KIND, "name": self.name, "uid": self.uid}
+
+    def metadata(self, name: str) -> Json:
+        return {
+            "name": name,
+            "namespace": self.namespace,
+            "labels": {conventions.UID: self.uid, conventions.JOB: self.name},
+            "ownerReferences": [self.reference | {"controller": True, "blockOwnerDeletion": True}],
+        }
+
+
+def slim(obj: Json) -> Json:
+    obj["metadata"].pop("managedFields", None)
+    return obj
+
+
+def read_job(obj: Json) -> Job:
+    """Raises FieldError."""
+    manifest = {
+        "apiVersion": API_VERSION,
+        "kind": KIND,
+        "metadata": {field: obj["metadata"][field] for field in ("name", "namespace")},
+        "spec": {field: value for field, value in obj.get("spec", {}).items() if field != "scale"},
+    }
+    job, _ = settle(load(Job, manifest))
+    for name, role in job.spec.roles.items():
+        if not (role.image or pod_of(job, name).main.image):
+            raise FieldError(("spec", "roles", name, "image"), "a cluster needs one; add it")
+    return job
+
+
+def read_requests(obj: Json) -> Requests:
+    notes = obj["metadata"].get("annotations", {})
+    return Requests(
+        sizes=conventions.sizes(obj),
+        restart=notes.get(conventions.RESTART, ""),
+        cancel=conventions.STOP in notes,
+        force=notes.get(conventions.STOP) == "now",
+        delete="deletionTimestamp" in obj["metadata"],
+    )
+
+
+def cluster_plan(job: Job, requests: Requests) -> Plan:
+    plan = plan_of(job, requests)
+    roles = dict(plan.roles)
+    for name, role in roles.items():
+        if not pod_of(job, name).command:
+            # All of its pods are replaced in every round, so none is ready before the others.
+            roles[name] = replace(role, supervised=False, least=role.desired)
+    return replace(plan, roles=roles)
+
+
+def refused(problem: str, now: float) -> Status:
+    """The status of a job that could never start."""
+    failed = Condition("Failed", "True", "Invalid", problem, now)
+    return Status(Phase.FAILED, "Invalid", problem, (failed,), completion_time=now, exit_code=2)
+
+
+def status_of(obj: Json, status: Status) -> Json:
+    """With the fields that kubectl and autoscalers look for."""
+    metadata, worker = obj["metadata"], status.roles.get("worker")
+    return status.dump() | {
+        "observedGeneration": metadata["generation"],
+        "selector": f"{conventions.UID}={metadata['uid']},{conventions.ROLE}=worker",
+        "workers": worker.active if worker else 0,
+    }

@@ -1,0 +1,34 @@
+"""`operator`."""
+
+import os
+
+import click
+
+from paceline.errors import InputError
+
+
+@click.command()
+@click.option("--image", required=True, help="Paceline's own image, which brings the supervisor.")
+@click.option("--image-pull-policy", type=click.Choice(["Always", "IfNotPresent", "Never"]))
+@click.option("--image-pull-secret", "pull_secrets", multiple=True, metavar="NAME")
+@click.option("--watch-namespace", "watched", multiple=True, help="[default: all namespaces]")
+def operator(
+    image: str,
+    image_pull_policy: str | None,
+    pull_secrets: tuple[str, ...],
+    watched: tuple[str, ...],
+) -> None:
+    """Run the controller of a cluster. `paceline install` puts this in a pod.
+
+    \b
+    paceline operator --image registry.example/paceline:1
+    """
+    from paceline.controller.operator.service import Settings, serve
+
+    pod, namespace = os.environ.get("POD_NAME"), os.environ.get("POD_NAMESPACE")
+    if not pod or not namespace:
+        raise InputError(
+            "the operator runs in a pod, where supervisors can reach it, with POD_NAME and "
+            "POD_NAMESPACE set; `paceline install` makes that pod"
+        )
+    serve(Settings(pod, namespace, watched, image, image_pull_policy, pull_secrets))

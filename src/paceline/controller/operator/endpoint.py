@@ -1,0 +1,137 @@
+"""Where the supervisors of pods connect, over TLS."""
+
+import asyncio
+import contextlib
+import functools
+import hmac
+import socket
+import ssl
+import time
+from collections.abc import Iterator
+
+from paceline.api.overlay import pod_of
+from paceline.api.status import Slot
+from paceline.backends.kubernetes import pods
+from paceline.backends.kubernetes.chores import digest
+from paceline.backends.kubernetes.crew import Crew
+from paceline.backends.kubernetes.fleet import Fleet
+from paceline.backends.kubernetes.member import Member
+from paceline.controller.sessions import Hear, Message, Orders, Refusal, Session, converse
+from paceline.lifecycle.directives import Directive, directives
+from paceline.lifecycle.observations import REPORT, Replica
+from paceline.supervisor.console import last_lines
+from paceline.supervisor.protocol import ADDRESS_VARIABLE, HEARTBEAT_SECONDS, MAX_MESSAGE_BYTES
+
+PORT = 8443
+_HANDSHAKE_SECONDS = 10.0
+# A connection that nobody acknowledges is closed, so one that is open and silent means a frozen
+# supervisor, not a broken network.
+_UNACKNOWLEDGED_MILLISECONDS = 10_000
+
+
+class Endpoint:
+    def __init__(self, fleet: Fleet, leader: int) -> None:
+        self._fleet, self._leader = fleet, leader
+        self._sessions: dict[Member, Session] = {}
+
+    async def run(self, context: ssl.SSLContext) -> None:
+        server = await asyncio.start_server(
+            self._converse,
+            port=PORT,
+            ssl=context,
+            ssl_handshake_timeout=_HANDSHAKE_SECONDS,
+            limit=MAX_MESSAGE_BYTES,
+            backlog=4096,
+        )
+        with contextlib.closing(server):
+            while True:
+                await asyncio.sleep(HEARTBEAT_SECONDS)
+                for session in self._sessions.values():
+                    if not session.writer.transport.get_write_buffer_size():
+                        session.send({})
+
+    def send_orders(self, crew: Crew, replicas: list[Replica]) -> None:
+        job, plan, status = crew.job, crew.plan, crew.status
+        orders = Orders(self._leader, job, crew.owner.uid, plan, status, loopback=None)
+        found = directives(plan, status, replicas)
+        host = _host(crew, found)
+        env = {r: {each.name: each.value for each in pod_of(job, r).main.env} for r in plan.roles}
+        setup = functools.cache(functools.partial(pods.setup, job))
+        for slot, directive in found.items():
+            if (member := crew.members.get(slot)) is None:
+                continue
+            address = host
+            if directive.verb != "run":
+                address = host or member.report.address
+            elif not member.supervised and directive.place["group_rank"] == 0:
+                address = f"$({ADDRESS_VARIABLE})"
+            elif not host:
+                continue  # until the first member's pod has an address
+            order = orders.of(slot, directive, address, env[slot[0]])
+            if not member.supervised and order != member.order:
+                member.order = order
+                self._fleet.tend(crew, member)
+                self._fleet.on_change(crew.owner.uid)
+            elif session := self._sessions.get(member):
+                if not session.has_sent("setup"):
+                    session.publish("setup", setup(slot[0]))
+                session.order(order, crew.lessons.get(slot[0]))
+
+    def send_dismissals(self, crew: Crew) -> None:
+        for member in crew.members.values():
+            if member.dismiss_by and (session := self._sessions.get(member)):
+                session.publish("dismissed", True)
+
+    async def _converse(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        with contextlib.suppress(AttributeError, OSError):
+            writer.get_extra_info("socket").setsockopt(
+                socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _UNACKNOWLEDGED_MILLISECONDS
+            )
+        await converse(reader, writer, self._admit)
+
+    @contextlib.contextmanager
+    def _admit(self, hello: Message, session: Session) -> Iterator[Hear]:
+        wanted = (hello["role"], hello["index"]), hello["incarnation"]
+        pod = self._fleet.pod(hello["job"], *wanted)
+        # One answer for both, so that a stranger learns nothing of which jobs there are.
+        if not (pod and hmac.compare_digest(digest(str(hello["token"])), pod.credential)):
+            raise Refusal("no such replica, or wrong credential")
+        crew = self._fleet.crews.get(pod.job)
+        if crew is None:
+            raise ConnectionError  # its job has not been read yet, so let it ask again
+        if (member := crew.member_of(pod)) is None or member.fence or pod.fenced:
+            raise Refusal("this replica has been replaced")
+        if earlier := self._sessions.get(member):
+            earlier.writer.close()
+        self._sessions[member], member.connected = session, True
+        session.send({})
+        try:
+            yield functools.partial(self._hear, crew, member)
+        finally:
+            if self._sessions.get(member) is session:
+                del self._sessions[member]
+                member.connected = False
+                self._fleet.on_change(pod.job)
+
+    def _hear(self, crew: Crew, member: Member, message: Message) -> None:
+        assert member.pod
+        if member.fence:
+            raise Refusal("this replica has been replaced")
+        member.heard = time.monotonic()
+        self._fleet.nodes.heard(member.pod.node)
+        if "lessons" in message:
+            crew.lessons[member.slot[0]] = message["lessons"]
+        if output := message.get("output"):
+            member.tail = last_lines(("" if output["whole"] else member.tail) + output["text"])
+            member.tail_complete = output["last"]
+        if "report" in message and not member.pod.result:
+            member.report, member.reported = REPORT.validate_python(message["report"]), True
+            self._fleet.on_change(crew.owner.uid)
+
+
+def _host(crew: Crew, found: dict[Slot, Directive]) -> str:
+    """The address of the round's first member, or of whoever is likely to be that."""
+    first = [slot for slot, each in found.items() if each.place["group_rank"] == 0]
+    first = [slot for slot in first if (found[slot].verb != "prepare") == bool(crew.status.group)]
+    member = crew.members.get(first[0]) if first else None
+    return member.report.address or member.pod.address if member and member.pod else ""

@@ -1,0 +1,264 @@
+"""For each job of a cluster: observes, has the pure core decide, stores that, and acts on it."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+
+from pydantic import ValidationError
+
+from paceline.api.status import Grant, Status
+from paceline.backends.kubernetes import conventions, pods, stored
+from paceline.backends.kubernetes.crew import Crew
+from paceline.backends.kubernetes.events import Events, news
+from paceline.backends.kubernetes.fleet import Fleet
+from paceline.backends.kubernetes.record import Record
+from paceline.controller.operator.authority import Authority
+from paceline.controller.operator.endpoint import Endpoint
+from paceline.errors import FieldError
+from paceline.kube.api import Api, ApiError, Json
+from paceline.kube.cache import Cache
+from paceline.kube.queue import WorkQueue
+from paceline.kube.resources import JOBS
+from paceline.lifecycle import Decision, decide
+from paceline.lifecycle.observations import Replica
+from paceline.lifecycle.population import Create, DeleteJob, Forget, Kill
+
+_WORKERS = 16
+# A new leader decides nothing about a job until its supervisors are back, or this has passed.
+_ADOPTION_SECONDS = 10.0
+_AUTHORITY_SECONDS = 10.0
+_LINGER_SECONDS = 5.0  # with a short time to live, `run` would otherwise lose the end of the output
+# Timers run on the monotonic clock and deadlines on the wall clock, which may be stepped.
+_MAX_SLEEP_SECONDS = 60.0
+
+
+@dataclass
+class _Notes:
+    """What the loop remembers of a job from one turn to the next."""
+
+    adopt_by: float
+    generation: int = 0
+    problem: str = ""
+    expired: float | None = None
+    troubles: set[str] = field(default_factory=set)
+
+
+class Operator:
+    def __init__(
+        self,
+        api: Api,
+        direct: Api,
+        namespaces: Sequence[str],
+        site: pods.Site,
+        authority: Authority,
+        leader: int,
+        leads: Callable[[], bool],
+    ) -> None:
+        self._api, self._site, self._authority, self._leads = api, site, authority, leads
+        self._queue = WorkQueue(self._reconcile, _WORKERS)
+        self._jobs = Cache(api, JOBS, namespaces, self._see, slim=stored.slim)
+        self._fleet = Fleet(
+            api,
+            direct,
+            namespaces,
+            site,
+            authority=lambda: authority.certificate,
+            on_change=self._queue.add,
+            job_is_gone=self._is_gone,
+        )
+        self._endpoint = Endpoint(self._fleet, leader)
+        self._events = Events(api)
+        self._notes: dict[str, _Notes] = {}
+
+    @property
+    def problem(self) -> str:
+        """Why it cannot see the cluster, if it cannot."""
+        return str(self._jobs.error or self._fleet.cache.error or "")
+
+    async def run(self) -> None:
+        """Never returns. A part that fails takes all down, as one that limps would hang jobs."""
+        async with asyncio.TaskGroup() as tasks:
+            for cache in (self._jobs, self._fleet.cache):
+                tasks.create_task(cache.run())
+                await cache.synced.wait()
+            tasks.create_task(self._fleet.run())
+            tasks.create_task(self._queue.run())
+            tasks.create_task(self._events.run())
+            tasks.create_task(self._endpoint.run(self._authority.context))
+            while True:
+                await asyncio.sleep(_AUTHORITY_SECONDS)
+                with contextlib.suppress(ApiError):
+                    if await self._authority.refresh():
+                        self._fleet.review_all()
+
+    def _see(self, old: Json | None, new: Json | None) -> None:
+        obj = new or old
+        assert obj
+        self._queue.add(uid := obj["metadata"]["uid"])
+        if new is None:
+            self._notes.pop(uid, None)
+            self._fleet.crews.pop(uid, None)
+        if new is None or (_is_deleting(new) and not (old and _is_deleting(old))):
+            self._fleet.review(uid)
+
+    def _is_gone(self, uid: str) -> bool:
+        obj = self._jobs.get(uid)
+        return obj is None or _is_deleting(obj)
+
+    async def _reconcile(self, uid: str) -> None:
+        if (obj := self._jobs.get(uid)) is None or not self._leads():
+            return
+        try:
+            await self._take_turn(obj)
+        except ApiError as error:
+            if error.code not in (404, 409):
+                raise
+            # Someone else has written to it, and the watch will bring that; or it is lagging.
+            self._queue.add_after(uid, 1)
+
+    async def _take_turn(self, obj: Json) -> None:
+        uid = obj["metadata"]["uid"]
+        notes = self._notes.setdefault(uid, _Notes(time.monotonic() + _ADOPTION_SECONDS))
+        try:
+            before = Status.load(obj.get("status", {}))
+        except ValidationError:
+            problem = "its status is from a newer Paceline, or was edited; it is left as it is"
+            self._warn(stored.Owner.of(obj), notes, {problem}, "Unreadable")
+            return
+        crew = self._crew(obj, before, notes)
+        if crew is None:
+            await self._refuse(obj, before, notes.problem)
+            return
+        if await self._settle_scale(obj) or self._is_adopting(crew, notes):
+            return
+        replicas = crew.observe(self._fleet.nodes.lost)
+        decision = decide(crew.plan, before, _grant(crew), replicas, time.time())
+        status = decision.status
+        if notes.problem and not status.final:
+            status = replace(status, reason="Invalid", message=notes.problem)
+        if before.replicas and not status.replicas:
+            # Whoever waits for the job to rest reads its output next.
+            members = list(crew.members.values())
+            await asyncio.gather(*(self._fleet.chores.keep_tail(crew, m) for m in members))
+        await self._store(obj, before, status)
+        crew.status = status
+        self._warn(crew.owner, notes, {each.trouble for each in replicas}, "Blocked")
+        await self._act(crew, notes, decision, replicas)
+
+    def _crew(self, obj: Json, status: Status, notes: _Notes) -> Crew | None:
+        """A spec that has become invalid leaves the last valid one in force."""
+        owner, metadata = stored.Owner.of(obj), obj["metadata"]
+        crew = self._fleet.crews.get(owner.uid)
+        job = crew.job if crew else None
+        if notes.generation != metadata["generation"]:
+            notes.generation, notes.problem = metadata["generation"], ""
+            try:
+                pods.check(read := stored.read_job(obj), owner, self._site)
+                job = read
+            except FieldError as error:
+                notes.problem = str(error)
+        if job is None:
+            return None
+        plan = stored.cluster_plan(job, stored.read_requests(obj))
+        if crew is None:
+            workdir = metadata.get("annotations", {}).get(conventions.WORKDIR, "")
+            crew = Crew(owner, Record(self._api, owner), job, plan, status, workdir)
+            self._fleet.crews[owner.uid] = crew
+            self._fleet.review(owner.uid)
+        crew.job, crew.plan, crew.status = job, plan, status
+        return crew
+
+    async def _refuse(self, obj: Json, before: Status, problem: str) -> None:
+        if not before.final:
+            noted = replace(before, reason="Invalid", message=problem)
+            began = before.ledger.incarnation
+            await self._store(obj, before, noted if began else stored.refused(problem, time.time()))
+
+    async def _settle_scale(self, obj: Json) -> bool:
+        """Fills in `spec.scale`, or clears it after a change of `replicas`. True if it did."""
+        patch = conventions.scale_patch(obj, conventions.sizes(obj))
+        metadata, note = obj["metadata"], patch["metadata"]["annotations"]
+        settled = obj["spec"].get("scale") == patch["spec"]["scale"]
+        if _is_deleting(obj) or (
+            settled and note.items() <= metadata.get("annotations", {}).items()
+        ):
+            return False
+        patch["metadata"]["resourceVersion"] = metadata["resourceVersion"]
+        try:
+            patched = await self._api.patch(JOBS, metadata["namespace"], metadata["name"], patch)
+        except ApiError as error:
+            if error.code not in (400, 403, 422):
+                raise
+            return False  # a policy forbids it, which costs only `kubectl scale` its memory
+        self._jobs.put(patched)
+        return bool(patched["metadata"]["resourceVersion"] != metadata["resourceVersion"])
+
+    def _is_adopting(self, crew: Crew, notes: _Notes) -> bool:
+        members, left = crew.members.values(), notes.adopt_by - time.monotonic()
+        awaited = (m for m in members if m.supervised and m.pod and m.pod.running)
+        if left > 0 and not all(member.reported for member in awaited):
+            self._queue.add_after(crew.owner.uid, left)
+            return True
+        notes.adopt_by = 0
+        return False
+
+    async def _store(self, obj: Json, before: Status, status: Status) -> None:
+        if (body := stored.status_of(obj, status)) != obj.get("status"):
+            self._jobs.put(await self._api.replace(JOBS, obj | {"status": body}, "status"))
+            for each in news(before, status):
+                self._events.add(stored.Owner.of(obj), *each)
+
+    def _warn(self, owner: stored.Owner, notes: _Notes, troubles: set[str], reason: str) -> None:
+        # The same trouble comes in several wordings, and from many replicas.
+        kinds = {trouble[:24]: trouble for trouble in troubles if trouble}
+        for kind in kinds.keys() - notes.troubles:
+            self._events.add(owner, True, reason, kinds[kind])
+        notes.troubles = set(kinds)
+
+    async def _act(
+        self, crew: Crew, notes: _Notes, decision: Decision, replicas: list[Replica]
+    ) -> None:
+        uid, fleet = crew.owner.uid, self._fleet
+        self._endpoint.send_orders(crew, replicas)
+        for action in decision.actions:
+            if isinstance(action, DeleteJob):
+                await self._delete(crew, notes)
+                return
+            if action.slot in crew.members or isinstance(action, Create):
+                fleet.tend(crew, crew.carry_out(action))
+                if not isinstance(action, (Forget, Kill)):
+                    self._queue.add(uid)
+        self._endpoint.send_dismissals(crew)
+        for replica in replicas if crew.status.final else ():
+            if member := crew.members.get(replica.slot):
+                member.release |= bool(replica.gone)
+                fleet.tend(crew, member)
+        waits = [t - time.monotonic() for m in crew.members.values() if (t := m.alarm())]
+        waits += [] if decision.wake is None else [decision.wake - time.time()]
+        if waits:
+            self._queue.add_after(uid, min(*waits, _MAX_SLEEP_SECONDS))
+
+    async def _delete(self, crew: Crew, notes: _Notes) -> None:
+        owner = crew.owner
+        if crew.plan.requests.delete:
+            for slot in list(crew.members):
+                self._fleet.tend(crew, crew.carry_out(Forget(slot)))
+            return
+        notes.expired = notes.expired or time.monotonic()
+        if (left := notes.expired + _LINGER_SECONDS - time.monotonic()) > 0:
+            self._queue.add_after(owner.uid, left)
+        else:
+            await self._api.delete(JOBS, owner.namespace, owner.name, uid=owner.uid)
+
+
+def _is_deleting(obj: Json) -> bool:
+    return "deletionTimestamp" in obj["metadata"]
+
+
+def _grant(crew: Crew) -> Grant:
+    """Room on the nodes is for Kubernetes' scheduler to find, so a job gets what it asks for."""
+    plan = crew.plan
+    wants = not (crew.status.final or plan.policy.suspend)
+    return Grant({name: role.desired for name, role in plan.roles.items()}) if wants else Grant()

@@ -1,0 +1,126 @@
+"""The life of the operator's process: its health port, its election, and its end."""
+
+import asyncio
+import contextlib
+import logging
+import resource
+import signal
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from aiohttp import web
+
+from paceline.backends.kubernetes.pods import Site
+from paceline.controller.operator.authority import Authority
+from paceline.controller.operator.endpoint import PORT
+from paceline.controller.operator.loop import Operator
+from paceline.errors import PacelineError
+from paceline.kube.api import Api, ApiError
+from paceline.kube.lease import Lease
+from paceline.kube.resources import SERVICES
+from paceline.supervisor.tasks import unless
+
+log = logging.getLogger(__name__)
+_NAME = "paceline"  # of the Service and of the Lease
+_HEALTH_PORT = 8080
+_REQUESTS_A_SECOND = 500
+_RETRY_SECONDS = 1.0
+
+
+@dataclass(frozen=True)
+class Settings:
+    pod: str
+    namespace: str
+    watched: Sequence[str]
+    image: str
+    pull_policy: str | None
+    pull_secrets: Sequence[str]
+
+
+class _Service:
+    def __init__(self, settings: Settings, api: Api, direct: Api) -> None:
+        self._settings, self._api, self._direct = settings, api, direct
+        self._problem = "starting"
+        self._operator: Operator | None = None
+
+    async def serve_health(self) -> None:
+        async def alive(_: web.Request) -> web.Response:
+            return web.Response(text="ok\n")  # a task that fails ends the process
+
+        async def ready(_: web.Request) -> web.Response:
+            # A leader that cannot see the cluster stays in the Service, where supervisors are.
+            said = self._operator and f"leading {self._operator.problem}".strip()
+            text = self._problem or said or "standing by"
+            return web.Response(text=text + "\n", status=503 if self._problem else 200)
+
+        application = web.Application()
+        application.add_routes([web.get("/healthz", alive), web.get("/readyz", ready)])
+        runner = web.AppRunner(application, access_log=None)
+        await runner.setup()
+        await web.TCPSite(runner, port=_HEALTH_PORT).start()
+
+    async def lead(self, lease: Lease) -> None:
+        """Returns when leadership is lost."""
+        settings = self._settings
+        site = await self._site()
+        self._problem = ""
+        log.info("standing by as %s", settings.pod)
+        term = await lease.acquire()
+        log.info("leading, in term %d", term)
+        holding = asyncio.create_task(lease.hold())
+        try:
+            await unless(holding, self._operate(site, term, lease))
+        finally:
+            holding.cancel()
+
+    async def _operate(self, site: Site, term: int, lease: Lease) -> None:
+        settings = self._settings
+        authority = Authority(self._api, settings.namespace)
+        await authority.refresh()
+        self._operator = Operator(
+            self._api, self._direct, settings.watched, site, authority, term, lambda: lease.held
+        )
+        await self._operator.run()
+
+    async def _site(self) -> Site:
+        settings = self._settings
+        while True:
+            try:
+                service = await self._api.get(SERVICES, settings.namespace, _NAME)
+                break
+            except ApiError as error:
+                if self._problem != (problem := f"cannot read its own Service: {error}"):
+                    log.warning("%s", problem)
+                self._problem = problem
+                await asyncio.sleep(_RETRY_SECONDS)
+        # The address needs no DNS in the user's pod; the name outlives a new installation.
+        hosts = [service["spec"]["clusterIP"], f"{_NAME}.{settings.namespace}.svc"]
+        return Site(settings.image, hosts, PORT, settings.pull_policy, settings.pull_secrets)
+
+
+async def _serve(settings: Settings) -> None:
+    signalled = asyncio.Event()
+    stopping = asyncio.ensure_future(signalled.wait())
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, signalled.set)
+    async with contextlib.AsyncExitStack() as stack:
+        api = await Api.connect(None, rate=_REQUESTS_A_SECOND)
+        stack.push_async_callback(api.close)
+        # The Lease and the nodes must not wait behind a burst of pods.
+        direct = await Api.connect(None, rate=None)
+        stack.push_async_callback(direct.close)
+        lease = Lease(direct, settings.namespace, _NAME, settings.pod)
+        service = _Service(settings, api, direct)
+        await service.serve_health()
+        leading = asyncio.create_task(service.lead(lease))
+        if await unless(stopping, leading):
+            raise PacelineError("no longer the leader; jobs go on, and the next one adopts them")
+        await asyncio.wait([leading])
+        await lease.release()
+
+
+def serve(settings: Settings) -> None:
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # one connection for each pod
+    asyncio.run(_serve(settings))

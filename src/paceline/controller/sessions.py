@@ -1,0 +1,102 @@
+"""The controller's side of the supervisors' protocol, on either back end."""
+
+import asyncio
+import json
+import logging
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import Any
+
+from paceline.api.manifest import Job
+from paceline.api.plan import Plan
+from paceline.api.status import Slot, Status
+from paceline.frameworks import framework_of
+from paceline.frameworks.contract import Seat
+from paceline.lifecycle.directives import Directive
+from paceline.supervisor.protocol import VERSION, Lessons, Order, encode
+
+log = logging.getLogger(__name__)
+_HELLO_SECONDS = 10.0
+Message = dict[str, Any]
+Hear = Callable[[Message], None]
+
+
+class Refusal(Exception):
+    """The supervisor is told why, and stops."""
+
+
+@dataclass(eq=False)
+class Session:
+    writer: asyncio.StreamWriter
+    _sent: Message = field(default_factory=dict)
+
+    def send(self, message: Message) -> None:
+        if not self.writer.is_closing():
+            self.writer.write(encode(message))
+
+    def has_sent(self, kind: str) -> bool:
+        return kind in self._sent
+
+    def publish(self, kind: str, state: Any) -> None:
+        if self._sent.get(kind) != state:
+            self._sent[kind] = state
+            self.send({kind: state})
+
+    def order(self, order: Order, lessons: Lessons | None) -> None:
+        if order["verb"] == "prepare" and not self.has_sent("order"):
+            self.publish("lessons", lessons)
+        self.publish("order", order)
+
+
+async def converse(
+    reader: asyncio.StreamReader,
+    writer: asyncio.StreamWriter,
+    admit: Callable[[Message, Session], AbstractContextManager[Hear]],
+) -> None:
+    """`admit` gets the hello and raises Refusal, or is entered for as long as the session lasts."""
+    try:
+        hello = json.loads(await asyncio.wait_for(reader.readline(), _HELLO_SECONDS))["hello"]
+        if hello["version"] != VERSION:
+            raise Refusal(f"this controller speaks protocol version {VERSION}")
+        with admit(hello, Session(writer)) as hear:
+            while (line := await reader.readline()).endswith(b"\n"):
+                hear(json.loads(line))
+    except Refusal as refusal:
+        writer.write(encode({"refused": str(refusal)}))
+    except (OSError, asyncio.CancelledError):
+        pass
+    except (ValueError, LookupError, TypeError, RecursionError) as error:
+        log.warning("dropped a connection for a malformed message: %s", type(error).__name__)
+    finally:
+        writer.close()
+
+
+@dataclass(frozen=True)
+class Orders:
+    """Words the lifecycle's directives for one job as orders."""
+
+    leader: int
+    job: Job
+    uid: str
+    plan: Plan
+    status: Status
+    loopback: str | None
+
+    def of(self, slot: Slot, directive: Directive, host: str, env: Mapping[str, str]) -> Order:
+        supervised = all(role.supervised for role in self.plan.roles.values())
+        role, index = slot
+        round_, port = directive.round, directive.port
+        seat = Seat(
+            self.job, self.uid, role, index, round_, host, port, env, self.loopback, supervised
+        )
+        return Order(
+            leader=self.leader,
+            verb=directive.verb,
+            round=directive.round,
+            launch=self.status.ledger.launch,
+            grace=directive.grace,
+            hang_timeout=self.plan.hang_timeout,
+            place=directive.place,
+            wiring=framework_of(self.job).wire(seat),
+        )
