@@ -76,7 +76,7 @@ def test_torchruns_flags(user):
         (["--nnodes", "5000", SCRIPT], "--nnodes: the job would have 5000 ranks"),
         (["--max-restrats", "1", SCRIPT], "did you mean --max-restarts?"),
         (["--name", "My_Job", SCRIPT], '--name: "My_Job" is not allowed'),
-        (["--context", "prod", SCRIPT], "this machine only"),
+        (["--context", "prod", SCRIPT], "context prod"),
         (["missing.py"], "the script missing.py does not exist"),
         (["--no-python", "missing"], "the command missing was not found"),
         ([], "no script"),

@@ -5,7 +5,6 @@ import click
 from paceline.cli import options
 from paceline.cli.files import Files
 from paceline.cli.surroundings import surroundings
-from paceline.client.jobs import Client
 
 
 @click.command()
@@ -19,10 +18,13 @@ def apply(
     filenames: tuple[str, ...],
     mounts: tuple[str, ...],
     command: str | None,
+    image: str | None,
+    workdir: str | None,
     ignore_resources: bool,
     replace: bool,
     dry_run: bool,
     output: str | None,
+    context: str | None,
     namespace: str | None,
 ) -> None:
     """Create or update the jobs in a file, and return.
@@ -31,9 +33,15 @@ def apply(
     paceline apply -f job.yaml
     """
     files = Files(
-        filenames, namespace, command, surroundings(mounts, ignore_resources=ignore_resources)
+        filenames,
+        surroundings(context, workdir, mounts, ignore_resources),
+        on_cluster=bool(context),
+        namespace=namespace,
+        command=command,
+        image=image,
     )
-    items = files.submit(Client(), "replace" if replace else "apply", dry_run=dry_run)
+    client = options.connect(context, namespace)
+    items = files.submit(client, "replace" if replace else "apply", dry_run=dry_run)
     for item in items:
         name = item["job"]["metadata"]["name"]
         if not output:
@@ -50,12 +58,26 @@ def apply(
 @options.manifest_flags
 @options.target
 def validate(
-    filenames: tuple[str, ...], mounts: tuple[str, ...], command: str | None, namespace: str | None
+    filenames: tuple[str, ...],
+    mounts: tuple[str, ...],
+    command: str | None,
+    image: str | None,
+    workdir: str | None,
+    context: str | None,
+    namespace: str | None,
 ) -> None:
-    """Check a file without running anything.
+    """Check a file without running anything. It needs neither controller nor cluster.
 
     \b
     paceline validate -f job.yaml
     """
-    for job in Files(filenames, namespace, command, surroundings(mounts)).jobs:
+    files = Files(
+        filenames,
+        surroundings(context, workdir, mounts),
+        on_cluster=bool(context),
+        namespace=namespace,
+        command=command,
+        image=image,
+    )
+    for job in files.jobs:
         click.echo(f"{job.name} is valid")

@@ -1,6 +1,6 @@
 """The foreground of `run`: the job's output, a line for each incident, and a summary."""
 
-import contextlib
+import os
 import signal
 import sys
 import threading
@@ -10,19 +10,18 @@ from typing import Any
 
 from paceline.cli.keyboard import Keyboard
 from paceline.cli.logs import POLL_SECONDS
-from paceline.cli.options import duration, plain
+from paceline.cli.options import duration, plain, warn
 from paceline.cli.printer import Printer
-from paceline.client.jobs import FINAL, Client, Job, is_over
-from paceline.client.logs import LogReader
+from paceline.client.jobs import FINAL, UNSEEN, Client, Job, is_over
 from paceline.client.watcher import Watcher
-from paceline.errors import PacelineError
+from paceline.errors import NotFoundError, PacelineError
 
 # A wait shorter than this is not worth a line.
 _NOTABLE_SECONDS = 2.0
 
 
 class Interruptions:
-    """Ctrl-C stops the job, and a second one ends its grace period."""
+    """Ctrl-C stops the job, and a second one ends its grace period, and a third stops waiting."""
 
     def __init__(self, client: Client) -> None:
         self.signals: list[int] = []
@@ -38,13 +37,20 @@ class Interruptions:
 
     def _handle(self, number: int, _: object) -> None:
         self.signals.append(number)
+        if len(self.signals) > 2:  # a cluster or its operator may be out of reach
+            os.write(2, b"paceline: not waiting any longer; the job may still be running\n")
+            os._exit(128 + number)
         # From a thread, because the main one may be stuck writing to a pipe that nobody reads.
         threading.Thread(target=self._cancel, daemon=True).start()
 
     def _cancel(self) -> None:
-        if self._job:
-            with contextlib.suppress(PacelineError):  # the watch meets it too, and reports it
+        try:
+            if self._job:
                 self._client.steer(self._job, "cancel", force=len(self.signals) > 1)
+        except NotFoundError:
+            pass  # the watch meets that too, and reports it
+        except PacelineError as error:
+            warn(f"cannot stop the job: {error}")
 
 
 def _seconds(stamp: str) -> float:
@@ -56,9 +62,11 @@ def _count(number: int, noun: str) -> str:
 
 
 class Attachment:
-    def __init__(self, client: Client, job: Job, keyboard: Keyboard, stops: Interruptions) -> None:
+    def __init__(
+        self, client: Client, job: Job, keyboard: Keyboard | None, stops: Interruptions
+    ) -> None:
         self._watcher = Watcher(client, job)
-        self._reader = LogReader(client.home.log_folder(job["metadata"]["uid"]))
+        self._read = client.log_reader(job)
         self._printer = Printer(sys.stdout.buffer, sys.stderr.buffer)
         self._keyboard, self._stops = keyboard, stops
         self._name = job["metadata"]["name"]
@@ -71,22 +79,22 @@ class Attachment:
             while not is_over(watcher.job) and watcher.advance(0):
                 pass
             last = watcher.deleted or is_over(watcher.job)
-            self._print_output()
+            self._print_output(last)
             if last:
                 self._printer.end_all()
                 return self._summarise()
-            if watcher.job["status"].get("group", {}).get("running"):
+            if self._keyboard and watcher.job["status"].get("group", {}).get("running"):
                 self._keyboard.start()
             self._explain_wait()
             self._printer.show_unended()
             watcher.advance(POLL_SECONDS)
 
-    def _print_output(self) -> None:
+    def _print_output(self, last: bool) -> None:
         incidents = self._watcher.incidents
-        if self._keyboard.typed_line.is_set():
+        if self._keyboard and self._keyboard.typed_line.is_set():
             self._keyboard.typed_line.clear()
             self._printer.typed_line()
-        for record in self._reader.read():
+        for record in self._read(last):
             while incidents and _seconds(incidents[0]["time"]) <= record.time:
                 self._announce(incidents.pop(0))
             self._printer.add(record)
@@ -111,6 +119,8 @@ class Attachment:
         wait = "" if status["reason"] in ("Running", "Finishing") else plain(status["message"])
         if self._stops.signals:
             wait = "stopping the job; Ctrl-C again ends the grace period"
+        elif status["reason"] == UNSEEN:
+            wait = ""  # as a rule for a moment only; the client says so if it lasts
         elif status["phase"] in ("Queued", "Suspended"):
             wait = f"{self._name} is {status['phase']}: {wait}"
         if wait != self._wait:

@@ -8,18 +8,37 @@ import click
 
 from paceline.cli import options
 from paceline.client.transport import NoControllerError, Transport
-from paceline.errors import PacelineError
+from paceline.errors import InputError, PacelineError
 from paceline.home import Home
 
 _STOP_SECONDS = 30
 
 
+def _refuse_context(_: click.Context, __: click.Parameter, name: str | None) -> None:
+    if name:
+        raise InputError(
+            f"the controller is this machine's, and the context {name} has an operator instead; "
+            "drop --context, or unset PACELINE_CONTEXT"
+        )
+
+
+_only_here = click.option(
+    "--context",
+    envvar="PACELINE_CONTEXT",
+    callback=_refuse_context,
+    expose_value=False,
+    hidden=True,
+)
+
+
 @click.group()
+@_only_here
 def controller() -> None:
     """The local controller. Any command starts it on demand, and then it leaves when idle."""
 
 
 @controller.command()
+@_only_here
 @click.option(
     "--capacity",
     metavar="NAME=AMOUNT,...",
@@ -39,6 +58,7 @@ def start(capacity: str | None) -> None:
 
 
 @controller.command()
+@_only_here
 def stop() -> None:
     """Stop it. Running jobs go on training, and the next controller adopts them."""
     import psutil
@@ -61,6 +81,7 @@ def stop() -> None:
 
 
 @controller.command()
+@_only_here
 @click.option("-o", "--output", type=click.Choice(["json", "yaml"]))
 def status(output: str | None) -> None:
     """Say whether it is running, without starting it."""

@@ -11,6 +11,7 @@ from paceline.api.manifest import Job
 from paceline.api.submission import Submission
 from paceline.backends.local.check import check_locally
 from paceline.cli.options import warn
+from paceline.client.cluster.check import check_for_cluster
 from paceline.client.jobs import Client
 from paceline.errors import FieldError, InputError
 from paceline.formats import read_bundle
@@ -22,9 +23,12 @@ class Files:
     def __init__(
         self,
         filenames: Sequence[str],
+        submission: dict[str, Any],
+        *,
+        on_cluster: bool,
         namespace: str | None,
         command: str | None,
-        submission: dict[str, Any],
+        image: str | None,
     ) -> None:
         """Raises InputError unless every document is right, and prints the warnings."""
         if not filenames:
@@ -33,15 +37,25 @@ class Files:
         bundle = read_bundle(documents, _split(command))
         if not bundle.jobs:
             raise InputError(f"{', '.join(filenames)}: no job in it; a job has kind: PacelineJob")
-        self.submission: dict[str, Any] = submission | {"data": bundle.data}
         self.jobs: list[Job] = []
         self._documents = [document for _, document in bundle.jobs]
         problems = []
+        if on_cluster:
+            objects = [_object_in(namespace, document) for document in bundle.sources]
+            self.submission: dict[str, Any] = submission | {"objects": objects}
+        else:
+            self.submission = submission | {"data": bundle.data}
         for job, document in bundle.jobs:
             try:
-                self.jobs.append(_in_namespace(job, namespace))
-                for warning in check_locally(self.jobs[-1], Submission(**self.submission)):
-                    bundle.warnings.append(document.locate(warning.path, warning.problem))
+                job = job.with_metadata(namespace=_namespace(job.metadata.namespace, namespace))
+                for role in job.spec.roles if image else ():
+                    job = job.with_role(role, image=image)
+                self.jobs.append(job)
+                if on_cluster:
+                    warnings = check_for_cluster(job)
+                else:
+                    warnings = check_locally(job, Submission(**self.submission))
+                bundle.warnings += [document.locate(each.path, each.problem) for each in warnings]
             except FieldError as error:
                 problems.append(document.locate(error.path, error.problem))
         if problems:
@@ -58,10 +72,19 @@ class Files:
             raise InputError(document.locate(error.path, error.problem)) from None
 
 
-def _in_namespace(job: Job, namespace: str | None) -> Job:
-    if namespace and job.metadata.namespace not in (None, namespace):
-        raise FieldError(("metadata", "namespace"), f"is not {namespace}; drop it, or drop -n")
-    return job.with_metadata(namespace=namespace or job.namespace)
+def _namespace(written: str | None, asked: str | None) -> str | None:
+    if asked and written not in (None, asked):
+        raise FieldError(("metadata", "namespace"), f"is not {asked}; drop it, or drop -n")
+    return asked or written
+
+
+def _object_in(namespace: str | None, document: Document) -> dict[str, Any]:
+    metadata = document.value["metadata"]
+    try:
+        namespace = _namespace(metadata.get("namespace"), namespace)
+    except FieldError as error:
+        raise InputError(document.locate(error.path, error.problem)) from None
+    return dict(document.value) | {"metadata": metadata | {"namespace": namespace}}
 
 
 def _split(command: str | None) -> list[str] | None:

@@ -8,10 +8,9 @@ from datetime import datetime
 import click
 
 from paceline.cli import options
-from paceline.client.jobs import Client, Job
+from paceline.client.jobs import Job
 from paceline.errors import InputError
 
-_WATCH_SECONDS = 0.25
 _MESSAGE_WIDTH = 80
 
 
@@ -28,6 +27,7 @@ def get(
     selector: str,
     all_namespaces: bool,
     watch: bool,
+    context: str | None,
     namespace: str | None,
 ) -> None:
     """Show jobs and their status.
@@ -36,11 +36,10 @@ def get(
     paceline get
     paceline get digits -o json
     """
-    client, selects = Client(namespace), _selector(selector)
+    selects, client = _selector(selector), options.connect(context, namespace)
     seen: dict[str, Job] = {}
     printed = False
-    while True:
-        jobs = client.items(all_namespaces=all_namespaces) if name is None else [client.get(name)]
+    for jobs in client.listings(name, all_namespaces=all_namespaces):
         changed = [job for job in filter(selects, jobs) if seen.get(job["metadata"]["uid"]) != job]
         seen = {job["metadata"]["uid"]: job for job in jobs}
         if output in ("json", "yaml"):
@@ -55,7 +54,6 @@ def get(
             click.echo("No jobs.", err=True)
         if not watch:
             return
-        time.sleep(_WATCH_SECONDS)
 
 
 def _selector(text: str) -> Callable[[Job], bool]:

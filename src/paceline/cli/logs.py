@@ -6,8 +6,8 @@ import click
 
 from paceline.cli import options
 from paceline.cli.printer import Printer
-from paceline.client.jobs import Client, is_over
-from paceline.client.logs import LogReader, Record
+from paceline.client.jobs import is_over
+from paceline.client.logs import Record
 from paceline.client.watcher import Watcher
 from paceline.errors import InputError
 
@@ -27,6 +27,7 @@ def logs(
     role: str | None,
     rank: int | None,
     round_: int | None,
+    context: str | None,
     namespace: str | None,
 ) -> None:
     """Print a job's output, from every round.
@@ -35,7 +36,7 @@ def logs(
     paceline logs digits -f
     paceline logs digits --rank 1 --round 2
     """
-    client = Client(namespace)
+    client = options.connect(context, namespace)
     job = client.get(name)
     if role and role not in job["spec"]["roles"]:
         raise InputError(f"{name} has no role {role}; it has {', '.join(job['spec']['roles'])}")
@@ -44,12 +45,12 @@ def logs(
         of_rank = rank is None or record.source == str(rank)
         return of_rank and role in (None, record.role) and round_ in (None, record.round)
 
-    reader = LogReader(client.home.log_folder(job["metadata"]["uid"]))
+    read = client.log_reader(job)
     printer = Printer(sys.stdout.buffer, sys.stdout.buffer, prefixes=rank is None)
     watcher = Watcher(client, job) if follow else None
     while True:
         last = watcher is None or watcher.deleted or is_over(watcher.job)
-        for record in filter(wanted, reader.read()):
+        for record in filter(wanted, read(last)):
             printer.add(record)
         if last or watcher is None:
             return printer.end_all()

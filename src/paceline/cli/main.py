@@ -22,6 +22,9 @@ _MODULES = {
     "restart": "steer",
     "delete": "steer",
     "controller": "controller",
+    "install": "install",
+    "uninstall": "install",
+    "operator": "operator",
 }
 
 

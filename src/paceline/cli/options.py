@@ -7,38 +7,47 @@ from typing import Any, TypeVar
 
 import click
 
-from paceline.errors import InputError
+from paceline.client.jobs import Client
+from paceline.client.local import LocalClient
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-def _refuse_context(_: click.Context, __: click.Parameter, name: str | None) -> None:
-    # Running here what was meant for a cluster would be far worse than saying no.
-    if name:
-        raise InputError(
-            f"cannot use the context {name}: this version runs jobs on this machine only; "
-            "drop --context, or unset PACELINE_CONTEXT"
-        )
-
-
 def target(command: F) -> F:
     """Says where the job is."""
-    command = click.option(
-        "--context",
-        envvar="PACELINE_CONTEXT",
-        callback=_refuse_context,
-        expose_value=False,
-        hidden=True,
-    )(command)
-    return click.option("-n", "--namespace", help="The job's namespace.  [default: default]")(
-        command
-    )
+    for option in [
+        click.option(
+            "--context",
+            envvar="PACELINE_CONTEXT",
+            metavar="NAME",
+            help="The kubeconfig context of a cluster.  [default: this machine]",
+        ),
+        click.option(
+            "-n", "--namespace", help="The job's namespace.  [default: the context's, or default]"
+        ),
+    ]:
+        command = option(command)
+    return command
+
+
+def connect(context: str | None, namespace: str | None) -> Client:
+    if not context:
+        return LocalClient(namespace)
+    from paceline.client.cluster.client import ClusterClient  # slow to import
+
+    return ClusterClient(context, namespace, warn)
 
 
 def manifest_flags(command: F) -> F:
     """Says which files to read, and how to run what they describe."""
     for option in [
         click.option("--command", metavar="LINE", help="The command of each role that has none."),
+        click.option("--image", help="The image of every role. Not used locally."),
+        click.option(
+            "--workdir",
+            metavar="DIR",
+            help="The folder to run in. A cluster is sent a copy, of at most 768 KiB compressed.",
+        ),
         click.option(
             "--mount",
             "mounts",

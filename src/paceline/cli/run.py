@@ -4,7 +4,7 @@ import contextlib
 import os
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -13,9 +13,13 @@ from paceline.cli.attach import Attachment, Interruptions
 from paceline.cli.keyboard import Keyboard
 from paceline.cli.printer import PREFIX_WIDTH
 from paceline.cli.surroundings import surroundings
-from paceline.client.jobs import Client
+from paceline.client.jobs import Client, Job
+from paceline.client.local import LocalClient
 from paceline.errors import FieldError, InputError
 from paceline.supervisor.torchrun import TorchrunError, build, scan_flags
+
+if TYPE_CHECKING:
+    from paceline.cli.files import Files
 
 Submit = Callable[[], list[dict[str, Any]]]
 _FLAG_OF_FIELD = {
@@ -61,7 +65,10 @@ def run(
     filenames: tuple[str, ...],
     mounts: tuple[str, ...],
     command: str | None,
+    image: str | None,
+    workdir: str | None,
     ignore_resources: bool,
+    context: str | None,
     namespace: str | None,
 ) -> None:
     """Run a script in place of torchrun, or the job in a file, and exit with its result.
@@ -72,32 +79,47 @@ def run(
     paceline run --nproc-per-node 2 train.py --lr 0.1
     paceline run --name digits --nnodes 1:4 train.py
     paceline run -f job.yaml
+    paceline run --context prod --image IMAGE --workdir . --nnodes 2 train.py
 
     \b
     torchrun's flags, with hyphens or underscores:
       --nproc-per-node N      Ranks in each replica, or auto, cpu or gpu.
-      --nnodes N | MIN:MAX    Replicas on this machine. The job starts with MIN.
+      --nnodes N | MIN:MAX    Replicas, here or as pods. The job starts with MIN.
       --max-restarts N        Failures forgiven; -1 for no limit.  [default: 3]
       -m, --module            SCRIPT is a module.
       --no-python             SCRIPT is a command.
     The others are accepted, with a note where one has no meaning here.
     """
-    client = Client(namespace)
-    submission = surroundings(mounts, ignore_resources=ignore_resources)
+    if filenames and (target or torchrun_flags):
+        raise InputError("give either -f FILE, or torchrun's flags and a script; not both")
+    if command and not filenames:
+        raise InputError("--command goes with -f FILE; without it, just name the script")
+    submission = surroundings(context, workdir, mounts, ignore_resources)
+    client = options.connect(context, namespace)
     if filenames:
-        if target or torchrun_flags:
-            raise InputError("give either -f FILE, or torchrun's flags and a script; not both")
-        submit = _from_files(client, filenames, name, namespace, command, submission)
+        from paceline.cli.files import Files  # slow to import, and a script does without it
+
+        files = Files(
+            filenames,
+            submission,
+            on_cluster=bool(context),
+            namespace=namespace,
+            command=command,
+            image=image,
+        )
+        submit = _from_files(client, files, name)
     else:
-        if command:
-            raise InputError("--command goes with -f FILE; without it, just name the script")
-        submit = _from_script(client, torchrun_flags, target, name, submission)
+        manifest = _job_of_script(client, torchrun_flags, target, name, image, workdir, submission)
+        submit = _from_script(client, manifest, submission)
     if detach:
         click.echo(_only_job(submit)["metadata"]["name"])
         return
     stops = Interruptions(client)
-    with contextlib.closing(Keyboard(client.home)) as keyboard:
-        submission["inherited"] |= {"stdin": keyboard.path, **_terminal()}
+    with contextlib.ExitStack() as stack:
+        keyboard = None
+        if isinstance(client, LocalClient):
+            keyboard = stack.enter_context(contextlib.closing(Keyboard(client.home)))
+            submission["inherited"] |= {"stdin": keyboard.path, **_terminal()}
         job = _only_job(submit)
         stops.aim_at(job)
         click.echo(f"paceline: {job['metadata']['name']} submitted", err=True)
@@ -118,17 +140,7 @@ def _terminal() -> dict[str, list[int]]:
     return {"terminal": [rows or 24, max((columns or 80) - PREFIX_WIDTH, 20)]}
 
 
-def _from_files(
-    client: Client,
-    filenames: tuple[str, ...],
-    name: str | None,
-    namespace: str | None,
-    command: str | None,
-    submission: dict[str, Any],
-) -> Submit:
-    from paceline.cli.files import Files  # slow to import, and running a script does without it
-
-    files = Files(filenames, namespace, command, submission)
+def _from_files(client: Client, files: "Files", name: str | None) -> Submit:
     if len(files.jobs) > 1:
         raise InputError(
             f"run takes one job, and this holds {len(files.jobs)}; use `paceline apply`"
@@ -138,21 +150,31 @@ def _from_files(
     return lambda: files.submit(client, "run")
 
 
-def _from_script(
+def _job_of_script(
     client: Client,
     flags: dict[str, str],
     target: tuple[str, ...],
     name: str | None,
+    image: str | None,
+    workdir: str | None,
     submission: dict[str, Any],
-) -> Submit:
+) -> Job:
     try:
         call = build(flags, target, os.environ)
-        manifest = script.job_of(call, name, client)
+        if isinstance(client, LocalClient):
+            role = script.role_here(call, client, workdir) | ({"image": image} if image else {})
+        else:
+            sent = submission["archive"].files if workdir else ()
+            role = script.role_on_cluster(call, image, workdir, sent)
+        manifest = script.job_of(call, role, name, client.namespace)
     except TorchrunError as error:
         raise InputError(str(error)) from None
     for note in call.notes():
         options.warn(note)
+    return manifest
 
+
+def _from_script(client: Client, manifest: Job, submission: dict[str, Any]) -> Submit:
     def submit() -> list[dict[str, Any]]:
         try:
             return client.submit([manifest], submission | {"gpu_per_rank": True}, "run")

@@ -1,42 +1,83 @@
-"""Makes a job of a torchrun command line."""
+"""Makes a job of a torchrun command line. Raises InputError or TorchrunError."""
 
 import importlib.util
 import os
 import re
 import shutil
 import sys
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
-from paceline.client.jobs import Client, Job
+from paceline.cli.options import warn
+from paceline.client.jobs import Job
+from paceline.client.local import LocalClient
 from paceline.errors import InputError
 from paceline.supervisor.torchrun import Torchrun
 
 _GPU = "nvidia.com/gpu"
 
 
-def job_of(call: Torchrun, name: str | None, client: Client) -> Job:
-    """Raises InputError or TorchrunError."""
+def role_here(call: Torchrun, client: LocalClient, workdir: str | None) -> dict[str, Any]:
     _check_target(call)
-    least, most = call.nodes()
+    _check_present(call, workdir or "")
+    most = call.nodes()[1]
     by_device = call.flags.get("nproc-per-node") in ("auto", "gpu")
     gpus = _count_gpus(client) if by_device else 0
     cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    role = {
+    # Replicas share this machine, so its devices are divided among them.
+    processes = call.processes(gpus and max(gpus // most, 1), max((cpus or 1) // most, 1))
+    return _role(call, processes, _python())
+
+
+def role_on_cluster(
+    call: Torchrun, image: str | None, workdir: str | None, sent: Sequence[str]
+) -> dict[str, Any]:
+    """`sent` names the files of `workdir` that go with the job."""
+    _check_target(call)
+    if not image:
+        raise InputError("a job on a cluster needs an image; pass --image")
+    if (count := call.flags.get("nproc-per-node")) in ("auto", "cpu", "gpu"):
+        raise InputError(
+            f"--nproc-per-node {count} depends on a node that is not chosen yet; give a number, "
+            f"and for GPUs use -f with a manifest whose role has resources: {{{_GPU}: N}}"
+        )
+    target, *arguments = call.target
+    is_file = "module" not in call.flags and ("no-python" not in call.flags or "/" in target)
+    if is_file and workdir:
+        inner = os.path.relpath(os.path.join(workdir, target), workdir)
+        if inner in sent and os.path.isabs(target):
+            call = replace(call, target=(f"./{inner}", *arguments))
+        elif inner not in sent and not os.path.isabs(target):  # an absolute one is the image's
+            _check_present(call, workdir)
+            if not any(name.startswith(f"{inner}/") for name in sent):
+                raise InputError(
+                    f"{target} is hidden or outside --workdir {workdir}, so it is not sent"
+                )
+    elif is_file and not os.path.isabs(target) and os.path.exists(target):
+        warn(f"{target} is taken from the image; to send the one that is here, add --workdir .")
+    return _role(call, call.processes(0, 0), "python") | {"image": image}
+
+
+def _role(call: Torchrun, processes: int | None, python: str) -> dict[str, Any]:
+    least, most = call.nodes()
+    return {
         "replicas": least,
         "minReplicas": least,
         "maxReplicas": most,
-        # Replicas share this machine, so its devices are divided among them.
-        "processes": call.processes(gpus and max(gpus // most, 1), max((cpus or 1) // most, 1))
-        or 1,
+        "processes": processes or 1,
         "command": [
-            word.replace("${local_rank}", "$(LOCAL_RANK)") for word in call.program(_python())
+            word.replace("${local_rank}", "$(LOCAL_RANK)") for word in call.program(python)
         ],
     }
+
+
+def job_of(call: Torchrun, role: dict[str, Any], name: str | None, namespace: str) -> Job:
     spec: dict[str, Any] = {"framework": "pytorch", "roles": {"worker": role}}
     if (limit := call.max_restarts()) is not None:
         spec["runPolicy"] = {"backoffLimit": limit}
     metadata = {"name": name} if name is not None else {"generateName": _stem(call.target[0]) + "-"}
-    metadata["namespace"] = client.namespace
+    metadata["namespace"] = namespace
     return {
         "apiVersion": "paceline.dev/v1",
         "kind": "PacelineJob",
@@ -45,7 +86,7 @@ def job_of(call: Torchrun, name: str | None, client: Client) -> Job:
     }
 
 
-def _count_gpus(client: Client) -> int:
+def _count_gpus(client: LocalClient) -> int:
     present = int(client.transport.call("status")["capacity"].get(_GPU, 0))
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     return present if visible is None else min(present, len(re.findall(r"(?:^|,) *\w", visible)))
@@ -53,19 +94,24 @@ def _count_gpus(client: Client) -> int:
 
 def _check_target(call: Torchrun) -> None:
     target = call.target[0]
-    if "no-python" in call.flags:
-        if not shutil.which(target):
-            problem = (
-                "is not executable" if os.path.isfile(target) and "/" in target else "was not found"
-            )
-            raise InputError(f"the command {target} {problem}")
-    elif "module" not in call.flags:
+    if "no-python" not in call.flags and "module" not in call.flags:
         if target.endswith((".yaml", ".yml", ".json")):
             raise InputError(f"{target} is not a script; use `paceline run -f {target}`")
-        if not os.path.exists(target):
-            hint = "; for a command, add --no-python" if shutil.which(target) else ""
-            hint = "; leave out python" if target.startswith("python") else hint
-            raise InputError(f"the script {target} does not exist{hint}")
+        if re.fullmatch(r"python[\d.]*", target) and not os.path.exists(target):
+            raise InputError(f"the script {target} does not exist; leave out python")
+
+
+def _check_present(call: Torchrun, folder: str) -> None:
+    target = call.target[0]
+    path, where = os.path.join(folder, target), f" in --workdir {folder}" if folder else ""
+    if "no-python" in call.flags:
+        if not shutil.which(path if "/" in target else target):
+            found = os.path.isfile(path) and "/" in target
+            problem = "is not executable" if found else "was not found"
+            raise InputError(f"the command {target} {problem}{where}")
+    elif "module" not in call.flags and not os.path.exists(path):
+        hint = "; for a command, add --no-python" if shutil.which(target) else ""
+        raise InputError(f"the script {target} does not exist{where}{hint}")
 
 
 def _python() -> str:

@@ -3,11 +3,13 @@
 import click
 
 from paceline.cli import options
-from paceline.client.jobs import Client, Job
+from paceline.client.jobs import Job
 
 
-def _steer(namespace: str | None, name: str, verb: str, **details: object) -> Job:
-    client = Client(namespace)
+def _steer(
+    context: str | None, namespace: str | None, name: str, verb: str, **details: object
+) -> Job:
+    client = options.connect(context, namespace)
     return client.steer(client.get(name), verb, **details)
 
 
@@ -16,13 +18,15 @@ def _steer(namespace: str | None, name: str, verb: str, **details: object) -> Jo
 @click.option("--replicas", type=int, required=True, help="Within the role's minimum and maximum.")
 @click.option("--role", help="[default: the only role, or else worker]")
 @options.target
-def scale(name: str, replicas: int, role: str | None, namespace: str | None) -> None:
+def scale(
+    name: str, replicas: int, role: str | None, context: str | None, namespace: str | None
+) -> None:
     """Grow or shrink a job. Training goes on until new replicas are warm.
 
     \b
     paceline scale digits --replicas 3
     """
-    job = _steer(namespace, name, "scale", replicas=replicas, role=role)
+    job = _steer(context, namespace, name, "scale", replicas=replicas, role=role)
     click.echo(f"{name} scaled to {replicas}")
     if shortfall := job["status"]["grant"]["shortfall"]:
         options.warn(f"it has to wait: {shortfall}")
@@ -31,39 +35,39 @@ def scale(name: str, replicas: int, role: str | None, namespace: str | None) -> 
 @click.command()
 @click.argument("name")
 @options.target
-def suspend(name: str, namespace: str | None) -> None:
+def suspend(name: str, context: str | None, namespace: str | None) -> None:
     """Stop a job's ranks and free what it holds, until it is resumed.
 
     \b
     paceline suspend digits
     """
-    _steer(namespace, name, "suspend")
+    _steer(context, namespace, name, "suspend")
     click.echo(f"{name} suspended")
 
 
 @click.command()
 @click.argument("name")
 @options.target
-def resume(name: str, namespace: str | None) -> None:
+def resume(name: str, context: str | None, namespace: str | None) -> None:
     """Start a suspended job again.
 
     \b
     paceline resume digits
     """
-    _steer(namespace, name, "resume")
+    _steer(context, namespace, name, "resume")
     click.echo(f"{name} resumed")
 
 
 @click.command()
 @click.argument("name")
 @options.target
-def restart(name: str, namespace: str | None) -> None:
+def restart(name: str, context: str | None, namespace: str | None) -> None:
     """Start a new round, which reads the script afresh. It costs no retry.
 
     \b
     paceline restart digits
     """
-    _steer(namespace, name, "restart")
+    _steer(context, namespace, name, "restart")
     click.echo(f"{name} restarted")
 
 
@@ -71,13 +75,13 @@ def restart(name: str, namespace: str | None) -> None:
 @click.argument("names", nargs=-1, required=True)
 @click.option("--force", is_flag=True, help="Give the ranks no grace period.")
 @options.target
-def delete(names: tuple[str, ...], force: bool, namespace: str | None) -> None:
+def delete(names: tuple[str, ...], force: bool, context: str | None, namespace: str | None) -> None:
     """Stop jobs and remove them with their logs. Returns when no process is left.
 
     \b
     paceline delete digits
     """
-    client = Client(namespace)
+    client = options.connect(context, namespace)
     for name, job in {name: client.get(name) for name in names}.items():
         client.delete(job, force=force)
         click.echo(f"{name} deleted")

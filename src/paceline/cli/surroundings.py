@@ -10,12 +10,31 @@ from paceline.errors import InputError
 _LIMITS = ("RLIMIT_NOFILE", "RLIMIT_CORE", "RLIMIT_STACK", "RLIMIT_MEMLOCK", "RLIMIT_NPROC")
 
 
-def surroundings(mounts: Sequence[str] = (), *, ignore_resources: bool = False) -> dict[str, Any]:
-    """The fields of an `api.submission.Submission`."""
+def surroundings(
+    context: str | None, workdir: str | None, mounts: Sequence[str], ignore_resources: bool = False
+) -> dict[str, Any]:
+    """For a cluster, only the code. Otherwise the fields of an `api.submission.Submission`."""
+    if workdir is not None and not os.path.isdir(workdir):
+        raise InputError(f"--workdir {workdir}: there is no such folder")
+    if not context:
+        return _local(workdir, mounts, ignore_resources)
+    for given, flag, instead in [
+        (mounts, "--mount", "give the role's template a volume"),
+        (ignore_resources, "--ignore-resources", "ask for less in the manifest"),
+    ]:
+        if given:
+            raise InputError(f"{flag} is for jobs on this machine; on a cluster, {instead}")
+    from paceline.client.cluster.archive import pack
+
+    return {"archive": pack(workdir) if workdir else None}
+
+
+def _local(workdir: str | None, mounts: Sequence[str], ignore_resources: bool) -> dict[str, Any]:
     try:
-        cwd = os.getcwd()
+        cwd = os.path.realpath(workdir) if workdir else os.getcwd()
     except FileNotFoundError:
         raise InputError("the current folder has been removed; change to another") from None
+    env = {name: value for name, value in os.environ.items() if name}
     umask = os.umask(0)
     os.umask(umask)
     inherited: dict[str, Any] = {
@@ -26,7 +45,7 @@ def surroundings(mounts: Sequence[str] = (), *, ignore_resources: bool = False) 
         inherited["cpus"] = sorted(os.sched_getaffinity(0))
     return {
         "cwd": cwd,
-        "env": {name: value for name, value in os.environ.items() if name},
+        "env": env | {"PWD": cwd} if workdir else env,
         "inherited": inherited,
         "mounts": dict(map(_mount, mounts)),
         "ignore_resources": ignore_resources,

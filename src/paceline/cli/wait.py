@@ -5,7 +5,7 @@ import time
 import click
 
 from paceline.cli import options
-from paceline.client.jobs import FINAL, Client
+from paceline.client.jobs import FINAL
 from paceline.client.watcher import Watcher
 from paceline.errors import InputError, PacelineError
 
@@ -19,7 +19,9 @@ _LONGEST_SECONDS = 10**9
 @click.option("--for", "phase", default="Succeeded", show_default=True, metavar="PHASE")
 @click.option("--timeout", type=float, metavar="SECONDS", help="[default: none]")
 @options.target
-def wait(name: str, phase: str, timeout: float | None, namespace: str | None) -> None:
+def wait(
+    name: str, phase: str, timeout: float | None, context: str | None, namespace: str | None
+) -> None:
     """Wait for a job to reach a phase. Exit 1 as soon as that cannot happen.
 
     \b
@@ -33,7 +35,7 @@ def wait(name: str, phase: str, timeout: float | None, namespace: str | None) ->
     deadline = time.monotonic() + min(
         _LONGEST_SECONDS if timeout is None else timeout, _LONGEST_SECONDS
     )
-    client = Client(namespace)
+    client = options.connect(context, namespace)
     watcher = Watcher(client, client.get(name))
     while True:
         status = watcher.job["status"]

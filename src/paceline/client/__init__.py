@@ -1,1 +1,1 @@
-"""How the command line reaches the local controller and reads logs. Quick to import."""
+"""How the command line reaches jobs and their logs. All but `cluster` is quick to import."""

@@ -1,16 +1,17 @@
 """The calls that the commands are made of. Jobs are the plain dicts that `get -o json` prints."""
 
-import contextlib
-import os
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
 
-from paceline.client.transport import Transport
-from paceline.errors import NotFoundError
-from paceline.home import Home
+from paceline.client.logs import Record
 
 Job = dict[str, Any]
+Update = dict[str, Any]  # `job`, `deleted`, and the `incidents` since the update before
+# Gives the output since the call before. Its argument says that no call will follow.
+ReadLog = Callable[[bool], Iterator[Record]]
+
 FINAL = ("Succeeded", "Failed")
+UNSEEN = "WaitingForOperator"  # the reason of a job on a cluster that has no status yet
 
 
 def is_over(job: Job) -> bool:
@@ -18,53 +19,29 @@ def is_over(job: Job) -> bool:
     return job["status"]["phase"] in FINAL and not job["status"]["replicas"]
 
 
-class Client:
-    def __init__(self, namespace: str | None = None) -> None:
-        self.home = Home()
-        self.transport = Transport(self.home)
-        self.namespace = namespace or "default"
+class Client(Protocol):
+    """The jobs of this machine, or of one cluster. Any thread may call it."""
 
-    def items(self, *, all_namespaces: bool = False) -> list[Job]:
-        namespace = None if all_namespaces else self.namespace
-        return list(self.transport.call("list", namespace=namespace)["items"])
+    namespace: str
 
-    def get(self, name: str) -> Job:
-        return self.transport.call("get", namespace=self.namespace, name=name)
+    def items(self, *, all_namespaces: bool = False) -> list[Job]: ...
+
+    def get(self, name: str) -> Job: ...
+
+    def listings(self, name: str | None, *, all_namespaces: bool = False) -> Iterator[list[Job]]:
+        """The one job or all of them: now, and again whenever they may have changed."""
 
     def submit(
         self, jobs: list[Job], submission: dict[str, Any], mode: str, *, dry_run: bool = False
     ) -> list[dict[str, Any]]:
-        reply = self.transport.call(
-            "submit", id=_token(), jobs=jobs, submission=submission, mode=mode, dry_run=dry_run
-        )
-        return list(reply["items"])
+        """Each job's `result`, `job` and `warnings`, and in a dry run its `replicas`."""
 
-    def steer(self, job: Job, verb: str, **details: Any) -> Job:
-        return self.transport.call("steer", **_address(job), verb=verb, token=_token(), **details)
+    def steer(self, job: Job, verb: str, **details: Any) -> Job: ...
 
     def delete(self, job: Job, *, force: bool = False) -> None:
-        # It may be gone by the time that a request cut off by a crash is sent again.
-        with contextlib.suppress(NotFoundError):
-            self.steer(job, "delete", force=force)
+        """Returns when nothing of it is left."""
 
-    def watch(self, job: Job) -> Iterator[dict[str, Any]]:
-        """Yields `job`, `incidents` and `deleted` on each change, across changes of controller."""
-        after = 0
-        with contextlib.suppress(NotFoundError):
-            while True:
-                for update in self.transport.stream("watch", **_address(job), after=after):
-                    job = update["job"]
-                    after = max([after, *(each["number"] for each in update["incidents"])])
-                    yield update
-                    if update["deleted"]:
-                        return
-        yield {"job": job, "incidents": [], "deleted": True}
+    def watch(self, job: Job) -> Iterator[Update]:
+        """One update for each change until it is deleted, across changes of controller."""
 
-
-def _address(job: Job) -> dict[str, Any]:
-    """With the uid, so that a later job of the same name is never taken for this one."""
-    return {field: job["metadata"][field] for field in ("namespace", "name", "uid")}
-
-
-def _token() -> str:
-    return os.urandom(16).hex()
+    def log_reader(self, job: Job) -> ReadLog: ...

@@ -3,36 +3,20 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from paceline.api import rules
 from paceline.backends.local.check import check_size
 from paceline.controller.entry import Entry
 from paceline.controller.loop import Controller
-from paceline.errors import InputError
 
 
 def _require_live(entry: Entry, verb: str) -> None:
-    name = entry.job.name
-    if entry.status.final:
-        raise InputError(
-            f"cannot {verb} {name}: it has {entry.status.phase}; run it again with `paceline run`, "
-            "or `paceline apply --replace`"
-        )
+    rules.require_live(entry.job.name, entry.status.phase, verb)
 
 
 def scale(controller: Controller, entry: Entry, role_name: str | None, replicas: int) -> None:
     _require_live(entry, "scale")
-    job, roles = entry.job, entry.job.spec.roles
-    role_name = role_name or (next(iter(roles)) if len(roles) == 1 else "worker")
-    if role_name not in roles:
-        raise InputError(f"{job.name} has no role {role_name}; --role takes {' or '.join(roles)}")
-    if job.spec.autoscale:
-        raise InputError(f"{job.name} has autoscale: true, so the scheduler picks its size")
-    role = roles[role_name]
-    if not role.least <= replicas <= role.most:
-        raise InputError(
-            f"{replicas} is out of range: the role {role_name} of {job.name} can have "
-            f"{role.least} to {role.most} replicas (see minReplicas, maxReplicas and --nnodes)"
-        )
-    sizes = entry.requests.sizes | {role_name: replicas}
+    job = entry.job
+    sizes = entry.requests.sizes | {rules.role_to_scale(job, role_name, replicas): replicas}
     check_size(job, sizes)
     controller.save([(entry, job, replace(entry.requests, sizes=sizes))])
 
@@ -45,8 +29,7 @@ def set_suspended(controller: Controller, entry: Entry, suspended: bool) -> None
 
 def restart(controller: Controller, entry: Entry, token: str) -> None:
     _require_live(entry, "restart")
-    if entry.plan.policy.suspend:
-        raise InputError(f"{entry.job.name} is suspended; use `paceline resume {entry.job.name}`")
+    rules.check_restart(entry.job)
     controller.save([(entry, entry.job, replace(entry.requests, restart=token))])
 
 

@@ -1,12 +1,11 @@
 """Creating and updating jobs. A request is checked whole before anything is changed."""
 
-import contextlib
 import time
 import uuid
-from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Any
 
+from paceline.api import rules
 from paceline.api.manifest import Job
 from paceline.api.model import GPU, load
 from paceline.api.submission import Requests, Submission
@@ -21,15 +20,13 @@ from paceline.frameworks import framework_of, settle
 from paceline.frameworks.contract import Seat
 from paceline.scheduling.scheduler import never_fits
 
-_NAME_LETTERS = "bcdfghjklmnpqrstvwxz2456789"  # no vowels, so no words
-
 
 @dataclass(frozen=True)
 class Application:
     id: str  # the same when a request is sent again, which then creates nothing twice
     jobs: list[dict[str, Any]]
     submission: Submission
-    mode: Literal["apply", "replace", "run"] = "apply"
+    mode: rules.Mode = "apply"
     dry_run: bool = False
 
 
@@ -39,15 +36,6 @@ class _Step:
     existing: Entry | None
     result: str
     warnings: list[str] = field(default_factory=list)
-
-
-@contextlib.contextmanager
-def _blaming(position: int) -> Iterator[None]:
-    try:
-        yield
-    except FieldError as error:
-        error.job = position
-        raise
 
 
 async def submit(controller: Controller, application: Application) -> list[dict[str, Any]]:
@@ -78,11 +66,10 @@ async def submit(controller: Controller, application: Application) -> list[dict[
 def _check(controller: Controller, application: Application) -> list[_Step]:
     steps: list[_Step] = []
     for position, manifest in enumerate(application.jobs):
-        with _blaming(position):
+        with rules.blaming(position):
             uid = uuid.uuid5(uuid.NAMESPACE_OID, f"{application.id}/{position}")
             step = _step(controller, application, _entry(controller, application, manifest, uid))
-            if any(other.entry.key == step.entry.key for other in steps):
-                raise FieldError(("metadata", "name"), "two jobs have this name; rename one")
+            rules.check_unique(step.entry.job, [other.entry.job for other in steps])
             steps.append(step)
     return steps
 
@@ -92,8 +79,7 @@ def _entry(
 ) -> Entry:
     submission = application.submission
     job, _ = settle(load(Job, manifest))
-    name = job.metadata.name or job.name + "".join(_NAME_LETTERS[b % 27] for b in uid.bytes[-5:])
-    job = job.with_metadata(name=name, namespace=job.namespace)
+    job = rules.named(job, uid.bytes)
     has_gpus = controller.machine.visible_gpus(submission.env) and not submission.ignore_resources
     for name, role in job.spec.roles.items():
         if submission.gpu_per_rank and has_gpus:
@@ -103,43 +89,26 @@ def _entry(
 
 
 def _step(controller: Controller, application: Application, entry: Entry) -> _Step:
-    existing, name = controller.by_name.get(entry.key), entry.job.name
+    existing = controller.by_name.get(entry.key)
     if existing and existing.uid == entry.uid:
         return _Step(entry, existing, "unchanged")
-    if existing is None:
-        step = _Step(entry, None, "created")
-    elif application.mode == "replace" or existing.requests.delete:
-        step = _Step(entry, existing, "replaced")
-    elif application.mode == "run":
-        if not existing.status.final:
-            raise FieldError(
-                ("metadata", "name"),
-                f"the job {name} is {existing.status.phase}; "
-                f"choose another name, or end it with `paceline delete {name}`",
-            )
-        step = _Step(entry, existing, "replaced")
-    else:
-        step = _update(entry, existing)
+    standing = None
+    if existing:
+        standing = rules.Standing(existing.job, existing.status.phase, existing.requests.delete)
+    step = _Step(entry, existing, *rules.result_of(entry.job, standing, application.mode))
+    if existing and step.result != "replaced":
+        _check_surroundings(existing.submission, entry.submission)
+        step.entry = Entry(entry.uid, entry.created, entry.job, existing.submission)
     if step.result != "unchanged":
         _check_fit(controller, step)
     return step
 
 
-def _update(entry: Entry, existing: Entry) -> _Step:
-    fix = "cannot change on a job that exists; `apply --replace` starts the job afresh"
-    if path := existing.job.frozen_change(entry.job):
-        raise FieldError(path, fix)
-    old, new = existing.submission, entry.submission
+def _check_surroundings(old: Submission, new: Submission) -> None:
     if new.mounts != old.mounts:
-        raise FieldError((), f"--mount {fix}")
+        raise FieldError((), f"--mount {rules.FROZEN}")
     if changed := [name for name, data in new.data.items() if old.data.get(name, data) != data]:
-        raise FieldError((), f"{changed[0]} {fix}")
-    entry = Entry(entry.uid, entry.created, entry.job, old)
-    same = entry.job.dump() == existing.job.dump()
-    step = _Step(entry, existing, "unchanged" if same else "configured")
-    if existing.status.final:
-        step.warnings.append(f"it has {existing.status.phase}; `apply --replace` runs it again")
-    return step
+        raise FieldError((), f"{changed[0]} {rules.FROZEN}")
 
 
 def _check_fit(controller: Controller, step: _Step) -> None:
@@ -160,12 +129,7 @@ def _change(step: _Step) -> tuple[Entry, Job, Requests]:
     job, existing = step.entry.job, step.existing
     if existing is None:
         return step.entry, job, Requests()
-    before = existing.job.spec.roles
-    sizes = {
-        name: size
-        for name, size in existing.requests.sizes.items()
-        if job.spec.roles[name].replicas == before[name].replicas
-    }
+    sizes = rules.surviving_sizes(existing.requests.sizes, existing.job, job)
     rebooted = existing.requests.rebooted and job.spec.run_policy.suspend
     return existing, job, replace(existing.requests, sizes=sizes, rebooted=rebooted)
 

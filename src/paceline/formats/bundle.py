@@ -11,4 +11,5 @@ class Bundle:
     command: list[str] | None = None  # for roles that have none
     jobs: list[tuple[Job, Document]] = field(default_factory=list)
     data: dict[str, dict[str, str]] = field(default_factory=dict)  # see `Submission.data`
+    sources: list[Document] = field(default_factory=list)  # of `data`, as they are written
     warnings: list[str] = field(default_factory=list)

@@ -17,6 +17,7 @@ _Key = Annotated[str, matching(r"(?!\.\.?$)[-\w.]{1,253}", "use letters, digits,
 
 class _Metadata(View):
     name: str
+    namespace: str | None = None
 
 
 class DataObject(Model):
@@ -51,3 +52,4 @@ def read(document: Document, bundle: Bundle) -> None:
                 ) from None
             entries[key] = base64.b64encode(raw).decode()
     bundle.data[f"{source.kind}/{source.metadata.name}"] = entries
+    bundle.sources.append(document)

@@ -1,0 +1,110 @@
+"""What may be asked of a job, and what submitting one does. The same on every back end. Pure."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from paceline.api.manifest import Job
+from paceline.api.status import Phase
+from paceline.errors import FieldError, InputError, NotFoundError
+
+Mode = Literal["apply", "replace", "run"]
+Result = Literal["created", "replaced", "configured", "unchanged"]
+
+FROZEN = "cannot change on a job that exists; `apply --replace` starts the job afresh"
+_NAME_LETTERS = "bcdfghjklmnpqrstvwxz2456789"  # no vowels, so no words
+_FINAL = (Phase.SUCCEEDED, Phase.FAILED)
+
+
+@dataclass(frozen=True)
+class Standing:
+    """The job that already has a name."""
+
+    job: Job | None  # None if it is invalid, which only kubectl can bring about
+    phase: str
+    leaving: bool
+
+
+@contextlib.contextmanager
+def blaming(position: int) -> Iterator[None]:
+    """Says which of a request's jobs a FieldError is about."""
+    try:
+        yield
+    except FieldError as error:
+        error.job = position
+        raise
+
+
+def named(job: Job, entropy: bytes) -> Job:
+    """With its namespace spelled out, and a name made from `generateName` if it has none."""
+    letters = "".join(_NAME_LETTERS[byte % len(_NAME_LETTERS)] for byte in entropy[-5:])
+    return job.with_metadata(name=job.metadata.name or job.name + letters, namespace=job.namespace)
+
+
+def check_unique(job: Job, earlier: list[Job]) -> None:
+    if any((other.namespace, other.name) == (job.namespace, job.name) for other in earlier):
+        raise FieldError(("metadata", "name"), "two jobs have this name; rename one")
+
+
+def result_of(job: Job, standing: Standing | None, mode: Mode) -> tuple[Result, list[str]]:
+    """What submitting a settled job would do, and warnings. Raises FieldError."""
+    if standing is None:
+        return "created", []
+    final = standing.phase in _FINAL
+    if mode == "replace" or standing.leaving or (mode == "run" and final):
+        return "replaced", []
+    if mode == "run":
+        raise FieldError(
+            ("metadata", "name"),
+            f"the job {job.name} is {standing.phase}; "
+            f"choose another name, or end it with `paceline delete {job.name}`",
+        )
+    if standing.job is None:
+        problem = f"the job {job.name} exists and is invalid; `apply --replace` starts it afresh"
+        raise FieldError(("metadata", "name"), problem)
+    if path := standing.job.frozen_change(job):
+        raise FieldError(path, FROZEN)
+    warnings = [f"it has {standing.phase}; `apply --replace` runs it again"] if final else []
+    return "unchanged" if job.dump() == standing.job.dump() else "configured", warnings
+
+
+def surviving_sizes(sizes: dict[str, int], old: Job, new: Job) -> dict[str, int]:
+    """A scale request lasts until its role's `replicas` next changes."""
+    before, after = old.spec.roles, new.spec.roles
+    return {name: n for name, n in sizes.items() if after[name].replicas == before[name].replicas}
+
+
+def no_such_job(namespace: str, name: str) -> NotFoundError:
+    where = "" if namespace == "default" else f" in the namespace {namespace}"
+    return NotFoundError(f"there is no job {name!r}{where}; `paceline get` lists them")
+
+
+def require_live(name: str, phase: str, verb: str) -> None:
+    if phase in _FINAL:
+        raise InputError(
+            f"cannot {verb} {name}: it has {phase}; run it again with `paceline run`, "
+            "or `paceline apply --replace`"
+        )
+
+
+def role_to_scale(job: Job, role_name: str | None, replicas: int) -> str:
+    """Raises InputError unless that role may have that size."""
+    roles = job.spec.roles
+    role_name = role_name or (next(iter(roles)) if len(roles) == 1 else "worker")
+    if role_name not in roles:
+        raise InputError(f"{job.name} has no role {role_name}; --role takes {' or '.join(roles)}")
+    if job.spec.autoscale:
+        raise InputError(f"{job.name} has autoscale: true, so the scheduler picks its size")
+    role = roles[role_name]
+    if not role.least <= replicas <= role.most:
+        raise InputError(
+            f"{replicas} is out of range: the role {role_name} of {job.name} can have "
+            f"{role.least} to {role.most} replicas (see minReplicas, maxReplicas and --nnodes)"
+        )
+    return role_name
+
+
+def check_restart(job: Job) -> None:
+    if job.spec.run_policy.suspend:
+        raise InputError(f"{job.name} is suspended; use `paceline resume {job.name}`")

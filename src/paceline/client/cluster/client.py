@@ -1,0 +1,164 @@
+"""The `Client` for a cluster. Its requests run in a thread, so that commands need no event loop."""
+
+import asyncio
+import atexit
+import contextlib
+import logging
+import re
+import threading
+from collections.abc import AsyncGenerator, Callable, Coroutine, Iterator
+from typing import Any, TypeVar, cast
+
+from paceline.api import rules
+from paceline.client.cluster import steering
+from paceline.client.cluster.connection import Connection
+from paceline.client.cluster.logs import Gatherer
+from paceline.client.cluster.submitting import Application, submit
+from paceline.client.cluster.view import NO_OPERATOR, is_observed, view_of
+from paceline.client.jobs import Job, ReadLog, Update
+from paceline.errors import InputError, NotFoundError
+from paceline.kube.api import Api, ApiError, Json
+from paceline.kube.resources import JOBS
+
+T = TypeVar("T")
+_CLOSING_SECONDS = 5
+
+
+class ClusterClient:
+    def __init__(self, context: str, namespace: str | None, warn: Callable[[str], None]) -> None:
+        if namespace and not re.fullmatch(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?", namespace):
+            raise InputError(
+                f"-n: {namespace!r} is not allowed: "
+                "use at most 63 lower-case letters, digits and inner hyphens"
+            )
+        # What matters of it to a user goes to `warn`.
+        logging.getLogger("paceline.kube").addHandler(logging.NullHandler())
+        self._loop = asyncio.new_event_loop()
+        threading.Thread(target=self._loop.run_forever, daemon=True).start()
+        self._connection = Connection(self._run(Api.connect(context)), context, warn)
+        self.namespace = namespace or self._connection.api.namespace
+        atexit.register(self._close)
+
+    def items(self, *, all_namespaces: bool = False) -> list[Job]:
+        connection = self._connection
+        stored = self._run(connection.api.list(JOBS, None if all_namespaces else self.namespace))
+        if not (stored or all_namespaces) and (
+            lack := self._run(connection.lack_of(self.namespace))
+        ):
+            connection.warn(lack)
+        return _oldest_first([view_of(each) for each in stored])
+
+    def get(self, name: str) -> Job:
+        if stored := self._run(self._connection.find(self.namespace, name)):
+            return view_of(stored)
+        lack = self._run(self._connection.lack_of(self.namespace))
+        raise NotFoundError(lack) if lack else rules.no_such_job(self.namespace, name)
+
+    def listings(self, name: str | None, *, all_namespaces: bool = False) -> Iterator[list[Job]]:
+        # Plain requests first, which fail at once where a watch would try again.
+        jobs = self.items(all_namespaces=all_namespaces) if name is None else [self.get(name)]
+        yield jobs
+        for jobs in self._iterate(self._listings(name, all_namespaces and name is None)):
+            if name is not None and not jobs:
+                raise rules.no_such_job(self.namespace, name)
+            yield jobs
+
+    async def _listings(
+        self, name: str | None, everywhere: bool
+    ) -> AsyncGenerator[list[Job], None]:
+        views: dict[str, Job] = {}
+        begun = False
+        changes = self._connection.changes(None if everywhere else self.namespace, name)
+        async with contextlib.aclosing(changes):
+            async for _, change in changes:
+                old, new = change or (None, None)
+                if new:
+                    views[new["metadata"]["uid"]] = view_of(new)
+                elif old:
+                    del views[old["metadata"]["uid"]]
+                if bool(change) == begun:  # once the first list is whole, and at each change after
+                    begun = True
+                    yield _oldest_first(list(views.values()))
+
+    def submit(
+        self, jobs: list[Job], submission: dict[str, Any], mode: str, *, dry_run: bool = False
+    ) -> list[dict[str, Any]]:
+        objects, archive = submission.get("objects", []), submission["archive"]
+        how = cast(rules.Mode, mode)
+        application = Application(jobs, objects, archive, self.namespace, how, dry_run)
+        return self._run(submit(self._connection, application))
+
+    def steer(self, job: Job, verb: str, **details: Any) -> Job:
+        return view_of(self._run(steering.steer(self._connection, job, verb, details)))
+
+    def delete(self, job: Job, *, force: bool = False) -> None:
+        self._run(steering.delete(self._connection, job, force=force))
+
+    def watch(self, job: Job) -> Iterator[Update]:
+        return self._iterate(self._watch(job))
+
+    async def _watch(self, job: Job) -> AsyncGenerator[Update, None]:
+        namespace, name, uid = (job["metadata"][key] for key in ("namespace", "name", "uid"))
+        told, heeded_at, said = 0, self._loop.time(), False
+        async with contextlib.aclosing(self._connection.changes(namespace, name)) as changes:
+            async for cache, change in changes:
+                if change and (stored := change[1]) and stored["metadata"]["uid"] == uid:
+                    job = view_of(stored)
+                    incidents = _incidents(job["status"], after=told)
+                    told = max([told, *(each["number"] for each in incidents)])
+                    yield {"job": job, "incidents": incidents, "deleted": False}
+                if change:
+                    continue
+                if (stored := cache.get(uid)) is None:
+                    yield {"job": job, "incidents": [], "deleted": True}
+                    return
+                if is_observed(stored) or cache.error:
+                    heeded_at, said = self._loop.time(), False
+                elif self._loop.time() > heeded_at + steering.OPERATOR_SECONDS and not said:
+                    what = f"the latest change to {name}" if "status" in stored else name
+                    self._connection.warn(f"no operator has picked up {what}; {NO_OPERATOR}")
+                    said = True
+
+    def log_reader(self, job: Job) -> ReadLog:
+        gatherer = Gatherer(self._connection, job)
+        return lambda last: self._run(gatherer.read(last))
+
+    def _run(self, work: Coroutine[Any, Any, T]) -> T:
+        try:
+            return asyncio.run_coroutine_threadsafe(work, self._loop).result()
+        except ApiError as error:
+            raise self._connection.explain(error) from None
+
+    def _iterate(self, source: AsyncGenerator[T, None]) -> Iterator[T]:
+        async def step() -> list[T]:
+            with contextlib.suppress(StopAsyncIteration):
+                return [await anext(source)]
+            return []
+
+        while found := self._run(step()):
+            yield found[0]
+
+    def _close(self) -> None:
+        """Work that Ctrl-C cut short gets the time to clean up after itself."""
+
+        async def close() -> None:
+            if tasks := asyncio.all_tasks() - {asyncio.current_task()}:
+                for task in tasks:
+                    task.cancel()
+                await asyncio.wait(tasks, timeout=_CLOSING_SECONDS)
+            await self._connection.api.close()
+
+        with contextlib.suppress(KeyboardInterrupt):
+            self._run(close())
+
+
+def _oldest_first(jobs: list[Job]) -> list[Job]:
+    fields = ("creationTimestamp", "namespace", "name")
+    return sorted(jobs, key=lambda job: [job["metadata"][field] for field in fields])
+
+
+def _incidents(status: Json, after: int) -> list[Json]:
+    number = sum(status["counts"].values())
+    if number <= after or "incident" not in status:
+        return []
+    return [status["incident"] | {"counts": status["counts"], "number": number}]

@@ -1,0 +1,231 @@
+"""Creating and updating jobs on a cluster. The server tries every write before any is made."""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from paceline.api import rules
+from paceline.api.manifest import Job
+from paceline.api.model import load
+from paceline.api.overlay import pod_of
+from paceline.backends.kubernetes import conventions
+from paceline.client.cluster import steering, workdir
+from paceline.client.cluster.archive import Archive
+from paceline.client.cluster.check import check_for_cluster
+from paceline.client.cluster.connection import Connection, is_missing
+from paceline.client.cluster.view import HIDDEN, manifest_of, status_of, view_of
+from paceline.errors import FieldError
+from paceline.frameworks import framework_of, settle
+from paceline.frameworks.contract import Seat
+from paceline.kube.api import ApiError, Json
+from paceline.kube.resources import CONFIG_MAPS, JOBS, SECRETS
+
+_DATA = {resource.kind: resource for resource in (SECRETS, CONFIG_MAPS)}
+_SIZES = ("replicas", "minReplicas", "maxReplicas")
+
+
+@dataclass(frozen=True)
+class Application:
+    jobs: list[Json]
+    objects: list[Json]  # Secrets and ConfigMaps; with no namespace, they go to the context's
+    archive: Archive | None
+    namespace: str  # of jobs that name none
+    mode: rules.Mode
+    dry_run: bool
+
+
+@dataclass(frozen=True)
+class _Wish:
+    job: Job  # settled and named, without the annotations that are ours
+    code: str | None  # the name of the Secret that holds it
+    secret: Json | None  # that Secret, if it is for us to make
+
+
+@dataclass(frozen=True)
+class _Step:
+    wish: _Wish
+    existing: Json | None
+    result: rules.Result
+    warnings: list[str]
+
+
+async def submit(connection: Connection, application: Application) -> list[dict[str, Any]]:
+    api, mode = connection.api, application.mode
+    wishes: list[_Wish] = []
+    items = []
+    for position, manifest in enumerate(application.jobs):
+        with rules.blaming(position), _as_fields():
+            wish = _wish(application, manifest)
+            rules.check_unique(wish.job, [each.job for each in wishes])
+            wishes.append(wish)
+            items.append(await _carry_out(connection, wish, mode, dry_run=True))
+    objects = application.objects
+    for obj in objects:
+        await api.apply(_DATA[obj["kind"]], obj, dry_run=True)
+    if application.dry_run:
+        return [
+            item | {"replicas": _preview(wish.job, application.archive)}
+            for item, wish in zip(items, wishes, strict=True)
+        ]
+    for obj in objects:
+        await api.apply(_DATA[obj["kind"]], obj)
+    for position, wish in enumerate(wishes):
+        with rules.blaming(position), _as_fields():
+            items[position] = await _carry_out(connection, wish, mode, dry_run=False)
+    return items
+
+
+def _wish(application: Application, manifest: Json) -> _Wish:
+    job, _ = settle(load(Job, manifest))
+    job = job.with_metadata(namespace=job.metadata.namespace or application.namespace)
+    job = rules.named(job, os.urandom(5))
+    check_for_cluster(job)
+    annotations = job.metadata.annotations
+    secret = workdir.secret_of(job, application.archive) if application.archive else None
+    code = secret["metadata"]["name"] if secret else annotations.get(conventions.WORKDIR)
+    shown = {key: text for key, text in annotations.items() if key not in HIDDEN}
+    return _Wish(job.with_metadata(annotations=shown), code, secret)
+
+
+async def _carry_out(
+    connection: Connection, wish: _Wish, mode: rules.Mode, *, dry_run: bool
+) -> dict[str, Any]:
+    tries = 0
+    while True:
+        step = _plan(wish, await connection.find(wish.job.namespace, wish.job.name), mode)
+        try:
+            stored = await (_rehearse if dry_run else _perform)(connection, step)
+            return {"result": step.result, "job": view_of(stored), "warnings": step.warnings}
+        except ApiError as error:
+            tries += 1
+            overtaken = error.code == 409 or (step.existing and is_missing(error))
+            if not overtaken or tries == steering.TRIES:
+                raise
+
+
+def _plan(wish: _Wish, existing: Json | None, mode: rules.Mode) -> _Step:
+    if existing is None:
+        return _Step(wish, None, *rules.result_of(wish.job, None, mode))
+    leaving = "deletionTimestamp" in existing["metadata"]
+    standing = rules.Standing(manifest_of(existing), status_of(existing)["phase"], leaving)
+    result, warnings = rules.result_of(wish.job, standing, mode)
+    code = existing["metadata"].get("annotations", {}).get(conventions.WORKDIR)
+    if result != "replaced" and wish.code not in (None, code):
+        raise FieldError((), f"the code in --workdir {rules.FROZEN}")
+    if result == "replaced" and code and not wish.code:
+        warnings.append("the job that it replaces had code from --workdir, and this one has none")
+    return _Step(wish, existing, result, warnings)
+
+
+async def _rehearse(connection: Connection, step: _Step) -> Json:
+    api, wish, existing = connection.api, step.wish, step.existing
+    if existing and step.result == "unchanged":
+        return existing
+    if existing and step.result == "configured":
+        return await api.replace(JOBS, _updated(existing, wish.job), dry_run=True)
+    if wish.secret:
+        with _unless_taken():
+            await api.create(SECRETS, wish.secret, dry_run=True)
+    new = _new(wish)
+    if not existing:
+        return await api.create(JOBS, new, dry_run=True)
+    await api.delete(JOBS, wish.job.namespace, wish.job.name, dry_run=True)
+    with _unless_taken():
+        await api.create(JOBS, new, dry_run=True)
+    return new | {"metadata": existing["metadata"] | new["metadata"]}
+
+
+async def _perform(connection: Connection, step: _Step) -> Json:
+    api, wish, existing = connection.api, step.wish, step.existing
+    if existing and step.result == "unchanged":
+        return existing
+    if existing and step.result == "configured":
+        stored = await api.replace(JOBS, _updated(existing, wish.job))
+        return await steering.taken_up(connection, stored)
+    if existing:
+        await steering.delete(connection, existing)
+    if not wish.secret:
+        return await api.create(JOBS, _new(wish))
+    async with workdir.shipped(connection, wish.job, wish.secret):
+        return await api.create(JOBS, _new(wish))
+
+
+def _new(wish: _Wish) -> Json:
+    stored = wish.job.dump()
+    if wish.code:
+        stored["metadata"]["annotations"][conventions.WORKDIR] = wish.code
+    return _sized(stored, {})
+
+
+def _updated(existing: Json, job: Job) -> Json:
+    new, before = job.dump(), manifest_of(existing)
+    assert before
+    annotations = existing["metadata"].get("annotations", {})
+    new["metadata"]["annotations"] |= {
+        key: annotations[key] for key in HIDDEN if key in annotations
+    }
+    # The server compares a role's other fields as written, and kubectl writes them unsettled.
+    new["spec"]["roles"] = {
+        name: existing["spec"]["roles"][name] | {size: role[size] for size in _SIZES}
+        for name, role in new["spec"]["roles"].items()
+    }
+    new["metadata"] = existing["metadata"] | new["metadata"]
+    return _sized(new, rules.surviving_sizes(conventions.sizes(existing), before, job))
+
+
+def _sized(stored: Json, overrides: dict[str, int]) -> Json:
+    """With `spec.scale` filled in, without which `kubectl scale` has nothing to read."""
+    patch = conventions.scale_patch(stored, conventions.sizes(stored) | overrides)
+    stored["metadata"]["annotations"] |= patch["metadata"]["annotations"]
+    stored["spec"] |= patch["spec"]
+    return stored
+
+
+@contextlib.contextmanager
+def _unless_taken() -> Iterator[None]:
+    """The server finds a name taken only after all its other checks."""
+    try:
+        yield
+    except ApiError as error:
+        if error.code != 409:
+            raise
+
+
+@contextlib.contextmanager
+def _as_fields() -> Iterator[None]:
+    try:
+        yield
+    except ApiError as error:
+        causes = [each for each in error.details.get("causes", ()) if each.get("field")]
+        if error.code != 422 or not causes:
+            raise
+        parts = re.findall(r"[^.\[\]]+", causes[0]["field"].replace("<nil>", ""))
+        path = tuple(int(part) if part.isdecimal() else part for part in parts)
+        raise FieldError(path, causes[0]["message"]) from None
+
+
+def _preview(job: Job, archive: Archive | None) -> list[dict[str, Any]]:
+    """Each replica as it would start. What only the cluster knows is left in braces."""
+    previews = []
+    for name, role in job.spec.roles.items():
+        pod = pod_of(job, name)
+        env = {each.name: "{valueFrom}" if each.value_from else each.value for each in pod.main.env}
+        for index in range(role.most if job.spec.autoscale else role.replicas):
+            wiring = framework_of(job).wire(
+                Seat(job, "{uid}", name, index, 1, "{host}", 0, env, None)
+            )
+            previews.append(
+                {
+                    "name": f"{name}-{index}",
+                    "processes": role.processes,
+                    "image": role.image or pod.main.image,
+                    "command": pod.command,
+                    "workingDir": pod.main.working_dir,
+                    "env": wiring["defaults"] | env | wiring["variables"],
+                    "files": list(archive.files) if archive else [],
+                }
+            )
+    return previews

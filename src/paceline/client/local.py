@@ -1,0 +1,75 @@
+"""The `Client` for jobs on this machine."""
+
+import contextlib
+import os
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from paceline.client.jobs import Job, ReadLog, Update
+from paceline.client.logs import LogReader
+from paceline.client.transport import Transport
+from paceline.errors import NotFoundError
+from paceline.home import Home
+
+_LISTING_SECONDS = 0.25
+
+
+class LocalClient:
+    def __init__(self, namespace: str | None = None) -> None:
+        self.home = Home()
+        self.transport = Transport(self.home)
+        self.namespace = namespace or "default"
+
+    def items(self, *, all_namespaces: bool = False) -> list[Job]:
+        namespace = None if all_namespaces else self.namespace
+        return list(self.transport.call("list", namespace=namespace)["items"])
+
+    def get(self, name: str) -> Job:
+        return self.transport.call("get", namespace=self.namespace, name=name)
+
+    def listings(self, name: str | None, *, all_namespaces: bool = False) -> Iterator[list[Job]]:
+        while True:
+            yield self.items(all_namespaces=all_namespaces) if name is None else [self.get(name)]
+            time.sleep(_LISTING_SECONDS)
+
+    def submit(
+        self, jobs: list[Job], submission: dict[str, Any], mode: str, *, dry_run: bool = False
+    ) -> list[dict[str, Any]]:
+        reply = self.transport.call(
+            "submit", id=_token(), jobs=jobs, submission=submission, mode=mode, dry_run=dry_run
+        )
+        return list(reply["items"])
+
+    def steer(self, job: Job, verb: str, **details: Any) -> Job:
+        return self.transport.call("steer", **_address(job), verb=verb, token=_token(), **details)
+
+    def delete(self, job: Job, *, force: bool = False) -> None:
+        # It may be gone by the time that a request cut off by a crash is sent again.
+        with contextlib.suppress(NotFoundError):
+            self.steer(job, "delete", force=force)
+
+    def watch(self, job: Job) -> Iterator[Update]:
+        after = 0
+        with contextlib.suppress(NotFoundError):
+            while True:
+                for update in self.transport.stream("watch", **_address(job), after=after):
+                    job = update["job"]
+                    after = max([after, *(each["number"] for each in update["incidents"])])
+                    yield update
+                    if update["deleted"]:
+                        return
+        yield {"job": job, "incidents": [], "deleted": True}
+
+    def log_reader(self, job: Job) -> ReadLog:
+        reader = LogReader(self.home.log_folder(job["metadata"]["uid"]))
+        return lambda last: reader.read()
+
+
+def _address(job: Job) -> dict[str, Any]:
+    """With the uid, so that a later job of the same name is never taken for this one."""
+    return {field: job["metadata"][field] for field in ("namespace", "name", "uid")}
+
+
+def _token() -> str:
+    return os.urandom(16).hex()
