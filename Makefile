@@ -3,14 +3,21 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test lint bench compiled
+.PHONY: demo test test-cluster lint bench bench-cluster compiled
 
 demo: compiled
 	$(BIN)/python -m bench.demo
 
 # Most tests wait on processes, so there are more workers than a small machine has cores.
 test: compiled
-	$(BIN)/python -m pytest -n 3 $(ARGS)
+	$(BIN)/python -m pytest -n 3 --ignore tests/cluster $(ARGS)
+
+# These two need root, to start a real cluster. See tools/test-cluster for using one of your own.
+test-cluster: compiled
+	tools/test-cluster
+
+bench-cluster: compiled
+	tools/test-cluster bench $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

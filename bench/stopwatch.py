@@ -44,7 +44,9 @@ class Trial:
         self.launchers: list[subprocess.Popen[bytes]] = []
 
     def launch(self, launcher: Sequence[str], steps: int = 10**6) -> subprocess.Popen[bytes]:
-        command = [*launcher, str(self.script), str(self.folder), str(steps)]
+        return self.start([*launcher, str(self.script), str(self.folder), str(steps)])
+
+    def start(self, command: Sequence[str]) -> subprocess.Popen[bytes]:
         with (self.folder / "output").open("ab") as log:
             process = subprocess.Popen(
                 command, env=self.env, stdin=subprocess.DEVNULL, stdout=log, stderr=log

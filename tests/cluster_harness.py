@@ -6,26 +6,30 @@ sees their files, and can signal their processes.
 
 import asyncio
 import contextlib
-import copy
 import functools
+import json
 import os
 import subprocess
-import sys
-from pathlib import Path
 
 import psutil
 
-from harness import BIN, MARK, User, until
+from bench.pods import known_inside_as, with_this_machine
+from harness import MARK, User, manifest, until
 from paceline.kube.api import Api, ApiError
 from paceline.kube.resources import CONFIG_MAPS, JOBS, LEASES, NAMESPACES, PODS, SECRETS, SERVICES
 
-ROOT = Path(__file__).parents[1]
-HOST_IMAGE = os.environ.get("PACELINE_TEST_HOST_IMAGE", "localhost/host:local")
 BUSYBOX = os.environ.get("PACELINE_TEST_BUSYBOX", "localhost/busybox:local")
-HOST_ROOT = os.environ.get("PACELINE_TEST_HOST_ROOT", "")  # where nodes see this machine's files
 SYSTEM = "paceline-system"
 _NO_SUCH_PROCESS = 2**22  # above any real id
 _UNSEEN = {"phase": None, "message": "", "reason": ""}
+
+
+def counts(failures=0, disruptions=0, resizes=0):
+    return {"failures": failures, "disruptions": disruptions, "resizes": resizes}
+
+
+def in_busybox(line, name="job", **role):
+    return manifest(name, **{"image": BUSYBOX, "command": ["sh", "-c", line]} | role)
 
 
 class Kube:
@@ -44,13 +48,11 @@ class Kube:
 
 def host_pid(namespace, pid, before):
     """Our id for the process that had `pid` in a namespace at the time `before`."""
-    for process in psutil.process_iter():
+    for process in known_inside_as(pid):
         with contextlib.suppress(OSError, psutil.Error):
-            if os.readlink(f"/proc/{process.pid}/ns/pid") == namespace:
-                ids = Path(f"/proc/{process.pid}/status").read_text().partition("NSpid:")[2]
-                is_it = int(ids.partition("\n")[0].split()[-1]) == pid
-                if is_it and process.create_time() < before + 1:
-                    return process.pid
+            is_there = os.readlink(f"/proc/{process.pid}/ns/pid") == namespace
+            if is_there and process.create_time() < before + 1:
+                return process.pid
     return _NO_SUCH_PROCESS + pid
 
 
@@ -71,40 +73,8 @@ class ClusterUser(User):
         return done.stdout + done.stderr
 
     def file(self, documents):
-        return super().file([self.with_this_machine(each) for each in documents])
-
-    def with_this_machine(self, document):
-        """Lends this machine's programs to each role that names no image."""
-        document = copy.deepcopy(document)
-        paths = {
-            "/usr",
-            sys.base_prefix,
-            sys.prefix,
-            ROOT / "tests",
-            ROOT / "examples",
-            self.folder,
-        }
-        named = {f"host-{at}": path for at, path in enumerate(sorted(map(str, paths)))}
-        env = {"PATH": f"{BIN}:/usr/bin:/bin", MARK: self.namespace}
-        for role in document.get("spec", {}).get("roles", {}).values():
-            if "image" in role:
-                continue
-            pod = role.setdefault("template", {}).setdefault("spec", {})
-            pod.setdefault("volumes", []).extend(
-                {"name": name, "hostPath": {"path": HOST_ROOT + path}}
-                for name, path in named.items()
-            )
-            pod.setdefault("containers", [{"name": "main"}])
-            for container in [*pod.get("initContainers", []), *pod["containers"]]:
-                container |= {"image": HOST_IMAGE, "workingDir": str(self.folder)}
-                container.setdefault("env", []).extend(
-                    {"name": name, "value": value} for name, value in env.items()
-                )
-                container.setdefault("volumeMounts", []).extend(
-                    {"name": name, "mountPath": path, "readOnly": path != str(self.folder)}
-                    for name, path in named.items()
-                )
-        return document
+        mark = {MARK: self.namespace}
+        return super().file([with_this_machine(each, self.folder, mark) for each in documents])
 
     def job(self, name="job"):
         return {"status": _UNSEEN} | self.kube.get(JOBS, self.namespace, name)
@@ -126,6 +96,34 @@ class ClusterUser(User):
         """The operator's pod that leads."""
         holder = self.kube.get(LEASES, SYSTEM, "paceline")["spec"]["holderIdentity"]
         return self.kube.get(PODS, SYSTEM, holder)
+
+    def operator_processes(self, pods=None):
+        names = [pod["metadata"]["name"] for pod in pods or self.kube.list(PODS, SYSTEM)]
+        found = []
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                found += [process] if process.environ().get("POD_NAME") in names else []
+        return found
+
+    def leader_process(self):
+        (process,) = self.operator_processes([self.leader()])
+        return process
+
+    def await_operator(self):
+        """With new pods where one has crashed, which the kubelet would start later and later."""
+        for pod in self.kube.list(PODS, SYSTEM):
+            (container,) = pod["status"].get("containerStatuses") or [{}]
+            if container.get("restartCount") or not self.operator_processes([pod]):
+                self.kubectl(
+                    "-n", SYSTEM, "delete", "pod", pod["metadata"]["name"], "--ignore-not-found"
+                )
+        self.kubectl("-n", SYSTEM, "rollout", "status", "deployment/paceline", "--timeout=90s")
+
+    def evict(self, pod):
+        name = pod["metadata"]["name"]
+        eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}}
+        path = PODS.path(self.namespace, name, "eviction")
+        self.kubectl("create", "--raw", path, "-f", self.write("eviction", json.dumps(eviction)))
 
     def seen_from_here(self, event):
         ids = {field: event[field] for field in ("pid", "supervisor", "child") if field in event}

@@ -194,9 +194,12 @@ class Job(RuleBasedStateMachine):
 
     @rule(which=ANY)
     def a_rank_falls_with_its_peer(self, which):
+        self.fall_with_a_peer(which)
+
+    def fall_with_a_peer(self, which):
         """No fault of its own, so it must never be counted: the real cause is always reported."""
         if not (victim := self.pick(which, lambda s: s.running)) or not self.status.group:
-            return
+            return None
         peers = [self.supervisors[slot] for slot in from_ranges(self.status.group.members)]
         fell = [
             p
@@ -205,6 +208,19 @@ class Job(RuleBasedStateMachine):
         ]
         if any(p.gone or any(exit_.code or exit_.asked for exit_ in p.report.exits) for p in fell):
             victim.update(state="stopped", exits=(Exit(0, 1, self.now - 1, tail=FALLOUT),))
+            return victim
+        return None
+
+    @rule(which=ANY, other=ANY, how=st.sampled_from(["evicted", "lost", "killed", "rank"]))
+    def a_victim_is_seen_before_the_cause(self, which, other, how):
+        """The order that matters most, and that single steps would seldom hit on."""
+        if how == "rank":
+            self.a_rank_exits(which, 137)
+        else:
+            self.a_replica_is_hit(which, how)
+        if victim := self.fall_with_a_peer(other):
+            self.deliver(victim)
+            self.reconcile()
 
     @rule(which=ANY, how=st.sampled_from(["evicted", "lost", "killed"]))
     def a_replica_is_hit(self, which, how):

@@ -113,9 +113,9 @@ class Ending:
     """Why a round is ending, as far as is known before every member has reported."""
 
     since: Time
-    grace: float | None  # None: the members have not been told to stop yet
     reason: str
     message: str
+    grace: float | None = None  # None: the members have not been told to stop yet
     planned: bool = False
     kind: Kind | None = None  # None: the job is being ended, which is no incident
 

@@ -61,7 +61,7 @@ def _ending(
     if evidence is None:
         return planned or group.ending
     cause = evidence.incident
-    ending = Ending(world.now, None, cause.reason, cause.message, kind=cause.kind)
+    ending = Ending(world.now, cause.reason, cause.message, kind=cause.kind)
     if evidence.blame is Blame.FALLOUT and not planned:
         ending = group.ending or ending
         if not world.reached(ending.since + PATIENCE_SECONDS):
@@ -72,7 +72,7 @@ def _ending(
 
 def _planned(world: World, status: Status, group: Group, working: list[Replica]) -> Ending | None:
     def stop(kind: Kind | None, reason: str, message: str) -> Ending:
-        return Ending(world.now, grace(world), reason, message, planned=True, kind=kind)
+        return Ending(world.now, reason, message, grace(world), planned=True, kind=kind)
 
     plan = world.plan
     if halted := halt(world, status):

@@ -74,13 +74,18 @@ class Chores:
         if pod is None or member.tail_stored or not pod.held or crew.plan.requests.delete:
             return
         if not member.tail_complete and pod.node and pod.node not in self._lost_nodes:
-            member.tail = await fetch_tail(self._api, pod) or member.tail
+            if member.follower:
+                await asyncio.wait([member.follower], timeout=1)
+            await fetch_tail(self._api, member, pod)
         if member.tail:
             await crew.record.keep(pod, member.tail)
         member.tail, member.tail_stored = "", True
 
     async def _steer(self, crew: Crew, member: Member, pod: Sighting) -> float | None:
         order = member.order
+        if pod.deleting and pod.running and not (member.supervised or member.follower):
+            # The kubelet removes a deleted pod's log as soon as its container has ended.
+            member.follower = asyncio.create_task(fetch_tail(self._api, member, pod, follow=True))
         if member.fence:
             if not pod.fenced:
                 await self._patch(pod, {"metadata": {"labels": {conventions.STANDING: "fenced"}}})
@@ -91,7 +96,7 @@ class Chores:
                 await self._patch(pod, {"spec": {"activeDeadlineSeconds": 1}})
         elif order and (member.spent or (order["verb"] == "stop" and not pod.exit)):
             if not pod.stopped and not pod.deleting:
-                member.tail = await fetch_tail(self._api, pod)
+                await fetch_tail(self._api, member, pod)
                 await self._patch(pod, {"metadata": {"annotations": {conventions.STOPPED: "true"}}})
             await self._delete(pod, max(math.ceil(order["grace"]), 1))
         elif member.dismiss_by and not pod.exit:

@@ -75,6 +75,8 @@ class Crew:
     def drop(self, member: Member) -> None:
         if self.members.get(member.slot) is member:
             del self.members[member.slot]
+            if member.follower:
+                member.follower.cancel()
             # A node may turn a pod down as fast as it can be made, and that is no failure.
             rejected = member.pod and member.pod.vanished and not member.reported
             count = self._false_starts.pop(member.slot, 0)

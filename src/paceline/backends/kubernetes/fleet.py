@@ -93,7 +93,8 @@ class Fleet:
             self.tend(crew, crew.members[pod.slot])
         else:
             self._strays.add(pod.uid)
-        self.on_change(pod.job)
+        if crew:
+            self.on_change(pod.job)
 
     async def _tend(self, key: str) -> None:
         job, role, index = key.split("/")

@@ -1,5 +1,6 @@
 """One replica on a cluster: its pod, what its supervisor has said, and what we mean to do to it."""
 
+import asyncio
 import time
 from dataclasses import dataclass, field, replace
 
@@ -35,6 +36,7 @@ class Member:
     tail: str = ""
     tail_complete: bool = False
     tail_stored: bool = False
+    follower: asyncio.Task[None] | None = None  # of the log, where there is no supervisor
     # What is to become of it.
     order: Order | None = None  # only where there is no supervisor to send it to
     dismiss_by: float | None = None

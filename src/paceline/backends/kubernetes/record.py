@@ -6,6 +6,7 @@ import logging
 
 from paceline.backends.kubernetes import conventions
 from paceline.backends.kubernetes.conventions import Json
+from paceline.backends.kubernetes.member import Member
 from paceline.backends.kubernetes.sighting import Sighting
 from paceline.backends.kubernetes.stored import Owner
 from paceline.kube.api import Api, ApiError
@@ -19,20 +20,19 @@ _FETCH_SECONDS = 3.0
 _FETCH_LINES = 200
 
 
-async def fetch_tail(api: Api, pod: Sighting) -> str:
-    """From the kubelet, for output that no supervisor has sent us. Empty if it cannot be had."""
+async def fetch_tail(api: Api, member: Member, pod: Sighting, *, follow: bool = False) -> None:
+    """From the kubelet, for output that no supervisor has sent us, as far as it can be had."""
     head = "" if pod.rank < 0 else prefix(pod.round, str(pod.rank))
     if pod.exit and pod.exit.what.startswith("init"):
         head = prefix(pod.round, f"@{pod.container}")
     tail = ""
+    lines = api.logs(pod.namespace, pod.name, pod.container, follow=follow, tail_lines=_FETCH_LINES)
     with contextlib.suppress(ApiError, TimeoutError):
-        async with asyncio.timeout(_FETCH_SECONDS):
-            lines = api.logs(pod.namespace, pod.name, pod.container, tail_lines=_FETCH_LINES)
+        async with asyncio.timeout(None if follow else _FETCH_SECONDS), contextlib.aclosing(lines):
             async for line in lines:
                 stamp, _, text = line.decode(errors="replace").removesuffix("\n").partition(" ")
                 if stamp[:1].isdigit():  # or else it is the kubelet's excuse
-                    tail = last_lines(f"{tail}{stamp} {head}{text}\n")
-    return tail
+                    member.tail = tail = last_lines(f"{tail}{stamp} {head}{text}\n")
 
 
 def capped(tails: dict[str, str]) -> dict[str, str]:

@@ -126,6 +126,9 @@ class Operator:
         except ValidationError:
             problem = "its status is from a newer Paceline, or was edited; it is left as it is"
             self._warn(stored.Owner.of(obj), notes, {problem}, "Unreadable")
+            if _is_deleting(obj):
+                self._fleet.crews.pop(uid, None)
+                self._fleet.review(uid)
             return
         crew = self._crew(obj, before, notes)
         if crew is None:

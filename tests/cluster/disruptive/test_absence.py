@@ -1,0 +1,122 @@
+"""Jobs while the operator is dead, frozen or cut off, or the API server is away."""
+
+import contextlib
+import os
+import signal
+import subprocess
+
+import psutil
+
+from cluster_harness import SYSTEM, counts
+from harness import alive, manifest, until
+from paceline.kube.resources import PODS, SECRETS
+
+ON_NODE_2 = {"spec": {"nodeSelector": {"kubernetes.io/hostname": "node-2"}}}
+
+
+def log_of(user, name="job"):
+    return user.kubectl("logs", user.pod(0, name)["metadata"]["name"])
+
+
+def undisturbed(user, ranks):
+    """And back in the operator's hands, as one more failure shows."""
+    assert user.reaches("Running", reason="Running", round=1)["counts"] == counts()
+    assert all(alive(rank["pid"]) for rank in ranks)
+    os.kill(ranks[0]["pid"], signal.SIGKILL)
+    user.ranks(2, len(ranks))
+    assert user.finish()["counts"] == counts(failures=1)
+
+
+@contextlib.contextmanager
+def frozen(processes):
+    for process in processes:
+        process.suspend()
+    try:
+        yield
+    finally:
+        for process in processes:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.resume()
+
+
+def test_a_result_is_stored_before_its_pod_can_vanish(user, machines):
+    user.apply(manifest())
+    (rank,) = user.ranks(1, 1)
+    leader = user.leader_process()
+    with frozen(user.operator_processes()):
+        user.tell(rank, "sys.exit(0)")
+        until(lambda: not alive(rank["pid"]))
+        user.kube.delete(PODS, user.namespace, user.pod(0)["metadata"]["name"])
+        until(lambda: user.pod(0)["status"]["phase"] == "Succeeded", pause=user.pause)
+        leader.kill()  # with all that its sockets hold
+    assert user.reaches("Succeeded")["counts"] == counts()
+    assert len(user.events()) == 1
+
+
+def test_a_frozen_leader_is_replaced_and_the_budget_survives(user, machines):
+    user.apply(manifest(restartPolicy="ExitCode", policy={"backoffLimit": 2}))
+    user.tell(user.ranks(1, 1)[0], "os._exit(137)")
+    (rank,) = user.ranks(2, 1)
+    leader = user.leader_process()
+    with frozen([leader]):
+        user.tell(rank, "os._exit(137)")
+        (rank,) = user.ranks(3, 1)
+    until(lambda: not alive(leader.pid))
+    user.tell(rank, "os._exit(137)")
+    assert user.reaches("Failed")["counts"] == counts(failures=3)
+    assert len(user.events()) == 3
+
+
+def test_the_operators_own_node_cut_off_is_not_taken_for_dead_nodes(user, machines):
+    user.apply(manifest(replicas=2, template=ON_NODE_2))
+    ranks = user.ranks(1, 2)
+    user.reaches("Running")
+    machines("node", 1, "cut")
+    until(lambda: "cannot reach the operator" in log_of(user), pause=0.5)
+    machines("node", 1, "mend")
+    until(lambda: "can be reached again" in log_of(user), pause=0.5)
+    undisturbed(user, ranks)
+
+
+def test_a_supervisor_that_cannot_reach_the_operator_says_so_and_trains_on(user, machines):
+    user.apply(manifest(replicas=2, template=ON_NODE_2))
+    ranks = user.ranks(1, 2)
+    user.reaches("Running")
+    firewall = ["nsenter", "--net", "--target", str(user.leader_process().pid), "iptables"]
+    rule = ["INPUT", "-p", "tcp", "--dport", "8443", "-j", "DROP"]
+    subprocess.run([*firewall, "-A", *rule], check=True)
+    try:
+        user.apply(manifest("late", template=ON_NODE_2))
+        for name, phase in [("job", "Running"), ("late", "Starting")]:
+            assert user.says("its supervisor cannot reach the operator", name)["phase"] == phase
+            until(lambda name=name: "cannot reach the operator" in log_of(user, name), pause=0.5)
+    finally:
+        subprocess.run([*firewall, "-D", *rule], check=True)
+    user.reaches("Running", "late")
+    undisturbed(user, ranks)
+
+
+def test_the_api_server_restarts(user, machines):
+    user.apply(manifest(replicas=2))
+    ranks = user.ranks(1, 2)
+    user.reaches("Running")
+    machines("api", "stop")
+    machines("api", "start")
+    undisturbed(user, ranks)
+    user.run(manifest("next", command=["true"]))
+
+
+def test_a_new_authority_reaches_running_pods(user, machines):
+    user.apply(manifest(replicas=2))
+    ranks = user.ranks(1, 2)
+
+    def trusted():
+        return {pod["metadata"]["annotations"]["paceline.dev/authority"] for pod in user.pods()}
+
+    old = trusted()
+    user.kube.delete(SECRETS, SYSTEM, "paceline-authority")
+    until(lambda: not trusted() & old, pause=user.pause)
+    # Connections that are open need no certificate, so end them, as an upgrade does.
+    user.kubectl("-n", SYSTEM, "rollout", "restart", "deployment/paceline")
+    user.kubectl("-n", SYSTEM, "rollout", "status", "deployment/paceline", "--timeout=90s")
+    undisturbed(user, ranks)
