@@ -3,6 +3,8 @@
 import io
 import os
 import random
+import subprocess
+import sys
 import tarfile
 
 import pytest
@@ -150,6 +152,13 @@ def test_a_job_with_no_status_says_why_and_can_be_stopped():
 def test_an_invalid_job_can_still_be_shown():
     spec = view_of(stored(template={"spec": {"containers": 1}}))["spec"]
     assert (spec["framework"], spec["runPolicy"]["backoffLimit"]) == ("pytorch", 3)
+
+
+def test_the_local_commands_import_nothing_heavy():
+    modules = ", ".join(f"paceline.cli.{name}" for name in ("get", "run", "logs", "wait", "steer"))
+    code = f"import sys, {modules}; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert not {"aiohttp", "asyncio", "kubernetes_asyncio", "pydantic", "yaml"} & set(loaded)
 
 
 def test_a_script_for_a_cluster_must_be_sent_or_be_in_the_image(tmp_path, monkeypatch, capsys):

@@ -18,6 +18,7 @@ from paceline.errors import NotFoundError, PacelineError
 
 # A wait shorter than this is not worth a line.
 _NOTABLE_SECONDS = 2.0
+_NOTABLE_AFTER_THE_END_SECONDS = 10.0
 
 
 class Interruptions:
@@ -67,6 +68,7 @@ class Attachment:
     ) -> None:
         self._watcher = Watcher(client, job)
         self._read = client.log_reader(job)
+        self._lag, self._due = client.log_lag, 0.0
         self._printer = Printer(sys.stdout.buffer, sys.stderr.buffer)
         self._keyboard, self._stops = keyboard, stops
         self._name = job["metadata"]["name"]
@@ -98,7 +100,10 @@ class Attachment:
             while incidents and _seconds(incidents[0]["time"]) <= record.time:
                 self._announce(incidents.pop(0))
             self._printer.add(record)
-        while incidents:
+        # An incident's line belongs after the output that led to it.
+        if not incidents:
+            self._due = time.monotonic() + self._lag
+        while incidents and (last or time.monotonic() >= self._due):
             self._announce(incidents.pop(0))
 
     def _announce(self, incident: dict[str, Any]) -> None:
@@ -119,6 +124,8 @@ class Attachment:
         wait = "" if status["reason"] in ("Running", "Finishing") else plain(status["message"])
         if self._stops.signals:
             wait = "stopping the job; Ctrl-C again ends the grace period"
+        elif status["phase"] in FINAL:
+            wait = "the job has ended; waiting for its replicas to go"
         elif status["reason"] == UNSEEN:
             wait = ""  # as a rule for a moment only; the client says so if it lasts
         elif status["phase"] in ("Queued", "Suspended"):
@@ -126,9 +133,8 @@ class Attachment:
         if wait != self._wait:
             self._wait, self._waiting_since = wait, time.monotonic()
         urgent = self._stops.signals or status["phase"] in ("Queued", "Suspended")
-        if wait != self._said and (
-            urgent or time.monotonic() > self._waiting_since + _NOTABLE_SECONDS
-        ):
+        notable = _NOTABLE_AFTER_THE_END_SECONDS if status["phase"] in FINAL else _NOTABLE_SECONDS
+        if wait != self._said and (urgent or time.monotonic() > self._waiting_since + notable):
             self._said = wait
             if wait:
                 self._printer.say(wait)

@@ -23,6 +23,7 @@ class Client(Protocol):
     """The jobs of this machine, or of one cluster. Any thread may call it."""
 
     namespace: str
+    log_lag: float  # the seconds by which output may trail the status
 
     def items(self, *, all_namespaces: bool = False) -> list[Job]: ...
 

@@ -16,6 +16,8 @@ _LISTING_SECONDS = 0.25
 
 
 class LocalClient:
+    log_lag = 0.0
+
     def __init__(self, namespace: str | None = None) -> None:
         self.home = Home()
         self.transport = Transport(self.home)

@@ -25,6 +25,8 @@ _CLOSING_SECONDS = 5
 
 
 class ClusterClient:
+    log_lag = 1.5  # a kubelet may look at a log only once a second
+
     def __init__(self, context: str, namespace: str | None, warn: Callable[[str], None]) -> None:
         if namespace and not re.fullmatch(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?", namespace):
             raise InputError(

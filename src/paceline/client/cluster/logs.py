@@ -16,8 +16,6 @@ from paceline.kube.api import ApiError, Json
 from paceline.kube.cache import Cache
 from paceline.kube.resources import CONFIG_MAPS, PODS
 
-# On a pod whose container runs with no supervisor, and so prefixes nothing.
-_ROUND, _RANK = "paceline.dev/round", "paceline.dev/rank"
 _FETCHES_AT_ONCE = 32
 # The API server waits far longer for a dead node than anyone wants to.
 _FETCH_SECONDS = 5
@@ -44,7 +42,9 @@ def _slim(pod: Json) -> _Pod:
     statuses = pod.get("status", {}).get("containerStatuses", ())
     status: Json = next((each for each in statuses if each["name"] == container), {})
     state = status.get("state", {})
-    prefix = f"[rank {notes[_RANK]}, round {notes.get(_ROUND, 0)}] " if _RANK in notes else ""
+    # Only a pod with no supervisor to prefix its lines has these.
+    rank, round_ = notes.get(conventions.RANK), notes.get(conventions.ROUND, 0)
+    prefix = f"[rank {rank}, round {round_}] " if rank else ""
     return _Pod(
         metadata["name"],
         labels[conventions.ROLE],
@@ -135,14 +135,18 @@ class Gatherer:
             source.changed.clear()
             await self._fetch(source, follow=True)
             if source.trouble and pause == _LONGEST_PAUSE:
-                self._say("cannot follow the output of {}", [(name, source)])
+                await self._give_up_on(name)
             if not source.whole:
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(source.changed.wait(), pause)
                 pause = min(2 * pause, _LONGEST_PAUSE) if source.trouble else 0.5
         if not source.whole and source.pod is None:
-            with contextlib.suppress(PacelineError):  # the last sweep tries again, and reports it
-                await self._fall_back(only=name)
+            await self._give_up_on(name)
+
+    async def _give_up_on(self, name: str) -> None:
+        """If the record has its tail, which means that its replica has ended or is lost."""
+        with contextlib.suppress(PacelineError):  # the last sweep tries again, and reports it
+            await self._fall_back(only=name)
 
     async def _stop_following(self) -> None:
         if self._watching:
@@ -223,7 +227,9 @@ class Gatherer:
         for name, source in sources:
             if (what, name) not in self._said:
                 self._said.add((what, name))
-                reason = (source.pod and source.trouble) or _GONE
+                reason = (
+                    (source.trouble or "its main container did not start") if source.pod else _GONE
+                )
                 by_reason.setdefault(reason, {})[source.transcript.replica] = None
         for reason, replicas in by_reason.items():
             self._connection.warn(f"{what.format(', '.join(replicas))}: {reason}")
