@@ -1,5 +1,6 @@
 """Brings pods to the state that their replicas call for. Every step is safe to repeat."""
 
+import asyncio
 import contextlib
 import hashlib
 import math
