@@ -98,8 +98,10 @@ def test_killing_the_stand_in_stops_its_ranks(user):
     assert not alive(rank["pid"])
 
 
-def test_torchruns_retry_limit_is_the_jobs_one_budget(user):
-    user.run(manifest(command=["torchrun", "--max-restarts=1", SCRIPT, "sys.exit(4)"]), code=4)
+@pytest.mark.parametrize("in_shell", [False, True])
+def test_torchruns_retry_limit_is_the_jobs_one_budget(user, in_shell):
+    command = ["torchrun", "--max-restarts=1", SCRIPT, "sys.exit(4)"]
+    user.run(manifest(command=["sh", "-c", shlex.join(command)] if in_shell else command), code=4)
     assert len(user.events()) == 2
 
 

@@ -8,9 +8,10 @@ from paceline.errors import FieldError
 from paceline.frameworks import generic
 from paceline.frameworks.contract import Framework, Seat
 from paceline.supervisor.protocol import Wiring
-from paceline.supervisor.torchrun import Torchrun, TorchrunError, parse_command
+from paceline.supervisor.torchrun import Torchrun, TorchrunError, parse_command, shell_calls
 
 _NO_LIMIT = 2**31 - 1
+_MAX_RESTARTS = re.compile(r"\s--max[-_]restarts[=\s]+([0-9]{1,9})\s")
 _OTHER_LAUNCHER = re.compile(r"(?:^|[\s;&|/])(accelerate launch|deepspeed|mpirun|horovodrun)\s")
 
 
@@ -81,6 +82,9 @@ def settle(job: Job) -> tuple[Job, list[FieldError]]:
             if pod.command and (call := parse_command(pod.command, env)):
                 job = _absorb(job, name, call)
                 warnings += [FieldError(path, note) for note in _notes(job, name, call)]
+            elif pod.command and shell_calls(pod.command):
+                for limit in _MAX_RESTARTS.findall(" ".join(pod.command)):
+                    job = _limit_retries(job, int(limit))
         except TorchrunError as error:
             # A value that is filled in later is the supervisor's to read.
             if "$(" not in str(error):
@@ -89,7 +93,7 @@ def settle(job: Job) -> tuple[Job, list[FieldError]]:
 
 
 def _absorb(job: Job, name: str, call: Torchrun) -> Job:
-    role, policy = job.spec.roles[name], job.spec.run_policy
+    role = job.spec.roles[name]
     # auto, cpu and gpu depend on the machine.
     if call.flags.get("nproc-per-node") not in (None, "auto", "cpu", "gpu"):
         processes = call.processes(0, 0)
@@ -100,11 +104,16 @@ def _absorb(job: Job, name: str, call: Torchrun) -> Job:
                 "remove one of them",
             )
         job = job.with_role(name, processes=processes)
-    if (limit := call.max_restarts()) is not None:
-        if "backoff_limit" in policy.model_fields_set:
-            limit = min(limit, policy.backoff_limit, key=lambda n: _NO_LIMIT if n < 0 else n)
-        job = job.with_run_policy(backoff_limit=limit)
-    return job
+    limit = call.max_restarts()
+    return job if limit is None else _limit_retries(job, limit)
+
+
+def _limit_retries(job: Job, limit: int) -> Job:
+    """The smallest stated limit wins."""
+    policy = job.spec.run_policy
+    if "backoff_limit" in policy.model_fields_set:
+        limit = min(limit, policy.backoff_limit, key=lambda n: _NO_LIMIT if n < 0 else n)
+    return job.with_run_policy(backoff_limit=limit)
 
 
 def _notes(job: Job, name: str, call: Torchrun) -> list[str]:
