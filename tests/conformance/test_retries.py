@@ -1,7 +1,9 @@
 """Restart policies, the retry budget, and who gets the blame."""
 
 import os
+import shlex
 import signal
+import subprocess
 
 import pytest
 
@@ -49,6 +51,13 @@ def test_restart_policies(user, policy, code, tries, reason):
     assert len(user.events()) == status["counts"]["failures"] == tries
     assert conditions(status) == {"Failed"}
     assert f"code {code}" in user("wait", "job", code=1).stderr
+
+
+def test_the_hint_after_a_failure_is_a_command_that_shows_the_culprits_output(user):
+    job = manifest(command=[*ACTOR, "print('mine'); sys.exit(3)"], restartPolicy="Never")
+    hint = user.run(job, code=3).stderr.splitlines()[-1].partition("output: ")[2]
+    shown = subprocess.run(shlex.split(hint), env=user.env, capture_output=True, text=True)
+    assert shown.stdout == "mine\n"
 
 
 def test_always_restarts_after_success_and_spends_nothing(user):

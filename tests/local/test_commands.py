@@ -55,6 +55,10 @@ def test_a_dry_run_shows_the_replicas_and_changes_nothing(user):
         ("worker-0", "1e-4"),
         ("worker-1", "1e-4"),
     ]
+    assert [(each["env"]["RANK"], each["env"]["WORLD_SIZE"]) for each in replicas] == [
+        ("0", "2"),
+        ("1", "2"),
+    ]
     assert user.names() == []
 
 

@@ -1,12 +1,15 @@
 """The foreground of `run`: the job's output, a line for each incident, and a summary."""
 
 import os
+import shlex
 import signal
 import sys
 import threading
 import time
 from datetime import datetime
 from typing import Any
+
+import click
 
 from paceline.cli.keyboard import Keyboard
 from paceline.cli.logs import POLL_SECONDS
@@ -155,6 +158,10 @@ class Attachment:
         incident = status.get("incident", {})
         if failed and "rank" in incident and status["message"].startswith(incident["message"]):
             where = f"--rank {incident['rank']} --round {incident['round']}"
+            given = click.get_current_context().params
+            where += f" --context {shlex.quote(given['context'])}" if given["context"] else ""
+            if (namespace := job["metadata"]["namespace"]) != "default" or given["namespace"]:
+                where += f" -n {namespace}"
             self._printer.say(f"for that rank's output: paceline logs {self._name} {where}")
         self._printer.end_all()
         if self._stops.signals and status["reason"] == "Cancelled":

@@ -21,11 +21,12 @@ from pydantic import TypeAdapter
 from paceline import __version__
 from paceline.api.model import GPU
 from paceline.api.quantities import format_quantity
+from paceline.api.rules import no_such_job
 from paceline.controller import steering
 from paceline.controller.entry import Entry
 from paceline.controller.loop import Controller
 from paceline.controller.submitting import Application, submit
-from paceline.errors import FieldError, InputError, NotFoundError, PacelineError
+from paceline.errors import FieldError, InputError, PacelineError
 from paceline.home import API_VERSION
 from paceline.supervisor.protocol import encode
 from paceline.supervisor.tasks import unless
@@ -95,8 +96,7 @@ class Api:
         namespace, name = arguments["namespace"], arguments["name"]
         entry = self._controller.by_name.get((namespace, name))
         if entry is None or arguments.get("uid", entry.uid) != entry.uid:
-            where = "" if namespace == "default" else f" in the namespace {namespace}"
-            raise NotFoundError(f"there is no job {name!r}{where}; `paceline get` lists them")
+            raise no_such_job(namespace, name)
         return entry
 
     async def _status(self, _: Json) -> Json:

@@ -8,6 +8,7 @@ from typing import Any
 from paceline.api import rules
 from paceline.api.manifest import Job
 from paceline.api.model import GPU, load
+from paceline.api.status import slot_name
 from paceline.api.submission import Requests, Submission
 from paceline.backends.local.check import check_locally
 from paceline.backends.local.machine import LOOPBACK
@@ -16,8 +17,8 @@ from paceline.controller.entry import Entry
 from paceline.controller.loop import Controller
 from paceline.controller.steering import delete
 from paceline.errors import FieldError
-from paceline.frameworks import framework_of, settle
-from paceline.frameworks.contract import Seat
+from paceline.frameworks import settle
+from paceline.lifecycle.preview import first_round
 from paceline.scheduling.scheduler import never_fits
 
 
@@ -142,23 +143,17 @@ def _preview(entry: Entry) -> list[dict[str, Any]]:
     }
     submission = replace(entry.submission, data=masked)
     previews = []
-    for role, plan in entry.plan.roles.items():
-        for index in range(plan.desired):
-            rendering = render(entry.job, role, index, submission, "SCRATCH")
-            seat = Seat(
-                entry.job, entry.uid, role, index, 1, "127.0.0.1", 0, submission.env, LOOPBACK
-            )
-            wiring = framework_of(entry.job).wire(seat)
-            defaults = {k: v for k, v in wiring["defaults"].items() if k not in submission.env}
-            previews.append(
-                {
-                    "name": f"{role}-{index}",
-                    "processes": plan.processes,
-                    "command": rendering.main["command"],
-                    "workingDir": rendering.main["cwd"],
-                    "env": defaults | rendering.main["env"] | wiring["variables"],
-                    "helpers": {each["name"]: each["command"] for each in rendering.helpers},
-                    "files": sorted(rendering.files),
-                }
-            )
+    for slot, defaults, wired in first_round(entry.job, "127.0.0.1", submission.env, LOOPBACK):
+        rendering = render(entry.job, *slot, submission, "SCRATCH")
+        previews.append(
+            {
+                "name": slot_name(slot),
+                "processes": entry.plan.roles[slot[0]].processes,
+                "command": rendering.main["command"],
+                "workingDir": rendering.main["cwd"],
+                "env": defaults | rendering.main["env"] | wired,
+                "helpers": {each["name"]: each["command"] for each in rendering.helpers},
+                "files": sorted(rendering.files),
+            }
+        )
     return previews

@@ -48,8 +48,11 @@ class Lease:
         """Right even in a process that has just been thawed, before `hold` has had its turn."""
         return time.monotonic() < self._proven + self._give_up
 
-    async def acquire(self) -> int:
-        """Returns the term: the version of the winning write, so it outlives the object."""
+    async def acquire(self, *, never_held: bool = False) -> int:
+        """Returns the term: the version of the winning write, so it outlives the object.
+
+        A missing Lease may have been deleted under its holder, unless it was `never_held`.
+        """
         seen, since, complaint = None, 0.0, ""
         while True:
             try:
@@ -57,7 +60,8 @@ class Lease:
                 version = lease["metadata"].get("resourceVersion", "")
                 if version != seen:
                     seen, since = version, time.monotonic()
-                if time.monotonic() >= since + self._patience(lease):
+                never_held &= not version
+                if never_held or time.monotonic() >= since + self._patience(lease):
                     await self._take(lease)
                     return int(self._object["metadata"]["resourceVersion"])
             except ApiError as error:

@@ -21,7 +21,7 @@ class Directive:
 
 def directives(plan: Plan, status: Status, replicas: list[Replica]) -> dict[Slot, Directive]:
     world = World(plan, {replica.slot: replica for replica in replicas if not replica.gone}, 0)
-    expected = _places(world, wanted(world, status) or set(world.replicas))
+    expected = places(world, wanted(world, status) or set(world.replicas))
     alone: Place = {"first_rank": 0, "world_size": 1, "group_rank": 0, "group_size": 1}
     found = {
         slot: Directive("prepare", status.round + 1, expected.get(slot, alone), 0, grace(world))
@@ -29,7 +29,7 @@ def directives(plan: Plan, status: Status, replicas: list[Replica]) -> dict[Slot
     }
     if group := status.group:
         stop = group.ending.grace if group.ending else None
-        for slot, place in _places(world, from_ranges(group.members)).items():
+        for slot, place in places(world, from_ranges(group.members)).items():
             if slot in found and world.replicas[slot].incarnation <= group.incarnation:
                 found[slot] = Directive(
                     "run" if stop is None else "stop",
@@ -41,14 +41,14 @@ def directives(plan: Plan, status: Status, replicas: list[Replica]) -> dict[Slot
     return found
 
 
-def _places(world: World, slots: set[Slot]) -> dict[Slot, Place]:
+def places(world: World, slots: set[Slot]) -> dict[Slot, Place]:
     ordered = world.in_rank_order(slots)
     size = sum(world.plan.roles[role].processes for role, _ in ordered)
-    places: dict[Slot, Place] = {}
+    found: dict[Slot, Place] = {}
     first = 0
     for at, slot in enumerate(ordered):
-        places[slot] = Place(
+        found[slot] = Place(
             first_rank=first, world_size=size, group_rank=at, group_size=len(ordered)
         )
         first += world.plan.roles[slot[0]].processes
-    return places
+    return found

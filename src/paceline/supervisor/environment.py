@@ -2,12 +2,11 @@
 
 from collections.abc import Mapping
 
-from .protocol import Order
+from .protocol import Order, Place
 
 
-def facts(order: Order, planned: int, actual: int, local_rank: int) -> dict[str, int]:
+def facts(place: Place, planned: int, actual: int, local_rank: int) -> dict[str, int]:
     """Where a process stands. `actual` differs from `planned` when only torchrun's flags tell."""
-    place = order["place"]
     first_rank, world_size = place["first_rank"], place["world_size"]
     if actual != planned:
         # torchrun demands the same number of ranks on every node, so each can work this out alone.

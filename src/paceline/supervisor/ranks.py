@@ -60,7 +60,9 @@ class Ranks:
             slot.close()
 
     def _facts(self, order: Order, local: int) -> dict[str, int]:
-        return facts(order, self._context.setup["processes"], self._program.processes, local)
+        return facts(
+            order["place"], self._context.setup["processes"], self._program.processes, local
+        )
 
     def _env(self, order: Order, local: int) -> dict[str, str]:
         return environment(

@@ -90,7 +90,7 @@ class Shell:
 
     def _start(self, order: Order) -> Group:
         context, program = self._context, self._program
-        known = facts(order, context.setup["processes"], 1, 0)
+        known = facts(order["place"], context.setup["processes"], 1, 0)
         env = environment(program.env, order, known, scratch=context.setup["scratch"], python=False)
         rank, what = (None, "the shell") if self._calls_torchrun else (known["rank"], "")
         if rank is not None and context.setup["warm"] and order["round"] > 1:

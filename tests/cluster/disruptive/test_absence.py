@@ -15,6 +15,8 @@ ON_NODE_2 = {"spec": {"nodeSelector": {"kubernetes.io/hostname": "node-2"}}}
 
 
 def log_of(user, name="job"):
+    # A pod's status can trail its ranks, and until it has caught up the kubelet gives no log.
+    until(lambda: user.pod(0, name)["status"]["phase"] == "Running", pause=user.pause)
     return user.kubectl("logs", user.pod(0, name)["metadata"]["name"])
 
 
@@ -57,11 +59,11 @@ def test_a_frozen_leader_is_replaced_and_the_budget_survives(user, machines):
     user.apply(manifest(restartPolicy="ExitCode", policy={"backoffLimit": 2}))
     user.tell(user.ranks(1, 1)[0], "os._exit(137)")
     (rank,) = user.ranks(2, 1)
-    leader = user.leader_process()
+    leader, name = user.leader_process(), user.leader()["metadata"]["name"]
     with frozen([leader]):
         user.tell(rank, "os._exit(137)")
         (rank,) = user.ranks(3, 1)
-    until(lambda: not alive(leader.pid))
+    until(lambda: "no longer the leader" in user.kubectl("-n", SYSTEM, "logs", name), pause=0.5)
     user.tell(rank, "os._exit(137)")
     assert user.reaches("Failed")["counts"] == counts(failures=3)
     assert len(user.events()) == 3
@@ -71,6 +73,7 @@ def test_the_operators_own_node_cut_off_is_not_taken_for_dead_nodes(user, machin
     user.apply(manifest(replicas=2, template=ON_NODE_2))
     ranks = user.ranks(1, 2)
     user.reaches("Running")
+    assert "cannot reach" not in log_of(user)
     machines("node", 1, "cut")
     until(lambda: "cannot reach the operator" in log_of(user), pause=0.5)
     machines("node", 1, "mend")

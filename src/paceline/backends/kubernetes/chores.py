@@ -192,7 +192,7 @@ class Chores:
             return draft.supervised(self._authority(), crew.credential)
         order, processes = member.order, job.spec.roles[member.slot[0]].processes
         assert order
-        known = facts(order, processes, processes, 0)
+        known = facts(order["place"], processes, processes, 0)
         values, wiring = {**known, "scratch": "/tmp", "store": False}, order["wiring"]
         defaults = filled(wiring["defaults"] | wiring["shell_defaults"], values)
         if processes > 1 and (variable := framework_of(job).processes_variable):

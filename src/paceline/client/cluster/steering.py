@@ -32,7 +32,7 @@ async def steer(connection: Connection, job: Job, verb: str, details: dict[str, 
 
     def restarting(now: Json) -> bool:  # an annotation makes no new generation
         status: Json = now.get("status", {})
-        return (
+        return bool(
             status != stored.get("status", {}) or status.get("ledger", {}).get("restart") == token
         )
 

@@ -11,6 +11,7 @@ from paceline.api import rules
 from paceline.api.manifest import Job
 from paceline.api.model import load
 from paceline.api.overlay import pod_of
+from paceline.api.status import slot_name
 from paceline.backends.kubernetes import conventions
 from paceline.client.cluster import steering, workdir
 from paceline.client.cluster.archive import Archive
@@ -18,10 +19,10 @@ from paceline.client.cluster.check import check_for_cluster
 from paceline.client.cluster.connection import Connection, is_missing
 from paceline.client.cluster.view import HIDDEN, manifest_of, status_of, view_of
 from paceline.errors import FieldError
-from paceline.frameworks import framework_of, settle
-from paceline.frameworks.contract import Seat
+from paceline.frameworks import settle
 from paceline.kube.api import ApiError, Json
 from paceline.kube.resources import CONFIG_MAPS, JOBS, SECRETS
+from paceline.lifecycle.preview import first_round
 
 _DATA = {resource.kind: resource for resource in (SECRETS, CONFIG_MAPS)}
 _SIZES = ("replicas", "minReplicas", "maxReplicas")
@@ -208,24 +209,20 @@ def _as_fields() -> Iterator[None]:
 
 
 def _preview(job: Job, archive: Archive | None) -> list[dict[str, Any]]:
-    """Each replica as it would start. What only the cluster knows is left in braces."""
+    """Each replica as it would start. What only the cluster knows is in capitals."""
     previews = []
-    for name, role in job.spec.roles.items():
-        pod = pod_of(job, name)
-        env = {each.name: "{valueFrom}" if each.value_from else each.value for each in pod.main.env}
-        for index in range(role.most if job.spec.autoscale else role.replicas):
-            wiring = framework_of(job).wire(
-                Seat(job, "{uid}", name, index, 1, "{host}", 0, env, None)
-            )
-            previews.append(
-                {
-                    "name": f"{name}-{index}",
-                    "processes": role.processes,
-                    "image": role.image or pod.main.image,
-                    "command": pod.command,
-                    "workingDir": pod.main.working_dir,
-                    "env": wiring["defaults"] | env | wiring["variables"],
-                    "files": list(archive.files) if archive else [],
-                }
-            )
+    for slot, defaults, wired in first_round(job, "POD_IP", {}, None):
+        role, pod = job.spec.roles[slot[0]], pod_of(job, slot[0])
+        env = {each.name: "VALUE_FROM" if each.value_from else each.value for each in pod.main.env}
+        previews.append(
+            {
+                "name": slot_name(slot),
+                "processes": role.processes,
+                "image": role.image or pod.main.image,
+                "command": pod.command,
+                "workingDir": pod.main.working_dir,
+                "env": defaults | env | wired,
+                "files": list(archive.files) if archive else [],
+            }
+        )
     return previews

@@ -15,7 +15,7 @@ from paceline.kube.resources import SECRETS
 from paceline.supervisor.protocol import SERVER_NAME
 
 log = logging.getLogger(__name__)
-SECRET = "paceline-authority"
+AUTHORITY_SECRET = "paceline-authority"
 _AUTHORITY_LIFE, _AUTHORITY_MARGIN = timedelta(days=3650), timedelta(days=365)
 _SERVER_LIFE, _SERVER_MARGIN = timedelta(days=30), timedelta(days=15)
 _CLOCK_SKEW = timedelta(days=1)
@@ -85,11 +85,11 @@ class Authority:
 
     async def _load(self) -> Pair:
         try:
-            secret = await self._api.get(SECRETS, self._namespace, SECRET)
+            secret = await self._api.get(SECRETS, self._namespace, AUTHORITY_SECRET)
         except ApiError as error:
             if error.code != 404:
                 raise
-            secret = {"metadata": {"namespace": self._namespace, "name": SECRET}}
+            secret = {"metadata": {"namespace": self._namespace, "name": AUTHORITY_SECRET}}
         if (pair := _decode(secret)) and _lasts(pair, _AUTHORITY_MARGIN):
             return pair
         log.info("making a new certificate authority")

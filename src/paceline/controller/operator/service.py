@@ -3,21 +3,22 @@
 import asyncio
 import contextlib
 import logging
+import os
 import resource
 import signal
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from aiohttp import web
 
 from paceline.backends.kubernetes.pods import Site
-from paceline.controller.operator.authority import Authority
+from paceline.controller.operator.authority import AUTHORITY_SECRET, Authority
 from paceline.controller.operator.endpoint import PORT
 from paceline.controller.operator.loop import Operator
-from paceline.errors import PacelineError
 from paceline.kube.api import Api, ApiError
 from paceline.kube.lease import Lease
-from paceline.kube.resources import SERVICES
+from paceline.kube.resources import SECRETS, SERVICES
 from paceline.supervisor.tasks import unless
 
 log = logging.getLogger(__name__)
@@ -65,7 +66,7 @@ class _Service:
         site = await self._site()
         self._problem = ""
         log.info("standing by as %s", settings.pod)
-        term = await lease.acquire()
+        term = await lease.acquire(never_held=await self._is_first())
         log.info("leading, in term %d", term)
         holding = asyncio.create_task(lease.hold())
         try:
@@ -81,6 +82,14 @@ class _Service:
             self._api, self._direct, settings.watched, site, authority, term, lambda: lease.held
         )
         await self._operator.run()
+
+    async def _is_first(self) -> bool:
+        """Whether no operator has ever led here, so that there is none to wait for."""
+        try:
+            await self._api.get(SECRETS, self._settings.namespace, AUTHORITY_SECRET)
+        except ApiError as error:
+            return error.code == 404
+        return False
 
     async def _site(self) -> Site:
         settings = self._settings
@@ -114,7 +123,9 @@ async def _serve(settings: Settings) -> None:
         await service.serve_health()
         leading = asyncio.create_task(service.lead(lease))
         if await unless(stopping, leading):
-            raise PacelineError("no longer the leader; jobs go on, and the next one adopts them")
+            log.warning("no longer the leader; jobs go on, and the next one adopts them")
+            # As clean a slate as an exit, after which the kubelet would wait longer each time.
+            os.execv(sys.executable, sys.orig_argv)
         await asyncio.wait([leading])
         await lease.release()
 
