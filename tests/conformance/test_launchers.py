@@ -115,3 +115,36 @@ def test_a_generic_job_gets_no_wiring(user):
         "1",
     ]
     assert not {"RANK", "MASTER_ADDR", "PACELINE_SUPERVISOR"} & set(env)
+
+
+def test_the_stand_in_passes_input_on_and_the_shell_cleans_up_after_a_failure(user):
+    user.write("input", "text")
+    line = f"""cat > written <<END
+torchrun stays
+END
+trap 'touch cleaned' EXIT
+torchrun {SCRIPT} 'note("read", text=sys.stdin.read()); sys.exit(5)' < input
+touch next"""
+    user.run(manifest(command=["bash", "-c", line], policy={"backoffLimit": 1}), code=5)
+    assert [event["text"] for event in user.events("read")] == ["text", "text"]
+    assert (user.folder / "written").read_text() == "torchrun stays\n"
+    assert [(user.folder / name).exists() for name in ("cleaned", "next")] == [True, False]
+
+
+def test_two_calls_at_once_do_not_pass_for_success(user):
+    line = f"torchrun {SCRIPT} & until [ -e events ]; do sleep 0.02; done"
+    line += f"; torchrun {SCRIPT}; touch finish-job; wait"
+    done = user.run(manifest(command=["sh", "-c", line], restartPolicy="Never"), code=2)
+    assert "cannot run at once" in done.stderr.splitlines()[-1]
+
+
+def test_a_call_that_cannot_be_taken_over_draws_a_warning(user):
+    user.write("launch.sh", "exit 0\npython -m torch.distributed.run train.py\n")
+    done = user.run(manifest(command=["sh", "launch.sh"]))
+    assert "calls `python -m torch.distributed.run`" in done.stdout + done.stderr
+
+
+def test_references_in_a_command_are_filled_in_unless_escaped(user):
+    names = [f"{dollars}({name})" for name in ("PACELINE_JOB", "RANK") for dollars in ("$", "$$")]
+    said = user.run(manifest(command=["echo", *names])).stdout
+    assert said == "[rank 0] job $(PACELINE_JOB) 0 $(RANK)\n"

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import signal
 
 import pytest
@@ -170,3 +171,17 @@ def test_two_names_of_the_greatest_length_run_side_by_side(user):
     user.apply(*(manifest(name, replicas=2) for name in names))
     envs = [actor["env"] for name in names for actor in user.ranks(1, 2, name)]
     assert len({(env["MASTER_ADDR"], env["MASTER_PORT"]) for env in envs}) == 2
+
+
+def test_a_trainer_behind_shells_and_a_pipe_gets_its_signal_and_its_grace(user):
+    user.write(
+        "inner.sh", f"{shlex.join([*ACTOR, 'on_term(lambda: None)'])} | tee said; touch next"
+    )
+    user.apply(manifest(command=["sh", "-c", "cd . && bash inner.sh; touch next"]))
+    (rank,) = user.ranks(1, 1)
+    user("suspend", "job")
+    until(lambda: user.events("term"))
+    user.tell(rank, "print('saved'); sys.exit(0)")
+    user.reaches("Suspended")
+    assert (user.folder / "said").read_text() == "saved\n"
+    assert not (user.folder / "next").exists()

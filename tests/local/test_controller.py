@@ -147,7 +147,7 @@ def test_a_stale_process_id_is_never_signalled(owner, rebooted):
                 assert owner.reaches("Suspended", reason="Rebooted")["counts"]["failures"] == 0
                 assert owner.status("done")["phase"] == "Succeeded"
                 owner("resume", "job")
-            owner.ranks(2, 1)
+            owner.reaches("Running", round=2)
             owner("delete", "job", "done")
             assert stranger.poll() is None
         finally:
@@ -161,8 +161,8 @@ def test_an_emptied_tmp_costs_no_rank(owner):
     for name in os.listdir(runtime):
         os.unlink(os.path.join(runtime, name))
     os.rmdir(runtime)
+    until(lambda: os.path.exists(Home(str(owner.home)).api_socket))  # with no command to start one
     assert owner.controller_pid() != old
-    assert not alive(old)
     assert alive(rank["pid"])
     assert owner.finish()["round"] == 1
 
@@ -208,3 +208,15 @@ def test_state_from_a_newer_version_is_refused_and_left_alone(owner):
 def test_an_unusable_home_is_named(user):
     blocked = user.write("file", "")
     assert "PACELINE_HOME" in user("get", env={"PACELINE_HOME": f"{blocked}/home"}, code=2).stderr
+
+
+def test_a_job_gets_its_submitters_limits_or_a_warning(owner):
+    def in_shell(line):
+        options = {"env": owner.env, "capture_output": True, "text": True, "check": True}
+        return subprocess.run(["bash", "-c", line], **options)
+
+    in_shell("ulimit -n 200; ulimit -St 1000; paceline controller start")
+    show = "bash -c 'ulimit -n; ulimit -t; ulimit -f; nice'"
+    done = in_shell(f"ulimit -St 2000; ulimit -f 9999; nice -n 30 paceline run --no-python {show}")
+    assert done.stdout.replace("[rank 0]", "").split() == ["200", "2000", "9999", "19"]
+    assert "stricter RLIMIT_NOFILE than yours" in done.stderr

@@ -94,3 +94,18 @@ def test_without_gpus_a_manifest_that_needs_one_is_refused_at_its_line(owner):
         f"{owner.line_of('resources')}: spec.roles.worker.resources: the job needs 1 GPU" in refusal
     )
     assert owner.names() == []
+
+
+@pytest.mark.parametrize("how", ["fails", "is not on PATH"])
+def test_a_gpu_stays_taken_when_the_next_controllers_nvidia_smi(four_gpus, how):
+    user = four_gpus
+    start(user, "a", visible="0")
+    user.ranks(1, 1, "a")
+    user("controller", "stop")
+    if how == "fails":
+        user.write("bin/nvidia-smi", "#!/bin/sh\nexit 15")
+    else:
+        user.env["PATH"] = user.env["PATH"].partition(os.pathsep)[2]
+    assert ("nvidia-smi failed" in start(user, "b", visible="0").stderr) == (how == "fails")
+    assert "in use by a" in user.reaches("Queued", "b")["message"]
+    assert "names none" in start(user, "c", visible="9").stderr

@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+import subprocess
 
 import pexpect
 import pytest
@@ -173,3 +174,32 @@ def test_ranks_see_a_terminal_only_if_the_user_does(user):
     user.write("tty.py", "import sys; print('terminal:', sys.stdout.isatty(), sys.stderr.isatty())")
     assert "terminal: False False" in user("run", "tty.py").stdout
     at_terminal(user, "tty.py").expect_exact("terminal: True True")
+
+
+def test_ctrl_c_stops_the_job_though_it_also_ends_the_reader_of_the_output(user):
+    command = user.argv("run", "--name", "job", SCRIPT, "on_term(lambda: None)")
+    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    with subprocess.Popen(command, env=user.env, cwd=user.folder, **pipes) as run:
+        (rank,) = user.ranks(1, 1)
+        user.tell(rank, "print('last')")
+        next(line for line in run.stdout if b"last" in line)
+        run.stdout.close()
+        run.send_signal(signal.SIGINT)
+        until(lambda: user.events("term"))
+        user.tell(rank, "print('unread'); sys.exit(0)")
+    assert (run.returncode, user.status()["reason"]) == (130, "Cancelled")
+
+
+@pytest.mark.parametrize(
+    ("line", "code", "said"),
+    [
+        ("run --name job --no-python echo a > /dev/full", 1, "No space left on device"),
+        ("get -o json > /dev/full", 1, "No space left on device"),
+        ("run --no-python echo a >&- <&-", 0, "succeeded"),
+    ],
+)
+def test_output_that_cannot_be_written_gives_no_traceback(user, line, code, said):
+    command = ["sh", "-c", f"paceline {line.replace(' ', f' -n {user.namespace} ', 1)}"]
+    done = subprocess.run(command, env=user.env, capture_output=True, text=True)
+    assert (done.returncode, said in done.stderr) == (code, True), done.stderr
+    assert "Traceback" not in done.stderr

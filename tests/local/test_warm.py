@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import zipapp
 from pathlib import Path
 
 import psutil
@@ -268,3 +269,39 @@ def test_a_script_may_have_its_own_module_of_a_standard_name(user):
     user.write("json.py", "MINE = True")
     user.write("main.py", "import json; print(json.MINE)")
     assert user("run", "main.py").stdout == "[rank 0] True\n"
+
+
+@pytest.mark.parametrize(
+    ("module", "seed", "draw"),
+    [
+        ("random", "seed", "random()"),
+        ("numpy.random", "seed", "random()"),
+        ("torch", "manual_seed", "rand(1).item()"),
+    ],
+)
+def test_an_import_that_draws_after_the_scripts_seed_draws_in_every_round(
+    user, install, module, seed, draw
+):
+    install("lib", f"import {module}\n{module}.{draw}")
+    imports = f"import {module}\n{module}.{seed}(0)\nimport lib"
+    user.apply(manifest(command=script(user, imports, f"{module}.{draw}")))
+    first, *later = rounds(user, 3)
+    assert later == [first, first]
+    assert user("logs", "job").stdout.count("lib is imported afresh in every round") == 1
+
+
+@pytest.mark.parametrize(("own", "level"), [("logging.basicConfig(level=7)", 7), ("", 9)])
+def test_whoever_configures_logging_first_wins_in_every_round(user, install, own, level):
+    install("lib", "import logging\nlogging.basicConfig(level=9)")
+    imports = f"import logging\nbefore = logging.root.level\n{own}\nimport lib"
+    user.apply(manifest(command=script(user, imports, "[before, logging.root.level]")))
+    seen = rounds(user, 4)
+    assert [value for value, _ in seen] == [[30, level]] * 4
+    assert seen[-1][1] == (not own)
+
+
+def test_a_folder_and_an_archive_run_as_they_do_under_python(user):
+    user.write("app/__main__.py", "print('hello')")
+    zipapp.create_archive(user.folder / "app")
+    for target in ("app", "app.pyz"):
+        assert user("run", target).stdout == "[rank 0] hello\n"

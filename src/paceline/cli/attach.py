@@ -13,7 +13,7 @@ import click
 
 from paceline.cli.keyboard import Keyboard
 from paceline.cli.logs import POLL_SECONDS
-from paceline.cli.options import duration, plain, warn
+from paceline.cli.options import duration, plain, silence, warn
 from paceline.cli.printer import Printer
 from paceline.client.jobs import FINAL, UNSEEN, Client, Job, is_over
 from paceline.client.watcher import Watcher
@@ -79,6 +79,18 @@ class Attachment:
 
     def follow(self) -> int:
         """Returns the exit code of `run`."""
+        try:
+            return self._follow()
+        except OSError as error:
+            if not self._stops.signals:
+                raise PacelineError(
+                    f"cannot pass on the output ({error.strerror}); {self._name} is left running"
+                ) from None
+        # The same Ctrl-C has ended whatever read our output, but the job must still be stopped.
+        silence(1, 2)
+        return self._follow()
+
+    def _follow(self) -> int:
         watcher = self._watcher
         while True:
             while not is_over(watcher.job) and watcher.advance(0):

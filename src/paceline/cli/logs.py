@@ -48,11 +48,15 @@ def logs(
     read = client.log_reader(job)
     printer = Printer(sys.stdout.buffer, sys.stdout.buffer, prefixes=rank is None)
     watcher = Watcher(client, job) if follow else None
+    found = False
     while True:
         last = watcher is None or watcher.deleted or is_over(watcher.job)
         for record in filter(wanted, read(last)):
             printer.add(record)
+            found = True
         if last or watcher is None:
+            if not found and (rank, round_) != (None, None):
+                options.warn(f"{name} has no output of that rank and round")
             return printer.end_all()
         printer.show_unended()
         watcher.advance(POLL_SECONDS)

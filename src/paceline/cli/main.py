@@ -1,5 +1,6 @@
 """The `paceline` command. Each subcommand is imported only when it is used."""
 
+import contextlib
 import importlib
 import os
 import sys
@@ -7,6 +8,7 @@ import sys
 import click
 
 from paceline import __version__
+from paceline.cli.options import silence
 from paceline.errors import PacelineError
 
 _MODULES = {
@@ -51,11 +53,17 @@ def _paceline() -> None:
 
 
 def main() -> None:
+    for name in ("stdin", "stdout", "stderr"):
+        if getattr(sys, name) is None:  # closed by our caller; the next file would take its number
+            setattr(sys, name, open(os.devnull, "r+"))  # noqa: SIM115
     try:
         _paceline.main(prog_name="paceline")
-    except PacelineError as error:
-        for line in str(error).splitlines():
-            click.echo(f"error: {line}", err=True)
-        sys.exit(error.exit_code)
     except BrokenPipeError:
         os._exit(1)
+    except (PacelineError, OSError) as error:
+        with contextlib.suppress(OSError):
+            for line in str(error).splitlines():
+                click.echo(f"error: {line}", err=True)
+            sys.stdout.flush()
+        silence(1, 2)
+        sys.exit(getattr(error, "exit_code", 1))

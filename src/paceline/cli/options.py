@@ -1,6 +1,7 @@
 """Flags and ways of printing that several commands share."""
 
 import json
+import os
 import re
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -85,6 +86,12 @@ def print_object(value: Any, output: str) -> None:
 def plain(text: str) -> str:
     """Text from a job, made safe for one line of a terminal."""
     return re.sub(r"[\x00-\x1f\x7f-\x9f]+", " ", text)
+
+
+def silence(*descriptors: int) -> None:
+    """Drops all further output, also what Python would try again to write at exit."""
+    for descriptor in descriptors:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
 
 
 def warn(text: str) -> None:

@@ -117,6 +117,8 @@ def _check_present(call: Torchrun, folder: str) -> None:
 def _python() -> str:
     """The user's own, which need not be ours."""
     if chosen := os.environ.get("PYTHON_EXEC"):
+        if not shutil.which(chosen):
+            raise InputError(f"PYTHON_EXEC names {chosen}, which was not found; mend or unset it")
         return chosen
     # `.venv/bin/paceline`, like `.venv/bin/torchrun`, means that environment, active or not.
     found = shutil.which("paceline")

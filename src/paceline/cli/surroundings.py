@@ -7,7 +7,7 @@ from typing import Any
 
 from paceline.errors import InputError
 
-_LIMITS = ("RLIMIT_NOFILE", "RLIMIT_CORE", "RLIMIT_STACK", "RLIMIT_MEMLOCK", "RLIMIT_NPROC")
+_LIMITS = [name for name in dir(resource) if name.startswith("RLIMIT_") and name != "RLIMIT_OFILE"]
 
 
 def surroundings(
@@ -39,6 +39,7 @@ def _local(workdir: str | None, mounts: Sequence[str], ignore_resources: bool) -
     os.umask(umask)
     inherited: dict[str, Any] = {
         "umask": umask,
+        "nice": os.getpriority(os.PRIO_PROCESS, 0),
         "limits": {name: resource.getrlimit(getattr(resource, name))[0] for name in _LIMITS},
     }
     if hasattr(os, "sched_getaffinity"):

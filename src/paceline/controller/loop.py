@@ -31,7 +31,7 @@ class Controller:
         self.entries: dict[str, Entry] = {}
         self.by_name: dict[tuple[str, str], Entry] = {}
         # Before `replicas`, which from then on collects every child process.
-        self.machine = Machine(store.setting("capacity"))
+        self.machine = Machine(store)
         self.replicas = LocalReplicas(home, store, self.touch)
         leader = int(store.setting("leader") or 0) + 1
         store.set_setting("leader", str(leader))

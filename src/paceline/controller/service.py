@@ -8,6 +8,7 @@ import os
 import resource
 import shutil
 import signal
+import sys
 from collections.abc import Callable
 
 from paceline.backends.local.store import Store
@@ -29,10 +30,13 @@ def serve(home: Home, held: Held, on_ready: Callable[[], object]) -> None:
     gc.freeze()
     gc.enable()
     with contextlib.closing(Store(home.database, file_locks=held.file_locks)) as store:
-        asyncio.run(_serve(home, store, on_ready))
+        needed = asyncio.run(_serve(home, store, on_ready))
+    if needed:
+        os.execv(sys.executable, sys.orig_argv)  # a successor, with new sockets
 
 
-async def _serve(home: Home, store: Store, on_ready: Callable[[], object]) -> None:
+async def _serve(home: Home, store: Store, on_ready: Callable[[], object]) -> bool:
+    """Returns whether jobs still need a controller, and nobody has asked it to stop."""
     controller = Controller(home, store)
     api = Api(controller)
     for number in (signal.SIGTERM, signal.SIGINT):
@@ -52,6 +56,7 @@ async def _serve(home: Home, store: Store, on_ready: Callable[[], object]) -> No
     controller.stop()
     if not controller.replicas.living():
         shutil.rmtree(home.runtime, ignore_errors=True)
+    return controller.busy and not api.stopping.is_set() and os.path.exists(home.database)
 
 
 def _reason_to_leave(home: Home, api: Api, sockets: dict[str, os.stat_result]) -> str:

@@ -2,12 +2,14 @@
 
 import time
 import uuid
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, cast
 
 from paceline.api import rules
 from paceline.api.manifest import Job
 from paceline.api.model import GPU, load
+from paceline.api.overlay import pod_of
 from paceline.api.status import slot_name
 from paceline.api.submission import Requests, Submission
 from paceline.backends.local.check import check_locally
@@ -20,6 +22,10 @@ from paceline.errors import FieldError
 from paceline.frameworks import settle
 from paceline.lifecycle.preview import first_round
 from paceline.scheduling.scheduler import never_fits
+from paceline.supervisor.helpers import beyond_reach
+from paceline.supervisor.protocol import Inherited
+
+_VISIBLE = "CUDA_VISIBLE_DEVICES"
 
 
 @dataclass(frozen=True)
@@ -102,6 +108,7 @@ def _step(controller: Controller, application: Application, entry: Entry) -> _St
         step.entry = Entry(entry.uid, entry.created, entry.job, existing.submission)
     if step.result != "unchanged":
         _check_fit(controller, step)
+        step.warnings += _surprises(controller, step.entry)
     return step
 
 
@@ -121,9 +128,30 @@ def _check_fit(controller: Controller, step: _Step) -> None:
             ("spec", "roles", name, "resources"),
             f"the job {why}; ask for less, or pass --ignore-resources to run it anyway",
         )
-    unasked = not entry.submission.ignore_resources and not entry.submission.gpu_per_rank
-    if capacity.gpus and unasked and not any(role.resources.get(GPU) for role in roles.values()):
-        step.warnings.append(f"it asks for no {GPU}, so it will see none of this machine's GPUs")
+
+
+def _surprises(controller: Controller, entry: Entry) -> Iterator[str]:
+    """How the job will not get what its submitter would expect."""
+    machine, submission = controller.machine, entry.submission
+    if lost := beyond_reach(cast(Inherited, submission.inherited)):
+        yield (
+            f"the controller was started with a stricter {' and '.join(lost)} than yours, and the "
+            "job gets that; run `paceline controller stop` first, from this shell"
+        )
+    if submission.ignore_resources:
+        return
+    if machine.problem:
+        yield machine.problem
+    if not machine.capacity.gpus:
+        return
+    asks = any(role.resources.get(GPU) for role in entry.plan.roles.values())
+    if not asks and not submission.gpu_per_rank:
+        yield f"it asks for no {GPU}, so it will see none of this machine's GPUs"
+    elif not asks and (hidden := submission.env.get(_VISIBLE, "")) not in ("", "-1"):
+        yield f"{_VISIBLE}={hidden} names none of this machine's GPUs, so it gets none"
+    variables = (each for role in entry.plan.roles for each in pod_of(entry.job, role).main.env)
+    if any(each.name == _VISIBLE for each in variables):
+        yield f"Paceline assigns the GPUs, so the manifest's {_VISIBLE} is overridden"
 
 
 def _change(step: _Step) -> tuple[Entry, Job, Requests]:

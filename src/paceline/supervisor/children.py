@@ -41,6 +41,12 @@ class Child:
         if not self.ended.done():
             os.kill(self.pid, number)
 
+    def program(self) -> str:
+        """The name of the file that it is running now, where the system tells."""
+        with contextlib.suppress(OSError):
+            return os.path.basename(os.readlink(f"/proc/{self.pid}/exe"))
+        return ""
+
     def kill_group(self) -> None:
         if self.lifeline >= 0:
             with contextlib.suppress(ProcessLookupError, PermissionError):
@@ -104,6 +110,15 @@ class Children:
         child = self._living[pid] = Child(pid, ours)
         return child, theirs
 
+    def heirs(self, leader: Child) -> list[Child]:
+        """Takes on the orphans that are left in a process group."""
+        found = []
+        for pid in _own_children() if self.adopts_orphans else ():
+            with contextlib.suppress(ProcessLookupError):
+                if pid not in self._living and os.getpgid(pid) == leader.pid:
+                    found.append(self._living.setdefault(pid, Child(pid, -1)))
+        return found
+
     def strays(self) -> set[int]:
         """Our children outside the process group of any that we started and that still lives."""
         found = set()
@@ -126,6 +141,7 @@ class Children:
         living = list(self._living.values())
         for child in living:
             child.kill_group()
+            child.signal(signal.SIGKILL)
         if living:
             await asyncio.wait([child.ended for child in living])
         await self.kill_strays()

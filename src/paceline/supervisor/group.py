@@ -9,6 +9,9 @@ from .children import Child, Children
 from .output import Capture
 from .protocol import Exit, Order
 from .tasks import background
+from .torchrun import SHELLS
+
+_DRAIN_SECONDS = 0.25
 
 
 def signal_name(number: int) -> str:
@@ -32,6 +35,8 @@ class Group:
         self._children = children
         self._on_exit = on_exit
         self._members: list[Child] = []
+        self._shells: set[Child] = set()  # that have been told to stop
+        self._heirs: list[Child] = []
         self._watchers: list[asyncio.Task[None]] = []
         self._spared = frozenset(children.strays())  # left by something that came before us
         self._earlier_kills = children.out_of_memory_kills()
@@ -57,7 +62,7 @@ class Group:
         if signal.SIGTERM not in self._sent:
             self._sent.add(signal.SIGTERM)
             for child in self._members:
-                child.signal(signal.SIGTERM)
+                self._terminate(child)
         loop = asyncio.get_running_loop()
         if self._deadline is None or loop.time() + grace < self._deadline.when():
             self._deadline = loop.call_later(grace, self._kill)
@@ -68,15 +73,40 @@ class Group:
             await asyncio.wait(self._watchers)
         await self._children.kill_strays(self._spared)
 
+    def _terminate(self, child: Child) -> None:
+        if child.program() in (*SHELLS, "busybox"):
+            self._shells.add(child)
+        child.signal(signal.SIGTERM)
+
+    async def _pass_on(self, leader: Child, ended: Child) -> None:
+        """A shell dies of SIGTERM at once and tells nobody, but the trainer is what it ran."""
+        if ended in self._shells:
+            heirs = self._children.heirs(leader)
+            self._heirs += heirs
+            # In `python train.py | tee log`, tee must live to take the trainer's last words.
+            trainers = [
+                h for h in heirs if h.program().startswith("python") or h.program() in SHELLS
+            ]
+            for heir in trainers or heirs:
+                self._terminate(heir)
+            for heir in trainers or heirs:
+                await heir.ended
+                await self._pass_on(leader, heir)
+            if heirs:
+                await asyncio.wait([heir.ended for heir in heirs], timeout=_DRAIN_SECONDS)
+
     def _kill(self) -> None:
         self._sent.add(signal.SIGKILL)
         for child in self._members:
             child.kill_group()
+        for heir in self._heirs:
+            heir.signal(signal.SIGKILL)
 
     async def _watch(
         self, child: Child, captures: list[Capture], rank: int | None, what: str
     ) -> None:
         status = await child.ended
+        await self._pass_on(child, child)
         child.kill_group()
         for capture in captures:
             capture.drain()

@@ -19,10 +19,28 @@ def inherit(inherited: Inherited) -> None:
     if "cpus" in inherited and hasattr(os, "sched_setaffinity"):
         with contextlib.suppress(OSError):
             os.sched_setaffinity(0, inherited["cpus"])
+    with contextlib.suppress(OSError, KeyError):
+        os.setpriority(os.PRIO_PROCESS, 0, inherited["nice"])
     for name, soft in inherited.get("limits", {}).items():
         with contextlib.suppress(OSError, ValueError, AttributeError):
             limit = getattr(resource, name)
-            resource.setrlimit(limit, (soft, resource.getrlimit(limit)[1]))
+            hard = resource.getrlimit(limit)[1]
+            resource.setrlimit(limit, (hard if _exceeds(soft, hard) else soft, hard))
+
+
+def beyond_reach(inherited: Inherited) -> list[str]:
+    """The submitter's settings that no child of this process can have."""
+    found = [
+        name
+        for name, soft in inherited.get("limits", {}).items()
+        if _exceeds(soft, resource.getrlimit(getattr(resource, name))[1])
+    ]
+    nice = os.getpriority(os.PRIO_PROCESS, 0)
+    return found + ["niceness"] * (inherited.get("nice", nice) < nice and os.geteuid() != 0)
+
+
+def _exceeds(soft: int, hard: int) -> bool:
+    return hard != resource.RLIM_INFINITY and (soft == resource.RLIM_INFINITY or soft > hard)
 
 
 def write_files(setup: Setup) -> None:

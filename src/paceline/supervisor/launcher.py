@@ -13,9 +13,10 @@ from .line import Line
 from .program import Program
 from .protocol import Container, Setup
 from .tasks import background
-from .torchrun import shell_calls, shell_line
+from .torchrun import escaping_call, shell_calls, shell_line
 
 _STAND_IN = os.path.join(os.path.dirname(__file__), "standin.py")
+_MAX_SCRIPT_CHARACTERS = 1 << 18
 
 
 @dataclass
@@ -53,6 +54,24 @@ def intercept(program: Program, setup: Setup, interpreter: list[str]) -> Program
     return replace(program, command=command, env=env)
 
 
+def escapes(program: Program) -> list[str]:
+    """A warning for each script that the command names, and whose torchrun we cannot take over."""
+    warnings = []
+    for name in dict.fromkeys(" ".join(program.command).replace(";", " ").split()):
+        path = os.path.join(program.cwd, name)
+        if os.path.isfile(path):
+            with contextlib.suppress(OSError), open(path, errors="replace") as file:
+                text = file.read(_MAX_SCRIPT_CHARACTERS)
+                if (name.endswith(".sh") or text.startswith("#!")) and (
+                    call := escaping_call(text)
+                ):
+                    warnings.append(
+                        f"{name} calls `{call}`, which Paceline cannot take over: restarts are "
+                        "cold, and rendezvous flags break resizing; write plain `torchrun`"
+                    )
+    return warnings
+
+
 def _folder(setup: Setup) -> str:
     return os.path.join(setup["scratch"], "bin")
 
@@ -83,14 +102,14 @@ async def _converse(
     line, call = Line(connection), None
     with contextlib.suppress(ConnectionError), contextlib.ExitStack() as cleanup:
         cleanup.callback(line.close)
-        fds = socket.recv_fds(connection, 1, 2)[1]
+        fds = socket.recv_fds(connection, 1, 3)[1]
         for fd in fds:
             cleanup.callback(os.close, fd)
         container = cast(Container, await line.receive())
         env = container["env"]
         env.pop("BASH_FUNC_torchrun%%", None)
         env["PATH"] = os.pathsep.join(f for f in os.get_exec_path(env) if f != _folder(setup))
-        call = Call(container, dict(zip(("stdout", "stderr"), fds, strict=True)), line)
+        call = Call(container, dict(zip(("stdin", "stdout", "stderr"), fds, strict=True)), line)
         on_call(call)
         await line.receive()
     if call:

@@ -81,7 +81,8 @@ class Output:
 
     def quiet_seconds(self) -> float:
         """How long the ranks have printed nothing, whether to us or where a shell sent them."""
-        written = [time.time() - os.fstat(fd).st_mtime for fd in self.redirects.values()]
+        outputs = (fd for name, fd in self.redirects.items() if name != "stdin")
+        written = [time.time() - os.fstat(fd).st_mtime for fd in outputs]
         return min(time.monotonic() - self.last_heard, *written, float("inf"))
 
     def say_once(self, text: str) -> None:

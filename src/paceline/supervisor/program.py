@@ -11,7 +11,9 @@ from .protocol import Container, Setup
 from .python_command import parse_python
 from .torchrun import parse_command
 
-_REFERENCE = re.compile(r"(?<!\$)\$\(\w+\)|\$\{local_rank\}")
+_REFERENCE = re.compile(r"\$?\$\(\w+\)|\$\{local_rank\}")
+# With the manifest's own variables, so whatever still names one of these was escaped.
+_FILLED_ALREADY = {"PACELINE_JOB", "PACELINE_ROLE", "PACELINE_INDEX"}
 
 
 @dataclass(frozen=True)
@@ -25,7 +27,9 @@ class Program:
 
     def command_of(self, local_rank: int, env: dict[str, str], wired: Iterable[str]) -> list[str]:
         """Fills in what is known only once the round is: `$(RANK)` and its like."""
-        values = {f"$({name})": env[name] for name in wired}
+        names = set(wired) - _FILLED_ALREADY
+        values = {f"$({name})": env[name] for name in names}
+        values |= {f"$$({name})": f"$({name})" for name in names}
         values |= {"${local_rank}": str(local_rank)} if self.through_torchrun else {}
         return [_REFERENCE.sub(lambda m: values.get(m[0], m[0]), word) for word in self.command]
 

@@ -68,6 +68,7 @@ class Inherited(TypedDict, total=False):
     """What a child of the submitting command would have inherited, besides its environment."""
 
     umask: int
+    nice: int
     cpus: list[int]
     limits: dict[str, int]
     terminal: list[int]  # rows and columns

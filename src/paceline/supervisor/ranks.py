@@ -1,7 +1,9 @@
 """Starts this replica's ranks for a round, warm where it can."""
 
 import asyncio
+import contextlib
 import functools
+import os
 from collections.abc import Mapping
 
 from .children import Child
@@ -12,7 +14,7 @@ from .program import Program
 from .protocol import Order
 from .python_command import parse_python
 from .tasks import unless
-from .warm import WarmSlot
+from .warm import WarmSlot, why_cold
 
 
 class Ranks:
@@ -23,12 +25,13 @@ class Ranks:
         self._program = program
         self._in_shell = in_shell
         self._python = parse_python(program.command)
+        self._why_cold = why_cold(self._python, program.cwd)
         self._slots: list[WarmSlot] = []
 
     async def prepare(self, order: Order) -> None:
         if self._python and order["wiring"]["wants_store"] and not self._in_shell:
             self._context.rendezvous.listen_early()
-        if self._python and not self._slots and self._context.setup["warm"]:
+        if not self._why_cold and not self._slots and self._context.setup["warm"]:
             self._create_slots(order)
         await asyncio.gather(*(self._warm(order, local) for local in range(len(self._slots))))
 
@@ -100,7 +103,12 @@ class Ranks:
         rank = self._facts(order, local)["rank"]
         sink = output.sink(str(rank))
         with output.open(sink, reads_input=rank == 0) as (streams, out, err):
-            streams = streams._replace(**self.redirects)
+            own_input, streams = streams.stdin, streams._replace(**self.redirects)
+            if local:
+                streams = streams._replace(stdin=own_input)
+            elif "stdin" in self.redirects:
+                with contextlib.suppress(OSError):  # a pipe cannot be read again
+                    os.lseek(streams.stdin, 0, os.SEEK_SET)
             child = None
             if self._slots:
                 slot = self._slots[local]
@@ -109,7 +117,7 @@ class Ranks:
                     sink(stream, data)
                 slot.early_output.clear()
             elif self._context.setup["warm"] and order["round"] > 1:
-                output.say_once("ranks start cold: only a Python command can start warm")
+                output.say_once(f"ranks start cold: {self._why_cold}")
             try:
                 command, cwd = self._command(order, local, env), self._program.cwd
                 child = child or self._context.children.spawn(command, env, cwd, streams)

@@ -14,7 +14,7 @@ from .context import Context
 from .group import Round
 from .habitat import Habitat
 from .helpers import Helpers, inherit, write_files
-from .launcher import intercept
+from .launcher import escapes, intercept
 from .link import Link
 from .output import Output
 from .pod import Pod
@@ -84,6 +84,8 @@ class Replica:
                 self._update(ready=True, waiting_for="", port=context.rendezvous.offer)
                 await self._play_rounds(context, work)
                 work.close()
+                if isinstance(work, Shell):
+                    await work.leave(self._grace)
         await helpers.stop(self._grace)
         with contextlib.suppress(FileNotFoundError):
             os.unlink(setup["launcher_socket"])
@@ -102,6 +104,8 @@ class Replica:
             plain = program.through_torchrun or parse_python(program.command)
             calls_torchrun = bool(shell_calls(program.command))
             if setup["takes_over_torchrun"] and not plain:
+                for warning in escapes(program):
+                    context.output.say_once(warning)
                 program = intercept(program, setup, self._habitat.interpreter)
                 if calls_torchrun or program.processes == 1:
                     shell = Shell(context, program, calls_torchrun=calls_torchrun)

@@ -6,6 +6,8 @@ real ranks go through their rounds, so what came before the call is not run agai
 
 import asyncio
 import os
+import signal
+import time
 from typing import Literal
 
 from .context import Context
@@ -17,6 +19,9 @@ from .protocol import Exit, Order
 from .ranks import Ranks
 from .tasks import background, unless
 from .torchrun import TorchrunError
+from .warm import why_cold
+
+_OVERLAP = "two calls of torchrun cannot run at once in a replica; make them two jobs"
 
 
 class Shell:
@@ -26,13 +31,14 @@ class Shell:
         self._calls_torchrun = calls_torchrun
         self._group: Group | None = None
         self._own_streams: set[tuple[int, int]] = set()
+        self._own_inputs: set[tuple[int, int]] = set()
         self._pending: tuple[Call, Ranks] | None = None
         self._changed = asyncio.Event()
         self._grace = 0.0
         # A line may call torchrun several times. The job as a whole is at call number `_launch`.
         self._launch = 1
         self._answered = 0
-        self._spent = False
+        self._spent = self._overlapped = False
         take_calls(context.setup, self._on_call)
 
     async def prepare(self, order: Order) -> Exit | None:
@@ -70,9 +76,20 @@ class Shell:
         if self._pending:
             self._pending[1].close()
 
+    async def leave(self, grace: float) -> None:
+        """Lets a shell that waits in the stand-in run its traps, as it may to save results."""
+        if self._group and not self._group.exits:
+            self._group.stop(grace)
+            if self._pending:
+                self._pending[0].answer(128 + signal.SIGTERM)
+            await self._group.wait()
+
     async def _conclude(self, round_: Round, group: Group) -> Literal["stopped", "finished"]:
         await group.wait()
         self._spent = True
+        if self._overlapped and group.succeeded:  # a bare `wait` hides that a call was refused
+            round_.record(Exit(None, 2, time.time(), what="the shell", tail=_OVERLAP))
+            return "stopped"
         round_.record(group.exits[0])
         return "finished" if group.succeeded else "stopped"
 
@@ -84,7 +101,7 @@ class Shell:
             await self._group.wait()
             self._group = self._pending = None
         if self._group is None:
-            self._answered, self._spent = 0, False
+            self._answered, self._spent, self._overlapped = 0, False, False
             self._group = self._start(order)
         return self._group
 
@@ -94,11 +111,13 @@ class Shell:
         env = environment(program.env, order, known, scratch=context.setup["scratch"], python=False)
         rank, what = (None, "the shell") if self._calls_torchrun else (known["rank"], "")
         if rank is not None and context.setup["warm"] and order["round"] > 1:
-            context.output.say_once("ranks start cold: only a Python command can start warm")
+            context.output.say_once(f"ranks start cold: {why_cold(None, program.cwd)}")
         group = Group(context.children, lambda _: self._changed.set())
         sink = context.output.sink("@shell" if rank is None else str(rank))
         with context.output.open(sink, reads_input=rank == 0) as (streams, out, err):
+            inputs = (os.fstat(streams.stdin), os.stat(os.devnull))
             self._own_streams = {out.identity, err.identity}
+            self._own_inputs = {(status.st_dev, status.st_ino) for status in inputs}
             try:
                 command = program.command_of(0, env, order["wiring"]["variables"])
                 child = context.children.spawn(command, env, program.cwd, streams)
@@ -129,7 +148,8 @@ class Shell:
 
     def _on_call(self, call: Call) -> None:
         if self._pending and not self._pending[0].hung_up.done():
-            return call.answer(2, "another torchrun is already running in this replica")
+            self._overlapped = True
+            return call.answer(2, _OVERLAP)
         try:
             program = resolve(call.container, self._context.setup)
         except TorchrunError as error:
@@ -141,7 +161,8 @@ class Shell:
         ranks = Ranks(self._context, program, in_shell=True)
         for name, fd in list(call.streams.items()):
             status = os.fstat(fd)
-            if (status.st_dev, status.st_ino) in self._own_streams:
+            own = self._own_inputs if name == "stdin" else self._own_streams
+            if (status.st_dev, status.st_ino) in own:
                 del call.streams[name]
         ranks.redirects = self._context.output.redirects = call.streams
         self._calls_torchrun = True

@@ -11,6 +11,9 @@ import sys
 
 
 def main() -> int:
+    if sys.argv[-1] in ("-h", "--help") and sys.argv[-2].endswith(("torchrun", ".run")):
+        print("This is Paceline's stand-in for torchrun. `paceline run --help` lists its flags.")
+        return 0
     call = {
         "name": "torchrun",
         "command": sys.argv[2:],
@@ -27,7 +30,7 @@ def main() -> int:
                 file=sys.stderr,
             )
             return 2
-        socket.send_fds(connection, [b"."], [1, 2])
+        socket.send_fds(connection, [b"."], [0, 1, 2])
         connection.sendall(json.dumps(call).encode() + b"\n")
         answer = json.loads(connection.makefile().readline() or '{"code": 1}')
     if "error" in answer:

@@ -28,8 +28,13 @@ _MEANINGLESS = {
     "virtual-local-rank": "each rank sees all of its replica's GPUs",
 }
 _MODULES = ("torch.distributed.run", "torch.distributed.launch")
-_SHELLS = {"sh", "bash", "dash", "zsh", "ash", "ksh"}
-_QUOTED = re.compile(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*"|(?<!\S)#[^\n]*""", re.DOTALL)
+SHELLS = {"sh", "bash", "dash", "zsh", "ash", "ksh"}
+_QUOTED = re.compile(
+    r"""(?<!<)<<-?\s*['"]?(\w+)['"]?.*?\n\s*\1(?=\n|$)"""  # a here-document
+    r"""|=\([^)]*\)"""  # an array
+    r"""|\\.|'[^']*'|"(?:\\.|[^"\\])*"|(?<!\S)#[^\n]*""",
+    re.DOTALL,
+)
 _CALL = re.compile(
     r"(?:^|[;&|({\n])\s*(?:(?:exec|then|else|do|time|env|nohup|\w+=\S*)\s+)*"
     r"(?P<call>(?:[^\s;&|]*/)?torchrun|[^\s;&|]*python[\d.]*(?:\s+-\w)*\s+-m\s+"
@@ -106,6 +111,8 @@ def scan_flags(
         if word == "--":
             break
         spelled, equals, value = word.partition("=")
+        if re.fullmatch(r"-[rt]\d.*", word):
+            spelled, equals, value = word[:2], "=", word[2:]
         flag = spelled if spelled in own else _SHORT.get(spelled) or _long_flag(spelled, own)
         if flag in _SWITCHES or own.get(flag):
             if equals:
@@ -164,7 +171,7 @@ def parse_command(command: Sequence[str], env: Mapping[str, str]) -> Torchrun | 
 
 def shell_line(command: Sequence[str]) -> int | None:
     """Where in `command` the text for `sh -c` stands, if it is such a command."""
-    if command[0].rpartition("/")[2] in _SHELLS:
+    if command[0].rpartition("/")[2] in SHELLS:
         for position, word in enumerate(command[1:-1], 1):
             if re.fullmatch(r"-[a-z]*c[a-z]*", word):
                 return position + (
@@ -176,11 +183,17 @@ def shell_line(command: Sequence[str]) -> int | None:
 def shell_calls(command: Sequence[str]) -> list[int]:
     """The offsets at which the command's shell line calls torchrun, in any spelling."""
     position = shell_line(command)
-    if position is None:
-        return []
+    return [] if position is None else [call.start("call") for call in _calls(command[position])]
 
+
+def escaping_call(script: str) -> str:
+    """A call in a script's file that does not look for torchrun on PATH, where we wait for it."""
+    return next((call["call"] for call in _calls(script) if call["call"] != "torchrun"), "")
+
+
+def _calls(text: str) -> list[re.Match[str]]:
     def mask(match: re.Match[str]) -> str:
         blank = match[0] == "\\\n" or match[0].startswith("#")
         return (" " if blank else "_") * len(match[0])
 
-    return [match.start("call") for match in _CALL.finditer(_QUOTED.sub(mask, command[position]))]
+    return list(_CALL.finditer(_QUOTED.sub(mask, text)))

@@ -26,6 +26,16 @@ _MAX_STRIKES = 2
 _EARLY_OUTPUT_BYTES = 1 << 16
 
 
+def why_cold(python: PythonCommand | None, cwd: str) -> str:
+    if python is None:
+        return "only a Python command can start warm"
+    if python.mode == "script":
+        path = os.path.join(cwd, python.target)
+        if os.path.isdir(path) or path.endswith((".pyc", ".pyz", ".zip", ".pex", ".egg")):
+            return f"{python.target} is not a file of source code"
+    return ""
+
+
 @dataclass
 class _Parent:
     child: Child
@@ -270,6 +280,8 @@ class WarmSlot:
                 self._ban(module, message["why"])
             if not message["alone"]:
                 on_stale()
+        elif module := message.get("unfit"):
+            self._ban(module, message["why"])
         elif step := message.get("imported"):
             is_new = all(step["module"] != known["module"] for known in self.steps)
             if is_new and len(self.steps) < _MAX_STEPS:

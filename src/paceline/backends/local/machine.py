@@ -1,6 +1,7 @@
 """Facts about this machine: which boot this is, and which GPUs it has."""
 
 import contextlib
+import shutil
 import subprocess
 import sys
 from collections.abc import Mapping
@@ -9,6 +10,7 @@ from pathlib import Path
 
 from paceline.api.model import GPU
 from paceline.api.quantities import parse_quantity
+from paceline.backends.local.store import Store
 from paceline.errors import InputError
 from paceline.scheduling.scheduler import Capacity
 
@@ -51,11 +53,21 @@ def parse_capacity(text: str) -> dict[str, Decimal]:
 
 
 class Machine:
-    def __init__(self, declared: str) -> None:
-        listing = _output(["nvidia-smi", "--query-gpu=index,uuid", "--format=csv,noheader"])
+    def __init__(self, store: Store) -> None:
+        # Whoever starts a controller may have another PATH than those whose jobs it runs.
+        program = shutil.which("nvidia-smi") or shutil.which(store.setting("nvidia-smi")) or ""
+        query = [program, "--query-gpu=index,uuid", "--format=csv,noheader"]
+        listing, self.problem = _output(query) if program else "", ""
+        if program and not listing:
+            # Taking that for "no GPUs" would hand out those that running jobs hold.
+            listing = store.setting("gpus")
+            then = "those last seen are assigned" if listing else "no GPU is counted or assigned"
+            self.problem = f"{program} failed when the controller started, so {then}"
+        store.set_setting("nvidia-smi", program)
+        store.set_setting("gpus", listing)
         rows = [line.replace(" ", "").split(",") for line in listing.splitlines()]
         self._index_by_uuid = {row[1]: row[0] for row in rows if len(row) == 2}
-        self.declare(declared)
+        self.declare(store.setting("capacity"))
 
     def declare(self, declared: str) -> None:
         amounts = parse_capacity(declared)

@@ -16,7 +16,7 @@ from collections.abc import Callable
 from types import FunctionType, ModuleType
 from typing import Any
 
-from . import libraries, variables
+from . import libraries, shared, variables
 from .channel import Channel
 from .stage import Stage, set_signal_handlers
 
@@ -40,6 +40,8 @@ class Gate:
         self._lock = _thread.RLock()
         self._importing: set[int] = set()
         self._baseline: dict[str, str] = {}
+        self._shared: dict[str, Any] = {}  # as the latest import left it
+        self._set_by_script: set[str] = set()
         self._pid = os.getpid()
         self._hide(handlers)
 
@@ -79,7 +81,10 @@ class Gate:
     def reveal(self, last: int) -> None:
         """Also reveals every earlier stage, as this one may depend on any of them."""
         with self._lock:
-            env = variables.snapshot() if self._revealed <= last else {}
+            if self._revealed > last:
+                return
+            env = variables.snapshot()
+            self._set_by_script |= self._shared_changes()
             while self._revealed <= last:
                 stage = self._stages[self._revealed]
                 attributes = self._attributes[self._revealed]
@@ -94,14 +99,25 @@ class Gate:
                     self._guards[package["__name__"]].release(name)
                 for target in (os.environ, self._baseline, env):
                     variables.apply(stage.writes, target)
+                if stage.root_logger:
+                    shared.set_root_logger(stage.root_logger[1])
                 for first, entry in stage.path:
                     sys.path.insert(0 if first else len(sys.path), entry)
                 try:  # noqa: SIM105
                     set_signal_handlers(stage.handlers)
                 except ValueError:  # not the main thread, where a cold import could not set them
                     pass
+            self._shared_changes()
+
+    def _shared_changes(self) -> set[str]:
+        """Since the last call."""
+        before, self._shared = self._shared, shared.snapshot()
+        return shared.changed(before, self._shared)
 
     def _hide(self, handlers: dict[int, Any]) -> None:
+        for stage in reversed(self._stages):
+            if stage.root_logger:
+                shared.set_root_logger(stage.root_logger[0])
         for name, at in self._hidden.items():
             package, _, last = name.rpartition(".")
             owner = sys.modules.get(package)
@@ -128,7 +144,8 @@ class Gate:
                 found = libraries.find(name)
                 if found and found.origin != spec.origin:
                     return f"{name} is now found at {found.origin}"
-        return stage.objection(env, variables.difference(self._baseline, env))
+        given = variables.difference(self._baseline, env)
+        return shared.clash(stage.changes & self._set_by_script) or stage.objection(env, given)
 
     def _begins_library_import(self, name: str) -> bool:
         thread = _thread.get_ident()
@@ -136,6 +153,7 @@ class Gate:
             return False
         self._importing.add(thread)
         if self.checking and libraries.is_library(name):
+            self._set_by_script |= self._shared_changes()
             self._tell(importing=name)
             return True
         self._importing.discard(thread)
@@ -148,7 +166,10 @@ class Gate:
         # Stages revealed during this import have moved the baseline; that was not the script.
         given = {variable: value for variable, value in given.items() if variable not in writes}
         variables.apply(writes, self._baseline)
-        self._tell(imported={"module": name, "given": given} if loaded else None)
+        if why := shared.clash(self._shared_changes() & self._set_by_script):
+            self._tell(unfit=name, why=why)
+        else:
+            self._tell(imported={"module": name, "given": given} if loaded else None)
 
     def _tell(self, **message: Any) -> None:
         try:  # noqa: SIM105

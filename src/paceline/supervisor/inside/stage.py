@@ -7,7 +7,7 @@ import os
 import sys
 from typing import Any
 
-from . import libraries, variables
+from . import libraries, shared, variables
 
 _SIGNALS = sorted(_signal.valid_signals())
 _SCAN_BYTES = 1 << 22
@@ -20,8 +20,12 @@ class Stage:
         self.given = given
         env, loaded, path = variables.snapshot(), set(sys.modules), list(sys.path)
         handlers, mapped = signal_handlers(), _mapped_libraries()
+        before = shared.snapshot()
         with variables.Reads() as reads:
             __import__(name)
+        after = shared.snapshot()
+        self.changes = shared.changed(before, after)
+        self.root_logger = (before, after) if shared.ROOT_LOGGER in self.changes else None
         self.modules = {k: v for k, v in list(sys.modules.items()) if k not in loaded}
         self.bulk = reads.bulk
         names = set(env) if reads.bulk and self._keeps_copy(env) else set()
