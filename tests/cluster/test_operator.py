@@ -67,13 +67,20 @@ def test_invalid_objects_say_why_and_harm_no_other_job(user):
         "image": (manifest(), "spec.roles.worker.image"),
         "list": (in_busybox("true", template={"spec": {"containers": 5}}), "must be a list"),
         "shape": (in_busybox("true", template={"spec": {"affinity": 5}}), "wrong type"),
+        "typo": (
+            in_busybox("true", replicas=50, template={"spec": {"nodeSelecter": {}}}),
+            "nodeSelecter",
+        ),
+        "ours": (
+            in_busybox("true", template={"metadata": {"annotations": {"paceline.dev/rank": "x"}}}),
+            "remove it",
+        ),
         "flag": (manifest(image=BUSYBOX, command=["torchrun", "--nodes=2", "a"]), "--nnodes"),
     }
     for name, (job, _) in wrong.items():
         user.kube.create(JOBS, job | {"metadata": {"name": name, "namespace": user.namespace}})
     user.run(in_busybox("true"))
     for name, (_, said) in wrong.items():
-        until(lambda name=name: user.status(name)["phase"], pause=user.pause)
         assert said in user.reaches("Failed", name, reason="Invalid")["message"]
         assert not user.pods(name)
 
@@ -141,10 +148,27 @@ def test_one_jobs_credential_can_neither_read_nor_steer_another(user):
     for token in (one.token, two.digest, ""):
         replies = list(one.replies({"hello": two.hello | {"token": token}}, lie))
         assert replies == [{"refused": "no such replica, or wrong credential"}]
-    assert list(one.replies({"hello": one.hello | {"job": "none"}})) == replies
+    assert list(one.replies({"hello": one.hello | {"job": "none"}})) == []
     own = list(one.replies({"hello": one.hello}, {"report": {"round": 1, "state": "running"}}))
     assert own[-1]["order"]["wiring"]["variables"]["PACELINE_JOB"] == "one"
     assert two.hello["job"] not in json.dumps(own)
     assert user.reaches("Running", "two")["counts"] == counts()
     assert alive(rank["pid"])
     assert two.token not in json.dumps([user.job("two"), user.pods("two"), rank["env"]])
+
+
+def test_a_copy_of_a_jobs_pod_is_not_taken_for_it(user):
+    user.apply(manifest())
+    (rank,) = user.ranks(1, 1)
+    kept = {
+        field: user.pod(0)["metadata"][field] for field in ("labels", "annotations", "finalizers")
+    }
+    container = {"name": "main", "image": BUSYBOX, "command": ["false"]}
+    spec = {"restartPolicy": "Never", "containers": [container]}
+    user.kube.create(
+        PODS, {"metadata": kept | {"name": "copy", "namespace": user.namespace}, "spec": spec}
+    )
+    user.kubectl("wait", "pod/copy", "--for=jsonpath={.status.phase}=Failed", "--timeout=90s")
+    user.kubectl("delete", "pod/copy")
+    assert alive(rank["pid"])
+    assert user.finish()["counts"] == counts()

@@ -20,6 +20,12 @@ def template(main=None, **pod):
     return {"spec": {"containers": [{"name": "main", **(main or {})}], **pod}}
 
 
+KEYS_AS_VOLUME = template(
+    {"volumeMounts": [{"name": "keys", "mountPath": "/keys"}]},
+    volumes=[{"name": "keys", "secret": {"secretName": "keys"}}],
+)
+
+
 def test_an_image_without_python_restarts_in_place_under_restricted_pod_security(user):
     level = {"metadata": {"labels": {"pod-security.kubernetes.io/enforce": "restricted"}}}
     user.kube.patch(NAMESPACES, None, user.namespace, level)
@@ -102,9 +108,9 @@ def test_pods_find_one_another_by_name(user):
             {"template": template({"envFrom": [{"secretRef": {"name": "keys"}}]})},
             '"keys" not found',
         ),
-        ({"template": template(nodeSelecter={"a": "b"})}, 'unknown field "spec.nodeSelecter"'),
+        ({"template": KEYS_AS_VOLUME}, 'secret "keys" not found'),
     ],
-    ids=["image", "unschedulable", "secret", "misspelt"],
+    ids=["image", "unschedulable", "secret", "volume"],
 )
 def test_a_pod_that_cannot_start_is_named_and_the_start_deadline_applies(user, role, said):
     user.apply(in_busybox("true", **role))
@@ -129,10 +135,15 @@ def set_quota(user, pods):
 
 def test_a_quota_that_fits_half_a_group_is_shown_holds_nothing_and_is_tried_again(user):
     set_quota(user, 2)
-    user.apply(manifest(replicas=4))
+    job = manifest(replicas=2)
+    job["spec"]["roles"]["master"] = {"replicas": 2, "command": ACTOR}
+    user.apply(job)
     assert "exceeded quota: few" in user.says("no pod is held until all 4 fit")["message"]
     until(lambda: not user.pods(), pause=user.pause)
     assert (user.status()["phase"], user.events()) == ("Starting", [])
+    set_quota(user, 3)
+    user.run(in_busybox("true", "other"))
+    assert not user.pods()
     set_quota(user, 4)
     user.ranks(1, 4)
     assert user.finish()["counts"] == counts()
@@ -140,7 +151,7 @@ def test_a_quota_that_fits_half_a_group_is_shown_holds_nothing_and_is_tried_agai
 
 def test_an_elastic_job_starts_with_the_pods_that_it_can_have_and_grows_later(user):
     set_quota(user, 2)
-    user.apply(manifest(replicas=3, minReplicas=2))
+    user.apply(manifest(replicas=4, minReplicas=2))
     assert [actor["env"]["WORLD_SIZE"] for actor in user.ranks(1, 2)] == ["2", "2"]
     assert "exceeded quota: few" in user.reaches("Running", reason="Growing")["message"]
     set_quota(user, 3)
@@ -217,7 +228,7 @@ def test_a_container_with_no_command_runs_unwrapped_and_restarts_by_new_pods(use
     before = user.ranks(1, 2)
     status = user.says("runs unwrapped")
     assert {"type": "Supervised", "status": "False"}.items() <= status["conditions"][-1].items()
-    assert "initContainers" not in user.pod(0)["spec"]
+    assert "command" not in user.pod(0)["spec"]["containers"][0]
     user.tell(before[1], "sys.exit(7)")
     after = user.ranks(2, 2)
     assert {pod["metadata"]["annotations"]["paceline.dev/round"] for pod in user.pods()} == {"2"}
@@ -239,3 +250,54 @@ def test_the_command_flag_has_such_a_container_wrapped(user):
     job = manifest(command=None, image=BUSYBOX, template=template({"args": ["a b"]}))
     assert user.run(job, flags=["--command", "echo"]).stdout == "[rank 0] a b\n"
     assert "Supervised" not in [each["type"] for each in user.status()["conditions"]]
+
+
+def test_an_unwrapped_group_does_not_start_until_all_of_it_has_a_node(user):
+    job = manifest(command=None, template=template({"args": ACTOR}))
+    job["spec"]["roles"]["master"] = {"template": template({"args": ACTOR})}
+    job["spec"]["roles"]["worker"]["template"]["spec"]["schedulingGates"] = [{"name": "a.b/c"}]
+    user.apply(job)
+    user.says("worker-0: its pod cannot be scheduled")
+    until(lambda: "Init:0/1" in user.kubectl("get", "pods", "-l", "paceline.dev/role=master"))
+    user.run(in_busybox("true", "other"))  # time enough for the master to have started
+    assert user.events() == []
+    worker = next(pod for pod in user.pods() if "schedulingGates" in pod["spec"])
+    user.kube.patch(
+        PODS, user.namespace, worker["metadata"]["name"], {"spec": {"schedulingGates": None}}
+    )
+    user.ranks(1, 2)
+    assert user.finish()["counts"] == counts()
+
+
+@pytest.mark.parametrize(
+    ("pod", "said"),
+    [
+        (
+            template(
+                {
+                    "livenessProbe": {
+                        "exec": {"command": ["test", "!", "-e", "/tmp/ill"]},
+                        "periodSeconds": 1,
+                    }
+                }
+            ),
+            "probe failed",
+        ),
+        (template(activeDeadlineSeconds=5), "activeDeadlineSeconds"),
+    ],
+    ids=["probe", "deadline"],
+)
+def test_a_pod_that_breaks_its_own_limits_spends_the_budget(user, pod, said):
+    user.apply(
+        in_busybox("touch /tmp/ill; exec sleep 600", template=pod, policy={"backoffLimit": 0})
+    )
+    status = user.reaches("Failed")
+    assert (said in status["message"], status["counts"]) == (True, counts(failures=1)), status
+
+
+def test_a_credential_that_has_been_deleted_is_made_anew(user):
+    user.apply(manifest())
+    user.ranks(1, 1)
+    user.kubectl("delete", "secret,pod", "-l", "paceline.dev/job=job")
+    user.ranks(2, 1)
+    assert user.finish()["counts"] == counts(disruptions=1)

@@ -80,6 +80,8 @@ rules:
       - ""
     resources:
       - events
+    resourceNames:
+      - list
     verbs:
       - create
   - apiGroups:

@@ -23,3 +23,4 @@ class Plan:
     policy: RunPolicy
     requests: Requests = field(default_factory=Requests)
     hang_timeout: int | None = None
+    invalid: str = ""  # why the back end will never be able to make its replicas

@@ -31,4 +31,5 @@ def operator(
             "the operator runs in a pod, where supervisors can reach it, with POD_NAME and "
             "POD_NAMESPACE set; `paceline install` makes that pod"
         )
-    serve(Settings(pod, namespace, watched, image, image_pull_policy, pull_secrets))
+    node = os.environ.get("NODE_NAME", "")
+    serve(Settings(pod, node, namespace, watched, image, image_pull_policy, pull_secrets))

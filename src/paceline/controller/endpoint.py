@@ -10,11 +10,19 @@ from paceline.backends.local.machine import LOOPBACK, Machine
 from paceline.backends.local.replicas import LocalReplicas, Record
 from paceline.backends.local.setup import local_setup
 from paceline.controller.entry import Entry
-from paceline.controller.sessions import Hear, Message, Orders, Refusal, Session, converse
+from paceline.controller.sessions import (
+    BUFFER_BYTES,
+    Hear,
+    Message,
+    Orders,
+    Refusal,
+    Session,
+    converse,
+)
 from paceline.home import Home
 from paceline.lifecycle.directives import directives
 from paceline.lifecycle.observations import REPORT, Replica
-from paceline.supervisor.protocol import HEARTBEAT_SECONDS, MAX_MESSAGE_BYTES
+from paceline.supervisor.protocol import HEARTBEAT_SECONDS
 
 # Counted in our own ticks, so that no time during which we were absent or stalled is held against
 # a replica.
@@ -43,7 +51,7 @@ class Endpoint:
     async def open(self) -> None:
         """Returns once those that were here before us are back, so that none is thought missing."""
         server = await asyncio.start_unix_server(
-            self._converse, self._home.supervisor_socket, limit=MAX_MESSAGE_BYTES, backlog=1024
+            self._converse, self._home.supervisor_socket, limit=BUFFER_BYTES, backlog=1024
         )
         self._closers = [server.close, asyncio.create_task(self._tick()).cancel]
         with contextlib.suppress(TimeoutError):

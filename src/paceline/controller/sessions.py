@@ -3,6 +3,7 @@
 import asyncio
 import json
 import logging
+import time
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -14,10 +15,13 @@ from paceline.api.status import Slot, Status
 from paceline.frameworks import framework_of
 from paceline.frameworks.contract import Seat
 from paceline.lifecycle.directives import Directive
-from paceline.supervisor.protocol import VERSION, Lessons, Order, encode
+from paceline.supervisor.protocol import MAX_MESSAGE_BYTES, VERSION, Lessons, Order, encode
 
 log = logging.getLogger(__name__)
+BUFFER_BYTES = 32 << 10  # a server's `limit`: all that a caller can cost before it is known
 _HELLO_SECONDS = 10.0
+# Each message may cause a decision and a write, so no job may send them without end.
+_MESSAGES_A_SECOND, _MESSAGES_AT_ONCE = 20, 2000
 Message = dict[str, Any]
 Hear = Callable[[Message], None]
 
@@ -49,6 +53,16 @@ class Session:
         self.publish("order", order)
 
 
+async def _long_line(reader: asyncio.StreamReader) -> bytes:
+    line = b""
+    while len(line) < MAX_MESSAGE_BYTES:
+        try:
+            return line + await reader.readuntil()
+        except asyncio.LimitOverrunError as overrun:
+            line += await reader.readexactly(overrun.consumed)
+    raise ValueError("too long")
+
+
 async def converse(
     reader: asyncio.StreamReader,
     writer: asyncio.StreamWriter,
@@ -60,11 +74,16 @@ async def converse(
         if hello["version"] != VERSION:
             raise Refusal(f"this controller speaks protocol version {VERSION}")
         with admit(hello, Session(writer)) as hear:
-            while (line := await reader.readline()).endswith(b"\n"):
-                hear(json.loads(line))
+            paid_until = 0.0
+            while True:
+                hear(json.loads(await _long_line(reader)))
+                paid_until = max(paid_until, time.monotonic()) + 1 / _MESSAGES_A_SECOND
+                debt = paid_until - time.monotonic() - _MESSAGES_AT_ONCE / _MESSAGES_A_SECOND
+                if debt > 0:
+                    await asyncio.sleep(debt)
     except Refusal as refusal:
         writer.write(encode({"refused": str(refusal)}))
-    except (OSError, asyncio.CancelledError):
+    except (OSError, EOFError, asyncio.CancelledError):
         pass
     except (ValueError, LookupError, TypeError, RecursionError) as error:
         log.warning("dropped a connection for a malformed message: %s", type(error).__name__)

@@ -117,6 +117,7 @@ def _operator_pod() -> Json:
                 "name": "POD_NAMESPACE",
                 "valueFrom": {"fieldRef": {"fieldPath": "metadata.namespace"}},
             },
+            {"name": "NODE_NAME", "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}},
         ],
         "ports": [
             {"name": "supervisors", "containerPort": 8443},

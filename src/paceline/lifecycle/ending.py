@@ -91,14 +91,17 @@ def _planned(world: World, status: Status, group: Group, working: list[Replica])
     members, target = from_ranges(group.members), wanted(world, status)
     # Once a member has finished, the work is as good as done; a new round would run it again.
     if members != target and not group.finished and _may_resize(world, group, members, target):
-        return stop("resize", "Resized", f"resized from {len(members)} to {len(target)} replicas")
+        blocked = sum(bool(r.trouble) for s, r in world.replicas.items() if s in target - members)
+        size = len(target) - blocked
+        return stop("resize", "Resized", f"resized from {len(members)} to {size} replicas")
     return None
 
 
 def _may_resize(world: World, group: Group, members: set[Slot], target: set[Slot]) -> bool:
-    """Training goes on until every newcomer is warm."""
+    """Training goes on until every newcomer is warm, but for those that may never come."""
     newcomers = [world.replicas.get(slot) for slot in target - members]
-    ready = all(replica and replica.usable for replica in newcomers)
+    coming = [replica for replica in newcomers if not (replica and replica.trouble)]
+    ready = bool(coming) and all(replica and replica.usable for replica in coming)
     return bool(members - target) or (group.running and ready)
 
 

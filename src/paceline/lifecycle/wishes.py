@@ -13,6 +13,8 @@ def halt(world: World, status: Status) -> tuple[str, str] | None:
         return "Deleted", "deleted on request"
     if requests.cancel:
         return "Cancelled", "stopped on request"
+    if world.plan.invalid:
+        return "Invalid", world.plan.invalid
     if policy.suspend:
         return None
     limit, since = policy.active_deadline_seconds, status.start_time

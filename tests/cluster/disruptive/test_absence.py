@@ -9,7 +9,7 @@ import psutil
 
 from cluster_harness import SYSTEM, counts
 from harness import alive, manifest, until
-from paceline.kube.resources import PODS, SECRETS
+from paceline.kube.resources import PODS, SECRETS, SERVICES
 
 ON_NODE_2 = {"spec": {"nodeSelector": {"kubernetes.io/hostname": "node-2"}}}
 
@@ -39,6 +39,16 @@ def frozen(processes):
         for process in processes:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.resume()
+
+
+@contextlib.contextmanager
+def leaders_firewall(user, *rule):
+    firewall = ["nsenter", "--net", "--target", str(user.leader_process().pid), "iptables"]
+    subprocess.run([*firewall, "-A", *rule], check=True)
+    try:
+        yield
+    finally:
+        subprocess.run([*firewall, "-D", *rule], check=True)
 
 
 def test_a_result_is_stored_before_its_pod_can_vanish(user, machines):
@@ -85,16 +95,11 @@ def test_a_supervisor_that_cannot_reach_the_operator_says_so_and_trains_on(user,
     user.apply(manifest(replicas=2, template=ON_NODE_2))
     ranks = user.ranks(1, 2)
     user.reaches("Running")
-    firewall = ["nsenter", "--net", "--target", str(user.leader_process().pid), "iptables"]
-    rule = ["INPUT", "-p", "tcp", "--dport", "8443", "-j", "DROP"]
-    subprocess.run([*firewall, "-A", *rule], check=True)
-    try:
+    with leaders_firewall(user, "INPUT", "-p", "tcp", "--dport", "8443", "-j", "DROP"):
         user.apply(manifest("late", template=ON_NODE_2))
         for name, phase in [("job", "Running"), ("late", "Starting")]:
             assert user.says("its supervisor cannot reach the operator", name)["phase"] == phase
             until(lambda name=name: "cannot reach the operator" in log_of(user, name), pause=0.5)
-    finally:
-        subprocess.run([*firewall, "-D", *rule], check=True)
     user.reaches("Running", "late")
     undisturbed(user, ranks)
 
@@ -122,4 +127,14 @@ def test_a_new_authority_reaches_running_pods(user, machines):
     # Connections that are open need no certificate, so end them, as an upgrade does.
     user.kubectl("-n", SYSTEM, "rollout", "restart", "deployment/paceline")
     user.kubectl("-n", SYSTEM, "rollout", "status", "deployment/paceline", "--timeout=90s")
+    undisturbed(user, ranks)
+
+
+def test_a_leader_that_reaches_only_the_api_server_fences_nobody(user, machines):
+    user.apply(manifest(replicas=2, template=ON_NODE_2))
+    ranks = user.ranks(1, 2)
+    user.reaches("Running")
+    api = user.kube.get(SERVICES, "default", "kubernetes")["spec"]["clusterIP"]
+    with leaders_firewall(user, "OUTPUT", "!", "-d", api, "-j", "DROP"):
+        assert user.says("its supervisor cannot reach the operator")["counts"] == counts()
     undisturbed(user, ranks)

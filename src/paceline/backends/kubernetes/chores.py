@@ -18,11 +18,13 @@ from paceline.backends.kubernetes.sighting import Sighting, brief
 from paceline.frameworks import framework_of
 from paceline.kube.api import Api, ApiError, Resource
 from paceline.kube.cache import Cache
-from paceline.kube.resources import PODS, SECRETS, SERVICES
+from paceline.kube.resources import EVENTS, PODS, SECRETS, SERVICES
 from paceline.supervisor.environment import facts, filled
 
 _MAX_RETRY_SECONDS = 10.0
 _SIDECAR_GRACE_SECONDS = 5
+_STALLED_SECONDS = 5.0
+_MALFORMED = re.compile(r'cannot be handled as a Pod|^Pod "[^"]*" is invalid: ')
 
 
 def digest(token: str) -> str:
@@ -57,7 +59,7 @@ class Chores:
             return await self._create(crew, member)
         if pod and member.release:
             await self.keep_tail(crew, member)
-            await self._release(pod, forget=member.forget)
+            await self.release(pod, forget=member.forget)
         if member.forget:
             crew.drop(member)
         elif pod and not pod.over and not member.vanished:
@@ -68,7 +70,7 @@ class Chores:
         """For a pod that is no replica's. A lost one stays while its job does, as a fence."""
         if job_is_gone and (stranded or pod.fenced):
             await self._delete(pod, 0)
-        await self._release(pod, forget=True)
+        await self.release(pod, forget=True)
 
     async def keep_tail(self, crew: Crew, member: Member) -> None:
         pod = member.pod
@@ -107,13 +109,34 @@ class Chores:
             await self._delete(pod, 1)
         elif not pod.node and not self._lost_nodes.issuperset(pod.avoids):
             await self._delete(pod, 1)  # it shuns a node that is back, and may fit nowhere else
+        elif member.let_in and not pod.let_in:
+            await self._patch(pod, {"metadata": {"annotations": {conventions.GATE: "open"}}})
         elif member.supervised and pod.authority != (authority := self._authority()):
             await self._patch(
                 pod, {"metadata": {"annotations": {conventions.AUTHORITY: authority}}}
             )
+        elif member.unready_since is not None:
+            return await self._look_for_obstacle(crew, member, pod, member.unready_since)
         return None
 
-    async def _release(self, pod: Sighting, *, forget: bool) -> None:
+    async def _look_for_obstacle(
+        self, crew: Crew, member: Member, pod: Sighting, since: float
+    ) -> float:
+        """Only Events say why a pod's volumes or network cannot be set up."""
+        if (due := max(since + _STALLED_SECONDS, member.look_after)) > time.monotonic():
+            return due
+        about = f"involvedObject.uid={pod.uid},type=Warning"
+        events = await self._api.list(EVENTS, pod.namespace, fields=about)
+        said = [e.get("message", "") for e in events if e.get("reason") != "FailedScheduling"]
+        member.obstacle = brief(f"its pod cannot start: {said[-1]}") if said else ""
+        if f'"{pods.credential_name(crew.owner, pod.credential)}" not found' in member.obstacle:
+            crew.lost_credentials.add(pod.credential)
+            crew.credential = "" if crew.credential == pod.credential else crew.credential
+            await self._delete(pod, 1)
+        member.look_after = time.monotonic() + min(time.monotonic() - since, 60)
+        return member.look_after
+
+    async def release(self, pod: Sighting, *, forget: bool) -> None:
         if forget and not pod.deleting:
             await self._delete(pod, _SIDECAR_GRACE_SECONDS if pod.exit else None)
         if pod.held:
@@ -133,7 +156,12 @@ class Chores:
 
     async def _create(self, crew: Crew, member: Member) -> float | None:
         has_round = member.order and member.order["verb"] == "run"
-        if crew.shortage or not (member.supervised or has_round):
+        scout = crew.scouts.get(role := member.slot[0], member)
+        if crew.shortage or scout is not member:
+            member.refusal = crew.shortage.message if crew.shortage else scout.refusal
+            return None
+        if not (member.supervised or has_round):
+            member.refusal = ""
             return None
         if member.create_after > time.monotonic():
             return member.create_after
@@ -152,6 +180,10 @@ class Chores:
             why = re.sub(r'^\w+ "[^"]*" is (forbidden|invalid): ', "", error.message)
             member.refusal = brief(f"its pod was refused: {why}")
             member.refusals += 1
+            crew.scouts.setdefault(role, member)
+            # Policies and quotas change, but a template cannot, and nor will the pod's schema.
+            if error.code in (400, 422) and _MALFORMED.search(error.message):
+                crew.invalid = brief(f"spec.roles.{role}.template: {why}")
             pause = min(0.5 * member.refusals, _MAX_RETRY_SECONDS)
             member.create_after = time.monotonic() + pause
             return member.create_after
@@ -198,4 +230,5 @@ class Chores:
         if processes > 1 and (variable := framework_of(job).processes_variable):
             defaults[variable] = str(processes)
         variables = filled(wiring["variables"], values)
-        return draft.unwrapped(order["round"], known["rank"], variables, defaults)
+        gated = order["place"]["group_size"] > 1
+        return draft.unwrapped(order["round"], known["rank"], variables, defaults, gated=gated)

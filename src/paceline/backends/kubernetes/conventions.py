@@ -28,9 +28,11 @@ STANDING = "paceline.dev/standing"
 AUTHORITY = "paceline.dev/authority"  # the certificate by which the supervisor knows its operator
 CREDENTIAL = "paceline.dev/credential"  # SHA-256 of the token; the operator keeps no more than this
 AVOIDS = "paceline.dev/avoids"  # the nodes that were lost when it was made, joined by commas
-ROUND = "paceline.dev/round"  # with the next two, only on a pod that runs unwrapped
+ROUND = "paceline.dev/round"  # with the next three, only on a pod that runs unwrapped
 RANK = "paceline.dev/rank"
+GATE = "paceline.dev/gate"  # its whole group has been placed, so it may start
 STOPPED = "paceline.dev/stopped"  # its deletion is the end of its round, not an eviction
+GATE_CONTAINER = "paceline-gate"
 
 # Annotations of a job: what users have asked of it since they wrote its spec.
 RESTART = "paceline.dev/restart"  # a new token for each request
@@ -54,6 +56,11 @@ def derived_name(stem: str, *identity: object) -> str:
     # A stem that is cut short no longer tells its bearers apart, so the digest must do it alone.
     suffix = letters[:6] if len(stem) + 7 <= _MAX_NAME else letters[:13]
     return f"{stem[: _MAX_NAME - len(suffix) - 1].rstrip('-')}-{suffix}"
+
+
+def pod_name(job: str, uid: str, role: str, index: int, incarnation: int) -> str:
+    """A lost pod may linger for good, so its successor needs another name."""
+    return derived_name(f"{job}-{role}-{index}", uid, incarnation)
 
 
 def own_name(job: Json) -> str:

@@ -33,6 +33,11 @@ class Crew:
     preparing: asyncio.Lock = field(default_factory=asyncio.Lock)
     shortage: Shortage | None = None
     shortages: int = 0
+    scouts: dict[str, Member] = field(
+        default_factory=dict
+    )  # of a refused role, the one that retries
+    invalid: str = ""
+    lost_credentials: set[str] = field(default_factory=set)
     _false_starts: dict[Slot, int] = field(default_factory=dict)
 
     def see(self, pod: Sighting) -> bool:
@@ -45,7 +50,8 @@ class Crew:
         if member.incarnation != pod.incarnation:
             return False
         member.see(pod)
-        self.credential = self.credential or pod.credential
+        if not self.credential and pod.credential not in self.lost_credentials:
+            self.credential = pod.credential
         return True
 
     def member_of(self, pod: Sighting) -> Member | None:
@@ -82,16 +88,33 @@ class Crew:
             count = self._false_starts.pop(member.slot, 0)
             self._false_starts |= {member.slot: count + 1} if rejected else {}
 
-    def let_go_for(self, refusal: str, role: str) -> bool:
+    def let_go_for(self, scout: Member) -> bool:
         """Whether the job, which has not begun and cannot reach its minimum, gives up its pods."""
-        least = self.plan.roles[role].least
-        refused = sum(m.slot[0] == role and bool(m.refusal) for m in self.members.values())
-        begun = self.status.group or self.status.ledger.interlude is not Phase.STARTING
-        if self.shortage or begun or self.plan.roles[role].desired - refused >= least:
+        role, group = scout.slot[0], self.status.group
+        begun = (group and group.running) or self.status.ledger.interlude is not Phase.STARTING
+        # By its second refusal, the pods that were asked for along with it have been made.
+        if self.shortage or begun or scout.refusals < 2:
             return False
-        self.shortage = Shortage.of(refusal, least)
-        self.shortages += 1
+        made = sum(m.slot[0] == role and m.pod is not None for m in self.members.values())
+        if made < self.plan.roles[role].least:
+            self.shortage = Shortage.of(scout.refusal, role, self.plan.roles)
+            self.shortages += 1
         return self.shortage is not None
+
+    def open_gates(self) -> list[Member]:
+        """The unwrapped members that may now start, because all of their group have a node."""
+        group = self.status.group
+        if not group or group.running or group.ending:
+            return []
+        members = [self.members.get(slot) for slot in from_ranges(group.members)]
+        if not all(
+            m and m.pod and (m.supervised or m.pod.at_gate or m.pod.let_in) for m in members
+        ):
+            return []
+        waiting = [m for m in members if m and not m.supervised and not m.let_in]
+        for member in waiting:
+            member.let_in = True
+        return waiting
 
     def _adopt(self, pod: Sighting) -> Member:
         member = Member(pod.slot, pod.incarnation, supervised=pod.rank < 0)

@@ -13,7 +13,7 @@ from paceline.backends.kubernetes.member import Member
 from paceline.backends.kubernetes.nodes import Nodes
 from paceline.backends.kubernetes.pods import Site
 from paceline.backends.kubernetes.sighting import Sighting, sight
-from paceline.kube.api import Api
+from paceline.kube.api import Api, Json
 from paceline.kube.cache import Cache
 from paceline.kube.queue import WorkQueue
 from paceline.kube.resources import PODS, QUOTAS
@@ -34,15 +34,15 @@ class Fleet:
         *,
         authority: Callable[[], str],
         on_change: Callable[[str], None],
-        job_is_gone: Callable[[str], bool],
+        job_of: Callable[[str], Json | None],
     ) -> None:
         """Jobs are known by their uid. `direct` is a client that nothing holds up."""
         self.crews: dict[str, Crew] = {}
         self.on_change = on_change
-        self.nodes = Nodes(direct, self.review_all)
+        self.nodes = Nodes(direct, site.node, self._is_missed, self.review_all)
         self.cache = Cache(api, PODS, namespaces, self._see, selector=conventions.UID, slim=sight)
         self.chores = Chores(api, self.cache, site, self.nodes.lost, authority)
-        self._api, self._job_is_gone = api, job_is_gone
+        self._api, self._job_of = api, job_of
         self._pods: dict[str, dict[tuple[Slot, int], Sighting]] = {}
         self._members = WorkQueue(self._tend, _WORKERS)
         self._strays = WorkQueue(self._discard, _WORKERS)
@@ -74,12 +74,29 @@ class Fleet:
     def tend(self, crew: Crew, member: Member) -> None:
         self._members.add(f"{crew.owner.uid}/{member.slot[0]}/{member.slot[1]}")
 
+    def _is_missed(self, node: str) -> bool:
+        for crew in self.crews.values():
+            ending = crew.status.group.ending if crew.status.group else None
+            there = (m.pod.node == node for m in crew.members.values() if m.pod and m.pod.running)
+            if ending and not ending.planned and ending.kind == "failure" and any(there):
+                return True
+        return False
+
+    def _is_foreign(self, pod: Sighting) -> bool:
+        """Anyone can copy labels, but only the job's own pod has its name in its namespace."""
+        if (job := self._job_of(pod.job)) is None:
+            return False
+        name = conventions.pod_name(job["metadata"]["name"], pod.job, *pod.slot, pod.incarnation)
+        return (pod.namespace, pod.name) != (job["metadata"]["namespace"], name)
+
     def _see(self, old: Sighting | None, new: Sighting | None) -> None:
-        if new:
+        if new and self._is_foreign(new):
+            self._strays.add(new.uid)
+        elif new:
             self._pods.setdefault(new.job, {})[new.slot, new.incarnation] = new
             if new != old:
                 self._place(new)
-        elif old:
+        elif old and (held := self.pod(old.job, old.slot, old.incarnation)) and held.uid == old.uid:
             self._pods.get(old.job, {}).pop((old.slot, old.incarnation), None)
             if not self._pods.get(old.job):
                 self._pods.pop(old.job, None)
@@ -101,25 +118,30 @@ class Fleet:
         crew = self.crews.get(job)
         if crew is None or (member := crew.members.get((role, int(index)))) is None:
             return
-        refusal = member.refusal
+        refusal, obstacle = member.refusal, member.obstacle
         again = await self.chores.tend(crew, member)
         if again is not None:
             self._members.add_after(key, again - time.monotonic())
-        if member.refusal and crew.let_go_for(member.refusal, role):
+        if crew.scouts.get(role) is member and (member.pod or member.forget):
+            del crew.scouts[role]
+            self._try_again(crew)
+        elif crew.scouts.get(role) is member and crew.let_go_for(member):
             self._shortages.add_after(job, _QUOTA_SECONDS + delay(crew.shortages))
-        if member.forget or member.refusal != refusal:
+            for each in crew.members.values():
+                self.tend(crew, each)
+        if crew.shortage and member.pod and member.dismiss_by is None:
+            member.dismiss_by = time.monotonic()
+            self.tend(crew, member)
             self.on_change(job)
-        if crew.shortage:
-            self._let_go(crew, crew.shortage.message)
+        if member.forget and member.pod:
+            self._strays.add(member.pod.uid)
+        if member.forget or (member.refusal, member.obstacle) != (refusal, obstacle):
+            self.on_change(job)
 
-    def _let_go(self, crew: Crew, why: str) -> None:
+    def _try_again(self, crew: Crew) -> None:
         for member in crew.members.values():
             if member.pod is None:
-                member.refusal = why
-            elif member.dismiss_by is None:
-                member.dismiss_by = time.monotonic()
                 self.tend(crew, member)
-                self.on_change(crew.owner.uid)
 
     async def _review_shortage(self, job: str) -> None:
         if (crew := self.crews.get(job)) is None or (shortage := crew.shortage) is None:
@@ -128,14 +150,15 @@ class Fleet:
             self._shortages.add_after(job, _QUOTA_SECONDS)
             return
         crew.shortage = None
-        for member in crew.members.values():
-            member.refusal = ""
-            self.tend(crew, member)
+        self._try_again(crew)
 
     async def _discard(self, uid: str) -> None:
         if (pod := self.cache.get(uid)) is None:
             return
-        crew, gone = self.crews.get(pod.job), self._job_is_gone(pod.job)
+        crew, job = self.crews.get(pod.job), self._job_of(pod.job)
+        gone = job is None or "deletionTimestamp" in job["metadata"]
+        if self._is_foreign(pod):
+            await self.chores.release(pod, forget=False)
         # The pods of a job that cannot be read are left as they are.
-        if (crew and not crew.member_of(pod)) or (crew is None and gone):
+        elif (crew and not crew.member_of(pod)) or (crew is None and gone):
             await self.chores.discard(pod, stranded=pod.node in self.nodes.lost, job_is_gone=gone)

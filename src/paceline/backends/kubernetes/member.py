@@ -28,6 +28,9 @@ class Member:
     refusal: str = ""  # why the pod could not be created
     refusals: int = 0
     create_after: float = 0.0
+    unready_since: float | None = None
+    obstacle: str = ""  # why it is unready
+    look_after: float = 0.0
     # What the supervisor has said.
     report: Report = field(default_factory=Report)
     reported: bool = False
@@ -39,6 +42,7 @@ class Member:
     follower: asyncio.Task[None] | None = None  # of the log, where there is no supervisor
     # What is to become of it.
     order: Order | None = None  # only where there is no supervisor to send it to
+    let_in: bool = False
     dismiss_by: float | None = None
     fence: bool = False
     release: bool = False  # its result is stored
@@ -52,6 +56,7 @@ class Member:
         if not (self.pod and self.pod.running):
             self.heard = now
         self.pod, self.refusal = pod, ""
+        self.unready_since = (self.unready_since or now) if pod.unready else None
         if pod.result and pod.result.round >= self.report.round:
             self.report = pod.result
 
@@ -91,6 +96,8 @@ class Member:
             return replace(replica, report=report, gone=gone, trouble=self.refusal)
         quiet = time.monotonic() - self.heard if self.supervised and pod.running else 0
         stranded = self.is_stranded(lost_nodes)
+        if not replica.dismissed:
+            report = _with_own_fault(report, pod)
         fate = "" if pod.stopped or pod.fenced else pod.disruption
         replica = replace(
             replica,
@@ -103,7 +110,7 @@ class Member:
             # What became of its node afterwards is not why it ended.
             fate = replica.fate if pod.fenced else fate
             return replace(replica, gone=gone, silent=False, fate=fate)
-        trouble = "" if pod.running else pod.trouble
+        trouble = "" if pod.running else pod.trouble or (self.obstacle if pod.unready else "")
         if pod.node in lost_nodes:
             trouble = f"its node {pod.node} does not answer"
         elif not self.connected and quiet >= _OUT_OF_TOUCH_SECONDS:
@@ -142,6 +149,18 @@ class Member:
         if pod.over:
             return replace(report, state="stopped")
         return replace(report, state="running") if pod.running else report
+
+
+def _with_own_fault(report: Report, pod: Sighting) -> Report:
+    """The supervisor takes any SIGTERM for an eviction, but the kubelet may know better."""
+    if report.state == "finished" or pod.deleting:
+        return report
+    if pod.fault:
+        fault = Exit(None, pod.exit.code if pod.exit else 1, 0, what="the pod", tail=pod.fault)
+        return replace(report, broken=replace(fault, code=fault.code or 1))
+    if report.leaving and pod.limited and not (pod.exit or pod.over):
+        return replace(report, state="starting")  # so that nothing is judged until it has said
+    return report
 
 
 def _no_exit() -> Exit:

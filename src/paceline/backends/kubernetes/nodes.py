@@ -1,17 +1,20 @@
 """Notices a dead or cut-off node within seconds, where Kubernetes takes most of a minute.
 
-Silence alone proves nothing: it may be the operator that is cut off, or a supervisor that is
-starved. So a node is lost only when three things agree. None of its supervisors is heard; the node
-no longer answers a connection; and the API server, which does answer, has no news of it either.
+Silence alone proves nothing: it may be a supervisor that is starved, or the operator that is cut
+off. So the node must also fail to answer a connection while the API server does answer. And then it
+must miss a renewal of its Lease, unless a witness shows sooner that the fault is not on our side.
 """
 
 import asyncio
 import contextlib
 import errno
+import itertools
 import logging
+import math
 import time
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from datetime import datetime
 
 from paceline.kube.api import Api, ApiError
 from paceline.kube.resources import LEASES
@@ -21,8 +24,9 @@ log = logging.getLogger(__name__)
 _QUIET_SECONDS = 1.5 * HEARTBEAT_SECONDS
 _PROBE_SECONDS = 1.0
 _MISSES = 3
-# Where a firewall has never let us reach the node, only its Lease tells; it is renewed every 10 s.
-_MISSES_WITHOUT_PROBE = 22
+_RENEWAL_SECONDS = 11.0  # a kubelet renews every 10 s and a little
+# Where a firewall lets no probe through, only the Lease tells, and it may be late after an outage.
+_RENEWAL_SECONDS_UNPROBED = 22.0
 _REST_SECONDS = 2.0
 _FORGET_SECONDS = 120.0  # by then Kubernetes keeps pods off a lost node itself
 # kube-proxy's health port, then the kubelet's, which logs every probe. A refusal is an answer too.
@@ -35,7 +39,7 @@ class _Node:
     name: str
     address: str = ""
     port: int = 0  # on which it has answered
-    heard: float = field(default_factory=time.monotonic)
+    heard: float = -math.inf
     needed: float = 0.0  # when it last had a pod of ours
 
     @property
@@ -44,8 +48,15 @@ class _Node:
 
 
 class Nodes:
-    def __init__(self, api: Api, on_change: Callable[[], None]) -> None:
-        """`api` must have no rate limit."""
+    def __init__(
+        self,
+        api: Api,
+        own_node: str,
+        is_missed: Callable[[str], bool],
+        on_change: Callable[[], None],
+    ) -> None:
+        """`api` must have no rate limit. `is_missed` says if ranks elsewhere have lost a node."""
+        self._own_node, self._is_missed = own_node, is_missed
         self.lost: set[str] = set()
         self._api, self._on_change = api, on_change
         self._nodes: dict[str, _Node] = {}
@@ -68,29 +79,42 @@ class Nodes:
     async def _follow(self, node: _Node) -> None:
         introduced = False
         while time.monotonic() - node.needed < _FORGET_SECONDS:
-            if node.address and not introduced:
-                introduced = True
-                await _answers(node)
             if node.quiet > _QUIET_SECONDS:
                 with contextlib.suppress(ApiError):  # then it may be we who are cut off
                     await self._examine(node)
-                await asyncio.sleep(_REST_SECONDS)
+                await asyncio.sleep(_REST_SECONDS if node.address else _PROBE_SECONDS)
+            elif not (introduced or node.port):
+                introduced = True
+                await _answers(node)
             await asyncio.sleep(max(_QUIET_SECONDS - node.quiet, 0))
         del self._nodes[node.name]
 
     async def _examine(self, node: _Node) -> None:
-        renewals: set[str] = set()
-        for _ in range(_MISSES if node.port else _MISSES_WITHOUT_PROBE):
+        began, renewals = time.monotonic(), set()
+        for misses in itertools.count(1):
             if await _answers(node):
                 return
-            renewals.add(await self._renewal(node))
+            renewals.add(renewal := await self._renewal(node))
             if len(renewals) > 1 or node.quiet < _QUIET_SECONDS:
                 return
-        if node.port or renewals != {""}:
-            await self._mourn(node, renewals.pop())
+            if misses >= _MISSES and self._is_proven(node, renewal, time.monotonic() - began):
+                await self._mourn(node, renewal)
+                return
+            if time.monotonic() - node.needed > _FORGET_SECONDS:
+                return
+
+    def _is_proven(self, node: _Node, renewal: str, examined: float) -> bool:
+        if not any(each.port for each in self._nodes.values()):
+            return bool(renewal) and examined > _RENEWAL_SECONDS_UNPROBED
+        others = (n for n in self._nodes.values() if n is not node and n.name != self._own_node)
+        # Heard since the silence began, or it would vouch for a network that we have just lost.
+        if node.port and (self._is_missed(node.name) or any(n.quiet < examined for n in others)):
+            return True
+        age = time.time() - datetime.fromisoformat(renewal).timestamp() if renewal else -math.inf
+        return bool(renewal) and max(age, examined) > _RENEWAL_SECONDS
 
     async def _mourn(self, node: _Node, renewal: str) -> None:
-        log.warning("%s is lost: no sign of life for %.1f s", node.name, node.quiet)
+        log.warning("%s is lost; last heard %.1f s ago", node.name, node.quiet)
         self.lost.add(node.name)
         self._on_change()
         while time.monotonic() - node.needed < _FORGET_SECONDS:

@@ -28,6 +28,10 @@ _INTERPRETER = [
     *(f"{_BUNDLE}/bin/python", "-I", "-S", "-B"),
 ]
 _SUPERVISOR = [*_INTERPRETER, f"{_BUNDLE}/src/paceline/supervisor/__main__.py", "--"]
+_GATE = "/.paceline-gate"
+_WAIT_AT_GATE = f"""import signal, sys, time
+signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
+while not open("{_GATE}/open").read(): time.sleep(0.05)"""
 _RESULT_FILE = "/dev/termination-log"
 _SHARED_RESOURCES = ("cpu", "memory", "ephemeral-storage")
 _MAX_HOSTNAME = 63
@@ -35,8 +39,9 @@ _MAX_HOSTNAME = 63
 
 @dataclass(frozen=True)
 class Site:
-    """What pods need to know of the installation."""
+    """What the back end needs to know of the installation."""
 
+    node: str  # the operator's own
     image: str
     hosts: Sequence[str]
     port: int
@@ -80,6 +85,11 @@ def setup(job: Job, role_name: str) -> protocol.Setup:
 def check(job: Job, owner: Owner, site: Site) -> None:
     """The API server judges a template, but one of the wrong shape would not get that far."""
     for role in job.spec.roles:
+        written = job.spec.roles[role].pod.metadata
+        for key in (*written.labels, *written.annotations):
+            if key.startswith("paceline.dev/"):
+                at = ("spec", "roles", role, "template", "metadata")
+                raise FieldError(at, f"{key} is for Paceline to set; remove it")
         try:
             Draft(job, owner, (role, 0), 1, site, "", ["node"]).supervised("", "")
         except (AttributeError, LookupError, TypeError, ValueError):
@@ -95,6 +105,12 @@ def _without_nulls(value: object) -> object:
 
 def _variables(values: Mapping[str, str]) -> list[Json]:
     return [{"name": name, "value": value} for name, value in values.items()]
+
+
+def _as_file(annotation: str, path: str) -> Json:
+    """The kubelet rewrites it within a second of a change, where a ConfigMap takes a minute."""
+    field = {"fieldPath": f"metadata.annotations['{annotation}']"}
+    return {"downwardAPI": {"items": [{"path": path, "fieldRef": field}]}}
 
 
 class Draft:
@@ -129,10 +145,9 @@ class Draft:
         main, site = self._main, self._site
         self._inject(bundle=True)
         self._mount(main, "paceline-scratch", _SCRATCH, {"emptyDir": {}})
-        field = {"fieldPath": f"metadata.annotations['{conventions.AUTHORITY}']"}
         sources = [
             {"secret": {"name": credential_name(self._owner, credential)}},
-            {"downwardAPI": {"items": [{"path": "authority", "fieldRef": field}]}},
+            _as_file(conventions.AUTHORITY, "authority"),
         ]
         volume = {"projected": {"sources": sources}}
         self._mount(main, "paceline-credentials", _CREDENTIALS, volume, read_only=True)
@@ -158,11 +173,19 @@ class Draft:
         return self._finish({conventions.AUTHORITY: authority, conventions.CREDENTIAL: credential})
 
     def unwrapped(
-        self, round_: int, rank: int, variables: Mapping[str, str], defaults: Mapping[str, str]
+        self,
+        round_: int,
+        rank: int,
+        variables: Mapping[str, str],
+        defaults: Mapping[str, str],
+        *,
+        gated: bool,
     ) -> Json:
         main = self._main
         if self._workdir:
             self._inject(bundle=False)
+        if gated:
+            self._add_gate()
         address, *rest = main["env"]
         own = [each for each in rest if each["name"] not in variables]
         unset = {k: v for k, v in defaults.items() if all(each["name"] != k for each in own)}
@@ -176,9 +199,8 @@ class Draft:
 
     def _describe(self, written: Json, avoid: Sequence[str]) -> Json:
         owner, (role, index) = self._owner, self._slot
-        # A lost pod may linger for good, so its successor needs another name.
-        stem = f"{owner.name}-{slot_name(self._slot)}"
-        ours = owner.metadata(derived_name(stem, owner.uid, self._incarnation))
+        name = conventions.pod_name(owner.name, owner.uid, role, index, self._incarnation)
+        ours = owner.metadata(name)
         labels = {
             conventions.ROLE: role,
             conventions.INDEX: str(index),
@@ -264,9 +286,8 @@ class Draft:
 
     def _inject(self, *, bundle: bool) -> None:
         """Adds the init container that brings the supervisor, the shipped code, or both."""
-        spec, site = self._spec, self._site
-        injector = self._injector()
-        injector["command"].append(_BUNDLE if bundle else "-")
+        spec, module = self._spec, "paceline.installation.inject"
+        injector = self._own_container(INJECTOR, "-m", module, _BUNDLE if bundle else "-")
         if bundle:
             self._mount(injector, "paceline", _BUNDLE, {"emptyDir": {}})
             self._mount(self._main, "paceline", _BUNDLE, {"emptyDir": {}}, read_only=True)
@@ -277,11 +298,17 @@ class Draft:
             for container in [injector, *spec.get("initContainers", []), *spec["containers"]]:
                 self._mount(container, "paceline-workdir", _WORKDIR, {"emptyDir": {}})
         spec["initContainers"] = [injector, *spec.get("initContainers", [])]
-        for secret in ({"name": name} for name in site.pull_secrets):
-            if secret not in spec.setdefault("imagePullSecrets", []):
-                spec["imagePullSecrets"].append(secret)
 
-    def _injector(self) -> Json:
+    def _add_gate(self) -> None:
+        """With no supervisor to wait for its round, a container would start with half a group."""
+        gate = self._own_container(conventions.GATE_CONTAINER, "-S", "-c", _WAIT_AT_GATE)
+        self._mount(gate, "paceline-gate", _GATE, _as_file(conventions.GATE, "open"))
+        self._spec.setdefault("initContainers", []).append(gate)
+
+    def _own_container(self, name: str, *arguments: str) -> Json:
+        for secret in ({"name": each} for each in self._site.pull_secrets):
+            if secret not in self._spec.setdefault("imagePullSecrets", []):
+                self._spec["imagePullSecrets"].append(secret)
         security: Json = {
             "runAsNonRoot": True,
             "allowPrivilegeEscalation": False,
@@ -293,15 +320,15 @@ class Draft:
             security["runAsUser"] = 65532
         # The main container's own, which changes neither what the pod needs nor its service class.
         resources = {
-            kind: {name: amounts[name] for name in _SHARED_RESOURCES if name in amounts}
+            kind: {each: amounts[each] for each in _SHARED_RESOURCES if each in amounts}
             for kind, amounts in self._main.get("resources", {}).items()
             if kind in ("requests", "limits")
         }
         return {
-            "name": INJECTOR,
+            "name": name,
             "image": self._site.image,
             "imagePullPolicy": self._site.pull_policy,
-            "command": ["python3", "-m", "paceline.installation.inject"],
+            "command": ["python3", *arguments],
             "resources": resources,
             "securityContext": security,
             "terminationMessagePolicy": "FallbackToLogsOnError",

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import sys
 from dataclasses import dataclass
 from datetime import datetime
@@ -24,6 +25,7 @@ _DISRUPTIONS = {
     "DeletionByPodGC": "was lost",
     "TerminationByKubelet": "was evicted by its kubelet",
 }
+_OWN_LIMIT = re.compile(r"exceeds the (total )?limit|exceeded its local ephemeral storage limit")
 _MAX_MESSAGE = 300
 
 
@@ -38,9 +40,11 @@ class Sighting:
     credential: str
     authority: str
     avoids: tuple[str, ...]
-    round: int  # with the next two, only of a pod that runs unwrapped
+    round: int  # with the next four, only of a pod that runs unwrapped
     rank: int
     stopped: bool
+    at_gate: bool
+    let_in: bool
     node: str
     node_address: str
     address: str
@@ -53,7 +57,10 @@ class Sighting:
     exit: Exit | None  # of the main container, or of what kept it from starting
     container: str  # the one that `exit` is of, or else the main one
     result: Report | None  # the supervisor's last words
+    limited: bool  # its own spec may have the kubelet end it
+    fault: str  # how it has broken such a limit
     disruption: str
+    unready: bool  # it has a node, but no volumes or no network yet
     vanished: bool  # it ended through no act of the job's, and with no real exit code
     waiting: str
     trouble: str
@@ -79,6 +86,13 @@ def sight(pod: Json) -> Sighting:
     vanished = _ending(ended).get("reason") in _VANISHED or (over and ended is None)
     waiting, trouble = _wait(pod, [*inits, *status.get("containerStatuses", ())], sidecars)
     deleting = "deletionTimestamp" in metadata
+    written = next(each for each in spec["containers"] if each["name"] == main_name)
+    probed = bool(written.keys() & {"livenessProbe", "startupProbe"})
+    disruption = _disruption(pod, vanished=vanished)
+    fault = _fault(
+        pod, stopped_by_probe=probed and not disruption and _ending(main).get("exitCode") == 143
+    )
+    running_inits = {c["name"] for c in inits if "running" in c["state"]}
     return Sighting(
         uid=metadata["uid"],
         namespace=metadata["namespace"],
@@ -92,6 +106,8 @@ def sight(pod: Json) -> Sighting:
         round=int(notes.get(conventions.ROUND, 0)),
         rank=rank,
         stopped=conventions.STOPPED in notes,
+        at_gate=conventions.GATE_CONTAINER in running_inits,
+        let_in=conventions.GATE in notes,
         node=spec.get("nodeName", ""),
         node_address=status.get("hostIP", ""),
         address=status.get("podIP", ""),
@@ -105,8 +121,11 @@ def sight(pod: Json) -> Sighting:
         exit=_exit(_ending(ended), None if what else rank, what) if ended else None,
         container=ended["name"] if ended else main_name,
         result=_result(_ending(main)) if rank < 0 else None,
-        disruption=_disruption(pod, vanished=vanished),
-        vanished=vanished,
+        limited=probed or _has_limits(spec),
+        fault=fault,
+        disruption="" if fault else disruption,
+        unready=bool(_condition(pod, "PodReadyToStartContainers", "False")) and ended is None,
+        vanished=vanished and not fault,
         waiting=waiting,
         trouble=trouble,
     )
@@ -148,6 +167,25 @@ def _result(ending: Json) -> Report | None:
     return None
 
 
+def _has_limits(spec: Json) -> bool:
+    limits = (c.get("resources", {}).get("limits", {}) for c in spec["containers"])
+    return (
+        "activeDeadlineSeconds" in spec
+        or any("ephemeral-storage" in each for each in limits)
+        or any("sizeLimit" in volume.get("emptyDir", {}) for volume in spec.get("volumes", ()))
+    )
+
+
+def _fault(pod: Json, *, stopped_by_probe: bool) -> str:
+    """Taken for a disruption, one of these would restart the job for ever."""
+    reason, message = (pod.get("status", {}).get(field, "") for field in ("reason", "message"))
+    if reason == "DeadlineExceeded":
+        return "it outlived its template's activeDeadlineSeconds"
+    if reason == "Evicted" and _OWN_LIMIT.search(message):
+        return brief(message)
+    return "its liveness or startup probe failed" if stopped_by_probe else ""
+
+
 def _disruption(pod: Json, *, vanished: bool) -> str:
     status, node = pod.get("status", {}), pod["spec"].get("nodeName")
     where = f" from {node}" if node else ""
@@ -169,7 +207,7 @@ def _disruption(pod: Json, *, vanished: bool) -> str:
 
 def _wait(pod: Json, containers: list[Json], sidecars: set[str]) -> tuple[str, str]:
     """What the pod is busy with, and what holds it up for good unless someone steps in."""
-    name, node = pod["metadata"]["name"], pod["spec"].get("nodeName")
+    node = pod["spec"].get("nodeName")
     if not node:
         if refusal := _condition(pod, "PodScheduled", "False"):
             why = refusal.get("message", "").partition(" preemption: ")[0] or refusal.get("reason")
@@ -184,6 +222,8 @@ def _wait(pod: Json, containers: list[Json], sidecars: set[str]) -> tuple[str, s
             why = held.get("message", held.get("reason"))
             return "", brief(f"its container {container['name']} cannot start: {why}")
     for container in pod.get("status", {}).get("initContainerStatuses", ()):
+        if "running" in container["state"] and container["name"] == conventions.GATE_CONTAINER:
+            return "its pod waits until all of its group have a node", ""
         if "running" in container["state"] and container["name"] not in sidecars:
             return f"its container {container['name']} is running", ""
-    return f"its pod is starting on {node}; if that lasts, see `kubectl describe pod {name}`", ""
+    return f"its pod is starting on {node}", ""

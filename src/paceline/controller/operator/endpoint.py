@@ -16,11 +16,19 @@ from paceline.backends.kubernetes.chores import digest
 from paceline.backends.kubernetes.crew import Crew
 from paceline.backends.kubernetes.fleet import Fleet
 from paceline.backends.kubernetes.member import Member
-from paceline.controller.sessions import Hear, Message, Orders, Refusal, Session, converse
+from paceline.controller.sessions import (
+    BUFFER_BYTES,
+    Hear,
+    Message,
+    Orders,
+    Refusal,
+    Session,
+    converse,
+)
 from paceline.lifecycle.directives import Directive, directives
 from paceline.lifecycle.observations import REPORT, Replica
 from paceline.supervisor.console import last_lines
-from paceline.supervisor.protocol import ADDRESS_VARIABLE, HEARTBEAT_SECONDS, MAX_MESSAGE_BYTES
+from paceline.supervisor.protocol import ADDRESS_VARIABLE, HEARTBEAT_SECONDS
 
 PORT = 8443
 _HANDSHAKE_SECONDS = 10.0
@@ -40,7 +48,7 @@ class Endpoint:
             port=PORT,
             ssl=context,
             ssl_handshake_timeout=_HANDSHAKE_SECONDS,
-            limit=MAX_MESSAGE_BYTES,
+            limit=BUFFER_BYTES,
             backlog=4096,
         )
         with contextlib.closing(server):
@@ -92,13 +100,12 @@ class Endpoint:
     @contextlib.contextmanager
     def _admit(self, hello: Message, session: Session) -> Iterator[Hear]:
         wanted = (hello["role"], hello["index"]), hello["incarnation"]
+        if (crew := self._fleet.crews.get(hello["job"])) is None:
+            # Its job is not read yet, or not ours to watch. Either way its ranks should train on.
+            raise ConnectionError
         pod = self._fleet.pod(hello["job"], *wanted)
-        # One answer for both, so that a stranger learns nothing of which jobs there are.
         if not (pod and hmac.compare_digest(digest(str(hello["token"])), pod.credential)):
             raise Refusal("no such replica, or wrong credential")
-        crew = self._fleet.crews.get(pod.job)
-        if crew is None:
-            raise ConnectionError  # its job has not been read yet, so let it ask again
         if (member := crew.member_of(pod)) is None or member.fence or pod.fenced:
             raise Refusal("this replica has been replaced")
         if earlier := self._sessions.get(member):

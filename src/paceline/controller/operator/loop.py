@@ -66,7 +66,7 @@ class Operator:
             site,
             authority=lambda: authority.certificate,
             on_change=self._queue.add,
-            job_is_gone=self._is_gone,
+            job_of=self._jobs.get,
         )
         self._endpoint = Endpoint(self._fleet, leader)
         self._events = Events(api)
@@ -102,10 +102,6 @@ class Operator:
             self._fleet.crews.pop(uid, None)
         if new is None or (_is_deleting(new) and not (old and _is_deleting(old))):
             self._fleet.review(uid)
-
-    def _is_gone(self, uid: str) -> bool:
-        obj = self._jobs.get(uid)
-        return obj is None or _is_deleting(obj)
 
     async def _reconcile(self, uid: str) -> None:
         if (obj := self._jobs.get(uid)) is None or not self._leads():
@@ -170,7 +166,7 @@ class Operator:
             crew = Crew(owner, Record(self._api, owner), job, plan, status, workdir)
             self._fleet.crews[owner.uid] = crew
             self._fleet.review(owner.uid)
-        crew.job, crew.plan, crew.status = job, plan, status
+        crew.job, crew.plan, crew.status = job, replace(plan, invalid=crew.invalid), status
         return crew
 
     async def _refuse(self, obj: Json, before: Status, problem: str) -> None:
@@ -200,7 +196,12 @@ class Operator:
 
     def _is_adopting(self, crew: Crew, notes: _Notes) -> bool:
         members, left = crew.members.values(), notes.adopt_by - time.monotonic()
-        awaited = (m for m in members if m.supervised and m.pod and m.pod.running)
+        lost = self._fleet.nodes.lost
+        awaited = (
+            m
+            for m in members
+            if m.supervised and m.pod and m.pod.running and m.pod.node not in lost
+        )
         if left > 0 and not all(member.reported for member in awaited):
             self._queue.add_after(crew.owner.uid, left)
             return True
@@ -234,6 +235,8 @@ class Operator:
                 if not isinstance(action, (Forget, Kill)):
                     self._queue.add(uid)
         self._endpoint.send_dismissals(crew)
+        for admitted in crew.open_gates():
+            fleet.tend(crew, admitted)
         for replica in replicas if crew.status.final else ():
             if member := crew.members.get(replica.slot):
                 member.release |= bool(replica.gone)

@@ -31,6 +31,7 @@ _RETRY_SECONDS = 1.0
 @dataclass(frozen=True)
 class Settings:
     pod: str
+    node: str
     namespace: str
     watched: Sequence[str]
     image: str
@@ -104,7 +105,9 @@ class _Service:
                 await asyncio.sleep(_RETRY_SECONDS)
         # The address needs no DNS in the user's pod; the name outlives a new installation.
         hosts = [service["spec"]["clusterIP"], f"{_NAME}.{settings.namespace}.svc"]
-        return Site(settings.image, hosts, PORT, settings.pull_policy, settings.pull_secrets)
+        return Site(
+            settings.node, settings.image, hosts, PORT, settings.pull_policy, settings.pull_secrets
+        )
 
 
 async def _serve(settings: Settings) -> None:
