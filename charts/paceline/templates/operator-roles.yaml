@@ -80,10 +80,9 @@ rules:
       - ""
     resources:
       - events
-    resourceNames:
-      - list
     verbs:
       - create
+      - list
   - apiGroups:
       - ""
     resources:

@@ -23,7 +23,7 @@ def of_operator() -> list[Any]:
         _rule("services", "create"),
         _rule("secrets", "create"),
         _rule("configmaps", "get create update"),
-        _rule("events", "create", "list"),
+        _rule("events", "create list"),
         _rule("resourcequotas", "list"),
     ]
     # Kubernetes cannot limit `create` to a name.
