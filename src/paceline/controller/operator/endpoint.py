@@ -87,7 +87,9 @@ class Endpoint:
 
     def send_dismissals(self, crew: Crew) -> None:
         for member in crew.members.values():
-            if member.dismiss_by and (session := self._sessions.get(member)):
+            # A container's first process misses a SIGTERM that comes before it has its handler.
+            missed = member.pod and member.pod.deleting and not member.report.round
+            if (member.dismiss_by or missed) and (session := self._sessions.get(member)):
                 session.publish("dismissed", True)
 
     async def _converse(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
