@@ -4,6 +4,7 @@ Exits 1 if a target is missed. `docs/benchmarks.md` has the method and the resul
 """
 
 import argparse
+import contextlib
 import json
 import socket
 import statistics
@@ -11,7 +12,6 @@ import subprocess
 import sys
 import time
 from collections import defaultdict
-from itertools import pairwise
 from pathlib import Path
 
 import psutil
@@ -20,7 +20,7 @@ from bench.stopwatch import SCRIPT, Trial, trial
 
 _KILLS = 3
 _STEPS_BETWEEN_FAULTS = 130
-_TIMED_STEPS = 300
+_TURNS, _TURN_SECONDS = 12, 1.0
 _IDLE_SECONDS = 10
 _COMMAND_RUNS = 30
 # Without this, torchrun reads stale addresses after a restart and may never recover.
@@ -31,16 +31,42 @@ _LAUNCHERS = {"paceline": ["paceline", "run"], "torchrun": _TORCHRUN}
 Samples = dict[tuple[str, str], list[float]]
 
 
-def _start_recover_and_train(name: str, run: Trial, samples: Samples) -> None:
+def _start_and_recover(name: str, run: Trial, samples: Samples) -> None:
     began = time.time()
     run.launch([*_LAUNCHERS[name], *_TWO_RANKS])
     samples["start", name].append(run.first(bool).time - began)
     for kill in range(_KILLS):
         run.train(_STEPS_BETWEEN_FAULTS)
         samples["recover", name].append(run.kill((kill + 1) % 2))
-    run.train(_STEPS_BETWEEN_FAULTS + _TIMED_STEPS)
-    times = [step.time for step in run.steps() if step.rank == 0][-_TIMED_STEPS:]
-    samples["rate", name].append(1 / statistics.median(b - a for a, b in pairwise(times)))
+
+
+def _controller(run: Trial) -> psutil.Process:
+    return psutil.Process(json.loads(run.paceline("controller", "status", "-ojson"))["pid"])
+
+
+def _train_in_turns(script: Path, samples: Samples) -> None:
+    """A shared machine's speed drifts by more than the target, so the two jobs take short turns."""
+    with trial(script) as ours, trial(script) as theirs, contextlib.ExitStack() as cleanup:
+        runs, families = {"paceline": ours, "torchrun": theirs}, {}
+        for name, run in runs.items():
+            roots = [psutil.Process(run.launch([*_LAUNCHERS[name], *_TWO_RANKS]).pid)]
+            run.first(bool)
+            run.train(_STEPS_BETWEEN_FAULTS * 2)
+            roots += [_controller(run)] if name == "paceline" else []
+            families[name] = [p for root in roots for p in (root, *root.children(recursive=True))]
+            for process in families[name]:
+                process.suspend()
+                cleanup.callback(process.resume)
+        for name in list(runs) * _TURNS:
+            for process in families[name]:
+                process.resume()
+            began = time.time()
+            time.sleep(_TURN_SECONDS)
+            for process in families[name]:
+                process.suspend()
+            # Without the step that straddles the pause.
+            times = [s.time for s in runs[name].steps() if s.rank == 0 and s.time > began][1:]
+            samples["rate", name].append((len(times) - 1) / (times[-1] - times[0]))
 
 
 def _grow(name: str, run: Trial, samples: Samples) -> None:
@@ -71,7 +97,7 @@ def _footprint(run: Trial) -> dict[str, float]:
     run.kill(1)
     run.train(_STEPS_BETWEEN_FAULTS)
     supervisor = psutil.Process(run.steps()[-1].pid).parent()
-    controller = psutil.Process(json.loads(run.paceline("controller", "status", "-ojson"))["pid"])
+    controller = _controller(run)
     assert supervisor
     controller.cpu_percent()
     time.sleep(_IDLE_SECONDS)
@@ -119,17 +145,18 @@ def _report(samples: Samples, footprint: dict[str, float]) -> bool:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--runs", type=int, default=5)
+    parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--script", type=Path, default=SCRIPT, help="one that logs like ours")
     arguments = parser.parse_args()
     with trial(arguments.script) as run:
         footprint = _footprint(run)  # first, so that it fills the disk cache for both
     samples: Samples = defaultdict(list)
     for number in range(arguments.runs):
-        for measure in (_start_recover_and_train, _grow):
+        for measure in (_start_and_recover, _grow):
             for name in sorted(_LAUNCHERS, reverse=bool(number % 2)):
                 with trial(arguments.script) as run:
                     measure(name, run, samples)
+        _train_in_turns(arguments.script, samples)
         print(f"run {number + 1} of {arguments.runs}", flush=True)
     for (key, name), values in sorted(samples.items()):
         print(f"{key} {name}:", *(f"{value:.2f}" for value in values))
