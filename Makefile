@@ -10,7 +10,7 @@ demo: compiled
 
 # Most tests wait on processes, so there are more workers than a small machine has cores.
 test: compiled
-	$(BIN)/python -m pytest -n 3 --ignore tests/cluster $(ARGS)
+	$(BIN)/python -m pytest -n 3 $(ARGS)
 
 # These two need root, to start a real cluster. See tools/test-cluster for using one of your own.
 test-cluster: compiled

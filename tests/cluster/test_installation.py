@@ -9,11 +9,11 @@ from pathlib import Path
 import pytest
 import yaml
 
+from cluster_harness import BUSYBOX
 from harness import BIN, until
 from paceline.backends.kubernetes import conventions
 
-IMAGE = os.environ.get("PACELINE_TEST_IMAGE", "")
-BUSYBOX = "localhost/busybox:local"
+IMAGE = os.environ["PACELINE_TEST_IMAGE"]
 CHART = Path(__file__).parents[2] / "charts" / "paceline"
 HOME = "paceline-system"
 PARTS = "crd,clusterrole,clusterrolebinding,role,rolebinding,sa,svc,deploy,pdb,job,ns"
@@ -23,10 +23,6 @@ CONFINED = {
     "readOnlyRootFilesystem": True,
     "capabilities": {"drop": ["ALL"]},
 }
-
-pytestmark = pytest.mark.skipif(
-    not (IMAGE and os.environ.get("KUBECONFIG")), reason="needs KUBECONFIG and PACELINE_TEST_IMAGE"
-)
 
 
 def run(*command, expect=0, stdin=None):

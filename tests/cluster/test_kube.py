@@ -10,6 +10,7 @@ import uuid
 
 import pytest
 
+from cluster_harness import BUSYBOX
 from paceline.errors import InputError
 from paceline.kube.api import Api, ApiError
 from paceline.kube.cache import Cache
@@ -263,11 +264,9 @@ def test_deleting_the_lease_gives_neither_two_leaders_nor_a_lower_term(play):
 
 
 def test_logs_have_timestamps_and_can_be_followed(play):
-    if not kubectl("get", "nodes", "-o", "name"):
-        pytest.skip("needs a node")
     container = {
         "name": "main",
-        "image": os.environ.get("PACELINE_TEST_BUSYBOX", "localhost/busybox:local"),
+        "image": os.environ.get("PACELINE_TEST_BUSYBOX", BUSYBOX),
         "command": ["sh", "-c", "echo one; sleep 1; echo two"],
     }
 
