@@ -235,7 +235,7 @@ def test_status_comes_back_whole_and_kubectl_reads_it(kubectl):
             "roles": {"worker": RoleStatus(desired=3)},
             "incident": Incident("failure", "Error", "", role="worker", rank=0, exit_code=1),
             "grant": Grant({"worker": 3}, {"worker-0": ("0", "1")}),
-            "group": Group(members, 4, 29500, 2.0, ending=Ending(3.0, 0.25, "Error", "")),
+            "group": Group(members, 4, 29500, 2.0, ending=Ending(3.0, "Error", "", 0.25)),
         }
     ).dump()
     newer = copy.deepcopy(written) | {"phase": "Dreaming"}
