@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import errno
 import itertools
 import json
 import os
@@ -27,10 +28,37 @@ from .protocol import (
     Setup,
 )
 
-_CONNECT_SECONDS = 2.0
+_ATTEMPTS, _ATTEMPT_SECONDS = 8, 0.25
+_HANDSHAKE_SECONDS = 2.0
 _COMPLAIN_SECONDS = 5.0  # a change of leader takes less, and is not worth a line
 _RESULT_BYTES = 4096  # what the kubelet keeps of a termination message
 _MEMORY_EVENTS = ("/sys/fs/cgroup/memory.events", "/sys/fs/cgroup/memory/memory.oom_control")
+
+
+async def _dial(host: str, port: int) -> Connection:
+    """Attempts overlap, as a Service goes on sending some to a dead node for most of a minute."""
+    attempts: set[asyncio.Task[Connection]] = set()
+    failure: OSError = TimeoutError()
+    try:
+        for _number in range(_ATTEMPTS):
+            opening = asyncio.open_connection(host, port, limit=MAX_MESSAGE_BYTES)
+            attempts.add(asyncio.create_task(opening))
+            done, _ = await asyncio.wait(
+                attempts, timeout=_ATTEMPT_SECONDS, return_when=asyncio.FIRST_COMPLETED
+            )
+            for attempt in done:
+                attempts.remove(attempt)
+                try:
+                    return attempt.result()
+                except OSError as error:
+                    if error.errno not in (errno.EHOSTUNREACH, errno.ENETUNREACH):
+                        raise
+                    failure = error
+        raise failure
+    finally:
+        for attempt in attempts:
+            if not attempt.cancel() and not attempt.exception():
+                attempt.result()[1].close()
 
 
 class Pod(Habitat):
@@ -60,14 +88,10 @@ class Pod(Habitat):
             context.minimum_version = ssl.TLSVersion.TLSv1_3
             context.load_verify_locations(cadata=authority)
             self._trust = authority, context
-        async with asyncio.timeout(_CONNECT_SECONDS):
-            connection = await asyncio.open_connection(
-                self._host,
-                self._pod["port"],
-                ssl=self._trust[1],
-                server_hostname=SERVER_NAME,
-                limit=MAX_MESSAGE_BYTES,
-            )
+        connection = await _dial(self._host, self._pod["port"])
+        await connection[1].start_tls(
+            self._trust[1], server_hostname=SERVER_NAME, ssl_handshake_timeout=_HANDSHAKE_SECONDS
+        )
         return connection, {**self._identity["hello"], "token": token}
 
     def reached(self) -> None:

@@ -148,5 +148,6 @@ def test_the_leaders_own_node_powered_off(user, leader_on_node_2, machines):
     training = Training(user, minReplicas=1, restartPolicy="Never")
     machines("node", 2, "stop")
     training.goes_on(2, 1)
+    assert user.kube.get(PODS, user.namespace, training.on["node-1"]["metadata"]["name"])
     assert " Ready " in user.kubectl("get", "node", "node-2")
     training.finishes(1, disruptions=1)
