@@ -17,7 +17,8 @@ APART = {
         "requiredDuringSchedulingIgnoredDuringExecution": [
             {
                 "topologyKey": "kubernetes.io/hostname",
-                "labelSelector": {"matchLabels": {"paceline.dev/standing": "member"}},
+                # One that a fenced pod keeps, so that its removal wakes the scheduler.
+                "labelSelector": {"matchLabels": {"paceline.dev/job": "job"}},
             }
         ]
     }
