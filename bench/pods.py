@@ -4,7 +4,7 @@ import contextlib
 import copy
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +15,13 @@ _IMAGE = os.environ.get("PACELINE_TEST_HOST_IMAGE", "localhost/host:local")
 _HOST_ROOT = os.environ.get("PACELINE_TEST_HOST_ROOT", "")  # where nodes see this machine's files
 
 
-def with_this_machine(job: dict[str, Any], folder: Path, env: Mapping[str, str]) -> dict[str, Any]:
+def with_this_machine(
+    job: dict[str, Any], folder: Path, env: Mapping[str, str], also: Sequence[Path] = ()
+) -> dict[str, Any]:
     """Each role that names no image gets this machine's programs, and works in `folder`."""
     job = copy.deepcopy(job)
     paths = {"/usr", sys.base_prefix, sys.prefix, _ROOT / "tests", _ROOT / "examples", folder}
-    named = {f"host-{at}": path for at, path in enumerate(sorted(map(str, paths)))}
+    named = {f"host-{at}": path for at, path in enumerate(sorted(map(str, {*paths, *also})))}
     env = {"PATH": f"{Path(sys.executable).parent}:/usr/bin:/bin", **env}
     for role in job.get("spec", {}).get("roles", {}).values():
         if "image" in role:

@@ -73,8 +73,11 @@ class ClusterUser(User):
         return done.stdout + done.stderr
 
     def file(self, documents):
-        mark = {MARK: self.namespace}
-        return super().file([with_this_machine(each, self.folder, mark) for each in documents])
+        env, also = {MARK: self.namespace}, [each.parent for each in self.environments]
+        if self.environments:
+            programs = [str(each / "bin") for each in reversed(self.environments)]
+            env["PATH"] = ":".join([*programs, "/usr/bin", "/bin"])
+        return super().file([with_this_machine(each, self.folder, env, also) for each in documents])
 
     def job(self, name="job"):
         return {"status": _UNSEEN} | self.kube.get(JOBS, self.namespace, name)

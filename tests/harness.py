@@ -16,7 +16,8 @@ from paceline.client.transport import NoControllerError, Transport
 from paceline.home import Home
 
 BIN = Path(sys.executable).parent
-SCRIPTS = Path(__file__).parent / "scripts"
+ROOT = Path(__file__).parents[1]
+SCRIPTS = ROOT / "tests/scripts"
 ACTOR = ["python", str(SCRIPTS / "actor.py")]
 TIMEOUT = 90
 MARK = "PACELINE_TEST_MARK"
@@ -83,7 +84,15 @@ class User:
             # PyTorch asks DNS for the name of its own loopback address; this keeps that at home.
             "RES_OPTIONS": "attempts:0",
         }
+        self.environments = []
         self._started = []
+
+    def use(self, environment):
+        """Jobs get the programs of one of tests/frameworks/environments. Returns where it is."""
+        found = subprocess.check_output([ROOT / "tools/framework-env", environment], text=True)
+        self.environments.append(folder := Path(found.strip()))
+        self.env["PATH"] = f"{folder / 'bin'}{os.pathsep}{self.env['PATH']}"
+        return folder
 
     def argv(self, verb, *arguments):
         scope = [] if verb == "controller" else ["-n", self.namespace]

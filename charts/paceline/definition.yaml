@@ -244,6 +244,39 @@ spec:
                     "\"%s\" is not allowed: %s".format([name, "use at most 20 lower-case
                     letters, digits and hyphens, begin with a letter, and end with
                     a letter or digit"]))[0]'
+              successPolicy:
+                type: string
+                description: Whether the job is done when its first replica is, or
+                  only when all of its workers are. Unset means the framework's own
+                  rule.
+                enum:
+                - Leader
+                - AllWorkers
+              tensorflow:
+                type: object
+                description: 'For framework: tensorflow.'
+                properties:
+                  dynamicWorkers:
+                    type: boolean
+                    description: Workers know only the servers and themselves, so
+                      they can come and go. The default is false.
+              mpi:
+                type: object
+                description: 'For framework: mpi or horovod.'
+                properties:
+                  implementation:
+                    type: string
+                    description: Decides the form of the hostfile's lines. The default
+                      is OpenMPI.
+                    enum:
+                    - OpenMPI
+                    - MPICH
+                    - Intel
+                  sshAuthMountPath:
+                    type: string
+                    description: Where the job's keys go, if workers run their own
+                      sshd. The default is /root/.ssh.
+                    pattern: ^(?:(/[^/\0:]+)+/?)$
               runPolicy:
                 type: object
                 description: Retries, deadlines, suspension and clean-up.
@@ -328,6 +361,21 @@ spec:
               message: cannot change on a job that exists; `paceline apply --replace`
                 starts the job afresh
               fieldPath: .framework
+              reason: FieldValueForbidden
+            - rule: '[dyn(self).?successPolicy.orValue(null)] == [dyn(oldSelf).?successPolicy.orValue(null)]'
+              message: cannot change on a job that exists; `paceline apply --replace`
+                starts the job afresh
+              fieldPath: .successPolicy
+              reason: FieldValueForbidden
+            - rule: '[dyn(self).?tensorflow.orValue(null)] == [dyn(oldSelf).?tensorflow.orValue(null)]'
+              message: cannot change on a job that exists; `paceline apply --replace`
+                starts the job afresh
+              fieldPath: .tensorflow
+              reason: FieldValueForbidden
+            - rule: '[dyn(self).?mpi.orValue(null)] == [dyn(oldSelf).?mpi.orValue(null)]'
+              message: cannot change on a job that exists; `paceline apply --replace`
+                starts the job afresh
+              fieldPath: .mpi
               reason: FieldValueForbidden
             - rule: '[dyn(self).?queue.orValue(null)] == [dyn(oldSelf).?queue.orValue(null)]'
               message: cannot change on a job that exists; `paceline apply --replace`

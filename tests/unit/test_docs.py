@@ -12,9 +12,9 @@ from paceline.api.status import Status
 from paceline.formats import read_bundle
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
-INTERNAL = ("Group", "Ending", "Ledger")
+INTERNAL = ("Group", "Ending", "Turn", "Ledger")
 
 
 def prose(page):
@@ -36,7 +36,8 @@ def test_relative_links_resolve(page):
 
 
 def test_the_readme_leads_to_every_page():
-    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in prose(PAGES[0])] == []
+    paths = [page.relative_to(ROOT) for page in PAGES[1:]]
+    assert [path for path in paths if f"({path})" not in prose(PAGES[0])] == []
 
 
 @pytest.mark.parametrize("model", [Job, Status])

@@ -89,7 +89,7 @@ def test_defaults():
         ("name: digits", "name: a.b", "lower-case letters, digits and hyphens"),
         ("name: digits", "name: " + "j" * 64, "at most 63"),
         ("name: digits", "labels: {}", "3: metadata.name: this field is required"),
-        ("worker:", "chief:", "8: spec.roles.chief: a pytorch job has only master and worker"),
+        ("worker:", "chief:", "8: spec.roles.chief: a pytorch job has only master, worker"),
         ("pytorch", "caffe", "6: spec.framework: 'caffe' is not supported"),
         ("PacelineJob", "Deployment", "2: kind: Deployment (paceline.dev/v1) is not supported"),
         ("dev/v1", "dev/v2", "1: apiVersion: a PacelineJob has paceline.dev/v1"),

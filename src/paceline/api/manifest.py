@@ -12,6 +12,8 @@ from paceline.errors import FieldError
 API_VERSION = "paceline.dev/v1"
 KIND = "PacelineJob"
 
+FROZEN_IN_SPEC = ("framework", "successPolicy", "tensorflow", "mpi", "queue", "warmStart")
+
 RestartPolicy = Literal["OnFailure", "Never", "Always", "ExitCode"]
 CleanPolicy = Literal["Running", "None", "All"]
 
@@ -164,6 +166,25 @@ class Monitor(Model):
     )
 
 
+class TensorFlow(Model):
+    dynamic_workers: bool = Field(
+        default=False,
+        description="Workers know only the servers and themselves, so they can come and go.",
+    )
+
+
+class Mpi(Model):
+    implementation: Literal["OpenMPI", "MPICH", "Intel"] = Field(
+        default="OpenMPI", description="Decides the form of the hostfile's lines."
+    )
+    ssh_auth_mount_path: Annotated[str, matching(r"(/[^/\0:]+)+/?", "use an absolute path")] = (
+        Field(
+            default="/root/.ssh",
+            description="Where the job's keys go, if workers run their own sshd.",
+        )
+    )
+
+
 class Spec(Model):
     framework: str = Field(
         default="pytorch", description="How ranks are wired together, such as pytorch or generic."
@@ -173,6 +194,13 @@ class Spec(Model):
         max_length=_MAX_ROLES,
         description="The kinds of participant, by name. Most jobs have only worker.",
     )
+    success_policy: Literal["Leader", "AllWorkers"] | None = Field(
+        default=None,
+        description="Whether the job is done when its first replica is, or only when all of its "
+        "workers are. Unset means the framework's own rule.",
+    )
+    tensorflow: TensorFlow | None = Field(default=None, description="For framework: tensorflow.")
+    mpi: Mpi | None = Field(default=None, description="For framework: mpi or horovod.")
     run_policy: RunPolicy = Field(
         default_factory=RunPolicy, description="Retries, deadlines, suspension and clean-up."
     )
@@ -230,7 +258,7 @@ class Job(Model):
     def frozen_change(self, new: "Job") -> tuple[str, ...] | None:
         """The first field that differs in `new` and cannot change on a job that exists."""
         old_spec, new_spec = self.spec.dump(), new.spec.dump()
-        for field in ("framework", "queue", "warmStart"):
+        for field in FROZEN_IN_SPEC:
             if old_spec.get(field) != new_spec.get(field):
                 return ("spec", field)
         if old_spec["roles"].keys() != new_spec["roles"].keys():

@@ -2,9 +2,27 @@
 
 from dataclasses import dataclass, field
 from decimal import Decimal
+from itertools import count, filterfalse, islice
+from typing import Literal
 
 from paceline.api.manifest import RestartPolicy, RunPolicy
+from paceline.api.status import Slot
 from paceline.api.submission import Requests
+from paceline.supervisor.protocol import Errand
+
+
+@dataclass(frozen=True)
+class Conduct:
+    """How a role's replicas take part in a round. The default is one group of equals."""
+
+    alone: bool = False  # a replica that fails or is lost restarts by itself, in the same round
+    transient: bool = False  # and replicas also join and leave without a new round
+    expendable: bool = False  # and one that may not be retried is given up, not the job
+    awaited: Literal["all", "first", "none"] = "all"  # whose success the job's success needs
+    serves: bool = False  # it never ends by itself, so it is stopped as soon as the job is done
+    essential: bool = True  # nothing trains while none of them runs
+    named: bool = False  # peers must find a replacement at its predecessor's name
+    duty: Literal["ranks", "launcher", "host"] = "ranks"  # see `protocol.Setup`
 
 
 @dataclass(frozen=True)
@@ -15,6 +33,11 @@ class RolePlan:
     restart_policy: RestartPolicy = "OnFailure"
     resources: dict[str, Decimal] = field(default_factory=dict)  # of one replica
     supervised: bool = True  # False for a container that has no command to wrap
+    conduct: Conduct = Conduct()
+    vacant: frozenset[int] = frozenset()  # indexes that were removed by name
+
+    def indexes(self, size: int) -> list[int]:
+        return list(islice(filterfalse(self.vacant.__contains__, count()), size))
 
 
 @dataclass(frozen=True)
@@ -24,3 +47,6 @@ class Plan:
     requests: Requests = field(default_factory=Requests)
     hang_timeout: int | None = None
     invalid: str = ""  # why the back end will never be able to make its replicas
+    port: int = 0  # the usual one, where each replica needs a port that its peers know
+    held: frozenset[Slot] = frozenset()  # newcomers that are started, but kept out of training
+    errand: Errand | None = None  # for the round's first replica

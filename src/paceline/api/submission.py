@@ -25,3 +25,4 @@ class Requests:
     delete: bool = False
     force: bool = False  # no grace period
     rebooted: bool = False  # why it is suspended
+    vacant: dict[str, str] = field(default_factory=dict)  # ranges of indexes, removed by name

@@ -2,20 +2,24 @@
 
 from paceline.api.manifest import Job
 from paceline.api.overlay import pod_of
-from paceline.api.plan import Plan, RolePlan
+from paceline.api.plan import Conduct, Plan, RolePlan
+from paceline.api.status import from_ranges
 from paceline.api.submission import Requests
 from paceline.errors import FieldError
 from paceline.frameworks import generic, pytorch
-from paceline.frameworks.contract import Framework
+from paceline.frameworks.contract import Framework, as_equals
 
-FRAMEWORKS = {"generic": generic.FRAMEWORK, "pytorch": pytorch.FRAMEWORK}
+FRAMEWORKS = {
+    "generic": generic.FRAMEWORK,
+    "pytorch": pytorch.FRAMEWORK,
+}
 
 
 def framework_of(job: Job) -> Framework:
     if job.spec.framework not in FRAMEWORKS:
         raise FieldError(
             ("spec", "framework"),
-            f"{job.spec.framework!r} is not supported; use {' or '.join(FRAMEWORKS)}",
+            f"{job.spec.framework!r} is not supported; use one of {', '.join(FRAMEWORKS)}",
         )
     return FRAMEWORKS[job.spec.framework]
 
@@ -25,18 +29,29 @@ def settle(job: Job) -> tuple[Job, list[FieldError]]:
     framework = framework_of(job)
     for name, role in job.spec.roles.items():
         if framework.roles and name not in framework.roles:
-            known = " and ".join(framework.roles)
+            known = ", ".join(framework.roles)
             raise FieldError(
                 ("spec", "roles", name), f"a {job.spec.framework} job has only {known}"
             )
         job = job.with_role(name, min_replicas=role.least, max_replicas=role.most)
+    for block in {"tensorflow", "mpi"} - {framework.settings}:
+        if getattr(job.spec, block):
+            raise FieldError(("spec", block), f"means nothing to {job.spec.framework}; remove it")
     job, warnings = framework.settle(job)
     if job.spec.queue:
         warnings.append(FieldError(("spec", "queue"), "changes nothing: all jobs share one queue"))
     return job, warnings
 
 
+def conduct_of(job: Job, role: str) -> Conduct:
+    framework = framework_of(job)
+    if framework.conduct:
+        return framework.conduct(job, role)
+    return as_equals(job, role, framework.roles)
+
+
 def plan_of(job: Job, requests: Requests) -> Plan:
+    vacant = from_ranges(requests.vacant)
     order = framework_of(job).roles or sorted(job.spec.roles)
     roles = {}
     for name in filter(job.spec.roles.__contains__, order):
@@ -48,5 +63,8 @@ def plan_of(job: Job, requests: Requests) -> Plan:
             processes=role.processes,
             restart_policy=role.restart_policy,
             resources=pod_of(job, name).resources,
+            conduct=conduct_of(job, name),
+            vacant=frozenset(index for of, index in vacant if of == name),
         )
-    return Plan(roles, job.spec.run_policy, requests, job.spec.monitor.hang_timeout_seconds)
+    hang_timeout = job.spec.monitor.hang_timeout_seconds
+    return Plan(roles, job.spec.run_policy, requests, hang_timeout, port=framework_of(job).port)

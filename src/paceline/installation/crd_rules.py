@@ -5,10 +5,10 @@ Each function takes a flat schema. `tests/cluster/test_crd.py` holds the two to 
 
 import json
 
+from paceline.api.manifest import FROZEN_IN_SPEC
 from paceline.installation.crd_schema import Json, not_allowed, refuse_any, worded
 
 # As in `Job.frozen_change`.
-_FROZEN_IN_SPEC = ("framework", "queue", "warmStart")
 _LIVE_IN_ROLE = ("replicas", "minReplicas", "maxReplicas")
 _FROZEN = "cannot change on a job that exists; `paceline apply --replace` starts the job afresh"
 
@@ -31,7 +31,7 @@ def spec_rules(spec: Json) -> list[Json]:
         "fieldPath": ".roles",
         "reason": "FieldValueForbidden",
     }
-    return [*(_frozen(spec, name) for name in _FROZEN_IN_SPEC), same_roles, *_scale_rules(spec)]
+    return [*(_frozen(spec, name) for name in FROZEN_IN_SPEC), same_roles, *_scale_rules(spec)]
 
 
 def role_rules(role: Json) -> list[Json]:

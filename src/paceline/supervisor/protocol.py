@@ -93,6 +93,12 @@ class Setup(TypedDict):
     log_prefix: str
     launcher_socket: str
     result_file: str
+    # A host runs no ranks of its own accord, only the commands that a launcher sends it.
+    duty: NotRequired[Literal["ranks", "launcher", "host"]]
+    root: NotRequired[str]  # what stands in for / in the paths of `Wiring.files`
+    own_port: NotRequired[int]  # hold this port for the ranks, or any if it is 0 or taken
+    own_name: NotRequired[str]  # the replica is not ready until this resolves to its address
+    ssh_key: NotRequired[str]  # a file, where the job's hosts run an sshd of their own
 
 
 class Place(TypedDict):
@@ -111,6 +117,26 @@ class Wiring(TypedDict):
     shell_defaults: dict[str, str]  # likewise, and only for a command that is not Python
     volatile: list[str]  # those that change with every round
     wants_store: bool
+    files: NotRequired[dict[str, str]]  # by path, kept up to date; executable if they begin with #!
+
+
+class Contact(TypedDict):
+    """How a launcher reaches one host. `key` is empty while the controller does not know it."""
+
+    name: str  # as the hostfile has it
+    replica: str  # like worker-1
+    address: str
+    port: int
+    key: str
+
+
+class Errand(TypedDict):
+    """A command that is run beside the ranks, once for each `id`."""
+
+    id: str
+    line: str  # for sh
+    env: dict[str, str]
+    timeout: float
 
 
 class Order(TypedDict):
@@ -124,6 +150,12 @@ class Order(TypedDict):
     hang_timeout: float | None
     place: Place
     wiring: Wiring
+    # Within a round, a replica that restarts alone runs again for each higher number.
+    turn: NotRequired[int]
+    own_port: NotRequired[int]  # the one that its peers were told, which may be a predecessor's
+    drain: NotRequired[float]  # with `stop`: how long a host's commands get to end by themselves
+    hosts: NotRequired[list[Contact]]  # for a launcher
+    errand: NotRequired[Errand]
 
 
 class Step(TypedDict):
@@ -156,6 +188,16 @@ class Exit:
 
 
 @dataclass(frozen=True)
+class Outcome:
+    """Of the latest errand."""
+
+    id: str
+    code: int
+    timed_out: bool = False
+    tail: str = ""
+
+
+@dataclass(frozen=True)
 class Report:
     ready: bool = False
     waiting_for: str = ""
@@ -168,6 +210,10 @@ class Report:
     silent: bool = False
     leaving: bool = False
     broken: Exit | None = None  # why the replica gave up outside any round
+    turn: int = 0
+    own_port: int = 0
+    key: str = ""  # a host's, for this turn; it is never stored
+    errand: Outcome | None = None
 
 
 def encode(message: dict[str, Any]) -> bytes:

@@ -10,22 +10,19 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from .children import Children
+from .choice import prepare_ranks
 from .context import Context
 from .group import Round
 from .habitat import Habitat
 from .helpers import Helpers, inherit, write_files
-from .launcher import escapes, intercept
 from .link import Link
 from .output import Output
 from .pod import Pod
-from .program import resolve
 from .protocol import IDENTITY_VARIABLE, Exit, Identity, Lessons, Order, Report, Setup
-from .python_command import parse_python
 from .ranks import Ranks
 from .rendezvous import Rendezvous
 from .shell import Shell
 from .tasks import background, unless
-from .torchrun import TorchrunError, shell_calls
 
 _RECHECK_SECONDS = 0.25
 _MAX_EXITS_WITH_TAIL = 16
@@ -74,6 +71,10 @@ class Replica:
             Rendezvous(self._habitat.address),
             teach=lambda lessons: self._link.publish("lessons", lessons),
             taught=lambda: self._lessons,
+            interpreter=self._habitat.interpreter,
+            address=self._habitat.address,
+            report=self._update,
+            order=self._latest_order,
         )
         helpers = Helpers(context)
         preparing = asyncio.create_task(self._prepare(context, helpers))
@@ -98,25 +99,9 @@ class Replica:
                 self._update(waiting_for=f"its container {container['name']} is running")
                 if failure := await helpers.start(container):
                     return failure
-            while obstacle := (program := resolve(setup["main"], setup)).obstacle():
-                self._update(waiting_for=obstacle)
-                await asyncio.sleep(_RECHECK_SECONDS)
-            plain = program.through_torchrun or parse_python(program.command)
-            calls_torchrun = bool(shell_calls(program.command))
-            if setup["takes_over_torchrun"] and not plain:
-                for warning in escapes(program):
-                    context.output.say_once(warning)
-                program = intercept(program, setup, self._habitat.interpreter)
-                if calls_torchrun or program.processes == 1:
-                    shell = Shell(context, program, calls_torchrun=calls_torchrun)
-                    self._update(waiting_for="its command is on its way to torchrun")
-                    return await shell.prepare(self._latest_order()) or shell
-        except (OSError, TorchrunError) as error:
+            return await prepare_ranks(context)
+        except OSError as error:
             return Exit(None, 2, time.time(), what="the supervisor", tail=str(error))
-        self._update(waiting_for="it is importing the script's libraries")
-        ranks = Ranks(context, program)
-        await ranks.prepare(self._latest_order())
-        return ranks
 
     async def _play_rounds(self, context: Context, work: Ranks | Shell) -> None:
         while not self._leaving.done():
