@@ -20,6 +20,12 @@ def pytest_addoption(parser):
     parser.addoption("--context", help="run jobs on this cluster, where Paceline is installed")
 
 
+def pytest_collection_modifyitems(config, items):
+    other = "local" if config.getoption("context") else "cluster"
+    config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker(other)])
+    items[:] = [item for item in items if not item.get_closest_marker(other)]
+
+
 @pytest.fixture
 def user(request, shared_home, tmp_path):
     """Shares a controller with other tests, which saves starting one."""
