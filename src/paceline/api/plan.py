@@ -50,3 +50,7 @@ class Plan:
     port: int = 0  # the usual one, where each replica needs a port that its peers know
     held: frozenset[Slot] = frozenset()  # newcomers that are started, but kept out of training
     errand: Errand | None = None  # for the round's first replica
+
+    @property
+    def desired(self) -> set[Slot]:
+        return {(name, i) for name, role in self.roles.items() for i in role.indexes(role.desired)}

@@ -1,6 +1,6 @@
 """A job's status: what users read, and all that the lifecycle must remember across a crash."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from enum import StrEnum
@@ -106,11 +106,25 @@ class Grant:
     sizes: dict[str, int] = field(default_factory=dict)
     devices: dict[str, tuple[str, ...]] = field(default_factory=dict)  # by replica
     shortfall: str = ""  # why it has less than it asked for
+    skipped: Ranges = field(default_factory=dict)  # holes among a role's indexes
+
+    @staticmethod
+    def of(roles: Iterable[str], slots: Collection[Slot]) -> "Grant":
+        indexes = {name: {index for role, index in slots if role == name} for name in roles}
+        holes = [
+            (n, i) for n, own in indexes.items() for i in set(range(max(own, default=0))) - own
+        ]
+        return Grant({name: len(own) for name, own in indexes.items()}, skipped=to_ranges(holes))
+
+    def slots(self) -> set[Slot]:
+        holes = from_ranges(self.skipped)
+        ends = {r: size + sum(role == r for role, _ in holes) for r, size in self.sizes.items()}
+        return {(role, index) for role, end in ends.items() for index in range(end)} - holes
 
 
 @dataclass(frozen=True)
 class Ending:
-    """Why a round is ending, as far as is known before every member has reported."""
+    """Why a round or a turn is ending, as far as is known before every member has reported."""
 
     since: Time
     reason: str
@@ -121,16 +135,51 @@ class Ending:
 
 
 @dataclass(frozen=True)
+class Turn:
+    """One stretch of a member's work within a round. Only roles that restart alone have several."""
+
+    version: int  # of the round's membership, when it began
+    incarnation: int  # a later incarnation of the member's index is not the member
+    since: Time
+    standing: Literal["playing", "held", "away", "retired"] = "playing"
+    again: bool = False  # the index has had an earlier turn in this round
+    young: int = 0  # how many in a row have died young
+    not_before: Time | None = None
+    ending: Ending | None = None
+
+
+@dataclass(frozen=True)
 class Group:
     """The open round."""
 
-    members: Ranges
-    incarnation: int  # a later incarnation of a member's index is not the member
+    members: Ranges  # with those that are away
+    incarnation: int  # the latest that had been given out when it opened
     port: int
     since: Time
     running: bool = False  # every member has started its ranks
     finished: Ranges = field(default_factory=dict)
     ending: Ending | None = None
+    version: int = 0
+    turns: dict[str, Turn] = field(default_factory=dict)  # by replica, but for undisturbed ones
+    ports: dict[str, int] = field(default_factory=dict)  # by replica, where not the usual one
+    shock: Incident | None = None  # the latest that a member has had alone
+    shock_version: int = 0
+
+    def turn(self, slot: Slot) -> Turn:
+        return self.turns.get(slot_name(slot)) or Turn(0, self.incarnation, self.since)
+
+    def standing(self, *standings: str) -> set[Slot]:
+        named = (name.rpartition("-") for name, t in self.turns.items() if t.standing in standings)
+        return {(role, int(index)) for role, _, index in named}
+
+    def is_leaving(self, slot: Slot) -> bool:
+        ending = self.turn(slot).ending
+        return bool(ending and ending.planned)
+
+    @property
+    def present(self) -> set[Slot]:
+        """The members that have a replica in the round now."""
+        return from_ranges(self.members) - self.standing("away")
 
 
 @dataclass(frozen=True)

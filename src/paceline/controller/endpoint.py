@@ -10,11 +10,11 @@ from paceline.backends.local.machine import LOOPBACK, Machine
 from paceline.backends.local.replicas import LocalReplicas, Record
 from paceline.backends.local.setup import local_setup
 from paceline.controller.entry import Entry
+from paceline.controller.orders import Orders
 from paceline.controller.sessions import (
     BUFFER_BYTES,
     Hear,
     Message,
-    Orders,
     Refusal,
     Session,
     converse,
@@ -28,6 +28,7 @@ from paceline.supervisor.protocol import HEARTBEAT_SECONDS
 # a replica.
 SILENT_TICKS = 15
 _ADOPTION_SECONDS = 2.0
+_ADDRESS = "127.0.0.1"
 
 
 class Endpoint:
@@ -71,13 +72,14 @@ class Endpoint:
 
     def send_orders(self, entry: Entry) -> None:
         records, plan, status = self._replicas.of(entry.uid), entry.plan, entry.status
-        orders = Orders(self._leader, entry.job, entry.uid, plan, status, LOOPBACK)
-        for slot, directive in directives(plan, status, self.observe(entry.uid)).items():
+        seen = self.observe(entry.uid)
+        orders = Orders(
+            self._leader, entry.job, entry.uid, plan, status, seen, lambda _: _ADDRESS, LOOPBACK
+        )
+        for slot, directive in directives(plan, status, seen).items():
             if connected := self._sessions.get(records[slot].mark):
                 session, env = connected
-                session.order(
-                    orders.of(slot, directive, "127.0.0.1", env), entry.lessons.get(slot[0])
-                )
+                session.order(orders.of(slot, directive, _ADDRESS, env), entry.lessons.get(slot[0]))
 
     async def _tick(self) -> None:
         while True:

@@ -4,17 +4,11 @@ import asyncio
 import json
 import logging
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
 
-from paceline.api.manifest import Job
-from paceline.api.plan import Plan
-from paceline.api.status import Slot, Status
-from paceline.frameworks import framework_of
-from paceline.frameworks.contract import Seat
-from paceline.lifecycle.directives import Directive
 from paceline.supervisor.protocol import MAX_MESSAGE_BYTES, VERSION, Lessons, Order, encode
 
 log = logging.getLogger(__name__)
@@ -89,33 +83,3 @@ async def converse(
         log.warning("dropped a connection for a malformed message: %s", type(error).__name__)
     finally:
         writer.close()
-
-
-@dataclass(frozen=True)
-class Orders:
-    """Words the lifecycle's directives for one job as orders."""
-
-    leader: int
-    job: Job
-    uid: str
-    plan: Plan
-    status: Status
-    loopback: str | None
-
-    def of(self, slot: Slot, directive: Directive, host: str, env: Mapping[str, str]) -> Order:
-        supervised = all(role.supervised for role in self.plan.roles.values())
-        role, index = slot
-        round_, port = directive.round, directive.port
-        seat = Seat(
-            self.job, self.uid, role, index, round_, host, port, env, self.loopback, supervised
-        )
-        return Order(
-            leader=self.leader,
-            verb=directive.verb,
-            round=directive.round,
-            launch=self.status.ledger.launch,
-            grace=directive.grace,
-            hang_timeout=self.plan.hang_timeout,
-            place=directive.place,
-            wiring=framework_of(self.job).wire(seat),
-        )

@@ -171,7 +171,9 @@ def _preview(entry: Entry) -> list[dict[str, Any]]:
     }
     submission = replace(entry.submission, data=masked)
     previews = []
-    for slot, defaults, wired in first_round(entry.job, "127.0.0.1", submission.env, LOOPBACK):
+    for slot, defaults, wired, files in first_round(
+        entry.job, "127.0.0.1", submission.env, LOOPBACK
+    ):
         rendering = render(entry.job, *slot, submission, "SCRATCH")
         previews.append(
             {
@@ -183,5 +185,6 @@ def _preview(entry: Entry) -> list[dict[str, Any]]:
                 "helpers": {each["name"]: each["command"] for each in rendering.helpers},
                 "files": sorted(rendering.files),
             }
+            | ({"frameworkFiles": files} if files else {})
         )
     return previews

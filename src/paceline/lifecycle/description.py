@@ -2,8 +2,10 @@
 
 from dataclasses import replace
 
-from paceline.api.status import Condition, Phase, RoleStatus, Status, from_ranges
+from paceline.api.status import Condition, Phase, RoleStatus, Status, from_ranges, slot_name
 from paceline.lifecycle.observations import World
+from paceline.lifecycle.roster import active, is_finishing, is_stalled
+from paceline.lifecycle.stopping import COMPLETED
 from paceline.lifecycle.wishes import trouble, waiting_for, wanted
 
 _CONDITIONS = (Phase.RUNNING, Phase.RESTARTING, Phase.SUSPENDED, Phase.SUCCEEDED, Phase.FAILED)
@@ -19,8 +21,7 @@ def describe(world: World, status: Status) -> Status:
 
 
 def _roles(world: World, status: Status) -> dict[str, RoleStatus]:
-    members = world.members(status.group).values() if status.group else ()
-    running = [r.role for r in members if not r.gone and r.state_in(status.round) == "running"]
+    running = [role for role, _ in active(world, status)]
     finished = [role for role, _ in from_ranges(status.group.finished)] if status.group else []
     roles = {}
     for name, plan in world.plan.roles.items():
@@ -32,14 +33,19 @@ def _roles(world: World, status: Status) -> dict[str, RoleStatus]:
 
 def _phase(world: World, status: Status) -> tuple[Phase, str, str]:
     group, ledger = status.group, status.ledger
-    active = any(role.active for role in status.roles.values())
+    runs = any(role.active for role in status.roles.values())
     if group and (ending := group.ending):
         if ending.kind is None or not wanted(world, status):
-            phase = Phase.RUNNING if active and ending.planned else Phase.RESTARTING
+            phase = Phase.RUNNING if runs and ending.planned else Phase.RESTARTING
+            if ending.reason == COMPLETED:
+                return phase, "Finishing", f"{ending.message}; the rest are on their way out"
             return phase, "Stopping", f"stopping the ranks: {ending.message}"
         phase = Phase.SCALING if ending.kind == "resize" else Phase.RESTARTING
         return phase, ending.reason, ending.message
-    if group and group.running and active:
+    if group and group.running and is_stalled(world, status):
+        cause = f"{group.shock.message}; " if group.shock else ""
+        return Phase.RESTARTING, "WaitingForReplicas", cause + waiting_for(world, status)
+    if group and group.running and runs:
         return Phase.RUNNING, *_while_running(world, status)
     if world.plan.policy.suspend:
         if world.plan.requests.rebooted:
@@ -55,14 +61,21 @@ def _phase(world: World, status: Status) -> tuple[Phase, str, str]:
 
 def _while_running(world: World, status: Status) -> tuple[str, str]:
     assert status.group
-    members, target = from_ranges(status.group.members), wanted(world, status)
+    group, target = status.group, wanted(world, status)
+    members = group.present - group.standing("held")
     size = f"{len(members)} replica{'s' if len(members) != 1 else ''}"
     if found := trouble(world, world.in_rank_order(members)):
         return "OutOfTouch", f"last seen training on {size}; {found}"
-    if status.group.finished:
-        return "Finishing", f"{len(from_ranges(status.group.finished))} of {size} finished"
+    if target & group.standing("away") & from_ranges(group.members):
+        return "Recovering", f"training on {size}; {waiting_for(world, status)}"
+    if is_finishing(world, group):
+        return "Finishing", f"{len(from_ranges(group.finished))} of {size} finished"
     if target - members:
         return "Growing", f"training on {size}; {waiting_for(world, status)}"
+    if leavers := members - target:
+        return "Shrinking", f"training on {size}; waiting for {slot_name(min(leavers))} to stop"
+    if retired := sorted(map(slot_name, group.standing("retired"))):
+        return "Degraded", f"training on {size}; {', '.join(retired[:5])} failed for good"
     if status.grant.shortfall:
         return "WaitingForCapacity", f"training on {size}; {status.grant.shortfall}"
     unwrapped = _unwrapped(world)

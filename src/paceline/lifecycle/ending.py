@@ -14,42 +14,62 @@ from paceline.api.status import (
     from_ranges,
     to_ranges,
 )
-from paceline.diagnosis.exits import Blame
-from paceline.lifecycle.evidence import Evidence, culprit
+from paceline.lifecycle.evidence import Evidence, culprit, echoed
 from paceline.lifecycle.observations import Replica, World
-from paceline.lifecycle.verdict import YOUNG_SECONDS, back_off, finish, judge
-from paceline.lifecycle.wishes import grace, halt, wanted
+from paceline.lifecycle.roster import awaited, is_finishing, is_stalled
+from paceline.lifecycle.stopping import COMPLETED, after_fault, after_success, moment, success_of
+from paceline.lifecycle.turns import follow_turns
+from paceline.lifecycle.verdict import YOUNG_SECONDS, back_off, finish, give_up_on_echo, judge
+from paceline.lifecycle.wishes import arrivals, grace, halt, wanted
 
-# What survivors get after a failure. Their group is broken, so there is little that they can save.
-MOMENT_SECONDS = 0.25
-# Stopping a culprit that is still on its way out would lose its exit code and its last words.
-PATIENCE_SECONDS = 3.0
-
-
-def is_settled(replica: Replica, round_: int) -> bool:
-    return bool(replica.gone) or replica.state_in(round_) in ("stopped", "finished", "between")
+_UNEXPLAINED = "Stopped", "the ranks stopped for no known reason"
 
 
 def follow_round(world: World, status: Status) -> Status:
     assert status.group
-    group, members = status.group, world.members(status.group)
+    members = world.members(status.group)
+    status = _note_progress(world, status, status.group, members)
+    assert status.group
+    group, round_ = status.group, status.round
+    finished = from_ranges(group.finished)
+    working = [replica for slot, replica in members.items() if slot not in finished]
+    settled = all(replica.is_settled(round_) for replica in working)
+    if (needed := awaited(world, group)) and needed <= finished:
+        if settled:
+            return _complete(world, _close(world, status, members), group)
+        winding_up = after_success(world, status, working, needed)
+        return replace(status, group=replace(group, ending=winding_up))
+    together = [replica for replica in working if not world.conduct(replica.slot).alone]
+    staying = [replica for replica in working if not group.is_leaving(replica.slot)]
+    evidence = culprit(staying, round_) if group.ending or culprit(together, round_) else None
+    if working and all(r.state_in(round_) == "between" for r in working) and not evidence:
+        status = _close(world, status, members)
+        ledger = replace(status.ledger, launch=status.ledger.launch + 1, interlude=Phase.STARTING)
+        return replace(status, ledger=ledger)
+    ending = _ending(world, status, group, evidence, working)
+    if not ending and together and all(replica.is_settled(round_) for replica in together):
+        ending = Ending(world.now, *_UNEXPLAINED, moment(world), kind="disruption")
+    if not ending:
+        return follow_turns(world, status)
+    group = replace(group, ending=ending)
+    status = replace(status, group=group)
+    return _conclude(world, status, group, members, evidence) if settled else status
+
+
+def _note_progress(
+    world: World, status: Status, group: Group, members: dict[Slot, Replica]
+) -> Status:
     states = {slot: replica.state_in(status.round) for slot, replica in members.items()}
     finished = from_ranges(group.finished) | {
         s for s, state in states.items() if state == "finished"
     }
-    working = [replica for slot, replica in members.items() if slot not in finished]
-    group = replace(group, finished=to_ranges(finished))
-    if not group.ending and all(states[r.slot] not in ("idle", "starting") for r in working):
-        group = replace(group, running=True)
-        status = replace(status, ledger=replace(status.ledger, waiting_since=None))
-    evidence = culprit(working, status.round)
-    settled = all(is_settled(replica, status.round) for replica in working)
-    status = replace(status, group=group)
-    if all(states[replica.slot] == "between" for replica in working) and not evidence:
-        return _complete(world, _close(world, status, members), group, more=bool(working))
-    group = replace(group, ending=_ending(world, status, group, evidence, working))
-    status = replace(status, group=group)
-    return _conclude(world, status, group, members, evidence) if settled else status
+    begun = all(states[slot] not in ("idle", "starting") for slot in states.keys() - finished)
+    running = group.running or (begun and not group.ending)
+    status = replace(status, group=replace(group, finished=to_ranges(finished), running=running))
+    if group.ending or not running:
+        return status
+    since = (status.ledger.waiting_since or world.now) if is_stalled(world, status) else None
+    return replace(status, ledger=replace(status.ledger, waiting_since=since))
 
 
 def _ending(
@@ -60,14 +80,7 @@ def _ending(
     planned = _planned(world, status, group, working)
     if evidence is None:
         return planned or group.ending
-    cause = evidence.incident
-    ending = Ending(world.now, cause.reason, cause.message, kind=cause.kind)
-    if evidence.blame is Blame.FALLOUT and not planned:
-        ending = group.ending or ending
-        if not world.reached(ending.since + PATIENCE_SECONDS):
-            return ending
-    allowed = grace(world) if cause.reason == "Evicted" else min(grace(world), MOMENT_SECONDS)
-    return replace(ending, since=world.now, grace=allowed)
+    return after_fault(world, evidence, group.ending, patient=not planned)
 
 
 def _planned(world: World, status: Status, group: Group, working: list[Replica]) -> Ending | None:
@@ -83,26 +96,20 @@ def _planned(world: World, status: Status, group: Group, working: list[Replica])
         return stop("disruption", "Requeued", f"the job now {status.grant.shortfall}")
     if plan.requests.restart != status.ledger.restart:
         return stop("disruption", "RestartRequested", "restarted on request")
-    if plan.hang_timeout and all(
-        r.report.silent and r.report.round == status.round for r in working
-    ):
+    silent = [r.report.silent and r.report.round == status.round for r in working]
+    if plan.hang_timeout and silent and all(silent):
         message = f"no rank printed anything for hangTimeoutSeconds ({plan.hang_timeout})"
-        return replace(stop("failure", "Hang", message), grace=min(grace(world), MOMENT_SECONDS))
+        return replace(stop("failure", "Hang", message), grace=moment(world))
     members, target = from_ranges(group.members), wanted(world, status)
-    # Once a member has finished, the work is as good as done; a new round would run it again.
-    if members != target and not group.finished and _may_resize(world, group, members, target):
-        blocked = sum(bool(r.trouble) for s, r in world.replicas.items() if s in target - members)
-        size = len(target) - blocked
+    changes = {slot for slot in members ^ target if not world.conduct(slot).transient}
+    newcomers = changes - members - plan.held
+    if is_finishing(world, group):
+        return None
+    if changes & members or (group.running and arrivals(world, newcomers)):
+        blocked = {slot for slot, replica in world.replicas.items() if replica.trouble} | plan.held
+        size = len(target - (blocked - members))
         return stop("resize", "Resized", f"resized from {len(members)} to {size} replicas")
     return None
-
-
-def _may_resize(world: World, group: Group, members: set[Slot], target: set[Slot]) -> bool:
-    """Training goes on until every newcomer is warm, but for those that may never come."""
-    newcomers = [world.replicas.get(slot) for slot in target - members]
-    coming = [replica for replica in newcomers if not (replica and replica.trouble)]
-    ready = bool(coming) and all(replica and replica.usable for replica in coming)
-    return bool(members - target) or (group.running and ready)
 
 
 def _close(world: World, status: Status, members: dict[Slot, Replica]) -> Status:
@@ -130,16 +137,14 @@ def _ended_alone(replica: Replica, status: Status) -> bool:
     return bool(replica.gone) or any(not exit_.asked for exit_ in exits)
 
 
-def _complete(world: World, status: Status, group: Group, *, more: bool) -> Status:
-    """Every rank ended well. `more` means that a shell line has reached its next torchrun."""
-    ledger = status.ledger
-    if more:
-        ledger = replace(ledger, launch=ledger.launch + 1, interlude=Phase.STARTING)
-        return replace(status, ledger=ledger)
-    if any(role.restart_policy == "Always" for role in world.plan.roles.values()):
-        status = replace(status, ledger=replace(ledger, launch=1))
+def _complete(world: World, status: Status, group: Group) -> Status:
+    if any(world.plan.roles[role].restart_policy == "Always" for role, _ in awaited(world, group)):
+        status = replace(status, ledger=replace(status.ledger, launch=1))
         return back_off(world, status, young=world.now - group.since < YOUNG_SECONDS)
-    return finish(world, status, "Completed", "every rank exited with code 0", 0)
+    message = "every rank exited with code 0"
+    if group.finished != group.members:
+        message = success_of(awaited(world, group))
+    return finish(world, status, COMPLETED, message, 0)
 
 
 def _conclude(
@@ -150,15 +155,18 @@ def _conclude(
     evidence: Evidence | None,
 ) -> Status:
     status, ending = _close(world, status, members), group.ending
-    if ending and ending.planned:
+    assert ending
+    if ending.planned:
         if ending.kind is None:
             return finish(world, status, ending.reason, ending.message, 1)
         incident = Incident(ending.kind, ending.reason, ending.message)
-    elif evidence:
-        incident = evidence.incident
     else:
-        incident = Incident("disruption", "Stopped", "the ranks stopped for no known reason")
+        incident = evidence.incident if evidence else Incident("disruption", *_UNEXPLAINED)
     interlude = Phase.SCALING if incident.kind == "resize" else Phase.RESTARTING
     status = replace(status, ledger=replace(status.ledger, interlude=interlude, waiting_since=None))
-    lived = (ending.since if ending else world.now) - group.since
-    return judge(world, status, incident, young=lived < YOUNG_SECONDS)
+    young = ending.since - group.since < YOUNG_SECONDS
+    if evidence and not ending.planned and (cause := echoed(group, evidence, ending.since)):
+        return give_up_on_echo(world, status, cause, evidence) or back_off(
+            world, status, young=young
+        )
+    return judge(world, status, incident, young=young)

@@ -3,12 +3,15 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from paceline.api.status import Incident
+from paceline.api.status import Group, Incident
 from paceline.diagnosis.exits import Blame, blame, describe
 from paceline.lifecycle.observations import Replica
 from paceline.supervisor.protocol import Exit
 
 _POLITE_SIGNALS = ("SIGTERM", "SIGINT", "SIGHUP")
+# For how long after one member's incident another's exit is put down to it.
+_ECHO_SECONDS = {Blame.DISRUPTION: 3.0, Blame.OWN_ERROR: 3.0, Blame.FALLOUT: 60.0}
+_KILLED = 137
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,18 @@ def culprit(replicas: Iterable[Replica], round_: int | None) -> Evidence | None:
     """With no round, only the fate of the replicas themselves counts."""
     found = (each for replica in replicas for each in _evidence(replica, round_))
     return min(found, key=lambda each: (each.blame, each.time), default=None)
+
+
+def echoed(group: Group, evidence: Evidence, when: float) -> Incident | None:
+    """The incident, of a member that restarts alone, that `evidence` is only a result of."""
+    shock, incident = group.shock, evidence.incident
+    assert incident.role is not None and incident.index is not None
+    if shock is None or group.turn((incident.role, incident.index)).version > group.shock_version:
+        return None
+    from_outside = incident.kind == "disruption" or incident.exit_code == _KILLED
+    if from_outside and not incident.kind == shock.kind == "disruption":
+        return None
+    return shock if when < shock.time + _ECHO_SECONDS[evidence.blame] else None
 
 
 def _evidence(replica: Replica, round_: int | None) -> Iterator[Evidence]:

@@ -1,14 +1,15 @@
 """What a back end has seen of a job's replicas."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from pydantic import TypeAdapter
 
-from paceline.api.plan import Plan
-from paceline.api.status import Group, Slot, from_ranges, slot_name
+from paceline.api.plan import Conduct, Plan
+from paceline.api.status import Group, Slot, slot_name
 from paceline.supervisor.protocol import Exit, Report
 
 REPORT = TypeAdapter(Report)
+_AT_ONCE_SECONDS = 0.001
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,9 @@ class Replica:
     def state_in(self, round_: int) -> str:
         return self.report.state if self.report.round == round_ else "idle"
 
+    def is_settled(self, round_: int) -> bool:
+        return bool(self.gone) or self.state_in(round_) in ("stopped", "finished", "between")
+
 
 @dataclass(frozen=True)
 class World:
@@ -68,16 +72,26 @@ class World:
             return False
         return True
 
+    def again(self) -> None:
+        """There is more to decide, but a decision is stored with one incident at most."""
+        self.alarms.append(self.now + _AT_ONCE_SECONDS)
+
+    def conduct(self, slot: Slot) -> Conduct:
+        return self.plan.roles[slot[0]].conduct
+
     def in_rank_order(self, slots: set[Slot]) -> list[Slot]:
         roles = list(self.plan.roles)
         return sorted(slots, key=lambda slot: (roles.index(slot[0]), slot[1]))
 
     def members(self, group: Group) -> dict[Slot, Replica]:
-        """A member of which no trace is left counts as lost."""
+        """Those that are present. One of which no trace is left counts as lost."""
         members = {}
-        for slot in self.in_rank_order(from_ranges(group.members)):
-            replica = self.replicas.get(slot)
-            if replica is None or replica.incarnation > group.incarnation:
+        for slot in self.in_rank_order(group.present):
+            replica, turn = self.replicas.get(slot), group.turn(slot)
+            if replica is None or replica.incarnation > turn.incarnation:
                 replica = Replica(*slot, 0, gone=Gone(Exit(None, 1, self.now), lost=True))
+            elif replica.report.turn < turn.version and self.plan.roles[slot[0]].supervised:
+                # It still speaks of its last turn, which has been dealt with.
+                replica = replace(replica, report=replace(replica.report, round=0))
             members[slot] = replica
         return members

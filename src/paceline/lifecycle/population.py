@@ -3,8 +3,8 @@
 from dataclasses import dataclass, replace
 
 from paceline.api.status import Slot, Status, from_ranges, slot_name
-from paceline.lifecycle.ending import is_settled
-from paceline.lifecycle.observations import World
+from paceline.lifecycle.observations import Replica, World
+from paceline.lifecycle.stopping import drain
 from paceline.lifecycle.wishes import grace, wanted
 
 # How long after the end of its grace period a supervisor is given up on.
@@ -48,17 +48,17 @@ Action = Create | Dismiss | Kill | Forget | DeleteJob
 
 def tend_replicas(world: World, status: Status) -> tuple[Status, list[Action]]:
     target, ledger = wanted(world, status), status.ledger
-    members = from_ranges(status.group.members) if status.group else set()
+    members = world.members(status.group) if status.group else {}
     kept = _kept(world, status)
     actions: list[Action] = []
     for slot, replica in world.replicas.items():
         if replica.gone:
             actions += [] if slot in members or slot in kept else [Forget(slot)]
-        elif replica.silent or (slot in members and _is_overdue(world, status, slot)):
+        elif replica.silent or (slot in members and _is_overdue(world, status, members[slot])):
             actions.append(Kill(slot))
         elif slot not in members and slot not in target and not replica.dismissed:
             actions.append(Dismiss(slot, grace(world) + OVERDUE_SECONDS))
-    missing = world.in_rank_order(target - members - set(world.replicas))
+    missing = world.in_rank_order(target - set(members) - set(world.replicas))
     winding_down = status.group and status.group.ending and status.group.ending.kind is None
     pause = ledger.replace_after if status.group else ledger.not_before
     if missing and not winding_down and world.reached(pause):
@@ -79,11 +79,14 @@ def _kept(world: World, status: Status) -> set[Slot]:
     return set(world.replicas) if policy == "None" else from_ranges(status.ledger.ended_alone)
 
 
-def _is_overdue(world: World, status: Status, slot: Slot) -> bool:
-    ending = status.group.ending if status.group else None
-    if not ending or ending.grace is None or is_settled(world.replicas[slot], status.round):
+def _is_overdue(world: World, status: Status, member: Replica) -> bool:
+    assert status.group
+    group, slot = status.group, member.slot
+    endings = (group.ending, group.turn(slot).ending)
+    ends = [each.since + each.grace for each in endings if each and each.grace is not None]
+    if not ends or member.is_settled(status.round):
         return False
-    return world.reached(ending.since + ending.grace + OVERDUE_SECONDS)
+    return world.reached(min(ends) + drain(world, group, slot) + OVERDUE_SECONDS)
 
 
 def _has_expired(world: World, status: Status) -> bool:

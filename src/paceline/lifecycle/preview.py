@@ -1,6 +1,7 @@
 """What a job's first round would be, for a dry run."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 from paceline.api.manifest import Job
 from paceline.api.status import Slot
@@ -9,6 +10,7 @@ from paceline.frameworks import framework_of, plan_of
 from paceline.frameworks.contract import Seat
 from paceline.lifecycle.directives import places
 from paceline.lifecycle.observations import World
+from paceline.lifecycle.peers import expected
 from paceline.supervisor.environment import facts, filled
 
 Variables = dict[str, str]
@@ -16,15 +18,20 @@ Variables = dict[str, str]
 
 def first_round(
     job: Job, host: str, env: Mapping[str, str], loopback: str | None
-) -> Iterator[tuple[Slot, Variables, Variables]]:
-    """For each replica's first rank: the variables that it gets by default, and those it must."""
+) -> Iterator[tuple[Slot, Variables, Variables, dict[str, str]]]:
+    """For each replica's first rank: the variables that it gets by default, those that it must
+    have, and its framework's files."""
     plan = plan_of(job, Requests())
-    slots = {(name, index) for name, role in plan.roles.items() for index in range(role.desired)}
-    for (role, index), place in places(World(plan, {}, 0), slots).items():
-        wiring = framework_of(job).wire(Seat(job, "UID", role, index, 1, host, 0, env, loopback))
+    world = World(plan, {}, 0)
+    peers = [replace(peer, training=True) for peer in expected(world, lambda _: host).values()]
+    for (role, index), place in places(world, plan.desired).items():
+        seat = Seat(job, "UID", role, index, 1, host, 0, env, loopback, peers=peers)
+        wiring = framework_of(job).wire(seat)
         processes = plan.roles[role].processes
         values = {**facts(place, processes, processes, 0), "scratch": "SCRATCH"}
+        values["root"] = "SCRATCH/root" if loopback else ""
         values["store"] = wiring["wants_store"]
         defaults = wiring["defaults"] | (wiring["crowded_defaults"] if processes > 1 else {})
         unset = {name: value for name, value in defaults.items() if name not in env}
-        yield (role, index), filled(unset, values), filled(wiring["variables"], values)
+        files = filled(wiring.get("files", {}), values)
+        yield (role, index), filled(unset, values), filled(wiring["variables"], values), files

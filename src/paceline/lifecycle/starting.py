@@ -2,10 +2,11 @@
 
 from dataclasses import replace
 
-from paceline.api.status import Group, Phase, Status, from_ranges, to_ranges
+from paceline.api.status import Group, Phase, Status, to_ranges
 from paceline.diagnosis.exits import Blame
 from paceline.lifecycle.evidence import Evidence, culprit
 from paceline.lifecycle.observations import World
+from paceline.lifecycle.roster import with_ports
 from paceline.lifecycle.verdict import delay, finish, judge
 from paceline.lifecycle.wishes import halt, wanted
 
@@ -63,7 +64,7 @@ def note_setbacks(world: World, status: Status) -> Status:
 
 def _account(world: World, status: Status) -> tuple[Status, Evidence | None]:
     """Takes note of replicas that died outside any round, and returns a fault of their own."""
-    members = from_ranges(status.group.members) if status.group else set()
+    members = status.group.present if status.group else set()
     dead = [
         replica for slot, replica in world.replicas.items() if replica.gone and slot not in members
     ]
@@ -74,7 +75,7 @@ def _account(world: World, status: Status) -> tuple[Status, Evidence | None]:
 
 
 def _next_group(world: World, status: Status) -> Group | None:
-    target = wanted(world, status)
+    target = wanted(world, status) - world.plan.held
     ready = {slot for slot, replica in world.replicas.items() if replica.usable} & target
     # A first round waits for all that are on their way, but not for one that may never come.
     coming = target - ready - {slot for slot, replica in world.replicas.items() if replica.trouble}
@@ -86,4 +87,5 @@ def _next_group(world: World, status: Status) -> Group | None:
     if not world.reached(status.ledger.not_before):
         return None
     host = world.replicas[world.in_rank_order(ready)[0]]
-    return Group(to_ranges(ready), status.ledger.incarnation, host.report.port, world.now)
+    group = Group(to_ranges(ready), status.ledger.incarnation, host.report.port, world.now)
+    return with_ports(world, group, ready)

@@ -3,6 +3,8 @@
 from dataclasses import replace
 
 from paceline.api.status import Incident, Phase, RoleStatus, Status
+from paceline.diagnosis.exits import Blame
+from paceline.lifecycle.evidence import Evidence
 from paceline.lifecycle.observations import World
 
 YOUNG_SECONDS = 2.0
@@ -36,10 +38,16 @@ def back_off(world: World, status: Status, *, young: bool) -> Status:
 
 
 def judge(world: World, status: Status, incident: Incident, *, young: bool) -> Status:
+    """For an incident that has ended a round, or kept one from starting."""
+    status = count(world, status, incident)
+    if incident.kind != "failure":
+        return status if young else back_off(world, status, young=False)
+    return give_up(world, status, incident) or back_off(world, status, young=young)
+
+
+def count(world: World, status: Status, incident: Incident) -> Status:
     counts = status.counts
     status = replace(status, incident=replace(incident, round=status.round, time=world.now))
-    if incident.kind != "failure" and not young:
-        status = back_off(world, status, young=False)
     if incident.kind == "resize":
         return replace(status, counts=replace(counts, resizes=counts.resizes + 1))
     if incident.kind == "disruption":
@@ -49,10 +57,22 @@ def judge(world: World, status: Status, incident: Incident, *, young: bool) -> S
         role = status.roles.get(incident.role, RoleStatus())
         blamed = {incident.role: replace(role, failed=role.failed + 1)}
         status = replace(status, roles=status.roles | blamed)
-    if refusal := _why_not_retry(world, status, incident):
-        message = f"{incident.message} ({refusal[1]})"
-        return finish(world, status, refusal[0], message, incident.exit_code or 1)
-    return back_off(world, status, young=young)
+    return status
+
+
+def give_up(world: World, status: Status, incident: Incident) -> Status | None:
+    """The job as it has failed, if `incident`, which has been counted, may not be retried."""
+    refusal = incident.kind == "failure" and _why_not_retry(world, status, incident)
+    if not refusal:
+        return None
+    message = f"{incident.message} ({refusal[1]})"
+    return finish(world, status, refusal[0], message, incident.exit_code or 1)
+
+
+def give_up_on_echo(world: World, status: Status, cause: Incident, echo: Evidence) -> Status | None:
+    """An echo spends no retry, but it is no way around a policy or a spent budget either."""
+    own = cause.kind == "failure" and echo.blame is Blame.OWN_ERROR
+    return give_up(world, status, cause) or (give_up(world, status, echo.incident) if own else None)
 
 
 def _why_not_retry(world: World, status: Status, incident: Incident) -> tuple[str, str] | None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from paceline.api.status import Slot, Status
+from paceline.api.status import Slot, Status, slot_name
 from paceline.lifecycle.observations import World
 
 
@@ -33,7 +33,7 @@ def halt(world: World, status: Status) -> tuple[str, str] | None:
 def wanted(world: World, status: Status) -> set[Slot]:
     if status.final or world.plan.policy.suspend:
         return set()
-    return {(role, index) for role, size in status.grant.sizes.items() for index in range(size)}
+    return status.grant.slots() - (status.group.standing("retired") if status.group else set())
 
 
 def waiting_for(world: World, status: Status) -> str:
@@ -43,7 +43,7 @@ def waiting_for(world: World, status: Status) -> str:
         return f"waiting for {found}"
     for slot in slots:
         replica = world.replicas.get(slot)
-        name = f"{slot[0]}-{slot[1]}"
+        name = slot_name(slot)
         if replica is None:
             return f"waiting for {name}: " + (status.ledger.setback or "it is being created")
         if replica.gone or replica.dismissed or replica.report.leaving or replica.silent:
@@ -52,7 +52,16 @@ def waiting_for(world: World, status: Status) -> str:
             return (
                 f"waiting for {name}: {replica.report.waiting_for or 'its supervisor is starting'}"
             )
+    if held := world.plan.held.intersection(slots):
+        return f"{slot_name(min(held))} is ready, and waits for its scale request"
     return "the ranks are starting"
+
+
+def arrivals(world: World, newcomers: set[Slot]) -> set[Slot]:
+    """None until every newcomer is warm; then all, but for those that may never come."""
+    replicas = {slot: world.replicas.get(slot) for slot in newcomers}
+    coming = {slot: each for slot, each in replicas.items() if not (each and each.trouble)}
+    return set(coming) if all(each and each.usable for each in coming.values()) else set()
 
 
 def trouble(world: World, slots: Iterable[Slot]) -> str:

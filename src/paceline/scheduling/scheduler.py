@@ -1,7 +1,7 @@
 """Shares one machine among jobs: by priority, then by age, and never a job below its minimum."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from decimal import Decimal
 
 from paceline.api.model import GPU
@@ -48,39 +48,46 @@ def never_fits(claim: Claim, capacity: Capacity) -> str:
 def schedule(claims: Sequence[Claim], capacity: Capacity) -> dict[str, Grant]:
     """Takes nothing away, except from a job that no longer wants it."""
     pool = _Pool(capacity)
-    sizes = {claim.key: _kept_sizes(claim) for claim in claims}
+    kept = {claim.key: _kept(claim) for claim in claims}
     for claim in claims:
         for slot, devices in claim.alive.items():
             pool.hold(claim, slot, devices)
-        for slot in _slots(sizes[claim.key]):
+        for slot in sorted(kept[claim.key]):
             pool.hold(claim, slot, claim.grant.devices.get(slot_name(slot), ()))
     grants = {}
     for claim in sorted(claims, key=lambda claim: (-claim.priority, claim.created, claim.key)):
-        grants[claim.key] = _grow(claim, sizes[claim.key], pool) if claim.wants else Grant()
+        grants[claim.key] = _grow(claim, kept[claim.key], pool) if claim.wants else Grant()
     return grants
 
 
-def _kept_sizes(claim: Claim) -> dict[str, int]:
-    kept = claim.grant.sizes if claim.wants else {}
-    return {name: min(size, claim.roles[name].desired) for name, size in kept.items()}
+def _asked(claim: Claim, role: str) -> list[Slot]:
+    return [(role, index) for index in claim.roles[role].indexes(claim.roles[role].desired)]
 
 
-def _slots(sizes: Mapping[str, int]) -> list[Slot]:
-    return [(role, index) for role, size in sizes.items() for index in range(size)]
+def _kept(claim: Claim) -> set[Slot]:
+    granted = claim.grant.slots() if claim.wants else set()
+    return granted.intersection(slot for role in claim.roles for slot in _asked(claim, role))
 
 
-def _grow(claim: Claim, kept: Mapping[str, int], pool: "_Pool") -> Grant:
-    sizes = {name: max(role.least, kept.get(name, 0)) for name, role in claim.roles.items()}
-    if shortfall := pool.take(claim, _slots(sizes)):
-        return Grant(shortfall=never_fits(claim, pool.capacity) or shortfall)
+def _grow(claim: Claim, kept: set[Slot], pool: "_Pool") -> Grant:
+    slots: list[Slot] = []
+    further = {}
     for name, role in claim.roles.items():
-        while sizes[name] < role.desired:
-            if lacking := pool.take(claim, [(name, sizes[name])]):
-                shortfall = f"{slot_name((name, sizes[name]))} {lacking}"
+        asked = sorted(_asked(claim, name), key=lambda slot: slot not in kept)
+        size = max(role.least, len(kept.intersection(asked)))
+        slots += asked[:size]
+        further[name] = asked[size:]
+    if shortfall := pool.take(claim, slots):
+        return Grant(shortfall=never_fits(claim, pool.capacity) or shortfall)
+    for of_role in further.values():
+        for slot in of_role:
+            if lacking := pool.take(claim, [slot]):
+                shortfall = f"{slot_name(slot)} {lacking}"
                 break
-            sizes[name] += 1
-    held = {slot_name(slot): pool.held[claim.key, slot] for slot in _slots(sizes)}
-    return Grant(sizes, {name: devices for name, devices in held.items() if devices}, shortfall)
+            slots.append(slot)
+    held = {slot_name(slot): pool.held[claim.key, slot] for slot in slots}
+    devices = {name: devices for name, devices in held.items() if devices}
+    return replace(Grant.of(claim.roles, slots), devices=devices, shortfall=shortfall)
 
 
 def _amount(amount: Decimal | int, resource: str) -> str:

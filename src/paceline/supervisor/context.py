@@ -1,10 +1,11 @@
 """What the parts of one supervisor share."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from .children import Children
 from .output import Output
+from .own_port import OwnPort
 from .protocol import Lessons, Order, Setup
 from .rendezvous import Rendezvous
 
@@ -21,3 +22,5 @@ class Context:
     address: str  # at which peers reach this replica
     report: Callable[..., None]  # changes fields of the `Report`
     order: Callable[[], Order]  # the latest
+    next_order: Callable[[], Awaitable[None]]  # until one comes after the call
+    own_port: OwnPort

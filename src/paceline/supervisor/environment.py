@@ -32,9 +32,10 @@ def environment(
     *,
     scratch: str,
     python: bool,
+    root: str = "",
 ) -> dict[str, str]:
     wiring = order["wiring"]
-    values = {**known, "scratch": scratch, "store": python and wiring["wants_store"]}
+    values = {**known, "scratch": scratch, "root": root, "store": python and wiring["wants_store"]}
     return {
         **filled(wiring["defaults"], values),
         **filled(wiring["crowded_defaults"] if known["local_size"] > 1 else {}, values),

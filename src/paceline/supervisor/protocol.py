@@ -11,7 +11,7 @@ supervisor also sends {"output": Excerpt}, the one message that adds to those be
 """
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NotRequired, TypedDict
 
 VERSION = 1
@@ -214,6 +214,10 @@ class Report:
     own_port: int = 0
     key: str = ""  # a host's, for this turn; it is never stored
     errand: Outcome | None = None
+
+    def kept(self) -> "Report":
+        """As much of it as may be stored."""
+        return replace(self, key="", errand=None)
 
 
 def encode(message: dict[str, Any]) -> bytes:

@@ -73,6 +73,7 @@ class Ranks:
             order,
             self._facts(order, local),
             scratch=self._context.setup["scratch"],
+            root=self._context.setup.get("root", ""),
             python=bool(self._python),
         )
 

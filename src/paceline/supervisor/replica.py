@@ -5,18 +5,23 @@ import contextlib
 import json
 import os
 import signal
+import socket
 import time
+from collections.abc import Callable
 from dataclasses import asdict, replace
 from typing import Any
 
 from .children import Children
 from .choice import prepare_ranks
 from .context import Context
+from .errands import Errands
 from .group import Round
 from .habitat import Habitat
 from .helpers import Helpers, inherit, write_files
 from .link import Link
+from .live_files import LiveFiles
 from .output import Output
+from .own_port import OwnPort
 from .pod import Pod
 from .protocol import IDENTITY_VARIABLE, Exit, Identity, Lessons, Order, Report, Setup
 from .ranks import Ranks
@@ -39,7 +44,8 @@ class Replica:
         self._order: Order | None = None
         self._lessons: Lessons = {"launcher": False, "imports": []}
         self._round: Round | None = None
-        self._ordered = asyncio.Event()
+        self._next_order: asyncio.Future[None] = asyncio.Future()
+        self._followers: list[Callable[[Order], None]] = []
         self._leaving: asyncio.Future[None] = asyncio.Future()
         self._grace = 0.0
 
@@ -52,7 +58,7 @@ class Replica:
         children = Children(self._habitat.out_of_memory_kills)
         background(self._link.keep_up())
         background(self._link.beat())
-        if await unless(self._leaving, self._ordered.wait()) and self._setup:
+        if await unless(self._leaving, self._order_comes()) and self._setup:
             await self._serve(self._habitat.complete(self._setup), children)
         await children.kill_all()
         self._keep_result()
@@ -75,7 +81,10 @@ class Replica:
             address=self._habitat.address,
             report=self._update,
             order=self._latest_order,
+            next_order=self._order_comes,
+            own_port=OwnPort(self._habitat.address, setup.get("own_port")),
         )
+        self._update(own_port=context.own_port.number)
         helpers = Helpers(context)
         preparing = asyncio.create_task(self._prepare(context, helpers))
         if await unless(self._leaving, preparing):
@@ -83,6 +92,7 @@ class Replica:
                 self._update(broken=work)
             else:
                 self._update(ready=True, waiting_for="", port=context.rendezvous.offer)
+                self._followers.append(Errands(context).follow)
                 await self._play_rounds(context, work)
                 work.close()
                 if isinstance(work, Shell):
@@ -95,22 +105,46 @@ class Replica:
         setup = context.setup
         try:
             write_files(setup)
+            self._keep_files(context)
             for container in setup["helpers"]:
                 self._update(waiting_for=f"its container {container['name']} is running")
                 if failure := await helpers.start(container):
                     return failure
-            return await prepare_ranks(context)
+            work = await prepare_ranks(context)
         except OSError as error:
             return Exit(None, 2, time.time(), what="the supervisor", tail=str(error))
+        if not isinstance(work, Exit) and (name := setup.get("own_name")):
+            await self._become_known(name)
+        return work
+
+    def _keep_files(self, context: Context) -> None:
+        def follow(order: Order) -> None:
+            try:
+                files.update(order["wiring"])
+            except OSError as error:
+                context.output.say_once(f"cannot update {error.filename}: {error.strerror}")
+
+        files = LiveFiles(context.setup)
+        files.update(self._latest_order()["wiring"])
+        self._followers.append(follow)
+
+    async def _become_known(self, name: str) -> None:
+        """Asked as late as can be, since DNS remembers for a while that it knew no such name."""
+        self._update(waiting_for=f"its name {name} is not in the cluster's DNS yet")
+        while True:
+            with contextlib.suppress(OSError):
+                found = await asyncio.to_thread(socket.getaddrinfo, name, None)
+                if any(each[4][0] == self._habitat.address for each in found):
+                    return
+            await asyncio.sleep(_RECHECK_SECONDS)
 
     async def _play_rounds(self, context: Context, work: Ranks | Shell) -> None:
         while not self._leaving.done():
-            self._ordered.clear()
             order = self._latest_order()
-            if order["verb"] == "prepare" or order["round"] <= self._report.round:
-                await unless(self._leaving, self._ordered.wait())
+            if order["verb"] == "prepare" or not self._is_new(order):
+                await unless(self._leaving, self._order_comes())
             elif order["verb"] == "stop":
-                self._update(round=order["round"], state="stopped", exits=())
+                self._begin(order, state="stopped")
             else:
                 await self._play(context, work, order)
 
@@ -121,8 +155,9 @@ class Replica:
 
         context.output.round = order["round"]
         context.rendezvous.begin_round(hosting=order["place"]["group_rank"] == 0)
-        self._update(
-            round=order["round"], state="starting", exits=(), port=context.rendezvous.offer
+        context.own_port.follow(order.get("own_port", 0))
+        self._begin(
+            order, state="starting", port=context.rendezvous.offer, own_port=context.own_port.number
         )
         self._round = Round(order, running, self._record)
         watchdog = background(self._watch_for_silence(context.output))
@@ -135,6 +170,12 @@ class Replica:
         self._update(state=state, silent=False)
         if state == "finished":
             self._keep_result()
+
+    def _is_new(self, order: Order) -> bool:
+        return (order["round"], order.get("turn", 0)) > (self._report.round, self._report.turn)
+
+    def _begin(self, order: Order, **changes: Any) -> None:
+        self._update(round=order["round"], turn=order.get("turn", 0), exits=(), key="", **changes)
 
     async def _watch_for_silence(self, output: Output) -> None:
         while True:
@@ -155,11 +196,14 @@ class Replica:
 
     def _keep_result(self) -> None:
         if self._setup:
-            self._habitat.keep_result(self._setup, self._report)
+            self._habitat.keep_result(self._setup, self._report.kept())
 
     def _latest_order(self) -> Order:
         assert self._order
         return self._order
+
+    def _order_comes(self) -> asyncio.Future[None]:
+        return asyncio.shield(self._next_order)
 
     def _receive(self, message: dict[str, Any]) -> None:
         if "refused" in message:
@@ -173,8 +217,11 @@ class Replica:
         if order is None or (self._order and order["leader"] < self._order["leader"]):
             return
         self._order, self._grace = order, order["grace"]
-        self._ordered.set()
-        if self._round and (order["verb"] != "run" or order["round"] > self._report.round):
+        for follow in self._followers:
+            follow(order)
+        self._next_order.set_result(None)
+        self._next_order = asyncio.Future()
+        if self._round and (order["verb"] != "run" or self._is_new(order)):
             self._round.stop(order["grace"])
 
     def _leave(self, signal_number: int = 0) -> None:

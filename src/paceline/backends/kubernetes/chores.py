@@ -225,10 +225,10 @@ class Chores:
         order, processes = member.order, job.spec.roles[member.slot[0]].processes
         assert order
         known = facts(order["place"], processes, processes, 0)
-        values, wiring = {**known, "scratch": "/tmp", "store": False}, order["wiring"]
+        values, wiring = {**known, "scratch": "/tmp", "root": "", "store": False}, order["wiring"]
         defaults = filled(wiring["defaults"] | wiring["shell_defaults"], values)
         if processes > 1 and (variable := framework_of(job).processes_variable):
             defaults[variable] = str(processes)
         variables = filled(wiring["variables"], values)
-        gated = order["place"]["group_size"] > 1
+        gated = order["place"]["group_size"] > 1 and not order.get("turn")
         return draft.unwrapped(order["round"], known["rank"], variables, defaults, gated=gated)

@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 
 from paceline.api.manifest import Job
 from paceline.api.plan import Plan
-from paceline.api.status import Phase, Slot, Status, from_ranges
+from paceline.api.status import Phase, Slot, Status
 from paceline.backends.kubernetes.member import Member
+from paceline.backends.kubernetes.pods import dns_name
 from paceline.backends.kubernetes.quota import Shortage
 from paceline.backends.kubernetes.record import Record
 from paceline.backends.kubernetes.sighting import Sighting
@@ -16,6 +17,8 @@ from paceline.lifecycle.observations import Replica
 from paceline.lifecycle.population import Create, Dismiss, Forget, Kill
 from paceline.lifecycle.verdict import delay
 from paceline.supervisor.protocol import Lessons, Report
+
+_NOWHERE_YET = "127.0.0.1"
 
 
 @dataclass(eq=False)
@@ -57,6 +60,15 @@ class Crew:
     def member_of(self, pod: Sighting) -> Member | None:
         member = self.members.get(pod.slot)
         return member if member and member.pod and member.pod.uid == pod.uid else None
+
+    def address(self, slot: Slot) -> str:
+        """As its peers know it. An unwrapped pod is made only after they have been told."""
+        roles = self.plan.roles
+        if roles[slot[0]].conduct.named or not roles[slot[0]].supervised:
+            return dns_name(self.job, self.owner, slot)
+        member = self.members.get(slot)
+        known = member and member.pod and (member.report.address or member.pod.address)
+        return known or _NOWHERE_YET
 
     def observe(self, lost_nodes: set[str]) -> list[Replica]:
         return [m.observed(lost_nodes, final=self.status.final) for m in self.members.values()]
@@ -106,7 +118,7 @@ class Crew:
         group = self.status.group
         if not group or group.running or group.ending:
             return []
-        members = [self.members.get(slot) for slot in from_ranges(group.members)]
+        members = [self.members.get(s) for s in group.present if not group.turn(s).version]
         if not all(
             m and m.pod and (m.supervised or m.pod.at_gate or m.pod.let_in) for m in members
         ):
@@ -119,8 +131,9 @@ class Crew:
     def _adopt(self, pod: Sighting) -> Member:
         member = Member(pod.slot, pod.incarnation, supervised=pod.rank < 0)
         group = self.status.group
-        ran = group and group.running and pod.incarnation <= group.incarnation
-        if group and ran and pod.slot in from_ranges(group.members):
-            # As the last leader knew it, until the supervisor is back to say otherwise.
-            member.report = Report(round=self.status.round, state="running")
+        if group and group.running and pod.slot in group.present:
+            turn = group.turn(pod.slot)
+            if pod.incarnation <= turn.incarnation:
+                # As the last leader knew it, until the supervisor is back to say otherwise.
+                member.report = Report(round=self.status.round, state="running", turn=turn.version)
         return member

@@ -14,7 +14,7 @@ from paceline.backends.kubernetes import conventions
 from paceline.backends.kubernetes.conventions import Json, derived_name
 from paceline.backends.kubernetes.stored import Owner
 from paceline.errors import FieldError
-from paceline.frameworks import framework_of
+from paceline.frameworks import conduct_of, framework_of
 from paceline.frameworks.generic import identity
 from paceline.lifecycle.population import OVERDUE_SECONDS
 from paceline.supervisor import protocol
@@ -61,12 +61,23 @@ def service(owner: Owner) -> Json:
     }
 
 
-def setup(job: Job, role_name: str) -> protocol.Setup:
+def dns_name(job: Job, owner: Owner, slot: Slot) -> str:
+    written = job.spec.roles[slot[0]].template.get("spec") or {}
+    hostname = written.get("hostname") or _hostname(owner, slot)
+    return f"{hostname}.{written.get('subdomain') or owner.own_name}.{owner.namespace}.svc"
+
+
+def _hostname(owner: Owner, slot: Slot) -> str:
+    return f"{owner.name}-{slot_name(slot)}"[-_MAX_HOSTNAME:].lstrip("-")
+
+
+def setup(job: Job, owner: Owner, slot: Slot) -> protocol.Setup:
+    role_name, conduct = slot[0], conduct_of(job, slot[0])
     pod = pod_of(job, role_name)
     containers = job.spec.roles[role_name].template.get("spec", {}).get("containers")
     written = {} if pod.main_at is None else containers[pod.main_at]
     folder = "." if posixpath.isabs(pod.main.working_dir) else pod.main.working_dir
-    return protocol.Setup(
+    told = protocol.Setup(
         main=protocol.Container(name=pod.main.name, command=[], env={}, cwd=folder, sidecar=False),
         helpers=[],
         processes=job.spec.roles[role_name].processes,
@@ -79,7 +90,13 @@ def setup(job: Job, role_name: str) -> protocol.Setup:
         log_prefix="",
         launcher_socket=f"{_SCRATCH}/launcher",
         result_file=written.get("terminationMessagePath") or _RESULT_FILE,
+        duty=conduct.duty,
     )
+    if port := framework_of(job).port:
+        told["own_port"] = port
+    if conduct.named:
+        told["own_name"] = dns_name(job, owner, slot)
+    return told
 
 
 def check(job: Job, owner: Owner, site: Site) -> None:
@@ -145,6 +162,9 @@ class Draft:
         main, site = self._main, self._site
         self._inject(bundle=True)
         self._mount(main, "paceline-scratch", _SCRATCH, {"emptyDir": {}})
+        for at, folder in enumerate(framework_of(self._job).folders(self._job, self._slot[0])):
+            if folder not in self._mounted():
+                self._mount(main, f"paceline-files-{at}", folder, {"emptyDir": {}})
         sources = [
             {"secret": {"name": credential_name(self._owner, credential)}},
             _as_file(conventions.AUTHORITY, "authority"),
@@ -247,8 +267,7 @@ class Draft:
         grace = self._job.spec.run_policy.grace_period_seconds + int(OVERDUE_SECONDS)
         own_grace = spec.get("terminationGracePeriodSeconds", 0)
         spec["terminationGracePeriodSeconds"] = max(grace, own_grace)
-        hostname = f"{owner.name}-{slot_name(self._slot)}"
-        spec.setdefault("hostname", hostname[-_MAX_HOSTNAME:].lstrip("-"))
+        spec.setdefault("hostname", _hostname(owner, self._slot))
         spec.setdefault("subdomain", owner.own_name)
         if spec.get("hostNetwork"):
             spec.setdefault("dnsPolicy", "ClusterFirstWithHostNet")
@@ -258,10 +277,12 @@ class Draft:
             container["env"] = _variables(ours) + env
         address = {"fieldRef": {"fieldPath": "status.podIP"}}
         main["env"].insert(0, {"name": protocol.ADDRESS_VARIABLE, "valueFrom": address})
-        mounted = {posixpath.normpath(each["mountPath"]) for each in main.get("volumeMounts", [])}
         # A runtime gives 64 MiB, which one DataLoader batch can exceed.
-        if not mounted & {"/dev", "/dev/shm"} and not spec.get("hostIPC"):
+        if not self._mounted() & {"/dev", "/dev/shm"} and not spec.get("hostIPC"):
             self._mount(main, "paceline-shm", "/dev/shm", {"emptyDir": {"medium": "Memory"}})
+
+    def _mounted(self) -> set[str]:
+        return {posixpath.normpath(m["mountPath"]) for m in self._main.get("volumeMounts", [])}
 
     def _avoid(self, nodes: Sequence[str]) -> None:
         """The scheduler takes most of a minute to find out that they are lost."""

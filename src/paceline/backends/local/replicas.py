@@ -11,7 +11,7 @@ import sqlite3
 import sys
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from pydantic import TypeAdapter
@@ -136,7 +136,8 @@ class LocalReplicas:
         shutil.rmtree(self._home.job_folder(uid), ignore_errors=True)
 
     def _save(self, record: Record) -> None:
-        self._store.save_replica(record.uid, record.name, _RECORD.dump_python(record, mode="json"))
+        body = _RECORD.dump_python(replace(record, report=record.report.kept()), mode="json")
+        self._store.save_replica(record.uid, record.name, body)
 
     def _create(self, uid: str, label: str, action: Create) -> None:
         record = Record(uid, *action.slot, action.incarnation, action.devices)

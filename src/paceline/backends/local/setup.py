@@ -6,8 +6,8 @@ from typing import cast
 from paceline.api.manifest import Job
 from paceline.api.submission import Submission
 from paceline.backends.local.replicas import LocalReplicas, Record
-from paceline.backends.local.template import render
-from paceline.frameworks import framework_of
+from paceline.backends.local.template import render, root_in
+from paceline.frameworks import conduct_of, framework_of
 from paceline.supervisor.protocol import MARK_VARIABLE, Inherited, Setup
 
 
@@ -28,7 +28,7 @@ def local_setup(
     for container in (rendering.main, *rendering.helpers):
         moved = {"PWD": container["cwd"]} if container["cwd"] != submission.cwd else {}
         container["env"] = submission.env | moved | container["env"] | ours
-    return Setup(
+    setup = Setup(
         main=rendering.main,
         helpers=rendering.helpers,
         processes=job.spec.roles[record.role].processes,
@@ -41,4 +41,9 @@ def local_setup(
         log_prefix=os.path.join(log_folder, f"{record.name}.{record.incarnation}"),
         launcher_socket=replicas.launcher_socket(record),
         result_file=replicas.result_file(record),
+        duty=conduct_of(job, record.role).duty,
+        root=root_in(scratch),
     )
+    if framework_of(job).port:
+        setup["own_port"] = 0
+    return setup

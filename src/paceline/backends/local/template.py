@@ -14,6 +14,7 @@ from paceline.api.manifest import Job
 from paceline.api.overlay import pod_of
 from paceline.api.submission import Submission
 from paceline.errors import FieldError, spell
+from paceline.frameworks import conduct_of, framework_of
 from paceline.frameworks.generic import identity
 from paceline.supervisor.protocol import Container
 from paceline.supervisor.torchrun import shell_line
@@ -37,6 +38,11 @@ class Rendering:
 def render(job: Job, role: str, index: int, submission: Submission, scratch: str) -> Rendering:
     """Raises FieldError for a role that cannot run here."""
     return _Renderer(job, role, index, submission, scratch).render()
+
+
+def root_in(scratch: str) -> str:
+    """What stands in for / in the paths of a framework's files."""
+    return os.path.join(scratch, "root")
 
 
 def _unread(value: object, path: Path) -> Iterator[Path]:
@@ -75,7 +81,7 @@ class _Renderer:
 
     def render(self) -> Rendering:
         spec, base = self._pod.template.spec, (*self._at, "template", "spec")
-        if not self._pod.command:
+        if not self._pod.command and conduct_of(self._job, self._role).duty != "host":
             raise FieldError(
                 self._at,
                 "has no command, and an image's entrypoint is not known locally; "
@@ -209,7 +215,8 @@ class _Renderer:
                 self._ignored.append(
                     f"the volume at {inside} (--mount {inside}=DIR stands in for it)"
                 )
-        return mounts
+        folders = framework_of(self._job).folders(self._job, self._role)
+        return mounts | {folder: root_in(self._scratch) + folder for folder in folders}
 
     def _volume(self, volume: pod.Volume, at: Path) -> str | None:
         if volume.host_path:

@@ -211,7 +211,7 @@ def _as_fields() -> Iterator[None]:
 def _preview(job: Job, archive: Archive | None) -> list[dict[str, Any]]:
     """Each replica as it would start. What only the cluster knows is in capitals."""
     previews = []
-    for slot, defaults, wired in first_round(job, "POD_IP", {}, None):
+    for slot, defaults, wired, files in first_round(job, "POD_IP", {}, None):
         role, pod = job.spec.roles[slot[0]], pod_of(job, slot[0])
         env = {each.name: "VALUE_FROM" if each.value_from else each.value for each in pod.main.env}
         previews.append(
@@ -224,5 +224,6 @@ def _preview(job: Job, archive: Archive | None) -> list[dict[str, Any]]:
                 "env": defaults | env | wired,
                 "files": list(archive.files) if archive else [],
             }
+            | ({"frameworkFiles": files} if files else {})
         )
     return previews

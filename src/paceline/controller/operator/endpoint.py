@@ -16,11 +16,11 @@ from paceline.backends.kubernetes.chores import digest
 from paceline.backends.kubernetes.crew import Crew
 from paceline.backends.kubernetes.fleet import Fleet
 from paceline.backends.kubernetes.member import Member
+from paceline.controller.orders import Orders
 from paceline.controller.sessions import (
     BUFFER_BYTES,
     Hear,
     Message,
-    Orders,
     Refusal,
     Session,
     converse,
@@ -60,11 +60,12 @@ class Endpoint:
 
     def send_orders(self, crew: Crew, replicas: list[Replica]) -> None:
         job, plan, status = crew.job, crew.plan, crew.status
-        orders = Orders(self._leader, job, crew.owner.uid, plan, status, loopback=None)
+        orders = Orders(
+            self._leader, job, crew.owner.uid, plan, status, replicas, crew.address, loopback=None
+        )
         found = directives(plan, status, replicas)
         host = _host(crew, found)
         env = {r: {each.name: each.value for each in pod_of(job, r).main.env} for r in plan.roles}
-        setup = functools.cache(functools.partial(pods.setup, job))
         for slot, directive in found.items():
             if (member := crew.members.get(slot)) is None:
                 continue
@@ -82,7 +83,7 @@ class Endpoint:
                 self._fleet.on_change(crew.owner.uid)
             elif session := self._sessions.get(member):
                 if not session.has_sent("setup"):
-                    session.publish("setup", setup(slot[0]))
+                    session.publish("setup", pods.setup(job, crew.owner, slot))
                 session.order(order, crew.lessons.get(slot[0]))
 
     def send_dismissals(self, crew: Crew) -> None:
@@ -140,7 +141,7 @@ class Endpoint:
 
 def _host(crew: Crew, found: dict[Slot, Directive]) -> str:
     """The address of the round's first member, or of whoever is likely to be that."""
-    first = [slot for slot, each in found.items() if each.place["group_rank"] == 0]
-    first = [slot for slot in first if (found[slot].verb != "prepare") == bool(crew.status.group)]
-    member = crew.members.get(first[0]) if first else None
+    among = (s for s, each in found.items() if (each.verb != "prepare") == bool(crew.status.group))
+    first = min(among, key=lambda slot: found[slot].place["group_rank"], default=None)
+    member = crew.members.get(first) if first else None
     return member.report.address or member.pod.address if member and member.pod else ""

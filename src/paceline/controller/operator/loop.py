@@ -267,4 +267,4 @@ def _grant(crew: Crew) -> Grant:
     """Room on the nodes is for Kubernetes' scheduler to find, so a job gets what it asks for."""
     plan = crew.plan
     wants = not (crew.status.final or plan.policy.suspend)
-    return Grant({name: role.desired for name, role in plan.roles.items()}) if wants else Grant()
+    return Grant.of(plan.roles, plan.desired) if wants else Grant()

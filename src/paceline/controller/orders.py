@@ -1,0 +1,92 @@
+"""Words the lifecycle's directives for one job as orders."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+from paceline.api.manifest import Job
+from paceline.api.plan import Plan
+from paceline.api.status import Slot, Status, slot_name
+from paceline.frameworks import framework_of
+from paceline.frameworks.contract import Peer, Seat, host_name
+from paceline.lifecycle import peers
+from paceline.lifecycle.directives import Directive
+from paceline.lifecycle.observations import Replica, World
+from paceline.supervisor.protocol import Contact, Order
+
+
+@dataclass(frozen=True)
+class Orders:
+    leader: int
+    job: Job
+    uid: str
+    plan: Plan
+    status: Status
+    replicas: list[Replica]
+    address: peers.Address
+    loopback: str | None
+
+    def of(self, slot: Slot, directive: Directive, host: str, env: Mapping[str, str]) -> Order:
+        supervised = all(role.supervised for role in self.plan.roles.values())
+        round_, port = directive.round, directive.port
+        known = self._expected if directive.verb == "prepare" else self._members
+        seat = Seat(
+            self.job, self.uid, *slot, round_, host, port, env, self.loopback, supervised, known
+        )
+        order = Order(
+            leader=self.leader,
+            verb=directive.verb,
+            round=directive.round,
+            launch=self.status.ledger.launch,
+            grace=directive.grace,
+            hang_timeout=self.plan.hang_timeout,
+            place=directive.place,
+            wiring=framework_of(self.job).wire(seat),
+        )
+        if directive.verb == "prepare":
+            return order
+        order["turn"], order["drain"] = directive.turn, directive.drain
+        order["own_port"] = self._peers[slot].port
+        if self._world.conduct(slot).duty == "launcher":
+            order["hosts"] = self._contacts()
+        if self.plan.errand and directive.verb == "run" and slot == self._runs_errands:
+            order["errand"] = self.plan.errand
+        return order
+
+    @cached_property
+    def _world(self) -> World:
+        return World(self.plan, {replica.slot: replica for replica in self.replicas}, 0)
+
+    @cached_property
+    def _peers(self) -> dict[Slot, Peer]:
+        return peers.of_round(self._world, self.status, self.address)
+
+    @cached_property
+    def _members(self) -> list[Peer]:
+        return list(self._peers.values())
+
+    @cached_property
+    def _expected(self) -> list[Peer]:
+        return list(peers.expected(self._world, self.address).values())
+
+    @cached_property
+    def _runs_errands(self) -> Slot | None:
+        assert self.status.group
+        members = self._world.members(self.status.group).values()
+        able = (m for m in members if not m.gone and self.plan.roles[m.role].supervised)
+        return next((member.slot for member in able), None)
+
+    def _contacts(self) -> list[Contact]:
+        assert self.status.group
+        return [
+            Contact(
+                name=host_name(self.job.name, peer),
+                replica=slot_name(slot),
+                address=peer.address,
+                port=peer.port,
+                key=member.report.key if member.state_in(self.status.round) != "idle" else "",
+            )
+            for slot, member in self._world.members(self.status.group).items()
+            if self._world.conduct(slot).duty == "host"
+            for peer in [self._peers[slot]]
+        ]

@@ -1,0 +1,53 @@
+"""Who is who in an open round."""
+
+from dataclasses import replace
+
+from paceline.api.status import Group, Slot, Status, from_ranges, slot_name
+from paceline.lifecycle.observations import World
+
+
+def awaited(world: World, group: Group) -> set[Slot]:
+    """The members whose success is the job's."""
+    members = from_ranges(group.members) - group.standing("held")
+    found: set[Slot] = set()
+    for name, role in world.plan.roles.items():
+        own = sorted(slot for slot in members if slot[0] == name and not group.is_leaving(slot))
+        found.update({"all": own, "first": own[:1], "none": []}[role.conduct.awaited])
+    return found
+
+
+def is_finishing(world: World, group: Group) -> bool:
+    """The work is then as good as done, and a new round or a newcomer would only run it again."""
+    conducts = map(world.conduct, from_ranges(group.finished))
+    return any(not each.alone or each.awaited != "none" for each in conducts)
+
+
+def active(world: World, status: Status) -> set[Slot]:
+    """The members whose ranks are running."""
+    if not (group := status.group):
+        return set()
+    members = world.members(group).items()
+    running = {s for s, r in members if not r.gone and r.state_in(status.round) == "running"}
+    return running - group.standing("held")
+
+
+def is_stalled(world: World, status: Status) -> bool:
+    """Whether so many have dropped out of a role that nothing can train until one is back."""
+    assert status.group
+    needs = {
+        # A launcher waits for its minimum, where a parameter server makes do with one trainer.
+        name: role.least if role.conduct.duty == "host" else 1
+        for name, role in world.plan.roles.items()
+        if role.conduct.alone and role.conduct.essential
+    }
+    if not needs:
+        return False
+    there = [role for role, _ in active(world, status) | from_ranges(status.group.finished)]
+    return any(there.count(name) < least for name, least in needs.items())
+
+
+def with_ports(world: World, group: Group, joining: set[Slot]) -> Group:
+    usual = world.plan.port
+    offered = {slot_name(slot): world.replicas[slot].report.own_port for slot in joining}
+    ports = (group.ports | offered).items() if usual else ()
+    return replace(group, ports={name: port for name, port in ports if port not in (0, usual)})

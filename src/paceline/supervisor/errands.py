@@ -1,0 +1,61 @@
+"""Runs the controller's errands beside the ranks: the scripts of scale requests."""
+
+import asyncio
+
+from .context import Context
+from .environment import environment, facts
+from .group import failed_to_start
+from .protocol import Errand, Order, Outcome
+from .tasks import background
+
+_TAIL_CHARACTERS = 1000
+
+
+class Errands:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._latest = ""
+        self._task: asyncio.Task[None] | None = None
+
+    def follow(self, order: Order) -> None:
+        """One that is withdrawn is ended. It runs again if it comes back with no outcome yet."""
+        errand = order.get("errand")
+        if errand and errand["id"] == self._latest:
+            return
+        if self._task and self._task.cancel():
+            self._latest = ""
+        if errand:
+            self._latest, self._task = errand["id"], background(self._run(errand, order))
+
+    async def _run(self, errand: Errand, order: Order) -> None:
+        context, setup = self._context, self._context.setup
+        known = facts(order["place"], setup["processes"], setup["processes"], 0)
+        env = (
+            environment(
+                setup["main"]["env"],
+                order,
+                known,
+                scratch=setup["scratch"],
+                root=setup.get("root", ""),
+                python=False,
+            )
+            | errand["env"]
+        )
+        command, output = ["/bin/sh", "-c", errand["line"]], context.output
+        with output.open(output.sink("@script", progress=False)) as (streams, out, err):
+            try:
+                child = context.children.spawn(command, env, setup["main"]["cwd"], streams)
+            except OSError as error:
+                failure = failed_to_start(error, None)
+                context.report(errand=Outcome(errand["id"], failure.code, tail=failure.tail))
+                return
+        try:
+            _, late = await asyncio.wait([child.ended], timeout=errand["timeout"])
+        finally:
+            child.kill_group()
+        status = await asyncio.shield(child.ended)
+        out.drain()
+        err.drain()
+        tail = (err.tail or out.tail).decode(errors="replace")[-_TAIL_CHARACTERS:]
+        code = status if status >= 0 else 128 - status
+        context.report(errand=Outcome(errand["id"], code, bool(late), tail))
