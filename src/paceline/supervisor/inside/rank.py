@@ -9,7 +9,7 @@ from importlib.machinery import BuiltinImporter, SourceFileLoader
 from types import ModuleType, TracebackType
 from typing import Any, NoReturn
 
-from . import forking, variables
+from . import farewell, forking, variables
 from .channel import Channel, flush_output
 from .gate import Gate
 
@@ -47,10 +47,10 @@ class Program:
         gate.open(main)
         try:
             self._execute(vars(main))
-        except SystemExit:
-            raise
-        except BaseException:
-            _leave_out_our_frames()
+        except BaseException as error:
+            farewell.cut_short(error)
+            if not isinstance(error, SystemExit):
+                _leave_out_our_frames()
             raise
         finally:
             # The work is done; an import in an exit handler is no reason to do it again.
