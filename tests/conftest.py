@@ -1,7 +1,7 @@
 import pytest
 from hypothesis import settings
 
-pytest.register_assert_rewrite("harness", "cluster_harness")
+pytest.register_assert_rewrite("harness", "cluster_harness", "example_jobs")
 
 from harness import User, stop_controller  # noqa: E402
 

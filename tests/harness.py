@@ -113,9 +113,9 @@ class User:
         assert "paceline/cli" not in done.stderr, done.stderr
         return done
 
-    def start(self, *arguments, env=None):
+    def start(self, *arguments, env=None, into="printed"):
         """A command in the background. What it prints goes to `self.printed()`."""
-        with (self.folder / "printed").open("ab") as output:
+        with (self.folder / into).open("ab") as output:
             process = subprocess.Popen(
                 self.argv(*arguments),
                 env=self.env | (env or {}),

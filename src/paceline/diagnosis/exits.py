@@ -10,6 +10,8 @@ _FALLOUT = re.compile(
     r"Connection (?:reset|closed) by (?:remote )?peer|Broken pipe|Connection was likely closed"
     r"|Socket closed|connectFullMesh failed|remote process exit|ncclRemoteError"
     r"|gloo/transport/\S+\] (?:Read error|writev?|connect)"
+    r"|errors_impl\.UnavailableError|PSUnavailableError|Error reported from /job:"
+    r"|JAX distributed service detected fatal errors"
     r"|Failed to recv, got 0 bytes|DistNetworkError",
     re.IGNORECASE,
 )

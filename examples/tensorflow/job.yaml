@@ -1,0 +1,15 @@
+# From this folder:  paceline run -f job.yaml
+apiVersion: paceline.dev/v1
+kind: PacelineJob
+metadata:
+  name: mirrored
+spec:
+  framework: tensorflow
+  roles:
+    chief:
+      command: [python, train.py, out/mirrored, "300"]
+    worker:
+      maxReplicas: 3
+      command: [python, train.py, out/mirrored, "300"]
+    evaluator:
+      command: [python, train.py, out/mirrored, "300"]

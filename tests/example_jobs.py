@@ -1,0 +1,99 @@
+"""Runs an example that fits a linear model, and watches it from outside, as its script is stock."""
+
+import contextlib
+import json
+import re
+import shutil
+from pathlib import Path
+
+import psutil
+import pytest
+import yaml
+
+from harness import ROOT, until
+
+TRUTH = [2, -3, 0.5, 1]
+_LIBRARIES = {"tensorflow": "libtensorflow_framework", "jax": "libjax_common"}
+
+
+class Example:
+    def __init__(self, user, path, name="job"):
+        """`manifest` may be changed until `start`."""
+        source = ROOT / "examples" / path
+        self.manifest = yaml.safe_load(source.read_text().replace(", out", f", out-{name}"))
+        self.manifest["metadata"]["name"] = name
+        self.roles = self.manifest["spec"]["roles"]
+        self._user, self._name, self._framework = user, name, self.manifest["spec"]["framework"]
+        self._log = user.folder / f"{name}.log"
+        for script in source.parent.glob("*.py"):
+            shutil.copy(script, user.folder)
+        user.use(self._framework)
+
+    def start(self):
+        self._user.apply(self.manifest)
+        self._follower = self._user.start("logs", self._name, "-f", into=self._log.name)
+        return self
+
+    def output(self):
+        return self._log.read_text()
+
+    def steps(self, by=""):
+        """Each step's number and loss, in the order in which they were printed."""
+        found = re.findall(rf"{by}step (\d+), loss (\S+)\n", self.output())
+        return [(int(step), float(loss)) for step, loss in found]
+
+    def goes_on(self, steps, by=""):
+        """Waits until so many more steps have been done."""
+        wanted = max(self.steps(by), default=[0])[0] + steps
+        self._until(lambda: max(self.steps(by), default=[0])[0] >= wanted)
+
+    def rank(self, role, index=0):
+        """Its warm parent and standby have the same variables, but serve nothing."""
+        wanted = {"PACELINE_JOB": self._name, "PACELINE_ROLE": role, "PACELINE_INDEX": str(index)}
+
+        def find():
+            for process in self._user.processes():
+                with contextlib.suppress(psutil.Error):
+                    is_own = wanted.items() <= process.environ().items()
+                    if is_own and self._loaded_at(process) and _listens(process):
+                        return process
+            return None
+
+        return self._until(find)
+
+    def parentage(self, rank):
+        """Where the framework lies in memory. That is random, so only forks of one parent agree."""
+        return self._loaded_at(rank)
+
+    def succeeds(self):
+        """Returns the status, once what was learned has been checked."""
+        status = self._user.reaches("Succeeded", self._name)
+        self._follower.wait()
+        learned = re.findall(r"learned (\[.*\])", self.output())
+        assert learned, self.output()
+        assert all(json.loads(each) == pytest.approx(TRUTH, abs=1e-3) for each in learned)
+        # Every step down from a warm fork is announced.
+        assert not re.findall(r".*(?:start cold|standby|afresh|starting over).*", self.output())
+        return status
+
+    def _loaded_at(self, process):
+        with contextlib.suppress(OSError):
+            maps = Path(f"/proc/{process.pid}/maps").read_text().splitlines()
+            return next((m.split()[0] for m in maps if _LIBRARIES[self._framework] in m), None)
+
+    def _until(self, condition):
+        def state():
+            return f"{self._user.status(self._name)}\n{self.output()[-4000:]}"
+
+        return until(condition, state, pause=0.1)
+
+
+def _listens(process):
+    """Works across network namespaces, which psutil's connections do not."""
+    proc = Path(f"/proc/{process.pid}")
+    with contextlib.suppress(OSError):
+        held = {str(fd.readlink()) for fd in (proc / "fd").iterdir()}
+        tables = [table for table in (proc / "net/tcp", proc / "net/tcp6") if table.exists()]
+        rows = [line.split() for table in tables for line in table.read_text().splitlines()]
+        return any(row[3] == "0A" and f"socket:[{row[9]}]" in held for row in rows)
+    return False

@@ -1,0 +1,36 @@
+import pytest
+
+from harness import manifest
+from paceline.api.manifest import Job
+from paceline.frameworks import jax
+from paceline.frameworks.contract import Seat
+
+
+def wiring(host="10.0.0.1", loopback=None, user_env=None, **role):
+    job = Job.model_validate(manifest(framework="jax", **role))
+    return jax.wire(Seat(job, "uid", "worker", 0, 1, host, 7, user_env or {}, loopback))
+
+
+@pytest.mark.parametrize(("host", "address"), [("10.0.0.1", "10.0.0.1"), ("fd00::1", "[fd00::1]")])
+def test_the_coordinators_address_and_port_can_be_joined_with_a_colon(host, address):
+    variables = wiring(host)["variables"]
+    assert (variables["COORDINATOR_ADDRESS"], variables["COORDINATOR_PORT"]) == (address, "7")
+    assert variables["JAX_COORDINATOR_ADDRESS"] == f"{address}:7"
+
+
+def test_only_locally_is_the_coordinator_kept_to_one_address():
+    assert "JAX_COORDINATOR_BIND_ADDRESS" not in wiring()["variables"]
+    assert wiring("127.0.0.1", "lo")["variables"]["JAX_COORDINATOR_BIND_ADDRESS"] == "127.0.0.1:7"
+
+
+@pytest.mark.parametrize(
+    ("options", "devices"),
+    [
+        ({"resources": {"nvidia.com/gpu": 3}}, "0,1,2"),
+        ({"user_env": {"CUDA_VISIBLE_DEVICES": "4,6"}}, "0,1"),
+        ({"resources": {"nvidia.com/gpu": 2}, "processes": 2}, None),
+        ({}, None),
+    ],
+)
+def test_a_replicas_only_rank_gets_all_of_its_gpus(options, devices):
+    assert wiring(**options)["defaults"].get("JAX_LOCAL_DEVICE_IDS") == devices
