@@ -6,14 +6,16 @@ from paceline.api.plan import Conduct, Plan, RolePlan
 from paceline.api.status import from_ranges
 from paceline.api.submission import Requests
 from paceline.errors import FieldError
-from paceline.frameworks import generic, jax, pytorch, tensorflow
+from paceline.frameworks import generic, jax, paddle, pytorch, tensorflow, xgboost
 from paceline.frameworks.contract import Framework, as_equals
 
 FRAMEWORKS = {
     "generic": generic.FRAMEWORK,
     "jax": jax.FRAMEWORK,
+    "paddle": paddle.FRAMEWORK,
     "pytorch": pytorch.FRAMEWORK,
     "tensorflow": tensorflow.FRAMEWORK,
+    "xgboost": xgboost.FRAMEWORK,
 }
 
 

@@ -22,4 +22,12 @@ def wire(seat: Seat) -> Wiring:
     }
 
 
+def sharing_cores(seat: Seat, wiring: Wiring) -> Wiring:
+    """Where ranks share a machine, each would otherwise start a thread for every core."""
+    wiring["crowded_defaults"]["OMP_NUM_THREADS"] = "1"
+    if seat.loopback and sum(role.most for role in seat.job.spec.roles.values()) > 1:
+        wiring["defaults"]["OMP_NUM_THREADS"] = "1"
+    return wiring
+
+
 FRAMEWORK = Framework(roles=(), wire=wire)
