@@ -1,0 +1,246 @@
+"""Drives the lifecycle through random orders of events, with simulated supervisors.
+
+Reports and orders travel late and independently, and the controller may crash between storing a
+decision and acting on it.
+"""
+
+import json
+from dataclasses import dataclass, field, replace
+
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
+
+from paceline.api.manifest import RunPolicy
+from paceline.api.plan import Plan
+from paceline.api.status import Phase, Status, from_ranges
+from paceline.lifecycle import decide
+from paceline.lifecycle.directives import directives
+from paceline.lifecycle.observations import Gone, Replica
+from paceline.lifecycle.population import Create, DeleteJob, Dismiss, Forget, Kill
+from paceline.scheduling.scheduler import Capacity, Claim, schedule
+from paceline.supervisor.protocol import Exit, Report
+
+ANY = st.integers(0, 11)
+
+
+@dataclass
+class Supervisor:
+    seen: Replica  # what the controller knows
+    report: Report = field(default_factory=Report)  # what is so
+    gone: Gone | None = None
+    stopping: bool = False
+
+    @property
+    def running(self):
+        return not self.gone and self.report.state == "running"
+
+    def update(self, **changes):
+        self.report = replace(self.report, **changes)
+
+
+class Simulation(RuleBasedStateMachine):
+    def begin(self, roles, limit, running):
+        self.plan = Plan(roles, RunPolicy.model_validate({"backoffLimit": limit}))
+        self.status = Status()
+        self.now = 1000.0
+        self.supervisors = {}
+        self.own_faults = 0  # the most failures that could rightly be counted
+        self.incarnations = set()
+        self.rounds_run = {}  # round -> {(slot, turn): (rank, world size)}
+        self.finished = set()  # (round, slot) that exited 0 unasked
+        self.reconcile()
+        if running:
+            self.settle()
+
+    def pick(self, number, condition=lambda s: not s.gone):
+        fitting = [s for _, s in sorted(self.supervisors.items()) if condition(s)]
+        return fitting[number % len(fitting)] if fitting else None
+
+    def observations(self):
+        return [supervisor.seen for supervisor in self.supervisors.values()]
+
+    def reconcile(self, crash=False):
+        before = self.status
+        wants = not (before.final or self.plan.policy.suspend)
+        claim = Claim("job", "job", self.plan.roles, wants=wants, grant=before.grant)
+        decision = decide(
+            self.plan, before, schedule([claim], Capacity())["job"], self.observations(), self.now
+        )
+        self.check_step(before, decision)
+        self.status = Status.load(json.loads(json.dumps(decision.status.dump())))
+        for action in [] if crash else decision.actions:
+            self.carry_out(action)
+        return decision
+
+    def check_step(self, before, decision):
+        after = decision.status
+        assert after.round - before.round in (0, 1)
+        changes = [getattr(after.counts, k) - getattr(before.counts, k) for k in vars(after.counts)]
+        assert sorted(changes) in ([0, 0, 0], [0, 0, 1]), "an incident is counted once"
+        assert decision.wake is None or decision.wake > self.now
+        if before.final:
+            assert (after.phase, after.counts, after.round) == (
+                before.phase,
+                before.counts,
+                before.round,
+            )
+        if after.round > before.round:
+            assert not any(s.running for s in self.supervisors.values()), "rounds never overlap"
+            assert len(from_ranges(after.group.members)) >= self.plan.roles["worker"].least
+            assert not self.plan.policy.suspend
+        if after.phase is Phase.RUNNING:
+            assert any(
+                not r.gone and r.state_in(after.round) == "running" for r in self.observations()
+            )
+        elif not after.final:
+            assert after.message, "nothing waits silently"
+
+    def carry_out(self, action):
+        assert not isinstance(action, DeleteJob)
+        if isinstance(action, Create):
+            assert action.slot not in self.supervisors, (
+                "a slot is free only once its holder has gone"
+            )
+            assert (action.slot, action.incarnation) not in self.incarnations
+            self.incarnations.add((action.slot, action.incarnation))
+            self.supervisors[action.slot] = Supervisor(Replica(*action.slot, action.incarnation))
+            return
+        supervisor = self.supervisors[action.slot]
+        if isinstance(action, Forget):
+            assert self.supervisors.pop(action.slot).gone
+        elif isinstance(action, Dismiss):
+            assert not supervisor.running, "ranks are stopped by order, with their grace period"
+            supervisor.seen = replace(supervisor.seen, dismissed=True)
+            supervisor.update(leaving=True)
+        elif isinstance(action, Kill):
+            supervisor.gone = supervisor.gone or Gone(
+                Exit(None, 137, self.now, "SIGKILL"), lost=True
+            )
+
+    def work(self, supervisor):
+        """The supervisor takes its next step."""
+        report, slot = supervisor.report, supervisor.seen.slot
+        order = directives(self.plan, self.status, self.observations())[slot]
+        if supervisor.running and (supervisor.stopping or report.leaving):
+            supervisor.update(state="stopped", exits=(Exit(0, 0, self.now, asked=True),))
+        elif report.leaving:
+            supervisor.gone = Gone(Exit(None, 1, self.now))
+        elif not report.ready:
+            supervisor.update(ready=True, port=1)
+        elif order.verb != "prepare" and (order.round, order.turn) > (report.round, report.turn):
+            assert not supervisor.running
+            supervisor.stopping = False
+            supervisor.update(
+                round=order.round,
+                turn=order.turn,
+                state="running" if order.verb == "run" else "stopped",
+                exits=(),
+            )
+            place = order.place["first_rank"], order.place["world_size"]
+            assert (slot, order.turn) not in self.rounds_run.setdefault(order.round, {})
+            self.rounds_run[order.round][slot, order.turn] = place
+        elif order.verb == "stop":
+            supervisor.stopping = True
+
+    def deliver(self, supervisor):
+        supervisor.seen = replace(supervisor.seen, report=supervisor.report, gone=supervisor.gone)
+
+    @rule(which=ANY)
+    def a_supervisor_works(self, which):
+        if supervisor := self.pick(which):
+            self.work(supervisor)
+
+    @rule(which=ANY, crash=st.booleans())
+    def a_report_arrives(self, which, crash):
+        if supervisor := self.pick(which, lambda s: True):
+            self.deliver(supervisor)
+        self.reconcile(crash)
+
+    @rule()
+    def settle(self):
+        for _ in range(8):
+            for supervisor in list(self.supervisors.values()):
+                if not supervisor.gone:
+                    self.work(supervisor)
+                self.deliver(supervisor)
+            self.reconcile()
+
+    @rule(seconds=st.sampled_from([0.5, 4, 60]))
+    def time_passes(self, seconds):
+        self.now += seconds
+        self.reconcile()
+
+    @rule(which=ANY, code=st.sampled_from([0, 0, 1, 137]))
+    def a_rank_exits(self, which, code):
+        if supervisor := self.pick(
+            which, lambda s: s.running and not s.stopping and not s.report.leaving
+        ):
+            self.exits(supervisor, code)
+
+    def exits(self, supervisor, code):
+        if not code and self.plan.roles[supervisor.seen.role].conduct.serves:
+            return
+        state = "stopped" if code else "finished"
+        supervisor.update(state=state, exits=(Exit(0, code, self.now),))
+        self.own_faults += bool(code)
+        if not code:
+            self.finished.add((supervisor.report.round, supervisor.seen.slot))
+
+    @rule(which=ANY, how=st.sampled_from(["evicted", "lost", "killed"]))
+    def a_replica_is_hit(self, which, how):
+        if supervisor := self.pick(which):
+            if how == "evicted":
+                supervisor.update(leaving=True)
+            else:
+                supervisor.gone = Gone(Exit(None, 137, self.now, "SIGKILL"), lost=how == "lost")
+                self.own_faults += how == "killed"
+
+    @rule(size=st.integers(2, 4))
+    def scale(self, size):
+        role = replace(self.plan.roles["worker"], desired=size)
+        self.plan = replace(self.plan, roles=self.plan.roles | {"worker": role})
+        self.reconcile()
+
+    @rule(suspend=st.booleans())
+    def suspend_or_resume(self, suspend):
+        self.plan = replace(
+            self.plan, policy=self.plan.policy.model_copy(update={"suspend": suspend})
+        )
+        self.reconcile()
+
+    @rule()
+    def restart(self):
+        self.plan = replace(
+            self.plan,
+            requests=replace(self.plan.requests, restart=self.plan.requests.restart + "x"),
+        )
+        self.reconcile()
+
+    @invariant()
+    def only_the_jobs_own_faults_spend_the_budget(self):
+        failures, limit = self.status.counts.failures, self.plan.policy.backoff_limit
+        assert failures <= self.own_faults
+        assert limit < 0 or failures <= limit + (self.status.phase is Phase.FAILED)
+        if self.status.phase is Phase.FAILED:
+            assert self.status.incident.kind == "failure"
+
+    def teardown(self):
+        """Left in peace, every job comes to rest, or runs at its full size."""
+        if not hasattr(self, "plan"):
+            return
+        for _ in range(4):
+            self.settle()
+            self.now += 31
+        self.settle()
+        status, living = self.status, [s for s in self.supervisors.values() if not s.gone]
+        if status.final or self.plan.policy.suspend:
+            assert status.final or status.phase is Phase.SUSPENDED
+            assert not living
+        else:
+            assert status.phase is Phase.RUNNING
+            running = {s.seen.slot for s in living if s.running}
+            expected = self.plan.desired - status.group.standing("retired")
+            assert status.group.finished or running - self.plan.held == expected - self.plan.held
+        self.now += 1
+        decision = self.reconcile()
+        assert (decision.status, decision.actions) == (status, []), "at rest, nothing is written"
