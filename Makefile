@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test test-cluster lint bench bench-cluster compiled
+.PHONY: demo test test-cluster test-frameworks lint bench bench-cluster compiled
 
 demo: compiled
 	$(BIN)/python -m bench.demo
@@ -12,9 +12,13 @@ demo: compiled
 test: compiled
 	$(BIN)/python -m pytest -n 3 $(ARGS)
 
-# These two need root, to start a real cluster. See tools/test-cluster for using one of your own.
+# These three need root, to start a real cluster. See tools/test-cluster for using one of your own.
 test-cluster: compiled
 	tools/test-cluster
+
+test-frameworks: compiled
+	tools/framework-env >/dev/null
+	tools/test-cluster frameworks $(ARGS)
 
 bench-cluster: compiled
 	tools/test-cluster bench $(ARGS)
