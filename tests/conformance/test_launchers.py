@@ -1,4 +1,4 @@
-"""torchrun in a manifest's command, in each of its spellings."""
+"""Launchers in a manifest's command, in each of their spellings."""
 
 import os
 import shlex
@@ -148,3 +148,15 @@ def test_references_in_a_command_are_filled_in_unless_escaped(user):
     names = [f"{dollars}({name})" for name in ("PACELINE_JOB", "RANK") for dollars in ("$", "$$")]
     said = user.run(manifest(command=["echo", *names])).stdout
     assert said == "[rank 0] job $(PACELINE_JOB) 0 $(RANK)\n"
+
+
+@pytest.mark.parametrize("shell", ["sh", "bash"])
+def test_a_launcher_that_cannot_be_asked_runs_as_it_is_and_so_do_its_other_commands(user, shell):
+    own = user.write("bin/accelerate", '#!/bin/sh\necho "$@" >> called\n')
+    own.chmod(0o755)
+    user.write("bin/python", f'#!/bin/sh\nexec {BIN}/python -S "$@"\n').chmod(0o755)  # no packages
+    user.write("launch.sh", "PATH=$PATH:$PWD/bin\naccelerate env 'a b'\naccelerate launch a.py\n")
+    done = user.run(manifest(command=[shell, "launch.sh"]))
+    assert (user.folder / "called").read_text() == "env a b\nlaunch a.py\n"
+    assert "has no package accelerate" in done.stdout + done.stderr
+    assert "resizing is off" in done.stdout + done.stderr

@@ -1,12 +1,20 @@
-"""Recognising Python and torchrun in a role's command."""
+"""Recognising Python and launchers in a role's command."""
 
 import subprocess
 import sys
 
 import pytest
 
+from paceline.supervisor.calls import (
+    Launch,
+    escaping_call,
+    hidden_launch,
+    parse_launch,
+    shell_calls,
+)
 from paceline.supervisor.python_command import PythonCommand, parse_python
-from paceline.supervisor.torchrun import parse_command, scan_flags, shell_calls
+from paceline.supervisor.torchrun import parse_command, scan_flags
+from paceline.supervisor.translation import among
 
 
 @pytest.mark.parametrize(
@@ -62,7 +70,65 @@ def test_the_old_launcher_passes_the_local_rank():
         ("echo 'x; torchrun a.py'", []),
         ("python a.py --launcher torchrun x # ; torchrun b.py", []),
         ("which torchrun && ./my-torchrun a.py", []),
+        ("accelerate config default; accelerate \\\n launch a.py", ["accelerate"]),
+        ("pip install deepspeed && A=1 /v/bin/deepspeed a.py --deepspeed x", ["/v/bin/deepspeed"]),
+        ("python -m accelerate.commands.launch a.py | tee log", ["python"]),
+        ("python -m accelerate.commands.accelerate_cli env; cd deepspeed && ls", []),
     ],
 )
-def test_calls_of_torchrun_in_a_shell_line(line, calls):
+def test_calls_of_launchers_in_a_shell_line(line, calls):
     assert [line[at:].split()[0] for at in shell_calls(["bash", "-e", "-lc", line])] == calls
+
+
+@pytest.mark.parametrize(
+    ("command", "launch"),
+    [
+        ("/v/bin/accelerate launch --cpu a.py", Launch("accelerate launch", ("--cpu", "a.py"))),
+        ("accelerate-launch a.py", Launch("accelerate launch", ("a.py",))),
+        (
+            "python3 -u -m accelerate.commands.accelerate_cli launch a.py",
+            Launch("accelerate launch", ("a.py",), ("python3", "-u")),
+        ),
+        ("python -m deepspeed.launcher.runner a.py", Launch("deepspeed", ("a.py",), ("python",))),
+        ("accelerate env", None),
+        ("python deepspeed", None),
+    ],
+)
+def test_commands_that_are_another_launcher(command, launch):
+    assert parse_launch(command.split()) == launch
+
+
+@pytest.mark.parametrize(
+    ("line", "hidden_in_a_line", "escapes_from_a_file"),
+    [
+        ("accelerate launch a.py; timeout 1h deepspeed a.py", "", ""),
+        ("pip install deepspeed && uv run a.py --strategy deepspeed -v", "", ""),
+        ("/v/bin/deepspeed a.py", "", "/v/bin/deepspeed"),
+        ("python -m deepspeed.launcher.runner a.py", "", "python -m deepspeed.launcher.runner"),
+        ("conda run -n env --live-stream deepspeed a.py", "deepspeed", "deepspeed"),
+        ('"$V/bin/accelerate" launch a.py', "accelerate", "accelerate"),
+    ],
+)
+def test_calls_that_our_stand_in_would_miss(line, hidden_in_a_line, escapes_from_a_file):
+    assert hidden_launch(["sh", "-c", line]) == hidden_in_a_line
+    assert escaping_call(line) == escapes_from_a_file
+
+
+@pytest.mark.parametrize(
+    ("granted", "chosen", "visible"),
+    [
+        ("4,5,6", "0,2", "4,6"),
+        ("4,5,6", "5,6", "5,6"),
+        ("GPU-a,GPU-b", "1", "GPU-b"),
+        ("1,0", "1,0", "1,0"),
+        ("4,5", None, "4,5"),
+        ("", "0,1", ""),
+    ],
+)
+def test_a_launcher_chooses_among_the_replicas_own_gpus(granted, chosen, visible):
+    assert among(granted, chosen) == visible
+
+
+def test_a_launcher_cannot_choose_more_gpus_than_the_replica_has():
+    with pytest.raises(ValueError, match="GPUs 0,1,2 are asked for, but this replica has 2"):
+        among("4,5", "0,1,2")

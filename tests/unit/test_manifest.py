@@ -129,10 +129,35 @@ def test_the_smallest_stated_retry_limit_wins(stated, flag, budget):
     assert settle(type(settled).model_validate(settled.dump()))[0].dump() == settled.dump()
 
 
-def test_a_launcher_that_we_cannot_take_over_turns_resizing_off():
-    bundle = read(GOOD.replace("python,", "accelerate, launch,") + "      maxReplicas: 4")
-    assert "resizing is off" in bundle.warnings[0]
-    assert bundle.jobs[0][0].spec.roles["worker"].most == 2
+@pytest.mark.parametrize(
+    ("words", "budget"),
+    [
+        ("accelerate, launch, --multi_gpu, --max_restarts, '7',", 7),
+        ("python, -m, accelerate.commands.launch, --max-restarts=7,", 7),
+        ("accelerate, launch, --multi_gpu, a.py, --max_restarts=7,", 3),
+        ("accelerate, launch, -m, package, --max_restarts=7,", 3),
+    ],
+)
+def test_accelerates_retry_limit_counts_but_not_its_scripts(words, budget):
+    assert job(GOOD.replace("python,", words)).spec.run_policy.backoff_limit == budget
+
+
+@pytest.mark.parametrize(
+    ("words", "most"),
+    [
+        ("mpirun,", 2),
+        ("uv, run, accelerate, launch,", 2),
+        ("accelerate, launch, --tpu,", 2),
+        ("sh, -c, 'deepspeed --autotuning run a.py',", 2),
+        ("accelerate, launch,", 4),
+        ("deepspeed, a.py, --tpu,", 4),
+        ("sh, -c, 'pip install deepspeed && deepspeed a.py',", 4),
+    ],
+)
+def test_only_a_launcher_that_we_cannot_take_over_turns_resizing_off(words, most):
+    bundle = read(GOOD.replace("python,", words) + "      maxReplicas: 4")
+    assert ["resizing is off" in warning for warning in bundle.warnings] == [True] * (most == 2)
+    assert bundle.jobs[0][0].spec.roles["worker"].most == most
 
 
 @pytest.mark.parametrize(

@@ -1,18 +1,21 @@
 """PyTorch: every rank gets what torchrun would have given it."""
 
 import re
+from collections.abc import Sequence
 
 from paceline.api.manifest import Job
 from paceline.api.overlay import pod_of
 from paceline.errors import FieldError
 from paceline.frameworks import generic
 from paceline.frameworks.contract import Framework, Seat
+from paceline.supervisor.calls import hidden_launch, launcher_called, parse_launch, shell_calls
 from paceline.supervisor.protocol import Wiring
-from paceline.supervisor.torchrun import Torchrun, TorchrunError, parse_command, shell_calls
+from paceline.supervisor.torchrun import Torchrun, TorchrunError, parse_command
 
 _NO_LIMIT = 2**31 - 1
 _MAX_RESTARTS = re.compile(r"\s--max[-_]restarts[=\s]+([0-9]{1,9})\s")
-_OTHER_LAUNCHER = re.compile(r"(?:^|[\s;&|/])(accelerate launch|deepspeed|mpirun|horovodrun)\s")
+_OTHER_LAUNCHER = re.compile(r"(?:^|[\s;&|/])(mpirun|horovodrun)\s")
+_OWN_WAY = re.compile(r"\s(--tpu|--autotuning)[=\s]")
 
 
 def wire(seat: Seat) -> Wiring:
@@ -67,29 +70,48 @@ def wire(seat: Seat) -> Wiring:
 
 
 def settle(job: Job) -> tuple[Job, list[FieldError]]:
-    """Moves what a torchrun command states into the fields that mean the same."""
+    """Moves what a launcher's command states into the fields that mean the same."""
     warnings = []
     for name in job.spec.roles:
         pod = pod_of(job, name)
         path = ("spec", "roles", name, "command" if job.spec.roles[name].command else "template")
-        if other := _OTHER_LAUNCHER.search(" ".join(pod.command)):
+        if pod.command and (other := _not_taken_over(pod.command)):
             role = job.spec.roles[name]
             job = job.with_role(name, min_replicas=role.replicas, max_replicas=role.replicas)
-            problem = f"Paceline does not take over from {other[1]}, so resizing is off"
+            problem = f"Paceline does not take over from {other}, so resizing is off"
             warnings.append(FieldError(path, problem))
         try:
             env = {variable.name: variable.value for variable in pod.main.env}
             if pod.command and (call := parse_command(pod.command, env)):
                 job = _absorb(job, name, call)
                 warnings += [FieldError(path, note) for note in _notes(job, name, call)]
-            elif pod.command and shell_calls(pod.command):
-                for limit in _MAX_RESTARTS.findall(" ".join(pod.command)):
+            elif pod.command:
+                for limit in _MAX_RESTARTS.findall(_launcher_flags(pod.command)):
                     job = _limit_retries(job, int(limit))
         except TorchrunError as error:
             # A value that is filled in later is the supervisor's to read.
             if "$(" not in str(error):
                 raise FieldError(path, f"torchrun: {error}") from None
     return job, warnings
+
+
+def _launcher_flags(command: Sequence[str]) -> str:
+    """Text that has them all. In a shell line they cannot be told from the script's."""
+    if launch := parse_launch(command):
+        return f" {' '.join(launch.flags())} "
+    return " ".join(command) if shell_calls(command) else ""
+
+
+def _not_taken_over(command: Sequence[str]) -> str:
+    if other := _OTHER_LAUNCHER.search(" ".join(command)):
+        return other[1]
+    if hidden := hidden_launch(command):
+        return f"{hidden} where it is called like this"
+    if launcher_called(command) != "torchrun" and (
+        flag := _OWN_WAY.search(_launcher_flags(command))
+    ):
+        return f"{launcher_called(command)} {flag[1]}"
+    return ""
 
 
 def _absorb(job: Job, name: str, call: Torchrun) -> Job:

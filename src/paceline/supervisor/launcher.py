@@ -1,4 +1,4 @@
-"""Puts our stand-in wherever a shell would find torchrun, and takes its calls."""
+"""Puts our stand-in wherever a shell would find a launcher, and takes its calls."""
 
 import asyncio
 import contextlib
@@ -9,14 +9,23 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import cast
 
+from .calls import ON_PATH, escaping_call, parse_launch, shell_calls
 from .line import Line
 from .program import Program
 from .protocol import Container, Setup
 from .tasks import background
-from .torchrun import escaping_call, shell_calls, shell_line
+from .torchrun import shell_line
 
 _STAND_IN = os.path.join(os.path.dirname(__file__), "standin.py")
 _MAX_SCRIPT_CHARACTERS = 1 << 18
+# For accelerate's other commands: the next program of this name on PATH.
+_PASS_ON = """set -f; IFS=:
+for folder in $PATH; do
+  real=$folder/${0##*/}
+  [ -f "$real" ] && [ -x "$real" ] && ! [ "$real" -ef "$0" ] && exec "$real" "$@"
+done
+echo "${0##*/}: not found" >&2; exit 127
+"""
 
 
 @dataclass
@@ -25,20 +34,36 @@ class Call:
     streams: dict[str, int]
     line: Line
     hung_up: asyncio.Future[None] = field(default_factory=asyncio.Future)
+    answered: bool = False
+
+    def over(self) -> bool:
+        return self.answered or self.hung_up.done()
 
     def answer(self, code: int, error: str = "") -> None:
+        self.answered = True
         with contextlib.suppress(OSError):
-            self.line.send({"code": code, **({"error": error} if error else {})})
+            launch = parse_launch(self.container["command"])
+            said = {"error": error, "name": launch.launcher if launch else "torchrun"}
+            self.line.send({"code": code, **(said if error else {})})
 
 
 def intercept(program: Program, setup: Setup, interpreter: list[str]) -> Program:
-    """The same program, but any torchrun that it runs is our stand-in."""
+    """The same program, but any launcher that it runs is our stand-in."""
     stand_in = shlex.join([*interpreter, _STAND_IN, setup["launcher_socket"]])
     folder = _folder(setup)
     os.makedirs(folder, exist_ok=True)
-    with open(os.path.join(folder, "torchrun"), "w") as script:
-        script.write(f'#!/bin/sh\nexec {stand_in} torchrun "$@"\n')
-        os.fchmod(script.fileno(), 0o700)
+    functions = {}
+    for name, _, verb in (spelling.partition(" ") for spelling in ON_PATH):
+        body = f'{stand_in} {name} "$@"'
+        text = f"exec {body}\n"
+        if verb:
+            text = f'[ "$1" = {verb} ] && {text}{_PASS_ON}'
+            body = f'if [ "${{1-}}" = {verb} ]; then {body}; else command {name} "$@"; fi'
+        with open(os.path.join(folder, name), "w") as script:
+            script.write(f"#!/bin/sh\n{text}")
+            os.fchmod(script.fileno(), 0o700)
+        if name.isidentifier():  # bash as sh refuses to start with a function of any other name
+            functions[_function(name)] = f"() {{ {body}; }}"
     command = list(program.command)
     if (position := shell_line(command)) is not None:
         # PATH cannot catch a full path or `python -m`, so in a line that we can read we step in.
@@ -49,13 +74,13 @@ def intercept(program: Program, setup: Setup, interpreter: list[str]) -> Program
         **program.env,
         "PATH": os.pathsep.join([folder, *os.get_exec_path(program.env)]),
         # Activating an environment puts the real one first on PATH; a function still wins.
-        "BASH_FUNC_torchrun%%": f'() {{ {stand_in} torchrun "$@"; }}',
+        **functions,
     }
     return replace(program, command=command, env=env)
 
 
 def escapes(program: Program) -> list[str]:
-    """A warning for each script that the command names, and whose torchrun we cannot take over."""
+    """A warning for each script that the command names, and whose launcher we cannot take over."""
     warnings = []
     for name in dict.fromkeys(" ".join(program.command).replace(";", " ").split()):
         path = os.path.join(program.cwd, name)
@@ -65,11 +90,16 @@ def escapes(program: Program) -> list[str]:
                 if (name.endswith(".sh") or text.startswith("#!")) and (
                     call := escaping_call(text)
                 ):
+                    plain = next((p for p in ON_PATH if p.split()[0] in call), "torchrun")
                     warnings.append(
                         f"{name} calls `{call}`, which Paceline cannot take over: restarts are "
-                        "cold, and rendezvous flags break resizing; write plain `torchrun`"
+                        f"cold, and rendezvous flags break resizing; write plain `{plain}`"
                     )
     return warnings
+
+
+def _function(name: str) -> str:
+    return f"BASH_FUNC_{name}%%"
 
 
 def _folder(setup: Setup) -> str:
@@ -107,7 +137,8 @@ async def _converse(
             cleanup.callback(os.close, fd)
         container = cast(Container, await line.receive())
         env = container["env"]
-        env.pop("BASH_FUNC_torchrun%%", None)
+        for spelling in ON_PATH:
+            env.pop(_function(spelling.split()[0]), None)
         env["PATH"] = os.pathsep.join(f for f in os.get_exec_path(env) if f != _folder(setup))
         call = Call(container, dict(zip(("stdin", "stdout", "stderr"), fds, strict=True)), line)
         on_call(call)

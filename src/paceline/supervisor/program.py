@@ -1,12 +1,13 @@
-"""Works out what each rank runs, given a command that may be a call of torchrun."""
+"""Works out what each rank runs, given a command that may be a call of a launcher."""
 
 import contextlib
 import os
 import re
 import shutil
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 
+from .calls import Launch, parse_launch
 from .protocol import Container, Setup
 from .python_command import parse_python
 from .torchrun import parse_command
@@ -24,6 +25,9 @@ class Program:
     processes: int
     through_torchrun: bool = False
     notes: tuple[str, ...] = ()
+    launch: Launch | None = None  # which has yet to be translated into its ranks
+    by_rank: tuple[list[str], ...] = ()  # where each local rank has a command of its own
+    placed: Mapping[str, str] = field(default_factory=dict)  # variables, as templates over `facts`
 
     def command_of(self, local_rank: int, env: dict[str, str], wired: Iterable[str]) -> list[str]:
         """Fills in what is known only once the round is: `$(RANK)` and its like."""
@@ -31,7 +35,8 @@ class Program:
         values = {f"$({name})": env[name] for name in names}
         values |= {f"$$({name})": f"$({name})" for name in names}
         values |= {"${local_rank}": str(local_rank)} if self.through_torchrun else {}
-        return [_REFERENCE.sub(lambda m: values.get(m[0], m[0]), word) for word in self.command]
+        command = self.by_rank[local_rank] if self.by_rank else self.command
+        return [_REFERENCE.sub(lambda m: values.get(m[0], m[0]), word) for word in command]
 
     def obstacle(self) -> str:
         """Why it cannot be started at all, if that is so."""
@@ -50,8 +55,9 @@ def resolve(container: Container, setup: Setup) -> Program:
     command, env, cwd = container["command"], container["env"], container["cwd"]
     call = parse_command(command, env) if setup["takes_over_torchrun"] else None
     if call is None:
-        return Program(command, env, cwd, setup["processes"])
-    python = env.get("PYTHON_EXEC") or (call.python or [_python_of(command[0], env, cwd)])[0]
+        launch = parse_launch(command) if setup["takes_over_torchrun"] else None
+        return Program(command, env, cwd, setup["processes"], launch=launch)
+    python = env.get("PYTHON_EXEC") or (call.python or [python_of(command[0], env, cwd)])[0]
     gpus = len(list(filter(None, env.get("CUDA_VISIBLE_DEVICES", "").split(","))))
     cpus = len(setup["inherited"].get("cpus", ())) or os.cpu_count() or 1
     processes = call.processes(gpus, cpus) or setup["processes"]
@@ -65,9 +71,9 @@ def _which(name: str, env: dict[str, str], cwd: str) -> str | None:
     return shutil.which(name, path=os.pathsep.join(folders))
 
 
-def _python_of(torchrun: str, env: dict[str, str], cwd: str) -> str:
-    """The interpreter that the real torchrun would have run in."""
-    if real := _which(torchrun, env, cwd):
+def python_of(launcher: str, env: dict[str, str], cwd: str) -> str:
+    """The interpreter that the real launcher runs in."""
+    if real := _which(launcher, env, cwd):
         with contextlib.suppress(OSError, IndexError), open(real, errors="replace") as script:
             named = script.readline(4096).removeprefix("#!").split()[0]
             if parse_python([named, "script"]):

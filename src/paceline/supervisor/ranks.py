@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 from .children import Child
 from .context import Context
-from .environment import environment, facts
+from .environment import environment, facts, filled
 from .group import Group, Round, failed_to_start
 from .program import Program
 from .protocol import Order
@@ -68,10 +68,11 @@ class Ranks:
         )
 
     def _env(self, order: Order, local: int) -> dict[str, str]:
+        known = self._facts(order, local)
         return environment(
-            self._program.env,
+            self._program.env | filled(self._program.placed, known),
             order,
-            self._facts(order, local),
+            known,
             scratch=self._context.setup["scratch"],
             root=self._context.setup.get("root", ""),
             python=bool(self._python),

@@ -1,4 +1,4 @@
-"""Runs a command that is not Python, and so may call torchrun, once in the replica.
+"""Runs a command that is not Python, and so may call a launcher, once in the replica.
 
 Until it makes such a call it is an ordinary rank. From then on it waits in our stand-in while the
 real ranks go through their rounds, so what came before the call is not run again.
@@ -19,9 +19,10 @@ from .protocol import Exit, Order
 from .ranks import Ranks
 from .tasks import background, unless
 from .torchrun import TorchrunError
+from .translation import translate
 from .warm import why_cold
 
-_OVERLAP = "two calls of torchrun cannot run at once in a replica; make them two jobs"
+_OVERLAP = "two calls of a launcher cannot run at once in a replica; make them two jobs"
 
 
 class Shell:
@@ -33,6 +34,7 @@ class Shell:
         self._own_streams: set[tuple[int, int]] = set()
         self._own_inputs: set[tuple[int, int]] = set()
         self._pending: tuple[Call, Ranks] | None = None
+        self._latest: Call | None = None  # which is under way, unless it has been answered
         self._changed = asyncio.Event()
         self._grace = 0.0
         # A line may call torchrun several times. The job as a whole is at call number `_launch`.
@@ -99,7 +101,7 @@ class Shell:
             self.close()
             self._group.stop(0)
             await self._group.wait()
-            self._group = self._pending = None
+            self._group = self._pending = self._latest = None
         if self._group is None:
             self._answered, self._spent, self._overlapped = 0, False, False
             self._group = self._start(order)
@@ -147,7 +149,7 @@ class Shell:
         self._pending = None
 
     def _on_call(self, call: Call) -> None:
-        if self._pending and not self._pending[0].hung_up.done():
+        if self._latest and not self._latest.over():
             self._overlapped = True
             return call.answer(2, _OVERLAP)
         try:
@@ -156,6 +158,23 @@ class Shell:
             return call.answer(2, str(error))
         if obstacle := program.obstacle():
             return call.answer(127, obstacle)
+        self._calls_torchrun, self._latest = True, call
+        if program.launch:
+            background(self._translate(call, program))
+        else:
+            self._take(call, program)
+        return None
+
+    async def _translate(self, call: Call, program: Program) -> None:
+        work = asyncio.ensure_future(translate(self._context, program, call.streams))
+        if not await unless(call.hung_up, work):
+            return
+        if isinstance(result := work.result(), Exit):
+            call.answer(result.code, result.tail)
+        else:
+            self._take(call, result)
+
+    def _take(self, call: Call, program: Program) -> None:
         for note in program.notes:
             self._context.output.say_once(f"torchrun's {note}")
         ranks = Ranks(self._context, program, in_shell=True)
@@ -165,11 +184,9 @@ class Shell:
             if (status.st_dev, status.st_ino) in own:
                 del call.streams[name]
         ranks.redirects = self._context.output.redirects = call.streams
-        self._calls_torchrun = True
         self._pending = call, ranks
         self._changed.set()
         background(self._stop_on_hang_up(call, ranks))
-        return None
 
     async def _stop_on_hang_up(self, call: Call, ranks: Ranks) -> None:
         """As under `timeout 1h torchrun`: the ranks go when their launcher is killed."""

@@ -1,4 +1,4 @@
-"""Usage: standin.py SOCKET COMMAND...  What a shell line runs in place of torchrun.
+"""Usage: standin.py SOCKET COMMAND...  What a shell line runs in place of a launcher.
 
 It hands its command line, environment and output to the supervisor, which runs the ranks through
 as many rounds as it takes, and it exits with the result.
@@ -25,8 +25,9 @@ def main() -> int:
             connection.connect(sys.argv[1])
         except OSError:
             print(
-                "paceline: torchrun was called by one of several ranks of this replica. "
-                "Set the role's `processes` to 1 and let --nproc-per-node give the number.",
+                f"paceline: {os.path.basename(sys.argv[2])} was called by one of several ranks of "
+                "this replica. Set the role's `processes` to 1 and let --nproc-per-node, "
+                "--num_processes or --num_gpus give the number.",
                 file=sys.stderr,
             )
             return 2
@@ -34,7 +35,7 @@ def main() -> int:
         connection.sendall(json.dumps(call).encode() + b"\n")
         answer = json.loads(connection.makefile().readline() or '{"code": 1}')
     if "error" in answer:
-        print(f"torchrun: {answer['error']}", file=sys.stderr)
+        print(f"{answer.get('name', 'torchrun')}: {answer['error']}", file=sys.stderr)
     return int(answer["code"])
 
 

@@ -29,17 +29,6 @@ _MEANINGLESS = {
 }
 _MODULES = ("torch.distributed.run", "torch.distributed.launch")
 SHELLS = {"sh", "bash", "dash", "zsh", "ash", "ksh"}
-_QUOTED = re.compile(
-    r"""(?<!<)<<-?\s*['"]?(\w+)['"]?.*?\n\s*\1(?=\n|$)"""  # a here-document
-    r"""|=\([^)]*\)"""  # an array
-    r"""|\\.|'[^']*'|"(?:\\.|[^"\\])*"|(?<!\S)#[^\n]*""",
-    re.DOTALL,
-)
-_CALL = re.compile(
-    r"(?:^|[;&|({\n])\s*(?:(?:exec|then|else|do|time|env|nohup|\w+=\S*)\s+)*"
-    r"(?P<call>(?:[^\s;&|]*/)?torchrun|[^\s;&|]*python[\d.]*(?:\s+-\w)*\s+-m\s+"
-    r"torch\.distributed\.(?:run|launch))(?=\s)"
-)
 
 
 class TorchrunError(ValueError):
@@ -178,22 +167,3 @@ def shell_line(command: Sequence[str]) -> int | None:
                     2 if command[position + 1] == "--" and command[position + 2 :] else 1
                 )
     return None
-
-
-def shell_calls(command: Sequence[str]) -> list[int]:
-    """The offsets at which the command's shell line calls torchrun, in any spelling."""
-    position = shell_line(command)
-    return [] if position is None else [call.start("call") for call in _calls(command[position])]
-
-
-def escaping_call(script: str) -> str:
-    """A call in a script's file that does not look for torchrun on PATH, where we wait for it."""
-    return next((call["call"] for call in _calls(script) if call["call"] != "torchrun"), "")
-
-
-def _calls(text: str) -> list[re.Match[str]]:
-    def mask(match: re.Match[str]) -> str:
-        blank = match[0] == "\\\n" or match[0].startswith("#")
-        return (" " if blank else "_") * len(match[0])
-
-    return list(_CALL.finditer(_QUOTED.sub(mask, text)))

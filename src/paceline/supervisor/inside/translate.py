@@ -1,0 +1,22 @@
+"""Usage: python translate.py FD  Runs a launcher, and answers on FD in place of starting ranks."""
+
+import sys
+
+_MODULES = {"accelerate launch": "accelerate_launch", "deepspeed": "deepspeed_launch"}
+
+
+def _main() -> None:
+    safe_path = sys.flags.isolated or getattr(sys.flags, "safe_path", False)
+    if not safe_path:
+        del sys.path[0]
+    package = sys.modules["_paceline"] = type(sys)("_paceline")
+    package.__path__ = [__file__.rpartition("/")[0]]
+    handover = __import__("_paceline.handover").handover.Handover(int(sys.argv[1]))
+    launcher = __import__(f"_paceline.{_MODULES[handover.launcher]}", fromlist=["run"])
+    if handover.as_module and not safe_path:
+        sys.path.insert(0, "")
+    sys.argv[:] = [handover.launcher, *handover.arguments]
+    launcher.run(handover)
+
+
+_main()

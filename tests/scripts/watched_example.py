@@ -1,0 +1,25 @@
+"""Runs the train.py beside it for as many steps as ./steps says now, and notes it in ../events."""
+
+import json
+import os
+import sys
+import time
+
+import train
+
+
+def note(kind, **details):
+    env = os.environ
+    event = {"kind": kind, "job": env["PACELINE_JOB"], "round": int(env["PACELINE_ROUND"])}
+    event |= {"rank": int(env["RANK"]), "pid": os.getpid(), "time": time.time()}
+    event |= {"pids": os.readlink("/proc/self/ns/pid")}
+    with open("../events", "a") as events:
+        events.write(json.dumps(event | details) + "\n")
+
+
+with open("/proc/self/cmdline") as cmdline:
+    note("start", env=dict(os.environ), argv=sys.argv, warm="boot.py" in cmdline.read())
+with open("steps") as steps:
+    sys.argv += ["--steps", steps.read()]
+model = train.main()
+note("trained", weights=sum(each.sum().item() for each in model.parameters()))
