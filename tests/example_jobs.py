@@ -85,7 +85,13 @@ class Example:
         def state():
             return f"{self._user.status(self._name)}\n{self.output()[-4000:]}"
 
-        return until(condition, state, pause=0.1)
+        def met():
+            ended = self._follower.poll() is not None
+            found = condition()
+            assert found or not ended, state()
+            return found
+
+        return until(met, state, pause=0.1)
 
 
 def _listens(process):

@@ -16,7 +16,7 @@ BATCH = 48
 STEP_SECONDS = 0.05  # stands in for the compute of a real model
 
 
-def train(resolver: Any, server: Any, steps: int) -> None:
+def train(resolver: Any, steps: int) -> None:
     cluster, index = resolver.cluster_spec(), resolver.task_id
     placement = tf.train.replica_device_setter(
         cluster=cluster, worker_device=f"/job:worker/task:{index}"
@@ -26,21 +26,20 @@ def train(resolver: Any, server: Any, steps: int) -> None:
         done = tf.train.get_or_create_global_step()
         inputs = tf.random.normal([BATCH, 4])
         loss = tf.reduce_mean((inputs @ weights - inputs @ TRUTH) ** 2)
-        (gradient,) = tf.gradients(loss, weights)
-        # The ps has never heard of this worker and cannot fetch from it, so the session feeds it.
-        with tf.device(weights.device):
-            pushed = tf.placeholder(tf.float32, weights.shape)
-            optimizer = tf.train.GradientDescentOptimizer(0.05)
-            descend = optimizer.apply_gradients([(pushed, weights)], done)
+        descend = tf.train.GradientDescentOptimizer(0.05).minimize(loss, done)
     unset = tf.report_uninitialized_variables()
 
-    with tf.Session(server.target) as session:
+    # The ps has never heard of this worker, so the session tells it, and shares its variables.
+    config = tf.ConfigProto(cluster_def=cluster.as_cluster_def())
+    config.experimental.share_session_state_in_clusterspec_propagation = True
+    # TensorFlow lets only a server that started under another name take one from a session.
+    server = tf.distribute.Server({"unnamed": [cluster.task_address("worker", index)]})
+    with tf.Session(server.target, config=config) as session:
         # A worker that joins, or starts again, must not wipe out what has been learned.
         if session.run(unset).size:
             session.run(tf.global_variables_initializer())
         while (step := session.run(done)) < steps:
-            error, slope = session.run([loss, gradient])
-            session.run(descend, {pushed: slope})
+            error, _ = session.run([loss, descend])
             print(f"worker {index}: step {step + 1}, loss {error:.6f}")
             time.sleep(STEP_SECONDS)
         print(f"learned {session.run(weights).ravel().tolist()}")
@@ -49,11 +48,10 @@ def train(resolver: Any, server: Any, steps: int) -> None:
 def main() -> None:
     tf.disable_eager_execution()
     resolver = tf.distribute.cluster_resolver.TFConfigClusterResolver()
-    server = tf.distribute.Server(resolver.cluster_spec(), resolver.task_type, resolver.task_id)
     if resolver.task_type == "ps":
-        server.join()
+        tf.distribute.Server(resolver.cluster_spec(), "ps", resolver.task_id).join()
     else:
-        train(resolver, server, int(sys.argv[1]))
+        train(resolver, int(sys.argv[1]))
 
 
 if __name__ == "__main__":
