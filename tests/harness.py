@@ -62,6 +62,22 @@ def manifest(name="job", *, framework="pytorch", policy=None, spec=None, **role)
     }
 
 
+def launched(line, name="job", *, framework="mpi", policy=None, spec=None, **worker):
+    """A job whose launcher runs `line`. Its workers have no command unless one is given."""
+    job = manifest(name, framework=framework, policy=policy, spec=spec)
+    job["spec"]["roles"] = {"launcher": {"command": line}, "worker": worker}
+    return job
+
+
+def supervisor_of(user, role, index=0, name="job"):
+    wanted = {"job": user.job(name)["metadata"]["uid"], "role": role, "index": index}.items()
+    for process in user.processes():
+        with contextlib.suppress(psutil.Error, KeyError):
+            if wanted <= json.loads(process.environ()["PACELINE_SUPERVISOR"])["hello"].items():
+                return process
+    raise AssertionError(f"{role}-{index} has no supervisor")
+
+
 def stop_controller(home):
     with contextlib.suppress(NoControllerError):
         pid = Transport(Home(str(home))).call("stop", start=False)["pid"]

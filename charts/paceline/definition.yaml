@@ -272,6 +272,10 @@ spec:
                     - OpenMPI
                     - MPICH
                     - Intel
+                  launcherHasSlots:
+                    type: boolean
+                    description: The launcher runs ranks too, as many as its processes.
+                      The default is false.
                   sshAuthMountPath:
                     type: string
                     description: Where the job's keys go, if workers run their own

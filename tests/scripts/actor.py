@@ -12,7 +12,7 @@ import time
 
 env = os.environ
 job, round_ = env["PACELINE_JOB"], int(env["PACELINE_ROUND"])
-rank = int(env.get("RANK", env["PACELINE_INDEX"]))
+rank = int(env.get("RANK", env.get("PACELINE_INDEX", 0)))
 order = f"order-{os.urandom(8).hex()}"
 
 

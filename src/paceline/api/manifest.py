@@ -177,6 +177,9 @@ class Mpi(Model):
     implementation: Literal["OpenMPI", "MPICH", "Intel"] = Field(
         default="OpenMPI", description="Decides the form of the hostfile's lines."
     )
+    launcher_has_slots: bool = Field(
+        default=False, description="The launcher runs ranks too, as many as its processes."
+    )
     ssh_auth_mount_path: Annotated[str, matching(r"(/[^/\0:]+)+/?", "use an absolute path")] = (
         Field(
             default="/root/.ssh",

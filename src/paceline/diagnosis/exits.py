@@ -12,6 +12,7 @@ _FALLOUT = re.compile(
     r"|gloo/transport/\S+\] (?:Read error|writev?|connect)"
     r"|errors_impl\.UnavailableError|PSUnavailableError|Error reported from /job:"
     r"|JAX distributed service detected fatal errors"
+    r"|HorovodInternalError|Horovod detected that one or more processes exited"
     r"|Failed to recv, got 0 bytes|DistNetworkError",
     re.IGNORECASE,
 )

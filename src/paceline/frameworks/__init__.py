@@ -6,12 +6,14 @@ from paceline.api.plan import Conduct, Plan, RolePlan
 from paceline.api.status import from_ranges
 from paceline.api.submission import Requests
 from paceline.errors import FieldError
-from paceline.frameworks import generic, jax, paddle, pytorch, tensorflow, xgboost
+from paceline.frameworks import generic, horovod, jax, mpi, paddle, pytorch, tensorflow, xgboost
 from paceline.frameworks.contract import Framework, as_equals
 
 FRAMEWORKS = {
     "generic": generic.FRAMEWORK,
+    "horovod": horovod.FRAMEWORK,
     "jax": jax.FRAMEWORK,
+    "mpi": mpi.FRAMEWORK,
     "paddle": paddle.FRAMEWORK,
     "pytorch": pytorch.FRAMEWORK,
     "tensorflow": tensorflow.FRAMEWORK,

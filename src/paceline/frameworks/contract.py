@@ -83,3 +83,5 @@ class Framework:
     # Of a role: where its wiring's `files` go. Locally the manifest's mentions of them are moved.
     folders: Callable[[Job, str], tuple[str, ...]] = lambda job, role: ()
     settings: str = ""  # the block of `spec` that it reads
+    # Where pods get ssh keys of the job's own; "" if it needs none.
+    ssh_folder: Callable[[Job], str] = lambda job: ""

@@ -3,8 +3,9 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from paceline.api.status import Group, Incident
+from paceline.api.status import Group, Incident, slot_name
 from paceline.diagnosis.exits import Blame, blame, describe
+from paceline.diagnosis.launchers import dead_rank
 from paceline.lifecycle.observations import Replica
 from paceline.supervisor.protocol import Exit
 
@@ -62,13 +63,16 @@ def _disruption(replica: Replica, reason: str, what: str) -> Evidence:
 
 
 def _of_exit(replica: Replica, exit_: Exit) -> Evidence:
+    slot = replica.slot
+    if replica.role == "launcher" and (found := dead_rank(exit_)):
+        slot, exit_ = ("worker", found[0]), found[1]
     reason = "OOMKilled" if exit_.out_of_memory else "Killed" if exit_.signal else "Error"
     incident = Incident(
         kind="disruption" if exit_.stale else "failure",
         reason="WarmStartDiscarded" if exit_.stale else reason,
-        message=describe(exit_, replica.name),
-        role=replica.role,
-        index=replica.index,
+        message=describe(exit_, slot_name(slot)),
+        role=slot[0],
+        index=slot[1],
         rank=exit_.rank,
         exit_code=exit_.code,
     )

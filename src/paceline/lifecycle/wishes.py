@@ -48,7 +48,8 @@ def waiting_for(world: World, status: Status) -> str:
             return f"waiting for {name}: " + (status.ledger.setback or "it is being created")
         if replica.gone or replica.dismissed or replica.report.leaving or replica.silent:
             return f"waiting for {name}: its predecessor has not gone yet"
-        if not replica.report.ready and replica.state_in(status.round) != "running":
+        waits = replica.report.waiting_for or not replica.report.ready
+        if waits and replica.state_in(status.round) != "running":
             return (
                 f"waiting for {name}: {replica.report.waiting_for or 'its supervisor is starting'}"
             )

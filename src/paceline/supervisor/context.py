@@ -24,3 +24,4 @@ class Context:
     order: Callable[[], Order]  # the latest
     next_order: Callable[[], Awaitable[None]]  # until one comes after the call
     own_port: OwnPort
+    is_leaving: Callable[[], bool]  # the replica itself has been told to go

@@ -4,6 +4,7 @@ import asyncio
 import signal
 import time
 from collections.abc import Callable
+from typing import Protocol
 
 from .children import Child, Children
 from .output import Capture
@@ -67,10 +68,13 @@ class Group:
         if self._deadline is None or loop.time() + grace < self._deadline.when():
             self._deadline = loop.call_later(grace, self._kill)
 
-    async def wait(self) -> None:
-        """Until every member has ended and nothing that they started is left."""
+    async def ended(self) -> None:
         if self._watchers:
             await asyncio.wait(self._watchers)
+
+    async def wait(self) -> None:
+        """Until every member has ended and nothing that they started is left."""
+        await self.ended()
         await self._children.kill_strays(self._spared)
 
     def _terminate(self, child: Child) -> None:
@@ -128,6 +132,10 @@ class Group:
         )
 
 
+class Stoppable(Protocol):
+    def stop(self, grace: float) -> None: ...
+
+
 class Round:
     """One round as this replica sees it."""
 
@@ -139,9 +147,9 @@ class Round:
         self.record = on_exit
         self.stopped: asyncio.Future[None] = asyncio.Future()
         self._grace = float("inf")
-        self._groups: list[Group] = []
+        self._groups: list[Stoppable] = []
 
-    def include(self, group: Group) -> None:
+    def include(self, group: Stoppable) -> None:
         self._groups.append(group)
         if self.stopped.done():
             group.stop(self._grace)

@@ -108,6 +108,17 @@ class Place(TypedDict):
     group_size: int
 
 
+class Relay(TypedDict):
+    """What a launcher and its hosts must know of the framework that runs between them."""
+
+    elastic: bool  # the launcher goes on without a host whose rank has failed
+    sshd: bool  # a host's own command starts one
+    daemons: list[str]  # programs whose children are ranks
+    rank_mark: str  # in a remote command that is itself a rank
+    dropped_mark: str  # in the last words of a rank that its launcher has let go
+    withheld: list[str]  # variables that the launcher's command would copy over those of the hosts
+
+
 class Wiring(TypedDict):
     """A framework's variables. Values are templates over the facts in `environment.facts`."""
 
@@ -118,6 +129,7 @@ class Wiring(TypedDict):
     volatile: list[str]  # those that change with every round
     wants_store: bool
     files: NotRequired[dict[str, str]]  # by path, kept up to date; executable if they begin with #!
+    relay: NotRequired[Relay]
 
 
 class Contact(TypedDict):

@@ -25,12 +25,16 @@ from .own_port import OwnPort
 from .pod import Pod
 from .protocol import IDENTITY_VARIABLE, Exit, Identity, Lessons, Order, Report, Setup
 from .ranks import Ranks
+from .relay.choice import prepare_relay
+from .relay.host import Host
+from .relay.launcher import Launcher
 from .rendezvous import Rendezvous
 from .shell import Shell
 from .tasks import background, unless
 
 _RECHECK_SECONDS = 0.25
 _MAX_EXITS_WITH_TAIL = 16
+Work = Ranks | Shell | Launcher | Host
 
 
 class Replica:
@@ -83,6 +87,7 @@ class Replica:
             order=self._latest_order,
             next_order=self._order_comes,
             own_port=OwnPort(self._habitat.address, setup.get("own_port")),
+            is_leaving=self._leaving.done,
         )
         self._update(own_port=context.own_port.number)
         helpers = Helpers(context)
@@ -101,7 +106,7 @@ class Replica:
         with contextlib.suppress(FileNotFoundError):
             os.unlink(setup["launcher_socket"])
 
-    async def _prepare(self, context: Context, helpers: Helpers) -> Ranks | Shell | Exit:
+    async def _prepare(self, context: Context, helpers: Helpers) -> Work | Exit:
         setup = context.setup
         try:
             write_files(setup)
@@ -110,7 +115,8 @@ class Replica:
                 self._update(waiting_for=f"its container {container['name']} is running")
                 if failure := await helpers.start(container):
                     return failure
-            work = await prepare_ranks(context)
+            relays = setup.get("duty", "ranks") != "ranks"
+            work = await (prepare_relay if relays else prepare_ranks)(context)
         except OSError as error:
             return Exit(None, 2, time.time(), what="the supervisor", tail=str(error))
         if not isinstance(work, Exit) and (name := setup.get("own_name")):
@@ -138,7 +144,7 @@ class Replica:
                     return
             await asyncio.sleep(_RECHECK_SECONDS)
 
-    async def _play_rounds(self, context: Context, work: Ranks | Shell) -> None:
+    async def _play_rounds(self, context: Context, work: Work) -> None:
         while not self._leaving.done():
             order = self._latest_order()
             if order["verb"] == "prepare" or not self._is_new(order):
@@ -148,7 +154,7 @@ class Replica:
             else:
                 await self._play(context, work, order)
 
-    async def _play(self, context: Context, work: Ranks | Shell, order: Order) -> None:
+    async def _play(self, context: Context, work: Work, order: Order) -> None:
         def running() -> None:
             context.output.last_heard = time.monotonic()
             self._update(state="running")

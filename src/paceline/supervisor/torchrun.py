@@ -160,7 +160,7 @@ def parse_command(command: Sequence[str], env: Mapping[str, str]) -> Torchrun | 
 
 def shell_line(command: Sequence[str]) -> int | None:
     """Where in `command` the text for `sh -c` stands, if it is such a command."""
-    if command[0].rpartition("/")[2] in SHELLS:
+    if command and command[0].rpartition("/")[2] in SHELLS:
         for position, word in enumerate(command[1:-1], 1):
             if re.fullmatch(r"-[a-z]*c[a-z]*", word):
                 return position + (

@@ -9,7 +9,7 @@ import secrets
 import time
 from collections.abc import Callable, Iterator
 
-from paceline.backends.kubernetes import conventions, pods
+from paceline.backends.kubernetes import conventions, pods, ssh
 from paceline.backends.kubernetes.conventions import Json
 from paceline.backends.kubernetes.crew import Crew
 from paceline.backends.kubernetes.member import Member
@@ -195,6 +195,8 @@ class Chores:
         async with crew.preparing:
             if not crew.has_service:
                 await self._add(SERVICES, pods.service(owner))
+                if framework_of(crew.job).ssh_folder(crew.job):
+                    await self._add(SECRETS, ssh.secret(owner))
                 crew.has_service = True
             if member.supervised and not crew.credential:
                 token = secrets.token_hex(32)

@@ -35,6 +35,7 @@ while not open("{_GATE}/open").read(): time.sleep(0.05)"""
 _RESULT_FILE = "/dev/termination-log"
 _SHARED_RESOURCES = ("cpu", "memory", "ephemeral-storage")
 _MAX_HOSTNAME = 63
+_SSH_FILES = ("id_rsa", "id_rsa.pub", "authorized_keys")
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,10 @@ class Site:
 
 def credential_name(owner: Owner, digest: str) -> str:
     return derived_name(owner.name, owner.uid, digest)
+
+
+def ssh_secret_name(owner: Owner) -> str:
+    return derived_name(f"{owner.name}-ssh", owner.uid)
 
 
 def service(owner: Owner) -> Json:
@@ -96,6 +101,8 @@ def setup(job: Job, owner: Owner, slot: Slot) -> protocol.Setup:
         told["own_port"] = port
     if conduct.named:
         told["own_name"] = dns_name(job, owner, slot)
+    if keys := framework_of(job).ssh_folder(job):
+        told["ssh_key"] = f"{keys}/{_SSH_FILES[0]}"
     return told
 
 
@@ -165,6 +172,7 @@ class Draft:
         for at, folder in enumerate(framework_of(self._job).folders(self._job, self._slot[0])):
             if folder not in self._mounted():
                 self._mount(main, f"paceline-files-{at}", folder, {"emptyDir": {}})
+        self._mount_ssh_keys()
         sources = [
             {"secret": {"name": credential_name(self._owner, credential)}},
             _as_file(conventions.AUTHORITY, "authority"),
@@ -283,6 +291,23 @@ class Draft:
 
     def _mounted(self) -> set[str]:
         return {posixpath.normpath(m["mountPath"]) for m in self._main.get("volumeMounts", [])}
+
+    def _mount_ssh_keys(self) -> None:
+        """File by file, which keeps the image's own, and a folder whose mode sshd accepts."""
+        folder = framework_of(self._job).ssh_folder(self._job)
+        paths = {name: f"{folder}/{name}" for name in _SSH_FILES}
+        if not folder or self._mounted() & {folder, *paths.values()}:
+            return
+        # The files are root's. ssh wants its user's own key to be private, and nobody else's.
+        contexts = self._spec.get("securityContext", {}) | self._main.get("securityContext", {})
+        is_root = contexts.get("runAsUser", 0 if folder.startswith("/root/") else None) == 0
+        keys = {
+            "secretName": ssh_secret_name(self._owner),
+            "defaultMode": 0o600 if is_root else 0o644,
+        }
+        for name, path in paths.items():
+            self._mount(self._main, "paceline-ssh", path, {"secret": keys}, read_only=True)
+            self._main["volumeMounts"][-1]["subPath"] = name
 
     def _avoid(self, nodes: Sequence[str]) -> None:
         """The scheduler takes most of a minute to find out that they are lost."""

@@ -1,0 +1,25 @@
+# From this folder:  paceline run -f job.yaml
+# And meanwhile:     paceline scale horovod --replicas 3
+apiVersion: paceline.dev/v1
+kind: PacelineJob
+metadata:
+  name: horovod
+spec:
+  framework: horovod
+  roles:
+    launcher:
+      command:
+        - horovodrun
+        - --num-proc=2
+        - --min-np=1
+        - --max-np=4
+        - --cycle-time-ms=20
+        - --host-discovery-script=/etc/edl/discover_hosts.sh
+        - python
+        - train.py
+        - out
+        - "1000"
+    worker:
+      replicas: 2
+      minReplicas: 1
+      maxReplicas: 4

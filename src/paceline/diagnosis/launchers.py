@@ -1,0 +1,39 @@
+"""Reads from a launcher's last words in which worker a rank died."""
+
+import re
+from dataclasses import replace
+
+from paceline.supervisor.protocol import Exit
+
+_WORKER = r"\S+-worker-(?P<index>\d{1,6})(?![\w-])\S*"
+_REPORTS = (
+    # Open MPI. Of a rank that merely exits with an error it names no host.
+    re.compile(
+        rf"noticed that process rank (?P<rank>\d{{1,9}}) with PID \d+ on node\s+{_WORKER}"
+        r"\s+exited\s+on\s+signal\s+(?P<signal>\d\d?)\b"
+    ),
+    # Hydra: MPICH and Intel.
+    re.compile(
+        rf"=\s+(?:RANK (?P<rank>\d{{1,9}}) )?PID \d+ RUNNING AT {_WORKER}"
+        r"\s+=\s+(?:EXIT CODE|KILLED BY SIGNAL): (?P<signal>9|11|6|7|8|15)\b"
+    ),
+)
+# By their numbers on Linux. The same numbers are too rare as exit codes to matter.
+_SIGNALS = {6: "SIGABRT", 7: "SIGBUS", 8: "SIGFPE", 9: "SIGKILL", 11: "SIGSEGV", 15: "SIGTERM"}
+
+
+def dead_rank(exit_: Exit) -> tuple[int, Exit] | None:
+    """The worker's index and the rank's own exit, if the launcher said which was killed."""
+    for report in _REPORTS:
+        if found := report.search(exit_.tail):
+            number = int(found["signal"])
+            rank = int(found["rank"]) if found["rank"] else None
+            return int(found["index"]), replace(
+                exit_,
+                rank=rank,
+                what="a rank" if rank is None else "",
+                code=128 + number,
+                signal=_SIGNALS.get(number, f"signal {number}"),
+                tail="",
+            )
+    return None

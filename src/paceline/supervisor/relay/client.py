@@ -1,0 +1,197 @@
+"""The launcher's end of one remote command. It takes the arguments of ssh, or else:
+
+--rank NUMBER HOST PROGRAM ARGUMENTS...   with our own environment and folder, and no shell
+"""
+
+import contextlib
+import json
+import os
+import select
+import signal
+import socket
+import sys
+import threading
+import time
+
+from . import wire
+from .wire import GREETING, HEADER, TOKEN_BYTES, Directory, Entry, Kind, Request
+
+_FAILED = 255  # as ssh
+_WITH_VALUE = frozenset("BbcDEeFIiJLlmOoPpQRSWw")
+_PASSED_ON = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
+# A host may be listed a moment before its key has come.
+_KEY_SECONDS = 30.0
+_CONNECT_SECONDS = 20.0
+
+
+class Failure(Exception):
+    """Its text is for the user."""
+
+
+def main(directory_file: str, arguments: list[str]) -> int:
+    try:
+        return _call(directory_file, arguments)
+    except Failure as failure:
+        print(f"paceline: ssh: {failure}", file=sys.stderr, flush=True)
+        return _FAILED
+
+
+def _call(directory_file: str, arguments: list[str]) -> int:
+    if arguments[:1] == ["--rank"]:
+        _, rank, name, *words = arguments
+        directory, flags = _look_up(directory_file, name), ""
+        env = {**os.environ, **_all_devices(directory)}
+        request = Request(rank=int(rank), command=words, env=env, cwd=os.getcwd())
+    else:
+        name, words, flags = parse(arguments)
+        directory = _look_up(directory_file, name)
+        request = Request(line=" ".join(words) or "exec sh")
+    host = directory["hosts"].get(name)
+    real = _real_ssh(os.path.join(os.path.dirname(directory_file), "bin"))
+    if host is None:
+        if real and "line" in request and not _is_like(name, directory):
+            _become(real, arguments)
+        known = ", ".join(directory["hosts"]) or "none"
+        raise Failure(f"{name or 'nothing'} is not a host of this job, which has {known}")
+    if real and directory["ssh_key"] and host["facts"] and host["facts"]["sshd_port"]:
+        options = {
+            "HostName": host["address"],
+            "Port": host["facts"]["sshd_port"],
+            "BatchMode": "yes",
+            # The image has made the host's key, and we have no way to know it.
+            "StrictHostKeyChecking": "no",
+            "UserKnownHostsFile": os.devnull,
+            "LogLevel": "ERROR",
+        }
+        ours = [f"-o{option}={value}" for option, value in options.items()]
+        _become(real, [*ours, "-i", directory["ssh_key"], *arguments])
+    try:
+        return _Call(host).run(request, with_input="n" not in flags)
+    except (OSError, EOFError) as error:
+        why = getattr(error, "strerror", "") or error
+        raise Failure(f"{name} ({host['address']}, port {host['port']}): {why}") from None
+
+
+def parse(arguments: list[str]) -> tuple[str, list[str], str]:
+    """The host, the command's words, and the flags. As with ssh, options may follow the host."""
+    rest, name, flags, options_ended = list(arguments), "", "", False
+    while rest:
+        if rest[0] == "--" and not options_ended:
+            options_ended = bool(rest.pop(0))
+        elif rest[0].startswith("-") and not options_ended:
+            letters = rest.pop(0)[1:]
+            at = next((n for n, letter in enumerate(letters) if letter in _WITH_VALUE), None)
+            flags += letters[:at]
+            if at == len(letters) - 1:
+                del rest[:1]
+        elif not name:
+            name = rest.pop(0).rpartition("@")[2]
+        else:
+            break
+    return name, rest, flags
+
+
+def _look_up(directory_file: str, name: str) -> Directory:
+    deadline = time.monotonic() + _KEY_SECONDS
+    while True:
+        try:
+            with open(directory_file) as file:
+                directory: Directory = json.load(file)
+        except FileNotFoundError:
+            raise Failure("the job's first round has not begun") from None
+        if name not in directory["hosts"] or directory["hosts"][name]["key"]:
+            return directory
+        if time.monotonic() > deadline:
+            raise Failure(f"{name} is not taking commands; `paceline get` may say why")
+        time.sleep(0.05)
+
+
+def _is_like(name: str, directory: Directory) -> bool:
+    """A host that has left, or never was, should not be looked for in the world outside."""
+    stems = {known.rstrip("0123456789-") for known in directory["hosts"]}
+    return name.rstrip("0123456789-") in stems
+
+
+def _all_devices(directory: Directory) -> dict[str, str]:
+    """Ranks that are told that they share one machine pick their GPU from all of its."""
+    each = [host["facts"]["devices"] for host in directory["hosts"].values() if host["facts"]]
+    devices = dict.fromkeys(one for listed in each if listed for one in listed.split(","))
+    return {"CUDA_VISIBLE_DEVICES": ",".join(devices)} if devices else {}
+
+
+def _real_ssh(own_folder: str) -> str | None:
+    folders = (each for each in os.get_exec_path() if os.path.abspath(each) != own_folder)
+    paths = (os.path.join(folder, "ssh") for folder in folders)
+    return next((path for path in paths if os.path.isfile(path) and os.access(path, os.X_OK)), None)
+
+
+def _become(program: str, arguments: list[str]) -> None:
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    os.execv(program, [program, *arguments])
+
+
+class _Call:
+    def __init__(self, host: Entry) -> None:
+        self._socket = socket.create_connection((host["address"], host["port"]), _CONNECT_SECONDS)
+        self._reader = self._socket.makefile("rb")
+        self._sending = threading.RLock()
+        self._taken = threading.Semaphore(0)
+        wire.keep_alive(self._socket)
+        challenge = os.urandom(TOKEN_BYTES)
+        greeting = self._read(len(GREETING) + TOKEN_BYTES)
+        self._socket.sendall(wire.answer(host["key"], greeting, challenge))
+        wire.check_host(host["key"], challenge, self._read(TOKEN_BYTES))
+        self._socket.settimeout(None)
+
+    def run(self, request: Request, *, with_input: bool) -> int:
+        self._send(Kind.RUN, json.dumps(request).encode())
+        for name in _PASSED_ON:
+            if signal.getsignal(signal.Signals[name]) is not signal.SIG_IGN:
+                signal.signal(signal.Signals[name], self._pass_on)
+        if with_input:
+            threading.Thread(target=self._feed, daemon=True).start()
+        else:
+            self._send(Kind.INPUT)
+        while True:
+            kind, size = HEADER.unpack(self._read(HEADER.size))
+            body = self._read(size)
+            if kind == Kind.EXIT:
+                return body[0]
+            if kind == Kind.TAKEN:
+                self._taken.release()
+            elif not _write(1 if kind == Kind.OUTPUT else 2, body):
+                return 128 + signal.SIGPIPE
+
+    def _read(self, size: int) -> bytes:
+        if len(data := self._reader.read(size)) < size:
+            raise EOFError("it closed the connection")
+        return data
+
+    def _send(self, kind: Kind, body: bytes = b"") -> None:
+        # The reader finds out about a connection that has gone, after any last words.
+        with self._sending, contextlib.suppress(OSError):
+            self._socket.sendall(wire.frame(kind, body))
+
+    def _pass_on(self, number: int, _frame: object) -> None:
+        self._send(Kind.SIGNAL, signal.Signals(number).name.encode())
+
+    def _feed(self) -> None:
+        # Or a signal could come to this thread, and the main one would sleep through it.
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.Signals[name] for name in _PASSED_ON])
+        with contextlib.suppress(OSError):
+            while select.select([0], [], []) and (data := os.read(0, wire.CHUNK_BYTES)):
+                self._send(Kind.INPUT, data)
+                self._taken.acquire()
+        self._send(Kind.INPUT)
+
+
+def _write(fd: int, data: bytes) -> bool:
+    """False if nobody reads any more."""
+    while data:
+        try:
+            data = data[os.write(fd, data) :]
+        except BlockingIOError:
+            select.select([], [fd], [])
+        except OSError:
+            return False
+    return True

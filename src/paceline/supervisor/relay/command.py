@@ -1,0 +1,56 @@
+"""The manifest's own command, in a launcher or a host. It runs once, and it is not a rank."""
+
+import asyncio
+from collections.abc import Collection
+
+from ..context import Context
+from ..environment import environment, facts
+from ..group import Group, failed_to_start
+from ..program import Program
+from ..protocol import Order
+
+_RECHECK_SECONDS = 0.25
+_TAIL_BYTES = 4096
+
+
+class Command:
+    def __init__(self, context: Context) -> None:
+        main = context.setup["main"]
+        self.tail = b""  # of both streams, since launchers differ in where they say what failed
+        self._context = context
+        self._program = Program(main["command"], main["env"], main["cwd"], 1)
+
+    @staticmethod
+    def environment(context: Context, order: Order) -> dict[str, str]:
+        setup = context.setup
+        known = facts(order["place"], setup["processes"], setup["processes"], 0)
+        places = {"scratch": setup["scratch"], "root": setup.get("root", "")}
+        return environment(setup["main"]["env"], order, known, python=False, **places)
+
+    async def become_startable(self) -> None:
+        while obstacle := self._program.obstacle():
+            self._context.report(waiting_for=obstacle)
+            await asyncio.sleep(_RECHECK_SECONDS)
+
+    def start(
+        self, group: Group, order: Order, source: str, withheld: Collection[str] = ()
+    ) -> None:
+        context, program = self._context, self._program
+        env = self.environment(context, order)
+        command = program.command_of(0, env, order["wiring"]["variables"])
+        env = {name: value for name, value in env.items() if name not in withheld}
+        leads = context.setup.get("duty") == "launcher"
+        log = context.output.sink(source, progress=leads)
+        self.tail = b""
+
+        def sink(stream: str, data: bytes) -> None:
+            self.tail = (self.tail + data)[-_TAIL_BYTES:]
+            log(stream, data)
+
+        with context.output.open(sink, reads_input=leads) as (streams, out, err):
+            try:
+                child = context.children.spawn(command, env, program.cwd, streams)
+            except OSError as error:
+                group.record(failed_to_start(error, None, "the command"))
+            else:
+                group.add(child, [out, err], None, "the command")

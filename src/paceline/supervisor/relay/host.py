@@ -1,0 +1,198 @@
+"""A replica that runs what its launcher sends it, beside any command of its own."""
+
+import asyncio
+import contextlib
+import json
+import os
+import re
+import signal
+import time
+from dataclasses import replace
+
+from ..context import Context
+from ..group import Group, Round
+from ..protocol import Exit
+from ..tasks import unless
+from . import tree
+from .channel import BROKEN, Channel
+from .command import Command
+from .countdown import Countdown
+from .session import Session
+from .wire import Facts, Kind
+
+_RECHECK_SECONDS = 0.05
+_MAX_STRANGERS = 256  # callers that have yet to prove themselves; the oldest makes way
+# A launcher that goes on for longer after a rank has died did not fail because of it.
+_SUSPICION_SECONDS = 60.0
+_NOT_STARTED = (126, 127)
+
+
+class Host:
+    def __init__(self, context: Context, command: Command | None) -> None:
+        self._context, self._command = context, command
+
+    async def run(self, round_: Round) -> bool:
+        await _Turn(self._context, round_).play(self._command)
+        return False  # success is the launcher's to tell
+
+    def close(self) -> None:
+        """Nothing outlives a turn."""
+
+
+class _Turn:
+    def __init__(self, context: Context, round_: Round) -> None:
+        self._context, self._round = context, round_
+        self._relay = round_.order["wiring"]["relay"]
+        self._key = os.urandom(32).hex()
+        self._env = Command.environment(context, round_.order)
+        self._facts = Facts(devices=self._env.get("CUDA_VISIBLE_DEVICES"), sshd_port=0)
+        self._own = Group(context.children, self._on_own_exit)
+        self._countdown = Countdown()
+        self._sessions: set[Session] = set()
+        self._watchers: set[Channel] = set()
+        self._strangers: list[Channel] = []
+        self._suspect: Exit | None = None
+        self._stopping = False
+
+    async def play(self, command: Command | None) -> None:
+        context, round_ = self._context, self._round
+        round_.include(self._countdown)
+        server = None
+        if command:
+            command.start(self._own, round_.order, "@command")
+        if await unless(round_.stopped, self._find_sshd()) and (server := await self._listen()):
+            # In this order, so that a launcher which has the key also has us in its hostfile.
+            round_.running()
+            context.report(key=self._key)
+            await asyncio.shield(round_.stopped)
+            await self._drain()
+        context.report(waiting_for="")
+        if server:
+            server.close()
+        await self._stop()
+
+    async def _find_sshd(self) -> None:
+        if self._relay["sshd"] and "ssh_key" in self._context.setup:
+            self._context.report(waiting_for="its sshd is not listening yet")
+            while not (port := tree.sshd_port()):
+                await asyncio.sleep(4 * _RECHECK_SECONDS)
+            self._facts["sshd_port"] = port
+            self._context.report(waiting_for="")
+
+    async def _listen(self) -> asyncio.Server | None:
+        address, port = self._context.address, self._context.own_port.number
+        try:
+            return await asyncio.start_server(self._converse, address, port, reuse_port=True)
+        except OSError as error:
+            self._round.record(Exit(None, 2, time.time(), what="the relay", tail=str(error)))
+            return None
+
+    async def _converse(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        channel = Channel(reader, writer)
+        with contextlib.closing(channel), contextlib.suppress(*BROKEN, ValueError):
+            await self._admit(channel)
+            kind, body = await channel.receive()
+            if self._stopping:
+                return
+            if kind == Kind.RUN:
+                await self._run(Session(self._context, channel, json.loads(body), self._on_exit))
+            elif kind == Kind.WATCH:
+                self._watchers.add(channel)
+                channel.send(Kind.FACTS, json.dumps(self._facts).encode())
+                await channel.receive()
+
+    async def _admit(self, channel: Channel) -> None:
+        self._strangers.append(channel)
+        if len(self._strangers) > _MAX_STRANGERS:
+            self._strangers[-_MAX_STRANGERS - 1].close()
+        try:
+            await channel.admit(self._key)
+        finally:
+            self._strangers.remove(channel)
+
+    async def _run(self, session: Session) -> None:
+        self._sessions.add(session)
+        try:
+            session.start(self._env)
+        except ValueError:  # a NUL, which no command can be given
+            self._sessions.remove(session)
+            raise
+        await session.attend()
+
+    def _on_own_exit(self, exit_: Exit) -> None:
+        if exit_.code and not exit_.asked:
+            self._fail(exit_)
+
+    def _on_exit(self, session: Session, exit_: Exit) -> None:
+        relay, line = self._relay, session.request.get("line", "")
+        is_rank = "rank" in session.request or relay["rank_mark"] in line
+        self._sessions.remove(session)
+        # An elastic launcher takes any rank's exit with 0 for the success of the job.
+        cut_short = is_rank and relay["elastic"] and self._stopping and not exit_.code
+        session.channel.send(Kind.EXIT, bytes([128 + signal.SIGTERM if cut_short else exit_.code]))
+        if not exit_.code or self._round.stopped.done():
+            return
+        if is_rank:
+            self._on_lost_rank(replace(exit_, what="a rank" if exit_.rank is None else ""))
+        elif not exit_.asked and (exit_.signal or exit_.code in _NOT_STARTED):
+            daemons = (name for name in relay["daemons"] if name in re.findall(r"\w+", line))
+            if daemon := next(daemons, ""):
+                self._suspect_of(replace(exit_, what=daemon))
+
+    def _on_lost_rank(self, exit_: Exit) -> None:
+        if not self._relay["elastic"]:
+            if not exit_.asked:
+                self._suspect_of(exit_)
+        elif exit_.asked:
+            # The launcher has given up on this name, and only a new turn brings another.
+            self._round.stop(self._context.order()["grace"])
+        elif self._relay["dropped_mark"] not in exit_.tail:
+            self._fail(exit_)
+
+    def _suspect_of(self, exit_: Exit) -> None:
+        """It is told only if the round ends, since the launcher's exit decides about that."""
+        if not self._suspect or exit_.time > self._suspect.time + _SUSPICION_SECONDS:
+            self._suspect = exit_
+
+    def _fail(self, exit_: Exit) -> None:
+        self._round.record(exit_)
+        self._round.stop(self._context.order()["grace"])
+
+    async def _drain(self) -> None:
+        """A leaver has been delisted, so its launcher lets its ranks go when they are ready."""
+        loop, context = asyncio.get_running_loop(), self._context
+        began = loop.time()
+        while any(self._relay["rank_mark"] in s.request.get("line", "") for s in self._sessions):
+            if context.is_leaving() or loop.time() >= began + context.order().get("drain", 0):
+                return
+            await asyncio.sleep(_RECHECK_SECONDS)
+
+    async def _stop(self) -> None:
+        self._stopping = True
+        if self._suspect and time.time() < self._suspect.time + _SUSPICION_SECONDS:
+            self._round.record(self._suspect)
+        for watcher in self._watchers:
+            watcher.send(Kind.STOPPING)
+        grace, over = self._context.order()["grace"], self._countdown.over
+        self._countdown.start(grace)
+        await unless(over, self._stop_ranks_of_daemons())
+        groups = [self._own, *(session.group for session in self._sessions)]
+        for group in groups:
+            group.stop(grace)
+        await unless(over, asyncio.gather(*(group.ended() for group in groups)))
+        for group in groups:
+            group.stop(0)
+        for group in groups:
+            await group.wait()
+        for channel in (*self._watchers, *self._strangers):
+            channel.close()
+
+    async def _stop_ranks_of_daemons(self) -> None:
+        """A daemon that is told to stop gives its ranks a second at most, so they hear first."""
+        ranks = tree.ranks_below(self._relay["daemons"])
+        for pid in ranks:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.kill(pid, signal.SIGTERM)
+        # Not only for our own ranks: the loss of a daemon would be fatal to those of other hosts.
+        while ranks and tree.running(self._relay["daemons"]):
+            await asyncio.sleep(_RECHECK_SECONDS)

@@ -1,0 +1,136 @@
+"""One remote command, in its host."""
+
+import asyncio
+import contextlib
+import os
+import signal
+from collections.abc import Callable
+from dataclasses import replace
+
+from ..children import Child, Streams
+from ..context import Context
+from ..group import Group, failed_to_start, signal_name
+from ..output import Capture
+from ..protocol import Exit
+from ..tasks import background
+from .channel import BROKEN, Channel
+from .wire import Kind, Request
+
+
+class _Tap(Capture):
+    """Reads no faster than the launcher does."""
+
+    def __init__(self, channel: Channel, kind: Kind) -> None:
+        super().__init__(None, self._pass_on)
+        self._channel, self._kind = channel, kind
+
+    def _pass_on(self, data: bytes) -> None:
+        self._channel.send(self._kind, data)
+        if self._channel.is_congested() and asyncio.get_running_loop().remove_reader(self._fd):
+            background(self._resume())
+
+    async def _resume(self) -> None:
+        with contextlib.suppress(*BROKEN):
+            await self._channel.drain()
+        if self._fd >= 0:
+            asyncio.get_running_loop().add_reader(self._fd, self._read)
+
+
+class Session:
+    def __init__(
+        self,
+        context: Context,
+        channel: Channel,
+        request: Request,
+        on_exit: Callable[["Session", Exit], None],
+    ) -> None:
+        self.channel, self.request = channel, request
+        self.ended: asyncio.Future[None] = asyncio.Future()
+        self.group = Group(context.children, self._note)
+        self._context, self._on_exit = context, on_exit
+        self._earlier_kills = context.children.out_of_memory_kills()
+        self._child: Child | None = None
+        self._input = -1
+        self._unwritten = b""
+
+    def start(self, env: dict[str, str]) -> None:
+        request, context = self.request, self._context
+        command = request.get("command") or ["/bin/sh", "-c", request["line"]]
+        cwd = request.get("cwd") or context.setup["main"]["cwd"]
+        out, err = _Tap(self.channel, Kind.OUTPUT), _Tap(self.channel, Kind.ERRORS)
+        reader, self._input = os.pipe()
+        os.set_blocking(self._input, False)
+        streams = Streams(reader, out.writer, err.writer)
+        try:
+            self._child = context.children.spawn(
+                command, env | request.get("env", {}), cwd, streams
+            )
+        except OSError as error:
+            failure = failed_to_start(error, request.get("rank"))
+            self.channel.send(Kind.ERRORS, os.fsencode(f"paceline: {failure.tail}\n"))
+            self.group.record(failure)
+        else:
+            self.group.add(self._child, [out, err], request.get("rank"))
+        finally:
+            for fd in streams:
+                os.close(fd)
+
+    async def attend(self) -> None:
+        """Until the launcher's end has gone. The command then goes too."""
+        with contextlib.suppress(*BROKEN):
+            while True:
+                kind, body = await self.channel.receive()
+                if kind == Kind.INPUT:
+                    self._feed(body)
+                elif kind == Kind.SIGNAL:
+                    self._signal(body.decode(errors="replace"))
+        self.channel.close()
+        self._close_input()
+        self._signal("SIGTERM")
+
+    def _signal(self, name: str) -> None:
+        if self.ended.done() or not self._child or name not in signal.Signals.__members__:
+            return
+        if name == "SIGTERM":
+            self.group.stop(self._context.order()["grace"])
+        else:
+            # As from a terminal, because the command is seldom the shell itself.
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._child.pid, signal.Signals[name])
+
+    def _feed(self, data: bytes) -> None:
+        if not data:
+            self._close_input()
+        elif self._input >= 0:
+            self._unwritten = data
+            asyncio.get_running_loop().add_writer(self._input, self._write)
+
+    def _write(self) -> None:
+        try:
+            self._unwritten = self._unwritten[os.write(self._input, self._unwritten) :]
+        except BlockingIOError:
+            return
+        except OSError:
+            self._close_input()
+        if not self._unwritten:
+            asyncio.get_running_loop().remove_writer(self._input)
+            self.channel.send(Kind.TAKEN)
+
+    def _close_input(self) -> None:
+        if self._input >= 0:
+            asyncio.get_running_loop().remove_writer(self._input)
+            os.close(self._input)
+            self._input = -1
+
+    def _note(self, exit_: Exit) -> None:
+        if "line" in self.request and not exit_.signal and 128 < exit_.code < 128 + signal.NSIG:
+            # That is how the shell tells of a signal that ended its command.
+            kills = self._context.children.out_of_memory_kills() - self._earlier_kills
+            exit_ = replace(
+                exit_,
+                signal=signal_name(exit_.code - 128),
+                out_of_memory=kills > 0 and exit_.code == 128 + signal.SIGKILL,
+            )
+        self._close_input()
+        self.ended.set_result(None)
+        self._on_exit(self, exit_)
