@@ -16,7 +16,16 @@ import psutil
 from bench.pods import known_inside_as, with_this_machine
 from harness import MARK, User, manifest, until
 from paceline.kube.api import Api, ApiError
-from paceline.kube.resources import CONFIG_MAPS, JOBS, LEASES, NAMESPACES, PODS, SECRETS, SERVICES
+from paceline.kube.resources import (
+    CONFIG_MAPS,
+    JOBS,
+    LEASES,
+    NAMESPACES,
+    PODS,
+    REQUEST_KINDS,
+    SECRETS,
+    SERVICES,
+)
 
 BUSYBOX = os.environ.get("PACELINE_TEST_BUSYBOX", "localhost/busybox:local")
 SYSTEM = "paceline-system"
@@ -84,6 +93,11 @@ class ClusterUser(User):
 
     def jobs(self):
         return self.kube.list(JOBS, self.namespace)
+
+    def requests(self):
+        found = [each for kind in REQUEST_KINDS for each in self.kube.list(kind, self.namespace)]
+        statuses = {each["metadata"]["name"]: each.get("status", {}) for each in found}
+        return {name: status.get("asScaleRequest", status) for name, status in statuses.items()}
 
     def pods(self, name="job", index=None):
         selector = f"paceline.dev/job={name}"

@@ -78,6 +78,25 @@ def supervisor_of(user, role, index=0, name="job"):
     raise AssertionError(f"{role}-{index} has no supervisor")
 
 
+def scale_request(name, job="job", **spec):
+    return {
+        "apiVersion": "paceline.dev/v1",
+        "kind": "ScaleRequest",
+        "metadata": {"name": name},
+        "spec": {"job": job, **spec},
+    }
+
+
+def scaler(name, job="job", **spec):
+    """et-operator's ScaleOut, given `toAdd`, or else its ScaleIn."""
+    return {
+        "apiVersion": "kai.alibabacloud.com/v1alpha1",
+        "kind": "ScaleOut" if "toAdd" in spec else "ScaleIn",
+        "metadata": {"name": name},
+        "spec": {"selector": {"name": job}, **spec},
+    }
+
+
 def stop_controller(home):
     with contextlib.suppress(NoControllerError):
         pid = Transport(Home(str(home))).call("stop", start=False)["pid"]
@@ -203,6 +222,23 @@ class User:
             return status if all(status.get(k) == v for k, v in wanted.items()) else None
 
         return until(matches, lambda: f"{wanted} but {self.status(name)}", pause=self.pause)
+
+    def requests(self):
+        """The status of each scale request, by name."""
+        found = self.call("requests", namespace=self.namespace, name=None)["items"]
+        return {each["metadata"]["name"]: each["status"] for each in found}
+
+    def request_reaches(self, phase, name, **fields):
+        wanted = {"phase": phase, **fields}
+
+        def matches():
+            status = self.requests().get(name) or {"phase": None}
+            assert status["phase"] == phase or status["phase"] not in ("Succeeded", "Failed"), (
+                status
+            )
+            return status if wanted.items() <= status.items() else None
+
+        return until(matches, lambda: f"{wanted} but {self.requests()}", pause=self.pause)
 
     def says(self, text, name="job"):
         """Waits for a status with `text` in its message."""

@@ -18,6 +18,8 @@ spec:
     singular: pacelinejob
     shortNames:
     - pj
+    categories:
+    - paceline
   versions:
   - name: v1
     served: true
@@ -574,3 +576,134 @@ spec:
             "use at most 63 lower-case letters, digits and hyphens, begin with a letter,
             and end with a letter or digit"])'
           fieldPath: .metadata.name
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: scalerequests.paceline.dev
+  labels:
+    app.kubernetes.io/name: paceline
+    paceline.dev/installed: "true"
+  annotations:
+    helm.sh/resource-policy: keep
+spec:
+  group: paceline.dev
+  scope: Namespaced
+  names:
+    kind: ScaleRequest
+    listKind: ScaleRequestList
+    plural: scalerequests
+    singular: scalerequest
+    shortNames:
+    - sr
+    categories:
+    - paceline
+  versions:
+  - name: v1
+    served: true
+    storage: true
+    subresources:
+      status: {}
+    additionalPrinterColumns:
+    - name: Job
+      type: string
+      jsonPath: .spec.job
+      priority: 0
+    - name: Phase
+      type: string
+      jsonPath: .status.phase
+      priority: 0
+    - name: Age
+      type: date
+      jsonPath: .metadata.creationTimestamp
+      priority: 0
+    - name: Message
+      type: string
+      jsonPath: .status.message
+      priority: 0
+    schema:
+      openAPIV3Schema:
+        type: object
+        description: Asks Paceline to resize a job, once.
+        required:
+        - spec
+        properties:
+          spec:
+            type: object
+            description: Which job to resize, and how. It cannot be changed.
+            required:
+            - job
+            properties:
+              job:
+                type: string
+                description: The name of a job in the same namespace.
+                pattern: ^(?:[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                maxLength: 253
+              role:
+                type: string
+                description: The role to resize. Unset means the only one, or else
+                  worker.
+              add:
+                type: integer
+                description: How many replicas to add.
+                minimum: 1
+                maximum: 100000
+              remove:
+                type: integer
+                description: How many replicas to remove, highest index first.
+                minimum: 1
+                maximum: 100000
+              removeNames:
+                type: array
+                description: The replicas to remove, as ROLE-INDEX or by the name
+                  of their host or pod.
+                minItems: 1
+                items:
+                  type: string
+                  pattern: ^(?:[^\0]*)$
+              replicas:
+                type: integer
+                description: The size to grow or shrink to.
+                minimum: 1
+                maximum: 100000
+              script:
+                type: string
+                description: 'A shell line that must succeed before the size changes.
+                  It runs in the job''s first replica, with the changed hosts as a
+                  last argument: NAME:SLOTS,NAME:SLOTS.'
+                pattern: ^(?:[^\0]*)$
+              env:
+                type: object
+                description: Environment variables for the script.
+                maxProperties: 1000
+                additionalProperties:
+                  type: string
+                  pattern: ^(?:[^\0]*)$
+                x-kubernetes-validations:
+                - rule: '!self.exists(name, !name.matches("^(?:[^=\\0\\s]+)$"))'
+                  messageExpression: 'self.map(name, !name.matches("^(?:[^=\\0\\s]+)$"),
+                    "\"%s\" is not allowed: %s".format([name, "a variable''s name
+                    has no spaces and no ="]))[0]'
+              timeoutSeconds:
+                type: integer
+                description: Limits the wait for new replicas, and each try of the
+                  script. The default is 60.
+                minimum: 1
+                maximum: 2147483647
+              backoffLimit:
+                type: integer
+                description: How many times a script that fails is tried again. The
+                  default is 0.
+                minimum: 0
+                maximum: 2147483647
+            x-kubernetes-validations:
+            - rule: '[has(self.add), has(self.remove), has(self.removeNames), has(self.replicas)].exists_one(is,
+                is)'
+              message: give one of add, remove, removeNames, replicas
+            - rule: self == oldSelf
+              message: a scale request cannot be changed; give the new one another
+                name, or delete this
+          status:
+            type: object
+            description: Only the operator writes it.
+            x-kubernetes-preserve-unknown-fields: true

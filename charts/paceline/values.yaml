@@ -12,6 +12,9 @@ imagePullSecrets: []
 # The namespaces whose jobs are run. If empty, all of them.
 watchNamespaces: []
 
+# Defines et-operator's ScaleOut and ScaleIn, unless someone else has defined its kinds.
+etOperatorKinds: true
+
 # Operator pods. One leads, and the others stand by.
 replicas: 2
 

@@ -16,6 +16,12 @@ from paceline.backends.kubernetes import conventions
 IMAGE = os.environ["PACELINE_TEST_IMAGE"]
 CHART = Path(__file__).parents[2] / "charts" / "paceline"
 HOME = "paceline-system"
+DEFINED = [
+    "pacelinejobs.paceline.dev",
+    "scaleins.kai.alibabacloud.com",
+    "scaleouts.kai.alibabacloud.com",
+    "scalerequests.paceline.dev",
+]
 PARTS = "crd,clusterrole,clusterrolebinding,role,rolebinding,sa,svc,deploy,pdb,job,ns"
 RESTRICTED = {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}}
 CONFINED = {
@@ -285,7 +291,7 @@ def test_helm_installs_upgrades_and_uninstalls_and_jobs_outlive_it(make_namespac
     assert pod["metadata"]["finalizers"] == [conventions.FINALIZER]
 
     run("helm", "uninstall", "paceline", "-n", home, "--timeout=90s")
-    assert installed() == ["CustomResourceDefinition/pacelinejobs.paceline.dev"]
+    assert installed() == [f"CustomResourceDefinition/{name}" for name in DEFINED]
     [left] = get("pod", "-n", team)
     assert (left["status"]["phase"], left["metadata"].get("finalizers")) == ("Running", None)
 

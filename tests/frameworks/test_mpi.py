@@ -88,12 +88,15 @@ def test_ranks_run_in_the_workers_survive_a_kill_and_save_when_stopped(user, imp
     saves(user)
     assert_ranks_are_in_the_workers(user)
     victim = ranks_in(user, "worker", 1)[0]
-    assert (victim.environ()["PACELINE_ROLE"], victim.environ()["PACELINE_INDEX"]) == ("worker", "1")
+    assert (victim.environ()["PACELINE_ROLE"], victim.environ()["PACELINE_INDEX"]) == (
+        "worker",
+        "1",
+    )
 
     victim.kill()
     incident = user.reaches("Running", round=2)["incident"]
-    assert (incident["role"], incident["index"], incident["exitCode"]) == ("worker", 1, 137), (
-        user("logs", "job")
+    assert (incident["role"], incident["index"], incident["exitCode"]) == ("worker", 1, 137), user(
+        "logs", "job"
     )
     saves(user)
     user("restart", "job")

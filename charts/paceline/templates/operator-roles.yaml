@@ -40,6 +40,51 @@ rules:
     verbs:
       - update
   - apiGroups:
+      - paceline.dev
+    resources:
+      - scalerequests
+    verbs:
+      - list
+      - watch
+      - patch
+      - delete
+  - apiGroups:
+      - kai.alibabacloud.com
+    resources:
+      - scaleouts
+    verbs:
+      - list
+      - watch
+      - patch
+      - delete
+  - apiGroups:
+      - kai.alibabacloud.com
+    resources:
+      - scaleins
+    verbs:
+      - list
+      - watch
+      - patch
+      - delete
+  - apiGroups:
+      - paceline.dev
+    resources:
+      - scalerequests/status
+    verbs:
+      - update
+  - apiGroups:
+      - kai.alibabacloud.com
+    resources:
+      - scaleouts/status
+    verbs:
+      - update
+  - apiGroups:
+      - kai.alibabacloud.com
+    resources:
+      - scaleins/status
+    verbs:
+      - update
+  - apiGroups:
       - ""
     resources:
       - pods

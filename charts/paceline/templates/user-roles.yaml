@@ -18,6 +18,30 @@ rules:
       - list
       - watch
   - apiGroups:
+      - paceline.dev
+    resources:
+      - scalerequests
+    verbs:
+      - get
+      - list
+      - watch
+  - apiGroups:
+      - kai.alibabacloud.com
+    resources:
+      - scaleouts
+    verbs:
+      - get
+      - list
+      - watch
+  - apiGroups:
+      - kai.alibabacloud.com
+    resources:
+      - scaleins
+    verbs:
+      - get
+      - list
+      - watch
+  - apiGroups:
       - ""
     resources:
       - pods
@@ -52,6 +76,30 @@ rules:
       - paceline.dev
     resources:
       - pacelinejobs
+    verbs:
+      - get
+      - list
+      - watch
+  - apiGroups:
+      - paceline.dev
+    resources:
+      - scalerequests
+    verbs:
+      - get
+      - list
+      - watch
+  - apiGroups:
+      - kai.alibabacloud.com
+    resources:
+      - scaleouts
+    verbs:
+      - get
+      - list
+      - watch
+  - apiGroups:
+      - kai.alibabacloud.com
+    resources:
+      - scaleins
     verbs:
       - get
       - list
@@ -93,6 +141,33 @@ rules:
       - get
       - update
       - patch
+  - apiGroups:
+      - paceline.dev
+    resources:
+      - scalerequests
+    verbs:
+      - create
+      - update
+      - patch
+      - delete
+  - apiGroups:
+      - kai.alibabacloud.com
+    resources:
+      - scaleouts
+    verbs:
+      - create
+      - update
+      - patch
+      - delete
+  - apiGroups:
+      - kai.alibabacloud.com
+    resources:
+      - scaleins
+    verbs:
+      - create
+      - update
+      - patch
+      - delete
   - apiGroups:
       - ""
     resources:

@@ -1,6 +1,6 @@
 """The native manifest. `docs/manifest.md` describes each field."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field
 from pydantic import model_validator as validator
@@ -224,11 +224,12 @@ class Spec(Model):
     )
 
 
-class Job(Model):
+class Manifest(Model):
+    """What all of our kinds have in common."""
+
     api_version: Literal["paceline.dev/v1"]
-    kind: Literal["PacelineJob"]
+    kind: str
     metadata: Metadata
-    spec: Spec = Field(description="What to run, and how to keep it running.")
 
     @validator(mode="before")
     @classmethod
@@ -245,8 +246,13 @@ class Job(Model):
     def namespace(self) -> str:
         return self.metadata.namespace or "default"
 
-    def with_metadata(self, **changes: Any) -> "Job":
+    def with_metadata(self, **changes: Any) -> Self:
         return self.model_copy(update={"metadata": self.metadata.model_copy(update=changes)})
+
+
+class Job(Manifest):
+    kind: Literal["PacelineJob"]
+    spec: Spec = Field(description="What to run, and how to keep it running.")
 
     def with_spec(self, **changes: Any) -> "Job":
         return self.model_copy(update={"spec": self.spec.model_copy(update=changes)})

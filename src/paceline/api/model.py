@@ -129,6 +129,7 @@ def _explain(model: type[BaseModel], details: ErrorDetails) -> FieldError:
         "greater_than": f"must be more than {context.get('gt')}, not {_show(value)}",
         "less_than_equal": f"must be at most {context.get('le')}, not {_show(value)}",
         "too_long": f"has more than the limit of {context.get('max_length')} entries",
+        "string_too_long": f"has more than the limit of {context.get('max_length')} characters",
         "too_short": "must not be empty",
     }
     return FieldError(path, wording.get(kind, details["msg"]))

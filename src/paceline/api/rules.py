@@ -1,14 +1,17 @@
 """What may be asked of a job, and what submitting one does. The same on every back end. Pure."""
 
 import contextlib
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, TypeVar
 
-from paceline.api.manifest import Job
+from paceline.api.manifest import Job, Manifest
+from paceline.api.scaling import Filed, ScaleRequest
 from paceline.api.status import Phase
 from paceline.errors import FieldError, InputError, NotFoundError
 
+M = TypeVar("M", bound=Manifest)
 Mode = Literal["apply", "replace", "run"]
 Result = Literal["created", "replaced", "configured", "unchanged"]
 
@@ -36,7 +39,7 @@ def blaming(position: int) -> Iterator[None]:
         raise
 
 
-def named(job: Job, entropy: bytes) -> Job:
+def named(job: M, entropy: bytes) -> M:
     """With its namespace spelled out, and a name made from `generateName` if it has none."""
     letters = "".join(_NAME_LETTERS[byte % len(_NAME_LETTERS)] for byte in entropy[-5:])
     return job.with_metadata(name=job.metadata.name or job.name + letters, namespace=job.namespace)
@@ -69,6 +72,22 @@ def result_of(job: Job, standing: Standing | None, mode: Mode) -> tuple[Result, 
     return "unchanged" if job.dump() == standing.job.dump() else "configured", warnings
 
 
+def result_of_filing(
+    request: ScaleRequest, existing: Filed | None, mode: Mode
+) -> tuple[Result, list[str]]:
+    """The same for a scale request."""
+    if existing is None or mode == "replace":
+        return "replaced" if existing else "created", []
+    if request.spec != existing.request.spec:
+        raise FieldError(
+            ("metadata", "name"),
+            "another scale request has this name, and a request cannot be changed; "
+            "rename this one, use generateName, or `apply --replace`",
+        )
+    again = f"it has {existing.status.phase}; `apply --replace` carries it out again"
+    return "unchanged", [again] if existing.status.final else []
+
+
 def surviving_sizes(sizes: dict[str, int], old: Job, new: Job) -> dict[str, int]:
     """A scale request lasts until its role's `replicas` next changes."""
     before, after = old.spec.roles, new.spec.roles
@@ -88,21 +107,33 @@ def require_live(name: str, phase: str, verb: str) -> None:
         )
 
 
-def role_to_scale(job: Job, role_name: str | None, replicas: int) -> str:
-    """Raises InputError unless that role may have that size."""
+def role_named(job: Job, role_name: str | None) -> str:
     roles = job.spec.roles
     role_name = role_name or (next(iter(roles)) if len(roles) == 1 else "worker")
     if role_name not in roles:
-        raise InputError(f"{job.name} has no role {role_name}; --role takes {' or '.join(roles)}")
+        raise InputError(f"{job.name} has no role {role_name}; name {' or '.join(roles)}")
+    return role_name
+
+
+def role_to_scale(job: Job, role_name: str | None, replicas: int) -> str:
+    """Raises InputError unless that role may have that size."""
+    role_name = role_named(job, role_name)
     if job.spec.autoscale:
         raise InputError(f"{job.name} has autoscale: true, so the scheduler picks its size")
-    role = roles[role_name]
+    role = job.spec.roles[role_name]
     if not role.least <= replicas <= role.most:
         raise InputError(
             f"{replicas} is out of range: the role {role_name} of {job.name} can have "
             f"{role.least} to {role.most} replicas (see minReplicas, maxReplicas and --nnodes)"
         )
     return role_name
+
+
+def index_named(job_name: str, role_name: str, name: str) -> int | None:
+    """A replica goes by ROLE-INDEX, by the name of its host in any turn, and by its pod's."""
+    stem = rf"(?:{re.escape(job_name)}-)?{re.escape(role_name)}"
+    form = stem + r"-(0|[1-9][0-9]{0,8})(?:-[0-9]+|-[a-z2-7]{6})?"
+    return int(found[1]) if (found := re.fullmatch(form, name)) else None
 
 
 def check_restart(job: Job) -> None:

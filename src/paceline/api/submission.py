@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from paceline.api.scaling import Progress, Stored
+
 
 @dataclass(frozen=True)
 class Submission:
@@ -16,7 +18,7 @@ class Submission:
 
 
 @dataclass(frozen=True)
-class Requests:
+class Requests(Stored):
     """What users have asked of a job since they wrote its spec."""
 
     sizes: dict[str, int] = field(default_factory=dict)
@@ -26,3 +28,4 @@ class Requests:
     force: bool = False  # no grace period
     rebooted: bool = False  # why it is suspended
     vacant: dict[str, str] = field(default_factory=dict)  # ranges of indexes, removed by name
+    scaling: Progress | None = None  # of the latest scale request

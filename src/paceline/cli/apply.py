@@ -1,16 +1,18 @@
-"""`apply` and `validate`."""
+"""`apply`, `validate` and `convert`."""
 
 import click
 
+from paceline.api.documents import to_yaml
 from paceline.cli import options
-from paceline.cli.files import Files
+from paceline.cli.files import Files, read_files
 from paceline.cli.surroundings import surroundings
+from paceline.client.naming import label, misgivings
 
 
 @click.command()
 @options.manifest_flags
 @options.ignore_resources
-@click.option("--replace", is_flag=True, help="Delete a job of the same name first, with its logs.")
+@click.option("--replace", is_flag=True, help="First delete what has the same name, logs and all.")
 @click.option("--dry-run", is_flag=True, help="Show what would run, and change nothing.")
 @click.option("-o", "--output", type=click.Choice(["json", "yaml"]))
 @options.target
@@ -27,7 +29,7 @@ def apply(
     context: str | None,
     namespace: str | None,
 ) -> None:
-    """Create or update the jobs in a file, and return.
+    """Create or update the jobs and scale requests in a file, and return.
 
     \b
     paceline apply -f job.yaml
@@ -41,17 +43,21 @@ def apply(
         image=image,
     )
     client = options.connect(context, namespace)
-    items = files.submit(client, "replace" if replace else "apply", dry_run=dry_run)
-    for item in items:
-        name = item["job"]["metadata"]["name"]
+    mode = "replace" if replace else "apply"
+    # Tried first, so that a request that is refused keeps the jobs from being submitted too.
+    filed = files.file(client, mode, dry_run=True)
+    items = files.submit(client, mode, dry_run=dry_run)
+    items += filed if dry_run else files.file(client, mode)
+    objects = [item.get("job") or item["request"] for item in items]
+    for item, obj in zip(items, objects, strict=True):
         if not output:
-            click.echo(f"{name} {item['result']}" + (" (dry run)" if dry_run else ""))
+            click.echo(f"{label(obj)} {item['result']}" + (" (dry run)" if dry_run else ""))
             for replica in item.get("replicas", ()):
                 options.print_object([replica], "yaml")
-        for warning in item["warnings"]:
-            options.warn(f"{name}: {warning}")
+        for warning in item["warnings"] or ([] if dry_run else misgivings(obj)):
+            options.warn(f"{label(obj)}: {warning}")
     if output:
-        options.print_object({"items": items if dry_run else [i["job"] for i in items]}, output)
+        options.print_object({"items": items if dry_run else objects}, output)
 
 
 @click.command()
@@ -81,3 +87,29 @@ def validate(
     )
     for job in files.jobs:
         click.echo(f"{job.name} is valid")
+    jobs = {(job.namespace, job.name) for job in files.jobs}
+    for request in files.requests:
+        click.echo(f"scalerequest/{request.name} is valid")
+        if (request.namespace, request.spec.job) not in jobs:
+            missing = f"its job {request.spec.job} is not in the file, so it must exist already"
+            options.warn(f"scalerequest/{request.name}: {missing}")
+
+
+@click.command()
+@options.files
+@click.option("-o", "--output", type=click.Choice(["json", "yaml"]), default="yaml")
+def convert(filenames: tuple[str, ...], output: str) -> None:
+    """Print what a file holds as native objects. It needs neither controller nor cluster.
+
+    \b
+    paceline convert -f scale-out.yaml
+    """
+    bundle = read_files(filenames, None)
+    for text in bundle.warnings:
+        options.warn(text)
+    items = [source.value for source in bundle.sources]
+    items += [manifest.dump() for manifest, _ in (*bundle.jobs, *bundle.requests)]
+    if output == "json":
+        options.print_object({"items": items}, output)
+    else:
+        click.echo("---\n".join(map(to_yaml, items)), nl=False)

@@ -1,5 +1,6 @@
 """Reads and checks the files named by -f, and submits what they hold."""
 
+import contextlib
 import os
 import shlex
 import sys
@@ -8,6 +9,7 @@ from typing import Any
 
 from paceline.api.documents import MAX_BYTES, Document, read_documents
 from paceline.api.manifest import Job
+from paceline.api.scaling import ScaleRequest
 from paceline.api.submission import Submission
 from paceline.backends.local.check import check_locally
 from paceline.cli.options import warn
@@ -15,6 +17,7 @@ from paceline.client.cluster.check import check_for_cluster
 from paceline.client.jobs import Client
 from paceline.errors import FieldError, InputError
 from paceline.formats import read_bundle
+from paceline.formats.bundle import Bundle
 
 _SUFFIXES = (".yaml", ".yml", ".json")
 
@@ -31,12 +34,9 @@ class Files:
         image: str | None,
     ) -> None:
         """Raises InputError unless every document is right, and prints the warnings."""
-        if not filenames:
-            raise InputError("name a manifest with -f FILE")
-        documents = [document for name in filenames for document in _read(name)]
-        bundle = read_bundle(documents, _split(command))
-        if not bundle.jobs:
-            raise InputError(f"{', '.join(filenames)}: no job in it; a job has kind: PacelineJob")
+        bundle = read_files(filenames, command)
+        self.requests = [_placed(namespace, *each) for each in bundle.requests]
+        self._request_documents = [document for _, document in bundle.requests]
         self.jobs: list[Job] = []
         self._documents = [document for _, document in bundle.jobs]
         problems = []
@@ -65,11 +65,37 @@ class Files:
 
     def submit(self, client: Client, mode: str, *, dry_run: bool = False) -> list[dict[str, Any]]:
         manifests = [job.dump() for job in self.jobs]
-        try:
+        with _located(self._documents):
             return client.submit(manifests, self.submission, mode, dry_run=dry_run)
-        except FieldError as error:
-            document = self._documents[error.job or 0]
-            raise InputError(document.locate(error.path, error.problem)) from None
+
+    def file(self, client: Client, mode: str, *, dry_run: bool = False) -> list[dict[str, Any]]:
+        """The same for the scale requests."""
+        manifests = [request.dump() for request in self.requests]
+        with _located(self._request_documents):
+            return client.file(manifests, mode, dry_run=dry_run) if manifests else []
+
+
+def read_files(filenames: Sequence[str], command: str | None) -> Bundle:
+    if not filenames:
+        raise InputError("name a manifest with -f FILE")
+    documents = [document for name in filenames for document in _read(name)]
+    bundle = read_bundle(documents, _split(command))
+    if not (bundle.jobs or bundle.requests):
+        raise InputError(f"{', '.join(filenames)}: no job in it; a job has kind: PacelineJob")
+    return bundle
+
+
+@contextlib.contextmanager
+def _located(documents: Sequence[Document]) -> Iterator[None]:
+    try:
+        yield
+    except FieldError as error:
+        raise InputError(documents[error.job or 0].locate(error.path, error.problem)) from None
+
+
+def _placed(namespace: str | None, request: ScaleRequest, document: Document) -> ScaleRequest:
+    with _located([document]):
+        return request.with_metadata(namespace=_namespace(request.metadata.namespace, namespace))
 
 
 def _namespace(written: str | None, asked: str | None) -> str | None:
@@ -80,10 +106,8 @@ def _namespace(written: str | None, asked: str | None) -> str | None:
 
 def _object_in(namespace: str | None, document: Document) -> dict[str, Any]:
     metadata = document.value["metadata"]
-    try:
+    with _located([document]):
         namespace = _namespace(metadata.get("namespace"), namespace)
-    except FieldError as error:
-        raise InputError(document.locate(error.path, error.problem)) from None
     return dict(document.value) | {"metadata": metadata | {"namespace": namespace}}
 
 

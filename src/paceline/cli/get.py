@@ -2,16 +2,18 @@
 
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from datetime import datetime
 
 import click
 
 from paceline.cli import options
-from paceline.client.jobs import Job
-from paceline.errors import InputError
+from paceline.client import naming
+from paceline.client.jobs import Client, Job
+from paceline.errors import InputError, NotFoundError
 
 _MESSAGE_WIDTH = 80
+_REQUEST_SECONDS = 0.5
 
 
 @click.command()
@@ -30,20 +32,22 @@ def get(
     context: str | None,
     namespace: str | None,
 ) -> None:
-    """Show jobs and their status.
+    """Show jobs, or scale requests, and their status.
 
     \b
     paceline get
     paceline get digits -o json
+    paceline get scalerequests
     """
     selects, client = _selector(selector), options.connect(context, namespace)
     seen: dict[str, Job] = {}
     printed = False
-    for jobs in client.listings(name, all_namespaces=all_namespaces):
+    noun, single, listings = _listings(client, name, all_namespaces)
+    for jobs in listings:
         changed = [job for job in filter(selects, jobs) if seen.get(job["metadata"]["uid"]) != job]
         seen = {job["metadata"]["uid"]: job for job in jobs}
         if output in ("json", "yaml"):
-            for value in changed if watch or name else [{"items": changed}]:
+            for value in changed if watch or single else [{"items": changed}]:
                 click.echo("---\n" if watch and output == "yaml" else "", nl=False)
                 options.print_object(value, output)
         elif changed:
@@ -51,9 +55,34 @@ def get(
             _print_table(rows, header=not printed)
             printed = True
         elif not watch:
-            click.echo("No jobs.", err=True)
+            click.echo(f"No {noun}.", err=True)
         if not watch:
             return
+
+
+def _listings(
+    client: Client, name: str | None, everywhere: bool
+) -> tuple[str, bool, Iterator[list[Job]]]:
+    """What they are called, whether one is meant, and how they are now and later."""
+
+    def requests(only: str | None) -> Iterator[list[Job]]:
+        while True:
+            yield (
+                [naming.find(client, only)]
+                if only
+                else client.scale_requests(None, all_namespaces=everywhere)
+            )
+            time.sleep(_REQUEST_SECONDS)
+
+    try:
+        found = None if name is None else naming.find(client, name)
+    except NotFoundError:
+        if name and naming.names_the_kind(name):
+            return "scale requests", False, requests(None)
+        raise
+    if found and naming.is_request(found):
+        return "scale requests", True, requests(naming.label(found))
+    return "jobs", bool(found), client.listings(name, all_namespaces=everywhere)
 
 
 def _selector(text: str) -> Callable[[Job], bool]:
@@ -71,15 +100,24 @@ def _selector(text: str) -> Callable[[Job], bool]:
     return lambda job: all(holds(term, job["metadata"]["labels"]) for term in terms)
 
 
-def _row(job: Job, wide: bool, with_namespace: bool) -> dict[str, str]:
-    metadata, status = job["metadata"], job["status"]
-    roles, counts = status["roles"].values(), status["counts"]
+def _row(obj: Job, wide: bool, with_namespace: bool) -> dict[str, str]:
+    metadata, status = obj["metadata"], obj["status"]
     age = time.time() - datetime.fromisoformat(metadata["creationTimestamp"]).timestamp()
     message = options.plain(status["message"])
+    if not wide and len(message) > _MESSAGE_WIDTH:
+        message = message[: _MESSAGE_WIDTH - 3] + "..."
     row = {"NAMESPACE": metadata["namespace"]} if with_namespace else {}
-    row |= {
-        "NAME": metadata["name"],
-        "PHASE": status["phase"],
+    row |= {"NAME": metadata["name"], "PHASE": status["phase"]}
+    row |= (
+        {"JOB": options.plain(obj["spec"]["job"])} if naming.is_request(obj) else _of_job(obj, wide)
+    )
+    return row | {"AGE": options.duration(age), "MESSAGE": message}
+
+
+def _of_job(job: Job, wide: bool) -> dict[str, str]:
+    status = job["status"]
+    roles, counts = status["roles"].values(), status["counts"]
+    row = {
         "REPLICAS": f"{sum(r['active'] for r in roles)}/{sum(r['desired'] for r in roles)}",
         "ROUND": str(status["round"]),
         "FAILURES": str(counts["failures"]),
@@ -92,9 +130,7 @@ def _row(job: Job, wide: bool, with_namespace: bool) -> dict[str, str]:
             "GPUS": ",".join(gpus) or "-",
             "FRAMEWORK": job["spec"]["framework"],
         }
-    elif len(message) > _MESSAGE_WIDTH:
-        message = message[: _MESSAGE_WIDTH - 3] + "..."
-    return row | {"AGE": options.duration(age), "MESSAGE": message}
+    return row
 
 
 def _print_table(rows: list[dict[str, str]], *, header: bool) -> None:

@@ -74,6 +74,11 @@ def _resources_flag(kind: str) -> Callable[[options.F], options.F]:
     help="Run only the jobs of this namespace. Can be repeated.  [default: all]",
 )
 @click.option(
+    "--et-operator-kinds/--no-et-operator-kinds",
+    default=True,
+    help="Define ScaleOut and ScaleIn, unless someone else has.  [default: yes]",
+)
+@click.option(
     "--replicas",
     type=click.IntRange(1, 100),
     default=_DEFAULTS["replicas"],
@@ -98,6 +103,7 @@ def install(
     image_pull_policy: str | None,
     image_pull_secret: tuple[str, ...],
     watch_namespace: tuple[str, ...],
+    et_operator_kinds: bool,
     replicas: int,
     node_selector: tuple[str, ...],
     toleration: tuple[str, ...],
@@ -126,6 +132,7 @@ def install(
         "imagePullPolicy": image_pull_policy or "",
         "imagePullSecrets": list(dict.fromkeys(image_pull_secret)),
         "watchNamespaces": list(dict.fromkeys(watch_namespace)),
+        "etOperatorKinds": et_operator_kinds,
         "replicas": replicas,
         "nodeSelector": _pairs("--node-selector", node_selector, f"(?:{_WORD})?", "pool=system"),
         "tolerations": [_toleration(text) for text in toleration],

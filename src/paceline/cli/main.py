@@ -15,6 +15,7 @@ _MODULES = {
     "run": "run",
     "apply": "apply",
     "validate": "apply",
+    "convert": "apply",
     "get": "get",
     "logs": "logs",
     "wait": "wait",

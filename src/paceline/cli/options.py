@@ -39,6 +39,16 @@ def connect(context: str | None, namespace: str | None) -> Client:
     return ClusterClient(context, namespace, warn)
 
 
+files = click.option(
+    "-f",
+    "--filename",
+    "filenames",
+    multiple=True,
+    metavar="FILE",
+    help="A manifest, a folder of them, or - for standard input.",
+)
+
+
 def manifest_flags(command: F) -> F:
     """Says which files to read, and how to run what they describe."""
     for option in [
@@ -56,14 +66,7 @@ def manifest_flags(command: F) -> F:
             metavar="PATH=DIR",
             help="Use the local DIR wherever the manifest names PATH.",
         ),
-        click.option(
-            "-f",
-            "--filename",
-            "filenames",
-            multiple=True,
-            metavar="FILE",
-            help="A manifest, a folder of them, or - for standard input.",
-        ),
+        files,
     ]:
         command = option(command)
     return command

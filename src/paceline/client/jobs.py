@@ -42,6 +42,16 @@ class Client(Protocol):
     def delete(self, job: Job, *, force: bool = False) -> None:
         """Returns when nothing of it is left."""
 
+    def scale_requests(self, name: str | None, *, all_namespaces: bool = False) -> list[Job]:
+        """Those of that name, or all; oldest first, native, and as plain dicts like jobs."""
+
+    def file(
+        self, requests: list[Job], mode: str, *, dry_run: bool = False
+    ) -> list[dict[str, Any]]:
+        """Each scale request's `result`, `request` and `warnings`."""
+
+    def withdraw(self, request: Job) -> None: ...
+
     def watch(self, job: Job) -> Iterator[Update]:
         """One update for each change until it is deleted, across changes of controller."""
 

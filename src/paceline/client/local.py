@@ -51,6 +51,21 @@ class LocalClient:
         with contextlib.suppress(NotFoundError):
             self.steer(job, "delete", force=force)
 
+    def scale_requests(self, name: str | None, *, all_namespaces: bool = False) -> list[Job]:
+        namespace = None if all_namespaces else self.namespace
+        return list(self.transport.call("requests", namespace=namespace, name=name)["items"])
+
+    def file(
+        self, requests: list[Job], mode: str, *, dry_run: bool = False
+    ) -> list[dict[str, Any]]:
+        reply = self.transport.call(
+            "file", id=_token(), requests=requests, mode=mode, dry_run=dry_run
+        )
+        return list(reply["items"])
+
+    def withdraw(self, request: Job) -> None:
+        self.transport.call("withdraw", uid=request["metadata"]["uid"])
+
     def watch(self, job: Job) -> Iterator[Update]:
         after = 0
         with contextlib.suppress(NotFoundError):

@@ -25,6 +25,7 @@ from paceline.api.rules import no_such_job
 from paceline.controller import steering
 from paceline.controller.entry import Entry
 from paceline.controller.loop import Controller
+from paceline.controller.scaling import Filing
 from paceline.controller.submitting import Application, submit
 from paceline.errors import FieldError, InputError, PacelineError
 from paceline.home import API_VERSION
@@ -35,6 +36,7 @@ log = logging.getLogger(__name__)
 MAX_REQUEST_BYTES = 32 << 20
 _REQUEST_SECONDS = 30
 _APPLICATION = TypeAdapter(Application)
+_FILING = TypeAdapter(Filing)
 Json = dict[str, Any]
 
 
@@ -53,6 +55,9 @@ class Api:
             "submit": self._submit,
             "get": self._get,
             "steer": self._steer,
+            "file": self._file,
+            "requests": self._requests,
+            "withdraw": self._withdraw,
         }
 
     @property
@@ -149,6 +154,31 @@ class Api:
         else:
             raise InputError(f"a job cannot be told to {verb}")
         return entry.view()
+
+    async def _file(self, arguments: Json) -> Json:
+        controller, book = self._controller, self._controller.scale_requests
+        steps = book.file(_FILING.validate_python(arguments), set(controller.by_name))
+        controller.review_requests()
+        items = [
+            {"result": result, "request": book.current(filed).view(), "warnings": warnings}
+            for filed, result, warnings in steps
+        ]
+        return {"items": items}
+
+    async def _requests(self, arguments: Json) -> Json:
+        namespace, name = arguments["namespace"], arguments["name"]
+        items = [
+            filed.view()
+            for filed in self._controller.scale_requests.all()
+            if namespace in (None, filed.request.namespace) and name in (None, filed.request.name)
+        ]
+        return {"items": items}
+
+    async def _withdraw(self, arguments: Json) -> Json:
+        book = self._controller.scale_requests
+        book.delete([filed for filed in book.all() if filed.uid == arguments["uid"]])
+        self._controller.review_requests()
+        return {}
 
     async def _watch(
         self, arguments: Json, reader: asyncio.StreamReader

@@ -6,9 +6,11 @@ from typing import Any
 
 from paceline.api.manifest import Job
 from paceline.api.plan import Plan
+from paceline.api.scaling import Filed
 from paceline.api.status import Status, format_time
 from paceline.api.submission import Requests, Submission
 from paceline.frameworks import plan_of
+from paceline.lifecycle.scaling import steer
 from paceline.supervisor.protocol import Lessons
 
 
@@ -20,6 +22,7 @@ class Entry:
     submission: Submission
     requests: Requests = field(default_factory=Requests)
     status: Status = field(default_factory=Status)
+    queue: list[Filed] = field(default_factory=list)  # its scale requests, oldest first
     plan: Plan = field(init=False)
     lessons: dict[str, Lessons] = field(default_factory=dict)  # by role
     trouble: str = ""  # why the stored status may be out of date
@@ -37,7 +40,7 @@ class Entry:
 
     def amend(self, job: Job, requests: Requests) -> None:
         self.job, self.requests = job, requests
-        self.plan = plan_of(job, requests)
+        self.plan = steer(plan_of(job, requests), self.queue)
         if self.submission.ignore_resources:
             roles = {name: replace(role, resources={}) for name, role in self.plan.roles.items()}
             self.plan = replace(self.plan, roles=roles)

@@ -9,13 +9,15 @@ from dataclasses import asdict, replace
 from paceline.api.manifest import Job
 from paceline.api.status import Grant, Status
 from paceline.api.submission import Requests, Submission
+from paceline.backends.local.check import check_size
 from paceline.backends.local.machine import Machine, boot_id
 from paceline.backends.local.replicas import LocalReplicas
 from paceline.backends.local.store import Store
 from paceline.controller.endpoint import Endpoint
 from paceline.controller.entry import Entry
+from paceline.controller.scaling import ScaleRequests
 from paceline.home import Home
-from paceline.lifecycle import decide
+from paceline.lifecycle import decide, scaling
 from paceline.lifecycle.population import OVERDUE_SECONDS, DeleteJob
 from paceline.scheduling.scheduler import Claim, schedule
 
@@ -30,6 +32,7 @@ class Controller:
         self.store = store
         self.entries: dict[str, Entry] = {}
         self.by_name: dict[tuple[str, str], Entry] = {}
+        self.scale_requests = ScaleRequests(store)
         # Before `replicas`, which from then on collects every child process.
         self.machine = Machine(store)
         self.replicas = LocalReplicas(home, store, self.touch)
@@ -46,7 +49,7 @@ class Controller:
     async def start(self) -> None:
         for uid, created, manifest, submission, requests, status in self.store.jobs():
             job = Job.model_validate(manifest)
-            entry = Entry(uid, created, job, Submission(**submission), Requests(**requests))
+            entry = Entry(uid, created, job, Submission(**submission), Requests.load(requests))
             entry.status = Status.load(status)
             self._register(entry)
         boot = boot_id()
@@ -82,16 +85,20 @@ class Controller:
         """Creates or amends jobs: all of them, or none."""
         with self.store.transaction():
             for entry, job, requests in changes:
-                submission = asdict(entry.submission)
-                self.store.save_job(
-                    entry.uid, entry.created, job.dump(), submission, asdict(requests)
-                )
+                self._store_job(entry, job, requests)
         for entry, job, requests in changes:
             entry.amend(job, requests)
             self._register(entry)
             entry.announce()
         self.reconcile()
         self.store.sync()
+
+    def review_requests(self) -> None:
+        """After scale requests have been filed or deleted."""
+        for entry in self.entries.values():
+            if entry.queue != self.scale_requests.queue_of(entry.key):
+                self._register(entry)
+        self.reconcile()
 
     def declare_capacity(self, declared: str) -> None:
         self.machine.declare(declared)
@@ -134,7 +141,13 @@ class Controller:
                 except Exception as error:
                     self._retry_later(entry, error)
 
+    def _store_job(self, entry: Entry, job: Job, requests: Requests) -> None:
+        submission = asdict(entry.submission)
+        self.store.save_job(entry.uid, entry.created, job.dump(), submission, requests.dump())
+
     def _register(self, entry: Entry) -> None:
+        entry.queue = self.scale_requests.queue_of(entry.key)
+        entry.amend(entry.job, entry.requests)
         self.entries[entry.uid] = self.by_name[entry.key] = entry
         self._dirty.add(entry.uid)
 
@@ -150,7 +163,8 @@ class Controller:
             log.info("%s: %s: %s", entry.job.name, status.incident.kind, status.incident.message)
         self._unsettled[uid] = entry
         self.endpoint.send_orders(entry)
-        self._set_alarm(entry, None if decision.wake is None else decision.wake - time.time())
+        wakes = [wake for wake in (decision.wake, self._serve_requests(entry)) if wake is not None]
+        self._set_alarm(entry, min(wakes) - time.time() if wakes else None)
         if status.final and not before.final:
             self.store.sync()
             self.touch(uid)  # to hand its capacity on
@@ -162,6 +176,28 @@ class Controller:
         if resting and not status.replicas and not status.grant.sizes:
             del self._unsettled[uid]
         return None
+
+    def _serve_requests(self, entry: Entry) -> float | None:
+        """Returns when to look again."""
+        if not (entry.queue or entry.requests.scaling):
+            return None
+        now, queue, replicas = time.time(), entry.queue, self.endpoint.observe(entry.uid)
+        requests, wake = scaling.advance(
+            entry.job, entry.plan, entry.status, replicas, queue, now, vet=check_size
+        )
+        if changed := requests != entry.requests:
+            self._store_job(entry, entry.job, requests)
+            entry.amend(entry.job, requests)
+        for filed in queue:
+            status = scaling.status_of(filed, queue, entry.status, requests.scaling, now)
+            if status != filed.status:
+                self.scale_requests.note(filed, status)
+                changed = True
+        if changed:
+            self.store.sync()
+            self._register(entry)
+            self.touch(entry.uid)
+        return wake
 
     def _retry_later(self, entry: Entry, error: Exception) -> None:
         """One job's trouble, or a full disk, must stop neither other jobs nor this one's ranks."""
@@ -185,6 +221,7 @@ class Controller:
             # With a short time to live, `run` would otherwise lose the end of the output.
             return self._set_alarm(entry, _RETRY_SECONDS / 4)
         self.replicas.drop_job(entry.uid)
+        self.scale_requests.delete(self.scale_requests.queue_of(entry.key))
         self.store.delete_job(entry.uid)
         del self.entries[entry.uid], self.by_name[entry.key], self._unsettled[entry.uid]
         entry.deleted = True

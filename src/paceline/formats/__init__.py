@@ -1,22 +1,28 @@
-"""Turns the documents of users' files into native jobs and the data that comes with them. Pure."""
+"""Turns users' documents into native objects and the data that comes with them. Pure."""
 
 from collections.abc import Callable, Iterator, Sequence
 from difflib import get_close_matches
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
 from paceline.api.documents import Document
-from paceline.api.manifest import API_VERSION, KIND
+from paceline.api.manifest import API_VERSION, KIND, Job
 from paceline.api.model import problems
+from paceline.api.scaling import REQUEST_KIND, ScaleRequest
 from paceline.errors import FieldError, InputError
-from paceline.formats import data, native
+from paceline.formats import data, et_operator, native, requests
 from paceline.formats.bundle import Bundle
 
 _MAX_PROBLEMS = 20
-_READERS: dict[tuple[str, str], Callable[[Document, Bundle], None]] = {
-    (API_VERSION, KIND): native.read,
-    ("v1", "Secret"): data.read,
-    ("v1", "ConfigMap"): data.read,
+_Reader = Callable[[Document, Bundle], None]
+# With the model whose ValidationError each may raise.
+_READERS: dict[tuple[str, str], tuple[_Reader, type[BaseModel]]] = {
+    (API_VERSION, KIND): (native.read, Job),
+    (API_VERSION, REQUEST_KIND): (requests.read, ScaleRequest),
+    (et_operator.GROUP_VERSION, "ScaleOut"): (requests.read, et_operator.ScaleOut),
+    (et_operator.GROUP_VERSION, "ScaleIn"): (requests.read, et_operator.ScaleIn),
+    ("v1", "Secret"): (data.read, data.DataObject),
+    ("v1", "ConfigMap"): (data.read, data.DataObject),
 }
 
 
@@ -26,11 +32,11 @@ def read_bundle(documents: Sequence[Document], command: list[str] | None = None)
     found: list[str] = []
     for document in _flatten(documents):
         try:
-            _reader(document)(document, bundle)
+            read, model = _reader(document)
+            read(document, bundle)
         except FieldError as error:
             found.append(document.locate(error.path, error.problem))
         except ValidationError as error:
-            model = native.Job if document.value["kind"] == KIND else data.DataObject
             found += [document.locate(each.path, each.problem) for each in problems(model, error)]
     if len(found) > _MAX_PROBLEMS:
         found[_MAX_PROBLEMS:] = [f"and {len(found) - _MAX_PROBLEMS} more"]
@@ -49,7 +55,7 @@ def _flatten(documents: Sequence[Document]) -> Iterator[Document]:
             yield document
 
 
-def _reader(document: Document) -> Callable[[Document, Bundle], None]:
+def _reader(document: Document) -> tuple[_Reader, type[BaseModel]]:
     value = document.value
     if not isinstance(value, dict):
         raise FieldError((), f"not a manifest; it should begin with apiVersion: {API_VERSION}")
@@ -64,6 +70,9 @@ def _reader(document: Document) -> Callable[[Document, Bundle], None]:
     for known_version, known_kind in _READERS:
         if kind == known_kind:
             raise FieldError(("apiVersion",), f"a {kind} has {known_version}, not {version}")
+    kinds = {known.lower(): known for _, known in _READERS}
+    if meant := kinds.get(kind.lower().strip()):
+        raise FieldError(("kind",), f"{kind!r} is not supported; did you mean {meant}?")
     raise FieldError(
         ("kind",), f"{kind} ({version}) is not supported; write a {KIND} ({API_VERSION})"
     )

@@ -63,14 +63,17 @@ def plan_of(job: Job, requests: Requests) -> Plan:
     for name in filter(job.spec.roles.__contains__, order):
         role = job.spec.roles[name]
         wanted = role.most if job.spec.autoscale else requests.sizes.get(name, role.replicas)
+        desired = max(role.least, min(wanted, role.most))
+        holes = sorted(index for of, index in vacant if of == name and index < role.most)
         roles[name] = RolePlan(
-            desired=max(role.least, min(wanted, role.most)),
+            desired=desired,
             least=role.least,
             processes=role.processes,
             restart_policy=role.restart_policy,
             resources=pod_of(job, name).resources,
             conduct=conduct_of(job, name),
-            vacant=frozenset(index for of, index in vacant if of == name),
+            # Holes are filled only as far as needed to keep every index below maxReplicas.
+            vacant=frozenset(holes[max(0, desired + len(holes) - role.most) :]),
         )
     hang_timeout = job.spec.monitor.hang_timeout_seconds
     return Plan(roles, job.spec.run_policy, requests, hang_timeout, port=framework_of(job).port)

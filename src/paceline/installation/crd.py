@@ -1,11 +1,12 @@
 """The PacelineJob CustomResourceDefinition, made from the models."""
 
-from paceline.api.manifest import API_VERSION, KIND, Job
+from paceline.api.manifest import Job
 from paceline.installation.crd_rules import job_rules, role_rules, spec_rules
 from paceline.installation.crd_schema import RULES, Json, flatten, structural
 from paceline.installation.crd_status import status_schema
+from paceline.kube.api import Resource
+from paceline.kube.resources import CATEGORY, JOBS
 
-_PLURAL = "pacelinejobs"
 # The name, type and path of each, and whether it takes `-o wide` to see it.
 _COLUMNS = [
     ("Phase", "string", ".status.phase", False),
@@ -21,39 +22,49 @@ _COLUMNS = [
 
 
 def crd() -> Json:
-    group, version = API_VERSION.split("/")
+    scale = {
+        "specReplicasPath": ".spec.scale.worker",
+        "statusReplicasPath": ".status.workers",
+        "labelSelectorPath": ".status.selector",
+    }
+    return definition_of(JOBS, _job_schema(), _COLUMNS, short_names=["pj"], scale=scale)
+
+
+def definition_of(
+    resource: Resource,
+    schema: Json,
+    columns: list[tuple[str, str, str, bool]],
+    *,
+    short_names: list[str] | None = None,
+    scale: Json | None = None,
+) -> Json:
+    group, version = resource.group_version.split("/")
     return {
         "apiVersion": "apiextensions.k8s.io/v1",
         "kind": "CustomResourceDefinition",
-        "metadata": {"name": f"{_PLURAL}.{group}"},
+        "metadata": {"name": f"{resource.plural}.{group}"},
         "spec": {
             "group": group,
             "scope": "Namespaced",
             "names": {
-                "kind": KIND,
-                "listKind": f"{KIND}List",
-                "plural": _PLURAL,
-                "singular": KIND.lower(),
-                "shortNames": ["pj"],
+                "kind": resource.kind,
+                "listKind": f"{resource.kind}List",
+                "plural": resource.plural,
+                "singular": resource.kind.lower(),
+                **({"shortNames": short_names} if short_names else {}),
+                "categories": [CATEGORY],
             },
             "versions": [
                 {
                     "name": version,
                     "served": True,
                     "storage": True,
-                    "subresources": {
-                        "status": {},
-                        "scale": {
-                            "specReplicasPath": ".spec.scale.worker",
-                            "statusReplicasPath": ".status.workers",
-                            "labelSelectorPath": ".status.selector",
-                        },
-                    },
+                    "subresources": {"status": {}, **({"scale": scale} if scale else {})},
                     "additionalPrinterColumns": [
                         {"name": name, "type": kind, "jsonPath": path, "priority": int(wide)}
-                        for name, kind, path, wide in _COLUMNS
+                        for name, kind, path, wide in columns
                     ],
-                    "schema": {"openAPIV3Schema": _job_schema()},
+                    "schema": {"openAPIV3Schema": schema},
                 }
             ],
         },

@@ -16,6 +16,12 @@ _STARTING = "its pods are starting"
 async def install(
     api: Api, namespace: str, chosen: Json, *, timeout: float, warn: Callable[[str], None]
 ) -> None:
+    if chosen.get("etOperatorKinds", True) and (found := await inventory.foreign_definitions(api)):
+        warn(
+            f"someone else has installed {inventory.listed(found)}, so ScaleOut and ScaleIn are "
+            "left to et-operator; `paceline apply` still takes them"
+        )
+        chosen = chosen | {"etOperatorKinds": False}
     wanted = objects(namespace, chosen)
     watched = chosen.get("watchNamespaces", [])
     await inventory.refuse_other_installation(api, namespace, "use `helm upgrade`")
@@ -29,9 +35,11 @@ async def install(
                 warn(f"the pull secret {name} is not in the namespace {needing}")
 
     await _apply(api, wanted, dry_run=True)  # so that what the cluster refuses changes nothing
-    await _apply(api, wanted[:1])
-    await _await_definition(api, wanted[0]["metadata"]["name"], timeout)
-    await _apply(api, wanted[1:])
+    definitions = [obj for obj in wanted if obj["kind"] == DEFINITIONS.kind]
+    await _apply(api, definitions)
+    for definition in definitions:
+        await _await_definition(api, definition["metadata"]["name"], timeout)
+    await _apply(api, wanted[len(definitions) :])
     await _await_operator(api, namespace, timeout, warn)
 
     # Only now, because the old operator needs its rights until the new one has taken over.

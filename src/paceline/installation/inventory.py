@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from paceline.backends.kubernetes import conventions
 from paceline.errors import InputError
-from paceline.installation.names import INSTALLED, NAME, OPERATOR_PODS
+from paceline.installation.names import ET_OPERATOR_DEFINITIONS, INSTALLED, NAME, OPERATOR_PODS
 from paceline.kube.api import Api, ApiError, Json, Resource
 from paceline.kube.resources import DEFINITIONS, JOBS, PODS, SERVICES
 
@@ -56,6 +56,12 @@ async def refuse_other_installation(api: Api, namespace: str, with_helm: str) ->
             )
         if home != namespace:
             raise InputError(f"Paceline is installed in {home}, not {namespace}; add -n {home}")
+
+
+async def foreign_definitions(api: Api) -> list[Json]:
+    """Those of et-operator's that someone else has installed."""
+    found = [await unless_absent(api.get(DEFINITIONS, None, n)) for n in ET_OPERATOR_DEFINITIONS]
+    return [each for each in found if each and INSTALLED not in each["metadata"].get("labels", {})]
 
 
 async def jobs(api: Api) -> list[Json]:

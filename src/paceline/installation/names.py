@@ -9,6 +9,10 @@ AUTHORITY = "paceline-authority"
 
 # Whatever has this label is ours to prune, so it is not one that people put on their own objects.
 INSTALLED = "paceline.dev/installed"
+# All of et-operator's definitions. Where one is another's, we leave every one of them alone.
+ET_OPERATOR_DEFINITIONS = [
+    f"{plural}.kai.alibabacloud.com" for plural in ("scaleouts", "scaleins", "trainingjobs")
+]
 OPERATOR_PODS = {"app.kubernetes.io/name": NAME, "app.kubernetes.io/component": "operator"}
 
 

@@ -4,6 +4,7 @@ from typing import Any
 
 from paceline.installation import permissions
 from paceline.installation.crd import crd
+from paceline.installation.crd_requests import et_operator_crds, request_crd
 from paceline.installation.names import NAME, OPERATOR_PODS, metadata
 from paceline.installation.settings import with_defaults
 from paceline.installation.template import ITEM, NAMESPACE, Each, Value, When, fill, optional
@@ -16,16 +17,25 @@ _IMAGE = Value("image", missing="set image to the Paceline image that you have b
 def objects(namespace: str, chosen: Json) -> list[Json]:
     """All but the namespace, in an order in which they can be applied."""
     templates = [*permissions.of_users(), *permissions.of_operator(), *operator()]
-    return [definition(), *fill(templates, namespace, with_defaults(chosen))]
+    values = with_defaults(chosen)
+    foreign = et_operator_definitions() if values["etOperatorKinds"] else []
+    return [*definitions(), *foreign, *fill(templates, namespace, values)]
 
 
 def namespace_object(name: str) -> Json:
     return {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name}}
 
 
-def definition() -> Json:
-    made = crd()
-    # Deleting the definition would delete every job.
+def definitions() -> list[Json]:
+    return [_marked(crd()), _marked(request_crd())]
+
+
+def et_operator_definitions() -> list[Json]:
+    return [_marked(made) for made in et_operator_crds()]
+
+
+def _marked(made: Json) -> Json:
+    # Deleting a definition would delete every object of its kind.
     keep = {"annotations": {"helm.sh/resource-policy": "keep"}}
     return made | {"metadata": metadata(made["metadata"]["name"]) | keep}
 

@@ -4,11 +4,14 @@ from typing import Any
 
 from paceline.installation.names import AUTHORITY, NAME, metadata
 from paceline.installation.template import ITEM, NAMESPACE, Each, When
+from paceline.kube.resources import JOBS, LEASES, REQUEST_KINDS
 
 Json = dict[str, Any]
 
 _RBAC = "rbac.authorization.k8s.io"
-_GROUPS = {"pacelinejobs": "paceline.dev", "leases": "coordination.k8s.io"}
+_GROUPS = {
+    kind.plural: kind.group_version.partition("/")[0] for kind in (JOBS, LEASES, *REQUEST_KINDS)
+}
 _NODE_LEASES = "kube-node-lease"
 
 
@@ -18,6 +21,9 @@ def of_operator() -> list[Any]:
         _rule("pacelinejobs/status", "update"),
         # Some clusters demand it of whoever makes an object that holds up its owner's deletion.
         _rule("pacelinejobs/finalizers", "update"),
+        # Those clusters also let only one who may delete an object give it an owner.
+        *_of_requests("list watch patch delete"),
+        *_of_requests("update", "/status"),
         _rule("pods", "get list watch create patch delete"),
         _rule("pods/log", "get"),
         _rule("services", "create"),
@@ -53,6 +59,7 @@ def of_users() -> list[Json]:
     """Each is enough for the command line by itself, and is also folded into the usual roles."""
     looks = [
         _rule("pacelinejobs", "get list watch"),
+        *_of_requests("get list watch"),
         _rule("pods", "get list watch"),
         _rule("pods/log", "get"),
         _rule("configmaps", "get"),
@@ -60,6 +67,7 @@ def of_users() -> list[Json]:
     steers = [
         _rule("pacelinejobs", "create update patch delete"),
         _rule("pacelinejobs/scale", "get update patch"),
+        *_of_requests("create update patch delete"),
         # A submission that fails takes back the Secret in which it shipped its code.
         _rule("secrets", "create patch delete"),
         _rule("configmaps", "create patch"),
@@ -83,6 +91,10 @@ def of_cleanup(name: str) -> list[Json]:
         at_home,
         _binding(at_home, NAMESPACE, name),
     ]
+
+
+def _of_requests(verbs: str, subresource: str = "") -> list[Json]:
+    return [_rule(kind.plural + subresource, verbs) for kind in REQUEST_KINDS]
 
 
 def _rule(resource: str, verbs: str, name: str | None = None) -> Json:

@@ -13,11 +13,13 @@ from paceline.kube.api import Api, Json, Resource
 from paceline.kube.resources import (
     CONFIG_MAPS,
     DEFINITIONS,
+    ET_OPERATOR_KINDS,
     JOBS,
     LEASES,
     NAMESPACES,
     NODES,
     PODS,
+    SCALE_REQUESTS,
     SECRETS,
     SERVICES,
 )
@@ -56,7 +58,9 @@ async def uninstall(
     await inventory.remove(api, SECRETS, namespace, AUTHORITY)
     await _remove_jobs(api, jobs)
     await _remove_pods(api, namespace, timeout)
-    defined = await _remove_definition(api, timeout)
+    theirs = await inventory.foreign_definitions(api)
+    kinds = [*([] if theirs else ET_OPERATOR_KINDS), SCALE_REQUESTS, JOBS]
+    defined = any([await _remove_definition(api, kind, timeout) for kind in kinds])
     emptied = await _remove_namespace(api, namespace, timeout, warn)
     return bool(parts) or defined or emptied
 
@@ -115,15 +119,15 @@ async def _ready_nodes(api: Api) -> set[str]:
     }
 
 
-async def _remove_definition(api: Api, timeout: float) -> bool:
-    name = f"{JOBS.plural}.{JOBS.group_version.partition('/')[0]}"
+async def _remove_definition(api: Api, kind: Resource, timeout: float) -> bool:
+    name = f"{kind.plural}.{kind.group_version.partition('/')[0]}"
     if not await unless_absent(api.delete(DEFINITIONS, None, name)):
         return False
     async for _ in inventory.polls(timeout):
         if not (found := await unless_absent(api.get(DEFINITIONS, None, name))):
             return True
     assert found
-    raise _not_gone(await inventory.jobs(api) or [found], timeout)
+    raise _not_gone(await unless_absent(api.list(kind, None)) or [found], timeout)
 
 
 async def _remove_namespace(

@@ -39,6 +39,11 @@ SETTINGS = {
     "watchNamespaces": Setting(
         [], "The namespaces whose jobs are run. If empty, all of them.", _names(DNS_LABEL)
     ),
+    "etOperatorKinds": Setting(
+        True,
+        "Defines et-operator's ScaleOut and ScaleIn, unless someone else has defined its kinds.",
+        {"type": "boolean"},
+    ),
     "replicas": Setting(
         2, "Operator pods. One leads, and the others stand by.", {"type": "integer", "minimum": 1}
     ),

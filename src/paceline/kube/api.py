@@ -74,6 +74,16 @@ class Api:
     ) -> Json:
         return await self._call("GET", resource.path(namespace, name), {}, timeout)
 
+    async def discover(self, group_version: str) -> builtins.list[Json]:
+        """The kinds of an API group, without subresources. Anyone may ask."""
+        try:
+            found = await self._call("GET", f"/apis/{group_version}", {}, None)
+        except ApiError as error:
+            if error.code != 404:
+                raise
+            return []
+        return [each for each in found["resources"] if "/" not in each["name"]]
+
     async def list(
         self,
         resource: Resource,

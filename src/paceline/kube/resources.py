@@ -1,8 +1,14 @@
 """The kinds of object that Paceline reads or writes."""
 
-from paceline.kube.api import Resource
+from paceline.kube.api import Api, Resource
 
 JOBS = Resource("paceline.dev/v1", "pacelinejobs", "PacelineJob")
+SCALE_REQUESTS = Resource("paceline.dev/v1", "scalerequests", "ScaleRequest")
+ET_OPERATOR_KINDS = [
+    Resource("kai.alibabacloud.com/v1alpha1", "scaleouts", "ScaleOut"),
+    Resource("kai.alibabacloud.com/v1alpha1", "scaleins", "ScaleIn"),
+]
+REQUEST_KINDS = [SCALE_REQUESTS, *ET_OPERATOR_KINDS]
 PODS = Resource("v1", "pods", "Pod")
 SERVICES = Resource("v1", "services", "Service")
 SECRETS = Resource("v1", "secrets", "Secret")
@@ -18,3 +24,16 @@ DEFINITIONS = Resource(
     "CustomResourceDefinition",
     namespaced=False,
 )
+
+# Of every definition that we install. Unlike a label, it can be seen without a right to them.
+CATEGORY = "paceline"
+
+
+async def served_requests(api: Api) -> list[Resource]:
+    """Another project's kinds are ours to serve only while nobody else defines any of its group."""
+    native = await api.discover(SCALE_REQUESTS.group_version)
+    foreign = await api.discover(ET_OPERATOR_KINDS[0].group_version)
+    if not all(CATEGORY in each.get("categories", ()) for each in foreign):
+        foreign = []
+    defined = {each["name"] for each in native + foreign}
+    return [resource for resource in REQUEST_KINDS if resource.plural in defined]

@@ -39,6 +39,8 @@ RESTART = "paceline.dev/restart"  # a new token for each request
 STOP = "paceline.dev/stop"  # "grace" or "now": end the job as Cancelled
 WORKDIR = "paceline.dev/workdir"  # the name of a Secret whose ARCHIVE_KEY is a .tar.gz of code
 SCALED_FROM = "paceline.dev/scaled-from"  # JSON: each role's `replicas` when `spec.scale` was set
+VACANT = "paceline.dev/vacant"  # JSON: the indexes removed by name, like {"worker": "1,3-4"}
+SCALING = "paceline.dev/scaling"  # JSON, with a version: how far the latest scale request has got
 ARCHIVE_KEY = "workdir.tar.gz"
 
 # The record is a ConfigMap. Besides "version", its keys are "tail.ROLE.INDEX.POD", and their text

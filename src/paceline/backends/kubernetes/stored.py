@@ -1,12 +1,16 @@
 """A PacelineJob object, read as what the lifecycle needs. Pure."""
 
+import contextlib
+import json
+import re
 from dataclasses import dataclass, replace
 
 from paceline.api.manifest import API_VERSION, KIND, Job
 from paceline.api.model import load
 from paceline.api.overlay import pod_of
 from paceline.api.plan import Plan
-from paceline.api.status import Condition, Phase, Status
+from paceline.api.scaling import Progress
+from paceline.api.status import Condition, Phase, Ranges, Status
 from paceline.api.submission import Requests
 from paceline.backends.kubernetes import conventions
 from paceline.backends.kubernetes.conventions import Json
@@ -72,7 +76,35 @@ def read_requests(obj: Json) -> Requests:
         cancel=conventions.STOP in notes,
         force=notes.get(conventions.STOP) == "now",
         delete="deletionTimestamp" in obj["metadata"],
+        vacant=_vacant(notes.get(conventions.VACANT, "{}")),
+        scaling=_progress(notes.get(conventions.SCALING)),
     )
+
+
+def scaling_patch(obj: Json, requests: Requests) -> Json:
+    """A merge patch that stores the sizes together with the progress that has led to them."""
+    patch = conventions.scale_patch(obj, requests.sizes)
+    patch["metadata"]["resourceVersion"] = obj["metadata"]["resourceVersion"]
+    patch["metadata"]["annotations"] |= {
+        conventions.VACANT: json.dumps(requests.vacant) if requests.vacant else None,
+        conventions.SCALING: json.dumps(requests.scaling.dump()) if requests.scaling else None,
+    }
+    return patch
+
+
+def _vacant(text: str) -> Ranges:
+    """Users can edit annotations, and one that has been spoilt counts as absent."""
+    with contextlib.suppress(TypeError, ValueError):
+        found = dict(json.loads(text))
+        run = r"[0-9]{1,5}(-[0-9]{1,5})?"
+        return {role: runs for role, runs in found.items() if re.fullmatch(f"{run}(,{run})*", runs)}
+    return {}
+
+
+def _progress(text: str | None) -> Progress | None:
+    with contextlib.suppress(ValueError):
+        return Progress.load(json.loads(text)) if text else None
+    return None
 
 
 def cluster_plan(job: Job, requests: Requests) -> Plan:

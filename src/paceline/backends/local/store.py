@@ -40,6 +40,16 @@ MIGRATIONS = [
         PRIMARY KEY (uid, number)
     );
     """,
+    # Not tied to `jobs`, because a request may name none. `number` is their order.
+    """
+    CREATE TABLE scale_requests (
+        number INTEGER PRIMARY KEY,
+        uid TEXT NOT NULL UNIQUE,
+        created REAL NOT NULL,
+        manifest TEXT NOT NULL,
+        status TEXT NOT NULL
+    );
+    """,
 ]
 
 Json = dict[str, Any]
@@ -129,6 +139,22 @@ class Store:
 
     def delete_job(self, uid: str) -> None:
         self._db.execute("DELETE FROM jobs WHERE uid = ?", [uid])
+
+    def scale_requests(self) -> Iterator[tuple[str, float, Json, Json]]:
+        """uid, time of creation, manifest and status; oldest first."""
+        query = "SELECT uid, created, manifest, status FROM scale_requests ORDER BY number"
+        for uid, created, manifest, status in self._db.execute(query).fetchall():
+            yield uid, created, json.loads(manifest), json.loads(status)
+
+    def save_scale_request(self, uid: str, created: float, manifest: Json, status: Json) -> None:
+        self._db.execute(
+            "INSERT INTO scale_requests VALUES (NULL, ?, ?, ?, ?)"
+            " ON CONFLICT (uid) DO UPDATE SET status = excluded.status",
+            [uid, created, json.dumps(manifest), json.dumps(status)],
+        )
+
+    def delete_scale_requests(self, uids: list[str]) -> None:
+        self._db.executemany("DELETE FROM scale_requests WHERE uid = ?", [[uid] for uid in uids])
 
     def replicas(self) -> list[Json]:
         return [json.loads(body) for (body,) in self._db.execute("SELECT body FROM replicas")]

@@ -10,7 +10,7 @@ from collections.abc import AsyncGenerator, Callable, Coroutine, Iterator
 from typing import Any, TypeVar, cast
 
 from paceline.api import rules
-from paceline.client.cluster import steering
+from paceline.client.cluster import scaling, steering
 from paceline.client.cluster.connection import Connection
 from paceline.client.cluster.logs import Gatherer
 from paceline.client.cluster.submitting import Application, submit
@@ -95,6 +95,21 @@ class ClusterClient:
 
     def delete(self, job: Job, *, force: bool = False) -> None:
         self._run(steering.delete(self._connection, job, force=force))
+
+    def scale_requests(self, name: str | None, *, all_namespaces: bool = False) -> list[Job]:
+        namespace = None if all_namespaces else self.namespace
+        return self._run(scaling.views(self._connection, namespace, name))
+
+    def file(
+        self, requests: list[Job], mode: str, *, dry_run: bool = False
+    ) -> list[dict[str, Any]]:
+        how = cast(rules.Mode, mode)
+        return self._run(
+            scaling.file(self._connection, requests, self.namespace, how, dry_run=dry_run)
+        )
+
+    def withdraw(self, request: Job) -> None:
+        self._run(scaling.withdraw(self._connection, request))
 
     def watch(self, job: Job) -> Iterator[Update]:
         return self._iterate(self._watch(job))

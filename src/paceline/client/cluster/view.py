@@ -16,6 +16,8 @@ HIDDEN = (
     conventions.RESTART,
     conventions.STOP,
     conventions.SCALED_FROM,
+    conventions.VACANT,
+    conventions.SCALING,
     conventions.WORKDIR,
     "kubectl.kubernetes.io/last-applied-configuration",
 )

@@ -16,12 +16,13 @@ from paceline.backends.kubernetes.fleet import Fleet
 from paceline.backends.kubernetes.record import Record
 from paceline.controller.operator.authority import Authority
 from paceline.controller.operator.endpoint import Endpoint
+from paceline.controller.operator.scaling import ScaleRequests
 from paceline.errors import FieldError
 from paceline.kube.api import Api, ApiError, Json
 from paceline.kube.cache import Cache
 from paceline.kube.queue import WorkQueue
 from paceline.kube.resources import JOBS
-from paceline.lifecycle import Decision, decide
+from paceline.lifecycle import Decision, decide, scaling
 from paceline.lifecycle.observations import Replica
 from paceline.lifecycle.population import Create, DeleteJob, Forget, Kill
 
@@ -70,6 +71,7 @@ class Operator:
         )
         self._endpoint = Endpoint(self._fleet, leader)
         self._events = Events(api)
+        self._requests = ScaleRequests(api, namespaces, self._queue.add, leads)
         self._notes: dict[str, _Notes] = {}
 
     @property
@@ -83,6 +85,10 @@ class Operator:
             for cache in (self._jobs, self._fleet.cache):
                 tasks.create_task(cache.run())
                 await cache.synced.wait()
+            tasks.create_task(self._requests.run())
+            # An order that lacked a request's script would stop it. But jobs must not wait long.
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._requests.synced.wait(), _ADOPTION_SECONDS)
             tasks.create_task(self._fleet.run())
             tasks.create_task(self._queue.run())
             tasks.create_task(self._events.run())
@@ -97,6 +103,7 @@ class Operator:
         obj = new or old
         assert obj
         self._queue.add(uid := obj["metadata"]["uid"])
+        self._requests.see_job(old, new)
         if new is None:
             self._notes.pop(uid, None)
             self._fleet.crews.pop(uid, None)
@@ -141,10 +148,11 @@ class Operator:
             # Whoever waits for the job to rest reads its output next.
             members = list(crew.members.values())
             await asyncio.gather(*(self._fleet.chores.keep_tail(crew, m) for m in members))
-        await self._store(obj, before, status)
+        obj = await self._store(obj, before, status)
         crew.status = status
         self._warn(crew.owner, notes, {each.trouble for each in replicas}, "Blocked")
         await self._act(crew, notes, decision, replicas)
+        await self._serve_requests(obj, crew, replicas)
 
     def _crew(self, obj: Json, status: Status, notes: _Notes) -> Crew | None:
         """A spec that has become invalid leaves the last valid one in force."""
@@ -161,6 +169,7 @@ class Operator:
         if job is None:
             return None
         plan = stored.cluster_plan(job, stored.read_requests(obj))
+        plan = scaling.steer(plan, self._requests.queue_of(obj))
         if crew is None:
             workdir = metadata.get("annotations", {}).get(conventions.WORKDIR, "")
             crew = Crew(owner, Record(self._api, owner), job, plan, status, workdir)
@@ -194,6 +203,34 @@ class Operator:
         self._jobs.put(patched)
         return bool(patched["metadata"]["resourceVersion"] != metadata["resourceVersion"])
 
+    async def _serve_requests(self, obj: Json, crew: Crew, replicas: list[Replica]) -> None:
+        """`obj` is the version that the plan was read from, but for its status."""
+        queue, before = self._requests.queue_of(obj), crew.plan.requests
+        if queue is None or before.delete:
+            return
+        after, wake = scaling.advance(
+            crew.job, crew.plan, crew.status, replicas, queue, time.time()
+        )
+        if wake is not None:
+            self._queue.add_after(crew.owner.uid, min(wake - time.time(), _MAX_SLEEP_SECONDS))
+        if after == before:
+            return
+        begins = after.scaling and not before.scaling
+        if (
+            after.scaling
+            and begins
+            and not await self._requests.is_next(obj, after.scaling.request)
+        ):
+            return
+        owner, patch = crew.owner, stored.scaling_patch(obj, after)
+        try:
+            self._jobs.put(await self._api.patch(JOBS, owner.namespace, owner.name, patch))
+        except ApiError as error:
+            if error.code not in (400, 403, 413, 422) or not after.scaling:
+                raise
+            why = f"the cluster refuses the change to {owner.name}: {error}"
+            await self._requests.fail(obj, after.scaling.request, "Refused", why)
+
     def _is_adopting(self, crew: Crew, notes: _Notes) -> bool:
         members, left = crew.members.values(), notes.adopt_by - time.monotonic()
         lost = self._fleet.nodes.lost
@@ -208,11 +245,13 @@ class Operator:
         notes.adopt_by = 0
         return False
 
-    async def _store(self, obj: Json, before: Status, status: Status) -> None:
+    async def _store(self, obj: Json, before: Status, status: Status) -> Json:
         if (body := stored.status_of(obj, status)) != obj.get("status"):
-            self._jobs.put(await self._api.replace(JOBS, obj | {"status": body}, "status"))
+            obj = await self._api.replace(JOBS, obj | {"status": body}, "status")
+            self._jobs.put(obj)
             for each in news(before, status):
                 self._events.add(stored.Owner.of(obj), *each)
+        return obj
 
     def _warn(self, owner: stored.Owner, notes: _Notes, troubles: set[str], reason: str) -> None:
         # The same trouble comes in several wordings, and from many replicas.

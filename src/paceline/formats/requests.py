@@ -1,0 +1,68 @@
+"""Scale requests in any spelling: in users' files, and as a cluster stores them."""
+
+import contextlib
+from typing import Any
+
+from pydantic import ValidationError
+
+from paceline.api.documents import Document
+from paceline.api.model import load
+from paceline.api.scaling import REQUEST_KIND, RequestStatus, ScaleRequest
+from paceline.formats import et_operator
+from paceline.formats.bundle import Bundle, check_name
+
+Json = dict[str, Any]
+
+# A field of the status: the object's first resourceVersion. Its time of creation is in seconds.
+_ARRIVAL = "arrival"
+
+
+def read(document: Document, bundle: Bundle) -> None:
+    if model := et_operator.KINDS.get(document.value["kind"]):
+        request, warnings = et_operator.translate(model.model_validate(document.value))
+        bundle.warnings += [document.locate(each.path, each.problem) for each in warnings]
+    else:
+        request = ScaleRequest.model_validate(document.value)
+    check_name(request, bundle.requests, "scale request")
+    bundle.requests.append((request, document))
+
+
+def request_in(stored: Json) -> ScaleRequest:
+    """Raises FieldError."""
+    metadata = stored["metadata"]
+    written = {key: stored.get(key) for key in ("apiVersion", "kind", "spec")} | {
+        "metadata": {key: metadata.get(key) for key in ("name", "namespace", "labels")}
+    }
+    if model := et_operator.KINDS.get(stored["kind"]):
+        source: Any = load(model, written)
+        return et_operator.translate(source)[0]
+    return load(ScaleRequest, written)
+
+
+def job_in(stored: Json) -> str:
+    """The name of its job, even if it is invalid otherwise."""
+    spec = stored.get("spec", {})
+    native = stored["kind"] == REQUEST_KIND
+    return str(spec.get("job", "") if native else spec.get("selector", {}).get("name", ""))
+
+
+def status_in(stored: Json) -> RequestStatus | None:
+    """None if we have written none."""
+    status = stored.get("status")
+    if status and stored["kind"] != REQUEST_KIND:
+        status = status.get(et_operator.OURS)
+    with contextlib.suppress(ValidationError):
+        return RequestStatus.load(status) if status else None
+    return None
+
+
+def status_for(stored: Json, status: RequestStatus) -> Json:
+    kind = stored["kind"]
+    body = status.dump() if kind == REQUEST_KIND else et_operator.status_for(kind, status)
+    return body | {_ARRIVAL: age_of(stored)[1]}
+
+
+def age_of(stored: Json) -> tuple[str, int]:
+    """Sorts the oldest first."""
+    metadata, noted = stored["metadata"], stored.get("status", {}).get(_ARRIVAL)
+    return metadata["creationTimestamp"], noted or int(metadata["resourceVersion"])

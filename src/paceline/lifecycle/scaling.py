@@ -1,0 +1,348 @@
+"""Serves a job's scale requests, one at a time and oldest first.
+
+Until a request has its newcomers warm and its script done, it only `steer`s the plan, so giving it
+up leaves nothing to undo. Then one write changes the sizes and notes that it has. The next request
+begins only once the last one's own status shows its end, so none is ever taken for new again.
+
+The caller has the lifecycle decide, calls `advance`, stores what that returns, and starts over.
+`status_of` follows from what is stored, so it can be copied to the request at any time.
+"""
+
+import shlex
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from paceline.api import rules
+from paceline.api.manifest import Job
+from paceline.api.plan import Plan
+from paceline.api.scaling import Filed, Progress, RequestStatus
+from paceline.api.status import Grant, Phase, Slot, Status, from_ranges, slot_name, to_ranges
+from paceline.api.submission import Requests
+from paceline.errors import InputError
+from paceline.frameworks import plan_of
+from paceline.frameworks.contract import host_name
+from paceline.lifecycle import peers
+from paceline.lifecycle.observations import Replica, World
+from paceline.lifecycle.population import OVERDUE_SECONDS
+from paceline.lifecycle.roster import active, is_finishing
+from paceline.lifecycle.verdict import delay
+from paceline.lifecycle.wishes import waiting_for
+from paceline.supervisor.protocol import Errand
+
+_TENTATIVE = ("preparing", "script", "pausing")
+_MAX_OUTPUT = 300  # characters of a script's, in a message
+_MAX_NAMES = 8
+
+Vet = Callable[[Job, dict[str, int]], None]  # raises InputError for sizes that a back end refuses
+
+
+def steer(plan: Plan, queue: Sequence[Filed] | None) -> Plan:
+    """With the newcomers and the script of the request under way. `queue` is None if not known."""
+    progress = plan.requests.scaling
+    if not progress or progress.stage not in _TENTATIVE:
+        return plan
+    filed = _holder(progress, queue or ())
+    (name,), before, after = progress.before, *map(from_ranges, (progress.before, progress.after))
+    if (queue is not None and not filed) or _slots(plan, name) != before:
+        return plan
+    if held := frozenset(after - before):
+        role = plan.roles[name]
+        role = replace(role, desired=len(after), vacant=role.vacant - {index for _, index in held})
+        plan = replace(plan, roles=plan.roles | {name: role}, held=held)
+    if filed and progress.stage == "script":
+        spec = filed.request.spec
+        errand = Errand(
+            id=_errand_id(progress),
+            line=f"{(spec.script or '').strip()} {shlex.quote(progress.hosts)}",
+            env=spec.env,
+            timeout=spec.timeout_seconds,
+        )
+        plan = replace(plan, errand=errand)
+    return plan
+
+
+def advance(
+    job: Job,
+    plan: Plan,
+    status: Status,
+    replicas: list[Replica],
+    queue: Sequence[Filed],
+    now: float,
+    *,
+    vet: Vet = lambda job, sizes: None,
+) -> tuple[Requests, float | None]:
+    """What to store, and when to look again."""
+    world = World(plan, {replica.slot: replica for replica in replicas}, now)
+    requests = plan.requests
+    if requests.scaling and (filed := _holder(requests.scaling, queue)):
+        requests = _Serving(job, world, status, filed, vet).go_on(requests.scaling)
+    elif requests.scaling:
+        requests = replace(requests, scaling=None)
+    elif not status.final and (filed := next((f for f in queue if not f.status.final), None)):
+        requests = _Serving(job, world, status, filed, vet).begin()
+    return requests, min(world.alarms, default=None)
+
+
+def status_of(
+    filed: Filed, queue: Sequence[Filed], job: Status, progress: Progress | None, now: float
+) -> RequestStatus:
+    name = filed.request.spec.job
+    if filed.status.final:
+        return filed.status
+    if progress and progress.request == filed.uid:
+        return progress.status
+    if filed.status.phase == "Scaling":
+        why = f"{name} has lost its record of this request, which may or may not have resized it"
+        return filed.status.ended("Failed", "Interrupted", why, now)
+    if job.final:
+        return refused(filed.created, "JobEnded", f"{name} has {job.phase}", now)
+    waiting = [each for each in queue if not each.status.final]
+    ahead = (progress and _holder(progress, waiting)) or waiting[0]
+    if ahead.uid != filed.uid:
+        return pending(filed.created, "Queued", f"waiting for the request {ahead.request.name}")
+    return pending(filed.created, "WaitingForJob", f"waiting for {name} to be training")
+
+
+def pending(created: float, reason: str = "Created", message: str = "") -> RequestStatus:
+    status = RequestStatus().noting("Created", "Created", "the request is stored", created)
+    return replace(status, reason=reason, message=message)
+
+
+def refused(created: float, reason: str, message: str, now: float) -> RequestStatus:
+    return pending(created).ended("Failed", reason, message, now)
+
+
+def _holder(progress: Progress, queue: Sequence[Filed]) -> Filed | None:
+    """None once it has been deleted, or shows its end."""
+    return next((f for f in queue if f.uid == progress.request and not f.status.final), None)
+
+
+def _slots(plan: Plan, role: str) -> set[Slot]:
+    return {slot for slot in plan.desired if slot[0] == role}
+
+
+def _errand_id(progress: Progress) -> str:
+    return f"{progress.request}.{progress.tries}"
+
+
+def _listed(names: Sequence[str]) -> str:
+    more = len(names) - _MAX_NAMES
+    return ", ".join(names[:_MAX_NAMES]) + (f" and {more} more" if more > 0 else "")
+
+
+class _Refusal(Exception):
+    """Its arguments are the reason and the message."""
+
+
+class _Serving:
+    def __init__(self, job: Job, world: World, status: Status, filed: Filed, vet: Vet) -> None:
+        self._job, self._world, self._status, self._filed = job, world, status, filed
+        self._vet = vet
+        self._spec, self._requests, self._now = filed.request.spec, world.plan.requests, world.now
+        self._script = (self._spec.script or "").strip()
+
+    def begin(self) -> Requests:
+        try:
+            role = self._role()
+            before = self._asked(role)
+            after, remark = self._target(role, before)
+            self._check(role, len(after))
+        except _Refusal as refusal:
+            status = refused(self._filed.created, refusal.args[0], refusal.args[1], self._now)
+            return self._store(Progress(self._filed.uid, status, "over", self._now, {}, {}))
+        if not self._may_go_on(grows=after > before):
+            return self._requests
+        status = replace(
+            pending(self._filed.created),
+            phase="Scaling",
+            start_time=self._now,
+            added=self._names(after - before),
+            removed=self._names(before - after),
+        )
+        moved = [slot_name(slot) for slot in sorted(before ^ after)]
+        plan = f"{'adding' if after > before else 'removing'} {_listed(moved) or 'nothing'}{remark}"
+        status = status.noting("Scaling", "Scaling", plan, self._now)
+        deadline = self._now + self._spec.timeout_seconds
+        sets = to_ranges(before), to_ranges(after)
+        return self._store(Progress(self._filed.uid, status, "preparing", deadline, *sets))
+
+    def go_on(self, progress: Progress) -> Requests:
+        if progress.stage == "over":
+            return self._requests
+        if progress.stage == "failing":
+            # A decision has passed, so whoever sees the failure finds the job at its old size.
+            said = progress.status
+            failed = said.ended("Failed", said.reason, said.message, self._now)
+            return self._store(progress, stage="over", status=failed)
+        (role,), before, after = (
+            progress.before,
+            *map(from_ranges, (progress.before, progress.after)),
+        )
+        if progress.stage == "settling":
+            return self._settle(progress, role, before, after)
+        try:
+            if self._status.final:
+                raise _Refusal("JobEnded", f"{self._job.name} has {self._status.phase}")
+            self._check(role, len(after))
+            if self._asked(role) != before:
+                raise _Refusal("Superseded", f"{self._job.name} was resized by other means")
+            if progress.stage == "preparing":
+                return self._prepare(progress, before, after)
+            if progress.stage == "script":
+                return self._await_script(progress)
+        except _Refusal as refusal:
+            status = replace(progress.status, reason=refusal.args[0], message=refusal.args[1])
+            return self._store(progress, stage="failing", status=status)
+        if self._world.reached(progress.deadline):
+            deadline = self._now + self._spec.timeout_seconds
+            return self._store(progress, stage="preparing", deadline=deadline)
+        return self._requests
+
+    def _role(self) -> str:
+        try:
+            return rules.role_named(self._job, self._spec.role)
+        except InputError as error:
+            raise _Refusal("NoSuchRole", str(error)) from None
+
+    def _asked(self, role: str, size: int | None = None) -> set[Slot]:
+        """The role's replicas by the stored sizes, or at another size."""
+        sizes = self._requests.sizes | ({} if size is None else {role: size})
+        return _slots(plan_of(self._job, replace(self._requests, sizes=sizes)), role)
+
+    def _target(self, role: str, before: set[Slot]) -> tuple[set[Slot], str]:
+        spec = self._spec
+        if not spec.remove_names:
+            size = spec.replicas or len(before) + (spec.add or 0) - (spec.remove or 0)
+            self._check(role, size)
+            return self._asked(role, size) if size > len(before) else set(sorted(before)[:size]), ""
+        slots = {n: (role, rules.index_named(self._job.name, role, n)) for n in spec.remove_names}
+        unknown = _listed([repr(name[:80]) for name, slot in slots.items() if slot not in before])
+        after = before.difference(slots.values())
+        if after == before:
+            known = _listed(self._names(before))
+            raise _Refusal("NoSuchReplica", f"there is no replica {unknown}; there are {known}")
+        return after, unknown and f"; skipped {unknown}, which {self._job.name} does not have"
+
+    def _check(self, role: str, size: int) -> None:
+        try:
+            rules.role_to_scale(self._job, role, size)
+            self._vet(self._job, self._requests.sizes | {role: size})
+        except InputError as error:
+            reason = "Autoscaled" if self._job.spec.autoscale else "OutOfRange"
+            raise _Refusal(reason, str(error)) from None
+        name, first = next(iter(self._world.plan.roles.items()))
+        if self._script and not first.supervised:
+            raise _Refusal("NoCommand", f"no script can run in {name}, which has no `command`")
+
+    def _may_go_on(self, *, grows: bool) -> bool:
+        group, phase = self._status.group, self._status.phase
+        if group and is_finishing(self._world, group):
+            return False
+        if phase is Phase.RESTARTING:
+            # The replica to be removed may be the very one that keeps the job from training.
+            return not (grows or self._script)
+        return phase is Phase.RUNNING and bool(group and not group.ending)
+
+    def _prepare(self, progress: Progress, before: set[Slot], after: set[Slot]) -> Requests:
+        if self._may_go_on(grows=after > before) and all(map(self._is_warm, after - before)):
+            if not self._script or before == after:
+                return self._commit(progress)
+            status = replace(progress.status, reason="RunningScript")
+            return self._store(
+                progress,
+                stage="script",
+                status=status,
+                # The supervisor keeps the time. This is for when no supervisor answers.
+                deadline=self._now + self._spec.timeout_seconds + 3 * OVERDUE_SECONDS,
+                tries=progress.tries + 1,
+                hosts=self._hosts(before ^ after),
+            )
+        if self._world.reached(progress.deadline):
+            job = self._status
+            why = f"{self._job.name} is {job.phase}: {job.message}"
+            if job.phase is Phase.RUNNING and after > before:
+                why = job.grant.shortfall or waiting_for(self._world, job)
+            raise _Refusal("TimedOut", f"gave up after {self._spec.timeout_seconds} s: {why}")
+        return self._requests
+
+    def _is_warm(self, slot: Slot) -> bool:
+        group, conduct = self._status.group, self._world.conduct(slot)
+        assert group
+        if conduct.transient and conduct.duty == "host":
+            # Only as a member of the round does it have a name, and can the script reach it.
+            member = self._world.members(group).get(slot)
+            runs = member and not member.gone and member.state_in(self._status.round) == "running"
+            return bool(runs) and not group.turn(slot).ending
+        return slot in self._world.replicas and self._world.replicas[slot].usable
+
+    def _await_script(self, progress: Progress) -> Requests:
+        outcomes = (replica.report.errand for replica in self._world.replicas.values())
+        outcome = next((o for o in outcomes if o and o.id == _errand_id(progress)), None)
+        if outcome is None and not self._world.reached(progress.deadline):
+            return self._requests
+        if outcome and not (outcome.code or outcome.timed_out):
+            done = f"the script succeeded with {_listed(progress.hosts.split(','))}"
+            status = progress.status.noting("ScriptExecuted", "ScriptExecuted", done, self._now)
+            return self._commit(replace(progress, status=status))
+        reason, why = "TimedOut", f"the script did not end within {self._spec.timeout_seconds} s"
+        if outcome and not outcome.timed_out:
+            reason, why = "ScriptFailed", f"the script exited with code {outcome.code}"
+        why += f" on try {progress.tries}" if self._spec.backoff_limit else ""
+        if outcome and (output := " ".join(outcome.tail.split())):
+            why += f": {output[-_MAX_OUTPUT:]}"
+        if progress.tries > self._spec.backoff_limit:
+            raise _Refusal(reason, why)
+        status = replace(progress.status, reason="BackOff", message=why)
+        deadline = self._now + delay(progress.tries + 1)
+        return self._store(progress, stage="pausing", status=status, deadline=deadline)
+
+    def _commit(self, progress: Progress) -> Requests:
+        grant = Grant.of(progress.after, from_ranges(progress.after))
+        vacant = {r: text for r, text in self._requests.vacant.items() if r not in progress.after}
+        # Leavers get the grace period to drain, and again to stop.
+        patience = self._spec.timeout_seconds + 2 * self._world.plan.policy.grace_period_seconds
+        status = replace(progress.status, reason="Resizing", message=_intent(progress))
+        return replace(
+            self._store(progress, stage="settling", status=status, deadline=self._now + patience),
+            sizes=self._requests.sizes | grant.sizes,
+            vacant=vacant | grant.skipped,
+        )
+
+    def _settle(
+        self, progress: Progress, role: str, before: set[Slot], after: set[Slot]
+    ) -> Requests:
+        """The size has changed for good, so all that is left is to say when that shows."""
+        status, replicas = self._status, self._world.replicas
+        shows = (
+            status.phase is Phase.RUNNING
+            and after - before <= active(self._world, status)
+            and all(replicas[slot].gone for slot in (before - after) & replicas.keys())
+        )
+        moot = status.final or self._world.plan.policy.suspend or self._asked(role) != after
+        if not (shows or moot or self._world.reached(progress.deadline)):
+            return self._requests
+        message = f"resized {role} from {len(before)} to {len(after)} by {_intent(progress)}"
+        message += "" if shows else f"; {self._job.name} is {status.phase}: {status.message}"
+        ended = progress.status.ended("Succeeded", "Resized", message, self._now)
+        return self._store(progress, stage="over", status=ended)
+
+    def _names(self, slots: set[Slot]) -> tuple[str, ...]:
+        return tuple(f"{self._job.name}-{slot_name(slot)}" for slot in sorted(slots))
+
+    def _hosts(self, slots: set[Slot]) -> str:
+        """A launcher's hosts are named as in its hostfile."""
+        known = peers.of_round(self._world, self._status, lambda slot: "")
+        entries = []
+        for slot, name in zip(sorted(slots), self._names(slots), strict=True):
+            if slot in known and self._world.conduct(slot).duty == "host":
+                name = host_name(self._job.name, known[slot])
+            entries.append(f"{name}:{self._world.plan.roles[slot[0]].processes}")
+        return ",".join(entries)
+
+    def _store(self, progress: Progress, **changes: Any) -> Requests:
+        return replace(self._requests, scaling=replace(progress, **changes))
+
+
+def _intent(progress: Progress) -> str:
+    return next(each.message for each in progress.status.conditions if each.type == "Scaling")
