@@ -23,11 +23,12 @@ class Example:
         self.user, self.name, self.folder = user, name, user.folder / name
         shutil.copytree(ROOT / "examples" / name, self.folder)
         shutil.copy(SCRIPTS / "watched_example.py", self.folder)
-        user.write(f"{name}/steps", "1000000")
+        user.write(f"{name}/steps", "")
         self.job = yaml.safe_load((self.folder / "job.yaml").read_text())
         role = self.job["spec"]["roles"]["worker"]
         command = [word.replace("train.py", "watched_example.py") for word in role["command"]]
         role |= {"replicas": 1, "workingDir": str(self.folder), "command": spelling(command)}
+        role["env"] = {"CUDA_VISIBLE_DEVICES": "15,17"}
 
     def saved(self):
         latest = self.folder / "out/latest"
@@ -69,7 +70,7 @@ def test_both_examples_grow_survive_a_killed_rank_and_learn(user, accelerate, de
         user("scale", example.name, "--replicas", 2)
     for example in examples:
         victim = example.trains(2, 2)[example.name == "deepspeed"]
-        user.write(f"{example.name}/steps", str(example.saved() + 100))
+        user.write(f"{example.name}/steps", str(example.saved() + 200))
         os.kill(victim["pid"], signal.SIGKILL)
 
     for example in examples:
@@ -88,6 +89,9 @@ def test_both_examples_grow_survive_a_killed_rank_and_learn(user, accelerate, de
             for part in ("prelude", "epilogue"):
                 assert (example.folder / part).read_text() == "once\n" * 2
     assert {rank["env"]["ACCELERATE_USE_CPU"] for rank in user.events(job="accelerate")} == {"True"}
+    # DeepSpeed says 0, meaning the first. Where Paceline has GPUs to assign, this role gets none.
+    visible = {rank["env"]["CUDA_VISIBLE_DEVICES"] for rank in user.events(job="deepspeed")}
+    assert visible in ({"15"}, {""})
     assert [
         (rank["argv"][1], *(rank["env"][name] for name in ("CROSS_RANK", "CROSS_SIZE")))
         for rank in [*user.ranks(1, 1, "deepspeed"), *user.ranks(3, 2, "deepspeed")]

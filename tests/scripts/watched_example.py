@@ -1,4 +1,4 @@
-"""Runs the train.py beside it for as many steps as ./steps says now, and notes it in ../events."""
+"""Runs the train.py beside it until the step in ./steps, if any yet, and notes it in ../events."""
 
 import json
 import os
@@ -19,7 +19,9 @@ def note(kind, **details):
 
 with open("/proc/self/cmdline") as cmdline:
     note("start", env=dict(os.environ), argv=sys.argv, warm="boot.py" in cmdline.read())
-with open("steps") as steps:
-    sys.argv += ["--steps", steps.read()]
+with open("steps") as file:
+    steps = file.read()
+sys.argv += ["--steps", steps or "1000000"]
+train.STEP_SECONDS = 0 if steps else 0.1  # it idles along while the test waits for something else
 model = train.main()
 note("trained", weights=sum(each.sum().item() for each in model.parameters()))

@@ -74,6 +74,7 @@ def test_the_old_launcher_passes_the_local_rank():
         ("pip install deepspeed && A=1 /v/bin/deepspeed a.py --deepspeed x", ["/v/bin/deepspeed"]),
         ("python -m accelerate.commands.launch a.py | tee log", ["python"]),
         ("python -m accelerate.commands.accelerate_cli env; cd deepspeed && ls", []),
+        ("deepspeed --help > /dev/null && python a.py", []),
     ],
 )
 def test_calls_of_launchers_in_a_shell_line(line, calls):

@@ -38,6 +38,7 @@ _CALL = re.compile(
     rf"(?P<call>(?:[^\s;&|]*/)?{_any_of(*ON_PATH)}|[^\s;&|]*python[\d.]*(?:\s+-\w)*\s+-m\s+"
     rf"{_any_of('torch.distributed.run', 'torch.distributed.launch', *_MODULES)})(?=\s)"
 )
+_HELP = re.compile(r"\s+(?:-h|--help)\b")
 # Wherever they stand, these do not come to our stand-in by way of PATH.
 _OFF_PATH = re.compile(
     rf"(?:\w\s+run(?:\s+-\S+(?:\s+[^\s-]\S*)??)*\s+|/bin/)(?P<call>{_any_of(*_PROGRAMS)})['\"]?\s"
@@ -120,4 +121,10 @@ def _calls(text: str) -> list[re.Match[str]]:
         blank = match[0] == "\\\n" or match[0].startswith("#")
         return (" " if blank else "_") * len(match[0])
 
-    return list(_CALL.finditer(_QUOTED.sub(mask, text)))
+    masked = _QUOTED.sub(mask, text)
+    # A line that only asks whether a launcher is there may well go on to train without it.
+    return [
+        call
+        for call in _CALL.finditer(masked)
+        if not (parse_launch(call["call"].split()) and _HELP.match(masked, call.end()))
+    ]

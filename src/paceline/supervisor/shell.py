@@ -158,7 +158,7 @@ class Shell:
             return call.answer(2, str(error))
         if obstacle := program.obstacle():
             return call.answer(127, obstacle)
-        self._calls_torchrun, self._latest = True, call
+        self._latest = call
         if program.launch:
             background(self._translate(call, program))
         else:
@@ -184,6 +184,7 @@ class Shell:
             if (status.st_dev, status.st_ino) in own:
                 del call.streams[name]
         ranks.redirects = self._context.output.redirects = call.streams
+        self._calls_torchrun = True
         self._pending = call, ranks
         self._changed.set()
         background(self._stop_on_hang_up(call, ranks))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib.util
 import os
 import sys
 from typing import Any, Callable, NoReturn
@@ -62,8 +63,12 @@ class _Takeover:
 
     def _make_local(self, args: Any, *, several: bool) -> int:
         handover, machines = self._handover, max(int(args.num_machines), 1)
-        # Its default is this machine's number of devices, which is not to be shared out.
-        asked = int(args.num_processes) // (machines if self._has_total else 1) if several else 1
+        if not several:
+            asked = 1
+        elif self._has_total:
+            asked = int(args.num_processes) // machines
+        else:  # its default is this machine's number of devices, in older versions even if 0
+            asked = max(int(args.num_processes), 1)
         if asked < 1 and handover.processes == 1:
             sys.exit(
                 f"{handover.launcher}: num_processes is {args.num_processes}, which is fewer than "
@@ -91,7 +96,10 @@ class _Takeover:
 
 
 def _has_only_cpus() -> bool:
-    return bool(sys.modules["accelerate"].PartialState().device.type == "cpu")
+    state = sys.modules["accelerate"].PartialState
+    # Not initialised, as that checks variables which only the ranks will have.
+    device = state.__new__(state).default_device
+    return device.type == "cpu" and not importlib.util.find_spec("torch_xla")
 
 
 def run(handover: Handover) -> None:
