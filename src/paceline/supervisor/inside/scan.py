@@ -11,6 +11,8 @@ from . import libraries, variables
 
 # Calls that often stand among imports and that no library's import depends on.
 _HARMLESS = {"getLogger", "filterwarnings", "simplefilter", "getenv", "get", "int", "Path"}
+# These do not ask whether they are the main module, so importing one would run it.
+_PROGRAMS = {"paddle.distributed.launch.__main__"}
 
 
 class _Opaque(Exception):
@@ -81,6 +83,8 @@ class Scan:
         return True
 
     def _import(self, name: str) -> None:
+        if name in _PROGRAMS:
+            return
         if libraries.is_library(name):
             self.steps.append((name, dict(self._given)))
             return
