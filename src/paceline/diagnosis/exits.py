@@ -13,11 +13,20 @@ _FALLOUT = re.compile(
     r"|errors_impl\.UnavailableError|PSUnavailableError|Error reported from /job:"
     r"|JAX distributed service detected fatal errors"
     r"|HorovodInternalError|Horovod detected that one or more processes exited"
+    r"|Poll error condition|Ring Allreduce failed|Pull dense failed"
     r"|Failed to recv, got 0 bytes|DistNetworkError",
     re.IGNORECASE,
 )
 _ERROR_LINE = re.compile(
     r"^(?:\[rank\d+\]: )?((?:[\w.]+\.)?\w*(?:Error|Exception|Interrupt)\b.*)", re.M
+)
+# These follow the real error and would hide it: what a destructor raises, as that of XGBoost's
+# tracker does, and Paddle's report of an abort.
+_AFTERMATH = re.compile(
+    r"^Exception ignored in.*\nTraceback.*\n(?: .*\n)*.*"
+    r"|^-+\nC\+\+ Traceback.*\n-+\n(?:\d.*\n|No stack.*\n)*\n-+\nError Message Summary:\n-+\n"
+    r"FatalError: `Process abort signal`.*(?:\n  \[.*)*",
+    re.M,
 )
 _CONTROL = re.compile(r"\x1b\[[0-9;?]*[ -/]*[@-~]|[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 _MAX_DETAIL = 200
@@ -53,7 +62,7 @@ def describe(exit_: Exit, replica: str) -> str:
 
 def _last_error(exit_: Exit, *, whole: bool = False) -> str:
     """The last exception printed, or else the last line. `whole` adds what follows it."""
-    text = _CONTROL.sub("", exit_.tail.replace("\r", "\n")).strip()
+    text = _AFTERMATH.sub("", _CONTROL.sub("", exit_.tail.replace("\r", "\n"))).strip()
     if matches := list(_ERROR_LINE.finditer(text)):
         return text[matches[-1].start(1) :] if whole else matches[-1][1].strip()
     return text if whole else text.rpartition("\n")[2].strip()
