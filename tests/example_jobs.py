@@ -1,4 +1,4 @@
-"""Runs an example that fits a linear model, and watches it from outside, as its script is stock."""
+"""Runs an example, and watches it from outside, as its script is stock."""
 
 import contextlib
 import json
@@ -12,12 +12,22 @@ import yaml
 
 from harness import ROOT, until
 
-TRUTH = [2, -3, 0.5, 1]
-_LIBRARIES = {"tensorflow": "libtensorflow_framework", "jax": "libjax_common"}
+TRUTH = [2, -3, 0.5, 1]  # of those that fit a linear model
+_LIBRARIES = {
+    "jax": "libjax_common",
+    "paddle": "libpaddle",
+    "tensorflow": "libtensorflow_framework",
+    "xgboost": "libxgboost",
+}
+# For a test that runs a second job beside its first, which only locally proves anything.
+BESIDE = [
+    pytest.param(True, marks=pytest.mark.local),
+    pytest.param(False, marks=pytest.mark.cluster),
+]
 
 
 class Example:
-    def __init__(self, user, path, name="job"):
+    def __init__(self, user, path, name="job", environment=None):
         """`manifest` may be changed until `start`."""
         source = ROOT / "examples" / path
         self.manifest = yaml.safe_load(source.read_text().replace(", out", f", out-{name}"))
@@ -27,7 +37,16 @@ class Example:
         self._log = user.folder / f"{name}.log"
         for script in source.parent.glob("*.py"):
             shutil.copy(script, user.folder)
-        user.use(self._framework)
+        user.use(environment or self._framework)
+
+    def endless(self):
+        """For a script that can be told to `stop`, so that no test has to race with its end."""
+        for role in self.roles.values():
+            role["command"][-1] = "1000000"
+        return self
+
+    def stop(self):
+        self._user.write(f"out-{self._name}/stop", "")
 
     def start(self):
         self._user.apply(self.manifest)
@@ -48,14 +67,14 @@ class Example:
         self._until(lambda: max(self.steps(by), default=[0])[0] >= wanted)
 
     def rank(self, role, index=0):
-        """Its warm parent and standby have the same variables, but serve nothing."""
+        """Its warm parent and standby have the same variables, but talk to no peer."""
         wanted = {"PACELINE_JOB": self._name, "PACELINE_ROLE": role, "PACELINE_INDEX": str(index)}
 
         def find():
             for process in self._user.processes():
                 with contextlib.suppress(psutil.Error):
                     is_own = wanted.items() <= process.environ().items()
-                    if is_own and self._loaded_at(process) and _listens(process):
+                    if is_own and self._loaded_at(process) and _uses_tcp(process):
                         return process
             return None
 
@@ -65,16 +84,24 @@ class Example:
         """Where the framework lies in memory. That is random, so only forks of one parent agree."""
         return self._loaded_at(rank)
 
-    def succeeds(self):
-        """Returns the status, once what was learned has been checked."""
+    def ends(self):
+        """Returns the status, once all output is in."""
         status = self._user.reaches("Succeeded", self._name)
         self._follower.wait()
+        return status
+
+    def succeeds(self, forked=True):
+        """Returns the status, once what was learned has been checked."""
+        status = self.ends()
         learned = re.findall(r"learned (\[.*\])", self.output())
         assert learned, self.output()
         assert all(json.loads(each) == pytest.approx(TRUTH, abs=1e-3) for each in learned)
-        # Every step down from a warm fork is announced.
-        assert not re.findall(r".*(?:start cold|standby|afresh|starting over).*", self.output())
+        assert not (forked and self.setbacks())
         return status
+
+    def setbacks(self):
+        """Every step down from a warm fork is announced."""
+        return re.findall(r".*(?:start cold|standby|afresh|starting over).*", self.output())
 
     def _loaded_at(self, process):
         with contextlib.suppress(OSError):
@@ -94,12 +121,12 @@ class Example:
         return until(met, state, pause=0.1)
 
 
-def _listens(process):
+def _uses_tcp(process):
     """Works across network namespaces, which psutil's connections do not."""
     proc = Path(f"/proc/{process.pid}")
     with contextlib.suppress(OSError):
         held = {str(fd.readlink()) for fd in (proc / "fd").iterdir()}
         tables = [table for table in (proc / "net/tcp", proc / "net/tcp6") if table.exists()]
         rows = [line.split() for table in tables for line in table.read_text().splitlines()]
-        return any(row[3] == "0A" and f"socket:[{row[9]}]" in held for row in rows)
+        return any(f"socket:[{row[9]}]" in held for row in rows)
     return False

@@ -1,0 +1,13 @@
+# From this folder:  paceline run -f launch.yaml
+apiVersion: paceline.dev/v1
+kind: PacelineJob
+metadata:
+  name: paddle-launch
+spec:
+  framework: paddle
+  roles:
+    worker:
+      replicas: 2
+      minReplicas: 1
+      maxReplicas: 4
+      command: [python, -m, paddle.distributed.launch, train.py, out, "300"]
