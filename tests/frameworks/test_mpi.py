@@ -38,6 +38,7 @@ def example(user, name="job"):
     roles["launcher"]["command"][-2:] = [f"out-{name}", "1000000"]
     if hasattr(user, "kube"):
         roles["worker"]["template"] = {"spec": {"affinity": APART}}
+        roles["launcher"]["env"] = {"OMPI_MCA_mpi_yield_when_idle": "1"}  # the nodes share cores
     return job
 
 
@@ -57,8 +58,12 @@ def saves(user, name="job"):
     def stamp():
         return path.stat().st_mtime_ns if path.exists() else 0
 
+    def state():
+        return f"{user.status(name)}\n{user('logs', name).stdout[-4000:]}"
+
     before = stamp()
-    until(lambda: stamp() > before, lambda: f"{user.status(name)}\n{user('logs', name).stdout}")
+    until(lambda: stamp() > before or user.status(name)["phase"] == "Failed", state, pause=0.2)
+    assert stamp() > before, state()
 
 
 def stop(user, name="job"):

@@ -15,6 +15,10 @@ _OPEN_MPI_HOSTS, _HYDRA_HOSTS = f"{FOLDER}/hostfile.openmpi", f"{FOLDER}/hostfil
 _ONE_MACHINE, _PLACE_RANK = f"{FOLDER}/hostfile.local", f"{FOLDER}/place_rank.sh"
 _DEEPSPEED_FOLDER = "/job"
 _SHARE_MEMORY = ("btl_vader", "osc_sm", "osc_rdma")
+_NOT_FROM_HERE = """#!/bin/sh
+echo "paceline: only the launcher can run commands in other replicas" >&2
+exit 255
+"""
 _NO_DAEMONS = """case $* in *prted*--prtemca*)
   echo "paceline: on one machine Open MPI 5 cannot tell hosts apart; name none, and no hostfile" >&2
   exit 255
@@ -26,6 +30,9 @@ def wire(seat: Seat) -> Wiring:
     wiring = launching.wire(seat, elastic=False, checks=_NO_DAEMONS if seat.loopback else "")
     if seat.role == "launcher":
         _wire_launcher(seat, wiring)
+    else:
+        # Open MPI's daemons never call it, but do not start unless it is there.
+        wiring["files"] = {REMOTE_SHELL: _NOT_FROM_HERE}
     if seat.loopback and launching.slots(seat.job):
         _share_machine(seat, wiring)
     return wiring
@@ -129,8 +136,6 @@ def conduct(job: Job, role: str) -> Conduct:
 
 
 def folders(job: Job, role: str) -> tuple[str, ...]:
-    if role != "launcher":
-        return ()
     # Not for every job, since a folder with so plain a name may well be the image's own.
     wanted = re.search(r"\bdeepspeed\b|/job/hostfile", " ".join(pod_of(job, role).command))
     return (FOLDER, _DEEPSPEED_FOLDER) if wanted else (FOLDER,)
