@@ -134,7 +134,8 @@ def test_trainers_come_and_go_while_the_server_keeps_the_model(user):
 
     user("scale", "job", "--replicas", 1)
     until(lambda: not second.is_running())
-    job.goes_on(2, f"pid {job.output().rpartition('trainer 0, pid ')[2].partition(':')[0]}: ")
+    done = len(turns(job, 0)[1])
+    until(lambda: len(turns(job, 0)[1]) > done, pause=0.1)
     assert again.is_running() and server.is_running()
     job.stop()
     status = job.succeeds(forked=False)
