@@ -24,6 +24,8 @@ ssh -o BatchMode=yes -x me@job-worker-1 -p 2222 'echo $PACELINE_ROLE $PACELINE_I
 head -c 3000000 /dev/urandom > sent
 ssh job-worker-0 'cat; echo said >&2' < sent 2> errors | cat > received
 ssh -n job-worker-0 'wc -c' < sent > unread
+/etc/mpi/kubexec.sh job-worker-0.job.default.svc 'cat; echo fine' <&- > no-input
+PATH=${PATH%%:*}:$PWD/real ssh -p 22 elsewhere ls > outside
 set +e
 {
   ssh job-worker-0 exit 7; echo $?
@@ -36,6 +38,7 @@ set +e
 
 def test_remote_commands_behave_as_under_ssh_and_the_launchers_exit_decides(user):
     worker = {"replicas": 2, "processes": 3, "env": {"OWN": "it's"}, "command": ["sleep", "9999"]}
+    user.write("real/ssh", '#!/bin/sh\necho "the real one: $*"').chmod(0o755)
     user.run(launched(["sh", "-c", CHECKS], **worker))
 
     def written(name):
@@ -47,6 +50,8 @@ def test_remote_commands_behave_as_under_ssh_and_the_launchers_exit_decides(user
     socket.inet_aton(written("call-back").removeprefix("--control-port ").removesuffix(":7\n"))
     assert (user.folder / "received").read_bytes() == (user.folder / "sent").read_bytes()
     assert (written("errors"), written("unread").strip()) == ("said\n", "0")
+    assert written("no-input") == "fine\n"
+    assert written("outside") == "the real one: -p 22 elsewhere ls\n"
     assert written("codes").split() == ["7", "137", "127", "255"]
     assert "job-worker-2 is not a host of this job, which has job-worker-0" in written("stranger")
     names = {line.partition("=")[0] for line in written("launcher.env").splitlines()}

@@ -3,6 +3,7 @@
 import re
 from enum import IntEnum
 
+from paceline.diagnosis.launchers import framed_message
 from paceline.supervisor.protocol import Exit
 
 # What a rank says when it is a peer, not itself, that has gone wrong.
@@ -65,4 +66,4 @@ def _last_error(exit_: Exit, *, whole: bool = False) -> str:
     text = _AFTERMATH.sub("", _CONTROL.sub("", exit_.tail.replace("\r", "\n"))).strip()
     if matches := list(_ERROR_LINE.finditer(text)):
         return text[matches[-1].start(1) :] if whole else matches[-1][1].strip()
-    return text if whole else text.rpartition("\n")[2].strip()
+    return text if whole else framed_message(text) or text.rpartition("\n")[2].strip()

@@ -1,4 +1,4 @@
-"""Reads from a launcher's last words in which worker a rank died."""
+"""Reads from a launcher's last words what went wrong, and in which worker."""
 
 import re
 from dataclasses import replace
@@ -18,6 +18,7 @@ _REPORTS = (
         r"\s+=\s+(?:EXIT CODE|KILLED BY SIGNAL): (?P<signal>9|11|6|7|8|15)\b"
     ),
 )
+_RULE = "-" * 74  # above and below each message of Open MPI
 # By their numbers on Linux. The same numbers are too rare as exit codes to matter.
 _SIGNALS = {6: "SIGABRT", 7: "SIGBUS", 8: "SIGFPE", 9: "SIGKILL", 11: "SIGSEGV", 15: "SIGTERM"}
 
@@ -37,3 +38,9 @@ def dead_rank(exit_: Exit) -> tuple[int, Exit] | None:
                 tail="",
             )
     return None
+
+
+def framed_message(text: str) -> str:
+    """How the first of Open MPI's messages begins, if `text` ends with one."""
+    messages = filter(str.strip, text.split(_RULE)[1:] if text.endswith("\n" + _RULE) else ())
+    return " ".join(next(messages, "").strip().partition("\n\n")[0].split())

@@ -4,14 +4,14 @@ from paceline.api.documents import Document
 from paceline.api.manifest import Job
 from paceline.api.overlay import pod_of
 from paceline.formats.bundle import Bundle, check_name
-from paceline.frameworks import settle
+from paceline.frameworks import conduct_of, settle
 
 
 def read(document: Document, bundle: Bundle) -> None:
     job = Job.model_validate(document.value)
     for name in job.spec.roles:
         pod = pod_of(job, name)
-        if bundle.command and not pod.command:
+        if bundle.command and not pod.command and conduct_of(job, name).duty != "host":
             job = job.with_role(name, command=[*bundle.command, *pod.main.args])
     check_name(job, bundle.jobs, "job")
     job, warnings = settle(job)

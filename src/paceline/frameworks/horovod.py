@@ -1,5 +1,7 @@
 """Elastic Horovod: `horovodrun` reads a live list of the workers, which come and go."""
 
+import re
+
 from paceline.api.manifest import Job
 from paceline.api.overlay import pod_of
 from paceline.api.plan import Conduct
@@ -11,6 +13,7 @@ from paceline.supervisor.protocol import Wiring
 
 _EDL_FOLDER = "/etc/edl"
 _HOSTS = f"{_EDL_FOLDER}/hostfile"
+_MIN_RANKS = re.compile(r"\s--min-(?:np|num-proc)[=\s]+([0-9]{1,9})\s")
 
 
 def wire(seat: Seat) -> Wiring:
@@ -42,6 +45,13 @@ def settle(job: Job) -> tuple[Job, list[FieldError]]:
         problem = (
             f"horovodrun follows the workers only with --host-discovery-script {_EDL_FOLDER}/"
             "discover_hosts.sh; for a fixed group, use framework: mpi"
+        )
+        warnings.append(FieldError(("spec", "roles", "launcher"), problem))
+    fewest = job.spec.roles["worker"].least * launching.slots(job)
+    if (least := _MIN_RANKS.search(command)) and int(least[1]) > fewest:
+        problem = (
+            f"with --min-np {least[1]}, training stops at the role worker's minimum of {fewest} "
+            "slots; raise minReplicas"
         )
         warnings.append(FieldError(("spec", "roles", "launcher"), problem))
     return job, warnings

@@ -29,6 +29,9 @@ class Failure(Exception):
 
 
 def main(directory_file: str, arguments: list[str]) -> int:
+    # Or our socket could get the number of a standard stream that the caller has closed.
+    while (null := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(null, True)
     try:
         return _call(directory_file, arguments)
     except Failure as failure:
@@ -44,6 +47,7 @@ def _call(directory_file: str, arguments: list[str]) -> int:
         request = Request(rank=int(rank), command=words, env=env, cwd=os.getcwd())
     else:
         name, words, flags = parse(arguments)
+        name = name.partition(".")[0] if name.endswith((".svc", ".cluster.local")) else name
         directory = _look_up(directory_file, name)
         request = Request(line=" ".join(words) or "exec sh")
     host = directory["hosts"].get(name)

@@ -10,5 +10,5 @@ if __name__ == "__main__":
     sys.path.append(os.path.normpath(os.path.join(os.path.abspath(__file__), *[os.pardir] * 4)))
     from paceline.supervisor.relay.client import main
 
-    # Not sys.exit, which would wait for nothing but could trip over the thread that reads input.
+    # A thread may still be waiting for input.
     os._exit(main(sys.argv[1], sys.argv[2:]))

@@ -1,0 +1,179 @@
+"""MPI and Horovod: what a manifest may say, what a launcher is told, and how its words are read."""
+
+import pytest
+
+from harness import launched
+from paceline.api.documents import read_documents, to_yaml
+from paceline.api.manifest import Job
+from paceline.diagnosis.exits import describe
+from paceline.diagnosis.launchers import dead_rank
+from paceline.errors import FieldError
+from paceline.formats import read_bundle
+from paceline.frameworks import framework_of, launching, settle
+from paceline.frameworks.contract import Peer, Seat
+from paceline.supervisor.protocol import Exit
+from paceline.supervisor.relay.client import parse
+
+PEERS = [Peer("launcher", 0, "10.0.0.1", 1), *(Peer("worker", i, "10.0.1.1", 1) for i in (0, 2))]
+RULE = "-" * 74 + "\n"
+
+
+def job_of(line=("mpirun", "a.out"), launcher=None, **options):
+    document = launched(list(line), **options)
+    document["spec"]["roles"]["launcher"] |= launcher or {}
+    return Job.model_validate(document)
+
+
+def wiring(job, peers=PEERS, loopback=None):
+    seat = Seat(job, "uid", "launcher", 0, 1, "10.0.0.1", 9, {}, loopback, peers=peers)
+    return framework_of(job).wire(seat)
+
+
+def with_args(*args):
+    return {"command": None, "template": {"spec": {"containers": [{"name": "c", "args": [*args]}]}}}
+
+
+@pytest.mark.parametrize(
+    ("mpi", "expected"),
+    [
+        ({}, "job-worker-0 slots=4\njob-worker-2 slots=4\n"),
+        ({"implementation": "Intel"}, "job-worker-0:4\njob-worker-2:4\n"),
+        (
+            {"implementation": "MPICH", "launcherHasSlots": True},
+            "localhost:1\njob-worker-0:4\njob-worker-2:4\n",
+        ),
+    ],
+)
+def test_the_hostfile_is_in_the_stated_form_and_each_variable_names_one_in_its_own(mpi, expected):
+    told = wiring(job_of(processes=4, spec={"mpi": mpi}))
+    assert told["files"]["/etc/mpi/hostfile"] == expected
+    for variable, ending in [
+        ("OMPI_MCA_orte_default_hostfile", " slots=4\n"),
+        ("PRTE_MCA_prte_default_hostfile", " slots=4\n"),
+        ("HYDRA_HOST_FILE", ":4\n"),
+        ("I_MPI_HYDRA_HOST_FILE", ":4\n"),
+    ]:
+        assert told["files"][told["defaults"][variable].format(root="")].endswith(ending)
+    assert told["defaults"]["I_MPI_PERHOST"] == "4"
+
+
+def test_horovod_lists_only_those_who_train_and_one_who_is_back_by_a_new_name():
+    workers = [
+        Peer("worker", 0, "", 1, training=False),
+        Peer("worker", 1, "", 1, turn=3, again=True),
+        Peer("worker", 2, "", 1, turn=2),
+    ]
+    files = wiring(job_of(framework="horovod", processes=2), [PEERS[0], *workers])["files"]
+    assert files["/etc/edl/hostfile"] == "job-worker-1-3:2\njob-worker-2:2\n"
+    assert files["/etc/mpi/hostfile"] == "job-worker-1-3 slots=2\njob-worker-2 slots=2\n"
+
+
+def test_locally_the_launcher_has_no_gpus_to_forward_unless_its_role_names_them():
+    def withholds(job, loopback):
+        return "CUDA_VISIBLE_DEVICES" in wiring(job, loopback=loopback)["relay"]["withheld"]
+
+    assert withholds(job_of(), "lo")
+    assert not withholds(job_of(), None)
+    assert not withholds(job_of(launcher={"env": {"CUDA_VISIBLE_DEVICES": "1"}}), "lo")
+
+
+def test_loopback_is_not_forced_on_a_command_that_excludes_interfaces():
+    job = job_of(["mpirun", "-mca", "btl_tcp_if_exclude", "lo", "a.out"])
+    assert "OMPI_MCA_btl_tcp_if_include" not in wiring(job, loopback="lo")["defaults"]
+    assert wiring(job_of(), loopback="lo")["defaults"]["OMPI_MCA_btl_tcp_if_include"] == "lo"
+
+
+@pytest.mark.parametrize(
+    ("job", "problem"),
+    [
+        (job_of(launcher={"replicas": 2}), "only ever one launcher"),
+        (job_of(launcher={"processes": 2}), "slots are the processes of the role worker"),
+        (job_of(launcher={"command": None}), "has no command"),
+        (job_of(launcher=with_args("-np", "2")), "name it in `command`"),
+        (job_of(spec={"successPolicy": "AllWorkers"}), "the launcher's exit decides"),
+        (job_of(framework="horovod", spec={"mpi": {"launcherHasSlots": True}}), "only in workers"),
+    ],
+)
+def test_what_cannot_work_is_refused(job, problem):
+    with pytest.raises(FieldError, match=problem):
+        settle(job)
+
+
+def test_args_become_the_command_once():
+    job, (warning,) = settle(job_of(launcher=with_args("mpirun", "a.out")))
+    assert "without the image's entrypoint" in warning.problem
+    assert job.spec.roles["launcher"].pod.spec.containers[0].command == ["mpirun", "a.out"]
+    assert settle(job) == (job, [])
+
+
+def test_the_command_flag_is_the_launchers_alone():
+    text = to_yaml(launched(None)).encode()
+    ((job, _),) = read_bundle(read_documents("job.yaml", text), ["mpirun", "a.out"]).jobs
+    assert [role.command for role in job.spec.roles.values()] == [["mpirun", "a.out"], None]
+
+
+@pytest.mark.parametrize(
+    ("flags", "warned"),
+    [
+        ("-np 2", "only with --host-discovery-script"),
+        ("--min-np 3 --host-discovery-script x", "--min-np 3"),
+        ("--min-np=2 --host-discovery-script x", ""),
+    ],
+)
+def test_a_horovodrun_that_cannot_follow_the_workers_gets_a_warning(flags, warned):
+    line = ["sh", "-c", f"horovodrun {flags} python a.py"]
+    _, warnings = settle(job_of(line, framework="horovod", replicas=3, minReplicas=2))
+    assert [warned in each.problem for each in warnings] == [True] * bool(warned)
+
+
+@pytest.mark.parametrize(
+    ("command", "starts"),
+    [
+        (["/usr/sbin/sshd", "-De"], True),
+        (["sh", "-c", "ssh-keygen -A;sshd -D"], True),
+        (["bash", "-c", "service ssh start && sleep infinity"], True),
+        (["sh", "-c", "mkdir /run/sshd; cat /etc/ssh/sshd_config"], False),
+        (["sleep", "infinity"], False),
+    ],
+)
+def test_only_a_job_that_starts_sshd_gets_keys(command, starts):
+    assert launching.ssh_folder(job_of(command=command)) == ("/root/.ssh" if starts else "")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        ("-o A=no -x me@host -p 22 -i key ls -l", ("host", ["ls", "-l"], "x")),
+        ("-np2222 -oA=no host -- -odd", ("host", ["-odd"], "n")),
+        ("-l", ("", [], "")),
+    ],
+)
+def test_ssh_arguments_are_read_as_ssh_reads_them(arguments, expected):
+    assert parse(arguments.split()) == expected
+
+
+def said(text):
+    return Exit(None, 1, 0, what="the command", tail=text)
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (
+            "mpirun noticed that process rank 3 with PID 0 on node a-worker-7-worker-1 exited on\n"
+            "signal 11 (Segmentation fault).",
+            (1, 3, "SIGSEGV"),
+        ),
+        ("=   PID 71 RUNNING AT a-worker-12\n=   EXIT CODE: 9\n", (12, None, "SIGKILL")),
+        ("=   PID 71 RUNNING AT a-worker-12\n=   EXIT CODE: 1\n", None),
+        ("=   PID 71 RUNNING AT a-worker-1-launcher-0\n=   EXIT CODE: 9\n", None),
+    ],
+)
+def test_a_rank_that_a_signal_killed_is_found_in_its_launchers_words(text, expected):
+    found = dead_rank(said(text))
+    assert (found and (found[0], found[1].rank, found[1].signal)) == expected
+
+
+def test_of_open_mpis_framed_messages_the_first_is_quoted():
+    text = f"{RULE}There are not enough slots\navailable:\n\n  python\n{RULE}{RULE}So.\n{RULE}"
+    assert describe(said(text), "launcher-0").endswith("1: There are not enough slots available:")
