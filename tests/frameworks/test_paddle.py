@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from example_jobs import BESIDE, Example
-from harness import until
+from harness import manifest, until
 
 # Unlike `init_parallel_env`, fleet trains alone and says nothing unless it is given the endpoints.
 FLEET = """
@@ -110,6 +110,15 @@ def test_paddles_launcher_finds_its_peers_and_survives_a_killed_worker(user, bes
         for index in (0, 1):
             log = user.folder / f"log/{user.namespace}.{name}.worker-{index}/workerlog.0"
             assert set(re.findall(r"rank (\d) of 2", log.read_text())) == {str(index)}
+
+
+@pytest.mark.local
+def test_a_scripts_error_is_reported_through_the_launcher(user):
+    user.use("paddle")
+    user.write("broken.py", "int('ten')")
+    command = ["python", "-m", "paddle.distributed.launch", "broken.py"]
+    user.apply(manifest(framework="paddle", command=command, restartPolicy="Never"))
+    assert "exited with code 1: ValueError" in user.reaches("Failed")["message"]
 
 
 def test_trainers_come_and_go_while_the_server_keeps_the_model(user):

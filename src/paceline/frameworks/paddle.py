@@ -66,7 +66,9 @@ def _wire_collective(seat: Seat, wiring: Wiring) -> None:
         meeting = [endpoint(seat.host, seat.port), *others]
         wiring["variables"]["DISTRIBUTED_TRAINER_ENDPOINTS"] = ",".join(meeting)
         wiring["volatile"] += ["DISTRIBUTED_TRAINER_ENDPOINTS"]
-    if not _LAUNCHER.search(_line(seat.job, seat.role)):  # which would choose these better
+    if _LAUNCHER.search(_line(seat.job, seat.role)):
+        wiring["errors_on_stdout"] = True
+    else:  # the launcher chooses these itself, from the devices that it finds
         wiring["defaults"]["FLAGS_selected_gpus"] = "{local_rank}"
         if not _has_accelerator(seat):
             wiring["defaults"]["PADDLE_DISTRI_BACKEND"] = "gloo"

@@ -130,6 +130,7 @@ class Wiring(TypedDict):
     wants_store: bool
     files: NotRequired[dict[str, str]]  # by path, kept up to date; executable if they begin with #!
     relay: NotRequired[Relay]
+    errors_on_stdout: NotRequired[bool]  # the command repeats there what its own ranks have said
 
 
 class Contact(TypedDict):

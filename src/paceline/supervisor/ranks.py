@@ -126,7 +126,8 @@ class Ranks:
             except OSError as error:
                 group.record(failed_to_start(error, rank))
             else:
-                group.add(child, [out, err], rank)
+                on_stdout = order["wiring"].get("errors_on_stdout")
+                group.add(child, [err, out] if on_stdout else [out, err], rank)
 
     async def _start_store(self, order: Order, control: int, code: str) -> Child | None:
         assert self._python
