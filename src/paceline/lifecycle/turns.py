@@ -188,6 +188,7 @@ class _Turns:
         """Its turn stays, to tell a later one at the same index that it is not the first."""
         members = to_ranges(from_ranges(self._group.members) - {slot})
         self._group = replace(self._group, members=members)
+        self._world.again()  # it may be wanted back already, and then nothing else would happen
 
     def _amend(self, slot: Slot, **changes: Any) -> None:
         turn = replace(self._group.turn(slot), **changes)
