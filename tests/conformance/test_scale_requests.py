@@ -1,10 +1,11 @@
 import json
 import os
+import re
 import signal
 
 import pytest
 
-from harness import alive, manifest, scale_request, scaler, until
+from harness import alive, launched, manifest, scale_request, scaler, until
 
 # Notes its arguments, and ends as the file `code` says once that exists.
 SCRIPT = """
@@ -151,6 +152,26 @@ def test_a_script_that_is_late_or_withdrawn_is_killed_and_removes_nobody(user):
     assert "out of range" in user("scale", "job", "--remove", "worker-1,worker-2", code=2).stderr
     user("wait", user("scale", "job", "--remove", "job-worker-1").stdout.split()[0])
     assert indexes(user.ranks(3, 1)) == [2]
+
+
+def test_a_launchers_script_gets_its_hosts_as_the_hostfile_names_them(user):
+    user.write("note.sh", 'echo $PACELINE_ROLE $2 $(cat "$1") >> calls; exit $CODE')
+    script = "sh note.sh /etc/edl/hostfile"
+    sizes = {"minReplicas": 1, "maxReplicas": 2, "processes": 2}
+    user.apply(
+        launched(["sleep", "600"], framework="horovod", **sizes),
+        scale_request("fails", add=1, script=script, env={"CODE": "1"}),
+        scale_request("out", add=1, script=script),
+        scale_request("in", remove=1, script=script),
+    )
+    user.request_reaches("Succeeded", "in")
+    fails, out, back = calls(user)
+    assert fails == "launcher job-worker-1:2 job-worker-0:2"
+    # The index has had a turn, so its host has a new name.
+    assert re.fullmatch(r"launcher job-worker-1-\d+:2 job-worker-0:2", out)
+    assert back == f"{out} {out.split()[1]}"
+    status = user.status()
+    assert (status["round"], status["counts"]["resizes"], status["replicas"]) == (1, 2, 2)
 
 
 @pytest.mark.local

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from paceline.backends.local.machine import LOOPBACK, Machine
 from paceline.backends.local.replicas import LocalReplicas, Record
 from paceline.backends.local.setup import local_setup
+from paceline.backends.local.template import relocated
 from paceline.controller.entry import Entry
 from paceline.controller.orders import Orders
 from paceline.controller.sessions import (
@@ -79,7 +80,11 @@ class Endpoint:
         for slot, directive in directives(plan, status, seen).items():
             if connected := self._sessions.get(records[slot].mark):
                 session, env = connected
-                session.order(orders.of(slot, directive, _ADDRESS, env), entry.lessons.get(slot[0]))
+                order = orders.of(slot, directive, _ADDRESS, env)
+                if errand := order.get("errand"):
+                    scratch = self._replicas.scratch(entry.uid, slot)
+                    order["errand"] = relocated(errand, entry.job, slot, entry.submission, scratch)
+                session.order(order, entry.lessons.get(slot[0]))
 
     async def _tick(self) -> None:
         while True:

@@ -80,7 +80,9 @@ def advance(
     elif requests.scaling:
         requests = replace(requests, scaling=None)
     elif not status.final and (filed := next((f for f in queue if not f.status.final), None)):
-        requests = _Serving(job, world, status, filed, vet).begin()
+        # One that has begun, and whose progress has been lost, may have resized the job already.
+        if filed.status.phase == "Pending":
+            requests = _Serving(job, world, status, filed, vet).begin()
     return requests, min(world.alarms, default=None)
 
 

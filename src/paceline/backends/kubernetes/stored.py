@@ -77,7 +77,7 @@ def read_requests(obj: Json) -> Requests:
         force=notes.get(conventions.STOP) == "now",
         delete="deletionTimestamp" in obj["metadata"],
         vacant=_vacant(notes.get(conventions.VACANT, "{}")),
-        scaling=_progress(notes.get(conventions.SCALING)),
+        scaling=_progress(notes.get(conventions.SCALING, "")),
     )
 
 
@@ -95,16 +95,24 @@ def scaling_patch(obj: Json, requests: Requests) -> Json:
 def _vacant(text: str) -> Ranges:
     """Users can edit annotations, and one that has been spoilt counts as absent."""
     with contextlib.suppress(TypeError, ValueError):
-        found = dict(json.loads(text))
-        run = r"[0-9]{1,5}(-[0-9]{1,5})?"
-        return {role: runs for role, runs in found.items() if re.fullmatch(f"{run}(,{run})*", runs)}
+        return _sound(dict(json.loads(text)))
     return {}
 
 
-def _progress(text: str | None) -> Progress | None:
+def _progress(text: str) -> Progress | None:
     with contextlib.suppress(ValueError):
-        return Progress.load(json.loads(text)) if text else None
+        progress = Progress.load(json.loads(text))
+        before, after = _sound(progress.before), _sound(progress.after)
+        if progress.stage == "over" or (len(before) == 1 and before.keys() == after.keys()):
+            return progress
     return None
+
+
+def _sound(ranges: Ranges) -> Ranges:
+    run = r"[0-9]{1,5}(-[0-9]{1,5})?"
+    if not all(re.fullmatch(f"{run}(,{run})*", runs) for runs in ranges.values()):
+        raise ValueError(ranges)
+    return ranges
 
 
 def cluster_plan(job: Job, requests: Requests) -> Plan:

@@ -12,11 +12,12 @@ from pydantic import BaseModel
 from paceline.api import pod
 from paceline.api.manifest import Job
 from paceline.api.overlay import pod_of
+from paceline.api.status import Slot
 from paceline.api.submission import Submission
 from paceline.errors import FieldError, spell
 from paceline.frameworks import conduct_of, framework_of
 from paceline.frameworks.generic import identity
-from paceline.supervisor.protocol import Container
+from paceline.supervisor.protocol import Container, Errand
 from paceline.supervisor.torchrun import shell_line
 
 Path = tuple[str | int, ...]
@@ -38,6 +39,14 @@ class Rendering:
 def render(job: Job, role: str, index: int, submission: Submission, scratch: str) -> Rendering:
     """Raises FieldError for a role that cannot run here."""
     return _Renderer(job, role, index, submission, scratch).render()
+
+
+def relocated(errand: Errand, job: Job, slot: Slot, submission: Submission, scratch: str) -> Errand:
+    """With the paths that it names moved as they are in the replica's own command."""
+    mounts = _Renderer(job, *slot, submission, scratch).main_mounts()
+    quoted = {inside: shlex.quote(local) for inside, local in mounts.items()}
+    env = {name: _remap(value, mounts) for name, value in errand["env"].items()}
+    return {**errand, "line": _remap(errand["line"], quoted), "env": env}
 
 
 def root_in(scratch: str) -> str:
@@ -102,6 +111,9 @@ class _Renderer:
                 self._ignored.append(f"the container {container.name} (it has no command)")
         main = self._container(self._pod.main, (*base, "containers", self._pod.main_at or 0))
         return Rendering(main, helpers, self._files, self._folders, self._warnings())
+
+    def main_mounts(self) -> dict[str, str]:
+        return self._mounts(self._pod.main, self._at)
 
     def _warnings(self) -> list[FieldError]:
         problems = []
