@@ -274,6 +274,29 @@ def test_the_command_installs_upgrades_and_uninstalls(make_namespace, silent_nod
     assert paceline("uninstall").stdout == "Paceline is not installed\n"
 
 
+def test_et_operators_definitions_are_neither_changed_nor_removed(make_namespace):
+    home, name = make_namespace(), "scaleouts.kai.alibabacloud.com"
+    version = {"name": "v1alpha1", "served": True, "storage": True}
+    spec = {
+        "group": "kai.alibabacloud.com",
+        "scope": "Namespaced",
+        "names": {"plural": "scaleouts", "kind": "ScaleOut"},
+        "versions": [version | {"schema": {"openAPIV3Schema": {"type": "object"}}}],
+    }
+    head = {"apiVersion": "apiextensions.k8s.io/v1", "kind": "CustomResourceDefinition"}
+    create(head | {"metadata": {"name": name}, "spec": spec})
+    try:
+        helm = ["helm", "template", CHART, "--set", "image=i", "--dry-run=server"]
+        assert name not in run(*helm).stdout
+        done = paceline("install", "--image", IMAGE, "-n", home, "--replicas", "1")
+        assert f"someone else has installed {name}" in done.stderr
+        assert not get("crd", "scaleins.kai.alibabacloud.com")
+        paceline("uninstall", "-n", home)
+        assert get("crd", name)[0]["metadata"]["generation"] == 1
+    finally:
+        kubectl("delete", "crd", name)
+
+
 def test_helm_installs_upgrades_and_uninstalls_and_jobs_outlive_it(make_namespace):
     home, team = make_namespace("restricted"), make_namespace()
 

@@ -8,6 +8,7 @@ from pydantic import TypeAdapter
 
 from paceline.api.documents import read_documents
 from paceline.api.manifest import Job
+from paceline.api.scaling import RequestSpec, RequestStatus
 from paceline.api.status import Status
 from paceline.formats import read_bundle
 
@@ -47,6 +48,17 @@ def test_every_field_is_described(model):
     fields = {field for part in parts for field in part.get("properties", ())}
     spec, status = prose(ROOT / "docs/manifest.md").split("\n## Status\n")
     assert fields - set(re.findall(r"`(\w+)`", spec if model is Job else status)) == set()
+
+
+def test_scale_requests_are_described_and_their_examples_are_valid():
+    page = ROOT / "docs/scaling.md"
+    schemas = [TypeAdapter(model).json_schema() for model in (RequestSpec, RequestStatus)]
+    fields = {field for schema in schemas for field in schema["properties"]}
+    assert fields - set(re.findall(r"`(\w+)`", prose(page))) == set()
+    examples = [text for language, text in BLOCK.findall(page.read_text()) if language == "yaml"]
+    assert examples
+    for text in examples:
+        assert read_bundle(read_documents(page.name, text.encode())).requests
 
 
 def test_the_example_jobs_are_valid():

@@ -3,6 +3,7 @@ from contextlib import closing
 
 import pytest
 
+from paceline.api.submission import Requests
 from paceline.backends.local import store
 from paceline.errors import PacelineError
 
@@ -47,3 +48,18 @@ def test_only_the_latest_incidents_are_kept(path):
                 "uid", {"counts": {"failures": count}, "incident": {}}, new_incident=True
             )
         assert [each["number"] for each in state.incidents("uid", 0)] == list(range(6, count + 1))
+
+
+def test_what_the_first_release_stored_still_opens(tmp_path):
+    path = str(tmp_path / "state.db")
+    requests = '{"sizes": {"worker": 3}, "restart": "", "cancel": false, "delete": false, '
+    requests += '"force": false, "rebooted": true}'
+    with closing(sqlite3.connect(path)) as old, old:
+        old.executescript(f"{store.MIGRATIONS[0]}; PRAGMA user_version=1")
+        old.execute("INSERT INTO jobs VALUES ('uid', 1.0, '{}', '{}', ?)", [requests])
+    with closing(store.Store(path)) as state:
+        ((*_, stored, _),) = state.jobs()
+        assert Requests.load(stored) == Requests(sizes={"worker": 3}, rebooted=True)
+        for uid in ("b", "a", "b"):
+            state.save_scale_request(uid, 1.0, {}, {})
+        assert [row[0] for row in state.scale_requests()] == ["b", "a"]
