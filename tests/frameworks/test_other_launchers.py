@@ -28,7 +28,7 @@ class Example:
         role = self.job["spec"]["roles"]["worker"]
         command = [word.replace("train.py", "watched_example.py") for word in role["command"]]
         role |= {"replicas": 1, "workingDir": str(self.folder), "command": spelling(command)}
-        role["env"] = {"CUDA_VISIBLE_DEVICES": "15,17"}
+        role["env"] = {"CUDA_VISIBLE_DEVICES": "15,17", "OMP_NUM_THREADS": "1"}
 
     def saved(self):
         latest = self.folder / "out/latest"
@@ -54,16 +54,34 @@ def as_module(command):
     return ["python", "-m", "deepspeed.launcher.runner", *command[1:]]
 
 
+def has_accelerates_variables(user):
+    assert {rank["env"]["ACCELERATE_USE_CPU"] for rank in user.events(job="accelerate")} == {"True"}
+
+
+def has_deepspeeds_variables(user):
+    ranks = [*user.ranks(1, 1, "deepspeed"), *user.ranks(3, 2, "deepspeed")]
+    assert {rank["argv"][1] for rank in ranks} == {"--local_rank=0"}
+    places = [(rank["env"]["CROSS_RANK"], rank["env"]["CROSS_SIZE"]) for rank in ranks]
+    assert places == [("0", "1"), ("0", "2"), ("1", "2")]
+    # DeepSpeed says 0, meaning the first. Where Paceline has GPUs to assign, this role gets none.
+    assert {rank["env"]["CUDA_VISIBLE_DEVICES"] for rank in ranks} in ({"15"}, {""})
+
+
+CHECKS = {"accelerate": has_accelerates_variables, "deepspeed": has_deepspeeds_variables}
+
+
 @pytest.mark.parametrize(
-    ("accelerate", "deepspeed"),
+    "spellings",
     [
-        pytest.param(in_a_line, as_module, marks=pytest.mark.local),
-        pytest.param(with_own_flags, in_a_line, marks=pytest.mark.cluster),
+        pytest.param({"accelerate": in_a_line, "deepspeed": as_module}, marks=pytest.mark.local),
+        pytest.param({"accelerate": with_own_flags}, marks=pytest.mark.cluster),
+        pytest.param({"deepspeed": in_a_line}, marks=pytest.mark.cluster),
     ],
+    ids="-and-".join,
 )
-def test_both_examples_grow_survive_a_killed_rank_and_learn(user, accelerate, deepspeed):
+def test_the_examples_grow_survive_a_killed_rank_and_learn(user, spellings):
     user.use("launchers")
-    examples = [Example(user, "accelerate", accelerate), Example(user, "deepspeed", deepspeed)]
+    examples = [Example(user, name, spelling) for name, spelling in spellings.items()]
     user.apply(*(example.job for example in examples))
     for example in examples:
         example.trains(1, 1)
@@ -88,14 +106,7 @@ def test_both_examples_grow_survive_a_killed_rank_and_learn(user, accelerate, de
         if example.job["spec"]["roles"]["worker"]["command"][0] == "sh":
             for part in ("prelude", "epilogue"):
                 assert (example.folder / part).read_text() == "once\n" * 2
-    assert {rank["env"]["ACCELERATE_USE_CPU"] for rank in user.events(job="accelerate")} == {"True"}
-    # DeepSpeed says 0, meaning the first. Where Paceline has GPUs to assign, this role gets none.
-    visible = {rank["env"]["CUDA_VISIBLE_DEVICES"] for rank in user.events(job="deepspeed")}
-    assert visible in ({"15"}, {""})
-    assert [
-        (rank["argv"][1], *(rank["env"][name] for name in ("CROSS_RANK", "CROSS_SIZE")))
-        for rank in [*user.ranks(1, 1, "deepspeed"), *user.ranks(3, 2, "deepspeed")]
-    ] == [("--local_rank=0", "0", "1"), ("--local_rank=0", "0", "2"), ("--local_rank=0", "1", "2")]
+        CHECKS[name](user)
 
 
 FILES = {
