@@ -74,20 +74,22 @@ class Example:
             for process in self._user.processes():
                 with contextlib.suppress(psutil.Error):
                     is_own = wanted.items() <= process.environ().items()
-                    if is_own and self._loaded_at(process) and _uses_tcp(process):
+                    if is_own and self.parentage(process) and _uses_tcp(process):
                         return process
             return None
 
         return self._until(find)
 
-    def parentage(self, rank):
+    def parentage(self, process):
         """Where the framework lies in memory. That is random, so only forks of one parent agree."""
-        return self._loaded_at(rank)
+        with contextlib.suppress(OSError):
+            maps = Path(f"/proc/{process.pid}/maps").read_text().splitlines()
+            return next((m.split()[0] for m in maps if _LIBRARIES[self._framework] in m), None)
 
     def ends(self):
         """Returns the status, once all output is in."""
+        self._until(lambda: self._follower.poll() is not None)
         status = self._user.reaches("Succeeded", self._name)
-        self._follower.wait()
         return status
 
     def succeeds(self, forked=True):
@@ -102,11 +104,6 @@ class Example:
     def setbacks(self):
         """Every step down from a warm fork is announced."""
         return re.findall(r".*(?:start cold|standby|afresh|starting over).*", self.output())
-
-    def _loaded_at(self, process):
-        with contextlib.suppress(OSError):
-            maps = Path(f"/proc/{process.pid}/maps").read_text().splitlines()
-            return next((m.split()[0] for m in maps if _LIBRARIES[self._framework] in m), None)
 
     def _until(self, condition):
         def state():

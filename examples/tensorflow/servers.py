@@ -14,6 +14,7 @@ import tensorflow as tf
 TRUTH = [[2.0], [-3.0], [0.5], [1.0]]
 BATCH = 48
 STEPS_AT_ONCE = 5
+SAVE_EVERY = 50
 PAUSE_SECONDS = 0.25  # stands in for the compute of a real model
 
 
@@ -40,11 +41,14 @@ def coordinate(resolver: Any, folder: str, steps: int) -> None:
         return loss
 
     train_step = tf.function(lambda: strategy.run(descend))
+    next_save = 0
     while done.numpy() < steps:
         losses = [coordinator.schedule(train_step) for _ in range(STEPS_AT_ONCE)]
         coordinator.join()
         print(f"step {done.numpy()}, loss {losses[-1].fetch():.6f}")
-        checkpoints.save()
+        if done.numpy() >= min(next_save, steps):
+            checkpoints.save()
+            next_save = done.numpy() + SAVE_EVERY
         time.sleep(PAUSE_SECONDS)
     print(f"learned {weights.numpy().ravel().tolist()}")
 

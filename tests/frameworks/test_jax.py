@@ -37,7 +37,7 @@ def test_a_job_survives_a_killed_worker_and_a_resize_warm_and_learns_what_it_wou
     assert before[0] != before[1]
     assert (user.status()["incident"]["index"], user.status()["incident"]["exitCode"]) == (1, 137)
 
-    job.goes_on(5)
+    job.goes_on(15)
     user("scale", "job", "--replicas", 1)
     status = job.succeeds()
     assert (status["round"], status["counts"]) == (

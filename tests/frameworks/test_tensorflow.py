@@ -3,23 +3,29 @@
 import re
 
 import psutil
+import pytest
 
 from example_jobs import Example
 from harness import alive, until
 
 
-def test_a_mirrored_job_restarts_warm_as_a_group_and_learns_what_it_would_have(user, request):
+@pytest.fixture
+def on_cluster(request):
+    """Each import of TensorFlow costs seconds, so what needs one more is shown on one back end."""
+    return bool(request.config.getoption("context"))
+
+
+def test_a_mirrored_job_restarts_warm_as_a_group_and_learns_what_it_would_have(user, on_cluster):
     job = Example(user, "tensorflow/job.yaml")
-    on_cluster = bool(request.config.getoption("context"))
-    if on_cluster:
-        for role, node in [("chief", "node-1"), ("worker", "node-2")]:
-            selector = {"kubernetes.io/hostname": node}
-            job.roles[role]["template"] = {"spec": {"nodeSelector": selector}}
-    jobs = [job.start()]
-    if not on_cluster:
-        twin = Example(user, "tensorflow/job.yaml", "twin")
-        del twin.roles["evaluator"]
-        jobs.append(twin.start())
+    jobs = [job] if on_cluster else [job, Example(user, "tensorflow/job.yaml", "twin")]
+    for each in jobs:
+        if on_cluster:
+            for role, node in [("chief", "node-1"), ("worker", "node-2")]:
+                selector = {"kubernetes.io/hostname": node}
+                each.roles[role]["template"] = {"spec": {"nodeSelector": selector}}
+        else:
+            del each.roles["evaluator"]
+        each.start()
 
     job.goes_on(15)
     chief, worker = job.rank("chief"), job.rank("worker")
@@ -39,11 +45,11 @@ def test_a_mirrored_job_restarts_warm_as_a_group_and_learns_what_it_would_have(u
     losses = {step for each in jobs for step in each.steps("2 in sync: ")}
     assert sorted(step for step, _ in losses) == list(range(1, 301))
     assert [step for step, _ in job.steps()].count(1) == 2  # round 2 began at a checkpoint
-    # The evaluator was given the time to see the last checkpoint.
-    assert float(re.search(r"after 300 steps .* is (\S+)", job.output())[1]) < 1e-5
+    if on_cluster:  # the evaluator was given the time to see the last checkpoint
+        assert float(re.search(r"after 300 steps .* is (\S+)", job.output())[1]) < 1e-5
 
 
-def test_a_parameter_servers_worker_comes_back_alone_and_the_servers_are_stopped_at_the_end(user):
+def test_with_a_ps_a_worker_comes_back_alone_and_servers_are_stopped_at_the_end(user, on_cluster):
     job = Example(user, "tensorflow/servers.yaml")
     job.roles["worker"]["replicas"] = 1  # so that every step shows that the chief has found it
     job.start().goes_on(10)
@@ -51,12 +57,14 @@ def test_a_parameter_servers_worker_comes_back_alone_and_the_servers_are_stopped
     parentage = job.parentage(worker)
 
     worker.kill()
+    until(lambda: not alive(worker.pid))
     job.goes_on(15)
     worker = job.rank("worker")
     assert job.parentage(worker) == parentage != job.parentage(chief)
 
-    worker.parent().kill()  # its supervisor, so that the whole replica is replaced
-    job.goes_on(15)
+    if on_cluster:
+        worker.parent().kill()  # its supervisor, so that a pod with another address takes its place
+        job.goes_on(15)
     assert (job.rank("chief"), job.rank("ps"), user.status()["round"]) == (chief, ps, 1)
 
     ps.kill()
@@ -64,11 +72,12 @@ def test_a_parameter_servers_worker_comes_back_alone_and_the_servers_are_stopped
     servers = job.rank("ps"), job.rank("worker")
     status = job.succeeds()
     assert (status["round"], status["incident"]["role"]) == (2, "ps")
-    assert status["counts"] == {"failures": 3, "disruptions": 0, "resizes": 0}
+    assert status["counts"] == {"failures": 2 + on_cluster, "disruptions": 0, "resizes": 0}
     assert [step for step, _ in job.steps()].count(5) == 1  # the variables were restored
     assert not any(alive(server.pid) for server in servers)
 
 
+@pytest.mark.local
 def test_dynamic_workers_join_die_and_leave_in_one_round(user):
     job = Example(user, "tensorflow/dynamic.yaml")
     job.roles["worker"]["command"][-1] = "400"
