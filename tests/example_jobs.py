@@ -89,8 +89,7 @@ class Example:
     def ends(self):
         """Returns the status, once all output is in."""
         self._until(lambda: self._follower.poll() is not None)
-        status = self._user.reaches("Succeeded", self._name)
-        return status
+        return self._user.reaches("Succeeded", self._name)
 
     def succeeds(self, forked=True):
         """Returns the status, once what was learned has been checked."""
