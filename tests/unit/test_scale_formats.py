@@ -62,7 +62,7 @@ def test_et_operators_kinds_are_spellings_of_ours(theirs, ours, warning):
         ([scaler("r", toDelete={"podNames": "a"})], 'must be a list, not "a"; write ["a"]'),
         ([scaler("r", None, toAdd={"count": 1})], "spec.selector.name: this field is required"),
         ([scaler("R", toAdd={"count": 1})], 'f.yaml:4: metadata.name: "R" is not allowed'),
-        ([scaler("r", toAdd={"count": 1}) | {"kind": "Scaleout"}], "did you mean ScaleOut?"),
+        ([scaler("r", toAdd={"count": 1}) | {"kind": "Scaleout."}], "did you mean ScaleOut?"),
         ([scale_request("r")], "spec: asks for no change; give one of add, remove"),
         ([scale_request("r", add=1, remove=1)], "spec.remove: cannot go with add"),
         ([scale_request("r", add=1, timeout=1)], "did you mean timeoutSeconds?"),

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from difflib import get_close_matches
+from unicodedata import normalize
 
 from pydantic import BaseModel, ValidationError
 
@@ -71,7 +72,7 @@ def _reader(document: Document) -> tuple[_Reader, type[BaseModel]]:
         if kind == known_kind:
             raise FieldError(("apiVersion",), f"a {kind} has {known_version}, not {version}")
     kinds = {known.lower(): known for _, known in _READERS}
-    if meant := kinds.get(kind.lower().strip()):
+    if meant := kinds.get(normalize("NFKC", kind).lower().strip(" .,;")):
         raise FieldError(("kind",), f"{kind!r} is not supported; did you mean {meant}?")
     raise FieldError(
         ("kind",), f"{kind} ({version}) is not supported; write a {KIND} ({API_VERSION})"

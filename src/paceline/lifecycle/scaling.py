@@ -79,9 +79,10 @@ def advance(
         requests = _Serving(job, world, status, filed, vet).go_on(requests.scaling)
     elif requests.scaling:
         requests = replace(requests, scaling=None)
-    elif not status.final and (filed := next((f for f in queue if not f.status.final), None)):
+    elif not status.final:
+        filed = next((each for each in queue if not each.status.final), None)
         # One that has begun, and whose progress has been lost, may have resized the job already.
-        if filed.status.phase == "Pending":
+        if filed and filed.status.phase == "Pending":
             requests = _Serving(job, world, status, filed, vet).begin()
     return requests, min(world.alarms, default=None)
 
