@@ -41,6 +41,24 @@ def in_busybox(line, name="job", **role):
     return manifest(name, **{"image": BUSYBOX, "command": ["sh", "-c", line]} | role)
 
 
+def _with_roles(document, fitted):
+    """In any format."""
+    spec = json.loads(json.dumps(document.get("spec", {})))
+    for field in [name for name in spec if name == "roles" or name.endswith("ReplicaSpecs")]:
+        spec[field] = fitted(spec[field])
+    if "pserver" in spec:
+        pod = fitted({"any": {}})["any"]["template"]["spec"]
+        (main,) = pod["containers"]
+        spec |= {"image": main["image"], "volumes": pod["volumes"]}
+        spec["volumeMounts"], spec["trainer"]["workspace"] = (
+            main["volumeMounts"],
+            main["workingDir"],
+        )
+        for role in ("pserver", "trainer"):
+            spec[role]["envs"] = {each["name"]: each["value"] for each in main["env"]}
+    return document | {"spec": spec} if spec else document
+
+
 class Kube:
     """The API without await, for polling: kubectl takes a hundred times as long."""
 
@@ -86,7 +104,12 @@ class ClusterUser(User):
         if self.environments:
             programs = [str(each / "bin") for each in reversed(self.environments)]
             env["PATH"] = ":".join([*programs, "/usr/bin", "/bin"])
-        return super().file([with_this_machine(each, self.folder, env, also) for each in documents])
+
+        def fitted(roles):
+            job = with_this_machine({"spec": {"roles": roles}}, self.folder, env, also)
+            return job["spec"]["roles"]
+
+        return super().file([_with_roles(each, fitted) for each in documents])
 
     def job(self, name="job"):
         return {"status": _UNSEEN} | self.kube.get(JOBS, self.namespace, name)

@@ -1,7 +1,9 @@
 import pytest
 from hypothesis import settings
 
-pytest.register_assert_rewrite("harness", "cluster_harness", "example_jobs")
+pytest.register_assert_rewrite(
+    "harness", "cluster_harness", "example_jobs", "foreign_jobs", "simulation"
+)
 
 from harness import User, stop_controller  # noqa: E402
 

@@ -130,7 +130,7 @@ class User:
         return folder
 
     def argv(self, verb, *arguments):
-        scope = [] if verb == "controller" else ["-n", self.namespace]
+        scope = [] if verb in ("controller", "convert") else ["-n", self.namespace]
         return [str(BIN / "paceline"), verb, *scope, *map(str, arguments)]
 
     def __call__(self, *arguments, code=0, env=None, input=""):

@@ -183,6 +183,44 @@ spec:
                       type: string
                       description: The name of the template's container that runs
                         the ranks.
+                    port:
+                      type: integer
+                      description: At which peers reach a pod, where the framework
+                        gives each replica a port.
+                      minimum: 1
+                      maximum: 65535
+                    knownAs:
+                      type: object
+                      description: The names, labels and variables by which another
+                        system knows a replica.
+                      properties:
+                        host:
+                          type: string
+                          description: A pod's host name, which resolves in its namespace.
+                          pattern: ^(?:([a-z]|\$\(PACELINE_(JOB|ROLE)\))([-a-z0-9]|\$\(PACELINE_(JOB|ROLE|INDEX)\))*(\.([a-z]|\$\(PACELINE_(JOB|ROLE)\))([-a-z0-9]|\$\(PACELINE_(JOB|ROLE|INDEX)\))*)?)$
+                        labels:
+                          type: object
+                          description: Further labels of each pod.
+                          additionalProperties:
+                            type: string
+                        labelsOfFirst:
+                          type: object
+                          description: And those of the pod with index 0 alone.
+                          additionalProperties:
+                            type: string
+                        env:
+                          type: object
+                          description: 'Further variables, made of the framework''s,
+                            such as {NODE: $(GROUP_RANK)}.'
+                          maxProperties: 100
+                          additionalProperties:
+                            type: string
+                            pattern: ^(?:[^\0]*)$
+                          x-kubernetes-validations:
+                          - rule: '!self.exists(name, !name.matches("^(?:[^=\\0\\s]+)$"))'
+                            messageExpression: 'self.map(name, !name.matches("^(?:[^=\\0\\s]+)$"),
+                              "\"%s\" is not allowed: %s".format([name, "a variable''s
+                              name has no spaces and no ="]))[0]'
                   x-kubernetes-validations:
                   - rule: self.?minReplicas.orValue(self.?replicas.orValue(1)) <=
                       self.?replicas.orValue(1)
@@ -239,6 +277,16 @@ spec:
                     message: cannot change on a job that exists; `paceline apply --replace`
                       starts the job afresh
                     fieldPath: .mainContainer
+                    reason: FieldValueForbidden
+                  - rule: '[dyn(self).?port.orValue(null)] == [dyn(oldSelf).?port.orValue(null)]'
+                    message: cannot change on a job that exists; `paceline apply --replace`
+                      starts the job afresh
+                    fieldPath: .port
+                    reason: FieldValueForbidden
+                  - rule: '[dyn(self).?knownAs.orValue(null)] == [dyn(oldSelf).?knownAs.orValue(null)]'
+                    message: cannot change on a job that exists; `paceline apply --replace`
+                      starts the job afresh
+                    fieldPath: .knownAs
                     reason: FieldValueForbidden
                 x-kubernetes-validations:
                 - rule: '!self.exists(name, !name.matches("^(?:[a-z]([-a-z0-9]{0,18}[a-z0-9])?)$"))'

@@ -37,8 +37,9 @@ def test_relative_links_resolve(page):
 
 
 def test_the_readme_leads_to_every_page():
-    paths = [page.relative_to(ROOT) for page in PAGES[1:]]
-    assert [path for path in paths if f"({path})" not in prose(PAGES[0])] == []
+    indexes = [page for page in PAGES if page.name == "README.md"]
+    links = [(page, link) for page in indexes for link in re.findall(r"\]\((.*?)\)", prose(page))]
+    assert set(PAGES[1:]) - {(page.parent / link).resolve() for page, link in links} == set()
 
 
 @pytest.mark.parametrize("model", [Job, Status])

@@ -34,7 +34,7 @@ def read(*documents):
             {"removeNames": ["a"]},
             "podNames is given",
         ),
-        ({"toDelete": {"count": 1, "podnames": ["a"]}}, {"remove": 1}, "did you mean podNames?"),
+        ({"toDelete": {"count": 1, "podname": ["a"]}}, {"remove": 1}, "did you mean podNames?"),
         (
             {"toAdd": {"count": 1}, "script": "s.sh --add\n", "timeout": 5, "backoffLimit": 3},
             {"add": 1, "script": "sh s.sh --add", "timeoutSeconds": 5, "backoffLimit": 3},

@@ -4,8 +4,9 @@ import codecs
 import json
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import yaml
@@ -43,13 +44,24 @@ class Document:
     source: str
     value: Any
     lines: dict[Path, int] = field(default_factory=dict)
+    # Where `value` is a translation: for each step back to the file, where its parts came from.
+    origins: tuple[Mapping[Path, Path], ...] = ()
 
     def locate(self, path: Path, problem: str) -> str:
         """`problem`, behind the line of `path` or of the nearest thing that encloses it."""
-        known = next(path[:n] for n in range(len(path), -1, -1) if path[:n] in self.lines)
-        return f"{self.source}:{self.lines[known]}: " + ": ".join(
-            filter(None, [spell(path), problem])
-        )
+        for step in self.origins:
+            if known := next((each for each in _enclosing(path) if each in step), None):
+                path = (*step[known], *path[len(known) :])
+        lines = (self.lines.get(p) or self._in_any_case.get(_folded(p)) for p in _enclosing(path))
+        line = next(filter(None, lines))
+        return f"{self.source}:{line}: " + ": ".join(filter(None, [spell(path), problem]))
+
+    def translated(self, value: Any, origins: Mapping[Path, Path]) -> "Document":
+        return Document(self.source, value, self.lines, (origins, *self.origins))
+
+    @cached_property
+    def _in_any_case(self) -> dict[Path, int]:
+        return {_folded(path): line for path, line in self.lines.items()}
 
     def part(self, path: Path) -> "Document":
         value = self.value
@@ -57,6 +69,14 @@ class Document:
             value = value[key]
         lines = {p[len(path) :]: line for p, line in self.lines.items() if p[: len(path)] == path}
         return Document(self.source, value, lines)
+
+
+def _enclosing(path: Path) -> Iterator[Path]:
+    return (path[:length] for length in range(len(path), -1, -1))
+
+
+def _folded(path: Path) -> Path:
+    return tuple(key.lower() if isinstance(key, str) else key for key in path)
 
 
 def read_documents(source: str, data: bytes) -> list[Document]:
@@ -215,11 +235,13 @@ class _Reader:
             if not isinstance(read := self._scalar(event, here), str) and json.dumps(read) != key:
                 problem = f'YAML reads this key as {json.dumps(read)}; quote it: "{key}"'
                 raise self._refuse(event, here, problem)
-            if key in own:
-                problem = f"given twice, first on line {self._lines[here]}; remove one"
-                raise self._refuse(event, here, problem)
-            self._lines[here] = _line(event)
-            own[key] = self._node(next(self._events), here)
+            first = self._lines[here] if key in own else None
+            self._lines[here] = first or _line(event)
+            value = self._node(next(self._events), here)
+            # Saying the same again leaves no doubt about what was meant.
+            if first and repr(value) != repr(own[key]):
+                raise self._refuse(event, here, f"given twice, first on line {first}; remove one")
+            own[key] = value
         return merged | own
 
 
@@ -230,7 +252,9 @@ def _line(event: yaml.Event) -> int:
 class _Dumper(yaml.SafeDumper):
     def represent_text(self, text: str) -> yaml.ScalarNode:
         # PyYAML would leave bare some text, such as `n` and `1e-4`, that kubectl reads otherwise.
-        style = None if isinstance(_plain(text), str) else '"'
+        # It would also fold a line break that is not a newline into a space.
+        bare = isinstance(_plain(text), str) and not re.search("[\x85\u2028\u2029]", text)
+        style = None if bare else '"'
         return self.represent_scalar(_TAG + "str", text, style)
 
 

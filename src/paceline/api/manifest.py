@@ -66,6 +66,32 @@ class Metadata(Model):
         return self
 
 
+_REFERENCE = r"\$\(PACELINE_(JOB|ROLE|INDEX)\)"
+_DNS_LABEL = rf"([a-z]|\$\(PACELINE_(JOB|ROLE)\))([-a-z0-9]|{_REFERENCE})*"
+
+
+class KnownAs(Model):
+    host: (
+        Annotated[
+            str,
+            matching(
+                rf"{_DNS_LABEL}(\.{_DNS_LABEL})?",
+                "write NAME or NAME.SUBDOMAIN, in lower-case letters, digits and hyphens",
+            ),
+        ]
+        | None
+    ) = Field(default=None, description="A pod's host name, which resolves in its namespace.")
+    labels: dict[str, str] = Field(default_factory=dict, description="Further labels of each pod.")
+    labels_of_first: dict[str, str] = Field(
+        default_factory=dict, description="And those of the pod with index 0 alone."
+    )
+    env: dict[VariableName, Text] = Field(
+        default_factory=dict,
+        max_length=100,
+        description="Further variables, made of the framework's, such as {NODE: $(GROUP_RANK)}.",
+    )
+
+
 class Role(Model):
     replicas: Count = Field(default=1, description="How many replicas the role has.")
     min_replicas: Count | None = Field(
@@ -103,6 +129,16 @@ class Role(Model):
     )
     main_container: str | None = Field(
         default=None, description="The name of the template's container that runs the ranks."
+    )
+    port: int | None = Field(
+        default=None,
+        ge=1,
+        le=65535,
+        description="At which peers reach a pod, where the framework gives each replica a port.",
+    )
+    known_as: KnownAs | None = Field(
+        default=None,
+        description="The names, labels and variables by which another system knows a replica.",
     )
 
     @property

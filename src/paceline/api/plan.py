@@ -34,6 +34,7 @@ class RolePlan:
     resources: dict[str, Decimal] = field(default_factory=dict)  # of one replica
     supervised: bool = True  # False for a container that has no command to wrap
     conduct: Conduct = Conduct()
+    port: int = 0  # the usual one, where each replica needs a port that its peers know
     vacant: frozenset[int] = frozenset()  # indexes that were removed by name
 
     def indexes(self, size: int) -> list[int]:
@@ -47,7 +48,6 @@ class Plan:
     requests: Requests = field(default_factory=Requests)
     hang_timeout: int | None = None
     invalid: str = ""  # why the back end will never be able to make its replicas
-    port: int = 0  # the usual one, where each replica needs a port that its peers know
     held: frozenset[Slot] = frozenset()  # newcomers that are started, but kept out of training
     errand: Errand | None = None  # for the round's first replica
 

@@ -45,6 +45,10 @@ class Files:
             self.submission: dict[str, Any] = submission | {"objects": objects}
         else:
             self.submission = submission | {"data": bundle.data}
+            bundle.warnings += [
+                each.locate((), f"{_label(each)} is skipped, as only a cluster can have it")
+                for each in bundle.companions
+            ]
         for job, document in bundle.jobs:
             try:
                 job = job.with_metadata(namespace=_namespace(job.metadata.namespace, namespace))
@@ -55,7 +59,7 @@ class Files:
                     warnings = check_for_cluster(job)
                 else:
                     warnings = check_locally(job, Submission(**self.submission))
-                bundle.warnings += [document.locate(each.path, each.problem) for each in warnings]
+                bundle.warn(document, warnings)
             except FieldError as error:
                 problems.append(document.locate(error.path, error.problem))
         if problems:
@@ -81,8 +85,14 @@ def read_files(filenames: Sequence[str], command: str | None) -> Bundle:
     documents = [document for name in filenames for document in _read(name)]
     bundle = read_bundle(documents, _split(command))
     if not (bundle.jobs or bundle.requests):
-        raise InputError(f"{', '.join(filenames)}: no job in it; a job has kind: PacelineJob")
+        held = "".join(f", only {_label(each)}" for each in bundle.companions[:1])
+        raise InputError(f"{', '.join(filenames)}: no job in it{held}; a job has kind: PacelineJob")
     return bundle
+
+
+def _label(document: Document) -> str:
+    value = document.value
+    return f"the {value['kind']} {value['metadata']['name']} ({value['apiVersion']})"
 
 
 @contextlib.contextmanager

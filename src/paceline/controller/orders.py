@@ -7,7 +7,7 @@ from functools import cached_property
 from paceline.api.manifest import Job
 from paceline.api.plan import Plan
 from paceline.api.status import Slot, Status, slot_name
-from paceline.frameworks import framework_of
+from paceline.frameworks import wiring_of
 from paceline.frameworks.contract import Peer, Seat, host_name
 from paceline.lifecycle import peers
 from paceline.lifecycle.directives import Directive
@@ -41,7 +41,7 @@ class Orders:
             grace=directive.grace,
             hang_timeout=self.plan.hang_timeout,
             place=directive.place,
-            wiring=framework_of(self.job).wire(seat),
+            wiring=wiring_of(seat),
         )
         if directive.verb == "prepare":
             return order

@@ -2,17 +2,16 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from difflib import get_close_matches
-from unicodedata import normalize
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
 from paceline.api.documents import Document
 from paceline.api.manifest import API_VERSION, KIND, Job
-from paceline.api.model import problems
 from paceline.api.scaling import REQUEST_KIND, ScaleRequest
 from paceline.errors import FieldError, InputError
-from paceline.formats import data, et_operator, native, requests
-from paceline.formats.bundle import Bundle
+from paceline.formats import companions, data, edl, et_job, et_operator, native, refusals, requests
+from paceline.formats.bundle import Bundle, Problems, located
+from paceline.formats.kubeflow import mpi, others, pytorch, tensorflow
 
 _MAX_PROBLEMS = 20
 _Reader = Callable[[Document, Bundle], None]
@@ -22,6 +21,15 @@ _READERS: dict[tuple[str, str], tuple[_Reader, type[BaseModel]]] = {
     (API_VERSION, REQUEST_KIND): (requests.read, ScaleRequest),
     (et_operator.GROUP_VERSION, "ScaleOut"): (requests.read, et_operator.ScaleOut),
     (et_operator.GROUP_VERSION, "ScaleIn"): (requests.read, et_operator.ScaleIn),
+    (et_operator.GROUP_VERSION, "TrainingJob"): (et_job.read, et_job.TrainingJob),
+    (edl.GROUP_VERSION, "TrainingJob"): (edl.read, edl.TrainingJob),
+    ("kubeflow.org/v1", "PyTorchJob"): (pytorch.read, pytorch.PyTorchJob),
+    ("kubeflow.org/v1", "TFJob"): (tensorflow.read, tensorflow.TFJob),
+    ("kubeflow.org/v1", "PaddleJob"): (others.read_paddle, others.PaddleJob),
+    ("kubeflow.org/v1", "XGBoostJob"): (others.read_xgboost, others.XGBoostJob),
+    ("kubeflow.org/v1", "JAXJob"): (others.read_jax, others.JAXJob),
+    ("kubeflow.org/v1", "MPIJob"): (mpi.read_v1, mpi.MPIJobV1),
+    ("kubeflow.org/v2beta1", "MPIJob"): (mpi.read_v2beta1, mpi.MPIJobV2),
     ("v1", "Secret"): (data.read, data.DataObject),
     ("v1", "ConfigMap"): (data.read, data.DataObject),
 }
@@ -29,16 +37,16 @@ _READERS: dict[tuple[str, str], tuple[_Reader, type[BaseModel]]] = {
 
 def read_bundle(documents: Sequence[Document], command: list[str] | None = None) -> Bundle:
     """Raises an InputError that lists every problem found, in any document."""
-    bundle = Bundle(command)
+    bundle = Bundle(command, list(_flatten(documents)))
     found: list[str] = []
-    for document in _flatten(documents):
+    for document in bundle.documents:
         try:
-            read, model = _reader(document)
-            read(document, bundle)
-        except FieldError as error:
-            found.append(document.locate(error.path, error.problem))
-        except ValidationError as error:
-            found += [document.locate(each.path, each.problem) for each in problems(model, error)]
+            with located(document):
+                read, model = _reader(document)
+            with located(document, model):
+                read(document, bundle)
+        except Problems as problems:
+            found += problems.found
     if len(found) > _MAX_PROBLEMS:
         found[_MAX_PROBLEMS:] = [f"and {len(found) - _MAX_PROBLEMS} more"]
     if found:
@@ -49,7 +57,7 @@ def read_bundle(documents: Sequence[Document], command: list[str] | None = None)
 def _flatten(documents: Sequence[Document]) -> Iterator[Document]:
     for document in documents:
         value = document.value
-        listed = isinstance(value, dict) and value.get("kind", "List") == "List"
+        listed = isinstance(value, dict) and str(value.get("kind", "List")).endswith("List")
         if listed and isinstance(value.get("items"), list):
             yield from _flatten([document.part(("items", at)) for at in range(len(value["items"]))])
         else:
@@ -68,12 +76,5 @@ def _reader(document: Document) -> tuple[_Reader, type[BaseModel]]:
     version, kind = value["apiVersion"], value["kind"]
     if reader := _READERS.get((version, kind)):
         return reader
-    for known_version, known_kind in _READERS:
-        if kind == known_kind:
-            raise FieldError(("apiVersion",), f"a {kind} has {known_version}, not {version}")
-    kinds = {known.lower(): known for _, known in _READERS}
-    if meant := kinds.get(normalize("NFKC", kind).lower().strip(" .,;")):
-        raise FieldError(("kind",), f"{kind!r} is not supported; did you mean {meant}?")
-    raise FieldError(
-        ("kind",), f"{kind} ({version}) is not supported; write a {KIND} ({API_VERSION})"
-    )
+    refusals.check(version, kind, _READERS)
+    return companions.read, companions.Companion

@@ -1,22 +1,51 @@
 """All that a set of files holds."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+
+from pydantic import BaseModel, ValidationError
 
 from paceline.api.documents import Document
 from paceline.api.manifest import Job, Manifest
+from paceline.api.model import problems
 from paceline.api.scaling import ScaleRequest
-from paceline.errors import FieldError
+from paceline.errors import FieldError, InputError
 
 
 @dataclass
 class Bundle:
     command: list[str] | None = None  # for roles that have none
+    documents: Sequence[Document] = ()  # all of them, for a job that refers to another object
     jobs: list[tuple[Job, Document]] = field(default_factory=list)
     requests: list[tuple[ScaleRequest, Document]] = field(default_factory=list)
     data: dict[str, dict[str, str]] = field(default_factory=dict)  # see `Submission.data`
-    sources: list[Document] = field(default_factory=list)  # of `data`, as they are written
+    sources: list[Document] = field(default_factory=list)  # of `data`, and `companions`
+    companions: list[Document] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+
+    def warn(self, document: Document, warnings: Iterable[FieldError]) -> None:
+        self.warnings += [document.locate(each.path, each.problem) for each in warnings]
+
+
+class Problems(InputError):
+    """Each of them begins with its file and line."""
+
+    def __init__(self, found: list[str]) -> None:
+        super().__init__("\n".join(found))
+        self.found = found
+
+
+@contextlib.contextmanager
+def located(document: Document, model: type[BaseModel] = Job) -> Iterator[None]:
+    """Turns errors about the fields of a document, which is a `model`, into Problems."""
+    try:
+        yield
+    except FieldError as error:
+        raise Problems([document.locate(error.path, error.problem)]) from None
+    except ValidationError as error:
+        found = problems(model, error)
+        raise Problems([document.locate(each.path, each.problem) for each in found]) from None
 
 
 def check_name(new: Manifest, earlier: Sequence[tuple[Manifest, Document]], noun: str) -> None:

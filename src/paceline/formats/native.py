@@ -16,4 +16,4 @@ def read(document: Document, bundle: Bundle) -> None:
     check_name(job, bundle.jobs, "job")
     job, warnings = settle(job)
     bundle.jobs.append((job, document))
-    bundle.warnings += [document.locate(each.path, each.problem) for each in warnings]
+    bundle.warn(document, warnings)

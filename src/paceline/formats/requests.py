@@ -20,7 +20,7 @@ _ARRIVAL = "arrival"
 def read(document: Document, bundle: Bundle) -> None:
     if model := et_operator.KINDS.get(document.value["kind"]):
         request, warnings = et_operator.translate(model.model_validate(document.value))
-        bundle.warnings += [document.locate(each.path, each.problem) for each in warnings]
+        bundle.warn(document, warnings)
     else:
         request = ScaleRequest.model_validate(document.value)
     check_name(request, bundle.requests, "scale request")

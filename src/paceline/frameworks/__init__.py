@@ -1,5 +1,7 @@
 """Per framework: its roles, and how its ranks are wired together. Pure."""
 
+import re
+
 from paceline.api.manifest import Job
 from paceline.api.overlay import pod_of
 from paceline.api.plan import Conduct, Plan, RolePlan
@@ -7,8 +9,10 @@ from paceline.api.status import from_ranges
 from paceline.api.submission import Requests
 from paceline.errors import FieldError
 from paceline.frameworks import generic, horovod, jax, mpi, paddle, pytorch, tensorflow, xgboost
-from paceline.frameworks.contract import Framework, as_equals
+from paceline.frameworks.contract import Framework, Seat, as_equals, literal
+from paceline.supervisor.protocol import Wiring
 
+_REFERENCE = re.compile(r"\$\((\w+)\)")
 FRAMEWORKS = {
     "generic": generic.FRAMEWORK,
     "horovod": horovod.FRAMEWORK,
@@ -39,6 +43,9 @@ def settle(job: Job) -> tuple[Job, list[FieldError]]:
             raise FieldError(
                 ("spec", "roles", name), f"a {job.spec.framework} job has only {known}"
             )
+        if role.port and not framework.port:
+            problem = f"{job.spec.framework} takes a fresh port for each round; remove it"
+            raise FieldError(("spec", "roles", name, "port"), problem)
         job = job.with_role(name, min_replicas=role.least, max_replicas=role.most)
     for block in {"tensorflow", "mpi"} - {framework.settings}:
         if getattr(job.spec, block):
@@ -54,6 +61,22 @@ def conduct_of(job: Job, role: str) -> Conduct:
     if framework.conduct:
         return framework.conduct(job, role)
     return as_equals(job, role, framework.roles)
+
+
+def port_of(job: Job, role: str) -> int:
+    return job.spec.roles[role].port or framework_of(job).port
+
+
+def wiring_of(seat: Seat) -> Wiring:
+    wiring, known = framework_of(seat.job).wire(seat), seat.job.spec.roles[seat.role].known_as
+    variables = wiring["variables"]
+    for name, text in known.env.items() if known else ():
+        wiring["defaults"][name] = _REFERENCE.sub(
+            lambda m: variables.get(m[1], m[0]), literal(text)
+        )
+        if any(each in wiring["volatile"] for each in _REFERENCE.findall(text)):
+            wiring["volatile"].append(name)
+    return wiring
 
 
 def plan_of(job: Job, requests: Requests) -> Plan:
@@ -72,8 +95,9 @@ def plan_of(job: Job, requests: Requests) -> Plan:
             restart_policy=role.restart_policy,
             resources=pod_of(job, name).resources,
             conduct=conduct_of(job, name),
+            port=port_of(job, name),
             # Holes are filled only as far as needed to keep every index below maxReplicas.
             vacant=frozenset(holes[max(0, desired + len(holes) - role.most) :]),
         )
     hang_timeout = job.spec.monitor.hang_timeout_seconds
-    return Plan(roles, job.spec.run_policy, requests, hang_timeout, port=framework_of(job).port)
+    return Plan(roles, job.spec.run_policy, requests, hang_timeout)

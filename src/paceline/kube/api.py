@@ -47,7 +47,7 @@ class Resource:
         root = "/apis/" if "/" in self.group_version else "/api/"
         scope = ["namespaces", namespace] if namespace and self.namespaced else []
         parts = (quote(part, safe="") for part in (*scope, self.plural, *rest) if part)
-        return f"{root}{self.group_version}/{'/'.join(parts)}"
+        return "/".join([root + quote(self.group_version), *parts])
 
     def typed(self, obj: Json) -> Json:
         return {"apiVersion": self.group_version, "kind": self.kind} | obj
@@ -77,7 +77,7 @@ class Api:
     async def discover(self, group_version: str) -> builtins.list[Json]:
         """The kinds of an API group, without subresources. Anyone may ask."""
         try:
-            found = await self._call("GET", f"/apis/{group_version}", {}, None)
+            found = await self._call("GET", Resource(group_version, "", "").path(None), {}, None)
         except ApiError as error:
             if error.code != 404:
                 raise

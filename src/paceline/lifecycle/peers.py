@@ -5,7 +5,7 @@ from collections.abc import Callable
 from paceline.api.status import Slot, Status, from_ranges, slot_name
 from paceline.frameworks.contract import Peer
 from paceline.lifecycle.observations import World
-from paceline.lifecycle.roster import active
+from paceline.lifecycle.roster import active, usual_port
 
 Address = Callable[[Slot], str]
 
@@ -16,7 +16,7 @@ def of_round(world: World, status: Status, address: Address) -> dict[Slot, Peer]
         return {}
     running, peers = active(world, status), {}
     for slot in world.in_rank_order(from_ranges(group.members) | group.standing("retired")):
-        turn, port = group.turn(slot), group.ports.get(slot_name(slot), world.plan.port)
+        turn, port = group.turn(slot), group.ports.get(slot_name(slot), usual_port(world, slot))
         training = slot in running and not turn.ending
         peers[slot] = Peer(*slot, address(slot), port, turn.version, turn.again, training)
     return peers
@@ -27,5 +27,5 @@ def expected(world: World, address: Address) -> dict[Slot, Peer]:
     peers = {}
     for slot in world.in_rank_order(world.plan.desired | world.replicas.keys()):
         port = replica.report.own_port if (replica := world.replicas.get(slot)) else 0
-        peers[slot] = Peer(*slot, address(slot), port or world.plan.port, training=False)
+        peers[slot] = Peer(*slot, address(slot), port or usual_port(world, slot), training=False)
     return peers

@@ -6,7 +6,7 @@ from dataclasses import replace
 from paceline.api.manifest import Job
 from paceline.api.status import Slot
 from paceline.api.submission import Requests
-from paceline.frameworks import framework_of, plan_of
+from paceline.frameworks import plan_of, wiring_of
 from paceline.frameworks.contract import Seat
 from paceline.lifecycle.directives import places
 from paceline.lifecycle.observations import World
@@ -26,7 +26,7 @@ def first_round(
     peers = [replace(peer, training=True) for peer in expected(world, lambda _: host).values()]
     for (role, index), place in places(world, plan.desired).items():
         seat = Seat(job, "UID", role, index, 1, host, 0, env, loopback, peers=peers)
-        wiring = framework_of(job).wire(seat)
+        wiring = wiring_of(seat)
         processes = plan.roles[role].processes
         values = {**facts(place, processes, processes, 0), "scratch": "SCRATCH"}
         values["root"] = "SCRATCH/root" if loopback else ""

@@ -47,7 +47,13 @@ def is_stalled(world: World, status: Status) -> bool:
 
 
 def with_ports(world: World, group: Group, joining: set[Slot]) -> Group:
-    usual = world.plan.port
-    offered = {slot_name(slot): world.replicas[slot].report.own_port for slot in joining}
-    ports = (group.ports | offered).items() if usual else ()
-    return replace(group, ports={name: port for name, port in ports if port not in (0, usual)})
+    ports = dict(group.ports)
+    for slot in joining:
+        ports.pop(slot_name(slot), None)
+        if (port := world.replicas[slot].report.own_port) not in (0, usual_port(world, slot)):
+            ports[slot_name(slot)] = port
+    return replace(group, ports=ports)
+
+
+def usual_port(world: World, slot: Slot) -> int:
+    return world.plan.roles[slot[0]].port

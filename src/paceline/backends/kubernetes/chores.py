@@ -9,7 +9,7 @@ import secrets
 import time
 from collections.abc import Callable, Iterator
 
-from paceline.backends.kubernetes import conventions, pods, ssh
+from paceline.backends.kubernetes import conventions, names, pods, ssh
 from paceline.backends.kubernetes.conventions import Json
 from paceline.backends.kubernetes.crew import Crew
 from paceline.backends.kubernetes.member import Member
@@ -190,14 +190,15 @@ class Chores:
         return None
 
     async def _prepare(self, crew: Crew, member: Member) -> None:
-        """Makes what all of the job's pods share."""
+        """Makes what the pod needs besides itself."""
         owner = crew.owner
         async with crew.preparing:
-            if not crew.has_service:
-                await self._add(SERVICES, pods.service(owner))
-                if framework_of(crew.job).ssh_folder(crew.job):
-                    await self._add(SECRETS, ssh.secret(owner))
-                crew.has_service = True
+            if not crew.services and framework_of(crew.job).ssh_folder(crew.job):
+                await self._add(SECRETS, ssh.secret(owner))
+            for service in names.services(crew.job, owner, member.slot):
+                if (name := service["metadata"]["name"]) not in crew.services:
+                    await self._add(SERVICES, service)
+                    crew.services.add(name)
             if member.supervised and not crew.credential:
                 token = secrets.token_hex(32)
                 secret = {

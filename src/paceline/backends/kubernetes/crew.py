@@ -8,7 +8,7 @@ from paceline.api.manifest import Job
 from paceline.api.plan import Plan
 from paceline.api.status import Phase, Slot, Status
 from paceline.backends.kubernetes.member import Member
-from paceline.backends.kubernetes.pods import dns_name
+from paceline.backends.kubernetes.names import dns_name
 from paceline.backends.kubernetes.quota import Shortage
 from paceline.backends.kubernetes.record import Record
 from paceline.backends.kubernetes.sighting import Sighting
@@ -32,7 +32,7 @@ class Crew:
     members: dict[Slot, Member] = field(default_factory=dict)
     lessons: dict[str, Lessons] = field(default_factory=dict)  # by role
     credential: str = ""  # the digest that new pods get
-    has_service: bool = False
+    services: set[str] = field(default_factory=set)  # that have been made
     preparing: asyncio.Lock = field(default_factory=asyncio.Lock)
     shortage: Shortage | None = None
     shortages: int = 0

@@ -6,15 +6,16 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from paceline.api.known_as import labels_of
 from paceline.api.manifest import Job
 from paceline.api.overlay import pod_of
 from paceline.api.quantities import parse_quantity
-from paceline.api.status import Slot, slot_name
-from paceline.backends.kubernetes import conventions
+from paceline.api.status import Slot
+from paceline.backends.kubernetes import conventions, names
 from paceline.backends.kubernetes.conventions import Json, derived_name
 from paceline.backends.kubernetes.stored import Owner
 from paceline.errors import FieldError
-from paceline.frameworks import conduct_of, framework_of
+from paceline.frameworks import conduct_of, framework_of, port_of
 from paceline.frameworks.generic import identity
 from paceline.lifecycle.population import OVERDUE_SECONDS
 from paceline.supervisor import protocol
@@ -34,7 +35,6 @@ signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
 while not open("{_GATE}/open").read(): time.sleep(0.05)"""
 _RESULT_FILE = "/dev/termination-log"
 _SHARED_RESOURCES = ("cpu", "memory", "ephemeral-storage")
-_MAX_HOSTNAME = 63
 _SSH_FILES = ("id_rsa", "id_rsa.pub", "authorized_keys")
 
 
@@ -58,24 +58,6 @@ def ssh_secret_name(owner: Owner) -> str:
     return derived_name(f"{owner.name}-ssh", owner.uid)
 
 
-def service(owner: Owner) -> Json:
-    selector = {conventions.UID: owner.uid, conventions.STANDING: "member"}
-    return {
-        "metadata": owner.metadata(owner.own_name),
-        "spec": {"clusterIP": "None", "selector": selector, "publishNotReadyAddresses": True},
-    }
-
-
-def dns_name(job: Job, owner: Owner, slot: Slot) -> str:
-    written = job.spec.roles[slot[0]].template.get("spec") or {}
-    hostname = written.get("hostname") or _hostname(owner, slot)
-    return f"{hostname}.{written.get('subdomain') or owner.own_name}.{owner.namespace}.svc"
-
-
-def _hostname(owner: Owner, slot: Slot) -> str:
-    return f"{owner.name}-{slot_name(slot)}"[-_MAX_HOSTNAME:].lstrip("-")
-
-
 def setup(job: Job, owner: Owner, slot: Slot) -> protocol.Setup:
     role_name, conduct = slot[0], conduct_of(job, slot[0])
     pod = pod_of(job, role_name)
@@ -97,10 +79,10 @@ def setup(job: Job, owner: Owner, slot: Slot) -> protocol.Setup:
         result_file=written.get("terminationMessagePath") or _RESULT_FILE,
         duty=conduct.duty,
     )
-    if port := framework_of(job).port:
+    if port := port_of(job, role_name):
         told["own_port"] = port
     if conduct.named:
-        told["own_name"] = dns_name(job, owner, slot)
+        told["own_name"] = names.dns_name(job, owner, slot)
     if keys := framework_of(job).ssh_folder(job):
         told["ssh_key"] = f"{keys}/{_SSH_FILES[0]}"
     return told
@@ -110,7 +92,7 @@ def check(job: Job, owner: Owner, site: Site) -> None:
     """The API server judges a template, but one of the wrong shape would not get that far."""
     for role in job.spec.roles:
         written = job.spec.roles[role].pod.metadata
-        for key in (*written.labels, *written.annotations):
+        for key in (*written.labels, *written.annotations, *labels_of(job, (role, 0))):
             if key.startswith("paceline.dev/"):
                 at = ("spec", "roles", role, "template", "metadata")
                 raise FieldError(at, f"{key} is for Paceline to set; remove it")
@@ -238,7 +220,10 @@ class Draft:
         notes = {conventions.MAIN_CONTAINER: self._main["name"]}
         notes |= {conventions.AVOIDS: ",".join(avoid)} if avoid else {}
         return ours | {
-            "labels": written.get("labels", {}) | ours["labels"] | labels,
+            "labels": written.get("labels", {})
+            | labels_of(self._job, self._slot)
+            | ours["labels"]
+            | labels,
             "annotations": written.get("annotations", {}) | notes,
             "finalizers": [*written.get("finalizers", []), conventions.FINALIZER],
         }
@@ -275,8 +260,7 @@ class Draft:
         grace = self._job.spec.run_policy.grace_period_seconds + int(OVERDUE_SECONDS)
         own_grace = spec.get("terminationGracePeriodSeconds", 0)
         spec["terminationGracePeriodSeconds"] = max(grace, own_grace)
-        spec.setdefault("hostname", _hostname(owner, self._slot))
-        spec.setdefault("subdomain", owner.own_name)
+        spec["hostname"], spec["subdomain"] = names.host(self._job, owner, self._slot)
         if spec.get("hostNetwork"):
             spec.setdefault("dnsPolicy", "ClusterFirstWithHostNet")
         ours = identity(owner.name, *self._slot)

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from pydantic import BaseModel
 
 from paceline.api import pod
+from paceline.api.known_as import host_of, labels_of
 from paceline.api.manifest import Job
 from paceline.api.overlay import pod_of
 from paceline.api.status import Slot
@@ -188,10 +189,11 @@ class _Renderer:
         return self._field(source.field_ref.field_path, at) if source.field_ref else None
 
     def _field(self, path: str, at: Path) -> str:
-        job, metadata = self._job, self._pod.template.metadata
+        job, metadata, slot = self._job, self._pod.template.metadata, (self._role, self._index)
         if keyed := re.fullmatch(r"metadata\.(labels|annotations)\['(.*)'\]", path):
-            return str(getattr(metadata, keyed[1]).get(keyed[2], ""))
-        name = f"{job.name}-{self._role}-{self._index}"
+            known = labels_of(job, slot) if keyed[1] == "labels" else {}
+            return str((getattr(metadata, keyed[1]) | known).get(keyed[2], ""))
+        name = host_of(job, slot)[0] or f"{job.name}-{self._role}-{self._index}"
         fields = {
             "metadata.name": name,
             "metadata.uid": name,

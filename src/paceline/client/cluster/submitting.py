@@ -13,7 +13,7 @@ from paceline.api.model import load
 from paceline.api.overlay import pod_of
 from paceline.api.status import slot_name
 from paceline.backends.kubernetes import conventions
-from paceline.client.cluster import steering, workdir
+from paceline.client.cluster import companions, steering, workdir
 from paceline.client.cluster.archive import Archive
 from paceline.client.cluster.check import check_for_cluster
 from paceline.client.cluster.connection import Connection, is_missing
@@ -21,17 +21,16 @@ from paceline.client.cluster.view import HIDDEN, manifest_of, status_of, view_of
 from paceline.errors import FieldError
 from paceline.frameworks import settle
 from paceline.kube.api import ApiError, Json
-from paceline.kube.resources import CONFIG_MAPS, JOBS, SECRETS
+from paceline.kube.resources import JOBS, NAMESPACES, SECRETS
 from paceline.lifecycle.preview import first_round
 
-_DATA = {resource.kind: resource for resource in (SECRETS, CONFIG_MAPS)}
 _SIZES = ("replicas", "minReplicas", "maxReplicas")
 
 
 @dataclass(frozen=True)
 class Application:
     jobs: list[Json]
-    objects: list[Json]  # Secrets and ConfigMaps; with no namespace, they go to the context's
+    objects: list[Json]  # that come with the jobs; with no namespace, they go to the context's
     archive: Archive | None
     namespace: str  # of jobs that name none
     mode: rules.Mode
@@ -57,22 +56,22 @@ async def submit(connection: Connection, application: Application) -> list[dict[
     api, mode = connection.api, application.mode
     wishes: list[_Wish] = []
     items = []
+    # Nothing can even be tried in a namespace that does not exist yet.
+    namespaces = [obj for obj in application.objects if obj["kind"] == NAMESPACES.kind]
+    await companions.apply(api, namespaces, dry_run=application.dry_run)
     for position, manifest in enumerate(application.jobs):
         with rules.blaming(position), _as_fields():
             wish = _wish(application, manifest)
             rules.check_unique(wish.job, [each.job for each in wishes])
             wishes.append(wish)
             items.append(await _carry_out(connection, wish, mode, dry_run=True))
-    objects = application.objects
-    for obj in objects:
-        await api.apply(_DATA[obj["kind"]], obj, dry_run=True)
+    await companions.apply(api, application.objects, dry_run=True)
     if application.dry_run:
         return [
             item | {"replicas": _preview(wish.job, application.archive)}
             for item, wish in zip(items, wishes, strict=True)
         ]
-    for obj in objects:
-        await api.apply(_DATA[obj["kind"]], obj)
+    await companions.apply(api, application.objects, dry_run=False)
     for position, wish in enumerate(wishes):
         with rules.blaming(position), _as_fields():
             items[position] = await _carry_out(connection, wish, mode, dry_run=False)

@@ -1,0 +1,20 @@
+"""Applies the objects that come in the same files as a job."""
+
+from paceline.errors import InputError
+from paceline.kube.api import Api, Json, Resource
+
+
+async def apply(api: Api, objects: list[Json], *, dry_run: bool) -> None:
+    resources = {}
+    for version in dict.fromkeys(obj["apiVersion"] for obj in objects):
+        for each in await api.discover(version):
+            resource = Resource(version, each["name"], each["kind"], each["namespaced"])
+            resources[version, resource.kind] = resource
+    for obj in objects:
+        version, kind, name = obj["apiVersion"], obj["kind"], obj["metadata"]["name"]
+        if (version, kind) not in resources:
+            raise InputError(
+                f"{kind} {name}: the cluster has no kind {kind} in {version}; "
+                "install its CustomResourceDefinition first, or mend the spelling"
+            )
+        await api.apply(resources[version, kind], obj, dry_run=dry_run)

@@ -1,0 +1,186 @@
+"""Paddle EDL's TrainingJob."""
+
+import math
+import re
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from paceline.api.documents import Document, Path
+from paceline.api.manifest import Count
+from paceline.api.model import GPU, Text, VariableName, load
+from paceline.api.pod import Requirements
+from paceline.api.quantities import parse_quantity
+from paceline.errors import FieldError
+from paceline.formats import kueue
+from paceline.formats.bundle import Bundle
+from paceline.formats.foreign import JOB, Foreign, Json, Source, Translation
+from paceline.formats.replicas import Number, Size
+
+GROUP_VERSION = "paddlepaddle.org/v1"
+_OLD_GPU = "alpha.kubernetes.io/nvidia-gpu"
+_NEEDS_NO_SHELL = re.compile(r"[\w./-]+( +[\w./=:,@+-]+)*")
+_NO_MASTER = "Paceline's controller takes the place of the master and its etcd"
+_Ports = Annotated[int, Field(ge=0, le=100)]
+
+
+class _Part(Foreign):
+    resources: dict[str, Json | None] = Field(default_factory=dict)
+    etcd_endpoint: str = Field(default="", alias="etcd-endpoint")
+    replica_spec: Any = None
+
+
+class _Role(_Part):
+    min_instance: Size = Field(default=0, alias="min-instance")
+    max_instance: Size = Field(default=0, alias="max-instance")
+    envs: dict[VariableName, Text] = Field(default_factory=dict)
+    tolerations: list[Json] = Field(default_factory=list)
+    node_selector: dict[str, str] = Field(default_factory=dict, alias="node_selector")
+
+
+class _Trainer(_Role):
+    min_instance: Count = Field(alias="min-instance")
+    entrypoint: Text
+    workspace: Text = ""
+    passes: Number = 0
+
+
+class _Spec(Foreign):
+    """Go writes 0 and an empty string for what is not set."""
+
+    image: str = ""
+    port: int = Field(default=0, ge=0, le=65_000)
+    ports_num: _Ports = Field(default=0, alias="ports_num")
+    ports_num_for_sparse: _Ports = Field(default=0, alias="ports_num_for_sparse")
+    fault_tolerant: bool = Field(default=False, alias="fault_tolerant")
+    passes: Number = 0
+    host_network: bool = Field(default=False, alias="host_network")
+    volumes: list[Json] = Field(default_factory=list)
+    volume_mounts: list[Json] = Field(default_factory=list, alias="VolumeMounts")
+    node_selector: dict[str, str] = Field(default_factory=dict, alias="NodeSelector")
+    image_pull_secrets: list[Json] = Field(default_factory=list)
+    scheduler_name: str = ""
+    master: _Part = Field(default_factory=_Part)
+    pserver: _Role = Field(default_factory=_Role)
+    trainer: _Trainer
+
+
+class TrainingJob(Source):
+    spec: _Spec
+
+
+def read(document: Document, bundle: Bundle) -> None:
+    source = TrainingJob.model_validate(document.value)
+    spec, job = source.spec, Translation.of(source, "paddle")
+    trainer, pserver = spec.trainer, spec.pserver
+    elastic = _most(trainer, "trainer") > trainer.min_instance
+    if elastic and not spec.fault_tolerant:
+        problem = "is above min-instance, which needs fault_tolerant: true"
+        raise FieldError(("spec", "trainer", "max-instance"), problem)
+    if trainer.passes and spec.passes not in (0, trainer.passes):
+        raise FieldError(("spec", "passes"), f"is not {trainer.passes}, as trainer.passes is")
+    _add_role(job, spec, "worker", "trainer", trainer)
+    if pserver.min_instance:
+        _add_role(job, spec, "ps", "pserver", pserver)
+    if elastic and _most(pserver, "pserver") > pserver.min_instance > 0:
+        job.put("roles.ps.maxReplicas", pserver.min_instance)
+        job.idle(pserver, ("spec", "pserver"), "max_instance", "only trainers are autoscaled")
+    job.put("autoscale", elastic)
+    # There, the job fails once as many trainers have failed as it began with.
+    job.put("runPolicy.backoffLimit", trainer.min_instance - 1 if spec.fault_tolerant else 0)
+    job.idle(spec.master, ("spec", "master"), "resources", _NO_MASTER)
+    for name, part in [("master", spec.master), ("pserver", pserver), ("trainer", trainer)]:
+        job.idle(part, ("spec", name), "etcd_endpoint", _NO_MASTER)
+        job.idle(part, ("spec", name), "replica_spec", "EDL's controller wrote it, as a record")
+    kueue.follow_labels(job)
+    job.add_to(bundle, document)
+
+
+def _most(role: _Role, name: str) -> int:
+    if 0 < role.max_instance < role.min_instance:
+        problem = f"is below min-instance, which is {role.min_instance}"
+        raise FieldError(("spec", name, "max-instance"), problem)
+    return role.max_instance or role.min_instance
+
+
+def _add_role(job: Translation, spec: _Spec, ours: str, theirs: str, role: _Role) -> None:
+    at, line, port = ("spec", theirs), spec.trainer.entrypoint.strip(), spec.port or 7164
+    if not line:
+        raise FieldError(("spec", "trainer", "entrypoint"), "is empty; name the command")
+    container = {
+        "name": theirs,
+        "env": [
+            {"name": "NAMESPACE", "valueFrom": {"fieldRef": {"fieldPath": "metadata.namespace"}}}
+        ],
+        "resources": _resources(role, at),
+        "volumeMounts": spec.volume_mounts,
+    }
+    if ours == "ps":
+        count = (spec.ports_num or 1) + (spec.ports_num_for_sparse or 1)
+        container["ports"] = [{"containerPort": port + each} for each in range(count)]
+    pod = {
+        "containers": [_given(container)],
+        "volumes": spec.volumes,
+        "hostNetwork": spec.host_network,
+        "nodeSelector": spec.node_selector | role.node_selector,
+        "tolerations": role.tolerations,
+        "imagePullSecrets": spec.image_pull_secrets,
+        "schedulerName": spec.scheduler_name,
+    }
+    native = {
+        "replicas": role.min_instance,
+        "maxReplicas": _most(role, theirs),
+        # Without a shell in between, a Python script can restart warm.
+        "command": line.split() if _NEEDS_NO_SHELL.fullmatch(line) else ["sh", "-c", line],
+        "env": _variables(spec) | role.envs,
+        "workingDir": spec.trainer.workspace or None,
+        "image": spec.image or "paddlepaddle/paddlecloud-job",
+        "restartPolicy": "OnFailure" if spec.fault_tolerant else "Never",
+        "port": port,
+        "template": {"spec": _given(pod)},
+        "knownAs": {
+            "labels": {"paddle-job-pserver" if ours == "ps" else "paddle-job": JOB},
+            "env": {"PYTHONPATH": "."},
+        },
+    }
+    job.put(f"roles.{ours}", native, at)
+    template: Path = ("spec", "roles", ours, "template")
+    job.origins |= {
+        ("spec", "roles", ours, "command"): ("spec", "trainer", "entrypoint"),
+        ("spec", "roles", ours, "replicas"): (*at, "min-instance"),
+        template: ("spec",),
+        (*template, "spec"): ("spec",),
+        (*template, "spec", "containers", 0): at,
+        (*template, "spec", "containers", 0, "volumeMounts"): ("spec", "VolumeMounts"),
+    }
+
+
+def _given(fields: Json) -> Json:
+    return {name: value for name, value in fields.items() if value}
+
+
+def _resources(role: _Role, at: Path) -> Json:
+    renamed = {
+        kind: {GPU if name == _OLD_GPU else name: amount for name, amount in amounts.items()}
+        for kind, amounts in role.resources.items()
+        if amounts
+    }
+    load(Requirements, renamed, (*at, "resources"))
+    return renamed
+
+
+def _variables(spec: _Spec) -> dict[str, str]:
+    """Those that the framework does not set by itself."""
+    trainer, asked = spec.trainer, _resources(spec.trainer, ("spec", "trainer"))
+    amounts = asked.get("limits", {}) | asked.get("requests", {})
+    gpus, cpus = (math.ceil(parse_quantity(amounts.get(name, 0))) for name in (GPU, "cpu"))
+    return {
+        "ENTRY": trainer.entrypoint,
+        "TOPOLOGY": trainer.entrypoint,
+        "TRAINER_PACKAGE": trainer.workspace,
+        "PADDLE_INIT_PORTS_NUM": str(spec.ports_num or 1),
+        "PADDLE_INIT_PORTS_NUM_FOR_SPARSE": str(spec.ports_num_for_sparse or 1),
+        "PADDLE_INIT_NUM_PASSES": str(trainer.passes or spec.passes or 1),
+        "PADDLE_INIT_USE_GPU": str(int(gpus > 0)),
+        "PADDLE_INIT_TRAINER_COUNT": str(gpus or cpus or 1),
+    }

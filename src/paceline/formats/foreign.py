@@ -1,0 +1,140 @@
+"""What the readers of other systems' files have in common."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from difflib import get_close_matches
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, Field
+from pydantic import model_validator as validator
+
+from paceline.api.documents import Document, Path
+from paceline.api.manifest import API_VERSION, KIND
+from paceline.api.pod import View
+from paceline.errors import FieldError
+from paceline.formats import native
+from paceline.formats.bundle import Bundle, located
+
+Json = dict[str, Any]
+T = TypeVar("T")
+
+JOB, INDEX = "$(PACELINE_JOB)", "$(PACELINE_INDEX)"
+_METADATA = ("name", "generateName", "namespace", "labels", "annotations")
+_FROM_A_SERVER = (
+    *("uid", "creationTimestamp", "deletionTimestamp", "resourceVersion", "generation"),
+    *("managedFields", "ownerReferences", "selfLink"),
+)
+# Kept by a server only if a client has applied the file, and then as big as all the rest.
+_LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
+
+
+def in_any_case(given: Mapping[str, T], known: list[str]) -> dict[str, T]:
+    """With each key that is known spelled as it is known."""
+    spellings = {name.lower(): name for name in known}
+    found: dict[str, str] = {}
+    for key in given:
+        if (other := found.setdefault(spellings.get(key.lower(), key), key)) != key:
+            raise FieldError((key,), f"given twice, also as {other}; remove one")
+    return {name: given[key] for name, key in found.items()}
+
+
+class Foreign(View):
+    """Fields are found in any letter case, as Go finds them. `unread` lists the unknown ones."""
+
+    @validator(mode="before")
+    @classmethod
+    def _in_any_case(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        return in_any_case(data, [field.alias or name for name, field in cls.model_fields.items()])
+
+
+class Source(Foreign):
+    """A whole object."""
+
+    api_version: str
+    kind: str
+    metadata: Json = Field(default_factory=dict)
+    status: Any = None
+
+    def kept_metadata(self) -> Json:
+        given = in_any_case(self.metadata, list(_METADATA))
+        kept = {key: given[key] for key in _METADATA if given.get(key) is not None}
+        for key in ("labels", "annotations"):
+            if not isinstance(kept.get(key, {}), dict):
+                raise FieldError(("metadata", key), "must be a mapping; write NAME: VALUE lines")
+        if notes := kept.get("annotations"):
+            kept["annotations"] = {key: text for key, text in notes.items() if key != _LAST_APPLIED}
+        return kept
+
+    def unread(self) -> Iterator[FieldError]:
+        yield from unread(self, ())
+        for key in in_any_case(self.metadata, list(_METADATA)):
+            if key not in (*_METADATA, *_FROM_A_SERVER):
+                yield _unknown(("metadata", key), list(_METADATA))
+
+
+def unread(value: object, at: Path) -> Iterator[FieldError]:
+    if isinstance(value, BaseModel):
+        fields = {field.alias or name: name for name, field in type(value).model_fields.items()}
+        yield from (_unknown((*at, key), list(fields)) for key in value.model_extra or ())
+        value = {alias: getattr(value, name) for alias, name in fields.items()}
+    if isinstance(value, (dict, list)):
+        for key, inner in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from unread(inner, (*at, key))
+
+
+def _unknown(path: Path, known: list[str]) -> FieldError:
+    folded = {name.lower(): name for name in known}
+    close = get_close_matches(str(path[-1]).lower(), list(folded), 1)
+    hint = f"; did you mean {folded[close[0]]}?" if close else ""
+    return FieldError(path, f"unknown field, which changes nothing{hint}")
+
+
+@dataclass
+class Translation:
+    """A native job in the making. It knows where each field came from, to say so in errors."""
+
+    metadata: Json
+    warnings: list[FieldError] = field(default_factory=list)
+    spec: Json = field(default_factory=dict)
+    origins: dict[Path, Path] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, source: Source, framework: str) -> "Translation":
+        return cls(source.kept_metadata(), list(source.unread()), {"framework": framework})
+
+    def put(self, path: str, value: object, origin: Path | None = None) -> None:
+        """`path` is below `spec`, with dots. None leaves the field as it is."""
+        if value is None:
+            return
+        *parents, last = keys = path.split(".")
+        place = self.spec
+        for key in parents:
+            place = place.setdefault(key, {})
+        place[last] = value
+        if origin:
+            self.origins["spec", *keys] = origin
+
+    def warn(self, at: Path, problem: str) -> None:
+        self.warnings.append(FieldError(at, problem))
+
+    def idle(self, model: BaseModel, at: Path, names: str, why: str) -> None:
+        """Warns of each of the fields in `names` that is given."""
+        for name in filter(model.model_fields_set.__contains__, names.split()):
+            self.warn(
+                (*at, type(model).model_fields[name].alias or name), f"changes nothing: {why}"
+            )
+
+    def limit_retries(self, limit: int | None, origin: Path) -> None:
+        """The smallest that is stated wins."""
+        known = self.spec.get("runPolicy", {}).get("backoffLimit", -1)
+        if limit is not None and (known < 0 or limit < known):
+            self.put("runPolicy.backoffLimit", limit, origin)
+
+    def add_to(self, bundle: Bundle, document: Document) -> None:
+        bundle.warn(document, self.warnings)
+        manifest = {"apiVersion": API_VERSION, "kind": KIND, "metadata": self.metadata}
+        ours = document.translated(manifest | {"spec": self.spec}, self.origins)
+        with located(ours):
+            native.read(ours, bundle)

@@ -1,0 +1,90 @@
+"""What all kinds of the Training Operator and the MPI Operator share."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import Field
+
+from paceline.api.manifest import CleanPolicy
+from paceline.errors import FieldError
+from paceline.formats import kueue
+from paceline.formats.foreign import INDEX, JOB, Foreign, Source, Translation, in_any_case
+from paceline.formats.replicas import Clean, Number, ReplicaSpec, Role
+
+GROUP = "kubeflow.org"
+LABEL = "training.kubeflow.org/"
+_POLICY = ("spec", "runPolicy")
+_MULTI_KUEUE = "kueue.x-k8s.io/multikueue"
+
+Replicas = dict[str, ReplicaSpec | None]
+
+
+class SchedulingPolicy(Foreign):
+    min_available: Number | None = None
+    queue: str = ""
+    min_resources: Any = None
+    priority_class: str = ""
+    schedule_timeout_seconds: Number = 0
+
+
+class RunPolicy(Foreign):
+    clean_pod_policy: Clean = None
+    ttl_seconds_after_finished: Number | None = None
+    active_deadline_seconds: Number = 0
+    backoff_limit: Number | None = None
+    suspend: bool = False
+    scheduling_policy: SchedulingPolicy = Field(default_factory=SchedulingPolicy)
+    managed_by: str = ""
+
+
+class Spec(Foreign):
+    run_policy: RunPolicy = Field(default_factory=RunPolicy)
+
+
+def begin(source: Source, spec: Spec, framework: str, clean: CleanPolicy = "None") -> Translation:
+    job, policy = Translation.of(source, framework), spec.run_policy
+    scheduling, scheduling_at = policy.scheduling_policy, (*_POLICY, "schedulingPolicy")
+    if policy.managed_by == _MULTI_KUEUE:
+        problem = "asks MultiKueue to run the job on another cluster; remove it to run it here"
+        raise FieldError((*_POLICY, "managedBy"), problem)
+    job.put("runPolicy", {"backoffLimit": -1, "suspend": policy.suspend}, _POLICY)
+    job.limit_retries(policy.backoff_limit, (*_POLICY, "backoffLimit"))
+    job.put("runPolicy.cleanPodPolicy", policy.clean_pod_policy or clean)
+    job.put("runPolicy.ttlSecondsAfterFinished", policy.ttl_seconds_after_finished)
+    job.put("runPolicy.activeDeadlineSeconds", policy.active_deadline_seconds or None)
+    job.put("runPolicy.startDeadlineSeconds", scheduling.schedule_timeout_seconds or None)
+    job.put("queue", scheduling.queue or None, (*scheduling_at, "queue"))
+    job.idle(policy, _POLICY, "managed_by", "Paceline runs the job")
+    job.idle(scheduling, scheduling_at, "min_available min_resources", "a job starts as a whole")
+    job.idle(scheduling, scheduling_at, "priority_class", kueue.NO_CLASSES)
+    kueue.follow_labels(job)
+    return job
+
+
+def roles(
+    job: Translation, field: str, specs: Replicas, names: Mapping[str, str], operator: str
+) -> dict[str, Role]:
+    """`names` are ours, by theirs. The result is by theirs, without the roles that are empty."""
+    at, found = ("spec", field), {}
+    job.put("roles", {}, at)
+    try:
+        specs = in_any_case(specs, list(names))
+    except FieldError as error:
+        raise FieldError((*at, *error.path), error.problem) from None
+    for theirs, spec in specs.items():
+        if theirs not in names:
+            raise FieldError((*at, theirs), f"this role is not supported; use {', '.join(names)}")
+        if spec and spec.replicas:
+            role = found[theirs] = Role(job, names[theirs], spec, (*at, theirs))
+            labels = {"job-name": JOB, "replica-type": theirs.lower(), "replica-index": INDEX}
+            labels["operator-name"] = operator
+            role.label({LABEL + key: value for key, value in labels.items()})
+            role.put("knownAs.host", f"{JOB}-{theirs.lower()}-{INDEX}")
+    if not found:
+        raise FieldError(at, f"has no replicas; add {' or '.join(names)}")
+    return found
+
+
+def lead(role: Role) -> None:
+    """Clients look for this label to find the log that matters."""
+    role.put("knownAs.labelsOfFirst", {LABEL + "job-role": "master"})

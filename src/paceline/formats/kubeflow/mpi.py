@@ -1,0 +1,124 @@
+"""MPIJob, of the Training Operator (v1) and of the MPI Operator (v2beta1)."""
+
+import math
+import re
+from typing import Literal
+
+from pydantic import Field
+
+from paceline.api.documents import Document
+from paceline.api.manifest import RestartPolicy
+from paceline.errors import FieldError
+from paceline.formats.bundle import Bundle
+from paceline.formats.foreign import INDEX, JOB, Source, Translation
+from paceline.formats.kubeflow import common
+from paceline.formats.replicas import UNLIMITED, Clean, Role
+
+_ROLES = {"Launcher": "launcher", "Worker": "worker"}
+_FIELD, _SLOTS = "mpiReplicaSpecs", ("spec", "slotsPerWorker")
+_BATCH_JOB_RETRIES = 6  # v2beta1's launcher is a batch Job
+
+
+class _Spec(common.Spec):
+    mpi_replica_specs: common.Replicas
+    slots_per_worker: int = Field(default=1, ge=1, le=1024)
+
+
+class _SpecV1(_Spec):
+    main_container: str = ""
+    clean_pod_policy: Clean = None
+
+
+class _SpecV2(_Spec):
+    ssh_auth_mount_path: str = ""
+    mpi_implementation: Literal["", "OpenMPI", "Intel", "MPICH"] = ""
+    launcher_creation_policy: Literal["", "AtStartup", "WaitForWorkersReady"] = ""
+    run_launcher_as_worker: bool = False
+
+
+class MPIJobV1(Source):
+    spec: _SpecV1
+
+
+class MPIJobV2(Source):
+    spec: _SpecV2
+
+
+def read_v1(document: Document, bundle: Bundle) -> None:
+    source = MPIJobV1.model_validate(document.value)
+    spec, clean = source.spec, source.spec.run_policy.clean_pod_policy
+    if clean and spec.clean_pod_policy not in (None, clean):
+        raise FieldError(("spec", "cleanPodPolicy"), f"is not {clean}, as in runPolicy; remove it")
+    job = common.begin(source, spec, "mpi", spec.clean_pod_policy or "None")
+    launcher, _ = _roles(job, spec, "mpijob-controller", spec.main_container, "Never")
+    launcher.put("knownAs.host", f"{JOB}-launcher")
+    common.lead(launcher)
+    resources = launcher.main.resources
+    if any("gpu" in name and str(n) != "0" for name, n in resources.limits.items()):
+        _give_slots(job, launcher, spec)
+    job.add_to(bundle, document)
+
+
+def read_v2beta1(document: Document, bundle: Bundle) -> None:
+    source = MPIJobV2.model_validate(document.value)
+    spec = source.spec
+    job = common.begin(source, spec, "mpi")
+    launcher, worker = _roles(job, spec, "mpi-operator", "", "OnFailure")
+    if spec.run_policy.backoff_limit is None:
+        job.limit_retries(_BATCH_JOB_RETRIES, ("spec", "runPolicy"))
+    launcher.put("knownAs.host", f"{JOB}-launcher.{JOB}")
+    if worker:
+        worker.put("knownAs.host", f"{JOB}-worker-{INDEX}.{JOB}")
+    for role in filter(None, (launcher, worker)):
+        role.set_variable("K_MPI_JOB_ROLE", role.name)
+        role.label({common.LABEL + "job-role": role.name})
+    job.put("mpi.implementation", spec.mpi_implementation or None, ("spec", "mpiImplementation"))
+    job.put("mpi.sshAuthMountPath", spec.ssh_auth_mount_path or None, ("spec", "sshAuthMountPath"))
+    if spec.launcher_creation_policy == "AtStartup":
+        job.idle(spec, ("spec",), "launcher_creation_policy", "its command waits for the workers")
+    if spec.run_launcher_as_worker and not _give_slots(job, launcher, spec):
+        job.idle(spec, ("spec",), "run_launcher_as_worker", "elastic Horovod uses only workers")
+    job.add_to(bundle, document)
+
+
+def _roles(
+    job: Translation, spec: _Spec, operator: str, container: str, default: RestartPolicy
+) -> tuple[Role, Role | None]:
+    roles = common.roles(job, _FIELD, spec.mpi_replica_specs, _ROLES, operator)
+    if (launcher := roles.get("Launcher")) is None:
+        raise FieldError(("spec", _FIELD), "needs the role Launcher; add it")
+    launcher.only_one()
+    launcher.run_in(container)
+    launcher.restart(policy := launcher.source.restart_policy or default)
+    if (worker := roles.get("Worker")) is None:
+        launcher.put("processes", spec.slots_per_worker, _SLOTS)
+        return launcher, None
+    worker.run_in(container)
+    worker.put("processes", spec.slots_per_worker, _SLOTS)
+    # There, a rank's death shows as the launcher's failure. Here it is the worker's.
+    own = worker.source.restart_policy
+    worker.restart(own if own and own != "Never" else policy)
+    if "--host-discovery-script" in launcher.line:
+        job.put("framework", "horovod")
+        _follow_horovodrun(launcher, worker, spec.slots_per_worker)
+    return launcher, worker
+
+
+def _follow_horovodrun(launcher: Role, worker: Role, slots: int) -> None:
+    def flag(names: str) -> int | None:
+        found = re.search(rf"\s(?:{names})[=\s]+([0-9]{{1,9}})\b", launcher.line)
+        return int(found[1]) if found else None
+
+    size = worker.source.replicas
+    fewest = flag("--min-np|--min-num-proc") or flag("-np|--num-proc") or size * slots
+    most = (flag("--max-np|--max-num-proc") or UNLIMITED * slots) // slots
+    least = min(math.ceil(fewest / slots), size)
+    worker.resize_within(least, min(max(most, size), UNLIMITED), (*launcher.at, "template"))
+
+
+def _give_slots(job: Translation, launcher: Role, spec: _Spec) -> bool:
+    if job.spec["framework"] != "mpi":
+        return False
+    job.put("mpi.launcherHasSlots", True)
+    launcher.put("processes", spec.slots_per_worker, _SLOTS)
+    return True

@@ -1,0 +1,42 @@
+"""Other systems' manifests, and reading them."""
+
+from paceline.api.documents import read_documents, to_yaml
+from paceline.formats import read_bundle
+
+_FIELDS = {"PyTorchJob": "pytorch", "TFJob": "tf", "XGBoostJob": "xgb"}
+
+
+def replica(replicas=None, command=("python", "train.py"), container=None, pod=None, **fields):
+    main = {"name": "trainer", **({"command": list(command)} if command else {})}
+    template = {"spec": {"containers": [main | (container or {})], **(pod or {})}}
+    return {"replicas": replicas, "template": template, **fields}
+
+
+def kubeflow(kind, roles, version="v1", metadata=None, **spec):
+    field = _FIELDS.get(kind, kind.removesuffix("Job").lower()) + "ReplicaSpecs"
+    return {
+        "apiVersion": f"kubeflow.org/{version}",
+        "kind": kind,
+        "metadata": {"name": "job", **(metadata or {})},
+        "spec": {field: roles, **spec},
+    }
+
+
+def read(*documents):
+    return read_bundle(read_documents("job.yaml", "---\n".join(map(to_yaml, documents)).encode()))
+
+
+def converted(*documents):
+    """The only job's spec. What `convert` prints must give the same job again."""
+    ((job, _),) = read(*documents).jobs
+    assert read(job.dump()).jobs[0][0].dump() == job.dump()
+    return job.spec
+
+
+def warnings(*documents):
+    """Each without its file and line."""
+    return [each.split(": ", 1)[1] for each in read(*documents).warnings]
+
+
+def sizes(role):
+    return role.least, role.replicas, role.most

@@ -1,0 +1,40 @@
+"""A job in each foreign format trains to its end, with its real framework."""
+
+import json
+import re
+import shutil
+
+import pytest
+import yaml
+
+from example_jobs import TRUTH
+from harness import ROOT
+
+
+def output_of(user, manifest, script, environment=None):
+    if environment:
+        user.use(environment)
+    shutil.copy(ROOT / "examples" / script, user.folder)
+    return user.run(yaml.safe_load((ROOT / "examples/formats" / manifest).read_text())).stdout
+
+
+def accuracies(output):
+    return [float(each) for each in re.findall(r"accuracy on held-out \w+: ([\d.]+\d)", output)]
+
+
+def test_kubeflows_pytorch_job(user):
+    (accuracy,) = accuracies(output_of(user, "pytorchjob.yaml", "digits/train.py"))
+    assert accuracy > 0.8
+    steps = (user.folder / "out/steps.log").read_text().splitlines()
+    assert {tuple(line.split()[2:4]) for line in steps} == {("0", "2"), ("1", "2")}
+
+
+def test_et_operators_training_job(user):
+    first, second = accuracies(output_of(user, "et-operator.yaml", "horovod/train.py", "horovod"))
+    assert first == second > 0.9
+
+
+def test_edls_training_job(user):
+    output = output_of(user, "edl.yaml", "paddle/train_ps.py", "paddle2")
+    learned = [json.loads(each) for each in re.findall(r"learned (\[.*\])", output)]
+    assert learned and learned == [pytest.approx(TRUTH, abs=1e-2)] * len(learned)
