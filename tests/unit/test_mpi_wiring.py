@@ -177,3 +177,4 @@ def test_a_rank_that_a_signal_killed_is_found_in_its_launchers_words(text, expec
 def test_of_open_mpis_framed_messages_the_first_is_quoted():
     text = f"{RULE}There are not enough slots\navailable:\n\n  python\n{RULE}{RULE}So.\n{RULE}"
     assert describe(said(text), "launcher-0").endswith("1: There are not enough slots available:")
+    assert describe(said(f"paceline: ssh: no way\n{text}"), "launcher-0").endswith("1: ssh: no way")

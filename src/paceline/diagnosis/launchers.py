@@ -18,7 +18,7 @@ _REPORTS = (
         r"\s+=\s+(?:EXIT CODE|KILLED BY SIGNAL): (?P<signal>9|11|6|7|8|15)\b"
     ),
 )
-_RULE = "-" * 74  # above and below each message of Open MPI
+_RULE = re.compile(r"^-{60,}$", re.MULTILINE)  # above and below each message of Open MPI
 # By their numbers on Linux. The same numbers are too rare as exit codes to matter.
 _SIGNALS = {6: "SIGABRT", 7: "SIGBUS", 8: "SIGFPE", 9: "SIGKILL", 11: "SIGSEGV", 15: "SIGTERM"}
 
@@ -41,6 +41,11 @@ def dead_rank(exit_: Exit) -> tuple[int, Exit] | None:
 
 
 def framed_message(text: str) -> str:
-    """How the first of Open MPI's messages begins, if `text` ends with one."""
-    messages = filter(str.strip, text.split(_RULE)[1:] if text.endswith("\n" + _RULE) else ())
-    return " ".join(next(messages, "").strip().partition("\n\n")[0].split())
+    """If `text` ends in Open MPI's messages: what the stand-in said, or how the first begins."""
+    _, *parts = _RULE.split(text)
+    if not parts or parts[-1]:
+        return ""
+    if ours := re.search(r"^paceline: (.*)", text, re.MULTILINE):
+        return ours[1]
+    first = next(filter(None, map(str.strip, parts)), "")
+    return " ".join(first.partition("\n\n")[0].split())

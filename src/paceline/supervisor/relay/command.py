@@ -32,15 +32,13 @@ class Command:
             self._context.report(waiting_for=obstacle)
             await asyncio.sleep(_RECHECK_SECONDS)
 
-    def start(
-        self, group: Group, order: Order, source: str, withheld: Collection[str] = ()
-    ) -> None:
+    def start(self, group: Group, order: Order, withheld: Collection[str] = ()) -> None:
         context, program = self._context, self._program
         env = self.environment(context, order)
         command = program.command_of(0, env, order["wiring"]["variables"])
         env = {name: value for name, value in env.items() if name not in withheld}
         leads = context.setup.get("duty") == "launcher"
-        log = context.output.sink(source, progress=leads)
+        log = context.output.sink("@command", progress=leads)
         self.tail = b""
 
         def sink(stream: str, data: bytes) -> None:

@@ -59,7 +59,7 @@ class _Turn:
         round_.include(self._countdown)
         server = None
         if command:
-            command.start(self._own, round_.order, "@command")
+            command.start(self._own, round_.order)
         if await unless(round_.stopped, self._find_sshd()) and (server := await self._listen()):
             # In this order, so that a launcher which has the key also has us in its hostfile.
             round_.running()

@@ -43,7 +43,7 @@ class Launcher:
         group = Group(context.children, record)
         with contextlib.closing(hosts):
             if await unless(round_.stopped, hosts.reach_all()):
-                self._command.start(group, context.order(), "0", relay["withheld"])
+                self._command.start(group, context.order(), relay["withheld"])
                 round_.running()
                 if not await unless(round_.stopped, group.ended()):
                     await self._stop(group, hosts, countdown)
