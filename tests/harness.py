@@ -238,7 +238,7 @@ class User:
             )
             return status if wanted.items() <= status.items() else None
 
-        return until(matches, lambda: f"{wanted} but {self.requests()}", pause=self.pause)
+        return until(matches, lambda: f"{wanted} but {self.requests()}", pause=5 * self.pause)
 
     def says(self, text, name="job"):
         """Waits for a status with `text` in its message."""

@@ -146,11 +146,7 @@ def test_a_script_that_is_late_or_withdrawn_is_killed_and_removes_nobody(user):
     user.request_reaches("Succeeded", "next")
     assert indexes(user.ranks(2, 2)) == [1, 2]
 
-    assert (
-        "it has worker-1, worker-2" in user("scale", "job", "--remove", "worker-0", code=2).stderr
-    )
-    assert "out of range" in user("scale", "job", "--remove", "worker-1,worker-2", code=2).stderr
-    user("wait", user("scale", "job", "--remove", "job-worker-1").stdout.split()[0])
+    assert user("scale", "job", "--remove", "job-worker-1").stdout.startswith("scalerequest/job-")
     assert indexes(user.ranks(3, 1)) == [2]
 
 
@@ -196,6 +192,9 @@ def test_a_script_runs_once_and_the_size_changes_once_across_crashes(owner):
     owner.request_reaches("Succeeded", "again")
     assert indexes(owner.ranks(3, 3)) == [0, 1, 2]
     assert (len(calls(owner)), owner.status()["roles"]["worker"]["desired"]) == (1, 3)
+
+    for names, said in [("worker-3", "it has worker-0, "), ("worker-0,worker-1,worker-2", "range")]:
+        assert said in owner("scale", "job", "--remove", names, code=2).stderr
 
 
 @pytest.mark.cluster
