@@ -9,7 +9,7 @@ import psutil
 import pytest
 import yaml
 
-from harness import ROOT, scaler, supervisor_of, until
+from harness import ROOT, TIMEOUT, scaler, supervisor_of, until
 
 
 class Training:
@@ -44,7 +44,7 @@ class Training:
                 if sum(size == len(hosts) and step > latest for size, step in steps) >= 10
             )
 
-        until(done, self._state, pause=0.2)
+        until(done, self._state, timeout=2 * TIMEOUT, pause=0.2)
 
     def rank(self, index):
         for process in supervisor_of(self._user, "worker", index, self._name).children(True):
@@ -67,6 +67,7 @@ class Training:
         return f"{self._user.status(self._name)}\n{(logs.stdout + logs.stderr)[-6000:]}"
 
 
+@pytest.mark.timeout(600)  # four ranks start cold, one after the other
 def test_a_job_grows_shrinks_and_loses_a_worker_while_the_others_keep_running(user):
     job = Training(user)
     user.apply(job.manifest)
@@ -99,7 +100,7 @@ def test_a_job_grows_shrinks_and_loses_a_worker_while_the_others_keep_running(us
     survivors[0].kill()
     incident = until(lambda: (s := user.status())["counts"]["failures"] and s["incident"])
     assert incident["message"] == "a rank of worker-0 was killed by SIGKILL"
-    (successor,) = until(lambda: [host for host, _ in job.steps().keys() - taken.keys()], pause=0.2)
+    ((successor, _),) = until(lambda: job.steps().keys() - taken, timeout=2 * TIMEOUT, pause=0.2)
     assert successor.startswith("worker-0-")
     job.goes_on_with(successor, "worker-1")
     assert job.rank(1) == survivors[1]

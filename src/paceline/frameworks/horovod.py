@@ -30,6 +30,9 @@ def wire(seat: Seat) -> Wiring:
     }
     # Given just this path, as in a pod, Horovod calls it whatever has become of PATH.
     wiring["variables"]["OMPI_MCA_plm_rsh_agent"] = "{root}" + REMOTE_SHELL
+    # Both are 30 seconds otherwise, in which a new replica may not have imported its libraries.
+    # Survivors that wait for it in vain abort, and the state goes with them.
+    wiring["defaults"] |= {"HOROVOD_GLOO_TIMEOUT_SECONDS": "120", "HOROVOD_START_TIMEOUT": "120"}
     return wiring
 
 

@@ -126,8 +126,11 @@ class Session:
         if "line" in self.request and not exit_.signal and 128 < exit_.code < 128 + signal.NSIG:
             # That is how the shell tells of a signal that ended its command.
             kills = self._context.children.out_of_memory_kills() - self._earlier_kills
+            before, _, last = exit_.tail.rstrip().rpartition("\n")
+            is_the_shells = last.startswith(signal.strsignal(exit_.code - 128) or "\n")
             exit_ = replace(
                 exit_,
+                tail=before if is_the_shells else exit_.tail,
                 signal=signal_name(exit_.code - 128),
                 out_of_memory=kills > 0 and exit_.code == 128 + signal.SIGKILL,
             )
