@@ -265,6 +265,14 @@ def test_a_killed_warm_parent_is_replaced_and_disturbs_no_rank(user, install):
     assert user.status()["counts"]["failures"] == 0
 
 
+@pytest.mark.parametrize(("file", "module"), [("lib/__main__", "lib"), ("lib/run", "lib.run")])
+def test_an_installed_program_with_no_main_guard_runs_once(user, install, file, module):
+    install("lib/__init__", "")
+    install(file, "open('runs', 'a').write('x')")
+    user.run(manifest(command=["python", "-m", module]))
+    assert (user.folder / "runs").read_text() == "x"
+
+
 def test_a_script_may_have_its_own_module_of_a_standard_name(user):
     user.write("json.py", "MINE = True")
     user.write("main.py", "import json; print(json.MINE)")

@@ -5,14 +5,12 @@ from __future__ import annotations
 import ast
 import os
 from collections.abc import Iterator
-from importlib.machinery import PathFinder
+from importlib.machinery import ModuleSpec, PathFinder
 
 from . import libraries, variables
 
 # Calls that often stand among imports and that no library's import depends on.
 _HARMLESS = {"getLogger", "filterwarnings", "simplefilter", "getenv", "get", "int", "Path"}
-# These do not ask whether they are the main module, so importing one would run it.
-_PROGRAMS = {"paddle.distributed.launch.__main__"}
 
 
 class _Opaque(Exception):
@@ -28,8 +26,7 @@ class Scan:
     def program(self, mode: str, target: str) -> Scan:
         try:
             if mode == "-m":
-                self._import(target)
-                self._import(target + ".__main__")
+                self._module(target)
             elif mode == "-c":
                 self._block(ast.parse(target).body, "")
             else:
@@ -37,6 +34,16 @@ class Scan:
         except Exception:  # whatever is wrong, the rank will meet it and say so
             pass
         return self
+
+    def _module(self, name: str) -> None:
+        """Only read, even in a library: importing one that has no main guard would run it."""
+        if list(_specs(name + ".__main__"))[name.count(".") + 1 :]:
+            name += ".__main__"
+        if package := name.rpartition(".")[0]:
+            self._import(package)
+        for module, spec in _specs(name):
+            if module == name and spec.origin:
+                self._file(spec.origin, package)
 
     def _file(self, path: str, package: str) -> None:
         if path not in self._visited and os.path.isfile(path):
@@ -83,24 +90,25 @@ class Scan:
         return True
 
     def _import(self, name: str) -> None:
-        if name in _PROGRAMS:
-            return
         if libraries.is_library(name):
             self.steps.append((name, dict(self._given)))
             return
-        parts, search = name.split("."), None
-        for depth in range(1, len(parts) + 1):
-            module = ".".join(parts[:depth])
-            spec = (
-                PathFinder.find_spec(parts[depth - 1], search) if search else libraries.find(module)
-            )
-            if spec is None:
-                return
-            search = list(spec.submodule_search_locations or ())
+        for module, spec in _specs(name):
             if spec.origin:
-                self._file(spec.origin, module if search else module.rpartition(".")[0])
-            if not search:
-                return
+                is_package = spec.submodule_search_locations
+                self._file(spec.origin, module if is_package else module.rpartition(".")[0])
+
+
+def _specs(name: str) -> Iterator[tuple[str, ModuleSpec]]:
+    """Each package on the way to a module, and the module, as far as they exist."""
+    parts, search = name.split("."), None
+    for depth, part in enumerate(parts, 1):
+        spec = PathFinder.find_spec(part, search) if search else libraries.find(part)
+        if spec is None:
+            return
+        yield ".".join(parts[:depth]), spec
+        if not (search := list(spec.submodule_search_locations or ())):
+            return
 
 
 def _imported(statement: ast.Import | ast.ImportFrom, package: str) -> Iterator[str]:
