@@ -35,7 +35,7 @@ def variables(job, peers, at, local_rank=0, env=None):
     place |= {"group_rank": at, "group_size": len(peers)}
     known = facts(place, processes, processes, local_rank)
     order = {"wiring": paddle.wire(seat)}
-    return environment(env, order, known, scratch="", root="", python=True)
+    return environment(env, order, known, {"scratch": ""}, python=True)
 
 
 SERVERS = [Peer("ps", 0, "10.0.0.1", 7164), Peer("ps", 1, "10.0.0.2", 7165)]

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from .protocol import Order, Place
+from .protocol import Order, Place, Setup
 
 
 def facts(place: Place, planned: int, actual: int, local_rank: int) -> dict[str, int]:
@@ -25,17 +25,20 @@ def filled(templates: Mapping[str, str], values: Mapping[str, object]) -> dict[s
     return {name: template.format_map(values) for name, template in templates.items()}
 
 
+def folders(setup: Setup) -> dict[str, str]:
+    return {"scratch": setup["scratch"], "root": setup.get("root", "")}
+
+
 def environment(
     base: Mapping[str, str],
     order: Order,
     known: Mapping[str, int],
+    setup: Setup,
     *,
-    scratch: str,
     python: bool,
-    root: str = "",
 ) -> dict[str, str]:
     wiring = order["wiring"]
-    values = {**known, "scratch": scratch, "root": root, "store": python and wiring["wants_store"]}
+    values = {**known, **folders(setup), "store": python and wiring["wants_store"]}
     return {
         **filled(wiring["defaults"], values),
         **filled(wiring["crowded_defaults"] if known["local_size"] > 1 else {}, values),
@@ -43,3 +46,9 @@ def environment(
         **base,
         **filled(wiring["variables"], values),
     }
+
+
+def replica_environment(setup: Setup, order: Order) -> dict[str, str]:
+    """For a command that runs once in the replica, and is not a rank."""
+    known = facts(order["place"], setup["processes"], setup["processes"], 0)
+    return environment(setup["main"]["env"], order, known, setup, python=False)

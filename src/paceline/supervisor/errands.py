@@ -3,7 +3,7 @@
 import asyncio
 
 from .context import Context
-from .environment import environment, facts
+from .environment import replica_environment
 from .group import failed_to_start
 from .protocol import Errand, Order, Outcome
 from .tasks import background
@@ -29,18 +29,7 @@ class Errands:
 
     async def _run(self, errand: Errand, order: Order) -> None:
         context, setup = self._context, self._context.setup
-        known = facts(order["place"], setup["processes"], setup["processes"], 0)
-        env = (
-            environment(
-                setup["main"]["env"],
-                order,
-                known,
-                scratch=setup["scratch"],
-                root=setup.get("root", ""),
-                python=False,
-            )
-            | errand["env"]
-        )
+        env = replica_environment(setup, order) | errand["env"]
         command, output = ["/bin/sh", "-c", errand["line"]], context.output
         with output.open(output.sink("@script", progress=False)) as (streams, out, err):
             try:

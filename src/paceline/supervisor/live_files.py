@@ -2,21 +2,20 @@
 
 import os
 
-from .environment import filled
+from .environment import filled, folders
 from .protocol import Setup, Wiring
 
 
 class LiveFiles:
     def __init__(self, setup: Setup) -> None:
-        self._root, self._scratch = setup.get("root", ""), setup["scratch"]
+        self._folders = folders(setup)
         self._written: dict[str, str] = {}
 
     def update(self, wiring: Wiring) -> None:
         """Raises OSError."""
-        values = {"root": self._root, "scratch": self._scratch}
-        for path, text in filled(wiring.get("files", {}), values).items():
+        for path, text in filled(wiring.get("files", {}), self._folders).items():
             if self._written.get(path) != text:
-                _replace(self._root + path, text)
+                _replace(self._folders["root"] + path, text)
                 self._written[path] = text
 
 

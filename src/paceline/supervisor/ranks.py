@@ -73,8 +73,7 @@ class Ranks:
             self._program.env | filled(self._program.placed, known),
             order,
             known,
-            scratch=self._context.setup["scratch"],
-            root=self._context.setup.get("root", ""),
+            self._context.setup,
             python=bool(self._python),
         )
 

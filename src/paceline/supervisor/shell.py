@@ -110,7 +110,7 @@ class Shell:
     def _start(self, order: Order) -> Group:
         context, program = self._context, self._program
         known = facts(order["place"], context.setup["processes"], 1, 0)
-        env = environment(program.env, order, known, scratch=context.setup["scratch"], python=False)
+        env = environment(program.env, order, known, context.setup, python=False)
         rank, what = (None, "the shell") if self._calls_torchrun else (known["rank"], "")
         if rank is not None and context.setup["warm"] and order["round"] > 1:
             context.output.say_once(f"ranks start cold: {why_cold(None, program.cwd)}")

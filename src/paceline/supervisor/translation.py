@@ -29,7 +29,7 @@ async def translate(
     assert launch
     wiring, planned = order["wiring"], setup["processes"]
     known = facts(order["place"], planned, planned, 0)
-    wired = environment(program.env, order, known, scratch=setup["scratch"], python=False)
+    wired = environment(program.env, order, known, setup, python=False)
     of_round = {*wiring["variables"], *wiring["shell_defaults"]}
     # It must not take itself for a rank, and its answer must hold for every round.
     env = {name: value for name, value in wired.items() if name not in of_round}

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Collection
 
 from ..context import Context
-from ..environment import environment, facts
+from ..environment import replica_environment
 from ..group import Group, failed_to_start
 from ..program import Program
 from ..protocol import Order
@@ -20,13 +20,6 @@ class Command:
         self._context = context
         self._program = Program(main["command"], main["env"], main["cwd"], 1)
 
-    @staticmethod
-    def environment(context: Context, order: Order) -> dict[str, str]:
-        setup = context.setup
-        known = facts(order["place"], setup["processes"], setup["processes"], 0)
-        places = {"scratch": setup["scratch"], "root": setup.get("root", "")}
-        return environment(setup["main"]["env"], order, known, python=False, **places)
-
     async def become_startable(self) -> None:
         while obstacle := self._program.obstacle():
             self._context.report(waiting_for=obstacle)
@@ -34,7 +27,7 @@ class Command:
 
     def start(self, group: Group, order: Order, withheld: Collection[str] = ()) -> None:
         context, program = self._context, self._program
-        env = self.environment(context, order)
+        env = replica_environment(context.setup, order)
         command = program.command_of(0, env, order["wiring"]["variables"])
         env = {name: value for name, value in env.items() if name not in withheld}
         leads = context.setup.get("duty") == "launcher"

@@ -10,6 +10,7 @@ import time
 from dataclasses import replace
 
 from ..context import Context
+from ..environment import replica_environment
 from ..group import Group, Round
 from ..protocol import Exit
 from ..tasks import unless
@@ -44,7 +45,7 @@ class _Turn:
         self._context, self._round = context, round_
         self._relay = round_.order["wiring"]["relay"]
         self._key = os.urandom(32).hex()
-        self._env = Command.environment(context, round_.order)
+        self._env = replica_environment(context.setup, round_.order)
         self._facts = Facts(devices=self._env.get("CUDA_VISIBLE_DEVICES"), sshd_port=0)
         self._own = Group(context.children, self._on_own_exit)
         self._countdown = Countdown()
