@@ -43,6 +43,9 @@ def in_busybox(line, name="job", **role):
 
 def _with_roles(document, fitted):
     """In any format."""
+    if pod := document.get("k8sPod"):
+        template = fitted({"any": {"template": {"spec": pod["podSpec"]}}})["any"]["template"]
+        return document | {"k8sPod": pod | {"podSpec": template["spec"]}}
     spec = json.loads(json.dumps(document.get("spec", {})))
     for field in [name for name in spec if name == "roles" or name.endswith("ReplicaSpecs")]:
         spec[field] = fitted(spec[field])

@@ -1,5 +1,7 @@
 """`apply`, `validate` and `convert`."""
 
+from typing import Any
+
 import click
 
 from paceline.api.documents import to_yaml
@@ -17,10 +19,7 @@ from paceline.client.naming import label, misgivings
 @click.option("-o", "--output", type=click.Choice(["json", "yaml"]))
 @options.target
 def apply(
-    filenames: tuple[str, ...],
     mounts: tuple[str, ...],
-    command: str | None,
-    image: str | None,
     workdir: str | None,
     ignore_resources: bool,
     replace: bool,
@@ -28,6 +27,7 @@ def apply(
     output: str | None,
     context: str | None,
     namespace: str | None,
+    **reading: Any,
 ) -> None:
     """Create or update the jobs and scale requests in a file, and return.
 
@@ -35,12 +35,10 @@ def apply(
     paceline apply -f job.yaml
     """
     files = Files(
-        filenames,
+        read_files(**reading),
         surroundings(context, workdir, mounts, ignore_resources),
         on_cluster=bool(context),
         namespace=namespace,
-        command=command,
-        image=image,
     )
     client = options.connect(context, namespace)
     mode = "replace" if replace else "apply"
@@ -64,13 +62,11 @@ def apply(
 @options.manifest_flags
 @options.target
 def validate(
-    filenames: tuple[str, ...],
     mounts: tuple[str, ...],
-    command: str | None,
-    image: str | None,
     workdir: str | None,
     context: str | None,
     namespace: str | None,
+    **reading: Any,
 ) -> None:
     """Check a file without running anything. It needs neither controller nor cluster.
 
@@ -78,12 +74,10 @@ def validate(
     paceline validate -f job.yaml
     """
     files = Files(
-        filenames,
+        read_files(**reading, to_run=False),
         surroundings(context, workdir, mounts),
         on_cluster=bool(context),
         namespace=namespace,
-        command=command,
-        image=image,
     )
     for job in files.jobs:
         click.echo(f"{job.name} is valid")
@@ -96,15 +90,15 @@ def validate(
 
 
 @click.command()
-@options.files
+@options.reading_flags
 @click.option("-o", "--output", type=click.Choice(["json", "yaml"]), default="yaml")
-def convert(filenames: tuple[str, ...], output: str) -> None:
+def convert(output: str, **reading: Any) -> None:
     """Print what a file holds as native objects. It needs neither controller nor cluster.
 
     \b
     paceline convert -f scale-out.yaml
     """
-    bundle = read_files(filenames, None)
+    bundle = read_files(**reading, to_run=False)
     for text in bundle.warnings:
         options.warn(text)
     items = [source.value for source in bundle.sources]

@@ -5,7 +5,7 @@ import os
 import shlex
 import sys
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, BinaryIO
 
 from paceline.api.documents import MAX_BYTES, Document, read_documents
 from paceline.api.manifest import Job
@@ -18,6 +18,7 @@ from paceline.client.jobs import Client
 from paceline.errors import FieldError, InputError
 from paceline.formats import read_bundle
 from paceline.formats.bundle import Bundle
+from paceline.formats.flyte import binary
 
 _SUFFIXES = (".yaml", ".yml", ".json")
 
@@ -25,16 +26,13 @@ _SUFFIXES = (".yaml", ".yml", ".json")
 class Files:
     def __init__(
         self,
-        filenames: Sequence[str],
+        bundle: Bundle,
         submission: dict[str, Any],
         *,
         on_cluster: bool,
         namespace: str | None,
-        command: str | None,
-        image: str | None,
     ) -> None:
         """Raises InputError unless every document is right, and prints the warnings."""
-        bundle = read_files(filenames, command)
         self.requests = [_placed(namespace, *each) for each in bundle.requests]
         self._request_documents = [document for _, document in bundle.requests]
         self.jobs: list[Job] = []
@@ -52,8 +50,6 @@ class Files:
         for job, document in bundle.jobs:
             try:
                 job = job.with_metadata(namespace=_namespace(job.metadata.namespace, namespace))
-                for role in job.spec.roles if image else ():
-                    job = job.with_role(role, image=image)
                 self.jobs.append(job)
                 if on_cluster:
                     warnings = check_for_cluster(job)
@@ -79,14 +75,30 @@ class Files:
             return client.file(manifests, mode, dry_run=dry_run) if manifests else []
 
 
-def read_files(filenames: Sequence[str], command: str | None) -> Bundle:
+def read_files(
+    filenames: Sequence[str],
+    *,
+    command: str | None,
+    image: str | None,
+    placeholders: Sequence[str],
+    task_type: str | None,
+    to_run: bool = True,
+) -> Bundle:
+    """Unless the jobs are `to_run`, a placeholder that is not filled only draws a warning."""
     if not filenames:
         raise InputError("name a manifest with -f FILE")
-    documents = [document for name in filenames for document in _read(name)]
-    bundle = read_bundle(documents, _split(command))
+    documents = [document for name in filenames for document in _read(name, task_type)]
+    bundle = read_bundle(documents, _split(command), _values(placeholders), task_type)
     if not (bundle.jobs or bundle.requests):
         held = "".join(f", only {_label(each)}" for each in bundle.companions[:1])
         raise InputError(f"{', '.join(filenames)}: no job in it{held}; a job has kind: PacelineJob")
+    if to_run and bundle.unfilled:
+        raise InputError("\n".join(bundle.unfilled))
+    bundle.warnings += bundle.unfilled
+    for at, (job, document) in enumerate(bundle.jobs if image else ()):
+        for role in job.spec.roles:
+            job = job.with_role(role, image=image)
+        bundle.jobs[at] = job, document
     return bundle
 
 
@@ -128,16 +140,32 @@ def _split(command: str | None) -> list[str] | None:
         raise InputError(f"--command: {str(error).lower()}") from None
 
 
-def _read(name: str) -> Iterator[Document]:
+def _values(placeholders: Sequence[str]) -> dict[str, str]:
+    values = {}
+    for each in placeholders:
+        name, equals, value = each.partition("=")
+        if not (equals and (name := name.strip("{}.$ "))):
+            raise InputError(f"--placeholder {each}: write NAME=VALUE, as in outputPrefix=out")
+        values[name] = value
+    return values
+
+
+def _documents(source: str, file: BinaryIO, task_type: str | None) -> list[Document]:
+    if binary.is_binary(source, data := file.read(MAX_BYTES + 1)):
+        return [binary.read_document(source, data, task_type)]
+    return read_documents(source, data)
+
+
+def _read(name: str, task_type: str | None) -> Iterator[Document]:
     try:
         if name == "-":
-            yield from read_documents("<stdin>", sys.stdin.buffer.read(MAX_BYTES + 1))
+            yield from _documents("<stdin>", sys.stdin.buffer, task_type)
         elif os.path.isdir(name):
             for inner in sorted(os.listdir(name)):
                 if inner.endswith(_SUFFIXES) and os.path.isfile(path := os.path.join(name, inner)):
-                    yield from _read(path)
+                    yield from _read(path, task_type)
         else:
             with open(name, "rb") as file:
-                yield from read_documents(name, file.read(MAX_BYTES + 1))
+                yield from _documents(name, file, task_type)
     except OSError as error:
         raise InputError(f"{name}: cannot read it: {error.strerror}") from None

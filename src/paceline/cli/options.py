@@ -39,21 +39,39 @@ def connect(context: str | None, namespace: str | None) -> Client:
     return ClusterClient(context, namespace, warn)
 
 
-files = click.option(
-    "-f",
-    "--filename",
-    "filenames",
-    multiple=True,
-    metavar="FILE",
-    help="A manifest, a folder of them, or - for standard input.",
-)
+def reading_flags(command: F) -> F:
+    """Says which files to read, and adds what they leave out. See `read_files`."""
+    for option in [
+        click.option(
+            "--task-type",
+            type=click.Choice(["pytorch", "tensorflow", "mpi"]),
+            help="The type of a Flyte plugin's message that comes without its task.",
+        ),
+        click.option(
+            "--placeholder",
+            "placeholders",
+            multiple=True,
+            metavar="NAME=VALUE",
+            help="Fill {{.NAME}} in the command of a Flyte task.",
+        ),
+        click.option("--command", metavar="LINE", help="The command of each role that has none."),
+        click.option("--image", help="The image of every role. Not used locally."),
+        click.option(
+            "-f",
+            "--filename",
+            "filenames",
+            multiple=True,
+            metavar="FILE",
+            help="A manifest, a folder of them, or - for standard input.",
+        ),
+    ]:
+        command = option(command)
+    return command
 
 
 def manifest_flags(command: F) -> F:
     """Says which files to read, and how to run what they describe."""
     for option in [
-        click.option("--command", metavar="LINE", help="The command of each role that has none."),
-        click.option("--image", help="The image of every role. Not used locally."),
         click.option(
             "--workdir",
             metavar="DIR",
@@ -66,7 +84,7 @@ def manifest_flags(command: F) -> F:
             metavar="PATH=DIR",
             help="Use the local DIR wherever the manifest names PATH.",
         ),
-        files,
+        reading_flags,
     ]:
         command = option(command)
     return command

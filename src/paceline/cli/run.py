@@ -66,6 +66,8 @@ def run(
     mounts: tuple[str, ...],
     command: str | None,
     image: str | None,
+    placeholders: tuple[str, ...],
+    task_type: str | None,
     workdir: str | None,
     ignore_resources: bool,
     context: str | None,
@@ -94,19 +96,17 @@ def run(
         raise InputError("give either -f FILE, or torchrun's flags and a script; not both")
     if command and not filenames:
         raise InputError("--command goes with -f FILE; without it, just name the script")
+    if (placeholders or task_type) and not filenames:
+        raise InputError("--placeholder and --task-type go with -f FILE, for a Flyte task")
     submission = surroundings(context, workdir, mounts, ignore_resources)
     client = options.connect(context, namespace)
     if filenames:
-        from paceline.cli.files import Files  # slow to import, and a script does without it
+        from paceline.cli.files import Files, read_files  # slow, and a script does without it
 
-        files = Files(
-            filenames,
-            submission,
-            on_cluster=bool(context),
-            namespace=namespace,
-            command=command,
-            image=image,
+        bundle = read_files(
+            filenames, command=command, image=image, placeholders=placeholders, task_type=task_type
         )
+        files = Files(bundle, submission, on_cluster=bool(context), namespace=namespace)
         submit = _from_files(client, files, name)
     else:
         manifest = _job_of_script(client, torchrun_flags, target, name, image, workdir, submission)

@@ -1,6 +1,6 @@
 """Turns users' documents into native objects and the data that comes with them. Pure."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from difflib import get_close_matches
 
 from pydantic import BaseModel
@@ -11,6 +11,8 @@ from paceline.api.scaling import REQUEST_KIND, ScaleRequest
 from paceline.errors import FieldError, InputError
 from paceline.formats import companions, data, edl, et_job, et_operator, native, refusals, requests
 from paceline.formats.bundle import Bundle, Problems, located
+from paceline.formats.flyte import forms, task
+from paceline.formats.flyte.placeholders import are_left, read_converted
 from paceline.formats.kubeflow import mpi, others, pytorch, tensorflow
 
 _MAX_PROBLEMS = 20
@@ -35,9 +37,14 @@ _READERS: dict[tuple[str, str], tuple[_Reader, type[BaseModel]]] = {
 }
 
 
-def read_bundle(documents: Sequence[Document], command: list[str] | None = None) -> Bundle:
+def read_bundle(
+    documents: Sequence[Document],
+    command: list[str] | None = None,
+    placeholders: Mapping[str, str] | None = None,
+    task_type: str | None = None,
+) -> Bundle:
     """Raises an InputError that lists every problem found, in any document."""
-    bundle = Bundle(command, list(_flatten(documents)))
+    bundle = Bundle(command, list(_flatten(documents)), placeholders or {}, task_type)
     found: list[str] = []
     for document in bundle.documents:
         try:
@@ -65,6 +72,10 @@ def _flatten(documents: Sequence[Document]) -> Iterator[Document]:
 
 
 def _reader(document: Document) -> tuple[_Reader, type[BaseModel]]:
+    if forms.is_task(document):
+        return task.read, Job
+    if are_left(document):
+        return read_converted, Job
     value = document.value
     if not isinstance(value, dict):
         raise FieldError((), f"not a manifest; it should begin with apiVersion: {API_VERSION}")

@@ -1,7 +1,7 @@
 """All that a set of files holds."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from pydantic import BaseModel, ValidationError
@@ -17,12 +17,15 @@ from paceline.errors import FieldError, InputError
 class Bundle:
     command: list[str] | None = None  # for roles that have none
     documents: Sequence[Document] = ()  # all of them, for a job that refers to another object
+    placeholders: Mapping[str, str] = field(default_factory=dict)  # for Flyte's tasks
+    task_type: str | None = None  # of a Flyte plugin's message that comes without its task
     jobs: list[tuple[Job, Document]] = field(default_factory=list)
     requests: list[tuple[ScaleRequest, Document]] = field(default_factory=list)
     data: dict[str, dict[str, str]] = field(default_factory=dict)  # see `Submission.data`
     sources: list[Document] = field(default_factory=list)  # of `data`, and `companions`
     companions: list[Document] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    unfilled: list[str] = field(default_factory=list)  # a job may be shown with these, but not run
 
     def warn(self, document: Document, warnings: Iterable[FieldError]) -> None:
         self.warnings += [document.locate(each.path, each.problem) for each in warnings]

@@ -1,0 +1,1 @@
+"""Flyte's tasks for its Kubeflow plugins."""
