@@ -13,7 +13,7 @@ spec:
         - --num-proc=2
         - --min-np=1
         - --max-np=4
-        - --cycle-time-ms=20
+        - --cycle-time-ms=4
         - --host-discovery-script=/etc/edl/discover_hosts.sh
         - python
         - train.py
