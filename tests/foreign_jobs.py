@@ -22,6 +22,38 @@ def kubeflow(kind, roles, version="v1", metadata=None, **spec):
     }
 
 
+def step(name="node", label="trainer", container=None, pod=None, after=None, **batch):
+    """A replicated job of a Trainer runtime."""
+    main = {"name": "node" if name == "launcher" else name, "image": "image"}
+    template = {"spec": {"containers": [main | (container or {})], **(pod or {})}}
+    labels = {"trainer.kubeflow.org/trainjob-ancestor-step": label} if label else {}
+    return {
+        "name": name,
+        "dependsOn": [{"name": other, "status": status} for other, status in (after or {}).items()],
+        "template": {"metadata": {"labels": labels}, "spec": {"template": template, **batch}},
+    }
+
+
+def runtime(policy, steps=None, name="own", **job_set):
+    template = {"spec": {"replicatedJobs": steps or [step()], **job_set}}
+    return {
+        "apiVersion": "trainer.kubeflow.org/v1alpha1",
+        "kind": "ClusterTrainingRuntime",
+        "metadata": {"name": name},
+        "spec": {"mlPolicy": policy, "template": template},
+    }
+
+
+def train_job(runtime="own", trainer=None, metadata=None, **spec):
+    trainer = {"command": ["torchrun", "train.py"], **(trainer or {})}
+    return {
+        "apiVersion": "trainer.kubeflow.org/v1alpha1",
+        "kind": "TrainJob",
+        "metadata": {"name": "job", **(metadata or {})},
+        "spec": {"runtimeRef": {"name": runtime}, "trainer": trainer, **spec},
+    }
+
+
 def read(*documents):
     return read_bundle(read_documents("job.yaml", "---\n".join(map(to_yaml, documents)).encode()))
 

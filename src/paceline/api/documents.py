@@ -49,12 +49,17 @@ class Document:
 
     def locate(self, path: Path, problem: str) -> str:
         """`problem`, behind the line of `path` or of the nearest thing that encloses it."""
-        for step in self.origins:
-            if known := next((each for each in _enclosing(path) if each in step), None):
-                path = (*step[known], *path[len(known) :])
+        path = self.written(path)
         lines = (self.lines.get(p) or self._in_any_case.get(_folded(p)) for p in _enclosing(path))
         line = next(filter(None, lines))
         return f"{self.source}:{line}: " + ": ".join(filter(None, [spell(path), problem]))
+
+    def written(self, path: Path) -> Path:
+        """Where a field of a translation stands in the file."""
+        for step in self.origins:
+            if known := next((each for each in _enclosing(path) if each in step), None):
+                path = (*step[known], *path[len(known) :])
+        return path
 
     def translated(self, value: Any, origins: Mapping[Path, Path]) -> "Document":
         return Document(self.source, value, self.lines, (origins, *self.origins))

@@ -9,6 +9,7 @@ from paceline.cli import options
 from paceline.cli.files import Files, read_files
 from paceline.cli.surroundings import surroundings
 from paceline.client.naming import label, misgivings
+from paceline.errors import InputError
 
 
 @click.command()
@@ -74,13 +75,15 @@ def validate(
     paceline validate -f job.yaml
     """
     files = Files(
-        read_files(**reading, to_run=False),
+        bundle := read_files(**reading, to_run=False),
         surroundings(context, workdir, mounts),
         on_cluster=bool(context),
         namespace=namespace,
     )
-    for job in files.jobs:
-        click.echo(f"{job.name} is valid")
+    for text in bundle.lacking:
+        options.warn(text)
+    for name in (*bundle.runtimes, *(job.name for job in files.jobs)):
+        click.echo(f"{name} is valid")
     jobs = {(job.namespace, job.name) for job in files.jobs}
     for request in files.requests:
         click.echo(f"scalerequest/{request.name} is valid")
@@ -99,6 +102,8 @@ def convert(output: str, **reading: Any) -> None:
     paceline convert -f scale-out.yaml
     """
     bundle = read_files(**reading, to_run=False)
+    if bundle.lacking:
+        raise InputError("\n".join(bundle.lacking))
     for text in bundle.warnings:
         options.warn(text)
     items = [source.value for source in bundle.sources]

@@ -84,16 +84,23 @@ def read_files(
     task_type: str | None,
     to_run: bool = True,
 ) -> Bundle:
-    """Unless the jobs are `to_run`, a placeholder that is not filled only draws a warning."""
+    """Unless the jobs are `to_run`, a placeholder that is not filled only draws a warning, and a
+    job that lacks its runtime is left to the caller."""
     if not filenames:
         raise InputError("name a manifest with -f FILE")
     documents = [document for name in filenames for document in _read(name, task_type)]
     bundle = read_bundle(documents, _split(command), _values(placeholders), task_type)
-    if not (bundle.jobs or bundle.requests):
-        held = "".join(f", only {_label(each)}" for each in bundle.companions[:1])
-        raise InputError(f"{', '.join(filenames)}: no job in it{held}; a job has kind: PacelineJob")
-    if to_run and bundle.unfilled:
-        raise InputError("\n".join(bundle.unfilled))
+    if not (bundle.jobs or bundle.requests or bundle.lacking):
+        empty = f"{', '.join(filenames)}: no job in it"
+        if not bundle.runtimes:
+            held = "".join(f", only {_label(each)}" for each in bundle.companions[:1])
+            raise InputError(f"{empty}{held}; a job has kind: PacelineJob")
+        empty += "; a runtime is not stored, so pass it with -f beside each TrainJob that uses it"
+        if to_run:
+            raise InputError(empty)
+        bundle.warnings.append(empty)
+    if to_run and (missing := bundle.lacking + bundle.unfilled):
+        raise InputError("\n".join(missing))
     bundle.warnings += bundle.unfilled
     for at, (job, document) in enumerate(bundle.jobs if image else ()):
         for role in job.spec.roles:

@@ -14,6 +14,8 @@ from paceline.formats.bundle import Bundle, Problems, located
 from paceline.formats.flyte import forms, task
 from paceline.formats.flyte.placeholders import are_left, read_converted
 from paceline.formats.kubeflow import mpi, others, pytorch, tensorflow
+from paceline.formats.trainer import models as trainer
+from paceline.formats.trainer import runtimes, train_job
 
 _MAX_PROBLEMS = 20
 _Reader = Callable[[Document, Bundle], None]
@@ -32,6 +34,9 @@ _READERS: dict[tuple[str, str], tuple[_Reader, type[BaseModel]]] = {
     ("kubeflow.org/v1", "JAXJob"): (others.read_jax, others.JAXJob),
     ("kubeflow.org/v1", "MPIJob"): (mpi.read_v1, mpi.MPIJobV1),
     ("kubeflow.org/v2beta1", "MPIJob"): (mpi.read_v2beta1, mpi.MPIJobV2),
+    (trainer.GROUP_VERSION, "TrainJob"): (train_job.read, trainer.TrainJob),
+    (trainer.GROUP_VERSION, "TrainingRuntime"): (runtimes.read, trainer.TrainingRuntime),
+    (trainer.GROUP_VERSION, "ClusterTrainingRuntime"): (runtimes.read, trainer.TrainingRuntime),
     ("v1", "Secret"): (data.read, data.DataObject),
     ("v1", "ConfigMap"): (data.read, data.DataObject),
 }

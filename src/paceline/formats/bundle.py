@@ -26,6 +26,8 @@ class Bundle:
     companions: list[Document] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     unfilled: list[str] = field(default_factory=list)  # a job may be shown with these, but not run
+    runtimes: list[str] = field(default_factory=list)  # as KIND/NAME; they only serve TrainJobs
+    lacking: list[str] = field(default_factory=list)  # for each job whose runtime is not here, why
 
     def warn(self, document: Document, warnings: Iterable[FieldError]) -> None:
         self.warnings += [document.locate(each.path, each.problem) for each in warnings]

@@ -1,0 +1,1 @@
+"""Kubeflow Trainer: a TrainJob, laid over its runtime."""

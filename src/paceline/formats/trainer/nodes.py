@@ -1,0 +1,156 @@
+"""The nodes of a TrainJob as roles: how many, with how many ranks, and under which names."""
+
+import math
+import re
+from decimal import Decimal
+
+from paceline.api.documents import Path
+from paceline.api.quantities import parse_quantity
+from paceline.errors import FieldError
+from paceline.formats.foreign import INDEX, JOB, Translation
+from paceline.formats.kubeflow.pytorch import wire_torchrun
+from paceline.formats.replicas import ReplicaSpec, Role
+from paceline.formats.trainer import models, steps
+from paceline.formats.trainer.overlay import TRAINER
+from paceline.formats.trainer.pods import CONTAINERS, Pod
+from paceline.formats.trainer.runtimes import JOB_SET, ML_POLICY, Runtime, Step
+
+_PROCESSES: Path = (*TRAINER, "numProcPerNode")
+_ELASTIC: Path = (*ML_POLICY, "torch", "elasticPolicy")
+_JOB_SET_LABEL = "jobset.sigs.k8s.io/"
+_INDEX_KEY = "batch.kubernetes.io/job-completion-index"
+_RENDEZVOUS = re.compile(r"(?<!\$)\$\(PET_(MASTER_ADDR|MASTER_PORT)\)")
+_OWN_COUNT = re.compile(r"\s--nproc[-_]per[-_]node[=\s]+(\w+)")
+
+
+def add_roles(job: Translation, trainer: models.Trainer, runtime: Runtime) -> None:
+    policy, written = runtime.policy, (runtime.hosts or runtime.trainer).spec.parallelism
+    size = trainer.num_nodes or policy.num_nodes or written or 1
+    job.put("roles", {}, (*JOB_SET, "replicatedJobs"))
+    if policy.torch:
+        _torch(job, trainer, runtime, policy.torch, size)
+    elif policy.mpi:
+        _mpi(job, trainer, runtime, policy.mpi, size)
+    else:
+        role = _role(job, trainer, runtime, runtime.trainer, "worker", size)
+        by_default = _gpus(runtime.trainer.pod) if policy.xgboost else None
+        role.put("processes", _number(trainer) or by_default or None, _PROCESSES)
+
+
+def _role(
+    job: Translation, trainer: models.Trainer, runtime: Runtime, step: Step, name: str, size: int
+) -> Role:
+    pod = step.pod
+    _keep_index(pod)
+    if step is runtime.trainer:
+        steps.fold_in(job, runtime, size)
+    pod.value["spec"].pop("restartPolicy", None)
+    role = Role(job, name, ReplicaSpec(replicas=size, template=pod.value), step.spec_at)
+    role.run_in(pod.main.name)
+    subdomain = runtime.job_set.network.subdomain or JOB
+    host_at = (*JOB_SET, "network", "subdomain") if subdomain != JOB else (*step.at, "name")
+    role.put("knownAs.host", f"{JOB}-{step.name}-0-{INDEX}.{subdomain}", host_at)
+    labels = {"jobset-name": JOB, "replicatedjob-name": step.name, "job-index": "0"}
+    role.label({_JOB_SET_LABEL + key: value for key, value in labels.items()} | {_INDEX_KEY: INDEX})
+    at = ("spec", "roles", name)
+    job.origins |= {(*at, "template", *path): origin for path, origin in pod.origins.items()}
+    # What is said of the role as a whole, or of its command, is best mended in the TrainJob.
+    job.origins[at] = TRAINER
+    if step is runtime.trainer and (trainer.command or trainer.args):
+        job.origins |= {(*at, "template", key): pod.origin((key,)) for key in pod.value}
+        job.origins[(*at, "template")] = TRAINER
+    return role
+
+
+def _keep_index(pod: Pod) -> None:
+    """A batch Job gives its pods' index as a variable and an annotation. We have only the label."""
+    for field in CONTAINERS:
+        for at, container in enumerate(pod.value["spec"].get(field, ())):
+            variables = container.get("env", ())
+            for reference in (each.get("valueFrom", {}).get("fieldRef") for each in variables):
+                if reference and reference["fieldPath"] == f"metadata.annotations['{_INDEX_KEY}']":
+                    reference["fieldPath"] = f"metadata.labels['{_INDEX_KEY}']"
+            if all(each["name"] != "JOB_COMPLETION_INDEX" for each in variables):
+                index = {"name": "JOB_COMPLETION_INDEX", "value": INDEX}
+                pod.insert(("spec", field, at, "env"), index, TRAINER, 0)
+
+
+def _amounts(pod: Pod) -> dict[str, Decimal]:
+    resources = pod.main.resources
+    return {name: parse_quantity(n) for name, n in (resources.limits | resources.requests).items()}
+
+
+def _gpus(pod: Pod) -> int:
+    return sum(int(amount) for name, amount in _amounts(pod).items() if name.endswith("/gpu"))
+
+
+def _number(trainer: models.Trainer) -> int | None:
+    if isinstance(given := trainer.num_proc_per_node, str):
+        raise FieldError(_PROCESSES, f"must be a number: only a torch runtime takes {given}")
+    return given
+
+
+def _torch(
+    job: Translation, trainer: models.Trainer, runtime: Runtime, torch: models.Torch, size: int
+) -> None:
+    pod, elastic = runtime.trainer.pod, torch.elastic_policy or models.Elastic()
+    given = str(trainer.num_proc_per_node or torch.num_proc_per_node or "auto")
+    at = _PROCESSES if trainer.num_proc_per_node else (*ML_POLICY, "torch", "numProcPerNode")
+    processes = given
+    if given == "cpu" or (given == "auto" and not _gpus(pod)):
+        # torchrun itself would count the machine's cores, and not the pod's.
+        processes = str(max(1, math.ceil(_amounts(pod).get("cpu", 0))))
+    least = elastic.min_nodes or min(size, elastic.max_nodes or size)
+    most = elastic.max_nodes or max(size, least)
+    if least <= most and not least <= size <= most:
+        if trainer.num_nodes:
+            problem = f"is outside the runtime's elasticPolicy, which is {least} to {most}"
+            raise FieldError((*TRAINER, "numNodes"), problem)
+        size = min(max(size, least), most)
+    nodes = f"{least}:{most}" if least < most else str(least)
+    settings = {"PET_NNODES": nodes, "PET_NPROC_PER_NODE": processes, "PET_NODE_RANK": INDEX}
+    _set_for_torchrun(pod, settings, at)
+    role = _role(job, trainer, runtime, runtime.trainer, "worker", size)
+    wire_torchrun(job, role, given if given.isdecimal() else "auto", at)
+    if given != "auto" and (own := _OWN_COUNT.search(role.line)) and own[1] != given:
+        job.warn(at, f"changes nothing: the command's own --nproc-per-node {own[1]} goes before it")
+    if torch.elastic_policy:
+        role.resize_within(least, most, _ELASTIC)
+        job.limit_retries(elastic.max_restarts, (*_ELASTIC, "maxRestarts"))
+
+
+def _set_for_torchrun(pod: Pod, settings: dict[str, str], origin: Path) -> None:
+    """In the template, and first, so that a command or a variable can say $(PET_NNODES)."""
+    main = pod.get(pod.main_at)
+    for at, variable in enumerate(pod.main.env):
+        if variable.name in (*settings, "PET_MASTER_ADDR", "PET_MASTER_PORT"):
+            problem = f"{variable.name} is set for each node; remove it"
+            raise FieldError(pod.origin((*pod.main_at, "env", at)), problem)
+    for place, (name, value) in enumerate(settings.items()):
+        pod.insert((*pod.main_at, "env"), {"name": name, "value": value}, origin, place)
+    # These two are known only when a round starts, and a command gets them by their other names.
+    for field in main.keys() & {"command", "args"}:
+        main[field] = [_RENDEZVOUS.sub(r"$(\1)", word) for word in main[field]]
+
+
+def _mpi(
+    job: Translation, trainer: models.Trainer, runtime: Runtime, mpi: models.Mpi, size: int
+) -> None:
+    at = (*ML_POLICY, "mpi")
+    launcher_is_node = mpi.run_launcher_as_node or runtime.hosts is None
+    workers = size - launcher_is_node
+    if workers and not runtime.hosts:
+        where = TRAINER if trainer.num_nodes else ML_POLICY
+        raise FieldError((*where, "numNodes"), "must be 1, as the runtime has no job called node")
+    slots = _number(trainer) or mpi.num_proc_per_node
+    if slots == 1 and not trainer.num_proc_per_node:
+        slots = _gpus((runtime.hosts or runtime.trainer).pod) or 1
+    launcher = _role(job, trainer, runtime, runtime.trainer, "launcher", 1)
+    if launcher_is_node:
+        launcher.put("processes", slots, _PROCESSES)
+    if runtime.hosts and workers:
+        worker = _role(job, trainer, runtime, runtime.hosts, "worker", workers)
+        worker.put("processes", slots, _PROCESSES)
+    job.put("mpi.launcherHasSlots", launcher_is_node)
+    job.put("mpi.implementation", mpi.mpi_implementation)
+    job.put("mpi.sshAuthMountPath", mpi.ssh_auth_mount_path or None, (*at, "sshAuthMountPath"))
