@@ -1,6 +1,6 @@
 """What the readers of other systems' files have in common."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from difflib import get_close_matches
 from typing import Any, TypeVar
@@ -28,12 +28,14 @@ _FROM_A_SERVER = (
 _LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
 
 
-def in_any_case(given: Mapping[str, T], known: list[str]) -> dict[str, T]:
+def in_any_case(
+    given: Mapping[str, T], known: list[str], fold: Callable[[str], str] = str.lower
+) -> dict[str, T]:
     """With each key that is known spelled as it is known."""
-    spellings = {name.lower(): name for name in known}
+    spellings = {fold(name): name for name in known}
     found: dict[str, str] = {}
     for key in given:
-        if (other := found.setdefault(spellings.get(key.lower(), key), key)) != key:
+        if (other := found.setdefault(spellings.get(fold(key), key), key)) != key:
             raise FieldError((key,), f"given twice, also as {other}; remove one")
     return {name: given[key] for name, key in found.items()}
 

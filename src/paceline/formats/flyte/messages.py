@@ -9,9 +9,8 @@ from pydantic import model_validator as validator
 
 from paceline.api.model import Quantity, Text, VariableName
 from paceline.api.pod import PodMetadata
-from paceline.errors import FieldError
 from paceline.formats import replicas
-from paceline.formats.foreign import Foreign, Json
+from paceline.formats.foreign import Foreign, Json, in_any_case
 
 
 def folded(key: str) -> str:
@@ -83,14 +82,7 @@ class Message(Foreign):
     @validator(mode="before")
     @classmethod
     def _in_snake_case_too(cls, data: Any) -> Any:
-        if not isinstance(data, dict):
-            return data
-        known = {folded(name): name for name in field_names(cls)}
-        found: dict[str, str] = {}
-        for key in data:
-            if (other := found.setdefault(known.get(folded(key)) or key, key)) != key:
-                raise FieldError((key,), f"given twice, also as {other}; remove one")
-        return {name: data[key] for name, key in found.items()}
+        return in_any_case(data, field_names(cls), folded) if isinstance(data, dict) else data
 
 
 class ResourceEntry(Message):

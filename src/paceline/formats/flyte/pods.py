@@ -34,6 +34,10 @@ class BasePod:
     def _extend(self, task: Task) -> None:
         spec = self._template["spec"]
         main = spec["containers"][self._main_at]
+        for at, other in enumerate(spec["containers"]):
+            if other is not main and other.get("name") == task.type:
+                problem = "the primary container is given this name; rename this one"
+                raise FieldError((*_POD_SPEC, "containers", at, "name"), problem)
         main["name"] = task.type
         if account := task.security_context.run_as.service_account:
             spec["serviceAccountName"] = account
