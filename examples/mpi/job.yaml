@@ -7,7 +7,8 @@ spec:
   framework: mpi
   roles:
     launcher:
-      command: [mpirun, --bind-to, none, python, train.py, out, "300"]
+      # With -m mpi4py, a rank's exception ends all ranks. Without it, they would wait for ever.
+      command: [mpirun, --bind-to, none, python, -m, mpi4py, train.py, out, "300"]
     worker:
       replicas: 2
       processes: 2

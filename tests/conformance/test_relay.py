@@ -1,5 +1,6 @@
 """A launcher and its hosts, with no framework: what `ssh` does there, and who is blamed."""
 
+import contextlib
 import json
 import os
 import signal
@@ -25,6 +26,8 @@ head -c 3000000 /dev/urandom > sent
 ssh job-worker-0 'cat; echo said >&2' < sent 2> errors | cat > received
 ssh -n job-worker-0 'wc -c' < sent > unread
 /etc/mpi/kubexec.sh job-worker-0.job.default.svc 'cat; echo fine' <&- > no-input
+ssh job-worker-1.job 'echo $PACELINE_INDEX' > short-name
+ssh job-worker-0 'echo $0; grep "^[^:]*:[^:]*:`id -u`:" /etc/passwd | cut -d: -f7' > shells
 PATH=${PATH%%:*}:$PWD/real ssh -p 22 elsewhere ls > outside
 set +e
 {
@@ -39,6 +42,7 @@ set +e
 def test_remote_commands_behave_as_under_ssh_and_the_launchers_exit_decides(user):
     worker = {"replicas": 2, "processes": 3, "env": {"OWN": "it's"}, "command": ["sleep", "9999"]}
     user.write("real/ssh", '#!/bin/sh\necho "the real one: $*"').chmod(0o755)
+    worker["env"]["PYTHONUNBUFFERED"] = "yes"  # for which the launcher has a default
     user.run(launched(["sh", "-c", CHECKS], **worker))
 
     def written(name):
@@ -51,11 +55,15 @@ def test_remote_commands_behave_as_under_ssh_and_the_launchers_exit_decides(user
     assert (user.folder / "received").read_bytes() == (user.folder / "sent").read_bytes()
     assert (written("errors"), written("unread").strip()) == ("said\n", "0")
     assert written("no-input") == "fine\n"
+    assert written("short-name") == "1\n"
+    used, _, login = written("shells").strip().partition("\n")
+    assert used == (login if login.endswith("/bash") else "/bin/sh")
     assert written("outside") == "the real one: -p 22 elsewhere ls\n"
     assert written("codes").split() == ["7", "137", "127", "255"]
     assert "job-worker-2 is not a host of this job, which has job-worker-0" in written("stranger")
     names = {line.partition("=")[0] for line in written("launcher.env").splitlines()}
     assert "PACELINE_JOB" in names
+    assert "PYTHONUNBUFFERED" not in names
     assert not names & {"PACELINE_ROLE", "PACELINE_INDEX", "PACELINE_REPLICA_MARK"}
     assert user.reaches("Succeeded")["counts"]["failures"] == 0
 
@@ -136,6 +144,38 @@ def test_a_daemons_ranks_get_the_grace_period_and_their_exit_with_0_is_no_succes
     assert user.finish()["counts"] == {"failures": 1, "disruptions": 1, "resizes": 0}
 
 
+# Like Open MPI's, it starts the launcher's own ranks beside its ssh, and dies of SIGTERM at once.
+MPIRUN = """#!/usr/bin/python3
+import subprocess, sys
+remote = subprocess.Popen(["ssh", "job-worker-0", "exec sleep 9999"])
+subprocess.run(sys.argv[1:])
+"""
+
+
+def test_the_launchers_own_ranks_get_the_grace_period_too(user):
+    user.write("mpirun", MPIRUN).chmod(0o755)
+    line = ["./mpirun", *ACTOR, "on_term(lambda: None)"]
+    user.apply(launched(line, spec={"mpi": {"launcherHasSlots": True}}))
+    (rank,) = user.ranks(1, 1)
+    user("restart", "job")
+    until(lambda: user.events("term"))
+    user.tell(rank, "note('saved'); sys.exit(0)")
+    user.ranks(2, 1)
+    assert user.events("saved")
+    assert user.finish()["counts"]["failures"] == 0
+
+
+def test_horovodrun_asks_for_no_more_than_its_round_has_and_no_sshd_is_waited_for(user):
+    user.write("horovodrun", '#!/bin/sh\necho "$@" > asked').chmod(0o755)
+    line = "./horovodrun -np 4 --min-np 1 --host-discovery-script /etc/edl/discover_hosts.sh a.py"
+    worker = {"processes": 2, "command": ["sh", "-c", "exec sleep 9999; sshd"]}
+    ran = user.run(launched(["sh", "-c", line], framework="horovod", **worker))
+    interface, *rest = (user.folder / "asked").read_text().split()
+    assert interface in ("--network-interface=lo", "--network-interface=eth0")
+    assert rest[:4] == ["-np", "2", "--min-np", "1"]
+    assert "horovodrun gets -np 2" in ran.stderr + ran.stdout
+
+
 def test_the_launcher_waits_for_its_workers_and_says_why(user):
     gate = {"name": "gate", "command": ["sh", "-c", "until [ -e open ]; do sleep 0.1; done"]}
     job = launched(["ssh", "job-worker-0", "true"], policy={"backoffLimit": 0})
@@ -202,3 +242,19 @@ def test_an_elastic_host_drains_after_it_is_delisted_and_comes_back_under_a_new_
     assert alive(first["pid"])
     status = user.finish()
     assert (status["round"], status["counts"]["failures"], status["counts"]["resizes"]) == (1, 1, 1)
+
+
+def test_an_elastic_rank_that_its_launcher_gives_up_brings_a_new_name_even_with_exit_0(user):
+    user.write("hooks", "on_term(lambda: os._exit(0))")
+    # As under bash, no shell stays above the rank to die of the signal.
+    driver = DRIVER.replace(AS_RANK, f'exec env HOROVOD_RANK=0 {ACT} "`cat hooks`"')
+    user.apply(launched(["sh", "-c", driver], framework="horovod"))
+    user.ranks(1, 1)
+    below = supervisor_of(user, "launcher").children(recursive=True)
+    for process in below:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if any(word.endswith("standin.py") for word in process.cmdline()):
+                process.terminate()
+    user.ranks(1, 2)
+    assert (user.folder / "seen-job-worker-0-1").exists()
+    assert user.finish()["round"] == 1

@@ -113,8 +113,7 @@ def test_two_jobs_run_side_by_side_by_either_discovery_script(user):
     jobs = one, two = Training(user, "one"), Training(user, "two")
     two.command[:] = [word.replace("/etc/edl/", "/etc/mpi/") for word in two.command]
     for job in jobs:
-        # With one worker, Horovod has nobody with whom to look for a common interface.
-        job.command[1:2] = ["--num-proc=1", "--network-interface=lo"]
+        # Fewer than the example's --num-proc, and too few to look for a common interface.
         job.manifest["spec"]["roles"]["worker"]["replicas"] = 1
     user.apply(one.manifest, two.manifest)
     for job in (one, two, one):

@@ -47,7 +47,11 @@ def ranks_in(user, role, index=0, name="job"):
     for process in supervisor_of(user, role, index, name).children(recursive=True):
         with contextlib.suppress(psutil.Error):
             words = process.cmdline()
-            found += [process] if words[1:2] == ["train.py"] and "python" in words[0] else []
+            found += (
+                [process]
+                if words[1:4] == ["-m", "mpi4py", "train.py"] and "python" in words[0]
+                else []
+            )
     return found
 
 
@@ -127,6 +131,28 @@ def test_two_jobs_run_side_by_side_and_one_loses_a_whole_worker(user, implementa
     assert (incident["role"], incident["index"]) == ("worker", 0)
     assert not psutil.wait_procs(orphans, timeout=30)[1]
     assert [len(stop(user, name)[0]) for name in ("one", "two")] == [1, 2]
+
+
+RAISES = """
+from mpi4py import MPI
+MPI.COMM_WORLD.barrier()
+if MPI.COMM_WORLD.rank == 3:
+    raise ValueError("bad batch")
+MPI.COMM_WORLD.barrier()
+"""
+
+
+@pytest.mark.local
+@pytest.mark.parametrize("implementation", ["openmpi4", "openmpi5", "mpich"])
+def test_a_rank_that_raises_fails_the_job_while_the_others_wait_for_it(user, implementation):
+    user.use(implementation)
+    job = example(user)
+    job["spec"]["runPolicy"] = {"backoffLimit": 0}
+    user.write("train.py", RAISES)
+    user.apply(job)
+    assert user.reaches("Failed")["counts"]["failures"] == 1
+    logs = user("logs", "job")
+    assert "ValueError: bad batch" in logs.stdout + logs.stderr
 
 
 @pytest.mark.cluster

@@ -1,5 +1,9 @@
 """MPI and Horovod: what a manifest may say, what a launcher is told, and how its words are read."""
 
+import re
+import subprocess
+import sys
+
 import pytest
 
 from harness import launched
@@ -118,6 +122,9 @@ def test_the_command_flag_is_the_launchers_alone():
         ("-np 2", "only with --host-discovery-script"),
         ("--min-np 3 --host-discovery-script x", "--min-np 3"),
         ("--min-np=2 --host-discovery-script x", ""),
+        ("-np 3 --min-np 2 --host-discovery-script x", ""),
+        ("-np 3 --host-discovery-script x", "-np 3 and no --min-np"),
+        ("-np $N --min-np 2 --host-discovery-script x", "keep it at or below 2"),
     ],
 )
 def test_a_horovodrun_that_cannot_follow_the_workers_gets_a_warning(flags, warned):
@@ -150,6 +157,104 @@ def test_only_a_job_that_starts_sshd_gets_keys(command, starts):
 )
 def test_ssh_arguments_are_read_as_ssh_reads_them(arguments, expected):
     assert parse(arguments.split()) == expected
+
+
+@pytest.mark.parametrize("in_shell", [False, True])
+@pytest.mark.parametrize(
+    ("flags", "workers", "expected"),
+    [
+        ("-np 6 --min-np 1", 2, "-np 4 --min-np 1"),
+        ("--min-np=5 --verbose --num-proc=6", 2, "--min-np=5 --verbose --num-proc=5"),
+        ("-np 4 --min-np 1", 1, "--network-interface=eth0 -np 2 --min-np 1"),
+        ("-np $N", 1, "--network-interface=eth0 -np $N"),
+        ("-np 4 --min-np 1 --network-interface ib0", 1, "-np 2 --min-np 1 --network-interface ib0"),
+        ("-np 3 --min-np 1", 2, "-np 3 --min-np 1"),
+        ("-np 6", 2, "-np 6"),
+    ],
+)
+def test_horovodrun_is_fitted_to_the_workers_of_its_round(flags, workers, expected, in_shell):
+    def command(flags):
+        line = f"horovodrun {flags} --host-discovery-script x python a.py -np 9 --min-np 1"
+        return ["sh", "-c", f"horovodrun --check-build && {line}"] if in_shell else line.split()
+
+    job = job_of(command(flags), framework="horovod", processes=2)
+    line = "\0".join(command(flags))
+    if edit := wiring(job, PEERS[: 1 + workers])["relay"].get("edit"):
+        line = re.sub(edit["pattern"], edit["replacement"], line, count=1)
+    assert line.split("\0") == command(expected)
+
+
+def test_the_interface_of_a_nodes_own_network_is_not_guessed():
+    line = ["horovodrun", "-np", "1", "--host-discovery-script", "x", "a.py"]
+    job = job_of(line, framework="horovod", template={"spec": {"hostNetwork": True}})
+    assert "edit" not in wiring(job, PEERS[:2])["relay"]
+    assert any("--network-interface" in warning.problem for warning in settle(job)[1])
+
+
+def test_the_launcher_goes_without_what_only_the_workers_set_unless_it_needs_that():
+    needed = {"PATH", "HOME", "OMPI_ALLOW_RUN_AS_ROOT"}
+    env = dict.fromkeys({"OMP_NUM_THREADS", "RATE", "BOTH", *needed}, "4")
+    relay = wiring(job_of(env=env, launcher={"env": {"BOTH": "1"}}), loopback="lo")["relay"]
+    assert env.keys() & relay["withheld"] == {"OMP_NUM_THREADS", "RATE"}
+
+
+@pytest.mark.parametrize(
+    ("line", "taken", "warned"),
+    [
+        (["/opt/bin/deepspeed", "a.py"], True, False),
+        (["bash", "-ec", "deepspeed /jobs/a.py"], True, False),
+        (["sh", "-c", "cd /my/job && A=1 exec deepspeed a.py"], True, False),
+        (["python", "-m", "deepspeed.launcher.runner", "a.py"], True, False),
+        (["mpirun", "--hostfile=/job/hostfile", "a.out"], True, False),
+        (
+            ["mpirun", "a.py", "--deepspeed", "ds.json", "--strategy", "deepspeed", "-v"],
+            False,
+            False,
+        ),
+        (["sh", "-c", "pip install deepspeed && mpirun deepspeed/a.py"], False, False),
+        (["deepspeed", "/job/a.py"], False, True),
+        (["deepspeed", "--hostfile", "/etc/mpi/hostfile", "/job/a.py"], False, False),
+    ],
+)
+def test_the_folder_job_is_taken_only_for_a_hostfile_and_never_from_the_user(line, taken, warned):
+    job, warnings = settle(job_of(line))
+    assert ("/job" in framework_of(job).folders(job, "launcher")) == taken
+    assert ("/job/hostfile" in wiring(job)["files"]) == taken
+    assert bool(warnings) == warned
+
+
+# A process that cannot be dumped hides its descriptors just as one with a file capability does.
+HIDDEN_SSHD = """
+import ctypes, os, socket
+from paceline.supervisor.relay import tree
+
+prctl, SET_DUMPABLE, SET_NAME = ctypes.CDLL(None).prctl, 4, 15
+if os.getuid() == 0:
+    os.setuid(54321)
+prctl(SET_DUMPABLE, 1)
+ours, theirs = socket.socketpair()
+if not os.fork():
+    ours.close()
+    prctl(SET_DUMPABLE, 0)
+    prctl(SET_NAME, b"sshd")
+    theirs.send(b"up")
+    theirs.recv(1)
+    server = socket.create_server(("127.0.0.1", 0))
+    theirs.send(b"%d" % server.getsockname()[1])
+    theirs.recv(1)
+    os._exit(0)
+other = socket.create_server(("127.0.0.1", 0))
+ours.recv(2)
+early = tree.sshd_port(0)
+ours.send(b".")
+port = int(ours.recv(5))
+print(early, tree.sshd_port(0) == port, tree.sshd_port(port))
+"""
+
+
+def test_an_sshd_that_hides_its_descriptors_is_found_once_it_listens():
+    found = subprocess.check_output([sys.executable, "-c", HIDDEN_SSHD], text=True, timeout=60)
+    assert found.split() == ["0", "True", "0"]
 
 
 def said(text):

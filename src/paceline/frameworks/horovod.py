@@ -1,19 +1,18 @@
 """Elastic Horovod: `horovodrun` reads a live list of the workers, which come and go."""
 
-import re
+from collections.abc import Iterator
 
 from paceline.api.manifest import Job
 from paceline.api.overlay import pod_of
 from paceline.api.plan import Conduct
 from paceline.errors import FieldError
-from paceline.frameworks import launching
+from paceline.frameworks import horovodrun, launching
 from paceline.frameworks.contract import Framework, Seat, host_name
 from paceline.frameworks.launching import FOLDER, REMOTE_SHELL, lines
 from paceline.supervisor.protocol import Wiring
 
 _EDL_FOLDER = "/etc/edl"
 _HOSTS = f"{_EDL_FOLDER}/hostfile"
-_MIN_RANKS = re.compile(r"\s--min-(?:np|num-proc)[=\s]+([0-9]{1,9})\s")
 
 
 def wire(seat: Seat) -> Wiring:
@@ -28,6 +27,10 @@ def wire(seat: Seat) -> Wiring:
         f"{_EDL_FOLDER}/discover_hosts.sh": launching.printer(_HOSTS),
         f"{FOLDER}/discover_hosts.sh": launching.printer(_HOSTS),
     }
+    if call := horovodrun.read(pod_of(seat.job, "launcher").command):
+        interface = seat.loopback or _pod_interface(seat.job)
+        if edit := horovodrun.fit(call, len(hosts), sum(n for _, n in hosts), interface):
+            wiring["relay"]["edit"] = edit
     # Given just this path, as in a pod, Horovod calls it whatever has become of PATH.
     wiring["variables"]["OMPI_MCA_plm_rsh_agent"] = "{root}" + REMOTE_SHELL
     # Both are 30 seconds otherwise, in which a new replica may not have imported its libraries.
@@ -50,14 +53,37 @@ def settle(job: Job) -> tuple[Job, list[FieldError]]:
             "discover_hosts.sh; for a fixed group, use framework: mpi"
         )
         warnings.append(FieldError(("spec", "roles", "launcher"), problem))
-    fewest = job.spec.roles["worker"].least * launching.slots(job)
-    if (least := _MIN_RANKS.search(command)) and int(least[1]) > fewest:
-        problem = (
-            f"with --min-np {least[1]}, training stops at the role worker's minimum of {fewest} "
-            "slots; raise minReplicas"
-        )
-        warnings.append(FieldError(("spec", "roles", "launcher"), problem))
+    if call := horovodrun.read(pod_of(job, "launcher").command):
+        warnings += [FieldError(("spec", "roles", "launcher"), each) for each in _stalls(job, call)]
     return job, warnings
+
+
+def _stalls(job: Job, call: horovodrun.Call) -> Iterator[str]:
+    """How horovodrun could come to wait for workers that are not coming."""
+    worker = job.spec.roles["worker"]
+    fewest = worker.least * launching.slots(job)
+    least, ranks = horovodrun.number(call.least or call.ranks), horovodrun.number(call.ranks)
+    may_ask_too_much = worker.least < worker.most if ranks is None else ranks > fewest
+    if least and least > fewest:
+        given = f"--min-np {least}" if call.least else f"-np {least} and no --min-np"
+        yield (
+            f"with {given}, training stops at the role worker's minimum of {fewest} slots; "
+            "raise minReplicas"
+        )
+    elif call.ranks and not call.can_be_lowered and may_ask_too_much:
+        yield (
+            "horovodrun waits for -np slots at every start, and -np is lowered only if it and "
+            f"--min-np are plain numbers; keep it at or below {fewest}"
+        )
+    finds_interface = call.names_interface or (call.takes_interface and _pod_interface(job))
+    if call.ranks and worker.least < 2 and not finds_interface:
+        yield "horovodrun cannot start with a single worker without --network-interface; add it"
+
+
+def _pod_interface(job: Job) -> str:
+    """Container runtimes all give it this name. A node's own may have any."""
+    specs = (role.template.get("spec") or {} for role in job.spec.roles.values())
+    return "" if any(spec.get("hostNetwork") for spec in specs) else "eth0"
 
 
 def conduct(job: Job, role: str) -> Conduct:

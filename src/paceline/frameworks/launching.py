@@ -24,6 +24,12 @@ _STARTS_SSHD = re.compile(
 )
 # Horovod and Hydra copy their whole environment over that of every rank.
 _OF_ONE_REPLICA = ["PACELINE_ROLE", "PACELINE_INDEX", ADDRESS_VARIABLE, MARK_VARIABLE, "HOSTNAME"]
+# With these the launcher finds its programs and its hosts, whatever the workers set.
+_NEEDED = re.compile(
+    r"PATH|LD_LIBRARY_PATH|PYTHONPATH|PYTHONHOME|HOME|OPAL_PREFIX|HOROVOD_START_TIMEOUT"
+    r"|I_MPI_(?:ROOT|PERHOST)"
+    r"|(?:PACELINE|OMPI_ALLOW|OMPI_MCA_(?:orte|plm|oob|hwloc)|PRTE|HYDRA|I_MPI_HYDRA)_\w+"
+)
 # Hydra's proxies are told to call back by a name that only the launcher itself can resolve.
 _CALL_BACK = """previous=
 for word do
@@ -69,7 +75,7 @@ def printer(path: str) -> str:
 def wire(seat: Seat, *, elastic: bool, checks: str = "") -> Wiring:
     """`checks` are shell lines that see each remote command before it is sent."""
     wiring = generic.wire(seat)
-    withheld = list(_OF_ONE_REPLICA) if slots(seat.job) else []
+    withheld = [*_OF_ONE_REPLICA, *_of_workers_alone(seat.job)] if slots(seat.job) else []
     if seat.loopback and slots(seat.job):
         wiring["defaults"]["OMP_NUM_THREADS"] = "1"
         launcher = pod_of(seat.job, "launcher").main
@@ -87,6 +93,15 @@ def wire(seat: Seat, *, elastic: bool, checks: str = "") -> Wiring:
         call_back = literal(_CALL_BACK.replace("ADDRESS", shlex.quote(seat.me.address)))
         wiring["files"] = {REMOTE_SHELL: f'#!/bin/sh\n{checks}{call_back}exec {STAND_IN} "$@"\n'}
     return wiring
+
+
+def _of_workers_alone(job: Job) -> list[str]:
+    """The launcher may have these too: as our defaults, from its image or from the submitter."""
+    worker, launcher = (
+        {variable.name for variable in pod_of(job, role).main.env}
+        for role in ("worker", "launcher")
+    )
+    return sorted(name for name in worker - launcher if not _NEEDED.fullmatch(name))
 
 
 def settle(job: Job) -> tuple[Job, list[FieldError]]:

@@ -5,6 +5,7 @@ import re
 from paceline.api.manifest import Job
 from paceline.api.overlay import pod_of
 from paceline.api.plan import Conduct
+from paceline.errors import FieldError
 from paceline.frameworks import launching
 from paceline.frameworks.contract import Framework, Seat, host_name
 from paceline.frameworks.launching import FOLDER, REMOTE_SHELL, STAND_IN, lines
@@ -14,6 +15,23 @@ _OPEN_MPI_FORM, _HYDRA_FORM = "{} slots={}", "{}:{}"
 _OPEN_MPI_HOSTS, _HYDRA_HOSTS = f"{FOLDER}/hostfile.openmpi", f"{FOLDER}/hostfile.hydra"
 _ONE_MACHINE, _PLACE_RANK = f"{FOLDER}/hostfile.local", f"{FOLDER}/place_rank.sh"
 _DEEPSPEED_FOLDER = "/job"
+_WANTS_JOB_HOSTFILE = re.compile(
+    r"""(?:^|[;&|(\n]|\s-[a-z]*c\s)[\s"']*(?:(?:exec|env|time|nohup|then|else|do|\w+=\S*)\s+)*"""
+    r"(?:[^\s=]*/)?deepspeed(?:\.pt)?\s"
+    r"|\s-m\s+deepspeed\.launcher\.runner\b"
+    r"|(?<![\w./-])/job/hostfile(?![\w.-])"
+)
+_OTHER_JOB_PATH = re.compile(r"(?<![\w./-])/job(?![\w.-]|/hostfile(?![\w.-]))")
+# By the names that they run under. Open MPI 5's mpirun becomes prterun.
+_STARTERS = [
+    *(
+        name + kind
+        for name in ("mpirun", "mpiexec")
+        for kind in ("", ".openmpi", ".mpich", ".hydra")
+    ),
+    "orterun",
+    "prterun",
+]
 _SHARE_MEMORY = ("btl_vader", "osc_sm", "osc_rdma")
 _NOT_FROM_HERE = """#!/bin/sh
 echo "paceline: only the launcher can run commands in other replicas" >&2
@@ -57,6 +75,8 @@ def _wire_launcher(seat: Seat, wiring: Wiring) -> None:
     }
     if _DEEPSPEED_FOLDER in folders(seat.job, seat.role):
         wiring["files"][f"{_DEEPSPEED_FOLDER}/hostfile"] = open_mpi
+    if any(name == "localhost" for name, _ in _hosts(seat)):
+        wiring["relay"]["starters"] = [*_STARTERS, *wiring["relay"]["daemons"]]
     shell = "{root}" + REMOTE_SHELL
     # Each implementation ignores the others' variables, and would then run all in the launcher.
     wiring["variables"] |= {
@@ -137,14 +157,35 @@ def conduct(job: Job, role: str) -> Conduct:
 
 def folders(job: Job, role: str) -> tuple[str, ...]:
     # Not for every job, since a folder with so plain a name may well be the image's own.
-    wanted = re.search(r"\bdeepspeed\b|/job/hostfile", " ".join(pod_of(job, role).command))
-    return (FOLDER, _DEEPSPEED_FOLDER) if wanted else (FOLDER,)
+    takes = _wants_job_hostfile(job, role) and not _has_own_job_folder(job, role)
+    return (FOLDER, _DEEPSPEED_FOLDER) if takes else (FOLDER,)
+
+
+def _wants_job_hostfile(job: Job, role: str) -> bool:
+    return bool(_WANTS_JOB_HOSTFILE.search(" ".join(pod_of(job, role).command)))
+
+
+def _has_own_job_folder(job: Job, role: str) -> bool:
+    pod = pod_of(job, role)
+    return bool(_OTHER_JOB_PATH.search(" ".join([*pod.command, pod.main.working_dir or ""])))
+
+
+def settle(job: Job) -> tuple[Job, list[FieldError]]:
+    job, warnings = launching.settle(job)
+    knows = f"{FOLDER}/hostfile" in " ".join(pod_of(job, "launcher").command)
+    if _wants_job_hostfile(job, "launcher") and _has_own_job_folder(job, "launcher") and not knows:
+        problem = (
+            "has files of its own in /job, so it gets no /job/hostfile; "
+            f"pass --hostfile {FOLDER}/hostfile"
+        )
+        warnings.append(FieldError(("spec", "roles", "launcher"), problem))
+    return job, warnings
 
 
 FRAMEWORK = Framework(
     roles=launching.ROLES,
     wire=wire,
-    settle=launching.settle,
+    settle=settle,
     conduct=conduct,
     port=launching.PORT,
     folders=folders,

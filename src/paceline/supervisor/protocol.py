@@ -108,6 +108,14 @@ class Place(TypedDict):
     group_size: int
 
 
+class Edit(TypedDict):
+    """A change to a launcher's command as it starts: one `re.sub` over its words, joined by NUL."""
+
+    pattern: str
+    replacement: str
+    note: str  # for the user
+
+
 class Relay(TypedDict):
     """What a launcher and its hosts must know of the framework that runs between them."""
 
@@ -117,6 +125,8 @@ class Relay(TypedDict):
     rank_mark: str  # in a remote command that is itself a rank
     dropped_mark: str  # in the last words of a rank that its launcher has let go
     withheld: list[str]  # variables that the launcher's command would copy over those of the hosts
+    starters: NotRequired[list[str]]  # programs whose children in the launcher itself are ranks
+    edit: NotRequired[Edit]
 
 
 class Wiring(TypedDict):

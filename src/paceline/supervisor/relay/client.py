@@ -47,9 +47,11 @@ def _call(directory_file: str, arguments: list[str]) -> int:
         request = Request(rank=int(rank), command=words, env=env, cwd=os.getcwd())
     else:
         name, words, flags = parse(arguments)
-        name = name.partition(".")[0] if name.endswith((".svc", ".cluster.local")) else name
-        directory = _look_up(directory_file, name)
-        request = Request(line=" ".join(words) or "exec sh")
+        label = name.partition(".")[0]
+        directory = _look_up(directory_file, label)
+        if label in directory["hosts"] or name.endswith((".svc", ".cluster.local")):
+            name = label
+        request = Request(line=" ".join(words) or 'exec "$0"')
     host = directory["hosts"].get(name)
     real = _real_ssh(os.path.join(os.path.dirname(directory_file), "bin"))
     if host is None:

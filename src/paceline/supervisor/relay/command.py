@@ -1,6 +1,7 @@
 """The manifest's own command, in a launcher or a host. It runs once, and it is not a rank."""
 
 import asyncio
+import re
 from collections.abc import Collection
 
 from ..context import Context
@@ -29,6 +30,11 @@ class Command:
         context, program = self._context, self._program
         env = replica_environment(context.setup, order)
         command = program.command_of(0, env, order["wiring"]["variables"])
+        if edit := order["wiring"]["relay"].get("edit"):
+            line, done = re.subn(edit["pattern"], edit["replacement"], "\0".join(command), count=1)
+            command = line.split("\0")
+            if done:
+                context.output.say_once(edit["note"])
         env = {name: value for name, value in env.items() if name not in withheld}
         leads = context.setup.get("duty") == "launcher"
         log = context.output.sink("@command", progress=leads)

@@ -73,9 +73,10 @@ class _Turn:
         await self._stop()
 
     async def _find_sshd(self) -> None:
-        if self._relay["sshd"] and "ssh_key" in self._context.setup:
+        # An elastic launcher's commands come through us in any case.
+        if self._relay["sshd"] and not self._relay["elastic"] and "ssh_key" in self._context.setup:
             self._context.report(waiting_for="its sshd is not listening yet")
-            while not (port := tree.sshd_port()):
+            while not (port := tree.sshd_port(self._context.own_port.number)):
                 await asyncio.sleep(4 * _RECHECK_SECONDS)
             self._facts["sshd_port"] = port
             self._context.report(waiting_for="")
@@ -129,8 +130,9 @@ class _Turn:
         is_rank = "rank" in session.request or relay["rank_mark"] in line
         self._sessions.remove(session)
         # An elastic launcher takes any rank's exit with 0 for the success of the job.
-        cut_short = is_rank and relay["elastic"] and self._stopping and not exit_.code
-        session.channel.send(Kind.EXIT, bytes([128 + signal.SIGTERM if cut_short else exit_.code]))
+        if is_rank and relay["elastic"] and (self._stopping or exit_.asked) and not exit_.code:
+            exit_ = replace(exit_, code=128 + signal.SIGTERM)
+        session.channel.send(Kind.EXIT, bytes([exit_.code]))
         if not exit_.code or self._round.stopped.done():
             return
         if is_rank:
@@ -191,9 +193,7 @@ class _Turn:
     async def _stop_ranks_of_daemons(self) -> None:
         """A daemon that is told to stop gives its ranks a second at most, so they hear first."""
         ranks = tree.ranks_below(self._relay["daemons"])
-        for pid in ranks:
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.kill(pid, signal.SIGTERM)
+        tree.terminate(ranks)
         # Not only for our own ranks: the loss of a daemon would be fatal to those of other hosts.
         while ranks and tree.running(self._relay["daemons"]):
             await asyncio.sleep(_RECHECK_SECONDS)

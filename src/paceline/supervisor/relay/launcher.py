@@ -11,6 +11,7 @@ from ..context import Context
 from ..group import Group, Round
 from ..protocol import Contact, Exit
 from ..tasks import background, unless
+from . import tree
 from .channel import BROKEN, Channel
 from .command import Command
 from .countdown import Countdown
@@ -18,6 +19,7 @@ from .wire import HANDSHAKE_SECONDS, Directory, Entry, Facts, Kind
 
 _STAND_IN = os.path.join(os.path.dirname(__file__), "standin.py")
 _RETRY_SECONDS = 0.25
+_RECHECK_SECONDS = 0.05
 
 
 class Launcher:
@@ -55,13 +57,21 @@ class Launcher:
         """Nothing outlives a round."""
 
     async def _stop(self, group: Group, hosts: "_Hosts", countdown: Countdown) -> None:
-        """The hosts go first: a launcher that is told to stop gives its ranks no time to save."""
+        """The ranks go first: a launcher that is told to stop gives them no time to save."""
         grace = self._context.order()["grace"]
         countdown.start(grace)
+        await unless(countdown.over, self._stop_own_ranks())
         await unless(countdown.over, hosts.all_stopped())
         group.stop(grace)
         await unless(countdown.over, group.ended())
         group.stop(0)
+
+    async def _stop_own_ranks(self) -> None:
+        starters = self._context.order()["wiring"]["relay"].get("starters", [])
+        ranks = [pid for pid in tree.ranks_below(starters) if not _is_remote_shell(pid)]
+        tree.terminate(ranks)
+        while ranks and tree.running(starters):
+            await asyncio.sleep(_RECHECK_SECONDS)
 
     def _install_stand_in(self) -> None:
         setup = self._context.setup
@@ -74,6 +84,12 @@ class Launcher:
         # In the setup itself, so that the scripts of scale requests find it too.
         env = setup["main"]["env"]
         env["PATH"] = os.pathsep.join([folder, *os.get_exec_path(env)])
+
+
+def _is_remote_shell(pid: int) -> bool:
+    """It runs beside the launcher's own ranks, and its end would cut off those of a host."""
+    words = tree.command_of(pid)
+    return not words or _STAND_IN in words or os.path.basename(words[0]) == "ssh"
 
 
 @dataclass(eq=False)

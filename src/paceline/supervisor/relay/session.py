@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import os
+import pwd
+import re
 import signal
 from collections.abc import Callable
 from dataclasses import replace
@@ -15,6 +17,18 @@ from ..protocol import Exit
 from ..tasks import background
 from .channel import BROKEN, Channel
 from .wire import Kind, Request
+
+_BASH_TELLS = re.compile(r"^\S*bash: line \d+: +\d+ ")
+
+
+def _shell() -> list[str]:
+    """sshd runs the login shell. Lines are written for sh or for bash, so no other is taken."""
+    with contextlib.suppress(KeyError):
+        shell = pwd.getpwuid(os.getuid()).pw_shell
+        if os.path.basename(shell) == "bash" and os.access(shell, os.X_OK):
+            # Or whether it reads ~/.bashrc would depend on how the job's submitter had logged in.
+            return [shell, "--norc"]
+    return ["/bin/sh"]
 
 
 class _Tap(Capture):
@@ -55,7 +69,7 @@ class Session:
 
     def start(self, env: dict[str, str]) -> None:
         request, context = self.request, self._context
-        command = request.get("command") or ["/bin/sh", "-c", request["line"]]
+        command = request.get("command") or [*_shell(), "-c", request["line"]]
         cwd = request.get("cwd") or context.setup["main"]["cwd"]
         out, err = _Tap(self.channel, Kind.OUTPUT), _Tap(self.channel, Kind.ERRORS)
         reader, self._input = os.pipe()
@@ -127,6 +141,7 @@ class Session:
             # That is how the shell tells of a signal that ended its command.
             kills = self._context.children.out_of_memory_kills() - self._earlier_kills
             before, _, last = exit_.tail.rstrip().rpartition("\n")
+            last = _BASH_TELLS.sub("", last)
             is_the_shells = last.startswith(signal.strsignal(exit_.code - 128) or "\n")
             exit_ = replace(
                 exit_,

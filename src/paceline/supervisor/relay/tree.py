@@ -1,14 +1,22 @@
-"""What /proc tells of the processes below a host's supervisor. Without it, nothing is found."""
+"""What /proc tells of the processes below a supervisor. Without it, nothing is found."""
 
 import contextlib
 import os
+import signal
 from collections import defaultdict
 from collections.abc import Collection, Iterator
+from typing import NamedTuple
 
 from ..torchrun import SHELLS
 
 _NAME_CHARACTERS = 15  # all that the kernel keeps
 _LISTENING = "0A"
+_SSH_PORTS = (22, 2222)
+
+
+class _Listener(NamedTuple):
+    port: int
+    uid: int
 
 
 def _family() -> dict[int, list[tuple[int, str]]]:
@@ -52,22 +60,58 @@ def running(programs: Collection[str]) -> list[int]:
     return [pid for pid, name in descendants if name in names]
 
 
-def sshd_port() -> int:
+def terminate(pids: Collection[int]) -> None:
+    for pid in pids:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.kill(pid, signal.SIGTERM)
+
+
+def command_of(pid: int) -> list[str]:
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/cmdline", "rb") as file:
+        return os.fsdecode(file.read()).split("\0")
+    return []
+
+
+def sshd_port(own_port: int) -> int:
     """On which an sshd below us listens; 0 if none does."""
-    listeners = _listeners()
+    listeners, is_hidden = _listeners(), False
     for pid in running(["sshd"]):
-        with contextlib.suppress(OSError):
-            for fd in os.listdir(f"/proc/{pid}/fd"):
-                if port := listeners.get(os.readlink(f"/proc/{pid}/fd/{fd}")):
-                    return port
-    return 0
+        held = _held_by(pid)
+        is_hidden |= held is None
+        for link in held or ():
+            if link in listeners:
+                return listeners[link].port
+    if not is_hidden:
+        return 0
+    # A file capability, which lets it bind port 22 without root, hides its descriptors even from
+    # its own user. So it has that user's listener which nobody else is seen to have.
+    taken = {link for each in _family().values() for pid, _ in each for link in _held_by(pid) or ()}
+    ports = {
+        port for link, (port, uid) in listeners.items() if uid == os.getuid() and link not in taken
+    }
+    return min(ports - {own_port}, key=lambda port: (port not in _SSH_PORTS, port), default=0)
 
 
-def _listeners() -> dict[str, int]:
+def _held_by(pid: int) -> list[str] | None:
+    """What its descriptors refer to; None if we may not know."""
+    links = []
+    try:
+        for fd in os.listdir(f"/proc/{pid}/fd"):
+            with contextlib.suppress(FileNotFoundError):
+                links.append(os.readlink(f"/proc/{pid}/fd/{fd}"))
+    except PermissionError:
+        return None
+    except OSError:
+        return []
+    return links
+
+
+def _listeners() -> dict[str, _Listener]:
     found = {}
     for table in ("/proc/net/tcp", "/proc/net/tcp6"):
         with contextlib.suppress(OSError), open(table) as lines:
             for fields in map(str.split, lines):
                 if fields[3] == _LISTENING:
-                    found[f"socket:[{fields[9]}]"] = int(fields[1].rpartition(":")[2], 16)
+                    port = int(fields[1].rpartition(":")[2], 16)
+                    found[f"socket:[{fields[9]}]"] = _Listener(port, int(fields[7]))
     return found
