@@ -160,3 +160,9 @@ def test_a_launcher_that_cannot_be_asked_runs_as_it_is_and_so_do_its_other_comma
     assert (user.folder / "called").read_text() == "env a b\nlaunch a.py\n"
     assert "has no package accelerate" in done.stdout + done.stderr
     assert "resizing is off" in done.stdout + done.stderr
+
+
+def test_a_line_that_only_might_call_deepspeed_has_its_rendezvous(user):
+    line = 'if [ -n "$WANTED" ]; then deepspeed train.py; else echo "port $MASTER_PORT."; fi'
+    said = user.run(manifest(command=["sh", "-c", line])).stdout
+    assert "port " in said and "port 0." not in said

@@ -38,6 +38,7 @@ _CALL = re.compile(
     rf"(?P<call>(?:[^\s;&|]*/)?{_any_of(*ON_PATH)}|[^\s;&|]*python[\d.]*(?:\s+-\w)*\s+-m\s+"
     rf"{_any_of('torch.distributed.run', 'torch.distributed.launch', *_MODULES)})(?=\s)"
 )
+_BRANCH = re.compile(r"\|\||(?:^|[\s;&|({])(?:if|case)\s")
 _HELP = re.compile(r"\s+(?:-h|--help)\b")
 # Wherever they stand, these do not come to our stand-in by way of PATH.
 _OFF_PATH = re.compile(
@@ -83,6 +84,15 @@ def shell_calls(command: Sequence[str]) -> list[int]:
     """The offsets at which the command's shell line calls a launcher, in any spelling."""
     position = shell_line(command)
     return [] if position is None else [call.start("call") for call in _calls(command[position])]
+
+
+def is_bound_to_call(command: Sequence[str]) -> bool:
+    """Whether a shell line may be started before its round, and so with no rendezvous yet."""
+    position = shell_line(command)
+    if position is None or not _calls(command[position]):
+        return False
+    branches = _BRANCH.search(_QUOTED.sub("_", command[position]))
+    return launcher_called(command) == "torchrun" or not branches
 
 
 def launcher_called(command: Sequence[str]) -> str:

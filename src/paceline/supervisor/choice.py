@@ -4,7 +4,7 @@ import asyncio
 import time
 from dataclasses import replace
 
-from .calls import launcher_called, shell_calls
+from .calls import is_bound_to_call, launcher_called
 from .context import Context
 from .launcher import escapes, intercept
 from .program import resolve
@@ -26,7 +26,7 @@ async def prepare_ranks(context: Context) -> Ranks | Shell | Exit:
             context.report(waiting_for=obstacle)
             await asyncio.sleep(_RECHECK_SECONDS)
         plain = program.through_torchrun or parse_python(program.command)
-        calls_torchrun = bool(shell_calls(program.command))
+        calls_torchrun = is_bound_to_call(program.command)
         if program.launch:
             context.report(waiting_for=f"{program.launch.launcher} is reading its options")
             if isinstance(ended := await translate(context, program), Exit):
