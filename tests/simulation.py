@@ -67,7 +67,8 @@ class Simulation(RuleBasedStateMachine):
             self.plan, before, schedule([claim], Capacity())["job"], self.observations(), self.now
         )
         self.check_step(before, decision)
-        self.status = Status.load(json.loads(json.dumps(decision.status.dump())))
+        if decision.status != before:
+            self.status = Status.load(json.loads(json.dumps(decision.status.dump())))
         for action in [] if crash else decision.actions:
             self.carry_out(action)
         return decision
@@ -195,9 +196,10 @@ class Simulation(RuleBasedStateMachine):
                 supervisor.gone = Gone(Exit(None, 137, self.now, "SIGKILL"), lost=how == "lost")
                 self.own_faults += how == "killed"
 
-    @rule(size=st.integers(2, 4))
+    @rule(size=st.integers(1, 4))
     def scale(self, size):
-        role = replace(self.plan.roles["worker"], desired=size)
+        role = self.plan.roles["worker"]
+        role = replace(role, desired=max(size, role.least))
         self.plan = replace(self.plan, roles=self.plan.roles | {"worker": role})
         self.reconcile()
 
@@ -220,7 +222,11 @@ class Simulation(RuleBasedStateMachine):
     def only_the_jobs_own_faults_spend_the_budget(self):
         failures, limit = self.status.counts.failures, self.plan.policy.backoff_limit
         assert failures <= self.own_faults
-        assert limit < 0 or failures <= limit + (self.status.phase is Phase.FAILED)
+        ending = self.status.group and self.status.group.ending
+        failed = self.status.phase is Phase.FAILED or bool(ending and ending.kind is None)
+        # Beyond the budget such a replica is given up, and the job goes on.
+        expendable = self.plan.roles["worker"].conduct.expendable
+        assert limit < 0 or expendable or failures <= limit + failed
         if self.status.phase is Phase.FAILED:
             assert self.status.incident.kind == "failure"
 
@@ -241,6 +247,8 @@ class Simulation(RuleBasedStateMachine):
             running = {s.seen.slot for s in living if s.running}
             expected = self.plan.desired - status.group.standing("retired")
             assert status.group.finished or running - self.plan.held == expected - self.plan.held
+            awaited = {s for s in running if self.plan.roles[s[0]].conduct.awaited != "none"}
+            assert awaited, "somebody runs whose end would end the job"
         self.now += 1
         decision = self.reconcile()
         assert (decision.status, decision.actions) == (status, []), "at rest, nothing is written"

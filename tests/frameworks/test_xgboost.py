@@ -34,7 +34,7 @@ ONE_THREAD = {"OMP_NUM_THREADS": "1"}
 def models(job):
     """Each rank's digest of its model, once the model has been seen to fit the whole curve."""
     found = re.findall(r"model (\w+), worst error (\S+)", job.output())
-    assert all(float(error) < 0.1 for _, error in found)
+    assert found and all(float(error) < 0.1 for _, error in found)
     return [digest for digest, _ in found]
 
 

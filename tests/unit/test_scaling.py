@@ -220,6 +220,16 @@ def test_newcomers_follow_the_highest_index_until_only_holes_are_left():
     assert from_ranges(job.status.group.members) == {("worker", index) for index in range(4)}
 
 
+def test_a_change_of_the_maximum_moves_no_replica():
+    job = Simulation()
+    job.file("hole", removeNames=["worker-0"])
+    job.file("grow", add=1)
+    later = job.run().now + 20
+    job.obj["spec"]["roles"]["worker"]["maxReplicas"] = 2
+    job.run(until=lambda: job.now > later)
+    assert from_ranges(job.status.group.members) == {("worker", 1), ("worker", 2)}
+
+
 @pytest.mark.parametrize("text", ["", "[1]", '{"worker": 1}', '{"worker": "0-99999999999"}'])
 def test_a_spoilt_annotation_counts_as_absent(text):
     job = Simulation()

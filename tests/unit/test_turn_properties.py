@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import hypothesis
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import initialize, invariant, rule
@@ -20,6 +21,7 @@ SHAPES = [
         "ps": SERVER,
         "evaluator": Conduct(alone=True, awaited="none", essential=False),
     },
+    {"worker": Conduct(alone=True), "ps": SERVER},
     {"launcher": Conduct(duty="launcher"), "worker": replace(ALONE, transient=True, duty="host")},
 ]
 
@@ -91,7 +93,7 @@ class Job(Simulation):
         self.plan = replace(self.plan, held=frozenset(self.plan.desired - before.desired))
         self.reconcile()
 
-    @rule(size=st.integers(2, 4))
+    @rule(size=st.integers(1, 4))
     def scale(self, size):
         self.plan = replace(self.plan, held=frozenset())
         super().scale(size)
@@ -107,4 +109,7 @@ class Job(Simulation):
 
 
 TestTurns = Job.TestCase
-TestTurns.settings = settings(max_examples=60, stateful_step_count=30)
+# Shrinking an example would take longer than a test may.
+TestTurns.settings = settings(
+    max_examples=60, stateful_step_count=30, phases=[hypothesis.Phase.generate]
+)

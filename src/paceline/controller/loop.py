@@ -18,6 +18,7 @@ from paceline.controller.entry import Entry
 from paceline.controller.scaling import ScaleRequests
 from paceline.home import Home
 from paceline.lifecycle import decide, scaling
+from paceline.lifecycle.observations import last_known
 from paceline.lifecycle.population import OVERDUE_SECONDS, DeleteJob
 from paceline.scheduling.scheduler import Claim, schedule
 
@@ -66,6 +67,9 @@ class Controller:
         await self.replicas.adopt(rebooted=rebooted)
         self.store.set_setting("boot", boot)
         for record in self.replicas.living():
+            record.report = last_known(
+                self.entries[record.uid].status, record.slot, record.incarnation
+            )
             if record.dismissed:
                 grace = self.entries[record.uid].plan.policy.grace_period_seconds
                 self.replicas.see_off(record, grace + OVERDUE_SECONDS)

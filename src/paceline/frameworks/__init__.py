@@ -87,7 +87,6 @@ def plan_of(job: Job, requests: Requests) -> Plan:
         role = job.spec.roles[name]
         wanted = role.most if job.spec.autoscale else requests.sizes.get(name, role.replicas)
         desired = max(role.least, min(wanted, role.most))
-        holes = sorted(index for of, index in vacant if of == name and index < role.most)
         roles[name] = RolePlan(
             desired=desired,
             least=role.least,
@@ -96,8 +95,7 @@ def plan_of(job: Job, requests: Requests) -> Plan:
             resources=pod_of(job, name).resources,
             conduct=conduct_of(job, name),
             port=port_of(job, name),
-            # Holes are filled only as far as needed to keep every index below maxReplicas.
-            vacant=frozenset(holes[max(0, desired + len(holes) - role.most) :]),
+            vacant=frozenset(index for of, index in vacant if of == name),
         )
     hang_timeout = job.spec.monitor.hang_timeout_seconds
     return Plan(roles, job.spec.run_policy, requests, hang_timeout)

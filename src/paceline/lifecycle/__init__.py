@@ -33,6 +33,6 @@ def decide(
     if not status.group and not status.final:
         status = between_rounds(world, status, may_judge=status.incident == before)
     if status.group:
-        status = note_setbacks(world, status)
+        status = note_setbacks(world, status, may_judge=status.incident == before)
     status, actions = tend_replicas(world, status)
     return Decision(describe(world, status), actions, min(world.alarms, default=None))

@@ -97,7 +97,8 @@ def _planned(world: World, status: Status, group: Group, working: list[Replica])
     if plan.requests.restart != status.ledger.restart:
         return stop("disruption", "RestartRequested", "restarted on request")
     silent = [r.report.silent and r.report.round == status.round for r in working]
-    if plan.hang_timeout and silent and all(silent):
+    # Those that wait for a replacement have reason to be silent.
+    if plan.hang_timeout and silent and all(silent) and not is_stalled(world, status):
         message = f"no rank printed anything for hangTimeoutSeconds ({plan.hang_timeout})"
         return replace(stop("failure", "Hang", message), grace=moment(world))
     members, target = from_ranges(group.members), wanted(world, status)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from pydantic import TypeAdapter
 
 from paceline.api.plan import Conduct, Plan
-from paceline.api.status import Group, Slot, slot_name
+from paceline.api.status import Group, Slot, Status, slot_name
 from paceline.supervisor.protocol import Exit, Report
 
 REPORT = TypeAdapter(Report)
@@ -54,6 +54,16 @@ class Replica:
 
     def is_settled(self, round_: int) -> bool:
         return bool(self.gone) or self.state_in(round_) in ("stopped", "finished", "between")
+
+
+def last_known(status: Status, slot: Slot, incarnation: int) -> Report:
+    """What a new controller takes a replica to be doing, until its supervisor is back to say."""
+    group = status.group
+    if group and group.running and slot in group.present:
+        turn = group.turn(slot)
+        if incarnation <= turn.incarnation:
+            return Report(round=status.round, state="running", turn=turn.version)
+    return Report()
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ The caller has the lifecycle decide, calls `advance`, stores what that returns, 
 import shlex
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import chain, islice
 from typing import Any
 
 from paceline.api import rules
@@ -151,6 +152,11 @@ class _Serving:
             before = self._asked(role)
             after, remark = self._target(role, before)
             self._check(role, len(after))
+            if self._is_too_late(grows=after > before):
+                problem = (
+                    f"some of {self._job.name} has finished, so it cannot be resized like this"
+                )
+                raise _Refusal("Finishing", problem)
         except _Refusal as refusal:
             status = refused(self._filed.created, refusal.args[0], refusal.args[1], self._now)
             return self._store(Progress(self._filed.uid, status, "over", self._now, {}, {}))
@@ -208,17 +214,25 @@ class _Serving:
         except InputError as error:
             raise _Refusal("NoSuchRole", str(error)) from None
 
-    def _asked(self, role: str, size: int | None = None) -> set[Slot]:
-        """The role's replicas by the stored sizes, or at another size."""
-        sizes = self._requests.sizes | ({} if size is None else {role: size})
-        return _slots(plan_of(self._job, replace(self._requests, sizes=sizes)), role)
+    def _asked(self, role: str) -> set[Slot]:
+        """The role's replicas by the stored sizes."""
+        return _slots(plan_of(self._job, self._requests), role)
+
+    def _at_size(self, role: str, before: set[Slot], size: int) -> set[Slot]:
+        """Any that were given up go first. Holes are filled last, to stay below maxReplicas."""
+        retired = self._status.group.standing("retired") if self._status.group else set()
+        top = max(before)[1] + 1
+        indexes = chain(range(top, self._job.spec.roles[role].most), range(top))
+        fresh = ((role, index) for index in indexes if (role, index) not in before)
+        kept = sorted(before, key=lambda slot: (slot in retired, slot))
+        return set(islice(chain(kept, fresh), size))
 
     def _target(self, role: str, before: set[Slot]) -> tuple[set[Slot], str]:
         spec = self._spec
         if not spec.remove_names:
             size = spec.replicas or len(before) + (spec.add or 0) - (spec.remove or 0)
             self._check(role, size)
-            return self._asked(role, size) if size > len(before) else set(sorted(before)[:size]), ""
+            return self._at_size(role, before, size), ""
         slots = {n: (role, rules.index_named(self._job.name, role, n)) for n in spec.remove_names}
         unknown = _listed([repr(name[:80]) for name, slot in slots.items() if slot not in before])
         after = before.difference(slots.values())
@@ -238,9 +252,14 @@ class _Serving:
         if self._script and not first.supervised:
             raise _Refusal("NoCommand", f"no script can run in {name}, which has no `command`")
 
+    def _is_too_late(self, *, grows: bool) -> bool:
+        group, conduct = self._status.group, self._world.plan.roles[self._role()].conduct
+        finishing = group and not group.ending and is_finishing(self._world, group)
+        return bool(finishing) and (grows or not conduct.transient)
+
     def _may_go_on(self, *, grows: bool) -> bool:
         group, phase = self._status.group, self._status.phase
-        if group and is_finishing(self._world, group):
+        if self._is_too_late(grows=grows):
             return False
         if phase is Phase.RESTARTING:
             # The replica to be removed may be the very one that keeps the job from training.

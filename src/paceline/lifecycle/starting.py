@@ -2,12 +2,13 @@
 
 from dataclasses import replace
 
-from paceline.api.status import Group, Phase, Status, to_ranges
+from paceline.api.status import Ending, Group, Incident, Phase, Status, from_ranges, to_ranges
 from paceline.diagnosis.exits import Blame
 from paceline.lifecycle.evidence import Evidence, culprit
 from paceline.lifecycle.observations import World
-from paceline.lifecycle.roster import with_ports
-from paceline.lifecycle.verdict import delay, finish, judge
+from paceline.lifecycle.roster import is_stalled, with_ports
+from paceline.lifecycle.stopping import moment
+from paceline.lifecycle.verdict import count, delay, finish, give_up, judge
 from paceline.lifecycle.wishes import halt, wanted
 
 
@@ -48,11 +49,13 @@ def between_rounds(world: World, status: Status, *, may_judge: bool) -> Status:
     return status
 
 
-def note_setbacks(world: World, status: Status) -> Status:
+def note_setbacks(world: World, status: Status, *, may_judge: bool) -> Status:
     """A replica that dies while joining costs a healthy job nothing. It is tried again, later."""
     status, evidence = _account(world, status)
     if evidence is None:
         return status
+    if may_judge:
+        status = _judge_if_stalled(world, status, evidence.incident)
     ledger = replace(
         status.ledger,
         setbacks=status.ledger.setbacks + 1,
@@ -60,6 +63,22 @@ def note_setbacks(world: World, status: Status) -> Status:
         replace_after=world.now + delay(status.ledger.setbacks + 1),
     )
     return replace(status, ledger=ledger)
+
+
+def _judge_if_stalled(world: World, status: Status, incident: Incident) -> Status:
+    """Nothing trains without this replacement, so it is as if a round had failed to start."""
+    group = status.group
+    assert group
+    awaited_back = group.standing("away") & from_ranges(group.members)
+    is_replacement = (incident.role, incident.index) in awaited_back
+    if group.ending or not is_replacement or not is_stalled(world, status):
+        return status
+    status = count(world, status, incident)
+    if failed := give_up(world, status, incident):
+        ending = Ending(world.now, failed.reason, failed.message, moment(world), planned=True)
+        status = replace(status, group=replace(group, ending=ending))
+        world.again()
+    return status
 
 
 def _account(world: World, status: Status) -> tuple[Status, Evidence | None]:

@@ -15,7 +15,7 @@ from paceline.api.status import (
 )
 from paceline.lifecycle.evidence import Evidence, culprit, echoed
 from paceline.lifecycle.observations import Replica, World
-from paceline.lifecycle.roster import is_finishing, with_ports
+from paceline.lifecycle.roster import awaited, is_finishing, with_ports
 from paceline.lifecycle.stopping import after_fault, moment
 from paceline.lifecycle.verdict import YOUNG_SECONDS, count, delay, give_up, give_up_on_echo
 from paceline.lifecycle.wishes import arrivals, grace, wanted
@@ -41,11 +41,12 @@ class _Turns:
                 self._follow(member, evidence)
         if not self._group.ending:
             self._bring_back()
-        return replace(self._status, group=self._group)
+        return self._now()
 
     def _resize(self) -> None:
         world, before = self._world, self._size()
-        members, target = from_ranges(self._group.members), wanted(world, self._status)
+        self._release_retired()
+        members, target = from_ranges(self._group.members), wanted(world, self._now())
         for slot in members - target:
             self._send_away(slot)
         for slot in self._group.standing("held") - world.plan.held:
@@ -60,6 +61,18 @@ class _Turns:
             message = f"resized from {len(before)} to {len(after)} replicas"
             self._status = count(world, self._status, Incident("resize", "Resized", message))
 
+    def _release_retired(self) -> None:
+        """An index is free again once it is removed, or a resize leaves too few without it."""
+        granted, retired = self._status.grant.slots(), self._group.standing("retired")
+        for slot in sorted(retired):
+            others = sum(each[0] == slot[0] for each in wanted(self._world, self._now()))
+            needed = not self._are_enough(slot, others)
+            if self._world.conduct(slot).transient and (slot not in granted or needed):
+                self._amend(slot, standing="away")
+
+    def _now(self) -> Status:
+        return replace(self._status, group=self._group)
+
     def _size(self) -> set[Slot]:
         group = self._group
         members = from_ranges(group.members) - group.standing("held")
@@ -67,9 +80,12 @@ class _Turns:
 
     def _send_away(self, slot: Slot) -> None:
         world, group = self._world, self._group
+        is_away = group.turn(slot).standing == "away"
         if not world.conduct(slot).transient:
-            return
-        if group.turn(slot).standing == "away":
+            # The round is too near its end to be resized, but nothing will bring this one back.
+            if is_away:
+                self._retire(slot)
+        elif is_away:
             self._strike(slot)
         elif not group.turn(slot).ending:
             why = "Resized", "removed by a resize"
@@ -137,14 +153,23 @@ class _Turns:
         self._status, self._group = status, group
         self._close(member)
         if failed:
-            self._strike(member.slot)
-            self._amend(member.slot, standing="retired")
+            self._retire(member.slot)
 
     def _can_do_without(self, slot: Slot) -> bool:
-        role = self._world.plan.roles[slot[0]]
+        conduct = self._world.conduct(slot)
+        leads = conduct.awaited == "first" and slot in awaited(self._world, self._group)
         others = sum(each[0] == slot[0] for each in self._size() - {slot})
-        enough = not role.conduct.essential or others >= max(role.least, 1)
-        return role.conduct.expendable and enough
+        return conduct.expendable and not leads and self._are_enough(slot, others)
+
+    def _are_enough(self, slot: Slot, others: int) -> bool:
+        role = self._world.plan.roles[slot[0]]
+        return others >= role.least or not (
+            role.conduct.essential or role.conduct.awaited != "none"
+        )
+
+    def _retire(self, slot: Slot) -> None:
+        self._strike(slot)
+        self._amend(slot, standing="retired")
 
     def _close(self, member: Replica) -> None:
         now, turn = self._world.now, self._group.turn(member.slot)

@@ -13,10 +13,10 @@ from paceline.backends.kubernetes.quota import Shortage
 from paceline.backends.kubernetes.record import Record
 from paceline.backends.kubernetes.sighting import Sighting
 from paceline.backends.kubernetes.stored import Owner
-from paceline.lifecycle.observations import Replica
+from paceline.lifecycle.observations import Replica, last_known
 from paceline.lifecycle.population import Create, Dismiss, Forget, Kill
 from paceline.lifecycle.verdict import delay
-from paceline.supervisor.protocol import Lessons, Report
+from paceline.supervisor.protocol import Lessons
 
 _NOWHERE_YET = "127.0.0.1"
 
@@ -129,11 +129,5 @@ class Crew:
         return waiting
 
     def _adopt(self, pod: Sighting) -> Member:
-        member = Member(pod.slot, pod.incarnation, supervised=pod.rank < 0)
-        group = self.status.group
-        if group and group.running and pod.slot in group.present:
-            turn = group.turn(pod.slot)
-            if pod.incarnation <= turn.incarnation:
-                # As the last leader knew it, until the supervisor is back to say otherwise.
-                member.report = Report(round=self.status.round, state="running", turn=turn.version)
-        return member
+        report = last_known(self.status, pod.slot, pod.incarnation)
+        return Member(pod.slot, pod.incarnation, supervised=pod.rank < 0, report=report)
