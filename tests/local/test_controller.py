@@ -199,9 +199,11 @@ def test_a_job_never_gets_the_environment_of_whoever_started_the_controller(owne
 def test_state_from_a_newer_version_is_refused_and_left_alone(owner):
     owner.apply(manifest(policy={"suspend": True}))
     owner("controller", "stop")
-    edit_state(owner, "PRAGMA user_version = 99")
+    with closing(sqlite3.connect(Home(str(owner.home)).database)) as database:
+        (version,) = database.execute("PRAGMA user_version").fetchone()
+    edit_state(owner, f"PRAGMA user_version = {version + 1}")
     assert "newer Paceline" in owner("get", code=1).stderr
-    edit_state(owner, "PRAGMA user_version = 1")
+    edit_state(owner, f"PRAGMA user_version = {version}")
     assert owner.names() == ["job"]
 
 

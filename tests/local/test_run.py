@@ -16,6 +16,8 @@ SCRIPT = ACTOR[1]
 def at_terminal(user, *arguments):
     command, *rest = user.argv("run", *arguments)
     options = {"env": user.env, "cwd": user.folder, "encoding": "utf-8", "timeout": TIMEOUT}
+    # As at a real terminal, even if the tests themselves run under nohup.
+    options["preexec_fn"] = lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL)
     return pexpect.spawn(command, rest, dimensions=(24, 100), **options)
 
 
