@@ -14,7 +14,7 @@ import subprocess
 import psutil
 
 from bench.pods import known_inside_as, with_this_machine
-from harness import MARK, User, manifest, until
+from harness import User, manifest, until
 from paceline.kube.api import Api, ApiError
 from paceline.kube.resources import (
     CONFIG_MAPS,
@@ -103,7 +103,7 @@ class ClusterUser(User):
         return done.stdout + done.stderr
 
     def file(self, documents):
-        env, also = {MARK: self.namespace}, [each.parent for each in self.environments]
+        env, also = dict(self.pod_env), [each.parent for each in self.environments]
         if self.environments:
             programs = [str(each / "bin") for each in reversed(self.environments)]
             env["PATH"] = ":".join([*programs, "/usr/bin", "/bin"])

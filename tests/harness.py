@@ -120,6 +120,7 @@ class User:
             "RES_OPTIONS": "attempts:0",
         }
         self.environments = []
+        self.pod_env = {MARK: self.namespace}  # on a cluster, where `env` does not reach the job
         self._started = []
 
     def use(self, environment):

@@ -14,12 +14,13 @@ spec:
                 - sh
                 - -c
                 - >-
-                  horovodrun -np 2 --min-np 1 --max-np 4
-                  --host-discovery-script /etc/edl/discover_hosts.sh python train.py out 150
+                  horovodrun -np 2 --min-np 1 --max-np 4 --cycle-time-ms 4
+                  --host-discovery-script /etc/edl/discover_hosts.sh python train.py out 1000
     worker:
       replicas: 2
       minReplicas: 1
       maxReplicas: 4
+      restartPolicy: OnFailure
       template:
         spec:
           containers:

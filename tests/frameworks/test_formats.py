@@ -1,4 +1,7 @@
-"""A job in each foreign format trains to its end, with its real framework."""
+"""A job in each foreign format trains to its end, with its real framework.
+
+et-operator's does in test_horovod.py, and Flyte's in test_flyte.py.
+"""
 
 import json
 import re
@@ -18,20 +21,11 @@ def output_of(user, manifest, script, environment=None):
     return user.run(yaml.safe_load((ROOT / "examples/formats" / manifest).read_text())).stdout
 
 
-def accuracies(output):
-    return [float(each) for each in re.findall(r"accuracy on held-out \w+: ([\d.]+\d)", output)]
-
-
 def test_kubeflows_pytorch_job(user):
-    (accuracy,) = accuracies(output_of(user, "pytorchjob.yaml", "digits/train.py"))
-    assert accuracy > 0.8
+    output = output_of(user, "pytorchjob.yaml", "digits/train.py")
+    assert float(re.search(r"accuracy on held-out digits: (\S+)", output)[1]) > 0.8
     steps = (user.folder / "out/steps.log").read_text().splitlines()
     assert {tuple(line.split()[2:4]) for line in steps} == {("0", "2"), ("1", "2")}
-
-
-def test_et_operators_training_job(user):
-    first, second = accuracies(output_of(user, "et-operator.yaml", "horovod/train.py", "horovod"))
-    assert first == second > 0.9
 
 
 def test_edls_training_job(user):

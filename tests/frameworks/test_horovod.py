@@ -70,7 +70,10 @@ class Training:
 @pytest.mark.timeout(600)  # four ranks start cold, one after the other
 def test_a_job_grows_shrinks_and_loses_a_worker_while_the_others_keep_running(user):
     job = Training(user)
-    user.apply(job.manifest)
+    # As et-operator has it, whose requests these are.
+    theirs = (ROOT / "examples/formats/et-operator.yaml").read_text()
+    theirs = yaml.safe_load(theirs.replace("out 1000", "out-job 1000000"))
+    user.apply(theirs | {"metadata": {"name": "job"}})
     job.goes_on_with("worker-0", "worker-1")
     survivors = [job.rank(0), job.rank(1)]
     env = survivors[1].environ()

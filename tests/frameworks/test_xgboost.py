@@ -27,8 +27,6 @@ if env["PACELINE_ROUND"] == "1" and rank == 1:
     raise RuntimeError("once more")
 print(f"rank {rank} of round {env['PACELINE_ROUND']} says {model.predict([[1]])[0]:.2f}")
 """
-# The test cluster's pods share their cores, and OpenMP's idle threads spin.
-ONE_THREAD = {"OMP_NUM_THREADS": "1"}
 
 
 def models(job):
@@ -41,8 +39,6 @@ def models(job):
 @pytest.mark.parametrize("beside", BESIDE)
 def test_a_job_survives_a_killed_worker_and_a_resize_warm_and_all_ranks_agree(user, beside):
     job = Example(user, "xgboost/job.yaml").endless()
-    for role in job.roles.values():
-        role["env"] = dict(ONE_THREAD)
     job.start()
     job.goes_on(20)
     if beside:
@@ -85,7 +81,7 @@ def test_an_error_is_laid_at_the_rank_that_raised_it_and_not_at_the_trackers(use
 def test_lightgbm_finds_its_peers_and_free_ports_in_every_round(user):
     user.use("xgboost")
     command = ["python", user.write("gbm.py", LIGHTGBM).name]
-    job = manifest(framework="xgboost", command=command, env=ONE_THREAD)
+    job = manifest(framework="xgboost", command=command, env={"OMP_NUM_THREADS": "1"})
     job["spec"]["roles"]["master"] = dict(job["spec"]["roles"]["worker"])
     printed = user.run(job).stdout
     assert sorted(re.findall(r"rank (\d) of round 2 says (\S+)", printed)) == [
