@@ -7,6 +7,7 @@ import pytest
 from foreign_jobs import kubeflow, read, replica
 
 from harness import ROOT
+from paceline import formats
 from paceline.api.documents import read_documents
 from paceline.errors import InputError
 from paceline.formats import read_bundle
@@ -58,3 +59,9 @@ def test_every_file_converts_or_is_refused_for_its_kind():
             for line in str(error).splitlines():
                 assert line.split(": ")[1] in ("kind", "apiVersion"), line
     assert jobs
+
+
+@pytest.mark.parametrize(("version", "kind"), formats._READERS)
+def test_every_kind_has_a_reader_that_says_what_is_wrong(version, kind):
+    with pytest.raises(InputError, match=r"^job\.yaml:\d+: metadata: must be a mapping"):
+        read({"apiVersion": version, "kind": kind, "metadata": []})

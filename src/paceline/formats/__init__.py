@@ -2,43 +2,47 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from difflib import get_close_matches
+from pkgutil import resolve_name
+from typing import Any
 
 from pydantic import BaseModel
 
 from paceline.api.documents import Document
 from paceline.api.manifest import API_VERSION, KIND, Job
-from paceline.api.scaling import REQUEST_KIND, ScaleRequest
 from paceline.errors import FieldError, InputError
-from paceline.formats import companions, data, edl, et_job, et_operator, native, refusals, requests
 from paceline.formats.bundle import Bundle, Problems, located
-from paceline.formats.flyte import forms, task
 from paceline.formats.flyte.placeholders import are_left, read_converted
-from paceline.formats.kubeflow import mpi, others, pytorch, tensorflow
-from paceline.formats.trainer import models as trainer
-from paceline.formats.trainer import runtimes, train_job
 
 _MAX_PROBLEMS = 20
 _Reader = Callable[[Document, Bundle], None]
-# With the model whose ValidationError each may raise.
-_READERS: dict[tuple[str, str], tuple[_Reader, type[BaseModel]]] = {
-    (API_VERSION, KIND): (native.read, Job),
-    (API_VERSION, REQUEST_KIND): (requests.read, ScaleRequest),
-    (et_operator.GROUP_VERSION, "ScaleOut"): (requests.read, et_operator.ScaleOut),
-    (et_operator.GROUP_VERSION, "ScaleIn"): (requests.read, et_operator.ScaleIn),
-    (et_operator.GROUP_VERSION, "TrainingJob"): (et_job.read, et_job.TrainingJob),
-    (edl.GROUP_VERSION, "TrainingJob"): (edl.read, edl.TrainingJob),
-    ("kubeflow.org/v1", "PyTorchJob"): (pytorch.read, pytorch.PyTorchJob),
-    ("kubeflow.org/v1", "TFJob"): (tensorflow.read, tensorflow.TFJob),
-    ("kubeflow.org/v1", "PaddleJob"): (others.read_paddle, others.PaddleJob),
-    ("kubeflow.org/v1", "XGBoostJob"): (others.read_xgboost, others.XGBoostJob),
-    ("kubeflow.org/v1", "JAXJob"): (others.read_jax, others.JAXJob),
-    ("kubeflow.org/v1", "MPIJob"): (mpi.read_v1, mpi.MPIJobV1),
-    ("kubeflow.org/v2beta1", "MPIJob"): (mpi.read_v2beta1, mpi.MPIJobV2),
-    (trainer.GROUP_VERSION, "TrainJob"): (train_job.read, trainer.TrainJob),
-    (trainer.GROUP_VERSION, "TrainingRuntime"): (runtimes.read, trainer.TrainingRuntime),
-    (trainer.GROUP_VERSION, "ClusterTrainingRuntime"): (runtimes.read, trainer.TrainingRuntime),
-    ("v1", "Secret"): (data.read, data.DataObject),
-    ("v1", "ConfigMap"): (data.read, data.DataObject),
+_ET, _TRAINER = "kai.alibabacloud.com/v1alpha1", "trainer.kubeflow.org/v1alpha1"
+# Each with the model whose ValidationError it may raise. By name, as importing all would slow every
+# command that reads a file.
+_READERS = {
+    (API_VERSION, KIND): ("native:read", "native:Job"),
+    (API_VERSION, "ScaleRequest"): ("requests:read", "requests:ScaleRequest"),
+    (_ET, "ScaleOut"): ("requests:read", "et_operator:ScaleOut"),
+    (_ET, "ScaleIn"): ("requests:read", "et_operator:ScaleIn"),
+    (_ET, "TrainingJob"): ("et_job:read", "et_job:TrainingJob"),
+    ("paddlepaddle.org/v1", "TrainingJob"): ("edl:read", "edl:TrainingJob"),
+    ("kubeflow.org/v1", "PyTorchJob"): ("kubeflow.pytorch:read", "kubeflow.pytorch:PyTorchJob"),
+    ("kubeflow.org/v1", "TFJob"): ("kubeflow.tensorflow:read", "kubeflow.tensorflow:TFJob"),
+    ("kubeflow.org/v1", "PaddleJob"): ("kubeflow.others:read_paddle", "kubeflow.others:PaddleJob"),
+    ("kubeflow.org/v1", "XGBoostJob"): (
+        "kubeflow.others:read_xgboost",
+        "kubeflow.others:XGBoostJob",
+    ),
+    ("kubeflow.org/v1", "JAXJob"): ("kubeflow.others:read_jax", "kubeflow.others:JAXJob"),
+    ("kubeflow.org/v1", "MPIJob"): ("kubeflow.mpi:read_v1", "kubeflow.mpi:MPIJobV1"),
+    ("kubeflow.org/v2beta1", "MPIJob"): ("kubeflow.mpi:read_v2beta1", "kubeflow.mpi:MPIJobV2"),
+    (_TRAINER, "TrainJob"): ("trainer.train_job:read", "trainer.models:TrainJob"),
+    (_TRAINER, "TrainingRuntime"): ("trainer.runtimes:read", "trainer.models:TrainingRuntime"),
+    (_TRAINER, "ClusterTrainingRuntime"): (
+        "trainer.runtimes:read",
+        "trainer.models:TrainingRuntime",
+    ),
+    ("v1", "Secret"): ("data:read", "data:DataObject"),
+    ("v1", "ConfigMap"): ("data:read", "data:DataObject"),
 }
 
 
@@ -77,11 +81,11 @@ def _flatten(documents: Sequence[Document]) -> Iterator[Document]:
 
 
 def _reader(document: Document) -> tuple[_Reader, type[BaseModel]]:
-    if forms.is_task(document):
-        return task.read, Job
+    value = document.value
+    if isinstance(value, dict) and "kind" not in value and _named("flyte.forms:is_task")(document):
+        return _named("flyte.task:read"), Job
     if are_left(document):
         return read_converted, Job
-    value = document.value
     if not isinstance(value, dict):
         raise FieldError((), f"not a manifest; it should begin with apiVersion: {API_VERSION}")
     for field, ours in [("apiVersion", API_VERSION), ("kind", KIND)]:
@@ -90,7 +94,11 @@ def _reader(document: Document) -> tuple[_Reader, type[BaseModel]]:
                 raise FieldError((close[0],), f"unknown field; did you mean {field}?")
             raise FieldError((field,), f"this field is required; write {field}: {ours}")
     version, kind = value["apiVersion"], value["kind"]
-    if reader := _READERS.get((version, kind)):
-        return reader
-    refusals.check(version, kind, _READERS)
-    return companions.read, companions.Companion
+    if (version, kind) not in _READERS:
+        _named("refusals:check")(version, kind, _READERS)
+    read, model = _READERS.get((version, kind), ("companions:read", "companions:Companion"))
+    return _named(read), _named(model)
+
+
+def _named(name: str) -> Any:
+    return resolve_name(f"{__name__}.{name}")

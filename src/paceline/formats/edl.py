@@ -17,7 +17,6 @@ from paceline.formats.bundle import Bundle
 from paceline.formats.foreign import JOB, Foreign, Json, Source, Translation
 from paceline.formats.replicas import Number, Size
 
-GROUP_VERSION = "paddlepaddle.org/v1"
 _OLD_GPU = "alpha.kubernetes.io/nvidia-gpu"
 _NEEDS_NO_SHELL = re.compile(r"[\w./-]+( +[\w./=:,@+-]+)*")
 _NO_MASTER = "Paceline's controller takes the place of the master and its etcd"
