@@ -157,8 +157,13 @@ ROLE_VALUES = {
     "restartPolicy": [None, "OnFailure", "Never"],
     "template": [None, {}, {"spec": {"a": [1]}}, {"spec": {"b": [1]}}, {"metadata": {"a": [1]}}],
     "mainContainer": [None, "a"],
+    "port": [None, 2222],
+    "knownAs": [None, {"host": "a"}, {"host": "a", "labels": {"b": "c"}}],
 }
 SPEC_VALUES = {
+    "successPolicy": [None, "Leader"],
+    "tensorflow": [None, {"dynamicWorkers": True}],
+    "mpi": [None, {"implementation": "MPICH"}, {"launcherHasSlots": True}],
     "framework": [None, "pytorch", "generic"],
     "roles": [{"worker": {}}, {"master": {}}, {"master": {}, "worker": {}}],
     "runPolicy": [{"suspend": True}, {"suspend": True, "backoffLimit": 9}],
