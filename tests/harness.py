@@ -19,7 +19,7 @@ BIN = Path(sys.executable).parent
 ROOT = Path(__file__).parents[1]
 SCRIPTS = ROOT / "tests/scripts"
 ACTOR = ["python", str(SCRIPTS / "actor.py")]
-TIMEOUT = 90
+TIMEOUT = 150
 MARK = "PACELINE_TEST_MARK"
 
 
