@@ -24,6 +24,11 @@ class Conduct:
     named: bool = False  # peers must find a replacement at its predecessor's name
     duty: Literal["ranks", "launcher", "host"] = "ranks"  # see `protocol.Setup`
 
+    @property
+    def needs_command(self) -> bool:
+        """A host has work without one: what its launcher sends it."""
+        return self.duty != "host"
+
 
 @dataclass(frozen=True)
 class RolePlan:

@@ -11,7 +11,7 @@ def read(document: Document, bundle: Bundle) -> None:
     job = Job.model_validate(document.value)
     for name in job.spec.roles:
         pod = pod_of(job, name)
-        if bundle.command and not pod.command and conduct_of(job, name).duty != "host":
+        if bundle.command and not pod.command and conduct_of(job, name).needs_command:
             job = job.with_role(name, command=[*bundle.command, *pod.main.args])
     check_name(job, bundle.jobs, "job")
     job, warnings = settle(job)

@@ -7,7 +7,7 @@ from paceline.api.overlay import pod_of
 from paceline.api.plan import Conduct
 from paceline.errors import FieldError
 from paceline.frameworks import horovodrun, launching
-from paceline.frameworks.contract import Framework, Seat, host_name
+from paceline.frameworks.contract import Seat, host_name
 from paceline.frameworks.launching import FOLDER, REMOTE_SHELL, lines
 from paceline.supervisor.protocol import Wiring
 
@@ -94,13 +94,9 @@ def conduct(job: Job, role: str) -> Conduct:
     )
 
 
-FRAMEWORK = Framework(
-    roles=launching.ROLES,
+FRAMEWORK = launching.framework(
     wire=wire,
     settle=settle,
     conduct=conduct,
-    port=launching.PORT,
     folders=lambda job, role: (FOLDER, _EDL_FOLDER) if role == "launcher" else (),
-    settings="mpi",
-    ssh_folder=launching.ssh_folder,
 )

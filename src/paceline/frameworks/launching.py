@@ -1,6 +1,7 @@
 """What MPI and Horovod share: a launcher, whose command starts the ranks in the workers."""
 
 import copy
+import functools
 import re
 import shlex
 from collections.abc import Iterable
@@ -9,7 +10,7 @@ from paceline.api.manifest import Job, Mpi
 from paceline.api.overlay import pod_of
 from paceline.errors import FieldError
 from paceline.frameworks import generic
-from paceline.frameworks.contract import Seat, literal
+from paceline.frameworks.contract import Framework, Seat, literal
 from paceline.supervisor.protocol import ADDRESS_VARIABLE, MARK_VARIABLE, Relay, Wiring
 
 ROLES = ("launcher", "worker")
@@ -141,3 +142,8 @@ def _args_as_command(job: Job, name: str) -> Job:
     container = template["spec"]["containers"][pod.main_at]
     container["command"] = container.pop("args")
     return job.with_role(name, template=template)
+
+
+framework = functools.partial(
+    Framework, roles=ROLES, port=PORT, settings="mpi", ssh_folder=ssh_folder
+)

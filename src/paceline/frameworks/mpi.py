@@ -7,7 +7,7 @@ from paceline.api.overlay import pod_of
 from paceline.api.plan import Conduct
 from paceline.errors import FieldError
 from paceline.frameworks import launching
-from paceline.frameworks.contract import Framework, Seat, host_name
+from paceline.frameworks.contract import Seat, host_name
 from paceline.frameworks.launching import FOLDER, REMOTE_SHELL, STAND_IN, lines
 from paceline.supervisor.protocol import Wiring
 
@@ -182,13 +182,9 @@ def settle(job: Job) -> tuple[Job, list[FieldError]]:
     return job, warnings
 
 
-FRAMEWORK = Framework(
-    roles=launching.ROLES,
+FRAMEWORK = launching.framework(
     wire=wire,
     settle=settle,
     conduct=conduct,
-    port=launching.PORT,
     folders=folders,
-    settings="mpi",
-    ssh_folder=launching.ssh_folder,
 )

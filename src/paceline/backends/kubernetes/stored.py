@@ -119,7 +119,7 @@ def cluster_plan(job: Job, requests: Requests) -> Plan:
     plan = plan_of(job, requests)
     roles = dict(plan.roles)
     for name, role in roles.items():
-        if not pod_of(job, name).command and role.conduct.duty != "host":
+        if not pod_of(job, name).command and role.conduct.needs_command:
             # All of its pods are replaced in every round, so none is ready before the others.
             roles[name] = replace(role, supervised=False, least=role.desired)
     return replace(plan, roles=roles)

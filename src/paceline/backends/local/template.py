@@ -91,7 +91,7 @@ class _Renderer:
 
     def render(self) -> Rendering:
         spec, base = self._pod.template.spec, (*self._at, "template", "spec")
-        if not self._pod.command and conduct_of(self._job, self._role).duty != "host":
+        if not self._pod.command and conduct_of(self._job, self._role).needs_command:
             raise FieldError(
                 self._at,
                 "has no command, and an image's entrypoint is not known locally; "
