@@ -105,6 +105,7 @@ def _bounded(report: Report) -> Report:
         own_port=_port(report.own_port),
         round=_number(report.round),
         turn=_number(report.turn),
+        max_restarts=report.max_restarts and _number(report.max_restarts),
         key=whole_text(report.key, _NAME),
         still_since=_time(report.still_since),
         stacks_for=whole_text(report.stacks_for, _NAME),

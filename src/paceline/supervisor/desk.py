@@ -5,7 +5,8 @@ A script may have another release of `paceline.train` than we are, so this only 
     rank: {"tell": TOPIC, "rank": N, "round": N, "body": …}, which gets no reply
     rank: {"ask": TOPIC, "rank": N, "round": N, "body": …}, then desk: {"body": …} or {"error": why}
 
-The controller answers. A question waits while it is away, and is put again on each new connection.
+The supervisor answers the topics that it has a listener for, and the controller answers the rest.
+A question waits while the controller is away, and is put again on each new connection.
 """
 
 import asyncio
@@ -64,7 +65,11 @@ class Desk:
             while line := await reader.readline():
                 message = json.loads(line)
                 rank, round_, body = int(message["rank"]), int(message["round"]), message["body"]
-                if "ask" in message:
+                if listener := self.listeners.get(message.get("ask")):
+                    listener(rank, round_, body)
+                    writer.write(encode({"body": None}))
+                    await writer.drain()
+                elif "ask" in message:
                     number, topic = next(self._numbers), str(message["ask"])
                     question = Question(id=number, topic=topic, rank=rank, round=round_, body=body)
                     question["turn"] = self.turn

@@ -306,6 +306,9 @@ class Report:
     still_since: float = 0.0
     stacks: tuple[Stack, ...] = ()
     stacks_for: str = ""  # `Order.stacks`
+    resumes: bool = False  # a rank has said that its script continues from saved state
+    # The --max-restarts of the launcher call that this round's shell has made, if it gave one.
+    max_restarts: int | None = None
 
     def kept(self) -> "Report":
         """As much of it as may be stored."""

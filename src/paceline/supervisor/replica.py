@@ -82,6 +82,7 @@ class Replica:
         output.follow(self._latest_order())
         self._followers.append(output.follow)
         self._desk.listeners["progress"] = output.told
+        self._desk.listeners["resumes"] = lambda *_: self._update(resumes=True)
         output.round = self._latest_order()["round"]
         context = Context(
             setup,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import socket
@@ -68,6 +69,16 @@ def ask(topic: str, **body: Any) -> Any:
     if "error" in answer:
         raise DeskError(answer["error"])
     return answer["body"]
+
+
+def declare_resumable() -> None:
+    """Tells Paceline that this script continues from saved state, so that a retry is safe.
+
+    It waits for the supervisor's answer, so that even a crash in the next line is retried.
+    """
+    if is_open():
+        with contextlib.suppress(DeskError):
+            ask("resumes")
 
 
 def _connect(*, blocking: bool) -> socket.socket:

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from . import disk, randomness, stopping
+from . import desk, disk, randomness, stopping
 from .cadence import Cadence
 from .holdings import Holdings
 from .memory import Memory, Shelf
@@ -54,6 +54,7 @@ class State:
         if "://" in os.fspath(folder):
             raise ValueError(f"{folder} is not a folder; mount the store, and name that path")
         self._holdings = Holdings(objects)
+        desk.declare_resumable()
         self._peers = Peers()
         self._cadence = Cadence(self._peers, every)
         self._folder = Path(folder).resolve()
