@@ -1,0 +1,142 @@
+"""Replaces the values of Secrets and credentials in a text with `***`. Pure.
+
+A value is also found as programs tend to quote it: escaped, encoded, line by line, or in part.
+"""
+
+import base64
+import json
+import re
+import shlex
+from collections.abc import Iterable, Iterator
+from urllib.parse import quote, quote_plus
+
+from .credentials import credentials_in
+
+MASKED = "***"
+_LEAST, _LEAST_DISTINCT = 4, 8  # characters of a value; of one that is not there by chance
+_FRAGMENT = 12  # characters of a generated value, which are masked without the rest
+_MAX_ENCODED, _MAX_LINES = 16 << 10, 2000  # of one value, which bounds the work
+# Secrets hold settings too. To mask these would hide nothing, and would spoil the diagnosis.
+_ORDINARY = re.compile(
+    r"true|false|none|null|auto|info|debug|error|warning|default|enabled|disabled|offline|online"
+    r"|localhost|127\.0\.0\.1|0\.0\.0\.0|https?|cuda(:\d+)?|nccl|gloo|b?float\d+|python[\d.]*|torch"
+    r"|training|validation|distributed|checkpoints?|connection|traceback|password|\d{1,5}(\.\d{1,3})?"
+    r"|[\W_]*|-----[A-Z ]+-----",
+    re.IGNORECASE,
+)
+_RUN = re.compile(rf"[A-Za-z0-9+/_-]{{{_FRAGMENT},}}")
+# Words joined by separators change between letters, digits and cases far less often than this.
+_CHANGE = re.compile(r"[a-z](?=[A-Z0-9])|[A-Z](?=[0-9])|[0-9](?=[A-Za-z])")
+_CHARACTERS_PER_CHANGE = 7
+# Credentials that show by their shape, wherever the job got them. Each has one group to mask.
+_SHAPES = re.compile(
+    r"://[^\s/:@]{0,256}:([^\s/]{1,1024})@"
+    r"|[?&](?i:[\w-]{0,32}(?:token|secret|password|signature|credential|api[_-]?key)|sig)"
+    r"""=([^\s&"'<>)]+)"""
+    r"""|(?i:authorization)["']?[:=] ?b?["']?(?i:bearer|basic|token) ([\w.~+/=-]{8,})"""
+    r"|\b((?:hf|gh[pousr])_[A-Za-z0-9]{30,}|(?:AKIA|ASIA)[A-Z0-9]{16}\b)"
+    r"|(?<![\w-])(eyJ[\w-]{8,}\.eyJ[\w-]{8,}\.[\w-]*)"
+)
+
+
+class Mask:
+    def __init__(self, values: Iterable[str] = ()) -> None:
+        self._known: set[str] = set()
+        # Each form, with the pattern that it must match if it could be part of an ordinary text.
+        self._forms: dict[str, re.Pattern[str] | None] = {}
+        self._fragments: set[str] = set()
+        self.add(values)
+
+    def add(self, values: Iterable[str]) -> None:
+        for value in set(values) - self._known:
+            self._known.add(value)
+            lines = [line.strip() for line in value.splitlines()[:_MAX_LINES]]
+            long_lines = (line for line in lines if len(line) >= _LEAST_DISTINCT)
+            for whole in {value, value.strip(), *credentials_in(value[:_MAX_ENCODED])}:
+                self._add(whole, encoded=len(whole) <= _MAX_ENCODED)
+            for line in long_lines:
+                self._add(line, encoded=False)
+
+    def text(self, text: str) -> str:
+        pieces, done = [], 0
+        for start, end in sorted(self._spans(text)):
+            if start > done or not pieces:
+                pieces += [text[done:start], MASKED]
+            done = max(done, end)
+        return "".join(pieces) + text[done:]
+
+    def data(self, data: bytes) -> bytes:
+        return self.text(data.decode(errors="surrogateescape")).encode(errors="surrogateescape")
+
+    def _add(self, value: str, *, encoded: bool) -> None:
+        if len(value.strip()) < _LEAST or _ORDINARY.fullmatch(value.strip()):
+            return
+        if value != value.strip():  # as from `echo`, which only an encoded form shows
+            forms = set(_encodings(value)) if encoded else set()
+        else:
+            forms = {value, *_escapes(value), *(_encodings(value) if encoded else ())}
+        for form in forms:
+            self._forms[form] = _pattern(form)
+            if len(form) <= 2 * _MAX_ENCODED:
+                self._fragments.update(_fragments(form))
+
+    def _spans(self, text: str) -> Iterator[tuple[int, int]]:
+        for form, pattern in self._forms.items():
+            at = text.find(form)
+            while at >= 0:
+                if pattern is None or pattern.match(text, at):
+                    yield at, at + len(form)
+                at = text.find(form, at + 1)
+        for run in _RUN.finditer(text) if self._fragments else ():
+            for at in range(run.start(), run.end() - _FRAGMENT + 1):
+                if text[at : at + _FRAGMENT] in self._fragments:
+                    yield at, at + _FRAGMENT
+        for found in _SHAPES.finditer(text):
+            yield found.span(found.lastindex or 0)
+
+
+def _pattern(form: str) -> re.Pattern[str] | None:
+    if form.isalpha() and len(form) < _LEAST_DISTINCT:
+        # A short word such as `memory` is masked only where it stands as a value.
+        return re.compile(rf"""(?<=[=:"']){re.escape(form)}(?![\w/-]|\.\w)""")
+    if len(form) < _LEAST_DISTINCT:
+        return re.compile(rf"(?<![A-Za-z0-9]){re.escape(form)}(?![A-Za-z0-9])")
+    return None
+
+
+def _escapes(value: str) -> Iterator[str]:
+    as_json, raw = json.dumps(value)[1:-1], _raw(value)
+    yield from (as_json, as_json.replace("/", "\\/"), json.dumps(as_json)[1:-1])
+    yield from (json.dumps(value, ensure_ascii=False)[1:-1], repr(value)[1:-1], repr(raw)[2:-1])
+    yield repr(value + '"')[1:-2]  # inside a text that has both kinds of quotes
+    if "'" in value:
+        yield shlex.quote(value)[1:-1]
+    # The last is how requests quotes a whole URL.
+    for url in (quote(raw, ""), quote(raw), quote_plus(raw), quote(raw, "!#$%&'()*+,/:;=?@[]~")):
+        yield from (url, re.sub(r"%\w\w", lambda escape: escape[0].lower(), url))
+
+
+def _encodings(value: str) -> Iterator[str]:
+    raw = _raw(value)
+    forms = [base64.b64encode(raw).decode()]
+    # Inside a longer text, as in `user:password`, it may begin at any of three offsets.
+    for offset in range(3):
+        encoded = base64.b64encode(bytes(offset) + raw).decode()
+        forms.append(encoded[(offset * 4 + 2) // 3 : (offset + len(raw)) * 4 // 3])
+    for form in forms:
+        if len(form) >= _LEAST_DISTINCT:
+            yield from (form, form.replace("+", "-").replace("/", "_"))
+
+
+def _fragments(form: str) -> Iterator[str]:
+    """For a key that someone else has cut short, or has wrapped over several lines."""
+    for run in _RUN.findall(form):
+        if len(_CHANGE.findall(run)) * _CHARACTERS_PER_CHANGE >= len(run):
+            yield from (run[at : at + _FRAGMENT] for at in range(len(run) - _FRAGMENT + 1))
+
+
+def _raw(value: str) -> bytes:
+    try:
+        return value.encode(errors="surrogateescape")
+    except UnicodeEncodeError:  # half of a character, which JSON can spell
+        return value.encode(errors="replace")
