@@ -21,7 +21,7 @@ _OWN_WAY = re.compile(r"\s(--tpu|--autotuning)[=\s]")
 def wire(seat: Seat) -> Wiring:
     common = generic.wire(seat)
     spec = seat.job.spec
-    limit = spec.run_policy.backoff_limit
+    limit = spec.run_policy.backoff_limit or 0
     variables = {
         "RANK": "{rank}",
         "LOCAL_RANK": "{local_rank}",
@@ -132,7 +132,7 @@ def _absorb(job: Job, name: str, call: Torchrun) -> Job:
 def _limit_retries(job: Job, limit: int) -> Job:
     """The smallest stated limit wins."""
     policy = job.spec.run_policy
-    if "backoff_limit" in policy.model_fields_set:
+    if "backoff_limit" in policy.model_fields_set and policy.backoff_limit is not None:
         limit = min(limit, policy.backoff_limit, key=lambda n: _NO_LIMIT if n < 0 else n)
     return job.with_run_policy(backoff_limit=limit)
 
