@@ -157,3 +157,30 @@ for name in Shards("*.py", name="second"):
     assert "AssertionError: a bad row" in status["shards"]["default"]["lastDiscarded"]
     assert status["counts"]["failures"] == 2
     assert "the queue second was left in pass 1 of 1, with 0 of 1 shards done" in status["message"]
+
+
+@pytest.mark.local
+def test_a_model_that_is_lost_with_its_trainer_is_still_trained_on_every_shard(user):
+    """Rounds 1 and 3 die in the middle, round 2 after its save. Round 4 loads a checkpoint."""
+    script = """
+import json, os
+from paceline.train import Shards
+round_, model, shards = int(os.environ["PACELINE_ROUND"]), [], Shards(range(6))
+if round_ == 4:
+    model, position = json.load(open("checkpoint"))
+    shards.load_state_dict(position)
+assert not shards.may_save()
+for shard in shards:
+    if shard == 2:
+        json.dump([model, shards.state_dict()], open("checkpoint", "w"))
+    if shard == 4 and round_ in (1, 3):
+        os._exit(1)
+    model.append(shard)
+if shards.may_save():
+    print(model, file=open("saves", "a"), flush=True)
+os._exit(round_ == 2)
+"""
+    user.write("train.py", script)
+    done = user("run", "--name", "job", "train.py")
+    assert (user.folder / "saves").read_text() == "[0, 1, 2, 3, 4, 5]\n" * 2
+    assert "the queue 'default' starts over" in done.stderr

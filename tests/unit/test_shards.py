@@ -31,7 +31,8 @@ class Master:
         self.book, self.status, self.now, self.tickets = Book(), RUNNING, 0, {}
 
     def seat(self, index):
-        return Seat("worker", index, 1, self.status.group.turn(("worker", index)).version, index)
+        turn = self.status.group.turn(("worker", index)).version
+        return Seat("worker", index, self.status.round, turn, index)
 
     def ask(self, index, *, seat=None, heed=True, **fields):
         seat = seat or self.seat(index)
@@ -210,7 +211,9 @@ def test_through_any_faults_each_shard_is_settled_once_in_each_pass(seed):
     in_hand, done, discards, over = {}, Counter(), {}, set()
     while len(over) < 4:
         index, event = chance.randrange(4), chance.random()
-        if event < 0.08:
+        queue = master.book.queues.get("default")
+        # The successor of the trainer that did the very last shard would do that shard again.
+        if event < 0.08 and not (queue and queue.finisher == master.seat(index)):
             master.restart(index, chance.choice(["failure", "disruption"]))
             in_hand.pop(index, None)
         elif event < 0.16:
@@ -314,3 +317,67 @@ def test_a_newer_record_is_left_alone():
     with pytest.raises(PacelineError, match="from a newer Paceline"):
         asyncio.run(asker(shelf := Shelf({"version": 2}))("a"))
     assert shelf.stored == {"version": 2}
+
+
+def next_round(master, kind="disruption"):
+    incident = Incident(kind, "Error", "it died", master.status.round, role="worker", index=0)
+    master.status = replace(master.status, round=master.status.round + 1, incident=incident)
+    master.book.follow(master.job, master.status)
+    master.crash()
+
+
+@pytest.mark.parametrize(
+    ("told", "expected"),
+    [
+        ({}, [0, 1, 2, 0, 1, 2]),
+        ({"durable": True}, [2, 1]),
+        ({"position": 2}, [2, 0, 1, 2]),
+        ({"position": 6}, [2]),
+    ],
+)
+def test_a_new_round_does_what_its_model_has_not_been_trained_on(told, expected):
+    master = Master(passes=2)
+    assert [master.next(0) for _ in range(5)] == [0, 1, 2, 0, 1]
+    next_round(master)
+    assert list(iter(lambda: master.next(0, **told), "over")) == expected
+
+
+def test_the_position_is_before_the_first_shard_that_is_not_done():
+    master = Master(count=5)
+    assert [master.ask(i)["position"] for i in (0, 1, 1, 1, 0)] == [0, 0, 0, 0, 3]
+
+
+def test_a_shard_keeps_its_failures_when_the_queue_starts_over():
+    master = Master()
+    for _ in range(2):
+        assert [master.next(0), master.next(0)] == [0, 1]
+        next_round(master, "failure")
+    assert [master.next(0) for _ in range(3)] == [0, 2, "over"]
+
+
+def test_a_model_that_started_over_does_not_replace_one_that_had_come_further():
+    def chosen_after_each_shard():
+        return [master.next(0) != "over" and master.ask(0, verb="save")["chosen"] for _ in "abc"]
+
+    master = Master(count=9)
+    assert chosen_after_each_shard() == [True, True, True]
+    next_round(master)
+    assert chosen_after_each_shard() == [False, False, True]
+
+
+def test_a_trainer_without_a_shard_is_not_chosen_and_a_lost_savers_successor_gets_one():
+    master = Master(count=2)
+    assert [master.next(i) for i in (0, 0, 0, 1)] == [0, 1, "over", "over"]
+    assert not master.ask(1, verb="save", trained=False)["chosen"]
+    assert master.ask(0, verb="save")["chosen"]
+    master.restart(0)
+    assert [master.next(0), master.next(0)] == [1, "over"]
+    assert master.ask(0, verb="save")["chosen"] and master.summary.done == 2
+
+
+def test_a_record_without_a_round_goes_on_while_its_trainers_are_at_work():
+    master = Master()
+    next_round(master)
+    assert [master.next(0), master.next(0)] == [0, 1]
+    master.book.queues["default"].round = 0
+    assert [master.next(0), master.next(0)] == [2, "over"]

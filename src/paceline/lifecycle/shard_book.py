@@ -36,6 +36,9 @@ class Request(BaseModel):
     failure: str | None = None  # of that shard
     heard: int = 0  # how many discards it knows of
     seconds: _Seconds = 1  # for which it wants to be the one that saves
+    trained: bool = True  # whether its process has trained on a shard of this queue
+    durable: bool = False  # the work on a shard outlives the round
+    position: int | None = Field(default=None, ge=0)  # of the checkpoint that it has loaded
 
 
 @dataclass
@@ -67,8 +70,12 @@ class Book:
         def stays(seat: Seat) -> bool:
             return seat[:2] in working and _is_latest(seat, status)
 
+        def is_lost(seat: Seat) -> bool:
+            return not (seat[:2] in working | finished and _is_latest(seat, status))
+
         for queue in self.queues.values():
             queue.release(stays, lambda seat: _fault(seat, job, status))
+            queue.miss_finisher(is_lost)
 
     def answer(self, job: Job, status: Status, seat: Seat, request: Request, now: float) -> Json:
         """With neither `shard`, `over` nor `chosen`, the trainer is to ask the same again."""
@@ -76,11 +83,16 @@ class Book:
             return {}  # it is about to be killed
         queue, holder = self._queue(job, request), request.holder
         if request.verb == "save":
-            return {"chosen": queue.may_save(holder, seat, request.seconds, now)}
+            chosen = request.trained and queue.may_save(holder, seat, request.seconds, now)
+            return {"chosen": chosen}
         if request.verb == "leave":
             queue.leave(holder, now)
             return {}
         answer: Json = {"refused": not queue.report(holder, request.ticket, request.failure)}
+        if repeated := _begin_round(queue, seat, request):
+            answer["repeated"] = repeated
+        if not request.ticket:
+            queue.repeat_last_shard()
         open_shards = sum(len(each.leases) + len(each.retries) for each in self.queues.values())
         # Where trainers outnumber the limit, only the first of them are served.
         crowded = open_shards >= MAX_OPEN_SHARDS and queue.fresh < queue.count and queue.leases
@@ -108,6 +120,22 @@ class Book:
 
 
 _ADAPTER = TypeAdapter(Book)
+
+
+def _begin_round(queue: Queue, seat: Seat, request: Request) -> int:
+    """A model lasts as long as its round, also on parameter servers, and so does a done shard.
+
+    Returns how many shards are to be done again.
+    """
+    if queue.round == seat.round:
+        return 0
+    # A record that names no round is of this round if any trainer is at work on it.
+    is_under_way = not queue.round and (queue.leases or request.ticket or seat.round == 1)
+    before, queue.round = queue.step, seat.round
+    queue.changes += 1
+    if request.position is not None or not (request.durable or is_under_way):
+        queue.go_back(request.position)
+    return max(before - queue.step, 0)
 
 
 def _is_latest(seat: Seat, status: Status) -> bool:

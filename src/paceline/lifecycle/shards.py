@@ -77,12 +77,29 @@ class Queue:
     revoked: list[int] = field(default_factory=list)  # the latest tickets that ran out of time
     discards: list[Discard] = field(default_factory=list)  # the latest
     saver: Saver | None = None
+    round: int = 0  # whose model has been trained on the shards that are done
+    # The pass, the shard and its failures, of those that were open when the queue went back.
+    earlier_failures: list[tuple[int, int, int]] = field(default_factory=list)
+    saved_step: int = 0  # at which a trainer was last chosen to save
+    finisher: Seat | None = None  # who did the last shard, or has been chosen to save since
+    finisher_lost: bool = False
+    last_shard: int = 0  # that was done
     changes: int = 0  # rises with all that must be stored
 
     @property
     def settled(self) -> int:
         """The shards of this pass that are done or discarded."""
         return self.fresh - len(self.retries) - len(self.leases)
+
+    @property
+    def step(self) -> int:
+        return (self.current_pass - 1) * self.count + self.settled
+
+    @property
+    def position(self) -> int:
+        """How many shards, over all passes, come before the first that is not settled."""
+        unsettled = [shard for shard, _ in self.retries] + [e.shard for e in self.leases.values()]
+        return (self.current_pass - 1) * self.count + min(unsettled, default=self.fresh)
 
     @property
     def hopeless(self) -> bool:
@@ -98,12 +115,35 @@ class Queue:
             self.terms = terms
             self._changed()
 
+    def go_back(self, position: int | None) -> None:
+        """For a model that has lost its training, or has only that up to `position`."""
+        failed = [(self.current_pass, shard, count) for shard, count in self.retries if count]
+        self.earlier_failures = [*self.earlier_failures, *failed][-_MAX_REMEMBERED:]
+        # At least one shard is left, or no trainer could be chosen to save.
+        whole_passes, self.fresh = divmod(
+            min(position or 0, self.terms.passes * self.count - 1), self.count
+        )
+        self.current_pass, self.done = whole_passes + 1, self.fresh
+        self.retries, self.leases, self.finisher, self.finisher_lost = [], {}, None, False
+        if position is not None:
+            self.saved_step = 0
+        self._changed()
+
+    def repeat_last_shard(self) -> None:
+        """So that the successor of a trainer that was lost at the very end can save the model."""
+        if self.over and self.finisher_lost:
+            self.retries.append((self.last_shard, 0))
+            self.done, self.finisher_lost = self.done - 1, False
+            self._changed()
+
     def report(self, holder: str, ticket: int, failure: str | None) -> bool:
         """False if the shard has been taken from its holder, whose word then counts for nothing."""
         if (lease := self.leases.get(holder)) and lease.ticket == ticket:
             if failure is None:
                 del self.leases[holder]
                 self.done += 1
+                self.finisher, self.last_shard = lease.seat, lease.shard
+                self.finisher_lost = False
                 self._changed()
             else:
                 self._take_back(holder, failure)
@@ -112,10 +152,12 @@ class Queue:
     def take(self, holder: str, seat: Seat, now: float) -> Lease | None:
         """The holder's shard: the one that it has, or else a new one, if any is free."""
         if holder not in self.leases:
+            self._skip_discarded()
             if self.fresh == self.count and not self.retries:
                 self._revoke_one(now)
             if self.fresh < self.count and len(self.retries) < _MAX_RETRIES:
-                shard, failures = self.fresh, 0
+                earlier = {(at, shard): count for at, shard, count in self.earlier_failures}
+                shard, failures = self.fresh, earlier.get((self.current_pass, self.fresh), 0)
                 self.fresh += 1
             elif self.retries:
                 shard, failures = self.retries.pop(0)
@@ -136,8 +178,13 @@ class Queue:
         saver = self.saver
         if saver and saver.holder != holder and now < saver.since + saver.seconds:
             return False
+        # After the queue went back, a save would replace a model that had come further.
+        if self.step < self.saved_step and not self.over:
+            return False
         self.saver = Saver(holder, seat, seconds, now)
-        if not saver or (saver.holder, saver.seconds) != (holder, seconds):
+        is_same = saver and (saver.holder, saver.seconds) == (holder, seconds)
+        if not is_same or self.saved_step != self.step:
+            self.saved_step, self.finisher, self.finisher_lost = self.step, seat, False
             self._changed()
         return True
 
@@ -148,6 +195,11 @@ class Queue:
                 self._take_back(holder, fault(lease.seat))
         if self.saver and not stays(self.saver.seat):
             self.saver = None
+            self._changed()
+
+    def miss_finisher(self, is_lost: Callable[[Seat], bool]) -> None:
+        if self.finisher and is_lost(self.finisher):
+            self.finisher, self.finisher_lost = None, True
             self._changed()
 
     def restart_clocks(self, now: float) -> None:
@@ -172,10 +224,18 @@ class Queue:
         """For a trainer that knows of `heard` discards."""
         return {
             "pass": self.current_pass,
-            "step": (self.current_pass - 1) * self.count + self.settled,
+            "step": self.step,
+            "position": self.position,
             "total": max(self.terms.passes, self.current_pass) * self.count,
             "discards": [vars(each) for each in self.discards if each.number > heard],
         }
+
+    def _skip_discarded(self) -> None:
+        """Those that were discarded before the queue went back."""
+        discarded = {(each.in_pass, each.shard) for each in self.discards}
+        while (self.current_pass, self.fresh) in discarded:
+            self.fresh += 1
+            self._changed()
 
     def _revoke_one(self, now: float) -> None:
         """Only for a trainer with nothing else to do: until then, the holder may yet finish."""

@@ -20,6 +20,7 @@ _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.02, 1.0
 # A job has one count of its progress, and steps say more than shards do.
 script_reports_progress = False
 _finished: set[str] = set()  # the queues that this process has seen to their end
+_trained: set[str] = set()  # the queues of which this process has done a shard
 
 
 class ShardError(RuntimeError):
@@ -32,6 +33,10 @@ class Shards:
 
     `data` is a pattern for files, or a sequence such as a list or a range, and must be the same for
     all trainers. With `size`, a shard is a slice of so many items, and otherwise one item.
+
+    A model in memory ends with its round, so a new round does every shard again. It goes on
+    instead after `load_state_dict`, or with `durable`, which says that the script has stored the
+    work on a shard by the time that it asks for the next.
     """
 
     def __init__(
@@ -43,6 +48,7 @@ class Shards:
         timeout: float = 1200,
         max_failures: int = 3,
         name: str = "default",
+        durable: bool = False,
     ) -> None:
         _require_whole("size", 1 if size is None else size, 1)
         _require_whole("passes", passes, 1)
@@ -54,6 +60,9 @@ class Shards:
         self._count = -(-len(self._items) // (size or 1))
         self._failure: str | None = None
         self._heard = 0
+        self._has_shard = False
+        self._position = 0
+        self._loaded: int | None = None
         self._mark = os.urandom(6).hex()
         self._terms: dict[str, Any] = {
             "name": name,
@@ -62,7 +71,9 @@ class Shards:
             "passes": passes,
             "timeout": _seconds("timeout", timeout),
             "max_failures": max_failures,
+            "durable": bool(durable),
         }
+        desk.declare_resumable()
 
     @property
     def current_pass(self) -> int:
@@ -77,12 +88,30 @@ class Shards:
         self._failure = str(why)[:1000]
 
     def may_save(self, seconds: float = 600) -> bool:
-        """True for one trainer only, until that one has gone or has not asked for `seconds`."""
+        """True for one trainer only, until that one has gone or has not asked for `seconds`.
+
+        Never for a trainer that has not trained on a shard.
+        """
         seconds = _seconds("seconds", seconds)
+        trained = self._name in _trained or (self._has_shard and self._failure is None)
         if not desk.is_open():
-            return _place()[0] == 0
+            return trained and _place()[0] == 0
         holder = f"{self._mark}{os.getpid():x}"  # the child of a fork is someone else
-        return bool(self._insist("chosen", verb="save", holder=holder, seconds=seconds)["chosen"])
+        answer = self._insist(
+            "chosen", verb="save", holder=holder, seconds=seconds, trained=trained
+        )
+        return trained and bool(answer["chosen"])
+
+    def state_dict(self) -> dict[str, Any]:
+        """How far the queue is, to be saved with the model. The shard in hand is not done."""
+        return {"position": self._position, "digest": self._terms["digest"]}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Every trainer calls it before its loop, where the model has come from a checkpoint."""
+        if state["digest"] != self._terms["digest"]:
+            raise ShardError(f"the saved position of the queue {self._name!r} is of other data")
+        _require_whole("position", state["position"], 0)
+        self._position = self._loaded = state["position"]
 
     def _from_queue(self) -> Iterator[Any]:
         if self._name in _finished:
@@ -93,9 +122,15 @@ class Shards:
         holder, ticket, number = os.urandom(8).hex(), 0, 0
         while True:
             failure = self._failure if ticket else None
-            answer = self._insist(
-                "shard", "over", verb="next", holder=holder, ticket=ticket, failure=failure
-            )
+            question = {"holder": holder, "ticket": ticket, "failure": failure}
+            answer = self._insist("shard", "over", verb="next", position=self._loaded, **question)
+            self._position = answer.get("position", 0)
+            if answer.get("repeated") and self._loaded is None:
+                _say(
+                    f"the queue {self._name!r} starts over, because the model that was trained on "
+                    f"its {answer['repeated']} done shards has ended with the last round; if that "
+                    "work is saved, use Shards.load_state_dict or Shards(durable=True)"
+                )
             if answer["refused"]:
                 _say(f"{self._label(number)} took too long, and has been given to another trainer")
             if self._name == "default" and not script_reports_progress:
@@ -103,9 +138,8 @@ class Shards:
             if "shard" not in answer:
                 break
             number, ticket, self._pass = answer["shard"], answer["ticket"], answer["pass"]
-            self._failure = None
             try:
-                yield self._shard(number)
+                yield from self._hand_out(number)
             except GeneratorExit:
                 self._leave(holder)
                 raise
@@ -152,13 +186,23 @@ class Shards:
         for done in range(self._terms["passes"]):
             self._pass = done + 1
             for number in range(rank, self._count, ranks):
+                # A rank does not know how far the others are, so only a lone one has a position.
+                self._position = done * self._count + number if ranks == 1 else 0
+                if done * self._count + number < (self._loaded or 0):
+                    continue
                 for _ in range(self._terms["max_failures"] + 1):
-                    self._failure = None
-                    yield self._shard(number)
+                    yield from self._hand_out(number)
                     if self._failure is None:
                         break
                 else:
                     self._discarded(number, self.current_pass, str(self._failure))
+
+    def _hand_out(self, number: int) -> Iterator[Any]:
+        self._failure, self._has_shard = None, True
+        yield self._shard(number)
+        self._has_shard = False
+        if self._failure is None:
+            _trained.add(self._name)
 
     def _shard(self, number: int) -> Any:
         size = self._size
