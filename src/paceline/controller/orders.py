@@ -54,6 +54,7 @@ class Orders:
             hang_timeout=self.plan.monitor.hang_timeout_seconds,
             place=directive.place,
             wiring=wiring_of(seat),
+            code=self.status.ledger.restart,
         )
         if pattern := self.plan.monitor.progress_pattern:
             order["progress_pattern"] = pattern
@@ -82,7 +83,7 @@ class Orders:
         group, plan = self.status.group, self.plan
         if self._lists_peers or plan.errand:
             return object()  # any replica's news may change them
-        stored = self.status.ledger.launch, group and group.ports
+        stored = self.status.ledger.launch, self.status.ledger.restart, group and group.ports
         return self.leader, self.job, plan, stored, self._stacks, self._helpers
 
     @cached_property

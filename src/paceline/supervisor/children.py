@@ -69,6 +69,8 @@ class Children:
         self.out_of_memory_kills = out_of_memory_kills
         self.adopts_orphans = become_subreaper()
         self.ranks: dict[int, int] = {}  # of those that are one, by process id
+        # It may raise OSError.
+        self.before_spawn: Callable[[Sequence[str], Mapping[str, str], str], None] = lambda *_: None
         self._living: dict[int, Child] = {}
         self._reaped = asyncio.Event()
         asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, self._reap)
@@ -82,6 +84,7 @@ class Children:
         keep: Sequence[int] = (),
     ) -> Child:
         """Raises OSError if the command cannot be started."""
+        self.before_spawn(command, env, cwd)
         theirs, ours = os.pipe()
         try:
             popen = subprocess.Popen(

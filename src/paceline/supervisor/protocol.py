@@ -97,6 +97,14 @@ class Inherited(TypedDict, total=False):
     stdin: str  # a named pipe
 
 
+class Secrets(TypedDict, total=False):
+    """What to mask. A pod is told only where the values are, since the operator has none."""
+
+    values: list[str]  # in base64
+    variables: list[str]
+    paths: list[str]  # of files and folders
+
+
 class Setup(TypedDict):
     """All that stays the same for the life of a replica.
 
@@ -121,6 +129,8 @@ class Setup(TypedDict):
     own_port: NotRequired[int]  # hold this port for the ranks, or any if it is 0 or taken
     own_name: NotRequired[str]  # the replica is not ready until this resolves to its address
     ssh_key: NotRequired[str]  # a file, where the job's hosts run an sshd of their own
+    secrets: NotRequired[Secrets]
+    code: NotRequired[str]  # the job's snapshot of its Python code, where the controller keeps one
 
 
 class Place(TypedDict):
@@ -222,6 +232,7 @@ class Order(TypedDict):
     progress_pattern: NotRequired[str]
     helps: NotRequired[bool]  # it does not train, whatever it prints
     mirror: NotRequired[str]  # how the paths of its files in `logFolder` begin
+    code: NotRequired[str]  # names the snapshot of the code; each `restart` changes it
 
 
 class Step(TypedDict):
@@ -253,6 +264,7 @@ class Exit:
     out_of_memory: bool = False
     erred: float = 0.0  # when it printed the traceback in `tail`, which even an asked exit may have
     printed: str = ""  # the end of its standard output, which is shown but never judged
+    private: bool = False  # `tail` may hold a Secret that nobody could mask: never quote it
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from typing import Any
 
 from .children import Children
 from .choice import prepare_ranks
+from .code import Code
 from .context import Context
 from .desk import Desk
 from .entrance import Entrance
@@ -29,6 +30,7 @@ from .own_port import OwnPort
 from .pod import Pod
 from .protocol import IDENTITY_VARIABLE, Exit, Identity, Lessons, Order, Report, Setup
 from .ranks import Ranks
+from .redaction import add_secrets, learn_secrets, masked_fields
 from .relay.choice import prepare_relay
 from .relay.host import Host
 from .relay.launcher import Launcher
@@ -77,6 +79,7 @@ class Replica:
         return code
 
     async def _serve(self, setup: Setup, children: Children) -> None:
+        learn_secrets(setup)
         inherit(setup["inherited"])
         output = Output(self._habitat.open_log(setup), setup, self._link)
         output.follow(self._latest_order())
@@ -99,6 +102,7 @@ class Replica:
             own_port=OwnPort(self._habitat.address, setup.get("own_port")),
             is_leaving=self._leaving.done,
         )
+        self._code = Code(context, self._link, self._desk)
         self._update(own_port=context.own_port.number)
         helpers = Helpers(context)
         preparing = asyncio.create_task(self._prepare(context, helpers))
@@ -126,6 +130,7 @@ class Replica:
             await self._desk.open(setup)
             self._keep_files(context)
             self._followers.append(Entrance(setup, self._latest_order()).follow)
+            await self._code.prepare(self._latest_order())
             for container in setup["helpers"]:
                 self._update(waiting_for=f"its container {container['name']} is running")
                 if failure := await helpers.start(container):
@@ -183,6 +188,7 @@ class Replica:
             order, state="starting", port=context.rendezvous.offer, own_port=context.own_port.number
         )
         self._round = Round(order, running, self._record)
+        await unless(self._round.stopped, self._code.prepare(order))
         watchdog = Watchdog(context, lambda: self._desk.keeps_waiting)
         self._followers.append(watchdog.follow)
         if isinstance(work, Shell):
@@ -211,7 +217,7 @@ class Replica:
         self._update(exits=(*self._report.exits, exit_))
 
     def _update(self, **changes: Any) -> None:
-        if (report := replace(self._report, **changes)) != self._report:
+        if (report := replace(self._report, **masked_fields(changes))) != self._report:
             self._report = report
             self._link.publish("report", asdict(report))
 
@@ -258,6 +264,7 @@ class Replica:
 
 def main() -> None:
     identity: Identity = json.loads(os.environ.pop(IDENTITY_VARIABLE))
+    add_secrets([identity["hello"]["token"]])
 
     async def live() -> None:
         code = await Replica(Pod(identity) if "pod" in identity else Habitat(identity)).live()
