@@ -7,9 +7,10 @@ import tempfile
 from datetime import UTC, datetime, timedelta
 
 from cryptography import x509
-from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
+from paceline.backends.certificates import Pair, encode, issue
 from paceline.kube.api import Api, Json
 from paceline.kube.resources import SECRETS
 from paceline.supervisor.protocol import SERVER_NAME
@@ -18,33 +19,6 @@ log = logging.getLogger(__name__)
 AUTHORITY_SECRET = "paceline-authority"
 _AUTHORITY_LIFE, _AUTHORITY_MARGIN = timedelta(days=3650), timedelta(days=365)
 _SERVER_LIFE, _SERVER_MARGIN = timedelta(days=30), timedelta(days=15)
-_CLOCK_SKEW = timedelta(days=1)
-Pair = tuple[x509.Certificate, ec.EllipticCurvePrivateKey]
-
-
-def _issue(name: str, life: timedelta, issuer: Pair | None) -> Pair:
-    """With no issuer, an authority."""
-    key, now = ec.generate_private_key(ec.SECP256R1()), datetime.now(UTC)
-    subject = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, name)])
-    builder = x509.CertificateBuilder(
-        issuer_name=issuer[0].subject if issuer else subject,
-        subject_name=subject,
-        public_key=key.public_key(),
-        serial_number=x509.random_serial_number(),
-        not_valid_before=now - _CLOCK_SKEW,
-        not_valid_after=now + life,
-    ).add_extension(x509.BasicConstraints(ca=not issuer, path_length=None), critical=True)
-    if issuer:
-        builder = builder.add_extension(x509.SubjectAlternativeName([x509.DNSName(name)]), False)
-    return builder.sign(issuer[1] if issuer else key, hashes.SHA256()), key
-
-
-def _encode(pair: Pair) -> dict[str, bytes]:
-    pem = serialization.Encoding.PEM
-    key = pair[1].private_bytes(
-        pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
-    )
-    return {"tls.crt": pair[0].public_bytes(pem), "tls.key": key}
 
 
 def _decode(secret: Json) -> Pair | None:
@@ -74,12 +48,12 @@ class Authority:
     async def refresh(self) -> bool:
         """Whether the authority is another than before, which running pods must then be told."""
         authority = await self._load()
-        certificate = _encode(authority)["tls.crt"].decode()
+        certificate = encode(authority)["tls.crt"].decode()
         changed = certificate != self.certificate
         if changed or not _lasts(self._server, _SERVER_MARGIN):
-            self._server = _issue(SERVER_NAME, _SERVER_LIFE, authority)
+            self._server = issue(SERVER_NAME, _SERVER_LIFE, authority)
             with tempfile.NamedTemporaryFile(buffering=0) as file:  # ssl reads only from files
-                file.write(b"".join(_encode(self._server).values()))
+                file.write(b"".join(encode(self._server).values()))
                 self.context.load_cert_chain(file.name)
         self.certificate = certificate
         return changed
@@ -90,9 +64,9 @@ class Authority:
         if (pair := _decode(secret)) and _lasts(pair, _AUTHORITY_MARGIN):
             return pair
         log.info("making a new certificate authority")
-        pair = _issue("Paceline", _AUTHORITY_LIFE, None)
+        pair = issue("Paceline", _AUTHORITY_LIFE, None)
         secret["data"] = {
-            name: base64.b64encode(pem).decode() for name, pem in _encode(pair).items()
+            name: base64.b64encode(pem).decode() for name, pem in encode(pair).items()
         }
         write = self._api.replace if "resourceVersion" in secret["metadata"] else self._api.create
         await write(SECRETS, secret)
