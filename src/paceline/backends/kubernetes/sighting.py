@@ -35,6 +35,7 @@ class Sighting:
     namespace: str
     name: str
     job: str  # its uid
+    job_name: str
     slot: Slot
     incarnation: int
     credential: str
@@ -99,6 +100,7 @@ def sight(pod: Json) -> Sighting:
         namespace=sys.intern(metadata["namespace"]),
         name=metadata["name"],
         job=sys.intern(labels[conventions.UID]),
+        job_name=sys.intern(labels.get(conventions.JOB, "")),
         slot=(sys.intern(labels[conventions.ROLE]), int(labels[conventions.INDEX])),
         incarnation=int(labels[conventions.INCARNATION]),
         credential=sys.intern(notes.get(conventions.CREDENTIAL, "")),
