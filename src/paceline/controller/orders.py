@@ -15,7 +15,8 @@ from paceline.lifecycle.directives import Directive
 from paceline.lifecycle.hangs import stacks_wanted
 from paceline.lifecycle.observations import Replica, World
 from paceline.lifecycle.roster import port_in
-from paceline.supervisor.protocol import Contact, Order
+from paceline.lifecycle.shells import shell_order
+from paceline.supervisor.protocol import Contact, Order, ShellOrder
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,8 @@ class Orders:
         if directive.verb == "prepare" or slot[0] in helpers:
             return order
         order["turn"], order["drain"] = directive.turn, directive.drain
+        if self._shells and not self._world.conduct(slot).alone:
+            order["shells"] = self._shells
         if self._stacks:
             order["stacks"] = self._stacks
         assert self.status.group
@@ -83,7 +86,8 @@ class Orders:
         group, plan = self.status.group, self.plan
         if self._lists_peers or plan.errand:
             return object()  # any replica's news may change them
-        stored = self.status.ledger.launch, self.status.ledger.restart, group and group.ports
+        ledger = self.status.ledger
+        stored = ledger.launch, ledger.restart, group and group.ports, self._shells
         return self.leader, self.job, plan, stored, self._stacks, self._helpers
 
     @cached_property
@@ -101,6 +105,10 @@ class Orders:
     @cached_property
     def _world(self) -> World:
         return World(self.plan, {replica.slot: replica for replica in self.replicas}, 0)
+
+    @cached_property
+    def _shells(self) -> ShellOrder | None:
+        return shell_order(self._world, self.status)
 
     @cached_property
     def _stacks(self) -> str:

@@ -170,6 +170,13 @@ class Relay(TypedDict):
     rank_names: NotRequired[list[str]]  # variables in which a launched process has its rank
 
 
+class OneMachine(TypedDict):
+    """Of a local job, to tell a launcher's call for its replicas from one for other machines."""
+
+    replicas: int  # the most that the job may have
+    elastic_nodes: bool  # a range of nodes in the call says nothing, as under a cluster's operator
+
+
 class Wiring(TypedDict):
     """A framework's variables. Values are templates over the facts in `environment.facts`."""
 
@@ -181,6 +188,7 @@ class Wiring(TypedDict):
     wants_store: bool
     files: NotRequired[dict[str, str]]  # by path, kept up to date; executable if they begin with #!
     relay: NotRequired[Relay]
+    one_machine: NotRequired[OneMachine]
     errors_on_stdout: NotRequired[bool]  # the command repeats there what its own ranks have said
 
 
@@ -210,6 +218,16 @@ class Fault(TypedDict):
     signal: str
 
 
+ShellStage = Literal["ended", "called", "trained"]
+
+
+class ShellOrder(TypedDict):
+    """What the shells of a round must agree on."""
+
+    goes_on: bool  # each shell goes on from the last round, and does not run again from its top
+    pending: list[ShellStage]  # that some shell has yet to reach
+
+
 class Order(TypedDict):
     """`prepare` names the round and the place that the replica will most likely get."""
 
@@ -226,6 +244,7 @@ class Order(TypedDict):
     own_port: NotRequired[int]  # the one that its peers were told, which may be a predecessor's
     drain: NotRequired[float]  # with `stop`: how long a host's commands get to end by themselves
     hosts: NotRequired[list[Contact]]  # for a launcher
+    shells: NotRequired[ShellOrder]
     errand: NotRequired[Errand]
     fault: NotRequired[Fault]
     stacks: NotRequired[str]  # take the ranks' stacks first, once for each value
@@ -242,10 +261,20 @@ class Step(TypedDict):
     given: dict[str, str | None]
 
 
+class Called(TypedDict):
+    """What a shell's call of a launcher has started, without the script's arguments."""
+
+    command: list[str]
+    cwd: str
+    env: dict[str, str]  # of the shell's own variables, those that a warm parent depends on
+    processes: int
+
+
 class Lessons(TypedDict):
     """What a replica has learned that lets a new one of its role warm up before it has run."""
 
     launcher: bool
+    call: NotRequired[Called]
     imports: list[list[Step]]  # by local rank
 
 
@@ -298,6 +327,17 @@ class Outcome:
 
 
 @dataclass(frozen=True)
+class ShellReport:
+    """How far a command that may call a launcher has come, by the numbers of rounds."""
+
+    alive_in: int = 0  # the last round of the shell that lives now, if one does
+    called_in: int = 0  # its ranks were ready to start
+    trained_in: int = 0  # its ranks had succeeded
+    kept_for: int = 0  # it can go on in that round, if `Order.launch` is then `kept_launch`
+    kept_launch: int = 0
+
+
+@dataclass(frozen=True)
 class Report:
     ready: bool = False
     waiting_for: str = ""
@@ -321,6 +361,7 @@ class Report:
     resumes: bool = False  # a rank has said that its script continues from saved state
     # The --max-restarts of the launcher call that this round's shell has made, if it gave one.
     max_restarts: int | None = None
+    shell: ShellReport | None = None
 
     def kept(self) -> "Report":
         """As much of it as may be stored."""
