@@ -55,6 +55,7 @@ class Sighting:
     deletion_grace: int | None  # None unless it is being deleted
     has_deadline: bool
     running: bool  # its main container
+    last_seen_running: bool  # by its kubelet, even if someone else has since marked the pod over
     over: bool  # every container
     exit: Exit | None  # of the main container, or of what kept it from starting
     container: str  # the one that `exit` is of, or else the main one
@@ -120,6 +121,7 @@ def sight(pod: Json) -> Sighting:
         deletion_grace=metadata.get("deletionGracePeriodSeconds", 0) if deleting else None,
         has_deadline=spec.get("activeDeadlineSeconds") == 1,
         running=bool(main and "running" in main["state"]) and not over,
+        last_seen_running=bool(main and "running" in main["state"]),
         # No kubelet will ever report on one that is deleted before it has a node.
         over=over or (deleting and "nodeName" not in spec),
         exit=_exit(_ending(ended), None if what else rank, what) if ended else None,
