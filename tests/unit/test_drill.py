@@ -1,12 +1,15 @@
 """How a drill reads the progress before and after a fault, and what it changes in a job."""
 
+import random
+
 import pytest
 
 from harness import manifest
 from paceline.api import faults
 from paceline.api.status import Group, Status, format_time
+from paceline.client.drill.losses import compare_losses
 from paceline.client.drill.subject import rehearsal_of
-from paceline.client.drill.trials import Trial, judge, judge_in_round, verdict_of
+from paceline.client.drill.trials import Trial, judge, judge_in_round, verdict_of, with_results
 
 
 def progress(first, last, began=0, ended=0, **fields):
@@ -96,3 +99,28 @@ def test_a_fault_reaches_one_turn_of_one_replica():
     assert faults.for_replica(request, ("worker", 1), 2, 0)["signal"] == "KILL"
     for other in [(("worker", 2), 2, 0), (("worker", 1), 3, 0), (("worker", 1), 2, 1)]:
         assert faults.for_replica(request, *other) is None
+
+
+def test_a_job_with_no_backoff_limit_is_retried_in_a_drill():
+    job = manifest()
+    job["spec"].pop("runPolicy", None)
+    assert rehearsal_of(job, None, None)["spec"]["runPolicy"]["backoffLimit"] == -1
+
+
+@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("noise", [0, 0.05])
+@pytest.mark.parametrize("has_weights", [True, False])
+def test_a_loss_that_goes_back_shows_lost_weights_and_noise_does_not(seed, noise, has_weights):
+    chance = random.Random(seed)
+
+    def losses(steps, forgotten=0):
+        return {(0, s): 2 * 0.95 ** (s - forgotten) + chance.gauss(1, noise) for s in steps}
+
+    found = compare_losses(losses(range(1, 58)), losses(range(51, 60), 0 if has_weights else 50))
+    assert (bool(found.lost), found.doubt) == (not has_weights, "")
+
+
+def test_losses_that_part_after_an_equal_step_leave_a_doubt():
+    earlier = {(0, step): 1.2345 - step / 100 for step in range(9)}
+    found = compare_losses(earlier, {(0, 6): earlier[0, 6], (0, 7): 1.18})
+    assert with_results(Trial("kill", "resumed"), found).outcome == "unknown"

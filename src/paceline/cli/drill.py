@@ -3,7 +3,6 @@
 import os
 import signal
 import sys
-from collections import deque
 from typing import Any
 
 import click
@@ -18,12 +17,13 @@ from paceline.client.jobs import Job
 from paceline.errors import InputError, NotFoundError
 
 _SECONDS = click.FloatRange(0, 2**31, min_open=True)
-_TAIL_LINES = 10
 _EXIT_CODES = {"safe": 0, "unsafe": 1, "unknown": 3}
 # By what a trial's outcome or message holds.
 _ADVICE = {
     "started-over": "Save checkpoints as it trains, and load the latest when it starts. "
     "If it does, but seldom, give a longer --train-seconds.",
+    "lost-state": "Save and load the weights, the optimizer, the learning rate scheduler and the "
+    "position in the data, as paceline.train does.",
     "no step was seen": "Print lines like `step 120`, or give --progress-pattern. "
     "If it is slow to start, give a longer --timeout.",
     "too soon": "Let it train for longer, or choose fewer --faults.",
@@ -94,8 +94,9 @@ def drill(
     exercise, tail = Drill(subject, train_seconds, timeout), []
     try:
         _say(f"{job['metadata']['name']} submitted; waiting for its first steps")
-        trials = list(exercise.run(chosen))
-        tail = [] if verdict_of(trials) == "safe" else _last_output(launch, job)
+        trials = exercise.run(chosen)
+        if verdict_of(trials) != "safe":  # its logs are about to go with it
+            tail = [f"  {line}" for line in subject.results.last_lines]
     except Interrupted:
         sys.exit(128 + signals[0])
     finally:
@@ -138,21 +139,18 @@ def _say(text: str) -> None:
     click.echo(f"paceline: {plain(text)}", err=True)
 
 
-def _last_output(launch: Launch, job: Job) -> list[str]:
-    """Its logs are about to go with it."""
-    records = deque(launch.client.log_reader(job)(True), _TAIL_LINES)
-    return [f"  {record.text[-200:].decode(errors='replace')}" for record in records]
-
-
 def _report(trials: list[Trial], output: str | None) -> None:
     verdict = verdict_of(trials)
     found = " ".join(f"{trial.outcome} {trial.message}" for trial in trials)
     advice = " ".join(text for sign, text in _ADVICE.items() if sign in found)
+    if verdict == "safe":
+        compared = dict.fromkeys(each for trial in trials for each in trial.compared)
+        advice = f"Compared: {', '.join(['step numbers', *compared])}."
     if output:
         rows = [
             {"fault": t.fault, "outcome": t.outcome, "seconds": t.seconds}
             | {"stepsLost": t.steps_lost, "stepBefore": t.step_before, "stepAfter": t.step_after}
-            | {"message": t.message}
+            | {"compared": list(t.compared), "message": t.message}
             for t in trials
         ]
         print_object({"verdict": verdict, "advice": advice, "faults": rows}, output)

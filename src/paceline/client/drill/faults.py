@@ -1,12 +1,14 @@
 """Lets a job train, brings a fault upon it, and follows it until it trains again."""
 
+import contextlib
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
+from paceline.client.drill.states import BATCHES
 from paceline.client.drill.subject import Stuck, Subject
-from paceline.client.drill.trials import Json, Trial, judge, judge_in_round
+from paceline.client.drill.trials import Json, Trial, judge, judge_in_round, with_results
 from paceline.client.jobs import seconds_of
 
 TRAIN_SECONDS = 10.0
@@ -16,6 +18,7 @@ _SECOND_CHANCE = 3  # so many times as long, for a script that may not have save
 _LEAST_HANG_SECONDS, _HANG_REPORTS = 3, 3
 _LAG_SECONDS = 2  # of a step, on its way to the controller
 _FORGIVEN = 1  # failures of its own, as it starts again
+_RESULT_SECONDS = 3  # at most, for the last round to show enough steps
 
 
 class Drill:
@@ -32,7 +35,26 @@ class Drill:
             "resize": self._resize,
         }
 
-    def run(self, faults: Sequence[str]) -> Iterator[Trial]:
+    def run(self, faults: Sequence[str]) -> list[Trial]:
+        subject, trials = self._subject, list(self._try_each(faults))
+
+        def has_shown_enough() -> bool:
+            seen = subject.results.steps_in(subject.status["round"])
+            return seen is None or seen >= BATCHES
+
+        if trials[-1].outcome == "resumed":
+            with contextlib.suppress(Stuck):
+                subject.wait(has_shown_enough, _RESULT_SECONDS, "")
+        time.sleep(subject.client.log_lag)
+        subject.read_output(last=True)
+        return [
+            with_results(trial, subject.results.compare(trial.round))
+            if trial.round and trial.outcome == "resumed"
+            else trial
+            for trial in trials
+        ]
+
+    def _try_each(self, faults: Sequence[str]) -> Iterator[Trial]:
         unsure = self._train_seconds is None  # whether the script has had the time to save
         stuck = False
         for fault in faults:
@@ -73,7 +95,7 @@ class Drill:
             return judge_in_round(fault, self._origin, before, after, has_peers=has_peers)
         self._since = after["firstStep"], seconds_of(after["firstTime"])
         trial = judge(fault, at, self._origin, subject.rounds[before["round"]], after)
-        return replace(trial, message=trial.message + self._caveat(fault))
+        return replace(trial, message=trial.message + self._caveat(fault), round=after["round"])
 
     def _train(self, stretch: int) -> None:
         subject, timeout = self._subject, self._timeout

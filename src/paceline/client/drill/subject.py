@@ -6,6 +6,7 @@ import os
 import time
 from collections.abc import Callable, Iterator
 
+from paceline.client.drill.results import Results
 from paceline.client.drill.trials import Json, Outcome
 from paceline.client.jobs import FINAL, Client, Job
 from paceline.client.watcher import Watcher
@@ -38,7 +39,11 @@ def rehearsal_of(job: Job, name: str | None, pattern: str | None) -> Job:
     policy.pop("ttlSecondsAfterFinished", None)
     monitor = {k: v for k, v in spec.get("monitor", {}).items() if not (k in _LIMITS and v)}
     monitor |= {"progressPattern": pattern} if pattern else {}
-    spec = spec | {"runPolicy": policy, "monitor": monitor, "autoscale": False}
+    roles = {
+        name: role | {"env": role.get("env", {}) | {"PACELINE_DRILL": "1"}}
+        for name, role in spec["roles"].items()
+    }
+    spec = spec | {"roles": roles, "runPolicy": policy, "monitor": monitor, "autoscale": False}
     return job | {"metadata": metadata, "spec": spec}
 
 
@@ -57,6 +62,8 @@ class Subject:
         self.own_hang_timeout = job["spec"].get("monitor", {}).get("hangTimeoutSeconds")
         self._watcher, self._is_interrupted = Watcher(client, job), is_interrupted
         self._said = ""
+        self.results = Results(job["spec"].get("monitor", {}).get("progressPattern"))
+        self._read_log = client.log_reader(job)
 
     @property
     def job(self) -> Job:
@@ -111,6 +118,12 @@ class Subject:
                 raise Stuck(f"{lack} in {timeout:g} seconds{doing}")
             if self._watcher.advance(_POLL_SECONDS) and (news := self.status.get("progress")):
                 self.rounds[news["round"]] = news
+                self.results.note(news)
+            self.read_output()
+
+    def read_output(self, *, last: bool = False) -> None:
+        """Often, because only the latest part of a log is kept, and a pod's log goes with it."""
+        self.results.read(self._read_log(last))
 
     @contextlib.contextmanager
     def hang_timeout(self, seconds: int) -> Iterator[None]:

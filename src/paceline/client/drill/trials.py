@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from paceline.client.jobs import seconds_of
 
 Json = dict[str, Any]
-Outcome = Literal["resumed", "went-on", "started-over", "failed", "unknown", "skipped"]
+Outcome = Literal[
+    "resumed", "went-on", "started-over", "lost-state", "failed", "unknown", "skipped"
+]
 FAULTS = ("kill", "freeze", "preempt", "resize")
 _MARGIN = 1.25
 
@@ -22,6 +24,25 @@ class Trial:
     steps_lost: int | None = None
     step_before: int | None = None
     step_after: int | None = None  # the first that was seen
+    round: int | None = None  # the new one, if training went on in it
+    compared: tuple[str, ...] = ()  # besides the step numbers
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Of the results before and after a restart."""
+
+    compared: tuple[str, ...] = ()
+    lost: str = ""  # what shows that a part of the state is gone
+    doubt: str = ""
+
+
+def with_results(trial: Trial, comparison: Comparison) -> Trial:
+    """For a trial whose step counter has resumed."""
+    if why := comparison.lost or comparison.doubt:
+        said = f"it went on with step {trial.step_after}, but {why}"
+        trial = replace(trial, outcome="lost-state" if comparison.lost else "unknown", message=said)
+    return replace(trial, compared=comparison.compared)
 
 
 def judge(fault: str, at: float, origin: Json, before: Json, after: Json) -> Trial:
@@ -61,6 +82,6 @@ def judge_in_round(
 
 def verdict_of(trials: Sequence[Trial]) -> Literal["safe", "unsafe", "unknown"]:
     outcomes = {trial.outcome for trial in trials} - {"skipped"}
-    if outcomes & {"started-over", "failed"}:
+    if outcomes & {"started-over", "lost-state", "failed"}:
         return "unsafe"
     return "safe" if outcomes and "unknown" not in outcomes else "unknown"
