@@ -61,7 +61,7 @@ def test_a_loop_that_counts_only_steps_moves_on_from_epoch_to_epoch():
 
 
 def test_a_script_that_does_not_commit_each_batch_is_warned(capsys, monkeypatch):
-    monkeypatch.setattr("paceline.train.peers._said", set())
+    monkeypatch.setattr("paceline.train.messages._said", set())
     for every, is_warned in [(1, False), (2, True)]:
         sampler = train.Sampler(8, 1)
         for _ in sampler.epochs(2):

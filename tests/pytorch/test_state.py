@@ -112,7 +112,7 @@ def test_sigterm_still_ends_children_and_a_script_that_has_finished():
 
     assert run(rank, 1, one_pod)[0].code == -signal.SIGTERM
     assert saved() == ["step-00000002-round-1"]
-    assert [path.name for path in Path().glob("memory-0/*/*")] == ["id"]
+    assert not list(Path().glob("memory-0/*/*.[01]"))
 
 
 def test_checkpoints_come_by_themselves_and_open_without_paceline(folder):

@@ -9,8 +9,6 @@ import zlib
 from pathlib import Path
 from typing import Any, BinaryIO
 
-import torch
-
 _BLOCK_BYTES = 1 << 20
 Checksum = dict[str, int]
 
@@ -45,6 +43,8 @@ class _Summing:
 
 
 def save(value: object, path: Path, cancelled: threading.Event) -> Checksum:
+    import torch  # `write_out` uses the rest of this module without it
+
     with path.open("wb") as file:
         summing = _Summing(file, cancelled)
         torch.save(value, summing)

@@ -14,7 +14,6 @@ import json
 import mmap
 import os
 import stat
-import struct
 import time
 from pathlib import Path
 from typing import Any
@@ -22,13 +21,11 @@ from typing import Any
 import torch
 
 from .headroom import headroom
+from .messages import say_once
 from .packing import Packed
-from .peers import say_once
-from .stamps import Stamp
+from .snapshot_files import LABEL_BYTES, LABEL_LENGTH, VERSION, Label, labels
+from .stamps import Facts, Stamp
 
-_VERSION = 1
-_LENGTH = struct.Struct("<I")
-_LABEL_BYTES = 4096
 _SLACK_BYTES = 1 << 16  # what is not a tensor grows and shrinks a little
 _PORTABLE = 1  # cudaHostRegisterPortable
 
@@ -48,20 +45,16 @@ class Memory:
             _make_private(folder)
             with contextlib.suppress(FileExistsError):
                 (folder / "id").symlink_to(os.urandom(8).hex())
+            with contextlib.suppress(FileExistsError):
+                (folder / "folder").symlink_to(checkpoints)  # for `write_out`
             self.folder, self.id = folder, os.readlink(folder / "id")
         except OSError as error:
             say_once(f"cannot keep snapshots in {root}: {error.strerror}; only the disk is used")
 
-    def contents(self) -> dict[tuple[Stamp, str], Path]:
-        """The file of each whole snapshot, by its stamp and piece."""
-        found = {}
-        for path in self.folder.glob("*.[01]") if self.folder else ():
-            with contextlib.suppress(OSError, ValueError, struct.error), path.open("rb") as file:
-                label = json.loads(file.read(*_LENGTH.unpack(file.read(_LENGTH.size))))
-                is_ours = label["version"] == _VERSION
-                if is_ours and path.stat().st_size >= _LABEL_BYTES + label["bytes"]:
-                    found[Stamp(**label["stamp"]), label["piece"]] = path
-        return found
+    def contents(self) -> dict[tuple[Stamp, str], Label]:
+        """Each whole snapshot, by its stamp and piece."""
+        found = labels(self.folder) if self.folder else []
+        return {(label.stamp, label.piece): label for label in found}
 
     def keep_only(self, names: set[str]) -> None:
         """Frees what ranks of a larger round have left."""
@@ -85,7 +78,7 @@ def _make_private(folder: Path) -> None:
 
 def read(path: Path) -> memoryview:
     with path.open("r+b") as file:
-        return memoryview(mmap.mmap(file.fileno(), 0))[_LABEL_BYTES:]
+        return memoryview(mmap.mmap(file.fileno(), 0))[LABEL_BYTES:]
 
 
 class _Slot:
@@ -96,7 +89,7 @@ class _Slot:
 
     def reserve(self, packed: Packed, sharers: int) -> None:
         """Now, as touching shared memory that is not there would end the process with SIGBUS."""
-        size = _LABEL_BYTES + packed.size
+        size = LABEL_BYTES + packed.size
         if size <= len(self._buffer):
             return
         self._unmap()
@@ -116,14 +109,14 @@ class _Slot:
         if packed.gpus:
             self._pin(next(iter(packed.gpus)))
 
-    def fill(self, stamp: Stamp, piece: str, packed: Packed) -> memoryview:
-        facts = {"stamp": stamp._asdict(), "piece": piece, "bytes": packed.size}
-        label = json.dumps({"version": _VERSION, **facts}).encode()
-        _LENGTH.pack_into(self._buffer, 0, 0)
-        packed.copy_into(self._buffer[_LABEL_BYTES:])
-        self._buffer[_LENGTH.size : _LENGTH.size + len(label)] = label
-        _LENGTH.pack_into(self._buffer, 0, len(label))
-        return self._buffer[_LABEL_BYTES:]
+    def fill(self, stamp: Stamp, piece: str, facts: Facts, packed: Packed) -> memoryview:
+        told = {"stamp": stamp._asdict(), "piece": piece, "bytes": packed.size, "facts": facts}
+        label = json.dumps({"version": VERSION, **told}).encode()
+        LABEL_LENGTH.pack_into(self._buffer, 0, 0)
+        packed.copy_into(self._buffer[LABEL_BYTES:])
+        self._buffer[LABEL_LENGTH.size : LABEL_LENGTH.size + len(label)] = label
+        LABEL_LENGTH.pack_into(self._buffer, 0, len(label))
+        return self._buffer[LABEL_BYTES:]
 
     def free(self) -> None:
         self._unmap()
@@ -165,7 +158,7 @@ class Shelf:
         self.reserving_seconds = 0.0  # of the last snapshot, which later ones will not need
 
     def put(
-        self, stamp: Stamp, piece: str, value: object, *, lend: bool, writing: bool
+        self, stamp: Stamp, piece: str, facts: Facts, value: object, *, lend: bool, writing: bool
     ) -> memoryview | None:
         """Returns the copy, if one was made. One that is lent is left alone while `writing`."""
         packed, self.reserving_seconds = Packed(value, self._cores), 0
@@ -185,7 +178,7 @@ class Shelf:
         self._slots.append(slot)
         if lend:
             self._lent = slot
-        return slot.fill(stamp, piece, packed)
+        return slot.fill(stamp, piece, facts, packed)
 
     def free(self) -> None:
         for slot in self._slots:

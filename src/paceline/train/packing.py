@@ -1,30 +1,27 @@
 """Any picklable value as one run of bytes, in which tensors lie ready for use without a copy.
 
-The run is the length of a pickle, that pickle, and then the tensors that it refers to.
+`snapshot_files` describes the layout, and turns such a run into a file for `torch.load`.
 """
 
 from __future__ import annotations
 
 import contextlib
 import io
+import json
 import math
 import pickle
-import struct
+from collections import OrderedDict
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import torch
 
-_LENGTH = struct.Struct("<Q")
-_ALIGNMENT = 64
+from .snapshot_files import LENGTH, aligned
+
 _BYTES_PER_THREAD = 8 << 20  # at least, or starting the thread costs more than it gains
 _MAX_THREADS = 4  # memory has no bandwidth for more
 _Spot = tuple[int, Any, tuple[int, ...], tuple[int, ...]]  # offset, dtype, shape and strides
-
-
-def _aligned(size: int) -> int:
-    return size + -size % _ALIGNMENT
 
 
 def _view(data: memoryview, offset: int, dtype: Any, shape: Any, strides: Any) -> Any:
@@ -42,15 +39,24 @@ def _copy(tensors: Iterable[tuple[Any, _Spot]], data: memoryview) -> None:
             _view(data, *spot).copy_(tensor, non_blocking=tensor.is_cuda)
 
 
-def _tensor(*spot: Any) -> Any:
-    raise pickle.UnpicklingError("only `unpack` knows where this tensor lies")
+class _Storage:
+    """Where the bytes of a tensor are. `torch.load` finds them by the key."""
+
+    def __init__(self, key: str, size: int) -> None:
+        self.key, self.size = key, size
 
 
 class _Pickler(pickle.Pickler):
-    def __init__(self, file: io.BytesIO) -> None:
-        super().__init__(file, protocol=4)
+    def __init__(self, file: io.BytesIO, protocol: int) -> None:
+        super().__init__(file, protocol=protocol)
         self.tensors: dict[object, tuple[Any, _Spot]] = {}
+        self.table: dict[str, tuple[int, int]] = {}
         self.size = 0
+
+    def persistent_id(self, value: Any) -> Any:
+        if type(value) is not _Storage:
+            return None
+        return "storage", torch.UntypedStorage, value.key, "cpu", value.size
 
     def reducer_override(self, value: Any) -> Any:
         # Any other kind of tensor is pickled its own way, which is mostly in terms of plain ones.
@@ -64,18 +70,40 @@ class _Pickler(pickle.Pickler):
             if not value.is_contiguous():
                 strides = torch.empty_like(value, device="meta").stride()
             self.tensors[key] = value, (self.size, value.dtype, shape, strides)
-            self.size += _aligned(value.numel() * value.element_size())
-        return _tensor, self.tensors[key][1]
+            self.size += aligned(value.numel() * value.element_size())
+        offset, dtype, _, strides = self.tensors[key][1]
+        size = value.numel() * value.element_size()
+        storage = _Storage(f"{offset}-{size}", size)
+        self.table[storage.key] = offset, size
+        facts = storage, 0, shape, strides, False, OrderedDict(), dtype
+        return torch._utils._rebuild_tensor_v3, facts
 
 
 class _Unpickler(pickle.Unpickler):
     data: memoryview
 
+    def persistent_load(self, saved: Any) -> int:
+        return int(saved[2].partition("-")[0])
+
     def find_class(self, module: str, name: str) -> Any:
-        if (module, name) == (__name__, _tensor.__name__):
-            data = self.data
+        data = self.data
+
+        def rebuild(storage: Any, *rest: Any) -> Any:
+            if not isinstance(storage, int):  # of a tensor that was pickled its own way
+                return torch._utils._rebuild_tensor_v3(storage, *rest)
+            _, shape, strides, _, _, dtype = rest
+            return _view(data, storage, dtype, shape, strides)
+
+        if (module, name) == (__name__, "_tensor"):  # in a snapshot of version 1
             return lambda *spot: _view(data, *spot)
-        return super().find_class(module, name)
+        return rebuild if name == "_rebuild_tensor_v3" else super().find_class(module, name)
+
+
+def _pickled(value: object, protocol: int) -> tuple[_Pickler, bytes]:
+    file = io.BytesIO()
+    pickler = _Pickler(file, protocol)
+    pickler.dump(value)
+    return pickler, file.getvalue()
 
 
 class Packed:
@@ -83,13 +111,17 @@ class Packed:
 
     def __init__(self, value: object, cores: int = 1) -> None:
         """`cores` have nothing else to do while it is copied."""
-        file = io.BytesIO()
-        pickler = _Pickler(file)
-        pickler.dump(value)
-        self._head = _LENGTH.pack(file.tell()) + file.getvalue()
+        try:
+            pickler, pickled = _pickled(value, 3)  # `weights_only` reads no later one
+        except OverflowError:  # an array of over 4 GB
+            pickler, pickled = _pickled(value, 4)
+        table = json.dumps(pickler.table).encode()
+        length = LENGTH.pack(len(pickled) + len(table) + LENGTH.size)
+        self.head = b"".join([length, pickled, table, LENGTH.pack(len(table))])
         self._tensors = list(pickler.tensors.values())
+        self.tensors = [tensor for tensor, _ in self._tensors]
         self.tensor_bytes = pickler.size
-        self.size = _aligned(len(self._head)) + pickler.size
+        self.size = aligned(len(self.head)) + pickler.size
         self.gpus = {tensor.device for tensor, _ in self._tensors if tensor.is_cuda}
         # Another thread has other streams, and PyTorch's own threads share each copy out anyway.
         can_share = torch.get_num_threads() == 1 and all(t.is_cpu for t, _ in self._tensors)
@@ -97,8 +129,8 @@ class Packed:
         self._helpers = max(most - 1, 0) if can_share else 0
 
     def copy_into(self, buffer: memoryview) -> None:
-        buffer[: len(self._head)] = self._head
-        data = buffer[_aligned(len(self._head)) :]
+        buffer[: len(self.head)] = self.head
+        data = buffer[aligned(len(self.head)) :]
         left = iter(self._tensors)
         helpers: list[Future[None]] = []
         # No thread outlives the copy, since the script may fork.
@@ -119,7 +151,7 @@ class Packed:
 
 def unpack(buffer: memoryview) -> Any:
     """Its tensors are views of `buffer`."""
-    end = _LENGTH.size + _LENGTH.unpack_from(buffer)[0]
-    unpickler = _Unpickler(io.BytesIO(buffer[_LENGTH.size : end]))
-    unpickler.data = buffer[_aligned(end) :]
+    end = LENGTH.size + LENGTH.unpack_from(buffer)[0]
+    unpickler = _Unpickler(io.BytesIO(buffer[LENGTH.size : end]))
+    unpickler.data = buffer[aligned(end) :]
     return unpickler.load()

@@ -3,31 +3,22 @@
 from __future__ import annotations
 
 import os
-import sys
 from collections import deque
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 from torch import distributed
 
+from .messages import say as say
+from .messages import say_once as say_once
+
+_Result = TypeVar("_Result")
 _CHUNK_BYTES = 1 << 30
 _SIZE_VARIABLES = ("WORLD_SIZE", "HOROVOD_SIZE", "OMPI_COMM_WORLD_SIZE")
-_said: set[str] = set()
 # Or one of gloo's threads would be the last to hold a collective, and need the GIL to free it. A
 # script that then ends its process group waits for that thread, with the GIL, for ever.
 _recent: deque[Any] = deque(maxlen=8)
-
-
-def say(text: str) -> None:
-    """In one write, so that the lines of several ranks do not mix."""
-    sys.stderr.write(f"paceline.train: {text}\n")
-    sys.stderr.flush()
-
-
-def say_once(text: str) -> None:
-    if text not in _said:
-        _said.add(text)
-        say(text)
 
 
 def place() -> tuple[int, int]:
@@ -76,6 +67,17 @@ class Peers:
         if self.size > 1:
             distributed.all_gather_object(values, value, self._group)
         return values
+
+    def on_first(self, work: Callable[[], _Result]) -> _Result | None:
+        """Rank 0 does the work, and alone gets its result. Every rank raises its refusal."""
+        result, refusal = None, ""
+        try:
+            result = work() if self.rank == 0 else None
+        except RuntimeError as error:
+            refusal = str(error)
+        if self.highest([bool(refusal)])[0]:
+            raise RuntimeError(self.gather(refusal)[0])
+        return result
 
     def send(self, data: memoryview, rank: int) -> None:
         distributed.send(torch.tensor([len(data)], device="cpu"), rank, self._group)

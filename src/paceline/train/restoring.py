@@ -67,7 +67,7 @@ class Search:
         return max(time.time() - max((each.written() for each in counted), default=0), 0)
 
     def files_in_use(self) -> set[Path]:
-        return {path for (stamp, _), path in self._snapshots.items() if stamp == self.stamp}
+        return {label.path for label in self._snapshots.values() if label.stamp == self.stamp}
 
     def take_over(self) -> int:
         """Returns the number of this round."""
@@ -92,9 +92,9 @@ class Search:
                 else:
                     self._peers.send(memoryview(Packed(value).copy()), taker)
             elif rank == taker:
-                yield unpack(read(self._snapshots[self.stamp, piece]))
+                yield unpack(read(self._snapshots[self.stamp, piece].path))
             else:
-                self._peers.send(read(self._snapshots[self.stamp, piece]), taker)
+                self._peers.send(read(self._snapshots[self.stamp, piece].path), taker)
 
     def _choose(self) -> Stamp | None:
         is_void = self._rounds.is_void

@@ -13,7 +13,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from .peers import say_once
+from .messages import say_once
 
 _VERSION = 1
 _REMEMBERED = 100  # rounds, besides those that still have a checkpoint
@@ -24,7 +24,7 @@ def check_version(document: dict[str, Any], path: Path, known: int) -> None:
         raise RuntimeError(f"{path} was written by a newer Paceline; upgrade this one")
 
 
-def _job() -> tuple[str, int]:
+def current_job() -> tuple[str, int]:
     """The id and round of the Paceline job, if this is one."""
     round_ = int(os.environ.get("PACELINE_ROUND") or 0)
     return os.environ.get("TORCHELASTIC_RUN_ID", "") if round_ else "", round_
@@ -47,18 +47,22 @@ class Rounds:
     def is_void(self, round_: int, step: int) -> bool:
         return bool(step > self._ended.get(round_, step))
 
+    def knows(self, round_: int, job: str) -> bool:
+        """Whether that round of that job has used this directory."""
+        return round_ in self._ended or (round_, job) == (self.latest, self._job[0])
+
     def ended_at(self, round_: int) -> int:
         return int(self._ended[round_])
 
     def check_turn(self) -> None:
-        (job, round_), (their_job, their_round) = _job(), self._job
+        (job, round_), (their_job, their_round) = current_job(), self._job
         if job and job == their_job and round_ < their_round:
             raise RuntimeError(f"this is round {round_}, but round {their_round} has taken over")
 
     def take_over(self, seen: Iterable[int], step: int, *, record: bool) -> int:
         """Returns this round's number. `seen` are the rounds that have left something."""
         earlier = {self.latest, *seen}
-        job, job_round = _job()
+        job, job_round = current_job()
         self.latest = max(max(earlier) + 1, job_round)
         earlier |= set(sorted(self._ended)[-_REMEMBERED:])
         self._ended = {r: min(step, self._ended.get(r, step)) for r in sorted(earlier) if r}

@@ -20,6 +20,7 @@ from .packing import Packed, unpack
 from .peers import Peers
 from .progress import Progress
 from .restoring import Search
+from .rounds import current_job
 from .stamps import COMMON, Stamp, piece_of
 
 _PLACES = {"memory": "memory", "peer": "the memory of a peer"}
@@ -114,7 +115,7 @@ class State:
         is_whole, is_explained = self._peers.highest([*outcome])
         self._pending, self._written = None, stamp.step if is_whole else -1
         if not is_whole:
-            disk.discard_draft(self._folder, stamp)
+            disk.Draft(self._folder, stamp).discard()
         if not (is_whole or is_explained):
             self._peers.tell_user(
                 f"the checkpoint of step {stamp.step} is not whole; "
@@ -210,7 +211,8 @@ class State:
             self._peers.tell_user("the ranks' weights differ, but only one rank's are saved")
         excused = time.monotonic() - waiting
         layout = (self._holdings.layout() or "other") if shards else ""
-        stamp = Stamp(self._round, self._step, self._peers.size, layout)
+        stamp = Stamp(self._round, self._step, 0, self._peers.size, layout)
+        facts = {"job": current_job()[0], "kept": False}
         duties = [(self._shards, piece_of(rank), shards, to_disk)] if shards else []
         if self._keeps_common:
             common = {"step": self._step, **states, "ranks": [unpack(memoryview(r)) for r in ranks]}
@@ -220,13 +222,13 @@ class State:
         pieces: dict[str, Callable[[], object]] = {}
         is_copied = True
         for shelf, piece, value, lend in duties:
-            copy = shelf.put(stamp, piece, value, lend=lend, writing=writing)
+            copy = shelf.put(stamp, piece, facts, value, lend=lend, writing=writing)
             excused += shelf.reserving_seconds
             if lend:
                 pieces[piece] = value.copy if copy is None else partial(unpack, copy)
                 is_copied &= copy is not None
         if pieces:
-            self._writer.start(stamp, pieces)
+            self._writer.start(stamp, pieces, facts)
         if not is_copied:
             self._writer.wait()
         self._has_snapshot, self._pending = True, stamp if to_disk else self._pending
