@@ -58,6 +58,9 @@ class Home:
     def log_folder(self, uid: str) -> str:
         return os.path.join(self.job_folder(uid), "logs")
 
+    def code_folder(self, uid: str) -> str:
+        return os.path.join(self.job_folder(uid), "code")
+
     def _id(self) -> str:
         """Random, so that nobody can claim the runtime folder before us."""
         link = os.path.join(self.state, "id")

@@ -4,7 +4,7 @@ from harness import manifest
 
 LOOKS = """
 import importlib.util, os, paceline.train.desk
-print("sees", sorted(os.listdir(paceline.__path__[0])), os.environ["PYTHONPATH"].split(":")[0])
+print("sees", sorted(os.listdir(paceline.__path__[0])), os.environ["PYTHONPATH"].split(":")[1])
 print("finds", [importlib.util.find_spec(name) for name in ("paceline.supervisor", "pydantic")])
 """
 # -S hides the packages of our own environment, and -I would hide PYTHONPATH too.

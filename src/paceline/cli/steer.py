@@ -129,7 +129,7 @@ def resume(**which: str | None) -> None:
 @choosing.name_or_selector
 @options.target
 def restart(**which: str | None) -> None:
-    """Start a new round, which reads the script afresh. It costs no retry.
+    """Start a new round, with the code that is on disk now. It costs no retry.
 
     \b
     paceline restart digits

@@ -175,7 +175,7 @@ class Api:
         elif verb in ("suspend", "resume"):
             steering.set_suspended(controller, entry, verb == "suspend")
         elif verb == "restart":
-            steering.restart(controller, entry, str(arguments["token"]))
+            await steering.restart(controller, entry, str(arguments["token"]))
         elif verb == "stacks":
             steering.ask_for_stacks(controller, entry, str(arguments["token"]))
         elif verb == "cancel":

@@ -110,6 +110,7 @@ class Endpoint:
             record,
             self._replicas,
             log_folder=self._home.log_folder(record.uid),
+            code_folder=self._home.code_folder(record.uid),
             assigns_gpus=bool(self._machine.capacity.gpus)
             and not entry.submission.ignore_resources,
         )

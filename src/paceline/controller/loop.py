@@ -13,6 +13,7 @@ from paceline.api.manifest import Job
 from paceline.api.status import Grant
 from paceline.api.submission import Requests
 from paceline.backends.local.check import check_size
+from paceline.backends.local.code import LocalCode
 from paceline.backends.local.machine import Machine, boot_id
 from paceline.backends.local.records import LocalRecords
 from paceline.backends.local.replicas import LocalReplicas
@@ -46,6 +47,7 @@ class Controller:
         self._by_name: dict[tuple[str, str], Entry] = {}
         self.listing = Listing(store, self.entries)
         self.archive = Archive(home, store, self._remove)
+        self.code = LocalCode(home)
         self.scale_requests = ScaleRequests(store)
         # Before `replicas`, which from then on collects every child process.
         self.machine = Machine(store)
@@ -68,6 +70,7 @@ class Controller:
     async def start(self) -> None:
         for entry in self.archive.load_the_rest():
             self._register(entry)
+        self.code.load(self.entries)
         boot = boot_id()
         rebooted = self.store.setting("boot") != boot
         if rebooted:
@@ -219,6 +222,8 @@ class Controller:
             entry.status, entry.trouble = status, ""
             self._announce(entry)
         self._unsettled.add(uid)
+        # The token changes only between two rounds, so the ranks of one round have the same code.
+        self.code.follow(uid, status.ledger.restart, entry.requests.restart)
         self.endpoint.send_orders(entry)
         self.offices[uid].follow(replace(decided, status=status))
         wakes = [wake for wake in (decision.wake, self._serve_requests(entry)) if wake is not None]
@@ -238,6 +243,7 @@ class Controller:
         if status.final or entry.plan.policy.suspend:
             self._unsettled.discard(uid)
         if entry.is_over and uid not in self._dirty and uid not in self._backlog:
+            self.code.drop(uid)
             self.archive.add(entry)
             self._release(entry)  # its clerks finish what they are writing
         return None
@@ -288,6 +294,7 @@ class Controller:
         return None
 
     def _remove(self, uid: str, key: tuple[str, str]) -> None:
+        self.code.drop(uid)
         self.replicas.drop_job(uid)
         self.scale_requests.delete(self.scale_requests.queue_of(key))
         self.store.delete_job(uid)

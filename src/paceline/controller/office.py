@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from paceline.api.status import Status
 from paceline.controller.clerks import Clerk, Decided, Json, Records, Sender
+from paceline.controller.code import CodeClerk
 from paceline.controller.findings import Findings
 from paceline.controller.history import HistoryClerk
 from paceline.controller.progress import ProgressClerk
@@ -24,6 +25,7 @@ _CLERKS: dict[str, type[Clerk]] = {
     "history": HistoryClerk,
     "shards": ShardClerk,
     "why": Findings,
+    "code": CodeClerk,
 }
 
 

@@ -27,10 +27,20 @@ def set_suspended(controller: Controller, entry: Entry, suspended: bool) -> None
     controller.save([(entry, entry.job.with_run_policy(suspend=suspended), requests)])
 
 
-def restart(controller: Controller, entry: Entry, token: str) -> None:
+async def restart(controller: Controller, entry: Entry, token: str) -> None:
+    _check_restart(entry)
+    with controller.code.taking() as taker:
+        (taken,) = await taker.take([(entry.job, entry.submission)])
+        _check_restart(entry)  # it may have ended meanwhile
+        controller.code.attach(entry.uid, token, taken)
+        controller.save([(entry, entry.job, replace(entry.requests, restart=token))])
+
+
+def _check_restart(entry: Entry) -> None:
+    if entry.deleted:
+        raise rules.no_such_job(*entry.key)
     _require_live(entry, "restart")
     rules.check_restart(entry.job)
-    controller.save([(entry, entry.job, replace(entry.requests, restart=token))])
 
 
 def ask_for_stacks(controller: Controller, entry: Entry, token: str) -> None:

@@ -49,17 +49,10 @@ class _Step:
 
 async def submit(controller: Controller, application: Application) -> list[dict[str, Any]]:
     drafts = await _draft(controller, application)
-    steps = _check(controller, application, drafts)
-    while not application.dry_run and (
-        doomed := [s.existing for s in steps if s.existing and s.result == "replaced"]
-    ):
-        await delete(controller, doomed)
-        replaced = {entry.key for entry in doomed}
+    if application.dry_run:
         steps = _check(controller, application, drafts)
-        for step in steps:
-            step.result = "replaced" if step.entry.key in replaced else step.result
-    if not application.dry_run:
-        controller.save([_change(step) for step in steps if step.result != "unchanged"])
+    else:
+        steps = await _carry_out(controller, application, drafts)
         await controller.catch_up()
     return [
         {
@@ -72,6 +65,30 @@ async def submit(controller: Controller, application: Application) -> list[dict[
         }
         for step in steps
     ]
+
+
+async def _carry_out(
+    controller: Controller, application: Application, drafts: list[tuple[Entry, _Step]]
+) -> list[_Step]:
+    with controller.code.taking() as taker:
+        # First, so that no job is deleted for a successor whose code cannot be kept.
+        taken = await taker.take([(entry.job, entry.submission) for entry, _ in drafts])
+        steps = _check(controller, application, drafts)
+        while doomed := [s.existing for s in steps if s.existing and s.result == "replaced"]:
+            await delete(controller, doomed)
+            replaced = {entry.key for entry in doomed}
+            steps = _check(controller, application, drafts)
+            for step in steps:
+                step.result = "replaced" if step.entry.key in replaced else step.result
+        new = {s.entry.uid: code for s, code in zip(steps, taken, strict=True) if not s.existing}
+        try:
+            for uid, code in new.items():
+                controller.code.attach(uid, "", code)
+            controller.save([_change(step) for step in steps if step.result != "unchanged"])
+        finally:
+            for uid in new.keys() - controller.entries.keys():
+                controller.code.drop(uid)
+    return steps
 
 
 async def _draft(controller: Controller, application: Application) -> list[tuple[Entry, _Step]]:

@@ -9,7 +9,7 @@ import fcntl
 import json
 import os
 
-from .environment import replica_environment
+from .environment import replica_environment, startup_folder, without_startup
 from .protocol import ADDRESS_VARIABLE, DESK_VARIABLE, Order, Setup
 
 VERSION = 1
@@ -29,6 +29,13 @@ class Entrance:
     def follow(self, order: Order) -> None:
         env = replica_environment(self._setup, order)
         env.pop(DESK_VARIABLE, None)  # a visitor's steps and shards are not the job's
+        # A visitor gets the files that are on disk, and what a visitor writes is not the job's.
+        ours = startup_folder(self._setup)
+        env = {k: v for k, v in env.items() if not (k.startswith("BASH_FUNC_") and ours in v)}
+        if "PYTHONPATH" in env:
+            env["PYTHONPATH"] = without_startup(env["PYTHONPATH"])
+        if "PATH" in env:
+            env["PATH"] = env["PATH"].removeprefix(f"{ours}/bin:")
         if ADDRESS_VARIABLE in os.environ:
             env = {name: text for name, text in env.items() if os.environ.get(name) != text}
         text = json.dumps({"version": VERSION, "cwd": self._setup["main"]["cwd"], "env": env})

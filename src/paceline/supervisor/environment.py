@@ -4,6 +4,8 @@ from collections.abc import Mapping
 
 from .protocol import Order, Place, Setup, Wiring
 
+_STARTUP = "pinned-code"
+
 
 def facts(place: Place, planned: int, actual: int, local_rank: int) -> dict[str, int]:
     """Where a process stands. `actual` differs from `planned` when only torchrun's flags tell."""
@@ -54,13 +56,24 @@ def library_folder(setup: Setup) -> str:
     return f"{setup['scratch']}/python"
 
 
+def startup_folder(setup: Setup) -> str:
+    """Holds our `sitecustomize`, which must come before any of the user's."""
+    return f"{setup['scratch']}/{_STARTUP}"
+
+
+def without_startup(path: str) -> str:
+    """A job that submits another passes its own folder on."""
+    return ":".join(entry for entry in path.split(":") if not entry.endswith(f"/{_STARTUP}"))
+
+
 def _with_library(env: dict[str, str], setup: Setup, wiring: Wiring) -> dict[str, str]:
-    ours, theirs = library_folder(setup), env.get("PYTHONPATH", "")
+    ours, theirs = library_folder(setup), without_startup(env.get("PYTHONPATH", ""))
     # Some launchers copy their variables over their hosts', which may have a path of their own.
     spreads = setup.get("duty") == "launcher" and wiring["relay"]["withheld"]
-    if ours in theirs.split(":") or (spreads and not theirs):
+    if spreads and not theirs:
         return env
-    return env | {"PYTHONPATH": f"{theirs}:{ours}" if theirs else ours}
+    entries = [startup_folder(setup), theirs, "" if ours in theirs.split(":") else ours]
+    return env | {"PYTHONPATH": ":".join(filter(None, entries))}
 
 
 def replica_environment(setup: Setup, order: Order) -> dict[str, str]:

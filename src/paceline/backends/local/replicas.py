@@ -34,6 +34,7 @@ from paceline.supervisor.protocol import (
     Report,
     desk_socket,
 )
+from paceline.supervisor.snapshots import SnapshotKeeper
 
 _SUPERVISOR = str(Path(paceline.supervisor.__file__).with_name("__main__.py"))
 _WHAT = "the supervisor"
@@ -74,6 +75,7 @@ class LocalReplicas:
     def __init__(self, home: Home, store: Store, on_change: Callable[[str], None]) -> None:
         self._home, self._store, self._on_change = home, store, on_change
         self._processes = Processes()
+        self._snapshots = SnapshotKeeper()
         self._records: dict[str, dict[Slot, Record]] = {}
         self._deadlines: dict[str, asyncio.TimerHandle] = {}
         self._dying: list[tuple[Record, Exit, bool]] = []
@@ -116,7 +118,9 @@ class LocalReplicas:
         return os.path.join(self._home.job_folder(uid), "memory")
 
     def free_memory(self, uid: str) -> None:
-        shutil.rmtree(self.memory(uid), ignore_errors=True)
+        self._snapshots.free(
+            self.memory(uid), lambda: any(not each.gone for each in self.of(uid).values())
+        )
 
     def result_file(self, record: Record) -> str:
         return os.path.join(self.scratch(record.uid, record.slot), f"result.{record.incarnation}")
@@ -154,7 +158,7 @@ class LocalReplicas:
 
     def drop_job(self, uid: str) -> None:
         self.unload(uid)
-        self.free_memory(uid)
+        self._snapshots.free(self.memory(uid), lambda: False, even_if_unwritten=True)
         shutil.rmtree(self._home.job_folder(uid), ignore_errors=True)
 
     def _save(self, record: Record) -> None:

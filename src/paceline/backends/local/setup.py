@@ -18,6 +18,7 @@ def local_setup(
     replicas: LocalReplicas,
     *,
     log_folder: str,
+    code_folder: str,
     assigns_gpus: bool,
 ) -> Setup:
     scratch = replicas.scratch(record.uid, record.slot)
@@ -43,7 +44,15 @@ def local_setup(
         result_file=replicas.result_file(record),
         duty=conduct_of(job, record.role).duty,
         root=root_in(scratch),
+        code=code_folder,
     )
     if framework_of(job, record.role).port:
         setup["own_port"] = 0
+    secrets = (data for name, data in submission.data.items() if name.startswith("Secret/"))
+    setup["secrets"] = {"values": [value for data in secrets for value in data.values()]}
+    if setup["duty"] == "host":
+        # Imported late, since it is slow to import and most jobs have no hosts.
+        from paceline.backends.certificates import relay_certificate
+
+        setup["certificate"] = relay_certificate()
     return setup

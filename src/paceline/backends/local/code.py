@@ -1,0 +1,151 @@
+"""The snapshots of local jobs' Python code. Jobs share what is the same in them."""
+
+import contextlib
+import logging
+import os
+import shutil
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+from paceline.api.manifest import Job
+from paceline.api.submission import Submission
+from paceline.backends.local.check import runnable
+from paceline.backends.local.template import render
+from paceline.backends.local.threads import in_thread
+from paceline.errors import PacelineError
+from paceline.home import Home
+from paceline.supervisor import code_snapshot
+from paceline.supervisor.code_places import places_of
+from paceline.supervisor.code_snapshot import Objects, Places, Taken
+from paceline.supervisor.inside.pinned_snapshot import CURRENT, FOLDER, Damaged, Snapshot
+
+log = logging.getLogger(__name__)
+
+
+class LocalCode:
+    def __init__(self, home: Home) -> None:
+        self._home = home
+        self._objects = Objects(os.path.join(home.state, "code"))
+        self._roots: dict[str, dict[str, str]] = {}  # by job, and then by generation
+        self._current: dict[str, str] = {}
+        self._users: Counter[str] = Counter()  # of each entry: snapshots, or folders in them
+        self._inside: dict[str, list[str]] = {}
+        self._unused: set[str] = set()
+        self._takers = 0
+
+    def load(self, uids: Iterable[str]) -> None:
+        """Also removes what a crash has left behind."""
+        for uid in uids:
+            for name in _names_in(folder := self._home.code_folder(uid)):
+                if not name.startswith(CURRENT):
+                    with contextlib.suppress(Damaged):
+                        self._hold(uid, name, Snapshot(f"{folder}/{name}").root)
+        self._unused = {name.removesuffix(".bytecode") for name in _names_in(self._objects.folder)}
+        self._remove_unused()
+
+    @contextlib.contextmanager
+    def taking(self) -> Iterator["Taker"]:
+        """What the taker stores is kept until the block ends. Attach it to its jobs by then."""
+        self._takers += 1
+        try:
+            yield (taker := Taker(self._objects))
+        finally:
+            self._takers -= 1
+            for taken in taker.taken.values():
+                self._acquire(FOLDER + taken.root)
+                self._release(FOLDER + taken.root)
+            self._remove_unused()
+
+    def attach(self, uid: str, token: str, taken: Taken) -> None:
+        """A request that is sent again keeps the code of its first time."""
+        name = code_snapshot.generation(token)
+        if name not in self._roots.get(uid, {}):
+            with _explained():
+                code_snapshot.attach(f"{self._home.code_folder(uid)}/{name}", taken, self._objects)
+                self._hold(uid, name, taken.root)
+
+    def follow(self, uid: str, token: str, wanted: str) -> None:
+        """Has the job's processes use the snapshot of `token`. That of `wanted` is the next."""
+        name, folder = code_snapshot.generation(token), self._home.code_folder(uid)
+        if self._current.get(uid) != name and name in self._roots.get(uid, {}):
+            code_snapshot.make_current(folder, name)
+            self._current[uid] = name
+        for old in self._roots.get(uid, {}).keys() - {name, code_snapshot.generation(wanted)}:
+            shutil.rmtree(f"{folder}/{old}", ignore_errors=True)
+            self._release(FOLDER + self._roots[uid].pop(old))
+            self._remove_unused()
+
+    def drop(self, uid: str) -> None:
+        shutil.rmtree(self._home.code_folder(uid), ignore_errors=True)
+        self._current.pop(uid, None)
+        for root in self._roots.pop(uid, {}).values():
+            self._release(FOLDER + root)
+        self._remove_unused()
+
+    def _hold(self, uid: str, name: str, root: str) -> None:
+        self._acquire(FOLDER + root)
+        self._roots.setdefault(uid, {})[name] = root
+
+    def _acquire(self, entry: str) -> None:
+        if not self._users[entry] and entry.startswith(FOLDER):
+            self._inside[entry] = []
+            with contextlib.suppress(Damaged):  # which the job says when it meets it
+                self._inside[entry] = self._objects.inside(entry)
+            for inner in self._inside[entry]:
+                self._acquire(inner)
+        self._users[entry] += 1
+
+    def _release(self, entry: str) -> None:
+        self._users[entry] -= 1
+        if not self._users[entry]:
+            del self._users[entry]
+            self._unused.add(entry.removeprefix(FOLDER))
+            for inner in self._inside.pop(entry, ()):
+                self._release(inner)
+
+    def _remove_unused(self) -> None:
+        """Not while a snapshot is being taken, as it may count on an object that it has found."""
+        while self._unused and not self._takers:
+            name = self._unused.pop()
+            if name not in self._users and FOLDER + name not in self._users:
+                shutil.rmtree(f"{self._objects.folder}/{name}.bytecode", ignore_errors=True)
+                with contextlib.suppress(OSError):
+                    os.unlink(f"{self._objects.folder}/{name}")
+
+
+class Taker:
+    """For the jobs of one request, which mostly have the same code."""
+
+    def __init__(self, objects: Objects) -> None:
+        self.taken: dict[Places, Taken] = {}
+        self._objects = objects
+
+    async def take(self, jobs: list[tuple[Job, Submission]]) -> list[Taken]:
+        with _explained():
+            return await in_thread(lambda: [self._take(*each) for each in jobs])
+
+    def _take(self, job: Job, submission: Submission) -> Taken:
+        renderings = (render(job, r, 0, submission, "/scratch") for r in runnable(job).spec.roles)
+        places = code_snapshot.merged(
+            places_of(each["command"], submission.env | each["env"], each["cwd"])
+            for rendering in renderings
+            for each in (rendering.main, *rendering.helpers)
+        )
+        if places not in self.taken:
+            self.taken[places] = code_snapshot.take(places, self._objects)
+        return self.taken[places]
+
+
+def _names_in(folder: str) -> list[str]:
+    try:
+        return os.listdir(folder)
+    except FileNotFoundError:
+        return []
+
+
+@contextlib.contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise PacelineError(f"cannot keep a copy of the job's Python code: {error}") from None

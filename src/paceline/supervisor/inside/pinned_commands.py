@@ -1,0 +1,100 @@
+"""Tells from the text of a command which Python files its programs may write.
+
+Writes by Python are seen directly. Those by other programs are not, and no system tells an ordinary
+user which process has changed a file. So such a change counts as the job's own if it was made while
+a command of the job ran that names the file, or that is known to write source code.
+"""
+
+from __future__ import annotations
+
+import os
+
+from .pinned_snapshot import read
+
+ANY, COPIES, NEW = "/any", "/copies", "/new"
+_MAX_SCRIPT_BYTES = 1 << 18
+_MAX_SCRIPTS = 20
+_BREAKS = str.maketrans(dict.fromkeys(";&|(){}`", "\n") | dict.fromkeys("\"'=:,<", " "))
+_GENERATORS = {"make", "gmake", "cmake", "ninja", "bazel", "meson", "protoc", "grpc_tools.protoc"}
+_GENERATORS |= {"buf", "flatc", "thrift", "swig", "patch", "ruff"}
+_GIT_WRITES = {"checkout", "pull", "switch", "restore", "reset", "apply", "am", "merge", "rebase"}
+_GIT_WRITES |= {"stash", "submodule", "clone", "cherry-pick", "revert"}
+_COPIERS = {"cp", "mv", "rsync", "scp", "tar", "unzip", "rclone", "gsutil", "aws", "install", "ln"}
+_READERS = {"echo", "printf", "cat", "ls", "test", "[", "[[", "head", "tail", "grep", "diff", "wc"}
+_READERS |= {"md5sum", "sha256sum", "git", "nvidia-smi", "uname", "lscpu", "ldconfig", "sleep"}
+_LAUNCHERS = {"torchrun", "accelerate", "deepspeed", "mpirun", "mpiexec", "horovodrun", "srun"}
+_EDITORS = {"sed", "perl", "awk", "tee", "ed", "wget", "curl", "rm", "dd", "envsubst", *_COPIERS}
+_SHELLS = {"sh", "bash", "dash", "zsh", "ksh", "-c", "-ec", "-lc", "exec", "do", "then", "else"}
+
+
+def text_of(command: list[str], cwd: str) -> str:
+    """The command, and the shell scripts that it names."""
+    texts, seen = [" ".join(command)], set()
+    for text in texts:
+        for word in (word for statement in statements(text) for word in statement):
+            path = os.path.join(cwd, word.lstrip("/") if word.startswith("//") else word)
+            if path not in seen and len(texts) < _MAX_SCRIPTS:
+                seen.add(path)
+                if script := _shell_script(path):
+                    texts.append(script)
+    return "\n".join(texts)
+
+
+def _shell_script(path: str) -> str:
+    try:
+        if path.endswith(".py") or not 0 < os.stat(path).st_size < _MAX_SCRIPT_BYTES:
+            return ""
+        text = os.fsdecode(read(path)) if os.path.isfile(path) else ""
+    except (OSError, ValueError):
+        return ""
+    first = text.partition("\n")[0]
+    is_shell = first.startswith("#!") and not _SHELLS.isdisjoint(first.replace("/", " ").split())
+    if not is_shell and not path.endswith((".sh", ".bash", ".slurm", ".sbatch")):
+        return ""
+    return "\n".join(line for line in text.splitlines() if not line.lstrip().startswith("#"))
+
+
+def statements(text: str) -> list[list[str]]:
+    lines = text.replace("\\\n", " ").translate(_BREAKS).replace(">", " > ").splitlines()
+    return [words for words in map(str.split, lines) if words]
+
+
+def is_python(word: str) -> bool:
+    return word.rpartition("/")[2].rstrip("0123456789.") == "python"
+
+
+def reach(text: str) -> set[str]:
+    """Names of files and folders that it may write, and some of ANY, COPIES and NEW."""
+    found: set[str] = set()
+    named: set[str] = set()
+    edits = False
+    for statement in statements(text):
+        names = [word.rstrip("/").rpartition("/")[2] for word in statement]
+        names = [name for name in names if name not in _SHELLS]
+        targets = {names[at + 1] for at, name in enumerate(names[:-1]) if name == ">"}
+        found |= {name for name in targets if name.endswith(".py")}
+        edits |= any(name.startswith("$") for name in targets)
+        is_git = "git" in names and not _GIT_WRITES.isdisjoint(names)
+        runs_python = any(is_python(name) or name in _LAUNCHERS for name in names)
+        tools = set(names[:3] if runs_python else names)
+        if is_git or not _GENERATORS.isdisjoint(tools):
+            found.add(ANY)
+        if runs_python or not names or names[0] in _READERS:
+            continue
+        found.add(NEW)
+        edits |= not _EDITORS.isdisjoint(names)
+        named |= {name for name in names if name.endswith(".py")}
+        if not _COPIERS.isdisjoint(names):
+            found |= {COPIES, *(name + "/" for name in names[-1:])}
+        elif len(names) > 1 and names[0] not in ("export", "local") and not names[0].isupper():
+            found |= {name for name in names[1:] if name.endswith(".py")}
+    return found | named if edits else found
+
+
+def may_have_written(reached: set[str], path: str, *, is_new: bool, kept_date: bool) -> bool:
+    """`kept_date` says that the file was put there with an older date, as no editor does."""
+    *folders, name = path.split("/")
+    if not reached.isdisjoint((ANY, name, "*.py")) or (is_new and NEW in reached):
+        return True
+    into = ("./", *(folder + "/" for folder in folders[-3:] if folder))
+    return COPIES in reached and (kept_date or not reached.isdisjoint(into))

@@ -1,0 +1,258 @@
+"""Makes imports, the main script and `open` give the job's own version of each Python file.
+
+Every path stays what it is, and only the content is replaced. The classes of the import system are
+changed in place, since editable installs and `spec_from_file_location` go past any finder of ours.
+"""
+
+from __future__ import annotations
+
+import _frozen_importlib_external as machinery
+import _imp
+import builtins
+import io
+import marshal
+import os
+import sys
+
+from .pinned_snapshot import is_file, is_library, read, write
+from .pinned_sources import Current, Source
+
+TYPE_CHECKING = False  # importing typing would slow the start of every Python process
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from types import CodeType, TracebackType
+    from typing import Any
+
+_Loader, _Finder = machinery.SourceFileLoader, machinery.FileFinder
+_STANDARD = os.path.dirname(os.__file__) + "/"
+_HERE = os.path.dirname(__file__)
+
+
+class Replacement:
+    """Takes the place of a built-in function. Unlike a Python function, it is never bound."""
+
+    def __init__(self, original: Callable[..., Any], new: Callable[..., Any]) -> None:
+        self.__wrapped__, self._new = original, new
+        for name in ("__module__", "__name__", "__qualname__", "__doc__"):
+            setattr(self, name, getattr(original, name))
+
+    def __call__(self, /, *arguments: Any, **options: Any) -> Any:
+        try:
+            return self._new(self.__wrapped__, *arguments, **options)
+        except Exception as error:
+            error.__traceback__ = _without_our_frames(error.__traceback__)
+            raise
+
+    def __reduce__(self) -> str:
+        return str(self.__wrapped__.__name__)
+
+    def __repr__(self) -> str:
+        return repr(self.__wrapped__)
+
+
+def _without_our_frames(trace: TracebackType | None) -> TracebackType | None:
+    while trace and trace.tb_frame.f_code.co_filename.startswith(_HERE):
+        trace = trace.tb_next
+    return trace
+
+
+def _like_importlib(function: Any) -> Any:
+    """Under this file name, tracebacks and warnings leave the frame out, as they do importlib's."""
+    name = machinery.PathFinder.find_spec.__code__.co_filename
+    function.__code__ = function.__code__.replace(co_filename=name)
+    return function
+
+
+class Imports:
+    def __init__(self, current: Current) -> None:
+        self.scanned: set[str] = set()  # folders in which the job has looked for what to import
+        self.on_run: Callable[[], None] = lambda: None
+        self.on_import: Callable[[], None] = lambda: None
+        self._current = current
+        self._found: set[str] = set()  # files that were found on a search path
+        self._script = ""
+
+    def install(self) -> None:
+        get_data, get_code, find_spec = _Loader.get_data, _Loader.get_code, _Finder.find_spec
+
+        def pinned_data(loader: Any, path: str) -> bytes:
+            is_code = path == loader.path or str(path).endswith(".py")
+            source = self._source(path, to_run=True) if is_code else None
+            return source.data if source else get_data(loader, path)
+
+        def pinned_code(loader: Any, fullname: str) -> CodeType | None:
+            path = loader.get_filename(fullname)
+            if (source := self._source(path, to_run=True)) is None:
+                return get_code(loader, fullname)
+            self.on_import()
+            # Not from __pycache__, which holds some version of the file on disk.
+            cache = self._cache_of(loader, source)
+            if (code := _load(cache, path)) is None:
+                code = loader.source_to_code(loader.get_data(path), path)
+                _store(cache, code)
+            return code
+
+        def pinned_spec(finder: Any, fullname: str, target: Any = None) -> Any:
+            return self._spec(finder, fullname, find_spec(finder, fullname, target))
+
+        loader: Any = _Loader
+        loader.get_data, loader.get_code = pinned_data, _like_importlib(pinned_code)
+        _Finder.find_spec = pinned_spec  # type: ignore[method-assign,assignment]
+        builtins.open = io.open = Replacement(io.open, self._open)
+        io.open_code = Replacement(io.open_code, self._open_code)
+        os.listdir = Replacement(os.listdir, self._listdir)
+        os.supports_fd.add(os.listdir)
+        sys.path_hooks.append(self._path_hook)
+        # Folders that have been removed were looked for before we came.
+        for entry, finder in list(sys.path_importer_cache.items()):
+            if finder is None:
+                del sys.path_importer_cache[entry]
+        if sys.argv[:1] not in ([], [""], ["-"], ["-c"], ["-m"]):
+            self._script = os.path.abspath(sys.argv[0])
+
+    def real_path(self, path: str) -> str:
+        sources = self._current()
+        return sources.find(path)[0] if sources else os.path.realpath(path)
+
+    def _source(self, path: Any, *, to_run: bool) -> Source | None:
+        path = os.fsdecode(path)
+        if is_library(path) or path.startswith(_STANDARD) or not (sources := self._current()):
+            return None
+        source = sources.get(path, to_run=to_run, is_import=path in self._found)
+        if source and to_run:
+            self.on_run()
+        if source and not source.differs and sources.find(path)[0] != os.path.realpath(path):
+            source.differs = True  # a link on the way points elsewhere now
+        return source
+
+    def _cache_of(self, loader: Any, source: Source) -> str:
+        is_plain = type(loader) is _Loader and "source_to_code" not in vars(_Loader)
+        if not source.name or not is_plain:
+            return ""
+        return f"{source.copy}.bytecode/{machinery.MAGIC_NUMBER.hex()}-{sys.flags.optimize}"
+
+    def _spec(self, finder: Any, fullname: str, spec: Any) -> Any:
+        """`spec` is what the disk offers. Files may have come and gone since the snapshot."""
+        folder = f"{finder.path}/"
+        if is_library(folder) or folder.startswith(_STANDARD) or not (sources := self._current()):
+            return spec
+        loader = dict(finder._loaders).get(".py")
+        origin = spec.origin if spec and spec.loader else None
+        if loader is None or (origin and not origin.endswith((".py", ".pyc"))):
+            return spec
+        base = os.path.join(finder.path, fullname.rpartition(".")[2])
+        may_be_new = os.path.abspath(folder) in self.scanned
+        for path, locations in ((f"{base}/__init__.py", [base]), (f"{base}.py", None)):
+            if sources.exists(path, may_be_new=may_be_new):
+                self._found.add(path)
+                if origin == path:
+                    return spec
+                return machinery.spec_from_file_location(
+                    fullname, path, loader=loader(fullname, path),
+                    submodule_search_locations=locations,
+                )  # fmt: skip
+        if origin and origin.endswith(".pyc"):
+            return spec
+        if not (sources.had_folder(base) or (spec and not origin)):
+            return None
+        namespace = type(sys.__spec__)(fullname, None)
+        namespace.submodule_search_locations = [base]
+        return namespace
+
+    def _open(self, original: Any, /, *arguments: Any, **options: Any) -> Any:
+        """For `exec(open(...).read())`, tracebacks, and compilers that read a function's source."""
+        file = arguments[0] if arguments else options.get("file", -1)
+        mode = arguments[1] if len(arguments) > 1 else options.get("mode", "r")
+        is_path = isinstance(file, (str, bytes, os.PathLike))
+        is_plain = mode in ("r", "rb", "rt", "br") and len(arguments) < 8
+        if is_path and is_plain and not options.get("opener") and os.fsdecode(file)[-3:] == ".py":
+            source = self._source(file, to_run=False)
+            if source and source.differs:
+                options["opener"] = lambda _, flags: os.open(source.copy, flags)
+        return original(*arguments, **options)
+
+    def _open_code(self, original: Any, path: str) -> Any:
+        """For `runpy.run_path`, by which a spawned child runs its parent's script."""
+        is_source = isinstance(path, str) and not path.endswith((".pyc", ".pth"))
+        source = self._source(path, to_run=path.endswith(".py")) if is_source else None
+        return original(source.copy if source else path)
+
+    def _listdir(self, original: Any, /, *arguments: Any, **options: Any) -> Any:
+        """Some packages import every module that is in their folder."""
+        is_path = arguments and isinstance(arguments[0], (str, os.PathLike))
+        folder = os.fsdecode(arguments[0]) if is_path else ""
+        sources = self._current() if folder and not is_library(f"{folder}/") else None
+        tree = sources.snapshot.tree(sources.find(folder)[1]) if sources else {}
+        if not sources or not is_file(tree.get("__init__.py", "")):
+            return original(*arguments, **options)
+        is_removed = not os.path.lexists(folder) and not sources.journal.has_written(
+            f"{sources.find(folder)[0]}/__init__.py"
+        )
+        names = [] if is_removed else original(*arguments, **options)
+        return [
+            name
+            for name in dict.fromkeys([*names, *(n for n in tree if is_file(tree[n]))])
+            if (name in names and not name.endswith(".py"))
+            or sources.exists(f"{folder}/{name}", may_be_new=os.path.isdir(f"{folder}/{name}"))
+        ]
+
+    def _path_hook(self, path: str) -> Any:
+        """Python asks about each new entry of a search path, and about the script to run."""
+        if os.path.abspath(path) == self._script:
+            self._script = ""
+            self._found.add(path)
+            source = self._source(path, to_run=True) if _is_script(path) else None
+            if source and source.differs:
+                return _Script(path, os.path.dirname(self.real_path(path)), source.data)
+        elif not is_library(path) and (sources := self._current()) and sources.had_folder(path):
+            return _Finder(path, *machinery._get_supported_file_loaders())  # type: ignore[attr-defined]
+        raise ImportError("not a folder of the job's code", path=path)
+
+
+class _Script:
+    """Runs the main script from the snapshot, which Python itself would read from the disk.
+
+    If a path hook accepts the script, Python puts it on `sys.path` and has `runpy` run it. This
+    object stands in for `runpy` during that one call, so that the process ends in the usual way.
+    """
+
+    __spec__ = None
+
+    def __init__(self, path: str, folder: str, source: bytes) -> None:
+        self._path, self._folder, self._source = path, folder, source
+        self._runpy = sys.modules.pop("runpy", None)
+        sys.modules["runpy"] = self  # type: ignore[assignment]
+
+    def _run_module_as_main(self, *_: object) -> None:
+        del sys.modules["runpy"], sys.path_importer_cache[self._path]
+        sys.modules.update({"runpy": self._runpy} if self._runpy else {})
+        sys.path[:1] = [] if getattr(sys.flags, "safe_path", False) else [self._folder]
+        main = vars(sys.modules["__main__"])
+        main.update(__file__=self._path, __cached__=None)
+        main["__loader__"] = _Loader("__main__", self._path)
+        try:
+            exec(compile(self._source, self._path, "exec", dont_inherit=True), main)
+        except BaseException as error:
+            error.__traceback__ = _without_our_frames(error.__traceback__)
+            raise
+
+
+def _is_script(path: str) -> bool:
+    return not path.endswith((".pyc", ".pyz", ".zip", ".pex", ".egg"))
+
+
+def _load(cache: str, path: str) -> CodeType | None:
+    try:
+        code: CodeType = marshal.loads(read(cache))
+    except (OSError, EOFError, ValueError):
+        return None
+    _imp._fix_co_filename(code, path)  # type: ignore[attr-defined]
+    return code
+
+
+def _store(cache: str, code: CodeType) -> None:
+    try:
+        if cache:
+            write(cache, marshal.dumps(code))
+    except OSError:  # it is only compiled again
+        return

@@ -1,0 +1,188 @@
+"""Decides which version of a Python file a process of the job gets."""
+
+from __future__ import annotations
+
+import os
+
+from .pinned_journal import Journal
+from .pinned_snapshot import (
+    ABSENT,
+    CURRENT,
+    FOLDER,
+    LINK,
+    UNKNOWN,
+    Snapshot,
+    is_cache,
+    is_file,
+    is_library,
+    read,
+    read_object,
+    write,
+)
+
+_STANDARD = os.path.dirname(os.__file__) + "/"
+_RESTART = "`paceline restart` takes the new code"
+_DESK_SECONDS = 5
+
+
+class Source:
+    """One version of a file. `copy` is where it is kept, and `name` its object, if it is one."""
+
+    def __init__(self, data: bytes, copy: str, *, differs: bool, name: str = "") -> None:
+        self.data, self.copy, self.differs, self.name = data, copy, differs, name
+
+
+class Sources:
+    def __init__(self, folder: str) -> None:
+        self.snapshot, self.journal = Snapshot(folder), Journal(folder)
+        self._elsewhere: dict[tuple[str, bytes | None], bool] = {}
+
+    def covers(self, path: str) -> bool:
+        is_ours = path.startswith((_STANDARD, *self.snapshot.exempt)) or "/pinned-code/" in path
+        return path.startswith(self.snapshot.volumes or "/") and not (is_ours or is_library(path))
+
+    def find(self, path: str) -> tuple[str, str]:
+        return self.snapshot.find(path, self._has_moved)
+
+    def get(self, path: str, *, to_run: bool, is_import: bool = False) -> Source | None:
+        """None means the file on disk. Raises SystemExit if the right version is lost."""
+        real, entry = self.find(path)
+        if not self.covers(real) or (not is_file(entry) and (not to_run or is_cache(real))):
+            return None
+        on_disk, own = _content(real), self.snapshot.own_copy(real)
+        copy, name, data = own, "", _content(own)
+        if data is None and is_file(entry):
+            copy, name = f"{self.snapshot.objects}/{entry}", entry
+            data = read_object(self.snapshot.objects, entry)
+        if data is not None and data == on_disk:
+            return Source(data, copy, differs=False, name=name)
+        if self.journal.has_written(real):
+            return None
+        if on_disk is not None and self.journal.explains(real, is_new=not is_file(entry)):
+            if data is not None:
+                self.say(f"{real} was changed while the job's own command ran, so the job uses it")
+            return self._keep(own, on_disk, replace=True)
+        if data is not None:
+            if self._was_written_elsewhere(real, on_disk):
+                return None
+            how = "has been removed" if on_disk is None else "has changed on disk"
+            self.say(f"{real} {how}; the job runs the code that it was submitted with. {_RESTART}")
+            return Source(data, copy, differs=True, name=name)
+        if on_disk is None or self._was_written_elsewhere(real, on_disk):
+            return None
+        if is_import and entry == UNKNOWN and os.stat(real).st_ctime > self.snapshot.time:
+            raise SystemExit(
+                f"paceline: {real} has changed since the job was submitted, and Paceline has no "
+                "copy of it. Submit the job again; with its folder on PYTHONPATH, it is copied"
+            )
+        return self._keep(own, on_disk, replace=False)
+
+    def exists(self, path: str, *, may_be_new: bool) -> bool:
+        """Whether an import is to find this file."""
+        real, entry = self.find(path)
+        is_there = os.path.isfile(real)
+        if not self.covers(real) or (is_there and is_file(entry)):
+            return is_there
+        if is_file(entry) or os.path.exists(self.snapshot.own_copy(real)):
+            return is_there or not self.journal.has_written(real)
+        if not is_there or entry != ABSENT or may_be_new or is_cache(real):
+            return is_there
+        if self.snapshot.volumes or self.journal.has_written(real):
+            return True
+        if self.journal.explains(real, is_new=True):
+            return True
+        self.say(f"{real} is newer than the job, so the job does not import it. {_RESTART}")
+        return False
+
+    def had_folder(self, path: str) -> bool:
+        return self.find(path)[1].startswith(FOLDER)
+
+    def note_write(self, path: str) -> None:
+        folder, name = os.path.split(path)
+        for real in {f"{self.find(folder)[0]}/{name}", self.find(path)[0]}:
+            if not self.covers(real) or not self.journal.note_write(real):
+                continue
+            if self.snapshot.volumes and not is_cache(real):
+                self._ask({"wrote": real})
+
+    def say(self, text: str) -> None:
+        """Once in a round, however many processes have it to say."""
+        said = int.from_bytes(os.fsencode(text), "big") % (2**61 - 1)
+        mark = f"{self.snapshot.folder}/said-{setting('round')}-{said}"
+        try:
+            os.close(os.open(mark, os.O_CREAT | os.O_EXCL, 0o600))
+            os.write(2, os.fsencode(f"paceline: {text}.\n"))
+        except OSError:
+            return
+
+    def _keep(self, own: str, data: bytes, *, replace: bool) -> Source | None:
+        try:
+            write(own, data, replace=replace)
+        except OSError:  # no job fails for a full state folder
+            return None
+        kept = read(own)
+        return Source(kept, own, differs=kept != data)
+
+    def _has_moved(self, link: str) -> bool:
+        """Whether the job itself has pointed a link elsewhere."""
+        folder, name = os.path.split(link)
+        was = self.snapshot.tree(self.snapshot.find(folder)[1]).get(name)
+        if os.path.islink(link) and was == LINK + os.readlink(link):
+            return False
+        return self.journal.has_written(link) or self.journal.explains(link, is_new=True)
+
+    def _was_written_elsewhere(self, path: str, on_disk: bytes | None) -> bool:
+        if not self.snapshot.volumes:
+            return False
+        if (path, on_disk) not in self._elsewhere:
+            self._elsewhere[path, on_disk] = self._ask({"has_written": path})
+        return self._elsewhere[path, on_disk]
+
+    def _ask(self, body: dict[str, str]) -> bool:
+        """The controller knows what all replicas have written. No rank waits long for it."""
+        import _socket
+        import json
+
+        connection = _socket.socket(_socket.AF_UNIX)
+        try:
+            connection.settimeout(_DESK_SECONDS)
+            connection.connect(setting("desk"))
+            question = {"ask": "code", "rank": -1, "round": 0, "body": body}
+            connection.sendall(json.dumps(question).encode() + b"\n")
+            return json.loads(connection.recv(4096)).get("body") is True
+        except (OSError, ValueError):
+            return False
+        finally:
+            connection.close()
+
+
+class Current:
+    """The job's snapshot. `restart` replaces it under processes that live on, like warm parents."""
+
+    def __init__(self, code: str) -> None:
+        self._code, self._name = code, ""
+        self._sources: Sources | None = None
+
+    def __call__(self) -> Sources | None:
+        try:
+            name = os.readlink(f"{self._code}/{CURRENT}")
+        except OSError:  # the job is from a release that took no snapshots
+            return None
+        if name != self._name:
+            self._sources, self._name = Sources(f"{self._code}/{name}"), name
+        return self._sources
+
+
+def setting(name: str) -> str:
+    """From the supervisor. Reading a variable instead would count against the import under way."""
+    try:
+        return os.readlink(f"{os.path.dirname(__file__)}/{name}")
+    except OSError:
+        return ""
+
+
+def _content(path: str) -> bytes | None:
+    try:
+        return read(path) if os.path.isfile(path) else None
+    except (FileNotFoundError, PermissionError):
+        return None

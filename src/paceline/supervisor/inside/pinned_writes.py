@@ -1,0 +1,149 @@
+"""Notes in the journal what this process does to Python files, and which programs it starts."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import sys
+
+from .pinned_commands import NEW, reach, text_of
+from .pinned_imports import Imports, Replacement
+from .pinned_snapshot import is_library
+from .pinned_sources import Current, setting
+
+TYPE_CHECKING = False  # importing typing would slow the start of every Python process
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+_WRITING = os.O_WRONLY | os.O_RDWR
+# Of programs that name no Python file. A data loader may start one for each sample.
+_MAX_PROGRAMS = 100
+_MAX_FOLDERS = 20
+
+
+class Writes:
+    def __init__(self, current: Current, imports: Imports, replica: str) -> None:
+        self._current, self._imports, self._replica = current, imports, replica
+        self._programs = 0
+        self._pid = 0  # that has paused the command
+        self._life: object = None
+
+    def install(self) -> None:
+        handlers: dict[str, Callable[..., None]] = {
+            "open": self._opened,
+            "os.rename": self._renamed,
+            "os.link": lambda _, path, __, fd: self._wrote(path, fd),
+            "os.symlink": lambda _, path, fd: self._wrote(path, fd, always=True),
+            "os.remove": self._wrote,
+            "os.scandir": self._scanned,
+            "subprocess.Popen": self._started,
+        }
+
+        def audit(event: str, arguments: tuple[Any, ...]) -> None:
+            if event in handlers:
+                try:
+                    handlers[event](*arguments)
+                except Exception:  # an error here would fail the call that the script has made
+                    return
+
+        sys.addaudithook(audit)
+        os.system = Replacement(os.system, self._system)
+        self._imports.on_run = self._pause_command
+        atexit.register(self._resume_command)
+
+    def _pause_command(self) -> None:
+        """While the user's Python runs, the shell that has started it only waits."""
+        # A warm parent may become a rank rounds after it has read the script.
+        if (life := (os.getpid(), setting("round"))) != self._life:
+            self._life = life
+            if self._is_outermost():
+                self._pid = os.getpid()
+                self._note("paused", self._replica)
+
+    def _resume_command(self) -> None:
+        if os.getpid() == self._pid:
+            self._note("resumed", self._replica)
+
+    def _is_outermost(self) -> bool:
+        """Whether it is the replica's command, and not Python, that goes on when we have ended."""
+        pid = os.getppid()
+        try:
+            while not _program_of(pid).startswith(("python", "ld.so")):
+                with open(f"/proc/{pid}/stat", "rb") as stat:
+                    pid = int(stat.read().rpartition(b")")[2].split()[1])
+            with open(f"/proc/{pid}/cmdline", "rb") as command:
+                return b"/supervisor/__main__.py" in command.read()
+        except OSError:
+            return True
+
+    def _note(self, kind: str, *fields: str) -> None:
+        try:
+            if sources := self._current():
+                sources.journal.add(kind, *fields)
+        except OSError:  # no job fails for a full state folder
+            return
+
+    def _opened(self, path: Any, _: object, flags: int) -> None:
+        if flags & _WRITING and not isinstance(path, int):
+            self._wrote(path)
+
+    def _renamed(self, old: Any, new: Any, old_folder: int, new_folder: int) -> None:
+        is_code = old_folder < 0 and (os.path.islink(old) or _holds_code(os.fsdecode(old)))
+        self._wrote(new, new_folder, always=is_code)
+        self._wrote(old, old_folder, always=is_code)
+
+    def _wrote(self, file: Any, folder: int = -1, *, always: bool = False) -> None:
+        path = os.fsdecode(file)
+        if (always or path.endswith(".py")) and (sources := self._current()):
+            within = os.readlink(f"/proc/self/fd/{folder}") if folder >= 0 else os.getcwd()
+            path = os.path.join(within, path).rstrip("/")
+            if not is_library(path) and not path.startswith(sources.snapshot.folder):
+                sources.note_write(path)
+
+    def _scanned(self, folder: Any) -> None:
+        path = os.path.abspath(os.fsdecode(folder or "."))
+        if path not in self._imports.scanned and os.path.exists(f"{path}/__init__.py"):
+            self._imports.scanned.add(path)
+
+    def _begin(self, command: Any, cwd: Any) -> str:
+        words = [command] if isinstance(command, (str, bytes, os.PathLike)) else command
+        reached = reach(text_of(list(map(os.fsdecode, words)), os.fsdecode(cwd or ".")))
+        self._programs += reached == {NEW}
+        if not reached or (reached == {NEW} and self._programs > _MAX_PROGRAMS):
+            return ""
+        key = os.urandom(8).hex()
+        self._note("began", key, *reached)
+        return key
+
+    def _started(self, _: object, command: Any, cwd: Any, env: object) -> None:
+        popen = sys._getframe(2).f_locals["self"]
+        if not (key := self._begin(command, cwd)):
+            return
+        take_status = popen._handle_exitstatus
+
+        def ended(*arguments: Any) -> None:
+            vars(popen).pop("_handle_exitstatus", None)
+            self._note("paused", key)
+            take_status(*arguments)
+
+        popen._handle_exitstatus = ended
+
+    def _system(self, original: Any, command: Any) -> Any:
+        key = self._begin(command, None)
+        try:
+            return original(command)
+        finally:
+            if key:
+                self._note("paused", key)
+
+
+def _program_of(pid: int) -> str:
+    return os.path.basename(os.readlink(f"/proc/{pid}/exe"))
+
+
+def _holds_code(folder: str) -> bool:
+    for count, (_, _, names) in enumerate(os.walk(folder)):
+        if count == _MAX_FOLDERS or any(name.endswith(".py") for name in names):
+            return count < _MAX_FOLDERS
+    return False
