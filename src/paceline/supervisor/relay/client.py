@@ -6,6 +6,7 @@
 import contextlib
 import json
 import os
+import queue
 import select
 import signal
 import socket
@@ -13,7 +14,7 @@ import sys
 import threading
 import time
 
-from . import wire
+from . import tls, wire
 from .wire import GREETING, HEADER, TOKEN_BYTES, Directory, Entry, Kind, Request
 
 _FAILED = 255  # as ssh
@@ -138,19 +139,24 @@ def _become(program: str, arguments: list[str]) -> None:
 
 class _Call:
     def __init__(self, host: Entry) -> None:
-        self._socket = socket.create_connection((host["address"], host["port"]), _CONNECT_SECONDS)
-        self._reader = self._socket.makefile("rb")
-        self._sending = threading.RLock()
+        plain = socket.create_connection((host["address"], host["port"]), _CONNECT_SECONDS)
+        self._connection: socket.socket | tls.DuplexClient = plain
+        # One thread sends, as a signal's handler must not write into the middle of another frame.
+        self._unsent: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         self._taken = threading.Semaphore(0)
-        wire.keep_alive(self._socket)
-        challenge = os.urandom(TOKEN_BYTES)
+        wire.keep_alive(plain)
+        key, challenge = host["key"], os.urandom(TOKEN_BYTES)
         greeting = self._read(len(GREETING) + TOKEN_BYTES)
-        self._socket.sendall(wire.answer(host["key"], greeting, challenge))
-        wire.check_host(host["key"], challenge, self._read(TOKEN_BYTES))
-        self._socket.settimeout(None)
+        plain.sendall(wire.answer(key, greeting, challenge, with_tls=tls.offers_tls(key)))
+        wire.check_host(key, challenge, self._read(TOKEN_BYTES))
+        if tls.offers_tls(key):
+            self._connection = tls.DuplexClient(plain, key)
+            self._connection.sendall(wire.confirmation(key, greeting))
+        plain.settimeout(None)
 
     def run(self, request: Request, *, with_input: bool) -> int:
         self._send(Kind.RUN, json.dumps(request).encode())
+        threading.Thread(target=self._keep_sending, daemon=True).start()
         for name in _PASSED_ON:
             if signal.getsignal(signal.Signals[name]) is not signal.SIG_IGN:
                 signal.signal(signal.Signals[name], self._pass_on)
@@ -169,26 +175,38 @@ class _Call:
                 return 128 + signal.SIGPIPE
 
     def _read(self, size: int) -> bytes:
-        if len(data := self._reader.read(size)) < size:
-            raise EOFError("it closed the connection")
+        data = b""
+        while len(data) < size:
+            if not (more := self._connection.recv(size - len(data))):
+                raise EOFError("it closed the connection")
+            data += more
         return data
 
     def _send(self, kind: Kind, body: bytes = b"") -> None:
+        self._unsent.put(wire.frame(kind, body))
+
+    def _keep_sending(self) -> None:
+        _leave_signals_to_main_thread()
         # The reader finds out about a connection that has gone, after any last words.
-        with self._sending, contextlib.suppress(OSError):
-            self._socket.sendall(wire.frame(kind, body))
+        with contextlib.suppress(OSError):
+            while True:
+                self._connection.sendall(self._unsent.get())
 
     def _pass_on(self, number: int, _frame: object) -> None:
         self._send(Kind.SIGNAL, signal.Signals(number).name.encode())
 
     def _feed(self) -> None:
-        # Or a signal could come to this thread, and the main one would sleep through it.
-        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.Signals[name] for name in _PASSED_ON])
+        _leave_signals_to_main_thread()
         with contextlib.suppress(OSError):
             while select.select([0], [], []) and (data := os.read(0, wire.CHUNK_BYTES)):
                 self._send(Kind.INPUT, data)
                 self._taken.acquire()
         self._send(Kind.INPUT)
+
+
+def _leave_signals_to_main_thread() -> None:
+    """Or a signal could come to this thread, and the main one would sleep through it."""
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.Signals[name] for name in _PASSED_ON])
 
 
 def _write(fd: int, data: bytes) -> bool:

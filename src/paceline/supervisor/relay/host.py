@@ -3,9 +3,9 @@
 import asyncio
 import contextlib
 import json
-import os
 import re
 import signal
+import ssl
 import time
 from dataclasses import replace
 
@@ -13,8 +13,9 @@ from ..context import Context
 from ..environment import replica_environment
 from ..group import Group, Round
 from ..protocol import Exit
+from ..redaction import known_secrets
 from ..tasks import unless
-from . import tree
+from . import tls, tree
 from .channel import BROKEN, Channel
 from .command import Command
 from .countdown import Countdown
@@ -44,7 +45,9 @@ class _Turn:
     def __init__(self, context: Context, round_: Round) -> None:
         self._context, self._round = context, round_
         self._relay = round_.order["wiring"]["relay"]
-        self._key = os.urandom(32).hex()
+        self._certificate = context.setup.get("certificate", "")
+        self._key = tls.new_key(self._certificate)
+        self._tls: ssl.SSLContext | None = None
         self._env = replica_environment(context.setup, round_.order)
         self._facts = Facts(devices=self._env.get("CUDA_VISIBLE_DEVICES"), sshd_port=0)
         self._own = Group(context.children, self._on_own_exit)
@@ -84,6 +87,8 @@ class _Turn:
     async def _listen(self) -> asyncio.Server | None:
         address, port = self._context.address, self._context.own_port.number
         try:
+            if self._certificate:
+                self._tls = tls.server_context(self._certificate, self._context.setup["scratch"])
             return await asyncio.start_server(self._converse, address, port, reuse_port=True)
         except OSError as error:
             self._round.record(Exit(None, 2, time.time(), what="the relay", tail=str(error)))
@@ -93,13 +98,15 @@ class _Turn:
         channel = Channel(reader, writer)
         with contextlib.closing(channel), contextlib.suppress(*BROKEN, ValueError):
             await self._admit(channel)
-            kind, body = await channel.receive()
+            kind, body = await channel.receive_after_secrets()
             if self._stopping:
                 return
             if kind == Kind.RUN:
                 await self._run(Session(self._context, channel, json.loads(body), self._on_exit))
             elif kind == Kind.WATCH:
                 self._watchers.add(channel)
+                # A launcher could read them in any case, with a remote command.
+                channel.send_secrets(known_secrets())
                 channel.send(Kind.FACTS, json.dumps(self._facts).encode())
                 await channel.receive()
 
@@ -108,7 +115,7 @@ class _Turn:
         if len(self._strangers) > _MAX_STRANGERS:
             self._strangers[-_MAX_STRANGERS - 1].close()
         try:
-            await channel.admit(self._key)
+            await channel.admit(self._key, self._tls)
         finally:
             self._strangers.remove(channel)
 

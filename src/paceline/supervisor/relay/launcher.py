@@ -5,11 +5,13 @@ import contextlib
 import json
 import os
 import shlex
+import ssl
 from dataclasses import dataclass, field, replace
 
 from ..context import Context
 from ..group import Group, Round
 from ..protocol import Contact, Exit
+from ..redaction import known_secrets
 from ..tasks import background, unless
 from . import tree
 from .channel import BROKEN, Channel
@@ -175,6 +177,7 @@ class _Hosts:
             except BROKEN as error:
                 number = getattr(error, "errno", None)
                 why = os.strerror(number) if number else "no answer"
+                why = f"TLS failed: {error.reason}" if isinstance(error, ssl.SSLError) else why
                 where = f"{contact['address']}, port {contact['port']}"
                 host.trouble = f"it cannot reach {contact['replica']} at {where} ({why})"
                 self._changed.set()
@@ -189,8 +192,10 @@ class _Hosts:
                 streams = await asyncio.open_connection(contact["address"], contact["port"])
                 channel = cleanup.enter_context(contextlib.closing(Channel(*streams)))
                 await channel.introduce(contact["key"])
+                # Launchers copy their variables to the ranks, but not their files.
+                channel.send_secrets(known_secrets(only_variables=True))
                 channel.send(Kind.WATCH)
-                host.facts = json.loads((await channel.receive())[1])
+                host.facts = json.loads((await channel.receive_after_secrets())[1])
             self._publish()
             while True:
                 if (await channel.receive())[0] == Kind.STOPPING:

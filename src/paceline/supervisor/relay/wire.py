@@ -1,10 +1,15 @@
-"""What a launcher and a host say to each other. It is authenticated, but not encrypted.
+"""What a launcher and a host say to each other. It is authenticated and encrypted.
 
     host:     GREETING and a challenge
     launcher: its proof and a challenge of its own; any mistake here ends the connection
     host:     its proof
+    both:     a TLS 1.3 handshake, after which the launcher checks the certificate against the key
+    launcher: another proof, since someone in between could have passed the first one on
 
-Frames follow. The launcher's first is RUN or WATCH.
+Frames follow. The launcher's first is RUN, or WATCH after any number of SECRET.
+
+A job that runs through an upgrade may still have a peer without TLS. A host says in its key whether
+it has TLS, and a launcher in its first proof, so nobody in between can turn TLS off.
 """
 
 import contextlib
@@ -16,6 +21,7 @@ from typing import NotRequired, TypedDict
 
 GREETING = b"paceline-relay 1\n"
 TOKEN_BYTES = 32  # of a challenge, and of a proof
+WITH_TLS, WITHOUT_TLS = b"encrypting", b"launcher"  # the sides of a launcher's first proof
 HANDSHAKE_SECONDS = 5.0
 CHUNK_BYTES = 1 << 16
 MAX_FRAME_BYTES = 4 << 20
@@ -35,6 +41,7 @@ class Kind(IntEnum):
     WATCH = 8  # answered with FACTS, and later STOPPING; the host hangs up when its turn is over
     FACTS = 9  # JSON of `Facts`
     STOPPING = 10
+    SECRET = 11  # a value to mask, since each side reports what the other has sent it
 
 
 class Request(TypedDict):
@@ -83,11 +90,16 @@ def keep_alive(connection: socket.socket) -> None:
                 connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
 
 
-def answer(key: str, greeting: bytes, challenge: bytes) -> bytes:
+def answer(key: str, greeting: bytes, challenge: bytes, *, with_tls: bool) -> bytes:
     """The launcher's part of the handshake."""
     if not greeting.startswith(GREETING):
         raise ConnectionError("something else listens on its port")
-    return proof(key, b"launcher", greeting[len(GREETING) :]) + challenge
+    return proof(key, WITH_TLS if with_tls else WITHOUT_TLS, greeting[len(GREETING) :]) + challenge
+
+
+def confirmation(key: str, greeting: bytes) -> bytes:
+    """The launcher's first words inside TLS."""
+    return proof(key, b"inside", greeting)
 
 
 def check_host(key: str, challenge: bytes, offered: bytes) -> None:
