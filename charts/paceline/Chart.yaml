@@ -5,3 +5,4 @@ description: Runs distributed training jobs, and keeps them training
 type: application
 version: 0.1.0
 appVersion: 0.1.0
+kubeVersion: '>=1.30.0-0'

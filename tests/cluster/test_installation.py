@@ -29,6 +29,7 @@ DEFINED = [
     "scalerequests.paceline.dev",
 ]
 PARTS = "crd,clusterrole,clusterrolebinding,role,rolebinding,sa,svc,deploy,pdb,job,ns"
+PARTS += ",validatingadmissionpolicy,validatingadmissionpolicybinding"
 RESTRICTED = {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}}
 CONFINED = {
     "allowPrivilegeEscalation": False,

@@ -308,8 +308,14 @@ rules:
       - secrets
     verbs:
       - create
-      - patch
+      - update
       - delete
+  - apiGroups:
+      - paceline.dev
+    resources:
+      - jobsecrets
+    verbs:
+      - use
   - apiGroups:
       - ""
     resources:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from paceline import __version__
 from paceline.api.documents import to_yaml
-from paceline.installation import objects, permissions
+from paceline.installation import objects, permissions, secret_policy
 from paceline.installation.names import ET_OPERATOR_DEFINITIONS, INSTALLED
 from paceline.installation.settings import SETTINGS
 from paceline.installation.template import for_helm
@@ -51,6 +51,7 @@ def files() -> dict[str, str]:
         "type": "application",
         "version": __version__,
         "appVersion": __version__,
+        "kubeVersion": ">=1.30.0-0",  # for the admission policy
     }
     schema = {
         "$schema": "http://json-schema.org/draft-07/schema#",
@@ -79,6 +80,7 @@ def files() -> dict[str, str]:
         "definition": '{{ $.Files.Get "definition.yaml" }}\n',
         "et-operator": _ET_OPERATOR,
         "served": _SERVED,
+        "secret-policy": for_helm(secret_policy.objects()),
         "user-roles": for_helm(permissions.of_users()),
         "operator-roles": for_helm(permissions.of_operator()),
         "operator": for_helm(objects.operator()),

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from paceline.errors import InputError, PacelineError
 from paceline.formats.served.kinds import ET, JOB_KINDS, KINDS
-from paceline.installation import inventory
+from paceline.installation import inventory, secret_policy
 from paceline.installation.inventory import DEPLOYMENTS, RESOURCES, place, unless_absent
 from paceline.installation.names import INSTALLED, NAME
 from paceline.installation.objects import namespace_object, objects
@@ -22,6 +22,12 @@ async def install(
     wanted = [obj for obj in objects(namespace, chosen) if obj["metadata"]["name"] not in theirs]
     watched = chosen.get("watchNamespaces", [])
     await inventory.refuse_other_installation(api, namespace, "use `helm upgrade`")
+    kinds = [each["kind"] for each in await api.discover(secret_policy.GROUP_VERSION)]
+    if "ValidatingAdmissionPolicy" not in kinds:
+        raise PacelineError(
+            "the cluster has no ValidatingAdmissionPolicy, which keeps the users of jobs away from "
+            "other Secrets; upgrade the cluster to Kubernetes 1.30 or newer"
+        )
     for name in watched:
         if name != namespace and not await unless_absent(api.get(NAMESPACES, None, name)):
             raise InputError(f"cannot watch {name}: there is no such namespace; create it first")

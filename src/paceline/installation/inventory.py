@@ -7,6 +7,7 @@ from typing import TypeVar
 from paceline.backends.kubernetes import conventions
 from paceline.errors import InputError
 from paceline.formats.served.kinds import KINDS, Kind
+from paceline.installation import secret_policy
 from paceline.installation.names import ET_OPERATOR_DEFINITIONS, INSTALLED, NAME, OPERATOR_PODS
 from paceline.kube.api import Api, ApiError, Json, Resource
 from paceline.kube.resources import DEFINITIONS, JOBS, PODS, SERVICES
@@ -23,6 +24,14 @@ PARTS = [
     Resource(_RBAC, "rolebindings", "RoleBinding"),
     Resource(_RBAC, "clusterroles", "ClusterRole", namespaced=False),
     Resource(_RBAC, "roles", "Role"),
+    # After the roles, which these two confine.
+    *(
+        Resource(secret_policy.GROUP_VERSION, plural, kind, namespaced=False)
+        for plural, kind in [
+            ("validatingadmissionpolicybindings", "ValidatingAdmissionPolicyBinding"),
+            ("validatingadmissionpolicies", "ValidatingAdmissionPolicy"),
+        ]
+    ),
     Resource("policy/v1", "poddisruptionbudgets", "PodDisruptionBudget"),
     Resource("batch/v1", "jobs", "Job"),
     SERVICES,
@@ -43,8 +52,8 @@ def listed(objects: list[Json]) -> str:
 
 async def parts(api: Api) -> list[Json]:
     """All that an installation has put anywhere, but for the definition and the namespace."""
-    found = await asyncio.gather(*(api.list(resource, None, INSTALLED) for resource in PARTS))
-    return [obj for objects in found for obj in objects]
+    lists = (unless_absent(api.list(resource, None, INSTALLED)) for resource in PARTS)
+    return [obj for objects in await asyncio.gather(*lists) for obj in objects or ()]
 
 
 async def refuse_other_installation(api: Api, namespace: str, with_helm: str) -> None:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from paceline.installation import permissions
+from paceline.installation import permissions, secret_policy
 from paceline.installation.crd import crd
 from paceline.installation.crd_queues import sharing_crds
 from paceline.installation.crd_requests import et_operator_crds, request_crd
@@ -22,7 +22,7 @@ def objects(namespace: str, chosen: Json) -> list[Json]:
     values = with_defaults(chosen)
     foreign = et_operator_definitions() if values["etOperatorKinds"] else []
     foreign += [each for each in served_definitions() if each["spec"]["group"] in values["serve"]]
-    return [*definitions(), *foreign, *fill(templates, namespace, values)]
+    return [*definitions(), *foreign, *secret_policy.objects(), *fill(templates, namespace, values)]
 
 
 def namespace_object(name: str) -> Json:

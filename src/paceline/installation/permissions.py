@@ -3,6 +3,7 @@
 from typing import Any
 
 from paceline.formats.served.kinds import JOB_KINDS, RUNTIME_KINDS, Kind
+from paceline.installation import secret_policy
 from paceline.installation.names import AUTHORITY, NAME, metadata
 from paceline.installation.template import ITEM, NAMESPACE, Each, Value, When
 from paceline.kube.resources import DEFINITIONS, JOBS, LEASES, REQUEST_KINDS, SHARING_KINDS
@@ -100,8 +101,11 @@ def of_users() -> list[Json]:
         *_of_requests("create update patch delete"),
         _of_served(JOB_KINDS + RUNTIME_KINDS[:1], "create update patch delete"),
         _of_served(JOB_KINDS, "get update patch", "/scale"),
+        # The admission policy confines these. It could not confine `patch`, because a JSON patch
+        # can copy a value into a field that the server quotes in an error, before admission.
         # Some clusters let only those who may delete a Secret set its owner, as `--workdir` does.
-        _rule("secrets", "create patch delete"),
+        _rule("secrets", "create update delete"),
+        _foreign("paceline.dev", secret_policy.MARKER, "use"),
         _rule("configmaps", "create patch"),
     ]
     return [

@@ -34,6 +34,8 @@ ROUND = "paceline.dev/round"  # with the next three, only on a pod that runs unw
 RANK = "paceline.dev/rank"
 GATE = "paceline.dev/gate"  # its whole group has been placed, so it may start
 STOPPED = "paceline.dev/stopped"  # its deletion is the end of its round, not an eviction
+# The pod relays the commands or the output of another role, which has Secrets or credentials.
+RELAYS_SECRETS = "paceline.dev/relays-secrets"
 GATE_CONTAINER = "paceline-gate"
 
 # Annotations of a job: what users have asked of it since they wrote its spec.
@@ -49,6 +51,9 @@ ARCHIVE_KEY = "workdir.tar.gz"
 # On the job of a served object, whose pods then take their host's name. JSON, with a version.
 SERVED = "paceline.dev/served"
 OUR_STATUS = "paceline"  # the field of a served object's status that its format does not have
+
+# A label of the Secrets that came in a job's file, which `paceline-editor` may change and delete.
+APPLIED_WITH_JOB = "paceline.dev/applied-with-job"
 
 # Whatever has this label is ours to prune, so it is not one that people put on their own objects.
 INSTALLED = "paceline.dev/installed"

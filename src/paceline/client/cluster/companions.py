@@ -1,7 +1,9 @@
 """Applies the objects that come in the same files as a job."""
 
+from paceline.client.cluster import secret_writing
 from paceline.errors import InputError
 from paceline.kube.api import Api, Json, Resource
+from paceline.kube.resources import SECRETS
 
 
 async def apply(api: Api, objects: list[Json], *, dry_run: bool) -> None:
@@ -17,4 +19,7 @@ async def apply(api: Api, objects: list[Json], *, dry_run: bool) -> None:
                 f"{kind} {name}: the cluster has no kind {kind} in {version}; "
                 "install its CustomResourceDefinition first, or mend the spelling"
             )
-        await api.apply(resources[version, kind], obj, dry_run=dry_run)
+        if (version, kind) == (SECRETS.group_version, SECRETS.kind):
+            await secret_writing.apply(api, obj, dry_run=dry_run)
+        else:
+            await api.apply(resources[version, kind], obj, dry_run=dry_run)

@@ -6,8 +6,9 @@ from collections.abc import AsyncIterator
 
 from paceline.api.manifest import API_VERSION, KIND, Job
 from paceline.backends.kubernetes import conventions
+from paceline.client.cluster import secret_writing
 from paceline.client.cluster.archive import Archive
-from paceline.client.cluster.connection import Connection, is_missing
+from paceline.client.cluster.connection import Connection
 from paceline.kube.api import ApiError, Json
 from paceline.kube.resources import SECRETS
 
@@ -54,8 +55,10 @@ async def _store(connection: Connection, secret: Json, owners: list[Json]) -> No
     """One of that name has the same code. It may be a replaced job's, and about to be collected."""
     api, metadata = connection.api, secret["metadata"] | {"ownerReferences": owners}
     try:
-        await api.patch(SECRETS, metadata["namespace"], metadata["name"], {"metadata": metadata})
+        await secret_writing.put(api, secret | {"metadata": metadata})
     except ApiError as error:
-        if not is_missing(error):
+        if error.code != 422:
             raise
+        # It is immutable, and another version of zlib has packed the same code differently.
+        await api.delete(SECRETS, metadata["namespace"], metadata["name"])
         await api.create(SECRETS, secret | {"metadata": metadata})
