@@ -18,6 +18,7 @@ _MAX_DETAIL = 200
 # How a shell tells of the signal that ended its command.
 _SIGNALS = {132: "SIGILL", 135: "SIGBUS", 136: "SIGFPE", 137: "SIGKILL", 139: "SIGSEGV"}
 _NOT_STARTED = (126, 127)
+_NOT_QUOTED = "its output may hold a Secret, so it is not quoted here; see `paceline logs`"
 
 
 class Blame(IntEnum):
@@ -83,6 +84,8 @@ def _diagnose(exit_: Exit, rules: tuple[_UserRule, ...]) -> Diagnosis:
         cause = rule.kind or found.cause
         advice = found.advice if cause == found.cause else causes.ADVICE.get(cause, "")
         found = replace(found, cause=cause, advice=rule.advice or advice, retry=rule.retry)
+    if exit_.private:
+        found = replace(found, trace="", detail="" if exit_.signal else _NOT_QUOTED)
     is_victim = found.cause in (causes.PEER_LOST, causes.HANG)
     return replace(found, blame=Blame.FALLOUT) if is_victim else found
 

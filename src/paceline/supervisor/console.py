@@ -6,6 +6,7 @@ import os
 from datetime import UTC, datetime
 
 from .protocol import TAIL_CHARACTERS
+from .redaction import MARGIN_BYTES, masked, masked_data
 
 # A log of lines cannot redraw, so a progress bar or a prompt is shown as it stands this often.
 _UNENDED_SECONDS = 5.0
@@ -24,6 +25,13 @@ def last_lines(text: str) -> str:
         return text
     kept = text[-TAIL_CHARACTERS - 1 :].partition("\n")[2]
     return kept or text[:-1].rpartition("\n")[2][: TAIL_CHARACTERS - 1] + "\n"
+
+
+def _ready_to_cut(line: bytes) -> bytes:
+    """Other lines stay whole in a tail, and are masked only if the tail is taken."""
+    if len(line) < TAIL_CHARACTERS // 2:
+        return line
+    return masked_data(line[:-1][: TAIL_CHARACTERS + MARGIN_BYTES]) + b"\n"
 
 
 class Console:
@@ -64,7 +72,7 @@ class Console:
     def take(self, *, whole: bool) -> str:
         """The tail, or what has been added to it since the last call."""
         text, self._untaken = self._tail if whole else self._untaken, ""
-        return text
+        return masked(text) if text else ""
 
     def _print(self, key: _Key, lines: list[bytes]) -> None:
         if not lines:
@@ -72,7 +80,7 @@ class Console:
         head = prefix(*key[:2]).encode()
         lines = [head + line.rstrip(b"\r").rpartition(b"\r")[2] + b"\n" for line in lines]
         stamp = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ ").encode()
-        stamped = (stamp + stamp.join(lines)).decode(errors="replace")
+        stamped = (stamp + stamp.join(map(_ready_to_cut, lines))).decode(errors="replace")
         self._tail = last_lines(self._tail + stamped)
         self._untaken = last_lines(self._untaken + stamped)
         # One descriptor for both streams, because a runtime keeps order only within each.

@@ -20,6 +20,7 @@ from typing import Any
 
 from .link import Link
 from .protocol import DESK_VARIABLE, Answer, Question, Setup, desk_socket, encode
+from .redaction import masked_body
 from .tasks import unless
 
 _MAX_LINE_BYTES = 1 << 20
@@ -64,7 +65,8 @@ class Desk:
         with contextlib.closing(writer), contextlib.suppress(*faults):
             while line := await reader.readline():
                 message = json.loads(line)
-                rank, round_, body = int(message["rank"]), int(message["round"]), message["body"]
+                rank, round_ = int(message["rank"]), int(message["round"])
+                body = masked_body(message["body"])
                 if listener := self.listeners.get(message.get("ask")):
                     listener(rank, round_, body)
                     writer.write(encode({"body": None}))

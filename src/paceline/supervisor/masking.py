@@ -58,7 +58,8 @@ class Mask:
                 self._add(line, encoded=False)
 
     def text(self, text: str) -> str:
-        pieces, done = [], 0
+        pieces: list[str] = []
+        done = 0
         for start, end in sorted(self._spans(text)):
             if start > done or not pieces:
                 pieces += [text[done:start], MASKED]

@@ -14,18 +14,19 @@ from .link import Link
 from .mirror import Mirror
 from .progress import Tracker
 from .protocol import Order, Setup
+from .redaction import Tail
 
 TAIL_BYTES = 32 << 10  # `last_words` picks from these
 _CHUNK_BYTES = 1 << 16
 _DRAIN_CHUNKS = 32  # more than a pipe holds, and an end to reading from a writer that never stops
 
 
-class Capture:
+class Capture(Tail):
     """One output stream. A terminal if the submitter's was, so that programs draw the same."""
 
     def __init__(self, terminal: list[int] | None, sink: Callable[[bytes], None]) -> None:
+        super().__init__(TAIL_BYTES)
         self._sink = sink
-        self.tail = b""
         self.heard = self.erred = 0.0  # when it last printed anything, and a traceback
         self._fd, self.writer = _open_terminal(terminal) or os.pipe()
         status = os.fstat(self.writer)
@@ -46,7 +47,8 @@ class Capture:
         except OSError:  # how a terminal says that its last writer has gone
             data = b""
         if data:
-            self.tail, self.heard = (self.tail + data)[-TAIL_BYTES:], time.time()
+            self.append(data)
+            self.heard = time.time()
             if b"Traceback (most" in data:
                 self.erred = self.heard
             self._sink(data)

@@ -18,7 +18,9 @@ from .protocol import Exit, Frame, Outcome, Setup, Stack
 # A pod gets each Secret of its `envFrom` a second time under this prefix. That shows which
 # variables came from a Secret, whose keys the operator does not know.
 COPY_PREFIX = "PACELINE_MASKED_"
+MARGIN_BYTES = 8 << 10  # masked beyond a cut, for a value that lies across it
 _MAX_FILE_BYTES = 1 << 20  # as of a Secret
+_NAME_CHARACTERS = 64  # that are kept of a metric's name
 
 _mask = Mask()
 _values: set[str] = set()
@@ -27,9 +29,26 @@ _paths: set[str] = set()
 _stamps: dict[str, tuple[int, int, int]] = {}
 
 
+class Tail:
+    """The end of a stream. It is masked only when it is read, which is seldom."""
+
+    def __init__(self, size: int) -> None:
+        self._size, self._unmasked = size, b""
+
+    @property
+    def tail(self) -> bytes:
+        return masked_data(self._unmasked)[-self._size :]
+
+    @tail.setter
+    def tail(self, data: bytes) -> None:
+        self._unmasked = data
+
+    def append(self, data: bytes) -> None:
+        self._unmasked = (self._unmasked + data)[-self._size - MARGIN_BYTES :]
+
+
 def learn_secrets(setup: Setup) -> None:
-    told: Any = dict(setup).get("secrets", {})
-    env = setup["main"]["env"]
+    told, env = setup.get("secrets", {}), setup["main"]["env"]
     for name in [name for name in env if name.startswith(COPY_PREFIX)]:
         _in_variables.add(env.pop(name))
         os.environ.pop(name, None)
@@ -75,6 +94,36 @@ def masked_fields(fields: dict[str, Any]) -> dict[str, Any]:
     if texts:
         _read_files()
     return fields | {name: _masked(fields[name]) for name in texts}
+
+
+def masked_progress(progress: Any) -> Any:
+    """A `Pace` as JSON, in which all text is the script's, and so are the keys of `metrics`."""
+    _read_files()
+    return _masked_json(progress)
+
+
+def _masked_json(progress: Any) -> Any:
+    match progress:
+        case str():
+            return _mask.text(progress)
+        case tuple() | list():
+            return tuple(map(_masked_json, progress))
+        case {"metrics": dict(metrics), **rest}:
+            renamed = {_mask.text(name): value for name, value in metrics.items()}
+            return _masked_json(rest) | {"metrics": renamed}
+        case dict():
+            return {name: _masked_json(inner) for name, inner in progress.items()}
+    return progress
+
+
+def masked_body(body: Any) -> Any:
+    """Of a rank's message: why a shard has failed, and a metric's name that will be cut."""
+    match body:
+        case {"failure": str(failure)}:
+            return body | {"failure": masked(failure)}
+        case {"metrics": dict(metrics)} if any(len(name) > _NAME_CHARACTERS for name in metrics):
+            return body | {"metrics": {masked(name): value for name, value in metrics.items()}}
+    return body
 
 
 def _masked(value: object) -> object:

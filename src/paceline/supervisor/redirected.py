@@ -11,6 +11,7 @@ import time
 from collections.abc import Sequence
 
 from .output import TAIL_BYTES, Capture
+from .redaction import MARGIN_BYTES, masked_data
 
 _MARKED = re.compile(rb"\[rank(\d+)\]: .*\n")
 
@@ -39,6 +40,7 @@ class Redirected:
                 capture.drain()
             return b"".join(each.tail for each in sorted(self._shell, key=lambda each: each.heard))
         with contextlib.suppress(OSError), open(self._path, "rb") as file:
-            file.seek(max(self._start, file.seek(0, os.SEEK_END) - 2 * TAIL_BYTES))
-            return file.read(2 * TAIL_BYTES)
+            size = 2 * TAIL_BYTES + MARGIN_BYTES
+            file.seek(max(self._start, file.seek(0, os.SEEK_END) - size))
+            return masked_data(file.read(size))[-2 * TAIL_BYTES :]
         return b""

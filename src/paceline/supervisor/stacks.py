@@ -11,13 +11,14 @@ from typing import NamedTuple
 
 from .frames import Place, UnreadableError, read_stacks
 from .protocol import Frame, Stack
+from .redaction import masked
 from .relay import tree
 
 _OURS = os.path.dirname(__file__) + "/"
 _STATES = {"R": "running", "D": "blocked", "T": "stopped", "t": "traced", "Z": "exiting"}
 _MAX_FRAMES, _MAX_THREADS, _MAX_THREAD_FRAMES = 40, 8, 8
 _FRAMES_IN_ALL = 2000  # of one replica, so that its report stays small
-_MAX_CODE = 160
+_MAX_CODE, _MAX_READ = 160, 4096  # characters of a line, after and before it is masked
 _READ_SECONDS = 2.0
 _reading = threading.Lock()
 
@@ -67,7 +68,13 @@ def take(ranks: list[Process]) -> tuple[Stack, ...]:
         reader = threading.Thread(target=read, daemon=True)
         reader.start()
         reader.join(_READ_SECONDS)
-    return tuple(stacks)
+    return tuple(replace(stack, frames=tuple(map(_shortened, stack.frames))) for stack in stacks)
+
+
+def _shortened(frame: Frame) -> Frame:
+    """The whole report is masked later, but a value that has been cut could be missed there."""
+    is_long = len(frame.code) > _MAX_CODE
+    return replace(frame, code=masked(frame.code)[:_MAX_CODE]) if is_long else frame
 
 
 def _filled(stack: Stack, room: int) -> Stack:
@@ -100,7 +107,8 @@ def _source(pid: int, place: Place) -> str:
     with contextlib.suppress(OSError, ValueError):
         if os.path.isfile(path):
             with open(path, errors="replace") as file:
-                return next(itertools.islice(file, place[1] - 1, None), "").strip()[:_MAX_CODE]
+                code = next(itertools.islice(file, place[1] - 1, None), "").strip()
+            return code[:_MAX_READ]
     return ""
 
 

@@ -1,4 +1,4 @@
-"""Makes a replica's pod from its role's template, and changes no more than it must. Pure."""
+"""Makes a replica's pod from its role's template, and changes no more than it must."""
 
 import json
 import posixpath
@@ -11,7 +11,8 @@ from paceline.api.manifest import Job
 from paceline.api.overlay import pod_of
 from paceline.api.quantities import parse_quantity
 from paceline.api.status import Slot
-from paceline.backends.kubernetes import conventions, names
+from paceline.backends.certificates import relay_certificate
+from paceline.backends.kubernetes import conventions, names, secret_uses
 from paceline.backends.kubernetes.conventions import Json, derived_name
 from paceline.backends.kubernetes.stored import Owner
 from paceline.errors import FieldError
@@ -86,7 +87,27 @@ def setup(job: Job, owner: Owner, slot: Slot) -> protocol.Setup:
         told["own_name"] = names.dns_name(job, owner, slot)
     if keys := framework_of(job, role_name).ssh_folder(job):
         told["ssh_key"] = f"{keys}/{_SSH_FILES[0]}"
+    if conduct.duty == "host":
+        told["certificate"] = relay_certificate()
+    spec = job.spec.roles[role_name].template.get("spec", {})
+    own = [f"{_CREDENTIALS}/{TOKEN_KEY}", *filter(None, [told.get("ssh_key")])]
+    told["secrets"] = {
+        "variables": secret_uses.secret_variables(written),
+        "paths": secret_uses.secret_paths(written, spec) + own,
+    }
     return told
+
+
+def _has_confidential_role(job: Job) -> bool:
+    for role in job.spec.roles.values():
+        spec = role.template.get("spec") or {}
+        short = {"env": _variables(role.env), "command": role.command}
+        for container in [short, *(spec.get("containers") or ())]:
+            if secret_uses.has_secrets(container, spec) or secret_uses.written_credentials(
+                container
+            ):
+                return True
+    return False
 
 
 def check(job: Job, owner: Owner, site: Site) -> None:
@@ -150,6 +171,11 @@ class Draft:
 
     def supervised(self, authority: str, credential: str) -> Json:
         main, site = self._main, self._site
+        if copies := secret_uses.copies_of_sources(main):
+            main["envFrom"] += copies
+        relays = conduct_of(self._job, self._slot[0]).duty != "ranks"
+        if relays and _has_confidential_role(self._job):
+            self._metadata["annotations"][conventions.RELAYS_SECRETS] = "true"
         self._inject(bundle=True)
         self._mount(main, "paceline-scratch", _SCRATCH, {"emptyDir": {}})
         # Not in /dev/shm, which may be the node's own and would then never be freed.
@@ -204,7 +230,9 @@ class Draft:
         own = [each for each in rest if each["name"] not in variables]
         unset = {k: v for k, v in defaults.items() if all(each["name"] != k for each in own)}
         main["env"] = [address, *_variables({**unset, **variables}), *own]
-        main.setdefault("terminationMessagePolicy", "FallbackToLogsOnError")
+        # The kubelet then copies the end of the log into the pod's status, and masks nothing.
+        if self._job.spec.monitor.rules or not secret_uses.has_secrets(main, self._spec):
+            main.setdefault("terminationMessagePolicy", "FallbackToLogsOnError")
         return self._finish({conventions.ROUND: str(round_), conventions.RANK: str(rank)})
 
     def _finish(self, annotations: dict[str, str]) -> Json:

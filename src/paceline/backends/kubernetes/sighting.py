@@ -4,14 +4,15 @@ import contextlib
 import json
 import re
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 
 from paceline.api.reports import REPORT
 from paceline.api.status import Slot
-from paceline.backends.kubernetes import conventions
+from paceline.backends.kubernetes import conventions, secret_uses
 from paceline.backends.kubernetes.conventions import Json
 from paceline.supervisor.group import signal_name
+from paceline.supervisor.masking import Mask
 from paceline.supervisor.protocol import Exit, Report
 
 _BAD_IMAGE = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
@@ -27,6 +28,8 @@ _DISRUPTIONS = {
 }
 _OWN_LIMIT = re.compile(r"exceeds the (total )?limit|exceeded its local ephemeral storage limit")
 _MAX_MESSAGE = 300
+_LOG_BYTES = 2048  # that the kubelet copies into a termination message
+_NOT_STARTED = ("StartError", "ContainerCannotRun")
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,6 +62,8 @@ class Sighting:
     over: bool  # every container
     exit: Exit | None  # of the main container, or of what kept it from starting
     container: str  # the one that `exit` is of, or else the main one
+    private: bool  # its output may hold a Secret, whose value the operator does not know
+    written_credentials: tuple[str, ...]  # in its spec
     result: Report | None  # the supervisor's last words
     limited: bool  # its own spec may have the kubelet end it
     fault: str  # how it has broken such a limit
@@ -95,6 +100,18 @@ def sight(pod: Json) -> Sighting:
     fault = _fault(
         pod, stopped_by_probe=probed and not disruption and _ending(main).get("exitCode") == 143
     )
+    source = written
+    if ended is not None and ended is not main:
+        source = next((c for c in spec.get("initContainers", ()) if c["name"] == ended["name"]), {})
+    relays = source is written and conventions.RELAYS_SECRETS in notes
+    private = relays or secret_uses.has_secrets(source, spec)
+    credentials = secret_uses.written_credentials(source)
+    exit_ = _exit(_ending(ended), None if what else rank, what) if ended else None
+    if exit_ and exit_.code and not _result(_ending(ended)):
+        is_private = private and _may_quote_secret(
+            _ending(ended), source, is_supervisor=rank < 0 and ended is main
+        )
+        exit_ = replace(exit_, tail=_masked(exit_.tail, credentials), private=is_private)
     running_inits = {c["name"] for c in inits if "running" in c["state"]}
     return Sighting(
         uid=metadata["uid"],
@@ -124,8 +141,10 @@ def sight(pod: Json) -> Sighting:
         last_seen_running=bool(main and "running" in main["state"]),
         # No kubelet will ever report on one that is deleted before it has a node.
         over=over or (deleting and "nodeName" not in spec),
-        exit=_exit(_ending(ended), None if what else rank, what) if ended else None,
+        exit=exit_,
         container=ended["name"] if ended else main_name,
+        private=private,
+        written_credentials=credentials,
         result=_result(_ending(main)) if rank < 0 else None,
         limited=probed or _has_limits(spec),
         fault=fault,
@@ -164,6 +183,18 @@ def _exit(ending: Json, rank: int | None, what: str) -> Exit:
         # The runtime says this of a container in which any process was ever killed so.
         out_of_memory=ending.get("reason") == "OOMKilled" and code == 137,
     )
+
+
+def _may_quote_secret(ending: Json, container: Json, *, is_supervisor: bool) -> bool:
+    if ending.get("reason") in _NOT_STARTED:  # the runtime quotes the program's name
+        return "$(" in [*container.get("command", ()), *container.get("args", ()), ""][0]
+    return bool(ending.get("message")) or not is_supervisor
+
+
+def _masked(message: str, credentials: tuple[str, ...]) -> str:
+    if credentials and len(message.encode(errors="replace")) >= _LOG_BYTES:
+        message = message.partition("\n")[2]  # the kubelet may have cut a value in this line
+    return Mask(credentials).text(message)
 
 
 def _result(ending: Json) -> Report | None:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+from datetime import UTC, datetime
 
 from paceline.backends.kubernetes import conventions
 from paceline.backends.kubernetes.conventions import Json
@@ -12,12 +13,14 @@ from paceline.backends.kubernetes.stored import Owner
 from paceline.kube.api import Api, ApiError
 from paceline.kube.resources import CONFIG_MAPS
 from paceline.supervisor.console import last_lines, prefix
+from paceline.supervisor.masking import Mask
 
 log = logging.getLogger(__name__)
 MAX_BYTES = 512 << 10
 _LEAST_BYTES = 1 << 10  # of one tail; if they do not fit even so, the oldest are dropped
 _FETCH_SECONDS = 3.0
 _FETCH_LINES = 200
+_NOT_KEPT = "the output of the container {} was not kept, because it may hold the value of a Secret"
 
 
 async def fetch_tail(api: Api, member: Member, pod: Sighting, *, follow: bool = False) -> None:
@@ -25,14 +28,19 @@ async def fetch_tail(api: Api, member: Member, pod: Sighting, *, follow: bool = 
     head = "" if pod.rank < 0 else prefix(pod.round, str(pod.rank))
     if pod.exit and pod.exit.what.startswith("init"):
         head = prefix(pod.round, f"@{pod.container}")
-    tail = ""
+    if pod.private:
+        # Only a supervisor can mask it, and what a supervisor has sent stays.
+        note = prefix(pod.round, "@paceline") + _NOT_KEPT.format(pod.container)
+        member.tail = member.tail or f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%S.%fZ} {note}\n"
+        return
+    tail, mask = "", Mask(pod.written_credentials)
     lines = api.logs(pod.namespace, pod.name, pod.container, follow=follow, tail_lines=_FETCH_LINES)
     with contextlib.suppress(ApiError, TimeoutError):
         async with asyncio.timeout(None if follow else _FETCH_SECONDS), contextlib.aclosing(lines):
             async for line in lines:
                 stamp, _, text = line.decode(errors="replace").removesuffix("\n").partition(" ")
                 if stamp[:1].isdigit():  # or else it is the kubelet's excuse
-                    member.tail = tail = last_lines(f"{tail}{stamp} {head}{text}\n")
+                    member.tail = tail = last_lines(f"{tail}{stamp} {head}{mask.text(text)}\n")
 
 
 def capped(tails: dict[str, str]) -> dict[str, str]:

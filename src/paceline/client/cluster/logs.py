@@ -42,10 +42,13 @@ def _slim(pod: Json) -> _Pod:
     container = notes.get(conventions.MAIN_CONTAINER) or pod["spec"]["containers"][0]["name"]
     statuses = pod.get("status", {}).get("containerStatuses", ())
     status: Json = next((each for each in statuses if each["name"] == container), {})
-    state = status.get("state", {})
     # Only a pod with no supervisor to prefix its lines has these.
     rank, round_ = notes.get(conventions.RANK), notes.get(conventions.ROUND, 0)
     prefix = f"[rank {rank}, round {round_}] " if rank else ""
+    if failed := _failed_init_container(pod):
+        container, status = failed["name"], failed
+        prefix = f"[{container}, round {round_}] "
+    state = status.get("state", {})
     return _Pod(
         metadata["name"],
         conventions.life_of(labels),
@@ -56,6 +59,15 @@ def _slim(pod: Json) -> _Pod:
         started="containerID" in status and "waiting" not in state,
         ended="terminated" in state,
     )
+
+
+def _failed_init_container(pod: Json) -> Json | None:
+    """Its output stands for the replica's. The record lacks it if the container has a Secret."""
+    sidecars = {c["name"] for c in pod["spec"].get("initContainers", ()) if "restartPolicy" in c}
+    for each in pod.get("status", {}).get("initContainerStatuses", ()):
+        if each["name"] not in sidecars and each["state"].get("terminated", {}).get("exitCode"):
+            return dict(each)
+    return None
 
 
 @dataclass

@@ -9,15 +9,17 @@ from ..environment import replica_environment
 from ..group import Group, failed_to_start
 from ..program import Program
 from ..protocol import Order
+from ..redaction import Tail
 
 _RECHECK_SECONDS = 0.25
 _TAIL_BYTES = 4096
 
 
-class Command:
+class Command(Tail):
     def __init__(self, context: Context) -> None:
         main = context.setup["main"]
-        self.tail = b""  # of both streams, since launchers differ in where they say what failed
+        # Of both streams, since launchers differ in where they say what failed.
+        super().__init__(_TAIL_BYTES)
         self._context = context
         self._program = Program(main["command"], main["env"], main["cwd"], 1)
 
@@ -41,7 +43,7 @@ class Command:
         self.tail = b""
 
         def sink(stream: str, data: bytes) -> None:
-            self.tail = (self.tail + data)[-_TAIL_BYTES:]
+            self.append(data)
             log(stream, data)
 
         with context.output.open(sink, reads_input=leads) as (streams, out, err):
