@@ -21,7 +21,7 @@ def _repeated(run: Trial) -> str:
 
 def main() -> int:
     with trial() as run:
-        launcher = ["paceline", "run", "--name", "digits", "--nnodes", "1:3"]
+        launcher = ["paceline", "run", "--name", "digits", "--nnodes", "1:3", "--max-restarts", "3"]
         print(f"$ {' '.join(launcher)} examples/digits/train.py", flush=True)
         began = time.time()
         job = run.launch(launcher, _STEPS)

@@ -56,7 +56,8 @@ def manifest(name="job", *, framework="pytorch", policy=None, spec=None, **role)
         "spec": {
             "framework": framework,
             "roles": {"worker": role},
-            "runPolicy": policy or {},
+            # An actor keeps no state, so it is retried only on request.
+            "runPolicy": {"backoffLimit": 3, **(policy or {})},
             **(spec or {}),
         },
     }

@@ -21,6 +21,7 @@ from paceline.lifecycle import decide
 from paceline.lifecycle.directives import directives
 from paceline.lifecycle.observations import Gone, Replica
 from paceline.lifecycle.population import Create, DeleteJob, Dismiss, Forget, Kill
+from paceline.lifecycle.size_fallback import with_fallback
 from paceline.scheduling.model import Capacity, Claim, Settings, Site
 from paceline.scheduling.scheduler import schedule
 from paceline.supervisor.protocol import Exit, Report
@@ -81,7 +82,9 @@ class Simulation(RuleBasedStateMachine):
     def reconcile(self, crash=False):
         before = self.status
         wants = not (before.final or self.plan.policy.suspend)
-        claim = Claim("job", "job", self.plan.roles, wants=wants, grant=before.grant)
+        claim = Claim(
+            "job", "job", with_fallback(self.plan, before).roles, wants=wants, grant=before.grant
+        )
         grant = schedule([claim], Site(Capacity()), Settings(), self.now).grants["job"]
         decision = decide(self.plan, before, grant, self.observations(), self.now)
         self.check_step(before, decision)
@@ -105,7 +108,8 @@ class Simulation(RuleBasedStateMachine):
             )
         if after.round > before.round:
             assert not self.trainers(), "rounds never overlap"
-            assert len(from_ranges(after.group.members)) >= self.plan.roles["worker"].least
+            least = with_fallback(self.plan, after).roles["worker"].least
+            assert len(from_ranges(after.group.members)) >= least
             assert not self.plan.policy.suspend
         if after.phase is Phase.RUNNING:
             assert any(
@@ -278,7 +282,7 @@ class Simulation(RuleBasedStateMachine):
         else:
             assert status.phase is Phase.RUNNING
             running = {s.seen.slot for s in self.trainers()}
-            expected = self.plan.desired - status.group.standing("retired")
+            expected = with_fallback(self.plan, status).desired - status.group.standing("retired")
             for name in self.plan.helpers:
                 expected.remove((name, 0))
                 assert status.roles[name].active != bool(status.ledger.helpers[name].outcome)

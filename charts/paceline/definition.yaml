@@ -361,8 +361,8 @@ spec:
                 properties:
                   backoffLimit:
                     type: integer
-                    description: How many failures are forgiven; -1 for all. The default
-                      is 3.
+                    description: How many failures are forgiven; -1 for all. Unset
+                      means none, or 3 for a script that uses paceline.train.
                     minimum: -1
                     maximum: 2147483647
                   gracePeriodSeconds:
@@ -728,6 +728,31 @@ spec:
                     description: Whether another try can help, if one of monitor.rules
                       says so.
                     type: boolean
+              defaultBackoffLimit:
+                description: The failures that are forgiven if the spec does not say.
+                  Absent means none.
+                type: integer
+              sizeFallback:
+                description: Set while the job stays away from a size at which its
+                  script cannot start.
+                type: object
+                x-kubernetes-preserve-unknown-fields: true
+                properties:
+                  asked:
+                    description: The operator's own notes. Not a public interface.
+                    x-kubernetes-preserve-unknown-fields: true
+                  restart:
+                    description: The operator's own notes. Not a public interface.
+                    x-kubernetes-preserve-unknown-fields: true
+                  minReplicas:
+                    description: The operator's own notes. Not a public interface.
+                    x-kubernetes-preserve-unknown-fields: true
+                  maxReplicas:
+                    description: The operator's own notes. Not a public interface.
+                    x-kubernetes-preserve-unknown-fields: true
+                  message:
+                    description: Which size, and why, in a sentence.
+                    type: string
               avoidedNodes:
                 description: Nodes that new pods stay off, because the job kept failing
                   there.
@@ -810,6 +835,48 @@ spec:
                         message:
                           description: Which, and by how much, in a sentence.
                           type: string
+                  startedOver:
+                    description: The latest round that began the training anew, instead
+                      of resuming.
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                    properties:
+                      round:
+                        description: That round.
+                        type: integer
+                      time:
+                        description: When it made its first step.
+                        type: string
+                      step:
+                        description: Its first step.
+                        type: integer
+                      previousStep:
+                        description: The last step of the round before.
+                        type: integer
+                      message:
+                        description: The same, in a sentence.
+                        type: string
+                  notFinite:
+                    description: Set while a loss or a part of the state is NaN or
+                      infinite.
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                    properties:
+                      step:
+                        description: The step at which that was first seen.
+                        type: integer
+                      message:
+                        description: What it is, in a sentence.
+                        type: string
+                  firstEpoch:
+                    description: The operator's own notes. Not a public interface.
+                    x-kubernetes-preserve-unknown-fields: true
+                  weight:
+                    description: The operator's own notes. Not a public interface.
+                    x-kubernetes-preserve-unknown-fields: true
+                  baseline:
+                    description: The operator's own notes. Not a public interface.
+                    x-kubernetes-preserve-unknown-fields: true
               shards:
                 description: The job's shard queues, by name.
                 type: object

@@ -11,3 +11,5 @@ spec:
       minReplicas: 1
       maxReplicas: 4
       command: [accelerate, launch, --config_file, config.yaml, train.py, --steps, "1000"]
+  runPolicy:
+    backoffLimit: 3  # how many failures are retried

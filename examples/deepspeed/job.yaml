@@ -11,3 +11,5 @@ spec:
       minReplicas: 1
       maxReplicas: 4
       command: [deepspeed, --num_gpus, "1", train.py, --deepspeed_config, config.json, --steps, "1000"]
+  runPolicy:
+    backoffLimit: 3  # how many failures are retried

@@ -23,3 +23,5 @@ spec:
       replicas: 2
       minReplicas: 1
       maxReplicas: 4
+  runPolicy:
+    backoffLimit: 3  # how many failures are retried

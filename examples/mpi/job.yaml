@@ -12,3 +12,5 @@ spec:
     worker:
       replicas: 2
       processes: 2
+  runPolicy:
+    backoffLimit: 3  # how many failures are retried

@@ -11,3 +11,5 @@ spec:
       minReplicas: 1
       maxReplicas: 4
       command: [python, -m, paddle.distributed.launch, train.py, out, "300"]
+  runPolicy:
+    backoffLimit: 3  # how many failures are retried

@@ -14,3 +14,5 @@ spec:
       minReplicas: 1
       maxReplicas: 4
       command: [python, train_ps.py, out, "30"]
+  runPolicy:
+    backoffLimit: 3  # how many failures are retried

@@ -14,3 +14,5 @@ spec:
       command: [python, dynamic.py, "1000"]
     ps:
       command: [python, dynamic.py]
+  runPolicy:
+    backoffLimit: 3  # how many failures are retried

@@ -13,3 +13,5 @@ spec:
       command: [python, train.py, out/mirrored, "300"]
     evaluator:
       command: [python, train.py, out/mirrored, "300"]
+  runPolicy:
+    backoffLimit: 3  # how many failures are retried

@@ -13,3 +13,5 @@ spec:
       command: [python, servers.py]
     ps:
       command: [python, servers.py]
+  runPolicy:
+    backoffLimit: 3  # how many failures are retried

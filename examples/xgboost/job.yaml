@@ -13,3 +13,5 @@ spec:
       minReplicas: 1
       maxReplicas: 4
       command: [python, train.py, out, "100"]
+  runPolicy:
+    backoffLimit: 3  # how many failures are retried

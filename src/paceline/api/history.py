@@ -50,6 +50,7 @@ class Round:
     resumed_step: int | None = None
     earlier_step: int | None = None
     caught_up: Time | None = None  # when it reached that
+    started_over_from: int | None = None  # the step that it should have resumed from
 
 
 @dataclass(frozen=True)

@@ -183,8 +183,10 @@ class Role(Model):
 
 
 class RunPolicy(Model):
-    backoff_limit: int = Field(
-        default=3, ge=-1, le=MOST_RETRIES, description="How many failures are forgiven; -1 for all."
+    backoff_limit: Annotated[int, Field(ge=-1, le=MOST_RETRIES)] | None = Field(
+        default=None,
+        description="How many failures are forgiven; -1 for all. "
+        "Unset means none, or 3 for a script that uses paceline.train.",
     )
     grace_period_seconds: Seconds = Field(
         default=30, description="The time from SIGTERM to SIGKILL on a planned stop."

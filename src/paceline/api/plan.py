@@ -57,6 +57,7 @@ class Plan:
     invalid: str = ""  # why the back end will never be able to make its replicas
     held: frozenset[Slot] = frozenset()  # newcomers that are started, but kept out of training
     errand: Errand | None = None  # for the round's first replica
+    falls_back: bool = False  # its sizes are held within `Status.size_fallback`
 
     @property
     def helpers(self) -> list[str]:

@@ -117,6 +117,38 @@ class Straggler:
 
 
 @dataclass(frozen=True)
+class StartOver:
+    """A round began the training anew, instead of resuming it."""
+
+    round: int
+    time: Time
+    step: int  # its first
+    previous_step: int  # the last of the round before
+    message: str
+
+
+@dataclass(frozen=True)
+class NotFinite:
+    """A loss or a part of the state has become NaN or infinite, and still is."""
+
+    step: int  # at which that was first seen
+    message: str
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """What a round's first step is compared with: where the job began, and how far it had come."""
+
+    first_step: int
+    step: int
+    first_epoch: int | None = None
+    epoch: int | None = None
+    total: int | None = None
+    weight: int | None = None
+    replicas: int = 0
+
+
+@dataclass(frozen=True)
 class Progress:
     """Of the latest round that has had steps."""
 
@@ -136,6 +168,22 @@ class Progress:
     earlier_step: int | None = None  # the furthest of the rounds before
     metrics: dict[str, float] = field(default_factory=dict)
     stragglers: tuple[Straggler, ...] = ()
+    started_over: StartOver | None = None  # the latest, which may be of an earlier round
+    not_finite: NotFinite | None = None
+    first_epoch: int | None = None
+    weight: int | None = None  # the kind of count; see `supervisor.steps.Weight`
+    baseline: Baseline | None = None
+
+
+@dataclass(frozen=True)
+class SizeFallback:
+    """Bounds on the roles' sizes, which keep the job from a size where its script cannot start."""
+
+    asked: dict[str, int]  # the bounds hold while the job asks for these sizes
+    restart: str  # and while this is the latest restart request
+    min_replicas: dict[str, int] = field(default_factory=dict)
+    max_replicas: dict[str, int] = field(default_factory=dict)
+    message: str = ""
 
 
 @dataclass(frozen=True)
@@ -308,6 +356,7 @@ class Ledger:
     helpers: dict[str, Stint] = field(default_factory=dict)  # by role
     tally: Tally = field(default_factory=Tally)
     notices: tuple[Notice, ...] | None = None
+    working_sizes: dict[str, int] | None = None  # of the latest round whose script got started
 
 
 @dataclass(frozen=True)
@@ -337,6 +386,8 @@ class Status:
     roles: dict[str, RoleStatus] = field(default_factory=dict)
     replicas: int = 0  # that exist, whatever they are doing
     incident: Incident | None = None
+    default_backoff_limit: int | None = None  # see `lifecycle.retries`
+    size_fallback: SizeFallback | None = None
     avoided_nodes: tuple[str, ...] | None = None
     progress: Progress | None = None
     shards: dict[str, ShardStatus] | None = None  # by queue

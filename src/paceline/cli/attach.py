@@ -10,7 +10,7 @@ from typing import Any
 from paceline.cli.keyboard import Keyboard
 from paceline.cli.printer import Printer
 from paceline.cli.terminal import duration, plain, silence, warn
-from paceline.client.jobs import FINAL, UNSEEN, Client, Job, is_over, seconds_of
+from paceline.client.jobs import FINAL, UNSEEN, Client, Job, failures_so_far, is_over, seconds_of
 from paceline.client.watcher import POLL_SECONDS, Watcher
 from paceline.errors import NotFoundError, PacelineError
 
@@ -68,6 +68,7 @@ class Attachment:
         self._keyboard, self._stops = keyboard, stops
         self._name = job["metadata"]["name"]
         self._wait, self._waiting_since, self._said = "", 0.0, ""
+        self._warned: set[tuple[str, int]] = set()
 
     def follow(self) -> int:
         """Returns the exit code of `run`."""
@@ -89,6 +90,7 @@ class Attachment:
                 pass
             last = watcher.deleted or is_over(watcher.job)
             self._print_output(last)
+            self._warn_of_harm()
             if last:
                 self._printer.end_all()
                 return self._summarise()
@@ -120,11 +122,20 @@ class Attachment:
         if fatal and incident["counts"] == status["counts"]:
             return  # the summary is its line
         if incident["kind"] == "failure":
-            limit = job["spec"]["runPolicy"]["backoffLimit"]
-            allowed = f" of {limit} allowed" if limit >= 0 else ""
-            text += f"; restarting (failure {incident['counts']['failures']}{allowed})"
+            text += f"; restarting ({failures_so_far(job, incident['counts']['failures'])})"
         self._printer.end_all()
         self._printer.say(f"round {incident['round']}: {text}" if incident["round"] else text)
+
+    def _warn_of_harm(self) -> None:
+        """Says once in a round that it has started over, or that its values are not finite."""
+        progress = self._watcher.job["status"].get("progress", {})
+        # The line of the incident that led to it comes first.
+        for field in () if self._watcher.incidents else ("startedOver", "notFinite"):
+            harm = progress.get(field)
+            if harm and (key := (field, harm.get("round", progress["round"]))) not in self._warned:
+                self._warned.add(key)
+                self._printer.end_all()
+                self._printer.say(f"warning: {plain(harm['message'])}")
 
     def _explain_wait(self) -> None:
         status = self._watcher.job["status"]

@@ -29,8 +29,8 @@ spec:
       # image: registry.example.com/train:1  # only for a cluster
       # resources: {{nvidia.com/gpu: 1}}  # of each replica; a job that asks for no GPU gets none
       # env: {{LEARNING_RATE: "0.1"}}
-  runPolicy:
-    backoffLimit: 3  # how many failures are forgiven
+  # runPolicy:
+  #   backoffLimit: 3  # retries failures; check first with `paceline drill` that the script resumes
   # monitor:
   #   hangTimeoutSeconds: 600  # restarts the ranks when none has shown progress for this long
 """

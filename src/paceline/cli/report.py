@@ -77,6 +77,8 @@ def _round(round_: Json, now: str) -> str:
     text = f"round {round_['number']}: {sizes} for {lasted}{'' if 'end' in round_ else ' so far'}"
     if "firstStep" in round_:
         text += f", steps {round_['firstStep']} to {round_['lastStep']}"
+    if "startedOverFrom" in round_:
+        text += f" (started over; the job had reached step {round_['startedOverFrom']})"
     return text
 
 

@@ -49,7 +49,8 @@ def run(
     torchrun's flags, with hyphens or underscores:
       --nproc-per-node N      Ranks in each replica, or auto, cpu or gpu.
       --nnodes N | MIN:MAX    Replicas, here or as pods. The job starts with MIN.
-      --max-restarts N        Failures forgiven; -1 for no limit.  [default: 3]
+      --max-restarts N        Failures forgiven; -1 for no limit.
+                              [default: 0, or 3 with paceline.train]
       -m, --module            SCRIPT is a module.
       --no-python             SCRIPT is a command.
     The others are accepted, with a note where one has no meaning here.

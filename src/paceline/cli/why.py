@@ -106,12 +106,14 @@ def why_lines(job: Job, answer: Json) -> Iterator[str]:
     for group in _most_telling(answer["stacks"]):
         details += _group_lines(group, brief=True)
     slow = [each["message"] for each in answer["stragglers"] if each["message"] != cause["message"]]
+    warnings = [each for each in answer["warnings"] if each["kind"] != cause["kind"]]
     sections = {
         "Cause": [cause["kind"] + when, cause["message"], *(f"  {line}" for line in details)],
         "Others": [_others(answer)],
         "Slow": slow,
         "Paceline": [answer["action"]],
         "Try": [answer["advice"]],
+        "Warning": [line for each in warnings for line in (each["message"], each["advice"])],
     }
     for label, lines in sections.items():
         for at, line in enumerate(filter(None, lines)):

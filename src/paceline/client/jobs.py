@@ -17,6 +17,17 @@ FINAL = ("Succeeded", "Failed")
 UNSEEN = "WaitingForOperator"  # the reason of a job on a cluster that has no status yet
 
 
+def backoff_limit(job: Job) -> int:
+    """How many failures the job is forgiven; -1 for all."""
+    default = job["status"].get("defaultBackoffLimit", 0)
+    return int(job["spec"]["runPolicy"].get("backoffLimit", default))
+
+
+def failures_so_far(job: Job, failures: int) -> str:
+    limit = backoff_limit(job)
+    return f"failure {failures}" + (f" of {limit} allowed" if limit >= 0 else "")
+
+
 def seconds_of(stamp: str) -> float:
     return datetime.fromisoformat(stamp).timestamp()
 

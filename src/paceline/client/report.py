@@ -25,6 +25,7 @@ PARTS: tuple[Activity, ...] = (
 _OF_A_ROUND = (
     *("number", "start", "end", "sizes", "reason"),
     *("firstStep", "firstTime", "lastStep", "lastTime", "stride", "resumedStep", "earlierStep"),
+    "startedOverFrom",
 )
 
 
@@ -112,6 +113,11 @@ def _notes(history: History, status: Status, unrecorded: bool) -> Iterator[str]:
         yield (
             "No rate of steps was seen, so all the time in which ranks ran counts as training; "
             "spec.monitor.progressPattern can tell how to find the steps."
+        )
+    if again := [str(each.number) for each in history.rounds if each.started_over_from is not None]:
+        yield (
+            f"The training started over in round{'s' * (len(again) > 1)} {', '.join(again)}; "
+            "`paceline drill` checks whether a script resumes."
         )
     counts = status.counts
     incidents = counts.failures + counts.disruptions + counts.resizes

@@ -4,9 +4,9 @@ import re
 import time
 from typing import Any
 
-from paceline.client.jobs import FINAL, UNSEEN, Client, Job, seconds_of
+from paceline.client.jobs import FINAL, UNSEEN, Client, Job, failures_so_far, seconds_of
 from paceline.diagnosis import causes
-from paceline.diagnosis.causes import ADVICE, HANG, WAITS
+from paceline.diagnosis.causes import ADVICE, HANG, NOT_FINITE, STARTED_OVER, WAITS
 from paceline.errors import NotFoundError, PacelineError
 
 Json = dict[str, Any]
@@ -44,11 +44,15 @@ def explain(client: Client, job: Job) -> Json:
         "advice": "",
         "stragglers": stragglers,
         "earlier": [],
+        "warnings": _warnings(progress),
     }
     if suspicion := group.get("suspicion"):
         return answer | _of_suspicion(client, job, suspicion)
     if wait := _of_wait(status):
         return answer | wait
+    if "notFinite" in progress and status["phase"] != "Failed":
+        cause = _cause(NOT_FINITE, progress["notFinite"] | {"round": progress["round"]})
+        return answer | {"cause": cause, "advice": ADVICE[NOT_FINITE]}
     if incident:
         return answer | _of_incident(client, job, incident)
     if stragglers:
@@ -71,6 +75,16 @@ def live_stacks(client: Client, job: Job) -> Json:
             _require_ranks(job)
     fields = {"time": "", "round": 0, "groups": [], "unanswered": []}
     return {"job": name} | {field: record.get(field, empty) for field, empty in fields.items()}
+
+
+def _warnings(progress: Json) -> list[Json]:
+    """What has harmed the training without stopping it."""
+    found = {STARTED_OVER: progress.get("startedOver"), NOT_FINITE: progress.get("notFinite")}
+    return [
+        {"kind": kind, "message": each["message"], "advice": ADVICE[kind]}
+        for kind, each in found.items()
+        if each
+    ]
 
 
 def _require_ranks(job: Job) -> None:
@@ -174,6 +188,4 @@ def _action(job: Job, incident: Json) -> str:
         done = "is starting the next round"
     if incident["kind"] != "failure":
         return f"{done}, and spent no retry"
-    limit = job["spec"]["runPolicy"]["backoffLimit"]
-    allowed = f" of {limit} allowed" if limit >= 0 else ""
-    return f"{done} (failure {status['counts']['failures']}{allowed})"
+    return f"{done} ({failures_so_far(job, status['counts']['failures'])})"

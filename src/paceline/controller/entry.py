@@ -14,6 +14,7 @@ from paceline.backends.local.check import runnable
 from paceline.controller.alarm import Alarm
 from paceline.frameworks import plan_of
 from paceline.lifecycle.scaling import steer
+from paceline.lifecycle.size_fallback import with_fallback
 from paceline.supervisor.protocol import Lessons
 
 
@@ -53,10 +54,14 @@ class Entry:
     def amend(self, job: Job, requests: Requests, queue: list[Filed]) -> None:
         if (job, requests, queue) != (self.job, self.requests, self.queue):
             self.job, self.requests, self.queue = job, requests, queue
-            vars(self).pop("plan", None)
+            vars(self).pop("_asked_plan", None)
+
+    @property
+    def plan(self) -> Plan:
+        return with_fallback(self._asked_plan, self.status)
 
     @cached_property
-    def plan(self) -> Plan:
+    def _asked_plan(self) -> Plan:
         plan = steer(plan_of(runnable(self.job), self.requests), self.queue)
         if not self.submission.ignore_resources:
             return plan

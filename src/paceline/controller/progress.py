@@ -22,7 +22,8 @@ _PACE = TypeAdapter(tuple[Pace], config=ConfigDict(allow_inf_nan=False, defer_bu
 def _is_sound(trace: Trace) -> bool:
     count = trace.count
     numbers = count.step, count.total, count.epoch, count.epochs, count.epoch_steps
-    numbers_too = trace.rank, trace.first_step, trace.stride, trace.resumed
+    numbers_too = [trace.rank, trace.first_step, trace.stride, trace.resumed, trace.first_epoch]
+    numbers_too += [count.weight, trace.not_finite[0] if trace.not_finite else 0]
     return all(0 <= (number or 0) <= MAX_STEP for number in (*numbers, *numbers_too)) and all(
         0 < each < LAST_TIME for each in (trace.time, trace.first_time)
     )

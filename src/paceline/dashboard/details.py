@@ -10,7 +10,7 @@ from paceline.api import manifest
 from paceline.api.model import load
 from paceline.api.quantities import parse_quantity
 from paceline.api.status import Slot, from_ranges, slot_name
-from paceline.client.jobs import Client, Job
+from paceline.client.jobs import Client, Job, backoff_limit
 from paceline.client.report import assemble, job_and_history
 from paceline.dashboard.rows import row_of
 from paceline.errors import FieldError
@@ -29,7 +29,7 @@ def details_of(client: Client, name: str) -> Json:
         "priority": spec.get("priority", 0),
         "autoscale": spec.get("autoscale", False),
         "suspend": spec["runPolicy"]["suspend"],
-        "backoffLimit": spec["runPolicy"]["backoffLimit"],
+        "backoffLimit": backoff_limit(job),
         "roles": _roles(job),
         "report": report,
         **replicas_over_time(report, (record or {}).get("lineups", [])),

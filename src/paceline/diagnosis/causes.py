@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 EXCEPTION, EXIT, SIGNAL, HANG = "Exception", "Exit", "Signal", "Hang"
+STARTED_OVER, NOT_FINITE = "StartedOver", "NotFinite"
 OUT_OF_MEMORY, MISSING_COMMAND = "OutOfMemory", "MissingCommand"
 EVICTION, NODE_LOSS = "Eviction", "NodeLoss"
 EARLY_EXIT, MISMATCH = "EarlyExit", "CollectiveMismatch"
@@ -128,6 +129,12 @@ WAITS = (
 # By cause, and for what is no incident by the job's reason or its phase.
 ADVICE = {
     EXCEPTION: "Mend the error above. If it comes and goes, raise runPolicy.backoffLimit.",
+    STARTED_OVER: "If the job had written checkpoints, suspend it and copy them now. "
+    "`paceline drill` checks whether the script resumes.",
+    NOT_FINITE: "Go back to the last finite checkpoint. Look for a bad sample, a learning rate "
+    "that is too high, or an overflow in half precision.",
+    "ResizeReverted": "The job keeps the size that worked. Ask for another size, or mend the "
+    "script and use `paceline restart`, which tries the new size again.",
     EXIT: "The program chose to exit, so its output should say why.",
     SIGNAL: "Something outside Paceline sent that signal; find out what did.",
     OUT_OF_MEMORY: "Raise the memory limit, or use smaller batches or fewer DataLoader workers.",

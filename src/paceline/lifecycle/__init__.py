@@ -15,6 +15,8 @@ from paceline.lifecycle.helpers import follow_helpers
 from paceline.lifecycle.nodes import relent
 from paceline.lifecycle.observations import Replica, World
 from paceline.lifecycle.population import Action, tend_replicas
+from paceline.lifecycle.retries import note_default_limit
+from paceline.lifecycle.size_fallback import forget_lifted_fallback, with_fallback
 from paceline.lifecycle.starting import between_rounds, note_setbacks
 
 
@@ -33,9 +35,11 @@ def decide(
     now: float,
     attentive_since: float = 0.0,
 ) -> Decision:
+    plan = with_fallback(plan, status)
     world = World(plan, {replica.slot: replica for replica in replicas}, now, [], attentive_since)
     before = status.incident
-    status = replace(status, grant=grant)
+    status = forget_lifted_fallback(plan, replace(status, grant=grant))
+    status = note_default_limit(world, status)
     if status.group:
         status = follow_round(world, status)
     if not status.group and not status.final:

@@ -88,6 +88,10 @@ def _while_running(world: World, status: Status) -> tuple[str, str]:
         return "WaitingForCapacity", f"training on {size}; {status.grant.shortfall}"
     avoided = ", ".join((status.avoided_nodes or ())[:5])
     notes = [avoided and f"avoiding {avoided}, where it kept failing", mishap(world, status)]
+    if status.size_fallback:
+        notes.append(f"it {status.size_fallback.message}")
+    if status.progress and (not_finite := status.progress.not_finite):
+        notes.insert(0, not_finite.message)
     return "Running", "; ".join(filter(None, [f"training on {size}", *notes, _unwrapped(world)]))
 
 

@@ -20,6 +20,7 @@ from paceline.lifecycle.evidence import Evidence, culprit, echoed
 from paceline.lifecycle.observations import Replica, World
 from paceline.lifecycle.root_cause import root_cause
 from paceline.lifecycle.roster import awaited, idling, is_finishing, is_stalled
+from paceline.lifecycle.size_fallback import REVERTED, follow_sizes
 from paceline.lifecycle.stopping import COMPLETED, after_fault, after_success, moment, success_of
 from paceline.lifecycle.turns import follow_turns
 from paceline.lifecycle.verdict import (
@@ -187,6 +188,8 @@ def _complete(world: World, status: Status, group: Group) -> Status:
         message = success_of(awaited(world, group))
     if retired := sorted(map(slot_name, group.standing("retired"))):
         message = f"{', '.join(retired[:5])} failed for good, and the rest did the work"
+    if status.progress and (not_finite := status.progress.not_finite):
+        message += f", but {not_finite.message}"
     return finish(world, status, COMPLETED, message, 0)
 
 
@@ -204,10 +207,12 @@ def _conclude(
     # The evidence may have gone since the round began to end, as when a silent replica speaks.
     as_first_seen = Incident("disruption", ending.reason, ending.message)
     incident = root_cause(world, before, ending, evidence) or as_first_seen
+    status, incident = follow_sizes(world, status, group, incident)
     interlude = Phase.SCALING if incident.kind == "resize" else Phase.RESTARTING
     status = replace(status, ledger=replace(status.ledger, interlude=interlude, waiting_since=None))
     young = ending.since - group.since < YOUNG_SECONDS
-    if evidence and not ending.planned and (cause := echoed(group, evidence, ending.since)):
+    may_echo = not ending.planned and incident.reason != REVERTED
+    if evidence and may_echo and (cause := echoed(group, evidence, ending.since)):
         failed = give_up_on_echo(world, status, cause, evidence)
         return failed or restart_group(world, back_off(world, status, young=young), cause)
     return restart_group(world, judge(world, status, incident, young=young), incident)

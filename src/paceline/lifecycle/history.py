@@ -173,6 +173,8 @@ def _stepped(round_: Round, progress: Progress) -> Round:
         caught_up = round(
             time + (progress.time - time) * (earlier - step) / (progress.step - step), 3
         )
+    if (start_over := progress.started_over) and start_over.round == round_.number:
+        round_ = replace(round_, started_over_from=start_over.previous_step)
     return replace(
         round_,
         first_step=progress.first_step,

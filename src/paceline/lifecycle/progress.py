@@ -1,15 +1,17 @@
 """Makes a job's progress out of what its supervisors have seen."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
-from paceline.api.status import Progress, Slot, Status
+from paceline.api.status import NotFinite, Progress, Slot, Status
 from paceline.diagnosis.stragglers import stragglers
+from paceline.lifecycle.start_over import with_start_over
 from paceline.supervisor.pace import Pace, Trace
 from paceline.supervisor.steps import MAX_METRICS
 
 # The rate is that of about the last minute, or of the last few reports where they are rarer.
 _RATE_SECONDS, _RATE_REPORTS = 60.0, 8
+_NAME_CHARACTERS = 200
 
 
 def measure(status: Status, paces: Mapping[Slot, Pace]) -> Progress | None:
@@ -43,6 +45,9 @@ def measure(status: Status, paces: Mapping[Slot, Pace]) -> Progress | None:
         resumed_step=first.resumed,
         metrics={name[:64]: metrics[name] for name in list(metrics)[:MAX_METRICS]},
         stragglers=stragglers(alike),
+        not_finite=_not_finite(trace for _, trace in alike),
+        first_epoch=first.first_epoch,
+        weight=int(count.weight),
     )
     if same and not group:
         progress = replace(progress, replicas=same.replicas)
@@ -50,7 +55,15 @@ def measure(status: Status, paces: Mapping[Slot, Pace]) -> Progress | None:
         # A member that has restarted alone knows only of its own turn.
         progress = replace(progress, first_step=same.first_step, first_time=same.first_time)
     earlier = _earlier_step(status, progress) if count.anchored else None
-    return replace(progress, rate=_rate(same, progress), earlier_step=earlier)
+    progress = replace(progress, rate=_rate(same, progress), earlier_step=earlier)
+    return with_start_over(status, progress)
+
+
+def _not_finite(traces: Iterable[Trace]) -> NotFinite | None:
+    if not (found := [trace.not_finite for trace in traces if trace.not_finite]):
+        return None
+    step, what = min(found)
+    return NotFinite(step, f"{what[:_NAME_CHARACTERS]} has been NaN or infinite since step {step}")
 
 
 def _of_the_training(traces: list[tuple[Slot, Trace]]) -> list[tuple[Slot, Trace]]:

@@ -27,6 +27,7 @@ from paceline.lifecycle import peers
 from paceline.lifecycle.observations import Replica, World
 from paceline.lifecycle.population import OVERDUE_SECONDS
 from paceline.lifecycle.roster import active, is_finishing
+from paceline.lifecycle.size_fallback import REVERTED
 from paceline.lifecycle.verdict import delay
 from paceline.lifecycle.wishes import waiting_for
 from paceline.supervisor.protocol import Errand
@@ -336,6 +337,10 @@ class _Serving:
     ) -> Requests:
         """The size has changed for good, so all that is left is to say when that shows."""
         status, replicas = self._status, self._world.replicas
+        if status.size_fallback and self._world.plan.falls_back:
+            why = f"{self._job.name} {status.size_fallback.message}"
+            failed = progress.status.ended("Failed", REVERTED, why, self._now)
+            return self._store(progress, stage="over", status=failed)
         shows = (
             status.phase is Phase.RUNNING
             and after - before <= active(self._world, status)

@@ -9,6 +9,7 @@ from paceline.lifecycle.helpers import have_begun
 from paceline.lifecycle.nodes import must_move
 from paceline.lifecycle.observations import World
 from paceline.lifecycle.roster import is_stalled, with_ports
+from paceline.lifecycle.size_fallback import awaits_grant
 from paceline.lifecycle.stopping import moment
 from paceline.lifecycle.verdict import count, delay, finish, give_up, judge
 from paceline.lifecycle.wishes import halt, is_unplaced, wanted
@@ -104,7 +105,7 @@ def _next_group(world: World, status: Status) -> Group | None:
     for name, role in world.plan.training.items():
         if sum(slot[0] == name for slot in ready) < role.least:
             return None
-    if not world.has_paused(status.ledger.not_before):
+    if awaits_grant(world, status) or not world.has_paused(status.ledger.not_before):
         return None
     host = world.replicas[world.in_rank_order(ready)[0]]
     group = Group(to_ranges(ready), status.ledger.incarnation, host.report.port, world.now)

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from paceline.api.status import Incident, Phase, RoleStatus, Status
 from paceline.diagnosis.exits import Blame
-from paceline.lifecycle import limits
+from paceline.lifecycle import limits, retries
 from paceline.lifecycle.evidence import Evidence
 from paceline.lifecycle.nodes import note_failure
 from paceline.lifecycle.observations import LONGEST_PAUSE_SECONDS, World
@@ -96,7 +96,7 @@ def _why_not_retry(world: World, status: Status, incident: Incident) -> limits.R
     policies = {
         roles[name].restart_policy for name in ([incident.role] if incident.role else roles)
     }
-    limit = world.plan.policy.backoff_limit
+    limit = retries.backoff_limit(world, status)
     if "Never" in policies:
         return "PermanentError", "restartPolicy is Never"
     if incident.retry is False:
@@ -104,6 +104,8 @@ def _why_not_retry(world: World, status: Status, incident: Incident) -> limits.R
     is_low = incident.exit_code is not None and incident.exit_code < 128
     if "ExitCode" in policies and is_low and not incident.retry:
         return "PermanentError", "restartPolicy ExitCode retries only codes of 128 and above"
+    if limit is None:
+        return "BackoffLimitExceeded", retries.NOT_KNOWN_TO_RESUME
     if 0 <= limit < status.counts.failures:
         return "BackoffLimitExceeded", f"failure {status.counts.failures}; backoffLimit is {limit}"
     return limits.repeats_itself(world, status, incident)

@@ -19,6 +19,7 @@ class Count:
     epoch_steps: int | None = None  # where the output counts within an epoch
     metrics: dict[str, float] = field(default_factory=dict)
     anchored: bool = True  # a later round would give the same step the same number
+    not_finite: str = ""  # see `Reading`
 
 
 @dataclass
@@ -79,6 +80,7 @@ class Counter:
         self._epoch: int | None = None
         self._epochs: int | None = None
         self._metrics: dict[str, float] = {}
+        self._not_finite = ""
         self._nested_total: int | None = None
 
     def add(self, reading: Reading) -> Count | None:
@@ -96,8 +98,8 @@ class Counter:
         if (series := self._series) is None or not (follows or comments):
             return None
         series.has_loss |= reading.has_loss
-        if reading.has_loss or reading.metrics:
-            self._metrics = reading.metrics
+        if reading.has_loss or reading.metrics or reading.not_finite:
+            self._metrics, self._not_finite = reading.metrics, reading.not_finite
         return self._count(series)
 
     def _follow(self, reading: Reading, step: int) -> bool:
@@ -143,4 +145,5 @@ class Counter:
             length or None,
             self._metrics,
             anchored=not series.laps or epoch is not None,
+            not_finite=self._not_finite,
         )

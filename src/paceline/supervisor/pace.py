@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .counter import Count
-from .steps import MAX_METRICS, MAX_STEP, Weight
+from .steps import MAX_METRICS, MAX_STEP, Weight, first_not_finite
 
 # Evidence of a steady pace is this many samples, which are at least this far apart.
 _LEAST_SAMPLES, _MOST_SAMPLES, _SAMPLE_SECONDS = 16, 120, 0.25
@@ -27,6 +27,8 @@ class Trace:
     resumed: int | None = None
     seconds: Bounds | None = None  # that a step takes
     busy: Bounds | None = None  # of those, on its own work
+    first_epoch: int | None = None
+    not_finite: tuple[int, str] | None = None  # since which step, and what
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,11 @@ def _real(value: Any) -> bool:
     return isinstance(value, int | float) and abs(value) < 1e300 and math.isfinite(value)
 
 
+def _step_and_name(told: Any) -> tuple[int, str] | None:
+    step = _whole(told.get("step")) if isinstance(told, dict) else None
+    return None if step is None else (step, str(told.get("what", "the state"))[:200])
+
+
 class Walker:
     """Keeps a `Trace` up to date."""
 
@@ -51,6 +58,9 @@ class Walker:
         self._rank = rank
         self._latest: tuple[Count, float] | None = None
         self._first = 0, 0.0
+        self._first_epoch: int | None = None
+        self._bad_metric: tuple[int, str] | None = None
+        self._bad_state: tuple[int, str] | None = None
         self._stride = 0
         self._resumed: int | None = None
         self._steps: deque[tuple[float, int]] = deque(maxlen=_MOST_SAMPLES)
@@ -64,21 +74,26 @@ class Walker:
         """Whatever is not a fit number is left out."""
         if (resumed := _whole(body.get("resumed"))) is not None:
             self._resumed = resumed
+        if "not_finite" in body:
+            self._bad_state = _step_and_name(body["not_finite"])
         if (step := _whole(body.get("step"))) is None or step == self._resumed:
             return
-        given = body.get("metrics")
-        fit = ((k, v) for k, v in given.items() if _real(v)) if isinstance(given, dict) else ()
+        given = body["metrics"] if isinstance(body.get("metrics"), dict) else {}
+        fit = ((name, value) for name, value in given.items() if _real(value))
         metrics = {name[:64]: float(value) for name, value in itertools.islice(fit, MAX_METRICS)}
-        if self._latest and not metrics:
-            metrics = self._latest[0].metrics
+        bad = first_not_finite({k[:64]: v for k, v in given.items() if isinstance(v, float)})
+        if self._latest and not (metrics or bad):
+            metrics, bad = self._latest[0].metrics, self._latest[0].not_finite
         total, epoch, epochs = (_whole(body.get(k)) or None for k in ("total", "epoch", "epochs"))
-        count = Count(step, total, Weight.TOLD, epoch, epochs, metrics=metrics)
+        count = Count(step, total, Weight.TOLD, epoch, epochs, metrics=metrics, not_finite=bad)
         busy = body.get("busy")
         self.add(count, time, busy if _real(busy) and busy is not None and busy >= 0 else None)
 
     def add(self, count: Count, time: float, busy: float | None = None) -> None:
+        since = self._bad_metric or (count.step, count.not_finite)
+        self._bad_metric = since if count.not_finite else None
         if self._latest is None:
-            self._first = count.step, time
+            self._first, self._first_epoch = (count.step, time), count.epoch
         elif count.step == self._latest[0].step:
             self._latest = count, self._latest[1]
             return
@@ -97,7 +112,8 @@ class Walker:
             return None
         (count, time), (first_step, first_time) = self._latest, self._first
         gait = self._stride, self._resumed, self._seconds(), self._own_work()
-        return Trace(self._rank, count, time, first_step, first_time, *gait)
+        bad = self._bad_state or self._bad_metric
+        return Trace(self._rank, count, time, first_step, first_time, *gait, self._first_epoch, bad)
 
     def _seconds(self) -> Bounds | None:
         """One long save moves only the mean, and output that comes in bursts only the median."""

@@ -1,7 +1,9 @@
 """Reads a step from one line of output. `counter.py` decides whether it is the training's."""
 
+import contextlib
 import math
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
 
@@ -29,6 +31,7 @@ class Reading:
     epochs: int | None = None
     metrics: dict[str, float] = field(default_factory=dict)
     has_loss: bool = False
+    not_finite: str = ""  # the name of a metric that is left out of `metrics` for that reason
     from_zero: bool = False  # its epochs are known to be numbered so
     unlabelled: bool = False  # evaluation would look the same
     nested: bool = False  # a bar that is drawn below another
@@ -68,7 +71,7 @@ _EPOCH = _compile(
 )
 _LOSS = _compile(
     r"""(?<![\w/])(?:train\w{0,3}[_/])?loss['"]?\s*+[:=]?\s*+(?:tensor\(|['"])?"""
-    r"(?P<loss>-?\d+(?:\.\d+)?(?:e[-+]?\d+)?|nan|inf)"
+    r"(?P<loss>-?\d+(?:\.\d+)?(?:e[-+]?\d+)?|-?(?:nan|inf(?:inity)?)\b)"
 )
 _TRAINING = _compile(r"train|epoch|step|iter|loss")
 _EVALUATION = _compile(
@@ -85,15 +88,21 @@ def _number(text: str | None) -> int | None:
     return int(text.replace(",", "")) if text else None
 
 
-def _finite(texts: dict[str, str | None]) -> dict[str, float]:
+def first_not_finite(metrics: Mapping[str, float]) -> str:
+    """The name of a metric that shows a diverged training. A best value may begin at infinity."""
+    for name, value in metrics.items():
+        if math.isnan(value) or (name == "loss" and math.isinf(value)):
+            return name
+    return ""
+
+
+def _with_metrics(reading: Reading, texts: dict[str, str | None]) -> Reading:
     numbers = {}
     for name, text in list(texts.items())[:MAX_METRICS]:
-        try:
-            if math.isfinite(value := float(text or "")):
-                numbers[name[:64]] = value
-        except ValueError:
-            continue
-    return numbers
+        with contextlib.suppress(ValueError):
+            numbers[name[:64]] = float(text or "")
+    finite = {name: value for name, value in numbers.items() if math.isfinite(value)}
+    return replace(reading, metrics=finite, not_finite=first_not_finite(numbers))
 
 
 def read_own(pattern: re.Pattern[str], line: str) -> Reading | None:
@@ -111,7 +120,7 @@ def read_own(pattern: re.Pattern[str], line: str) -> Reading | None:
     )
     if step is None:
         return None
-    return Reading(step, total or None, Weight.PATTERN, epoch, epochs, _finite(named))
+    return _with_metrics(Reading(step, total or None, Weight.PATTERN, epoch, epochs), named)
 
 
 def _read_bar(bar: re.Match[str], epoch: re.Match[str] | None, loss: bool) -> Reading | None:
@@ -177,5 +186,5 @@ def read(line: str) -> Reading:
         if epoch and not _REMARK.search(text, 0, epoch.start()):
             reading = Reading(epoch=_number(epoch["epoch"]), epochs=_number(epoch["epochs"]))
     if loss and not _EVALUATION.search(text, 0, loss.start()):
-        reading = replace(reading, has_loss=True, metrics=_finite(loss.groupdict()))
+        reading = _with_metrics(replace(reading, has_loss=True), loss.groupdict())
     return replace(reading, nested=True) if line.endswith(_UP) else reading

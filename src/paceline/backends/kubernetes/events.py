@@ -9,8 +9,10 @@ from collections.abc import Iterator
 from paceline.api.status import Phase, Status, format_time
 from paceline.backends.kubernetes.conventions import Json
 from paceline.backends.kubernetes.stored import Owner
+from paceline.diagnosis.causes import STARTED_OVER
 from paceline.kube.api import Api, ApiError
 from paceline.kube.resources import EVENTS
+from paceline.lifecycle.start_over import new_start_over
 
 log = logging.getLogger(__name__)
 _BACKLOG = 1000
@@ -25,6 +27,8 @@ def news(before: Status, after: Status) -> Iterator[tuple[bool, str, str]]:
             incident.reason,
             f"round {incident.round}: {incident.message}",
         )
+    if start_over := new_start_over(before, after):
+        yield True, STARTED_OVER, start_over.message
     new_round = after.phase is Phase.RUNNING and after.round != before.round
     if (after.phase != before.phase or new_round) and after.phase in _WORTH_AN_EVENT:
         yield after.phase is Phase.FAILED, after.phase.value, after.message

@@ -8,6 +8,8 @@ from paceline.api.status import Phase
 from paceline.controller.clerks import Clerk, Decided, Json, Records
 from paceline.controller.observing.logs import fields
 from paceline.controller.observing.metrics import Metrics
+from paceline.diagnosis.causes import STARTED_OVER
+from paceline.lifecycle.start_over import new_start_over
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +39,9 @@ class Journal(Clerk):
             where = {"role": it.role, "index": it.index, "rank": it.rank}
             what = {"kind": it.kind, "reason": it.reason, "cause": it.cause, "round": it.round}
             self._say(decided, it.kind == "failure", "incident", it.kind, it.message, what | where)
+        if start_over := new_start_over(before, status):
+            more = {"round": start_over.round}
+            self._say(decided, True, "startOver", STARTED_OVER, start_over.message, more)
         if status.group and (it := status.group.suspicion):
             metrics.suspected.add(self._uid)
             if not (before.group and before.group.suspicion):

@@ -1,4 +1,4 @@
-"""The clerk that tells the webhook when a job ends or hangs.
+"""The clerk that tells the webhook when a job ends, hangs or starts over.
 
 A notice is stored in the very status that gives rise to it, so a crash loses none. Each try is
 counted there before it is made, so a controller that keeps crashing repeats none for ever.
@@ -15,8 +15,9 @@ from paceline.controller.clerks import Clerk, Decided, Json, Records
 from paceline.controller.observing.logs import fields
 from paceline.controller.observing.metrics import Metrics
 from paceline.controller.observing.webhook import Webhook
-from paceline.diagnosis.causes import HANG
+from paceline.diagnosis.causes import HANG, STARTED_OVER
 from paceline.lifecycle.hangs import SUSPECTED
+from paceline.lifecycle.start_over import new_start_over
 
 log = logging.getLogger(__name__)
 VERSION = 1
@@ -95,6 +96,8 @@ class Notices(Clerk):
         incident = status.incident if status.counts != before.counts else None
         if incident and HANG in (incident.reason, incident.cause):
             yield notice(HANG, incident.round, incident.reason, incident.message)
+        if start_over := new_start_over(before, status):
+            yield notice(STARTED_OVER, start_over.round, STARTED_OVER, start_over.message)
         if status.final:
             yield notice(status.phase.value, status.round, status.reason, status.message)
 

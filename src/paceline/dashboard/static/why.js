@@ -39,6 +39,8 @@ function explanation(answer, onLogs) {
     Slow: answer.stragglers.map((each) => each.message).filter((text) => text !== cause.message).join("; "),
     Paceline: answer.action,
     Try: answer.advice,
+    Warning: answer.warnings.filter((each) => each.kind !== cause.kind)
+      .map((each) => `${each.message}. ${each.advice}`).join(" "),
   };
   return [
     h("p", {}, h("strong", {}, cause.kind), " ", h("span", { class: "muted" }, where.filter(Boolean).join(" · "))),

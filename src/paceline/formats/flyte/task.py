@@ -98,7 +98,7 @@ def _with_retries(job: Job, retries: int) -> Job:
         return job
     final = [name for name, role in job.spec.roles.items() if role.restart_policy == "Never"]
     # Without a limit, a failure of a role that is never restarted would be retried for ever.
-    own = job.spec.run_policy.backoff_limit
+    own = job.spec.run_policy.backoff_limit or 0
     own = 0 if len(final) == len(job.spec.roles) or (final and own < 0) else own
     for name in final:
         job = job.with_role(name, restart_policy="OnFailure")

@@ -1,0 +1,35 @@
+"""How many failures a job is forgiven when its spec does not say.
+
+A retry runs the script from its top. A script that does not resume then overwrites its own
+checkpoints, so it is retried only if its user has asked for that.
+"""
+
+from dataclasses import replace
+
+from paceline.api.status import Status
+from paceline.lifecycle.observations import World
+
+_RETRIES_IF_RESUMABLE = 3
+NOT_KNOWN_TO_RESUME = (
+    "it is not retried, because the script is not known to resume; check that with "
+    "`paceline drill`, then turn retries on with --max-restarts N or runPolicy.backoffLimit"
+)
+
+
+def note_default_limit(world: World, status: Status) -> Status:
+    """Stores what the supervisors have learned, because it must outlive their replicas."""
+    if world.plan.policy.backoff_limit is not None or status.final:
+        return status
+    reports = [r.report for r in world.replicas.values() if not world.conduct(r.slot).helper]
+    limit = status.default_backoff_limit
+    if asked := [each.max_restarts for each in reports if each.max_restarts is not None]:
+        limit = min((number for number in asked if number >= 0), default=-1)
+    elif limit is None and any(each.resumes for each in reports):
+        limit = _RETRIES_IF_RESUMABLE
+    return replace(status, default_backoff_limit=limit)
+
+
+def backoff_limit(world: World, status: Status) -> int | None:
+    """The limit in force. None means that nothing allows a retry."""
+    stated = world.plan.policy.backoff_limit
+    return status.default_backoff_limit if stated is None else stated

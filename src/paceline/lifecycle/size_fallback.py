@@ -1,0 +1,114 @@
+"""Takes a job back to the size that worked when its script cannot start at a new size."""
+
+from collections import Counter
+from dataclasses import replace
+
+from paceline.api.plan import Plan
+from paceline.api.status import Group, Incident, SizeFallback, Status, from_ranges
+from paceline.lifecycle.observations import World
+
+REVERTED = "ResizeReverted"
+# A script that shows no steps is taken to have started once its round has lasted this long.
+_STARTUP_SECONDS = 60.0
+
+Sizes = dict[str, int]
+
+
+def with_fallback(plan: Plan, status: Status) -> Plan:
+    """The plan within the fallback's bounds, until the user asks for another size or a restart."""
+    fallback = status.size_fallback
+    if plan.falls_back or not fallback:
+        return plan
+    if (fallback.asked, fallback.restart) != (_desired(plan), plan.requests.restart):
+        return plan
+    roles = dict(plan.roles)
+    for name, role in plan.roles.items():
+        low, high = fallback.min_replicas.get(name, 0), fallback.max_replicas.get(name)
+        least, desired = (max(low, min(size, high or size)) for size in (role.least, role.desired))
+        roles[name] = replace(role, least=least, desired=desired)
+    return replace(plan, roles=roles, falls_back=True)
+
+
+def forget_lifted_fallback(plan: Plan, status: Status) -> Status:
+    """Drops a fallback that `with_fallback` no longer applies."""
+    is_lifted = status.size_fallback and not plan.falls_back
+    return replace(status, size_fallback=None) if is_lifted else status
+
+
+def awaits_grant(world: World, status: Status) -> bool:
+    """Whether the plan or the grant is still that of the size which has just failed."""
+    if not (fallback := status.size_fallback):
+        return False
+    roles, sizes = world.plan.roles, status.grant.sizes
+    too_few = any(roles[name].least < least for name, least in fallback.min_replicas.items())
+    return too_few or any(sizes.get(name, 0) > n for name, n in fallback.max_replicas.items())
+
+
+def follow_sizes(
+    world: World, status: Status, group: Group, incident: Incident
+) -> tuple[Status, Incident]:
+    """Notes whether the size of the round that `incident` has ended works.
+
+    If it does not, the job falls back, and the incident counts as a resize, not as a failure.
+    """
+    sizes, worked = _sizes(world, group), status.ledger.working_sizes
+    has_started = _has_started(world, status, group)
+    if worked and worked != sizes and not has_started and _may_be_about_size(incident):
+        return _fall_back(world, status, sizes, worked, incident)
+    # Without steps, all that speaks for a size is that the script did not fail at it.
+    ran = group.running and incident.kind != "failure" and not (worked and status.progress)
+    if has_started or ran:
+        status = replace(status, ledger=replace(status.ledger, working_sizes=sizes))
+    return status, incident
+
+
+def _fall_back(
+    world: World, status: Status, failed: Sizes, worked: Sizes, failure: Incident
+) -> tuple[Status, Incident]:
+    plan = world.plan
+    known = status.size_fallback or SizeFallback(_desired(plan), plan.requests.restart)
+    too_few = {name: size for name, size in worked.items() if failed.get(name, 0) < size}
+    too_many = {name: size for name, size in worked.items() if failed.get(name, 0) > size}
+    message = (
+        f"went back to {_replicas(worked)}, because the script could not start with "
+        f"{_replicas(failed)}: {failure.message}"
+    )
+    fallback = replace(
+        known,
+        min_replicas=known.min_replicas | too_few,
+        max_replicas=known.max_replicas | too_many,
+        message=message,
+    )
+    world.again()  # the scheduler has yet to hear of the new bounds
+    incident = replace(failure, kind="resize", reason=REVERTED, message=message, cause=None)
+    return replace(status, size_fallback=fallback), incident
+
+
+def _has_started(world: World, status: Status, group: Group) -> bool:
+    if (progress := status.progress) is None:
+        ended = group.ending.since if group.ending else world.now
+        return group.running and ended - group.since >= _STARTUP_SECONDS
+    # Many scripts print the step that they begin with before they have made it.
+    has_stepped = progress.step > progress.first_step or progress.resumed_step is not None
+    return progress.round == status.round and has_stepped
+
+
+def _may_be_about_size(incident: Incident) -> bool:
+    """A rank that somebody has killed says nothing about the size."""
+    is_killed = incident.reason == "Killed" and incident.exit_code in (128 + 9, 128 + 15)
+    return incident.kind == "failure" and not is_killed
+
+
+def _sizes(world: World, group: Group) -> Sizes:
+    """The sizes of the roles whose resize starts the script again."""
+    members = from_ranges(group.members)
+    return dict(Counter(slot[0] for slot in members if not world.conduct(slot).transient))
+
+
+def _desired(plan: Plan) -> Sizes:
+    return {name: role.desired for name, role in plan.training.items()}
+
+
+def _replicas(sizes: Sizes) -> str:
+    count = sum(sizes.values())
+    return f"{count} replica{'s' * (count != 1)}"
