@@ -4,7 +4,7 @@ import subprocess
 
 from harness import ROOT, TIMEOUT
 
-LAST = "cffeabf"
+LAST = "23506ae"
 STORED = ROOT / "tests/upgrade/stored"  # see keep.py
 WORK = "/WORK"  # in there, for the folder in which the jobs run
 

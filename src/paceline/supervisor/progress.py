@@ -19,6 +19,7 @@ from .counter import Counter
 from .link import Link
 from .pace import Pace, Walker
 from .protocol import Order
+from .redaction import masked_progress
 
 _READ_SECONDS, _SEND_SECONDS = 0.1, 1.0
 _REST = 30  # after each reading, so many times as long as it took
@@ -201,5 +202,5 @@ class Tracker:
         walkers = told or [source.walker for source in self._sources.values()]
         traces = tuple(filter(None, (walker.trace() for walker in walkers)))
         if traces:
-            self._link.publish("progress", asdict(Pace(self._round, traces)))
+            self._link.publish("progress", masked_progress(asdict(Pace(self._round, traces))))
         return bool(traces)
