@@ -117,8 +117,9 @@ def test_a_host_obeys_only_its_own_launcher_and_no_key_is_shown(user):
 
     shown = [str(user.job()), user("logs", "job").stdout, str(actor["env"])]
     shown += [str(process.cmdline()) for process in user.processes()]
-    assert len(host["key"]) == 64
-    assert not any(host["key"] in text for text in shown)
+    secret, fingerprint = host["key"].split(".")  # with the second, the launcher insists on TLS
+    assert len(secret) == len(fingerprint) == 64
+    assert not any(secret in text for text in shown)
     assert user.finish()["round"] == 1
 
 

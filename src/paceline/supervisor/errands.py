@@ -6,6 +6,7 @@ from .context import Context
 from .environment import replica_environment
 from .group import failed_to_start
 from .protocol import Errand, Order, Outcome
+from .redaction import learn_credentials
 from .tasks import background
 
 _TAIL_CHARACTERS = 1000
@@ -31,6 +32,7 @@ class Errands:
         context, setup = self._context, self._context.setup
         env = replica_environment(setup, order) | errand["env"]
         command, output = ["/bin/sh", "-c", errand["line"]], context.output
+        learn_credentials(errand["env"], command)
         with output.open(output.sink("@script", progress=False)) as (streams, out, err):
             try:
                 child = context.children.spawn(command, env, setup["main"]["cwd"], streams)

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from .code import running_version
 from .frames import Place, UnreadableError, read_stacks
 from .protocol import Frame, Stack
 from .redaction import masked
@@ -103,7 +104,7 @@ def _trimmed(places: list[Place]) -> list[Place]:
 
 
 def _source(pid: int, place: Place) -> str:
-    path = os.path.join(f"/proc/{pid}/cwd", place[0])
+    path = running_version(pid, os.path.join(f"/proc/{pid}/cwd", place[0]))
     with contextlib.suppress(OSError, ValueError):
         if os.path.isfile(path):
             with open(path, errors="replace") as file:
