@@ -107,5 +107,5 @@ def test_a_supervisor_that_calls_after_a_long_absence_is_not_taken_for_a_frozen_
     absent.pod = replace(absent.pod, credential=digest("token"))
     fleet.crews["job"], fleet._pods["job"] = crew, {(absent.slot, 1): absent.pod}
     hello = {"job": "job", "role": "worker", "index": 0, "incarnation": 1, "token": "token"}
-    with Endpoint(fleet, {}, 1)._admit(hello, SimpleNamespace(send=lambda _: None)):
+    with Endpoint(fleet, {}, 1, lambda: True)._admit(hello, SimpleNamespace(send=lambda _: None)):
         assert absent.connected and not fleet.observe(crew)[0].silent

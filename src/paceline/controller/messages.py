@@ -10,6 +10,7 @@ from paceline.api.reports import REPORT, whole_text
 from paceline.supervisor.protocol import (
     MAX_MESSAGE_BYTES,
     VERSION,
+    Called,
     Excerpt,
     Lessons,
     Question,
@@ -43,6 +44,8 @@ def read_message(line: bytes) -> Message:
     message = _a(dict, json.loads(line))
     if "report" in message:
         message["report"] = REPORT.validate_python(message["report"])
+    if "lease" in message:
+        _a(float, message["lease"])
     if "lessons" in message:
         message["lessons"] = _lessons(message["lessons"])
     if "output" in message:
@@ -61,7 +64,19 @@ def _a(kind: type[_T], value: object) -> _T:
 def _lessons(given: Any) -> Lessons:
     """They are passed on to the job's other supervisors, which take them on trust."""
     imports = [[_step(step) for step in _a(list, rank)] for rank in _a(list, given["imports"])]
-    return Lessons(launcher=_a(bool, given["launcher"]), imports=imports)
+    lessons = Lessons(launcher=_a(bool, given["launcher"]), imports=imports)
+    if "call" in given:
+        lessons["call"] = _called(given["call"])
+    return lessons
+
+
+def _called(given: Any) -> Called:
+    command = [_a(str, word) for word in _a(list, given["command"])]
+    env = {name: _a(str, value) for name, value in _a(dict, given["env"]).items()}
+    processes = _a(int, given["processes"])
+    if not command or not 0 < processes <= 1024:
+        raise TypeError("not a call")
+    return Called(command=command, cwd=_a(str, given["cwd"]), env=env, processes=processes)
 
 
 def _step(given: Any) -> Step:

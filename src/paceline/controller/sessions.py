@@ -6,6 +6,7 @@ supervisor that is dropped connects again and repeats its state, so dropping one
 
 import asyncio
 import logging
+import math
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -33,6 +34,7 @@ _Task = asyncio.Task[Any]
 @dataclass(eq=False)
 class Session:
     writer: asyncio.StreamWriter
+    renewed: float = -math.inf  # when its supervisor's lease last was
     _sent: dict[str, int] = field(default_factory=dict)  # hashes, as there may be many sessions
     _largest: int = 0
 

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import ctypes
+import errno
 import fcntl
 import os
 import signal
@@ -69,6 +70,7 @@ class Children:
         self.out_of_memory_kills = out_of_memory_kills
         self.adopts_orphans = become_subreaper()
         self.ranks: dict[int, int] = {}  # of those that are one, by process id
+        self.refusal = ""  # why nothing may be started any more
         # It may raise OSError.
         self.before_spawn: Callable[[Sequence[str], Mapping[str, str], str], None] = lambda *_: None
         self._living: dict[int, Child] = {}
@@ -84,6 +86,8 @@ class Children:
         keep: Sequence[int] = (),
     ) -> Child:
         """Raises OSError if the command cannot be started."""
+        if self.refusal:
+            raise OSError(errno.ECANCELED, self.refusal, command[0])
         self.before_spawn(command, env, cwd)
         theirs, ours = os.pipe()
         try:

@@ -47,6 +47,13 @@ class Habitat:
         """What a heartbeat carries. `first` and `last` are those of a connection."""
         return {}
 
+    def first_witnesses(self) -> dict[str, Any]:
+        """The addresses that a lease's guard can ask without being told of any."""
+        return {}
+
+    def note(self, text: str) -> None:
+        """Says something about the link, in the replica's log."""
+
     def complete(self, setup: Setup) -> Setup:
         return setup
 

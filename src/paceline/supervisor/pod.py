@@ -100,11 +100,11 @@ class Pod(Habitat):
 
     def reached(self) -> None:
         if self._complained:
-            self._console.note(self._console.round, "the operator can be reached again")
+            self.note("the operator can be reached again")
         self._lost_since, self._complained = None, False
 
     def refused(self, why: str) -> None:
-        self._console.note(self._console.round, f"stopping, as the operator says: {why}")
+        self.note(f"stopping, as the operator says: {why}")
 
     def lost(self, error: Exception) -> float:
         self._lost_since = self._lost_since or time.monotonic()
@@ -112,10 +112,9 @@ class Pod(Habitat):
         if lasted > _COMPLAIN_SECONDS and not self._complained:
             self._complained = True
             why = str(error) or "no answer"
-            self._console.note(
-                self._console.round,
+            self.note(
                 f"cannot reach the operator at {self._host}, port {self._pod['port']} ({why}); "
-                "ranks that run go on, but none starts or recovers until it is back",
+                "no rank starts or recovers until it is back"
             )
         if not isinstance(error, ConnectionError):  # which is what a standby answers
             self._host = next(self._hosts)
@@ -123,7 +122,19 @@ class Pod(Habitat):
 
     def news(self, *, first: bool = False, last: bool = False) -> dict[str, Any]:
         text = self._console.take(whole=first)
-        return {"output": Excerpt(text=text, whole=first, last=last)} if text or last else {}
+        output = {"output": Excerpt(text=text, whole=first, last=last)} if text or last else {}
+        return output if last else {"lease": time.monotonic(), **output}
+
+    def first_witnesses(self) -> dict[str, Any]:
+        """The kubelet gives every container the API server's address."""
+        host, port = (os.environ.get(f"KUBERNETES_SERVICE_{x}", "") for x in ("HOST", "PORT"))
+        return {
+            "api": (host, int(port)) if host and port.isdecimal() else None,
+            "operator": (self._pod["hosts"][0], self._pod["port"]),
+        }
+
+    def note(self, text: str) -> None:
+        self._console.note(self._console.round, text)
 
     def complete(self, setup: Setup) -> Setup:
         """The kubelet has filled in the variables and the command, so no Secret passes the link."""

@@ -9,7 +9,9 @@ Every message carries whole state, so that repeating one is harmless and only th
 A supervisor whose ranks make steps also sends {"progress": pace.Pace}, about once a second.
 
 On a cluster the operator sends heartbeats too, and {"dismissed": true} in place of a signal. The
-supervisor also sends {"output": Excerpt}, the one message that adds to those before it.
+supervisor also sends {"output": Excerpt}, the one message that adds to those before it. Each of
+its heartbeats has {"lease": the time on its own clock}, which the operator sends back to renew the
+lease of its ranks. The operator also sends {"witnesses": Witnesses}. See `lease.py`.
 
 For its ranks, a supervisor sends {"question": Question} until it has the {"answer": Answer}.
 """
@@ -21,6 +23,8 @@ from typing import Any, Literal, NotRequired, TypedDict
 VERSION = 1
 MAX_MESSAGE_BYTES = 4 << 20
 HEARTBEAT_SECONDS = 2.0
+LEASE_SECONDS = 5.0
+FROZEN_SECONDS = 30.0  # after which a pod's supervisor that says nothing is replaced
 TAIL_CHARACTERS = 16 << 10  # of a pod's output, that outlive it
 SERVER_NAME = "operator.paceline"  # in the operator's certificate, whatever its address
 
@@ -55,6 +59,14 @@ class Identity(TypedDict):
     hello: Hello
     address: NotRequired[str]  # a Unix socket; or else
     pod: NotRequired[InPod]
+
+
+class Witnesses(TypedDict):
+    """Addresses of other nodes. A pod that reaches enough of them is not cut off."""
+
+    leader: str  # the operator's node, which must be one; empty if that is the pod's own
+    nodes: list[str]
+    quorum: int  # of `nodes`
 
 
 class Excerpt(TypedDict):
@@ -130,6 +142,7 @@ class Setup(TypedDict):
     own_name: NotRequired[str]  # the replica is not ready until this resolves to its address
     ssh_key: NotRequired[str]  # a file, where the job's hosts run an sshd of their own
     secrets: NotRequired[Secrets]
+    certificate: NotRequired[str]  # a host's, with its private key, in PEM
     code: NotRequired[str]  # the job's snapshot of its Python code, where the controller keeps one
 
 

@@ -19,6 +19,7 @@ from .desk import Desk
 from .entrance import Entrance
 from .errands import Errands
 from .faults import Faults
+from .fencing import Fencing
 from .group import Round
 from .habitat import Habitat
 from .helpers import Helpers, inherit, write_files
@@ -36,6 +37,7 @@ from .relay.host import Host
 from .relay.launcher import Launcher
 from .rendezvous import Rendezvous
 from .shell import Shell
+from .snapshots import Snapshots
 from .tasks import background, unless
 from .watchdog import Watchdog
 
@@ -60,6 +62,14 @@ class Replica:
         self._followers: list[Callable[[Order], None]] = []
         self._leaving: asyncio.Future[None] = asyncio.Future()
         self._grace = 0.0
+        self._children = Children(habitat.out_of_memory_kills)
+        self._fencing = Fencing(
+            self._children,
+            habitat.interpreter,
+            habitat.first_witnesses,
+            on_change=self._follow_lease,
+            on_defeat=self._leave,
+        )
 
     async def live(self) -> int:
         loop = asyncio.get_running_loop()
@@ -67,12 +77,12 @@ class Replica:
         # Handling a signal also undoes, for the ranks, its having been ignored by whoever ran us.
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT):
             loop.add_signal_handler(number, self._leave, number)
-        children = Children(self._habitat.out_of_memory_kills)
         background(self._link.keep_up())
         background(self._link.beat())
         if await unless(self._leaving, self._order_comes()) and self._setup:
-            await self._serve(self._habitat.complete(self._setup), children)
-        await children.kill_all()
+            await self._serve(self._habitat.complete(self._setup), self._children)
+        self._fencing.close()
+        await self._children.kill_all()
         self._keep_result()
         code = self._habitat.farewell(self._report, self._signal)
         await self._link.flush()
@@ -82,6 +92,8 @@ class Replica:
         learn_secrets(setup)
         inherit(setup["inherited"])
         output = Output(self._habitat.open_log(setup), setup, self._link)
+        snapshots = Snapshots(setup, self._habitat.interpreter, children, output.say_once)
+        self._leaving.add_done_callback(lambda _: snapshots.write_out_soon(self._grace))
         output.follow(self._latest_order())
         self._followers.append(output.follow)
         self._desk.listeners["progress"] = output.told
@@ -116,6 +128,7 @@ class Replica:
                 work.close()
                 if isinstance(work, Shell):
                     await work.leave(self._grace)
+        await snapshots.write_out()
         await helpers.stop(self._grace)
         await output.mirror.close()
         self._desk.close()
@@ -167,7 +180,9 @@ class Replica:
     async def _play_rounds(self, context: Context, work: Work) -> None:
         while not self._leaving.done():
             order = self._latest_order()
-            if order["verb"] == "prepare" or not self._is_new(order):
+            if self._fencing.is_paused:  # so the order may be one that a cut has held up
+                await unless(self._leaving, asyncio.sleep(_RECHECK_SECONDS))
+            elif order["verb"] == "prepare" or not self._is_new(order):
                 await unless(self._leaving, self._order_comes())
             elif order["verb"] == "stop":
                 self._begin(order, state="stopped")
@@ -189,7 +204,7 @@ class Replica:
         )
         self._round = Round(order, running, self._record)
         await unless(self._round.stopped, self._code.prepare(order))
-        watchdog = Watchdog(context, lambda: self._desk.keeps_waiting)
+        watchdog = Watchdog(context, lambda: self._desk.keeps_waiting or self._fencing.is_paused)
         self._followers.append(watchdog.follow)
         if isinstance(work, Shell):
             state = await work.run(self._round)
@@ -235,9 +250,9 @@ class Replica:
     def _receive(self, message: dict[str, Any]) -> None:
         if "refused" in message:
             self._habitat.refused(message["refused"])
-            self._grace = 0
         if "refused" in message or "dismissed" in message:
-            self._leave()
+            self._leave(is_replaced="refused" in message)
+        self._fencing.follow(message)
         if "answer" in message:
             self._desk.answered(message["answer"])
         self._setup = self._setup or message.get("setup")
@@ -253,7 +268,22 @@ class Replica:
         if self._round and (order["verb"] != "run" or self._is_new(order)):
             self._round.stop(order["grace"])
 
-    def _leave(self, signal_number: int = 0) -> None:
+    def _follow_lease(self) -> None:
+        if not self._fencing.is_paused:
+            self._habitat.note("the operator has not replaced this replica, so its ranks go on")
+            return
+        self._habitat.note(
+            "pausing the ranks, because this replica seems to be cut off and may be replaced; "
+            "only the operator can let them go on"
+        )
+        if self._leaving.done():
+            self._leave()
+
+    def _leave(self, signal_number: int = 0, *, is_replaced: bool = False) -> None:
+        if is_replaced or self._fencing.is_paused:
+            # A successor may be writing, so no rank may run again, not even to save its work.
+            self._grace = 0
+            self._fencing.kill()
         self._signal = self._signal or signal_number
         self._update(leaving=True)
         if self._round:

@@ -1,8 +1,15 @@
+import contextlib
+import json
 import os
 import shlex
 import subprocess
 
 import pytest
+
+from cluster_harness import SYSTEM
+from harness import until
+from paceline.kube.api import ApiError
+from paceline.kube.resources import PODS
 
 
 class Machines:
@@ -32,3 +39,51 @@ def machines(user):
     user.kubectl("uncordon", "node-2")
     user.kubectl("wait", "nodes", "--all", "--for=condition=Ready", "--timeout=90s")
     user.await_operator()
+
+
+@pytest.fixture
+def firewall(user):
+    """Holds one rule in the leader's own firewall."""
+
+    @contextlib.contextmanager
+    def holding(*rule):
+        iptables = ["nsenter", "--net", "--target", str(user.leader_process().pid), "iptables"]
+        subprocess.run([*iptables, "-A", *rule], check=True)
+        try:
+            yield
+        finally:
+            subprocess.run([*iptables, "-D", *rule], check=True)
+
+    return holding
+
+
+@pytest.fixture
+def leader_on_node_2(user):
+    """With its standby on node-1."""
+
+    def place(node):
+        selector = {"nodeSelector": {"kubernetes.io/hostname": node}}
+        patch = json.dumps({"spec": {"template": {"spec": selector}}})
+        user.kubectl("-n", SYSTEM, "patch", "deployment/paceline", "-p", patch)
+        user.kubectl("-n", SYSTEM, "rollout", "status", "deployment/paceline", "--timeout=90s")
+
+    def leads_from_node_2():
+        with contextlib.suppress(ApiError, KeyError):  # between two leaders
+            return user.leader()["spec"]["nodeName"] == "node-2"
+
+    standby = {
+        "metadata": {
+            "name": "standby",
+            "namespace": SYSTEM,
+            "labels": user.leader()["metadata"]["labels"],
+        },
+        "spec": user.leader()["spec"],
+    }
+    del standby["metadata"]["labels"]["pod-template-hash"]  # or its ReplicaSet would remove it
+    place("node-2")
+    until(leads_from_node_2, pause=user.pause)
+    user.kube.create(PODS, standby)
+    user.kubectl("-n", SYSTEM, "wait", "pod/standby", "--for=condition=Ready", "--timeout=90s")
+    yield
+    user.kubectl("-n", SYSTEM, "delete", "pod/standby")
+    place("node-1")

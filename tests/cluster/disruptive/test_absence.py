@@ -3,7 +3,6 @@
 import contextlib
 import os
 import signal
-import subprocess
 import time
 
 import psutil
@@ -12,6 +11,7 @@ from cluster_harness import SYSTEM, counts
 from harness import alive, manifest, until
 from paceline.kube.resources import PODS, SECRETS
 
+ON_NODE_1 = {"spec": {"nodeSelector": {"kubernetes.io/hostname": "node-1"}}}
 ON_NODE_2 = {"spec": {"nodeSelector": {"kubernetes.io/hostname": "node-2"}}}
 
 
@@ -21,6 +21,7 @@ def log_of(user, name="job"):
 
 def undisturbed(user, ranks):
     """And back in the operator's hands, as one more failure shows."""
+    assert "pausing" not in log_of(user)
     assert user.reaches("Running", reason="Running", round=1)["counts"] == counts()
     assert all(alive(rank["pid"]) for rank in ranks)
     os.kill(ranks[0]["pid"], signal.SIGKILL)
@@ -38,16 +39,6 @@ def frozen(processes):
         for process in processes:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.resume()
-
-
-@contextlib.contextmanager
-def leaders_firewall(user, *rule):
-    firewall = ["nsenter", "--net", "--target", str(user.leader_process().pid), "iptables"]
-    subprocess.run([*firewall, "-A", *rule], check=True)
-    try:
-        yield
-    finally:
-        subprocess.run([*firewall, "-D", *rule], check=True)
 
 
 def test_a_result_is_stored_before_its_pod_can_vanish(user, machines):
@@ -109,18 +100,27 @@ def test_the_operators_own_node_cut_off_is_not_taken_for_dead_nodes(user, machin
     ranks = user.ranks(1, 2)
     user.reaches("Running")
     assert "cannot reach" not in log_of(user)
+    user.apply(manifest("beside", template=ON_NODE_1))
+    (beside,) = user.ranks(1, 1, "beside")
+    user.reaches("Running", "beside")
     machines("node", 1, "cut")
     until(lambda: "cannot reach the operator" in log_of(user), pause=0.5)
+    # It cannot know that no standby has taken over, so it pauses until the operator is back.
+    until(lambda: psutil.Process(beside["pid"]).status() == psutil.STATUS_STOPPED)
     machines("node", 1, "mend")
+    status = user.finish("beside")
+    assert (status["round"], status["counts"]) == (1, counts())
     until(lambda: "can be reached again" in log_of(user), pause=0.5)
     undisturbed(user, ranks)
 
 
-def test_a_supervisor_that_cannot_reach_the_operator_says_so_and_trains_on(user, machines):
+def test_a_supervisor_that_cannot_reach_the_operator_says_so_and_trains_on(
+    user, machines, firewall
+):
     user.apply(manifest(replicas=2, template=ON_NODE_2))
     ranks = user.ranks(1, 2)
     user.reaches("Running")
-    with leaders_firewall(user, "INPUT", "-p", "tcp", "--dport", "8443", "-j", "DROP"):
+    with firewall("INPUT", "-p", "tcp", "--dport", "8443", "-j", "DROP"):
         user.apply(manifest("late", template=ON_NODE_2))
         for name, phase in [("job", "Running"), ("late", "Starting")]:
             assert user.says("its supervisor cannot reach the operator", name)["phase"] == phase
@@ -134,6 +134,9 @@ def test_the_api_server_restarts(user, machines):
     ranks = user.ranks(1, 2)
     user.reaches("Running")
     machines("api", "stop")
+    # The rank keeps the time. This outlasts the operator's Lease, and then that of the ranks.
+    user.tell(ranks[0], "time.sleep(14); note('awake')")
+    until(lambda: user.events("awake"))
     machines("api", "start")
     undisturbed(user, ranks)
     user.run(manifest("next", command=["true"]))
@@ -155,13 +158,13 @@ def test_a_new_authority_reaches_running_pods(user, machines):
     undisturbed(user, ranks)
 
 
-def test_a_leader_that_reaches_only_the_api_server_fences_nobody(user, machines):
+def test_a_leader_that_reaches_only_the_api_server_fences_nobody(user, machines, firewall):
     user.apply(manifest(replicas=2, template=ON_NODE_2))
     ranks = user.ranks(1, 2)
     user.reaches("Running")
     # Its own kubelet must still reach it, or would replace it for a failed liveness probe.
     pods = user.running_pods()
     there = ",".join({pod["status"][ip] for pod in pods for ip in ("hostIP", "podIP")})
-    with leaders_firewall(user, "OUTPUT", "-d", there, "-j", "DROP"):
+    with firewall("OUTPUT", "-d", there, "-j", "DROP"):
         assert user.says("its supervisor cannot reach the operator")["counts"] == counts()
     undisturbed(user, ranks)

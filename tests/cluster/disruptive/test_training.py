@@ -1,16 +1,13 @@
 """Real DDP across two nodes, through each fault of a cluster. The operator is on node-1."""
 
-import contextlib
-import json
 import os
 import signal
 
 import pytest
 from lossless_job import COMMAND, Lossless
 
-from cluster_harness import SYSTEM, counts
+from cluster_harness import counts
 from harness import SCRIPTS, alive, manifest, until
-from paceline.kube.api import ApiError
 from paceline.kube.resources import PODS
 
 APART = {
@@ -125,38 +122,6 @@ def test_kubectl_scale_both_ways_and_the_leader_killed_in_mid_resize(user, machi
     user.leader_process().kill()
     training.goes_on(3, 3)
     training.finishes(3, resizes=2)
-
-
-@pytest.fixture
-def leader_on_node_2(user):
-    """With its standby on node-1."""
-
-    def place(node):
-        selector = {"nodeSelector": {"kubernetes.io/hostname": node}}
-        patch = json.dumps({"spec": {"template": {"spec": selector}}})
-        user.kubectl("-n", SYSTEM, "patch", "deployment/paceline", "-p", patch)
-        user.kubectl("-n", SYSTEM, "rollout", "status", "deployment/paceline", "--timeout=90s")
-
-    def leads_from_node_2():
-        with contextlib.suppress(ApiError, KeyError):  # between two leaders
-            return user.leader()["spec"]["nodeName"] == "node-2"
-
-    standby = {
-        "metadata": {
-            "name": "standby",
-            "namespace": SYSTEM,
-            "labels": user.leader()["metadata"]["labels"],
-        },
-        "spec": user.leader()["spec"],
-    }
-    del standby["metadata"]["labels"]["pod-template-hash"]  # or its ReplicaSet would remove it
-    place("node-2")
-    until(leads_from_node_2, pause=user.pause)
-    user.kube.create(PODS, standby)
-    user.kubectl("-n", SYSTEM, "wait", "pod/standby", "--for=condition=Ready", "--timeout=90s")
-    yield
-    user.kubectl("-n", SYSTEM, "delete", "pod/standby")
-    place("node-1")
 
 
 def test_the_leaders_own_node_powered_off(user, leader_on_node_2, machines):

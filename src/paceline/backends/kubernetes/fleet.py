@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from paceline.api.status import Slot
 from paceline.backends.kubernetes import conventions
@@ -11,7 +12,9 @@ from paceline.backends.kubernetes.crew import Crew
 from paceline.backends.kubernetes.member import ABSENT_SECONDS, Member
 from paceline.backends.kubernetes.nodes import Nodes
 from paceline.backends.kubernetes.pods import Site
+from paceline.backends.kubernetes.predecessors import HOLD_SECONDS, Predecessors
 from paceline.backends.kubernetes.sighting import Sighting, sight
+from paceline.backends.kubernetes.witnesses import WitnessNodes
 from paceline.kube.api import Api, Json
 from paceline.kube.cache import Cache
 from paceline.kube.queue import WorkQueue
@@ -21,6 +24,7 @@ from paceline.lifecycle.verdict import delay
 
 _WORKERS = 32
 _QUOTA_SECONDS = 2.0
+_HOLD_REVIEW_SECONDS = 1.0  # the end of an earlier job's pod is no news of this one
 _REST_FACTOR = 4  # so a large job's news take a fifth of the processor at most
 _CALM_SECONDS, _LONGEST_DELAY_SECONDS = 0.1, 60.0
 
@@ -42,10 +46,15 @@ class Fleet:
         self.on_change, self._turns = turns.add, turns
         self._vouched: dict[str, dict[str, float]] = {}  # by namespace and node
         self._untold: dict[str, float] = {}  # since when
-        self.nodes = Nodes(direct, site.node, self._is_missed, self.review_all)
+        self.witnesses = WitnessNodes(site.node)
+        self.nodes = Nodes(
+            direct, site.node, self._is_missed, self.review_all, lambda: self.witnesses.chosen
+        )
+        self.predecessors = Predecessors(self.nodes.isolated, self.nodes.outnumbering)
         self.cache = Cache(api, PODS, namespaces, self._see, selector=conventions.UID, slim=sight)
         self.chores = Chores(api, self.cache, site, self.nodes.lost, authority, job_of)
         self._api, self._job_of = api, job_of
+        self._began = time.monotonic()
         self._pods: dict[str, dict[tuple[Slot, int], Sighting]] = {}
         self._members = WorkQueue(self._tend, _WORKERS, self._can_wait)
         self._strays = WorkQueue(self._discard, _WORKERS)
@@ -53,6 +62,7 @@ class Fleet:
 
     async def run(self) -> None:
         """Call it once both the pods and the jobs are known."""
+        self._began = time.monotonic()
         async with asyncio.TaskGroup() as tasks:
             for queue in (self._members, self._strays, self._shortages):
                 tasks.create_task(queue.run())
@@ -80,7 +90,16 @@ class Fleet:
         self._members.add(f"{crew.owner.uid}/{member.slot[0]}/{member.slot[1]}")
 
     def observe(self, crew: Crew) -> list[Replica]:
-        return crew.observe(self.nodes.lost, self._vouched.get(crew.owner.namespace, {}))
+        """While a predecessor may write, no replica is ready to start its ranks."""
+        owner, group, now = crew.owner, crew.status.group, time.monotonic()
+        replicas = crew.observe(self.nodes.lost, self._vouched.get(owner.namespace, {}))
+        job = owner.namespace, owner.name
+        if now < self._began + HOLD_SECONDS and group and group.present - crew.members.keys():
+            self.predecessors.miss(job, self._began)
+        if (hold := self.predecessors.hold(job, now)) is None:
+            return replicas
+        self._turns.add_after(owner.uid, min(hold.until - now, _HOLD_REVIEW_SECONDS))
+        return [_held(replica, hold.why) for replica in replicas]
 
     def hear(self, crew: Crew, member: Member) -> None:
         assert member.pod
@@ -146,11 +165,15 @@ class Fleet:
             self._pods.get(old.job, {}).pop((old.slot, old.incarnation), None)
             if not self._pods.get(old.job):
                 self._pods.pop(old.job, None)
-            if (crew := self.crews.get(old.job)) and (member := crew.member_of(old)):
+            member = crew.member_of(old) if (crew := self.crews.get(old.job)) else None
+            has_left = bool(member and member.has_left)
+            self.predecessors.see_vanish(old, time.monotonic(), has_left=has_left)
+            if member:
                 member.vanished = True
                 self.on_change(old.job)
 
     def _place(self, pod: Sighting) -> None:
+        self.predecessors.see(pod, time.monotonic(), job_is_gone=self._job_of(pod.job) is None)
         crew = self.crews.get(pod.job)
         if crew and crew.see(pod):
             self.tend(crew, crew.members[pod.slot])
@@ -209,3 +232,9 @@ class Fleet:
         # The pods of a job that cannot be read are left as they are.
         elif (crew and not crew.member_of(pod)) or (crew is None and gone):
             await self.chores.discard(pod, stranded=pod.node in self.nodes.lost, job_is_gone=gone)
+
+
+def _held(replica: Replica, why: str) -> Replica:
+    if not replica.report.ready or replica.report.state in ("starting", "running"):
+        return replica
+    return replace(replica, report=replace(replica.report, ready=False, waiting_for=why))

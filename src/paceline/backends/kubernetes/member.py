@@ -9,12 +9,11 @@ from paceline.api.status import Slot
 from paceline.backends.kubernetes.sighting import Sighting
 from paceline.lifecycle.observations import Gone, Replica
 from paceline.lifecycle.population import OVERDUE_SECONDS
-from paceline.supervisor.protocol import Exit, Order, Report
+from paceline.supervisor.protocol import FROZEN_SECONDS, Exit, Order, Report
 
 # The port that PyTorch's own launchers default to. Nobody is there to offer a free one.
 UNWRAPPED_PORT = 29500
 _OUT_OF_TOUCH_SECONDS = 15.0  # more than it takes to find that its node is lost
-_FROZEN_SECONDS = 30.0
 # One that does not call may be frozen or only cut off. It takes a witness to tell: a neighbour that
 # has been in touch for all of this time.
 ABSENT_SECONDS, _WITNESS_SECONDS = 60.0, 10.0
@@ -40,6 +39,7 @@ class Member:
     report: Report = field(default_factory=Report)
     reported: bool = False
     connected: bool = False
+    has_left: bool = False  # it has said that none of its processes is left
     connected_since: float = 0.0
     heard: float = field(default_factory=time.monotonic)  # or last had no reason to be
     tail: str = ""
@@ -80,7 +80,7 @@ class Member:
         """When, on the monotonic clock, `observed` will change by the passing of time alone."""
         overdue, silent = self._overdue_at() or 0, 0.0
         if self.supervised and self.pod and self.pod.running:
-            silent = self.heard + (_FROZEN_SECONDS if self.connected else _OUT_OF_TOUCH_SECONDS)
+            silent = self.heard + (FROZEN_SECONDS if self.connected else _OUT_OF_TOUCH_SECONDS)
             if silent <= now and not self.connected:
                 silent = now + _WITNESS_SECONDS
         return min(overdue if overdue > now else math.inf, silent if silent > now else math.inf)
@@ -134,7 +134,7 @@ class Member:
 
     def _is_frozen(self, quiet: float, vouched: float) -> bool:
         if self.connected:
-            return quiet >= _FROZEN_SECONDS
+            return quiet >= FROZEN_SECONDS
         return quiet >= ABSENT_SECONDS and time.monotonic() - vouched < _WITNESS_SECONDS
 
     def _is_untroubled(self, pod: Sighting) -> bool:

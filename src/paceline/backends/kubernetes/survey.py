@@ -99,7 +99,7 @@ class Survey:
         self._load: _Load = defaultdict(lambda: defaultdict(Decimal))  # by pods of no job
         self._strangers: dict[str, model.Stranger] = {}
         self._of_jobs: dict[str, dict[str, Tenant]] = {}
-        self._nodes = Cache(api, NODES, [], self._see_node, slim=node_of)
+        self.nodes = Cache(api, NODES, [], self._see_node, slim=node_of)
         # Ours come last, so that a class of ours counts before Kubernetes' of the same name.
         self._listed = {
             kind: Cache(api, kind, self._scope(kind), self._see_listed, slim=Listed.of)
@@ -108,7 +108,7 @@ class Survey:
         ours.share(self._see_pod, Tenant.of)
         others = f"!{conventions.UID}"
         self._caches: list[Cache[Any]] = [
-            self._nodes,
+            self.nodes,
             *self._listed.values(),
             Cache(
                 api, PODS, namespaces, self._see_pod, slim=Tenant.of, selector=others, fields=_LIVE
@@ -120,7 +120,7 @@ class Survey:
         async with asyncio.TaskGroup() as tasks:
             for cache in self._caches:
                 tasks.create_task(cache.run())
-            await self._nodes.synced.wait()  # which may be long after it was first refused
+            await self.nodes.synced.wait()  # which may be long after it was first refused
             self._on_change(None)
 
     @property
@@ -132,7 +132,7 @@ class Survey:
 
     @property
     def sees_nodes(self) -> bool:
-        return self._nodes.synced.is_set()
+        return self.nodes.synced.is_set()
 
     @property
     def queues(self) -> list[Listed]:
@@ -170,7 +170,7 @@ class Survey:
                 strangers += filter(None, [pod.stranger])
         nodes = [
             replace(node, used=dict(load[node.name]), ready=node.ready and node.name not in lost)
-            for node in sorted(self._nodes.values(), key=lambda node: node.name)
+            for node in sorted(self.nodes.values(), key=lambda node: node.name)
         ]
         return replace(self.catalog.site, nodes=nodes, strangers=strangers)
 

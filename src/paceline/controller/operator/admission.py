@@ -18,6 +18,7 @@ from paceline.backends.kubernetes import pod_groups, pods
 from paceline.backends.kubernetes.crew import Crew
 from paceline.backends.kubernetes.fleet import Fleet
 from paceline.backends.kubernetes.survey import Survey, Tenant
+from paceline.backends.kubernetes.witnesses import NodeAddress
 from paceline.controller.claims import wants, with_progress
 from paceline.controller.operator.board import Board
 from paceline.controller.operator.case import Case
@@ -53,6 +54,7 @@ class Admission:
         self._cases: dict[str, Case] = {}
         self._departed: dict[str, Claim] = {}  # of jobs that have gone before their pods
         self._survey = Survey(api, namespaces, fleet.cache, self._see_cluster)
+        self._survey.nodes.share(fleet.witnesses.see, NodeAddress.of)
         self._kueue = Kueue(
             api, namespaces, self._cases, self._survey, fleet.on_change, job_of, leads
         )

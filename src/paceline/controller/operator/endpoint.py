@@ -6,7 +6,7 @@ import functools
 import hmac
 import ssl
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 from paceline.api.overlay import pod_of
 from paceline.api.status import Slot
@@ -31,7 +31,10 @@ _BEATS = 10
 
 
 class Endpoint:
-    def __init__(self, fleet: Fleet, offices: Mapping[str, Office], leader: int) -> None:
+    def __init__(
+        self, fleet: Fleet, offices: Mapping[str, Office], leader: int, leads: Callable[[], bool]
+    ) -> None:
+        self._leads = leads
         self._fleet, self._offices, self._leader = fleet, offices, leader
         self.last_return = 0.0  # when a supervisor that an earlier leader knew last came to us
         self._lobby = Lobby()
@@ -50,7 +53,8 @@ class Endpoint:
             for part in range(_BEATS):
                 for session in sessions[part::_BEATS]:
                     writer = session.writer
-                    if not (writer.is_closing() or writer.transport.get_write_buffer_size()):
+                    is_busy = writer.is_closing() or writer.transport.get_write_buffer_size()
+                    if not is_busy and session.renewed < began - HEARTBEAT_SECONDS:
                         session.send({})
                 due = began + HEARTBEAT_SECONDS * (part + 1) / _BEATS
                 await asyncio.sleep(due - time.monotonic())
@@ -110,7 +114,7 @@ class Endpoint:
         pod = self._fleet.pod(hello["job"], *wanted)
         if not (pod and hmac.compare_digest(digest(str(hello["token"])), pod.credential)):
             raise Refusal("no such replica, or wrong credential")
-        if (member := crew.member_of(pod)) is None or member.fence or pod.fenced:
+        if (member := crew.member_of(pod)) is None or self._is_replaced(member):
             raise Refusal("this replica has been replaced")
         self._sessions[member], member.connected, member.ordered = session, True, None
         member.connected_since = member.heard = time.monotonic()
@@ -125,18 +129,28 @@ class Endpoint:
                 member.connected = False
                 self._fleet.on_change(pod.job)
 
+    def _is_replaced(self, member: Member) -> bool:
+        assert member.pod
+        is_given_up = self._fleet.predecessors.is_given_up(member.pod, time.monotonic())
+        return member.fence or member.pod.fenced or is_given_up
+
     def _hear(self, crew: Crew, member: Member, session: Session, message: Message) -> None:
         assert member.pod
-        if member.fence:
+        if self._is_replaced(member):
             raise Refusal("this replica has been replaced")
         self._fleet.hear(crew, member)
+        # A leader that has just been thawed does not know what its successor has decided.
+        if "lease" in message and self._leads():
+            session.publish("witnesses", self._fleet.witnesses.for_pod_on(member.pod.node))
+            session.send({"lease": message["lease"]})
+            session.renewed = member.heard
         if office := self._offices.get(crew.owner.uid):
             office.hear(Sender(member.slot, member.incarnation), message, session)
         if "lessons" in message:
             crew.lessons[member.slot[0]] = message["lessons"]
         if output := message.get("output"):
             member.tail = last_lines(("" if output["whole"] else member.tail) + output["text"])
-            member.tail_complete = output["last"]
+            member.tail_complete = member.has_left = output["last"]
         if "report" in message and not member.pod.result:
             member.report, member.reported = message["report"], True
             self._fleet.tell(crew, member)

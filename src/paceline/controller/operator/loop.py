@@ -37,6 +37,7 @@ from paceline.kube.resources import JOBS
 from paceline.lifecycle import Decision, decide, scaling
 from paceline.lifecycle.observations import Replica
 from paceline.lifecycle.population import Create, DeleteJob, Dismiss, Forget
+from paceline.lifecycle.size_fallback import with_fallback
 from paceline.scheduling.model import Settings
 
 _WORKERS = 16
@@ -89,7 +90,7 @@ class Operator:
             api, namespaces, site, scheduling, self._fleet, job_of=self._jobs.get, leads=leads
         )
         self._offices: dict[str, Office] = {}
-        self._endpoint = Endpoint(self._fleet, self._offices, leader)
+        self._endpoint = Endpoint(self._fleet, self._offices, leader, leads)
         self._events = Events(api)
         self._requests = ScaleRequests(api, namespaces, self._queue.add, leads)
         self._sizing = Sizing(api, self._jobs, self._requests, self._wake_after)
@@ -236,6 +237,7 @@ class Operator:
             return None
         plan = stored.cluster_plan(job, stored.read_requests(obj))
         plan = scaling.steer(plan, self._requests.queue_of(obj))
+        plan = with_fallback(plan, status)
         if crew is None:
             workdir = metadata.get("annotations", {}).get(conventions.WORKDIR, "")
             crew = Crew(owner, Tails(self._api, owner), job, plan, status, workdir)
