@@ -39,8 +39,8 @@ def _stalls(megabytes: int, saves: int, folder: Path) -> dict[str, list[float]]:
 
     def ours() -> Callable[[], object]:
         state.commit()
-        assert state._writer.is_busy, "that step has started no checkpoint"
-        return state._writer.wait
+        assert state._saver.writer.is_busy, "that step has started no checkpoint"
+        return state._saver.writer.wait
 
     def theirs() -> Callable[[], object]:
         saving = checkpoint.async_save(model.state_dict(), checkpoint_id=folder / "async")

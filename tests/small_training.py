@@ -1,6 +1,7 @@
 """A small model that trains with `State`, in real ranks over gloo and with no supervisor."""
 
 import os
+from typing import ClassVar
 
 import torch
 from forked_ranks import run
@@ -26,6 +27,9 @@ def saved():
 class Training:
     """Every rank has the same batch, so the weights depend on nothing but the step."""
 
+    # A State that is freed saves its last commit. These ranks end as if they were killed.
+    made: ClassVar[list] = []
+
     def __init__(self, *, sharded=False, **options):
         torch.manual_seed(0)
         self.model = nn.Sequential(nn.Linear(50, 101), nn.Tanh(), nn.Linear(101, 2)).double()
@@ -35,6 +39,7 @@ class Training:
         self.optimizer = torch.optim.Adam(self.model.parameters(), lr=0.01)
         self.state = train.State("saved", model=self.model, optimizer=self.optimizer, **options)
         self.start = self.state.step, self.state.source
+        self.made.append(self)
 
     def to(self, step, *, saving=()):
         while self.state.step < step:
@@ -44,7 +49,7 @@ class Training:
             self.optimizer.step()
             self.state.commit()
             if self.state.step in saving:
-                self.state.save()
+                self.state.save(keep=False)
         return self
 
     def outcome(self):

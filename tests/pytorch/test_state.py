@@ -58,12 +58,7 @@ def apart(work):
 
 def test_what_cannot_be_saved_as_the_script_expects_is_said():
     ended = run(apart(lambda: Training(sharded=True).to(1, saving=[1])), 2)
-    assert "step 1 is not whole; if the state is sharded, all ranks must share" in ended[0].said
-
-    def stage(rank):
-        train.State("saved", stage=nn.ParameterList([torch.full([2], float(rank))])).save()
-
-    assert "the ranks' weights differ" in run(stage, 2)[0].said
+    assert "step 1 is not whole" in ended[0].said and "all ranks must share" in ended[0].said
 
 
 def test_a_checkpoint_on_one_pods_own_disk_reaches_the_others(calm):
@@ -120,7 +115,7 @@ def test_checkpoints_come_by_themselves_and_open_without_paceline(folder):
         training = Training(every=0, keep=3)
         while not (os.path.exists("saved") and len(list(folder.glob("step-*1"))) == 3):
             training.to(training.state.step + 1)
-        training.state.save()
+        training.state.save(keep=False)
         return training.state.step, training.model[0].weight.tolist()
 
     ((step, weight),) = results(rank)

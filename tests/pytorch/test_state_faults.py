@@ -143,7 +143,7 @@ def test_snapshots_are_for_their_owner_alone():
 def test_rounds_that_are_shorter_than_the_interval_still_reach_the_disk():
     def short_round(_):
         training = Training(every=1000)
-        training.to(training.state.step + 1).state._await_checkpoint()
+        training.to(training.state.step + 1).state._saver.await_checkpoint()
 
     for expected in ([], ["step-00000002-round-2"], ["step-00000002-round-2"]):
         results(short_round, 1, one_pod)
@@ -228,6 +228,7 @@ def test_a_superseded_round_neither_is_restored_nor_removes_anything(folder, cal
     assert saved() == ["step-00000002-round-1", "step-00000005-round-1"]
     *found, said = resume(1, lambda _: job(3) | pod(0))
     assert found == [2, "disk", calm] and "step-00000005-round-1 is passed over" in said
+    shutil.rmtree("memory-0")
     os.rename("saved/step-00000002-round-1", "aside")
     assert "to start from step 0, move it away" in run(lambda _: Training())[0].said
     os.rename("aside", "saved/step-00000002-round-1")

@@ -25,6 +25,7 @@ class Verdict(NamedTuple):
     snapshot: bool
     checkpoint: bool
     writing: bool  # some rank is still writing the last checkpoint
+    is_early: bool  # some rank is at a point from which a run does not resume exactly
 
 
 def snapshot_interval(stall: float, calm: float) -> float:
@@ -51,6 +52,10 @@ class Cadence:
         """The last checkpoint's, or a job whose rounds are all short would never write one."""
         self._checkpoint = time.monotonic() - age
 
+    def hurry(self) -> None:
+        """Makes a snapshot and a checkpoint due."""
+        self._snapshot = self._checkpoint = -math.inf
+
     def is_due(self) -> bool:
         """Counts a step. Clocks differ between ranks, so only such a count says when to confer."""
         self._steps += 1
@@ -65,17 +70,18 @@ class Cadence:
         if to_disk:
             self._checkpoint = self._snapshot
 
-    def confer(self, *, writing: bool = False, write_seconds: float = 0) -> Verdict:
+    def confer(
+        self, *, writing: bool = False, write_seconds: float = 0, is_early: bool = False
+    ) -> Verdict:
         now = time.monotonic()
         # The least of a few, since a single slow copy says little about the next.
         costs = [min(self._stalls, default=0.0), write_seconds]
         ages = [now - since for since in (self._began, self._snapshot, self._checkpoint)]
         pace = (now - self._conferred) / max(self._steps, 1)
         # The last rank to arrive waits for nothing but the exchange itself.
-        mine = [stopping.is_asked(), writing, *costs, *ages, pace, -self._latency]
-        stop, busy, stall, write, calm, unsaved, unwritten, pace, quickest = self._peers.highest(
-            mine
-        )
+        mine = [stopping.is_asked(), writing, is_early, *costs, *ages, pace, -self._latency]
+        stop, busy, early, *times = self._peers.highest(mine)
+        stall, write, calm, unsaved, unwritten, pace, quickest = times
         self._conferred = time.monotonic()
         self._latency = min(self._latency, self._conferred - now)
         period = min(max(_CONFER_SECONDS, -quickest / _CONFER_SHARE), _MAX_CONFER_SECONDS)
@@ -89,4 +95,6 @@ class Cadence:
             every = max(_DISK_ONLY_SECONDS, snapshot_interval(stall, calm))
         # Rounded to the nearest chance to act.
         snapshot = unsaved + pace * self._stride / 2 >= snapshot_interval(stall, calm)
-        return Verdict(bool(stop), snapshot, unwritten >= every and not busy, bool(busy))
+        return Verdict(
+            bool(stop), snapshot, unwritten >= every and not busy, bool(busy), bool(early)
+        )

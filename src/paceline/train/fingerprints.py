@@ -13,6 +13,7 @@ from .packing import Packed
 from .sharding import Trail
 
 _ROW_BYTES = 8 * 1021  # a prime number of words, so that no shape of a tensor lines up with it
+_CACHED_BYTES = 1 << 20  # up to this size a second pass costs little
 _SCALARS = (type(None), bool, int, float, str)
 
 
@@ -48,8 +49,9 @@ def of_tensor(tensor: Any) -> int:
     rows -= 1 - rows % 2  # an even number of changed signs would add up to no change
     words = data[: rows * _ROW_BYTES].view(torch.int64).view(rows, -1)
     found = _crc(words.sum(0), _crc(data[rows * _ROW_BYTES :], found))
-    # Masks and indices often differ only in where their few values are.
-    return found if tensor.is_floating_point() else _crc(words.sum(1), found)
+    # Masks and indices may differ only in the rows of their few values. Large weights do not.
+    is_weights = tensor.is_floating_point() and data.numel() > _CACHED_BYTES
+    return found if is_weights else _crc(words.sum(1), found)
 
 
 def parts(value: Any, trail: Trail = ()) -> Iterator[tuple[Trail, Any]]:
@@ -66,6 +68,10 @@ def _keys(value: Any) -> list[Any] | None:
     if type(value) in (list, tuple) and any(isinstance(v, (dict, torch.Tensor)) for v in value):
         return list(range(len(value)))
     return None
+
+
+def is_container(value: Any) -> bool:
+    return _keys(value) is not None
 
 
 def of_part(value: Any) -> int:

@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 
-from . import sharding
-from .packing import Packed
+from . import experiment, sharding
 from .sampler import Sampler
 from .sharding import Trail
 
-_RESERVED = ("step", "ranks")
+GRADIENTS, DESCRIPTION = "_gradients", "_experiment"
+_RESERVED = ("step", "ranks", GRADIENTS, DESCRIPTION)
 _WRAPPERS = {"DistributedDataParallel": "module", "DataParallel": "module"}
 _WRAPPERS["OptimizedModule"] = "_orig_mod"
 _REFUSED = {
@@ -21,11 +21,10 @@ _REFUSED = {
     "ZeroRedundancyOptimizer": "use a plain optimizer, with fully_shard if it must be sharded",
     "DeepSpeedEngine": "use its own save_checkpoint",
 }
-_MAX_PRIVATE_BYTES = 1 << 20  # of tensors
 
 
 class Replicated:
-    """A state that is the same on every rank, as a module's is taken to be."""
+    """A trainer's whole state. Only its tensors can tie it to a rank."""
 
     def parameters(self) -> Iterable[Any]:
         return ()
@@ -69,54 +68,110 @@ def _refuse_live(name: str, value: Any) -> None:
         )
 
 
-def _state_of(value: Any) -> Any:
+def state_of(value: Any) -> Any:
     return value.state_dict() if hasattr(value, "state_dict") else dict(value)
+
+
+def is_scheduler(value: Any) -> bool:
+    return isinstance(getattr(value, "optimizer", None), torch.optim.Optimizer) and not isinstance(
+        value, (torch.nn.Module, torch.optim.Optimizer)
+    )
 
 
 class Holdings:
     def __init__(self, objects: dict[str, Any]) -> None:
         for name, value in objects.items():
             _check(name, value)
-        self._objects = {name: _bare(value) for name, value in objects.items()}
+        self.objects = {name: _bare(value) for name, value in objects.items()}
         self.samplers = [each for each in objects.values() if isinstance(each, Sampler)]
+        self.is_sharded = any(map(sharding.is_sharded, self.parameters()))
 
     def parameters(self) -> list[Any]:
-        return [p for each in self._objects.values() for p in _parameters(each)]
+        return [p for each in self.objects.values() for p in _parameters(each)]
 
     def layout(self) -> str:
         return sharding.layout(self.parameters())
 
-    def sample(self) -> str:
-        """A few of the weights that are taken to be the same on every rank."""
-        whole = [each.detach() for each in self.parameters() if not sharding.is_sharded(each)]
-        return str([each.flatten()[:4].tolist() for each in whole[:1] + whole[-1:]])
+    def trained(self) -> list[Any]:
+        """The parameters that get gradients, each once."""
+        return list({id(each): each for each in self.parameters() if each.requires_grad}.values())
 
-    def capture(self) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
-        """Every state, this rank's shards of them, and those states that may differ by rank."""
-        states, shards = sharding.split({n: _state_of(v) for n, v in self._objects.items()})
-        alike = (torch.nn.Module, torch.optim.Optimizer, Sampler, Replicated)
-        private = {
-            name: states[name]
-            for name, value in self._objects.items()
-            if not isinstance(value, alike)
-            and Packed(states[name]).tensor_bytes <= _MAX_PRIVATE_BYTES
+    def weights(self) -> list[tuple[str, Any]]:
+        """Parameters and buffers, each once, with a name for messages."""
+        found: dict[int, tuple[str, Any]] = {}
+        for name, model in self.of_kind(torch.nn.Module).items():
+            for key, each in (*model.named_parameters(), *model.named_buffers()):
+                found.setdefault(id(each), (f"{name}.{key}", each))
+        for name, value in self.objects.items():
+            for at, each in enumerate(_parameters(value)):
+                found.setdefault(id(each), (f"parameter {at} of {name}", each))
+        return list(found.values())
+
+    def of_kind(self, kind: Any) -> dict[str, Any]:
+        return {name: value for name, value in self.objects.items() if isinstance(value, kind)}
+
+    def others(self) -> dict[str, Any]:
+        """All but modules and optimizers."""
+        large = self.of_kind((torch.nn.Module, torch.optim.Optimizer, Replicated))
+        return {name: value for name, value in self.objects.items() if name not in large}
+
+    def settings(self) -> dict[str, dict[str, Any]]:
+        return {
+            name: value._settings
+            if isinstance(value, Sampler)
+            else experiment.object_settings(value)
+            for name, value in self.objects.items()
         }
-        return states, shards, private
+
+    def groups(self) -> dict[str, list[dict[str, Any]]]:
+        """A copy of each optimizer's present settings, such as its learning rate."""
+        return {
+            name: [
+                {
+                    key: value.clone() if isinstance(value, torch.Tensor) else value
+                    for key, value in group.items()
+                    if key != "params"
+                }
+                for group in optimizer.param_groups
+            ]
+            for name, optimizer in self.of_kind(torch.optim.Optimizer).items()
+        }
+
+    def set_groups(self, groups: dict[str, list[dict[str, Any]]]) -> None:
+        for name, each in groups.items():
+            for group, settings in zip(self.objects[name].param_groups, each):
+                group.update(settings)
+
+    def states(self) -> dict[str, Any]:
+        return {name: state_of(value) for name, value in self.objects.items()}
 
     def load(self, saved: dict[str, Any], pieces: Iterable[Any]) -> set[str]:
         """Returns the names of which nothing was saved. Nothing keeps a view of `saved`."""
         assembly = sharding.Assembly()
-        names = [name for name in self._objects if name in saved]
-        states = {name: _fitted(self._objects[name], saved[name], assembly) for name in names}
+        names = [name for name in self.objects if name in saved]
+        states = {name: _fitted(self.objects[name], saved[name], assembly) for name in names}
+        trained = self.trained()
+        gradients = [
+            (trained[int(at)], _fitted_gradient(trained[int(at)], each, assembly))
+            for at, each in saved.get(GRADIENTS, {}).items()
+        ]
         for piece in pieces:
             assembly.fill(piece)
         assembly.check()
         for name, state in states.items():
-            if hasattr(value := self._objects[name], "load_state_dict"):
+            if hasattr(value := self.objects[name], "load_state_dict"):
                 value.load_state_dict(state)
             else:
                 value.update(state)
-        return self._objects.keys() - names
+        for parameter, gradient in gradients:
+            parameter.grad = gradient
+        return self.objects.keys() - names
+
+
+def _fitted_gradient(parameter: Any, saved: Any, assembly: sharding.Assembly) -> Any:
+    if sharding.is_marker(saved) or sharding.is_sharded(parameter):
+        return assembly.make(saved, parameter)
+    return saved.to(parameter.device, copy=True)
 
 
 def _parameters(value: Any) -> list[Any]:
@@ -138,7 +193,7 @@ def _fitted(value: Any, saved: Any, assembly: sharding.Assembly) -> Any:
     parameters = _parameters(value) if is_optimizer else []
     # Only when there is a tensor to place: asking some loaders for their state starts workers.
     is_placed = not isinstance(value, (torch.optim.Optimizer, Replicated)) and _tensors(saved)
-    present = _tensors(_state_of(value)) if is_placed else {}
+    present = _tensors(state_of(value)) if is_placed else {}
 
     def fit(tensor: Any, trail: Trail) -> Any:
         like = present.get(trail)

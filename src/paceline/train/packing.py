@@ -130,6 +130,8 @@ class Packed:
 
     def copy_into(self, buffer: memoryview) -> None:
         buffer[: len(self.head)] = self.head
+        if not self._tensors:
+            return
         data = buffer[aligned(len(self.head)) :]
         left = iter(self._tensors)
         helpers: list[Future[None]] = []

@@ -15,7 +15,7 @@ from .memory import Memory, read
 from .packing import Packed, unpack
 from .peers import Peers
 from .rounds import Rounds
-from .stamps import COMMON, Stamp, piece_of
+from .stamps import COMMON, UNSHARDED, Facts, Stamp, piece_of
 
 
 class _View(NamedTuple):
@@ -26,6 +26,8 @@ class _View(NamedTuple):
     checkpoints: list[Stamp]
     broken: list[tuple[int, int, Path]]
     rounds: Rounds | None
+    layout: str
+    facts: dict[Stamp, Facts]
 
 
 class _Delivery(NamedTuple):
@@ -37,14 +39,19 @@ class _Delivery(NamedTuple):
 
 class Search:
     def __init__(self, peers: Peers, folder: Path, memory: Memory, layout: str) -> None:
-        self._peers, self._folder, self._layout = peers, folder, layout
+        self._peers, self._folder = peers, folder
         self._snapshots = memory.contents()
         disk.finish_replacing(folder)
         checkpoints, broken = disk.contents(folder)
         self._checkpoints = {each.stamp: each for each in checkpoints}
         rounds = Rounds(folder) if peers.rank == 0 else None
-        mine = _View(memory.id, list(self._snapshots), list(self._checkpoints), broken, rounds)
-        self._views: list[_View] = peers.gather(mine)
+        facts = {each.stamp: each.facts for each in (*self._snapshots.values(), *checkpoints)}
+        held = list(self._snapshots), list(self._checkpoints)
+        self._views: list[_View] = peers.gather(
+            _View(memory.id, *held, broken, rounds, layout, facts)
+        )
+        self.layout = max(view.layout for view in self._views)
+        self._facts = {stamp: each for view in self._views for stamp, each in view.facts.items()}
         assert self._views[0].rounds
         self._rounds = self._views[0].rounds
         self._rounds.check_turn()
@@ -53,6 +60,7 @@ class Search:
         self._stamps |= {stamp for view in self._views for stamp in view.checkpoints}
         self._plan: list[_Delivery] = []
         self.stamp = self._choose()
+        self.facts = self._facts[self.stamp] if self.stamp else {}
 
     @property
     def source(self) -> str:
@@ -76,23 +84,24 @@ class Search:
         step = self.stamp.step if self.stamp else 0
         return self._rounds.take_over(seen, step, record=self._peers.rank == 0)
 
-    def fetch(self, *, common: bool) -> Iterator[Any]:
-        """Run it to its end: in between, this rank serves others."""
+    def fetch(self, *, common: bool) -> Iterator[tuple[int, Any]]:
+        """Each piece, after the rank that saved it. Run it to its end, as it also serves others."""
         assert self.stamp
         rank = self._peers.rank
         for piece, holder, taker, from_disk in self._plan:
             if (piece == COMMON) != common or rank not in (holder, taker):
                 continue
+            author = int(piece.partition("-")[2] or 0)
             if rank != holder:
-                yield unpack(self._peers.receive(holder))
+                yield author, unpack(self._peers.receive(holder))
             elif from_disk:
                 value = self._checkpoints[self.stamp].load(piece)
                 if rank == taker:
-                    yield value
+                    yield author, value
                 else:
                     self._peers.send(memoryview(Packed(value).copy()), taker)
             elif rank == taker:
-                yield unpack(read(self._snapshots[self.stamp, piece].path))
+                yield author, unpack(read(self._snapshots[self.stamp, piece].path))
             else:
                 self._peers.send(read(self._snapshots[self.stamp, piece].path), taker)
 
@@ -106,7 +115,8 @@ class Search:
         }
         chosen = None
         for stamp in sorted(self._stamps, reverse=True):
-            if is_void(stamp.round, stamp.step) or not (plan := self._plan_for(stamp)):
+            is_unfit = is_void(stamp.round, stamp.step) or self._facts[stamp].get("diverged")
+            if is_unfit or not (plan := self._plan_for(stamp)):
                 continue
             if not (damage := self._verify(stamp, plan)):
                 chosen, self._plan = stamp, plan
@@ -126,6 +136,11 @@ class Search:
     def _account_for_void(self, step: int) -> None:
         """The user may have put such a checkpoint there, and it is about to be removed."""
         on_disk = {stamp for view in self._views for stamp in view.checkpoints}
+        for stamp in [each for each in sorted(on_disk) if self._facts[each].get("diverged")]:
+            on_disk.remove(stamp)
+            if stamp.step > step:
+                path = disk.path_of(self._folder, stamp)
+                self._peers.tell_user(f"{path} is passed over, since its weights have NaN")
         void = [s for s in on_disk if s.step > step and self._rounds.is_void(s.round, s.step)]
         if not void:
             return
@@ -139,9 +154,18 @@ class Search:
             raise RuntimeError(f"{text}; to start from step 0, move it away")
         self._peers.tell_user(text)
 
+    def is_alike(self, stamp: Stamp) -> bool:
+        """Whether each rank can take the place of the rank that had its number."""
+        return stamp.ranks == self._peers.size and stamp.layout in (
+            "",
+            UNSHARDED,
+            self.layout,
+            "other",
+        )
+
     def _needs(self, stamp: Stamp, rank: int) -> list[str]:
-        is_alike = stamp.layout and (stamp.ranks, stamp.layout) == (self._peers.size, self._layout)
-        return [COMMON, piece_of(rank)] if is_alike else stamp.pieces()
+        is_enough = self.is_alike(stamp) and stamp.layout not in ("", "other")
+        return [COMMON, piece_of(rank)] if is_enough else stamp.pieces()
 
     def _plan_for(self, stamp: Stamp) -> list[_Delivery]:
         """Empty if some piece is nowhere."""

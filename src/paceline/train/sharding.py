@@ -74,7 +74,8 @@ def split(state: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         key = "/".join(map(str, trail))
         if any(placement.is_partial() for placement in tensor.placements):
             raise ValueError(f"{key} is a partial sum, and cannot be saved until it is reduced")
-        own[key] = {"offset": _region(tensor.shape, tensor)[1], "tensor": tensor.to_local()}
+        offset, ranks = _region(tensor.shape, tensor)[1], tensor.device_mesh.size()
+        own[key] = {"offset": offset, "tensor": tensor.to_local(), "ranks": ranks}
         return {"sharded": key, "shape": tuple(tensor.shape), "dtype": tensor.dtype}
 
     with torch.no_grad():

@@ -2,28 +2,41 @@
 
 from __future__ import annotations
 
+import atexit
+import contextlib
 import numbers
 import os
-import time
-from collections.abc import Callable, Mapping
-from functools import partial
+import sys
+import weakref
+from collections.abc import Iterable, Mapping
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 import torch
 
-from . import desk, disk, randomness, stopping
+from . import desk, disk, leaving, loop_code, randomness, sharding, stopping
+from . import experiment as experiments
 from .cadence import Cadence
-from .holdings import Holdings
-from .memory import Memory, Shelf
+from .holdings import GRADIENTS, Holdings, is_scheduler
+from .last_commit import LastCommit
+from .loading import Restored, restore
+from .messages import say
+from .ownership import Ownership
 from .packing import Packed, unpack
 from .peers import Peers
 from .progress import Progress
+from .resizing import ResizeRules
 from .restoring import Search
-from .rounds import current_job
-from .stamps import COMMON, Stamp, piece_of
+from .rounds import Rounds, current_job
+from .sampler import Sampler
+from .saving import Content, Saver
+from .write_out import write_out_all
 
 _PLACES = {"memory": "memory", "peer": "the memory of a peer"}
+_MAX_POSTPONED = 1024  # commits, in case what looks like accumulation is none
+
+_open: weakref.WeakValueDictionary[Path, State] = weakref.WeakValueDictionary()
 
 
 class State:
@@ -33,10 +46,16 @@ class State:
 
     folder: where checkpoints go. On a cluster, a volume that all pods share.
     total: the last step, if known. `Sampler.epochs` works it out.
-    keep: how many checkpoints to keep.
+    keep: how many checkpoints to keep, besides those of `save`.
     every: seconds between checkpoints. By default 30, or more if they are slow to write.
+    experiment: settings that tell this experiment from others, besides those that State can see.
+    accept_changes: go on from the saved state although settings differ.
+    rank0_on_resize: the names of objects of which every rank may get rank 0's at another size.
     objects: each has `state_dict` and `load_state_dict`, or is a dict.
     """
+
+    _is_unsaved = False  # there are commits of which `_leave` must make a checkpoint
+    _owner: Ownership | None = None
 
     def __init__(
         self,
@@ -46,41 +65,60 @@ class State:
         total: int | None = None,
         keep: int = 2,
         every: float | None = None,
+        experiment: Mapping[str, Any] | None = None,
+        accept_changes: bool = False,
+        rank0_on_resize: Iterable[str] = (),
         **objects: Any,
     ) -> None:
-        if not isinstance(keep, int) or keep < 1:
-            raise ValueError(f"keep must be at least 1, not {keep!r}")
-        if total is not None and not (isinstance(total, numbers.Integral) and total >= 0):
-            raise ValueError(f"total must be a whole number of steps, not {total!r}")
-        if "://" in os.fspath(folder):
-            raise ValueError(f"{folder} is not a folder; mount the store, and name that path")
-        self._holdings = Holdings(objects)
+        _check_arguments(folder, total, keep, experiment)
+        self._pid, self._holdings = os.getpid(), Holdings(objects)
+        rules = ResizeRules(self._holdings, rank0_on_resize)
         desk.declare_resumable()
         self._peers = Peers()
         self._cadence = Cadence(self._peers, every)
         self._folder = Path(folder).resolve()
         self._folder.mkdir(parents=True, exist_ok=True)
-        self._memory = Memory(self._folder)
-        self._writer = disk.Writer(self._folder, keep, self._peers.rank)
         self._step = 0
         self._total: int | None = None if total is None else int(total)
-        self._source: str | None = None
+        self._has_total, self._accepts = total is not None, accept_changes
+        self._restored: Restored | None = None
         self._random: dict[str, Any] | None = None
-        self._written = -1  # the latest step that is known to be on disk
-        self._pending: Stamp | None = None  # on its way there
-        self._has_snapshot = False
+        self._metrics: Mapping[str, Any] = {}
+        self._replay: bytearray | None = None
+        self._kept: tuple[int, Path] | None = None  # the last checkpoint that the script asked for
+        self._before_epoch: dict[str, Any] = {}
+        self._postponed, self._is_displaced = 0, False
+        self._saver = Saver(self._folder, keep, self._peers, self._holdings, rules)
+        settings = {**self._holdings.settings(), **(experiment or {})}
+        description = self._peers.gather(experiments.describe(settings, self._peers.size))[0]
 
-        search = Search(self._peers, self._folder, self._memory, self._holdings.layout())
+        if earlier := _open.get(self._folder):
+            earlier._leave()
+            earlier._is_displaced = True
+        self._owner = self._peers.on_first(self._take_folder)
+        try:
+            self._start(description)
+        except BaseException:
+            self._release()
+            raise
+
+    def _start(self, description: dict[str, Any]) -> None:
+        search = Search(self._peers, self._folder, self._saver.memory, self._holdings.layout())
         if search.stamp:
-            self._restore(search, search.stamp)
+            self._restore(search, description)
         else:
             self._peers.tell_user(f"starting at step 0, as nothing is saved in {self._folder}")
-        self._round = search.take_over()
-        self._arrange_shelves(search)
+        self._first_step = self._step
+        if self._total is not None:
+            self._refuse_if_repeated(self._total - self._step)
+        self._saver.begin(search, self._cadence, description)
         self._progress = Progress(self._step, self._holdings.parameters())
+        self._last = LastCommit(self._holdings)
+        self._last.gradients = self._restored.gradients if self._restored else {}
+        weakref.finalize(self, self._last.close)
         for sampler in self._holdings.samplers:
-            sampler._on_start = self._set_random
-            sampler._on_total = self._expect if total is None else None
+            sampler._listener = weakref.ref(self)
+        _open[self._folder] = self
         stopping.listen()
         self._finish_if_done()
 
@@ -92,60 +130,132 @@ class State:
     @property
     def source(self) -> str | None:
         """Where the state came from: "memory", "peer", "disk", or None at a first start."""
-        return self._source
+        return self._restored.source if self._restored else None
 
     def commit(self, **metrics: Any) -> None:
         """Ends a step. After a planned stop it saves, and raises SystemExit on every rank."""
-        for sampler in self._holdings.samplers:
-            sampler._advance()
-        self._reach(self._step + 1, metrics)
+        if self._is_displaced:
+            self._take_back()
+        samplers = self._holdings.samplers
+        for sampler in samplers:
+            sampler._commit()
+        if self._replay:
+            self._end_replay(metrics)
+        self._last.note()
+        for sampler in samplers:
+            sampler._accumulates |= self._last.is_accumulating
+            if sampler._count is not None and not self._has_total:
+                self._total = self._step + 1 + sampler._steps_left()
+        # A run that resumed from here would lack the variables of the epoch's last batch, or
+        # would count the batches of its accumulation from 0 again.
+        ending = [each for each in samplers if each._awaits_epoch_end()]
+        can_wait = any(each._count is not None or not self._postponed for each in ending)
+        is_early = can_wait or (self._last.is_accumulating and self._postponed < _MAX_POSTPONED)
+        self._metrics, self._is_unsaved = _detached(metrics) if ending else {}, True
+        self._reach(self._step + 1, metrics, is_early=is_early)
 
-    def save(self) -> Path | None:
-        """Writes a checkpoint and waits for it. Returns its path, or None after a warning."""
-        stamp = self._snapshot(to_disk=True, writing=False)
-        self._await_checkpoint()
-        return disk.path_of(self._folder, stamp) if self._written == self._step else None
+    def save(self, *, keep: bool = True) -> Path | None:
+        """Writes a checkpoint and waits for it. Returns its path, or None after a warning.
 
-    def _await_checkpoint(self) -> None:
-        """It also keeps each rank until the last has written, which an exit would cut short."""
-        if (stamp := self._pending) is None:
-            return
-        self._writer.wait()
-        outcome = [self._writer.published == stamp, self._writer.has_warned]
-        is_whole, is_explained = self._peers.highest([*outcome])
-        self._pending, self._written = None, stamp.step if is_whole else -1
-        if not is_whole:
-            disk.Draft(self._folder, stamp).discard()
-        if not (is_whole or is_explained):
-            self._peers.tell_user(
-                f"the checkpoint of step {stamp.step} is not whole; "
-                f"if the state is sharded, all ranks must share {self._folder}"
-            )
+        The checkpoint is never pruned, unless `keep` is false.
+        """
+        if self._is_displaced:
+            self._take_back()
+        closing = self._samplers_past_their_epoch()
+        for sampler in closing:
+            sampler._is_closed = True
+        try:
+            return self._write(kept=True) if keep else self._write_unless_kept()
+        finally:
+            for sampler in closing:
+                sampler._is_closed = False
+            # The script may have more to do at this epoch's end, which the next save must have.
+            if closing or self._awaits_epoch_end():
+                self._cadence.hurry()
+                self._postponed = max(self._postponed, 1)
 
-    def _reach(self, step: int, metrics: Mapping[str, Any]) -> None:
-        self._step, self._random = step, None
+    def __del__(self) -> None:
+        if not sys.is_finalizing() and getattr(self, "_pid", 0) == os.getpid():
+            self._leave()
+            self._release()
+
+    # Saving
+
+    def _capture(self) -> Content:
+        states = self._holdings.states()
+        is_closed = any(each._is_closed for each in self._holdings.samplers)
+        if gradients := self._last.current_gradients(with_uncommitted=is_closed):
+            states[GRADIENTS] = gradients
+        return Content(self._step, states, self._record(randomness.capture()))
+
+    def _record(self, random: dict[str, Any]) -> dict[str, Any]:
+        return {"random": random, "states": {}, "metrics": dict(self._metrics)}
+
+    def _snapshot(self, *, to_disk: bool, writing: bool) -> None:
+        self._saver.snapshot(self._capture, to_disk=to_disk, writing=writing)
+
+    def _write(self, *, kept: bool) -> Path | None:
+        stamp = self._saver.snapshot(self._capture, to_disk=True, writing=False, kept=kept)
+        self._saver.await_checkpoint()
+        if stamp is None or self._saver.written != self._step:
+            return None
+        leaving.note_outcome(self._folder, self._step, is_written=True)
+        path = disk.path_of(self._folder, stamp)
+        self._kept = (self._step, path) if kept else None
+        return path
+
+    def _write_unless_kept(self) -> Path | None:
+        """A checkpoint of the same step would take the place of the script's own."""
+        if self._kept and self._kept[0] == self._step:
+            self._snapshot(to_disk=False, writing=False)
+            return self._kept[1]
+        return self._write(kept=False)
+
+    def _reach(self, step: int, metrics: Mapping[str, Any], *, is_early: bool = False) -> None:
+        self._step, self._random, self._before_epoch = step, None, {}
         self._progress.note(step, self._total, metrics)
-        if step == self._total:
+        is_in_epochs = any(each._count is not None for each in self._holdings.samplers)
+        if step == self._total and (self._has_total or not is_in_epochs):
             self._finish_if_done()
-        elif self._cadence.is_due():
-            stopping.listen()
-            writer = self._writer
-            verdict = self._cadence.confer(writing=writer.is_busy, write_seconds=writer.seconds)
-            if verdict.stop:
-                self._progress.note(step, self._total, {}, now=True)
-                self._stop()
-            if verdict.checkpoint or (verdict.snapshot and self._memory_lasts):
-                self._snapshot(to_disk=verdict.checkpoint, writing=verdict.writing)
+        elif self._cadence.is_due() or self._postponed:
+            self._confer(is_early=is_early)
 
-    def _stop(self) -> None:
-        if self._peers.highest([self._writer.is_busy])[0]:
+    def _confer(self, *, is_early: bool) -> None:
+        stopping.listen()
+        writer = self._saver.writer
+        verdict = self._cadence.confer(
+            writing=writer.is_busy, write_seconds=writer.seconds, is_early=is_early
+        )
+        wants_snapshot = verdict.snapshot and self._saver.memory_lasts
+        if verdict.is_early:
+            if verdict.stop and self._awaits_epoch_end() and self._saver.memory_lasts:
+                # The code at the end of the epoch may take longer than the grace period.
+                self._snapshot(to_disk=False, writing=verdict.writing)
+            is_wanted = verdict.stop or verdict.checkpoint or wants_snapshot
+            self._postponed = self._postponed + 1 if is_wanted else 0
+            return
+        self._postponed = 0
+        if verdict.stop:
+            self._progress.note(self._step, self._total, {}, now=True)
+            self._stop(writing=verdict.writing)
+        to_disk = verdict.checkpoint and not (self._kept and self._kept[0] == self._step)
+        if to_disk or wants_snapshot:
+            self._snapshot(to_disk=to_disk, writing=verdict.writing)
+
+    def _awaits_epoch_end(self) -> bool:
+        return any(each._awaits_epoch_end() for each in self._holdings.samplers)
+
+    def _stop(self, *, writing: bool) -> None:
+        if writing:
             # The grace period may end before that checkpoint and this one are both written.
             self._snapshot(to_disk=False, writing=True)
-        if path := self.save():
+        if path := self._write_unless_kept():
             self._peers.tell_user(f"stopping as asked; step {self._step} is saved in {path}")
+        self._is_unsaved = False
         stopping.leave()
 
     def _expect(self, steps: int) -> None:
+        self._refuse_if_repeated(steps)
         self._total = self._step + steps
         self._finish_if_done()
 
@@ -153,29 +263,116 @@ class State:
         if self._total is None or self._step < self._total:
             return
         self._progress.note(self._step, self._total, {}, now=True)
-        if self._written == self._step or self.save():
-            self._common.free()
-            self._shards.free()
+        self._is_unsaved = False
+        is_saved = self._saver.written == self._step or self._write_unless_kept()
         stopping.stop_listening()
+        if is_saved and not self._saver.has_diverged:
+            self._saver.free()
+        elif not self._saver.has_diverged:
+            raise RuntimeError(leaving.complaint(self._folder, self._step))
         if self._peers.highest([stopping.is_asked()])[0]:
             stopping.leave()
 
-    def _restore(self, search: Search, stamp: Stamp) -> None:
-        (saved,) = search.fetch(common=True)
-        rank, states = self._peers.rank, dict(saved)
-        if stamp.ranks == self._peers.size:
-            states.update(saved["ranks"][rank]["states"])
-        if new := self._holdings.load(states, search.fetch(common=False)):
-            self._peers.tell_user(f"nothing was saved of {', '.join(sorted(new))}")
-        if rank < stamp.ranks:
-            self._random = randomness.detached(saved["ranks"][rank]["random"])
-            self._set_random()
-        self._step, self._source = stamp.step, search.source
-        self._written = stamp.step if search.source == "disk" else -1
-        if search.source != "disk" and rank == 0:  # the others may not share its folder
+    def _leave(self) -> None:
+        """Saves the last commit, for a script that may commit no more. It waits for no rank."""
+        if not self._is_unsaved:
+            return
+        self._is_unsaved, saver = False, self._saver
+        saver.writer.wait()
+        if saver.written == self._step:
+            is_written = True
+        elif saver.pending and saver.pending.step == self._step:
+            is_written = not saver.writer.has_warned
+        else:
+            is_written = self._save_last_commit()
+        leaving.note_outcome(self._folder, self._step, is_written=is_written)
+        if all(each is self or not each._is_unsaved for each in _open.values()):
+            stopping.stop_listening()
+
+    def _save_last_commit(self) -> bool:
+        try:
+            if (states := self._last.states()) is not None:
+                content = Content(self._step, states, self._record(self._last.random))
+                return leaving.save_alone(self._saver, content)
+        except Exception as error:  # nobody could catch it here
+            say(f"cannot save step {self._step}: {error!r}")
+            return False
+        self._peers.tell_user(
+            f"step {self._step} is not saved, as the state has changed since its commit; "
+            "call state.save() to keep the state as it is now"
+        )
+        return True
+
+    def _samplers_past_their_epoch(self) -> list[Sampler]:
+        """Those for which the script seems to have run its code at the end of the epoch."""
+        has_scheduler = any(map(is_scheduler, self._holdings.objects.values()))
+        found = []
+        for sampler in self._holdings.samplers if self._step > self._first_step else ():
+            has_ended = bool(sampler._reading and sampler._reading.has_ended)
+            is_at_end = not sampler._is_closed and (has_ended or sampler._awaits_epoch_end())
+            if is_at_end and (
+                self._last.has_schedule_changed() or (has_ended and not has_scheduler)
+            ):
+                found.append(sampler)
+        return found
+
+    # The directory
+
+    def _take_folder(self) -> Ownership:
+        owner = Ownership(self._folder)
+        # Another job may be between two rounds, with its newest state only in memory.
+        if owner.earlier.get("memory") and owner.earlier.get("job") != current_job()[0]:
+            with contextlib.suppress(OSError):
+                write_out_all(Path(owner.earlier["memory"]))
+        return owner
+
+    def _release(self) -> None:
+        if self._owner:
+            self._owner.release()
+
+    def _take_back(self) -> None:
+        """From a later State of this process, if that one has only read the directory."""
+        later, rounds = _open.get(self._folder), Rounds(self._folder)
+        is_used = later is not None and later is not self and later._step != later._first_step
+        is_used |= any(
+            each.stamp.round > self._saver.round and each.stamp.step > self._step
+            for each in disk.contents(self._folder)[0]
+        )
+        if self._peers.highest([is_used])[0]:
+            raise RuntimeError(
+                f"a later State of this script has trained in {self._folder}; "
+                "give each State a directory of its own"
+            )
+        if later:
+            later._is_displaced = True
+        self._owner = self._peers.on_first(lambda: Ownership(self._folder))
+        round_ = rounds.take_over([self._saver.round], self._step, record=self._peers.rank == 0)
+        self._saver.round = self._peers.gather(round_)[0]
+        _open[self._folder], self._is_displaced = self, False
+
+    def _refuse_if_repeated(self, steps_left: int) -> None:
+        is_idle = steps_left <= 0 and self._step == self._first_step
+        if is_idle and self._restored and self._restored.may_be_next_fold:
+            raise RuntimeError(
+                f"this script has already trained to the end in {self._folder}, so the next fold "
+                "or trial would get that result and make no step. Give each one a directory of its "
+                f"own. To go on from that state, set {experiments.ACCEPT_VARIABLE}=1"
+            )
+
+    # Resuming
+
+    def _restore(self, search: Search, description: dict[str, Any]) -> None:
+        assert search.stamp
+        saver, step = self._saver, search.stamp.step
+        self._restored = restore(search, self._holdings, saver, description, accept=self._accepts)
+        self._step, self._random = step, self._restored.random
+        self._metrics = self._restored.metrics
+        self._set_random()
+        saver.written = step if search.source == "disk" else -1
+        if search.source != "disk" and self._peers.rank == 0:  # the others may not share its folder
             self._cadence.count_from(search.checkpoint_age())
-        where = _PLACES.get(search.source) or disk.path_of(self._folder, stamp)
-        self._peers.tell_user(f"resumed at step {stamp.step} from {where}")
+        where = _PLACES.get(search.source) or disk.path_of(self._folder, search.stamp)
+        self._peers.tell_user(f"resumed at step {step} from {where}")
         # No rank may free or overwrite what another is still reading.
         self._peers.barrier()
 
@@ -184,53 +381,93 @@ class State:
         if self._random:
             randomness.restore(self._random)
 
-    def _arrange_shelves(self, search: Search) -> None:
-        """Of the ranks that share some memory, the first keeps the common piece for all."""
-        rank, ids, spare = self._peers.rank, search.memory_ids, search.files_in_use()
-        sharers = [other for other, each in enumerate(ids) if each == self._memory.id]
-        self._memory_lasts = any(ids)
-        self._keeps_common = rank == (sharers[0] if self._memory.id else 0)
-        self._names = {COMMON, *(f"shards-{at}" for at in range(len(sharers)))}
-        local = len(sharers) if self._memory.id else int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
-        # The others will have to wait for this copy, so it may as well use their cores.
-        self._common = Shelf(self._memory, COMMON, 1, spare, cores=local)
-        self._shards = Shelf(self._memory, f"shards-{sharers.index(rank)}", local, spare)
+    def _epochs_begin(self, sampler: Sampler) -> None:
+        if not self._has_total:
+            self._refuse_if_repeated(sampler._steps_left())
+            self._total = self._step + sampler._steps_left()
 
-    def _snapshot(self, *, to_disk: bool, writing: bool) -> Stamp:
-        if to_disk:
-            self._await_checkpoint()
-        if torch.cuda.is_initialized():
-            torch.cuda.current_stream().synchronize()  # what is queued is no cost of the snapshot's
-        began, rank = time.monotonic(), self._peers.rank
-        states, shards, private = self._holdings.capture()
-        mine = Packed({"random": randomness.capture(), "states": private}).copy()
-        waiting = time.monotonic()
-        # From here on every rank has finished the last snapshot, so the one before may go.
-        ranks = self._peers.gather(mine)
-        if not self._has_snapshot and len(set(self._peers.gather(self._holdings.sample()))) > 1:
-            self._peers.tell_user("the ranks' weights differ, but only one rank's are saved")
-        excused = time.monotonic() - waiting
-        layout = (self._holdings.layout() or "other") if shards else ""
-        stamp = Stamp(self._round, self._step, 0, self._peers.size, layout)
-        facts = {"job": current_job()[0], "kept": False}
-        duties = [(self._shards, piece_of(rank), shards, to_disk)] if shards else []
-        if self._keeps_common:
-            common = {"step": self._step, **states, "ranks": [unpack(memoryview(r)) for r in ranks]}
-            duties.append((self._common, COMMON, common, to_disk and rank == 0))
-            if self._has_snapshot:
-                self._memory.keep_only(self._names)
-        pieces: dict[str, Callable[[], object]] = {}
-        is_copied = True
-        for shelf, piece, value, lend in duties:
-            copy = shelf.put(stamp, piece, facts, value, lend=lend, writing=writing)
-            excused += shelf.reserving_seconds
-            if lend:
-                pieces[piece] = value.copy if copy is None else partial(unpack, copy)
-                is_copied &= copy is not None
-        if pieces:
-            self._writer.start(stamp, pieces, facts)
-        if not is_copied:
-            self._writer.wait()
-        self._has_snapshot, self._pending = True, stamp if to_disk else self._pending
-        self._cadence.saved(time.monotonic() - began - excused, to_disk=to_disk)
-        return stamp
+    def _epoch_resumes(self, sampler: Sampler, frame: FrameType | None) -> None:
+        if self._replay or self._before_epoch:
+            return
+        self._set_random()
+        if sampler._awaits_epoch_end() and loop_code.uses_last_batch(frame):
+            # The script runs its last step again, only to set its variables. The commit of that
+            # step then puts the saved state back.
+            content = self._capture()
+            self._replay = Packed((*sharding.split(content.states), content.record)).copy()
+            sampler._done, self._step = sampler._done_before, self._step - 1
+        if sampler._is_partial:
+            self._before_epoch = {
+                "objects": self._last.copy_objects(),
+                "groups": self._holdings.groups(),
+            }
+
+    def _batches_resume(self) -> None:
+        """The code at the start of this epoch has now run twice, so its second run is undone."""
+        before, self._before_epoch = self._before_epoch, {}
+        if before:
+            now = self._last.copy_objects()
+            changed = {
+                name: copy.value()
+                for name, copy in before["objects"].items()
+                if name in now and copy.data and copy.data != now[name].data
+            }
+            self._holdings.load(changed, [])
+            self._holdings.set_groups(before["groups"])
+        self._set_random()
+
+    def _end_replay(self, metrics: Mapping[str, Any]) -> None:
+        assert self._replay
+        states, shards, record = unpack(memoryview(self._replay))
+        self._replay = None
+        self._holdings.load(states, [shards])
+        for sampler in self._holdings.samplers:
+            sampler._is_resumed, sampler._is_over = False, sampler._awaits_epoch_end()
+        randomness.restore(record["random"])
+        for name in metrics.keys() & record["metrics"].keys():
+            if _is_number(metrics[name]):
+                metrics[name].data.copy_(record["metrics"][name])
+
+    def _epoch_ends(self) -> None:
+        if self._postponed:
+            self._metrics = {}
+            self._confer(is_early=self._last.is_accumulating)
+
+    def _epochs_end(self) -> None:
+        if not self._has_total:
+            self._metrics = {}
+            # The batches that were left over may have had an optimizer's step and no commit.
+            if self._peers.highest([self._last.have_weights_changed()])[0]:
+                self._saver.await_checkpoint()
+                self._saver.written = -1
+            self._expect(0)
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) is torch.Tensor and value.numel() == 1
+
+
+def _detached(metrics: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value.detach().clone() for name, value in metrics.items() if _is_number(value)}
+
+
+def _check_arguments(folder: Any, total: Any, keep: Any, experiment: Any) -> None:
+    if not isinstance(keep, int) or keep < 1:
+        raise ValueError(f"keep must be at least 1, not {keep!r}")
+    if total is not None and not (isinstance(total, numbers.Integral) and total >= 0):
+        raise ValueError(f"total must be a whole number of steps, not {total!r}")
+    if "://" in os.fspath(folder):
+        raise ValueError(f"{folder} is not a folder; mount the store, and name that path")
+    if experiment is not None and not isinstance(experiment, Mapping):
+        raise TypeError(f"experiment must be a dict of settings, not {experiment!r}")
+
+
+def _at_exit() -> None:
+    if not stopping.has_crashed():
+        for state in list(_open.values()):
+            if state._pid == os.getpid():
+                state._leave()
+        leaving.fail_if_unwritten()
+
+
+atexit.register(_at_exit)

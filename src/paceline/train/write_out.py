@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import os
+import shutil
 import struct
 from pathlib import Path
 
@@ -45,7 +46,11 @@ def write_out(memory: Path) -> Path | None:
             facts = {**pieces[0].facts, "kept": False}
             if draft.seal(facts.copy):
                 (draft.path / "lock").unlink()
-                return draft.publish()
+                path = draft.publish()
+                for earlier in folder.glob("step-*.snapshot"):
+                    if earlier.name < path.name:
+                        shutil.rmtree(earlier, ignore_errors=True)
+                return path
     return None
 
 

@@ -1,0 +1,234 @@
+"""What the state was at the last commit, for a script that leaves its loop some time after it.
+
+Weights are too large to copy at every step, so this only notices whether they have changed. What
+is small is copied: generators, buffers, the optimizer's settings, and the other objects.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import distributed
+
+from . import randomness, sharding
+from .holdings import GRADIENTS, Holdings, is_scheduler, state_of
+from .packing import Packed, unpack
+
+_MAX_COPIED_BYTES = 1 << 20  # of one buffer, or of one object's tensors
+_PROBED_TENSORS, _PROBED_VALUES = 4, 16
+_CHEAP_SECONDS, _COPYING_SHARE = 0.002, 1 / 50
+
+
+class _Counter:
+    """A hook. It has no link to the State, which must end when the script lets go of it."""
+
+    def __init__(self, also: Iterable[Callable[[], None]] = ()) -> None:
+        self.count, self._also = 0, also
+
+    def __call__(self, *_: object) -> None:
+        self.count += 1
+        for each in self._also:
+            each()
+
+
+def _collectives() -> int:
+    with contextlib.suppress(AttributeError, RuntimeError):
+        return int(distributed.group.WORLD._get_sequence_number_for_group())
+    return 0
+
+
+def _versions(tensors: list[Any]) -> list[int]:
+    return [-1 if each.is_inference() else each._version for each in tensors]
+
+
+class _Copy:
+    """Of one object's state. Large tensors stay where they are, and are watched."""
+
+    def __init__(self, state: Any) -> None:
+        self._packed = Packed(state)
+        self.head = self._packed.head
+        is_small = self._packed.tensor_bytes <= _MAX_COPIED_BYTES
+        self._watched = [] if is_small else self._packed.tensors
+        self._versions = _versions(self._watched)
+        self.data = self._packed.copy() if is_small else None
+
+    def is_intact(self) -> bool:
+        return _versions(self._watched) == self._versions
+
+    def value(self) -> Any:
+        return unpack(memoryview(self.data or self._packed.copy()))
+
+
+class LastCommit:
+    def __init__(self, holdings: Holdings) -> None:
+        self._holdings, samplers = holdings, holdings.samplers
+        self._parameters = holdings.trained()
+        self._optimizers = holdings.of_kind(torch.optim.Optimizer)
+        self._modules = holdings.of_kind(torch.nn.Module)
+        self._buffers = [
+            (layer._buffers, name)
+            for model in self._modules.values()
+            for layer in model.modules()
+            for name in layer._buffers.keys() - layer._non_persistent_buffers_set
+        ]
+        self._probed = self._parameters[:: len(self._parameters) // (_PROBED_TENSORS - 1) or 1]
+        self._probed = self._probed[: _PROBED_TENSORS - 1] + self._parameters[-1:]
+        self._steps = {name: _Counter() for name in self._optimizers}
+        self._backward = _Counter([each._note_backward for each in samplers])
+        self._hooks = []
+        for name, optimizer in self._optimizers.items():
+            with contextlib.suppress(AttributeError):  # a wrapper that skips Optimizer.__init__
+                self._hooks.append(optimizer.register_step_pre_hook(self._steps[name]))
+        for each in self._parameters[:1] + self._parameters[-1:]:
+            with contextlib.suppress(RuntimeError, ValueError):  # a lazy one
+                self._hooks.append(each.register_post_accumulate_grad_hook(self._backward))
+        self._copies: dict[str, _Copy] = {}
+        self._not_before: dict[str, float] = {}
+        self.needs_peers = False  # some object's `state_dict` is a collective
+        self.gradients: dict[str, Any] = {}  # that no optimizer's step has used yet
+        self.is_accumulating = False
+        self.note_weights()
+
+    def close(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+
+    def note_weights(self) -> None:
+        self._versions, self._probe = _versions(self._parameters), self._read_probe()
+        self._counts = {name: counter.count for name, counter in self._steps.items()}
+        self._backwards = self._backward.count
+
+    def note(self) -> None:
+        versions, probe, counts = self._versions, self._probe, self._counts
+        backwards = self._backwards
+        self.note_weights()
+        idle = [at for at, version in enumerate(versions) if version == self._versions[at]]
+        stepped = [self._optimizers[name] for name in counts if counts[name] != self._counts[name]]
+        is_still = len(idle) == len(versions) and not stepped
+        self.gradients = self._unused_gradients(idle, stepped)
+        # FSDP hides the gradients that it accumulates.
+        is_hidden = bool(is_still and self._optimizers and self._holdings.is_sharded)
+        if is_still and (self.gradients or is_hidden) and not self._is_alike(probe):
+            self.gradients, is_still = {}, False  # the script has written to `.data`
+        has_added = bool(self.gradients) and backwards != self._backwards
+        self.is_accumulating = is_still and (has_added or is_hidden)
+        self._gradient_versions = _versions(list(self.gradients.values()))
+        self.random = randomness.capture()
+        self._groups = self._holdings.groups()
+        self._copy_buffers()
+        self._copies = self.copy_objects()
+
+    def copy_objects(self) -> dict[str, _Copy]:
+        """An object that is slow to copy is left out, often enough to keep its cost small."""
+        copies, now = {}, time.monotonic()
+        for name, value in self._holdings.others().items():
+            if now < self._not_before.get(name, 0):
+                continue
+            began, collectives = time.thread_time(), _collectives()
+            states, shards = sharding.split({name: state_of(value)})
+            if collectives != _collectives():
+                self.needs_peers, self._not_before[name] = True, float("inf")
+            elif shards:
+                self._not_before[name] = float("inf")
+            else:
+                copies[name] = _Copy(states[name])
+                if (cost := time.thread_time() - began) > _CHEAP_SECONDS:
+                    is_first = name not in self._not_before  # which pays for imports and caches
+                    self._not_before[name] = 0 if is_first else now + cost / _COPYING_SHARE
+        return copies
+
+    def have_weights_changed(self) -> bool:
+        counts = {name: counter.count for name, counter in self._steps.items()}
+        is_same = (counts, _versions(self._parameters)) == (self._counts, self._versions)
+        return not (is_same and self._is_alike(self._probe))
+
+    def has_schedule_changed(self) -> bool:
+        """As by the code at the end of an epoch."""
+        return repr(self._holdings.groups()) != repr(self._groups) or any(
+            Packed(state_of(value)).head != self._copies[name].head
+            for name, value in self._holdings.others().items()
+            if is_scheduler(value) and name in self._copies
+        )
+
+    def current_gradients(self, *, with_uncommitted: bool) -> dict[str, Any]:
+        if with_uncommitted and self._backward.count != self._backwards:
+            is_used = self.have_weights_changed()
+            return {} if is_used else self._unused_gradients(list(range(len(self._versions))), [])
+        return self.gradients
+
+    def states(self) -> dict[str, Any] | None:
+        """Every object's state at the commit, or None if the script has changed too much since."""
+        is_intact = (
+            all(each.is_intact() for each in self._copies.values())
+            and _versions(list(self.gradients.values())) == self._gradient_versions
+            and _versions(self._large_buffers) == self._large_versions
+        )
+        if self.needs_peers or not is_intact or self.have_weights_changed():
+            return None
+        states = {
+            name: self._copies[name].value() if name in self._copies else state_of(value)
+            for name, value in self._holdings.objects.items()
+        }
+        earlier = {}
+        for flat, places, like in self._small_buffers:
+            for (table, name), value in zip(
+                places, torch._utils._unflatten_dense_tensors(flat, like)
+            ):
+                earlier[id(table[name])] = value
+        for name, model in self._modules.items():
+            for key, buffer in model.named_buffers(remove_duplicate=False):
+                if key in states[name] and id(buffer) in earlier:
+                    states[name][key] = earlier[id(buffer)]
+        for name, groups in self._groups.items():
+            for group, settings in zip(states[name].get("param_groups", ()), groups):
+                group.update(settings)
+        return {**states, GRADIENTS: self.gradients} if self.gradients else states
+
+    def _unused_gradients(self, idle: list[int], stepped: list[Any]) -> dict[str, Any]:
+        found = {at: p for at in idle if (p := self._parameters[at]).grad is not None}
+        if not found:
+            return {}
+        groups = (group for optimizer in stepped for group in optimizer.param_groups)
+        used = {id(each) for group in groups for each in group["params"]}
+        return {str(at): each.grad for at, each in found.items() if id(each) not in used}
+
+    def _read_probe(self) -> list[Any]:
+        """A write to `.data` leaves a tensor's version as it was, so some values are kept too."""
+        found = []
+        for each in self._probed:
+            if torch.nn.parameter.is_lazy(each):
+                continue
+            local = each.detach().to_local() if sharding.is_sharded(each) else each.detach()
+            if type(local) is torch.Tensor and local.layout == torch.strided:
+                flat = local.as_strided((local.numel() if local.is_contiguous() else 1,), (1,))
+                found.append(flat[:: len(flat) // _PROBED_VALUES or 1].clone())
+        return found
+
+    def _is_alike(self, probe: list[Any]) -> bool:
+        return repr([each.tolist() for each in probe]) == repr(
+            [each.tolist() for each in self._read_probe()]
+        )
+
+    def _copy_buffers(self) -> None:
+        """A forward pass changes them, as batch norm does. One copy for each type costs little."""
+        kinds: dict[object, list[tuple[Any, str]]] = {}
+        self._large_buffers = []
+        for table, name in self._buffers:
+            if (buffer := table.get(name)) is None or torch.nn.parameter.is_lazy(buffer):
+                continue
+            is_plain = type(buffer) is torch.Tensor and buffer.layout == torch.strided
+            if is_plain and not buffer.is_quantized and buffer.nbytes <= _MAX_COPIED_BYTES:
+                kinds.setdefault((buffer.dtype, buffer.device), []).append((table, name))
+            else:
+                self._large_buffers.append(buffer)
+        self._large_versions = _versions(self._large_buffers)
+        self._small_buffers = []
+        for places in kinds.values():
+            like = [table[name] for table, name in places]
+            with torch.no_grad():
+                flat = torch._utils._flatten_dense_tensors(like)
+                self._small_buffers.append((flat if like[1:] else flat.clone(), places, like))

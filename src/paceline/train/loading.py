@@ -1,0 +1,69 @@
+"""Gives the registered objects the state that a `Search` has chosen, or refuses to."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from . import by_rank, experiment, randomness
+from .holdings import DESCRIPTION, GRADIENTS, Holdings
+from .resizing import mean_gradients
+from .restoring import Search
+from .saving import Saver
+
+
+class Restored(NamedTuple):
+    source: str
+    random: dict[str, Any] | None  # None for a rank that a larger size has added
+    metrics: dict[str, Any]
+    gradients: dict[str, Any]
+    may_be_next_fold: bool  # this process has saved it, and nothing shows that the data is the same
+
+
+def restore(
+    search: Search, holdings: Holdings, saver: Saver, now: dict[str, Any], *, accept: bool
+) -> Restored:
+    stamp, peers = search.stamp, saver.peers
+    assert stamp
+    if not search.is_alike(stamp):
+        saver.rules.check(search.facts.get("byRank", ()), saver.folder, stamp.ranks, peers.size)
+    ((_, common),) = search.fetch(common=True)
+    before = common.get(DESCRIPTION)
+    changed = experiment.check(before, now, saver.folder, accept)
+    given = holdings.settings()
+
+    records = dict(enumerate(common["ranks"]))
+    pieces: Iterable[tuple[int, Any]] = search.fetch(common=False)
+    if search.facts.get("apart"):
+        pieces = list(pieces)
+        records.update({rank: piece[by_rank.RECORD] for rank, piece in pieces})
+
+    def states_of(rank: int) -> dict[str, Any]:
+        return by_rank.overlaid({**common, **records[rank]["states"]}, records[rank].get("own", []))
+
+    states = states_of(peers.rank if stamp.ranks == peers.size else 0)
+    if stamp.ranks != peers.size and GRADIENTS in states:
+        states[GRADIENTS] = mean_gradients([states_of(at).get(GRADIENTS, {}) for at in records])
+    if new := holdings.load(states, (piece for _, piece in pieces)):
+        peers.tell_user(f"nothing was saved of {', '.join(sorted(new))}")
+    if changed:
+        peers.tell_user(f"going on with new settings: {', '.join(changed)}")
+        wanted = {
+            name: {key: value for key, value in settings.items() if f"{name}.{key}" in changed}
+            for name, settings in given.items()
+        }
+        experiment.apply_changes(holdings.objects, before, wanted)
+    elif before:
+        # The saved settings are those in force, also where the script has scaled its own.
+        now.update(settings={**now["settings"], **before["settings"]}, size=before["size"])
+
+    record = records.get(peers.rank, {})
+    has_content = any(name.endswith("content") for name in now["settings"])
+    return Restored(
+        search.source,
+        randomness.detached(record["random"]) if record else None,
+        randomness.detached(record.get("metrics", {})),
+        {at: holdings.trained()[int(at)].grad for at in states.get(GRADIENTS, ())},
+        bool(before and experiment.is_same_process(before, now))
+        and not (has_content or experiment.is_accepted(accept)),
+    )

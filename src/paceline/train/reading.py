@@ -1,0 +1,87 @@
+"""How many of the batches that a `Sampler` has given out the script has trained on.
+
+A script that accumulates gradients takes several batches for one commit, while a loader fetches
+batches that the script has not seen yet. A DataLoader counts what it has handed on. Any further
+lead, as of a wrapper that prefetches, shows at the first backward pass.
+"""
+
+from __future__ import annotations
+
+import sys
+import threading
+import weakref
+from types import FrameType
+from typing import Any
+
+_MAX_DEPTH = 8
+
+
+def _calling_loader() -> Any:
+    """The iterator of the DataLoader with workers that is asking for a batch, if there is one."""
+    frame: FrameType | None = sys._getframe()
+    for _ in range(_MAX_DEPTH):
+        if frame is None or (frame := frame.f_back) is None:
+            break
+        if frame.f_code.co_filename.endswith("dataloader.py"):
+            caller = frame.f_locals.get("self")
+            if hasattr(caller, "_num_yielded") and getattr(caller, "_num_workers", 0):
+                return caller
+    return None
+
+
+class Reading:
+    """One pass over the batches that are left of an epoch."""
+
+    def __init__(self, length: int) -> None:
+        self.length, self.given, self.committed = length, 0, 0
+        self.is_exhausted = False
+        loader = _calling_loader()
+        # Its attributes alone, since its workers end only when the iterator is freed.
+        self._counts = vars(loader) if loader is not None else None
+        self._loader = weakref.ref(loader) if loader is not None else None
+        self.has_persistent_workers = bool(getattr(loader, "_persistent_workers", False))
+        self._thread = threading.get_ident()
+        self._lead: int | None = None
+        self._at_backward: int | None = None
+        self._at_commits: list[int] = []
+
+    @property
+    def has_ended(self) -> bool:
+        """Whether the script's loop over the batches is known to be over."""
+        if self._loader is None:
+            return self.is_exhausted and not self._lead
+        is_gone = self._loader() is None or bool(self._counts and self._counts.get("_shutdown"))
+        return is_gone and self._taken() == self.length and not self._lead
+
+    def in_hand(self) -> int:
+        """How many batches since the last commit come before the one that is being trained on."""
+        if self._lead is None or self._thread != threading.get_ident():
+            return 0
+        return max(0, self._taken() - self._lead - 1 - self.committed)
+
+    def note_backward(self) -> None:
+        self._at_backward = self._taken()
+        if self._lead is None:
+            self._lead = max(0, self._at_backward - 1)
+
+    def commit(self, usual: int) -> int:
+        """How many batches this commit covers. The commits before covered `usual` each."""
+        seen = self._taken() if self._at_backward is None else self._at_backward
+        self._at_backward = None
+        if self._thread != threading.get_ident():  # its lead changes all the time
+            self._lead = self.length
+            return 1
+        if self._lead is None:
+            self._lead = seen - 1 if self.is_exhausted and self._loader is None else 0
+        if len(self._at_commits) < 2:
+            self._at_commits.append(seen)
+            if len(self._at_commits) == 2 and self._at_commits[0] < seen < self.length:
+                # A script that takes all batches of a step before its first backward has no lead.
+                self._lead = min(self._lead, max(0, 2 * self._at_commits[0] - seen))
+        least = usual if self._lead and seen == self.length else 1
+        count = max(seen - self._lead - self.committed, least)
+        self.committed += count
+        return count
+
+    def _taken(self) -> int:
+        return int(self._counts["_num_yielded"]) if self._counts else self.given

@@ -1,0 +1,140 @@
+"""A directory belongs to one live run, and to one experiment."""
+
+import json
+import os
+import sys
+import threading
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from forked_ranks import results, run
+from small_training import Training, pod, resume, saved
+from torch import distributed, nn
+from torch.utils.data import Subset, TensorDataset
+
+from paceline import train
+from paceline.train import ownership
+
+pytestmark = pytest.mark.usefixtures("folder")
+
+
+def job(name, round_=1):
+    return {"PACELINE_ROUND": str(round_), "TORCHELASTIC_RUN_ID": name}
+
+
+def test_a_live_run_keeps_its_directory_from_all_but_its_own_next_round(calm):
+    def rank(_):
+        training = Training(total=9).to(2, saving=[2])
+        for env in ({}, job("other", 5), job("own")):
+            for each in run(lambda _: Training(), 2, lambda _, env=env: env):
+                assert f"still live: process {os.getpid()} on " in each.said
+        return training.to(9).outcome()[2]
+
+    # The second State's ranks are forks of this one, so it has no process group.
+    def alone(number):
+        distributed.destroy_process_group()
+        return rank(number)
+
+    assert results(alone, 1, lambda _: job("own")) == [calm]
+    assert saved()[-1] == "step-00000009-round-1"
+
+
+def test_the_snapshot_of_a_job_between_two_rounds_is_not_lost_to_a_second_state(calm):
+    def rank(_):
+        Training().to(4, saving=[2]).state._snapshot(to_disk=False, writing=False)
+
+    results(rank, 1, lambda _: job("own") | pod(0))
+    assert results(lambda _: Training().start) == [(4, "disk")]
+    assert resume(1, lambda _: job("own", 2) | pod(0))[::2] == (4, calm)
+
+
+def test_an_owner_on_another_machine_is_live_while_it_touches_its_file(folder):
+    folder.mkdir()
+    file, done = folder / "owner.json", threading.Event()
+
+    def owned_by(**changes):
+        file.write_text(json.dumps(ownership._identity() | {"boot": "another"} | changes))
+
+    def touch():
+        while not done.wait(0.02):
+            file.touch()
+
+    owned_by(host="elsewhere")
+    (toucher := threading.Thread(target=touch)).start()
+    try:
+        with pytest.raises(RuntimeError, match=r"still live: process .* on elsewhere"):
+            ownership.Ownership(folder)
+        owned_by()  # this machine, before a power-off
+        ownership.Ownership(folder).release()
+    finally:
+        done.set()
+        toucher.join()
+    owned_by(host="elsewhere")
+    os.utime(file, (time.time() - 11,) * 2)
+    ownership.Ownership(folder).release()
+    assert json.loads(file.read_text())["pid"] == os.getpid()
+
+
+def test_a_script_may_read_its_own_directory_with_a_second_state(calm):
+    def rank(_):
+        training = Training(total=9).to(3)
+        assert Training().start == (3, "disk")
+        weights = training.to(9).outcome()[2]
+        Training().to(10)
+        with pytest.raises(RuntimeError, match="a later State of this script has trained"):
+            training.to(10)
+        return weights
+
+    assert results(rank, 2) == [calm] * 2
+    assert resume()[0] == 9
+
+
+def trial(epochs=1, lr=0.1, dropout=0.1, batch=4, fold=0, flags=(), hidden=False, **options):
+    sys.argv = ["train.py", *flags]
+    torch.manual_seed(0)
+    data = Subset(TensorDataset(torch.randn(16, 2)), range(8 * fold, 8 * fold + 8))
+    model = nn.Sequential(nn.Linear(2, 1), nn.Dropout(dropout))
+    optimizer = torch.optim.SGD(model.parameters(), lr=lr)
+    schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    sampler = train.Sampler(len(data) if hidden else data, batch)
+    objects = {"model": model, "optimizer": optimizer, "schedule": schedule, "sampler": sampler}
+    state, rates = train.State("saved", **objects, **options), []
+    for _ in sampler.epochs(epochs):
+        for _ in sampler:
+            optimizer.step()
+            rates.append(optimizer.param_groups[0]["lr"])
+            state.commit()
+        schedule.step()
+    return rates
+
+
+def test_another_experiment_is_refused_and_a_longer_or_larger_run_is_not():
+    given = {"flags": ["--label-smoothing", "0.1", "--epochs", "1"], "experiment": {"loss": "l1"}}
+    assert results(lambda _: trial(**given)) == [[0.1, 0.1]]
+    before = saved(), Path("saved/rounds.json").read_text()
+    for change, words in [
+        ({"lr": 0.2}, "optimizer.lr was 0.1 and is now 0.2"),
+        ({"dropout": 0.3}, "model.1 was 'Dropout(p=0.1, inplace=False)'"),
+        ({"batch": 2}, "sampler.batch_size was 4 and is now 2"),
+        ({"fold": 1}, "sampler.content was"),
+        ({"flags": ["--label-smoothing=0.2"]}, "--label-smoothing was 0.1 and is now 0.2"),
+        ({"experiment": {"loss": "l2"}}, "loss was 'l1' and is now 'l2'"),
+    ]:
+        (ended,) = run(lambda _, change=change: trial(2, **given | change))
+        assert words in ended.said and "set PACELINE_ACCEPT_CHANGES=1" in ended.said
+    assert (saved(), Path("saved/rounds.json").read_text()) == before
+    assert results(lambda _: trial(**given)) == [[]]
+    assert results(lambda _: trial(2, flags=["--epochs", "2"])) == [[0.05] * 2]
+    assert results(lambda _: trial(3, lr=0.2), 2) == [[0.025] * 2] * 2
+    accepting = {"PACELINE_ACCEPT_CHANGES": "1"}
+    assert results(lambda _: trial(4, lr=0.8), 1, lambda _: accepting) == [[0.1] * 2]
+    assert results(lambda _: trial(5, lr=0.8)) == [[0.05] * 2]
+
+
+@pytest.mark.parametrize(("hidden", "words"), [(False, "sampler.content"), (True, "next fold")])
+def test_the_next_fold_in_one_process_is_refused(hidden, words):
+    (ended,) = run(lambda _: [trial(fold=fold, hidden=hidden) for fold in (0, 1)])
+    assert ended.code == 1 and words in ended.said
+    assert saved() == ["step-00000002-round-1"]
