@@ -10,7 +10,7 @@ import os
 import shutil
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 from .children import Children, Streams
 from .protocol import MEMORY_VARIABLE, Setup
@@ -68,10 +68,16 @@ class Snapshots:
                 self._say(line)
 
 
+async def _run(command: list[str]) -> int:
+    return (await asyncio.to_thread(subprocess.run, command, capture_output=True)).returncode
+
+
 class SnapshotKeeper:
     """For the local controller, which frees a job's memory, also after a supervisor was killed."""
 
-    def __init__(self) -> None:
+    def __init__(self, run: Callable[[list[str]], Awaitable[int]] = _run) -> None:
+        """`run` gives a command's exit status."""
+        self._run = run
         self._tasks: dict[str, asyncio.Task[None]] = {}
 
     def free(
@@ -86,8 +92,7 @@ class SnapshotKeeper:
             is_written = False
             with contextlib.suppress(OSError):
                 command = _command([sys.executable, "-I", "-S"], memory)
-                writer = await asyncio.to_thread(subprocess.run, command, capture_output=True)
-                is_written = not writer.returncode
+                is_written = not await self._run(command)
             if (is_written or even_if_unwritten) and not is_in_use():
                 shutil.rmtree(memory, ignore_errors=True)
             if self._tasks[memory] is asyncio.current_task():
