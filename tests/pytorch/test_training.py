@@ -51,7 +51,9 @@ def test_kills_of_any_rank_and_of_the_controller_leave_the_weights_of_an_undistu
     env = owner.env | {"GLOO_SOCKET_IFNAME": "lo"}
     subprocess.run([*torchrun, TRAIN, "calm", "400"], env=env, cwd=owner.folder, check=True)
 
-    run = owner.start("run", "--name", "job", "--nproc-per-node", 2, TRAIN, "job", 400)
+    run = owner.start(
+        "run", "--name", "job", "--nproc-per-node=2", "--max-restarts=3", TRAIN, "job", 400
+    )
     steps, old = Steps(owner, "job"), set()
     for rank in (1, 0, 0):
         victim = steps.fresh(rank, 2, old)

@@ -151,7 +151,7 @@ def test_a_job_with_no_status_says_why_and_can_be_stopped():
 
 def test_an_invalid_job_can_still_be_shown():
     spec = view_of(stored(template={"spec": {"containers": 1}}))["spec"]
-    assert (spec["framework"], spec["runPolicy"]["backoffLimit"]) == ("pytorch", 3)
+    assert (spec["framework"], spec["runPolicy"]["gracePeriodSeconds"]) == ("pytorch", 30)
 
 
 def test_the_local_commands_import_nothing_heavy():

@@ -33,7 +33,6 @@ def job(text):
 def test_defaults():
     spec = job(GOOD + "      env:\n  runPolicy:\n").dump()["spec"]
     assert spec["runPolicy"] == {
-        "backoffLimit": 3,
         "gracePeriodSeconds": 30,
         "cleanPodPolicy": "Running",
         "suspend": False,
@@ -134,8 +133,8 @@ def test_the_smallest_stated_retry_limit_wins(stated, flag, budget):
     [
         ("accelerate, launch, --multi_gpu, --max_restarts, '7',", 7),
         ("python, -m, accelerate.commands.launch, --max-restarts=7,", 7),
-        ("accelerate, launch, --multi_gpu, a.py, --max_restarts=7,", 3),
-        ("accelerate, launch, -m, package, --max_restarts=7,", 3),
+        ("accelerate, launch, --multi_gpu, a.py, --max_restarts=7,", None),
+        ("accelerate, launch, -m, package, --max_restarts=7,", None),
     ],
 )
 def test_accelerates_retry_limit_counts_but_not_its_scripts(words, budget):
