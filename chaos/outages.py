@@ -33,8 +33,15 @@ def restart_api_server(site: Site, tally: Tally, dice: Random) -> Iterator[None]
     yield
 
 
+def _has_ended_when_continued(rank: psutil.Process) -> bool:
+    """A paused rank handles no signal, and its guard pauses it again and again."""
+    with contextlib.suppress(psutil.NoSuchProcess):
+        rank.resume()
+    return not processes.lives(rank)
+
+
 class Cut:
-    """node-2 loses its network until every job has gone on without it. Its ranks run on."""
+    """node-2 loses its network until every job has gone on without it. Its ranks pause."""
 
     node = 2
 
@@ -66,12 +73,17 @@ class Cut:
         if not (ranks := self._stranded[job]):
             return
         job.settle(blows.DISRUPTION + blows.regrowth(job) + blows.latecomers(job, len(ranks)))
+        for rank in ranks:
+            if processes.lives(rank) and rank.status() != psutil.STATUS_STOPPED:
+                overlap = f"the cut-off rank {processes.describe(rank)} runs beside its successor"
+                self._tally.broken(job.name, Breach("superseded", overlap))
         # However it ends must count for nothing: by being sent away, as if done, or killed.
         end = Random(f"{self._luck} {job.shape.name}").choice(
             [None, signal.SIGUSR1, signal.SIGKILL]
         )
         if end and not job.shape.trains and processes.lives(ranks[0]):
-            processes.end(ranks[0], end)
+            ranks[0].send_signal(end)
+            until(lambda: _has_ended_when_continued(ranks[0]), "a superseded rank to end")
             self._tally.landed("end a rank of a superseded round", job.name, end.name)
 
     def after(self, job: Subject) -> None:

@@ -9,13 +9,13 @@ from datetime import UTC, datetime
 from types import SimpleNamespace
 
 import pytest
+from unit.test_cluster_objects import RUNNING, pod
 
 from paceline.backends.kubernetes import nodes
 from paceline.backends.kubernetes.predecessors import HOLD_SECONDS, Predecessors
 from paceline.backends.kubernetes.witnesses import NodeAddress, WitnessNodes
 from paceline.supervisor.lease import Lease, Reach
 from paceline.supervisor.protocol import FROZEN_SECONDS, HEARTBEAT_SECONDS, LEASE_SECONDS, Exit
-from unit.test_cluster_objects import RUNNING, pod
 
 JOB = "default", "job"
 POD = pod(RUNNING)

@@ -39,7 +39,7 @@ class Fencing:
         self._task: asyncio.Task[None] | None = None
 
     def follow(self, message: dict[str, Any]) -> None:
-        if news := {kind: message[kind] for kind in ("lease", "witnesses") if kind in message}:
+        if news := {kind: each for kind, each in message.items() if kind in ("lease", "witnesses")}:
             self._latest |= news
             self._tell(news)
             if "lease" in news and self._task is None:

@@ -89,6 +89,9 @@ def test_a_node_that_is_cut_off_stops_writing_before_its_successors_start(user, 
         is_succeeded(user, name, earlier[name])
     assert user.status("alone")["round"] == 1
     assert "--force" in user.says("nothing can pause a container", "unwrapped")["message"]
+    user("delete", "unwrapped")
+    user.apply(writer("unwrapped", "node-1"))
+    user.says("nothing can pause a container", "unwrapped")
     assert writers(user, "unwrapped") == earlier["unwrapped"]
 
     frozen.resume()
@@ -98,7 +101,8 @@ def test_a_node_that_is_cut_off_stops_writing_before_its_successors_start(user, 
     until(lambda: not any(process.is_running() for process in doomed))
     for name in earlier:
         assert_no_overlap(user, name, earlier[name])
-        assert user.status(name)["counts"] == counts(disruptions=int(name != "remade"))
+        is_new = name in ("remade", "unwrapped")
+        assert user.status(name)["counts"] == counts(disruptions=0 if is_new else 1)
 
 
 def test_a_pod_that_is_deleted_by_force_ends_before_its_successor_starts(user, machines, firewall):

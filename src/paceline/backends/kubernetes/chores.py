@@ -21,6 +21,7 @@ from paceline.backends.kubernetes import (
 from paceline.backends.kubernetes.conventions import Json
 from paceline.backends.kubernetes.crew import Crew
 from paceline.backends.kubernetes.member import Member
+from paceline.backends.kubernetes.predecessors import cannot_pause
 from paceline.backends.kubernetes.sighting import Sighting, brief
 from paceline.backends.kubernetes.tails import fetch_tail
 from paceline.frameworks import framework_of
@@ -83,7 +84,10 @@ class Chores:
     async def discard(self, pod: Sighting, *, stranded: bool, job_is_gone: bool) -> None:
         """For a pod that is no replica's. A lost one stays while its job does, as a fence."""
         if job_is_gone and (stranded or pod.fenced):
-            await self._delete(pod, 0)
+            if cannot_pause(pod):
+                # It stays to hold back a new job of the same name, but not this job's deletion.
+                await self._patch(pod, {"metadata": {"ownerReferences": None}})
+            await self._delete(pod, 1 if cannot_pause(pod) else 0)
         await self.release(pod, forget=True)
 
     async def keep_tail(self, crew: Crew, member: Member) -> None:

@@ -85,21 +85,17 @@ class Predecessors:
     def _hold(self, predecessor: _Predecessor) -> Hold:
         pod, until = predecessor.pod, predecessor.since + HOLD_SECONDS
         why = f"the earlier pod {pod.name} on {pod.node} may still write"
-        is_unwrapped = pod.rank >= 0
         cause = ""
-        if is_unwrapped and (pod.running or pod.let_in):
+        if cannot_pause(pod):
             cause = "nothing can pause a container with no command"
-        elif pod.node in self._outnumbering:
+        elif pod.running and pod.node in self._outnumbering:
             cause = "most nodes are out of reach, and may still reach each other"
         if cause and not predecessor.is_written_off:
             force = f"kubectl delete pod {pod.name} --force"
             return Hold(math.inf, f"{why}, as {cause}; if that node is off, run `{force}`")
         # For good, since only the operator could continue its ranks.
-        predecessor.is_still |= (
-            (pod.fenced or predecessor.is_written_off)
-            and not is_unwrapped
-            and pod.node in self._isolated
-        )
+        is_refused = pod.rank < 0 and (pod.fenced or predecessor.is_written_off)
+        predecessor.is_still |= is_refused and pod.node in self._isolated
         return Hold(-math.inf if predecessor.is_still else until, why)
 
     def _note(self, pod: Sighting, since: float) -> _Predecessor:
@@ -113,6 +109,11 @@ class Predecessors:
             of_job.pop(pod.uid, None)
             if not of_job:
                 del self._jobs[job]
+
+
+def cannot_pause(pod: Sighting) -> bool:
+    """Whether it may be running with no supervisor."""
+    return pod.rank >= 0 and (pod.running or pod.let_in) and not _has_ended(pod)
 
 
 def _has_ended(pod: Sighting) -> bool:
