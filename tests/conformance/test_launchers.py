@@ -24,12 +24,17 @@ CHECK_WARM = "note('warm', warm='boot.py' in open('/proc/self/cmdline').read())"
         ["bash", "-c", f"{PRELUDE}; cd . && FOO=1 python -u -m torch.distributed.run {LINE}"],
         ["sh", "-c", f"{PRELUDE}; exec {BIN}/torchrun {LINE}"],
         ["bash", "launch.sh"],
+        ["sh", "module.sh"],
     ],
-    ids=["direct", "module", "shell", "module-in-shell", "full-path", "script-with-activation"],
+    ids=[
+        *("direct", "module", "shell", "module-in-shell", "full-path"),
+        *("script-with-activation", "module-in-script"),
+    ],
 )
 def test_our_membership_rules_and_restarts_are_warm(user, command):
     user.write("launch.sh", f"{PRELUDE}\nPATH={BIN}:$PATH\ntorchrun {LINE}\n")
-    user.apply(manifest(command=command, replicas=2))
+    user.write("module.sh", f"{PRELUDE}\npython -m torch.distributed.run {LINE}\n")
+    user.apply(manifest(command=command, replicas=2, policy={"backoffLimit": 1}))
     before = user.ranks(1, 4)
     assert [(a["rank"], a["env"]["WORLD_SIZE"]) for a in before] == [(n, "4") for n in range(4)]
     os.kill(before[3]["pid"], signal.SIGKILL)
@@ -37,7 +42,7 @@ def test_our_membership_rules_and_restarts_are_warm(user, command):
     assert until(lambda: user.events("warm"))[0]["warm"]
     assert user.finish()["counts"]["failures"] == 1
     if command[0].endswith("sh"):
-        assert (user.folder / "prelude").read_text() == "once\n" * 2
+        assert (user.folder / "prelude").read_text() == "once\n" * 4
 
 
 def test_a_shell_script_that_calls_torchrun_grows_in_one_round(user):
@@ -58,17 +63,6 @@ def test_the_shell_goes_on_after_torchrun_and_its_exit_is_the_result(user):
     assert (user.folder / "out1").read_text() == "train 1 hi\n"
     assert "[rank 1] test 1 hi" in done.stdout
     assert "the shell of worker-" in done.stderr
-
-
-def test_a_replica_that_is_replaced_skips_the_torchrun_that_the_job_has_finished(user):
-    user.write("first.py", "print('first', file=open('firsts', 'a'))")
-    user.apply(
-        manifest(command=["sh", "-c", f"torchrun first.py && torchrun {SCRIPT}"], replicas=2)
-    )
-    os.kill(user.ranks(2, 2)[1]["supervisor"], signal.SIGTERM)
-    user.ranks(3, 2)
-    user.finish()
-    assert (user.folder / "firsts").read_text() == "first\n" * 2
 
 
 def test_the_job_is_not_running_while_the_shell_is_on_its_way_to_torchrun(user):
@@ -139,7 +133,7 @@ def test_two_calls_at_once_do_not_pass_for_success(user):
 
 
 def test_a_call_that_cannot_be_taken_over_draws_a_warning(user):
-    user.write("launch.sh", "exit 0\npython -m torch.distributed.run train.py\n")
+    user.write("launch.sh", "exit 0\nPYTHONPATH=. python -m torch.distributed.run train.py\n")
     done = user.run(manifest(command=["sh", "launch.sh"]))
     assert "calls `python -m torch.distributed.run`" in done.stdout + done.stderr
 

@@ -11,7 +11,7 @@ import subprocess
 import pytest
 import yaml
 
-from harness import ROOT, SCRIPTS, until
+from harness import ROOT, SCRIPTS, manifest, until
 
 TRANSLATE = ROOT / "src/paceline/supervisor/inside/translate.py"
 
@@ -104,8 +104,8 @@ def test_the_examples_grow_survive_a_killed_rank_and_learn(user, spellings):
         assert len(re.findall(r"resuming after step \d+ with 2 processes", said)) == 2
         assert float(re.search(r"held-out digits: ([\d.]+)", said)[1]) > 0.9
         if example.job["spec"]["roles"]["worker"]["command"][0] == "sh":
-            for part in ("prelude", "epilogue"):
-                assert (example.folder / part).read_text() == "once\n" * 2
+            assert (example.folder / "prelude").read_text() == "once\n" * 5
+            assert (example.folder / "epilogue").read_text() == "once\n" * 2
         CHECKS[name](user)
 
 
@@ -199,6 +199,13 @@ def test_flags_and_config_files_mean_what_they_mean_to_the_launcher(user):
         named = [" ".join(words).replace(str(python), "python") for words in answer["commands"]]
         assert (named, answer["own_arguments"]) == (commands, 2), name
         assert {key: answer["env"].get(key) for key in variables} == variables, name
+    said_of_machines = {
+        "defaults": [2, None, ""],
+        "fsdp": [4, 0, ""],
+        "hostfile": [2, None, "b"],
+        "no ssh": [3, 2, "localhost"],
+    }
+    assert {name: answers[name]["nodes"] for name in said_of_machines} == said_of_machines
     assert "`processes`, 2, overrides its own count, 3" in answers["role's count"]["notes"][0]
     for name, (*_, why) in DECLINED.items():
         assert why in answers[name]["declined"]
@@ -206,3 +213,21 @@ def test_flags_and_config_files_mean_what_they_mean_to_the_launcher(user):
         assert answers[name]["code"] > 0, name
         assert why in answers[name]["said"]
     assert (user.folder / ".deepspeed_env").read_text() == FILES[".deepspeed_env"]
+
+
+@pytest.mark.local
+def test_a_wrapper_decides_anew_and_the_launcher_is_asked_only_about_other_flags(user):
+    """The second call is one machine's part of two, which must not train."""
+    user.use("launchers")
+    user.write("train.py", "import sys\nprint(sys.argv[1], file=open('seen', 'a'))\nsys.exit(1)")
+    user.write(
+        "run.sh",
+        """INIT=scratch; [ -f seen ] && INIT=resume
+[ $PACELINE_ROUND = 3 ] && MACHINES='--num_machines 2 --machine_rank 0 --num_processes 2'
+accelerate launch --cpu $MACHINES train.py $INIT
+""",
+    )
+    done = user.run(manifest(command=["bash", "run.sh"], policy={"backoffLimit": 2}), code=2)
+    assert (user.folder / "seen").read_text().split() == ["scratch", "resume"]
+    assert "it is node 0 of 2" in done.stderr
+    assert (done.stdout + done.stderr).count("were not passed to `accelerate launch`") == 2

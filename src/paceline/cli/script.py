@@ -13,12 +13,14 @@ from paceline.cli.terminal import warn
 from paceline.client.jobs import Job
 from paceline.client.local import LocalClient
 from paceline.errors import InputError
+from paceline.supervisor.machines import Nodes, check_nodes, check_started_once, nodes_of
 from paceline.supervisor.torchrun import Torchrun
 
 _GPU = "nvidia.com/gpu"
 
 
 def role_here(call: Torchrun, client: LocalClient, workdir: str | None) -> dict[str, Any]:
+    _check_machines(nodes_of(call, os.environ))
     _check_target(call)
     _check_present(call, workdir or "")
     most = call.nodes()[1]
@@ -34,6 +36,8 @@ def role_on_cluster(
     call: Torchrun, image: str | None, workdir: str | None, sent: Sequence[str]
 ) -> dict[str, Any]:
     """`sent` names the files of `workdir` that go with the job."""
+    # This one command makes all the nodes, so only a command for a further node is wrong here.
+    _check_machines(Nodes(rank=nodes_of(call, os.environ).rank))
     _check_target(call)
     if not image:
         raise InputError("a job on a cluster needs an image; pass --image")
@@ -90,6 +94,11 @@ def _count_gpus(client: LocalClient) -> int:
     present = int(client.transport.call("status")["capacity"].get(_GPU, 0))
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     return present if visible is None else min(present, len(re.findall(r"(?:^|,) *\w", visible)))
+
+
+def _check_machines(nodes: Nodes) -> None:
+    check_started_once(os.environ)
+    check_nodes(nodes, {"replicas": 1, "elastic_nodes": False})
 
 
 def _check_target(call: Torchrun) -> None:

@@ -1,7 +1,7 @@
 """PyTorch: every rank gets what torchrun would have given it."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from paceline.api.manifest import Job
 from paceline.api.overlay import pod_of
@@ -9,7 +9,8 @@ from paceline.errors import FieldError
 from paceline.frameworks import generic
 from paceline.frameworks.contract import Framework, Seat
 from paceline.supervisor.calls import hidden_launch, launcher_called, parse_launch, shell_calls
-from paceline.supervisor.protocol import Wiring
+from paceline.supervisor.machines import check_nodes, check_started_once, nodes_of
+from paceline.supervisor.protocol import OneMachine, Wiring
 from paceline.supervisor.torchrun import Torchrun, TorchrunError, parse_command
 
 _NO_LIMIT = 2**31 - 1
@@ -46,7 +47,9 @@ def wire(seat: Seat) -> Wiring:
         "TORCHELASTIC_SIGNALS_TO_HANDLE": "SIGTERM,SIGINT,SIGHUP,SIGQUIT",
     }
     if seat.loopback:
-        defaults["GLOO_SOCKET_IFNAME"] = seat.loopback
+        defaults |= {f"{name}_SOCKET_IFNAME": seat.loopback for name in ("GLOO", "NCCL", "TP")}
+        # For a store that a rank serves itself; see `supervisor/inside/torch_startup.py`.
+        defaults["PACELINE_STORE_ADDRESS"] = "127.0.0.1"
     wiring: Wiring = {
         "variables": common["variables"] | variables,
         "defaults": common["defaults"] | defaults,
@@ -65,7 +68,39 @@ def wire(seat: Seat) -> Wiring:
         "wants_store": seat.supervised
         and seat.env.get("TORCH_DISABLE_SHARE_RDZV_TCP_STORE") != "1",
     }
+    if seat.loopback:
+        wiring["one_machine"] = _one_machine(seat.job, seat.role)
     return generic.sharing_cores(seat, wiring)
+
+
+def _one_machine(job: Job, role: str) -> OneMachine:
+    roles = job.spec.roles
+    replicas = sum(each.most for each in roles.values() if not each.helper)
+    return OneMachine(replicas=replicas, elastic_nodes=bool(roles[role].known_as))
+
+
+def check_one_machine(job: Job, env: Mapping[str, str]) -> None:
+    """Raises FieldError for a local job that is one of several, as far as that shows by now.
+
+    `env` is the submitter's. Calls that a shell makes, or that a config file describes, are checked
+    by the supervisor.
+    """
+    try:
+        check_started_once(env)
+    except TorchrunError as error:
+        raise FieldError(("spec",), str(error)) from None
+    names = [name for name in FRAMEWORK.roles if name in job.spec.roles]
+    for name in names if job.spec.framework == "pytorch" else ():
+        pod = pod_of(job, name)
+        known = {**env, **{variable.name: variable.value for variable in pod.main.env}}
+        try:
+            if pod.command and (call := parse_command(pod.command, known)):
+                own_ranks = (0,) if name == names[0] else None
+                check_nodes(nodes_of(call, known), _one_machine(job, name), own_ranks)
+        except TorchrunError as error:
+            if "$(" not in str(error):
+                field = "command" if job.spec.roles[name].command else "template"
+                raise FieldError(("spec", "roles", name, field), f"torchrun: {error}") from None
 
 
 def settle(job: Job) -> tuple[Job, list[FieldError]]:
@@ -132,7 +167,7 @@ def _absorb(job: Job, name: str, call: Torchrun) -> Job:
 def _limit_retries(job: Job, limit: int) -> Job:
     """The smallest stated limit wins."""
     policy = job.spec.run_policy
-    if "backoff_limit" in policy.model_fields_set and policy.backoff_limit is not None:
+    if policy.backoff_limit is not None:
         limit = min(limit, policy.backoff_limit, key=lambda n: _NO_LIMIT if n < 0 else n)
     return job.with_run_policy(backoff_limit=limit)
 

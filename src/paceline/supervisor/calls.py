@@ -87,7 +87,7 @@ def shell_calls(command: Sequence[str]) -> list[int]:
 
 
 def is_bound_to_call(command: Sequence[str]) -> bool:
-    """Whether a shell line may be started before its round, and so with no rendezvous yet."""
+    """Whether a shell line is sure to call a launcher, and so is no rank itself."""
     position = shell_line(command)
     if position is None or not _calls(command[position]):
         return False
@@ -103,9 +103,11 @@ def launcher_called(command: Sequence[str]) -> str:
     return launch.launcher if launch else "torchrun"
 
 
-def escaping_call(script: str) -> str:
+def escaping_call(script: str, *, catches_torchrun: bool = False) -> str:
     """A call in a script's file that does not look for its launcher on PATH, where we wait."""
     calls = (" ".join(call["call"].split()) for call in _calls(script))
+    if catches_torchrun:
+        calls = (call for call in calls if parse_launch(call.split()))
     off_path = _OFF_PATH.search(re.sub(r"(?m)^\s*#.*", "", script))
     return next((call for call in calls if call not in ON_PATH), _spelling(off_path))
 

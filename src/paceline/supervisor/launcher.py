@@ -3,12 +3,14 @@
 import asyncio
 import contextlib
 import os
+import re
 import shlex
 import socket
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import cast
 
+from .callers import peer_of
 from .calls import ON_PATH, escaping_call, parse_launch, shell_calls
 from .line import Line
 from .program import Program
@@ -17,6 +19,9 @@ from .tasks import background
 from .torchrun import shell_line
 
 _STAND_IN = os.path.join(os.path.dirname(__file__), "standin.py")
+# With this, a Python that was started as torchrun becomes the stand-in: `inside/torch_startup.py`.
+_STAND_IN_VARIABLE = "PACELINE_STAND_IN"
+_REPLACES_PYTHONPATH = re.compile(r"(?m)^[^#\n]*\bPYTHONPATH=(?![^\n]*\$\{?PYTHONPATH)")
 _MAX_SCRIPT_CHARACTERS = 1 << 18
 # For accelerate's other commands: the next program of this name on PATH.
 _PASS_ON = """set -f; IFS=:
@@ -33,6 +38,7 @@ class Call:
     container: Container
     streams: dict[str, int]
     line: Line
+    pid: int  # the stand-in's, or 0
     hung_up: asyncio.Future[None] = field(default_factory=asyncio.Future)
     answered: bool = False
 
@@ -40,6 +46,8 @@ class Call:
         return self.answered or self.hung_up.done()
 
     def answer(self, code: int, error: str = "") -> None:
+        if self.answered:
+            return
         self.answered = True
         with contextlib.suppress(OSError):
             launch = parse_launch(self.container["command"])
@@ -47,9 +55,15 @@ class Call:
             self.line.send({"code": code, **(said if error else {})})
 
 
-def intercept(program: Program, setup: Setup, interpreter: list[str]) -> Program:
-    """The same program, but any launcher that it runs is our stand-in."""
-    stand_in = shlex.join([*interpreter, _STAND_IN, setup["launcher_socket"]])
+def intercept(
+    program: Program, setup: Setup, interpreter: list[str], *, in_python: bool
+) -> Program:
+    """The same program, but any launcher that it runs is our stand-in.
+
+    `in_python` also catches a torchrun that is not looked for on PATH, as its Python starts.
+    """
+    words = [*interpreter, _STAND_IN, setup["launcher_socket"]]
+    stand_in = shlex.join(words)
     folder = _folder(setup)
     os.makedirs(folder, exist_ok=True)
     functions = {}
@@ -75,6 +89,7 @@ def intercept(program: Program, setup: Setup, interpreter: list[str]) -> Program
         "PATH": os.pathsep.join([folder, *os.get_exec_path(program.env)]),
         # Activating an environment puts the real one first on PATH; a function still wins.
         **functions,
+        **({_STAND_IN_VARIABLE: "\n".join(words)} if in_python else {}),
     }
     return replace(program, command=command, env=env)
 
@@ -87,9 +102,10 @@ def escapes(program: Program) -> list[str]:
         if os.path.isfile(path):
             with contextlib.suppress(OSError), open(path, errors="replace") as file:
                 text = file.read(_MAX_SCRIPT_CHARACTERS)
-                if (name.endswith(".sh") or text.startswith("#!")) and (
-                    call := escaping_call(text)
-                ):
+                is_script = name.endswith(".sh") or text.startswith("#!")
+                # Our PYTHONPATH is how a Python that starts as torchrun finds the stand-in.
+                caught = not _REPLACES_PYTHONPATH.search(text)
+                if is_script and (call := escaping_call(text, catches_torchrun=caught)):
                     plain = next((p for p in ON_PATH if p.split()[0] in call), "torchrun")
                     warnings.append(
                         f"{name} calls `{call}`, which Paceline cannot take over: restarts are "
@@ -129,7 +145,7 @@ async def _converse(
     loop.add_reader(connection, readable.set)
     await readable.wait()
     loop.remove_reader(connection)
-    line, call = Line(connection), None
+    pid, line, call = peer_of(connection), Line(connection), None
     with contextlib.suppress(ConnectionError), contextlib.ExitStack() as cleanup:
         cleanup.callback(line.close)
         fds = socket.recv_fds(connection, 1, 3)[1]
@@ -137,10 +153,12 @@ async def _converse(
             cleanup.callback(os.close, fd)
         container = cast(Container, await line.receive())
         env = container["env"]
+        env.pop(_STAND_IN_VARIABLE, None)
         for spelling in ON_PATH:
             env.pop(_function(spelling.split()[0]), None)
         env["PATH"] = os.pathsep.join(f for f in os.get_exec_path(env) if f != _folder(setup))
-        call = Call(container, dict(zip(("stdin", "stdout", "stderr"), fds, strict=True)), line)
+        streams = dict(zip(("stdin", "stdout", "stderr"), fds, strict=True))
+        call = Call(container, streams, line, pid)
         on_call(call)
         await line.receive()
     if call:

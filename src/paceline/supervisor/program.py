@@ -8,9 +8,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from .calls import Launch, parse_launch
+from .machines import Nodes
 from .protocol import Container, Setup, Wiring
 from .python_command import parse_python
-from .torchrun import parse_command
+from .torchrun import Torchrun, parse_command
 
 _REFERENCE = re.compile(r"\$?\$\(\w+\)|\$\{local_rank\}")
 # With the manifest's own variables, so whatever still names one of these was escaped.
@@ -23,11 +24,13 @@ class Program:
     env: dict[str, str]
     cwd: str
     processes: int
-    through_torchrun: bool = False
+    torchrun: Torchrun | None = None  # the call that this was read from
     notes: tuple[str, ...] = ()
     launch: Launch | None = None  # which has yet to be translated into its ranks
     by_rank: tuple[list[str], ...] = ()  # where each local rank has a command of its own
     placed: Mapping[str, str] = field(default_factory=dict)  # variables, as templates over `facts`
+    max_restarts: int | None = None  # the call's own
+    nodes: Nodes | None = None  # as a launcher that has been translated has them
 
     def command_of(self, local_rank: int, env: dict[str, str], wiring: Wiring) -> list[str]:
         """Fills in what is known only once the round is: `$(RANK)` and its like."""
@@ -35,7 +38,7 @@ class Program:
         names = (wired & env.keys()) - _FILLED_ALREADY
         values = {f"$({name})": env[name] for name in names}
         values |= {f"$$({name})": f"$({name})" for name in names}
-        values |= {"${local_rank}": str(local_rank)} if self.through_torchrun else {}
+        values |= {"${local_rank}": str(local_rank)} if self.torchrun else {}
         command = self.by_rank[local_rank] if self.by_rank else self.command
         return [_REFERENCE.sub(lambda m: values.get(m[0], m[0]), word) for word in command]
 
@@ -62,7 +65,10 @@ def resolve(container: Container, setup: Setup) -> Program:
     gpus = len(list(filter(None, env.get("CUDA_VISIBLE_DEVICES", "").split(","))))
     cpus = len(setup["inherited"].get("cpus", ())) or os.cpu_count() or 1
     processes = call.processes(gpus, cpus) or setup["processes"]
-    return Program(call.program(python), env, cwd, processes, True, tuple(call.notes()))
+    # In a manifest's own command, a reference stands there until the round is known.
+    limit = None if "$(" in call.flags.get("max-restarts", "") else call.max_restarts()
+    notes = tuple(call.notes())
+    return Program(call.program(python), env, cwd, processes, call, notes, max_restarts=limit)
 
 
 def _which(name: str, env: dict[str, str], cwd: str) -> str | None:

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import functools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 
 from .children import Child
 from .context import Context
@@ -18,16 +18,19 @@ from .python_command import parse_python
 from .redirected import Redirected
 from .tasks import unless
 from .warm import WarmSlot, why_cold
+from .warm_pool import WarmPool
 
 
 class Ranks:
-    def __init__(self, context: Context, program: Program, *, in_shell: bool = False) -> None:
+    def __init__(self, context: Context, program: Program, pool: WarmPool | None = None) -> None:
+        """A shell gives its own `pool`, so that the warm parents outlive this call."""
         self.redirects: Mapping[str, int] = {}
         self.shell_output: Sequence[Capture] = ()
         self.group: Group | None = None
         self._context = context
-        self._program = program
-        self._in_shell = in_shell
+        self.program = program
+        self._in_shell = pool is not None
+        self._pool = pool or WarmPool(context)
         self._python = parse_python(program.command)
         self._why_cold = why_cold(self._python, program.cwd)
         self._slots: list[WarmSlot] = []
@@ -36,11 +39,16 @@ class Ranks:
         if self._python and order["wiring"]["wants_store"] and not self._in_shell:
             self._context.rendezvous.listen_early()
         if not self._why_cold and not self._slots and self._context.setup["warm"]:
-            self._create_slots(order)
+            self._slots = self._pool.slots(self.program, order, self._env(order, 0))
         await asyncio.gather(*(self._warm(order, local) for local in range(len(self._slots))))
 
-    async def run(self, round_: Round) -> bool:
-        """Whether every rank ended well, and of its own accord."""
+    async def run(
+        self, round_: Round, may_start: Callable[[], Awaitable[bool]] | None = None
+    ) -> bool:
+        """Whether every rank ended well, and of its own accord.
+
+        `may_start` is awaited when all is ready, so that the ranks can then start at once.
+        """
         order, rendezvous = round_.order, self._context.rendezvous
         hosts_store = self._python and order["wiring"]["wants_store"]
         hosts_store = hosts_store and order["place"]["group_rank"] == 0
@@ -53,11 +61,15 @@ class Ranks:
             error.filename = "the rendezvous"
             group.record(failed_to_start(error, None, "the rendezvous"))
             return False
+        if may_start:
+            asking = asyncio.ensure_future(may_start())
+            if not await unless(round_.stopped, asking) or not asking.result():
+                return False
         # Once for all ranks: the first may have failed by the time that the last one starts.
         for capture in self.shell_output if "stderr" in self.redirects else ():
             capture.drain()
             capture.tail = b""  # an earlier round's
-        for local in range(self._program.processes):
+        for local in range(self.program.processes):
             self._start(group, order, local)
         if hosts_store:
             rendezvous.serve(functools.partial(self._start_store, order))
@@ -67,18 +79,17 @@ class Ranks:
         return group.succeeded
 
     def close(self) -> None:
-        for slot in self._slots:
-            slot.close()
+        self._pool.close()
 
     def _facts(self, order: Order, local: int) -> dict[str, int]:
         return facts(
-            order["place"], self._context.setup["processes"], self._program.processes, local
+            order["place"], self._context.setup["processes"], self.program.processes, local
         )
 
     def _env(self, order: Order, local: int) -> dict[str, str]:
         known = self._facts(order, local)
         return environment(
-            self._program.env | filled(self._program.placed, known),
+            self.program.env | filled(self.program.placed, known),
             order,
             known,
             self._context.setup,
@@ -86,26 +97,13 @@ class Ranks:
         )
 
     def _command(self, order: Order, local: int, env: dict[str, str]) -> list[str]:
-        return self._program.command_of(local, env, order["wiring"])
+        return self.program.command_of(local, env, order["wiring"])
 
     async def _warm(self, order: Order, local: int) -> None:
         env = self._env(order, local)
         python = parse_python(self._command(order, local, env))
         assert python
         await self._slots[local].prepare(python, env)
-
-    def _create_slots(self, order: Order) -> None:
-        context, program = self._context, self._program
-        taught = context.taught()["imports"]
-        for local in range(program.processes):
-            volatile = order["wiring"]["volatile"]
-            slot = WarmSlot(context.children, context.output, program.cwd, volatile, self._teach)
-            slot.steps = list(taught[local]) if local < len(taught) else []
-            self._slots.append(slot)
-
-    def _teach(self) -> None:
-        imports = [list(slot.steps) for slot in self._slots]
-        self._context.teach({"launcher": self._in_shell, "imports": imports})
 
     def _start(self, group: Group, order: Order, local: int) -> None:
         output, env = self._context.output, self._env(order, local)
@@ -128,7 +126,7 @@ class Ranks:
             elif self._context.setup["warm"] and order["round"] > 1:
                 output.say_once(f"ranks start cold: {self._why_cold}")
             try:
-                command, cwd = self._command(order, local, env), self._program.cwd
+                command, cwd = self._command(order, local, env), self.program.cwd
                 child = child or self._context.children.spawn(command, env, cwd, streams)
             except OSError as error:
                 group.record(failed_to_start(error, rank))
@@ -153,7 +151,7 @@ class Ranks:
             command = [*self._python.interpreter, "-c", code]
             try:
                 return child or self._context.children.spawn(
-                    command, env, self._program.cwd, streams
+                    command, env, self.program.cwd, streams
                 )
             except OSError as error:
                 output.say_once(f"cannot start the rendezvous store: {error.strerror}")

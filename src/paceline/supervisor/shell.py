@@ -1,29 +1,44 @@
 """Runs a command that is not Python, and so may call a launcher, once in the replica.
 
-Until it makes such a call it is an ordinary rank. From then on it waits in our stand-in while the
-real ranks go through their rounds, so what came before the call is not run again.
+Until it makes such a call it is an ordinary rank. Then it waits in our stand-in while the real
+ranks run. A restart ends it, and runs it again from its top, because it may be the one that decides
+whether to resume. It never starts ahead of its round, when that decision could go stale. Only the
+call's own --max-restarts keeps it waiting while just the ranks restart.
 """
 
 import asyncio
-import os
-import signal
+import contextlib
 import time
+from dataclasses import replace
 from typing import Literal
 
+from .calls import launcher_called
 from .context import Context
-from .environment import environment, facts
-from .group import Group, Round, failed_to_start
+from .group import Round
 from .launcher import Call, take_calls
-from .output import Capture
 from .program import Program, resolve
-from .protocol import Exit, Order
+from .protocol import Exit, Order, ShellReport, ShellStage
 from .ranks import Ranks
+from .redaction import learn_credentials
+from .shell_run import ShellRun
+from .spanning import refusal_of
 from .tasks import background, unless
 from .torchrun import TorchrunError
-from .translation import translate
+from .translation import Translator
 from .warm import why_cold
+from .warm_pool import WarmPool
 
 _OVERLAP = "two calls of a launcher cannot run at once in a replica; make them two jobs"
+# The controller gives up on a replica that is much later than this. Traps that need longer go on,
+# and the next round waits for them.
+_TRAPS_SECONDS = 5.0
+# What the other shells are awaited for, and for how long. The last two limits are torchrun's.
+_WAITS: dict[ShellStage, tuple[str, float | None]] = {
+    "ended": ("the shells of the last round are running their traps", None),
+    "called": ("another replica's command is on its way to its launcher", 600),
+    "trained": ("another replica's ranks have not finished", 300),
+}
+State = Literal["stopped", "finished", "between"]
 
 
 class Shell:
@@ -31,128 +46,174 @@ class Shell:
         self._context = context
         self._program = program
         self._calls_torchrun = calls_torchrun
-        self._group: Group | None = None
-        self._own_streams: set[tuple[int, int]] = set()
-        self._own_inputs: set[tuple[int, int]] = set()
-        self._output: list[Capture] = []
-        self._pending: tuple[Call, Ranks] | None = None
-        self._latest: Call | None = None  # which is under way, unless it has been answered
-        self._changed = asyncio.Event()
-        self._grace = 0.0
-        # A line may call torchrun several times. The job as a whole is at call number `_launch`.
-        self._launch = 1
-        self._answered = 0
-        self._spent = self._overlapped = False
+        self._pool = WarmPool(context, in_shell=True)
+        self._translator = Translator(context)
+        self._run: ShellRun | None = None
+        self._last: Order | None = None  # of the last round that the shell ran in
+        self._restarts = 0  # of the pending call's ranks alone
+        self._failed_here = False
+        self._report = ShellReport()
+        self._tell()
         take_calls(context.setup, self._on_call)
 
-    async def prepare(self, order: Order) -> Exit | None:
-        """Returns the shell's exit if it failed before it got to torchrun."""
-        self._calls_torchrun |= self._context.taught()["launcher"]
-        if self._calls_torchrun:
-            group = await self._ensure_started(order)
-            await self._call_or_exit(group)
-            if self._pending:
-                await self._pending[1].prepare(order)
-            elif not group.succeeded:
-                return group.exits[0]
-        return None
+    async def prepare(self, order: Order) -> None:
+        """Warms up for the call that other replicas have made, without running the shell."""
+        if program := self._pool.expected():
+            await Ranks(self._context, program, self._pool).prepare(order)
 
-    async def run(self, round_: Round) -> Literal["stopped", "finished", "between"]:
-        self._context.rendezvous.release()
-        group = await self._ensure_started(round_.order)
+    async def run(self, round_: Round) -> State:
+        order, context = round_.order, self._context
+        self._calls_torchrun |= context.taught()["launcher"]
+        if self._goes_on(order):
+            assert self._last
+            self._restarts = self._restarts + 1 if order["launch"] == self._last["launch"] else 0
+            self._tell(alive_in=order["round"])
+        elif not await unless(round_.stopped, self._start(order)):
+            return "stopped"
+        assert self._run
+        self._last, self._failed_here = order, False
         if not self._calls_torchrun:
             round_.running()
-        while await unless(round_.stopped, self._call_or_exit(group)):
-            if not self._pending:
-                return await self._conclude(round_, group)
-            if self._answered >= self._launch:
-                return "between"
-            call, ranks = self._pending
-            if not await ranks.run(round_) and not call.hung_up.done():
-                return "stopped"
-            self._answer(call, ranks)
-        if self._calls_torchrun and self._answered < self._launch:
-            return "stopped"  # still on its way to the call, which the next round can use
-        round_.include(group)
-        return await self._conclude(round_, group)
+        state = await self._follow(round_, self._run)
+        context.report(waiting_for="")
+        if state != "stopped":  # other replicas may have a further call to make
+            self._keep(order, order["launch"] + 1)
+        return state
 
     def close(self) -> None:
-        if self._pending:
-            self._pending[1].close()
+        self._pool.close()
 
     async def leave(self, grace: float) -> None:
         """Lets a shell that waits in the stand-in run its traps, as it may to save results."""
-        if self._group and not self._group.exits:
-            self._group.stop(grace)
-            if self._pending:
-                self._pending[0].answer(128 + signal.SIGTERM)
-            await self._group.wait()
+        if self._run:
+            self._run.stop(grace)
+            await self._run.wait()
 
-    async def _conclude(self, round_: Round, group: Group) -> Literal["stopped", "finished"]:
-        await group.wait()
-        self._spent = True
-        if self._overlapped and group.succeeded:  # a bare `wait` hides that a call was refused
+    def _goes_on(self, order: Order) -> bool:
+        run, last = self._run, self._last
+        if not run or not last or run.ending or order["place"] != last["place"]:
+            return False
+        if "shells" in order:
+            return order["shells"]["goes_on"]
+        # This replica restarts alone, so it has nobody to agree with.
+        is_kept = self._report.kept_for == last["round"] + 1
+        is_kept &= self._report.kept_launch == order["launch"]
+        return is_kept and (self._failed_here or order["launch"] != last["launch"])
+
+    async def _start(self, order: Order) -> None:
+        context = self._context
+        if self._run:
+            context.report(waiting_for="the shell of the last round is running its traps")
+            await self.leave(order["grace"])
+            self._run = None
+        self._tell(alive_in=0)
+        await self._wait_for_peers("ended")
+        context.rendezvous.release()
+        if self._calls_torchrun:
+            launcher = launcher_called(context.setup["main"]["command"])
+            context.report(waiting_for=f"its command is on its way to {launcher}")
+        elif context.setup["warm"] and order["round"] > 1:
+            context.output.say_once(f"ranks start cold: {why_cold(None, self._program.cwd)}")
+        self._restarts = 0
+        self._run = ShellRun(context, self._program, order, is_rank=not self._calls_torchrun)
+        self._tell(alive_in=order["round"])
+
+    async def _follow(self, round_: Round, run: ShellRun) -> State:
+        answered = False
+        while await unless(round_.stopped, run.call_or_exit()):
+            if run.refusal:
+                round_.record(run.refusal)
+                return await self._end(round_, run)
+            if not run.pending:
+                return await self._conclude(round_, run)
+            if answered:
+                return "between"
+            call, ranks = run.pending
+            if not await self._train(round_, call, ranks) and not call.hung_up.done():
+                limit = ranks.program.max_restarts or 0
+                if limit >= 0 and self._restarts >= limit:
+                    return await self._end(round_, run)
+                self._keep(round_.order, round_.order["launch"])
+                return "stopped"
+            self._pool.finish()
+            run.answer(0)
+            answered = True
+        round_.include(run)
+        return await self._conclude(round_, run)
+
+    async def _train(self, round_: Round, call: Call, ranks: Ranks) -> bool:
+        """Whether the ranks have succeeded, here and in the other replicas."""
+        number, context = round_.order["round"], self._context
+
+        async def all_have_called() -> bool:
+            self._tell(called_in=number)
+            return await unless(call.hung_up, self._wait_for_peers("called"))
+
+        context.output.redirects = call.streams
+        context.report(max_restarts=ranks.program.max_restarts)
+        if not await ranks.run(round_, all_have_called):
+            exits = ranks.group.exits if ranks.group else []
+            self._failed_here = any(each.code and not each.asked for each in exits)
+            if call.hung_up.done():
+                self._tell(trained_in=number)
+            return False
+        self._tell(trained_in=number)
+        if not self._is_pending("trained"):
+            return True
+        return await unless(round_.stopped, unless(call.hung_up, self._wait_for_peers("trained")))
+
+    async def _end(self, round_: Round, run: ShellRun) -> State:
+        """The ranks have gone. The traps get the job's whole grace period, even after a failure."""
+        is_forced = not self._context.order()["grace"]
+        run.stop(0 if is_forced else round_.order["grace"])
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(run.wait(), _TRAPS_SECONDS)
+            self._tell(alive_in=0)
+        return "stopped"
+
+    async def _conclude(self, round_: Round, run: ShellRun) -> State:
+        await run.wait()
+        self._tell(alive_in=0)
+        assert run.exit
+        succeeded = run.exit.code == 0 and not run.exit.asked
+        if run.overlapped and succeeded:  # a bare `wait` hides that a call was refused
             round_.record(Exit(None, 2, time.time(), what="the shell", tail=_OVERLAP))
             return "stopped"
-        round_.record(group.exits[0])
-        return "finished" if group.succeeded else "stopped"
+        round_.record(run.exit)
+        return "finished" if succeeded else "stopped"
 
-    async def _ensure_started(self, order: Order) -> Group:
-        self._launch, self._grace = order["launch"], order["grace"]
-        if self._group and (self._spent or self._answered >= self._launch):
-            self.close()
-            self._group.stop(0)
-            await self._group.wait()
-            self._group = self._pending = self._latest = None
-        if self._group is None:
-            self._answered, self._spent, self._overlapped = 0, False, False
-            self._group = self._start(order)
-        return self._group
+    def _keep(self, order: Order, launch: int) -> None:
+        self._tell(kept_for=order["round"] + 1, kept_launch=launch)
 
-    def _start(self, order: Order) -> Group:
-        context, program = self._context, self._program
-        known = facts(order["place"], context.setup["processes"], 1, 0)
-        env = environment(program.env, order, known, context.setup, python=False)
-        rank, what = (None, "the shell") if self._calls_torchrun else (known["rank"], "")
-        if rank is not None and context.setup["warm"] and order["round"] > 1:
-            context.output.say_once(f"ranks start cold: {why_cold(None, program.cwd)}")
-        group = Group(context.children, lambda _: self._changed.set())
-        sink = context.output.sink("@shell" if rank is None else str(rank))
-        with context.output.open(sink, reads_input=rank == 0) as (streams, out, err):
-            inputs = (os.fstat(streams.stdin), os.stat(os.devnull))
-            self._own_streams, self._output = {out.identity, err.identity}, [out, err]
-            self._own_inputs = {(status.st_dev, status.st_ino) for status in inputs}
-            try:
-                command = program.command_of(0, env, order["wiring"])
-                child = context.children.spawn(command, env, program.cwd, streams)
-            except OSError as error:
-                group.record(failed_to_start(error, rank, what))
-            else:
-                group.add(child, [out, err], rank, what)
-        return group
+    def _tell(self, **changes: int) -> None:
+        self._report = replace(self._report, **changes)
+        self._context.report(shell=self._report)
 
-    async def _call_or_exit(self, group: Group) -> None:
-        while True:
-            if self._pending and (self._pending[0].hung_up.done() or self._is_behind()):
-                self._answer(*self._pending)
-            if self._pending or group.exits:
-                return
-            self._changed.clear()
-            await self._changed.wait()
+    def _is_pending(self, stage: ShellStage) -> bool:
+        order = self._context.order()
+        has_peers = order["place"]["group_size"] > 1
+        return has_peers and "shells" in order and stage in order["shells"]["pending"]
 
-    def _is_behind(self) -> bool:
-        """Whether the job finished this call before this shell started."""
-        return self._answered + 1 < self._launch
-
-    def _answer(self, call: Call, ranks: Ranks) -> None:
-        ranks.close()
-        call.answer(0)
-        self._answered += 1
-        self._pending = None
+    async def _wait_for_peers(self, stage: ShellStage) -> None:
+        context, (why, limit) = self._context, _WAITS[stage]
+        try:
+            async with asyncio.timeout(limit):
+                while self._is_pending(stage):
+                    context.report(waiting_for=why)
+                    await context.next_order()
+        except TimeoutError:
+            context.output.say_once(f"going on after {limit} s, although {why}")
+        context.report(waiting_for="")
 
     def _on_call(self, call: Call) -> None:
-        if self._latest and not self._latest.over():
-            self._overlapped = True
+        learn_credentials(call.container["env"], call.container["command"])
+        run = self._run
+        if run is None:
+            return call.answer(2, "the shell that made this call has ended")
+        if run.ending:
+            return run.turn_away(call)
+        if run.latest and not run.latest.over():
+            run.overlapped = True
             return call.answer(2, _OVERLAP)
         try:
             program = resolve(call.container, self._context.setup)
@@ -160,40 +221,28 @@ class Shell:
             return call.answer(2, str(error))
         if obstacle := program.obstacle():
             return call.answer(127, obstacle)
-        self._latest = call
-        if program.launch:
-            background(self._translate(call, program))
-        else:
-            self._take(call, program)
+        run.latest = call
+        background(self._take(run, call, program))
         return None
 
-    async def _translate(self, call: Call, program: Program) -> None:
-        work = asyncio.ensure_future(translate(self._context, program, call.streams))
-        if not await unless(call.hung_up, work):
-            return
-        if isinstance(result := work.result(), Exit):
-            call.answer(result.code, result.tail)
-        else:
-            self._take(call, result)
-
-    def _take(self, call: Call, program: Program) -> None:
+    async def _take(self, run: ShellRun, call: Call, program: Program) -> None:
+        if program.launch:
+            work = asyncio.ensure_future(self._translator.translate(program, call.streams))
+            if not await unless(call.hung_up, work):
+                return None
+            if isinstance(result := work.result(), Exit):
+                return call.answer(result.code, result.tail)
+            program = result
+        if run.ending or call.over():
+            return None
+        if why := refusal_of(self._context, program, run.own_variables(program.env)):
+            return run.refuse(launcher_called(call.container["command"]), why)
         for note in program.notes:
             self._context.output.say_once(f"torchrun's {note}")
-        ranks = Ranks(self._context, program, in_shell=True)
-        for name, fd in list(call.streams.items()):
-            status = os.fstat(fd)
-            own = self._own_inputs if name == "stdin" else self._own_streams
-            if (status.st_dev, status.st_ino) in own:
-                del call.streams[name]
-        ranks.redirects = self._context.output.redirects = call.streams
-        ranks.shell_output = self._output
         self._calls_torchrun = True
-        self._pending = call, ranks
-        self._changed.set()
-        background(self._stop_on_hang_up(call, ranks))
-
-    async def _stop_on_hang_up(self, call: Call, ranks: Ranks) -> None:
-        """As under `timeout 1h torchrun`: the ranks go when their launcher is killed."""
+        run.take(call, ranks := Ranks(self._context, program, self._pool))
+        # As under `timeout 1h torchrun`: the ranks go when their launcher is killed.
         await call.hung_up
-        if ranks.group:
-            ranks.group.stop(self._grace)
+        if ranks.group and self._last:
+            ranks.group.stop(self._last["grace"])
+        return None

@@ -1,13 +1,22 @@
 """Usage: standin.py SOCKET COMMAND...  What a shell line runs in place of a launcher.
 
-It hands its command line, environment and output to the supervisor, which runs the ranks through
-as many rounds as it takes, and it exits with the result.
+It hands its command line, environment and output to the supervisor, which runs the ranks, and
+it exits with the result.
 """
 
 import json
 import os
 import socket
 import sys
+
+_SEVERAL_RANKS = (
+    "by one of several ranks of this replica. Set the role's `processes` to 1 and let "
+    "--nproc-per-node, --num_processes or --num_gpus give the number."
+)
+_OTHER_NODE = (
+    "on another node of a Slurm step. Paceline does not join several machines; call the launcher "
+    "without srun."
+)
 
 
 def main() -> int:
@@ -24,12 +33,9 @@ def main() -> int:
         try:
             connection.connect(sys.argv[1])
         except OSError:
-            print(
-                f"paceline: {os.path.basename(sys.argv[2])} was called by one of several ranks of "
-                "this replica. Set the role's `processes` to 1 and let --nproc-per-node, "
-                "--num_processes or --num_gpus give the number.",
-                file=sys.stderr,
-            )
+            on_other_node = os.environ.get("SLURM_NODEID", "0") != "0"
+            why = _OTHER_NODE if on_other_node else _SEVERAL_RANKS
+            print(f"paceline: {os.path.basename(sys.argv[2])} was called {why}", file=sys.stderr)
             return 2
         socket.send_fds(connection, [b"."], [0, 1, 2])
         connection.sendall(json.dumps(call).encode() + b"\n")

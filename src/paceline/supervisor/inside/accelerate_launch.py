@@ -75,6 +75,9 @@ class _Takeover:
                 f"num_machines, {machines}; it counts the processes of all machines"
             )
         args.num_processes = handover.count(asked, machines)
+        rank = None if args.machine_rank is None else int(args.machine_rank)
+        handover.nodes = machines, rank, str(args.main_process_ip or "")
+        handover.max_restarts = int(args.max_restarts) or None  # 0 is also its default
         if args.main_process_ip or args.main_process_port:
             handover.notes.append(
                 "main_process_ip and main_process_port have no meaning here: "

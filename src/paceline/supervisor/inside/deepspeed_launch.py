@@ -38,6 +38,8 @@ class _Takeover:
         self._filter = self._runner.parse_inclusion_exclusion
         self._machines = max(self._args.num_nodes, 0)
         self._commands: list[list[str]] = []
+        rank = getattr(self._args, "node_rank", -1)
+        handover.nodes = max(self._machines, 1), rank if rank >= 0 else None, self._args.master_addr
 
     def run(self) -> None:
         args, runner = self._args, self._runner
@@ -76,6 +78,8 @@ class _Takeover:
             sys.exit("deepspeed: --exclude leaves no device to train on")
         slots = list(range(args.num_gpus)) if args.num_gpus > 0 else next(iter(hosts.values()))
         self._machines = self._machines or len(hosts)
+        _, rank, address = self._handover.nodes
+        self._handover.nodes = self._machines, rank, address or list(hosts)[-1]
         count = self._handover.count(len(slots), self._machines)
         args.num_gpus = -1
         return {"localhost": slots[:count] if count <= len(slots) else list(range(count))}

@@ -24,6 +24,9 @@ class Handover:
         self.processes: int = request["processes"]
         self.replicas: int = request["replicas"]
         self.notes: list[str] = []
+        # What the call says: how many machines, which of them this is, and the address of one.
+        self.nodes: tuple[int, int | None, str] = (1, None, "")
+        self.max_restarts: int | None = None
 
     def load(self, name: str, *needed: str) -> Any:
         """A module of the launcher. Without the `needed` parts it might start ranks of its own."""
@@ -62,6 +65,8 @@ class Handover:
             env=dict(env),
             placed=placed or {},
             notes=self.notes,
+            nodes=self.nodes,
+            max_restarts=self.max_restarts,
         )
 
     def decline(self, why: str) -> NoReturn:

@@ -1,0 +1,115 @@
+"""Runs as each Python of a PyTorch job starts, also one that Paceline did not start itself.
+
+It is loaded by its path, so it imports nothing of ours, and little else until it is needed.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+
+_STORE_VARIABLE = "PACELINE_STORE_ADDRESS"
+_STAND_IN_VARIABLE = "PACELINE_STAND_IN"
+_TORCHRUN_MODULES = ("torch.distributed.run", "torch.distributed.launch")
+
+
+def install() -> None:
+    if stand_in := os.environ.get(_STAND_IN_VARIABLE):
+        _hand_over_torchrun(stand_in.split("\n"))
+    if address := os.environ.get(_STORE_VARIABLE):
+        sys.meta_path.insert(0, _StoreFinder(address))
+
+
+def _hand_over_torchrun(stand_in: list[str]) -> None:
+    """For the calls that PATH does not lead to the stand-in: a full path, and `python -m`."""
+    program, *arguments = getattr(sys, "argv", None) or [""]
+    if os.path.basename(program) == "torchrun":
+        os.execv(stand_in[0], [*stand_in, program, *arguments])
+    if program == "-m":
+        whole = _command_line()
+        head = whole[1 : len(whole) - len(arguments)]
+        if head and head[-1] in _TORCHRUN_MODULES:
+            os.execv(stand_in[0], [*stand_in, sys.executable, *head, *arguments])
+
+
+def _command_line() -> list[str]:
+    if hasattr(sys, "orig_argv"):
+        return list(sys.orig_argv)
+    try:
+        with open("/proc/self/cmdline", "rb") as file:
+            return [os.fsdecode(word) for word in file.read().split(b"\0")[:-1]]
+    except OSError:
+        return []
+
+
+class _StoreFinder:
+    """Finds no module. It only notices when PyTorch has defined its store."""
+
+    def __init__(self, address: str) -> None:
+        self._address = address
+        self._patched: object = None
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
+        if name == "torch.distributed.rendezvous":
+            store = getattr(sys.modules.get("torch.distributed"), "TCPStore", None)
+            if store is not None and store is not self._patched:
+                self._patched = store
+                _keep_on_address(store, self._address)
+
+
+def _keep_on_address(store: type, address: str) -> None:
+    """PyTorch's server listens on every interface, unless it is given a socket."""
+    real = vars(store)["__init__"]
+    names = ("host_name", "port", "world_size", "is_master")
+
+    def __init__(self: object, *arguments: object, **named: object) -> None:
+        given = dict(zip(names, arguments), **named)
+        host, port = given.get("host_name"), given.get("port")
+        has_socket = len(arguments) > 7 or given.get("master_listen_fd") is not None
+        if has_socket or not isinstance(host, str) or not isinstance(port, int):
+            return real(self, *arguments, **named)  # type: ignore[no-any-return]
+
+        def call(**changes: object) -> None:
+            first = [changes.pop(name, given[name]) for name in names[: min(len(arguments), 2)]]
+            real(self, *first, *arguments[len(first) :], **{**named, **changes})
+
+        if not given.get("is_master"):
+            return call(host_name=address if _is_this_machine(host) else host)
+        listener = _listen(address, port)
+        if listener is None:  # PyTorch then shares the server that has the port, or says why not
+            return call(host_name=address if _is_this_machine(host) else host)
+        try:
+            return call(host_name=address, port=listener[1], master_listen_fd=listener[0])
+        except TypeError:  # a PyTorch from before 2.1, or arguments that are wrong anyway
+            os.close(listener[0])
+            return call()
+
+    __init__.__doc__ = real.__doc__
+    setattr(store, "__init__", __init__)  # noqa: B010
+
+
+def _listen(address: str, port: int) -> tuple[int, int] | None:
+    """The descriptor, and the port that it got."""
+    import socket
+
+    try:
+        listener = socket.create_server((address, port), backlog=socket.SOMAXCONN)
+    except (OSError, OverflowError):
+        return None
+    listener.setblocking(True)  # whatever the script's default timeout is
+    port = listener.getsockname()[1]
+    return listener.detach(), port
+
+
+def _is_this_machine(host: str) -> bool:
+    import socket
+
+    if host in ("localhost", "127.0.0.1", socket.gethostname()):
+        return True
+    try:
+        family, kind, _, _, where = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)[0]
+        with socket.socket(family, kind) as probe:
+            probe.bind(where)  # only an address of our own can be bound
+    except (OSError, UnicodeError):
+        return False
+    return True

@@ -1,0 +1,152 @@
+"""A shell around a launcher runs again from its top at every restart, and decides anew."""
+
+import os
+import signal
+
+import pytest
+
+from harness import ACTOR, manifest, until
+
+SCRIPT = ACTOR[1]
+RETRIES = {"backoffLimit": 3}
+# The actor runs its first argument, so the wrapper's decision is its second.
+DECIDES = "INIT=scratch; [ -f ckpt ] && INIT=resume"
+CALL = f"torchrun {SCRIPT} pass $INIT"
+
+
+def decisions(user, round_, count):
+    return [rank["argv"][2] for rank in user.ranks(round_, count)]
+
+
+def lines(user, name):
+    path = user.folder / name
+    return path.read_text().split() if path.exists() else []
+
+
+def wrapped(user, text, shell="bash", **role):
+    user.write("run.sh", text)
+    return manifest(command=[shell, "run.sh"], **{"policy": RETRIES, **role})
+
+
+def test_a_killed_script_goes_on_from_its_checkpoint(user):
+    user.write(
+        "train.py",
+        """import os, sys
+first = int(open("ckpt").read()) if sys.argv[1] == "resume" else 0
+for step in range(first + 1, 7):
+    print(step, file=open("steps", "a"))
+    print(step, file=open("ckpt", "w"))
+    if step == 4 and os.environ["PACELINE_ROUND"] == "1":
+        os.kill(os.getpid(), 9)
+""",
+    )
+    user.run(wrapped(user, f"{DECIDES}\ntorchrun --standalone train.py $INIT\n"))
+    assert lines(user, "steps") == list("123456")
+
+
+@pytest.mark.parametrize("in_file", [False, True], ids=["line", "file"])
+def test_every_kind_of_restart_runs_every_shell_again(user, in_file):
+    """With --max-restarts too, which covers only failures. The newcomer must not decide early."""
+    text = f"echo $PACELINE_ROUND >> tops; {DECIDES}; PET_MAX_RESTARTS=1 {CALL}"
+    line = manifest(command=["sh", "-c", text], maxReplicas=2, policy=RETRIES)
+    user.apply(wrapped(user, text, maxReplicas=2) if in_file else line)
+    (first,) = user.ranks(1, 1)
+    assert first["argv"][2] == "scratch"
+    user.tell(first, "on_term(lambda: (open('ckpt', 'w'), sys.exit())); note('armed')")
+    until(lambda: user.events("armed"))
+    user("scale", "job", "--replicas", 2)
+    assert decisions(user, 2, 2) == ["resume"] * 2
+
+    (user.folder / "ckpt").unlink()
+    user("restart", "job")
+    assert decisions(user, 3, 2) == ["scratch"] * 2
+
+    user.write("ckpt", "")
+    user("scale", "job", "--replicas", 1)
+    assert decisions(user, 4, 1) == ["resume"]
+    assert lines(user, "tops") == list("122334")
+
+
+def test_the_calls_own_retries_restart_only_the_ranks_until_they_are_spent(user):
+    text = f"echo $PACELINE_ROUND >> tops; {DECIDES}\ntorchrun --max-restarts 1 {SCRIPT} pass $INIT"
+    user.apply(wrapped(user, text, replicas=2))
+    for round_, decision in enumerate(["scratch", "scratch", "resume"], 1):
+        assert decisions(user, round_, 2) == [decision] * 2
+        user.write("ckpt", "")
+        os.kill(user.ranks(round_, 2)[1]["pid"], signal.SIGKILL)
+    user.ranks(4, 2)
+    assert lines(user, "tops") == list("1133")
+
+
+def test_a_slow_shell_does_not_see_what_the_ranks_of_its_own_round_have_written(user):
+    slow = "[ $GROUP_RANK = 0 ] || until [ -e go ]; do sleep 0.02; done"
+    line = f"""{slow}; {DECIDES}; torchrun {SCRIPT} 'open("ckpt", "w")' $INIT"""
+    user.apply(manifest(command=["sh", "-c", line], replicas=2))
+    user.says("another replica's command is on its way")
+    user.write("go", "")
+    assert decisions(user, 1, 2) == ["scratch"] * 2
+
+
+@pytest.mark.local
+def test_the_warm_parent_outlives_the_shell_and_a_change_of_arguments(user):
+    library = "import os; print(os.getpid(), file=open('imports', 'a'))"
+    user.write("site-packages/heavy.py", library)
+    user.write("train.py", f"import heavy\nexec(open({SCRIPT!r}).read())")
+    text = f"export PYTHONPATH=$PWD/site-packages; {DECIDES}\ntorchrun train.py pass $INIT"
+    user.apply(wrapped(user, text))
+    (rank,) = user.ranks(1, 1)
+    parents = warm_parents(user) - {rank["pid"]}
+    user.write("ckpt", "")
+    os.kill(rank["pid"], signal.SIGKILL)
+    assert decisions(user, 2, 1) == ["resume"]
+    assert min(parents) in warm_parents(user)
+
+
+def warm_parents(user):
+    return {each.pid for each in user.processes() if "boot.py" in " ".join(each.cmdline())}
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"trap 'rmdir lock' EXIT\nmkdir lock || exit 9\ntorchrun {SCRIPT}\necho x >> after",
+        f"sh -c 'torchrun {SCRIPT} | tee log; echo x >> after'",
+        f"trap : TERM\ntorchrun {SCRIPT} 2>&1 | tee log && echo x >> after",
+    ],
+    ids=["exit-trap", "nested", "term-trap-and-tee"],
+)
+def test_the_lines_after_the_call_run_only_when_training_has_succeeded(user, text):
+    user.apply(wrapped(user, text))
+    os.kill(user.ranks(1, 1)[0]["pid"], signal.SIGKILL)
+    user.ranks(2, 1)
+    assert lines(user, "after") == []
+    assert user.finish()["counts"]["failures"] == 1
+    assert lines(user, "after") == ["x"]
+
+
+def test_no_shell_goes_on_before_the_ranks_of_every_replica_have_succeeded(user):
+    text = f"[ -e done ] && exit\ntorchrun {SCRIPT} && touch done"
+    user.apply(wrapped(user, text, replicas=2))
+    early, late = user.ranks(1, 2)
+    user.tell(early, "sys.exit()")
+    until(lambda: not any(each.pid == early["pid"] for each in user.processes()))
+    os.kill(late["pid"], signal.SIGKILL)
+    user.ranks(2, 2)
+    assert not (user.folder / "done").exists()
+
+
+def test_a_call_is_not_taken_for_an_earlier_one_that_the_wrapper_now_leaves_out(user):
+    user.write("first.py", "print('x', file=open('prepared', 'a'))")
+    text = f"[ -e prepared ] || torchrun first.py\ntorchrun {SCRIPT}\necho x >> after"
+    user.apply(wrapped(user, text, replicas=2))
+    os.kill(user.ranks(2, 2)[1]["supervisor"], signal.SIGTERM)
+    user.ranks(3, 2)
+    user.finish()
+    assert (lines(user, "prepared"), lines(user, "after")) == (["x"] * 2, ["x"] * 2)
+
+
+def test_a_call_that_only_one_replica_makes_does_not_run_the_others_again(user):
+    user.write("say.py", "import sys; print(sys.argv[1], file=open('said', 'a'))")
+    text = "torchrun say.py train\nif [ $GROUP_RANK = 0 ]; then torchrun say.py export; fi"
+    user.run(wrapped(user, text, replicas=2))
+    assert lines(user, "said") == ["train", "train", "export"]
