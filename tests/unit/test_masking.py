@@ -10,6 +10,7 @@ from urllib.parse import quote, quote_plus
 import pytest
 
 from paceline.diagnosis.exits import describe, diagnose
+from paceline.supervisor import redaction
 from paceline.supervisor.credentials import credentials_of
 from paceline.supervisor.masking import Mask
 from paceline.supervisor.protocol import Exit
@@ -81,6 +82,18 @@ def test_credentials_are_known_by_their_names():
     command = ["sh", "-c", "A_TOKEN=in-a-line train --hub-token flag --api-key $KEY --lr 0.001"]
     expected = {*names.lower().split(), KEY, "in-a-url", "in-a-line", "flag"}
     assert set(credentials_of(env, command)) == expected
+
+
+def test_a_mounted_secret_is_read_again_and_masked_before_a_tail_is_cut(tmp_path, monkeypatch):
+    for name, empty in {"_mask": Mask(), "_values": set(), "_paths": set(), "_stamps": {}}.items():
+        monkeypatch.setattr(redaction, name, empty)
+    main = {"env": {}, "command": []}
+    redaction.learn_secrets({"main": main, "helpers": [], "secrets": {"paths": [str(tmp_path)]}})
+    tail = redaction.Tail(12)
+    for value, shown in [("the first value", b"*** "), ("its successor", b"*** *** ")]:
+        (tmp_path / "key").write_text(value)
+        tail.append(f"{value} ".encode())
+        assert tail.tail == shown
 
 
 def test_output_that_nobody_could_mask_is_judged_and_not_quoted():
