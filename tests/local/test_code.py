@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 import paceline
-from harness import BIN, User, manifest, stop_controller, until
+from harness import BIN, manifest, stop_controller, until
 
 # Each value comes by another way. Every file that has one says OLD, and an edit makes that NEW.
 TRAIN = """
@@ -44,6 +44,7 @@ def main():
     spec = importlib.util.spec_from_file_location("any", "settings.py")
     spec.loader.exec_module(loaded := importlib.util.module_from_spec(spec))
     seen["by_path"] = loaded.VALUE
+    os.environ["PYTHONPATH"] = "lib"
     context = multiprocessing.get_context("spawn")
     context.Process(target=in_child, args=[queue := context.Queue()]).start()
     seen["spawned"], seen["spawned_import"] = queue.get()
@@ -153,20 +154,13 @@ time.sleep(600)
 """
 
 
-@pytest.fixture
-def alone(tmp_path):
-    """With a controller and a state folder of their own."""
-    (folder := tmp_path / "work").mkdir()
-    yield (user := User(tmp_path / "home", folder))
-    user.leave()
-    stop_controller(user.home)
-
-
-def test_a_later_replica_and_a_later_controller_have_the_code_of_an_editable_install(alone):
-    user, venv = alone, alone.folder.parent / "venv"
+def test_a_later_replica_and_a_later_controller_have_the_code_of_an_editable_install(
+    owner, tmp_path_factory
+):
+    user, venv = owner, tmp_path_factory.mktemp("venv")
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", venv], check=True)
     packages = Path(sysconfig.get_path("purelib", vars={"base": venv}))
-    (packages / "project.pth").write_text(str(source := user.folder.parent / "source"))
+    (packages / "project.pth").write_text(str(source := tmp_path_factory.mktemp("source")))
 
     def write(value):
         (source / "project").mkdir(parents=True, exist_ok=True)
@@ -275,8 +269,8 @@ def test_a_job_that_cannot_get_its_code_stops_and_says_why(user, tmp_path_factor
     assert cause in user("why", "job").stdout
 
 
-def test_jobs_share_private_copies_of_code_alone_which_go_with_the_last_of_them(alone):
-    user = alone
+def test_jobs_share_private_copies_of_code_alone_which_go_with_the_last_of_them(owner):
+    user = owner
 
     def copies():
         found = [path for path in user.home.rglob("code/*") if path.is_file()]
@@ -296,6 +290,7 @@ def test_jobs_share_private_copies_of_code_alone_which_go_with_the_last_of_them(
     user("delete", "a0")
     assert copies() == ["# a", "# b", "# shared"]
     user("resume", "a1")
-    until(lambda: copies() == ["# b", "# shared"])
+    user.reaches("Succeeded", "a1")
+    assert copies() == ["# b", "# shared"]
     user.delete_jobs()
     assert not list(user.home.rglob("code/*"))

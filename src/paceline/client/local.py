@@ -110,7 +110,9 @@ class LocalClient:
                 for update in updates:
                     job = update["job"]
                     after = max([after, *(each["number"] for each in update["incidents"])])
+                    polls = update.pop("polls", False)  # the controller is short of descriptors
                     yield update
+                    time.sleep(_LISTING_SECONDS if polls else 0)
                     if update["deleted"]:
                         return
             return

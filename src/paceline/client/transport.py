@@ -97,6 +97,11 @@ class Transport:
     def _start_controller(self) -> None:
         import subprocess
 
+        if not (os.path.exists(sys.executable) and os.path.exists(__file__)):
+            raise PacelineError(
+                "no controller is running, and this command cannot start one, because the "
+                "installation that it runs from is gone; run `paceline get` from another"
+            )
         env = {name: os.environ[name] for name in (*_KEPT, *_KEPT_FOR_LOADER) if name in os.environ}
         if "PYTHONPATH" in env:
             folders = env["PYTHONPATH"].split(os.pathsep)

@@ -22,6 +22,7 @@ from paceline import __version__
 from paceline.api.model import GPU
 from paceline.api.quantities import format_quantity
 from paceline.api.rules import no_such_job
+from paceline.backends.local import limits
 from paceline.controller import steering
 from paceline.controller.entry import Entry
 from paceline.controller.loop import Controller
@@ -236,8 +237,11 @@ class Api:
                 changed, deleted = entry.changed, entry.deleted
                 incidents = self._controller.store.incidents(entry.uid, after)
                 after = incidents[-1]["number"] if incidents else after
-                yield {"job": entry.view(), "incidents": incidents, "deleted": deleted}
-                if deleted or not await unless(left, changed.wait()):
+                # A connection that stays open must not take the place of another command's.
+                polls = not limits.has_free_descriptors(limits.RESERVED_DESCRIPTORS - 2)
+                update = {"job": entry.view(), "incidents": incidents, "deleted": deleted}
+                yield update | ({"polls": True} if polls else {})
+                if deleted or polls or not await unless(left, changed.wait()):
                     return
         finally:
             entry.watchers -= 1
@@ -251,6 +255,9 @@ def _describe(error: Exception) -> Json:
         return {"kind": type(error).__name__, "error": str(error)}
     if isinstance(error, sqlite3.Error):
         return {"kind": "PacelineError", "error": f"cannot store the request: {error}"}
+    why = limits.shortage(error) if isinstance(error, OSError) else limits.missing_installation()
+    if why:
+        return {"kind": "PacelineError", "error": why}
     # Without its text, which may quote the request and so the user's environment.
     log.error("a request failed: %s\n%s", type(error), "".join(format_tb(error.__traceback__)))
     return {"kind": "PacelineError", "error": f"the request failed ({type(error).__name__})"}

@@ -6,12 +6,14 @@ import functools
 import hmac
 from collections.abc import Callable, Iterator, Mapping
 
+from paceline.backends.local.limits import RESERVED_DESCRIPTORS
 from paceline.backends.local.machine import LOOPBACK, Machine
 from paceline.backends.local.replicas import LocalReplicas, Record
 from paceline.backends.local.setup import local_setup
 from paceline.backends.local.template import relocated, relocated_path
 from paceline.controller.clerks import Sender
 from paceline.controller.entry import Entry
+from paceline.controller.listener import Listener
 from paceline.controller.messages import Message, Refusal
 from paceline.controller.office import Office
 from paceline.controller.orders import Orders
@@ -50,10 +52,10 @@ class Endpoint:
     async def open(self) -> None:
         """Returns once those that were here before us are back, so that none is thought missing."""
         converse = functools.partial(Lobby().converse, admit=self._admit)
-        server = await asyncio.start_unix_server(
-            converse, self._home.supervisor_socket, limit=BUFFER_BYTES, backlog=1024
-        )
-        self._closers = [server.close, asyncio.create_task(self._tick()).cancel]
+        # Commands may use half of the reserve without keeping a supervisor out.
+        path, free = self._home.supervisor_socket, RESERVED_DESCRIPTORS // 2
+        server = Listener(path, converse, limit=BUFFER_BYTES, leave_free=free)
+        self._closers = [server.close, asyncio.create_task(self._tick(server)).cancel]
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_ADOPTION_SECONDS):
                 while any(r.mark not in self._reported for r in self._replicas.living()):
@@ -86,10 +88,12 @@ class Endpoint:
                     order["mirror"] = relocated_path(mirror, *where)
                 session.order(order, entry.lessons.get(slot[0]))
 
-    async def _tick(self) -> None:
+    async def _tick(self, server: Listener) -> None:
         while True:
             await asyncio.sleep(HEARTBEAT_SECONDS)
             living = self._replicas.living()
+            if server.is_starved:  # it is our fault that these are not heard
+                self._quiet_ticks |= {r.mark: 0 for r in living if r.mark not in self._sessions}
             self._quiet_ticks = {r.mark: self._quiet_ticks.get(r.mark, 0) + 1 for r in living}
             self._reported &= self._quiet_ticks.keys()
             for record in living:

@@ -10,13 +10,13 @@ from dataclasses import replace
 from itertools import islice
 
 from paceline.api.manifest import Job
-from paceline.api.status import Grant
+from paceline.api.status import Grant, Status
 from paceline.api.submission import Requests
 from paceline.backends.local.check import check_size
 from paceline.backends.local.code import LocalCode
 from paceline.backends.local.machine import Machine, boot_id
 from paceline.backends.local.records import LocalRecords
-from paceline.backends.local.replicas import LocalReplicas
+from paceline.backends.local.replicas import LocalReplicas, ShortageError
 from paceline.backends.local.store import Store
 from paceline.controller.archive import Archive
 from paceline.controller.attention import Attention
@@ -29,9 +29,9 @@ from paceline.controller.office import Office
 from paceline.controller.scaling import ScaleRequests
 from paceline.controller.sharing import Sharer
 from paceline.home import Home
-from paceline.lifecycle import decide, scaling
+from paceline.lifecycle import Decision, decide, scaling
 from paceline.lifecycle.observations import last_known
-from paceline.lifecycle.population import OVERDUE_SECONDS, DeleteJob
+from paceline.lifecycle.population import OVERDUE_SECONDS, Action, Create, DeleteJob
 
 log = logging.getLogger(__name__)
 _RETRY_SECONDS = 1.0
@@ -64,6 +64,7 @@ class Controller:
         self._caught_up = asyncio.Event()
         self._unsettled: set[str] = set()  # those that hold or want capacity
         self._attention = Attention()
+        self._shortage = "", 0.0  # why a replica could not be created, and when to try again
         self._deciding = False
         self._due = False
 
@@ -215,11 +216,15 @@ class Controller:
         replicas, now = self.endpoint.observe(uid), time.time()
         informed = self.offices[uid].inform(before)
         decision = decide(entry.plan, informed, grant, replicas, now, self._attention.since(now))
+        creations = sum(isinstance(action, Create) for action in decision.actions)
+        if trouble := self._obstacle(creations) if creations else "":
+            decision = _without_creations(decision, before)
+            trouble = f"its replicas cannot be started: {trouble}"
         decided = Decided(entry.job, entry.plan, before, decision.status, replicas, now)
         status = self.offices[uid].amend(decided)
-        if status != before or entry.trouble:
+        if status != before or entry.trouble != trouble:
             self.store.save_status(uid, status.dump(), new_incident=status.counts != before.counts)
-            entry.status, entry.trouble = status, ""
+            entry.status, entry.trouble = status, trouble
             self._announce(entry)
         self._unsettled.add(uid)
         # The token changes only between two rounds, so the ranks of one round have the same code.
@@ -227,6 +232,7 @@ class Controller:
         self.endpoint.send_orders(entry)
         self.offices[uid].follow(replace(decided, status=status))
         wakes = [wake for wake in (decision.wake, self._serve_requests(entry)) if wake is not None]
+        wakes += [now + _RETRY_SECONDS] if trouble else []
         self._set_alarm(entry, min(wakes) - time.time() if wakes else None)
         if status.final and not before.final:
             self.store.sync()
@@ -236,7 +242,11 @@ class Controller:
         for action in decision.actions:
             if isinstance(action, DeleteJob):
                 return self._delete(entry)
-            self.replicas.carry_out(uid, entry.job.name, action)
+            try:
+                self.replicas.carry_out(uid, entry.job.name, action)
+            except ShortageError as error:
+                self._shortage = str(error), time.monotonic() + _RETRY_SECONDS
+                return self.touch(uid)
         if status.replicas or status.grant.sizes:
             return None
         self.replicas.free_memory(uid)
@@ -247,6 +257,10 @@ class Controller:
             self.archive.add(entry)
             self._release(entry)  # its clerks finish what they are writing
         return None
+
+    def _obstacle(self, count: int) -> str:
+        why, until = self._shortage
+        return self.replicas.obstacle(count) or (why if time.monotonic() < until else "")
 
     def _serve_requests(self, entry: Entry) -> float | None:
         """Returns when to look again."""
@@ -307,3 +321,12 @@ class Controller:
         self._unsettled.discard(entry.uid)
         del self.entries[entry.uid], self._by_name[entry.key]
         return self.offices.pop(entry.uid)
+
+
+def _without_creations(decision: Decision, before: Status) -> Decision:
+    """They are decided on again. Meanwhile the job has not failed, and its ranks go on."""
+    ledger = replace(decision.status.ledger, incarnation=before.ledger.incarnation)
+    actions: list[Action] = [
+        action for action in decision.actions if not isinstance(action, Create)
+    ]
+    return replace(decision, status=replace(decision.status, ledger=ledger), actions=actions)

@@ -6,11 +6,13 @@ that recovers or grows never waits at all.
 
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import psutil
 
 from paceline.api.status import Grant
+from paceline.backends.local import limits
+from paceline.backends.local.replicas import LocalReplicas
 from paceline.scheduling.lines import IN_LINE
 
 AT_ONCE = max(os.cpu_count() or 1, 4)
@@ -23,6 +25,22 @@ _MEMORY = Grant(reason=IN_LINE, shortfall="waits for memory, as less than a tent
 def _memory_is_short() -> bool:
     memory = psutil.virtual_memory()
     return bool(memory.available < _SPARE_MEMORY * memory.total)
+
+
+def beyond_limits(admitted: Mapping[str, Grant], replicas: LocalReplicas) -> dict[str, Grant]:
+    """Those that must wait, as the controller could not start all of their replicas."""
+    if not admitted:
+        return {}
+    held, room, gone = {}, replicas.room(), limits.missing_installation()
+    for uid, grant in admitted.items():
+        size = sum(grant.sizes.values())
+        # One that will never fit does not hold up those behind it.
+        is_possible = size <= limits.max_replicas()
+        room -= size if is_possible else 0
+        if gone or room < 0 or not is_possible:
+            why = gone or limits.too_few_files()
+            held[uid] = Grant(reason=IN_LINE, shortfall=f"waits, because {why}")
+    return held
 
 
 class Pacer:

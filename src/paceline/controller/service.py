@@ -11,15 +11,19 @@ import signal
 import sys
 from collections.abc import Callable
 
+from paceline.backends.local.limits import missing_installation
 from paceline.backends.local.store import Store
 from paceline.controller.api import MAX_REQUEST_BYTES, Api
+from paceline.controller.listener import Listener
 from paceline.controller.lock import Held
 from paceline.controller.loop import Controller
+from paceline.controller.threads import ThreadsIfPossible
 from paceline.home import Home
 
 log = logging.getLogger(__name__)
 IDLE_SECONDS = 30.0
 _CHECK_SECONDS = 1.0
+_SPARES = 4  # descriptors, so that `get`, `delete` and `stop` are always heard
 MAX_LOG_BYTES = 4 << 20
 
 
@@ -30,21 +34,27 @@ def serve(home: Home, held: Held, on_ready: Callable[[], object]) -> None:
     gc.freeze()
     gc.enable()
     with contextlib.closing(Store(home.database, file_locks=held.file_locks)) as store:
-        needed = asyncio.run(_serve(home, store, on_ready))
-    if needed:
+        runner = asyncio.Runner()
+        try:
+            needed = runner.run(_serve(home, store, on_ready))
+        finally:
+            with contextlib.suppress(RuntimeError):  # it wants a thread, and may get none
+                runner.close()
+    if needed and (why := missing_installation()):
+        log.warning("no successor can be started: %s", why)
+    elif needed:
         os.execv(sys.executable, sys.orig_argv)  # a successor, with new sockets
 
 
 async def _serve(home: Home, store: Store, on_ready: Callable[[], object]) -> bool:
     """Returns whether jobs still need a controller, and nobody has asked it to stop."""
+    asyncio.get_running_loop().set_default_executor(ThreadsIfPossible())
     controller = Controller(home, store)
     api = Api(controller)
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, api.stopping.set)
     await controller.start()
-    server = await asyncio.start_unix_server(
-        api.converse, home.api_socket, limit=MAX_REQUEST_BYTES, backlog=1024
-    )
+    server = Listener(home.api_socket, api.converse, limit=MAX_REQUEST_BYTES, spares=_SPARES)
     sockets = {path: os.stat(path) for path in (home.api_socket, home.supervisor_socket)}
     on_ready()
     log.info("serving as process %d", os.getpid())

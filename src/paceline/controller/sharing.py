@@ -17,7 +17,7 @@ from paceline.backends.local.store import Json, Store
 from paceline.controller.alarm import Alarm
 from paceline.controller.claims import board_of, claim_of, with_progress
 from paceline.controller.entry import Entry
-from paceline.controller.pacing import Pacer
+from paceline.controller.pacing import Pacer, beyond_limits
 from paceline.formats import kueue
 from paceline.scheduling.catalog import Catalog
 from paceline.scheduling.forecast import estimate_starts
@@ -108,7 +108,9 @@ class Sharer:
         grants = self._outcome.grants
         fresh = (e.uid for e in entries if not (e.status.grant.sizes or e.status.replicas))
         admitted = [uid for uid in fresh if uid in grants and grants[uid].sizes]
-        self._held = self._pacer.hold_back(admitted, self._lines.holders)
+        held = beyond_limits({uid: grants[uid] for uid in admitted}, self._replicas)
+        admitted = [uid for uid in admitted if uid not in held]
+        self._held = held | self._pacer.hold_back(admitted, self._lines.holders)
         delays = [_RECHECK_SECONDS] if self._held else []
         if self._outcome.wake is not None:
             delays.append(self._outcome.wake - time.time())

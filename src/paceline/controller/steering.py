@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from paceline.api import faults, rules
+from paceline.backends.local import limits
 from paceline.backends.local.check import check_size
 from paceline.controller.entry import Entry
 from paceline.controller.loop import Controller
@@ -18,11 +19,16 @@ def scale(controller: Controller, entry: Entry, role_name: str | None, replicas:
     job = entry.job
     sizes = entry.requests.sizes | {rules.role_to_scale(job, role_name, replicas): replicas}
     check_size(job, sizes)
+    total = sum(sizes.get(name, role.replicas) for name, role in job.spec.roles.items())
+    if total > sum(entry.status.grant.sizes.values()):
+        limits.require_room(f"scale {job.name} up", total)
     controller.save([(entry, job, replace(entry.requests, sizes=sizes))])
 
 
 def set_suspended(controller: Controller, entry: Entry, suspended: bool) -> None:
     _require_live(entry, "suspend" if suspended else "resume")
+    if not suspended:
+        limits.require_installation(f"resume {entry.job.name}")
     requests = replace(entry.requests, rebooted=entry.requests.rebooted and suspended)
     controller.save([(entry, entry.job.with_run_policy(suspend=suspended), requests)])
 
@@ -40,6 +46,7 @@ def _check_restart(entry: Entry) -> None:
     if entry.deleted:
         raise rules.no_such_job(*entry.key)
     _require_live(entry, "restart")
+    limits.require_installation(f"restart {entry.job.name}")
     rules.check_restart(entry.job)
 
 

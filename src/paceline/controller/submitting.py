@@ -13,7 +13,8 @@ from paceline.api.model import GPU, load
 from paceline.api.overlay import pod_of
 from paceline.api.status import slot_name
 from paceline.api.submission import Requests, Submission
-from paceline.backends.local.check import check_locally
+from paceline.backends.local import limits
+from paceline.backends.local.check import check_locally, runnable
 from paceline.backends.local.machine import LOOPBACK
 from paceline.backends.local.template import render
 from paceline.controller.entry import Entry
@@ -48,6 +49,7 @@ class _Step:
 
 
 async def submit(controller: Controller, application: Application) -> list[dict[str, Any]]:
+    limits.require_installation("take a job")
     drafts = await _draft(controller, application)
     if application.dry_run:
         steps = _check(controller, application, drafts)
@@ -70,6 +72,8 @@ async def submit(controller: Controller, application: Application) -> list[dict[
 async def _carry_out(
     controller: Controller, application: Application, drafts: list[tuple[Entry, _Step]]
 ) -> list[_Step]:
+    if sizes := {_size(e.job): e.job.name for e, step in drafts if step.result != "unchanged"}:
+        limits.require_room(f"start {sizes[max(sizes)]}", max(sizes))
     with controller.code.taking() as taker:
         # First, so that no job is deleted for a successor whose code cannot be kept.
         taken = await taker.take([(entry.job, entry.submission) for entry, _ in drafts])
@@ -89,6 +93,11 @@ async def _carry_out(
             for uid in new.keys() - controller.entries.keys():
                 controller.code.drop(uid)
     return steps
+
+
+def _size(job: Job) -> int:
+    roles = runnable(job).spec.roles.values()
+    return sum(role.most if job.spec.autoscale else role.replicas for role in roles)
 
 
 async def _draft(controller: Controller, application: Application) -> list[tuple[Entry, _Step]]:

@@ -11,7 +11,7 @@ from .code_snapshot import point
 from .context import Context
 from .desk import Desk
 from .environment import startup_folder
-from .inside.pinned_commands import is_python, reach, statements, text_of
+from .inside.pinned_commands import NEW, is_python, reach, statements, text_of
 from .inside.pinned_journal import Journal
 from .inside.pinned_snapshot import CURRENT, Damaged, Snapshot, is_file, read
 from .link import Link
@@ -104,8 +104,9 @@ class Code:
             self._refuse_if_changed(command[0], text, why)
 
         if not python:
+            is_unseen = why or self._folder not in env.get("PYTHONPATH", "")
             with contextlib.suppress(OSError):
-                Journal(current).add("began", self._folder, *reach(text))
+                Journal(current).add("began", self._folder, *reach(text), *[NEW] * bool(is_unseen))
 
     def _refuse_if_changed(self, program: str, text: str, why: str) -> None:
         current = f"{self._code}/{CURRENT}"

@@ -122,14 +122,16 @@ def take(
     return Taken(_Search(objects, max_bytes, wanted).run(places), began)
 
 
-def attach(folder: str, taken: Taken, objects: Objects, *, volumes: Iterable[str] = ()) -> None:
+def attach(
+    folder: str, taken: Taken, objects: Objects, *, exempt: str = "", volumes: Iterable[str] = ()
+) -> None:
     """Makes the folder in which one job's processes find the snapshot, and keep their notes."""
     header = {
         "version": stored.VERSION,
         "objects": objects.folder,
         "root": taken.root,
         "time": repr(taken.time),
-        "exempt": f"{OURS}/",
+        "exempt": os.pathsep.join([f"{OURS}/", exempt]),
         "volumes": os.pathsep.join(volumes),
     }
     stored.write(f"{folder}/{stored.HEADER}", stored.encode(header))

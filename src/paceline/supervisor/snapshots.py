@@ -8,7 +8,6 @@ import contextlib
 import glob
 import os
 import shutil
-import subprocess
 import sys
 from collections.abc import Awaitable, Callable
 
@@ -68,14 +67,10 @@ class Snapshots:
                 self._say(line)
 
 
-async def _run(command: list[str]) -> int:
-    return (await asyncio.to_thread(subprocess.run, command, capture_output=True)).returncode
-
-
 class SnapshotKeeper:
     """For the local controller, which frees a job's memory, also after a supervisor was killed."""
 
-    def __init__(self, run: Callable[[list[str]], Awaitable[int]] = _run) -> None:
+    def __init__(self, run: Callable[[list[str]], Awaitable[int]]) -> None:
         """`run` gives a command's exit status."""
         self._run = run
         self._tasks: dict[str, asyncio.Task[None]] = {}

@@ -1,7 +1,7 @@
 """The snapshots of local jobs' Python code. Jobs share what is the same in them."""
 
+import asyncio
 import contextlib
-import logging
 import os
 import shutil
 from collections import Counter
@@ -11,7 +11,6 @@ from paceline.api.manifest import Job
 from paceline.api.submission import Submission
 from paceline.backends.local.check import runnable
 from paceline.backends.local.template import render
-from paceline.backends.local.threads import in_thread
 from paceline.errors import PacelineError
 from paceline.home import Home
 from paceline.supervisor import code_snapshot
@@ -19,13 +18,13 @@ from paceline.supervisor.code_places import places_of
 from paceline.supervisor.code_snapshot import Objects, Places, Taken
 from paceline.supervisor.inside.pinned_snapshot import CURRENT, FOLDER, Damaged, Snapshot
 
-log = logging.getLogger(__name__)
-
 
 class LocalCode:
     def __init__(self, home: Home) -> None:
         self._home = home
         self._objects = Objects(os.path.join(home.state, "code"))
+        # What lies in a replica's scratch folder is the job's own, such as a ConfigMap's script.
+        self._state = f"{os.path.realpath(home.state)}/"
         self._roots: dict[str, dict[str, str]] = {}  # by job, and then by generation
         self._current: dict[str, str] = {}
         self._users: Counter[str] = Counter()  # of each entry: snapshots, or folders in them
@@ -48,7 +47,7 @@ class LocalCode:
         """What the taker stores is kept until the block ends. Attach it to its jobs by then."""
         self._takers += 1
         try:
-            yield (taker := Taker(self._objects))
+            yield (taker := Taker(self._objects, self._state))
         finally:
             self._takers -= 1
             for taken in taker.taken.values():
@@ -61,7 +60,8 @@ class LocalCode:
         name = code_snapshot.generation(token)
         if name not in self._roots.get(uid, {}):
             with _explained():
-                code_snapshot.attach(f"{self._home.code_folder(uid)}/{name}", taken, self._objects)
+                folder = f"{self._home.code_folder(uid)}/{name}"
+                code_snapshot.attach(folder, taken, self._objects, exempt=self._state)
                 self._hold(uid, name, taken.root)
 
     def follow(self, uid: str, token: str, wanted: str) -> None:
@@ -116,13 +116,13 @@ class LocalCode:
 class Taker:
     """For the jobs of one request, which mostly have the same code."""
 
-    def __init__(self, objects: Objects) -> None:
+    def __init__(self, objects: Objects, state: str) -> None:
         self.taken: dict[Places, Taken] = {}
-        self._objects = objects
+        self._objects, self._state = objects, state
 
     async def take(self, jobs: list[tuple[Job, Submission]]) -> list[Taken]:
         with _explained():
-            return await in_thread(lambda: [self._take(*each) for each in jobs])
+            return await asyncio.to_thread(lambda: [self._take(*each) for each in jobs])
 
     def _take(self, job: Job, submission: Submission) -> Taken:
         renderings = (render(job, r, 0, submission, "/scratch") for r in runnable(job).spec.roles)
@@ -132,7 +132,9 @@ class Taker:
             for each in (rendering.main, *rendering.helpers)
         )
         if places not in self.taken:
-            self.taken[places] = code_snapshot.take(places, self._objects)
+            self.taken[places] = code_snapshot.take(
+                places, self._objects, wanted=lambda path: not path.startswith(self._state)
+            )
         return self.taken[places]
 
 

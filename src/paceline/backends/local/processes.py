@@ -5,6 +5,7 @@ A process id alone is never trusted: it may have been given to a stranger since 
 
 import asyncio
 import contextlib
+import errno
 import os
 import signal
 import subprocess
@@ -12,10 +13,12 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 
 import psutil
 
+from paceline.backends.local.limits import max_replicas
 from paceline.supervisor.children import become_subreaper
 from paceline.supervisor.protocol import IDENTITY_VARIABLE, MARK_VARIABLE
 
 _POLL_SECONDS = 0.1
+_PIDFD_SHARE = 16  # at most this part of the descriptors, which connections need more
 OnExit = Callable[[int | None], None]  # with the exit status, where we are the parent
 
 
@@ -34,6 +37,12 @@ class Processes:
         )
         self._children[child.pid] = child, on_exit
         return child.pid
+
+    async def run(self, command: Sequence[str]) -> int:
+        """Returns its exit status, which `subprocess` would lose, as we collect every child."""
+        ended: asyncio.Future[int | None] = asyncio.Future()
+        self.start(command, os.environ, ended.set_result)
+        return await asyncio.shield(ended) or 0
 
     def adopt(self, pid: int, mark: str, on_exit: OnExit) -> bool:
         """False unless `pid` is still the supervisor with this mark."""
@@ -55,8 +64,15 @@ class Processes:
             on_exit(None)
 
         def poll() -> None:
-            loop.call_later(_POLL_SECONDS, poll) if _lives(process) else ended()
+            try:
+                lives = _lives(process)
+            except OSError:  # out of descriptors
+                lives = True
+            loop.call_later(_POLL_SECONDS, poll) if lives else ended()
 
+        if _PIDFD_SHARE * len(self._adopted) > max_replicas():
+            loop.call_soon(poll)
+            return True
         try:
             fd = os.pidfd_open(pid)
             loop.add_reader(fd, ended, fd)
@@ -68,19 +84,23 @@ class Processes:
         if pid in self._children:
             os.kill(pid, number)  # not reaped yet, so the id is still its own
         elif pid in self._adopted:
-            with contextlib.suppress(psutil.Error):
+            with contextlib.suppress(psutil.Error, OSError):
                 self._adopted[pid].send_signal(number)  # psutil checks that it is the same one
 
     async def sweep(self, marks: Collection[str], sessions: Collection[int]) -> None:
         """Returns when nothing is left. `sessions` are those of supervisors that only just died."""
         pause = 0.002
         while True:
-            found = await asyncio.to_thread(_candidates, marks, sessions)
+            try:
+                found = await asyncio.to_thread(_candidates, marks, sessions)
+            except OSError:  # out of descriptors, so nothing is known yet
+                await asyncio.sleep(_POLL_SECONDS)
+                continue
             doomed = [process for process in found if process.pid not in self._children]
             if not doomed:
                 return
             for process in doomed:
-                with contextlib.suppress(psutil.Error):
+                with contextlib.suppress(psutil.Error, OSError):
                     process.kill()
             await asyncio.sleep(pause)
             pause = min(2 * pause, 1)
@@ -106,9 +126,12 @@ def _lives(process: psutil.Process) -> bool:
 def _candidates(marks: Collection[str], sessions: Collection[int]) -> list[psutil.Process]:
     found = []
     for pid in psutil.pids():
-        with contextlib.suppress(psutil.Error, OSError):
+        try:
             process = psutil.Process(pid)
             ours = os.getsid(pid) in sessions or process.ppid() == os.getpid()
             if (ours or process.environ().get(MARK_VARIABLE) in marks) and _lives(process):
                 found.append(process)
+        except (psutil.Error, OSError) as error:
+            if getattr(error, "errno", None) in (errno.EMFILE, errno.ENFILE):
+                raise
     return found

@@ -16,9 +16,9 @@ from pathlib import Path
 
 from pydantic import TypeAdapter
 
-import paceline.supervisor
 from paceline.api.reports import REPORT
 from paceline.api.status import Slot, slot_name
+from paceline.backends.local import limits
 from paceline.backends.local.processes import Processes
 from paceline.backends.local.store import Store
 from paceline.home import Home
@@ -36,9 +36,13 @@ from paceline.supervisor.protocol import (
 )
 from paceline.supervisor.snapshots import SnapshotKeeper
 
-_SUPERVISOR = str(Path(paceline.supervisor.__file__).with_name("__main__.py"))
 _WHAT = "the supervisor"
 _SHARED_MEMORY = "/dev/shm"
+_PLENTY = 50_000  # memory runs out first, so they need not be counted
+
+
+class ShortageError(Exception):
+    """A replica could not be created, through no fault of its job."""
 
 
 @dataclass
@@ -75,7 +79,7 @@ class LocalReplicas:
     def __init__(self, home: Home, store: Store, on_change: Callable[[str], None]) -> None:
         self._home, self._store, self._on_change = home, store, on_change
         self._processes = Processes()
-        self._snapshots = SnapshotKeeper()
+        self._snapshots = SnapshotKeeper(self._processes.run)
         self._records: dict[str, dict[Slot, Record]] = {}
         self._deadlines: dict[str, asyncio.TimerHandle] = {}
         self._dying: list[tuple[Record, Exit, bool]] = []
@@ -107,6 +111,17 @@ class LocalReplicas:
 
     def living(self) -> list[Record]:
         return [r for records in self._records.values() for r in records.values() if not r.gone]
+
+    def room(self) -> int:
+        """For how many more the controller has descriptors."""
+        if (most := limits.max_replicas()) > _PLENTY:
+            return most
+        return most - len(self.living())
+
+    def obstacle(self, count: int) -> str:
+        """Why so many more cannot be created now, if that is so."""
+        gone = limits.missing_installation()
+        return gone or (limits.too_few_files() if count > self.room() else "")
 
     def scratch(self, uid: str, slot: Slot) -> str:
         return os.path.join(self._home.job_folder(uid), "replicas", slot_name(slot))
@@ -182,12 +197,16 @@ class LocalReplicas:
         }
         env = {**os.environ, IDENTITY_VARIABLE: json.dumps(identity), MARK_VARIABLE: record.mark}
         # The last argument is only for people who read `ps`.
-        command = [sys.executable, "-I", "-S", _SUPERVISOR, f"{label}/{record.name}"]
+        command = [sys.executable, "-I", "-S", limits.SUPERVISOR, f"{label}/{record.name}"]
         try:
             os.makedirs(self.scratch(uid, record.slot), exist_ok=True)
             os.makedirs(self._home.log_folder(uid), exist_ok=True)
             record.pid = self._processes.start(command, env, self._on_exit(record))
         except OSError as error:
+            if why := limits.shortage(error):
+                self._store.delete_replica(uid, record.name)
+                del self._records[uid][record.slot]
+                raise ShortageError(why) from None
             self._bury(record, failed_to_start(error, None, _WHAT))
         self._save(record)
         self._on_change(uid)

@@ -5,9 +5,11 @@ from typing import cast
 
 from paceline.api.manifest import Job
 from paceline.api.submission import Submission
+from paceline.backends.local.check import runnable
 from paceline.backends.local.replicas import LocalReplicas, Record
 from paceline.backends.local.template import render, root_in
 from paceline.frameworks import conduct_of, framework_of
+from paceline.supervisor.environment import library_folder
 from paceline.supervisor.protocol import MARK_VARIABLE, MEMORY_VARIABLE, Inherited, Setup
 
 
@@ -48,6 +50,12 @@ def local_setup(
     )
     if framework_of(job, record.role).port:
         setup["own_port"] = 0
+    paths = (
+        render(job, role, 0, submission, scratch).main["env"] for role in runnable(job).spec.roles
+    )
+    if setup["duty"] == "launcher" and not any("PYTHONPATH" in e for e in (submission.env, *paths)):
+        # Its Python needs our folders too. It may copy them over its hosts', which loses nothing.
+        rendering.main["env"].setdefault("PYTHONPATH", library_folder(setup))
     secrets = (data for name, data in submission.data.items() if name.startswith("Secret/"))
     setup["secrets"] = {"values": [value for data in secrets for value in data.values()]}
     if setup["duty"] == "host":

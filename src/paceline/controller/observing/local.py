@@ -47,6 +47,12 @@ class LocalObserver(Observer):
             except InputError as error:
                 self._problem = str(error)
                 log.warning("%s", error)
+            await self._load_webhook()
+
+    async def _load_webhook(self) -> None:
+        """Now, because the installation may be gone by the time of the first notice."""
+        if self.webhook.url:
+            await self.webhook.load()
 
     async def configure(self, changes: Json) -> None:
         async with self._turn:
@@ -58,6 +64,7 @@ class LocalObserver(Observer):
             self._store.set_setting(_SETTING, json.dumps(chosen))
             self._chosen, self.webhook.url = chosen, chosen["webhook"]
             logs.use_format(chosen["logFormat"])
+            await self._load_webhook()
 
     def describe(self) -> Json:
         metrics = {"problem": self._problem} if self._problem else None

@@ -38,9 +38,17 @@ class Webhook:
         self.deliveries: set[asyncio.Task[None]] = set()
         self._turns = asyncio.Semaphore(_AT_ONCE)
 
+    async def load(self) -> bool:
+        """In a thread, as decisions must not wait for so slow an import."""
+        try:
+            await asyncio.to_thread(importlib.import_module, "aiohttp")
+        except (ImportError, OSError):
+            return False
+        return True
+
     async def post(self, body: Json) -> Refusal | None:
-        # In a thread, as decisions must not wait for so slow an import.
-        await asyncio.to_thread(importlib.import_module, "aiohttp")
+        if not await self.load():
+            return Refusal("aiohttp cannot be imported; is the installation gone?")
         import aiohttp
 
         timeout = aiohttp.ClientTimeout(total=_TIMEOUT_SECONDS)

@@ -49,6 +49,7 @@ class Writes:
 
         sys.addaudithook(audit)
         os.system = Replacement(os.system, self._system)
+        os.putenv = Replacement(os.putenv, self._putenv)
         self._imports.on_run = self._pause_command
         atexit.register(self._resume_command)
 
@@ -106,9 +107,11 @@ class Writes:
         if path not in self._imports.scanned and os.path.exists(f"{path}/__init__.py"):
             self._imports.scanned.add(path)
 
-    def _begin(self, command: Any, cwd: Any) -> str:
+    def _begin(self, command: Any, cwd: Any, env: Any = None) -> str:
         words = [command] if isinstance(command, (str, bytes, os.PathLike)) else command
         reached = reach(text_of(list(map(os.fsdecode, words)), os.fsdecode(cwd or ".")))
+        if env is not None and "/pinned-code" not in str(env.get("PYTHONPATH")):
+            reached.add(NEW)  # what a Python among them writes is not seen
         self._programs += reached == {NEW}
         if not reached or (reached == {NEW} and self._programs > _MAX_PROGRAMS):
             return ""
@@ -116,9 +119,9 @@ class Writes:
         self._note("began", key, *reached)
         return key
 
-    def _started(self, _: object, command: Any, cwd: Any, env: object) -> None:
+    def _started(self, _: object, command: Any, cwd: Any, env: Any) -> None:
         popen = sys._getframe(2).f_locals["self"]
-        if not (key := self._begin(command, cwd)):
+        if not (key := self._begin(command, cwd, env)):
             return
         take_status = popen._handle_exitstatus
 
@@ -128,6 +131,12 @@ class Writes:
             take_status(*arguments)
 
         popen._handle_exitstatus = ended
+
+    def _putenv(self, original: Any, name: Any, value: Any) -> Any:
+        """A script that sets PYTHONPATH for its children would leave them with the edited code."""
+        if os.fsdecode(name) == "PYTHONPATH" and "/pinned-code" not in os.fsdecode(value):
+            value = ":".join(filter(None, [self._replica, os.fsdecode(value)]))
+        return original(name, value)
 
     def _system(self, original: Any, command: Any) -> Any:
         key = self._begin(command, None)
