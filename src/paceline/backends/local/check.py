@@ -5,6 +5,7 @@ from paceline.api.overlay import pod_of
 from paceline.api.submission import Submission
 from paceline.backends.local.template import render
 from paceline.errors import FieldError
+from paceline.frameworks.pytorch import check_one_machine
 
 # Beyond this a slip of the finger would bring the machine down.
 MAX_RANKS = 1024
@@ -28,6 +29,7 @@ def check_size(job: Job, sizes: dict[str, int]) -> None:
 
 def check_locally(job: Job, submission: Submission) -> list[FieldError]:
     """Raises FieldError, or returns warnings."""
+    check_one_machine(job, submission.env)
     roles = runnable(job).spec.roles
     check_size(job, {name: role.most for name, role in roles.items() if job.spec.autoscale})
     why = "is skipped: it has no command, and an image's entrypoint is not known locally"

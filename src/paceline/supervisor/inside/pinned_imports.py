@@ -31,9 +31,9 @@ _HERE = os.path.dirname(__file__)
 class Replacement:
     """Takes the place of a built-in function. Unlike a Python function, it is never bound."""
 
-    def __init__(self, original: Callable[..., Any], new: Callable[..., Any]) -> None:
-        self.__wrapped__, self._new = original, new
-        for name in ("__module__", "__name__", "__qualname__", "__doc__"):
+    def __init__(self, original: Callable[..., Any], new: Callable[..., Any], module: str) -> None:
+        self.__wrapped__, self._new, self.__module__ = original, new, module
+        for name in ("__name__", "__qualname__", "__doc__"):
             setattr(self, name, getattr(original, name))
 
     def __call__(self, /, *arguments: Any, **options: Any) -> Any:
@@ -98,9 +98,9 @@ class Imports:
         loader: Any = _Loader
         loader.get_data, loader.get_code = pinned_data, _like_importlib(pinned_code)
         _Finder.find_spec = pinned_spec  # type: ignore[method-assign,assignment]
-        builtins.open = io.open = Replacement(io.open, self._open)
-        io.open_code = Replacement(io.open_code, self._open_code)
-        os.listdir = Replacement(os.listdir, self._listdir)
+        builtins.open = io.open = Replacement(io.open, self._open, "io")
+        io.open_code = Replacement(io.open_code, self._open_code, "io")
+        os.listdir = Replacement(os.listdir, self._listdir, "os")
         os.supports_fd.add(os.listdir)
         sys.path_hooks.append(self._path_hook)
         # Folders that have been removed were looked for before we came.

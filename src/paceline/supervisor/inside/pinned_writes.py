@@ -48,8 +48,8 @@ class Writes:
                     return
 
         sys.addaudithook(audit)
-        os.system = Replacement(os.system, self._system)
-        os.putenv = Replacement(os.putenv, self._putenv)
+        os.system = Replacement(os.system, self._system, "os")
+        os.putenv = Replacement(os.putenv, self._putenv, "os")
         self._imports.on_run = self._pause_command
         atexit.register(self._resume_command)
 
