@@ -3,7 +3,7 @@
 import itertools
 
 from cluster_harness import counts
-from harness import launched, manifest, supervisor_of, until
+from harness import alive, launched, manifest, note_pid, supervisor_of, until
 from paceline.kube.resources import JOBS, PODS
 
 # The writer is outside the rank's process group. On SIGTERM the rank saves, slowly.
@@ -12,8 +12,9 @@ write() { echo "$PACELINE_ROUND@$PACELINE_POD_IP $1" >> "$PACELINE_JOB.log"; }
 if [ "$1" ]; then while write step; do sleep 0.1; done; fi
 trap 'for part in $(seq ${PARTS:-1}); do write saved; sleep 0.1; done; exit' TERM
 setsid sh writer.sh steps &
+NOTE
 wait
-"""
+""".replace("NOTE", note_pid("writer", "$!"))
 WRITE = ["sh", "writer.sh"]
 
 
@@ -79,7 +80,9 @@ def test_a_node_that_is_cut_off_stops_writing_before_its_successors_start(user, 
     )
     until(lambda: len(writers(user, "pair")) == 2)
     earlier = {name: writers(user, name) for name in user.names()}
-    doomed = [p for p in user.processes() if p.cmdline()[-1:] == ["steps"]]
+    until(lambda: len(user.events("writer")) == 7)
+    doomed = [event["pid"] for event in user.events("writer")]
+    assert all(map(alive, doomed))
     frozen = supervisor_of(user, "worker", name="frozen")
     frozen.suspend()
     machines("node", 2, "cut")
@@ -97,8 +100,7 @@ def test_a_node_that_is_cut_off_stops_writing_before_its_successors_start(user, 
     frozen.resume()
     machines("node", 2, "mend")
     is_succeeded(user, "unwrapped", earlier["unwrapped"])
-    assert len(doomed) == 7
-    until(lambda: not any(process.is_running() for process in doomed))
+    until(lambda: not any(map(alive, doomed)))
     for name in earlier:
         assert_no_overlap(user, name, earlier[name])
         is_new = name in ("remade", "unwrapped")
