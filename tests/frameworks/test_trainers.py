@@ -2,11 +2,12 @@
 
 import os
 import signal
+import subprocess
 from collections import Counter
 
 import pytest
 
-from harness import SCRIPTS, manifest, until
+from harness import ROOT, SCRIPTS, manifest, until
 
 # Nothing here depends on the back end, and these libraries take long to import.
 pytestmark = pytest.mark.local
@@ -74,3 +75,29 @@ def test_the_hugging_face_trainer(user):
     assert f"{found[-1].parent.name} is damaged: optimizer.pt has 100 of its" in logs, logs
     assert "keeping the global batch of 8: 2 devices, 4 samples each" in logs
     assert len(sealed()) <= 3
+
+
+def run_cases(user, script, *cases, ranks=1):
+    """The scripts assert weights, batches and files. Returns the cases that have passed."""
+    python = user.use("trainers") / "bin/python"
+    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
+    launcher = [*launcher, f"--nproc-per-node={ranks}"] * (ranks > 1)
+    done = subprocess.run(
+        [python, *launcher, SCRIPTS / script, *cases],
+        env=user.env | {"PYTHONPATH": str(ROOT / "src"), "OMP_NUM_THREADS": "1"},
+        cwd=user.folder,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr[-8000:]
+    return done.stdout.count("passed")
+
+
+def test_a_lightning_fit_that_is_stopped_at_every_step_equals_an_undisturbed_one(user):
+    assert run_cases(user, "lightning_cases.py") == 17
+    assert run_cases(user, "lightning_cases.py", "averaged", "accumulated", ranks=2) == 4
+
+
+def test_a_trainer_that_is_stopped_at_every_step_equals_an_undisturbed_one(user):
+    assert run_cases(user, "huggingface_cases.py") == 7
+    assert run_cases(user, "huggingface_cases.py", "uneven_batch", "rotated", ranks=2) == 4

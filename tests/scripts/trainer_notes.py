@@ -1,9 +1,12 @@
 """What the scripts for Lightning and Hugging Face note for their test."""
 
+import contextlib
 import gc
 import json
 import os
 import time
+
+from paceline.train import experiment
 
 _began = False
 
@@ -27,3 +30,18 @@ def note_batch(done, ids, trainer_class):
     _began = True
     note("step", step=done + 1, ids=ids.tolist())
     time.sleep(0 if os.path.exists("finish-job") else 0.02 + (done / 70) ** 3)
+
+
+def restart():
+    """What follows counts as another process."""
+    experiment._PROCESS = os.urandom(8).hex()
+
+
+@contextlib.contextmanager
+def refused(words):
+    try:
+        yield
+    except RuntimeError as error:
+        assert words in str(error), error
+    else:
+        raise AssertionError(f"nothing was refused with {words!r}")

@@ -3,50 +3,65 @@
 from __future__ import annotations
 
 import contextlib
-import json
-import re
+import inspect
 import shutil
 import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from transformers import TrainerCallback
 
-from . import checksums, stopping
+from . import desk, experiment, finite, stopping
+from . import huggingface_settings as settings
 from .cadence import Cadence
+from .huggingface_data import Position
+from .huggingface_directory import Directory, Found, private_folder, publish
+from .interception import Interception
 from .peers import Peers
 from .progress import Progress
-from .rounds import Rounds, check_version
+from .rounds import current_job
 
-_VERSION = 1
-_SEAL, _DRAFT = "paceline.json", "paceline.new"
-_NAME = re.compile(r"checkpoint-([0-9]+)")
-_EXTRAS_KEPT = 2
+Method = Callable[..., Any]
 
 
 class HuggingFaceCallback(TrainerCallback):  # type: ignore[misc]
     """Saves on a planned stop and in between, finds where to resume, and reports progress.
 
     Make it before the Trainer: after a change of size it adjusts `args` to keep the global batch.
-    `every` is the seconds between checkpoints. By default it follows their cost.
+    With `keep_batch`, it refuses a size at which it cannot. `every` is the seconds between
+    checkpoints, which by default follows their cost. `accept_changes` is as for `State`.
     """
 
-    def __init__(self, args: Any, /, *, every: float | None = None) -> None:
+    def __init__(
+        self,
+        args: Any,
+        /,
+        *,
+        every: float | None = None,
+        keep_batch: bool = True,
+        accept_changes: bool = False,
+    ) -> None:
         if args.save_only_model:
             raise ValueError("training cannot resume with save_only_model; turn that off")
-        self._batch = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
-        self._peers = Peers()  # after `world_size`, which makes the process group
-        self._cadence = Cadence(self._peers, every, snapshots=False)
-        self._folder = Path(args.output_dir)
-        self._folder.mkdir(parents=True, exist_ok=True)
-        self._is_stopping = self._is_extra = False
+        self._batch = settings.global_batch(args)
+        self._peers = peers = Peers()  # after `world_size`, which makes the process group
+        self._cadence = Cadence(peers, every, snapshots=False)
+        self._folder, self._accept = Path(args.output_dir), accept_changes
+        self._descriptions = {"args": experiment.describe(settings.of_arguments(args), peers.size)}
+        self._interceptions: list[Interception] = []
         self._metrics: dict[str, Any] = {}
-        self._stepped = time.monotonic()
-        found = self._search() if self._peers.rank == 0 else None
-        self._checkpoint: str | None
-        self._checkpoint, self._round, batch = self._peers.gather(found)[0]
-        if batch and batch != self._batch:
-            self._keep_batch(args, batch)
+        self._directory = peers.on_first(lambda: Directory(self._folder))
+        found = peers.on_first(lambda: self._directory and self._directory.newest())
+        self._found: Found | None = peers.gather(found)[0]
+        self._checkpoint = str(self._found.path) if self._found else None
+        self._is_finished = self._is_epoch_over = self._has_diverged = False
+        self._saved_step = -1  # of the checkpoint that has all that has happened
+        self._saved_stop = ""  # what that checkpoint says of a stop
+        self._changed: list[str] = []  # arguments, with the user's consent
+        if self._found:
+            self._check_arguments(args, self._found, keep_batch)
+        desk.declare_resumable()
 
     @property
     def checkpoint(self) -> str | None:
@@ -54,126 +69,256 @@ class HuggingFaceCallback(TrainerCallback):  # type: ignore[misc]
         return self._checkpoint
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        if state.is_hyper_param_search:
+            raise RuntimeError("HuggingFaceCallback keeps one run, and not a search's trials")
         if self._checkpoint and not state.global_step:
             raise RuntimeError(
                 f"training would start afresh, though there is {self._checkpoint}; "
                 "call trainer.train(resume_from_checkpoint=callback.checkpoint)"
             )
-        if self._checkpoint:
-            self._peers.tell_user(f"resumed at step {state.global_step} from {self._checkpoint}")
+        peers, found = self._peers, self._found
+        self._trainer = trainer = _calling_trainer(self)
+        self._descriptions["trainer"] = experiment.describe(
+            settings.of_trainer(trainer), peers.size
+        )
+        self._position = Position(parts["train_dataloader"], peers.rank, peers.size)
+        self._watch = finite.Watch(trainer.model.named_parameters())
+        self._is_finished, self._saved_step = state.global_step >= state.max_steps, -1
+        if found and found.step == state.global_step:  # or the script has named another
+            self._resume(found, args, state)
+        if self._directory:
+            self._directory.take_over(state.global_step)
+        self._end_interceptions()
+        # No hook of a callback comes after the evaluation and the save that follow a step.
+        self._interceptions = [
+            Interception(trainer, "_maybe_log_save_evaluate", self._after_step),
+            Interception(trainer, "_save_checkpoint", self._save_as_asked),
+            Interception(trainer, "_load_rng_state", self._load_random),
+            Interception(trainer, "get_batch_samples", self._next_batches),
+        ]
         self._progress = Progress(state.global_step, parts["model"].parameters())
         stopping.listen()
 
     def on_log(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         self._metrics.update(parts.get("logs") or {})
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        is_last = state.global_step >= state.max_steps
-        self._progress.note(state.global_step, state.max_steps, self._metrics, now=is_last)
-        self._metrics = {}
-        if self._cadence.is_due() or is_last:
-            verdict = self._cadence.confer()
-            self._is_stopping = verdict.stop
-            if verdict.stop:
-                self._progress.note(state.global_step, state.max_steps, {}, now=True)
-                # With this strategy an evaluation has the last word on saving.
-                control.should_evaluate &= args.save_strategy != "best"
-            if verdict.stop or verdict.checkpoint:
-                self._is_extra, control.should_save = not control.should_save, True
-        self._stepped = time.monotonic()
+    def on_epoch_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._is_epoch_over = False
+        self._position.begin_epoch()
 
-    def on_evaluate(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._stepped = time.monotonic()
-
-    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._peers.barrier()
-        path = self._folder / f"checkpoint-{state.global_step}"
-        if self._peers.rank == 0:
-            try:
-                self._seal(path, state.best_model_checkpoint)
-            except OSError as error:
-                self._peers.tell_user(f"cannot seal {path}: {error.strerror}")
-        self._is_extra = False
-        self._cadence.saved(time.monotonic() - self._stepped, to_disk=True)
-        if self._is_stopping:
-            self._peers.barrier()
-            self._peers.tell_user(f"stopping as asked; step {state.global_step} is saved in {path}")
-            stopping.leave()
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._is_epoch_over = True
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._end_interceptions()
         stopping.stop_listening()
+        if self._peers.highest([stopping.is_asked()])[0]:
+            stopping.leave()
 
-    def _contents(self) -> list[tuple[int, int, Path, dict[str, Any]]]:
-        """The round, step, path and seal of each, newest first. Unsealed ones are of round 0."""
-        found = []
-        for path in self._folder.iterdir():
-            if name := _NAME.fullmatch(path.name):
-                seal = {"round": 0}
-                with contextlib.suppress(FileNotFoundError, ValueError):
-                    seal = json.loads((path / _SEAL).read_bytes())
-                    check_version(seal, path, _VERSION)
-                found.append((seal["round"], int(name[1]), path, seal))
-        return sorted(found, key=lambda each: each[:3], reverse=True)
+    def _end_interceptions(self) -> None:
+        while self._interceptions:
+            self._interceptions.pop().end()
 
-    def _search(self) -> tuple[str | None, int, int]:
-        """The checkpoint to resume from, the number of this round, and the global batch."""
-        rounds, contents = Rounds(self._folder), self._contents()
-        rounds.check_turn()
-        seen, is_damaged = [each[0] for each in contents], False
-        for round_, step, path, seal in contents:
-            if rounds.is_void(round_, step):
-                continue
-            if not (damage := _damage(path, seal)):
-                return str(path), rounds.take_over(seen, step, record=True), seal.get("batch", 0)
-            self._peers.tell_user(f"{path} is damaged: {damage}")
-            is_damaged |= bool(round_)
-        if is_damaged:
+    def _check_arguments(self, args: Any, found: Found, keep_batch: bool) -> None:
+        now = self._descriptions["args"]
+        saved = found.seal.get("experiment", {}).get("args") or settings.of_unsealed(
+            found.path, now
+        )
+        self._changed = changed = experiment.check(saved, now, self._folder, self._accept)
+        batch = found.seal.get("batch", self._batch)
+        if batch != self._batch and not set(changed) & set(settings.BATCH):
+            self._peers.tell_user(settings.keep_batch(args, batch, exactly=keep_batch))
+            self._batch = batch
+
+    def _resume(self, found: Found, args: Any, state: Any) -> None:
+        trainer, now = self._trainer, self._descriptions["trainer"]
+        saved = found.seal.get("experiment", {}).get("trainer")
+        experiment.check(saved, now, self._folder, self._accept)
+        stopped = found.seal.get("stopped")
+        self._is_finished |= bool(stopped) and stopped in ("early", current_job()[0])
+        is_second_run = saved and experiment.is_same_process(saved, now)
+        if self._is_finished and is_second_run and not experiment.is_accepted(self._accept):
             raise RuntimeError(
-                f"no checkpoint in {self._folder} is whole; move them away to start from step 0"
+                f"{self._folder} holds a run that this process has already finished, so this one "
+                "would train nothing; give each fold or trial an output_dir of its own"
             )
-        return None, rounds.take_over(seen, 0, record=True), 0
+        for callback in trainer.callback_handler.callbacks:  # such as the patience that is left
+            kept = state.stateful_callbacks.get(type(callback).__name__)
+            if isinstance(kept, dict):
+                vars(callback).update(kept.get("attributes", {}))
+        is_within_epoch = bool(state.epoch % 1) and not args.ignore_data_skip
+        self._position.load(found.path, is_within_epoch=is_within_epoch)
+        if "learning_rate" in self._changed:
+            _rescale_rates(trainer, args.learning_rate)
+        args.eval_on_start, self._saved_step = False, found.step
+        self._peers.tell_user(f"resumed at step {found.step} from {found.path}")
 
-    def _keep_batch(self, args: Any, batch: int) -> None:
-        """The Trainer finds its place in the data by counting steps, so their size must stay."""
-        devices = args.world_size * max(1, args.n_gpu)
-        share = max(1, round(batch / devices))
-        most = min(share, args.per_device_train_batch_size)
-        each = next(size for size in range(most, 0, -1) if not share % size)
-        args.per_device_train_batch_size, args.gradient_accumulation_steps = each, share // each
-        self._batch = batch
-        how = f"{devices} devices, {each} samples each, accumulated {share // each} times"
-        if share * devices == batch:
-            self._peers.tell_user(f"keeping the global batch of {batch}: {how}")
-        else:
-            self._peers.tell_user(
-                f"the global batch of {batch} cannot be split evenly and is now {share * devices}: "
-                f"{how}; some samples will be repeated or missed"
-            )
+    def _load_random(self, load: Method, checkpoint: str) -> None:
+        if not self._position.is_restored:
+            load(checkpoint)
 
-    def _seal(self, path: Path, best: str | None) -> None:
-        files = {}
-        for file in sorted(path.rglob("*")):
-            if file.is_file() and file.name not in (_SEAL, _DRAFT):
-                checksums.sync(file)
-                files[str(file.relative_to(path))] = checksums.checksum(file)
-        facts = {"round": self._round, "batch": self._batch, "extra": self._is_extra}
-        checksums.write_json(path / _DRAFT, {"version": _VERSION, **facts, "files": files})
-        (path / _DRAFT).replace(path / _SEAL)
-        if (rounds := Rounds(self._folder)).latest > self._round:
+    def _next_batches(self, take: Method, *arguments: Any, **named: Any) -> Any:
+        if not self._is_finished:
+            return take(*arguments, **named)
+        self._trainer.control.should_training_stop = True  # it would look only after a step
+        return [], None
+
+    def _after_step(self, act: Method, *arguments: Any, **named: Any) -> None:
+        """The Trainer calls it after each step, and again at the end of an epoch."""
+        trainer = self._trainer
+        step, total = trainer.state.global_step, trainer.state.max_steps
+        if self._is_finished:
             return
-        # Those that the script did not ask for must not pile up.
-        usable = [each for each in self._contents() if not rounds.is_void(*each[:2])]
-        for _, _, other, seal in usable[_EXTRAS_KEPT:]:
-            if seal.get("extra") and other.name != Path(best or "").name:
-                shutil.rmtree(other, ignore_errors=True)
+        is_outdated = self._saved_step == step and trainer.control.should_evaluate
+        self._saved_step = -1 if is_outdated else self._saved_step
+        act(*arguments, **named)
+        control = trainer.control
+        is_last = control.should_training_stop or step >= total
+        self._progress.note(step, total, self._metrics, now=is_last)
+        self._metrics = {}
+        # A run that resumed from an epoch's last step would skip the evaluation at its end.
+        is_closing = is_last or control.should_epoch_stop or not trainer.state.epoch % 1
+        if self._is_epoch_over and is_last:
+            self._save_extra(is_last=True)
+        elif self._is_epoch_over or not is_closing:
+            verdict = self._cadence.confer() if self._cadence.is_due() else None
+            if is_outdated or (verdict and (verdict.stop or verdict.checkpoint)):
+                self._save_extra()
+            if verdict and verdict.stop:
+                self._progress.note(step, total, {}, now=True)
+                if self._saved_step == step:
+                    where = self._checkpoint
+                    self._peers.tell_user(f"stopping as asked; step {step} is saved in {where}")
+                stopping.leave()
+
+    def _save_as_asked(self, save: Method, *arguments: Any, **named: Any) -> None:
+        args, began, is_finite = self._trainer.args, time.monotonic(), self._is_finite()
+        self._check_turn()
+        with _overridden(args, **({} if is_finite else {"save_total_limit": None})):
+            save(*arguments, **named)
+        path = self._folder / f"checkpoint-{self._trainer.state.global_step}"
+        self._position.save(path)
+        self._peers.barrier()
+        self._agree(lambda: self._seal(path, finite=is_finite, extra=False), f"cannot seal {path}")
+        self._note_saved(path if is_finite else None, began)
+
+    def _save_extra(self, *, is_last: bool = False) -> None:
+        trainer, began = self._trainer, time.monotonic()
+        step, drafts = trainer.state.global_step, private_folder(self._folder) / "drafts"
+        if self._saved_step == step and self._saved_stop == self._why_stopped():
+            return
+        if not self._is_finite():
+            self._cadence.saved(0, to_disk=True)
+            return
+        self._check_turn()
+        draft, path = drafts / f"checkpoint-{step}", self._folder / f"_checkpoint-{step}"
+
+        def write() -> None:
+            # So that it neither rotates, nor is pushed, nor counts as the best checkpoint.
+            apart = {"save_total_limit": None, "push_to_hub": False, "save_strategy": "no"}
+            elsewhere = Interception(trainer, "_get_output_dir", lambda *_, **__: str(drafts))
+            try:
+                with _overridden(trainer.args, **apart):
+                    type(trainer)._save_checkpoint(trainer, trainer.model_wrapped, None)
+            finally:
+                elsewhere.end()
+            self._position.save(draft)
+
+        def finish() -> None:
+            self._seal(draft, finite=True, extra=True)
+            if trainer.args.should_save:
+                publish(draft, self._folder)
+
+        failure = f"cannot write {path}"
+        is_written = self._agree(write, failure, is_last) and self._agree(finish, failure, is_last)
+        if trainer.args.should_save:
+            shutil.rmtree(drafts, ignore_errors=True)
+        self._note_saved(path if is_written else None, began)
+
+    def _seal(self, path: Path, **facts: bool) -> None:
+        if self._directory:
+            more = {"batch": self._batch, "stopped": self._why_stopped()}
+            self._directory.seal(path, {**facts, **more, "experiment": self._descriptions})
+
+    def _note_saved(self, path: Path | None, began: float) -> None:
+        state = self._trainer.state
+        if self._directory:
+            self._directory.prune(state.best_model_checkpoint)
+        if path:
+            self._checkpoint, self._saved_step = str(path), state.global_step
+            self._saved_stop = self._why_stopped()
+        self._peers.barrier()  # or an exit would cut rank 0 short
+        self._cadence.saved(time.monotonic() - began, to_disk=True)
+
+    def _why_stopped(self) -> str:
+        """Early stopping is for good. Another stop, as for the time, holds only in this job."""
+        trainer = self._trainer
+        if not trainer.control.should_training_stop:
+            return ""
+        for each in trainer.callback_handler.callbacks:
+            if getattr(each, "early_stopping_patience_counter", -1) >= getattr(
+                each, "early_stopping_patience", 0
+            ):
+                return "early"
+        return current_job()[0] if trainer.state.global_step < trainer.state.max_steps else ""
+
+    def _is_finite(self) -> bool:
+        step = self._trainer.state.global_step
+        mine = self._watch.check(self._trainer.model.named_parameters()).harmed
+        harmed = [name for each in self._peers.gather(mine[:1]) for name in each]
+        if harmed and not self._has_diverged:
+            self._has_diverged = True
+            desk.tell("progress", not_finite={"step": step, "what": harmed[0]})
+            self._peers.tell_user(
+                f"{harmed[0]} is not finite at step {step}; the last finite checkpoint is kept"
+            )
+        return not harmed
+
+    def _check_turn(self) -> None:
+        if self._peers.highest([bool(self._directory and self._directory.is_superseded())])[0]:
+            raise RuntimeError(f"another run has taken over {self._folder}")
+
+    def _agree(self, work: Callable[[], None], failure: str, is_fatal: bool = False) -> bool:
+        """Whether the work succeeded on every rank."""
+        problem = ""
+        try:
+            work()
+        except Exception as error:  # each file format has its own error for a full disk
+            problem = str(error) or type(error).__name__
+        if not (problem := max(self._peers.gather(problem))):
+            return True
+        if is_fatal:
+            raise RuntimeError(f"{failure}, so the finished training is not saved: {problem}")
+        self._peers.tell_user(f"{failure}: {problem}; earlier checkpoints are kept")
+        return False
 
 
-def _damage(path: Path, seal: dict[str, Any]) -> str:
-    if "files" in seal:
-        found = (checksums.damage(path / name, noted) for name, noted in seal["files"].items())
-        return next(filter(None, found), "")
+def _calling_trainer(callback: object) -> Any:
+    """A callback is given the Trainer's parts, but not the Trainer."""
+    frame = inspect.currentframe()
+    while frame:
+        handler = getattr(frame.f_locals.get("self"), "callback_handler", None)
+        if callback in getattr(handler, "callbacks", ()):
+            return frame.f_locals["self"]
+        frame = frame.f_back
+    raise RuntimeError("HuggingFaceCallback must be one of a Trainer's callbacks")
+
+
+@contextlib.contextmanager
+def _overridden(args: Any, **values: Any) -> Iterator[None]:
+    earlier = {name: getattr(args, name) for name in values}
+    vars(args).update(values)
     try:
-        json.loads((path / "trainer_state.json").read_bytes())  # which the Trainer writes last
-    except (FileNotFoundError, ValueError):
-        return "it was not written to its end"
-    return ""
+        yield
+    finally:
+        vars(args).update(earlier)
+
+
+def _rescale_rates(trainer: Any, wanted: float) -> None:
+    """The checkpoint has put its own learning rate in place of an accepted new one."""
+    groups = trainer.optimizer.param_groups
+    if earlier := groups[0].get("initial_lr"):
+        for group in groups:
+            group["lr"] *= wanted / earlier
+            group["initial_lr"] *= wanted / earlier
+        trainer.lr_scheduler.base_lrs = [group["initial_lr"] for group in groups]

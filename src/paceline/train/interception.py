@@ -1,0 +1,35 @@
+"""Replaces methods of a trainer's own objects, where its callbacks offer no hook."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+
+class Interception:
+    """Calls of the method `name` go to `handler`, with the original method as first argument."""
+
+    def __init__(self, owner: Any, name: str, handler: Callable[..., Any]) -> None:
+        if not hasattr(owner, name):
+            raise RuntimeError(
+                f"{type(owner).__name__} has no {name}, so paceline.train cannot resume this "
+                "version of the framework exactly; docs/trainers.md names the tested versions"
+            )
+        self._owner, self._name, self._handler = owner, name, handler
+        self._earlier = vars(owner).get(name)
+        self._original = self._earlier or partial(getattr(type(owner), name), owner)
+        setattr(owner, name, self)
+
+    def __call__(self, *arguments: Any, **named: Any) -> Any:
+        return self._handler(self._original, *arguments, **named)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the owner gets the original method."""
+        return partial, (self._original,)
+
+    def end(self) -> None:
+        if vars(self._owner).get(self._name) is self:
+            delattr(self._owner, self._name)
+            if self._earlier:
+                setattr(self._owner, self._name, self._earlier)
