@@ -1,7 +1,11 @@
-"""Warm restarts, with small libraries made to do at import all that could go wrong."""
+"""Warm restarts, with small libraries made to do at import all that could go wrong.
+
+Most of them have the name of a framework, such as timm, since no other library is preloaded.
+"""
 
 import json
 import os
+import random
 import shutil
 import signal
 import subprocess
@@ -12,11 +16,12 @@ from pathlib import Path
 import psutil
 import pytest
 
-from harness import SCRIPTS, manifest, until
+from harness import ROOT, SCRIPTS, manifest, until
+from paceline.supervisor.preload_plan import PreloadPlan
 
 EAGER = """
 import os, signal, sys, time
-PID = os.getpid()
+PID = int(os.readlink("/proc/self"))
 RANK, LOCAL_RANK, ABOVE = os.getenv("RANK"), os.environ["LOCAL_RANK"], os.environ.get("ABOVE")
 os.environ["EAGER_EXPORT"] = "yes"
 signal.signal(signal.SIGUSR1, lambda *_: None)
@@ -39,7 +44,9 @@ def install(user):
     user.env["PYTHONPATH"] = str(user.folder / "site-packages")
 
     def install(name, source):
-        user.write(f"site-packages/{name}.py", f"import os\nPID = os.getpid()\n{source}")
+        user.write(
+            f"site-packages/{name}.py", f"import os\nPID = os.readlink('/proc/self')\n{source}"
+        )
 
     return install
 
@@ -48,7 +55,7 @@ def script(user, imports, value="lib.VALUE"):
     """An actor whose own first lines are `imports`, and that notes `value`."""
     actor = (SCRIPTS / "actor.py").read_text()
     user.write("train.py", f"import os, sys\n{imports}\n{actor}")
-    return ["python", "train.py", f"note('saw', value={value}, warm=lib.PID != os.getpid())"]
+    return ["python", "train.py", f"note('saw', value={value}, warm=lib.PID != str(os.getpid()))"]
 
 
 def rounds(user, count, ranks=1):
@@ -80,23 +87,25 @@ def oldest_python():
     ids=["script", "module", "oldest-python"],
 )
 def test_warm_and_cold_ranks_see_the_same(user, install, command):
-    install("eager", EAGER)
+    install("peft", EAGER)
     shutil.copy(SCRIPTS / "observer.py", user.folder)
     user.write("own.py", "VERSION = 'first'")
-    shared = {"processes": 2, "command": [*command, "a b", ""], "policy": {"backoffLimit": 1}}
+    shared = {"processes": 2, "command": [*command, "a b", ""], "policy": {"backoffLimit": 2}}
     user.apply(manifest("warm", **shared), manifest("cold", **shared, spec={"warmStart": False}))
     secrets = []
-    for round_ in (1, 2):
+    for round_ in (1, 2, 3):  # two must agree on the variable that the script sets
         warm, cold = (user.ranks(round_, 2, name) for name in ("warm", "cold"))
         for event in warm + cold:
             secrets += event["secrets"]
             for name in PER_JOB:
                 del event["seen"]["env"][name]
             lent = event["seen"]["env"]["PYTHONPATH"].rpartition(":")[2]  # each replica's own
-            event["seen"] = json.loads(json.dumps(event["seen"]).replace(lent, "LENT"))
+            event["seen"] = json.loads(
+                json.dumps(event["seen"]).replace(os.path.dirname(lent), "LENT")
+            )
         assert [event["seen"] for event in warm] == [event["seen"] for event in cold]
         assert warm[1]["seen"]["eager"] == ["1", "rank 1", "1"]
-        assert warm[1]["seen"]["own"] == ("first", "edited again")[round_ - 1]
+        assert warm[1]["seen"]["own"] == "first"
         user.write("own.py", "VERSION = 'edited again'")
         for name in ("warm", "cold"):
             user.write(f"go-{name}-{round_}", "")
@@ -105,7 +114,7 @@ def test_warm_and_cold_ranks_see_the_same(user, install, command):
     assert len(set(secrets)) == len(secrets)
     for name in ("warm", "cold"):
         assert user.reaches("Failed", name)["exitCode"] == 17
-        assert len(user.events("atexit", job=name, rank=0)) == 2
+        assert len(user.events("atexit", job=name, rank=0)) == 3
 
 
 @pytest.mark.parametrize(
@@ -135,17 +144,17 @@ def test_warm_and_cold_ranks_die_the_same(user, source):
 
 
 def test_the_scripts_leading_imports_are_warm_from_the_first_round(user, install):
-    install("lib", "VALUE = os.environ.get('ABOVE'); print('importing lib')")
+    install("timm", "VALUE = os.environ.get('ABOVE'); print('importing lib')")
     user.write("helpers/__init__.py", "from . import inner")
     user.write("helpers/inner.py", "import os\nos.environ['ABOVE'] = 'set'")
-    user.apply(manifest(command=script(user, "import helpers\nimport lib")))
+    user.apply(manifest(command=script(user, "import helpers\nimport timm as lib")))
     assert rounds(user, 2) == [("set", True), ("set", True)]
     assert user("logs", "job").stdout == "[rank 0] importing lib\n"
 
 
 def test_late_imports_are_learned_and_passed_on_to_new_replicas(user, install):
-    install("lib", "VALUE = 1")
-    user.apply(manifest(command=script(user, "lib = __import__('l' + 'ib')"), maxReplicas=2))
+    install("timm", "VALUE = 1")
+    user.apply(manifest(command=script(user, "lib = __import__('t' + 'imm')"), maxReplicas=2))
     assert rounds(user, 2) == [(1, False), (1, True)]
     user("scale", "job", "--replicas", 2)
     user.ranks(3, 2)
@@ -153,12 +162,14 @@ def test_late_imports_are_learned_and_passed_on_to_new_replicas(user, install):
 
 
 def test_a_library_that_read_its_rank_is_imported_again_when_ranks_are_renumbered(user, install):
-    install("lib", "VALUE = [os.environ['RANK'], os.environ['WORLD_SIZE']]")
+    install("timm", "VALUE = [os.environ['RANK'], os.environ['WORLD_SIZE']]")
     user.write("open", "")
     gate = {"name": "gate", "command": ["sh", "-c", "until [ -e open ]; do sleep 0.05; done"]}
     template = {"spec": {"initContainers": [gate]}}
     user.apply(
-        manifest(command=script(user, "import lib"), replicas=2, minReplicas=1, template=template)
+        manifest(
+            command=script(user, "import timm as lib"), replicas=2, minReplicas=1, template=template
+        )
     )
     first = user.ranks(1, 2)[0]
     (user.folder / "open").unlink()
@@ -170,79 +181,124 @@ def test_a_library_that_read_its_rank_is_imported_again_when_ranks_are_renumbere
 @pytest.mark.parametrize(
     ("library", "imports"),
     [
-        ("VALUE = os.environ['PACELINE_ROUND']", "import lib"),
-        ("COPY = dict(os.environ); VALUE = COPY['PACELINE_ROUND']", "import lib"),
-        ("VALUE = os.environ['X']", "os.environ['X'] = os.environ['PACELINE_ROUND']\nimport lib"),
-        ("import own; VALUE = own.read()", "import lib"),
+        ("VALUE = os.environ['PACELINE_ROUND']", "import timm as lib"),
+        ("COPY = dict(os.environ); VALUE = COPY['PACELINE_ROUND']", "import timm as lib"),
+        (
+            "VALUE = os.environ['X']",
+            "os.environ['X'] = os.environ['PACELINE_ROUND']\nimport timm as lib",
+        ),
+        ("import own; VALUE = own.read()", "import timm as lib"),
     ],
     ids=["by-name", "copied", "set-by-the-script", "through-the-users-code"],
 )
 def test_no_library_keeps_a_value_that_changes_with_every_round(user, install, library, imports):
-    install("lib", library)
+    install("timm", library)
     user.write("own.py", "import os\ndef read(): return os.environ['PACELINE_ROUND']")
     user.apply(manifest(command=script(user, imports)))
-    assert [value for value, _ in rounds(user, 4)] == ["1", "2", "3", "4"]
-    assert user("logs", "job").stdout.count("lib is imported afresh in every round") == 1
+    assert rounds(user, 4) == [(value, False) for value in "1234"]
+    said = user("logs", "job").stdout
+    assert "starting over" not in said
+    assert said.count("timm is imported afresh in every round") == ("'X'" not in imports)
 
 
 def test_a_variable_that_native_code_reads_at_load_is_not_kept_either(user, install):
     """OpenBLAS reads its thread count from C, where no Python hook sees it."""
-    install("lib", "import numpy")
+    install("timm", "import numpy")
     imports = "os.environ['OPENBLAS_NUM_THREADS'] = str(int(os.environ['PACELINE_ROUND']) // 2 + 1)"
-    imports += "\nimport lib"
+    imports += "\nimport timm as lib"
     value = "__import__('threadpoolctl').threadpool_info()[0]['num_threads']"
     user.apply(manifest(command=script(user, imports, value)))
     cores = len(os.sched_getaffinity(0))
-    assert rounds(user, 3) == [(1, False), (min(2, cores), False), (min(2, cores), True)]
+    assert rounds(user, 3) == [(1, False), (min(2, cores), False), (min(2, cores), False)]
+    assert "starting over" not in user("logs", "job").stdout
 
 
 def test_a_rank_that_is_already_connected_starts_over_with_its_group_at_no_cost(user, install):
-    install("lib", "VALUE = os.environ['X']")
-    imports = (
-        "import socket\nheld = socket.socket()\nos.environ['X'] = open('x').read()\nimport lib"
-    )
+    install("timm", "VALUE = os.environ['X']")
+    imports = "import socket\nheld = socket.socket()\n"
+    imports += "os.environ['X'] = open('x').read()\nimport timm as lib"
     user.write("x", "old")
     user.apply(manifest(command=script(user, imports), restartPolicy="Never"))
-    user.ranks(1, 1)
+    assert rounds(user, 3) == [("old", False), ("old", False), ("old", True)]
     user.write("x", "new")
     user("restart", "job")
-    user.ranks(3, 1)
-    assert [event["value"] for event in user.events("saw")] == ["old", "new"]
+    user.ranks(5, 1)
+    assert [event["value"] for event in user.events("saw")][3:] == ["new"]
     assert user.status()["incident"]["reason"] == "WarmStartDiscarded"
 
 
 def test_code_that_now_shadows_a_library_wins(user, install):
-    install("lib", "VALUE = 'installed'")
-    user.apply(manifest(command=script(user, "import lib")))
+    install("timm", "VALUE = 'installed'")
+    user.apply(manifest(command=script(user, "import timm as lib")))
     user.ranks(1, 1)
-    user.write("lib.py", "import os\nPID, VALUE = os.getpid(), 'mine'")
+    user.write("timm.py", "import os\nPID, VALUE = str(os.getpid()), 'mine'")
     assert rounds(user, 2) == [("installed", True), ("mine", False)]
 
 
 def test_installing_a_package_renews_the_warm_parent(user, install):
-    install("lib", "try:\n    import extra as VALUE\nexcept ImportError:\n    VALUE = None")
-    user.apply(manifest(command=script(user, "import lib", "bool(lib.VALUE)")))
+    install("timm", "try:\n    import extra as VALUE\nexcept ImportError:\n    VALUE = None")
+    user.apply(manifest(command=script(user, "import timm as lib", "bool(lib.VALUE)")))
     user.ranks(1, 1)
     install("extra", "")
     assert rounds(user, 2) == [(False, True), (True, True)]
 
 
+def test_after_a_library_is_edited_in_place_old_and_new_replicas_run_the_new_code(user, install):
+    install("timm", "from helper import VALUE")
+    install("helper", "VALUE = 'old'")
+    user.apply(manifest(command=script(user, "import timm as lib"), maxReplicas=2))
+    assert rounds(user, 2) == [("old", True)] * 2
+    install("helper", "VALUE = 'the new one'")
+    user("scale", "job", "--replicas", 2)
+    user.ranks(3, 2)
+    assert [(e["value"], e["warm"]) for e in user.events("saw", round=3)] == [
+        ("the new one", True)
+    ] * 2
+
+
+def test_a_library_that_is_no_framework_is_imported_by_each_rank(user, install):
+    install("timm", "")
+    install("ourlab", "import timm\nVALUE = timm.PID != str(os.getpid())")
+    user.apply(manifest(command=script(user, "import ourlab as lib")))
+    assert [warm for _, warm in rounds(user, 2)] == [False, False]
+    assert user.events("saw", round=2)[0]["value"]  # the framework that it imports is warm
+
+
+def test_a_credential_that_the_script_sets_is_taught_to_nobody():
+    plan = PreloadPlan()
+    for module, given in [("numpy", {}), ("torch", {"HF_TOKEN": "hf_" + "x1" * 17}), ("jax", {})]:
+        plan.learn({"module": module, "given": given}, doubtful=False)
+    assert len(plan.steps) == 3
+    assert plan.lessons() == [{"module": "numpy", "given": {}}]
+
+
+def test_generated_scripts_and_libraries_see_the_same_warm_as_cold():
+    command = [sys.executable, ROOT / "tests/warm_cold/compare.py", "0", "25"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    totals = json.loads(done.stdout)
+    assert totals["warm"] > totals["rounds"] / 3
+    assert totals["discarded"] < totals["rounds"] / 25
+
+
 def test_a_submodule_loaded_ahead_of_time_is_checked_too(user, install):
-    install("lib/__init__", "")
-    install("lib/sub", "VALUE = os.environ['X']")
-    imports = "import lib\nos.environ['X'] = os.environ['PACELINE_ROUND']\nfrom lib import sub"
+    install("timm/__init__", "")
+    install("timm/sub", "VALUE = os.environ['X']")
+    imports = (
+        "import timm as lib\nos.environ['X'] = os.environ['PACELINE_ROUND']\nfrom timm import sub"
+    )
     user.apply(manifest(command=script(user, imports, "sub.VALUE")))
     assert [value for value, _ in rounds(user, 3)] == ["1", "2", "3"]
 
 
 def test_where_forking_is_unsafe_a_standby_keeps_the_librarys_threads(user, install):
     install(
-        "lib",
+        "timm",
         "import threading, time\n"
         "thread = threading.Thread(target=time.sleep, args=[600], daemon=True)\n"
         "thread.start()\nopen('imports', 'a').write('x')",
     )
-    user.apply(manifest(command=script(user, "import lib", "lib.thread.is_alive()")))
+    user.apply(manifest(command=script(user, "import timm as lib", "lib.thread.is_alive()")))
     user.ranks(1, 1)
     until(lambda: (user.folder / "imports").read_text() == "xx")  # for round 2, during round 1
     assert [alive for alive, _ in rounds(user, 2)] == [True, True]
@@ -253,15 +309,15 @@ def test_where_forking_is_unsafe_a_standby_keeps_the_librarys_threads(user, inst
 
 
 def test_where_nothing_works_ranks_start_cold_and_say_why_once(user, install):
-    install("lib", "VALUE = 1\nif 'boot.py' in open('/proc/self/cmdline').read(): os._exit(9)")
-    user.apply(manifest(command=script(user, "import lib")))
+    install("timm", "VALUE = 1\nif 'boot.py' in open('/proc/self/cmdline').read(): os._exit(9)")
+    user.apply(manifest(command=script(user, "import timm as lib")))
     assert rounds(user, 2) == [(1, False), (1, False)]
     assert user("logs", "job").stdout.count("ranks start cold: the warm parent keeps dying") == 1
 
 
 def test_a_killed_warm_parent_is_replaced_and_disturbs_no_rank(user, install):
-    install("lib", "VALUE = 1")
-    user.apply(manifest(command=script(user, "import lib")))
+    install("timm", "VALUE = 1")
+    user.apply(manifest(command=script(user, "import timm as lib")))
     (rank,) = user.ranks(1, 1)
     for process in psutil.Process(rank["supervisor"]).children():
         if process.pid != rank["pid"]:
@@ -270,9 +326,9 @@ def test_a_killed_warm_parent_is_replaced_and_disturbs_no_rank(user, install):
     assert user.status()["counts"]["failures"] == 0
 
 
-@pytest.mark.parametrize(("file", "module"), [("lib/__main__", "lib"), ("lib/run", "lib.run")])
+@pytest.mark.parametrize(("file", "module"), [("timm/__main__", "timm"), ("timm/run", "timm.run")])
 def test_an_installed_program_with_no_main_guard_runs_once(user, install, file, module):
-    install("lib/__init__", "")
+    install("timm/__init__", "")
     install(file, "open('runs', 'a').write('x')")
     user.run(manifest(command=["python", "-m", module]))
     assert (user.folder / "runs").read_text() == "x"
@@ -295,12 +351,12 @@ def test_a_script_may_have_its_own_module_of_a_standard_name(user):
 def test_an_import_that_draws_after_the_scripts_seed_draws_in_every_round(
     user, install, module, seed, draw
 ):
-    install("lib", f"import {module}\n{module}.{draw}")
-    imports = f"import {module}\n{module}.{seed}(0)\nimport lib"
+    install("timm", f"import {module}\n{module}.{draw}")
+    imports = f"import {module}\n{module}.{seed}(0)\nimport timm as lib"
     user.apply(manifest(command=script(user, imports, f"{module}.{draw}")))
     first, *later = rounds(user, 3)
     assert later == [first, first]
-    assert user("logs", "job").stdout.count("lib is imported afresh in every round") == 1
+    assert user("logs", "job").stdout.count("timm is imported afresh in every round") == 1
 
 
 @pytest.mark.parametrize(
@@ -314,18 +370,25 @@ def test_shared_state_is_watched_when_python_itself_has_loaded_it(
     user, install, module, own, theirs, value
 ):
     install("sitecustomize", f"import {module}")
-    install("lib", f"import {module}\n{module}.{theirs}")
-    imports = f"import {module}\n{module}.{own}\nimport lib"
+    install("timm", f"import {module}\n{module}.{theirs}")
+    imports = f"import {module}\n{module}.{own}\nimport timm as lib"
     user.apply(manifest(command=script(user, imports, f"{module}.{value}")))
     first, *later = rounds(user, 3)
     assert later == [first, first]
-    assert user("logs", "job").stdout.count("lib is imported afresh in every round") == 1
+    assert user("logs", "job").stdout.count("timm is imported afresh in every round") == 1
+
+
+def test_a_seed_that_python_sets_at_its_start_holds(user, install):
+    install("sitecustomize", "import random\nrandom.seed(3)")
+    install("timm", "import random")
+    user.apply(manifest(command=script(user, "import timm as lib", "lib.random.random()")))
+    assert [value for value, _ in rounds(user, 2)] == [random.Random(3).random()] * 2
 
 
 @pytest.mark.parametrize(("own", "level"), [("logging.basicConfig(level=7)", 7), ("", 9)])
 def test_whoever_configures_logging_first_wins_in_every_round(user, install, own, level):
-    install("lib", "import logging\nlogging.basicConfig(level=9)")
-    imports = f"import logging\nbefore = logging.root.level\n{own}\nimport lib"
+    install("timm", "import logging\nlogging.basicConfig(level=9)")
+    imports = f"import logging\nbefore = logging.root.level\n{own}\nimport timm as lib"
     user.apply(manifest(command=script(user, imports, "[before, logging.root.level]")))
     seen = rounds(user, 4)
     assert [value for value, _ in seen] == [[30, level]] * 4

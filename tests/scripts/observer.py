@@ -9,15 +9,15 @@ import signal
 import sys
 
 before = {
-    "loaded": "eager" in sys.modules,
+    "loaded": "peft" in sys.modules,
     "exported": os.environ.get("EAGER_EXPORT"),
     "handler": str(signal.getsignal(signal.SIGUSR1)),
     "path": list(sys.path),
 }
 os.environ["ABOVE"] = f"rank {os.environ['RANK']}"
 
-import eager  # noqa: E402
 import own  # noqa: E402
+import peft as eager  # noqa: E402 - a stand-in, under a name that may be preloaded
 
 
 def child_view(_):

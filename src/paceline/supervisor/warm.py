@@ -3,14 +3,16 @@
 import asyncio
 import contextlib
 import os
-from collections import Counter
+import re
+import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from typing import Any
 
 from .children import Child, Children, Streams
 from .line import Line
 from .output import Output
+from .preload_plan import PreloadPlan
 from .protocol import Step
 from .python_command import PythonCommand
 from .tasks import background
@@ -18,11 +20,15 @@ from .tasks import background
 _BOOT = os.path.join(os.path.dirname(__file__), "inside", "boot.py")
 # The parent catches up only once the rank has stopped importing, so as not to slow its start.
 _QUIET_SECONDS = 0.3
-_MAX_STEPS = 1000
 _MAX_REJECTIONS = 8
 _MAX_CRASHES = 2
-# The first time may have been an edit of the script; a second shows a value that keeps changing.
-_MAX_STRIKES = 2
+# A rank that starts later than this after its parent's files were checked, checks them again.
+_CHECK_LASTS_SECONDS = 0.1
+# Ours, which differ from round to round. No framework's compiled code reads them while it loads.
+_WIRING = re.compile(
+    r"(.*_)?(RANK|WORLD_SIZE)|(PACELINE|MASTER|TORCHELASTIC|PET|PADDLE|DMLC|COORDINATOR)_.*"
+    r"|NUM_PROCESSES|PROCESS_ID"
+)
 _EARLY_OUTPUT_BYTES = 1 << 16
 
 
@@ -45,29 +51,21 @@ class _Parent:
     scanned: bool = False
     loaded: int = 0
     forks: bool = False
-    reads: list[str] = field(default_factory=list)
-    installed: dict[str, set[str]] = field(default_factory=dict)
     standby: tuple[int, Line] | None = None
+    checked: float | None = None  # when it was last found up to date, if since `prepare`
 
-    def fits(self, python: PythonCommand, env: Mapping[str, str]) -> bool:
-        return (
-            not self.child.ended.done()
-            and python == self.python
-            and all(env.get(name) == self.env.get(name) for name in self.reads)
-            and all(_listing(folder) == names for folder, names in self.installed.items())
-        )
+    def runs(self, python: PythonCommand) -> bool:
+        same_program = replace(python, arguments=()) == replace(self.python, arguments=())
+        return same_program and not self.child.ended.done()
+
+    def changes(self, env: Mapping[str, str]) -> dict[str, str | None]:
+        names = {*env, *self.env}
+        return {name: env.get(name) for name in names if env.get(name) != self.env.get(name)}
 
     def drop_standby(self) -> None:
         if self.standby:
             self.standby[1].close()  # it leaves when it sees that
             self.standby = None
-
-
-def _listing(folder: str) -> set[str]:
-    """Changes when a package is installed, upgraded or removed."""
-    with contextlib.suppress(OSError):
-        return set(os.listdir(folder)) - {"__pycache__"}
-    return set()
 
 
 class WarmSlot:
@@ -79,7 +77,6 @@ class WarmSlot:
         volatile: list[str],
         on_lesson: Callable[[], None],
     ) -> None:
-        self.steps: list[Step] = []
         self.early_output: list[tuple[str, bytes]] = []
         self._children, self._output, self._cwd = children, output, cwd
         self._volatile = volatile
@@ -89,12 +86,20 @@ class WarmSlot:
         self._parent: _Parent | None = None
         self._work: asyncio.Task[None] | None = None
         self._timer: asyncio.TimerHandle | None = None
-        self._banned: set[str] = set()
-        self._strikes: Counter[str] = Counter()
-        self._crashes = 0
-        self._scan = True
+        self._plan = PreloadPlan()
+        self._reasons: set[str] = set()  # for imports that are made afresh
+        self._rejections = self._crashes = 0
         self._cold = False
         self._launched = False
+
+    @property
+    def steps(self) -> list[Step]:
+        """What one replica can teach another."""
+        return self._plan.lessons()
+
+    @steps.setter
+    def steps(self, steps: list[Step]) -> None:
+        self._plan.steps = [dict(step) for step in steps]
 
     @property
     def forks(self) -> bool:
@@ -106,6 +111,8 @@ class WarmSlot:
         self._cancel_timer()
         if self._work and not self._work.done():
             await asyncio.shield(self._work)
+        if self._parent:
+            self._parent.checked = None
         await asyncio.shield(self._tend())
 
     def launch(
@@ -119,9 +126,15 @@ class WarmSlot:
         parent = self._parent
         if parent is None or (parent.forks and not parent.standby):
             return None
-        names = {*env, *parent.env}
-        changes = {name: env.get(name) for name in names if env.get(name) != parent.env.get(name)}
-        go = {"go": {"changes": changes, "code": code}}
+        age = time.monotonic() - (parent.checked or 0)
+        go = {
+            "go": {
+                "changes": parent.changes(env),
+                "arguments": self._python.arguments,
+                "code": code,
+                "recheck": not code and age > _CHECK_LASTS_SECONDS,
+            }
+        }
         try:
             with contextlib.ExitStack() as cleanup:
                 if parent.standby:
@@ -136,6 +149,8 @@ class WarmSlot:
             line.close()
             return None
         self._launched = True
+        if not code:
+            self._plan.begin_rank()
         self._tend_when_quiet()
         background(self._listen(line, on_stale))
         return child
@@ -172,14 +187,16 @@ class WarmSlot:
 
     async def _bring_up_to_date(self) -> None:
         while not self._cold:
-            if self._parent and not self._parent.fits(self._python, self._env):
+            if self._parent and not self._parent.runs(self._python):
                 self._discard()
             try:
                 parent = self._parent = self._parent or self._spawn()
             except OSError as error:
                 return self._go_cold(f"the warm parent could not start ({error.strerror})")
             try:
-                if not parent.scanned or parent.loaded < len(self.steps):
+                if parent.scanned and parent.checked is None:
+                    await self._check(parent)
+                elif not parent.scanned or parent.loaded < len(self._plan.steps):
                     await self._load(parent)
                 elif parent.forks and (not parent.standby or parent.standby[1].hung_up()):
                     await self._fork(parent)
@@ -217,12 +234,22 @@ class WarmSlot:
         if not self._launched and room > 0:
             self.early_output.append((stream, data[:room]))
 
+    async def _check(self, parent: _Parent) -> None:
+        """Renews a parent whose imports would now see other files, variables or arguments."""
+        began, changed = time.monotonic(), sorted(parent.changes(self._env))
+        unwatched = [n for n in changed if n not in self._volatile and not _WIRING.fullmatch(n)]
+        request = {"changed": changed, "unwatched": unwatched, "arguments": self._python.arguments}
+        parent.line.send({"check": request})
+        if (await parent.line.receive())["outdated"]:
+            self._discard()
+        parent.checked = began
+
     async def _load(self, parent: _Parent) -> None:
-        steps = self.steps[parent.loaded :] if parent.scanned else []
+        steps = self._plan.steps[parent.loaded :] if parent.scanned else []
         request = {
-            "scan": self._scan and not parent.scanned,
+            "scan": self._plan.scan and not parent.scanned,
             "steps": steps,
-            "banned": sorted(self._banned),
+            "banned": sorted(self._plan.banned),
             "volatile": self._volatile,
             "fork": self._children.adopts_orphans,
         }
@@ -230,16 +257,18 @@ class WarmSlot:
         answer = await parent.line.receive()
         if "rejected" in answer:
             self._discard()
-            self._ban(answer["rejected"], answer["why"])
+            self._plan.reject(answer["rejected"], parent.loaded + answer["step"] if steps else 0)
+            self._say_afresh(answer["rejected"], answer["why"])
+            self._on_lesson()
+            self._rejections += 1
+            if self._rejections > _MAX_REJECTIONS:
+                self._go_cold("too many of the script's imports cannot be made ahead of time")
         elif answer["pid"] != parent.child.pid:
             self._go_cold(f"{self._python.interpreter[0]} runs Python as a child process")
         else:
             parent.drop_standby()
             parent.scanned, parent.loaded = True, parent.loaded + len(steps)
             parent.forks = self._children.adopts_orphans and not answer["unforkable"]
-            parent.reads = answer["reads"]
-            for folder in answer["installed"]:
-                parent.installed.setdefault(folder, _listing(folder))
             if answer["unforkable"]:
                 self._output.say_once(
                     f"ranks restart from a standby process, not a fork: {answer['unforkable']}"
@@ -256,11 +285,11 @@ class WarmSlot:
             parent.standby = (await line.receive())["pid"], line
             on_error.pop_all()
 
-    def _ban(self, module: str, why: str) -> None:
-        self._banned.add(module)
-        self._output.say_once(f"{module} is imported afresh in every round: {why}")
-        if len(self._banned) > _MAX_REJECTIONS:
-            self._go_cold("too many of the script's imports cannot be made ahead of time")
+    def _say_afresh(self, module: str, why: str) -> None:
+        """Once for each reason, which may hold for hundreds of modules."""
+        if why and why not in self._reasons:
+            self._reasons.add(why)
+            self._output.say_once(f"{module} is imported afresh in every round: {why}")
 
     async def _listen(self, line: Line, on_stale: Callable[[], None]) -> None:
         with contextlib.suppress(ConnectionError), contextlib.closing(line):
@@ -271,20 +300,19 @@ class WarmSlot:
         if "importing" in message:
             self._cancel_timer()
             return
-        if module := message.get("stale"):
-            self._output.say_once(f"starting over without {module} preloaded: {message['why']}")
+        if "stale" in message:
+            module, why = message["stale"], message["why"]
+            what = f"{module} preloaded" if module else "preloaded libraries"
+            self._output.say_once(f"starting over without {what}: {why}")
             self._discard()
-            self.steps, self._scan = [], False
-            self._strikes[module] += 1
-            if self._strikes[module] >= _MAX_STRIKES:
-                self._ban(module, message["why"])
+            if module and self._plan.discard(module):
+                self._say_afresh(module, why)
+            self._on_lesson()
             if not message["alone"]:
                 on_stale()
         elif module := message.get("unfit"):
-            self._ban(module, message["why"])
-        elif step := message.get("imported"):
-            is_new = all(step["module"] != known["module"] for known in self.steps)
-            if is_new and len(self.steps) < _MAX_STEPS:
-                self.steps.append(step)
-                self._on_lesson()
+            self._plan.banned.add(module)
+            self._say_afresh(module, message["why"])
+        elif (step := message.get("imported")) and self._plan.learn(step, message["doubtful"]):
+            self._on_lesson()
         self._tend_when_quiet()

@@ -6,6 +6,14 @@ import sys
 def _boot() -> None:
     if sys.version_info < (3, 9):  # noqa: UP036
         sys.exit("Python 3.9 or newer is needed")
+    import os  # under -S it is not loaded yet, and the script must share our `os.environ`
+
+    startup = os.environ.get("PYTHONPATH", "").partition(":")[0] + "/sitecustomize.py"
+    if "_paceline_pinned" not in sys.modules and startup.endswith("/pinned-code/sitecustomize.py"):
+        with open(startup, "rb") as file:  # -I, -E and -S keep Python from importing it
+            exec(
+                compile(file.read(), startup, "exec"), {"__name__": "startup", "__file__": startup}
+            )
     pristine = set(sys.modules)
     safe_path = sys.flags.isolated or getattr(sys.flags, "safe_path", False)
     if not safe_path:

@@ -16,11 +16,13 @@ class Channel:
     def __init__(self, fd: int) -> None:
         os.set_inheritable(fd, False)
         self.fd = fd
+        self.writes = 0
 
     def send(self, **message: Any) -> None:
         data = json.dumps(message).encode() + b"\n"
         while data:
             data = data[os.write(self.fd, data) :]
+            self.writes += 1
 
     def receive(self) -> tuple[dict[str, Any], list[int]]:
         """Exits when the supervisor hangs up. It never sends twice without an answer between."""

@@ -1,4 +1,4 @@
-"""Whether this process may be forked, and what a fork must not share with its siblings."""
+"""Whether this process may be forked."""
 
 from __future__ import annotations
 
@@ -6,8 +6,6 @@ import os
 import stat
 import sys
 import time
-from collections.abc import Mapping
-from typing import Any
 
 _DEVICES = ("/dev/nvidia", "/dev/kfd", "/dev/dri", "/dev/accel", "/dev/neuron")
 _THREAD_EXIT_SECONDS = 0.05
@@ -67,13 +65,3 @@ def fork() -> int:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # newer Pythons warn of threads, which we check ourselves
         return os.fork()
-
-
-def refresh(modules: Mapping[str, Any]) -> None:
-    """Gives a fork the random state of a new process. `random` does so by itself."""
-    if "numpy.random" in modules:
-        modules["numpy.random"].seed()
-    if hasattr(modules.get("torch"), "default_generator"):
-        modules["torch"].default_generator.seed()
-    if "multiprocessing.process" in modules:
-        modules["multiprocessing.process"].current_process().authkey = os.urandom(32)

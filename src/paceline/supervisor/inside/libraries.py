@@ -1,12 +1,38 @@
-"""Tells installed libraries, which may be kept loaded, from the user's code, which may not."""
+"""Tells the libraries that may be preloaded from all other code, which each rank imports itself.
+
+No check can find everything that an arbitrary import does. So only the standard library and the
+packages named here are preloaded, with whatever they import themselves.
+"""
 
 from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Collection
 from importlib.machinery import ModuleSpec
 from typing import Any
 
+FRAMEWORKS = frozenset(
+    {
+        *("torch", "torchvision", "torchaudio", "torchdata", "torchgen", "functorch", "triton"),
+        *("lightning", "lightning_fabric", "pytorch_lightning", "torchmetrics", "deepspeed"),
+        *("transformers", "accelerate", "datasets", "diffusers", "peft", "timm", "trl"),
+        *("huggingface_hub", "safetensors", "tokenizers"),
+        *("tensorflow", "tensorboard", "keras", "tf_keras", "jax", "jaxlib", "flax", "optax"),
+        *("paddle", "xgboost", "lightgbm"),
+        *("numpy", "scipy", "sklearn", "pandas", "pyarrow", "sympy", "matplotlib", "PIL"),
+    }
+)
+# The frameworks import these anyway, and scripts often import them first.
+_COMPANIONS = frozenset(
+    {
+        *("absl", "dill", "filelock", "fsspec", "h5py", "jinja2", "joblib", "networkx"),
+        *("packaging", "psutil", "regex", "requests", "rich", "setuptools", "six", "tqdm"),
+        *("threadpoolctl", "typing_extensions", "yaml"),
+    }
+)
+# Standard modules whose import is itself the action.
+_ACTIONS = frozenset({"this", "antigravity", "idlelib", "readline", "rlcompleter", "__main__"})
 _STDLIB = os.path.dirname(os.__file__) + os.sep
 _STDLIB_FOLDERS = (_STDLIB, *(entry + os.sep for entry in sys.path if "lib-dynload" in entry))
 
@@ -37,12 +63,46 @@ def find(top_level: str) -> ModuleSpec | None:
     return None
 
 
+def package_of(name: str) -> str:
+    return name.partition(".")[0]
+
+
+def is_loading(module: object) -> bool:
+    return bool(namespace(namespace(module).get("__spec__")).get("_initializing"))
+
+
+def is_standard_module(name: str) -> bool:
+    spec = _top_spec(name)
+    origin = spec and spec.origin
+    return bool(origin and (origin in ("built-in", "frozen") or is_standard(origin)))
+
+
 def is_library(name: str) -> bool:
-    top_level = name.partition(".")[0]
-    spec = namespace(sys.modules.get(top_level)).get("__spec__") or find(top_level)
-    if spec is None or top_level == "__main__":
+    spec = _top_spec(name)
+    if spec is None:
         return False
-    if spec.origin in ("built-in", "frozen"):
-        return True
     places = [spec.origin] if spec.origin else list(spec.submodule_search_locations or ())
     return bool(places) and all(is_installed(place) for place in places)
+
+
+def may_preload(name: str, banned: Collection[str]) -> bool:
+    parts = name.split(".")
+    if not _ACTIONS.isdisjoint(parts):
+        return False
+    if any(".".join(parts[:depth]) in banned for depth in range(1, len(parts) + 1)):
+        return False
+    if parts[0] in FRAMEWORKS or parts[0] in _COMPANIONS:
+        return is_library(name)
+    return is_standard_module(name)
+
+
+def origin(module: object) -> str | None:
+    """The file that a module was loaded from."""
+    spec = namespace(module).get("__spec__")
+    located = isinstance(spec, ModuleSpec) and spec.has_location and spec.name != "__main__"
+    return spec.origin if spec and located else None
+
+
+def _top_spec(name: str) -> ModuleSpec | None:
+    top_level = package_of(name)
+    return namespace(sys.modules.get(top_level)).get("__spec__") or find(top_level)

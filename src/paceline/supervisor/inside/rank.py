@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _signal  # type: ignore[import-not-found]
 import builtins
 import os
 import sys
@@ -12,6 +13,7 @@ from typing import Any, NoReturn
 from . import farewell, forking, variables
 from .channel import Channel, flush_output
 from .gate import Gate
+from .recorder import Recorder
 
 FD_VARIABLE = "PACELINE_WARM_FD"
 INTERPRETER_VARIABLE = "PACELINE_WARM_INTERPRETER"
@@ -23,27 +25,27 @@ class Program:
     def __init__(self, safe_path: bool) -> None:
         """Sets `sys.argv` and `sys.path` at once: libraries look at them while being imported."""
         self._spelled = os.environ.pop(INTERPRETER_VARIABLE)
-        interpreter = self._spelled.split("\n")
-        self._boot = [sys.executable, *interpreter[1:], *sys.argv]
-        self.mode, self.target, *arguments = sys.argv[1:]
+        self._boot_file, self.mode, self.target, *arguments = sys.argv
+        self._set_arguments(arguments)
         script = self.mode == "script"
-        sys.argv[:] = [self.target if script else self.mode, *arguments]
-        if hasattr(sys, "orig_argv"):
-            how = [] if script else [self.mode]
-            sys.orig_argv = [*interpreter, *how, self.target, *arguments]
         self._cwd = os.getcwd()
         if not safe_path:
-            folder = os.path.dirname(os.path.realpath(self.target)) if script else self._cwd
+            folder = os.path.dirname(_real_path(self.target)) if script else self._cwd
             sys.path.insert(0, "" if self.mode == "-c" else folder)
         # Whatever an import does to these belongs to that import, not to the rank's start.
         self._env = variables.snapshot()
         self._pid = os.getpid()
+        self._writes: int | None = None
+        self.recorder = Recorder()
 
     def run(self, gate: Gate, go: dict[str, Any] | None, fds: list[int]) -> None:
         if go:
             self._take_over(gate, go, fds)
         main = sys.modules["__main__"] = ModuleType("__main__")
         vars(main).update(__builtins__=builtins, __annotations__={}, __loader__=BuiltinImporter)
+        self._begin_watching(gate.channel)
+        if go and go["recheck"] and (file := self.recorder.stamps.changed()):
+            self.start_over(gate.channel, "", f"{file} has changed")
         gate.open(main)
         try:
             self._execute(vars(main))
@@ -58,22 +60,47 @@ class Program:
 
     def start_over(self, channel: Channel, module: str, why: str) -> NoReturn:
         """Gives up the warm start, because `module` is not what a cold start would get."""
-        # Once a rank is connected to others, they must start over with it.
-        alone = os.getpid() == self._pid and not forking.holds_socket(channel.fd)
         flush_output()
+        alone = not self._has_acted(channel)
         channel.send(stale=module, why=why, alone=alone)
         if not alone:
+            if os.getpid() != self._pid:  # the rank might wait for this worker for ever
+                os.kill(self._pid, _signal.SIGKILL)
             os._exit(_STALE_EXIT_CODE)
         os.chdir(self._cwd)
         os.set_inheritable(channel.fd, True)
         ours = {FD_VARIABLE: f"{channel.fd},over", INTERPRETER_VARIABLE: self._spelled}
         os.execve(self._boot[0], self._boot, {**self._env, **ours})
 
+    def _begin_watching(self, channel: Channel) -> None:
+        self.recorder.audit.saw_change_outside()
+        self._writes = _scripts_writes(channel)
+
+    def _has_acted(self, channel: Channel) -> bool:
+        """Whether anyone could tell if the script ran again from its top, in the same round."""
+        return (
+            os.getpid() != self._pid
+            or forking.holds_socket(channel.fd)
+            or self.recorder.audit.saw_change_outside()
+            or self._writes is None
+            or self._writes != _scripts_writes(channel)
+        )
+
+    def _set_arguments(self, arguments: list[str]) -> None:
+        interpreter, script = self._spelled.split("\n"), self.mode == "script"
+        ours = [self._boot_file, self.mode, self.target]
+        self._boot = [sys.executable, *interpreter[1:], *ours, *arguments]
+        sys.argv[:] = [self.target if script else self.mode, *arguments]
+        if hasattr(sys, "orig_argv"):
+            how = [] if script else [self.mode]
+            sys.orig_argv = [*interpreter, *how, self.target, *arguments]
+
     def _take_over(self, gate: Gate, go: dict[str, Any], fds: list[int]) -> None:
         flush_output()
         for standard, fd in enumerate(fds[:3]):  # any further one only has to stay open
             os.dup2(fd, standard)
             os.close(fd)
+        self._set_arguments(go["arguments"])
         variables.apply(go["changes"], self._env)
         variables.apply(variables.difference(variables.snapshot(), self._env))
         self._pid = os.getpid()
@@ -87,17 +114,31 @@ class Program:
             exec(compile(self.target, "<string>", "exec", dont_inherit=True), main)
         else:
             path = os.path.join(self._cwd, self.target)
+            loader = SourceFileLoader("__main__", path)
             try:
-                with open(path, "rb") as script:
-                    source = script.read()
+                source = loader.get_data(path)
             except OSError as error:
                 reason = f"[Errno {error.errno}] {error.strerror}"
                 python = self._spelled.partition("\n")[0]
                 print(f"{python}: can't open file {path!r}: {reason}", file=sys.stderr)
                 sys.exit(2)
-            main.update(__file__=path, __cached__=None)
-            main["__loader__"] = SourceFileLoader("__main__", path)
+            main.update(__file__=path, __cached__=None, __loader__=loader)
             exec(compile(source, path, "exec", dont_inherit=True), main)
+
+
+def _real_path(script: str) -> str:
+    """As it was when the job was submitted, if the job's code is pinned."""
+    resolve = getattr(sys.modules.get("_paceline_pinned"), "real_path", os.path.realpath)
+    return str(resolve(script))
+
+
+def _scripts_writes(channel: Channel) -> int | None:
+    """How often this process has written to anything but the channel, if the system tells."""
+    try:
+        with open("/proc/self/io", "rb") as counts:
+            return int(counts.read().partition(b"syscw:")[2].split()[0]) - channel.writes
+    except (OSError, IndexError):
+        return None
 
 
 def _leave_out_our_frames() -> None:

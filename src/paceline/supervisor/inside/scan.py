@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import ast
 import os
-from collections.abc import Iterator
-from importlib.machinery import ModuleSpec, PathFinder
+from collections.abc import Collection, Iterator
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from typing import Any
 
 from . import libraries, variables
 
 # Calls that often stand among imports and that no library's import depends on.
-_HARMLESS = {"getLogger", "filterwarnings", "simplefilter", "getenv", "get", "int", "Path"}
+_HARMLESS = {"getLogger", "filterwarnings", "simplefilter", "getenv", "int", "Path", "TypeVar"}
+_HARMLESS_DECORATORS = {"dataclass", "property", "staticmethod", "classmethod", "contextmanager"}
 
 
 class _Opaque(Exception):
@@ -18,8 +20,9 @@ class _Opaque(Exception):
 
 
 class Scan:
-    def __init__(self) -> None:
-        self.steps: list[tuple[str, variables.Changes]] = []
+    def __init__(self, banned: Collection[str]) -> None:
+        self.steps: list[dict[str, Any]] = []
+        self._banned = banned
         self._given: variables.Changes = {}
         self._visited: set[str] = set()
 
@@ -46,10 +49,12 @@ class Scan:
                 self._file(spec.origin, package)
 
     def _file(self, path: str, package: str) -> None:
-        if path not in self._visited and os.path.isfile(path):
+        if path not in self._visited:
             self._visited.add(path)
-            with open(path, "rb") as source:
-                self._block(ast.parse(source.read()).body, package)
+            # A pipe, such as /dev/stdin, could be read only once.
+            if os.path.exists(path) and not os.path.isfile(path):
+                raise _Opaque
+            self._block(ast.parse(SourceFileLoader("", path).get_data(path)).body, package)
 
     def _block(self, statements: list[ast.stmt], package: str) -> None:
         for statement in statements:
@@ -58,19 +63,12 @@ class Scan:
                     self._import(name)
             elif isinstance(statement, ast.Try):
                 self._block(statement.body, package)
-            elif not isinstance(statement, (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)):
-                self._other(statement)
-
-    def _other(self, statement: ast.stmt) -> None:
-        if self._sets_variable(statement):
-            return
-        for node in ast.walk(statement):
-            called = isinstance(node, ast.Call) and ast.unparse(node.func).rpartition(".")[2]
-            stores = isinstance(node, (ast.Subscript, ast.Attribute)) and not isinstance(
-                node.ctx, ast.Load
-            )
-            if stores or (called and called not in _HARMLESS):
-                raise _Opaque
+                for rest in (*statement.handlers, *statement.orelse, *statement.finalbody):
+                    _check(rest)
+            elif isinstance(statement, ast.If) and "TYPE_CHECKING" in ast.unparse(statement.test):
+                self._block(statement.orelse, package)
+            elif not self._sets_variable(statement):
+                _check(statement)
 
     def _sets_variable(self, statement: ast.stmt) -> bool:
         if isinstance(statement, ast.Assign) and isinstance(statement.targets[0], ast.Subscript):
@@ -90,13 +88,37 @@ class Scan:
         return True
 
     def _import(self, name: str) -> None:
-        if libraries.is_library(name):
-            self.steps.append((name, dict(self._given)))
+        if libraries.may_preload(name, self._banned):
+            self.steps.append({"module": name, "given": dict(self._given)})
             return
         for module, spec in _specs(name):
             if spec.origin:
                 is_package = spec.submodule_search_locations
                 self._file(spec.origin, module if is_package else module.rpartition(".")[0])
+
+
+def _check(node: ast.AST) -> None:
+    """Raises _Opaque unless running this is certain to change nothing for later imports."""
+    children = list(ast.iter_child_nodes(node))
+    if isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)):
+        for decorator in node.decorator_list:
+            if _last_name(getattr(decorator, "func", decorator)) not in _HARMLESS_DECORATORS:
+                raise _Opaque
+        children = [*node.bases, *node.body] if isinstance(node, ast.ClassDef) else [node.args]
+    elif isinstance(node, ast.Call):
+        harmless = _last_name(node.func) in _HARMLESS or ast.unparse(node.func) == "os.environ.get"
+        if not harmless or "'error'" in ast.unparse(node):
+            raise _Opaque
+    elif isinstance(node, (ast.Import, ast.ImportFrom)) or (
+        isinstance(node, (ast.Subscript, ast.Attribute)) and not isinstance(node.ctx, ast.Load)
+    ):
+        raise _Opaque
+    for child in children:
+        _check(child)
+
+
+def _last_name(node: ast.AST) -> str:
+    return ast.unparse(node).rpartition(".")[2]
 
 
 def _specs(name: str) -> Iterator[tuple[str, ModuleSpec]]:

@@ -1,103 +1,135 @@
-"""One import made ahead of time, with all that it depended on and all that it changed."""
+"""The record of an import made ahead of time: what it depended on, and what it changed."""
 
 from __future__ import annotations
 
-import _signal  # type: ignore[import-not-found]
 import os
 import sys
+from collections.abc import Iterable
 from typing import Any
 
-from . import libraries, shared, variables
+from . import libraries, native, settings, variables
+from .patches import Patch
+from .stamps import content
 
-_SIGNALS = sorted(_signal.valid_signals())
-_SCAN_BYTES = 1 << 22
+# These go through the whole environment, but only to find their own variables.
+_LISTS_ONLY_FOR = {"tqdm": "TQDM_", "fsspec": "FSSPEC_", "cpuinfo": "CPUINFO_"}
 
 
 class Stage:
-    def __init__(self, name: str, given: variables.Changes) -> None:
-        """Imports `name`, and lets whatever that raises escape."""
+    """The import of one package, or of one part of it, without the other packages that it needs."""
+
+    def __init__(self, name: str, given: variables.Changes, conditions: dict[str, Any]) -> None:
         self.name = name
         self.given = given
-        env, loaded, path = variables.snapshot(), set(sys.modules), list(sys.path)
-        handlers, mapped = signal_handlers(), _mapped_libraries()
-        before = shared.snapshot()
-        with variables.Reads() as reads:
-            __import__(name)
-        after = shared.snapshot()
-        self.changes = shared.changed(before, after)
-        self.root_logger = (before, after) if shared.ROOT_LOGGER in self.changes else None
-        self.modules = {k: v for k, v in list(sys.modules.items()) if k not in loaded}
-        self.bulk = reads.bulk
-        names = set(env) if reads.bulk and self._keeps_copy(env) else set()
-        self.reads = {name: env.get(name) for name in names | reads.names}
-        self.writes = variables.difference(env, variables.snapshot())
-        self.handlers = {n: h for n, h in signal_handlers().items() if h != handlers[n]}
-        self.path = [(at == 0, entry) for at, entry in enumerate(sys.path) if entry not in path]
-        self.native = sorted(
-            file
-            for file in _mapped_libraries() - mapped
-            | {f for f in self.files() if f.endswith(".so")}
-            if not libraries.is_standard(file)
-        )
+        self.conditions = conditions
+        self.modules: dict[str, Any] = {}
+        self.needs: set[Stage] = set()
+        self.segments: list[Segment] = []
+        self.missed: set[str] = set()  # packages that it looked for in vain
+        self.data: dict[str, object] = {}  # files that it opened, other than installed ones
+        self.native: set[str] = set()
+        self.arguments: list[str] | None = None  # the command's, if it looked at them
+        self.lists_variables = False
+        self.began = self.ended = 0  # how many segments of all stages had been recorded then
 
     def files(self) -> list[str]:
-        found = (libraries.namespace(module).get("__spec__") for module in self.modules.values())
-        return [
-            spec.origin
-            for spec in found
-            if spec and getattr(spec, "has_location", False) and spec.name != "__main__"
-        ]
+        return list(filter(None, map(libraries.origin, self.modules.values())))
 
-    def objection(self, env: dict[str, str], given: variables.Changes) -> str | None:
-        """Why importing this now, with these variables, might not give what we have loaded."""
+    def may_list(self, variable: str) -> bool:
+        prefix = _LISTS_ONLY_FOR.get(libraries.package_of(self.name), "")
+        return self.lists_variables and variable.startswith(prefix)
+
+    def may_read(self, variable: str) -> bool:
+        """Other than by name, from Python."""
+        is_framework = libraries.package_of(self.name) in libraries.FRAMEWORKS
+        return self.may_list(variable) or native.may_read(
+            self.native, variable, is_framework=is_framework
+        )
+
+    def may_use(self, patch: Patch) -> bool:
+        """Whether it has imported the module that `patch` changes, or needs not import it."""
+        module = patch.space.module
+        if patch.key.startswith("_") or libraries.is_standard_module(self.name):
+            return False
+        return module in ("os", "builtins") or any(module in each.modules for each in self.needs)
+
+    def objection(self, given: variables.Changes, conditions: dict[str, Any]) -> str | None:
+        """Why importing this now might not give what we have loaded."""
+        for name in variables.difference(self.given, given):
+            if self.may_read(name):
+                return f"{name} has changed since it was imported"
+        for name in settings.changed(self.conditions, conditions):
+            return f"{name} has changed since it was imported"
+        if self.arguments is not None and self.arguments != sys.argv:
+            return "sys.argv has changed since it was imported"
+        for path, known in self.data.items():
+            if content(path) != known:
+                return f"{path} has changed since it was imported"
+        return self.other_code()
+
+    def other_code(self) -> str | None:
+        """Code that an import would now find in place of ours, as after `sys.path.insert`."""
+        for name, module in self.modules.items():
+            if sys.modules.get(name, module) is not module:
+                return f"the script has put another {name} into sys.modules"
+            if "." not in name and (origin := libraries.origin(module)):
+                found = libraries.find(name) if module.__spec__.name == name else None
+                if found and found.origin != origin:
+                    return f"{name} is now found at {found.origin}"
+        for name in self.missed:
+            if sys.modules.get(name) or libraries.find(name):
+                return f"{name} can now be imported"
+        return None
+
+
+class Segment:
+    """What a stage read and changed, from one import of another package to the next."""
+
+    def __init__(self, number: int, stage: Stage) -> None:
+        self.number, self.stage = number, stage
+        self.reads: variables.Changes = {}
+        self.writes: variables.Changes = {}
+        self.values: dict[str, tuple[Any, Any]] = {}  # before and after
+        self.edits: list[settings.ListEdit] = []
+        self.patches: list[Patch] = []
+        self.words: dict[str, int] = {}  # that it drew, by generator
+
+    def __bool__(self) -> bool:
+        return any((self.reads, self.writes, self.values, self.edits, self.patches, self.words))
+
+    def objection(self, env: dict[str, str]) -> str | None:
         for name, value in self.reads.items():
             if env.get(name) != value:
                 return f"{name} has changed since it was imported"
-        for name in variables.difference(self.given, given):
-            if self.bulk or self._native_code_knows(name):
-                return f"{name} has changed since it was imported"
+        now = settings.values() if self.values else {}
+        for name, (before, _) in self.values.items():
+            if now.get(name, before) != before:
+                return f"it sets {name}, as the script has before it"
+        for patch in self.patches:
+            if not patch.is_undone():
+                return f"it replaces {patch.name}, as the script has before it"
         return None
 
-    def _keeps_copy(self, env: dict[str, str]) -> bool:
-        return any(
-            type(value) is dict and len(value) >= len(env) and env.keys() <= value.keys()
-            for module in self.modules.values()
-            for value in list(libraries.namespace(module).values())
-        )
+    def undo(self) -> None:
+        """All but `writes`: a rank's environment is set anew when it starts."""
+        for name, (before, _) in self.values.items():
+            settings.assign(name, before)
+        for edit in self.edits:
+            edit.undo()
+        for patch in self.patches:
+            patch.space.assign(patch.key, patch.old)
 
-    def _native_code_knows(self, name: str) -> bool:
-        """C code reads variables unseen, and may build names from a prefix: look for that."""
-        if self.native and sys.platform != "linux":
-            return True
-        needle = os.fsencode("".join(name.partition("_")[:2]))
-        return any(_contains(file, needle) for file in self.native)
-
-
-def signal_handlers() -> dict[int, Any]:
-    return {number: _signal.getsignal(number) for number in _SIGNALS}
-
-
-def set_signal_handlers(handlers: dict[int, Any]) -> None:
-    for number, handler in handlers.items():
-        _signal.signal(number, _signal.SIG_DFL if handler is None else handler)
+    def redo(self) -> None:
+        variables.apply(self.writes, os.environ)
+        for name, (_, after) in self.values.items():
+            settings.assign(name, after)
+        for edit in self.edits:
+            edit.redo()
+        for patch in self.patches:
+            patch.space.assign(patch.key, patch.new)
+        for generator, words in self.words.items():
+            settings.draw(generator, words)
 
 
-def _mapped_libraries() -> set[str]:
-    if sys.platform != "linux":
-        return set()
-    with open("/proc/self/maps", "rb") as maps:
-        lines = [line for line in maps if b" r-xp " in line and b"/" in line]
-    return {os.fsdecode(line[line.index(b"/") : -1]) for line in lines}
-
-
-def _contains(file: str, needle: bytes) -> bool:
-    try:
-        with open(file, "rb") as content:
-            overlap = b""
-            while chunk := content.read(_SCAN_BYTES):
-                if needle in overlap + chunk:
-                    return True
-                overlap = chunk[-len(needle) :]
-    except OSError:
-        return True
-    return False
+def in_order(stages: Iterable[Stage]) -> list[Segment]:
+    return sorted((each for stage in stages for each in stage.segments), key=lambda s: s.number)

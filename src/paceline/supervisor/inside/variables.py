@@ -7,13 +7,23 @@ from collections.abc import Iterator, Mapping
 from typing import Any, Optional
 
 Changes = dict[str, Optional[str]]
+_decoded: tuple[dict[bytes, bytes], dict[str, str]] = ({}, {})
 
 
 def snapshot() -> dict[str, str]:
-    return dict(os.environ)
+    global _decoded
+    raw = vars(os.environ).get("_data")
+    # Decoding is slow, and this is called for each import.
+    if raw is None:
+        return dict(os.environ)
+    if raw != _decoded[0]:
+        _decoded = dict(raw), {os.fsdecode(k): os.fsdecode(v) for k, v in list(raw.items())}
+    return dict(_decoded[1])
 
 
 def difference(old: Mapping[str, str | None], new: Mapping[str, str | None]) -> Changes:
+    if old == new:
+        return {}
     return {name: new.get(name) for name in {*old, *new} if old.get(name) != new.get(name)}
 
 
@@ -31,6 +41,12 @@ class Reads:
     def __init__(self) -> None:
         self.names: set[str] = set()
         self.bulk = False
+
+    def take(self) -> tuple[set[str], bool]:
+        """What has been read since the last call."""
+        taken = self.names, self.bulk
+        self.names, self.bulk = set(), False
+        return taken
 
     def __enter__(self) -> Reads:
         reads = self

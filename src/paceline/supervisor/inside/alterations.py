@@ -1,0 +1,65 @@
+"""Keeps apart what a rank's script has changed in its process and what the frameworks have."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from . import settings, variables
+from .patches import Patch, Watch
+
+
+class Alterations:
+    def __init__(self, watch: Watch, conditions: dict[str, Any]) -> None:
+        self.values: set[str] = set()  # names of `settings.values`
+        self._watch = watch
+        self._conditions = conditions
+        self._patches: dict[str, Patch] = {}
+        self._env: dict[str, str] = {}
+        self._values: dict[str, Any] = {}
+        self._folder = ""
+        self._path: list[str] = []
+
+    def begin(self, folder: str) -> None:
+        self._env, self._folder, self._path = variables.snapshot(), folder, sys.path[:]
+        self._values = settings.values()
+
+    def note_script(self) -> None:
+        """The script has run since the last note."""
+        for patch in self._watch.patches():
+            if not patch.is_undone():
+                self._patches.setdefault(patch.name, patch)
+        before, self._values = self._values, settings.values()
+        self.values.update(settings.changed(before, self._values))
+
+    def note_library(self, writes: variables.Changes, path: list[str]) -> None:
+        """A framework has been imported since the last note, when `sys.path` was `path`."""
+        variables.apply(writes, self._env)
+        self._path += [entry for entry in sys.path if entry not in path]
+        self._values = settings.values()
+
+    def note_modules(self, modules: dict[str, Any]) -> None:
+        """A framework has been imported for real, and not only revealed."""
+        self._watch.patches()
+        self._watch.add(modules)
+        self._conditions = {**settings.conditions(), **self._conditions}
+
+    def given(self) -> variables.Changes:
+        return variables.difference(self._env, variables.snapshot())
+
+    def folder(self) -> str | None:
+        now = settings.folder()
+        return None if now == self._folder else now
+
+    def path(self) -> list[str]:
+        return [entry for entry in sys.path if entry not in self._path]
+
+    def obstacle(self, conditions: dict[str, Any]) -> str | None:
+        """What an import would see now, and the warm parent cannot show it."""
+        self._patches = {name: each for name, each in self._patches.items() if not each.is_undone()}
+        for name in self._patches:
+            return f"the script has replaced {name} before the import"
+        for name in settings.changed(self._conditions, conditions):
+            if name != settings.FOLDER:
+                return f"the script has changed {name} before the import"
+        return None
