@@ -232,7 +232,7 @@ class _Search:
             inner = f"{path}/{each.name}"
             if each.name == "__pycache__" or not (each.name.endswith(".py") or _is_folder(each)):
                 continue
-            if each.name in _SKIPPED or (_is_folder(each) and stored.is_cache(each.name)):
+            if each.name in _SKIPPED or (_is_folder(each) and stored.is_hidden(each.name)):
                 folder.entries.setdefault(each.name, UNKNOWN)
             elif not _is_folder(each):
                 self._add_file(self._resolve(inner) if each.is_symlink() else inner)

@@ -77,17 +77,21 @@ def reach(text: str) -> set[str]:
         is_git = "git" in names and not _GIT_WRITES.isdisjoint(names)
         runs_python = any(is_python(name) or name in _LAUNCHERS for name in names)
         tools = set(names[:3] if runs_python else names)
-        if is_git or not _GENERATORS.isdisjoint(tools):
+        only_reads = not names or names[0] in _READERS
+        if is_git or not (only_reads or _GENERATORS.isdisjoint(tools)):
             found.add(ANY)
-        if runs_python or not names or names[0] in _READERS:
+        if runs_python or only_reads:
             continue
         found.add(NEW)
         edits |= not _EDITORS.isdisjoint(names)
-        named |= {name for name in names if name.endswith(".py")}
+        sources = {name for name in names if name.endswith(".py")}
+        if names[0] in ("export", "local") or names[0].isupper():
+            named |= sources  # perhaps as the value of a variable, which an editor is given
         if not _COPIERS.isdisjoint(names):
-            found |= {COPIES, *(name + "/" for name in names[-1:])}
-        elif len(names) > 1 and names[0] not in ("export", "local") and not names[0].isupper():
-            found |= {name for name in names[1:] if name.endswith(".py")}
+            # Of the files that it names, only the last is written.
+            found |= {COPIES, f"{names[-1]}/", *(sources & {names[-1]})}
+        elif names[0] not in ("export", "local") and not names[0].isupper():
+            found |= sources
     return found | named if edits else found
 
 

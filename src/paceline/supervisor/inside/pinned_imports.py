@@ -165,7 +165,9 @@ class Imports:
         mode = arguments[1] if len(arguments) > 1 else options.get("mode", "r")
         is_path = isinstance(file, (str, bytes, os.PathLike))
         is_plain = mode in ("r", "rb", "rt", "br") and len(arguments) < 8
-        if is_path and is_plain and not options.get("opener") and os.fsdecode(file)[-3:] == ".py":
+        # Python 3.9's pathlib passes an opener that does nothing special.
+        is_plain &= getattr(options.get("opener"), "__name__", "_opener") == "_opener"
+        if is_path and is_plain and os.fsdecode(file).endswith(".py"):
             source = self._source(file, to_run=False)
             if source and source.differs:
                 options["opener"] = lambda _, flags: os.open(source.copy, flags)

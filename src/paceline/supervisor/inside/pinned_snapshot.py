@@ -90,7 +90,12 @@ def is_library(path: str) -> bool:
 
 
 def is_cache(path: str) -> bool:
-    return any(p.startswith((".", *_CACHES)) or p.endswith("cache") for p in path.split("/"))
+    return any(is_hidden(name) or name.endswith("cache") for name in path.split("/"))
+
+
+def is_hidden(folder: str) -> bool:
+    """Whether a folder of this name is not searched for code."""
+    return folder.startswith((".", *_CACHES))
 
 
 class Snapshot:
