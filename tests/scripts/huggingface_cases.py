@@ -127,11 +127,13 @@ def other_experiments():
     folder, plain = next(folders), next(folders)
     run(folder, {})
     run(plain)
+    restart()  # as in a retry, whose first fold is done already
+    assert not run(folder, {}).events
     for where, changes, words in [
         (folder, {"learning_rate": 0.5}, "learning_rate was 0.01 and is now 0.5"),
         (plain, {"learning_rate": 0.5}, "learning_rate was 0.01 and is now 0.5"),
         (folder, {"data": ROWS[::-1]}, "data.content"),
-        (folder, {}, "give each fold or trial an output_dir of its own"),
+        (folder, {}, "the next fold or trial"),
     ]:
         with refused(words):
             run(where, {}, **changes)

@@ -200,11 +200,15 @@ def resumes(name):
 
 def other_experiments():
     folder = next(folders)
+    os.environ |= {"PACELINE_ROUND": "1", "TORCHELASTIC_RUN_ID": "job"}
     first = fit(folder, shuffled(Subset(TensorDataset(ROWS), range(6))))
+    restart()  # as in a retry, whose first fold is done already
+    assert not fit(folder, first._loader).events
     written = sorted(Path(folder).glob("step-*"))
     for changes, named in [
         ({"loader": shuffled(Subset(TensorDataset(ROWS), range(6, 12)))}, "loader.content"),
         ({"lr": 0.5}, "model.lr was 0.05 and is now 0.5"),
+        ({"loader": first._loader}, "the next fold or trial"),
     ]:
         with refused(named):
             fit(folder, **changes)
@@ -212,6 +216,7 @@ def other_experiments():
     longer = fit(folder, first._loader, lr=0.01, max_epochs=3, accept=True)
     assert longer.events[0][1] == first.trainer.global_step
     assert math.isclose(longer.trainer.optimizers[0].param_groups[0]["lr"], 0.01)
+    del os.environ["PACELINE_ROUND"]
 
 
 def longer_run():

@@ -12,7 +12,7 @@ from typing import Any
 
 from transformers import TrainerCallback
 
-from . import desk, experiment, finite, stopping
+from . import desk, experiment, finite, folds, stopping
 from . import huggingface_settings as settings
 from .cadence import Cadence
 from .huggingface_data import Position
@@ -61,6 +61,8 @@ class HuggingFaceCallback(TrainerCallback):  # type: ignore[misc]
         self._changed: list[str] = []  # arguments, with the user's consent
         if self._found:
             self._check_arguments(args, self._found, keep_batch)
+        else:
+            folds.check(None, self._descriptions["args"], self._folder, "args", accept_changes)
         desk.declare_resumable()
 
     @property
@@ -84,8 +86,15 @@ class HuggingFaceCallback(TrainerCallback):  # type: ignore[misc]
         self._position = Position(parts["train_dataloader"], peers.rank, peers.size)
         self._watch = finite.Watch(trainer.model.named_parameters())
         self._is_finished, self._saved_step = state.global_step >= state.max_steps, -1
-        if found and found.step == state.global_step:  # or the script has named another
+        if found and found.step != state.global_step:  # the script has named another
+            found = None
+        saved = found.seal.get("experiment", {}).get("trainer") if found else None
+        now = self._descriptions["trainer"]
+        checked = folds.check(saved, now, self._folder, "trainer", self._accept)
+        if found:
             self._resume(found, args, state)
+        if self._is_finished and checked.is_repeated:
+            folds.refuse(self._folder)
         if self._directory:
             self._directory.take_over(state.global_step)
         self._end_interceptions()
@@ -124,24 +133,16 @@ class HuggingFaceCallback(TrainerCallback):  # type: ignore[misc]
         saved = found.seal.get("experiment", {}).get("args") or settings.of_unsealed(
             found.path, now
         )
-        self._changed = changed = experiment.check(saved, now, self._folder, self._accept)
+        self._changed = changed = folds.check(saved, now, self._folder, "args", self._accept)[0]
         batch = found.seal.get("batch", self._batch)
         if batch != self._batch and not set(changed) & set(settings.BATCH):
             self._peers.tell_user(settings.keep_batch(args, batch, exactly=keep_batch))
             self._batch = batch
 
     def _resume(self, found: Found, args: Any, state: Any) -> None:
-        trainer, now = self._trainer, self._descriptions["trainer"]
-        saved = found.seal.get("experiment", {}).get("trainer")
-        experiment.check(saved, now, self._folder, self._accept)
+        trainer = self._trainer
         stopped = found.seal.get("stopped")
         self._is_finished |= bool(stopped) and stopped in ("early", current_job()[0])
-        is_second_run = saved and experiment.is_same_process(saved, now)
-        if self._is_finished and is_second_run and not experiment.is_accepted(self._accept):
-            raise RuntimeError(
-                f"{self._folder} holds a run that this process has already finished, so this one "
-                "would train nothing; give each fold or trial an output_dir of its own"
-            )
         for callback in trainer.callback_handler.callbacks:  # such as the patience that is left
             kept = state.stateful_callbacks.get(type(callback).__name__)
             if isinstance(kept, dict):

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from . import experiment, fingerprints
+from . import experiment, fingerprints, folds
 from .lightning_data import Position
 from .rounds import current_job
 from .state import State
@@ -67,13 +67,15 @@ class Experiment:
         self._optimizers = {name: experiment.object_settings(each) for name, each in objects}
 
     def check_later_settings(self, position: Position, saved: dict[str, Any] | None) -> None:
-        settings = dict(self._optimizers)
+        settings = {**self._settings, **self._optimizers}
         for at, (loader, batch) in enumerate(zip(position.loaders(), position.given_batches)):
             data = experiment.data_settings(getattr(loader, "dataset", None))
             settings[f"loader{at or ''}"] = {**data, **({"batch_size": batch} if batch else {})}
         self.later_settings = experiment.describe(settings, self._trainer.world_size)
         accept = self._options["accept_changes"]
-        changed = experiment.check(saved, self.later_settings, self._folder, accept)
+        changed, is_repeated = folds.check(saved, self.later_settings, self._folder, "fit", accept)
+        if is_repeated and self._trainer.fit_loop.skip:
+            folds.refuse(self._folder)
         self._earlier = saved or {}
         self._accepted = {
             name: {key: value for key, value in given.items() if f"{name}.{key}" in changed}
