@@ -91,9 +91,11 @@ def test_a_script_may_read_its_own_directory_with_a_second_state(calm):
     assert resume()[0] == 9
 
 
-def trial(epochs=1, lr=0.1, dropout=0.1, batch=4, fold=0, flags=(), hidden=False, **options):
+def trial(
+    epochs=1, lr=0.1, dropout=0.1, batch=4, fold=0, flags=(), hidden=False, seed=0, **options
+):
     sys.argv = ["train.py", *flags]
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     data = Subset(TensorDataset(torch.randn(16, 2)), range(8 * fold, 8 * fold + 8))
     model = nn.Sequential(nn.Linear(2, 1), nn.Dropout(dropout))
     optimizer = torch.optim.SGD(model.parameters(), lr=lr)
@@ -118,6 +120,7 @@ def test_another_experiment_is_refused_and_a_longer_or_larger_run_is_not():
         ({"lr": 0.2}, "optimizer.lr was 0.1 and is now 0.2"),
         ({"dropout": 0.3}, "model.1 was 'Dropout(p=0.1, inplace=False)'"),
         ({"batch": 2}, "sampler.batch_size was 4 and is now 2"),
+        ({"seed": 1}, "the seed was 0 and is now 1"),
         ({"fold": 1}, "sampler.content was"),
         ({"flags": ["--label-smoothing=0.2"]}, "--label-smoothing was 0.1 and is now 0.2"),
         ({"experiment": {"loss": "l2"}}, "loss was 'l1' and is now 'l2'"),

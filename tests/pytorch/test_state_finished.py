@@ -197,6 +197,16 @@ def test_the_last_finite_snapshot_is_written_when_nan_appears():
     assert ended.result == 4 and "is passed over, since its weights have NaN" in ended.said
 
 
+def test_an_optimizer_that_is_not_finite_spares_the_checkpoint_before():
+    def rank(_):
+        training = Training(keep=1).to(2, saving=[1, 2])
+        next(iter(training.optimizer.state.values()))["exp_avg_sq"].fill_(float("inf"))
+        training.to(4, saving=[3, 4])
+
+    results(rank)
+    assert saved() == ["step-00000002-round-1", "step-00000004-round-1"]
+
+
 def test_infinities_that_belong_to_the_model_are_healthy():
     def rank(_):
         model = nn.Linear(1, 1)

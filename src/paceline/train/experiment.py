@@ -29,7 +29,7 @@ _DRAWN = re.compile(r"seed$|content$", re.IGNORECASE)
 _HYPERPARAMETER = re.compile(
     r"(^|_)(lr|learning_rate|wd|decay|momentum|dropout|drop_path|betas?\d?|alpha|gamma|lambda|eps"
     r"|epsilon|temperature|smoothing|clip|grad_norm|mixup|cutmix|seed|fold|trial|optimizer|optim"
-    r"|activation|arch|dataset|batch_size|bs|(lora|loss|kl|reg|aux)_(r|rank|weight|coef))$"
+    r"|activation|dataset|batch_size|bs|(lora|loss|kl|reg|aux)_(r|rank|weight|coef))$"
 )
 _UNRELATED = re.compile(r"(^|_)(eval|val|valid|test|log|slurm|paceline|pytest|hypothesis)(_|$)")
 _LENGTH = re.compile(r"epochs?$|steps$|iters$|iterations$|t_max$|max_time$", re.IGNORECASE)
@@ -70,7 +70,7 @@ def _parsed(text: str) -> object:
             return kind(text)
         except ValueError:
             continue
-    return text
+    return os.path.basename(text.rstrip("/"))  # each job may have its own copy of the data
 
 
 def _of_invocation() -> dict[str, Any]:
@@ -81,7 +81,10 @@ def _of_invocation() -> dict[str, Any]:
         name, has_value, value = word.partition("=")
         if has_value or (name.startswith("--") and not following.startswith("--")):
             given[name] = value if has_value else following
-    return {name: _parsed(value) for name, value in given.items() if _is_hyperparameter(name)}
+    found = {name: _parsed(value) for name, value in given.items() if _is_hyperparameter(name)}
+    if torch.initial_seed() >= _MAX_CHOSEN_SEED:
+        found.pop("$PL_GLOBAL_SEED", None)  # Lightning has drawn it
+    return found
 
 
 def _content(data: Any) -> int | None:
@@ -180,9 +183,11 @@ def _is_scaled(before: Any, after: Any, ratio: float) -> bool:
 def differences(saved: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
     before, after = dict(saved["settings"]), dict(now["settings"])
     is_later_state, ratio = is_same_process(saved, now), now["size"] / saved["size"]
-    is_next_round = bool(now["job"]) and saved["job"] == now["job"] and not is_later_state
+    is_same_job = bool(now["job"]) and saved["job"] == now["job"]
+    is_retry = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0" and not now["job"]
+    is_next_round = (is_same_job or is_retry) and not is_later_state
     is_seeded = None not in (saved["seed"], now["seed"])
-    if is_later_state and is_seeded:
+    if is_seeded and ratio == 1:
         before["the seed"], after["the seed"] = saved["seed"], now["seed"]
     # Data that a script draws without a seed differs at every start.
     has_same_draws = is_later_state or (is_seeded and saved["seed"] == now["seed"] and ratio == 1)

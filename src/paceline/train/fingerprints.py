@@ -13,7 +13,7 @@ from .packing import Packed
 from .sharding import Trail
 
 _ROW_BYTES = 8 * 1021  # a prime number of words, so that no shape of a tensor lines up with it
-_CACHED_BYTES = 1 << 20  # up to this size a second pass costs little
+_CACHED_BYTES = 1 << 19  # up to this size a second pass costs little
 _SCALARS = (type(None), bool, int, float, str)
 
 

@@ -84,6 +84,7 @@ class Holdings:
             _check(name, value)
         self.objects = {name: _bare(value) for name, value in objects.items()}
         self.samplers = [each for each in objects.values() if isinstance(each, Sampler)]
+        self.optimizers = self.of_kind(torch.optim.Optimizer)
         self.is_sharded = any(map(sharding.is_sharded, self.parameters()))
 
     def parameters(self) -> list[Any]:
@@ -134,7 +135,7 @@ class Holdings:
                 }
                 for group in optimizer.param_groups
             ]
-            for name, optimizer in self.of_kind(torch.optim.Optimizer).items()
+            for name, optimizer in self.optimizers.items()
         }
 
     def set_groups(self, groups: dict[str, list[dict[str, Any]]]) -> None:

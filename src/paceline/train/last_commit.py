@@ -7,6 +7,8 @@ is small is copied: generators, buffers, the optimizer's settings, and the other
 from __future__ import annotations
 
 import contextlib
+import math
+import pickle
 import time
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -42,24 +44,41 @@ def _collectives() -> int:
 
 
 def _versions(tensors: list[Any]) -> list[int]:
-    return [-1 if each.is_inference() else each._version for each in tensors]
+    try:
+        return [each._version for each in tensors]
+    except RuntimeError:  # one that was made in inference mode has none
+        return [-1 if each.is_inference() else each._version for each in tensors]
+
+
+def _some_values(tensor: Any) -> Any:
+    count = tensor.numel() if tensor.is_contiguous() else 1
+    return tensor.as_strided((count,), (1,))[:: count // _PROBED_VALUES or 1]
 
 
 class _Copy:
     """Of one object's state. Large tensors stay where they are, and are watched."""
 
-    def __init__(self, state: Any) -> None:
-        self._packed = Packed(state)
-        self.head = self._packed.head
-        is_small = self._packed.tensor_bytes <= _MAX_COPIED_BYTES
-        self._watched = [] if is_small else self._packed.tensors
+    def __init__(self, state: Any, *, is_plain: bool) -> None:
+        """`is_plain` says that no tensor is expected, for which a plain pickle is quicker."""
+        self._packed = None if is_plain else Packed(state)
+        self._watched: list[Any] = []
+        self.data: bytes | bytearray | None = None
+        if self._packed is None:
+            self.data = pickle.dumps(state)
+        elif self._packed.tensor_bytes <= _MAX_COPIED_BYTES:
+            self.data = self._packed.copy()
+        else:
+            self._watched = self._packed.tensors
         self._versions = _versions(self._watched)
-        self.data = self._packed.copy() if is_small else None
+        has_tensors = self._packed.tensors if self._packed else b"torch" in (self.data or b"")
+        self.is_plain = not has_tensors
 
     def is_intact(self) -> bool:
         return _versions(self._watched) == self._versions
 
     def value(self) -> Any:
+        if self._packed is None:
+            return pickle.loads(self.data or b"")
         return unpack(memoryview(self.data or self._packed.copy()))
 
 
@@ -67,7 +86,7 @@ class LastCommit:
     def __init__(self, holdings: Holdings) -> None:
         self._holdings, samplers = holdings, holdings.samplers
         self._parameters = holdings.trained()
-        self._optimizers = holdings.of_kind(torch.optim.Optimizer)
+        self._optimizers = holdings.optimizers
         self._modules = holdings.of_kind(torch.nn.Module)
         self._buffers = [
             (layer._buffers, name)
@@ -87,6 +106,9 @@ class LastCommit:
             with contextlib.suppress(RuntimeError, ValueError):  # a lazy one
                 self._hooks.append(each.register_post_accumulate_grad_hook(self._backward))
         self._copies: dict[str, _Copy] = {}
+        self._others = holdings.others()
+        self._plain: set[str] = set()
+        self._views: dict[int, tuple[int, Any]] = {}
         self._not_before: dict[str, float] = {}
         self.needs_peers = False  # some object's `state_dict` is a collective
         self.gradients: dict[str, Any] = {}  # that no optimizer's step has used yet
@@ -117,7 +139,7 @@ class LastCommit:
         has_added = bool(self.gradients) and backwards != self._backwards
         self.is_accumulating = is_still and (has_added or is_hidden)
         self._gradient_versions = _versions(list(self.gradients.values()))
-        self.random = randomness.capture()
+        self.random = randomness.capture(portable=False)
         self._groups = self._holdings.groups()
         self._copy_buffers()
         self._copies = self.copy_objects()
@@ -125,20 +147,24 @@ class LastCommit:
     def copy_objects(self) -> dict[str, _Copy]:
         """An object that is slow to copy is left out, often enough to keep its cost small."""
         copies, now = {}, time.monotonic()
-        for name, value in self._holdings.others().items():
+        for name, value in self._others.items():
             if now < self._not_before.get(name, 0):
                 continue
-            began, collectives = time.thread_time(), _collectives()
-            states, shards = sharding.split({name: state_of(value)})
-            if collectives != _collectives():
-                self.needs_peers, self._not_before[name] = True, float("inf")
-            elif shards:
-                self._not_before[name] = float("inf")
+            began = time.thread_time()
+            if name in self._plain:
+                copies[name] = _Copy(state_of(value), is_plain=True)
             else:
-                copies[name] = _Copy(states[name])
-                if (cost := time.thread_time() - began) > _CHEAP_SECONDS:
-                    is_first = name not in self._not_before  # which pays for imports and caches
-                    self._not_before[name] = 0 if is_first else now + cost / _COPYING_SHARE
+                collectives = _collectives()
+                states, shards = sharding.split({name: state_of(value)})
+                self.needs_peers |= (is_collective := collectives != _collectives())
+                if is_collective or shards:
+                    self._not_before[name] = math.inf
+                    continue
+                copies[name] = _Copy(states[name], is_plain=False)
+            (self._plain.add if copies[name].is_plain else self._plain.discard)(name)
+            if (cost := time.thread_time() - began) > _CHEAP_SECONDS:
+                is_first = name not in self._not_before  # which pays for imports and caches
+                self._not_before[name] = 0 if is_first else now + cost / _COPYING_SHARE
         return copies
 
     def have_weights_changed(self) -> bool:
@@ -149,8 +175,8 @@ class LastCommit:
     def has_schedule_changed(self) -> bool:
         """As by the code at the end of an epoch."""
         return repr(self._holdings.groups()) != repr(self._groups) or any(
-            Packed(state_of(value)).head != self._copies[name].head
-            for name, value in self._holdings.others().items()
+            getattr(value, "last_epoch", None) != self._copies[name].value().get("last_epoch")
+            for name, value in self._others.items()
             if is_scheduler(value) and name in self._copies
         )
 
@@ -199,13 +225,13 @@ class LastCommit:
     def _read_probe(self) -> list[Any]:
         """A write to `.data` leaves a tensor's version as it was, so some values are kept too."""
         found = []
-        for each in self._probed:
-            if torch.nn.parameter.is_lazy(each):
-                continue
-            local = each.detach().to_local() if sharding.is_sharded(each) else each.detach()
-            if type(local) is torch.Tensor and local.layout == torch.strided:
-                flat = local.as_strided((local.numel() if local.is_contiguous() else 1,), (1,))
-                found.append(flat[:: len(flat) // _PROBED_VALUES or 1].clone())
+        for at, each in enumerate(self._probed):
+            if type(each) is torch.nn.Parameter and each.layout == torch.strided:
+                if self._views.get(at, (-1,))[0] != each.data_ptr():
+                    self._views[at] = each.data_ptr(), _some_values(each.detach())
+                found.append(self._views[at][1].clone())
+            elif sharding.is_sharded(each):
+                found.append(_some_values(each.detach().to_local()).clone())
         return found
 
     def _is_alike(self, probe: list[Any]) -> bool:

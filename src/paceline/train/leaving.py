@@ -55,7 +55,7 @@ def save_alone(saver: Saver, content: Content) -> bool:
     """False if this rank's part could not be written."""
     rank, size = saver.peers.rank, saver.peers.size
     states, shards = sharding.split(content.states)
-    mine = saver.survey(states, shards)
+    mine = saver.survey(states, shards, to_disk=True)
     saver.note_health([mine.health], content.step)
     if saver.has_diverged:
         return True

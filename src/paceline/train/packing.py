@@ -75,7 +75,7 @@ class _Pickler(pickle.Pickler):
         size = value.numel() * value.element_size()
         storage = _Storage(f"{offset}-{size}", size)
         self.table[storage.key] = offset, size
-        facts = storage, 0, shape, strides, False, OrderedDict(), dtype
+        facts: tuple[Any, ...] = storage, 0, shape, strides, False, OrderedDict(), dtype
         return torch._utils._rebuild_tensor_v3, facts
 
 

@@ -9,16 +9,22 @@ from typing import Any
 import torch
 
 
-def capture() -> dict[str, Any]:
+def capture(*, portable: bool = True) -> dict[str, Any]:
+    """One that is not portable is quicker to take, and goes through `made_portable` later."""
     state = {"python": random.getstate(), "torch": torch.get_rng_state()}
     if "numpy.random" in sys.modules:
-        plain = sys.modules["numpy.random"].get_state(legacy=False)
-        inner = {k: v.tolist() if hasattr(v, "tolist") else v for k, v in plain["state"].items()}
-        state["numpy"] = {**plain, "state": inner}
+        state["numpy"] = sys.modules["numpy.random"].get_state(legacy=False)
     # Only this rank's own device: asking another would make a context there.
     if torch.cuda.is_initialized():
         state["cuda"] = torch.cuda.get_rng_state()
-    return state
+    return made_portable(state) if portable else state
+
+
+def made_portable(state: dict[str, Any]) -> dict[str, Any]:
+    if (plain := state.get("numpy")) is None:
+        return state
+    inner = {k: v.tolist() if hasattr(v, "tolist") else v for k, v in plain["state"].items()}
+    return {**state, "numpy": {**plain, "state": inner}}
 
 
 def restore(state: dict[str, Any]) -> None:

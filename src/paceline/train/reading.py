@@ -24,7 +24,7 @@ def _calling_loader() -> Any:
             break
         if frame.f_code.co_filename.endswith("dataloader.py"):
             caller = frame.f_locals.get("self")
-            if hasattr(caller, "_num_yielded") and getattr(caller, "_num_workers", 0):
+            if hasattr(caller, "_num_yielded") and getattr(caller, "_num_workers", None):
                 return caller
     return None
 

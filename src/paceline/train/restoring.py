@@ -45,7 +45,8 @@ class Search:
         checkpoints, broken = disk.contents(folder)
         self._checkpoints = {each.stamp: each for each in checkpoints}
         rounds = Rounds(folder) if peers.rank == 0 else None
-        facts = {each.stamp: each.facts for each in (*self._snapshots.values(), *checkpoints)}
+        facts = {each.stamp: each.facts for each in self._snapshots.values()}
+        facts.update({each.stamp: each.facts for each in checkpoints})
         held = list(self._snapshots), list(self._checkpoints)
         self._views: list[_View] = peers.gather(
             _View(memory.id, *held, broken, rounds, layout, facts)

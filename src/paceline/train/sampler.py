@@ -185,7 +185,7 @@ class Sampler:
             self._tell("_batches_resume")
         elif self._is_resumed and self._epoch and reading.has_persistent_workers:
             torch.set_rng_state(self._random_before_loader)
-        self._is_over, seeds = not starts, (torch.initial_seed(), self._seed, self._epoch, rank)
+        self._is_over, seeds = not starts, (self._seed, self._samples, self._epoch, rank)
         for start in starts:
             batch = order[start : start + self._batch]
             reading.given += 1

@@ -15,7 +15,7 @@ import torch
 from . import by_rank, desk, disk, fingerprints, sharding
 from .cadence import Cadence
 from .finite import Health, Watch
-from .holdings import DESCRIPTION, Holdings
+from .holdings import DESCRIPTION, GRADIENTS, Holdings
 from .memory import Memory, Shelf
 from .packing import Packed, unpack
 from .peers import Peers
@@ -64,6 +64,7 @@ class Saver:
         """Make it before anything is restored."""
         self.folder, self.peers, self.rules = folder, peers, rules
         self._holdings, self._watch = holdings, Watch(holdings.weights())
+        self._others: Watch | None = None
         self.memory = Memory(folder)
         self.writer = disk.Writer(folder, keep, peers.rank)
         self.written = -1  # the latest step that is known to be on disk
@@ -90,9 +91,14 @@ class Saver:
         self._common.free()
         self._shards.free()
 
-    def survey(self, states: dict[str, Any], shards: dict[str, Any]) -> Survey:
+    def survey(self, states: dict[str, Any], shards: dict[str, Any], *, to_disk: bool) -> Survey:
         """`states` and `shards` are as `sharding.split` gives them."""
         health = self._watch.check(self._holdings.weights())
+        # Only a checkpoint can take another's place, so a snapshot does without this pass.
+        if self._others is None:
+            self._others = Watch(self._other_tensors(states, shards))
+        elif to_disk:
+            health.changed.extend(self._others.check(self._other_tensors(states, shards)).changed)
         layout = (self.layout or "other") if shards else ""
         if self.peers.size == 1:
             return Survey({}, {}, layout, health)
@@ -102,6 +108,17 @@ class Saver:
             if each["ranks"] < self.peers.size
         }
         return Survey(by_rank.prints_of(states), partly, layout, health)
+
+    def _other_tensors(self, states: dict[str, Any], shards: dict[str, Any]) -> list[Any]:
+        """Those outside modules, such as an optimizer's. A single number may well be infinite."""
+        skipped = {GRADIENTS, *self._holdings.of_kind(torch.nn.Module)}
+        found = [(tuple(key.split("/")), each["tensor"]) for key, each in shards.items()]
+        found += fingerprints.parts({name: states[name] for name in states.keys() - skipped})
+        return [
+            (".".join(map(str, trail)), value)
+            for trail, value in found
+            if isinstance(value, torch.Tensor) and value.dim() and trail[0] not in skipped
+        ]
 
     def await_checkpoint(self) -> None:
         """It also keeps each rank until the last has written, which an exit would cut short."""
@@ -129,7 +146,7 @@ class Saver:
             torch.cuda.current_stream().synchronize()  # what is queued is no cost of the snapshot's
         began, rank, content = time.monotonic(), self.peers.rank, capture()
         states, shards = sharding.split(content.states)
-        mine = self.survey(states, shards)
+        mine = self.survey(states, shards, to_disk=to_disk)
         brief = mine._replace(prints=by_rank.digests(mine.prints))
         waiting = time.monotonic()
         # From here on every rank has finished the last snapshot, so the one before may go.
@@ -140,7 +157,8 @@ class Saver:
             self._write_out_last_finite()
             self._cadence.saved(time.monotonic() - began - excused, to_disk=to_disk)
             return None
-        records, tied = [unpack(memoryview(each)) for each in packed], []
+        records = [unpack(memoryview(each)) for each in packed]
+        tied: list[sharding.Trail] = []
         is_apart = False
         if objects := by_rank.differing([each.prints for each in surveys]):
             own, small, tied = self._compare(states, mine.prints, objects)

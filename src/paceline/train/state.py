@@ -8,14 +8,12 @@ import numbers
 import os
 import sys
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from types import FrameType
 from typing import Any
 
-import torch
-
-from . import desk, disk, leaving, loop_code, randomness, sharding, stopping
+from . import desk, disk, leaving, loop_code, randomness, repeating, stopping
 from . import experiment as experiments
 from .cadence import Cadence
 from .holdings import GRADIENTS, Holdings, is_scheduler
@@ -23,7 +21,6 @@ from .last_commit import LastCommit
 from .loading import Restored, restore
 from .messages import say
 from .ownership import Ownership
-from .packing import Packed, unpack
 from .peers import Peers
 from .progress import Progress
 from .resizing import ResizeRules
@@ -84,9 +81,9 @@ class State:
         self._restored: Restored | None = None
         self._random: dict[str, Any] | None = None
         self._metrics: Mapping[str, Any] = {}
-        self._replay: bytearray | None = None
+        self._repeated_step: repeating.LastStep | None = None
         self._kept: tuple[int, Path] | None = None  # the last checkpoint that the script asked for
-        self._before_epoch: dict[str, Any] = {}
+        self._repeated_start: repeating.EpochStart | None = None
         self._postponed, self._is_displaced = 0, False
         self._saver = Saver(self._folder, keep, self._peers, self._holdings, rules)
         settings = {**self._holdings.settings(), **(experiment or {})}
@@ -139,8 +136,9 @@ class State:
         samplers = self._holdings.samplers
         for sampler in samplers:
             sampler._commit()
-        if self._replay:
-            self._end_replay(metrics)
+        if self._repeated_step:
+            self._repeated_step.undo(metrics)
+            self._repeated_step = None
         self._last.note()
         for sampler in samplers:
             sampler._accumulates |= self._last.is_accumulating
@@ -151,7 +149,7 @@ class State:
         ending = [each for each in samplers if each._awaits_epoch_end()]
         can_wait = any(each._count is not None or not self._postponed for each in ending)
         is_early = can_wait or (self._last.is_accumulating and self._postponed < _MAX_POSTPONED)
-        self._metrics, self._is_unsaved = _detached(metrics) if ending else {}, True
+        self._metrics, self._is_unsaved = repeating.copy_metrics(metrics) if ending else {}, True
         self._reach(self._step + 1, metrics, is_early=is_early)
 
     def save(self, *, keep: bool = True) -> Path | None:
@@ -161,7 +159,11 @@ class State:
         """
         if self._is_displaced:
             self._take_back()
-        closing = self._samplers_past_their_epoch()
+        samplers = self._holdings.samplers
+        *are_past, is_at_end = self._peers.highest(
+            [*map(self._is_past_epoch_end, samplers), self._awaits_epoch_end()]
+        )
+        closing = [each for each, is_past in zip(samplers, are_past) if is_past]
         for sampler in closing:
             sampler._is_closed = True
         try:
@@ -170,12 +172,13 @@ class State:
             for sampler in closing:
                 sampler._is_closed = False
             # The script may have more to do at this epoch's end, which the next save must have.
-            if closing or self._awaits_epoch_end():
+            if closing or is_at_end:
                 self._cadence.hurry()
                 self._postponed = max(self._postponed, 1)
 
-    def __del__(self) -> None:
-        if not sys.is_finalizing() and getattr(self, "_pid", 0) == os.getpid():
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        # The names of this module may be gone as Python ends. `_at_exit` has saved by then.
+        if not is_finalizing() and getattr(self, "_pid", 0) == os.getpid():
             self._leave()
             self._release()
 
@@ -212,7 +215,7 @@ class State:
         return self._write(kept=False)
 
     def _reach(self, step: int, metrics: Mapping[str, Any], *, is_early: bool = False) -> None:
-        self._step, self._random, self._before_epoch = step, None, {}
+        self._step, self._random, self._repeated_start = step, None, None
         self._progress.note(step, self._total, metrics)
         is_in_epochs = any(each._count is not None for each in self._holdings.samplers)
         if step == self._total and (self._has_total or not is_in_epochs):
@@ -292,7 +295,8 @@ class State:
     def _save_last_commit(self) -> bool:
         try:
             if (states := self._last.states()) is not None:
-                content = Content(self._step, states, self._record(self._last.random))
+                record = self._record(randomness.made_portable(self._last.random))
+                content = Content(self._step, states, record)
                 return leaving.save_alone(self._saver, content)
         except Exception as error:  # nobody could catch it here
             say(f"cannot save step {self._step}: {error!r}")
@@ -303,18 +307,14 @@ class State:
         )
         return True
 
-    def _samplers_past_their_epoch(self) -> list[Sampler]:
-        """Those for which the script seems to have run its code at the end of the epoch."""
+    def _is_past_epoch_end(self, sampler: Sampler) -> bool:
+        """Whether the script seems to have run its code at the end of the epoch."""
+        has_ended = bool(sampler._reading and sampler._reading.has_ended)
+        is_at_end = not sampler._is_closed and (has_ended or sampler._awaits_epoch_end())
+        if not is_at_end or self._step <= self._first_step:
+            return False
         has_scheduler = any(map(is_scheduler, self._holdings.objects.values()))
-        found = []
-        for sampler in self._holdings.samplers if self._step > self._first_step else ():
-            has_ended = bool(sampler._reading and sampler._reading.has_ended)
-            is_at_end = not sampler._is_closed and (has_ended or sampler._awaits_epoch_end())
-            if is_at_end and (
-                self._last.has_schedule_changed() or (has_ended and not has_scheduler)
-            ):
-                found.append(sampler)
-        return found
+        return self._last.has_schedule_changed() or (has_ended and not has_scheduler)
 
     # The directory
 
@@ -387,46 +387,20 @@ class State:
             self._total = self._step + sampler._steps_left()
 
     def _epoch_resumes(self, sampler: Sampler, frame: FrameType | None) -> None:
-        if self._replay or self._before_epoch:
+        if self._repeated_step or self._repeated_start:
             return
         self._set_random()
         if sampler._awaits_epoch_end() and loop_code.uses_last_batch(frame):
-            # The script runs its last step again, only to set its variables. The commit of that
-            # step then puts the saved state back.
-            content = self._capture()
-            self._replay = Packed((*sharding.split(content.states), content.record)).copy()
+            self._repeated_step = repeating.LastStep(self._holdings, self._capture())
             sampler._done, self._step = sampler._done_before, self._step - 1
         if sampler._is_partial:
-            self._before_epoch = {
-                "objects": self._last.copy_objects(),
-                "groups": self._holdings.groups(),
-            }
+            self._repeated_start = repeating.EpochStart(self._holdings, self._last)
 
     def _batches_resume(self) -> None:
-        """The code at the start of this epoch has now run twice, so its second run is undone."""
-        before, self._before_epoch = self._before_epoch, {}
-        if before:
-            now = self._last.copy_objects()
-            changed = {
-                name: copy.value()
-                for name, copy in before["objects"].items()
-                if name in now and copy.data and copy.data != now[name].data
-            }
-            self._holdings.load(changed, [])
-            self._holdings.set_groups(before["groups"])
+        if self._repeated_start:
+            self._repeated_start.undo()
+        self._repeated_start = None
         self._set_random()
-
-    def _end_replay(self, metrics: Mapping[str, Any]) -> None:
-        assert self._replay
-        states, shards, record = unpack(memoryview(self._replay))
-        self._replay = None
-        self._holdings.load(states, [shards])
-        for sampler in self._holdings.samplers:
-            sampler._is_resumed, sampler._is_over = False, sampler._awaits_epoch_end()
-        randomness.restore(record["random"])
-        for name in metrics.keys() & record["metrics"].keys():
-            if _is_number(metrics[name]):
-                metrics[name].data.copy_(record["metrics"][name])
 
     def _epoch_ends(self) -> None:
         if self._postponed:
@@ -443,18 +417,10 @@ class State:
             self._expect(0)
 
 
-def _is_number(value: Any) -> bool:
-    return type(value) is torch.Tensor and value.numel() == 1
-
-
-def _detached(metrics: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value.detach().clone() for name, value in metrics.items() if _is_number(value)}
-
-
 def _check_arguments(folder: Any, total: Any, keep: Any, experiment: Any) -> None:
     if not isinstance(keep, int) or keep < 1:
         raise ValueError(f"keep must be at least 1, not {keep!r}")
-    if total is not None and not (isinstance(total, numbers.Integral) and total >= 0):
+    if total is not None and not (isinstance(total, numbers.Integral) and int(total) >= 0):
         raise ValueError(f"total must be a whole number of steps, not {total!r}")
     if "://" in os.fspath(folder):
         raise ValueError(f"{folder} is not a folder; mount the store, and name that path")

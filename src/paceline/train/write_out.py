@@ -41,8 +41,12 @@ def write_out(memory: Path) -> Path | None:
             if not _is_wanted(folder, pieces[0]):
                 draft.discard()
                 continue
-            for label in pieces:
-                _add(draft, label)
+            try:
+                for label in pieces:
+                    _add(draft, label)
+            except OSError:
+                draft.discard()  # the disk may be full
+                raise
             facts = {**pieces[0].facts, "kept": False}
             if draft.seal(facts.copy):
                 (draft.path / "lock").unlink()
