@@ -21,6 +21,11 @@ from .snapshot_files import LENGTH, aligned
 
 _BYTES_PER_THREAD = 8 << 20  # at least, or starting the thread costs more than it gains
 _MAX_THREADS = 4  # memory has no bandwidth for more
+# As `torch.save` names them. Newer types, such as float8, have none.
+_STORAGES = {
+    dtype: getattr(torch, name)
+    for dtype, name in torch.storage._dtype_to_storage_type_map().items()
+}
 _Spot = tuple[int, Any, tuple[int, ...], tuple[int, ...]]  # offset, dtype, shape and strides
 
 
@@ -42,8 +47,8 @@ def _copy(tensors: Iterable[tuple[Any, _Spot]], data: memoryview) -> None:
 class _Storage:
     """Where the bytes of a tensor are. `torch.load` finds them by the key."""
 
-    def __init__(self, key: str, size: int) -> None:
-        self.key, self.size = key, size
+    def __init__(self, kind: Any, key: str, length: int) -> None:
+        self.id = "storage", kind, key, "cpu", length
 
 
 class _Pickler(pickle.Pickler):
@@ -54,9 +59,7 @@ class _Pickler(pickle.Pickler):
         self.size = 0
 
     def persistent_id(self, value: Any) -> Any:
-        if type(value) is not _Storage:
-            return None
-        return "storage", torch.UntypedStorage, value.key, "cpu", value.size
+        return value.id if type(value) is _Storage else None
 
     def reducer_override(self, value: Any) -> Any:
         # Any other kind of tensor is pickled its own way, which is mostly in terms of plain ones.
@@ -73,30 +76,34 @@ class _Pickler(pickle.Pickler):
             self.size += aligned(value.numel() * value.element_size())
         offset, dtype, _, strides = self.tensors[key][1]
         size = value.numel() * value.element_size()
-        storage = _Storage(f"{offset}-{size}", size)
-        self.table[storage.key] = offset, size
-        facts: tuple[Any, ...] = storage, 0, shape, strides, False, OrderedDict(), dtype
-        return torch._utils._rebuild_tensor_v3, facts
+        name = f"{offset}-{size}-{dtype}"
+        self.table[name] = offset, size
+        view: tuple[Any, ...] = 0, shape, strides, False, OrderedDict()
+        if kind := _STORAGES.get(dtype):
+            return torch._utils._rebuild_tensor_v2, (_Storage(kind, name, value.numel()), *view)
+        storage = _Storage(torch.UntypedStorage, name, size)
+        return torch._utils._rebuild_tensor_v3, (storage, *view, dtype)
 
 
 class _Unpickler(pickle.Unpickler):
     data: memoryview
 
-    def persistent_load(self, saved: Any) -> int:
-        return int(saved[2].partition("-")[0])
+    def persistent_load(self, saved: Any) -> tuple[int, Any]:
+        offset, _, dtype = saved[2].split("-")
+        return int(offset), getattr(torch, dtype.partition(".")[2])
 
     def find_class(self, module: str, name: str) -> Any:
         data = self.data
 
         def rebuild(storage: Any, *rest: Any) -> Any:
-            if not isinstance(storage, int):  # of a tensor that was pickled its own way
-                return torch._utils._rebuild_tensor_v3(storage, *rest)
-            _, shape, strides, _, _, dtype = rest
-            return _view(data, storage, dtype, shape, strides)
+            if not isinstance(storage, tuple):  # of a tensor that was pickled its own way
+                return getattr(torch._utils, name)(storage, *rest)
+            return _view(data, storage[0], storage[1], rest[1], rest[2])
 
         if (module, name) == (__name__, "_tensor"):  # in a snapshot of version 1
             return lambda *spot: _view(data, *spot)
-        return rebuild if name == "_rebuild_tensor_v3" else super().find_class(module, name)
+        is_tensor = name in ("_rebuild_tensor_v2", "_rebuild_tensor_v3")
+        return rebuild if is_tensor else super().find_class(module, name)
 
 
 def _pickled(value: object, protocol: int) -> tuple[_Pickler, bytes]:
