@@ -140,7 +140,7 @@ def test_one_trainer_is_0_and_only_in_its_first_turn_does_it_push_weights(traine
 def test_only_with_servers_do_workers_come_and_go():
     assert conduct_of(job_of(), "worker") == Conduct()
     assert conduct_of(with_servers(), "ps") == Conduct(awaited="none", serves=True)
-    free = {"alone": True, "transient": True}
+    free = {"alone": True, "transient": True, "first_saves": True}
     assert conduct_of(with_servers(), "worker") == Conduct(**free, expendable=True)
     led = with_servers(spec={"successPolicy": "Leader"})
     assert conduct_of(led, "worker") == Conduct(**free, awaited="first")

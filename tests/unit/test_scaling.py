@@ -235,3 +235,14 @@ def test_a_spoilt_annotation_counts_as_absent(text):
     job = Simulation()
     job.obj["metadata"]["annotations"] = {conventions.VACANT: text, conventions.SCALING: text}
     assert stored.read_requests(job.obj) == Requests(sizes={"worker": 2})
+
+
+def test_the_trainer_that_saves_the_model_cannot_be_removed():
+    job = Simulation(replicas=3)
+    job.obj["spec"]["framework"] = "paddle"
+    job.obj["spec"]["roles"]["ps"] = {"image": "i", "command": ["python", "train.py"]}
+    job.run(until=lambda: job.status.phase is Phase.RUNNING)
+    job.file("first", removeNames=["worker-0"])
+    job.run()
+    assert job["first"].reason == "SavesTheModel"
+    assert ("worker", 0) in job.status.group.present

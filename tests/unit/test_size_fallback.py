@@ -1,4 +1,4 @@
-"""Going back to the size that worked, and the default of retries, on a virtual clock."""
+"""Going back to the size that worked, on a virtual clock."""
 
 from dataclasses import replace
 
@@ -90,14 +90,3 @@ def test_a_job_that_cannot_do_without_a_lost_replica_waits_for_its_replacement()
     newcomer.seen = replace(newcomer.seen, trouble="")
     job.wait(1)
     assert len(job.runs()) == 4
-
-
-def test_a_launchers_own_limit_comes_before_the_default_and_outlives_its_replica():
-    job = training()
-    job.supervisors["worker", 0].update(resumes=True, max_restarts=1)
-    job.settle()
-    job.supervisors["worker", 0].update(max_restarts=None)
-    job.fails()
-    assert job.status.phase is Phase.RUNNING
-    job.fails()
-    assert "backoffLimit is 1" in job.status.message

@@ -19,6 +19,7 @@ class Conduct:
     alone: bool = False  # a replica that fails or is lost restarts by itself, in the same round
     transient: bool = False  # and replicas also join and leave without a new round
     expendable: bool = False  # and one that may not be retried is given up, not the job
+    first_saves: bool = False  # but only the first saves the model, unless shards choose another
     awaited: Literal["all", "first", "none"] = "all"  # whose success the job's success needs
     serves: bool = False  # it never ends by itself, so it is stopped as soon as the job is done
     essential: bool = True  # nothing trains while none of them runs

@@ -25,7 +25,7 @@ def backoff_limit(job: Job) -> int:
 
 def failures_so_far(job: Job, failures: int) -> str:
     limit = backoff_limit(job)
-    return f"failure {failures}" + (f" of {limit} allowed" if limit >= 0 else "")
+    return f"failure {failures}" + (f" of {limit} allowed" if limit >= failures else "")
 
 
 def seconds_of(stamp: str) -> float:

@@ -163,7 +163,11 @@ def conduct(job: Job, role: str) -> Conduct:
         return Conduct(awaited="none", serves=True)
     leader = job.spec.success_policy == "Leader"
     return Conduct(
-        alone=True, transient=True, expendable=not leader, awaited="first" if leader else "all"
+        alone=True,
+        transient=True,
+        expendable=not leader,
+        first_saves=True,
+        awaited="first" if leader else "all",
     )
 
 

@@ -29,7 +29,15 @@ def note_default_limit(world: World, status: Status) -> Status:
     return replace(status, default_backoff_limit=limit)
 
 
-def backoff_limit(world: World, status: Status) -> int | None:
-    """The limit in force. None means that nothing allows a retry."""
-    stated = world.plan.policy.backoff_limit
-    return status.default_backoff_limit if stated is None else stated
+def backoff_limit(world: World, status: Status, role: str | None) -> int | None:
+    """The limit for a failure of `role`. None means that nothing allows a retry."""
+    for limit in (world.plan.policy.backoff_limit, status.default_backoff_limit):
+        if limit is not None:
+            return limit
+    return _RETRIES_IF_RESUMABLE if role and _rejoins(world, role) else None
+
+
+def _rejoins(world: World, role: str) -> bool:
+    """Whether the framework takes the replica back into a training that goes on without it."""
+    conduct, scope = world.plan.roles[role].conduct, world.plan.monitor.restart_scope
+    return not scope and conduct.alone and (conduct.transient or conduct.awaited == "none")

@@ -18,6 +18,14 @@ def awaited(world: World, group: Group) -> set[Slot]:
     return found
 
 
+def saves_the_model(world: World, status: Status, slot: Slot) -> bool:
+    """Whether the job would end without its model if this member left for good."""
+    if not (status.group and world.conduct(slot).first_saves) or status.shards:
+        return False
+    members = from_ranges(status.group.members)
+    return slot == min((each for each in members if each[0] == slot[0]), default=None)
+
+
 def is_finishing(world: World, group: Group) -> bool:
     """The work is then as good as done, and a new round or a newcomer would only run it again."""
     conducts = map(world.conduct, from_ranges(group.finished))

@@ -26,7 +26,7 @@ from paceline.frameworks.contract import host_name
 from paceline.lifecycle import peers
 from paceline.lifecycle.observations import Replica, World
 from paceline.lifecycle.population import OVERDUE_SECONDS
-from paceline.lifecycle.roster import active, is_finishing
+from paceline.lifecycle.roster import active, is_finishing, saves_the_model
 from paceline.lifecycle.size_fallback import REVERTED
 from paceline.lifecycle.verdict import delay
 from paceline.lifecycle.wishes import waiting_for
@@ -240,6 +240,9 @@ class _Serving:
         if after == before:
             known = _listed(self._names(before))
             raise _Refusal("NoSuchReplica", f"there is no replica {unknown}; there are {known}")
+        if saves_the_model(self._world, self._status, first := min(before)) and first not in after:
+            why = f"{slot_name(first)} is the first trainer, and no other would save the model"
+            raise _Refusal("SavesTheModel", f"{why}; remove another replica")
         return after, unknown and f"; skipped {unknown}, which {self._job.name} does not have"
 
     def _check(self, role: str, size: int) -> None:

@@ -18,7 +18,7 @@ from paceline.lifecycle.evidence import Evidence, culprit, echoed
 from paceline.lifecycle.limits import tally_failed, too_many_failed
 from paceline.lifecycle.nodes import must_move
 from paceline.lifecycle.observations import Replica, World
-from paceline.lifecycle.roster import awaited, is_finishing, with_ports
+from paceline.lifecycle.roster import awaited, is_finishing, saves_the_model, with_ports
 from paceline.lifecycle.stopping import after_fault, moment
 from paceline.lifecycle.verdict import YOUNG_SECONDS, count, delay, give_up, give_up_on_echo
 from paceline.lifecycle.wishes import arrivals, grace, resizing, wanted
@@ -168,6 +168,7 @@ class _Turns:
     def _can_do_without(self, slot: Slot) -> bool:
         conduct = self._world.conduct(slot)
         leads = conduct.awaited == "first" and slot in awaited(self._world, self._group)
+        leads = leads or saves_the_model(self._world, self._now(), slot)
         others = sum(each[0] == slot[0] for each in self._size() - {slot})
         return conduct.expendable and not leads and self._are_enough(slot, others)
 

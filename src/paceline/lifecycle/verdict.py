@@ -96,7 +96,7 @@ def _why_not_retry(world: World, status: Status, incident: Incident) -> limits.R
     policies = {
         roles[name].restart_policy for name in ([incident.role] if incident.role else roles)
     }
-    limit = retries.backoff_limit(world, status)
+    limit = retries.backoff_limit(world, status, incident.role)
     if "Never" in policies:
         return "PermanentError", "restartPolicy is Never"
     if incident.retry is False:
