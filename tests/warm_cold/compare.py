@@ -2,6 +2,8 @@
 
 Usage: python tests/warm_cold/compare.py FIRST_SEED COUNT
 
+PACELINE_TEST_PYTHON may name another interpreter for the scripts.
+
 It drives the supervisor's own warm slot, with real processes. It must be a process of its own,
 because it adopts the warm parents' forks as a supervisor does.
 """
@@ -22,7 +24,7 @@ from paceline.supervisor.children import Children, Streams
 from paceline.supervisor.python_command import PythonCommand
 from paceline.supervisor.warm import WarmSlot
 
-PYTHON = (sys._base_executable, "-S", "-B")
+PYTHON = (os.environ.get("PACELINE_TEST_PYTHON", sys._base_executable), "-S", "-B")
 MAX_ATTEMPTS = 8
 
 

@@ -12,6 +12,7 @@ from .patches import Patch, Watch
 class Alterations:
     def __init__(self, watch: Watch, conditions: dict[str, Any]) -> None:
         self.values: set[str] = set()  # names of `settings.values`
+        self.by_imports: list[Patch] = []  # which no hidden library has seen
         self._watch = watch
         self._conditions = conditions
         self._patches: dict[str, Patch] = {}
@@ -38,9 +39,13 @@ class Alterations:
         self._path += [entry for entry in sys.path if entry not in path]
         self._values = settings.values()
 
+    def note_import(self) -> None:
+        """A real import of a framework has run since the last note."""
+        self.by_imports += self._watch.patches()
+
     def note_modules(self, modules: dict[str, Any]) -> None:
         """A framework has been imported for real, and not only revealed."""
-        self._watch.patches()
+        self.note_import()
         self._watch.add(modules)
         self._conditions = {**settings.conditions(), **self._conditions}
 

@@ -108,7 +108,9 @@ class Gate:
         return taken
 
     def _check(self, wanted: Stage, stages: Collection[Stage]) -> None:
-        if _thread.get_ident() not in self._importing:
+        if _thread.get_ident() in self._importing:
+            self._alterations.note_import()
+        else:
             self._alterations.note_script()
         given, conditions = self._alterations.given(), settings.conditions()
         if why := self._alterations.obstacle(conditions):
@@ -119,6 +121,8 @@ class Gate:
 
     def _reordered(self, stage: Stage, wanted: Stage, together: Collection[Stage]) -> str | None:
         """One library may have used another's patch, so it matters which comes first."""
+        for patch in filter(stage.may_use, self._alterations.by_imports):
+            return f"another import has replaced {patch.name}"
         for segment in self._patching:
             if segment.stage in together:
                 # What came before `wanted` in the parent would now come somewhere within it.

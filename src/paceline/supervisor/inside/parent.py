@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import os
 import sys
+from collections.abc import Iterator
 from importlib.machinery import PathFinder
 from typing import Any
 
@@ -108,8 +109,7 @@ class Parent:
         # Libraries make much that lasts and little garbage, so collecting meanwhile is wasted.
         gc.disable()
         for at, step in enumerate(steps):
-            parts = step["module"].split(".")
-            for name in (".".join(parts[: depth + 1]) for depth in range(len(parts))):
+            for name in _on_the_way(step["module"]):
                 if name in sys.modules:
                     continue
                 if not (libraries.may_preload(name, self._banned) and _is_importable(name)):
@@ -158,6 +158,20 @@ class Parent:
                 raise _Rejected(f"it imports {own[0]}, which is not an installed library")
         if forking.holds_gpu_memory():
             raise _Rejected("it initialises CUDA")
+
+
+def _on_the_way(dotted: str) -> Iterator[str]:
+    """The modules that `import` loads in turn. Each must be loaded before the next is asked for."""
+    name, *rest = dotted.split(".")
+    yield name
+    while rest:
+        last = rest.pop(0)
+        # Hugging Face's packages import a class's module only when the class is asked for.
+        lazy = libraries.namespace(sys.modules.get(name)).get("_class_to_module", {})
+        if not rest and isinstance(home := lazy.get(last), str) and home != last:
+            last, *rest = (*home.split("."), last)
+        name = f"{name}.{last}"
+        yield name
 
 
 def _is_importable(name: str) -> bool:

@@ -8,14 +8,17 @@ from collections.abc import Callable, Iterator, Mapping
 from types import FunctionType, ModuleType
 from typing import Any
 
-from .libraries import namespace, package_of
+from .libraries import FRAMEWORKS, namespace, package_of
 
 # These decide only how something is shown, and training scripts often replace them.
 _IGNORED = {
     *("builtins.print", "warnings.showwarning", "warnings.formatwarning"),
     *("sys.excepthook", "sys.displayhook", "threading.excepthook", "logging._loggerClass"),
     "inspect.getfile",  # PyTorch extends it to the classes of its own archives
+    "torch.Storage",  # it follows the default dtype, which has a check of its own
 }
+# Lightning's logging, and the tools that build packages, are patched by their own users.
+_IGNORED_MODULES = ("lightning_utilities.core.rank_zero", "distutils", "setuptools")
 _ABSENT = object()
 _HEAP_TYPE = 1 << 9  # other classes cannot be changed
 
@@ -74,7 +77,7 @@ class Space:
         """A library changes its own private variables all the time."""
         if not isinstance(key, str) or key == "__getattr__" or f"{self.name}.{key}" in _IGNORED:
             return False
-        if self._is_librarys_own(old, new):
+        if self._is_librarys_own(old, new) or self.name.startswith(_IGNORED_MODULES):
             return False
         if issubclass(type(old), ModuleType):
             return new is not _ABSENT  # a submodule that is hidden
@@ -88,7 +91,9 @@ class Space:
         if type(new) is not FunctionType or not new.__closure__ or not callable(old):
             return False
         maker = package_of(new.__globals__.get("__name__", ""))
-        return maker == package_of(self.name)
+        # Lightning wraps `torch.compile` in this way, only to note the arguments.
+        wraps = maker in FRAMEWORKS and vars(new).get("__wrapped__") is old
+        return wraps or maker == package_of(self.name)
 
 
 class Patch:

@@ -75,8 +75,7 @@ def conditions() -> dict[str, Any]:
     if "geterr" in (numpy := _whole("numpy")):
         raised = [kind for kind, action in numpy["geterr"]().items() if action == "raise"]
         state["NumPy's handling of errors"] = raised
-    if "_C" in (torch := _whole("torch")):
-        core = torch["_C"]
+    if hasattr(core := _whole("torch").get("_C"), "_len_torch_function_stack") and core:
         state["PyTorch's default dtype"] = core.get_default_dtype()
         modes = core._len_torch_function_stack()  # `set_default_device` pushes one
         state["PyTorch's default device"] = core._get_default_device(), modes
