@@ -8,21 +8,22 @@ import ssl
 
 import pytest
 
+from paceline.backends.certificates import encode, issue
 from paceline.controller.operator import authority, listener, tls
 from paceline.controller.operator.listener import listen
 from paceline.supervisor.protocol import SERVER_NAME
 
 
 def contexts(folder):
-    issuer = authority._issue("test", authority._SERVER_LIFE, None)
-    own = authority._issue(SERVER_NAME, authority._SERVER_LIFE, issuer)
-    (folder / "pem").write_bytes(b"".join(authority._encode(own).values()))
+    issuer = issue("test", authority._SERVER_LIFE, None)
+    own = issue(SERVER_NAME, authority._SERVER_LIFE, issuer)
+    (folder / "pem").write_bytes(b"".join(encode(own).values()))
     server, client = (
         ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER),
         ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT),
     )
     server.load_cert_chain(folder / "pem")
-    client.load_verify_locations(cadata=authority._encode(issuer)["tls.crt"].decode())
+    client.load_verify_locations(cadata=encode(issuer)["tls.crt"].decode())
     return server, client
 
 
