@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from harness import BIN
-from paceline.installation import chart
+from paceline.installation import chart, secret_policy
 from paceline.installation.objects import objects
 
 CHART = Path(__file__).parents[2] / "charts" / "paceline"
@@ -40,6 +40,14 @@ def rights(found, account):
 def test_the_chart_is_what_its_source_makes():
     kept = {str(p.relative_to(CHART)): p.read_text() for p in CHART.rglob("*") if p.is_file()}
     assert kept == chart.files(), "run: python -m paceline.installation.chart charts/paceline"
+
+
+def test_the_chart_has_the_policy_whole_and_an_editor_no_verb_that_returns_a_secret():
+    written = (CHART / "templates/secret-policy.yaml").read_text().partition("\n")[2]
+    assert list(yaml.safe_load_all(written)) == secret_policy.objects()
+    [editor] = named(objects("ops", {"image": "i"}), "ClusterRole", "paceline-editor")
+    verbs = [rule["verbs"] for rule in editor["rules"] if "secrets" in rule["resources"]]
+    assert verbs == [["create", "update", "delete"]]
 
 
 def test_every_flag_reaches_the_operators_pod():

@@ -23,16 +23,12 @@ spec:
           - DELETE
   matchConditions:
     - name: is-editor
-      expression: authorizer.group('paceline.dev').resource('jobsecrets').namespace(request.namespace).check('use').allowed()
-  && !authorizer.group('').resource('secrets').namespace(request.namespace).name(request.name).check('patch').allowed()
+      expression: "authorizer.group('paceline.dev').resource('jobsecrets').namespace(request.namespace).check('use').allowed() && !authorizer.group('').resource('secrets').namespace(request.namespace).name(request.name).check('patch').allowed()"
   validations:
-    - expression: oldObject == null || (has(oldObject.metadata.labels) && ('paceline.dev/applied-with-job'
-  in oldObject.metadata.labels || 'paceline.dev/job' in oldObject.metadata.labels))
+    - expression: "oldObject == null || (has(oldObject.metadata.labels) && ('paceline.dev/applied-with-job' in oldObject.metadata.labels || 'paceline.dev/job' in oldObject.metadata.labels))"
       reason: Forbidden
-      message: this Secret does not belong to a job, so paceline-editor may not change or delete
-  it; choose another name, or ask an administrator to give it the label paceline.dev/applied-with-job=true
-    - expression: object == null || !has(object.type) || !(object.type in ['kubernetes.io/service-account-token',
-  'bootstrap.kubernetes.io/token'])
+      message: "this Secret does not belong to a job, so paceline-editor may not change or delete it; choose another name, or ask an administrator to give it the label paceline.dev/applied-with-job=true"
+    - expression: "object == null || !has(object.type) || !(object.type in ['kubernetes.io/service-account-token', 'bootstrap.kubernetes.io/token'])"
       reason: Forbidden
       message: paceline-editor may not make a Secret that is a credential of the cluster
 ---

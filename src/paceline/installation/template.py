@@ -95,7 +95,9 @@ def _entry(lead: str, node: Any) -> list[str]:
 
 def _scalar(node: Any) -> str:
     if not isinstance(node, Value):
-        return to_yaml([node]).removeprefix("- ").rstrip("\n")
+        text = to_yaml([node]).removeprefix("- ").rstrip("\n")
+        # A text that has been folded would need the indentation of its place.
+        return json.dumps(node) if "\n" in text else text
     source = {NAMESPACE: "$.Release.Namespace", ITEM: "."}.get(node, f"$.Values.{node.name}")
     if node.missing:
         source = f"required {json.dumps(node.missing)} {source}"
