@@ -145,7 +145,7 @@ def test_accelerates_retry_limit_counts_but_not_its_scripts(words, budget):
     ("words", "most"),
     [
         ("mpirun,", 2),
-        ("uv, run, accelerate, launch,", 2),
+        ("env, PYTHONPATH=., uv, run, accelerate, launch,", 2),
         ("accelerate, launch, --tpu,", 2),
         ("sh, -c, 'deepspeed --autotuning run a.py',", 2),
         ("accelerate, launch,", 4),
