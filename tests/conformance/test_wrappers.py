@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from harness import ACTOR, manifest, until
+from harness import ACTOR, manifest, supervisor_of, until
 
 SCRIPT = ACTOR[1]
 RETRIES = {"backoffLimit": 3}
@@ -78,6 +78,12 @@ def test_the_calls_own_retries_restart_only_the_ranks_until_they_are_spent(user)
     assert lines(user, "tops") == list("1133")
 
 
+def test_the_calls_own_retries_are_the_jobs_when_it_has_no_limit(user):
+    text = f"echo x >> tops\ntorchrun --max-restarts 1 {SCRIPT} 'sys.exit(4)'"
+    user.run(wrapped(user, text, policy={"backoffLimit": None}), code=4)
+    assert (len(user.events()), lines(user, "tops")) == (2, ["x"])
+
+
 def test_a_slow_shell_does_not_see_what_the_ranks_of_its_own_round_have_written(user):
     slow = "[ $GROUP_RANK = 0 ] || until [ -e go ]; do sleep 0.02; done"
     line = f"""{slow}; {DECIDES}; torchrun {SCRIPT} 'open("ckpt", "w")' $INIT"""
@@ -87,23 +93,27 @@ def test_a_slow_shell_does_not_see_what_the_ranks_of_its_own_round_have_written(
     assert decisions(user, 1, 2) == ["scratch"] * 2
 
 
+def warm_parents(user, index):
+    """The oldest is the parent, and the others are its forks."""
+    children = supervisor_of(user, "worker", index).children()
+    warm = [each for each in children if "boot.py" in " ".join(each.cmdline())]
+    return sorted(warm, key=lambda each: (each.create_time(), each.pid))
+
+
 @pytest.mark.local
-def test_the_warm_parent_outlives_the_shell_and_a_change_of_arguments(user):
-    library = "import os; print(os.getpid(), file=open('imports', 'a'))"
-    user.write("site-packages/heavy.py", library)
-    user.write("train.py", f"import heavy\nexec(open({SCRIPT!r}).read())")
-    text = f"export PYTHONPATH=$PWD/site-packages; {DECIDES}\ntorchrun train.py pass $INIT"
-    user.apply(wrapped(user, text))
-    (rank,) = user.ranks(1, 1)
-    parents = warm_parents(user) - {rank["pid"]}
+def test_warm_parents_outlive_the_shell_and_are_ready_before_a_newcomers_shell(user):
+    text = f"until [ -e go$PACELINE_ROUND ]; do sleep 0.02; done; {DECIDES}; export INIT\n{CALL}"
+    user.write("go1", "")
+    user.apply(wrapped(user, text, maxReplicas=2))
+    user.ranks(1, 1)
+    old = warm_parents(user, 0)[0]
     user.write("ckpt", "")
-    os.kill(rank["pid"], signal.SIGKILL)
-    assert decisions(user, 2, 1) == ["resume"]
-    assert min(parents) in warm_parents(user)
-
-
-def warm_parents(user):
-    return {each.pid for each in user.processes() if "boot.py" in " ".join(each.cmdline())}
+    user("scale", "job", "--replicas", 2)
+    until(lambda: user.status()["round"] == 2)
+    new = warm_parents(user, 1)[0]
+    user.write("go2", "")
+    assert decisions(user, 2, 2) == ["resume"] * 2
+    assert [warm_parents(user, index)[0] for index in (0, 1)] == [old, new]
 
 
 @pytest.mark.parametrize(

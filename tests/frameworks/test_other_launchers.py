@@ -217,14 +217,14 @@ def test_flags_and_config_files_mean_what_they_mean_to_the_launcher(user):
 
 @pytest.mark.local
 def test_a_wrapper_decides_anew_and_the_launcher_is_asked_only_about_other_flags(user):
-    """The second call is one machine's part of two, which must not train."""
-    user.use("launchers")
+    """The third call is one machine's part of two, which must not train."""
+    folder = user.use("launchers")
     user.write("train.py", "import sys\nprint(sys.argv[1], file=open('seen', 'a'))\nsys.exit(1)")
     user.write(
         "run.sh",
-        """INIT=scratch; [ -f seen ] && INIT=resume
+        f"""INIT=scratch; [ -f seen ] && INIT=resume
 [ $PACELINE_ROUND = 3 ] && MACHINES='--num_machines 2 --machine_rank 0 --num_processes 2'
-accelerate launch --cpu $MACHINES train.py $INIT
+{folder}/bin/accelerate launch --cpu $MACHINES train.py $INIT
 """,
     )
     done = user.run(manifest(command=["bash", "run.sh"], policy={"backoffLimit": 2}), code=2)

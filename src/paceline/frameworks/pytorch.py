@@ -8,7 +8,13 @@ from paceline.api.overlay import pod_of
 from paceline.errors import FieldError
 from paceline.frameworks import generic
 from paceline.frameworks.contract import Framework, Seat
-from paceline.supervisor.calls import hidden_launch, launcher_called, parse_launch, shell_calls
+from paceline.supervisor.calls import (
+    hidden_launch,
+    is_caught_in_python,
+    launcher_called,
+    parse_launch,
+    shell_calls,
+)
 from paceline.supervisor.machines import check_nodes, check_started_once, nodes_of
 from paceline.supervisor.protocol import OneMachine, Wiring
 from paceline.supervisor.torchrun import Torchrun, TorchrunError, parse_command
@@ -109,7 +115,7 @@ def settle(job: Job) -> tuple[Job, list[FieldError]]:
     for name in job.spec.roles:
         pod = pod_of(job, name)
         path = ("spec", "roles", name, "command" if job.spec.roles[name].command else "template")
-        if pod.command and (other := _not_taken_over(pod.command)):
+        if pod.command and (other := _not_taken_over(pod.command, job.spec.roles[name].processes)):
             role = job.spec.roles[name]
             job = job.with_role(name, min_replicas=role.replicas, max_replicas=role.replicas)
             problem = f"Paceline does not take over from {other}, so resizing is off"
@@ -136,10 +142,11 @@ def _launcher_flags(command: Sequence[str]) -> str:
     return " ".join(command) if shell_calls(command) else ""
 
 
-def _not_taken_over(command: Sequence[str]) -> str:
+def _not_taken_over(command: Sequence[str], processes: int) -> str:
     if other := _OTHER_LAUNCHER.search(" ".join(command)):
         return other[1]
-    if hidden := hidden_launch(command):
+    hidden = hidden_launch(command)
+    if hidden and (processes > 1 or not is_caught_in_python(hidden, " ".join(command))):
         return f"{hidden} where it is called like this"
     if launcher_called(command) != "torchrun" and (
         flag := _OWN_WAY.search(_launcher_flags(command))

@@ -46,6 +46,7 @@ _OFF_PATH = re.compile(
     r"|/bin/(?P<quoted>accelerate)['\"]\s+launch\s"
     rf"|\s-m\s+(?P<module>{_any_of(*_MODULES, 'deepspeed.launcher.launch')})\s"
 )
+_REPLACES_PYTHONPATH = re.compile(r"(?m)^[^#\n]*\bPYTHONPATH=(?![^\n]*\$\{?PYTHONPATH)")
 
 
 @dataclass(frozen=True)
@@ -103,11 +104,9 @@ def launcher_called(command: Sequence[str]) -> str:
     return launch.launcher if launch else "torchrun"
 
 
-def escaping_call(script: str, *, catches_torchrun: bool = False) -> str:
+def escaping_call(script: str) -> str:
     """A call in a script's file that does not look for its launcher on PATH, where we wait."""
     calls = (" ".join(call["call"].split()) for call in _calls(script))
-    if catches_torchrun:
-        calls = (call for call in calls if parse_launch(call.split()))
     off_path = _OFF_PATH.search(re.sub(r"(?m)^\s*#.*", "", script))
     return next((call for call in calls if call not in ON_PATH), _spelling(off_path))
 
@@ -122,6 +121,11 @@ def hidden_launch(command: Sequence[str]) -> str:
             text = text[: call.start("call")] + "_" + text[call.end("call") :]
         words[position] = text
     return _spelling(_OFF_PATH.search(" ".join(words)))
+
+
+def is_caught_in_python(call: str, text: str) -> bool:
+    """Whether a call that misses PATH is caught as its Python starts, by way of our PYTHONPATH."""
+    return "deepspeed.launcher.launch" not in call and not _REPLACES_PYTHONPATH.search(text)
 
 
 def _spelling(found: re.Match[str] | None) -> str:

@@ -41,9 +41,9 @@ async def prepare_ranks(context: Context) -> Ranks | Shell | Exit:
                 return ended if ended.code else replace(ended, code=2, tail="it started no ranks")
             program = ended
         elif setup["takes_over_torchrun"] and not plain:
-            for warning in escapes(program):
-                context.output.say_once(warning)
             runs_once = calls_torchrun or program.processes == 1
+            for warning in escapes(program, in_python=runs_once):
+                context.output.say_once(warning)
             program = intercept(program, setup, context.interpreter, in_python=runs_once)
             if runs_once:
                 shell = Shell(context, program, calls_torchrun=calls_torchrun)

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import os
-import re
 import shlex
 import socket
 from collections.abc import Callable
@@ -11,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from typing import cast
 
 from .callers import peer_of
-from .calls import ON_PATH, escaping_call, parse_launch, shell_calls
+from .calls import ON_PATH, escaping_call, is_caught_in_python, parse_launch, shell_calls
 from .line import Line
 from .program import Program
 from .protocol import Container, Setup
@@ -19,9 +18,8 @@ from .tasks import background
 from .torchrun import shell_line
 
 _STAND_IN = os.path.join(os.path.dirname(__file__), "standin.py")
-# With this, a Python that was started as torchrun becomes the stand-in: `inside/torch_startup.py`.
+# With this, a Python that starts as a launcher becomes the stand-in: `inside/torch_startup.py`.
 _STAND_IN_VARIABLE = "PACELINE_STAND_IN"
-_REPLACES_PYTHONPATH = re.compile(r"(?m)^[^#\n]*\bPYTHONPATH=(?![^\n]*\$\{?PYTHONPATH)")
 _MAX_SCRIPT_CHARACTERS = 1 << 18
 # For accelerate's other commands: the next program of this name on PATH.
 _PASS_ON = """set -f; IFS=:
@@ -60,7 +58,7 @@ def intercept(
 ) -> Program:
     """The same program, but any launcher that it runs is our stand-in.
 
-    `in_python` also catches a torchrun that is not looked for on PATH, as its Python starts.
+    `in_python` also catches a launcher that is not looked for on PATH, as its Python starts.
     """
     words = [*interpreter, _STAND_IN, setup["launcher_socket"]]
     stand_in = shlex.join(words)
@@ -94,7 +92,7 @@ def intercept(
     return replace(program, command=command, env=env)
 
 
-def escapes(program: Program) -> list[str]:
+def escapes(program: Program, *, in_python: bool) -> list[str]:
     """A warning for each script that the command names, and whose launcher we cannot take over."""
     warnings = []
     for name in dict.fromkeys(" ".join(program.command).replace(";", " ").split()):
@@ -103,9 +101,8 @@ def escapes(program: Program) -> list[str]:
             with contextlib.suppress(OSError), open(path, errors="replace") as file:
                 text = file.read(_MAX_SCRIPT_CHARACTERS)
                 is_script = name.endswith(".sh") or text.startswith("#!")
-                # Our PYTHONPATH is how a Python that starts as torchrun finds the stand-in.
-                caught = not _REPLACES_PYTHONPATH.search(text)
-                if is_script and (call := escaping_call(text, catches_torchrun=caught)):
+                call = escaping_call(text) if is_script else ""
+                if call and not (in_python and is_caught_in_python(call, text)):
                     plain = next((p for p in ON_PATH if p.split()[0] in call), "torchrun")
                     warnings.append(
                         f"{name} calls `{call}`, which Paceline cannot take over: restarts are "

@@ -9,6 +9,7 @@ import time
 from collections.abc import Mapping
 
 from . import callers
+from .calls import is_bound_to_call
 from .children import Child
 from .context import Context
 from .environment import environment, facts
@@ -52,8 +53,10 @@ class ShellRun:
         env = environment(program.env, order, known, context.setup, python=False)
         self._defaults = {name: env[name] for name in env.keys() - program.env.keys()}
         rank, what = (known["rank"], "") if is_rank else (None, "the shell")
-        sink = context.output.sink("@shell" if rank is None else str(rank))
-        with context.output.open(sink, reads_input=rank == 0) as (streams, out, err):
+        # A script's streams stay a rank's in every round, also once its call has become known.
+        source = "@shell" if is_bound_to_call(context.setup["main"]["command"]) else known["rank"]
+        sink = context.output.sink(str(source))
+        with context.output.open(sink, reads_input=source == 0) as (streams, out, err):
             inputs = (os.fstat(streams.stdin), os.stat(os.devnull))
             self._own_streams, self.output = {out.identity, err.identity}, [out, err]
             self._own_inputs = {(status.st_dev, status.st_ino) for status in inputs}

@@ -50,6 +50,7 @@ class WarmPool:
             slots.append(slot)
         if self._in_shell:
             self._called = self._lesson(program, python)
+            self._teach()
         return slots
 
     def finish(self) -> None:

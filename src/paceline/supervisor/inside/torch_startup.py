@@ -10,25 +10,35 @@ import sys
 
 _STORE_VARIABLE = "PACELINE_STORE_ADDRESS"
 _STAND_IN_VARIABLE = "PACELINE_STAND_IN"
-_TORCHRUN_MODULES = ("torch.distributed.run", "torch.distributed.launch")
+# Each launcher's program or module, and the first argument that makes it a launcher.
+_PROGRAMS = {
+    **dict.fromkeys(["torchrun", "accelerate-launch", "deepspeed", "deepspeed.pt"], ""),
+    "accelerate": "launch",
+}
+_MODULES = {
+    **dict.fromkeys(["torch.distributed.run", "torch.distributed.launch"], ""),
+    **dict.fromkeys(["accelerate.commands.launch", "deepspeed.launcher.runner"], ""),
+    "accelerate.commands.accelerate_cli": "launch",
+}
 
 
 def install() -> None:
     if stand_in := os.environ.get(_STAND_IN_VARIABLE):
-        _hand_over_torchrun(stand_in.split("\n"))
+        _hand_over_launcher(stand_in.split("\n"))
     if address := os.environ.get(_STORE_VARIABLE):
         sys.meta_path.insert(0, _StoreFinder(address))
 
 
-def _hand_over_torchrun(stand_in: list[str]) -> None:
+def _hand_over_launcher(stand_in: list[str]) -> None:
     """For the calls that PATH does not lead to the stand-in: a full path, and `python -m`."""
     program, *arguments = getattr(sys, "argv", None) or [""]
-    if os.path.basename(program) == "torchrun":
+    verbs = ("", *arguments[:1])
+    if _PROGRAMS.get(os.path.basename(program)) in verbs:
         os.execv(stand_in[0], [*stand_in, program, *arguments])
     if program == "-m":
         whole = _command_line()
         head = whole[1 : len(whole) - len(arguments)]
-        if head and head[-1] in _TORCHRUN_MODULES:
+        if head and _MODULES.get(head[-1]) in verbs:
             os.execv(stand_in[0], [*stand_in, sys.executable, *head, *arguments])
 
 
