@@ -12,6 +12,8 @@ from paceline.client.public import Client, backend_of
 from paceline.client.results import Job
 from paceline.errors import InputError
 
+_WORKDIR = "paceline.dev/workdir"  # its own module is slow to import
+
 
 def _steer(
     act: Callable[[Client, Job], Job],
@@ -135,4 +137,11 @@ def restart(**which: str | None) -> None:
     paceline restart digits
     paceline restart -l sweep=lr
     """
-    _steer(Client.restart, "restarted", **which)
+    _steer(_restart, "restarted", **which)
+
+
+def _restart(client: Client, job: Job) -> Job:
+    restarted = client.restart(job)
+    if _WORKDIR in job.raw["metadata"].get("annotations", {}):
+        warn(f"{job.name} keeps the code that --workdir has sent; new code needs `apply --replace`")
+    return restarted

@@ -39,6 +39,7 @@ class Code:
         self._code = context.setup.get("code") or f"{context.setup['scratch']}/code"
         self._shared: SharedCode | None = None
         self._is_installed = False
+        self._texts: dict[tuple[str, ...], int] = {}  # hashes, by snapshot and command
 
     async def prepare(self, order: Order) -> None:
         """Call before the replica starts any process for this order. May raise OSError at first."""
@@ -100,6 +101,12 @@ class Code:
             return
         python = parse_python(command)
         text = " ".join(command) if python else text_of(list(command), cwd)
+        first = self._texts.setdefault((os.readlink(current), cwd, *command), hash(text))
+        if first != hash(text):
+            self._context.output.say_once(
+                "a shell script of the command has changed on disk, and the job runs the new "
+                "one; only Python code stays as it was submitted"
+            )
         if why := _why_unpinned([list(command)] if python else statements(text)):
             self._refuse_if_changed(command[0], text, why)
 

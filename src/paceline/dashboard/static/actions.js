@@ -74,7 +74,7 @@ export function actionsBar(refresh) {
     confirmed("Suspend", "Its ranks stop, and what it holds is freed until it is resumed.", "suspended"));
   const resume = button("Resume", () => tell(job, "resume", "resumed").catch((error) => toast(error.message)), "primary");
   const restart = button("Restart", () =>
-    confirmed("Restart", "Its ranks stop, and a new round reads the script afresh. It costs no retry.", "restarted"));
+    confirmed("Restart", "Its ranks stop, and a new round runs the code that is on disk now. It costs no retry.", "restarted"));
   const remove = button("Delete", () =>
     confirmed("Delete", "Its ranks stop, and its logs and history are removed. This cannot be undone.", "deleted"), "danger");
   const element = h("div", { class: "actions" }, scale, suspend, resume, restart, remove);
