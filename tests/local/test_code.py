@@ -137,13 +137,13 @@ def test_edits_reach_a_job_only_through_restart(user):
     for name in jobs:
         assert seen(user, name, 2) == first[name]
         assert KEPT in user("logs", name).stdout
+    assert "time.sleep(600)" in user("stacks", "cold").stdout
 
     write_project(user, "NEW")
     for name in jobs:
         user("restart", name)
     for name in jobs:
         values, places = seen(user, name, 3)
-        assert values.pop("customized") in ("OLD", "NEW")  # a warm parent has run it at its start
         assert (values, places) == (dict.fromkeys(values, "NEW"), first[name][1])
 
 
@@ -267,6 +267,17 @@ def test_a_job_that_cannot_get_its_code_stops_and_says_why(user, tmp_path_factor
     user.reaches("Failed")
     assert (user.folder / "result").read_text() == "OLD"
     assert cause in user("why", "job").stdout
+
+
+def test_a_script_from_a_config_map_runs_though_it_is_written_after_the_submission(user):
+    data = {"train.py": "open('result', 'w').write('ran')"}
+    scripts = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "s"}, "data": data}
+    main = {"name": "main", "volumeMounts": [{"name": "s", "mountPath": "/scripts"}]}
+    pod = {"containers": [main], "volumes": [{"name": "s", "configMap": {"name": "s"}}]}
+    job = manifest(command=["python", "/scripts/train.py"], spec={"warmStart": False})
+    job["spec"]["roles"]["worker"]["template"] = {"spec": pod}
+    user.run(scripts, job)
+    assert (user.folder / "result").read_text() == "ran"
 
 
 def test_jobs_share_private_copies_of_code_alone_which_go_with_the_last_of_them(owner):
