@@ -26,18 +26,14 @@ def job(name, round_=1):
 
 def test_a_live_run_keeps_its_directory_from_all_but_its_own_next_round(calm):
     def rank(_):
+        distributed.destroy_process_group()  # the other runs are forks of this one
         training = Training(total=9).to(2, saving=[2])
         for env in ({}, job("other", 5), job("own")):
             for each in run(lambda _: Training(), 2, lambda _, env=env: env):
                 assert f"still live: process {os.getpid()} on " in each.said
         return training.to(9).outcome()[2]
 
-    # The second State's ranks are forks of this one, so it has no process group.
-    def alone(number):
-        distributed.destroy_process_group()
-        return rank(number)
-
-    assert results(alone, 1, lambda _: job("own")) == [calm]
+    assert results(rank, 1, lambda _: job("own")) == [calm]
     assert saved()[-1] == "step-00000009-round-1"
 
 
@@ -113,7 +109,10 @@ def trial(
 
 
 def test_another_experiment_is_refused_and_a_longer_or_larger_run_is_not():
-    given = {"flags": ["--label-smoothing", "0.1", "--epochs", "1"], "experiment": {"loss": "l1"}}
+    given = {
+        "flags": ["--label-smoothing", "0.1", "--epochs", "1"],
+        "experiment": {"loss": "l1", "optimizer": "sgd"},
+    }
     assert results(lambda _: trial(**given)) == [[0.1, 0.1]]
     before = saved(), Path("saved/rounds.json").read_text()
     for change, words in [
@@ -138,6 +137,10 @@ def test_another_experiment_is_refused_and_a_longer_or_larger_run_is_not():
 
 @pytest.mark.parametrize(("hidden", "words"), [(False, "sampler.content"), (True, "next fold")])
 def test_the_next_fold_in_one_process_is_refused(hidden, words):
-    (ended,) = run(lambda _: [trial(fold=fold, hidden=hidden) for fold in (0, 1)])
-    assert ended.code == 1 and words in ended.said
-    assert saved() == ["step-00000002-round-1"]
+    def folds(_):
+        return [trial(fold=fold, hidden=hidden) for fold in (0, 1)]
+
+    for round_ in (1, 2):
+        (ended,) = run(folds, 1, lambda _, round_=round_: job("own", round_))
+        assert ended.code == 1 and words in ended.said
+        assert saved() == ["step-00000002-round-1"]

@@ -149,3 +149,36 @@ def test_gradients_that_ranks_have_summed_alone_survive_a_resize():
     (calm,) = results(lambda _: rank(4, "calm"))
     results(lambda _: rank(2, "saved"), 2)
     assert results(lambda _: rank(4, "saved"), 3) == [pytest.approx(calm, abs=1e-12)] * 3
+
+
+def test_each_accumulated_batch_has_its_own_weight():
+    def rank(_):
+        model, sampler, weights = nn.LazyLinear(1), train.Sampler(7, 2), []
+        state = train.State("saved", model=model, sampler=sampler)
+        for i, inputs in enumerate(DataLoader(torch.ones(7, 1), batch_sampler=sampler)):
+            weights.append(sampler.weight)
+            model(inputs).sum().backward()
+            if i % 2:
+                state.commit()
+        return weights, sampler.state_dict()["done"]
+
+    assert results(rank, 2) == [([1, 1, 1, 2], 7), ([1, 1, 1, 0], 7)]
+
+
+def test_a_scaler_and_a_compiled_model_resume_after_a_skipped_step():
+    def rank(folder, last):
+        torch.manual_seed(0)
+        model = torch.compile(nn.Linear(2, 1), backend="eager")
+        optimizer, scaler = torch.optim.Adam(model.parameters()), torch.amp.GradScaler("cpu")
+        state = train.State(folder, model=model, optimizer=optimizer, scaler=scaler)
+        while state.step < last:
+            optimizer.zero_grad()
+            loss = model(torch.randn(2)).sum() * (float("inf") if state.step == 2 else 1)
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            state.commit()
+        return state.source, model.weight.tolist(), scaler.get_scale()
+
+    (found,) = results(lambda _: [rank("calm", 5), rank("saved", 3), rank("saved", 5)])
+    assert found[2] == ("disk", *found[0][1:]) and found[0][2] == 2**15

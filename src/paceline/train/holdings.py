@@ -93,9 +93,9 @@ class Holdings:
     def layout(self) -> str:
         return sharding.layout(self.parameters())
 
-    def trained(self) -> list[Any]:
-        """The parameters that get gradients, each once."""
-        return list({id(each): each for each in self.parameters() if each.requires_grad}.values())
+    def distinct_parameters(self) -> list[Any]:
+        """A saved gradient is known by its parameter's place in this list."""
+        return list({id(each): each for each in self.parameters()}.values())
 
     def weights(self) -> list[tuple[str, Any]]:
         """Parameters and buffers, each once, with a name for messages."""
@@ -151,9 +151,9 @@ class Holdings:
         assembly = sharding.Assembly()
         names = [name for name in self.objects if name in saved]
         states = {name: _fitted(self.objects[name], saved[name], assembly) for name in names}
-        trained = self.trained()
+        parameters = self.distinct_parameters()
         gradients = [
-            (trained[int(at)], _fitted_gradient(trained[int(at)], each, assembly))
+            (parameters[int(at)], _fitted_gradient(parameters[int(at)], each, assembly))
             for at, each in saved.get(GRADIENTS, {}).items()
         ]
         for piece in pieces:

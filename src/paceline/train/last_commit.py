@@ -46,8 +46,9 @@ def _collectives() -> int:
 def _versions(tensors: list[Any]) -> list[int]:
     try:
         return [each._version for each in tensors]
-    except RuntimeError:  # one that was made in inference mode has none
-        return [-1 if each.is_inference() else each._version for each in tensors]
+    except (RuntimeError, ValueError):  # a lazy one has none, nor has one of inference mode
+        is_lazy = torch.nn.parameter.is_lazy
+        return [-1 if is_lazy(each) or each.is_inference() else each._version for each in tensors]
 
 
 def _some_values(tensor: Any) -> Any:
@@ -85,7 +86,7 @@ class _Copy:
 class LastCommit:
     def __init__(self, holdings: Holdings) -> None:
         self._holdings, samplers = holdings, holdings.samplers
-        self._parameters = holdings.trained()
+        self._parameters = holdings.distinct_parameters()
         self._optimizers = holdings.optimizers
         self._modules = holdings.of_kind(torch.nn.Module)
         self._buffers = [
@@ -94,16 +95,17 @@ class LastCommit:
             for layer in model.modules()
             for name in layer._buffers.keys() - layer._non_persistent_buffers_set
         ]
-        self._probed = self._parameters[:: len(self._parameters) // (_PROBED_TENSORS - 1) or 1]
-        self._probed = self._probed[: _PROBED_TENSORS - 1] + self._parameters[-1:]
+        trained = [each for each in self._parameters if each.requires_grad] or self._parameters
+        spread = trained[:: len(trained) // (_PROBED_TENSORS - 1) or 1]
+        self._probed = spread[: _PROBED_TENSORS - 1] + trained[-1:]
         self._steps = {name: _Counter() for name in self._optimizers}
         self._backward = _Counter([each._note_backward for each in samplers])
         self._hooks = []
         for name, optimizer in self._optimizers.items():
             with contextlib.suppress(AttributeError):  # a wrapper that skips Optimizer.__init__
                 self._hooks.append(optimizer.register_step_pre_hook(self._steps[name]))
-        for each in self._parameters[:1] + self._parameters[-1:]:
-            with contextlib.suppress(RuntimeError, ValueError):  # a lazy one
+        for each in trained[:1] + trained[-1:]:
+            with contextlib.suppress(RuntimeError, ValueError):  # a lazy or frozen one
                 self._hooks.append(each.register_post_accumulate_grad_hook(self._backward))
         self._copies: dict[str, _Copy] = {}
         self._others = holdings.others()

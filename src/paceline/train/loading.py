@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from . import by_rank, experiment, randomness
+from . import by_rank, experiment, folds, randomness
 from .holdings import DESCRIPTION, GRADIENTS, Holdings
 from .resizing import mean_gradients
 from .restoring import Search
@@ -17,7 +17,7 @@ class Restored(NamedTuple):
     random: dict[str, Any] | None  # None for a rank that a larger size has added
     metrics: dict[str, Any]
     gradients: dict[str, Any]
-    may_be_next_fold: bool  # this process has saved it, and nothing shows that the data is the same
+    may_be_next_fold: bool  # this process has used it, and nothing shows that the data is the same
 
 
 def restore(
@@ -29,7 +29,7 @@ def restore(
         saver.rules.check(search.facts.get("byRank", ()), saver.folder, stamp.ranks, peers.size)
     ((_, common),) = search.fetch(common=True)
     before = common.get(DESCRIPTION)
-    changed = experiment.check(before, now, saver.folder, accept)
+    changed, is_repeated = folds.check(before, now, saver.folder, "state", accept)
     given = holdings.settings()
 
     records = dict(enumerate(common["ranks"]))
@@ -63,7 +63,6 @@ def restore(
         search.source,
         randomness.detached(record["random"]) if record else None,
         randomness.detached(record.get("metrics", {})),
-        {at: holdings.trained()[int(at)].grad for at in states.get(GRADIENTS, ())},
-        bool(before and experiment.is_same_process(before, now))
-        and not (has_content or experiment.is_accepted(accept)),
+        {at: holdings.distinct_parameters()[int(at)].grad for at in states.get(GRADIENTS, ())},
+        is_repeated and not has_content,
     )

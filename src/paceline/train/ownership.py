@@ -96,7 +96,8 @@ class Ownership:
     def _take(self) -> bool:
         """False if another process has replaced the file in the meantime."""
         me = _identity()
-        with self._path.open("a+b") as file:
+        is_anothers = self._path.exists() and not os.access(self._path, os.W_OK)
+        with self._path.open("rb" if is_anothers else "a+b") as file:
             has_lock = _try_lock(file.fileno())
             file.seek(0)
             try:

@@ -167,7 +167,7 @@ class Saver:
             for record, each in zip(records, () if is_apart else small):
                 record["own"] = unpack(memoryview(each))
         layout = max(each.layout for each in surveys) or (UNSHARDED if is_apart else "")
-        self.serial += 1
+        self.serial += 2  # the number between is for `leaving`
         stamp = Stamp(self.round, content.step, self.serial, self.peers.size, layout)
         facts = {**facts_of(list(surveys), tied), "kept": kept, "apart": is_apart}
         duties = [(self._shards, piece_of(rank), shards, to_disk)] if layout else []

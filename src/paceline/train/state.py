@@ -13,7 +13,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
-from . import desk, disk, leaving, loop_code, randomness, repeating, stopping
+from . import desk, disk, folds, leaving, loop_code, randomness, repeating, stopping
 from . import experiment as experiments
 from .cadence import Cadence
 from .holdings import GRADIENTS, Holdings, is_scheduler
@@ -86,7 +86,9 @@ class State:
         self._repeated_start: repeating.EpochStart | None = None
         self._postponed, self._is_displaced = 0, False
         self._saver = Saver(self._folder, keep, self._peers, self._holdings, rules)
-        settings = {**self._holdings.settings(), **(experiment or {})}
+        seen = self._holdings.settings()
+        settings = {f"{name}.{key}": seen[name][key] for name in seen for key in seen[name]}
+        settings.update(experiment or {})
         description = self._peers.gather(experiments.describe(settings, self._peers.size))[0]
 
         if earlier := _open.get(self._folder):
@@ -104,6 +106,7 @@ class State:
         if search.stamp:
             self._restore(search, description)
         else:
+            folds.check(None, description, self._folder, "state", self._accepts)
             self._peers.tell_user(f"starting at step 0, as nothing is saved in {self._folder}")
         self._first_step = self._step
         if self._total is not None:
@@ -140,6 +143,7 @@ class State:
             self._repeated_step.undo(metrics)
             self._repeated_step = None
         self._last.note()
+        leaving.note_outcome(self._folder, self._step, is_written=True)
         for sampler in samplers:
             sampler._accumulates |= self._last.is_accumulating
             if sampler._count is not None and not self._has_total:
@@ -167,7 +171,11 @@ class State:
         for sampler in closing:
             sampler._is_closed = True
         try:
-            return self._write(kept=True) if keep else self._write_unless_kept()
+            path = self._write(kept=True) if keep else self._write_unless_kept()
+            is_refused = self._saver.has_diverged and not keep
+            # If no commit follows, this was the last checkpoint.
+            leaving.note_outcome(self._folder, self._step, is_written=bool(path) or is_refused)
+            return path
         finally:
             for sampler in closing:
                 sampler._is_closed = False
@@ -283,16 +291,18 @@ class State:
         self._is_unsaved, saver = False, self._saver
         saver.writer.wait()
         if saver.written == self._step:
-            is_written = True
+            is_written: bool | None = True
         elif saver.pending and saver.pending.step == self._step:
             is_written = not saver.writer.has_warned
         else:
             is_written = self._save_last_commit()
-        leaving.note_outcome(self._folder, self._step, is_written=is_written)
+        if is_written is not None:
+            leaving.note_outcome(self._folder, self._step, is_written=is_written)
         if all(each is self or not each._is_unsaved for each in _open.values()):
             stopping.stop_listening()
 
-    def _save_last_commit(self) -> bool:
+    def _save_last_commit(self) -> bool | None:
+        """Whether it was written, or None if that state is gone."""
         try:
             if (states := self._last.states()) is not None:
                 record = self._record(randomness.made_portable(self._last.random))
@@ -305,7 +315,7 @@ class State:
             f"step {self._step} is not saved, as the state has changed since its commit; "
             "call state.save() to keep the state as it is now"
         )
-        return True
+        return None
 
     def _is_past_epoch_end(self, sampler: Sampler) -> bool:
         """Whether the script seems to have run its code at the end of the epoch."""
@@ -353,11 +363,7 @@ class State:
     def _refuse_if_repeated(self, steps_left: int) -> None:
         is_idle = steps_left <= 0 and self._step == self._first_step
         if is_idle and self._restored and self._restored.may_be_next_fold:
-            raise RuntimeError(
-                f"this script has already trained to the end in {self._folder}, so the next fold "
-                "or trial would get that result and make no step. Give each one a directory of its "
-                f"own. To go on from that state, set {experiments.ACCEPT_VARIABLE}=1"
-            )
+            folds.refuse(self._folder)
 
     # Resuming
 
