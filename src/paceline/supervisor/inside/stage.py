@@ -73,7 +73,8 @@ class Stage:
             if sys.modules.get(name, module) is not module:
                 return f"the script has put another {name} into sys.modules"
             if "." not in name and (origin := libraries.origin(module)):
-                found = libraries.find(name) if module.__spec__.name == name else None
+                is_alias = libraries.namespace(module)["__spec__"].name != name
+                found = None if is_alias else libraries.find(name)
                 if found and found.origin != origin:
                     return f"{name} is now found at {found.origin}"
         for name in self.missed:
