@@ -90,7 +90,7 @@ def test_a_result_is_not_lost_with_its_replica_while_the_controller_is_away(owne
 
 
 def test_run_carries_on_through_the_controllers_death(owner):
-    run = owner.start("run", "--name", "job", ACTOR[1])
+    run = owner.start("run", "--max-restarts", 3, "--name", "job", ACTOR[1])
     (rank,) = owner.ranks(1, 1)
     os.kill(owner.controller_pid(), signal.SIGKILL)
     os.kill(rank["pid"], signal.SIGKILL)
