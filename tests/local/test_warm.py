@@ -264,6 +264,12 @@ def test_a_library_that_is_no_framework_is_imported_by_each_rank(user, install):
     assert user.events("saw", round=2)[0]["value"]  # the framework that it imports is warm
 
 
+def test_a_framework_that_runs_a_command_while_it_is_imported_stays_warm(user, install):
+    install("timm", "import subprocess\nVALUE = subprocess.getoutput('env true')")
+    user.apply(manifest(command=script(user, "import timm as lib")))
+    assert rounds(user, 2) == [("", True), ("", True)]
+
+
 def test_a_credential_that_the_script_sets_is_taught_to_nobody():
     plan = PreloadPlan()
     for module, given in [("numpy", {}), ("torch", {"HF_TOKEN": "hf_" + "x1" * 17}), ("jax", {})]:

@@ -26,6 +26,11 @@ def replace_in_importlib(name: str, function: Callable[..., Any]) -> None:
     setattr(machinery, name, function)
 
 
+def is_called_by_pinning() -> bool:
+    """Whether our caller was called by the hooks that pin the job's code, and not by an import."""
+    return "/pinned-code/" in sys._getframe(2).f_code.co_filename
+
+
 class Audit:
     """An audit hook can never be removed, so while nobody listens it runs no Python code."""
 

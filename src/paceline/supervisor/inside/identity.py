@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from .hooks import is_called_by_pinning
 from .libraries import namespace
 
 _SOURCES = (("os", "urandom"), ("random", "_urandom"), ("uuid", "uuid1"))
@@ -93,7 +94,7 @@ class Identity:
             return
 
         def wrapper(*arguments: Any, **options: Any) -> Any:
-            if self._replaced:
+            if self._replaced and not is_called_by_pinning():
                 before(*arguments, **options)
             return original(*arguments, **options)
 

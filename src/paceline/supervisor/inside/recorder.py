@@ -11,7 +11,7 @@ from importlib.machinery import ModuleSpec
 from typing import Any
 
 from . import libraries, native, settings, variables
-from .hooks import Audit, machinery, replace_in_importlib
+from .hooks import Audit, is_called_by_pinning, machinery, replace_in_importlib
 from .identity import Identity
 from .libraries import package_of
 from .patches import Watch
@@ -245,9 +245,7 @@ class Recorder:
             self._recording[-1].arguments = sys.argv[:]
 
     def _audited(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if event == "open" and self._recording:
-            if "/pinned-code/" in sys._getframe(1).f_code.co_filename:  # Paceline's own reads
-                return
+        if event == "open" and self._recording and not is_called_by_pinning():
             path, _, flags = arguments
             if isinstance(path, (str, os.PathLike)) and not flags & (os.O_WRONLY | os.O_RDWR):
                 path = os.path.join(settings.folder(), os.fsdecode(path))
