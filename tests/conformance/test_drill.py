@@ -64,6 +64,17 @@ def test_each_kind_of_script_gets_its_verdict_and_nothing_else_is_touched(user):
 
 
 @pytest.mark.local
+def test_a_script_that_resumes_its_steps_but_not_its_optimizer_is_not_safe(user):
+    shutil.copy(SCRIPTS / "forgetful.py", user.folder)
+    flags = ["--faults", "kill,preempt", "--train-seconds", 0.5, "-o", "json", "forgetful.py"]
+    drills = {name: start(user, name, *flags, name) for name in ("nothing", "optimizer")}
+    for each in report(user, "nothing", drills["nothing"], 0)["faults"]:
+        assert (each["outcome"], each["compared"]) == ("resumed", ["weights", "optimizer"])
+    for each in report(user, "optimizer", drills["optimizer"], 1)["faults"]:
+        assert each["outcome"] == "lost-state" and "optimizer has lost" in each["message"]
+
+
+@pytest.mark.local
 def test_ctrl_c_leaves_no_frozen_rank_behind(user):
     def frozen():
         return [each for each in user.processes() if each.status() == psutil.STATUS_STOPPED]
