@@ -375,7 +375,7 @@ def test_a_trainer_without_a_shard_is_not_chosen_and_a_lost_savers_successor_get
     assert master.ask(0, verb="save")["chosen"] and master.summary.done == 2
 
 
-def test_a_record_without_a_round_goes_on_while_its_trainers_are_at_work():
+def test_a_record_that_names_no_round_goes_on():
     master = Master()
     next_round(master)
     assert [master.next(0), master.next(0)] == [0, 1]

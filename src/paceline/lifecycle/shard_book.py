@@ -129,11 +129,10 @@ def _begin_round(queue: Queue, seat: Seat, request: Request) -> int:
     """
     if queue.round == seat.round:
         return 0
-    # A record that names no round is of this round if any trainer is at work on it.
-    is_under_way = not queue.round and (queue.leases or request.ticket or seat.round == 1)
+    is_this_rounds = not queue.round  # a record that names no round
     before, queue.round = queue.step, seat.round
     queue.changes += 1
-    if request.position is not None or not (request.durable or is_under_way):
+    if request.position is not None or not (request.durable or is_this_rounds):
         queue.go_back(request.position)
     return max(before - queue.step, 0)
 
