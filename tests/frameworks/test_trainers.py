@@ -52,6 +52,8 @@ def test_lightning(user, sampler, before, after):
         borrowed = [e["ids"] for e in user.events("step", rank=1) if e["step"] % 18 == 0]
         counts -= Counter(sample for (sample,) in borrowed)
     assert counts == dict.fromkeys(range(SAMPLES), EPOCHS)
+    # The global batch has stayed, and so the number of steps.
+    assert user.events("done")[0]["step"] == (18 if sampler == "ours" else 15) * EPOCHS
     assert {event["epoch"] for event in user.events("epoch")} == set(range(EPOCHS))
     assert user.events("done")[0]["weights"] == pytest.approx([0, 1, 2, 3], abs=0.01)
     assert user("logs", "job").stdout.count("from memory") == 2
@@ -99,5 +101,5 @@ def test_a_lightning_fit_that_is_stopped_at_every_step_equals_an_undisturbed_one
 
 
 def test_a_trainer_that_is_stopped_at_every_step_equals_an_undisturbed_one(user):
-    assert run_cases(user, "huggingface_cases.py") == 7
+    assert run_cases(user, "huggingface_cases.py") == 8
     assert run_cases(user, "huggingface_cases.py", "uneven_batch", "rotated", ranks=2) == 4

@@ -35,6 +35,11 @@ class Model(torch.nn.Module):
         return {"loss": (self.layers(input_ids)[:, 0] - input_ids.sum(1)).square().mean()}
 
 
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return ({"input_ids": row["input_ids"]} for row in ROWS[:9])
+
+
 def collate(rows):
     """It draws random numbers, as a collator that masks tokens does."""
     inputs = torch.stack([row["input_ids"] for row in rows])
@@ -70,7 +75,8 @@ def run(folder, own=None, stop_at=None, nan_at=None, others=list, data=ROWS, **o
     )
     ours = [train.HuggingFaceCallback(args, **own)] if own is not None else []
     watcher = Watcher(stop_at, nan_at)
-    trainer = Trainer(Model(), args, collate, data, ROWS, callbacks=[*ours, watcher, *others()])
+    collator = None if isinstance(data, Stream) else collate
+    trainer = Trainer(Model(), args, collator, data, ROWS, callbacks=[*ours, watcher, *others()])
     trainer.remove_callback(transformers.PrinterCallback)
     with contextlib.suppress(SystemExit):
         trainer.train(resume_from_checkpoint=ours[0].checkpoint if ours else None)
@@ -87,6 +93,7 @@ CASES = {
     "rotated": {"max_steps": 7, "save_steps": 2, "save_total_limit": 3, "eval_strategy": "epoch"},
     "accumulated": {"gradient_accumulation_steps": 3, "save_strategy": "no", "eval_on_start": True},
     "grouped": {"train_sampling_strategy": "group_by_length", "save_strategy": "epoch"},
+    "stream": {"data": Stream(), "max_steps": 7, "eval_strategy": "epoch"},
     "stopped-early": {
         "eval_strategy": "steps",
         "eval_steps": 2,

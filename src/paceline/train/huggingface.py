@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from transformers import TrainerCallback
+from transformers.trainer_utils import has_length
 
 from . import desk, experiment, finite, folds, stopping
 from . import huggingface_settings as settings
@@ -105,6 +106,8 @@ class HuggingFaceCallback(TrainerCallback):  # type: ignore[misc]
             Interception(trainer, "_load_rng_state", self._load_random),
             Interception(trainer, "get_batch_samples", self._next_batches),
         ]
+        if state.global_step < state.max_steps and (state.epoch or 0) > 1 and _is_stream(trainer):
+            self._interceptions.append(Interception(trainer, "_run_epoch", self._resume_stream))
         self._progress = Progress(state.global_step, parts["model"].parameters())
         stopping.listen()
 
@@ -154,6 +157,16 @@ class HuggingFaceCallback(TrainerCallback):  # type: ignore[misc]
         args.eval_on_start, self._saved_step = False, found.step
         self._peers.tell_user(f"resumed at step {found.step} from {found.path}")
 
+    def _resume_stream(self, run: Method, **named: Any) -> None:
+        """The Trainer takes a stream to be in its first pass, however often it has ended."""
+        epoch, share = divmod(self._trainer.state.epoch, 1)
+        if named["epoch"] < epoch:
+            return
+        if named["epoch"] == epoch and not self._trainer.args.ignore_data_skip:
+            done = round(share * named["steps_in_epoch"])
+            named.update(epochs_trained=named["epoch"], steps_trained_in_current_epoch=done)
+        run(**named)
+
     def _load_random(self, load: Method, checkpoint: str) -> None:
         if not self._position.is_restored:
             load(checkpoint)
@@ -181,7 +194,7 @@ class HuggingFaceCallback(TrainerCallback):  # type: ignore[misc]
         is_closing = is_last or control.should_epoch_stop or not trainer.state.epoch % 1
         if self._is_epoch_over and is_last:
             self._save_extra(is_last=True)
-        elif self._is_epoch_over or not is_closing:
+        elif not _is_stream(trainer) if self._is_epoch_over else not is_closing:
             verdict = self._cadence.confer() if self._cadence.is_due() else None
             if is_outdated or (verdict and (verdict.stop or verdict.checkpoint)):
                 self._save_extra()
@@ -292,6 +305,11 @@ class HuggingFaceCallback(TrainerCallback):  # type: ignore[misc]
             raise RuntimeError(f"{failure}, so the finished training is not saved: {problem}")
         self._peers.tell_user(f"{failure}: {problem}; earlier checkpoints are kept")
         return False
+
+
+def _is_stream(trainer: Any) -> bool:
+    """The end of a stream's pass is known only after it, so a resumed run comes to it again."""
+    return not has_length(trainer.callback_handler.train_dataloader)
 
 
 def _calling_trainer(callback: object) -> Any:

@@ -62,7 +62,7 @@ class Position:
     def fit_batch(self, loader: Any) -> None:
         """Gives a loader the share of the global batch that this number of ranks calls for."""
         size, at = self._trainer.world_size, len(self._loaders)
-        batches = getattr(loader, "batch_sampler", None)
+        batches: Any = getattr(loader, "batch_sampler", None)
         given = batches.batch_size if type(batches) is BatchSampler else None
         self.given_batches = [*self.given_batches[:at], given]
         now = {"order": _order(loader), "batch": given and given * size, "chosen_at": size}
@@ -79,7 +79,7 @@ class Position:
                 share, rest = divmod(then["step"], size * self._accumulation)
                 if rest:
                     self._refuse_size(f"its global batch of {then['step']} cannot be split evenly")
-                batches.batch_size = share  # type: ignore[union-attr]
+                batches.batch_size = share
                 object.__setattr__(loader, "batch_size", share)
                 now = {**then, "batch": share * size}
         self._loaders.append(now)
@@ -218,7 +218,7 @@ def _index_sampler(loader: Any) -> Any:
 
 
 def _order(loader: Any) -> str:
-    batches = getattr(loader, "batch_sampler", None)
+    batches: Any = getattr(loader, "batch_sampler", None)
     if isinstance(batches, Sampler):
         return "Sampler"
     is_divided = type(batches) is BatchSampler and isinstance(batches.sampler, DistributedSampler)
