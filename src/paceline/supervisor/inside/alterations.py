@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from . import settings, variables
+from . import libraries, settings, variables
 from .patches import Patch, Watch
 
 
@@ -13,6 +13,8 @@ class Alterations:
     def __init__(self, watch: Watch, conditions: dict[str, Any]) -> None:
         self.values: set[str] = set()  # names of `settings.values`
         self.by_imports: list[Patch] = []  # which no hidden library has seen
+        self.search_order = False  # whether the script has changed it
+        self._search_order: list[object] = []
         self._watch = watch
         self._conditions = conditions
         self._patches: dict[str, Patch] = {}
@@ -23,7 +25,7 @@ class Alterations:
 
     def begin(self, folder: str) -> None:
         self._env, self._folder, self._path = variables.snapshot(), folder, sys.path[:]
-        self._values = settings.values()
+        self._values, self._search_order = settings.values(), libraries.search_order()
 
     def note_script(self) -> None:
         """The script has run since the last note."""
@@ -32,12 +34,13 @@ class Alterations:
                 self._patches.setdefault(patch.name, patch)
         before, self._values = self._values, settings.values()
         self.values.update(settings.changed(before, self._values))
+        self.search_order |= libraries.search_order() != self._search_order
 
     def note_library(self, writes: variables.Changes, path: list[str]) -> None:
         """A framework has been imported since the last note, when `sys.path` was `path`."""
         variables.apply(writes, self._env)
         self._path += [entry for entry in sys.path if entry not in path]
-        self._values = settings.values()
+        self._values, self._search_order = settings.values(), libraries.search_order()
 
     def note_import(self) -> None:
         """A real import of a framework has run since the last note."""

@@ -115,8 +115,10 @@ class Gate:
         given, conditions = self._alterations.given(), settings.conditions()
         if why := self._alterations.obstacle(conditions):
             self._start_over(self.channel, wanted.name, why)
+        listing = None if self._alterations.search_order else libraries.Listing()
         for stage in stages:
-            if why := stage.objection(given, conditions) or self._reordered(stage, wanted, stages):
+            why = stage.objection(given, conditions, listing)
+            if why := why or self._reordered(stage, wanted, stages):
                 self._start_over(self.channel, stage.name, why)
 
     def _reordered(self, stage: Stage, wanted: Stage, together: Collection[Stage]) -> str | None:

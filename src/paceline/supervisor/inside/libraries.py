@@ -63,6 +63,28 @@ def find(top_level: str) -> ModuleSpec | None:
     return None
 
 
+def search_order() -> list[object]:
+    """All that decides what an import finds, but for the content of folders."""
+    is_fixed = [e for e in sys.path if is_installed(f"{e}/") or not os.path.isdir(e or ".")]
+    return [*sys.meta_path, *(e for e in is_fixed if os.path.exists(e))]
+
+
+class Listing:
+    """The names in the folders of `sys.path`, which tell quickly where `find` is of no use."""
+
+    def __init__(self) -> None:
+        self.own: set[str] = set()
+        self.anywhere: set[str] = set()
+        for entry in sys.path:
+            try:
+                names = {package_of(name) for name in os.listdir(entry or ".")}
+            except OSError:
+                continue
+            self.anywhere |= names
+            if not is_installed(f"{entry}/"):
+                self.own |= names
+
+
 def package_of(name: str) -> str:
     return name.partition(".")[0]
 

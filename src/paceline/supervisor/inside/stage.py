@@ -53,7 +53,12 @@ class Stage:
             return False
         return module in ("os", "builtins") or any(module in each.modules for each in self.needs)
 
-    def objection(self, given: variables.Changes, conditions: dict[str, Any]) -> str | None:
+    def objection(
+        self,
+        given: variables.Changes,
+        conditions: dict[str, Any],
+        listing: libraries.Listing | None,
+    ) -> str | None:
         """Why importing this now might not give what we have loaded."""
         for name in variables.difference(self.given, given):
             if self.may_read(name):
@@ -65,20 +70,22 @@ class Stage:
         for path, known in self.data.items():
             if content(path) != known:
                 return f"{path} has changed since it was imported"
-        return self.other_code()
+        return self.other_code(listing)
 
-    def other_code(self) -> str | None:
+    def other_code(self, listing: libraries.Listing | None = None) -> str | None:
         """Code that an import would now find in place of ours, as after `sys.path.insert`."""
         for name, module in self.modules.items():
             if sys.modules.get(name, module) is not module:
                 return f"the script has put another {name} into sys.modules"
-            if "." not in name and (origin := libraries.origin(module)):
+            may_be_shadowed = name in listing.own if listing else "." not in name
+            if may_be_shadowed and (origin := libraries.origin(module)):
                 is_alias = libraries.namespace(module)["__spec__"].name != name
                 found = None if is_alias else libraries.find(name)
                 if found and found.origin != origin:
                     return f"{name} is now found at {found.origin}"
         for name in self.missed:
-            if sys.modules.get(name) or libraries.find(name):
+            may_be_there = not listing or name in listing.anywhere
+            if sys.modules.get(name) or (may_be_there and libraries.find(name)):
                 return f"{name} can now be imported"
         return None
 
