@@ -222,7 +222,7 @@ class Replica:
         return (order["round"], order.get("turn", 0)) > (self._report.round, self._report.turn)
 
     def _begin(self, order: Order, **changes: Any) -> None:
-        changes |= {"stacks": (), "stacks_for": ""}
+        changes |= {"stacks": (), "stacks_for": "", "resumes": False}
         self._update(round=order["round"], turn=order.get("turn", 0), exits=(), key="", **changes)
         self._desk.turn = self._report.turn
 
