@@ -877,6 +877,9 @@ spec:
                   baseline:
                     description: The operator's own notes. Not a public interface.
                     x-kubernetes-preserve-unknown-fields: true
+                  firstStage:
+                    description: The operator's own notes. Not a public interface.
+                    x-kubernetes-preserve-unknown-fields: true
               shards:
                 description: The job's shard queues, by name.
                 type: object

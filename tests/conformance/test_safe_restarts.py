@@ -95,3 +95,12 @@ def test_a_size_at_which_the_script_cannot_start_is_taken_back_and_spends_no_ret
     assert user.finish()["counts"] == {"failures": 0, "disruptions": 0, "resizes": 4}
     steps = (user.folder / "steps").read_text().splitlines()
     assert steps == [f"{step} 2" for step in range(1, len(steps) + 1)]
+
+
+def test_the_retries_of_one_call_are_not_spent_on_the_next(user):
+    user.write("prepare.py", "from paceline.train import desk; desk.declare_resumable()")
+    job = unstated(user, KEEPS_ITS_BEST)
+    user.write("run.sh", "set -e; torchrun --max-restarts 3 prepare.py; torchrun train.py")
+    job["spec"]["roles"]["worker"]["command"] = ["sh", "run.sh"]
+    user.run(job, code=1)
+    assert (user.folder / "best.pt").read_text() == "epoch 7"

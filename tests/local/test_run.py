@@ -24,7 +24,7 @@ def at_terminal(user, *arguments):
 def test_output_is_prefixed_and_each_incident_gets_one_line(user):
     code = "print('out', rank); print('err', rank, file=sys.stderr)"
     code += "; 1 / (round_ + rank - 1) and sys.exit(0)"
-    done = user("run", "--nproc_per_node=2", SCRIPT, code)
+    done = user("run", "--nproc_per_node=2", "--max_restarts=3", SCRIPT, code)
     assert {"[rank 0] out 0", "[rank 1] out 1"} == set(done.stdout.splitlines())
     ours = [
         line

@@ -90,3 +90,12 @@ def test_a_job_that_cannot_do_without_a_lost_replica_waits_for_its_replacement()
     newcomer.seen = replace(newcomer.seen, trouble="")
     job.wait(1)
     assert len(job.runs()) == 4
+
+
+def test_an_error_that_may_pass_gets_one_more_try_at_the_new_size():
+    job = training()
+    resize(job, 3)
+    job.fails(error="OSError: the storage timed out", then=1)
+    assert (len(job.runs()), job.status.round, job.status.size_fallback) == (3, 3, None)
+    job.fails(error="OSError: the storage timed out")
+    assert (len(job.runs()), job.status.counts.failures) == (2, 0)

@@ -11,7 +11,7 @@ from paceline.supervisor.counter import Counter
 from paceline.supervisor.pace import Pace, Walker
 
 
-def after(*rounds, ended_well=False):
+def after(*rounds, ended_well=()):
     """The progress after rounds that each print some lines, or tell some steps."""
     status, counter = Status(), Counter()
     for number, output in enumerate(rounds, 1):
@@ -23,7 +23,9 @@ def after(*rounds, ended_well=False):
             elif count := counter.add(steps.read(each)):
                 walker.add(count, 1000.0 * number + at)
         incident = Incident("disruption", "Evicted", "", round=number - 1)
-        status = replace(status, round=number, incident=None if ended_well else incident)
+        status = replace(
+            status, round=number, incident=None if number - 1 in ended_well else incident
+        )
         paces = {("worker", 0): Pace(number, (walker.trace(),))}
         status = replace(status, progress=measure(status, paces))
         assert measure(status, paces) == status.progress
@@ -81,7 +83,13 @@ def test_a_round_that_may_have_resumed_is_not_accused(rounds):
 
 
 def test_the_next_piece_of_work_is_no_start_over():
-    assert after(iters(0, 300), iters(0, 1), ended_well=True).started_over is None
+    assert after(iters(0, 300), iters(0, 1), ended_well=[1]).started_over is None
+
+
+def test_a_wrapper_that_is_back_at_its_first_stage_has_started_over():
+    stages = bar(1, 60, 60), bar(1, 20, 40)
+    assert after(*stages, bar(1, 2, 60), ended_well=[1]).started_over.round == 3
+    assert after(*stages, bar(16, 22, 40), ended_well=[1]).started_over is None
 
 
 def test_a_start_over_is_remembered_but_not_repeated_by_a_round_that_resumes():

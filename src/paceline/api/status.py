@@ -173,6 +173,7 @@ class Progress:
     first_epoch: int | None = None
     weight: int | None = None  # the kind of count; see `supervisor.steps.Weight`
     baseline: Baseline | None = None
+    first_stage: Baseline | None = None  # of a job whose rounds do one piece of work after another
 
 
 @dataclass(frozen=True)
@@ -356,6 +357,7 @@ class Ledger:
     helpers: dict[str, Stint] = field(default_factory=dict)  # by role
     tally: Tally = field(default_factory=Tally)
     notices: tuple[Notice, ...] | None = None
+    retried_sizes: dict[str, int] | None = None  # those that get a second try at starting
     working_sizes: dict[str, int] | None = None  # of the latest round whose script got started
 
 

@@ -20,7 +20,7 @@ from paceline.lifecycle.evidence import Evidence, culprit, echoed
 from paceline.lifecycle.observations import Replica, World
 from paceline.lifecycle.root_cause import root_cause
 from paceline.lifecycle.roster import awaited, idling, is_finishing, is_stalled
-from paceline.lifecycle.size_fallback import REVERTED, follow_sizes
+from paceline.lifecycle.size_fallback import follow_sizes
 from paceline.lifecycle.stopping import COMPLETED, after_fault, after_success, moment, success_of
 from paceline.lifecycle.turns import follow_turns
 from paceline.lifecycle.verdict import (
@@ -59,7 +59,7 @@ def follow_round(world: World, status: Status) -> Status:
     if working and all(r.state_in(round_) == "between" for r in working) and not evidence:
         status = _close(world, status, members)
         ledger = replace(status.ledger, launch=status.ledger.launch + 1, interlude=Phase.STARTING)
-        return replace(status, ledger=ledger)
+        return replace(status, ledger=ledger, default_backoff_limit=None)
     ending = _ending(world, status, group, evidence, working)
     if not ending and together and all(replica.is_settled(round_) for replica in together):
         ending = Ending(world.now, *_UNEXPLAINED, moment(world), kind="disruption")
@@ -211,7 +211,7 @@ def _conclude(
     interlude = Phase.SCALING if incident.kind == "resize" else Phase.RESTARTING
     status = replace(status, ledger=replace(status.ledger, interlude=interlude, waiting_since=None))
     young = ending.since - group.since < YOUNG_SECONDS
-    may_echo = not ending.planned and incident.reason != REVERTED
+    may_echo = not ending.planned and incident.kind != "resize"
     if evidence and may_echo and (cause := echoed(group, evidence, ending.since)):
         failed = give_up_on_echo(world, status, cause, evidence)
         return failed or restart_group(world, back_off(world, status, young=young), cause)

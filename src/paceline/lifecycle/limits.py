@@ -4,6 +4,7 @@ import re
 from dataclasses import replace
 
 from paceline.api.status import Incident, Slot, Status, from_ranges, to_ranges
+from paceline.diagnosis.causes import PEER_LOST
 from paceline.lifecycle.observations import World
 
 Refusal = tuple[str, str]  # a reason, and the same in words
@@ -39,7 +40,7 @@ def tally_failure(world: World, status: Status, incident: Incident) -> Status:
     # The most frequent stay, or many errors in turn would push each other out for ever.
     others = sorted(errors.keys() - {key}, key=lambda each: (-errors[each], each))
     kept = {each: errors[each] for each in others[: _MAX_ERRORS - 1]}
-    is_bug = incident.cause in _BUGS and not _CIRCUMSTANCE.search(incident.message)
+    is_bug = incident.cause in _BUGS and not is_circumstantial(incident)
     is_bug = is_bug and bool(monitor.fail_fast or _SLIP.search(incident.message))
     in_vain = is_bug and (step is not None or _was_short(world, status, slot))
     tally = replace(
@@ -100,6 +101,11 @@ def restarts_are_spent(world: World, status: Status) -> Refusal | None:
     if (limit := monitor.max_job_restarts) is not None and done >= limit:
         return "JobRestartsExceeded", f"after {done} restarts; maxJobRestarts is {limit}"
     return None
+
+
+def is_circumstantial(incident: Incident) -> bool:
+    """Whether the error is about the world around the job, and so may pass."""
+    return incident.cause == PEER_LOST or bool(_CIRCUMSTANCE.search(incident.message))
 
 
 def slot_of(incident: Incident) -> Slot | None:

@@ -20,7 +20,10 @@ def note_default_limit(world: World, status: Status) -> Status:
     """Stores what the supervisors have learned, because it must outlive their replicas."""
     if world.plan.policy.backoff_limit is not None or status.final:
         return status
-    reports = [r.report for r in world.replicas.values() if not world.conduct(r.slot).helper]
+    replicas = [r for r in world.replicas.values() if not world.conduct(r.slot).helper]
+    if status.ledger.launch > 1:  # what was said of an earlier call of a launcher no longer holds
+        replicas = [r for r in replicas if r.state_in(status.round) in ("running", "stopped")]
+    reports = [replica.report for replica in replicas]
     limit = status.default_backoff_limit
     if asked := [each.max_restarts for each in reports if each.max_restarts is not None]:
         limit = min((number for number in asked if number >= 0), default=-1)

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from paceline.api.plan import Plan
 from paceline.api.status import Group, Incident, SizeFallback, Status, from_ranges
+from paceline.lifecycle.limits import is_circumstantial
 from paceline.lifecycle.observations import World
 
 REVERTED = "ResizeReverted"
@@ -54,12 +55,23 @@ def follow_sizes(
     sizes, worked = _sizes(world, group), status.ledger.working_sizes
     has_started = _has_started(world, status, group)
     if worked and worked != sizes and not has_started and _may_be_about_size(incident):
+        if is_circumstantial(incident) and status.ledger.retried_sizes != sizes:
+            return _try_again(status, sizes, incident)
+        status = replace(status, ledger=replace(status.ledger, retried_sizes=None))
         return _fall_back(world, status, sizes, worked, incident)
     # Without steps, all that speaks for a size is that the script did not fail at it.
     ran = group.running and incident.kind != "failure" and not (worked and status.progress)
     if has_started or ran:
-        status = replace(status, ledger=replace(status.ledger, working_sizes=sizes))
+        ledger = replace(status.ledger, working_sizes=sizes, retried_sizes=None)
+        status = replace(status, ledger=ledger)
     return status, incident
+
+
+def _try_again(status: Status, sizes: Sizes, failure: Incident) -> tuple[Status, Incident]:
+    """An error that may pass by itself should not keep the job from a size for good."""
+    message = f"trying once more to start with {_replicas(sizes)}, after {failure.message}"
+    incident = replace(failure, kind="resize", reason="Resized", message=message, cause=None)
+    return replace(status, ledger=replace(status.ledger, retried_sizes=sizes)), incident
 
 
 def _fall_back(

@@ -12,10 +12,14 @@ def with_start_over(status: Status, new: Progress) -> Progress:
     """`new` is about to take the place of `status.progress`."""
     if (known := status.progress) is None:
         return new
-    baseline = known.baseline if known.round == new.round else _baseline(status, known)
-    start_over = known.started_over
+    baseline, first_stage, start_over = known.baseline, known.first_stage, known.started_over
+    if known.round < new.round:
+        baseline = _baseline(known)
+        if not (status.incident and status.incident.round >= known.round):
+            # That round ended well, so this one is the next stage, such as a wrapper's next call.
+            baseline, first_stage = None, first_stage or baseline
     is_told = start_over and start_over.round == new.round
-    if baseline and not is_told and _starts_over(baseline, new):
+    if baseline and not is_told and _starts_over(_stage_of(new, baseline, first_stage), new):
         message = (
             f"round {new.round} started over at step {new.first_step}, although the job had "
             f"reached step {baseline.step}; "
@@ -25,7 +29,7 @@ def with_start_over(status: Status, new: Progress) -> Progress:
         else:
             message += "no saved state was found"
         start_over = StartOver(new.round, new.first_time, new.first_step, baseline.step, message)
-    return replace(new, baseline=baseline, started_over=start_over)
+    return replace(new, baseline=baseline, first_stage=first_stage, started_over=start_over)
 
 
 def new_start_over(before: Status, after: Status) -> StartOver | None:
@@ -34,9 +38,12 @@ def new_start_over(before: Status, after: Status) -> StartOver | None:
     return new if new and not (old and old.round == new.round) else None
 
 
-def _baseline(status: Status, known: Progress) -> Baseline | None:
-    if not (status.incident and status.incident.round >= known.round):
-        return None  # that round ended well, so the next is another piece of work
+def _stage_of(new: Progress, latest: Baseline, first: Baseline | None) -> Baseline:
+    """A wrapper that runs again from its top may be back at its first stage."""
+    return first if first and new.total and new.total == first.total != latest.total else latest
+
+
+def _baseline(known: Progress) -> Baseline | None:
     if known.epoch_steps and known.epoch is None:
         return None  # it counts within epochs that it does not name, so every start looks alike
     origin = known.baseline if known.baseline and known.baseline.weight == known.weight else known
