@@ -67,3 +67,15 @@ def test_jobs_in_every_phase_are_adopted_whole(owner, tmp_path):
     owner("resume", "suspended")
     assert [owner.finish(name)["round"] for name in ("queued", "suspended")] == [1, 2]
     assert [len(owner.events(job=name)) for name in ("succeeded", "failed")] == [1, 2]
+
+
+def test_a_supervisor_that_needs_a_warm_parent_after_an_upgrade_starts_its_ranks(owner, tmp_path):
+    old = Release(LAST, tmp_path / "installed")
+    owner.write("run.sh", f"touch waits; until [ -e go ]; do sleep 0.1; done; torchrun {ACTOR[1]}")
+    old(owner, "apply", "-f", owner.file([manifest(command=["sh", "run.sh"])]))
+    until((owner.folder / "waits").exists)
+    shutil.rmtree(old.package)
+    shutil.copytree(ROOT / "src/paceline", old.package)
+    owner.write("go", "")
+    owner.ranks(1, 1)
+    assert owner.finish()["counts"]["failures"] == 0

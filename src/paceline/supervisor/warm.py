@@ -18,6 +18,7 @@ from .python_command import PythonCommand
 from .tasks import background
 
 _BOOT = os.path.join(os.path.dirname(__file__), "inside", "boot.py")
+_PARENT_VERSION = 2  # as in `inside/parent.py`
 # The parent catches up only once the rank has stopped importing, so as not to slow its start.
 _QUIET_SECONDS = 0.3
 _MAX_REJECTIONS = 8
@@ -247,6 +248,7 @@ class WarmSlot:
     async def _load(self, parent: _Parent) -> None:
         steps = self._plan.steps[parent.loaded :] if parent.scanned else []
         request = {
+            "version": _PARENT_VERSION,
             "scan": self._plan.scan and not parent.scanned,
             "steps": steps,
             "banned": sorted(self._plan.banned),

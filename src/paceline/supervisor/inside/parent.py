@@ -16,6 +16,9 @@ from .rank import FD_VARIABLE, Program
 from .scan import Scan
 from .stage import in_order
 
+# Of the messages. A supervisor outlives an upgrade, and then starts us from the new files.
+_VERSION = 2
+
 
 class _Rejected(Exception):
     """An import that must not be kept. It cannot be undone, so this parent is spoiled."""
@@ -101,6 +104,8 @@ class Parent:
         return Channel(fd)
 
     def _load(self, request: dict[str, Any]) -> None:
+        if request.get("version") != _VERSION:
+            sys.exit("Paceline was upgraded while this replica ran; suspend and resume the job")
         steps = request["steps"]
         self._banned = set(request["banned"])
         if request["scan"]:

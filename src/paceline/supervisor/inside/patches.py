@@ -88,12 +88,12 @@ class Space:
 
     def _is_librarys_own(self, old: object, new: object) -> bool:
         """As when PyTorch puts its profiler's hook around the `step` of an optimizer's class."""
-        if type(new) is not FunctionType or not new.__closure__ or not callable(old):
+        if type(new) is not FunctionType or not callable(old):
             return False
         maker = package_of(new.__globals__.get("__name__", ""))
-        # Lightning wraps `torch.compile` in this way, only to note the arguments.
+        # Lightning wraps `torch.compile` in this way, and the compiler wraps a function of FX.
         wraps = maker in FRAMEWORKS and vars(new).get("__wrapped__") is old
-        return wraps or maker == package_of(self.name)
+        return wraps or (bool(new.__closure__) and maker == package_of(self.name))
 
 
 class Patch:
