@@ -10,8 +10,6 @@ import sys
 import sysconfig
 from pathlib import Path
 
-import pytest
-
 import paceline
 from harness import BIN, manifest, stop_controller, until
 
@@ -243,30 +241,58 @@ def test_a_waiting_job_keeps_its_script_and_links_and_shows_the_line_that_failed
         assert "pinned" not in said
 
 
-@pytest.mark.parametrize(
-    ("command", "cause"),
-    [
-        (["sh", "-c", "python -I near.py"], "cannot give the earlier code to `python -I`"),
-        (["python", "train.py"], "Paceline has no copy of it"),
-    ],
-    ids=["isolated", "unknown-folder"],
-)
-def test_a_job_that_cannot_get_its_code_stops_and_says_why(user, tmp_path_factory, command, cause):
-    far = tmp_path_factory.mktemp("far") / "elsewhere.py"
-    user.env["FAR"] = str(far.parent)
-    user.write("train.py", "import os, site\nsite.addsitedir(os.environ['FAR'])\nimport elsewhere")
-    files = [far, user.folder / "near.py"]
-    for file in files:
-        file.write_text("open('result', 'w').write('OLD')")
-    policy = {"suspend": True, "backoffLimit": 0}
+def test_a_job_that_cannot_get_its_code_stops_and_says_why(user):
+    command, policy = ["sh", "-c", "python -I near.py"], {"suspend": True, "backoffLimit": 0}
+    user.write("near.py", "open('result', 'w').write('OLD')")
     user.apply(manifest("same", command=command), manifest(command=command, policy=policy))
     user.reaches("Succeeded", "same")
-    for file in files:
-        file.write_text("open('result', 'w').write('NEW')")
+    user.write("near.py", "open('result', 'w').write('NEW')")
     user("resume", "job")
     user.reaches("Failed")
     assert (user.folder / "result").read_text() == "OLD"
-    assert cause in user("why", "job").stdout
+    assert "cannot give the earlier code to `python -I`" in user("why", "job").stdout
+
+
+LATECOMERS = """
+import os, sys, time
+sys.path.append(os.environ["CACHE"])
+import generated, package.added, results, fetched, colorsys
+values = [each.VALUE for each in (generated, package.added, results, fetched)]
+values.append(getattr(colorsys, "VALUE", "FIRST"))
+open("got-" + os.environ["PACELINE_ROUND"], "w").write(" ".join(values))
+time.sleep(600)
+"""
+
+
+def test_a_file_that_comes_after_the_submission_is_imported_and_then_kept(user, tmp_path_factory):
+    user.env["CACHE"] = str(far := tmp_path_factory.mktemp("far"))
+    user.write("train.py", LATECOMERS)
+    user.write("package/__init__.py", "")
+    user.write("results/rows.csv", "")
+    user.apply(manifest(command=["python", "train.py"], policy={"suspend": True}))
+    user.write("colorsys.py", "VALUE = 'it hides a module'")
+    near = [user.folder / name for name in ("generated.py", "package/added.py", "results.py")]
+    for round_, value in enumerate(["FIRST", "SECOND"], 1):
+        for file in (*near, far / "fetched.py"):
+            file.write_text(f"VALUE = '{value}'")
+        user("resume", "job")
+        assert appears(user, f"got-{round_}").split() == ["FIRST"] * 5
+        user("suspend", "job")
+        user.reaches("Suspended")
+
+
+def test_a_process_of_the_job_gets_no_audit_hook_which_would_slow_it(user):
+    watch = "import sys; sys.addaudithook = lambda _: open('hooked', 'w')"
+    user.write(
+        "train.py",
+        f"""import os, subprocess, sys
+file = os.environ["PYTHONPATH"].split(":")[0] + "/sitecustomize.py"
+code = f"{watch}; import runpy; runpy.run_path({{file!r}}); sys.modules['_paceline_pinned']"
+subprocess.run([sys.executable, "-S", "-c", code], check=True)
+""",
+    )
+    user.run(manifest(command=["python", "train.py"]))
+    assert not (user.folder / "hooked").exists()
 
 
 def test_a_script_from_a_config_map_runs_though_it_is_written_after_the_submission(user):

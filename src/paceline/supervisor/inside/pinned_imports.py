@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import _frozen_importlib_external as machinery
 import _imp
+import _thread
 import builtins
 import io
 import marshal
@@ -15,7 +16,7 @@ import os
 import sys
 
 from .pinned_snapshot import is_file, is_library, read, write
-from .pinned_sources import Current, Source
+from .pinned_sources import RESTART, Current, Source, Sources
 
 TYPE_CHECKING = False  # importing typing would slow the start of every Python process
 if TYPE_CHECKING:
@@ -69,7 +70,7 @@ class Imports:
         self.on_run: Callable[[], None] = lambda: None
         self.on_import: Callable[[], None] = lambda: None
         self._current = current
-        self._found: set[str] = set()  # files that were found on a search path
+        self._asking: set[int] = set()  # threads that are in `_takes_new`
         self._script = ""
 
     def install(self) -> None:
@@ -118,7 +119,7 @@ class Imports:
         path = os.fsdecode(path)
         if is_library(path) or path.startswith(_STANDARD) or not (sources := self._current()):
             return None
-        source = sources.get(path, to_run=to_run, is_import=path in self._found)
+        source = sources.get(path, to_run=to_run)
         if source and to_run:
             self.on_run()
         if source and not source.differs and sources.find(path)[0] != os.path.realpath(path):
@@ -143,8 +144,9 @@ class Imports:
         base = os.path.join(finder.path, fullname.rpartition(".")[2])
         may_be_new = os.path.abspath(folder) in self.scanned
         for path, locations in ((f"{base}/__init__.py", [base]), (f"{base}.py", None)):
-            if sources.exists(path, may_be_new=may_be_new):
-                self._found.add(path)
+            if sources.exists(path, may_be_new=may_be_new) or (
+                origin == path and self._takes_new(sources, fullname, base, path)
+            ):
                 if origin == path:
                     return spec
                 return machinery.spec_from_file_location(
@@ -158,6 +160,19 @@ class Imports:
         namespace = type(sys.__spec__)(fullname, None)
         namespace.submodule_search_locations = [base]
         return namespace
+
+    def _takes_new(self, sources: Sources, fullname: str, base: str, path: str) -> bool:
+        """A file that was added after the submission is imported, unless it would hide another."""
+        if (thread := _thread.get_ident()) in self._asking:
+            return False
+        self._asking.add(thread)
+        try:
+            is_old = sources.had_folder(base) or _is_provided(fullname)
+        finally:
+            self._asking.discard(thread)
+        if is_old:
+            sources.say(f"{path} is newer than the job, so the job does not import it. {RESTART}")
+        return not is_old
 
     def _open(self, original: Any, /, *arguments: Any, **options: Any) -> Any:
         """For `exec(open(...).read())`, tracebacks, and compilers that read a function's source."""
@@ -202,7 +217,6 @@ class Imports:
         """Python asks about each new entry of a search path, and about the script to run."""
         if os.path.abspath(path) == self._script:
             self._script = ""
-            self._found.add(path)
             source = self._source(path, to_run=True) if _is_script(path) else None
             if source and source.differs:
                 return _Script(path, os.path.dirname(self.real_path(path)), source.data)
@@ -237,6 +251,14 @@ class _Script:
         except BaseException as error:
             error.__traceback__ = _without_our_frames(error.__traceback__)
             raise
+
+
+def _is_provided(fullname: str) -> bool:
+    """A folder without code does not count, although Python could import it as a namespace."""
+    parent = fullname.rpartition(".")[0]
+    path = getattr(sys.modules.get(parent), "__path__", []) if parent else None
+    finders = (each for each in sys.meta_path if hasattr(each, "find_spec"))
+    return any(getattr(each.find_spec(fullname, path), "origin", None) for each in finders)
 
 
 def _is_script(path: str) -> bool:

@@ -10,7 +10,6 @@ from .pinned_snapshot import (
     CURRENT,
     FOLDER,
     LINK,
-    UNKNOWN,
     Snapshot,
     is_cache,
     is_file,
@@ -21,7 +20,7 @@ from .pinned_snapshot import (
 )
 
 _STANDARD = os.path.dirname(os.__file__) + "/"
-_RESTART = "`paceline restart` takes the new code"
+RESTART = "`paceline restart` takes the new code"
 _DESK_SECONDS = 5
 
 
@@ -44,7 +43,7 @@ class Sources:
     def find(self, path: str) -> tuple[str, str]:
         return self.snapshot.find(path, self._has_moved)
 
-    def get(self, path: str, *, to_run: bool, is_import: bool = False) -> Source | None:
+    def get(self, path: str, *, to_run: bool) -> Source | None:
         """None means the file on disk. Raises SystemExit if the right version is lost."""
         real, entry = self.find(path)
         if not self.covers(real) or (not is_file(entry) and (not to_run or is_cache(real))):
@@ -66,19 +65,17 @@ class Sources:
             if self._was_written_elsewhere(real, on_disk):
                 return None
             how = "has been removed" if on_disk is None else "has changed on disk"
-            self.say(f"{real} {how}; the job runs the code that it was submitted with. {_RESTART}")
+            self.say(f"{real} {how}; the job runs the code that it was submitted with. {RESTART}")
             return Source(data, copy, differs=True, name=name)
         if on_disk is None or self._was_written_elsewhere(real, on_disk):
             return None
-        if is_import and entry == UNKNOWN and os.stat(real).st_ctime > self.snapshot.time:
-            raise SystemExit(
-                f"paceline: {real} has changed since the job was submitted, and Paceline has no "
-                "copy of it. Submit the job again; with its folder on PYTHONPATH, it is copied"
-            )
+        if os.stat(real).st_ctime > self.snapshot.time:
+            # Another job or a download may have put it there, so it is no reason to stop.
+            self.say(f"{real} is newer than the job, which uses it as it is now and keeps a copy")
         return self._keep(own, on_disk, replace=False)
 
     def exists(self, path: str, *, may_be_new: bool) -> bool:
-        """Whether an import is to find this file."""
+        """Whether the job has this file. With `may_be_new`, also one that others have added."""
         real, entry = self.find(path)
         is_there = os.path.isfile(real)
         if not self.covers(real) or (is_there and is_file(entry)):
@@ -89,10 +86,7 @@ class Sources:
             return is_there
         if self.snapshot.volumes or self.journal.has_written(real):
             return True
-        if self.journal.explains(real, is_new=True):
-            return True
-        self.say(f"{real} is newer than the job, so the job does not import it. {_RESTART}")
-        return False
+        return self.journal.explains(real, is_new=True)
 
     def had_folder(self, path: str) -> bool:
         return self.find(path)[1].startswith(FOLDER)

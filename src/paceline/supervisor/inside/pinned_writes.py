@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import atexit
+import builtins
+import io
 import os
 import sys
 
@@ -30,24 +32,24 @@ class Writes:
         self._life: object = None
 
     def install(self) -> None:
-        handlers: dict[str, Callable[..., None]] = {
-            "open": self._opened,
-            "os.rename": self._renamed,
-            "os.link": lambda _, path, __, fd: self._wrote(path, fd),
-            "os.symlink": lambda _, path, fd: self._wrote(path, fd, always=True),
-            "os.remove": self._wrote,
-            "os.scandir": self._scanned,
-            "subprocess.Popen": self._started,
+        """An audit hook would be simpler, but it slows every call of `id`, and so `deepcopy`."""
+        builtins.open = io.open = _watched(io.open, self._opened, "io")
+        sys.audit = _watched(sys.audit, self._audited, "sys")
+        watchers: dict[str, Callable[..., None]] = {
+            "open": self._opened_by_flags,
+            "rename": self._renamed,
+            "replace": self._renamed,
+            "link": lambda src, dst, dst_dir_fd=None, **_: self._wrote(dst, dst_dir_fd),
+            "symlink": lambda src, dst, *_, dir_fd=None, **__: self._wrote(dst, dir_fd, True),
+            "remove": self._wrote,
+            "unlink": self._wrote,
+            "scandir": self._scanned,
         }
-
-        def audit(event: str, arguments: tuple[Any, ...]) -> None:
-            if event in handlers:
-                try:
-                    handlers[event](*arguments)
-                except Exception:  # an error here would fail the call that the script has made
-                    return
-
-        sys.addaudithook(audit)
+        for name, watcher in watchers.items():
+            original = getattr(os, name)
+            setattr(os, name, watched := _watched(original, watcher, "os"))
+            for able in (os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks):
+                able.update([watched] if original in able else [])
         os.system = Replacement(os.system, self._system, "os")
         os.putenv = Replacement(os.putenv, self._putenv, "os")
         self._imports.on_run = self._pause_command
@@ -85,25 +87,34 @@ class Writes:
         except OSError:  # no job fails for a full state folder
             return
 
-    def _opened(self, path: Any, _: object, flags: int) -> None:
-        if flags & _WRITING and not isinstance(path, int):
-            self._wrote(path)
+    # The parameters of these have the names that Python's functions give them.
+    def _opened(self, file: Any, mode: str = "r", *_: object, **__: object) -> None:
+        if mode.strip("rbt") and not isinstance(file, int):
+            self._wrote(file)
 
-    def _renamed(self, old: Any, new: Any, old_folder: int, new_folder: int) -> None:
-        is_code = old_folder < 0 and (os.path.islink(old) or _holds_code(os.fsdecode(old)))
-        self._wrote(new, new_folder, always=is_code)
-        self._wrote(old, old_folder, always=is_code)
+    def _opened_by_flags(
+        self, path: Any, flags: int, mode: int = 0, dir_fd: int | None = None
+    ) -> None:
+        if flags & _WRITING:
+            self._wrote(path, dir_fd)
 
-    def _wrote(self, file: Any, folder: int = -1, *, always: bool = False) -> None:
-        path = os.fsdecode(file)
-        if (always or path.endswith(".py")) and (sources := self._current()):
-            within = os.readlink(f"/proc/self/fd/{folder}") if folder >= 0 else os.getcwd()
+    def _renamed(
+        self, src: Any, dst: Any, src_dir_fd: int | None = None, dst_dir_fd: int | None = None
+    ) -> None:
+        is_code = src_dir_fd is None and (os.path.islink(src) or _holds_code(os.fsdecode(src)))
+        self._wrote(dst, dst_dir_fd, is_code)
+        self._wrote(src, src_dir_fd, is_code)
+
+    def _wrote(self, path: Any, dir_fd: int | None = None, always: bool = False) -> None:
+        path = os.fsdecode(path)
+        if (always or path.endswith((".py", ".sh"))) and (sources := self._current()):
+            within = os.getcwd() if dir_fd is None else os.readlink(f"/proc/self/fd/{dir_fd}")
             path = os.path.join(within, path).rstrip("/")
             if not is_library(path) and not path.startswith(sources.snapshot.folder):
                 sources.note_write(path)
 
-    def _scanned(self, folder: Any) -> None:
-        path = os.path.abspath(os.fsdecode(folder or "."))
+    def _scanned(self, path: Any = None) -> None:
+        path = os.path.abspath(os.fsdecode(path or "."))
         if path not in self._imports.scanned and os.path.exists(f"{path}/__init__.py"):
             self._imports.scanned.add(path)
 
@@ -119,8 +130,15 @@ class Writes:
         self._note("began", key, *reached)
         return key
 
-    def _started(self, _: object, command: Any, cwd: Any, env: Any) -> None:
-        popen = sys._getframe(2).f_locals["self"]
+    def _audited(self, event: str, *arguments: Any) -> None:
+        """`subprocess` calls `sys.audit`, so we need not import it in order to watch it."""
+        if event == "subprocess.Popen":
+            frame: Any = sys._getframe()
+            while frame.f_code.co_name != "_execute_child":
+                frame = frame.f_back
+            self._started(frame.f_locals["self"], *arguments[1:])
+
+    def _started(self, popen: Any, command: Any, cwd: Any, env: Any) -> None:
         if not (key := self._begin(command, cwd, env)):
             return
         take_status = popen._handle_exitstatus
@@ -145,6 +163,17 @@ class Writes:
         finally:
             if key:
                 self._note("paused", key)
+
+
+def _watched(function: Any, watcher: Callable[..., None], module: str) -> Any:
+    def call(original: Any, /, *arguments: Any, **options: Any) -> Any:
+        try:  # noqa: SIM105  importing contextlib would slow the start of every Python process
+            watcher(*arguments, **options)
+        except Exception:  # an error here would fail the call that the script has made
+            pass
+        return original(*arguments, **options)
+
+    return Replacement(function, call, module)
 
 
 def _program_of(pid: int) -> str:
