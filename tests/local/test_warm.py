@@ -406,3 +406,14 @@ def test_a_folder_and_an_archive_run_as_they_do_under_python(user):
     zipapp.create_archive(user.folder / "app")
     for target in ("app", "app.pyz"):
         assert user("run", target).stdout == "[rank 0] hello\n"
+
+
+def test_a_file_that_a_preloaded_import_has_read_is_read_again_once_it_has_changed(user, install):
+    install("timm", "VALUE = open('settings.txt').read()")
+    user.write("settings.txt", "first")
+    user.apply(manifest(command=script(user, "import timm as lib")))
+    user.ranks(1, 1)
+    user.write("settings.txt", "second")
+    user("restart", "job")
+    until(lambda: len(user.events("saw")) == 2)
+    assert [event["value"] for event in user.events("saw")] == ["first", "second"]

@@ -15,6 +15,8 @@ _CHANGES_OUTSIDE = (
     *("os.truncate", "os.chmod", "os.chown", "os.kill", "os.killpg", "os.system", "os.fork"),
     *("os.posix_spawn", "subprocess.Popen", "socket.connect", "socket.sendto", "mmap.__new__"),
 )
+# The functions by which pinning passes on somebody else's call, such as one of `open`.
+_PASSING_ON = ("__call__", "_open", "_open_code", "call")
 
 
 def replace_in_importlib(name: str, function: Callable[..., Any]) -> None:
@@ -28,7 +30,14 @@ def replace_in_importlib(name: str, function: Callable[..., Any]) -> None:
 
 def is_called_by_pinning() -> bool:
     """Whether our caller was called by the hooks that pin the job's code, and not by an import."""
-    return "/pinned-code/" in sys._getframe(2).f_code.co_filename
+    frame: Any = sys._getframe(2)
+    while _is_pinning(frame) and frame.f_code.co_name in _PASSING_ON:
+        frame = frame.f_back
+    return _is_pinning(frame)
+
+
+def _is_pinning(frame: Any) -> bool:
+    return frame is not None and "/pinned-code/" in frame.f_code.co_filename
 
 
 class Audit:
