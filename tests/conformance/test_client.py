@@ -54,7 +54,9 @@ def test_a_job_from_submission_to_deletion(user, client):
         client.scale(job, 3)
     client.scale(job, 2)
     assert next(each for each in client.watch(job) if each.roles["worker"].active == 2).resizes == 1
-    user.tell(user.ranks(2, 2, "one")[1], "raise KeyError('no such key')")
+    # It has made steps at the new size, so its error is no reason to go back to the old size.
+    steps = "print('step 1'); print('step 2')"
+    user.tell(user.ranks(2, 2, "one")[1], f"{steps}; raise KeyError('no such key')")
     assert list(client.watch(job))[-1].finished
     with pytest.raises(paceline.JobFailedError, match="one Failed") as failure:
         client.wait(job)

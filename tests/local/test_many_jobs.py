@@ -89,7 +89,8 @@ def test_only_the_latest_finished_jobs_and_their_logs_are_kept(owner):
     until(lambda: "its output is gone" in owner("logs", "b").stdout)
     assert owner("logs", "c").stdout.endswith(" end\n")
     home = Home(str(owner.home))
-    assert len(os.listdir(os.path.dirname(home.job_folder("any")))) == 3
+    folders = os.listdir(os.path.dirname(home.job_folder("any")))
+    assert sorted(folders) == sorted(job["metadata"]["uid"] for job in owner.jobs())
     assert "/a: deleted: only the latest 3" in Path(home.controller_log).read_text()
 
 
