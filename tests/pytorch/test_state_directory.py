@@ -135,6 +135,31 @@ def test_another_experiment_is_refused_and_a_longer_or_larger_run_is_not():
     assert results(lambda _: trial(5, lr=0.8)) == [[0.05] * 2]
 
 
+def test_a_flag_of_any_name_tells_two_trials_apart():
+    def flags(noise=0.1, depth=2, first=7, config="a", workers=0, pause=0.5):
+        named = f"--noise {noise} -d {depth} --config={config}.yaml --num-workers {workers}"
+        return f"{first} {named} --pause {pause}".split()
+
+    results(lambda _: trial(flags=flags()))
+    for epochs, change, words in [
+        (2, {"noise": 0.3}, "--noise was 0.1 and is now 0.3"),
+        (1, {"depth": 3}, "-d was 2 and is now 3"),
+        (1, {"first": 8}, "argument 1 was 7 and is now 8"),
+        (1, {"config": "b"}, "--config was 'a.yaml' and is now 'b.yaml'"),
+    ]:
+        (ended,) = run(lambda _, epochs=epochs, change=change: trial(epochs, flags=flags(**change)))
+        assert words in ended.said and saved() == ["step-00000002-round-1"]
+    assert results(lambda _: trial(flags=flags(workers=4, pause=0.1))) == [[]]
+    assert results(lambda _: trial(2, flags=flags(depth=3))) == [[0.05] * 2]
+
+
+def test_the_next_seed_of_a_shell_loop_is_refused_and_the_next_round_is_not():
+    results(lambda _: trial(seed=1), 1, lambda _: job("own"))
+    (ended,) = run(lambda _: trial(seed=2), 1, lambda _: job("own"))
+    assert "the seed was 1 and is now 2" in ended.said
+    assert results(lambda _: trial(2, seed=2), 1, lambda _: job("own", 2)) == [[0.05] * 2]
+
+
 @pytest.mark.parametrize(("hidden", "words"), [(False, "sampler.content"), (True, "next fold")])
 def test_the_next_fold_in_one_process_is_refused(hidden, words):
     def folds(_):

@@ -39,3 +39,16 @@ def test_a_suspension_during_an_evaluation_and_a_failure_lose_no_snapshot(user):
     user.reaches("Failed")
     until(lambda: biases() == [5, 10])
     assert "resumed at step 5 from" in user("logs", "job").stdout
+
+
+def test_a_job_whose_directory_is_refused_is_not_retried(user):
+    (user.folder / "train.py").write_text(
+        "from paceline import train\n"
+        "open('starts', 'a').write('x')\n"
+        "for rate in (1, 2):\n"
+        "    train.State('saved', total=1, experiment={'rate': rate}).commit()\n"
+    )
+    user.apply(manifest(command=["python", "train.py"]))
+    user.reaches("Failed")
+    assert (user.folder / "starts").read_text() == "x"
+    assert "rate was 1 and is now 2" in user.status()["message"]

@@ -17,6 +17,7 @@ from paceline.supervisor.protocol import Exit
 _MAX_DETAIL = 200
 # How a shell tells of the signal that ended its command.
 _SIGNALS = {132: "SIGILL", 135: "SIGBUS", 136: "SIGFPE", 137: "SIGKILL", 139: "SIGSEGV"}
+_REFUSAL = "paceline.train.messages.DirectoryError: "  # every round would be refused alike
 _NOT_STARTED = (126, 127)
 _NOT_QUOTED = "its output may hold a Secret, so it is not quoted here; see `paceline logs`"
 
@@ -97,7 +98,10 @@ def _built_in(exit_: Exit, words: Words) -> Diagnosis:
     crashed = bool(signal) or exit_.code == 134
     file, function, code = words.place(crashed=crashed)
     error = f"in {function}: {words.error}" if words.raised else words.error
-    if spoke and (sign := _sign_in(error, words.origin)):
+    is_refused = spoke and _REFUSAL in error
+    if is_refused:
+        cause, advice = causes.EXCEPTION, "Do as the error says, and run the job again."
+    elif spoke and (sign := _sign_in(error, words.origin)):
         cause, advice = sign.kind, sign.advice
     elif exit_.out_of_memory:
         cause, advice = causes.OUT_OF_MEMORY, ""
@@ -116,6 +120,7 @@ def _built_in(exit_: Exit, words: Words) -> Diagnosis:
         words.trace(crashed=crashed) or printable(exit_.printed),
         line[:_MAX_DETAIL] if spoke or exit_.signal else words.line[:_MAX_DETAIL],
         raised=words.raised and not signal,
+        retry=False if is_refused else None,
     )
 
 

@@ -18,6 +18,7 @@ from typing import Any
 import torch
 
 from . import fingerprints
+from .messages import DirectoryError
 from .rounds import current_job
 
 ACCEPT_VARIABLE = "PACELINE_ACCEPT_CHANGES"
@@ -32,6 +33,15 @@ _HYPERPARAMETER = re.compile(
     r"|activation|dataset|batch_size|bs|(lora|loss|kl|reg|aux)_(r|rank|weight|coef))$"
 )
 _UNRELATED = re.compile(r"(^|_)(eval|val|valid|test|log|slurm|paceline|pytest|hypothesis)(_|$)")
+# Names of what says where and how a run is carried out, and not what it learns.
+_OPERATIONAL = re.compile(
+    r"(^|_)(workers?|rank|world|devices?|gpus?|nodes?|port|time|timestamp|date|resume|ckpt|pid"
+    r"|checkpoints?|dir|path|root|log|save|verbose|debug|id|name|pin|prefetch|training|start)(_|$)"
+)
+_OF_PACE = re.compile(
+    r"(^|_)(sleep|pause|delay|wait|timeout|deadline|limit|seconds?|secs?|minutes?|hours?|every"
+    r"|interval|freq|frequency|print|threads?|procs?|nproc|mem|memory|gb|mb|at|after|until|stop)(_|$)"
+)
 _LENGTH = re.compile(r"epochs?$|steps$|iters$|iterations$|t_max$|max_time$", re.IGNORECASE)
 _OF_SCHEDULERS = ("gamma", "factor", "patience", "eta_min", "step_size")
 _OF_IMPLEMENTATION = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
@@ -41,9 +51,16 @@ def is_length(name: str) -> bool:
     return bool(_LENGTH.search(name))
 
 
+def _words(name: str) -> str:
+    return re.sub(r"[^a-z0-9]+", "_", name.lower())
+
+
+def is_operational(name: str) -> bool:
+    return bool(_OPERATIONAL.search(_words(name))) or is_length(name)
+
+
 def _is_hyperparameter(name: str) -> bool:
-    words = re.sub(r"[^a-z0-9]+", "_", name.lower())
-    return bool(_HYPERPARAMETER.search(words)) and not _UNRELATED.search(words)
+    return bool(_HYPERPARAMETER.search(_words(name))) and not _UNRELATED.search(_words(name))
 
 
 def _flattened(value: Any, name: str) -> Iterator[tuple[str, Any]]:
@@ -73,15 +90,37 @@ def _parsed(text: str) -> object:
     return os.path.basename(text.rstrip("/"))  # each job may have its own copy of the data
 
 
-def _of_invocation() -> dict[str, Any]:
-    """Flags and variables, but only those that have the usual name of a hyperparameter."""
-    given = {f"${name}": value for name, value in os.environ.items()}
-    words = sys.argv[1:]
-    for word, following in zip(words, [*words[1:], "--"]):
+def _command_line() -> dict[str, object]:
+    """The value of each flag, and of each argument that has no name."""
+    found: dict[str, object] = {}
+    flag = ""
+    for at, word in enumerate(sys.argv[1:], 1):
         name, has_value, value = word.partition("=")
-        if has_value or (name.startswith("--") and not following.startswith("--")):
-            given[name] = value if has_value else following
-    found = {name: _parsed(value) for name, value in given.items() if _is_hyperparameter(name)}
+        is_flag = bool(re.match(r"--?[a-zA-Z]", word))
+        if has_value:
+            found[name] = _parsed(value)
+        elif not is_flag:
+            found[flag or f"argument {at}"] = _parsed(word)
+        flag = word if is_flag and not has_value else ""
+    return found
+
+
+def _possible_settings() -> dict[str, Any]:
+    """The numbers and the configuration files on the command line that may change a result."""
+    return {
+        name: value
+        for name, value in _flattened(_command_line(), "")
+        if not isinstance(value, str) or re.search(r"\.(ya?ml|json|toml|gin|py)$", value)
+        if not is_operational(name)
+        if not (_UNRELATED.search(_words(name)) or _OF_PACE.search(_words(name)))
+    }
+
+
+def _of_invocation() -> dict[str, Any]:
+    """Flags and variables that have the usual name of a hyperparameter."""
+    given = {f"${name}": _parsed(value) for name, value in os.environ.items()}
+    given.update(_command_line())
+    found = {name: value for name, value in given.items() if _is_hyperparameter(name)}
     if torch.initial_seed() >= _MAX_CHOSEN_SEED:
         found.pop("$PL_GLOBAL_SEED", None)  # Lightning has drawn it
     return found
@@ -156,9 +195,11 @@ def describe(settings: Mapping[str, Any], size: int) -> dict[str, Any]:
     seed = torch.initial_seed()
     return {
         "settings": dict(_flattened({**_of_invocation(), **settings}, "")),
+        "arguments": _possible_settings(),
         "seed": seed if seed < _MAX_CHOSEN_SEED else None,
         "size": size,
         "job": current_job()[0],
+        "round": current_job()[1],
         "process": f"{_PROCESS}-{os.getpid()}",
     }
 
@@ -180,12 +221,28 @@ def _is_scaled(before: Any, after: Any, ratio: float) -> bool:
     return any(math.isclose(before * by, after, rel_tol=1e-6, abs_tol=slack) for by in factors)
 
 
+def _is_next_round(saved: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
+    """Not so for the next trial of a sweep that one job runs, in one process or from a shell."""
+    is_same_job = bool(now["job"]) and saved["job"] == now["job"]
+    is_later = is_same_job and saved.get("round") != now["round"]
+    is_retry = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0" and not now["job"]
+    return (is_later or is_retry) and not is_same_process(saved, now)
+
+
+def other_arguments(saved: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
+    """A wrapper may work arguments out from the size or the time, so those runs are excused."""
+    if _is_next_round(saved, now) or saved["size"] != now["size"]:
+        return {}
+    before, after = saved.get("arguments", {}), now["arguments"]
+    return {
+        name: (before[name], new) for name, new in after.items() if before.get(name, new) != new
+    }
+
+
 def differences(saved: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
     before, after = dict(saved["settings"]), dict(now["settings"])
     is_later_state, ratio = is_same_process(saved, now), now["size"] / saved["size"]
-    is_same_job = bool(now["job"]) and saved["job"] == now["job"]
-    is_retry = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0" and not now["job"]
-    is_next_round = (is_same_job or is_retry) and not is_later_state
+    is_next_round = _is_next_round(saved, now)
     is_seeded = None not in (saved["seed"], now["seed"])
     if is_seeded and ratio == 1:
         before["the seed"], after["the seed"] = saved["seed"], now["seed"]
@@ -203,7 +260,21 @@ def differences(saved: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, t
         is_drawn = is_next_round and _DRAWN.search(name)
         if not (follows_size or is_drawn or (name.endswith("content") and not has_same_draws)):
             found[name] = before[name], after[name]
+    # A flag with a fraction is a rate or a weight. A whole number may well say how to run.
+    for name, values in other_arguments(saved, now).items():
+        if float in map(type, values) and not name.startswith("argument "):
+            found[name] = values
     return found
+
+
+def refusal(changed: Mapping[str, tuple[Any, Any]], folder: object) -> DirectoryError:
+    told = [f"{name} was {old!r} and is now {new!r}" for name, (old, new) in changed.items()]
+    more = f", and {len(told) - _SHOWN} more differ" if len(told) > _SHOWN else ""
+    return DirectoryError(
+        f"{folder} holds the state of another experiment: {', '.join(told[:_SHOWN])}{more}. "
+        "Give each experiment a directory of its own. To go on from that state with the new "
+        f"settings, set {ACCEPT_VARIABLE}=1"
+    )
 
 
 def check(
@@ -212,13 +283,7 @@ def check(
     """Raises, unless nothing differs or the user accepts it. Returns the names of what differs."""
     changed = differences(saved, now) if saved else {}
     if changed and not is_accepted(accept):
-        told = [f"{name} was {old!r} and is now {new!r}" for name, (old, new) in changed.items()]
-        more = f", and {len(told) - _SHOWN} more differ" if len(told) > _SHOWN else ""
-        raise RuntimeError(
-            f"{folder} holds the state of another experiment: {', '.join(told[:_SHOWN])}{more}. "
-            "Give each experiment a directory of its own. To go on from that state with the new "
-            f"settings, set {ACCEPT_VARIABLE}=1"
-        )
+        raise refusal(changed, folder)
     return list(changed)
 
 

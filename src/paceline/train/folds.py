@@ -7,20 +7,28 @@ this process has already used the directory.
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 from . import experiment
+from .messages import DirectoryError
 
 _used: dict[tuple[Path, str], dict[str, Any]] = {}  # by this process
 
 
 class Checked(NamedTuple):
     changed: list[str]
-    is_repeated: bool  # this process has used the directory before
+    # To raise if no step is left. A run that may be another trial would report this one's result.
+    if_finished: DirectoryError | None
 
 
 def check(
-    saved: dict[str, Any] | None, now: dict[str, Any], folder: Path, part: str, accept: bool
+    saved: dict[str, Any] | None,
+    now: dict[str, Any],
+    folder: Path,
+    part: str,
+    accept: bool,
+    *,
+    is_same_data: bool = False,
 ) -> Checked:
     """As `experiment.check`. `part` names the description, where a run has several."""
     key = folder.resolve(), part
@@ -30,11 +38,15 @@ def check(
     if is_repeated:
         experiment.check(earlier, now, folder, accept)
     _used[key] = dict(now)
-    return Checked(changed, is_repeated and not experiment.is_accepted(accept))
+    if not saved or experiment.is_accepted(accept):
+        return Checked(changed, None)
+    if arguments := experiment.other_arguments(saved, now):
+        return Checked(changed, experiment.refusal(arguments, folder))
+    return Checked(changed, _next_fold(folder) if is_repeated and not is_same_data else None)
 
 
-def refuse(folder: Path) -> NoReturn:
-    raise RuntimeError(
+def _next_fold(folder: Path) -> DirectoryError:
+    return DirectoryError(
         f"this script has already trained to the end in {folder}, so the next fold or trial would "
         "get that result and make no step. Give each one a directory of its own. To go on from "
         f"that state, set {experiment.ACCEPT_VARIABLE}=1"

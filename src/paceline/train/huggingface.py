@@ -94,8 +94,8 @@ class HuggingFaceCallback(TrainerCallback):  # type: ignore[misc]
         checked = folds.check(saved, now, self._folder, "trainer", self._accept)
         if found:
             self._resume(found, args, state)
-        if self._is_finished and checked.is_repeated:
-            folds.refuse(self._folder)
+        if self._is_finished and checked.if_finished:
+            raise checked.if_finished
         if self._directory:
             self._directory.take_over(state.global_step)
         self._end_interceptions()

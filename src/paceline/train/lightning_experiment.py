@@ -16,11 +16,6 @@ from .lightning_data import Position
 from .rounds import current_job
 from .state import State
 
-# Names of what says where and how a run is carried out, and not what it learns.
-_OPERATIONAL = re.compile(
-    r"(^|_)(workers?|rank|world|devices?|gpus?|nodes?|port|time|timestamp|date|resume|ckpt|pid"
-    r"|checkpoints?|dir|path|root|log|save|verbose|debug|id|name|pin|prefetch|training|start)(_|$)"
-)
 _OF_TRAINER = ("accumulate_grad_batches", "gradient_clip_val", "limit_train_batches", "precision")
 
 _fits: Counter[Path] = Counter()  # that this process has begun with each directory
@@ -73,9 +68,9 @@ class Experiment:
             settings[f"loader{at or ''}"] = {**data, **({"batch_size": batch} if batch else {})}
         self.later_settings = experiment.describe(settings, self._trainer.world_size)
         accept = self._options["accept_changes"]
-        changed, is_repeated = folds.check(saved, self.later_settings, self._folder, "fit", accept)
-        if is_repeated and self._trainer.fit_loop.skip:
-            folds.refuse(self._folder)
+        changed, if_finished = folds.check(saved, self.later_settings, self._folder, "fit", accept)
+        if if_finished and self._trainer.fit_loop.skip:
+            raise if_finished
         self._earlier = saved or {}
         self._accepted = {
             name: {key: value for key, value in given.items() if f"{name}.{key}" in changed}
@@ -120,7 +115,7 @@ def _learning_settings(given: Mapping[Any, Any]) -> dict[str, Any]:
     found = {}
     for key, value in given.items():
         name = str(key).lower()
-        if name.startswith("_") or _OPERATIONAL.search(name) or experiment.is_length(name):
+        if name.startswith("_") or experiment.is_operational(name):
             continue
         if type(value).__name__ in ("Namespace", "SimpleNamespace"):
             value = vars(value)

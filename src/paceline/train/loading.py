@@ -17,7 +17,7 @@ class Restored(NamedTuple):
     random: dict[str, Any] | None  # None for a rank that a larger size has added
     metrics: dict[str, Any]
     gradients: dict[str, Any]
-    may_be_next_fold: bool  # this process has used it, and nothing shows that the data is the same
+    if_finished: Exception | None  # as in `folds.Checked`
 
 
 def restore(
@@ -29,7 +29,10 @@ def restore(
         saver.rules.check(search.facts.get("byRank", ()), saver.folder, stamp.ranks, peers.size)
     ((_, common),) = search.fetch(common=True)
     before = common.get(DESCRIPTION)
-    changed, is_repeated = folds.check(before, now, saver.folder, "state", accept)
+    has_content = any(name.endswith("content") for name in now["settings"])
+    changed, if_finished = folds.check(
+        before, now, saver.folder, "state", accept, is_same_data=has_content
+    )
     given = holdings.settings()
 
     records = dict(enumerate(common["ranks"]))
@@ -58,11 +61,10 @@ def restore(
         now.update(settings={**now["settings"], **before["settings"]}, size=before["size"])
 
     record = records.get(peers.rank, {})
-    has_content = any(name.endswith("content") for name in now["settings"])
     return Restored(
         search.source,
         randomness.detached(record["random"]) if record else None,
         randomness.detached(record.get("metrics", {})),
         {at: holdings.distinct_parameters()[int(at)].grad for at in states.get(GRADIENTS, ())},
-        is_repeated and not has_content,
+        if_finished,
     )

@@ -17,7 +17,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from .messages import say_once
+from .messages import DirectoryError, say_once
 from .rounds import current_job
 
 _VERSION = 1
@@ -60,7 +60,7 @@ def _try_lock(descriptor: int) -> bool | None:
 
 
 class Ownership:
-    """Takes the directory, or raises RuntimeError. One rank does this for its whole run."""
+    """Takes the directory, or raises DirectoryError. One rank does this for its whole run."""
 
     def __init__(self, folder: Path) -> None:
         self._path = folder.resolve() / _NAME
@@ -108,7 +108,7 @@ class Ownership:
             if not os.path.samestat(os.fstat(file.fileno()), self._path.stat()):
                 return False
             if is_live:
-                raise RuntimeError(self._refusal())
+                raise DirectoryError(self._refusal())
             # A new file, because an earlier round of this job may still hold the old one's lock.
             draft = self._path.with_suffix(f".{os.urandom(4).hex()}.new")
             descriptor = os.open(draft, os.O_RDWR | os.O_CREAT, 0o666)

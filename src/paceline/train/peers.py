@@ -70,13 +70,13 @@ class Peers:
 
     def on_first(self, work: Callable[[], _Result]) -> _Result | None:
         """Rank 0 does the work, and alone gets its result. Every rank raises its refusal."""
-        result, refusal = None, ""
+        result, refusal = None, None
         try:
             result = work() if self.rank == 0 else None
         except RuntimeError as error:
-            refusal = str(error)
-        if self.highest([bool(refusal)])[0]:
-            raise RuntimeError(self.gather(refusal)[0])
+            refusal = error
+        if self.highest([refusal is not None])[0]:
+            raise self.gather(refusal)[0]
         return result
 
     def send(self, data: memoryview, rank: int) -> None:

@@ -362,8 +362,8 @@ class State:
 
     def _refuse_if_repeated(self, steps_left: int) -> None:
         is_idle = steps_left <= 0 and self._step == self._first_step
-        if is_idle and self._restored and self._restored.may_be_next_fold:
-            folds.refuse(self._folder)
+        if is_idle and self._restored and self._restored.if_finished:
+            raise self._restored.if_finished
 
     # Resuming
 
