@@ -6,6 +6,7 @@ import subprocess
 from collections import Counter
 
 import pytest
+from upgrade.releases import LAST, Release
 
 from harness import ROOT, SCRIPTS, manifest, until
 
@@ -96,10 +97,15 @@ def run_cases(user, script, *cases, ranks=1):
 
 
 def test_a_lightning_fit_that_is_stopped_at_every_step_equals_an_undisturbed_one(user):
-    assert run_cases(user, "lightning_cases.py") == 17
+    assert run_cases(user, "lightning_cases.py") == 19
     assert run_cases(user, "lightning_cases.py", "averaged", "accumulated", ranks=2) == 4
 
 
 def test_a_trainer_that_is_stopped_at_every_step_equals_an_undisturbed_one(user):
     assert run_cases(user, "huggingface_cases.py") == 8
     assert run_cases(user, "huggingface_cases.py", "uneven_batch", "rotated", ranks=2) == 4
+
+
+def test_the_directories_of_the_last_release_resume(user):
+    source = Release(LAST, user.folder / "release").package.parent
+    assert run_cases(user, "trainers_upgrade.py", source) == 4

@@ -54,10 +54,14 @@ def script(folder, way, stop, at, log, **loading):
     sampler, notes = train.Sampler(Augmented(), 4), {"batches": 0, "sum": 0.0}
     loader = DataLoader(Augmented(), batch_sampler=sampler, **loading)
     loader = Prefetching(loader) if way == "prefetching" else loader
+    average = torch.optim.swa_utils.AveragedModel(model)
     objects = {"optimizer": optimizer, "schedule": schedule, "sampler": sampler, "notes": notes}
-    state = train.State(folder, model=model, **objects)
+    state = train.State(folder, model=model, average=average, **objects)
     for epoch in sampler.epochs(2):
         notes["sum"] = 0.0
+        if way == "plain":
+            with torch.no_grad():
+                model[0].weight.mul_(0.9)
         for i, (ids, inputs) in enumerate(loader):
             loss = (model(inputs) - 1).square().mean()
             (loss * sampler.weight).backward()
@@ -67,9 +71,13 @@ def script(folder, way, stop, at, log, **loading):
             is_update = (state.step + 1) % 3 == 0 if way == "by step" else is_update
             if stop == "return before the step" and notes["batches"] == at:
                 return None
+            if way == "by step":
+                optimizer.param_groups[0]["lr"] = 0.1 - 0.01 * state.step / len(loader)
             if is_update:
                 optimizer.step()
                 optimizer.zero_grad()
+            if way == "each":
+                average.update_parameters(model)
             log["samples"].add((epoch, *ids.tolist()))
             if stop == "signal" and notes["batches"] == at:
                 os.kill(os.getpid(), signal.SIGTERM)
@@ -83,7 +91,7 @@ def script(folder, way, stop, at, log, **loading):
             return state.save()
         if stop == "break" and notes["batches"] >= at:
             break
-    return [each.tolist() for each in model.state_dict().values()], notes
+    return [each.tolist() for each in (*model.state_dict().values(), *average.parameters())], notes
 
 
 def differences(way, stops, places=(2, 3, 7, 8, 14), **loading):
@@ -126,6 +134,33 @@ def test_a_stop_in_or_between_epochs_changes_nothing(way, stops):
 )
 def test_batches_that_are_fetched_ahead_keep_their_place_and_their_augmentation(way, loading):
     assert results(lambda _: differences(way, ["signal"], [2, 5, 7], **loading)) == [[]]
+
+
+@pytest.mark.parametrize(("together", "ahead", "workers"), [(2, 0, 0), (1, 1, 0), (3, 1, 1)])
+def test_an_endless_loop_over_the_loader_takes_each_sample_once_per_epoch(together, ahead, workers):
+    def rank(first, last):
+        model, sampler, seen = nn.Linear(1, 1), train.Sampler(13, 2), []
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        state = train.State(f"from-{first}", model=model, optimizer=optimizer, sampler=sampler)
+        loader = DataLoader(torch.arange(13.0), batch_sampler=sampler, num_workers=workers)
+        batches = (batch for _ in range(9) for batch in loader)
+        held = [next(batches) for _ in range(ahead)]
+        while state.step < last:
+            for _ in range(together):
+                held = held or [next(batches)]
+                seen += held[0].tolist()
+                model(held.pop()[:, None]).sum().backward()
+                held = [next(batches) for _ in range(ahead)]
+            optimizer.step()
+            optimizer.zero_grad()
+            state.commit()
+        return seen
+
+    def runs(_):
+        return [rank(at, at) + rank(at, 21 // together + 1) for at in (0, 2, 3, 7)]
+
+    ((calm, *others),) = results(runs)
+    assert sorted(calm[:39]) == sorted([*range(13)] * 3) and others == [calm] * 3
 
 
 def test_gradients_that_ranks_have_summed_alone_survive_a_resize():

@@ -108,6 +108,23 @@ class Model(lightning.LightningModule):
         return {"optimizer": optimizer, "lr_scheduler": self._scheduler(optimizer, self.trainer)}
 
 
+class TwoOptimizers(Model):
+    """The second optimizer accumulates over two of the first one's steps."""
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.automatic_optimization = False
+
+    def training_step(self, batch, batch_idx):
+        self.manual_backward(super().training_step(batch))
+        for optimizer in self.optimizers()[: 1 + batch_idx % 2]:
+            optimizer.step()
+            optimizer.zero_grad()
+
+    def configure_optimizers(self):
+        return [torch.optim.SGD(self.layers[at].parameters(), lr=0.05) for at in (0, 3)]
+
+
 def shuffled(data=None, size=3, **options):
     return lambda: DataLoader(data or TensorDataset(ROWS), size, shuffle=True, **options)
 
@@ -149,6 +166,7 @@ CASES = {
     "workers": {"loader": shuffled(Augmented(), num_workers=1)},
     "generator": {"loader": lambda: shuffled(generator=torch.Generator().manual_seed(1))()},
     "stream": {"loader": lambda: DataLoader(Stream(), 3)},
+    "two-optimizers": {"kind": TwoOptimizers},
     "stateful": {"loader": Stateful},
     "sampler": {"loader": ours, "use_distributed_sampler": False},
 }
@@ -156,7 +174,9 @@ CASES = {
 
 def fit(folder, loader=None, stop_at=None, scheduler=None, others=list, order=1, **options):
     lightning.seed_everything(0, verbose=False)
-    model = Model(loader or shuffled(), stop_at, scheduler, options.pop("lr", 0.05))
+    model = options.pop("kind", Model)(
+        loader or shuffled(), stop_at, scheduler, options.pop("lr", 0.05)
+    )
     ckpt_path, accept = options.pop("ckpt_path", None), options.pop("accept", False)
     own = [train.LightningCallback(folder, accept_changes=accept)] if folder else []
     trainer = lightning.Trainer(
@@ -226,6 +246,16 @@ def longer_run():
     assert same_weights(fit(folder, others=averaging), fit(None, others=averaging))
 
 
+def second_trainer():
+    """A number that the module keeps for itself is no setting of the second fit."""
+    folder = next(folders)
+    model = Model(shuffled())
+    model.best = 9.0
+    fit(folder, kind=lambda *_: model, max_epochs=1)
+    model.best = 1.0
+    assert fit(folder, kind=lambda *_: model).trainer.global_step == 8
+
+
 def explicit_checkpoint():
     folder = next(folders)
     fit(None, lr=0.01, max_epochs=1).trainer.save_checkpoint("good.ckpt")
@@ -256,7 +286,7 @@ def best_model():
 
 logging.disable(logging.WARNING)
 warnings.simplefilter("ignore")
-OTHERS = ["other_experiments", "longer_run", "explicit_checkpoint", "best_model"]
+OTHERS = ["other_experiments", "longer_run", "second_trainer", "explicit_checkpoint", "best_model"]
 for case in sys.argv[1:] or [*CASES, *OTHERS]:
     resumes(case) if case in CASES else globals()[case]()
     print("passed", case, flush=True)

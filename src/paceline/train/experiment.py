@@ -59,7 +59,7 @@ def is_operational(name: str) -> bool:
     return bool(_OPERATIONAL.search(_words(name))) or is_length(name)
 
 
-def _is_hyperparameter(name: str) -> bool:
+def is_hyperparameter(name: str) -> bool:
     return bool(_HYPERPARAMETER.search(_words(name))) and not _UNRELATED.search(_words(name))
 
 
@@ -120,7 +120,7 @@ def _of_invocation() -> dict[str, Any]:
     """Flags and variables that have the usual name of a hyperparameter."""
     given = {f"${name}": _parsed(value) for name, value in os.environ.items()}
     given.update(_command_line())
-    found = {name: value for name, value in given.items() if _is_hyperparameter(name)}
+    found = {name: value for name, value in given.items() if is_hyperparameter(name)}
     if torch.initial_seed() >= _MAX_CHOSEN_SEED:
         found.pop("$PL_GLOBAL_SEED", None)  # Lightning has drawn it
     return found
@@ -179,7 +179,7 @@ def object_settings(value: Any) -> dict[str, Any]:
         return found
     if isinstance(value, dict):
         given = _flattened({k: v for k, v in value.items() if fingerprints.is_plain(v)}, "")
-        return {name: each for name, each in given if _is_hyperparameter(name)}
+        return {name: each for name, each in given if is_hyperparameter(name)}
     if hasattr(value, "optimizer") and hasattr(value, "last_epoch"):
         own = {name: getattr(value, name) for name in _OF_SCHEDULERS if hasattr(value, name)}
         return {"type": type(value).__name__, **own}

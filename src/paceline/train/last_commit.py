@@ -51,6 +51,11 @@ def _versions(tensors: list[Any]) -> list[int]:
         return [-1 if is_lazy(each) or each.is_inference() else each._version for each in tensors]
 
 
+def _held_by(optimizers: Iterable[Any]) -> set[int]:
+    groups = (group for optimizer in optimizers for group in optimizer.param_groups)
+    return {id(each) for group in groups for each in group["params"]}
+
+
 def _some_values(tensor: Any) -> Any:
     count = tensor.numel() if tensor.is_contiguous() else 1
     return tensor.as_strided((count,), (1,))[:: count // _PROBED_VALUES or 1]
@@ -95,9 +100,15 @@ class LastCommit:
             for layer in model.modules()
             for name in layer._buffers.keys() - layer._non_persistent_buffers_set
         ]
-        trained = [each for each in self._parameters if each.requires_grad] or self._parameters
+        # An average of the weights may change at every batch, also while gradients accumulate.
+        held = _held_by(self._optimizers.values())
+        self._optimized = {at for at, p in enumerate(self._parameters) if id(p) in held or not held}
+        weights = [each for each in self._parameters if each.requires_grad] or self._parameters
+        trained = [each for each in weights if id(each) in held] or weights
         spread = trained[:: len(trained) // (_PROBED_TENSORS - 1) or 1]
         self._probed = spread[: _PROBED_TENSORS - 1] + trained[-1:]
+        self._probed_trained = len(self._probed)
+        self._probed += [each for each in weights[-1:] if each is not trained[-1]]
         self._steps = {name: _Counter() for name in self._optimizers}
         self._backward = _Counter([each._note_backward for each in samplers])
         self._hooks = []
@@ -132,11 +143,15 @@ class LastCommit:
         self.note_weights()
         idle = [at for at, version in enumerate(versions) if version == self._versions[at]]
         stepped = [self._optimizers[name] for name in counts if counts[name] != self._counts[name]]
-        is_still = len(idle) == len(versions) and not stepped
+        is_still = not stepped and self._optimized.issubset(idle)
         self.gradients = self._unused_gradients(idle, stepped)
         # FSDP hides the gradients that it accumulates.
         is_hidden = bool(is_still and self._optimizers and self._holdings.is_sharded)
-        if is_still and (self.gradients or is_hidden) and not self._is_alike(probe):
+        if (
+            is_still
+            and (self.gradients or is_hidden)
+            and not self._is_alike(probe[: self._probed_trained])
+        ):
             self.gradients, is_still = {}, False  # the script has written to `.data`
         has_added = bool(self.gradients) and backwards != self._backwards
         self.is_accumulating = is_still and (has_added or is_hidden)
@@ -182,6 +197,18 @@ class LastCommit:
             if is_scheduler(value) and name in self._copies
         )
 
+    def note_all_gradients(self) -> None:
+        """For a trainer whose optimizers are hidden, so that any gradient may still be needed."""
+        self.gradients = self._unused_gradients(list(range(len(self._parameters))), [])
+
+    def put_back_gradients(self) -> None:
+        for at, gradient in self.gradients.items():
+            self._parameters[int(at)].grad = gradient.to(self._parameters[int(at)].device)
+
+    def buffer_versions(self) -> list[int]:
+        found = (table.get(name) for table, name in self._buffers)
+        return _versions([each for each in found if each is not None])
+
     def current_gradients(self, *, with_uncommitted: bool) -> dict[str, Any]:
         if with_uncommitted and self._backward.count != self._backwards:
             is_used = self.have_weights_changed()
@@ -220,8 +247,7 @@ class LastCommit:
         found = {at: p for at in idle if (p := self._parameters[at]).grad is not None}
         if not found:
             return {}
-        groups = (group for optimizer in stepped for group in optimizer.param_groups)
-        used = {id(each) for group in groups for each in group["params"]}
+        used = _held_by(stepped)
         return {str(at): each.grad for at, each in found.items() if id(each) not in used}
 
     def _read_probe(self) -> list[Any]:
@@ -238,7 +264,7 @@ class LastCommit:
 
     def _is_alike(self, probe: list[Any]) -> bool:
         return repr([each.tolist() for each in probe]) == repr(
-            [each.tolist() for each in self._read_probe()]
+            [each.tolist() for each in self._read_probe()[: len(probe)]]
         )
 
     def _copy_buffers(self) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numbers
 import re
 import sys
+import weakref
 import zlib
 from collections import Counter
 from collections.abc import Mapping
@@ -19,6 +20,7 @@ from .state import State
 _OF_TRAINER = ("accumulate_grad_batches", "gradient_clip_val", "limit_train_batches", "precision")
 
 _fits: Counter[Path] = Counter()  # that this process has begun with each directory
+_fitted: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 class Experiment:
@@ -108,6 +110,9 @@ def _own_settings(owner: Any) -> dict[str, Any]:
     if owner is None:
         return {}
     kept = {name: value for name, value in vars(owner).items() if isinstance(value, numbers.Real)}
+    if _fitted.get(id(owner)) is owner:  # training has changed some, such as its best loss
+        kept = {name: value for name, value in kept.items() if experiment.is_hyperparameter(name)}
+    _fitted[id(owner)] = owner
     return _learning_settings({**kept, **owner.hparams})
 
 

@@ -142,6 +142,7 @@ class Fit:
     def _restore_rest(self) -> None:
         self._checkpoint.undo_hooks()
         self._checkpoint.forget()
+        self._state._last.put_back_gradients()  # Lightning has cleared them
         self.experiment.apply_accepted_changes()
         if "metrics" in self._saved:
             self._metrics.restore(self._saved["metrics"])
@@ -163,7 +164,13 @@ class Fit:
             self._seen = step
             if state._total is not None and step >= state._total:
                 state._total = None  # it was an estimate, and only `_finish` ends the run
+            self._note_gradients()
             state._reach(step, self._trainer._logger_connector._callback_metrics)
+
+    def _note_gradients(self) -> None:
+        """With manual optimization, one optimizer may accumulate while another one steps."""
+        if not self._trainer.lightning_module.automatic_optimization:
+            self._state._last.note_all_gradients()
 
     def _finish(self, end: Method) -> None:
         """It saves after the last hooks, because Lightning calls none for a fit that is done."""
@@ -173,6 +180,7 @@ class Fit:
 
     def _save_last(self) -> None:
         self._position.note_epoch()
+        self._note_gradients()
         self._state._step = self._trainer.global_step
         self._state._expect(0)
 

@@ -5,11 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+import torch
+
 from . import by_rank, experiment, folds, randomness
 from .holdings import DESCRIPTION, GRADIENTS, Holdings
 from .resizing import mean_gradients
 from .restoring import Search
 from .saving import Saver
+from .stamps import UNSHARDED
 
 
 class Restored(NamedTuple):
@@ -17,6 +20,8 @@ class Restored(NamedTuple):
     random: dict[str, Any] | None  # None for a rank that a larger size has added
     metrics: dict[str, Any]
     gradients: dict[str, Any]
+    # For `repeating.EpochStart`. They may lie in a snapshot, which the next save reuses.
+    modules: dict[str, Any]
     if_finished: Exception | None  # as in `folds.Checked`
 
 
@@ -60,11 +65,15 @@ def restore(
         # The saved settings are those in force, also where the script has scaled its own.
         now.update(settings={**now["settings"], **before["settings"]}, size=before["size"])
 
+    modules = holdings.of_kind(torch.nn.Module)
+    is_whole = stamp.layout in ("", UNSHARDED)
+    may_repeat = is_whole and any(each._is_partial for each in holdings.samplers)
     record = records.get(peers.rank, {})
     return Restored(
         search.source,
         randomness.detached(record["random"]) if record else None,
         randomness.detached(record.get("metrics", {})),
         {at: holdings.distinct_parameters()[int(at)].grad for at in states.get(GRADIENTS, ())},
+        {name: states[name] for name in modules if name in states} if may_repeat else {},
         if_finished,
     )

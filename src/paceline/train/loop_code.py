@@ -1,13 +1,11 @@
-"""Two things about the script's loop that only its bytecode tells.
-
-A wrong answer costs some time, and never changes what is saved or restored.
-"""
+"""What only the bytecode tells about the script's loop. None of it changes what is saved."""
 
 from __future__ import annotations
 
 import dis
+import functools
 import inspect
-from types import FrameType
+from types import CodeType, FrameType
 
 
 def _script_frame(frame: FrameType | None) -> FrameType | None:
@@ -22,6 +20,24 @@ def is_leaving_loop(frame: FrameType | None) -> bool:
     if (frame := _script_frame(frame)) is None:
         return False
     return dis.opname[frame.f_code.co_code[frame.f_lasti]] in ("POP_TOP", "POP_ITER")
+
+
+def looks_for_last_batch(frame: FrameType | None) -> bool:
+    """Whether the caller of `len` compares it with a count of batches, as in `i + 1 == len(…)`."""
+    while frame and frame.f_code.co_name == "__len__":
+        frame = frame.f_back
+    return frame is not None and _is_compared(frame.f_code, frame.f_lasti)
+
+
+@functools.lru_cache(maxsize=64)
+def _is_compared(code: CodeType, call: int) -> bool:
+    later = [each for each in dis.get_instructions(code) if each.offset > call]
+    if dis.opname[code.co_code[call]] == "PRECALL":  # Python 3.11 makes some calls there
+        del later[0]
+    use = next(each for each in later if not each.opname.startswith(("LOAD", "EXTENDED")))
+    if use.opname == "BINARY_MODULO" or use.argrepr == "%":
+        return "enumerate" in code.co_names
+    return use.opname in ("COMPARE_OP", "BINARY_SUBTRACT") or use.argrepr == "-"
 
 
 def uses_last_batch(frame: FrameType | None) -> bool:

@@ -32,8 +32,9 @@ def _calling_loader() -> Any:
 class Reading:
     """One pass over the batches that are left of an epoch."""
 
-    def __init__(self, length: int) -> None:
-        self.length, self.given, self.committed = length, 0, 0
+    def __init__(self, epoch: int, length: int, earlier: Reading | None = None) -> None:
+        """The next commit also covers what is not committed of the `earlier` pass."""
+        self.epoch, self.length, self.given, self.committed = epoch, length, 0, 0
         self.is_exhausted = False
         loader = _calling_loader()
         # Its attributes alone, since its workers end only when the iterator is freed.
@@ -44,6 +45,16 @@ class Reading:
         self._lead: int | None = None
         self._at_backward: int | None = None
         self._at_commits: list[int] = []
+        if earlier:
+            self.committed, self._lead = earlier.committed - earlier.length, earlier._lead
+            self._at_commits = [each - earlier.length for each in earlier._at_commits]
+            if earlier._at_backward is not None:
+                self._at_backward = earlier._at_backward - earlier.length
+
+    @property
+    def is_used_up(self) -> bool:
+        """Whether the script has taken every batch for training, and not only to look at it."""
+        return self.is_exhausted and self._lead is not None and self._taken() == self.length
 
     @property
     def has_ended(self) -> bool:

@@ -29,8 +29,10 @@ def copy_metrics(metrics: Mapping[str, Any]) -> dict[str, Any]:
 class EpochStart:
     """Make it before the script's code at the start of the epoch."""
 
-    def __init__(self, holdings: Holdings, last: LastCommit) -> None:
-        self._holdings, self._last = holdings, last
+    def __init__(self, holdings: Holdings, last: LastCommit, modules: dict[str, Any]) -> None:
+        """`modules` has their saved states, which are too large to copy."""
+        self._holdings, self._last, self._modules = holdings, last, modules
+        self._buffers = last.buffer_versions()
         self._objects, self._groups = last.copy_objects(), holdings.groups()
 
     def undo(self) -> None:
@@ -42,7 +44,10 @@ class EpochStart:
             and copy.data
             and Packed(copy.value()).copy() != Packed(now[name].value()).copy()
         }
+        if self._last.have_weights_changed() or self._last.buffer_versions() != self._buffers:
+            changed.update(self._modules)
         self._holdings.load(changed, [])
+        self._last.note_weights()
         self._holdings.set_groups(self._groups)
 
 

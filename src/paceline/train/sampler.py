@@ -88,9 +88,11 @@ class Sampler:
         Averaged gradients are then those of the whole batch, however unevenly it was split.
         """
         rank, size = place()
-        start = self._done + self._batch * (self._reading.in_hand() if self._reading else 0)
-        count = min(self._batch, self._samples - (0 if self._is_over else start))
-        return len(range(rank, count, size)) * size / count if count > 0 else 0.0
+        at = self._reading.in_hand() if self._reading else 0
+        rest, whole = self._starts(self._done), self._starts(0)
+        start = rest[at] if at < len(rest) else whole[(at - len(rest)) % len(whole)]
+        count = min(self._batch, self._samples - start)
+        return len(range(rank, count, size)) * size / count
 
     def epochs(self, count: int) -> Iterator[int]:
         """Like `range(count)`, but from the epoch under way."""
@@ -119,9 +121,11 @@ class Sampler:
         """Of a whole epoch, with one exception for a script that accumulates gradients.
 
         Such a script finds the last batch by `i + 1 == len(loader)`, and `i` starts again at 0.
+        A schedule that multiplies or divides by the length must still get that of a whole epoch.
         """
-        if self._is_partial and self._accumulates and self._reading:
-            return self._reading.length or len(self._starts(0))
+        reading = self._reading if self._is_partial and self._accumulates else None
+        if reading and reading.length and loop_code.looks_for_last_batch(sys._getframe()):
+            return reading.length
         return len(self._starts(0))
 
     def __iter__(self) -> Iterator[list[int]]:
@@ -175,17 +179,22 @@ class Sampler:
     def _batches(self) -> Iterator[list[int]]:
         if self._is_behind:
             return
-        if self._is_over:
+        # An endless loop over the loader begins its next pass before the last batch is committed.
+        earlier = self._reading if self._count is None else None
+        if earlier and not (earlier.is_used_up and earlier.committed < earlier.length):
+            earlier = None
+        if self._is_over and not earlier:
             self._enter(self._epoch + 1, None)
         rank, size = place()
-        starts, order = self._starts(self._done), self._order()
-        reading = self._reading = Reading(len(starts))
+        epoch = earlier.epoch + 1 if earlier else self._epoch
+        starts, order = self._starts(0 if earlier else self._done), self._order(epoch)
+        reading = self._reading = Reading(epoch, len(starts), earlier)
         # A DataLoader draws a number as it starts, where an unbroken run may not have started one.
-        if self._is_resumed and self._is_partial:
+        if self._is_resumed and self._is_partial and not earlier:
             self._tell("_batches_resume")
-        elif self._is_resumed and self._epoch and reading.has_persistent_workers:
+        elif self._is_resumed and self._epoch and reading.has_persistent_workers and not earlier:
             torch.set_rng_state(self._random_before_loader)
-        self._is_over, seeds = not starts, (self._seed, self._samples, self._epoch, rank)
+        self._is_over, seeds = not starts, (self._seed, self._samples, epoch, rank)
         for start in starts:
             batch = order[start : start + self._batch]
             reading.given += 1
@@ -208,7 +217,13 @@ class Sampler:
         self._is_closed = bool(reading and reading.has_ended and count >= len(self._starts(0)))
 
     def _advance(self, batches: int = 1) -> None:
-        self._done_before, self._is_resumed = self._done, False
+        self._is_resumed = False
+        while self._reading and self._reading.epoch > self._epoch:
+            if batches <= (left := len(self._starts(self._done))):
+                break
+            self._epoch, self._done, self._is_partial = self._epoch + 1, 0, False
+            batches -= left
+        self._done_before = self._done
         self._done = min(self._done + batches * self._batch, self._samples)
         self._is_over = not self._starts(self._done)
 
@@ -237,8 +252,8 @@ class Sampler:
     def _starts(self, done: int) -> range:
         return range(done, self._samples - (self._batch - 1) * self._drop_last, self._batch)
 
-    def _order(self) -> torch.Tensor:
+    def _order(self, epoch: int) -> torch.Tensor:
         if not self._shuffle:
             return torch.arange(self._samples, device="cpu")
-        dice = torch.Generator().manual_seed(self._seed + self._epoch)
+        dice = torch.Generator().manual_seed(self._seed + epoch)
         return torch.randperm(self._samples, generator=dice, device="cpu")

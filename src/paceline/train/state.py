@@ -79,6 +79,7 @@ class State:
         self._total: int | None = None if total is None else int(total)
         self._has_total, self._accepts = total is not None, accept_changes
         self._restored: Restored | None = None
+        self._saved_modules: dict[str, Any] = {}
         self._random: dict[str, Any] | None = None
         self._metrics: Mapping[str, Any] = {}
         self._repeated_step: repeating.LastStep | None = None
@@ -203,9 +204,11 @@ class State:
         return {"random": random, "states": {}, "metrics": dict(self._metrics)}
 
     def _snapshot(self, *, to_disk: bool, writing: bool) -> None:
+        self._saved_modules.clear()
         self._saver.snapshot(self._capture, to_disk=to_disk, writing=writing)
 
     def _write(self, *, kept: bool) -> Path | None:
+        self._saved_modules.clear()
         stamp = self._saver.snapshot(self._capture, to_disk=True, writing=False, kept=kept)
         self._saver.await_checkpoint()
         if stamp is None or self._saver.written != self._step:
@@ -224,6 +227,7 @@ class State:
 
     def _reach(self, step: int, metrics: Mapping[str, Any], *, is_early: bool = False) -> None:
         self._step, self._random, self._repeated_start = step, None, None
+        self._saved_modules.clear()
         self._progress.note(step, self._total, metrics)
         is_in_epochs = any(each._count is not None for each in self._holdings.samplers)
         if step == self._total and (self._has_total or not is_in_epochs):
@@ -372,7 +376,7 @@ class State:
         saver, step = self._saver, search.stamp.step
         self._restored = restore(search, self._holdings, saver, description, accept=self._accepts)
         self._step, self._random = step, self._restored.random
-        self._metrics = self._restored.metrics
+        self._metrics, self._saved_modules = self._restored.metrics, self._restored.modules
         self._set_random()
         saver.written = step if search.source == "disk" else -1
         if search.source != "disk" and self._peers.rank == 0:  # the others may not share its folder
@@ -400,7 +404,9 @@ class State:
             self._repeated_step = repeating.LastStep(self._holdings, self._capture())
             sampler._done, self._step = sampler._done_before, self._step - 1
         if sampler._is_partial:
-            self._repeated_start = repeating.EpochStart(self._holdings, self._last)
+            self._repeated_start = repeating.EpochStart(
+                self._holdings, self._last, self._saved_modules
+            )
 
     def _batches_resume(self) -> None:
         if self._repeated_start:
