@@ -116,7 +116,7 @@ def test_the_stand_in_passes_input_on_and_the_shell_cleans_up_after_a_failure(us
     line = f"""cat > written <<END
 torchrun stays
 END
-trap 'touch cleaned' EXIT
+set -e; trap 'touch cleaned' EXIT
 torchrun {SCRIPT} 'note("read", text=sys.stdin.read()); sys.exit(5)' < input
 touch next"""
     user.run(manifest(command=["bash", "-c", line], policy={"backoffLimit": 1}), code=5)

@@ -160,3 +160,60 @@ def test_a_call_that_only_one_replica_makes_does_not_run_the_others_again(user):
     text = "torchrun say.py train\nif [ $GROUP_RANK = 0 ]; then torchrun say.py export; fi"
     user.run(wrapped(user, text, replicas=2))
     assert lines(user, "said") == ["train", "train", "export"]
+
+
+ONCE = """import os, sys
+if not os.path.exists("once"):
+    sys.exit(7) if os.environ["RANK"] == "0" else os.read(os.pipe()[0], 1)
+open("model", "w").write("trained")
+"""
+
+
+def test_a_wrappers_own_loop_gets_a_failure_that_the_job_would_not_retry(user):
+    user.write("train.py", ONCE)
+    call = "torchrun --nproc-per-node 2 train.py"
+    text = f"until {call}; do echo $? >> codes; touch once; done"
+    user.run(wrapped(user, text, policy={"backoffLimit": None}))
+    assert (lines(user, "codes"), lines(user, "model")) == (["7"], ["trained"])
+    assert "1 call of a launcher failed" in user.status()["message"]
+
+
+def test_a_shell_cannot_hide_that_its_last_call_has_failed(user):
+    text = f"torchrun {SCRIPT} 'sys.exit(4)' || echo $? >> cleaned"
+    user.run(wrapped(user, text, policy={"backoffLimit": 1}), code=4)
+    assert (len(user.events()), lines(user, "cleaned")) == (2, ["4"])
+    assert "rank 0" in user.status()["message"]
+
+
+@pytest.mark.local
+@pytest.mark.parametrize("shell", [["bash", "-eu"], []], ids=["named", "first-line"])
+def test_an_edited_wrapper_reaches_the_job_only_through_restart(user, shell):
+    def write(rate):
+        user.write(
+            "bin/run.sh",
+            f"""#!/usr/bin/env bash
+source "$(dirname "${{BASH_SOURCE[0]}}")/env.sh"
+echo MADE=$PACELINE_ROUND > made.sh; . ./made.sh
+torchrun {SCRIPT} pass "{rate} $SIZE $0 $BASH_SOURCE $1"
+""",
+        )
+        (user.folder / "bin/run.sh").chmod(0o755)
+
+    def resume():
+        user("suspend", "job")
+        user.reaches("Suspended")
+        user("resume", "job")
+
+    write(0.1)
+    user.write("bin/env.sh", "SIZE=small")
+    user.write("made.sh", "MADE=0")
+    user.apply(manifest(command=[*shell, "bin/run.sh", "x"], policy={"suspend": True}))
+    write(0.9)
+    user("resume", "job")
+    assert decisions(user, 1, 1) == ["0.1 small bin/run.sh bin/run.sh x"]
+    user.write("bin/env.sh", "SIZE=large")
+    resume()
+    user.says("env.sh has changed since the job was submitted")
+    user("restart", "job")
+    assert decisions(user, 3, 1) == ["0.9 large bin/run.sh bin/run.sh x"]
+    assert len(user.events()) == 2

@@ -190,6 +190,10 @@ def _complete(world: World, status: Status, group: Group) -> Status:
         message = f"{', '.join(retired[:5])} failed for good, and the rest did the work"
     if status.progress and (not_finite := status.progress.not_finite):
         message += f", but {not_finite.message}"
+    shells = (each.report.shell for each in world.members(group).values())
+    if failed := sum(shell.failed_calls for shell in shells if shell):
+        calls = "1 call" if failed == 1 else f"{failed} calls"
+        message += f" in the end, but {calls} of a launcher failed before, and the shell went on"
     return finish(world, status, COMPLETED, message, 0)
 
 

@@ -6,6 +6,7 @@ returns before the ranks of every replica have succeeded.
 """
 
 from paceline.api.status import Status
+from paceline.lifecycle import retries
 from paceline.lifecycle.observations import World
 from paceline.lifecycle.roster import awaited
 from paceline.supervisor.protocol import ShellOrder, ShellStage
@@ -33,4 +34,14 @@ def shell_order(world: World, status: Status) -> ShellOrder | None:
         for shell in shells.values()
     )
     disrupted = incident and incident.round == round_ - 1 and incident.kind != "failure"
-    return ShellOrder(goes_on=kept and not disrupted, pending=sorted(pending))
+    # Several shells could each decide otherwise, and no group could form from that.
+    sees_failure = len(members) == 1 and not _has_retry(world, status, next(iter(members))[0])
+    return ShellOrder(
+        goes_on=kept and not disrupted, pending=sorted(pending), sees_failure=sees_failure
+    )
+
+
+def _has_retry(world: World, status: Status, role: str) -> bool:
+    limit = retries.backoff_limit(world, status, role)
+    is_spent = limit is None or 0 <= limit <= status.counts.failures
+    return not is_spent and world.plan.roles[role].restart_policy != "Never"

@@ -71,8 +71,10 @@ class Children:
         self.adopts_orphans = become_subreaper()
         self.ranks: dict[int, int] = {}  # of those that are one, by process id
         self.refusal = ""  # why nothing may be started any more
-        # It may raise OSError.
-        self.before_spawn: Callable[[Sequence[str], Mapping[str, str], str], None] = lambda *_: None
+        # It returns the command to run, and may raise OSError.
+        self.before_spawn: Callable[[Sequence[str], Mapping[str, str], str], Sequence[str]] = (
+            lambda command, *_: command
+        )
         self._living: dict[int, Child] = {}
         self._reaped = asyncio.Event()
         asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, self._reap)
@@ -88,7 +90,7 @@ class Children:
         """Raises OSError if the command cannot be started."""
         if self.refusal:
             raise OSError(errno.ECANCELED, self.refusal, command[0])
-        self.before_spawn(command, env, cwd)
+        command = self.before_spawn(command, env, cwd)
         theirs, ours = os.pipe()
         try:
             popen = subprocess.Popen(

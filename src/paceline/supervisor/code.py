@@ -11,13 +11,14 @@ from .code_snapshot import point
 from .context import Context
 from .desk import Desk
 from .environment import startup_folder
-from .inside.pinned_commands import NEW, is_python, reach, statements, text_of
+from .inside.pinned_commands import NEW, is_python, reach, shell_script, statements
 from .inside.pinned_journal import Journal
 from .inside.pinned_snapshot import CURRENT, Damaged, Snapshot, is_file, read
 from .link import Link
 from .protocol import ADDRESS_VARIABLE, Order, desk_socket
 from .python_command import parse_python
 from .shared_code import SharedCode
+from .shell_scripts import ShellScripts, code_folder
 
 _INSIDE = os.path.join(os.path.dirname(__file__), "inside")
 _STARTUP_FILES = ("sitecustomize.py", "pinned_", "torch_startup.py", "drill_probe.py")
@@ -36,10 +37,9 @@ class Code:
     def __init__(self, context: Context, link: Link, desk: Desk) -> None:
         self._context, self._link = context, link
         self._folder = startup_folder(context.setup)
-        self._code = context.setup.get("code") or f"{context.setup['scratch']}/code"
+        self._code = code_folder(context.setup)
         self._shared: SharedCode | None = None
         self._is_installed = False
-        self._texts: dict[tuple[str, ...], int] = {}  # hashes, by snapshot and command
 
     async def prepare(self, order: Order) -> None:
         """Call before the replica starts any process for this order. May raise OSError at first."""
@@ -77,7 +77,7 @@ class Code:
     def _stand_in_for_python(self) -> None:
         """A shell that sets PYTHONPATH would drop our folder, so its `python` puts it back."""
         main = self._context.setup["main"]
-        lines = statements(text_of(main["command"], main["cwd"]))
+        lines = statements(ShellScripts(self._context.setup, main["command"], main["cwd"]).text)
         if parse_python(main["command"] or [""]) or not any("PYTHONPATH" in s for s in lines):
             return
         names = {word for line in lines for word in line if is_python(word) and "/" not in word}
@@ -93,19 +93,23 @@ class Code:
                 main["env"][f"BASH_FUNC_{name}%%"] = f'() {{ {setting} command {name} "$@"; }}'
         main["env"]["PATH"] = os.pathsep.join([programs, *os.get_exec_path(main["env"])])
 
-    def _before_spawn(self, command: Sequence[str], env: Mapping[str, str], cwd: str) -> None:
+    def _before_spawn(
+        self, command: Sequence[str], env: Mapping[str, str], cwd: str
+    ) -> Sequence[str]:
         current = f"{self._code}/{CURRENT}"
         interpreter = self._context.interpreter
         is_ours = _BOOT in command or list(command[: len(interpreter)]) == interpreter
         if is_ours or not os.path.exists(current):
-            return
+            return command
         python = parse_python(command)
-        text = " ".join(command) if python else text_of(list(command), cwd)
-        first = self._texts.setdefault((os.readlink(current), cwd, *command), hash(text))
-        if first != hash(text):
+        scripts = None if python else ShellScripts(self._context.setup, command, cwd)
+        text, submitted = (
+            (scripts.text, scripts.command()) if scripts else (" ".join(command), command)
+        )
+        for path in scripts.changed if scripts else ():
             self._context.output.say_once(
-                "a shell script of the command has changed on disk, and the job runs the new "
-                "one; only Python code stays as it was submitted"
+                f"{path} has changed on disk; the job runs the script that it was submitted with. "
+                "`paceline restart` takes the new script"
             )
         if why := _why_unpinned([list(command)] if python else statements(text)):
             self._refuse_if_changed(command[0], text, why)
@@ -114,15 +118,18 @@ class Code:
             is_unseen = why or self._folder not in env.get("PYTHONPATH", "")
             with contextlib.suppress(OSError):
                 Journal(current).add("began", self._folder, *reach(text), *[NEW] * bool(is_unseen))
+        return submitted
 
     def _refuse_if_changed(self, program: str, text: str, why: str) -> None:
         current = f"{self._code}/{CURRENT}"
         try:
-            changed = changed_files(used_files(Snapshot(current), text))
+            used = used_files(Snapshot(current), text)
         except Damaged as damage:
             raise OSError(0, str(damage), program) from None
         journal = Journal(current)
-        for path in changed:
+        for path in changed_files(used):
+            if path.endswith(".sh") or shell_script(path):
+                continue  # `ShellScripts` has seen to it
             if not journal.has_written(path) and not journal.explains(path, is_new=False):
                 problem = (
                     f"{path} has changed since the job was submitted, and Paceline cannot give "

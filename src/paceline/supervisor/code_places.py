@@ -8,7 +8,7 @@ import shutil
 from collections.abc import Iterator, Mapping, Sequence
 
 from .code_snapshot import Places, name_of
-from .inside.pinned_commands import is_python, statements, text_of
+from .inside.pinned_commands import is_python, scripts_of, shell_script, statements, text_of
 from .inside.pinned_snapshot import Snapshot, read, read_object
 
 _MARKS_OF_PROJECT = (".git", "pyproject.toml", "setup.py")
@@ -48,6 +48,8 @@ def places_of(command: Sequence[str], env: Mapping[str, str], cwd: str) -> Place
     scripts = [path for path in paths if os.path.isfile(os.path.join(path, "__main__.py"))]
     scripts += [os.path.dirname(p) for p in paths if p.endswith(".sh") and os.path.isfile(p)]
     files += [root for root in roots if _is_source(root)]
+    # A script under an `etc` belongs to an installation, like conda's, and follows its upgrades.
+    files += [path for path in scripts_of(list(command), cwd, shell_script) if "/etc/" not in path]
     return Places(tuple(files), _folders([*roots, *scripts]), _folders(projects))
 
 

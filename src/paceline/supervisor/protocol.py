@@ -239,6 +239,7 @@ class ShellOrder(TypedDict):
 
     goes_on: bool  # each shell goes on from the last round, and does not run again from its top
     pending: list[ShellStage]  # that some shell has yet to reach
+    sees_failure: NotRequired[bool]  # a call whose ranks fail returns their code to the shell
 
 
 class Order(TypedDict):
@@ -348,6 +349,7 @@ class ShellReport:
     trained_in: int = 0  # its ranks had succeeded
     kept_for: int = 0  # it can go on in that round, if `Order.launch` is then `kept_launch`
     kept_launch: int = 0
+    failed_calls: int = 0  # that have returned a failure to the shell
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from .group import Group, Round, failed_to_start
 from .last_words import Heard
 from .output import Capture
 from .program import Program
-from .protocol import Order
+from .protocol import Exit, Order
 from .python_command import parse_python
 from .redirected import Redirected
 from .tasks import unless
@@ -43,18 +43,22 @@ class Ranks:
         await asyncio.gather(*(self._warm(order, local) for local in range(len(self._slots))))
 
     async def run(
-        self, round_: Round, may_start: Callable[[], Awaitable[bool]] | None = None
+        self,
+        round_: Round,
+        may_start: Callable[[], Awaitable[bool]] | None = None,
+        on_exit: Callable[[Exit], None] | None = None,
     ) -> bool:
         """Whether every rank ended well, and of its own accord.
 
         `may_start` is awaited when all is ready, so that the ranks can then start at once.
+        `on_exit` gets the exits in place of the round.
         """
         order, rendezvous = round_.order, self._context.rendezvous
         hosts_store = self._python and order["wiring"]["wants_store"]
         hosts_store = hosts_store and order["place"]["group_rank"] == 0
         if not await unless(round_.stopped, self.prepare(order)):
             return False
-        group = self.group = Group(self._context.children, round_.record)
+        group = self.group = Group(self._context.children, on_exit or round_.record)
         try:
             rendezvous.listen() if hosts_store else rendezvous.release()
         except OSError as error:

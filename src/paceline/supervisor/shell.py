@@ -3,7 +3,8 @@
 Until it makes such a call it is an ordinary rank. Then it waits in our stand-in while the real
 ranks run. A restart ends it, and runs it again from its top, because it may be the one that decides
 whether to resume. It never starts ahead of its round, when that decision could go stale. Only the
-call's own --max-restarts keeps it waiting while just the ranks restart.
+call's own --max-restarts keeps it waiting while just the ranks restart. A failure that the job
+would not retry is the shell's to handle, as under torchrun.
 """
 
 import asyncio
@@ -21,6 +22,7 @@ from .protocol import Exit, Order, ShellReport, ShellStage
 from .ranks import Ranks
 from .redaction import learn_credentials
 from .shell_run import ShellRun
+from .shell_scripts import ShellScripts
 from .spanning import refusal_of
 from .tasks import background, unless
 from .torchrun import TorchrunError
@@ -32,6 +34,7 @@ _OVERLAP = "two calls of a launcher cannot run at once in a replica; make them t
 # The controller gives up on a replica that is much later than this. Traps that need longer go on,
 # and the next round waits for them.
 _TRAPS_SECONDS = 5.0
+_RECHECK_SECONDS = 1.0
 # What the other shells are awaited for, and for how long. The last two limits are torchrun's.
 _WAITS: dict[ShellStage, tuple[str, float | None]] = {
     "ended": ("the shells of the last round are running their traps", None),
@@ -52,6 +55,7 @@ class Shell:
         self._last: Order | None = None  # of the last round that the shell ran in
         self._restarts = 0  # of the pending call's ranks alone
         self._failed_here = False
+        self._withheld: list[Exit] = []  # of the last call's ranks, if the shell got its failure
         self._report = ShellReport()
         self._tell()
         take_calls(context.setup, self._on_call)
@@ -107,6 +111,7 @@ class Shell:
             await self.leave(order["grace"])
             self._run = None
         self._tell(alive_in=0)
+        await self._wait_for_scripts()
         await self._wait_for_peers("ended")
         context.rendezvous.release()
         if self._calls_torchrun:
@@ -114,9 +119,17 @@ class Shell:
             context.report(waiting_for=f"its command is on its way to {launcher}")
         elif context.setup["warm"] and order["round"] > 1:
             context.output.say_once(f"ranks start cold: {why_cold(None, self._program.cwd)}")
-        self._restarts = 0
+        self._restarts, self._withheld = 0, []
         self._run = ShellRun(context, self._program, order, is_rank=not self._calls_torchrun)
         self._tell(alive_in=order["round"])
+
+    async def _wait_for_scripts(self) -> None:
+        """Waiting loses nothing, while a failure would spend the job's retries."""
+        context, program = self._context, self._program
+        with contextlib.suppress(OSError):  # which starting the shell then reports
+            while why := ShellScripts(context.setup, program.command, program.cwd).obstacle():
+                context.report(waiting_for=why)
+                await asyncio.sleep(_RECHECK_SECONDS)
 
     async def _follow(self, round_: Round, run: ShellRun) -> State:
         answered = False
@@ -129,7 +142,13 @@ class Shell:
             if answered:
                 return "between"
             call, ranks = run.pending
-            if not await self._train(round_, call, ranks) and not call.hung_up.done():
+            has_trained = await self._train(round_, call, ranks)
+            if self._withheld and not round_.stopped.done():
+                self._hand_over(run)
+                answered = True
+                continue
+            self._report_withheld(round_)
+            if not has_trained and not call.hung_up.done():
                 limit = ranks.program.max_restarts or 0
                 if limit >= 0 and self._restarts >= limit:
                     return await self._end(round_, run)
@@ -149,9 +168,19 @@ class Shell:
             self._tell(called_in=number)
             return await unless(call.hung_up, self._wait_for_peers("called"))
 
+        def on_exit(exit_: Exit) -> None:
+            is_failure = exit_.code and not exit_.asked and not exit_.stale
+            if self._withheld or (is_failure and self._is_last_try(round_, ranks)):
+                assert ranks.group
+                self._withheld.append(exit_)
+                ranks.group.stop(round_.order["grace"])
+            else:
+                round_.record(exit_)
+
+        self._withheld = []
         context.output.redirects = call.streams
         context.report(max_restarts=ranks.program.max_restarts)
-        if not await ranks.run(round_, all_have_called):
+        if not await ranks.run(round_, all_have_called, on_exit):
             exits = ranks.group.exits if ranks.group else []
             self._failed_here = any(each.code and not each.asked for each in exits)
             if call.hung_up.done():
@@ -161,6 +190,26 @@ class Shell:
         if not self._is_pending("trained"):
             return True
         return await unless(round_.stopped, unless(call.hung_up, self._wait_for_peers("trained")))
+
+    def _is_last_try(self, round_: Round, ranks: Ranks) -> bool:
+        """The call's own limit is looked at too, as the order may not know of it yet."""
+        order, own = self._context.order(), ranks.program.max_restarts or 0
+        if round_.stopped.done() or not 0 <= own <= self._restarts:
+            return False
+        return "shells" in order and order["shells"].get("sees_failure", False)
+
+    def _hand_over(self, run: ShellRun) -> None:
+        first = self._withheld[0]
+        self._context.output.say_once(
+            f"rank {first.rank} failed with code {first.code} in round {self._context.output.round}"
+            "; the job has no retry for that, so the call returns this code to the shell"
+        )
+        self._tell(failed_calls=self._report.failed_calls + 1)
+        run.answer(first.code)
+
+    def _report_withheld(self, round_: Round) -> None:
+        while self._withheld:
+            round_.record(self._withheld.pop(0))
 
     async def _end(self, round_: Round, run: ShellRun) -> State:
         """The ranks have gone. The traps get the job's whole grace period, even after a failure."""
@@ -176,6 +225,11 @@ class Shell:
         self._tell(alive_in=0)
         assert run.exit
         succeeded = run.exit.code == 0 and not run.exit.asked
+        if (
+            self._withheld and not run.exit.asked
+        ):  # whatever the shell says, no call has made up for it
+            self._report_withheld(round_)
+            return "stopped"
         if run.overlapped and succeeded:  # a bare `wait` hides that a call was refused
             round_.record(Exit(None, 2, time.time(), what="the shell", tail=_OVERLAP))
             return "stopped"

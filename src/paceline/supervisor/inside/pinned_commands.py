@@ -11,9 +11,14 @@ import os
 
 from .pinned_snapshot import read
 
+TYPE_CHECKING = False  # importing typing would slow the start of every Python process
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
 ANY, COPIES, NEW = "/any", "/copies", "/new"
 _MAX_SCRIPT_BYTES = 1 << 18
 _MAX_SCRIPTS = 20
+_SHELL_ENDINGS = (".sh", ".bash", ".slurm", ".sbatch")
 _BREAKS = str.maketrans(dict.fromkeys(";&|(){}`", "\n") | dict.fromkeys("\"'=:,<", " "))
 _GENERATORS = {"make", "gmake", "cmake", "ninja", "bazel", "meson", "protoc", "grpc_tools.protoc"}
 _GENERATORS |= {"buf", "flatc", "thrift", "swig", "patch", "ruff"}
@@ -29,28 +34,52 @@ _SHELLS = {"sh", "bash", "dash", "zsh", "ksh", "-c", "-ec", "-lc", "exec", "do",
 
 def text_of(command: list[str], cwd: str) -> str:
     """The command, and the shell scripts that it names."""
-    texts, seen = [" ".join(command)], set()
+    scripts = scripts_of(command, cwd, shell_script).values()
+    return "\n".join([" ".join(command), *map(without_comments, scripts)])
+
+
+def scripts_of(command: list[str], cwd: str, load: Callable[[str], str]) -> dict[str, str]:
+    """The text of each shell script that the command names, or that those name, by its path."""
+    texts, folders, seen, found = [" ".join(command)], [cwd], set(), {}
     for text in texts:
-        for word in (word for statement in statements(text) for word in statement):
-            path = os.path.join(cwd, word.lstrip("/") if word.startswith("//") else word)
-            if path not in seen and len(texts) < _MAX_SCRIPTS:
-                seen.add(path)
-                if script := _shell_script(path):
-                    texts.append(script)
-    return "\n".join(texts)
+        for line in statements(without_comments(text)):
+            if line[0] in ("cd", "pushd") and line[1:] and len(folders) < _MAX_SCRIPTS:
+                folders.append(os.path.join(cwd, line[-1]))
+            for path in (path for word in line for path in _meanings(word, folders)):
+                if path not in seen and len(texts) < _MAX_SCRIPTS:
+                    seen.add(path)
+                    if script := load(path):
+                        found[path] = script
+                        texts.append(script)
+                        folders.append(os.path.dirname(path))
+    return found
 
 
-def _shell_script(path: str) -> str:
+def _meanings(word: str, folders: list[str]) -> list[str]:
+    """In `$DIR/env.sh` and `$(dirname $0)/env.sh`, the folder is most likely one that we know."""
+    plain = os.path.join(folders[0], word.lstrip("/") if word.startswith("//") else word)
+    if not word.endswith(_SHELL_ENDINGS) or os.path.isfile(plain):
+        return [plain]
+    rest = word.partition("/")[2] if word.startswith(("$", "/")) else word
+    return [plain, *(os.path.join(folder, rest) for folder in folders)]
+
+
+def shell_script(path: str, data: bytes | None = None) -> str:
+    """Its text, if the file is a shell script. `data` stands for the content on disk."""
     try:
-        if path.endswith(".py") or not 0 < os.stat(path).st_size < _MAX_SCRIPT_BYTES:
-            return ""
-        text = os.fsdecode(read(path)) if os.path.isfile(path) else ""
+        if data is None:
+            if path.endswith(".py") or not 0 < os.stat(path).st_size < _MAX_SCRIPT_BYTES:
+                return ""
+            data = read(path) if os.path.isfile(path) else b""
     except (OSError, ValueError):
         return ""
+    text = os.fsdecode(data)
     first = text.partition("\n")[0]
     is_shell = first.startswith("#!") and not _SHELLS.isdisjoint(first.replace("/", " ").split())
-    if not is_shell and not path.endswith((".sh", ".bash", ".slurm", ".sbatch")):
-        return ""
+    return text if is_shell or path.endswith(_SHELL_ENDINGS) else ""
+
+
+def without_comments(text: str) -> str:
     return "\n".join(line for line in text.splitlines() if not line.lstrip().startswith("#"))
 
 
@@ -72,7 +101,7 @@ def reach(text: str) -> set[str]:
         names = [word.rstrip("/").rpartition("/")[2] for word in statement]
         names = [name for name in names if name not in _SHELLS]
         targets = {names[at + 1] for at, name in enumerate(names[:-1]) if name == ">"}
-        found |= {name for name in targets if name.endswith(".py")}
+        found |= {name for name in targets if name.endswith((".py", *_SHELL_ENDINGS))}
         edits |= any(name.startswith("$") for name in targets)
         is_git = "git" in names and not _GIT_WRITES.isdisjoint(names)
         runs_python = any(is_python(name) or name in _LAUNCHERS for name in names)
@@ -85,6 +114,8 @@ def reach(text: str) -> set[str]:
         found.add(NEW)
         edits |= not _EDITORS.isdisjoint(names)
         sources = {name for name in names if name.endswith(".py")}
+        if names[0] in _EDITORS:  # anywhere else, a shell script is named in order to run it
+            sources |= {name for name in names if name.endswith(_SHELL_ENDINGS)}
         if names[0] in ("export", "local") or names[0].isupper():
             named |= sources  # perhaps as the value of a variable, which an editor is given
         if not _COPIERS.isdisjoint(names):
