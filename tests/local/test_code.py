@@ -281,16 +281,17 @@ def test_a_file_that_comes_after_the_submission_is_imported_and_then_kept(user, 
         user.reaches("Suspended")
 
 
-def test_a_process_of_the_job_gets_no_audit_hook_which_would_slow_it(user):
-    watch = "import sys; sys.addaudithook = lambda _: open('hooked', 'w')"
-    user.write(
-        "train.py",
-        f"""import os, subprocess, sys
-file = os.environ["PYTHONPATH"].split(":")[0] + "/sitecustomize.py"
-code = f"{watch}; import runpy; runpy.run_path({{file!r}}); sys.modules['_paceline_pinned']"
-subprocess.run([sys.executable, "-S", "-c", code], check=True)
-""",
-    )
+AUDITED = """
+import sys
+try:
+    sys.audit(1)  # Python looks at the name only if the process has a hook
+except TypeError:
+    open("hooked", "w")
+"""
+
+
+def test_a_rank_has_no_audit_hook_which_would_slow_it(user):
+    user.write("train.py", AUDITED)
     user.run(manifest(command=["python", "train.py"]))
     assert not (user.folder / "hooked").exists()
 

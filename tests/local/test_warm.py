@@ -417,3 +417,14 @@ def test_a_file_that_a_preloaded_import_has_read_is_read_again_once_it_has_chang
     user("restart", "job")
     until(lambda: len(user.events("saw")) == 2)
     assert [event["value"] for event in user.events("saw")] == ["first", "second"]
+
+
+def test_code_that_the_job_writes_with_an_old_pathlib_is_what_it_imports(user, tmp_path_factory):
+    venv = tmp_path_factory.mktemp("venv")
+    subprocess.run([oldest_python(), "-m", "venv", "--without-pip", venv], check=True)
+    (next(venv.glob("lib/*/site-packages")) / "early.pth").write_text("import pathlib")
+    user.write("made.py", "VALUE = 'old'")
+    user.write("draft", "open('result', 'w').write('new')")
+    user.write("train.py", "import pathlib; pathlib.Path('draft').replace('made.py'); import made")
+    user.run(manifest(command=[str(venv / "bin/python"), "train.py"]))
+    assert (user.folder / "result").read_text() == "new"

@@ -169,7 +169,8 @@ class Attachment:
             outcome = "was deleted"
         line = f"{self._name} {outcome or status['phase'].lower()} after {took} ({history})"
         failed = status["phase"] == "Failed" and not outcome
-        self._printer.say(f"{line}: {plain(status['message'])}" if failed else line)
+        has_news = failed or (not outcome and ", but " in status["message"])
+        self._printer.say(f"{line}: {plain(status['message'])}" if has_news else line)
         if failed:
             from paceline.cli.why import why_lines  # most runs never need it
             from paceline.client.why import explain

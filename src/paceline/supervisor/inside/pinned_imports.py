@@ -51,6 +51,32 @@ class Replacement:
         return repr(self.__wrapped__)
 
 
+def watch(module: Any, name: str, watcher: Callable[..., None]) -> Any:
+    """Has `watcher` see the arguments of each call of a built-in function, before that call."""
+
+    def call(original: Any, /, *arguments: Any, **options: Any) -> Any:
+        try:  # noqa: SIM105  importing contextlib would slow the start of every Python process
+            watcher(*arguments, **options)
+        except Exception:  # an error here would fail the call that the script has made
+            pass
+        return original(*arguments, **options)
+
+    function = getattr(module, name)
+    setattr(module, name, watched := Replacement(function, call, module.__name__))
+    for able in (os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks):
+        able.update([watched] if function in able else [])
+    return watched
+
+
+def update_pathlib() -> None:
+    """Up to Python 3.10 it keeps the functions that it found, and a .pth file may load it."""
+    accessor = getattr(sys.modules.get("pathlib"), "_NormalAccessor", None)
+    for name, value in list(vars(accessor).items()) if accessor else ():
+        if type(value).__name__ in ("builtin_function_or_method", "Replacement"):
+            module = io if value.__module__ == "io" else os
+            setattr(accessor, name, getattr(module, value.__name__, value))
+
+
 def _without_our_frames(trace: TracebackType | None) -> TracebackType | None:
     while trace and trace.tb_frame.f_code.co_filename.startswith(_HERE):
         trace = trace.tb_next

@@ -9,7 +9,7 @@ import os
 import sys
 
 from .pinned_commands import NEW, reach, text_of
-from .pinned_imports import Imports, Replacement
+from .pinned_imports import Imports, Replacement, update_pathlib, watch
 from .pinned_snapshot import is_library
 from .pinned_sources import Current, setting
 
@@ -33,8 +33,8 @@ class Writes:
 
     def install(self) -> None:
         """An audit hook would be simpler, but it slows every call of `id`, and so `deepcopy`."""
-        builtins.open = io.open = _watched(io.open, self._opened, "io")
-        sys.audit = _watched(sys.audit, self._audited, "sys")
+        builtins.open = watch(io, "open", self._opened)
+        watch(sys, "audit", self._audited)
         watchers: dict[str, Callable[..., None]] = {
             "open": self._opened_by_flags,
             "rename": self._renamed,
@@ -46,12 +46,10 @@ class Writes:
             "scandir": self._scanned,
         }
         for name, watcher in watchers.items():
-            original = getattr(os, name)
-            setattr(os, name, watched := _watched(original, watcher, "os"))
-            for able in (os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks):
-                able.update([watched] if original in able else [])
+            watch(os, name, watcher)
         os.system = Replacement(os.system, self._system, "os")
         os.putenv = Replacement(os.putenv, self._putenv, "os")
+        update_pathlib()
         self._imports.on_run = self._pause_command
         atexit.register(self._resume_command)
 
@@ -163,17 +161,6 @@ class Writes:
         finally:
             if key:
                 self._note("paused", key)
-
-
-def _watched(function: Any, watcher: Callable[..., None], module: str) -> Any:
-    def call(original: Any, /, *arguments: Any, **options: Any) -> Any:
-        try:  # noqa: SIM105  importing contextlib would slow the start of every Python process
-            watcher(*arguments, **options)
-        except Exception:  # an error here would fail the call that the script has made
-            pass
-        return original(*arguments, **options)
-
-    return Replacement(function, call, module)
 
 
 def _program_of(pid: int) -> str:

@@ -73,7 +73,7 @@ class Program:
         os.execve(self._boot[0], self._boot, {**self._env, **ours})
 
     def _begin_watching(self, channel: Channel) -> None:
-        self.recorder.audit.saw_change_outside()
+        self.recorder.actions.saw_change_outside()
         self._writes = _scripts_writes(channel)
 
     def _has_acted(self, channel: Channel) -> bool:
@@ -81,7 +81,7 @@ class Program:
         return (
             os.getpid() != self._pid
             or forking.holds_socket(channel.fd)
-            or self.recorder.audit.saw_change_outside()
+            or self.recorder.actions.saw_change_outside()
             or self._writes is None
             or self._writes != _scripts_writes(channel)
         )

@@ -11,7 +11,8 @@ from importlib.machinery import ModuleSpec
 from typing import Any
 
 from . import libraries, native, settings, variables
-from .hooks import Audit, is_called_by_pinning, machinery, replace_in_importlib
+from .actions import Actions
+from .hooks import machinery, replace_in_importlib
 from .identity import Identity
 from .libraries import package_of
 from .patches import Watch
@@ -27,7 +28,7 @@ class Recorder:
     def __init__(self) -> None:
         self.stages: list[Stage] = []
         self.owners: dict[str, Stage] = {}  # by module
-        self.audit = Audit()
+        self.actions = Actions()
         self.watch = Watch()
         self.identity = Identity(lambda: self._importing[-1] if self._importing else "")
         self.stamps = Stamps(entry for entry in sys.path if entry.endswith("-packages"))
@@ -58,12 +59,14 @@ class Recorder:
         sys.meta_path.append(finder)
         self._state.lists["meta_path"].append(finder)
         self.identity.watch()
-        self.audit.listen(self._audited)
+        self.actions.on_read = self._opened
+        self.actions.on_temporary_folder = lambda: self.identity.note("a temporary folder")
         try:
             with self._reads:
                 __import__(name)
         finally:
-            self.audit.listen(None)
+            self.actions.on_read, self.actions.on_temporary_folder = lambda _: None, lambda: None
+            self.actions.watch_sockets()
             sys.meta_path[:] = [each for each in sys.meta_path if each is not finder]
             sys.argv = arguments
             restore()
@@ -244,18 +247,14 @@ class Recorder:
         if self._recording:
             self._recording[-1].arguments = sys.argv[:]
 
-    def _audited(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if event == "open" and self._recording and not is_called_by_pinning():
-            path, _, flags = arguments
-            if isinstance(path, (str, os.PathLike)) and not flags & (os.O_WRONLY | os.O_RDWR):
-                path = os.path.join(settings.folder(), os.fsdecode(path))
-                is_code = libraries.is_installed(path) or path.endswith(".py") or path in sys.path
-                if not is_code and not path.startswith(_NOT_DATA):
-                    self.audit.listen(None)
-                    self._recording[-1].data[path] = content(path)
-                    self.audit.listen(self._audited)
-        elif event == "tempfile.mkdtemp":
-            self.identity.note("a temporary folder")
+    def _opened(self, file: Any) -> None:
+        path = os.path.join(settings.folder(), os.fsdecode(file))
+        is_code = libraries.is_installed(path) or path.endswith(".py") or path in sys.path
+        if self._recording and not is_code and not path.startswith(_NOT_DATA):
+            data = self._recording[-1].data
+            if path not in data:
+                data[path] = None  # `content` opens the file too
+                data[path] = content(path)
 
 
 class _State:
