@@ -194,6 +194,7 @@ def test_an_edited_wrapper_reaches_the_job_only_through_restart(user, shell):
             f"""#!/usr/bin/env bash
 source "$(dirname "${{BASH_SOURCE[0]}}")/env.sh"
 echo MADE=$PACELINE_ROUND > made.sh; . ./made.sh
+echo "run evaluate.sh next"
 torchrun {SCRIPT} pass "{rate} $SIZE $0 $BASH_SOURCE $1"
 """,
         )
@@ -206,9 +207,12 @@ torchrun {SCRIPT} pass "{rate} $SIZE $0 $BASH_SOURCE $1"
 
     write(0.1)
     user.write("bin/env.sh", "SIZE=small")
-    user.write("made.sh", "MADE=0")
+    for name in ("made.sh", "evaluate.sh"):
+        user.write(name, "MADE=0")
     user.apply(manifest(command=[*shell, "bin/run.sh", "x"], policy={"suspend": True}))
     write(0.9)
+    for name in ("made.sh", "evaluate.sh"):
+        user.write(name, "MADE=by-another")
     user("resume", "job")
     assert decisions(user, 1, 1) == ["0.1 small bin/run.sh bin/run.sh x"]
     user.write("bin/env.sh", "SIZE=large")

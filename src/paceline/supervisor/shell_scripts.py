@@ -6,7 +6,7 @@ import re
 import shlex
 from collections.abc import Sequence
 
-from .inside.pinned_commands import scripts_of, shell_script, without_comments
+from .inside.pinned_commands import reach, scripts_of, shell_script, without_comments
 from .inside.pinned_journal import Journal
 from .inside.pinned_snapshot import CURRENT, Damaged, Snapshot, is_file, read_object, write
 from .protocol import Setup
@@ -35,6 +35,9 @@ class ShellScripts:
         except Damaged as damage:
             raise OSError(0, str(damage), command[0]) from None
         self.text = "\n".join([" ".join(command), *map(without_comments, texts)])
+        written = reach(self.text) if self.changed else set()
+        for path in [path for path in self.changed if os.path.basename(path) in written]:
+            del self.changed[path]  # the command makes it anew, as another job of a sweep has
 
     def obstacle(self) -> str:
         """Why the command cannot run as it was submitted, if that is so."""

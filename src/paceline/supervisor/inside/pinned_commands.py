@@ -43,6 +43,8 @@ def scripts_of(command: list[str], cwd: str, load: Callable[[str], str]) -> dict
     texts, folders, seen, found = [" ".join(command)], [cwd], set(), {}
     for text in texts:
         for line in statements(without_comments(text)):
+            if line[0] in _READERS or line[0] in _COPIERS:
+                continue  # it names a script, but does not run it
             if line[0] in ("cd", "pushd") and line[1:] and len(folders) < _MAX_SCRIPTS:
                 folders.append(os.path.join(cwd, line[-1]))
             for path in (path for word in line for path in _meanings(word, folders)):
