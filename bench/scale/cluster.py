@@ -16,7 +16,8 @@ import uvloop
 
 from bench.scale import plane
 from bench.scale.kubelet import Kubelet
-from paceline.backends.kubernetes import pods, stored
+from paceline.backends.kubernetes import job_object
+from paceline.backends.kubernetes.replicas import pod_spec
 from paceline.kube.api import Json
 from paceline.kube.cache import Cache
 from paceline.kube.resources import JOBS, LEASES, PODS
@@ -44,10 +45,10 @@ def _costs(before: dict[str, float], after: dict[str, float], count: int) -> dic
 async def _bare_client(api: plane.Admin, folder: Path) -> Json:
     """One that does nothing but send ready-made pods like the operator's."""
     await plane.add_namespace(api, "bare")
-    owner = stored.Owner("bare", "bare", "0" * 36)
-    site = pods.Site("", plane.IMAGE, ["10.96.0.1", "paceline.paceline-system.svc"], 8443)
-    job = stored.read_job(plane.job(owner.name, owner.namespace, 1))
-    pod = pods.Draft(job, owner, ("worker", 0), 1, site, "", ()).supervised("x" * 500, "0" * 64)
+    owner = job_object.Owner("bare", "bare", "0" * 36)
+    site = pod_spec.Site("", plane.IMAGE, ["10.96.0.1", "paceline.paceline-system.svc"], 8443)
+    job = job_object.read_job(plane.job(owner.name, owner.namespace, 1))
+    pod = pod_spec.Draft(job, owner, ("worker", 0), 1, site, "", ()).supervised("x" * 500, "0" * 64)
     # Kubernetes would collect a pod whose owner does not exist.
     del pod["metadata"]["ownerReferences"], pod["metadata"]["finalizers"]
 
@@ -74,7 +75,7 @@ class _Run:
         self._api, (self._count, self._replicas) = api, shape
         self._operator = plane.Operator(api.server, folder)
         self._kubelet = Kubelet(api, _NAMESPACE, tasks)
-        self._jobs = Cache(api, JOBS, [_NAMESPACE], lambda *_: None, slim=stored.slim)
+        self._jobs = Cache(api, JOBS, [_NAMESPACE], lambda *_: None, slim=job_object.slim)
         self._tasks, self._folder = tasks, folder
 
     async def measure(self) -> None:

@@ -22,7 +22,7 @@ from typing import Any
 import psutil
 
 from bench.stopwatch import Trial, trial
-from paceline.backends.local.store import Store
+from paceline.backends.standalone.database import Store
 from paceline.client.transport import Transport
 from paceline.home import Home
 from paceline.lifecycle.verdict import YOUNG_SECONDS

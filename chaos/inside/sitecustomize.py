@@ -90,15 +90,15 @@ def _rig(*, on_cluster: bool) -> None:
 
     _wrap(paceline.lifecycle, "decide", _decide)  # before any loop has imported that name
     if on_cluster:
-        from paceline.controller.operator.endpoint import Endpoint as OperatorEndpoint
+        from paceline.backends.kubernetes.endpoint import Endpoint as OperatorEndpoint
         from paceline.kube.api import Api
 
         _wrap(OperatorEndpoint, "send_orders", send_orders)
         _wrap(Api, "create", _then_spring_for_pod)
     else:
         from paceline.backends.local.processes import Processes
-        from paceline.backends.local.replicas import LocalReplicas
-        from paceline.controller.endpoint import Endpoint
+        from paceline.backends.local.runtime import LocalReplicas
+        from paceline.backends.standalone.endpoint import Endpoint
 
         _wrap(Endpoint, "send_orders", send_orders)
         _wrap(Processes, "start", _then_spring)
@@ -114,7 +114,7 @@ def _outlive_kills() -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
-if "paceline.controller" in sys.orig_argv or sys.orig_argv[2:3] == ["operator"]:
+if "paceline.backends.standalone" in sys.orig_argv or sys.orig_argv[2:3] == ["operator"]:
     _rig(on_cluster="operator" in sys.orig_argv)
     if os.getpid() == 1:
         _outlive_kills()

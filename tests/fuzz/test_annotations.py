@@ -8,7 +8,7 @@ from fuzz.trials import fuzz
 from upgrade.releases import LAST, STORED
 
 from paceline.api.scaling import Progress, RequestStatus
-from paceline.backends.kubernetes import conventions, stored
+from paceline.backends.kubernetes import conventions, job_object
 from paceline.lifecycle.scaling import steer
 
 
@@ -21,9 +21,9 @@ def job():
 @pytest.mark.parametrize("name", [conventions.VACANT, conventions.SCALING, conventions.SCALED_FROM])
 def test_one_that_is_too_deep_counts_as_absent(job, name):
     job["metadata"]["annotations"].pop(name, None)
-    without = stored.read_requests(job)
+    without = job_object.read_requests(job)
     job["metadata"]["annotations"][name] = "[" * 5000
-    assert stored.read_requests(job) == without
+    assert job_object.read_requests(job) == without
 
 
 def test_a_spoiled_one_still_leaves_a_plan(job):
@@ -41,7 +41,9 @@ def test_a_spoiled_one_still_leaves_a_plan(job):
         else:
             text = spoil_text(rng, text, TEXTS)
         edited = job | {"metadata": job["metadata"] | {"annotations": notes | {name: text}}}
-        plan = steer(stored.cluster_plan(stored.read_job(job), stored.read_requests(edited)), [])
+        plan = steer(
+            job_object.cluster_plan(job_object.read_job(job), job_object.read_requests(edited)), []
+        )
         assert 1 <= plan.roles["worker"].desired <= 2
 
     fuzz(300, trial)

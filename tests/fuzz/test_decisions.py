@@ -18,10 +18,10 @@ from simulation import Rehearsal
 
 from harness import launched, manifest
 from paceline.api.status import Status
-from paceline.controller.clerks import Decided, Sender
-from paceline.controller.messages import MALFORMED, read_message
-from paceline.controller.office import Office
-from paceline.controller.orders import Orders
+from paceline.controller.recorders.base import Decided, Sender
+from paceline.controller.recorders.job_recorders import Office
+from paceline.controller.supervisors.messages import MALFORMED, read_message
+from paceline.controller.supervisors.orders import Orders
 from paceline.lifecycle import decide
 from paceline.lifecycle.directives import directives
 from paceline.lifecycle.findings import of_incident

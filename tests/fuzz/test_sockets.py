@@ -28,7 +28,7 @@ from fuzz.trials import fuzz
 from queue_objects import ours
 
 from harness import TIMEOUT, manifest, scale_request, stop_controller
-from paceline.controller.api import MAX_REQUEST_BYTES
+from paceline.backends.standalone.api import MAX_REQUEST_BYTES
 from paceline.home import API_VERSION, Home
 from paceline.supervisor.protocol import MAX_MESSAGE_BYTES, encode
 

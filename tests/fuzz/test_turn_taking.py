@@ -8,7 +8,7 @@ import time
 import pytest
 import uvloop
 
-from paceline.controller.sessions import BUFFER_BYTES, Lobby
+from paceline.controller.supervisors.sessions import BUFFER_BYTES, Lobby
 from paceline.supervisor.protocol import VERSION, encode
 
 pytestmark = pytest.mark.parametrize("run", [asyncio.run, uvloop.run], ids=["asyncio", "uvloop"])

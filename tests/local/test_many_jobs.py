@@ -8,9 +8,9 @@ from contextlib import closing
 from pathlib import Path
 
 from harness import ACTOR, manifest, scale_request, stop_controller, until
-from paceline.controller.pacing import AT_ONCE
-from paceline.controller.scaling import FINISHED_KEPT
-from paceline.controller.service import MAX_LOG_BYTES
+from paceline.backends.standalone.daemon import MAX_LOG_BYTES
+from paceline.backends.standalone.scale_requests import FINISHED_KEPT
+from paceline.backends.standalone.start_throttle import AT_ONCE
 from paceline.home import Home
 
 

@@ -111,7 +111,7 @@ def test_a_bad_setting_is_refused_and_changes_nothing(owner):
 
 
 def test_the_local_controller_starts_without_an_http_library():
-    code = "import sys, paceline.controller.service; print(*sys.modules)"
+    code = "import sys, paceline.backends.standalone.daemon; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert "paceline.controller.observing.webhook" in loaded
+    assert "paceline.controller.observability.webhook" in loaded
     assert not {"aiohttp", "http.client", "http.server"} & set(loaded)

@@ -7,8 +7,8 @@ from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 
-from paceline.backends.local.replicas import LocalReplicas
-from paceline.backends.local.store import Store
+from paceline.backends.local.runtime import LocalReplicas
+from paceline.backends.standalone.database import Store
 from paceline.home import Home
 from paceline.lifecycle.population import Create, Dismiss, Kill
 

@@ -8,11 +8,11 @@ from foreign_jobs import read
 from harness import manifest
 from paceline.api.status import Grant, Phase, Status
 from paceline.api.submission import Requests
-from paceline.backends.kubernetes.crew import Crew
-from paceline.backends.kubernetes.member import Member
-from paceline.backends.kubernetes.placement import constraints_of, demand_of, node_of
-from paceline.backends.kubernetes.stored import Owner
-from paceline.controller.operator.case import Case
+from paceline.backends.kubernetes.admission.placement import constraints_of, demand_of, node_of
+from paceline.backends.kubernetes.admission.state import Case
+from paceline.backends.kubernetes.job_object import Owner
+from paceline.backends.kubernetes.replicas.job_pods import Crew
+from paceline.backends.kubernetes.replicas.pod_replica import Member
 from paceline.frameworks import plan_of
 from paceline.lifecycle import decide
 from paceline.scheduling.matching import admits

@@ -12,11 +12,11 @@ import pytest
 from paceline.api.manifest import Job
 from paceline.api.submission import Submission
 from paceline.backends.kubernetes import conventions
+from paceline.backends.standalone.entry import Entry
 from paceline.cli import script
 from paceline.client.cluster.archive import pack
 from paceline.client.cluster.transcript import Transcript
 from paceline.client.cluster.view import view_of
-from paceline.controller.entry import Entry
 from paceline.errors import InputError
 from paceline.frameworks import settle
 from paceline.supervisor.torchrun import build

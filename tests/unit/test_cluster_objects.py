@@ -8,14 +8,15 @@ import pytest
 
 from paceline.api.status import Group, Status
 from paceline.api.submission import Requests
-from paceline.backends.kubernetes import conventions, pods, stored
-from paceline.backends.kubernetes.chores import digest
-from paceline.backends.kubernetes.crew import Crew
-from paceline.backends.kubernetes.fleet import Fleet
-from paceline.backends.kubernetes.member import Member
-from paceline.backends.kubernetes.sighting import sight
-from paceline.controller.operator.endpoint import Endpoint
-from paceline.kube.queue import WorkQueue
+from paceline.backends.kubernetes import conventions, job_object
+from paceline.backends.kubernetes.endpoint import Endpoint
+from paceline.backends.kubernetes.replicas import pod_spec
+from paceline.backends.kubernetes.replicas.job_pods import Crew
+from paceline.backends.kubernetes.replicas.pod_control import digest
+from paceline.backends.kubernetes.replicas.pod_info import sight
+from paceline.backends.kubernetes.replicas.pod_replica import Member
+from paceline.backends.kubernetes.replicas.runtime import Fleet
+from paceline.controller.workqueue import WorkQueue
 from paceline.supervisor.protocol import Report
 
 JOB = {
@@ -26,8 +27,10 @@ RUNNING = {"phase": "Running", "containerStatuses": [{"name": "main", "state": {
 
 
 def pod(status):
-    site = pods.Site("", "image", ["host"], 1)
-    draft = pods.Draft(stored.read_job(JOB), stored.Owner.of(JOB), ("worker", 0), 1, site, "", ())
+    site = pod_spec.Site("", "image", ["host"], 1)
+    draft = pod_spec.Draft(
+        job_object.read_job(JOB), job_object.Owner.of(JOB), ("worker", 0), 1, site, "", ()
+    )
     made = draft.supervised("", "")
     made["metadata"]["uid"], made["spec"]["nodeName"] = "p", "node-1"
     return sight(made | {"status": status})
@@ -46,21 +49,21 @@ def test_a_pod_that_has_ended_stays_so_when_its_kubelet_writes_an_older_view():
 def test_an_annotation_that_lists_indexes_without_end_counts_as_absent():
     def vacant(runs):
         notes = {"annotations": {conventions.VACANT: f'{{"worker": "{runs}"}}'}}
-        return stored.read_requests(JOB | {"metadata": JOB["metadata"] | notes}).vacant
+        return job_object.read_requests(JOB | {"metadata": JOB["metadata"] | notes}).vacant
 
     assert vacant("1,3-4") == {"worker": "1,3-4"}
     assert vacant(",".join(["0-99999"] * 100)) == {}
 
 
 def empty_fleet():
-    site, turns = pods.Site("", "image", ["host"], 1), WorkQueue(None, 1)
+    site, turns = pod_spec.Site("", "image", ["host"], 1), WorkQueue(None, 1)
     return Fleet(None, None, [], site, authority=None, turns=turns, job_of=None)
 
 
 def crew_of(name, namespace):
-    job = stored.read_job(JOB)
-    plan = stored.cluster_plan(job, Requests())
-    return Crew(stored.Owner(namespace, name, name), None, job, plan, Status(), "")
+    job = job_object.read_job(JOB)
+    plan = job_object.cluster_plan(job, Requests())
+    return Crew(job_object.Owner(namespace, name, name), None, job, plan, Status(), "")
 
 
 def crew_with_one_absent(report):

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from paceline.backends.kubernetes.tails import MAX_BYTES, capped
+from paceline.backends.kubernetes.replicas.log_tails import MAX_BYTES, capped
 from paceline.supervisor.console import Console
 from paceline.supervisor.protocol import TAIL_CHARACTERS
 

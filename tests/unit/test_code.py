@@ -6,9 +6,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from paceline.controller import code as clerk_module
-from paceline.controller.clerks import Sender
-from paceline.controller.code import CodeClerk
+from paceline.controller.recorders import code as clerk_module
+from paceline.controller.recorders.base import Sender
+from paceline.controller.recorders.code import CodeClerk
 from paceline.supervisor import code_snapshot, shared_code
 from paceline.supervisor.code_places import places_of
 from paceline.supervisor.inside.pinned_commands import may_have_written, reach

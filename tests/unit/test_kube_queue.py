@@ -2,7 +2,7 @@ import asyncio
 import itertools
 import time
 
-from paceline.kube.queue import WorkQueue
+from paceline.controller.workqueue import WorkQueue
 
 
 def drive(scenario, handle, workers=4):

@@ -11,9 +11,9 @@ from types import SimpleNamespace
 import pytest
 from unit.test_cluster_objects import RUNNING, pod
 
-from paceline.backends.kubernetes import nodes
-from paceline.backends.kubernetes.predecessors import HOLD_SECONDS, Predecessors
-from paceline.backends.kubernetes.witnesses import NodeAddress, WitnessNodes
+from paceline.backends.kubernetes.node_health import monitor
+from paceline.backends.kubernetes.node_health.witnesses import NodeAddress, WitnessNodes
+from paceline.backends.kubernetes.replicas.predecessors import HOLD_SECONDS, Predecessors
 from paceline.supervisor.lease import Lease, Reach
 from paceline.supervisor.protocol import FROZEN_SECONDS, HEARTBEAT_SECONDS, LEASE_SECONDS, Exit
 
@@ -104,7 +104,7 @@ class VirtualLoop(asyncio.SelectorEventLoop):
 def cut(monkeypatch, at, *, has_witness, reaches_api=False, new_leader=False, silent=()):
     """When, after the cut, the ranks pause, the pod is fenced, and a successor may start."""
     loop = VirtualLoop()
-    monkeypatch.setattr(nodes, "time", SimpleNamespace(time=loop.time, monotonic=loop.time))
+    monkeypatch.setattr(monitor, "time", SimpleNamespace(time=loop.time, monotonic=loop.time))
 
     async def answers(node):
         if loop.now < at or node.name not in ("node-1", *silent):
@@ -120,7 +120,7 @@ def cut(monkeypatch, at, *, has_witness, reaches_api=False, new_leader=False, si
     async def play():
         everyone = dict.fromkeys(["node-1", "a", "b"], "address")
         api = SimpleNamespace(get=get)
-        watch = nodes.Nodes(api, "b", lambda _: has_witness, lambda: None, lambda: everyone)
+        watch = monitor.Nodes(api, "b", lambda _: has_witness, lambda: None, lambda: everyone)
         earlier, lease = Predecessors(watch.isolated, watch.outnumbering), Lease(0)
         task = asyncio.create_task(watch.run(lambda: [("node-1", "address"), ("b", "address")]))
         paused = fenced = math.inf
@@ -144,7 +144,7 @@ def cut(monkeypatch, at, *, has_witness, reaches_api=False, new_leader=False, si
         await asyncio.wait([task])
         return paused - at, fenced - at, now - at
 
-    monkeypatch.setattr(nodes, "_answers", answers)
+    monkeypatch.setattr(monitor, "_answers", answers)
     try:
         return loop.run_until_complete(play())
     finally:

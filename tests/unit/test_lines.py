@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from paceline.api.plan import RolePlan
-from paceline.controller import pacing
+from paceline.backends.standalone import start_throttle
 from paceline.scheduling.lines import Lines
 from paceline.scheduling.model import Capacity, Claim, Queue, Quota, Settings, Site
 from paceline.scheduling.scheduler import schedule
@@ -96,23 +96,23 @@ def test_a_whole_line_is_told_when_it_cannot_move_and_when_it_can_again():
 
 @pytest.fixture
 def burst(monkeypatch):
-    monkeypatch.setattr(pacing, "_memory_is_short", lambda: False)
-    return [f"job-{n}" for n in range(pacing.AT_ONCE + 2)]
+    monkeypatch.setattr(start_throttle, "_memory_is_short", lambda: False)
+    return [f"job-{n}" for n in range(start_throttle.AT_ONCE + 2)]
 
 
 def test_a_turn_to_start_goes_to_the_next_when_a_job_runs_or_dawdles(burst, monkeypatch):
     starting = set(burst)
-    pacer = pacing.Pacer(starting.__contains__)
+    pacer = start_throttle.Pacer(starting.__contains__)
     for _ in range(2):  # as when the grants could not be stored
         assert list(pacer.hold_back(burst, 0)) == burst[-2:]
     starting.remove(burst[0])
-    assert list(pacer.hold_back(burst[-2:], pacing.AT_ONCE)) == burst[-1:]
-    monkeypatch.setattr(pacing, "_PATIENCE_SECONDS", 0)
-    assert pacer.hold_back(burst[-1:], pacing.AT_ONCE) == {}
+    assert list(pacer.hold_back(burst[-2:], start_throttle.AT_ONCE)) == burst[-1:]
+    monkeypatch.setattr(start_throttle, "_PATIENCE_SECONDS", 0)
+    assert pacer.hold_back(burst[-1:], start_throttle.AT_ONCE) == {}
 
 
 def test_a_lack_of_memory_holds_jobs_back_only_while_many_run(burst, monkeypatch):
-    monkeypatch.setattr(pacing, "_memory_is_short", lambda: True)
-    pacer = pacing.Pacer(lambda _: False)
-    assert "waits for memory" in pacer.hold_back(["one"], pacing.AT_ONCE)["one"].shortfall
-    assert pacer.hold_back(["one"], pacing.AT_ONCE - 1) == {}
+    monkeypatch.setattr(start_throttle, "_memory_is_short", lambda: True)
+    pacer = start_throttle.Pacer(lambda _: False)
+    assert "waits for memory" in pacer.hold_back(["one"], start_throttle.AT_ONCE)["one"].shortfall
+    assert pacer.hold_back(["one"], start_throttle.AT_ONCE - 1) == {}

@@ -9,14 +9,15 @@ import ssl
 import pytest
 
 from paceline.backends.certificates import encode, issue
-from paceline.controller.operator import authority, listener, tls
-from paceline.controller.operator.listener import listen
+from paceline.backends.kubernetes import certificate_authority
+from paceline.controller.supervisors import tls_listener, tls_transport
+from paceline.controller.supervisors.tls_listener import listen
 from paceline.supervisor.protocol import SERVER_NAME
 
 
 def contexts(folder):
-    issuer = issue("test", authority._SERVER_LIFE, None)
-    own = issue(SERVER_NAME, authority._SERVER_LIFE, issuer)
+    issuer = issue("test", certificate_authority._SERVER_LIFE, None)
+    own = issue(SERVER_NAME, certificate_authority._SERVER_LIFE, issuer)
     (folder / "pem").write_bytes(b"".join(encode(own).values()))
     server, client = (
         ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER),
@@ -151,8 +152,8 @@ async def hears_the_end(reader):
 
 
 def test_of_too_many_handshakes_the_oldest_is_dropped_and_no_supervisor(tmp_path, monkeypatch):
-    monkeypatch.setattr(listener, "MAX_HANDSHAKES", 5)
-    monkeypatch.setattr(tls, "_HANDSHAKE_SECONDS", 3600)
+    monkeypatch.setattr(tls_listener, "MAX_HANDSHAKES", 5)
+    monkeypatch.setattr(tls_transport, "_HANDSHAKE_SECONDS", 3600)
 
     async def main():
         async with echoing(tmp_path) as (plain, secure):
@@ -182,7 +183,7 @@ def test_a_caller_who_does_not_shake_hands_is_dropped(tmp_path, monkeypatch, sai
     async def main():
         async with echoing(tmp_path) as (plain, secure):
             assert await is_served(*(supervisor := await secure()))
-            monkeypatch.setattr(tls, "_HANDSHAKE_SECONDS", seconds)
+            monkeypatch.setattr(tls_transport, "_HANDSHAKE_SECONDS", seconds)
             reader, writer = await plain()
             writer.write(said)
             with contextlib.suppress(BrokenPipeError):

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from paceline.backends.kubernetes import nodes
+from paceline.backends.kubernetes.node_health import monitor
 
 NOW = 1_800_000_000.0
 
@@ -22,7 +22,7 @@ async def verdict(lease_age):
             decided.set()
         return {"spec": {"renewTime": datetime.fromtimestamp(NOW - lease_age, UTC).isoformat()}}
 
-    watch = nodes.Nodes(SimpleNamespace(get=get), "ours", lambda _: False, decided.set)
+    watch = monitor.Nodes(SimpleNamespace(get=get), "ours", lambda _: False, decided.set)
     task = asyncio.create_task(watch.run(lambda: [("theirs", "127.0.0.1")]))
     await asyncio.wait_for(decided.wait(), 60)
     task.cancel()
@@ -36,6 +36,8 @@ def test_a_late_renewal_is_not_a_missed_one(monkeypatch, lease_age, is_lost):
         await asyncio.sleep(0)
         return False
 
-    monkeypatch.setattr(nodes, "_answers", answered_once_long_ago)
-    monkeypatch.setattr(nodes, "time", SimpleNamespace(time=lambda: NOW, monotonic=time.monotonic))
+    monkeypatch.setattr(monitor, "_answers", answered_once_long_ago)
+    monkeypatch.setattr(
+        monitor, "time", SimpleNamespace(time=lambda: NOW, monotonic=time.monotonic)
+    )
     assert asyncio.run(verdict(lease_age)) == is_lost

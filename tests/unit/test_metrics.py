@@ -6,7 +6,7 @@ import time
 import pytest
 
 from paceline.api.history import History, Span
-from paceline.controller.observing.metrics import Metrics
+from paceline.controller.observability.metrics import Metrics
 
 
 def test_a_suspended_job_does_not_lower_the_goodput():

@@ -14,10 +14,10 @@ from harness import manifest
 from paceline.api.manifest import Job
 from paceline.api.status import Group, Incident, Phase, Status
 from paceline.api.submission import Requests
-from paceline.controller.clerks import Decided
-from paceline.controller.observing import logs, notices
-from paceline.controller.observing.exposition import Histogram, family
-from paceline.controller.observing.observer import Observer
+from paceline.controller.observability import logs, notices
+from paceline.controller.observability.exposition import Histogram, family
+from paceline.controller.observability.observer import Observer
+from paceline.controller.recorders.base import Decided
 from paceline.frameworks import plan_of
 
 JOB = Job.model_validate(manifest())

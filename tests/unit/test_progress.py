@@ -9,8 +9,8 @@ from types import SimpleNamespace
 import pytest
 
 from paceline.api.status import Status
-from paceline.controller.clerks import Decided, Sender
-from paceline.controller.progress import ProgressClerk
+from paceline.controller.recorders.base import Decided, Sender
+from paceline.controller.recorders.progress import ProgressClerk
 from paceline.supervisor import mirror
 from paceline.supervisor.progress import Tracker
 

@@ -13,7 +13,7 @@ from harness import manifest, scale_request
 from paceline.api.scaling import Filed, RequestStatus, ScaleRequest
 from paceline.api.status import Grant, Phase, Status, from_ranges
 from paceline.api.submission import Requests
-from paceline.backends.kubernetes import conventions, stored
+from paceline.backends.kubernetes import conventions, job_object
 from paceline.frameworks import plan_of
 from paceline.lifecycle import decide, scaling
 from paceline.lifecycle.directives import directives
@@ -49,7 +49,7 @@ class Simulation:
             raise Crash
 
     def run(self, until=None):
-        self.job = stored.read_job(self.obj)
+        self.job = job_object.read_job(self.obj)
         for _ in range(300):
             if until() if until else all(filed.status.final for filed in self.queue):
                 return self
@@ -62,7 +62,7 @@ class Simulation:
 
     def control(self):
         job, seen = self.job, list(self.replicas.values())
-        plan = scaling.steer(plan_of(job, stored.read_requests(self.obj)), self.queue)
+        plan = scaling.steer(plan_of(job, job_object.read_requests(self.obj)), self.queue)
         grant = Grant() if plan.policy.suspend else Grant.of(plan.roles, plan.desired)
         decision = decide(plan, self.status, grant, seen, self.now)
         if decision.status != self.status:
@@ -71,9 +71,9 @@ class Simulation:
         self.act(plan, decision.actions, seen)
         requests, _ = scaling.advance(job, plan, self.status, seen, self.queue, self.now)
         if requests != plan.requests:
-            self.patch(stored.scaling_patch(self.obj, requests))
+            self.patch(job_object.scaling_patch(self.obj, requests))
             self.written()
-        progress = stored.read_requests(self.obj).scaling
+        progress = job_object.read_requests(self.obj).scaling
         for at, filed in enumerate(self.queue):
             status = scaling.status_of(filed, self.queue, self.status, progress, self.now)
             if status != filed.status:
@@ -234,7 +234,7 @@ def test_a_change_of_the_maximum_moves_no_replica():
 def test_a_spoilt_annotation_counts_as_absent(text):
     job = Simulation()
     job.obj["metadata"]["annotations"] = {conventions.VACANT: text, conventions.SCALING: text}
-    assert stored.read_requests(job.obj) == Requests(sizes={"worker": 2})
+    assert job_object.read_requests(job.obj) == Requests(sizes={"worker": 2})
 
 
 def test_the_trainer_that_saves_the_model_cannot_be_removed():

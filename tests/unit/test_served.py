@@ -8,7 +8,7 @@ from foreign_jobs import kubeflow, read, replica, runtime, train_job
 from harness import manifest
 from paceline.api.status import Condition, Grant, Group, Phase, RoleStatus, Status, format_time
 from paceline.backends.kubernetes import conventions
-from paceline.controller.operator import descent
+from paceline.backends.kubernetes.integrations import owned_job
 from paceline.formats.served import edits, reading
 from paceline.formats.served.kinds import KINDS, kind_of
 from paceline.formats.served.shapes import Scene, shaped, status_as_written
@@ -188,13 +188,13 @@ def test_a_request_is_copied_to_the_owner_only_where_that_says_just_the_same(doc
 
 def child_of(document):
     owner = edits.merged(document, {"metadata": {"uid": "1"}})
-    made = descent.first(owner, job_of(document), None)
+    made = owned_job.first(owner, job_of(document), None)
     return edits.merged(made, {"metadata": {"resourceVersion": "1"}})
 
 
 def followed(child, document, echo=False):
-    child = edits.merged(child, descent.following(child, job_of(document), echo=echo))
-    assert descent.following(child, job_of(document), echo=False) == {}
+    child = edits.merged(child, owned_job.following(child, job_of(document), echo=echo))
+    assert owned_job.following(child, job_of(document), echo=False) == {}
     return child
 
 

@@ -11,8 +11,8 @@ import pytest
 from harness import manifest
 from paceline.api.manifest import Job
 from paceline.api.status import Group, Incident, Phase, Status, Turn
-from paceline.controller.clerks import Decided, Sender
-from paceline.controller.shards import ShardClerk
+from paceline.controller.recorders.base import Decided, Sender
+from paceline.controller.recorders.shards import ShardClerk
 from paceline.errors import PacelineError
 from paceline.lifecycle.shard_book import MAX_OPEN_SHARDS, MAX_QUEUES, Book, Request
 from paceline.lifecycle.shards import LEFT_SECONDS, Seat

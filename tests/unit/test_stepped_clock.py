@@ -10,7 +10,7 @@ from harness import manifest
 from paceline.api.manifest import Job
 from paceline.api.status import Grant, Status
 from paceline.api.submission import Requests
-from paceline.controller.attention import Attention
+from paceline.controller.stall_detector import Attention
 from paceline.frameworks import plan_of
 from paceline.lifecycle import decide
 from paceline.lifecycle.observations import Replica

@@ -16,8 +16,8 @@ from paceline.api.history import History
 from paceline.api.manifest import Job
 from paceline.api.status import Status
 from paceline.api.submission import Requests
-from paceline.backends.kubernetes import conventions, stored
-from paceline.backends.kubernetes.sighting import sight
+from paceline.backends.kubernetes import conventions, job_object
+from paceline.backends.kubernetes.replicas.pod_info import sight
 from paceline.client.cluster.transcript import Transcript
 from paceline.home import Home
 
@@ -79,9 +79,9 @@ def test_a_clusters_objects_are_read_whole(path):
     jobs = {each["metadata"]["name"]: each for each in objects["jobs"]}
     for job in jobs.values():
         spec = {field: value for field, value in job["spec"].items() if field != "scale"}
-        assert not lost(spec, stored.read_job(job).spec.dump())
-        assert not lost(job["status"], stored.status_of(job, Status.load(job["status"])))
-    requests = stored.read_requests(jobs["running"])
+        assert not lost(spec, job_object.read_job(job).spec.dump())
+        assert not lost(job["status"], job_object.status_of(job, Status.load(job["status"])))
+    requests = job_object.read_requests(jobs["running"])
     assert requests.sizes == {"worker": 2}
     assert requests.restart == jobs["running"]["status"]["ledger"]["restart"] != ""
 

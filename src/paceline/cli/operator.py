@@ -34,7 +34,7 @@ def operator(
     \b
     paceline operator --image registry.example/paceline:1
     """
-    from paceline.controller.operator.service import Settings, serve
+    from paceline.backends.kubernetes.operator import Settings, serve
     from paceline.scheduling.model import Settings as Scheduling
 
     pod, namespace = os.environ.get("POD_NAME"), os.environ.get("POD_NAMESPACE")

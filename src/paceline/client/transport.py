@@ -110,7 +110,7 @@ class Transport:
             needed = package in map(os.path.abspath, folders)
             env["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, folders)) if needed else ""
         started = subprocess.run(
-            [sys.executable, "-m", "paceline.controller"],
+            [sys.executable, "-m", "paceline.backends.standalone"],
             env=env | {"PACELINE_HOME": self.home.root},
             cwd="/",
             stdin=subprocess.DEVNULL,

@@ -5,7 +5,8 @@ Every step can be repeated, so a removal that was interrupted is finished by run
 
 from collections.abc import Callable
 
-from paceline.backends.kubernetes import conventions, workloads
+from paceline.backends.kubernetes import conventions
+from paceline.backends.kubernetes.admission import workloads
 from paceline.errors import InputError, PacelineError
 from paceline.formats.served.kinds import JOB_KINDS, owner_of
 from paceline.installation import inventory

@@ -3,7 +3,7 @@
 A replica that is cut off cannot hear that it has been replaced, so it must stop by itself. Its
 ranks run on a lease of LEASE_SECONDS, and the operator lets a successor start only after that. The
 operator renews the lease. While the operator is away, witnesses renew it: they show that the
-network still works. `backends/kubernetes/predecessors.py` has the operator's half of the argument.
+network still works. The module `predecessors` has the operator's half of the argument.
 """
 
 import math

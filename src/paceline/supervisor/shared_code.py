@@ -1,7 +1,7 @@
 """On a cluster, keeps the code on a job's volumes as it was when the job's first replica started.
 
 Code in an image or from `--workdir` cannot change, and is left alone. One replica takes a snapshot,
-and the operator hands that snapshot to the others; see `controller/code.py`.
+and the operator hands that snapshot to the others; see `controller/recorders/code.py`.
 """
 
 import asyncio

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from paceline.api.status import Phase, Status, format_time
 from paceline.backends.kubernetes.conventions import Json
-from paceline.backends.kubernetes.stored import Owner
+from paceline.backends.kubernetes.job_object import Owner
 from paceline.diagnosis.causes import STARTED_OVER
 from paceline.kube.api import Api, ApiError
 from paceline.kube.resources import EVENTS

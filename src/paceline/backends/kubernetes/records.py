@@ -6,7 +6,7 @@ from collections import defaultdict
 
 from paceline.backends.kubernetes import conventions
 from paceline.backends.kubernetes.conventions import Json
-from paceline.backends.kubernetes.stored import Owner
+from paceline.backends.kubernetes.job_object import Owner
 from paceline.kube.api import Api
 from paceline.kube.resources import CONFIG_MAPS
 

@@ -1,1 +1,1 @@
-"""Replicas as process trees on this machine, and state in SQLite."""
+"""The replica runtime that runs each replica as a process tree on this machine."""

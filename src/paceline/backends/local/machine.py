@@ -10,7 +10,7 @@ from pathlib import Path
 
 from paceline.api.model import GPU
 from paceline.api.quantities import parse_quantity
-from paceline.backends.local.store import Store
+from paceline.backends.standalone.database import Store
 from paceline.errors import InputError
 from paceline.scheduling.model import Capacity
 

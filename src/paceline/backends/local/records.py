@@ -2,7 +2,7 @@
 
 import sqlite3
 
-from paceline.backends.local.store import Json, Store
+from paceline.backends.standalone.database import Json, Store
 from paceline.errors import PacelineError
 
 

@@ -6,7 +6,7 @@ from typing import cast
 from paceline.api.manifest import Job
 from paceline.api.submission import Submission
 from paceline.backends.local.check import runnable
-from paceline.backends.local.replicas import LocalReplicas, Record
+from paceline.backends.local.runtime import LocalReplicas, Record
 from paceline.backends.local.template import render, root_in
 from paceline.frameworks import conduct_of, framework_of
 from paceline.supervisor.environment import library_folder

@@ -7,8 +7,8 @@ from typing import Any
 
 from paceline.api import rules
 from paceline.api.manifest import Job
-from paceline.backends.kubernetes import pod_groups
-from paceline.backends.kubernetes.survey import Listed
+from paceline.backends.kubernetes.admission import pod_groups
+from paceline.backends.kubernetes.admission.cluster_cache import Listed
 from paceline.client.cluster import companions
 from paceline.client.cluster.connection import Connection, is_missing
 from paceline.errors import FieldError

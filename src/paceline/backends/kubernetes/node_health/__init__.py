@@ -1,0 +1,1 @@
+"""Finds out which nodes of a cluster can be reached."""

@@ -1,0 +1,1 @@
+"""The replica runtime that runs each replica as a pod."""

@@ -1,0 +1,253 @@
+"""The scale requests of a cluster, in every spelling: watching them, and keeping their status."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+
+from pydantic import ValidationError
+
+from paceline.api import rules
+from paceline.api.manifest import KIND
+from paceline.api.scaling import Filed, RequestStatus, ScaleRequest
+from paceline.api.status import Status
+from paceline.backends.kubernetes import job_object
+from paceline.controller.workqueue import WorkQueue
+from paceline.errors import FieldError
+from paceline.formats import requests as formats
+from paceline.kube.api import Api, ApiError, Json, Resource
+from paceline.kube.cache import Cache
+from paceline.kube.resources import SCALE_REQUESTS, served_requests
+from paceline.lifecycle.scaling import pending, refused, status_of
+
+log = logging.getLogger(__name__)
+_WORKERS = 4
+_DISCOVERY_SECONDS = 10.0
+# `kubectl apply` may create a request just before its job.
+_JOB_SECONDS = 5.0
+
+
+@dataclass(frozen=True)
+class _Seen:
+    obj: Json
+    request: ScaleRequest | None
+    problem: str  # why there is no `request`
+    status: RequestStatus | None
+
+    @staticmethod
+    def of(obj: Json) -> "_Seen":
+        try:
+            return _Seen(job_object.slim(obj), formats.request_in(obj), "", formats.status_in(obj))
+        except FieldError as error:
+            return _Seen(obj, None, str(error), formats.status_in(obj))
+
+    @property
+    def uid(self) -> str:
+        return str(self.obj["metadata"]["uid"])
+
+    @property
+    def key(self) -> str:
+        return f"{self.obj['metadata']['namespace']}/{formats.job_in(self.obj)}"
+
+    @property
+    def created(self) -> float:
+        return datetime.fromisoformat(self.obj["metadata"]["creationTimestamp"]).timestamp()
+
+    @property
+    def owner(self) -> str | None:
+        """The uid of the job that it is bound to, which a later job of that name is not."""
+        owners = self.obj["metadata"].get("ownerReferences", [])
+        job = KIND, formats.job_in(self.obj)
+        return next((each["uid"] for each in owners if (each["kind"], each["name"]) == job), None)
+
+    @property
+    def final(self) -> bool:
+        return bool(self.status and self.status.final)
+
+
+class ScaleRequests:
+    def __init__(
+        self,
+        api: Api,
+        namespaces: Sequence[str],
+        on_change: Callable[[str], None],
+        leads: Callable[[], bool],
+    ) -> None:
+        """`on_change` is given the uid of a job."""
+        self.synced = asyncio.Event()
+        self._api, self._namespaces = api, namespaces
+        self._on_change, self._leads = on_change, leads
+        self._caches: dict[str, tuple[Resource, Cache[_Seen], asyncio.Task[None]]] = {}  # by kind
+        # By the namespace and name of the job.
+        self._jobs: dict[str, Json] = {}
+        self._seen: dict[str, dict[str, _Seen]] = {}
+        self._queue = WorkQueue(self._tend, _WORKERS)
+        self._jobless_since: dict[str, float] = {}
+
+    async def run(self) -> None:
+        """Call it once the jobs are known. Definitions may come, go or be taken over meanwhile."""
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._queue.run())
+            while True:
+                with contextlib.suppress(ApiError, TimeoutError):
+                    self._watch(await served_requests(self._api), tasks)
+                    async with asyncio.timeout(_DISCOVERY_SECONDS):
+                        for _, cache, _ in self._caches.values():
+                            await cache.synced.wait()
+                    if not self.synced.is_set():
+                        self.synced.set()
+                        for key in self._seen:
+                            self._touch(key)
+                await asyncio.sleep(_DISCOVERY_SECONDS if self.synced.is_set() else 1)
+
+    def see_job(self, old: Json | None, new: Json | None) -> None:
+        job = new or old
+        assert job
+        key = job_object.key_of(job)
+        if new:
+            self._jobs[key] = new
+        elif key in self._jobs and _uid(self._jobs[key]) == _uid(job):
+            del self._jobs[key]
+        if key in self._seen:
+            self._queue.add(key)
+
+    def queue_of(self, job: Json) -> list[Filed] | None:
+        """Oldest first; None until they are known."""
+        if not self.synced.is_set():
+            return None
+        return [
+            Filed(seen.uid, seen.created, seen.request, seen.status)
+            for seen in self._in_order(job_object.key_of(job))
+            if seen.request and seen.status and seen.owner == _uid(job)
+        ]
+
+    def scaler_of(self, job: Json) -> str:
+        """The request under way, as et-operator names it."""
+        progress = job_object.read_requests(job).scaling
+        seen = progress and self._seen.get(job_object.key_of(job), {}).get(progress.request)
+        if not (progress and seen) or progress.status.final:
+            return ""
+        return f"{seen.obj['kind']}:{job_object.key_of(seen.obj)}"
+
+    async def is_next(self, job: Json, uid: str) -> bool:
+        """Asks the server, because each kind's watch lags by a time of its own."""
+        for resource, cache, _ in list(self._caches.values()):
+            for obj in await self._api.list(resource, job["metadata"]["namespace"]):
+                cache.put(obj)
+        waiting = (
+            seen.uid
+            for seen in self._in_order(job_object.key_of(job))
+            if seen.request and not seen.final and seen.owner in (None, _uid(job))
+        )
+        return next(waiting, None) == uid
+
+    async def fail(self, job: Json, uid: str, reason: str, message: str) -> None:
+        seen = self._seen.get(job_object.key_of(job), {}).get(uid)
+        if seen and seen.status and not seen.final:
+            await self._write(seen, seen.status.ended("Failed", reason, message, time.time()))
+
+    def _watch(self, served: list[Resource], tasks: asyncio.TaskGroup) -> None:
+        for kind in self._caches.keys() - {resource.kind for resource in served}:
+            log.info("no longer serving %s: its definition is gone, or is another's", kind)
+            _, cache, task = self._caches.pop(kind)
+            task.cancel()
+            for seen in cache.values():
+                self._see(seen, None)
+        for resource in served:
+            if resource.kind not in self._caches:
+                cache = Cache(self._api, resource, self._namespaces, self._see, slim=_Seen.of)
+                self._caches[resource.kind] = resource, cache, tasks.create_task(cache.run())
+        if SCALE_REQUESTS not in served and not self.synced.is_set():
+            log.warning("the cluster does not define ScaleRequest; run `paceline install` again")
+
+    def _see(self, old: _Seen | None, new: _Seen | None) -> None:
+        if old:
+            self._seen.get(old.key, {}).pop(old.uid, None)
+            if not self._seen.get(old.key):
+                self._seen.pop(old.key, None)
+        if new:
+            self._seen.setdefault(new.key, {})[new.uid] = new
+        elif old:
+            self._jobless_since.pop(old.uid, None)
+        for key in {seen.key for seen in (old, new) if seen}:
+            self._touch(key)
+
+    def _touch(self, key: str) -> None:
+        self._queue.add(key)
+        if job := self._jobs.get(key):
+            self._on_change(_uid(job))
+
+    def _in_order(self, key: str) -> list[_Seen]:
+        return sorted(self._seen.get(key, {}).values(), key=lambda s: formats.age_of(s.obj))
+
+    async def _tend(self, key: str) -> None:
+        """One request's trouble must not hold up the status of the others."""
+        trouble = None
+        for uid in [seen.uid for seen in self._in_order(key)]:
+            seen = self._seen.get(key, {}).get(uid)
+            if not (seen and self.synced.is_set() and self._leads()):
+                continue
+            try:
+                await self._tend_one(seen, self._jobs.get(key))
+            except ApiError as error:
+                # Otherwise someone else has written to it, and the watch will bring that.
+                trouble = trouble if error.code in (404, 409) else error
+        if trouble:
+            raise trouble
+
+    async def _tend_one(self, seen: _Seen, job: Json | None) -> None:
+        now = time.time()
+        if seen.owner and job and seen.owner != _uid(job):
+            job = None
+        if seen.status is None:
+            # Before any other write, which would hide the version at which it arrived.
+            invalid = refused(seen.created, "Invalid", seen.problem, now)
+            await self._write(seen, invalid if seen.problem else pending(seen.created))
+        elif job and not seen.owner:
+            await self._bind(seen, job)
+        elif not seen.final:
+            await self._write(seen, self._status(seen, seen.status, job, now))
+
+    def _status(
+        self, seen: _Seen, status: RequestStatus, job: Json | None, now: float
+    ) -> RequestStatus:
+        if seen.problem:
+            return status.ended("Failed", "Invalid", seen.problem, now)
+        if job is None:
+            why = str(rules.no_such_job(*seen.key.split("/", 1)))
+            since = self._jobless_since.setdefault(seen.uid, time.monotonic())
+            if (left := since + _JOB_SECONDS - time.monotonic()) <= 0:
+                return status.ended("Failed", "NoSuchJob", why, now)
+            self._queue.add_after(seen.key, left)
+            return status if seen.owner else pending(seen.created, "NoSuchJob", why)
+        try:
+            state = Status.load(job.get("status", {}))
+        except ValidationError:
+            state = Status()
+        queue = self.queue_of(job) or []
+        filed = next(each for each in queue if each.uid == seen.uid)
+        return status_of(filed, queue, state, job_object.read_requests(job).scaling, now)
+
+    async def _bind(self, seen: _Seen, job: Json) -> None:
+        """So that it is deleted with its job, and before `apply --replace` makes the next."""
+        metadata, (resource, cache, _) = seen.obj["metadata"], self._caches[seen.obj["kind"]]
+        owner = job_object.Owner.of(job).reference | {"blockOwnerDeletion": True}
+        patch = {
+            "ownerReferences": [*metadata.get("ownerReferences", []), owner],
+            "resourceVersion": metadata["resourceVersion"],
+        }
+        place = metadata["namespace"], metadata["name"]
+        cache.put(await self._api.patch(resource, *place, {"metadata": patch}))
+
+    async def _write(self, seen: _Seen, status: RequestStatus) -> None:
+        body = formats.status_for(seen.obj, status)
+        if body != seen.obj.get("status"):
+            resource, cache, _ = self._caches[seen.obj["kind"]]
+            cache.put(await self._api.replace(resource, seen.obj | {"status": body}, "status"))
+
+
+def _uid(obj: Json) -> str:
+    return str(obj["metadata"]["uid"])

@@ -1,0 +1,263 @@
+"""The local API, on a Unix socket for its owner alone. Only our own client speaks it.
+
+A connection carries one request, a JSON line `{"version", "call", "arguments"}`, and gets JSON
+lines back: `{"result"}`, several for a watch, or one `{"error", "kind"}`. It is not HTTP because
+importing a server for that would nearly double the time that the controller takes to start.
+"""
+
+import asyncio
+import contextlib
+import json
+import logging
+import os
+import sqlite3
+import time
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from traceback import format_tb
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from paceline import __version__
+from paceline.api.model import GPU
+from paceline.api.quantities import format_quantity
+from paceline.api.rules import no_such_job
+from paceline.backends.local import limits
+from paceline.backends.standalone import commands
+from paceline.backends.standalone.entry import Entry
+from paceline.backends.standalone.loop import Controller
+from paceline.backends.standalone.scale_requests import Filing
+from paceline.backends.standalone.submit import Application, submit
+from paceline.errors import FieldError, InputError, PacelineError
+from paceline.home import API_VERSION
+from paceline.supervisor.protocol import encode
+from paceline.supervisor.tasks import unless
+
+log = logging.getLogger(__name__)
+MAX_REQUEST_BYTES = 32 << 20
+_REQUEST_SECONDS = 30
+_APPLICATION = TypeAdapter(Application)
+_FILING = TypeAdapter(Filing)
+Json = dict[str, Any]
+
+
+class Api:
+    def __init__(self, controller: Controller) -> None:
+        self.stays = False
+        self.stopping = asyncio.Event()
+        self._controller = controller
+        self._open_requests = 0
+        self._last_request = time.monotonic()
+        self._calls: dict[str, Callable[[Json], Awaitable[Json]]] = {
+            "status": self._status,
+            "keep": self._keep,
+            "stop": self._stop,
+            "submit": self._submit,
+            "get": self._get,
+            "record": self._record,
+            "steer": self._steer,
+            "file": self._file,
+            "requests": self._requests,
+            "withdraw": self._withdraw,
+            "share": self._share,
+            "sharing": self._sharing,
+            "unshare": self._unshare,
+            "board": lambda _: controller.sharer.board(),
+        }
+
+    @property
+    def idle_seconds(self) -> float:
+        if self._open_requests or self._controller.busy:
+            self._last_request = time.monotonic()
+        return time.monotonic() - self._last_request
+
+    async def converse(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._open_requests += 1
+        try:
+            with contextlib.suppress(OSError, asyncio.CancelledError):
+                await self._answer(reader, writer)
+        finally:
+            writer.close()
+            self._open_requests -= 1
+            self._last_request = time.monotonic()
+
+    async def _answer(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        try:
+            if not (line := await asyncio.wait_for(reader.readline(), _REQUEST_SECONDS)):
+                return
+            request = json.loads(line)
+            call, arguments = request["call"], request["arguments"]
+            known = request["version"] == API_VERSION and call in (*self._calls, "list", "watch")
+            if not known and call != "stop":
+                raise PacelineError("the controller is of another version; run `controller stop`")
+            if call == "list":
+                await self._list(arguments, writer)
+            elif call == "watch":
+                async with contextlib.aclosing(self._watch(arguments, reader)) as updates:
+                    async for update in updates:
+                        writer.write(encode({"result": update}))
+                        await writer.drain()
+            else:
+                writer.write(encode({"result": await self._calls[call](arguments)}))
+        except ConnectionError:
+            raise
+        except Exception as error:
+            writer.write(encode(_describe(error)))
+
+    def _entry(self, arguments: Json) -> Entry:
+        namespace, name = arguments["namespace"], arguments["name"]
+        entry = self._controller.find((namespace, name))
+        if entry is None or arguments.get("uid", entry.uid) != entry.uid:
+            raise no_such_job(namespace, name)
+        return entry
+
+    async def _status(self, _: Json) -> Json:
+        capacity = self._controller.machine.capacity
+        amounts = {name: format_quantity(amount) for name, amount in capacity.amounts.items()}
+        return {
+            "running": True,
+            "pid": os.getpid(),
+            "version": __version__,
+            "stays": self.stays,
+            "capacity": amounts | ({GPU: str(len(capacity.gpus))} if capacity.gpus else {}),
+            "autoscaler": self._controller.sharer.settings.autoscaler,
+            "maxLoad": self._controller.sharer.settings.max_load,
+            "jobs": self._controller.phases().total(),
+            "replicas": len(self._controller.replicas.living()),
+            **self._controller.archive.describe(),
+            **self._controller.observer.describe(),
+        }
+
+    async def _keep(self, arguments: Json) -> Json:
+        await self._controller.observer.configure(arguments.get("observing", {}))
+        if arguments["capacity"] is not None:
+            self._controller.declare_capacity(arguments["capacity"])
+        self._controller.sharer.configure(arguments.get("scheduling", {}))
+        self._controller.archive.configure(arguments.get("keeping", {}))
+        self.stays = True
+        return await self._status(arguments)
+
+    async def _stop(self, arguments: Json) -> Json:
+        self.stopping.set()
+        return await self._status(arguments)
+
+    async def _list(self, arguments: Json, writer: asyncio.StreamWriter) -> None:
+        pieces = self._controller.listing.answer(
+            arguments["namespace"],
+            arguments.get("since", []),
+            brief=bool(arguments.get("brief")),
+            unfinished=bool(arguments.get("unfinished")),
+        )
+        writer.write(b'{"result":' + (await anext(pieces)).encode())
+        try:
+            async for piece in pieces:
+                writer.write(piece.encode())
+                await writer.drain()
+        except sqlite3.Error as error:
+            log.error("cannot list the jobs: %s", error)
+            return  # with the line unfinished, which a client takes for a hang-up
+        writer.write(b"}\n")
+
+    async def _submit(self, arguments: Json) -> Json:
+        return {"items": await submit(self._controller, _APPLICATION.validate_python(arguments))}
+
+    async def _get(self, arguments: Json) -> Json:
+        return self._entry(arguments).view()
+
+    async def _record(self, arguments: Json) -> Json:
+        uid = self._entry(arguments).uid
+        return {"record": self._controller.store.record(uid, str(arguments["record"]))}
+
+    async def _steer(self, arguments: Json) -> Json:
+        controller, entry, verb = self._controller, self._entry(arguments), arguments["verb"]
+        force = bool(arguments.get("force"))
+        if verb == "scale":
+            commands.scale(controller, entry, arguments["role"], int(arguments["replicas"]))
+        elif verb in ("suspend", "resume"):
+            commands.set_suspended(controller, entry, verb == "suspend")
+        elif verb == "restart":
+            await commands.restart(controller, entry, str(arguments["token"]))
+        elif verb == "stacks":
+            commands.ask_for_stacks(controller, entry, str(arguments["token"]))
+        elif verb == "cancel":
+            commands.cancel(controller, entry, force=force)
+        elif verb == "fault":
+            commands.fault(controller, entry, *(arguments[k] for k in ("role", "signal", "token")))
+        elif verb == "delete":
+            await commands.delete(controller, [entry], force=force)
+        else:
+            raise InputError(f"a job cannot be told to {verb}")
+        return entry.view()
+
+    async def _file(self, arguments: Json) -> Json:
+        controller, book = self._controller, self._controller.scale_requests
+        steps = book.file(_FILING.validate_python(arguments), controller.find)
+        controller.review_requests()
+        items = [
+            {"result": result, "request": book.current(filed).view(), "warnings": warnings}
+            for filed, result, warnings in steps
+        ]
+        return {"items": items}
+
+    async def _requests(self, arguments: Json) -> Json:
+        namespace, name = arguments["namespace"], arguments["name"]
+        items = [
+            filed.view()
+            for filed in self._controller.scale_requests.all()
+            if namespace in (None, filed.request.namespace) and name in (None, filed.request.name)
+        ]
+        return {"items": items}
+
+    async def _withdraw(self, arguments: Json) -> Json:
+        book = self._controller.scale_requests
+        book.delete([filed for filed in book.all() if filed.uid == arguments["uid"]])
+        self._controller.review_requests()
+        return {}
+
+    async def _share(self, arguments: Json) -> Json:
+        sharer = self._controller.sharer
+        return {"items": sharer.share(arguments["objects"], dry_run=arguments["dry_run"])}
+
+    async def _sharing(self, _: Json) -> Json:
+        return {"items": self._controller.sharer.objects()}
+
+    async def _unshare(self, arguments: Json) -> Json:
+        self._controller.sharer.unshare(arguments["uid"])
+        return {}
+
+    async def _watch(
+        self, arguments: Json, reader: asyncio.StreamReader
+    ) -> AsyncGenerator[Json, None]:
+        """One update for each change, with the incidents since the one before."""
+        entry, after = self._entry(arguments), int(arguments["after"])
+        left = asyncio.ensure_future(reader.read(1))
+        entry.watchers += 1
+        try:
+            while True:
+                changed, deleted = entry.changed, entry.deleted
+                incidents = self._controller.store.incidents(entry.uid, after)
+                after = incidents[-1]["number"] if incidents else after
+                # A connection that stays open must not take the place of another command's.
+                polls = not limits.has_free_descriptors(limits.RESERVED_DESCRIPTORS - 2)
+                update = {"job": entry.view(), "incidents": incidents, "deleted": deleted}
+                yield update | ({"polls": True} if polls else {})
+                if deleted or polls or not await unless(left, changed.wait()):
+                    return
+        finally:
+            entry.watchers -= 1
+            left.cancel()
+
+
+def _describe(error: Exception) -> Json:
+    if isinstance(error, FieldError):
+        return {"kind": "FieldError", "error": error.problem, "path": error.path, "job": error.job}
+    if isinstance(error, PacelineError):
+        return {"kind": type(error).__name__, "error": str(error)}
+    if isinstance(error, sqlite3.Error):
+        return {"kind": "PacelineError", "error": f"cannot store the request: {error}"}
+    why = limits.shortage(error) if isinstance(error, OSError) else limits.missing_installation()
+    if why:
+        return {"kind": "PacelineError", "error": why}
+    # Without its text, which may quote the request and so the user's environment.
+    log.error("a request failed: %s\n%s", type(error), "".join(format_tb(error.__traceback__)))
+    return {"kind": "PacelineError", "error": f"the request failed ({type(error).__name__})"}

@@ -1,0 +1,110 @@
+"""What the owner of the local controller has asked it to tell, which later ones remember."""
+
+import asyncio
+import contextlib
+import importlib
+import json
+import logging
+import os
+import secrets
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING
+
+from paceline.backends.standalone.database import Json, Store
+from paceline.controller.observability import logs
+from paceline.controller.observability.observer import Observer
+from paceline.controller.observability.webhook import check_url
+from paceline.errors import InputError
+from paceline.home import Home
+
+if TYPE_CHECKING:
+    from aiohttp import web
+
+log = logging.getLogger(__name__)
+_SETTING = "observing"
+_DEFAULTS: Json = {"version": 1, "logFormat": "text", "webhook": "", "metrics": []}
+
+
+class LocalObserver(Observer):
+    def __init__(self, home: Home, store: Store, text: Callable[[], Awaitable[str]]) -> None:
+        """`text` gives the metrics."""
+        self._store, self._text = store, text
+        stored = json.loads(store.setting(_SETTING) or "{}")
+        self._chosen = _DEFAULTS | (stored if stored.get("version") == 1 else {})
+        super().__init__(self._chosen["webhook"])
+        logs.use_format(self._chosen["logFormat"])
+        self._token_file = os.path.join(home.state, "metrics-token")
+        self._server: web.AppRunner | None = None
+        self._problem = ""
+        self._turn = asyncio.Lock()
+
+    async def open(self) -> None:
+        """Call it once commands are being answered, as they must not wait for this."""
+        async with self._turn:
+            try:
+                if self._chosen["metrics"] and not self._server:
+                    await self._listen(*self._chosen["metrics"])
+            except InputError as error:
+                self._problem = str(error)
+                log.warning("%s", error)
+            await self._load_webhook()
+
+    async def _load_webhook(self) -> None:
+        """Now, because the installation may be gone by the time of the first notice."""
+        if self.webhook.url:
+            await self.webhook.load()
+
+    async def configure(self, changes: Json) -> None:
+        async with self._turn:
+            chosen, old = self._chosen | changes, self._chosen["metrics"]
+            if chosen["webhook"]:
+                check_url(chosen["webhook"])
+            if "metrics" in changes and (chosen["metrics"] != old or not self._server):
+                await self._move(old, chosen["metrics"])
+            self._store.set_setting(_SETTING, json.dumps(chosen))
+            self._chosen, self.webhook.url = chosen, chosen["webhook"]
+            logs.use_format(chosen["logFormat"])
+            await self._load_webhook()
+
+    def describe(self) -> Json:
+        metrics = {"problem": self._problem} if self._problem else None
+        if self._server:
+            host, port, *_ = self._server.addresses[0]
+            url = f"http://{f'[{host}]' if ':' in host else host}:{port}/metrics"
+            metrics = {"url": url, "tokenFile": self._token_file}
+        shown = {"logFormat": self._chosen["logFormat"], "webhook": bool(self.webhook.url)}
+        return shown | {"metrics": metrics}
+
+    async def _move(self, old: list[str | int], new: list[str | int]) -> None:
+        """An address that cannot be had leaves the old one in use."""
+        if self._server:
+            server, self._server = self._server, None
+            await server.cleanup()
+        try:
+            if new:
+                await self._listen(str(new[0]), int(new[1]))
+        except InputError:
+            with contextlib.suppress(InputError):
+                if old:
+                    await self._listen(str(old[0]), int(old[1]))
+            raise
+        self._problem = ""
+
+    async def _listen(self, host: str, port: int) -> None:
+        # In a thread, as decisions must not wait for so slow an import.
+        await asyncio.to_thread(importlib.import_module, "aiohttp.web")
+        from paceline.controller.observability import scraping
+
+        try:
+            token = self._token()
+            route = scraping.route(lambda: token, self._text)
+            self._server = await scraping.listen(host, port, route)
+        except (OSError, ValueError) as error:
+            why = getattr(error, "strerror", error)
+            raise InputError(f"cannot serve metrics at {host}:{port}: {why}") from None
+
+    def _token(self) -> str:
+        with open(os.open(self._token_file, os.O_CREAT | os.O_RDWR, 0o600), "r+") as file:
+            if not (token := file.read().strip()):
+                file.write(token := secrets.token_urlsafe(32))
+        return token

@@ -1,0 +1,142 @@
+"""What is counted. No label holds a word of a job's author, who so cannot multiply the series."""
+
+import asyncio
+import contextlib
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import get_args
+
+from paceline import __version__
+from paceline.api.history import Activity, History
+from paceline.api.status import Kind, Phase, Status
+from paceline.controller.observability.exposition import Histogram, Labels, family
+from paceline.lifecycle.booking import add_up, stretches
+from paceline.scheduling.model import Standing
+
+_RECOVERY_BOUNDS = (0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600, 1800)
+_RECONCILE_BOUNDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
+_ACTIVITIES = [each for each in get_args(Activity) if each != "unrecorded"]
+
+
+def identity(*, leads: bool) -> str:
+    """All that an operator which stands by has to say."""
+    return family("build_info", "gauge", "Always 1.", [({"version": __version__}, 1)]) + family(
+        "leader", "gauge", "Whether this process decides about jobs.", [({}, int(leads))]
+    )
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self.histories: dict[str, Callable[[], History | None]] = {}  # of unfinished jobs, by uid
+        self.suspected: set[str] = set()
+        self.deliveries = dict.fromkeys(("delivered", "retried", "dropped"), 0)
+        self._incidents = dict.fromkeys(get_args(Kind), 0)
+        self._ended = dict.fromkeys((Phase.SUCCEEDED.value, Phase.FAILED.value), 0)
+        self._ended_seconds: dict[str, float] = dict.fromkeys(_ACTIVITIES, 0.0)
+        self._recoveries = {kind: Histogram(_RECOVERY_BOUNDS) for kind in get_args(Kind)}
+        self._reconciles = Histogram(_RECONCILE_BOUNDS)
+
+    @contextlib.contextmanager
+    def reconciling(self) -> Iterator[None]:
+        began = time.perf_counter()
+        try:
+            yield
+        finally:
+            self._reconciles.observe(time.perf_counter() - began)
+
+    def count(self, before: Status, status: Status, now: float) -> None:
+        for kind in self._incidents:
+            more = getattr(status.counts, f"{kind}s") - getattr(before.counts, f"{kind}s")
+            self._incidents[kind] += max(more, 0)
+        was_down = before.phase in (Phase.RESTARTING, Phase.SCALING)
+        if was_down and status.phase is Phase.RUNNING and status.incident:
+            for condition in before.conditions:
+                if condition.type == Phase.RUNNING:
+                    seconds = max(now - condition.last_transition_time, 0)
+                    self._recoveries[status.incident.kind].observe(seconds)
+
+    def count_end(self, phase: Phase, history: History | None, now: float) -> None:
+        self._ended[phase.value] += 1
+        _book(self._ended_seconds, history, now)
+
+    async def text(self, phases: Iterable[str], queues: Mapping[str, Standing]) -> str:
+        counted = Counter(phases)
+        jobs = {phase.value: counted[phase.value] for phase in Phase}
+        seconds: dict[str, float] = dict.fromkeys(_ACTIVITIES, 0.0)
+        for latest in list(self.histories.values()):
+            _book(seconds, latest(), time.time())
+            await asyncio.sleep(0)  # so that no decision waits for a thousand jobs' sums
+        # One job that was suspended and forgotten would otherwise pull the ratio towards 0.
+        total = sum(length for activity, length in seconds.items() if activity != "suspended")
+        goodput = [seconds["training"] / total] if total else []
+        return "".join([
+            identity(leads=True),
+            family("jobs", "gauge", "Jobs that exist.", _by("phase", jobs)),
+            family(
+                "jobs_suspected_of_hanging", "gauge", "Running jobs that seem to hang.",
+                [({}, len(self.suspected))],
+            ),
+            family("jobs_ended_total", "counter", "Jobs that ended.", _by("phase", self._ended)),
+            family(
+                "incidents_total", "counter", "What has ended a round or a replica.",
+                _by("kind", self._incidents),
+            ),
+            family(
+                "recovery_seconds", "histogram", "From leaving Running to running again.",
+                _by("kind", self._recoveries),
+            ),
+            family(
+                "goodput_ratio", "gauge", "Training's share of unfinished jobs' unsuspended time.",
+                [({}, share) for share in goodput],
+            ),
+            family(
+                "unfinished_job_seconds", "gauge", "Where the time of unfinished jobs has gone.",
+                _by("activity", seconds),
+            ),
+            family(
+                "ended_job_seconds_total", "counter", "Where the time of ended jobs went.",
+                _by("activity", self._ended_seconds),
+            ),
+            *_of_queues(queues),
+            family(
+                "reconcile_seconds", "histogram", "One look at one job, with its writes.",
+                [({}, self._reconciles)],
+            ),
+            family(
+                "webhook_attempts_total", "counter", "Requests to the webhook, by what came next.",
+                _by("result", self.deliveries),
+            ),
+        ])  # fmt: skip
+
+
+def _by(
+    label: str, values: Mapping[str, float | Histogram]
+) -> list[tuple[Labels, float | Histogram]]:
+    return [({label: key}, value) for key, value in values.items()]
+
+
+def _book(seconds: dict[str, float], history: History | None, now: float) -> None:
+    if history:
+        end = history.end or max(now, history.spans[-1].since)
+        booked = add_up(history.totals, stretches(history, history.spans, end))
+        for activity in _ACTIVITIES:
+            seconds[activity] += booked.get(activity, 0)
+
+
+def _of_queues(queues: Mapping[str, Standing]) -> Iterator[str]:
+    jobs = [
+        ({"queue": name, "state": state}, len(keys))
+        for name, standing in queues.items()
+        for state, keys in (("admitted", standing.admitted), ("waiting", standing.waiting))
+    ]
+    uses = [
+        ({"queue": name, "flavor": use.flavor, "resource": use.resource}, use)
+        for name, standing in queues.items()
+        for use in standing.use
+    ]
+    yield family("queue_jobs", "gauge", "Jobs in each queue.", jobs)
+    used = [(labels, float(use.used)) for labels, use in uses]
+    yield family("queue_used", "gauge", "What a queue's jobs hold.", used)
+    quotas = [(labels, float(use.quota.nominal)) for labels, use in uses]
+    yield family("queue_quota", "gauge", "What a queue may hold without borrowing.", quotas)

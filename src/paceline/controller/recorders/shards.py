@@ -1,0 +1,132 @@
+"""Serves a job's shard queues. No trainer is told anything that has not been stored."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+from pydantic import ValidationError
+
+from paceline.api.status import Phase, Status
+from paceline.controller.recorders.base import Clerk, Decided, Json, Records, Sender
+from paceline.errors import PacelineError
+from paceline.lifecycle.shard_book import Book, Request, shortfall
+from paceline.lifecycle.shards import Seat
+from paceline.supervisor.protocol import Question
+
+_RECORD = "shards"
+_WRITE_SECONDS = 0.05  # at least, from one write to the next; all that came between share one
+
+
+class _Unstored(Exception):
+    """The record cannot be read or written just now."""
+
+
+class ShardClerk(Clerk):
+    def __init__(self, records: Records, touch: Callable[[], None]) -> None:
+        super().__init__(records, touch)
+        self._book: Book | None = None  # read when it is first asked for
+        self._latest: Decided | None = None
+        self._lock = asyncio.Lock()
+        self._stored, self._stored_at = 0, 0.0
+        self._status_timer: asyncio.TimerHandle | None = None
+        self._status_due = False
+
+    def amend(self, decided: Decided) -> Status:
+        status, changed = decided.status, decided.status != decided.before
+        if self._book and self._book.queues and (self._status_due or changed):
+            status, self._status_due = replace(status, shards=self._book.summary()), False
+        if status.shards and status.phase == Phase.SUCCEEDED and not decided.before.final:
+            status = replace(status, message=status.message + shortfall(status.shards))
+        return status
+
+    def follow(self, decided: Decided) -> None:
+        self._latest = decided
+        if self._book:
+            self._book.follow(decided.job, decided.status)
+            self._show(self._book)
+
+    async def answer(self, sender: Sender, question: Question) -> Json:
+        request = _read(question)
+        turn, rank = question.get("turn", 0), max(min(question["rank"], 2**31), -1)
+        seat = Seat(*sender.slot, question["round"], turn, rank)
+        if self._latest is None:
+            return {}
+        try:
+            book = self._book or await self._load()
+            job, status = self._latest.job, self._latest.status
+            answer = book.answer(job, status, seat, request, time.monotonic())
+            await self._store(book)
+        except _Unstored as error:
+            return {"trouble": str(error)}
+        # The job may end as soon as its trainers hear this, so its status must not be behind.
+        if not self._show(book, at_once="over" in answer):
+            answer.pop("over", None)
+        return answer
+
+    def close(self) -> None:
+        if self._status_timer:
+            self._status_timer.cancel()
+
+    async def _load(self) -> Book:
+        async with self._lock:
+            if self._book:
+                return self._book
+            try:
+                stored = await self.records.load(_RECORD)
+            except PacelineError as error:
+                raise _Unstored(error) from None
+            try:
+                book = self._book = Book.load(stored or {}, time.monotonic())
+            except ValidationError:
+                problem = "is from a newer Paceline, or was edited; it is left as it is"
+                raise PacelineError(f"the record of the job's shards {problem}") from None
+            assert self._latest
+            self._stored = book.changes
+            book.follow(self._latest.job, self._latest.status)
+            return book
+
+    async def _store(self, book: Book) -> None:
+        needed = book.changes
+        if needed <= self._stored:
+            return
+        async with self._lock:
+            if book is not self._book:
+                raise _Unstored("the last write has failed")
+            if needed <= self._stored:
+                return
+            await asyncio.sleep(self._stored_at + _WRITE_SECONDS - time.monotonic())
+            changes, self._stored_at = book.changes, time.monotonic()
+            try:
+                await self.records.save(_RECORD, book.dump())
+            except PacelineError as error:
+                # Nobody has been told of these changes, and another leader may have made others.
+                self._book = None
+                raise _Unstored(error) from None
+            self._stored = changes
+
+    def _show(self, book: Book, *, at_once: bool = False) -> bool:
+        """Whether the stored status is up to date. If not, it will be."""
+        assert self._latest
+        if book.summary() == (self._latest.status.shards or {}):
+            return True
+        if at_once:
+            self._update_status()
+        elif not self._status_timer:
+            delay = self.records.seconds_between_writes
+            self._status_timer = asyncio.get_running_loop().call_later(delay, self._update_status)
+        return False
+
+    def _update_status(self) -> None:
+        self.close()
+        self._status_timer, self._status_due = None, True
+        self.touch()
+
+
+def _read(question: Question) -> Request:
+    try:
+        return Request.model_validate(question["body"])
+    except ValidationError as error:
+        first = error.errors()[0]
+        field = ".".join(map(str, first["loc"])) or "the question"
+        raise PacelineError(f"the shard queue cannot take {field}: {first['msg']}") from None

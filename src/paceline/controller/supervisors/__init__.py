@@ -1,0 +1,1 @@
+"""The server that supervisors connect to. It receives their reports and sends their orders."""
