@@ -22,7 +22,7 @@ from typing import Any
 import psutil
 
 from bench.stopwatch import Trial, trial
-from paceline.backends.standalone.database import Store
+from paceline.backends.standalone.database import Database
 from paceline.client.transport import Transport
 from paceline.home import Home
 from paceline.lifecycle.verdict import YOUNG_SECONDS
@@ -193,7 +193,7 @@ def _fill(machine: _Machine, count: int) -> None:
     _until(lambda: not machine.unfinished())
     original = machine.call("get", namespace="default", name="job")["metadata"]["uid"]
     machine.paceline("controller", "stop")
-    with contextlib.closing(Store(machine.home.database)) as store:
+    with contextlib.closing(Database(machine.home.database)) as store:
         store.set_setting("spared", str(time.time()))  # as the migration does
         _, created, manifest, submission, requests, status = store.job(original)
         (replica,), history = store.replicas(original), store.record(original, "history")

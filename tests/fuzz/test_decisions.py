@@ -1,6 +1,6 @@
 """No message that the controller accepts can keep it from deciding, or from storing what it has.
 
-These go through its own reader, clerks, lifecycle and orders, with simulated time.
+These go through its own reader, recorders, lifecycle and orders, with simulated time.
 """
 
 import asyncio
@@ -18,8 +18,8 @@ from simulation import Rehearsal
 
 from harness import launched, manifest
 from paceline.api.status import Status
-from paceline.controller.recorders.base import Decided, Sender
-from paceline.controller.recorders.job_recorders import Office
+from paceline.controller.recorders.base import Sender, StatusChange
+from paceline.controller.recorders.job_recorders import JobRecorders
 from paceline.controller.supervisors.messages import MALFORMED, read_message
 from paceline.controller.supervisors.orders import Orders
 from paceline.lifecycle import decide
@@ -63,26 +63,28 @@ class Subject:
         running = Rehearsal(document)
         self.job, self.plan, self.status = running.job, running.plan, running.status
         self.replicas, self.now = {r.slot: r for r in running.observations()}, running.now
-        self.office = Office(Records(), lambda: None)
+        self.recorders = JobRecorders(Records(), lambda: None)
 
     def hear(self, replica, message):
         session = SimpleNamespace(send=json.dumps)
-        self.office.hear(Sender(replica.slot, replica.incarnation), message, session)
+        self.recorders.on_message(Sender(replica.slot, replica.incarnation), message, session)
         if "report" in message:
             self.replicas[replica.slot] = replace(replica, report=message["report"])
 
     def decide(self):
         job, plan, before, seen = self.job, self.plan, self.status, list(self.replicas.values())
-        decision = decide(plan, self.office.inform(before), before.grant, seen, self.now)
+        decision = decide(
+            plan, self.recorders.before_decision(before), before.grant, seen, self.now
+        )
         assert decision.wake is None or decision.wake > self.now
-        decided = Decided(job, plan, before, decision.status, seen, self.now)
-        status = self.office.amend(decided)
+        decided = StatusChange(job, plan, before, decision.status, seen, self.now)
+        status = self.recorders.before_store(decided)
         self.status = Status.load(storable(status.dump(), 32 << 10))
         orders = Orders(1, job, "uid", plan, status, seen, self.address, None)
         for slot, directive in directives(plan, status, seen).items():
             storable(orders.of(slot, directive, self.address(slot), {}), 32 << 10)
-        self.office.follow(replace(decided, status=status))
-        if history := self.office.clerks["history"].latest():
+        self.recorders.after_store(replace(decided, status=status))
+        if history := self.recorders.by_topic["history"].latest():
             storable(history.dump(), 1 << 20)
         if status.counts != before.counts:
             storable(of_incident(plan, status.incident, seen), 4 << 20)
@@ -107,7 +109,7 @@ async def converse(rng):
         subject.decide()
         subject.now += rng.choice([0, 1, 10])
         await asyncio.sleep(0)
-    subject.office.close()
+    subject.recorders.close()
     return accepted > 6
 
 
@@ -144,7 +146,7 @@ def test_a_report_with_every_value_of_one_type_at_an_extreme(extremes):
                 known = reports(random.Random(0), 1, subject.now, 0, probe.id if probe else "")
                 subject.hear(replica, extreme(known[stage]))
             subject.decide()
-        subject.office.close()
+        subject.recorders.close()
         assert subject.status.counts.failures == 1
 
     asyncio.run(go_through_a_standstill_and_a_failure())

@@ -8,7 +8,7 @@ from concurrent.futures import ProcessPoolExecutor
 import pytest
 
 from paceline.backends.local.runtime import LocalReplicas
-from paceline.backends.standalone.database import Store
+from paceline.backends.standalone.database import Database
 from paceline.home import Home
 from paceline.lifecycle.population import Create, Dismiss, Kill
 
@@ -17,7 +17,7 @@ SLOT = "worker", 0
 
 async def dismiss_and_kill(root):
     home, changed = Home(root), asyncio.Event()
-    store = Store(home.database)
+    store = Database(home.database)
     store.save_job("uid", 1.0, {}, {}, {})
     replicas = LocalReplicas(home, store, lambda _: changed.set())
     replicas.carry_out("uid", "job", Create(SLOT, 1))

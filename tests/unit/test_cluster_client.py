@@ -12,7 +12,7 @@ import pytest
 from paceline.api.manifest import Job
 from paceline.api.submission import Submission
 from paceline.backends.kubernetes import conventions
-from paceline.backends.standalone.entry import Entry
+from paceline.backends.standalone.cached_job import CachedJob
 from paceline.cli import script
 from paceline.client.cluster.archive import pack
 from paceline.client.cluster.transcript import Transcript
@@ -137,7 +137,7 @@ def test_a_job_written_with_kubectl_looks_like_a_local_one():
     head = {"apiVersion": "paceline.dev/v1", "kind": "PacelineJob"}
     metadata = {"name": "job", "namespace": "team", "annotations": {"a": "b"}}
     written = head | {"metadata": metadata, "spec": {"roles": {"worker": role}}}
-    entry = Entry("u", 1767225600, settle(Job.model_validate(written))[0], Submission("/"))
+    entry = CachedJob("u", 1767225600, settle(Job.model_validate(written))[0], Submission("/"))
     job = stored({"a": "b", conventions.RESTART: "token"}, **role)
     job["status"] = entry.status.dump() | {"observedGeneration": 1, "selector": "", "workers": 0}
     assert view_of(job) == entry.view()

@@ -16,7 +16,7 @@ from paceline.backends.kubernetes.replicas.pod_control import digest
 from paceline.backends.kubernetes.replicas.pod_info import sight
 from paceline.backends.kubernetes.replicas.pod_replica import Member
 from paceline.backends.kubernetes.replicas.runtime import Fleet
-from paceline.controller.workqueue import WorkQueue
+from paceline.controller.workqueue import JobQueue
 from paceline.supervisor.protocol import Report
 
 JOB = {
@@ -56,7 +56,8 @@ def test_an_annotation_that_lists_indexes_without_end_counts_as_absent():
 
 
 def empty_fleet():
-    site, turns = pod_spec.Site("", "image", ["host"], 1), WorkQueue(None, 1)
+    site, turns = pod_spec.Site("", "image", ["host"], 1), JobQueue(1)
+    turns.add_after = lambda uid, seconds: None
     return Fleet(None, None, [], site, authority=None, turns=turns, job_of=None)
 
 

@@ -6,9 +6,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from paceline.controller.recorders import code as clerk_module
+from paceline.controller.recorders import code as recorder_module
 from paceline.controller.recorders.base import Sender
-from paceline.controller.recorders.code import CodeClerk
+from paceline.controller.recorders.code import CodeRecorder
 from paceline.supervisor import code_snapshot, shared_code
 from paceline.supervisor.code_places import places_of
 from paceline.supervisor.inside.pinned_commands import may_have_written, reach
@@ -82,9 +82,9 @@ class Cluster:
         self.restart_operator()
 
     def restart_operator(self):
-        self.clerk = CodeClerk(self, lambda: None)
+        self.recorder = CodeRecorder(self, lambda: None)
         for pod in self.pods:
-            self.clerk.hear(pod.sender, pod.published)
+            self.recorder.on_message(pod.sender, pod.published)
 
     async def load(self, name):
         return self.records.get(name)
@@ -99,7 +99,7 @@ class Cluster:
 
         def publish(kind, state):
             pod.published[kind] = state
-            self.clerk.hear(pod.sender, pod.published)
+            self.recorder.on_message(pod.sender, pod.published)
 
         def report(waiting_for):
             if waiting_for:
@@ -107,7 +107,7 @@ class Cluster:
 
         context = SimpleNamespace(setup={"main": main}, order=lambda: order, report=report)
         code = SharedCode(context, SimpleNamespace(publish=publish), f"{self.folder}/{name}")
-        code._ask = lambda body: self.clerk.answer(pod.sender, {"body": body})
+        code._ask = lambda body: self.recorder.answer(pod.sender, {"body": body})
         await code.follow(order)
         self.pods.append(pod)
         return sources_in(self.folder / name / "current")
@@ -119,7 +119,7 @@ class InterruptedByWait(Exception):
 
 def test_pods_get_the_first_pods_code_or_else_wait_for_a_restart(tmp_path, monkeypatch):
     monkeypatch.setattr(shared_code, "volumes_in", lambda _: (f"{tmp_path}/v/",))
-    monkeypatch.setattr(clerk_module, "RETURN_SECONDS", 0)
+    monkeypatch.setattr(recorder_module, "RETURN_SECONDS", 0)
     (volume := tmp_path / "v").mkdir()
     first = {"train.py": "import model", "model.py": "SECRET = 1", "unused.py": "old"}
     for name, text in first.items():

@@ -71,7 +71,7 @@ def test_a_failing_key_backs_off_until_it_succeeds(caplog):
     drive(scenario, handle)
     gaps = [later - earlier for earlier, later in itertools.pairwise(times[:5])]
     assert all(gap >= 0.019 * 2**n for n, gap in enumerate(gaps))
-    assert caplog.messages[-1] == caplog.messages[0] == "a: broken; trying again in 0.02 s"
+    assert caplog.messages == ["a: broken; trying again"] * 2
 
 
 def test_a_key_that_keeps_adding_itself_starves_nothing():

@@ -17,7 +17,7 @@ from paceline.api.submission import Requests
 from paceline.controller.observability import logs, notices
 from paceline.controller.observability.exposition import Histogram, family
 from paceline.controller.observability.observer import Observer
-from paceline.controller.recorders.base import Decided
+from paceline.controller.recorders.base import StatusChange
 from paceline.frameworks import plan_of
 
 JOB = Job.model_validate(manifest())
@@ -34,21 +34,21 @@ def hook(monkeypatch):
 
 
 class Loop:
-    """A controller's loop around the one clerk. Only `status` outlives it."""
+    """A controller's loop around the one recorder. Only `status` outlives it."""
 
     def __init__(self, url, status=RUNNING):
         self.status, self.observer = status, Observer(url)
         soon = asyncio.get_running_loop().call_soon
         parts = self.observer.webhook, self.observer.metrics
-        self.clerk = notices.Notices(None, lambda: soon(self.decide), "uid", *parts)
+        self.recorder = notices.Notices(None, lambda: soon(self.decide), "uid", *parts)
 
     def decide(self, new=None, requests=None, *, crash=False):
         new = replace(new or self.status, ledger=self.status.ledger)
         plan = plan_of(JOB, requests or Requests())
-        decided = Decided(JOB, plan, self.status, new, [], time.time())
-        self.status = Status.load(self.clerk.amend(decided).dump())
+        decided = StatusChange(JOB, plan, self.status, new, [], time.time())
+        self.status = Status.load(self.recorder.before_store(decided).dump())
         if not crash:
-            self.clerk.follow(replace(decided, status=self.status))
+            self.recorder.after_store(replace(decided, status=self.status))
 
     async def rest(self):
         await asyncio.gather(*self.observer.webhook.deliveries)

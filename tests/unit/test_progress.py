@@ -9,8 +9,8 @@ from types import SimpleNamespace
 import pytest
 
 from paceline.api.status import Status
-from paceline.controller.recorders.base import Decided, Sender
-from paceline.controller.recorders.progress import ProgressClerk
+from paceline.controller.recorders.base import Sender, StatusChange
+from paceline.controller.recorders.progress import ProgressRecorder
 from paceline.supervisor import mirror
 from paceline.supervisor.progress import Tracker
 
@@ -104,18 +104,20 @@ def test_progress_alone_is_stored_at_a_rounds_first_step_and_then_only_when_due(
 
     async def play():
         touches = []
-        clerk = ProgressClerk(
+        recorder = ProgressRecorder(
             SimpleNamespace(seconds_between_writes=600), lambda: touches.append(1)
         )
 
         def decide(before, heard, **changes):
-            clerk.hear(Sender(("worker", 0), 1), heard)
-            informed = replace(clerk.inform(before), **changes)
-            decided = Decided(None, None, before, informed, [], 0)
-            clerk.follow(replace(decided, status=(status := clerk.amend(decided))))
+            recorder.on_message(Sender(("worker", 0), 1), heard)
+            informed = replace(recorder.before_decision(before), **changes)
+            decided = StatusChange(None, None, before, informed, [], 0)
+            recorder.after_store(
+                replace(decided, status=(status := recorder.before_store(decided)))
+            )
             return status
 
-        clerk.hear(Sender(("worker", 0), 1), first)
+        recorder.on_message(Sender(("worker", 0), 1), first)
         await comes(lambda: touches)
         status = decide(Status(round=1), {})
         assert status.progress.step == 1

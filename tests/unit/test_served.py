@@ -188,13 +188,13 @@ def test_a_request_is_copied_to_the_owner_only_where_that_says_just_the_same(doc
 
 def child_of(document):
     owner = edits.merged(document, {"metadata": {"uid": "1"}})
-    made = owned_job.first(owner, job_of(document), None)
+    made = owned_job.create(owner, job_of(document), None)
     return edits.merged(made, {"metadata": {"resourceVersion": "1"}})
 
 
 def followed(child, document, echo=False):
-    child = edits.merged(child, owned_job.following(child, job_of(document), echo=echo))
-    assert owned_job.following(child, job_of(document), echo=False) == {}
+    child = edits.merged(child, owned_job.update_patch(child, job_of(document), echo=echo))
+    assert owned_job.update_patch(child, job_of(document), echo=False) == {}
     return child
 
 

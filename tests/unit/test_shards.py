@@ -1,4 +1,4 @@
-"""The shard queue's rules, its record, and the clerk that stores it."""
+"""The shard queue's rules, its record, and the recorder that stores it."""
 
 import asyncio
 import json
@@ -11,8 +11,8 @@ import pytest
 from harness import manifest
 from paceline.api.manifest import Job
 from paceline.api.status import Group, Incident, Phase, Status, Turn
-from paceline.controller.recorders.base import Decided, Sender
-from paceline.controller.recorders.shards import ShardClerk
+from paceline.controller.recorders.base import Sender, StatusChange
+from paceline.controller.recorders.shards import ShardRecorder
 from paceline.errors import PacelineError
 from paceline.lifecycle.shard_book import MAX_OPEN_SHARDS, MAX_QUEUES, Book, Request
 from paceline.lifecycle.shards import LEFT_SECONDS, Seat
@@ -253,13 +253,13 @@ class Shelf:
 
 
 def asker(shelf):
-    clerk = ShardClerk(shelf, lambda: None)
-    clerk.follow(Decided(JOB, None, RUNNING, RUNNING, [], 0))
+    recorder = ShardRecorder(shelf, lambda: None)
+    recorder.after_store(StatusChange(JOB, None, RUNNING, RUNNING, [], 0))
 
     def ask(holder, body=None, **fields):
         body = body or TERMS | {"count": 100, "holder": str(holder)} | fields
         question = {"id": 1, "topic": "shards", "rank": 0, "round": 1, "body": body}
-        return clerk.answer(Sender(("worker", 0), 1), question)
+        return recorder.answer(Sender(("worker", 0), 1), question)
 
     return ask
 

@@ -10,7 +10,7 @@ from harness import manifest
 from paceline.api.manifest import Job
 from paceline.api.status import Grant, Status
 from paceline.api.submission import Requests
-from paceline.controller.stall_detector import Attention
+from paceline.controller.stall_detector import StallDetector
 from paceline.frameworks import plan_of
 from paceline.lifecycle import decide
 from paceline.lifecycle.observations import Replica
@@ -60,7 +60,7 @@ def test_a_back_off_does_not_outlast_a_step_back():
 
 def test_attention_begins_anew_after_a_lapse_either_way():
     async def readings():
-        attention = Attention()
+        attention = StallDetector()
         began = attention.since(now := time.time())
         later = (now + 1, now + 2, now + DAY, now + DAY + 1, now)
         assert [attention.since(t) for t in later] == [began, began, now + DAY, now + DAY, now]
@@ -70,7 +70,7 @@ def test_attention_begins_anew_after_a_lapse_either_way():
 
 def test_a_small_step_back_does_not_cut_a_survivors_time_short():
     async def attentive_since(*times):
-        attention = Attention()
+        attention = StallDetector()
         return [attention.since(each) for each in times][-1]
 
     since = asyncio.run(attentive_since(*(NOW - ago for ago in range(60, -1, -1)), NOW - 1))

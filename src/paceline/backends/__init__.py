@@ -1,1 +1,1 @@
-"""What creates, observes and stores. A back end never decides."""
+"""The back ends. Each implements the interfaces of `controller/backend.py`, and never decides."""

@@ -1,1 +1,1 @@
-"""The process that decides: its loop, its endpoint for supervisors, and its API."""
+"""The parts of a controller that all back ends share. `backend.py` states what a back end adds."""

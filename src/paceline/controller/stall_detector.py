@@ -1,13 +1,13 @@
-"""Tells since when the controller has been at work on a clock that ran evenly."""
+"""Detects when the controller has stalled, or its wall clock has been stepped."""
 
 import asyncio
 import time
 
 _TICK_SECONDS = 1.0
-_LAPSE_SECONDS = 3.0
+_STALL_SECONDS = 3.0
 
 
-class Attention:
+class StallDetector:
     """A step of the clock, a stalled process and a machine that slept all show as a late tick."""
 
     def __init__(self) -> None:
@@ -15,8 +15,9 @@ class Attention:
         self._tick()
 
     def since(self, now: float) -> float:
-        # Even the least step back, since it leaves times stored that seem yet to come.
-        if not 0 <= now - self._last <= _LAPSE_SECONDS:
+        """Returns the time since which there has been no stall and no step of the clock."""
+        # The smallest step back counts, because it leaves stored times that are in the future.
+        if not 0 <= now - self._last <= _STALL_SECONDS:
             self._since = now
         self._last = now
         return self._since

@@ -6,17 +6,20 @@ import functools
 import hmac
 import ssl
 import time
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 
 from paceline.api.overlay import pod_of
 from paceline.api.status import Slot
+from paceline.backends.kubernetes.adoption import Adoption
 from paceline.backends.kubernetes.replicas import pod_spec
 from paceline.backends.kubernetes.replicas.job_pods import Crew
 from paceline.backends.kubernetes.replicas.pod_control import digest
 from paceline.backends.kubernetes.replicas.pod_replica import Member
 from paceline.backends.kubernetes.replicas.runtime import Fleet
+from paceline.controller.backend import StoredJob
 from paceline.controller.recorders.base import Sender
-from paceline.controller.recorders.job_recorders import Office
+from paceline.controller.recorders.job_recorders import JobRecorders
 from paceline.controller.supervisors.messages import Message, Refusal
 from paceline.controller.supervisors.orders import Orders
 from paceline.controller.supervisors.sessions import Hear, Lobby, Session
@@ -32,12 +35,17 @@ _BEATS = 10
 
 class Endpoint:
     def __init__(
-        self, fleet: Fleet, offices: Mapping[str, Office], leader: int, leads: Callable[[], bool]
+        self,
+        fleet: Fleet,
+        recorders: Mapping[str, JobRecorders],
+        leader: int,
+        leads: Callable[[], bool],
     ) -> None:
         self._leads = leads
-        self._fleet, self._offices, self._leader = fleet, offices, leader
+        self._fleet, self._recorders, self._leader = fleet, recorders, leader
         self.last_return = 0.0  # when a supervisor that an earlier leader knew last came to us
         self._lobby = Lobby()
+        self._adoptions: weakref.WeakKeyDictionary[Crew, Adoption] = weakref.WeakKeyDictionary()
         self._sessions: dict[Member, Session] = {}
 
     async def run(self, context: ssl.SSLContext) -> None:
@@ -59,7 +67,16 @@ class Endpoint:
                 due = began + HEARTBEAT_SECONDS * (part + 1) / _BEATS
                 await asyncio.sleep(due - time.monotonic())
 
-    def send_orders(self, crew: Crew, replicas: list[Replica]) -> None:
+    def seconds_until_adopted(self, uid: str) -> float:
+        crew = self._fleet.crews[uid]
+        adoption = self._adoptions.setdefault(crew, Adoption())
+        return adoption.seconds_left(crew, self.last_return, self._fleet.nodes.lost)
+
+    def observe(self, uid: str) -> list[Replica]:
+        return self._fleet.observe(self._fleet.crews[uid])
+
+    def send_orders(self, stored: StoredJob, replicas: list[Replica], /) -> None:
+        crew = self._fleet.crews[stored.uid]
         job, plan, status = crew.job, crew.plan, crew.status
         orders = Orders(
             self._leader, job, crew.owner.uid, plan, status, replicas, crew.address, loopback=None
@@ -95,8 +112,8 @@ class Endpoint:
                     session.publish("setup", pod_spec.setup(job, crew.owner, slot))
                 session.order(order, crew.lessons.get(slot[0]))
 
-    def send_dismissals(self, crew: Crew) -> None:
-        for member in crew.members.values():
+    def send_dismissals(self, uid: str) -> None:
+        for member in self._fleet.crews[uid].members.values():
             # A container's first process misses a SIGTERM that comes before it has its handler.
             missed = member.pod and member.pod.deleting and not member.report.round
             if (member.dismiss_by or missed) and (session := self._sessions.get(member)):
@@ -144,8 +161,8 @@ class Endpoint:
             session.publish("witnesses", self._fleet.witnesses.for_pod_on(member.pod.node))
             session.send({"lease": message["lease"]})
             session.renewed = member.heard
-        if office := self._offices.get(crew.owner.uid):
-            office.hear(Sender(member.slot, member.incarnation), message, session)
+        if recorders := self._recorders.get(crew.owner.uid):
+            recorders.on_message(Sender(member.slot, member.incarnation), message, session)
         if "lessons" in message:
             crew.lessons[member.slot[0]] = message["lessons"]
         if output := message.get("output"):

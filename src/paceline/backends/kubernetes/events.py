@@ -1,4 +1,4 @@
-"""Kubernetes Events, for `kubectl describe`. They are a courtesy: one that fails is dropped."""
+"""Writes Kubernetes Events for `kubectl describe`. An Event that cannot be written is dropped."""
 
 import asyncio
 import contextlib
@@ -19,8 +19,8 @@ _BACKLOG = 1000
 _WORTH_AN_EVENT = (Phase.STARTING, Phase.RUNNING, Phase.SUSPENDED, Phase.SUCCEEDED, Phase.FAILED)
 
 
-def news(before: Status, after: Status) -> Iterator[tuple[bool, str, str]]:
-    """Whether each is a warning, its reason and its message."""
+def events_between(before: Status, after: Status) -> Iterator[tuple[bool, str, str]]:
+    """Yields for each Event whether it is a warning, its reason and its message."""
     if after.counts != before.counts and (incident := after.incident):
         yield (
             incident.kind != "resize",

@@ -1,16 +1,17 @@
-"""A PacelineJob object, read as what the lifecycle needs. Pure."""
+"""Converts between a PacelineJob object and the types of the lifecycle. Pure."""
 
 import contextlib
 import json
 import re
 from dataclasses import dataclass, replace
+from datetime import datetime
 
 from paceline.api.manifest import API_VERSION, KIND, Job
 from paceline.api.model import load
 from paceline.api.overlay import pod_of
 from paceline.api.plan import Plan
 from paceline.api.scaling import Progress
-from paceline.api.status import Condition, Phase, Ranges, Status
+from paceline.api.status import Ranges, Status
 from paceline.api.submission import Requests
 from paceline.backends.kubernetes import conventions
 from paceline.backends.kubernetes.conventions import Json
@@ -22,7 +23,7 @@ _MAX_INDEXES = 100_000
 
 @dataclass(frozen=True)
 class Owner:
-    """Enough of a job to make the objects that belong to it."""
+    """Identifies a job to the objects that it owns."""
 
     namespace: str
     name: str
@@ -54,6 +55,10 @@ def key_of(obj: Json) -> str:
     return f"{obj['metadata']['namespace']}/{obj['metadata']['name']}"
 
 
+def creation_time(obj: Json) -> float:
+    return datetime.fromisoformat(obj["metadata"]["creationTimestamp"]).timestamp()
+
+
 def is_deleting(obj: Json) -> bool:
     return "deletionTimestamp" in obj["metadata"]
 
@@ -64,7 +69,7 @@ def slim(obj: Json) -> Json:
 
 
 def read_job(obj: Json) -> Job:
-    """Raises FieldError."""
+    """Returns the native job, or raises FieldError."""
     manifest = {
         "apiVersion": API_VERSION,
         "kind": KIND,
@@ -74,7 +79,7 @@ def read_job(obj: Json) -> Job:
     job, _ = settle(load(Job, manifest))
     for name, role in job.spec.roles.items():
         if not (role.image or pod_of(job, name).main.image):
-            raise FieldError(("spec", "roles", name, "image"), "a cluster needs one; add it")
+            raise FieldError(("spec", "roles", name, "image"), "a cluster needs an image; add one")
     return job
 
 
@@ -94,7 +99,7 @@ def read_requests(obj: Json) -> Requests:
 
 
 def scaling_patch(obj: Json, requests: Requests) -> Json:
-    """A merge patch that stores the sizes together with the progress that has led to them."""
+    """Returns a merge patch that stores the sizes with the progress that has led to them."""
     patch = conventions.scale_patch(obj, requests.sizes)
     patch["metadata"]["resourceVersion"] = obj["metadata"]["resourceVersion"]
     patch["metadata"]["annotations"] |= {
@@ -105,26 +110,26 @@ def scaling_patch(obj: Json, requests: Requests) -> Json:
 
 
 def _vacant(text: str) -> Ranges:
-    """Users can edit annotations, and one that has been spoilt counts as absent."""
+    """Reads the annotation. Users can edit it, so an invalid annotation counts as absent."""
     with contextlib.suppress(TypeError, ValueError, RecursionError):
-        return _sound(dict(json.loads(text)))
+        return _checked(dict(json.loads(text)))
     return {}
 
 
 def _progress(text: str) -> Progress | None:
     with contextlib.suppress(ValueError, RecursionError):
         progress = Progress.load(json.loads(text))
-        before, after = _sound(progress.before), _sound(progress.after)
+        before, after = _checked(progress.before), _checked(progress.after)
         if progress.stage == "over" or (len(before) == 1 and before.keys() == after.keys()):
             return progress
     return None
 
 
-def _sound(ranges: Ranges) -> Ranges:
+def _checked(ranges: Ranges) -> Ranges:
     run = r"[0-9]{1,5}(-[0-9]{1,5})?"
     if not all(re.fullmatch(f"{run}(,{run})*", runs) for runs in ranges.values()):
         raise ValueError(ranges)
-    # Each index costs time in every turn, which all other jobs would wait for.
+    # Each index costs time in every reconcile, which all other jobs would wait for.
     ends = (each.split("-") for runs in ranges.values() for each in runs.split(","))
     if sum(abs(int(each[-1]) - int(each[0])) + 1 for each in ends) > _MAX_INDEXES:
         raise ValueError(ranges)
@@ -141,14 +146,8 @@ def cluster_plan(job: Job, requests: Requests) -> Plan:
     return replace(plan, roles=roles)
 
 
-def refused(problem: str, now: float) -> Status:
-    """The status of a job that could never start."""
-    failed = Condition("Failed", "True", "Invalid", problem, now)
-    return Status(Phase.FAILED, "Invalid", problem, (failed,), completion_time=now, exit_code=2)
-
-
 def status_of(obj: Json, status: Status) -> Json:
-    """With the fields that kubectl and autoscalers look for."""
+    """Returns the status with the fields that kubectl and autoscalers look for."""
     metadata, worker = obj["metadata"], status.roles.get("worker")
     return status.dump() | {
         "observedGeneration": metadata["generation"],

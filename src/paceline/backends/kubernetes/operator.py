@@ -1,4 +1,4 @@
-"""The life of the operator's process: its health port, its election, and its end."""
+"""Runs the operator's process: its health port, its leader election and its shutdown."""
 
 import asyncio
 import contextlib
@@ -14,8 +14,8 @@ from dataclasses import dataclass, field
 from aiohttp import web
 
 from paceline.backends.kubernetes.certificate_authority import AUTHORITY_SECRET, Authority
+from paceline.backends.kubernetes.controller import Operator
 from paceline.backends.kubernetes.endpoint import PORT
-from paceline.backends.kubernetes.loop import Operator
 from paceline.backends.kubernetes.replicas.pod_spec import Site
 from paceline.controller.observability import logs, metrics, scraping
 from paceline.controller.observability.observer import Observer
@@ -114,7 +114,7 @@ class _Service:
         await self._operator.run()
 
     async def _is_first(self) -> bool:
-        """Whether no operator has ever led here, so that there is none to wait for."""
+        """Whether no operator has ever led here, so that there is no leader to wait for."""
         try:
             await self._api.get(SECRETS, self._settings.namespace, AUTHORITY_SECRET)
         except ApiError as error:
@@ -140,12 +140,12 @@ class _Service:
 
 
 def _webhook(settings: Settings) -> str:
-    """A slip in a Secret must not leave the cluster without an operator."""
+    """Returns the URL, or nothing if it is invalid. A typing error must not stop the operator."""
     try:
         if settings.webhook_url:
             check_url(settings.webhook_url)
     except InputError as error:
-        log.error("%s; going on without one", error)
+        log.error("%s; going on without a webhook", error)
         return ""
     return settings.webhook_url
 
@@ -167,11 +167,11 @@ async def _serve(settings: Settings) -> None:
         await service.serve_health()
         leading = asyncio.create_task(service.lead(lease))
         if await unless(stopping, leading):
-            log.warning("no longer the leader; jobs go on, and the next one adopts them")
+            log.warning("no longer the leader; jobs go on, and the next leader adopts them")
             # A container's first process drops a signal that it has no handler for yet.
             signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
             if await unless(stopping, asyncio.sleep(_DELIVERY_SECONDS)):
-                # As clean a slate as an exit, after which the kubelet would wait longer each time.
+                # This resets all state. After an exit, the kubelet would back off.
                 os.execv(sys.executable, sys.orig_argv)
             return
         await asyncio.wait([leading])

@@ -1,4 +1,4 @@
-"""A job's named records on a cluster. Each is a ConfigMap that the job owns."""
+"""Stores each of a job's named records in a ConfigMap that the job owns."""
 
 import asyncio
 import json
@@ -18,7 +18,7 @@ class ClusterRecords:
         self._api, self._owner = api, owner
         self._unsaved: dict[str, Json] = {}
         self._locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
-        # As last seen, and empty for one that is not there. A former leader's write is so refused.
+        # Empty for a record that does not exist. A version makes a former leader's write fail.
         self._versions: dict[str, str] = {}
 
     async def load(self, name: str) -> Json | None:
@@ -27,7 +27,7 @@ class ClusterRecords:
         return found and conventions.record_in(found)
 
     async def save(self, name: str, body: Json) -> None:
-        """Of those that come during one write, only the last is written."""
+        """Stores the body. Of the bodies that arrive during one write, only the last is stored."""
         self._unsaved[name] = body
         async with self._locks[name]:
             if (latest := self._unsaved.get(name)) is not None:

@@ -1,4 +1,4 @@
-"""The scale requests of a cluster, in every spelling: watching them, and keeping their status."""
+"""Watches a cluster's scale requests of every kind, and writes their status."""
 
 import asyncio
 import contextlib
@@ -6,7 +6,6 @@ import logging
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from datetime import datetime
 
 from pydantic import ValidationError
 
@@ -31,18 +30,20 @@ _JOB_SECONDS = 5.0
 
 
 @dataclass(frozen=True)
-class _Seen:
+class _CachedRequest:
     obj: Json
     request: ScaleRequest | None
     problem: str  # why there is no `request`
     status: RequestStatus | None
 
     @staticmethod
-    def of(obj: Json) -> "_Seen":
+    def of(obj: Json) -> "_CachedRequest":
         try:
-            return _Seen(job_object.slim(obj), formats.request_in(obj), "", formats.status_in(obj))
+            return _CachedRequest(
+                job_object.slim(obj), formats.request_in(obj), "", formats.status_in(obj)
+            )
         except FieldError as error:
-            return _Seen(obj, None, str(error), formats.status_in(obj))
+            return _CachedRequest(obj, None, str(error), formats.status_in(obj))
 
     @property
     def uid(self) -> str:
@@ -54,7 +55,7 @@ class _Seen:
 
     @property
     def created(self) -> float:
-        return datetime.fromisoformat(self.obj["metadata"]["creationTimestamp"]).timestamp()
+        return job_object.creation_time(self.obj)
 
     @property
     def owner(self) -> str | None:
@@ -80,15 +81,17 @@ class ScaleRequests:
         self.synced = asyncio.Event()
         self._api, self._namespaces = api, namespaces
         self._on_change, self._leads = on_change, leads
-        self._caches: dict[str, tuple[Resource, Cache[_Seen], asyncio.Task[None]]] = {}  # by kind
+        self._caches: dict[
+            str, tuple[Resource, Cache[_CachedRequest], asyncio.Task[None]]
+        ] = {}  # by kind
         # By the namespace and name of the job.
         self._jobs: dict[str, Json] = {}
-        self._seen: dict[str, dict[str, _Seen]] = {}
-        self._queue = WorkQueue(self._tend, _WORKERS)
+        self._seen: dict[str, dict[str, _CachedRequest]] = {}
+        self._queue = WorkQueue(self._sync, _WORKERS)
         self._jobless_since: dict[str, float] = {}
 
     async def run(self) -> None:
-        """Call it once the jobs are known. Definitions may come, go or be taken over meanwhile."""
+        """Watches the requests, as their definitions come and go. Call it when jobs are known."""
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._queue.run())
             while True:
@@ -100,10 +103,10 @@ class ScaleRequests:
                     if not self.synced.is_set():
                         self.synced.set()
                         for key in self._seen:
-                            self._touch(key)
+                            self._enqueue(key)
                 await asyncio.sleep(_DISCOVERY_SECONDS if self.synced.is_set() else 1)
 
-    def see_job(self, old: Json | None, new: Json | None) -> None:
+    def on_job(self, old: Json | None, new: Json | None) -> None:
         job = new or old
         assert job
         key = job_object.key_of(job)
@@ -115,7 +118,7 @@ class ScaleRequests:
             self._queue.add(key)
 
     def queue_of(self, job: Json) -> list[Filed] | None:
-        """Oldest first; None until they are known."""
+        """Returns the job's requests, oldest first, or None while they are not known."""
         if not self.synced.is_set():
             return None
         return [
@@ -125,7 +128,7 @@ class ScaleRequests:
         ]
 
     def scaler_of(self, job: Json) -> str:
-        """The request under way, as et-operator names it."""
+        """Returns the running request's name, in et-operator's form."""
         progress = job_object.read_requests(job).scaling
         seen = progress and self._seen.get(job_object.key_of(job), {}).get(progress.request)
         if not (progress and seen) or progress.status.final:
@@ -133,7 +136,7 @@ class ScaleRequests:
         return f"{seen.obj['kind']}:{job_object.key_of(seen.obj)}"
 
     async def is_next(self, job: Json, uid: str) -> bool:
-        """Asks the server, because each kind's watch lags by a time of its own."""
+        """Whether the request is the oldest. It asks the server, because each watch lags."""
         for resource, cache, _ in list(self._caches.values()):
             for obj in await self._api.list(resource, job["metadata"]["namespace"]):
                 cache.put(obj)
@@ -151,19 +154,23 @@ class ScaleRequests:
 
     def _watch(self, served: list[Resource], tasks: asyncio.TaskGroup) -> None:
         for kind in self._caches.keys() - {resource.kind for resource in served}:
-            log.info("no longer serving %s: its definition is gone, or is another's", kind)
+            log.info(
+                "no longer serving %s: its definition is gone, or belongs to another operator", kind
+            )
             _, cache, task = self._caches.pop(kind)
             task.cancel()
             for seen in cache.values():
-                self._see(seen, None)
+                self._on_request(seen, None)
         for resource in served:
             if resource.kind not in self._caches:
-                cache = Cache(self._api, resource, self._namespaces, self._see, slim=_Seen.of)
+                cache = Cache(
+                    self._api, resource, self._namespaces, self._on_request, slim=_CachedRequest.of
+                )
                 self._caches[resource.kind] = resource, cache, tasks.create_task(cache.run())
         if SCALE_REQUESTS not in served and not self.synced.is_set():
             log.warning("the cluster does not define ScaleRequest; run `paceline install` again")
 
-    def _see(self, old: _Seen | None, new: _Seen | None) -> None:
+    def _on_request(self, old: _CachedRequest | None, new: _CachedRequest | None) -> None:
         if old:
             self._seen.get(old.key, {}).pop(old.uid, None)
             if not self._seen.get(old.key):
@@ -173,32 +180,32 @@ class ScaleRequests:
         elif old:
             self._jobless_since.pop(old.uid, None)
         for key in {seen.key for seen in (old, new) if seen}:
-            self._touch(key)
+            self._enqueue(key)
 
-    def _touch(self, key: str) -> None:
+    def _enqueue(self, key: str) -> None:
         self._queue.add(key)
         if job := self._jobs.get(key):
             self._on_change(_uid(job))
 
-    def _in_order(self, key: str) -> list[_Seen]:
+    def _in_order(self, key: str) -> list[_CachedRequest]:
         return sorted(self._seen.get(key, {}).values(), key=lambda s: formats.age_of(s.obj))
 
-    async def _tend(self, key: str) -> None:
-        """One request's trouble must not hold up the status of the others."""
-        trouble = None
+    async def _sync(self, key: str) -> None:
+        """Updates the requests of one job. An error for one request does not delay the others."""
+        failure = None
         for uid in [seen.uid for seen in self._in_order(key)]:
             seen = self._seen.get(key, {}).get(uid)
             if not (seen and self.synced.is_set() and self._leads()):
                 continue
             try:
-                await self._tend_one(seen, self._jobs.get(key))
+                await self._sync_request(seen, self._jobs.get(key))
             except ApiError as error:
                 # Otherwise someone else has written to it, and the watch will bring that.
-                trouble = trouble if error.code in (404, 409) else error
-        if trouble:
-            raise trouble
+                failure = failure if error.code in (404, 409) else error
+        if failure:
+            raise failure
 
-    async def _tend_one(self, seen: _Seen, job: Json | None) -> None:
+    async def _sync_request(self, seen: _CachedRequest, job: Json | None) -> None:
         now = time.time()
         if seen.owner and job and seen.owner != _uid(job):
             job = None
@@ -212,7 +219,7 @@ class ScaleRequests:
             await self._write(seen, self._status(seen, seen.status, job, now))
 
     def _status(
-        self, seen: _Seen, status: RequestStatus, job: Json | None, now: float
+        self, seen: _CachedRequest, status: RequestStatus, job: Json | None, now: float
     ) -> RequestStatus:
         if seen.problem:
             return status.ended("Failed", "Invalid", seen.problem, now)
@@ -231,8 +238,8 @@ class ScaleRequests:
         filed = next(each for each in queue if each.uid == seen.uid)
         return status_of(filed, queue, state, job_object.read_requests(job).scaling, now)
 
-    async def _bind(self, seen: _Seen, job: Json) -> None:
-        """So that it is deleted with its job, and before `apply --replace` makes the next."""
+    async def _bind(self, seen: _CachedRequest, job: Json) -> None:
+        """Makes the job own the request, so that the request is deleted with the job."""
         metadata, (resource, cache, _) = seen.obj["metadata"], self._caches[seen.obj["kind"]]
         owner = job_object.Owner.of(job).reference | {"blockOwnerDeletion": True}
         patch = {
@@ -242,7 +249,7 @@ class ScaleRequests:
         place = metadata["namespace"], metadata["name"]
         cache.put(await self._api.patch(resource, *place, {"metadata": patch}))
 
-    async def _write(self, seen: _Seen, status: RequestStatus) -> None:
+    async def _write(self, seen: _CachedRequest, status: RequestStatus) -> None:
         body = formats.status_for(seen.obj, status)
         if body != seen.obj.get("status"):
             resource, cache, _ = self._caches[seen.obj["kind"]]

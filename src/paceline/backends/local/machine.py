@@ -10,7 +10,7 @@ from pathlib import Path
 
 from paceline.api.model import GPU
 from paceline.api.quantities import parse_quantity
-from paceline.backends.standalone.database import Store
+from paceline.backends.standalone.database import Database
 from paceline.errors import InputError
 from paceline.scheduling.model import Capacity
 
@@ -53,7 +53,7 @@ def parse_capacity(text: str) -> dict[str, Decimal]:
 
 
 class Machine:
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Database) -> None:
         # Whoever starts a controller may have another PATH than those whose jobs it runs.
         program = shutil.which("nvidia-smi") or shutil.which(store.setting("nvidia-smi")) or ""
         query = [program, "--query-gpu=index,uuid", "--format=csv,noheader"]

@@ -10,17 +10,18 @@ import signal
 import sqlite3
 import sys
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from pydantic import TypeAdapter
 
 from paceline.api.reports import REPORT
-from paceline.api.status import Slot, slot_name
+from paceline.api.status import Slot, Status, slot_name
 from paceline.backends.local import limits
 from paceline.backends.local.processes import Processes
-from paceline.backends.standalone.database import Store
+from paceline.backends.standalone.database import Database
+from paceline.controller.backend import ReplicaAction, StoredJob
 from paceline.home import Home
 from paceline.lifecycle.observations import Gone, Replica
 from paceline.lifecycle.population import Create, Dismiss, Forget, Kill
@@ -38,6 +39,7 @@ from paceline.supervisor.snapshots import SnapshotKeeper
 
 _WHAT = "the supervisor"
 _SHARED_MEMORY = "/dev/shm"
+_SHORTAGE_SECONDS = 1.0
 _PLENTY = 50_000  # memory runs out first, so they need not be counted
 
 
@@ -76,7 +78,7 @@ _RECORD = TypeAdapter(Record)
 
 
 class LocalReplicas:
-    def __init__(self, home: Home, store: Store, on_change: Callable[[str], None]) -> None:
+    def __init__(self, home: Home, store: Database, on_change: Callable[[str], None]) -> None:
         self._home, self._store, self._on_change = home, store, on_change
         self._processes = Processes()
         self._snapshots = SnapshotKeeper(self._processes.run)
@@ -84,13 +86,40 @@ class LocalReplicas:
         self._deadlines: dict[str, asyncio.TimerHandle] = {}
         self._dying: list[tuple[Record, Exit, bool]] = []
         self._sweeper: asyncio.Task[None] | None = None
+        self._shortage = "", 0.0  # why a replica could not be created, and when to try again
+
+    def track(self, job: StoredJob) -> None:
+        if job.uid not in self._records:
+            self.load(job.uid)
+
+    def rejection(self, uid: str) -> str:
+        """A job that cannot run here is refused when it is submitted."""
+        return ""
+
+    async def prepare(self, job: StoredJob, status: Status) -> None:
+        """Supervisors write their own logs, so nothing is left to do."""
+
+    def committed(self, job: StoredJob, replicas: list[Replica]) -> None:
+        """No local action depends on the status."""
+
+    def apply(
+        self, job: StoredJob, actions: Sequence[ReplicaAction], replicas: list[Replica]
+    ) -> None:
+        try:
+            for action in actions:
+                self.carry_out(job.uid, job.job.name, action)
+        except ShortageError as error:
+            self._shortage = str(error), time.monotonic() + _SHORTAGE_SECONDS
+            self._on_change(job.uid)
+        if not (job.status.replicas or job.status.grant.sizes):
+            self.free_memory(job.uid)
 
     def load(self, uid: str) -> list[Record]:
         records = [_RECORD.validate_python(body) for body in self._store.replicas(uid)]
         self._records[uid] = {record.slot: record for record in records}
         return records
 
-    def unload(self, uid: str) -> None:
+    def forget(self, uid: str) -> None:
         self._records.pop(uid, None)
 
     async def adopt(self, uids: Iterable[str], *, rebooted: bool) -> None:
@@ -118,10 +147,13 @@ class LocalReplicas:
             return most
         return most - len(self.living())
 
-    def obstacle(self, count: int) -> str:
-        """Why so many more cannot be created now, if that is so."""
-        gone = limits.missing_installation()
-        return gone or (limits.too_few_files() if count > self.room() else "")
+    def shortage(self, count: int) -> str:
+        why, until = self._shortage
+        return (
+            limits.missing_installation()
+            or (limits.too_few_files() if count > self.room() else "")
+            or (why if time.monotonic() < until else "")
+        )
 
     def scratch(self, uid: str, slot: Slot) -> str:
         return os.path.join(self._home.job_folder(uid), "replicas", slot_name(slot))
@@ -172,7 +204,7 @@ class LocalReplicas:
         )
 
     def drop_job(self, uid: str) -> None:
-        self.unload(uid)
+        self.forget(uid)
         self._snapshots.free(self.memory(uid), lambda: False, even_if_unwritten=True)
         shutil.rmtree(self._home.job_folder(uid), ignore_errors=True)
 

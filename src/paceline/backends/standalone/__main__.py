@@ -1,6 +1,6 @@
 """Starts the local controller in the background, unless one is running.
 
-Standard output stays open until one is serving. Anything written to it is the reason why not.
+Standard output stays open until a controller serves. Any text on it says why none can start.
 """
 
 import gc
@@ -14,7 +14,7 @@ from paceline.home import Home
 
 def _main() -> None:
     if os.fork():
-        os._exit(0)  # so that we are nobody's child, and outlive whoever asked for us
+        os._exit(0)  # the controller must outlive the command that has started it
     os.umask(0o077)
     home = Home()
     held = acquire(home)
@@ -24,7 +24,7 @@ def _main() -> None:
         os.dup2(log.fileno(), 2)
     os.environ["PYDANTIC_DISABLE_PLUGINS"] = "1"  # looking for them reads every installed package
     gc.disable()  # until it serves; imports make nothing to collect
-    # Only now, so that those who lose the race do not pay for the imports.
+    # Only now, so that a process that loses the lock does not wait for the imports.
     from paceline.backends.standalone.daemon import serve
 
     serve(home, held, on_ready=lambda: os.dup2(2, 1))

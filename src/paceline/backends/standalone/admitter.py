@@ -4,7 +4,7 @@ import asyncio
 import json
 import time
 import uuid
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from paceline.api import rules
@@ -13,11 +13,13 @@ from paceline.api.queues import QueueAlias, Sharing, load_sharing
 from paceline.api.status import Grant, Phase, format_time, slot_name
 from paceline.backends.local.machine import Machine
 from paceline.backends.local.runtime import LocalReplicas
-from paceline.backends.standalone.database import Json, Store
-from paceline.backends.standalone.entry import Entry
+from paceline.backends.standalone.cached_job import CachedJob
+from paceline.backends.standalone.database import Database, Json
 from paceline.backends.standalone.start_throttle import Pacer, beyond_limits
-from paceline.controller.alarm import Alarm
+from paceline.controller.backend import StoredJob
 from paceline.controller.claims import board_of, claim_of, with_progress
+from paceline.controller.timer import Timer
+from paceline.controller.workqueue import JobQueue
 from paceline.formats import kueue
 from paceline.scheduling.catalog import Catalog
 from paceline.scheduling.forecast import estimate_starts
@@ -31,14 +33,13 @@ _RECHECK_SECONDS = 1.0  # while jobs are held back
 class Sharer:
     def __init__(
         self,
-        store: Store,
+        store: Database,
         machine: Machine,
         replicas: LocalReplicas,
-        entries: Mapping[str, Entry],
-        wake: Callable[[], None],
+        entries: Mapping[str, CachedJob],
+        queue: JobQueue,
     ) -> None:
-        """`wake` asks for a call of `review`."""
-        self._store, self._machine, self._replicas, self._wake = store, machine, replicas, wake
+        self._store, self._machine, self._replicas, self._queue = store, machine, replicas, queue
         self._entries = entries
         self._views = {load_sharing(view).key: view for view in store.objects()}
         self.catalog = self._read_catalog()
@@ -48,7 +49,40 @@ class Sharer:
         self._held: dict[str, Grant] = {}  # in place of the scheduler's
         self._asked: tuple[Sequence[Claim], Site, Settings] | None = None
         self._outcome = Outcome({})
-        self._alarm = Alarm()
+        self._alarm = Timer()
+        self._is_due = True  # a review is on its way, or must wait for `start`
+
+    def start(self) -> None:
+        """Call it once the replicas of all stored jobs are known."""
+        self._review_now()
+
+    def grant(self, job: StoredJob) -> Grant:
+        self.note(job.uid)
+        self._review_now(job.uid)
+        return self._grant(self._entries[job.uid])
+
+    def committed(self, job: StoredJob) -> None:
+        self.forget(job.uid)
+
+    def forget(self, uid: str) -> None:
+        self.note(uid)
+        self._wake()
+
+    def _wake(self) -> None:
+        if not self._is_due:
+            self._is_due = True
+            asyncio.get_running_loop().call_soon(self._review_if_due)
+
+    def _review_if_due(self) -> None:
+        if self._is_due:
+            self._review_now()
+
+    def _review_now(self, current: str = "") -> None:
+        self._is_due = False
+        for each in self.review():
+            # A job whose reconcile fails has its back-off, and would be tried without pause.
+            if not each.error and each.uid != current:
+                self._queue.add(each.uid)
 
     def configure(self, changes: Json) -> None:
         chosen = json.loads(self._store.setting("scheduling") or "{}") | changes
@@ -84,7 +118,7 @@ class Sharer:
             del self._views[key]
         self._changed()
 
-    def claim(self, entry: Entry) -> Claim:
+    def claim(self, entry: CachedJob) -> Claim:
         """Without its queue."""
         grant, records = entry.status.grant, self._replicas.of(entry.uid)
         # What a stored grant gives is given to nobody else until its withdrawal is stored too.
@@ -100,7 +134,7 @@ class Sharer:
         """Anything about this job may have changed, or it may have gone."""
         self._stale.add(uid)
 
-    def review(self) -> list[Entry]:
+    def review(self) -> list[CachedJob]:
         """Brings `grant` up to date, and returns the jobs for which that is news."""
         self._refresh()
         uids = self._lines.serve(self._site(), self._schedule)
@@ -115,9 +149,9 @@ class Sharer:
         if self._outcome.wake is not None:
             delays.append(self._outcome.wake - time.time())
         self._alarm.set(min(delays, default=None), self._wake)
-        return [entry for entry in entries if self.grant(entry) != entry.status.grant]
+        return [entry for entry in entries if self._grant(entry) != entry.status.grant]
 
-    def grant(self, entry: Entry) -> Grant:
+    def _grant(self, entry: CachedJob) -> Grant:
         rates = entry.status.grant.rates
         if held := self._held.get(entry.uid):
             return replace(held, rates=rates)
@@ -170,7 +204,7 @@ class Sharer:
         entries = self._entries
         return [with_progress(c, entries[c.key].plan, entries[c.key].status) for c in claims]
 
-    def _rank(self, entry: Entry) -> tuple[int, float]:
+    def _rank(self, entry: CachedJob) -> tuple[int, float]:
         return -self.catalog.priority_of(_labelled(entry)), entry.created
 
     def _is_starting(self, uid: str) -> bool:
@@ -198,5 +232,5 @@ class Sharer:
         self._wake()
 
 
-def _labelled(entry: Entry) -> Job:
+def _labelled(entry: CachedJob) -> Job:
     return kueue.with_labels(entry.job, entry.job.metadata.labels)

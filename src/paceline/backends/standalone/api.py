@@ -24,8 +24,8 @@ from paceline.api.quantities import format_quantity
 from paceline.api.rules import no_such_job
 from paceline.backends.local import limits
 from paceline.backends.standalone import commands
-from paceline.backends.standalone.entry import Entry
-from paceline.backends.standalone.loop import Controller
+from paceline.backends.standalone.cached_job import CachedJob
+from paceline.backends.standalone.controller import Controller
 from paceline.backends.standalone.scale_requests import Filing
 from paceline.backends.standalone.submit import Application, submit
 from paceline.errors import FieldError, InputError, PacelineError
@@ -62,7 +62,7 @@ class Api:
             "share": self._share,
             "sharing": self._sharing,
             "unshare": self._unshare,
-            "board": lambda _: controller.sharer.board(),
+            "board": lambda _: controller.admitter.board(),
         }
 
     @property
@@ -104,9 +104,9 @@ class Api:
         except Exception as error:
             writer.write(encode(_describe(error)))
 
-    def _entry(self, arguments: Json) -> Entry:
+    def _entry(self, arguments: Json) -> CachedJob:
         namespace, name = arguments["namespace"], arguments["name"]
-        entry = self._controller.find((namespace, name))
+        entry = self._controller.store.find((namespace, name))
         if entry is None or arguments.get("uid", entry.uid) != entry.uid:
             raise no_such_job(namespace, name)
         return entry
@@ -120,20 +120,20 @@ class Api:
             "version": __version__,
             "stays": self.stays,
             "capacity": amounts | ({GPU: str(len(capacity.gpus))} if capacity.gpus else {}),
-            "autoscaler": self._controller.sharer.settings.autoscaler,
-            "maxLoad": self._controller.sharer.settings.max_load,
-            "jobs": self._controller.phases().total(),
-            "replicas": len(self._controller.replicas.living()),
-            **self._controller.archive.describe(),
+            "autoscaler": self._controller.admitter.settings.autoscaler,
+            "maxLoad": self._controller.admitter.settings.max_load,
+            "jobs": self._controller.store.phases().total(),
+            "replicas": len(self._controller.runtime.living()),
+            **self._controller.store.archive.describe(),
             **self._controller.observer.describe(),
         }
 
     async def _keep(self, arguments: Json) -> Json:
         await self._controller.observer.configure(arguments.get("observing", {}))
         if arguments["capacity"] is not None:
-            self._controller.declare_capacity(arguments["capacity"])
-        self._controller.sharer.configure(arguments.get("scheduling", {}))
-        self._controller.archive.configure(arguments.get("keeping", {}))
+            await self._controller.declare_capacity(arguments["capacity"])
+        self._controller.admitter.configure(arguments.get("scheduling", {}))
+        self._controller.store.archive.configure(arguments.get("keeping", {}))
         self.stays = True
         return await self._status(arguments)
 
@@ -142,7 +142,7 @@ class Api:
         return await self._status(arguments)
 
     async def _list(self, arguments: Json, writer: asyncio.StreamWriter) -> None:
-        pieces = self._controller.listing.answer(
+        pieces = self._controller.store.listing.answer(
             arguments["namespace"],
             arguments.get("since", []),
             brief=bool(arguments.get("brief")),
@@ -166,23 +166,25 @@ class Api:
 
     async def _record(self, arguments: Json) -> Json:
         uid = self._entry(arguments).uid
-        return {"record": self._controller.store.record(uid, str(arguments["record"]))}
+        return {"record": self._controller.database.record(uid, str(arguments["record"]))}
 
     async def _steer(self, arguments: Json) -> Json:
         controller, entry, verb = self._controller, self._entry(arguments), arguments["verb"]
         force = bool(arguments.get("force"))
         if verb == "scale":
-            commands.scale(controller, entry, arguments["role"], int(arguments["replicas"]))
+            await commands.scale(controller, entry, arguments["role"], int(arguments["replicas"]))
         elif verb in ("suspend", "resume"):
-            commands.set_suspended(controller, entry, verb == "suspend")
+            await commands.set_suspended(controller, entry, verb == "suspend")
         elif verb == "restart":
             await commands.restart(controller, entry, str(arguments["token"]))
         elif verb == "stacks":
-            commands.ask_for_stacks(controller, entry, str(arguments["token"]))
+            await commands.ask_for_stacks(controller, entry, str(arguments["token"]))
         elif verb == "cancel":
-            commands.cancel(controller, entry, force=force)
+            await commands.cancel(controller, entry, force=force)
         elif verb == "fault":
-            commands.fault(controller, entry, *(arguments[k] for k in ("role", "signal", "token")))
+            await commands.fault(
+                controller, entry, *(arguments[k] for k in ("role", "signal", "token"))
+            )
         elif verb == "delete":
             await commands.delete(controller, [entry], force=force)
         else:
@@ -190,9 +192,9 @@ class Api:
         return entry.view()
 
     async def _file(self, arguments: Json) -> Json:
-        controller, book = self._controller, self._controller.scale_requests
-        steps = book.file(_FILING.validate_python(arguments), controller.find)
-        controller.review_requests()
+        controller, book = self._controller, self._controller.store.scale_requests
+        steps = book.file(_FILING.validate_python(arguments), controller.store.find)
+        await controller.refresh_scale_requests()
         items = [
             {"result": result, "request": book.current(filed).view(), "warnings": warnings}
             for filed, result, warnings in steps
@@ -203,26 +205,26 @@ class Api:
         namespace, name = arguments["namespace"], arguments["name"]
         items = [
             filed.view()
-            for filed in self._controller.scale_requests.all()
+            for filed in self._controller.store.scale_requests.all()
             if namespace in (None, filed.request.namespace) and name in (None, filed.request.name)
         ]
         return {"items": items}
 
     async def _withdraw(self, arguments: Json) -> Json:
-        book = self._controller.scale_requests
+        book = self._controller.store.scale_requests
         book.delete([filed for filed in book.all() if filed.uid == arguments["uid"]])
-        self._controller.review_requests()
+        await self._controller.refresh_scale_requests()
         return {}
 
     async def _share(self, arguments: Json) -> Json:
-        sharer = self._controller.sharer
+        sharer = self._controller.admitter
         return {"items": sharer.share(arguments["objects"], dry_run=arguments["dry_run"])}
 
     async def _sharing(self, _: Json) -> Json:
-        return {"items": self._controller.sharer.objects()}
+        return {"items": self._controller.admitter.objects()}
 
     async def _unshare(self, arguments: Json) -> Json:
-        self._controller.sharer.unshare(arguments["uid"])
+        self._controller.admitter.unshare(arguments["uid"])
         return {}
 
     async def _watch(
@@ -235,7 +237,7 @@ class Api:
         try:
             while True:
                 changed, deleted = entry.changed, entry.deleted
-                incidents = self._controller.store.incidents(entry.uid, after)
+                incidents = self._controller.database.incidents(entry.uid, after)
                 after = incidents[-1]["number"] if incidents else after
                 # A connection that stays open must not take the place of another command's.
                 polls = not limits.has_free_descriptors(limits.RESERVED_DESCRIPTORS - 2)

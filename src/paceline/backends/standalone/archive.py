@@ -1,4 +1,4 @@
-"""Finished jobs, which stay in the store and out of memory, and the limits on what they keep."""
+"""Keeps finished jobs in the database and out of memory, and limits how much they keep."""
 
 import asyncio
 import contextlib
@@ -13,9 +13,9 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from paceline.backends.standalone.archive_table import Archived
-from paceline.backends.standalone.database import Json, Store
-from paceline.backends.standalone.entry import Entry
-from paceline.controller.alarm import MAX_SLEEP_SECONDS
+from paceline.backends.standalone.cached_job import CachedJob
+from paceline.backends.standalone.database import Database, Json
+from paceline.controller.timer import MAX_SLEEP_SECONDS
 from paceline.home import Home
 from paceline.supervisor.logfile import bytes_in, discard
 
@@ -33,82 +33,82 @@ class Limits:
 
 class Archive:
     def __init__(
-        self, home: Home, store: Store, remove: Callable[[str, tuple[str, str]], None]
+        self, home: Home, database: Database, remove: Callable[[str, tuple[str, str]], None]
     ) -> None:
         """`remove` deletes all that is stored of a job, given its uid and its key."""
-        self._home, self._store, self._remove = home, store, remove
-        self.limits = Limits(**json.loads(store.setting(_SETTING) or "{}"))
-        # So that all who watch or steer a job at one time have the same entry.
-        self._in_use: WeakValueDictionary[str, Entry] = WeakValueDictionary()
+        self._home, self._database, self._remove = home, database, remove
+        self.limits = Limits(**json.loads(database.setting(_SETTING) or "{}"))
+        # So that all requests about one job at one time share one object.
+        self._in_use: WeakValueDictionary[str, CachedJob] = WeakValueDictionary()
         self._changed = asyncio.Event()
-        self._keeper: asyncio.Task[None] | None = None
+        self._cleaner: asyncio.Task[None] | None = None
 
     async def open(self) -> None:
         """Returns once no job is left whose time ran out while there was no controller."""
         with contextlib.suppress(sqlite3.Error):
             await self._expire()
-        self._keeper = asyncio.create_task(self._keep())
+        self._cleaner = asyncio.create_task(self._clean())
 
     def close(self) -> None:
-        if self._keeper:
-            self._keeper.cancel()
+        if self._cleaner:
+            self._cleaner.cancel()
 
     def configure(self, changes: Json) -> None:
         if not changes:
             return
-        chosen = json.loads(self._store.setting(_SETTING) or "{}") | changes
+        chosen = json.loads(self._database.setting(_SETTING) or "{}") | changes
         limits = Limits(**chosen)
-        with self._store.transaction():
-            self._store.set_setting(_SETTING, json.dumps(chosen))
-            self._store.set_setting(_SPARED, "")
+        with self._database.transaction():
+            self._database.set_setting(_SETTING, json.dumps(chosen))
+            self._database.set_setting(_SPARED, "")
         self.limits = limits
         self._changed.set()
 
     def describe(self) -> Json:
         return {"keepJobs": self.limits.jobs, "keepLogBytes": self.limits.log_bytes}
 
-    def add(self, entry: Entry) -> None:
-        view, ended = entry.view(), entry.status.completion_time or entry.created
-        lifetime = entry.job.spec.run_policy.ttl_seconds_after_finished
+    def add(self, cached: CachedJob) -> None:
+        view, ended = cached.view(), cached.status.completion_time or cached.created
+        lifetime = cached.job.spec.run_policy.ttl_seconds_after_finished
         row = Archived(
-            uid=entry.uid,
-            namespace=entry.job.namespace,
-            name=entry.job.name,
-            created=entry.created,
+            uid=cached.uid,
+            namespace=cached.job.namespace,
+            name=cached.job.name,
+            created=cached.created,
             ended=ended,
             expires=None if lifetime is None else ended + lifetime,
-            phase=entry.status.phase.value,
-            log_bytes=bytes_in(self._home.log_folder(entry.uid)),
+            phase=cached.status.phase.value,
+            log_bytes=bytes_in(self._home.log_folder(cached.uid)),
             brief=_compact(_brief(view)),
             view=_compact(view),
         )
-        self._store.finished.add(row)
-        self._in_use[entry.uid] = entry
+        self._database.finished.add(row)
+        self._in_use[cached.uid] = cached
         self._changed.set()
 
-    def load_the_rest(self) -> list[Entry]:
+    def load_the_rest(self) -> list[CachedJob]:
         """The stored jobs that need a controller. An earlier release's others are archived."""
         rest, spared = [], self._spared()
-        with self._store.transaction():
-            for stored in self._store.jobs():
-                entry = Entry.load(*stored)
-                if entry.created <= spared and entry.is_over and not entry.requests.delete:
-                    self.add(entry)
+        with self._database.transaction():
+            for stored in self._database.jobs():
+                cached = CachedJob.load(*stored)
+                if cached.created <= spared and cached.is_over and not cached.requests.delete:
+                    self.add(cached)
                 else:
-                    rest.append(entry)
+                    rest.append(cached)
         return rest
 
-    def find(self, key: tuple[str, str]) -> Entry | None:
-        if (uid := self._store.finished.uid_of(key)) is None:
+    def find(self, key: tuple[str, str]) -> CachedJob | None:
+        if (uid := self._database.finished.uid_of(key)) is None:
             return None
-        if (entry := self._in_use.get(uid)) is None:
-            entry = self._in_use[uid] = Entry.load(*self._store.job(uid))
-        return entry
+        if (cached := self._in_use.get(uid)) is None:
+            cached = self._in_use[uid] = CachedJob.load(*self._database.job(uid))
+        return cached
 
     def phases(self) -> Counter[str]:
-        return Counter(self._store.finished.phases())
+        return Counter(self._database.finished.phases())
 
-    async def _keep(self) -> None:
+    async def _clean(self) -> None:
         while True:
             await asyncio.sleep(_PAUSE_SECONDS)
             self._changed.clear()
@@ -116,7 +116,7 @@ class Archive:
             try:
                 await self._expire()
                 await self._enforce_limits()
-                if (expiry := self._store.finished.next_expiry()) is not None:
+                if (expiry := self._database.finished.next_expiry()) is not None:
                     delay = min(delay, expiry - time.time() - _PAUSE_SECONDS)
             except sqlite3.Error as error:
                 log.warning("cannot remove finished jobs: %s", error)
@@ -124,38 +124,38 @@ class Archive:
                 await asyncio.wait_for(self._changed.wait(), delay)
 
     async def _expire(self) -> None:
-        for uid in self._store.finished.expired(time.time()):
+        for uid in self._database.finished.expired(time.time()):
             await self._delete(uid, "its time to live is over")
 
     async def _enforce_limits(self) -> None:
         count = self.limits.jobs
-        for uid in self._store.finished.beyond_count(count, self._spared()):
+        for uid in self._database.finished.beyond_count(count, self._spared()):
             await self._delete(uid, f"only the latest {count} finished jobs are kept")
         why = "its output is gone: only the latest finished jobs keep theirs (see --keep-logs)"
-        for uid in self._store.finished.beyond_bytes(self.limits.log_bytes, self._spared()):
-            if key := await self._turn_of(uid):
+        for uid in self._database.finished.beyond_bytes(self.limits.log_bytes, self._spared()):
+            if key := await self._key_if_unwatched(uid):
                 discard(self._home.log_folder(uid), why)
-                self._store.finished.note_logs_gone(uid)
+                self._database.finished.note_logs_gone(uid)
                 log.info("%s/%s: %s", *key, why)
 
     async def _delete(self, uid: str, why: str) -> None:
-        if key := await self._turn_of(uid):
+        if key := await self._key_if_unwatched(uid):
             self._remove(uid, key)
             log.info("%s/%s: deleted: %s", *key, why)
-            if entry := self._in_use.get(uid):
-                entry.deleted = True
-                entry.announce()
+            if cached := self._in_use.get(uid):
+                cached.deleted = True
+                cached.notify()
 
-    async def _turn_of(self, uid: str) -> tuple[str, str] | None:
-        """Lets all else go first. Returns the job's key, unless it must now be left alone."""
+    async def _key_if_unwatched(self, uid: str) -> tuple[str, str] | None:
+        """Lets the event loop run, and returns the job's key unless a client watches the job."""
         await asyncio.sleep(0)
-        if (entry := self._in_use.get(uid)) and entry.watchers:
-            self._changed.set()  # whoever follows its output is to get the end of it
+        if (cached := self._in_use.get(uid)) and cached.watchers:
+            self._changed.set()  # a client that follows the output must get its end
             return None
-        return self._store.finished.key_of(uid)
+        return self._database.finished.key_of(uid)
 
     def _spared(self) -> float:
-        return float(self._store.setting(_SPARED) or "-inf")
+        return float(self._database.setting(_SPARED) or "-inf")
 
 
 def _compact(value: Any) -> str:
@@ -163,7 +163,7 @@ def _compact(value: Any) -> str:
 
 
 def _brief(view: Json) -> Json:
-    """What a table of jobs and a label selector need."""
+    """Returns the fields that a table of jobs and a label selector need."""
     metadata, status = view["metadata"], view["status"]
     named = ("name", "namespace", "uid", "creationTimestamp", "labels")
     shown = ("phase", "message", "round", "counts", "roles", "progress")

@@ -6,15 +6,17 @@ from dataclasses import replace
 from paceline.api import faults, rules
 from paceline.backends.local import limits
 from paceline.backends.local.check import check_size
-from paceline.backends.standalone.entry import Entry
-from paceline.backends.standalone.loop import Controller
+from paceline.backends.standalone.cached_job import CachedJob
+from paceline.backends.standalone.controller import Controller
 
 
-def _require_live(entry: Entry, verb: str) -> None:
+def _require_live(entry: CachedJob, verb: str) -> None:
     rules.require_live(entry.job.name, entry.status.phase, verb)
 
 
-def scale(controller: Controller, entry: Entry, role_name: str | None, replicas: int) -> None:
+async def scale(
+    controller: Controller, entry: CachedJob, role_name: str | None, replicas: int
+) -> None:
     _require_live(entry, "scale")
     job = entry.job
     sizes = entry.requests.sizes | {rules.role_to_scale(job, role_name, replicas): replicas}
@@ -22,27 +24,27 @@ def scale(controller: Controller, entry: Entry, role_name: str | None, replicas:
     total = sum(sizes.get(name, role.replicas) for name, role in job.spec.roles.items())
     if total > sum(entry.status.grant.sizes.values()):
         limits.require_room(f"scale {job.name} up", total)
-    controller.save([(entry, job, replace(entry.requests, sizes=sizes))])
+    await controller.save([(entry, job, replace(entry.requests, sizes=sizes))])
 
 
-def set_suspended(controller: Controller, entry: Entry, suspended: bool) -> None:
+async def set_suspended(controller: Controller, entry: CachedJob, suspended: bool) -> None:
     _require_live(entry, "suspend" if suspended else "resume")
     if not suspended:
         limits.require_installation(f"resume {entry.job.name}")
     requests = replace(entry.requests, rebooted=entry.requests.rebooted and suspended)
-    controller.save([(entry, entry.job.with_run_policy(suspend=suspended), requests)])
+    await controller.save([(entry, entry.job.with_run_policy(suspend=suspended), requests)])
 
 
-async def restart(controller: Controller, entry: Entry, token: str) -> None:
+async def restart(controller: Controller, entry: CachedJob, token: str) -> None:
     _check_restart(entry)
-    with controller.code.taking() as taker:
+    with controller.store.code.taking() as taker:
         (taken,) = await taker.take([(entry.job, entry.submission)])
         _check_restart(entry)  # it may have ended meanwhile
-        controller.code.attach(entry.uid, token, taken)
-        controller.save([(entry, entry.job, replace(entry.requests, restart=token))])
+        controller.store.code.attach(entry.uid, token, taken)
+        await controller.save([(entry, entry.job, replace(entry.requests, restart=token))])
 
 
-def _check_restart(entry: Entry) -> None:
+def _check_restart(entry: CachedJob) -> None:
     if entry.deleted:
         raise rules.no_such_job(*entry.key)
     _require_live(entry, "restart")
@@ -50,23 +52,27 @@ def _check_restart(entry: Entry) -> None:
     rules.check_restart(entry.job)
 
 
-def ask_for_stacks(controller: Controller, entry: Entry, token: str) -> None:
-    controller.save([(entry, entry.job, replace(entry.requests, stacks=token))])
+async def ask_for_stacks(controller: Controller, entry: CachedJob, token: str) -> None:
+    await controller.save([(entry, entry.job, replace(entry.requests, stacks=token))])
 
 
-def cancel(controller: Controller, entry: Entry, *, force: bool) -> None:
+async def cancel(controller: Controller, entry: CachedJob, *, force: bool) -> None:
     force = force or entry.requests.force
-    controller.save([(entry, entry.job, replace(entry.requests, cancel=True, force=force))])
+    await controller.save([(entry, entry.job, replace(entry.requests, cancel=True, force=force))])
 
 
-def fault(controller: Controller, entry: Entry, role: str, signal: str, token: str) -> None:
+async def fault(
+    controller: Controller, entry: CachedJob, role: str, signal: str, token: str
+) -> None:
     request = faults.request(entry.status, role, signal, token)
-    controller.save([(entry, entry.job, replace(entry.requests, fault=request))])
+    await controller.save([(entry, entry.job, replace(entry.requests, fault=request))])
 
 
-async def delete(controller: Controller, entries: Sequence[Entry], *, force: bool = False) -> None:
+async def delete(
+    controller: Controller, entries: Sequence[CachedJob], *, force: bool = False
+) -> None:
     """Returns when nothing of them is left."""
-    controller.save(
+    await controller.save(
         [
             (e, e.job, replace(e.requests, delete=True, force=force or e.requests.force))
             for e in entries

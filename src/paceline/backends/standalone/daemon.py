@@ -1,4 +1,4 @@
-"""The life of the local controller's process."""
+"""Runs the standalone controller until it is idle, or is asked to stop."""
 
 import asyncio
 import contextlib
@@ -13,9 +13,9 @@ from collections.abc import Callable
 
 from paceline.backends.local.limits import missing_installation
 from paceline.backends.standalone.api import MAX_REQUEST_BYTES, Api
-from paceline.backends.standalone.database import Store
+from paceline.backends.standalone.controller import Controller
+from paceline.backends.standalone.database import Database
 from paceline.backends.standalone.lock import Held
-from paceline.backends.standalone.loop import Controller
 from paceline.backends.standalone.threads import ThreadsIfPossible
 from paceline.backends.standalone.unix_listener import Listener
 from paceline.home import Home
@@ -23,7 +23,7 @@ from paceline.home import Home
 log = logging.getLogger(__name__)
 IDLE_SECONDS = 30.0
 _CHECK_SECONDS = 1.0
-_SPARES = 4  # descriptors, so that `get`, `delete` and `stop` are always heard
+_SPARE_DESCRIPTORS = 4  # so that `get`, `delete` and `stop` are always served
 MAX_LOG_BYTES = 4 << 20
 
 
@@ -33,10 +33,10 @@ def serve(home: Home, held: Held, on_ready: Callable[[], object]) -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 65536) if hard > 0 else 10240, hard))
     gc.freeze()
     gc.enable()
-    with contextlib.closing(Store(home.database, file_locks=held.file_locks)) as store:
+    with contextlib.closing(Database(home.database, file_locks=held.file_locks)) as database:
         runner = asyncio.Runner()
         try:
-            needed = runner.run(_serve(home, store, on_ready))
+            needed = runner.run(_serve(home, database, on_ready))
         finally:
             with contextlib.suppress(RuntimeError):  # it wants a thread, and may get none
                 runner.close()
@@ -46,33 +46,35 @@ def serve(home: Home, held: Held, on_ready: Callable[[], object]) -> None:
         os.execv(sys.executable, sys.orig_argv)  # a successor, with new sockets
 
 
-async def _serve(home: Home, store: Store, on_ready: Callable[[], object]) -> bool:
+async def _serve(home: Home, database: Database, on_ready: Callable[[], object]) -> bool:
     """Returns whether jobs still need a controller, and nobody has asked it to stop."""
     asyncio.get_running_loop().set_default_executor(ThreadsIfPossible())
-    controller = Controller(home, store)
+    controller = Controller(home, database)
     api = Api(controller)
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, api.stopping.set)
     await controller.start()
-    server = Listener(home.api_socket, api.converse, limit=MAX_REQUEST_BYTES, spares=_SPARES)
+    server = Listener(
+        home.api_socket, api.converse, limit=MAX_REQUEST_BYTES, spares=_SPARE_DESCRIPTORS
+    )
     sockets = {path: os.stat(path) for path in (home.api_socket, home.supervisor_socket)}
     on_ready()
     log.info("serving as process %d", os.getpid())
     await controller.observer.open()
-    while not (why := _reason_to_leave(home, api, sockets)):
+    while not (why := _reason_to_stop(home, api, sockets)):
         _rotate(home.controller_log)
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(api.stopping.wait(), _CHECK_SECONDS)
     log.info("leaving: %s", why)
     server.close()
     controller.stop()
-    if not controller.replicas.living():
+    if not controller.runtime.living():
         shutil.rmtree(home.runtime, ignore_errors=True)
     return controller.busy and not api.stopping.is_set() and os.path.exists(home.database)
 
 
 def _rotate(path: str) -> None:
-    """By copying, because supervisors write to this file too, and keep it open."""
+    """Rotates the log by copying, because supervisors write to this file too, and keep it open."""
     with contextlib.suppress(OSError):
         if os.path.getsize(path) > MAX_LOG_BYTES:
             try:
@@ -81,12 +83,12 @@ def _rotate(path: str) -> None:
                 os.truncate(path, 0)
 
 
-def _reason_to_leave(home: Home, api: Api, sockets: dict[str, os.stat_result]) -> str:
+def _reason_to_stop(home: Home, api: Api, sockets: dict[str, os.stat_result]) -> str:
     if api.stopping.is_set():
         return "asked to"
     if api.idle_seconds > IDLE_SECONDS and (not api.stays or not os.path.exists(home.database)):
         return "idle"
     for path, ours in sockets.items():
         if not os.path.exists(path) or not os.path.samestat(os.stat(path), ours):
-            return f"{path} was removed, so nobody can reach us"
+            return f"{path} was removed, so no client can reach the controller"
     return ""

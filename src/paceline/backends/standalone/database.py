@@ -95,7 +95,7 @@ StoredJob = tuple[str, float, Json, Json, Json, Json]
 _JOBS = "SELECT jobs.*, IFNULL(body, '{}') FROM jobs LEFT JOIN statuses USING (uid)"
 
 
-class Store:
+class Database:
     def __init__(self, path: str, *, file_locks: bool = True) -> None:
         """Without `file_locks`, the caller's own lock is all that keeps a second writer out."""
         try:

@@ -11,10 +11,11 @@ from paceline.backends.local.machine import LOOPBACK, Machine
 from paceline.backends.local.runtime import LocalReplicas, Record
 from paceline.backends.local.setup import local_setup
 from paceline.backends.local.template import relocated, relocated_path
-from paceline.backends.standalone.entry import Entry
+from paceline.backends.standalone.cached_job import CachedJob
 from paceline.backends.standalone.unix_listener import Listener
+from paceline.controller.backend import StoredJob
 from paceline.controller.recorders.base import Sender
-from paceline.controller.recorders.job_recorders import Office
+from paceline.controller.recorders.job_recorders import JobRecorders
 from paceline.controller.supervisors.messages import Message, Refusal
 from paceline.controller.supervisors.orders import Orders
 from paceline.controller.supervisors.sessions import BUFFER_BYTES, Hear, Lobby, Session
@@ -35,13 +36,13 @@ class Endpoint:
         self,
         home: Home,
         leader: int,
-        entries: Mapping[str, Entry],
-        offices: Mapping[str, Office],
+        entries: Mapping[str, CachedJob],
+        recorders: Mapping[str, JobRecorders],
         replicas: LocalReplicas,
         machine: Machine,
         on_change: Callable[[str], None],
     ) -> None:
-        self._home, self._leader, self._entries, self._offices = home, leader, entries, offices
+        self._home, self._leader, self._entries, self._recorders = home, leader, entries, recorders
         self._replicas, self._machine, self._on_change = replicas, machine, on_change
         # With the replica's own variables. Like the next two, by the replica's mark.
         self._sessions: dict[str, tuple[Session, Mapping[str, str]]] = {}
@@ -71,9 +72,16 @@ class Endpoint:
             for record in self._replicas.of(uid).values()
         ]
 
-    def send_orders(self, entry: Entry) -> None:
-        records, plan, status = self._replicas.of(entry.uid), entry.plan, entry.status
-        seen = self.observe(entry.uid)
+    def seconds_until_adopted(self, uid: str) -> float:
+        """`open` has waited for the supervisors of all jobs."""
+        return 0
+
+    def send_dismissals(self, uid: str) -> None:
+        """The runtime sends a signal."""
+
+    def send_orders(self, job: StoredJob, seen: list[Replica]) -> None:
+        entry = self._entries[job.uid]
+        records, plan, status = self._replicas.of(entry.uid), job.plan, job.status
         orders = Orders(
             self._leader, entry.job, entry.uid, plan, status, seen, lambda _: _ADDRESS, LOOPBACK
         )
@@ -131,7 +139,9 @@ class Endpoint:
         self._quiet_ticks[record.mark] = 0
         if record.gone:
             return
-        self._offices[record.uid].hear(Sender(record.slot, record.incarnation), message, session)
+        self._recorders[record.uid].on_message(
+            Sender(record.slot, record.incarnation), message, session
+        )
         if "lessons" in message:
             self._entries[record.uid].lessons[record.role] = message["lessons"]
         if "report" in message:

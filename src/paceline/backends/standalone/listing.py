@@ -1,4 +1,4 @@
-"""Lists jobs a few at a time, and for a watch only those that have changed."""
+"""Lists jobs in batches. A repeated request gets only the jobs that have changed."""
 
 import asyncio
 import json
@@ -7,18 +7,18 @@ from collections.abc import AsyncIterator, Mapping
 from itertools import takewhile
 from typing import Any
 
-from paceline.backends.standalone.database import Store
-from paceline.backends.standalone.entry import Entry
+from paceline.backends.standalone.cached_job import CachedJob
+from paceline.backends.standalone.database import Database
 
-_BATCH = 200  # jobs, between two looks at all else that the controller has to do
+_BATCH = 200  # jobs; the event loop runs between two batches
 
 
 class Listing:
-    def __init__(self, store: Store, entries: Mapping[str, Entry]) -> None:
-        self._store, self._entries = store, entries
+    def __init__(self, database: Database, jobs: Mapping[str, CachedJob]) -> None:
+        self._database, self._jobs = database, jobs
         self._epoch = os.urandom(8).hex()
         self._revision = 0
-        self._reshuffled = 0  # the revision at which a job last came or went
+        self._membership_revision = 0  # the revision at which a job last came or went
         self._changed: dict[str, int] = {}  # the revision, by uid; the latest last
 
     def note(self, uid: str, *, is_new: bool = False, is_gone: bool = False) -> None:
@@ -27,18 +27,18 @@ class Listing:
         if not is_gone:
             self._changed[uid] = self._revision
         if is_new or is_gone:
-            self._reshuffled = self._revision
+            self._membership_revision = self._revision
 
     async def answer(
         self, namespace: str | None, since: list[Any], *, brief: bool, unfinished: bool
     ) -> AsyncIterator[str]:
-        """Pieces of one JSON object. `since` is an earlier answer's `mark`, or empty.
+        """Yields the pieces of one JSON object. `since` is an earlier answer's `mark`, or empty.
 
         `uids` come only if they may have changed.
         """
         mark = [self._epoch, self._revision]
         after = since[1] if since and since[0] == self._epoch else -1
-        uids = self._uids(namespace, unfinished) if self._reshuffled > after else None
+        uids = self._uids(namespace, unfinished) if self._membership_revision > after else None
         if after < 0:
             wanted = uids or []
         else:
@@ -48,8 +48,8 @@ class Listing:
         gone, comma = set[str](), ""
         for first in range(0, len(wanted), _BATCH):
             batch = wanted[first : first + _BATCH]
-            views = self._store.finished.views(batch, brief=brief)
-            views |= {u: json.dumps(self._entries[u].view()) for u in batch if u in self._entries}
+            views = self._database.finished.views(batch, brief=brief)
+            views |= {u: json.dumps(self._jobs[u].view()) for u in batch if u in self._jobs}
             gone.update(uid for uid in batch if uid not in views)
             if views:
                 yield comma + ",".join(views[uid] for uid in batch if uid in views)
@@ -59,11 +59,11 @@ class Listing:
         yield f'],"mark":{json.dumps(mark)},"uids":{json.dumps(uids)}}}'
 
     def _uids(self, namespace: str | None, unfinished: bool) -> list[str]:
-        """Oldest first."""
-        held = (e for e in self._entries.values() if namespace in (None, e.job.namespace))
-        archived = [] if unfinished else self._store.finished.within(namespace)
+        """Returns the uids, oldest first."""
+        held = (e for e in self._jobs.values() if namespace in (None, e.job.namespace))
+        archived = [] if unfinished else self._database.finished.within(namespace)
         return [uid for _, uid in sorted([*archived, *((e.created, e.uid) for e in held)])]
 
     def _namespace_of(self, uid: str) -> str | None:
-        key = self._entries[uid].key if uid in self._entries else self._store.finished.key_of(uid)
+        key = self._jobs[uid].key if uid in self._jobs else self._database.finished.key_of(uid)
         return key[0] if key else None

@@ -1,4 +1,4 @@
-"""What the owner of the local controller has asked it to tell, which later ones remember."""
+"""Applies and stores the standalone controller's settings for metrics, logs and the webhook."""
 
 import asyncio
 import contextlib
@@ -10,7 +10,7 @@ import secrets
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING
 
-from paceline.backends.standalone.database import Json, Store
+from paceline.backends.standalone.database import Database, Json
 from paceline.controller.observability import logs
 from paceline.controller.observability.observer import Observer
 from paceline.controller.observability.webhook import check_url
@@ -26,43 +26,43 @@ _DEFAULTS: Json = {"version": 1, "logFormat": "text", "webhook": "", "metrics": 
 
 
 class LocalObserver(Observer):
-    def __init__(self, home: Home, store: Store, text: Callable[[], Awaitable[str]]) -> None:
+    def __init__(self, home: Home, database: Database, text: Callable[[], Awaitable[str]]) -> None:
         """`text` gives the metrics."""
-        self._store, self._text = store, text
-        stored = json.loads(store.setting(_SETTING) or "{}")
-        self._chosen = _DEFAULTS | (stored if stored.get("version") == 1 else {})
-        super().__init__(self._chosen["webhook"])
-        logs.use_format(self._chosen["logFormat"])
+        self._database, self._text = database, text
+        stored = json.loads(database.setting(_SETTING) or "{}")
+        self._settings = _DEFAULTS | (stored if stored.get("version") == 1 else {})
+        super().__init__(self._settings["webhook"])
+        logs.use_format(self._settings["logFormat"])
         self._token_file = os.path.join(home.state, "metrics-token")
         self._server: web.AppRunner | None = None
         self._problem = ""
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
 
     async def open(self) -> None:
-        """Call it once commands are being answered, as they must not wait for this."""
-        async with self._turn:
+        """Starts the metrics server. Call it when the API serves, so that no command waits."""
+        async with self._lock:
             try:
-                if self._chosen["metrics"] and not self._server:
-                    await self._listen(*self._chosen["metrics"])
+                if self._settings["metrics"] and not self._server:
+                    await self._listen(*self._settings["metrics"])
             except InputError as error:
                 self._problem = str(error)
                 log.warning("%s", error)
             await self._load_webhook()
 
     async def _load_webhook(self) -> None:
-        """Now, because the installation may be gone by the time of the first notice."""
+        """Imports now, because the installation may be gone by the time of the first notice."""
         if self.webhook.url:
             await self.webhook.load()
 
     async def configure(self, changes: Json) -> None:
-        async with self._turn:
-            chosen, old = self._chosen | changes, self._chosen["metrics"]
+        async with self._lock:
+            chosen, old = self._settings | changes, self._settings["metrics"]
             if chosen["webhook"]:
                 check_url(chosen["webhook"])
             if "metrics" in changes and (chosen["metrics"] != old or not self._server):
                 await self._move(old, chosen["metrics"])
-            self._store.set_setting(_SETTING, json.dumps(chosen))
-            self._chosen, self.webhook.url = chosen, chosen["webhook"]
+            self._database.set_setting(_SETTING, json.dumps(chosen))
+            self._settings, self.webhook.url = chosen, chosen["webhook"]
             logs.use_format(chosen["logFormat"])
             await self._load_webhook()
 
@@ -72,11 +72,11 @@ class LocalObserver(Observer):
             host, port, *_ = self._server.addresses[0]
             url = f"http://{f'[{host}]' if ':' in host else host}:{port}/metrics"
             metrics = {"url": url, "tokenFile": self._token_file}
-        shown = {"logFormat": self._chosen["logFormat"], "webhook": bool(self.webhook.url)}
+        shown = {"logFormat": self._settings["logFormat"], "webhook": bool(self.webhook.url)}
         return shown | {"metrics": metrics}
 
     async def _move(self, old: list[str | int], new: list[str | int]) -> None:
-        """An address that cannot be had leaves the old one in use."""
+        """Moves the metrics server. If the new address cannot be used, the old one stays."""
         if self._server:
             server, self._server = self._server, None
             await server.cleanup()
@@ -91,7 +91,7 @@ class LocalObserver(Observer):
         self._problem = ""
 
     async def _listen(self, host: str, port: int) -> None:
-        # In a thread, as decisions must not wait for so slow an import.
+        # In a thread, because decisions must not wait for a slow import.
         await asyncio.to_thread(importlib.import_module, "aiohttp.web")
         from paceline.controller.observability import scraping
 

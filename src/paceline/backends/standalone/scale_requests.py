@@ -1,4 +1,4 @@
-"""The scale requests of this machine: filing them, and keeping their status."""
+"""Stores the scale requests of a standalone controller, with their status."""
 
 import time
 import uuid
@@ -9,7 +9,7 @@ from typing import Any
 from paceline.api import rules
 from paceline.api.model import load
 from paceline.api.scaling import Filed, RequestStatus, ScaleRequest
-from paceline.backends.standalone.database import Store
+from paceline.backends.standalone.database import Database
 from paceline.lifecycle.scaling import pending, refused
 
 Key = tuple[str, str]  # a namespace and a name
@@ -25,13 +25,13 @@ class Filing:
 
 
 class ScaleRequests:
-    def __init__(self, store: Store) -> None:
-        self._store = store
+    def __init__(self, database: Database) -> None:
+        self._database = database
         self._filed: dict[Key, Filed] = {}  # oldest first
         self._by_job: dict[Key, dict[str, Filed]] = {}
-        for uid, created, manifest, status in store.scale_requests():
+        for uid, created, manifest, status in database.scale_requests():
             request = ScaleRequest.model_validate(manifest)
-            self._hold(Filed(uid, created, request, RequestStatus.load(status)))
+            self._index(Filed(uid, created, request, RequestStatus.load(status)))
 
     def all(self) -> list[Filed]:
         return list(self._filed.values())
@@ -40,7 +40,7 @@ class ScaleRequests:
         return list(self._by_job.get(job, {}).values())
 
     def awaited_jobs(self) -> set[Key]:
-        """Those with a request that has not ended."""
+        """Returns the jobs that have an unfinished request."""
         return {_job_of(filed) for filed in self._filed.values() if not filed.status.final}
 
     def current(self, filed: Filed) -> Filed:
@@ -49,7 +49,7 @@ class ScaleRequests:
     def file(
         self, filing: Filing, exists: Callable[[Key], object]
     ) -> list[tuple[Filed, str, list[str]]]:
-        """All or none. Returns each request with its result and warnings."""
+        """Stores all of the requests or none. Returns each with its result and warnings."""
         steps = []
         for position, manifest in enumerate(filing.requests):
             with rules.blaming(position):
@@ -62,22 +62,22 @@ class ScaleRequests:
             named = {_key(filed) for filed, _, _ in steps}
             ended = [f for key, f in self._filed.items() if f.status.final and key not in named]
             old += ended[:-FINISHED_KEPT]
-        with self._store.transaction():
-            self._store.delete_scale_requests([filed.uid for filed in old])
+        with self._database.transaction():
+            self._database.delete_scale_requests([filed.uid for filed in old])
             for filed in new:
                 self._save(filed)
-        self._store.sync()
+        self._database.sync()
         self._forget(old)
         for filed in new:
-            self._hold(filed)
+            self._index(filed)
         return steps
 
     def note(self, filed: Filed, status: RequestStatus) -> None:
         self._save(noted := replace(filed, status=status))
-        self._hold(noted)
+        self._index(noted)
 
     def delete(self, requests: list[Filed]) -> None:
-        self._store.delete_scale_requests([filed.uid for filed in requests])
+        self._database.delete_scale_requests([filed.uid for filed in requests])
         self._forget(requests)
 
     def _forget(self, requests: list[Filed]) -> None:
@@ -104,9 +104,9 @@ class ScaleRequests:
 
     def _save(self, filed: Filed) -> None:
         manifest, status = filed.request.dump(), filed.status.dump()
-        self._store.save_scale_request(filed.uid, filed.created, manifest, status)
+        self._database.save_scale_request(filed.uid, filed.created, manifest, status)
 
-    def _hold(self, filed: Filed) -> None:
+    def _index(self, filed: Filed) -> None:
         self._filed[_key(filed)] = self._by_job.setdefault(_job_of(filed), {})[filed.uid] = filed
 
 

@@ -17,9 +17,9 @@ from paceline.backends.local import limits
 from paceline.backends.local.check import check_locally, runnable
 from paceline.backends.local.machine import LOOPBACK
 from paceline.backends.local.template import render
+from paceline.backends.standalone.cached_job import CachedJob
 from paceline.backends.standalone.commands import delete
-from paceline.backends.standalone.entry import Entry
-from paceline.backends.standalone.loop import Controller
+from paceline.backends.standalone.controller import Controller
 from paceline.errors import FieldError
 from paceline.frameworks import settle
 from paceline.lifecycle.preview import first_round
@@ -42,8 +42,8 @@ class Application:
 
 @dataclass
 class _Step:
-    entry: Entry  # the job as it would be if it were new
-    existing: Entry | None
+    entry: CachedJob  # the job as it would be if it were new
+    existing: CachedJob | None
     result: str
     warnings: list[str] = field(default_factory=list)
 
@@ -55,7 +55,6 @@ async def submit(controller: Controller, application: Application) -> list[dict[
         steps = _check(controller, application, drafts)
     else:
         steps = await _carry_out(controller, application, drafts)
-        await controller.catch_up()
     return [
         {
             "result": step.result,
@@ -70,11 +69,11 @@ async def submit(controller: Controller, application: Application) -> list[dict[
 
 
 async def _carry_out(
-    controller: Controller, application: Application, drafts: list[tuple[Entry, _Step]]
+    controller: Controller, application: Application, drafts: list[tuple[CachedJob, _Step]]
 ) -> list[_Step]:
     if sizes := {_size(e.job): e.job.name for e, step in drafts if step.result != "unchanged"}:
         limits.require_room(f"start {sizes[max(sizes)]}", max(sizes))
-    with controller.code.taking() as taker:
+    with controller.store.code.taking() as taker:
         # First, so that no job is deleted for a successor whose code cannot be kept.
         taken = await taker.take([(entry.job, entry.submission) for entry, _ in drafts])
         steps = _check(controller, application, drafts)
@@ -87,11 +86,11 @@ async def _carry_out(
         new = {s.entry.uid: code for s, code in zip(steps, taken, strict=True) if not s.existing}
         try:
             for uid, code in new.items():
-                controller.code.attach(uid, "", code)
-            controller.save([_change(step) for step in steps if step.result != "unchanged"])
+                controller.store.code.attach(uid, "", code)
+            await controller.save([_change(step) for step in steps if step.result != "unchanged"])
         finally:
-            for uid in new.keys() - controller.entries.keys():
-                controller.code.drop(uid)
+            for uid in new.keys() - controller.store.jobs.keys():
+                controller.store.code.drop(uid)
     return steps
 
 
@@ -100,9 +99,9 @@ def _size(job: Job) -> int:
     return sum(role.most if job.spec.autoscale else role.replicas for role in roles)
 
 
-async def _draft(controller: Controller, application: Application) -> list[tuple[Entry, _Step]]:
+async def _draft(controller: Controller, application: Application) -> list[tuple[CachedJob, _Step]]:
     """Each job as submitted, and its step. A thousand take long, so decisions go on meanwhile."""
-    drafts: dict[tuple[str, str], tuple[Entry, _Step]] = {}
+    drafts: dict[tuple[str, str], tuple[CachedJob, _Step]] = {}
     for position, manifest in enumerate(application.jobs):
         await asyncio.sleep(0)
         with rules.blaming(position):
@@ -116,20 +115,20 @@ async def _draft(controller: Controller, application: Application) -> list[tuple
 
 
 def _check(
-    controller: Controller, application: Application, drafts: list[tuple[Entry, _Step]]
+    controller: Controller, application: Application, drafts: list[tuple[CachedJob, _Step]]
 ) -> list[_Step]:
     """Others may have acted since the drafts, so only those for a name that is free still hold."""
     steps: list[_Step] = []
     for position, (entry, step) in enumerate(drafts):
         with rules.blaming(position):
-            holds = not (step.existing or controller.find(entry.key))
+            holds = not (step.existing or controller.store.find(entry.key))
             steps.append(step if holds else _step(controller, application, entry))
     return steps
 
 
 def _entry(
     controller: Controller, application: Application, manifest: dict[str, Any], uid: uuid.UUID
-) -> Entry:
+) -> CachedJob:
     submission = application.submission
     job, _ = settle(load(Job, manifest))
     job = rules.named(job, uid.bytes)
@@ -138,11 +137,11 @@ def _entry(
         if submission.gpu_per_rank and has_gpus:
             job = job.with_role(name, resources=role.resources | {GPU: role.processes})
     check_locally(job, submission)
-    return Entry(str(uid), time.time(), job, submission)
+    return CachedJob(str(uid), time.time(), job, submission)
 
 
-def _step(controller: Controller, application: Application, entry: Entry) -> _Step:
-    existing = controller.find(entry.key)
+def _step(controller: Controller, application: Application, entry: CachedJob) -> _Step:
+    existing = controller.store.find(entry.key)
     if existing and existing.uid == entry.uid:
         return _Step(entry, existing, "unchanged")
     standing = None
@@ -151,7 +150,7 @@ def _step(controller: Controller, application: Application, entry: Entry) -> _St
     step = _Step(entry, existing, *rules.result_of(entry.job, standing, application.mode))
     if existing and step.result != "replaced":
         _check_surroundings(existing.submission, entry.submission)
-        step.entry = Entry(entry.uid, entry.created, entry.job, existing.submission)
+        step.entry = CachedJob(entry.uid, entry.created, entry.job, existing.submission)
     if step.result != "unchanged":
         _check_fit(controller, step)
         step.warnings += _surprises(controller, step.entry)
@@ -169,7 +168,7 @@ def _check_fit(controller: Controller, step: _Step) -> None:
     entry, capacity = step.entry, controller.machine.capacity
     roles = entry.plan.roles
     asks = any(role.resources for role in roles.values())
-    if why := asks and never_fits(controller.sharer.claim(entry), Site(capacity)):
+    if why := asks and never_fits(controller.admitter.claim(entry), Site(capacity)):
         name = next(name for name, role in roles.items() if role.resources)
         raise FieldError(
             ("spec", "roles", name, "resources"),
@@ -177,7 +176,7 @@ def _check_fit(controller: Controller, step: _Step) -> None:
         )
 
 
-def _surprises(controller: Controller, entry: Entry) -> Iterator[str]:
+def _surprises(controller: Controller, entry: CachedJob) -> Iterator[str]:
     """How the job will not get what its submitter would expect."""
     machine, submission = controller.machine, entry.submission
     if lost := beyond_reach(cast(Inherited, submission.inherited)):
@@ -185,7 +184,7 @@ def _surprises(controller: Controller, entry: Entry) -> Iterator[str]:
             f"the controller was started with a stricter {' and '.join(lost)} than yours, and the "
             "job gets that; run `paceline controller stop` first, from this shell"
         )
-    yield from controller.sharer.catalog.misgivings(entry.job)
+    yield from controller.admitter.catalog.misgivings(entry.job)
     if submission.ignore_resources:
         return
     if machine.problem:
@@ -202,7 +201,7 @@ def _surprises(controller: Controller, entry: Entry) -> Iterator[str]:
         yield f"Paceline assigns the GPUs, so the manifest's {_VISIBLE} is overridden"
 
 
-def _change(step: _Step) -> tuple[Entry, Job, Requests]:
+def _change(step: _Step) -> tuple[CachedJob, Job, Requests]:
     job, existing = step.entry.job, step.existing
     if existing is None:
         return step.entry, job, Requests()
@@ -211,7 +210,7 @@ def _change(step: _Step) -> tuple[Entry, Job, Requests]:
     return existing, job, replace(existing.requests, sizes=sizes, rebooted=rebooted)
 
 
-def _preview(entry: Entry) -> list[dict[str, Any]]:
+def _preview(entry: CachedJob) -> list[dict[str, Any]]:
     """Each replica as it would start. Values from Secrets are masked."""
     masked = {
         name: dict.fromkeys(data, "KioqKg==") if name.startswith("Secret/") else data

@@ -1,1 +1,1 @@
-"""What a controller tells the outside: metrics, logs and the webhook. See docs/observability.md."""
+"""A controller's metrics, log and webhook. See docs/observability.md."""

@@ -1,7 +1,7 @@
-"""The clerk that tells the webhook when a job ends, hangs or starts over.
+"""Tells the webhook when a job ends, hangs or starts over.
 
-A notice is stored in the very status that gives rise to it, so a crash loses none. Each try is
-counted there before it is made, so a controller that keeps crashing repeats none for ever.
+A notice is stored in the same write as the status that causes it, so a crash loses no notice. Each
+try is counted in the status first, so a controller that keeps crashing does not retry without end.
 """
 
 import asyncio
@@ -11,10 +11,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import asdict, replace
 
 from paceline.api.status import Notice, Status, format_time
+from paceline.controller.backend import Records
 from paceline.controller.observability.logs import fields
 from paceline.controller.observability.metrics import Metrics
 from paceline.controller.observability.webhook import Webhook
-from paceline.controller.recorders.base import Clerk, Decided, Json, Records
+from paceline.controller.recorders.base import Json, Recorder, StatusChange
 from paceline.diagnosis.causes import HANG, STARTED_OVER
 from paceline.lifecycle.hangs import SUSPECTED
 from paceline.lifecycle.start_over import new_start_over
@@ -24,19 +25,19 @@ VERSION = 1
 PAUSES = (1, 5, 15, 60, 120, 300, 600)  # in seconds, after each try but the last
 _MAX_NOTICES = 8
 _MESSAGE_CHARACTERS = 1000
-_SUSPICIONS_APART_SECONDS = 600  # a job that crawls is suspected and cleared again and again
+_SUSPICIONS_APART_SECONDS = 600  # a very slow job is suspected and cleared again and again
 
 
-class Notices(Clerk):
+class Notices(Recorder):
     def __init__(
         self,
         records: Records,
-        touch: Callable[[], None],
+        enqueue: Callable[[], None],
         uid: str,
         webhook: Webhook,
         metrics: Metrics,
     ) -> None:
-        super().__init__(records, touch)
+        super().__init__(records, enqueue)
         self._uid, self._webhook, self._metrics = uid, webhook, metrics
         self._tries: dict[str, int | None] = {}  # to be stored, by id; None once it is settled
         self._stored: dict[str, int] = {}
@@ -44,23 +45,23 @@ class Notices(Clerk):
         self._is_closed = False
         self._suspected = -math.inf
 
-    def amend(self, decided: Decided) -> Status:
-        status = decided.status
+    def before_store(self, change: StatusChange) -> Status:
+        status = change.status
         if not (self._webhook.url or status.ledger.notices):
             return status
         notices = [
             replace(notice, tries=tries)
             for notice in status.ledger.notices or ()
-            # One that is not in `_tries` is an earlier controller's.
+            # A notice that is not in `_tries` is from an earlier controller.
             if (tries := self._tries.get(self._id(notice), notice.tries + 1)) is not None
             and tries <= len(PAUSES) + 2
         ]
-        notices += self._news(decided)
+        notices += self._new_notices(change)
         kept = tuple(notices[-_MAX_NOTICES:]) if self._webhook.url else ()
         return replace(status, ledger=replace(status.ledger, notices=kept or None))
 
-    def follow(self, decided: Decided) -> None:
-        notices = {self._id(notice): notice for notice in decided.status.ledger.notices or ()}
+    def after_store(self, change: StatusChange) -> None:
+        notices = {self._id(notice): notice for notice in change.status.ledger.notices or ()}
         if not (notices or self._tries):
             return
         self._stored = {id_: notice.tries for id_, notice in notices.items()}
@@ -71,26 +72,26 @@ class Notices(Clerk):
             self._tries[id_] = notice.tries
             if notice.event == SUSPECTED:
                 self._suspected = notice.time
-            task = asyncio.create_task(self._deliver(self._body(decided, notice), notice.tries))
+            task = asyncio.create_task(self._deliver(self._body(change, notice), notice.tries))
             self._webhook.deliveries.add(task)
             task.add_done_callback(self._webhook.deliveries.discard)
 
     def close(self) -> None:
-        """What is under way goes on, since a short time to live deletes a job as it ends."""
+        """Lets deliveries go on, because a short time to live deletes a job as it ends."""
         self._is_closed = True
         self._changed.set()
 
-    def _news(self, decided: Decided) -> Iterator[Notice]:
-        before, status = decided.before, decided.status
+    def _new_notices(self, change: StatusChange) -> Iterator[Notice]:
+        before, status = change.before, change.status
 
         def notice(event: str, round_: int, reason: str, message: str) -> Notice:
-            now = round(decided.now, 3)  # so that it is the same once it has been read back
+            now = round(change.now, 3)  # so that it is the same once it has been read back
             return Notice(event, now, round_, reason, message[:_MESSAGE_CHARACTERS])
 
-        if before.final or decided.plan.requests.delete:
+        if before.final or change.plan.requests.delete:
             return
         is_new = not (before.group and before.group.suspicion)
-        is_due = is_new and decided.now > self._suspected + _SUSPICIONS_APART_SECONDS
+        is_due = is_new and change.now > self._suspected + _SUSPICIONS_APART_SECONDS
         if is_due and status.group and (it := status.group.suspicion):
             yield notice(SUSPECTED, it.round, it.reason, it.message)
         incident = status.incident if status.counts != before.counts else None
@@ -104,8 +105,8 @@ class Notices(Clerk):
     def _id(self, notice: Notice) -> str:
         return f"{self._uid}-{notice.event}-{round(notice.time * 1000)}"
 
-    def _body(self, decided: Decided, notice: Notice) -> Json:
-        job, status = decided.job, decided.status
+    def _body(self, change: StatusChange, notice: Notice) -> Json:
+        job, status = change.job, change.status
         who = {"namespace": job.namespace, "name": job.name, "uid": self._uid}
         return {
             "version": VERSION,
@@ -129,29 +130,29 @@ class Notices(Clerk):
                 why = "it was withdrawn"
                 break
             if (refusal := await self._webhook.post(body)) is None:
-                return self._settle(body, "delivered", "")
+                return self._finish(body, "delivered", "")
             why = refusal.why
-            if not refusal.may_pass or tries > len(PAUSES):
+            if not refusal.is_temporary or tries > len(PAUSES):
                 break
-            self._note(body, "retried", why)
+            self._log(body, "retried", why)
             await asyncio.sleep(PAUSES[tries - 1])
-        return self._settle(body, "dropped", why)
+        return self._finish(body, "dropped", why)
 
     async def _is_counted(self, id_: str, tries: int) -> bool:
         self._tries[id_] = tries
         while not self._is_closed and self._stored.get(id_, tries) < tries:
             self._changed.clear()
-            self.touch()
+            self.enqueue()
             await self._changed.wait()
         return bool(self._webhook.url) and id_ in self._stored
 
-    def _settle(self, body: Json, result: str, why: str) -> None:
+    def _finish(self, body: Json, result: str, why: str) -> None:
         self._tries[body["id"]] = None
-        self._note(body, result, why)
+        self._log(body, result, why)
         if not self._is_closed:
-            self.touch()
+            self.enqueue()
 
-    def _note(self, body: Json, result: str, why: str) -> None:
+    def _log(self, body: Json, result: str, why: str) -> None:
         self._metrics.deliveries[result] += 1
         job = body["job"]
         where = {"namespace": job["namespace"], "job": job["name"], "uid": self._uid}

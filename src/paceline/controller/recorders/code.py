@@ -1,7 +1,7 @@
-"""Hands the snapshot of the code on a job's volumes from the replica that took it to the others.
+"""Passes the snapshot of the code on a job's volumes from the replica that took it to the others.
 
 The code is private, so it is held only in memory, and the replicas give it to the next operator.
-The record has just the digests of the files in use. If no copy is left, they show whether the files
+The record has only the digests of the files in use. If no copy is left, they show whether the files
 on the volume are still the job's code.
 """
 
@@ -10,7 +10,8 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
-from paceline.controller.recorders.base import Clerk, Decided, Json, Records, Sender
+from paceline.controller.backend import Records
+from paceline.controller.recorders.base import Json, Recorder, Sender, StatusChange
 from paceline.supervisor.protocol import Question
 
 VERSION = 1
@@ -21,22 +22,22 @@ _MAX_WRITTEN = 500
 _MAX_USED = 1000
 
 
-class CodeClerk(Clerk):
-    def __init__(self, records: Records, touch: Callable[[], None]) -> None:
-        super().__init__(records, touch)
+class CodeRecorder(Recorder):
+    def __init__(self, records: Records, enqueue: Callable[[], None]) -> None:
+        super().__init__(records, enqueue)
         self._offers: dict[str, Json] = {}  # by the token of a restart
         self._offered = asyncio.Event()
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
         self._taker: tuple[str, Sender] | None = None
         self._stored: Json | None = None
 
-    def follow(self, decided: Decided) -> None:
-        status = decided.status
+    def after_store(self, change: StatusChange) -> None:
+        status = change.status
         for token in [*self._offers]:
             if status.final or token != status.ledger.restart:
                 del self._offers[token]
 
-    def hear(self, sender: Sender, message: Json) -> None:
+    def on_message(self, sender: Sender, message: Json) -> None:
         offer = message.get("code")
         if not isinstance(offer, dict) or len(self._offers) > 1:
             return
@@ -49,7 +50,7 @@ class CodeClerk(Clerk):
     async def answer(self, sender: Sender, question: Question) -> Any:
         body = question["body"]
         if "token" in body:
-            async with self._turn:
+            async with self._lock:
                 return await self._snapshot_for(sender, str(body["token"]))
         stored = await self._load()
         written = stored.get("written", [])
@@ -60,7 +61,7 @@ class CodeClerk(Clerk):
         return True
 
     async def _snapshot_for(self, sender: Sender, token: str) -> Json:
-        """Without a "pack", the asker is to take the snapshot."""
+        """Returns the snapshot. An answer without a "pack" tells the replica to take it."""
         stored = await self._load()
         is_known = stored.get("token") == token
         if self._taker and self._taker[0] == token:

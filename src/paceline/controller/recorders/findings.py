@@ -6,7 +6,8 @@ import logging
 from collections.abc import Callable
 
 from paceline.api.status import format_time
-from paceline.controller.recorders.base import Clerk, Decided, Json, Records
+from paceline.controller.backend import Records
+from paceline.controller.recorders.base import Json, Recorder, StatusChange
 from paceline.errors import PacelineError
 from paceline.lifecycle.findings import of_incident, stack_groups
 from paceline.lifecycle.root_cause import stacks_of
@@ -17,51 +18,51 @@ _MAX_INCIDENTS, _MAX_BYTES = 5, 256 << 10
 _RETRY_SECONDS = (1, 2, 5, 10, 30, 60)
 
 
-class Findings(Clerk):
-    def __init__(self, records: Records, touch: Callable[[], None]) -> None:
-        super().__init__(records, touch)
+class FindingsRecorder(Recorder):
+    def __init__(self, records: Records, enqueue: Callable[[], None]) -> None:
+        super().__init__(records, enqueue)
         self._incidents: list[Json] | None = None  # as stored, once that has been read
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
         self._writes: set[asyncio.Task[None]] = set()
 
-    def follow(self, decided: Decided) -> None:
-        before, status = decided.before, decided.status
+    def after_store(self, change: StatusChange) -> None:
+        before, status = change.before, change.status
         counted = status.counts != before.counts and status.incident
         if counted and counted.kind != "resize":
-            self._write_later("why", decided)
+            self._write_later("why", change)
         probe = before.group and before.group.probe
         if probe and not (status.group and status.group.probe == probe):
-            self._write_later("stacks", decided)
+            self._write_later("stacks", change)
 
     def close(self) -> None:
         for write in self._writes:
             write.cancel()
 
-    def _write_later(self, name: str, decided: Decided) -> None:
-        write = asyncio.create_task(self._write(name, decided))
+    def _write_later(self, name: str, change: StatusChange) -> None:
+        write = asyncio.create_task(self._write(name, change))
         self._writes.add(write)
         write.add_done_callback(self._writes.discard)
 
-    async def _write(self, name: str, decided: Decided) -> None:
-        async with self._turn:
+    async def _write(self, name: str, change: StatusChange) -> None:
+        async with self._lock:
             for pause in _RETRY_SECONDS:
                 try:
-                    body = await self._why(decided) if name == "why" else _stacks(decided)
+                    body = await self._why(change) if name == "why" else _stacks(change)
                     await self.records.save(name, {"version": VERSION} | body)
                 except PacelineError as error:
-                    log.warning("%s: cannot keep its record %r: %s", decided.job.name, name, error)
+                    log.warning("%s: cannot store its record %r: %s", change.job.name, name, error)
                     await asyncio.sleep(pause if len(self._writes) < _MAX_INCIDENTS else 0)
                 else:
                     self._incidents = body.get("incidents", self._incidents)
                     return
 
-    async def _why(self, decided: Decided) -> Json:
-        assert decided.status.incident
+    async def _why(self, change: StatusChange) -> Json:
+        assert change.status.incident
         if self._incidents is None:
             stored = await self.records.load("why") or {}
             known = stored.get("incidents") if stored.get("version") == VERSION else None
             self._incidents = known if isinstance(known, list) else []
-        latest = of_incident(decided.plan, decided.status.incident, decided.replicas)
+        latest = of_incident(change.plan, change.status.incident, change.replicas)
         _fit(latest["stacks"])
         incidents = [*self._incidents, latest][-_MAX_INCIDENTS:]
         while incidents[1:] and len(json.dumps(incidents)) > _MAX_BYTES:
@@ -69,14 +70,14 @@ class Findings(Clerk):
         return {"incidents": incidents}
 
 
-def _stacks(decided: Decided) -> Json:
-    group, round_ = decided.before.group, decided.before.round
+def _stacks(change: StatusChange) -> Json:
+    group, round_ = change.before.group, change.before.round
     assert group and group.probe
-    members = (r for r in decided.replicas if r.slot in group.present and not r.gone)
+    members = (r for r in change.replicas if r.slot in group.present and not r.gone)
     running = [r for r in members if r.state_in(round_) == "running"]
-    answered = [r for r in decided.replicas if r.report.stacks_for == group.probe.id]
+    answered = [r for r in change.replicas if r.report.stacks_for == group.probe.id]
     return {
-        "request": decided.before.ledger.stacks,
+        "request": change.before.ledger.stacks,
         "time": format_time(group.probe.since),
         "round": round_,
         "groups": _fit(stack_groups(stacks_of(answered), None, limit=32)),
@@ -85,7 +86,7 @@ def _stacks(decided: Decided) -> Json:
 
 
 def _fit(groups: list[Json]) -> list[Json]:
-    """Cuts them down to what a record may hold, the other threads first."""
+    """Shortens the stacks to fit in a record. The other threads are dropped first."""
     for key, keep in (("threads", 0), ("frames", 8), ("frames", 0)):
         if len(json.dumps(groups)) > _MAX_BYTES:
             for group in groups:

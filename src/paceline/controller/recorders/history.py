@@ -1,4 +1,4 @@
-"""Keeps a job's history. Statuses are only queued; folding and writing come a moment later."""
+"""Keeps a job's history. Statuses are queued, and added to the record a moment later."""
 
 import asyncio
 import contextlib
@@ -11,7 +11,8 @@ from pydantic import ValidationError
 
 from paceline.api.history import RECORD, VERSION, History
 from paceline.api.status import Status
-from paceline.controller.recorders.base import Clerk, Decided, Records
+from paceline.controller.backend import Records
+from paceline.controller.recorders.base import Recorder, StatusChange
 from paceline.errors import PacelineError
 from paceline.lifecycle.history import fold
 
@@ -20,32 +21,32 @@ _BACKLOG = 512
 _LONGEST_PAUSE_SECONDS = 60.0
 
 
-def _gist(history: History | None) -> object:
-    """Without the open round's latest step, which the status has."""
+def _stable_part(history: History | None) -> object:
+    """Returns the history without the open round's latest step, which is in the status."""
     if history is None or not history.rounds or history.rounds[-1].end is not None:
         return history
     latest = replace(history.rounds[-1], last_step=None, last_time=None, stride=None)
     return replace(history, rounds=(*history.rounds[:-1], latest), rate=None)
 
 
-class HistoryClerk(Clerk):
-    def __init__(self, records: Records, touch: Callable[[], None]) -> None:
-        super().__init__(records, touch)
-        self._name = ""  # the job's, once it has been followed
+class HistoryRecorder(Recorder):
+    def __init__(self, records: Records, enqueue: Callable[[], None]) -> None:
+        super().__init__(records, enqueue)
+        self._name = ""  # of the job, after its first decision
         self._waiting: deque[Status] = deque(maxlen=_BACKLOG)
         self._history: History | None = None
         self._saved: object = None
-        self._is_foreign = False
+        self._is_newer_format = False
         self._has_ended = asyncio.Event()
         self._writer: asyncio.Task[None] | None = None
 
-    def follow(self, decided: Decided) -> None:
-        before, status = decided.before, decided.status
-        if before.final or self._is_foreign or decided.plan.requests.delete:
+    def after_store(self, change: StatusChange) -> None:
+        before, status = change.before, change.status
+        if before.final or self._is_newer_format or change.plan.requests.delete:
             return
         if not self._name and before.conditions:
             self._waiting.append(before)
-        self._name = decided.job.name
+        self._name = change.job.name
         if status != before:
             self._waiting.append(status)
         if status.final:
@@ -65,7 +66,7 @@ class HistoryClerk(Clerk):
 
     async def _write(self) -> None:
         usual = pause = self.records.seconds_between_writes / 10
-        while self._waiting or _gist(self._history) != self._saved:
+        while self._waiting or _stable_part(self._history) != self._saved:
             if pause > usual:
                 await asyncio.sleep(pause)
             with contextlib.suppress(TimeoutError):
@@ -75,22 +76,22 @@ class HistoryClerk(Clerk):
                 pause = usual
             except PacelineError as error:
                 if pause == usual:
-                    log.warning("%s: cannot keep its history: %s", self._name, error)
+                    log.warning("%s: cannot store its history: %s", self._name, error)
                 pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
         if self._has_ended.is_set():
             self._history = self._saved = None
 
     async def _catch_up(self) -> None:
         if self._history is None and (record := await self.records.load(RECORD)):
-            if record.get("version") != VERSION:  # a newer Paceline's, which may come back
-                self._is_foreign = True
+            if record.get("version") != VERSION:  # from a newer Paceline, which may return
+                self._is_newer_format = True
                 return self._waiting.clear()
             with contextlib.suppress(ValidationError):
                 self._history = History.load(record)
-                self._saved = _gist(self._history)
+                self._saved = _stable_part(self._history)
         while self._waiting:
             self._history = fold(self._history, self._waiting.popleft())
-        if (history := self._history) and (gist := _gist(history)) != self._saved:
+        if (history := self._history) and (stable := _stable_part(history)) != self._saved:
             await self.records.save(RECORD, history.dump())
-            self._saved = gist
+            self._saved = stable
         return None

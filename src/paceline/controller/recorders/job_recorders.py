@@ -1,4 +1,4 @@
-"""One job's clerks, as the loops and the endpoints see them."""
+"""Calls all recorders of one job, for the reconciler and for the supervisor server."""
 
 import asyncio
 import logging
@@ -6,12 +6,13 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from paceline.api.status import Status
-from paceline.controller.recorders.base import Clerk, Decided, Json, Records, Sender
-from paceline.controller.recorders.code import CodeClerk
-from paceline.controller.recorders.findings import Findings
-from paceline.controller.recorders.history import HistoryClerk
-from paceline.controller.recorders.progress import ProgressClerk
-from paceline.controller.recorders.shards import ShardClerk
+from paceline.controller.backend import Records
+from paceline.controller.recorders.base import Json, Recorder, Sender, StatusChange
+from paceline.controller.recorders.code import CodeRecorder
+from paceline.controller.recorders.findings import FindingsRecorder
+from paceline.controller.recorders.history import HistoryRecorder
+from paceline.controller.recorders.progress import ProgressRecorder
+from paceline.controller.recorders.shards import ShardRecorder
 from paceline.controller.supervisors.sessions import Session
 from paceline.errors import PacelineError
 from paceline.supervisor.protocol import Answer, Question
@@ -19,39 +20,41 @@ from paceline.supervisor.protocol import Answer, Question
 log = logging.getLogger(__name__)
 _MAX_OPEN_QUESTIONS = 20_000
 
-# By the topic of the questions that each gets.
-_CLERKS: dict[str, type[Clerk]] = {
-    "progress": ProgressClerk,
-    "history": HistoryClerk,
-    "shards": ShardClerk,
-    "why": Findings,
-    "code": CodeClerk,
+# By the topic of the questions that each recorder answers.
+_RECORDERS: dict[str, type[Recorder]] = {
+    "progress": ProgressRecorder,
+    "history": HistoryRecorder,
+    "shards": ShardRecorder,
+    "why": FindingsRecorder,
+    "code": CodeRecorder,
 }
 
 
-class Office:
-    def __init__(self, records: Records, touch: Callable[[], None]) -> None:
-        self.clerks = {topic: clerk(records, touch) for topic, clerk in _CLERKS.items()}
+class JobRecorders:
+    def __init__(self, records: Records, enqueue: Callable[[], None]) -> None:
+        self.by_topic = {
+            topic: recorder(records, enqueue) for topic, recorder in _RECORDERS.items()
+        }
         self._answering: set[asyncio.Task[None]] = set()
-        self._has_complained = False
+        self._has_warned = False
 
-    def inform(self, status: Status) -> Status:
-        for clerk in self.clerks.values():
-            status = clerk.inform(status)
+    def before_decision(self, status: Status) -> Status:
+        for recorder in self.by_topic.values():
+            status = recorder.before_decision(status)
         return status
 
-    def amend(self, decided: Decided) -> Status:
-        for clerk in self.clerks.values():
-            decided = replace(decided, status=clerk.amend(decided))
-        return decided.status
+    def before_store(self, change: StatusChange) -> Status:
+        for recorder in self.by_topic.values():
+            change = replace(change, status=recorder.before_store(change))
+        return change.status
 
-    def follow(self, decided: Decided) -> None:
-        for clerk in self.clerks.values():
-            clerk.follow(decided)
+    def after_store(self, change: StatusChange) -> None:
+        for recorder in self.by_topic.values():
+            recorder.after_store(change)
 
-    def hear(self, sender: Sender, message: Json, session: Session) -> None:
-        for clerk in self.clerks.values():
-            clerk.hear(sender, message)
+    def on_message(self, sender: Sender, message: Json, session: Session) -> None:
+        for recorder in self.by_topic.values():
+            recorder.on_message(sender, message)
         if question := message.get("question"):
             if len(self._answering) >= _MAX_OPEN_QUESTIONS:
                 raise ValueError("too many questions")
@@ -62,18 +65,18 @@ class Office:
     def close(self) -> None:
         for task in self._answering:
             task.cancel()
-        for clerk in self.clerks.values():
-            clerk.close()
+        for recorder in self.by_topic.values():
+            recorder.close()
 
     async def _answer(self, sender: Sender, question: Question, session: Session) -> None:
         answer = Answer(id=question["id"])
         try:
-            answer["body"] = await self.clerks[question["topic"]].answer(sender, question)
+            answer["body"] = await self.by_topic[question["topic"]].answer(sender, question)
         except PacelineError as error:
             answer["error"] = str(error)
         except Exception as error:
-            if not self._has_complained:  # once, or a script could fill the log
+            if not self._has_warned:  # once, or a script could fill the log
                 log.warning("cannot answer a question: %s", type(error).__name__)
-            self._has_complained = True
-            answer["error"] = "the controller does not understand this question; is it older?"
+            self._has_warned = True
+            answer["error"] = "the controller does not understand this question"
         session.send({"answer": answer})

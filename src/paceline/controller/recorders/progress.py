@@ -1,4 +1,4 @@
-"""Holds the steps that supervisors report, and lets them into the status at a modest pace."""
+"""Collects the steps that supervisors report, and adds them to the status at a limited rate."""
 
 import asyncio
 import contextlib
@@ -11,7 +11,8 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from paceline.api.reports import LAST_TIME
 from paceline.api.status import Slot, Status
-from paceline.controller.recorders.base import Clerk, Decided, Json, Records, Sender
+from paceline.controller.backend import Records
+from paceline.controller.recorders.base import Json, Recorder, Sender, StatusChange
 from paceline.lifecycle.progress import measure
 from paceline.supervisor.pace import Pace, Trace
 from paceline.supervisor.steps import MAX_STEP
@@ -19,7 +20,7 @@ from paceline.supervisor.steps import MAX_STEP
 _PACE = TypeAdapter(tuple[Pace], config=ConfigDict(allow_inf_nan=False, defer_build=True))
 
 
-def _is_sound(trace: Trace) -> bool:
+def _is_valid(trace: Trace) -> bool:
     count = trace.count
     numbers = count.step, count.total, count.epoch, count.epochs, count.epoch_steps
     numbers_too = [trace.rank, trace.first_step, trace.stride, trace.resumed, trace.first_epoch]
@@ -29,47 +30,47 @@ def _is_sound(trace: Trace) -> bool:
     )
 
 
-class ProgressClerk(Clerk):
-    def __init__(self, records: Records, touch: Callable[[], None]) -> None:
-        super().__init__(records, touch)
-        self._round = 0  # the latest that has had steps
+class ProgressRecorder(Recorder):
+    def __init__(self, records: Records, enqueue: Callable[[], None]) -> None:
+        super().__init__(records, enqueue)
+        self._round = 0  # the latest round that has had steps
         self._paces: dict[Slot, Pace] = {}
-        self._is_stored = True  # all that has been heard
+        self._is_stored = True  # whether the status has all reported steps
         self._due = -math.inf
         self._timer: asyncio.TimerHandle | None = None
 
-    def hear(self, sender: Sender, message: Json) -> None:
+    def on_message(self, sender: Sender, message: Json) -> None:
         if "progress" not in message:
             return
-        # To drop the connection over it would cost the job its orders.
+        # Invalid progress is ignored, because a dropped connection would delay the orders.
         with contextlib.suppress(ValidationError):
             (pace,) = _PACE.validate_python([message["progress"]])
-            if pace.round >= self._round and all(map(_is_sound, pace.traces)):
+            if pace.round >= self._round and all(map(_is_valid, pace.traces)):
                 self._note(sender.slot, pace)
 
-    def inform(self, status: Status) -> Status:
+    def before_decision(self, status: Status) -> Status:
         if self._round > status.round:
             self._round, self._paces = status.round, {}
         if self._is_stored:
             return status
         return replace(status, progress=measure(status, self._paces))
 
-    def amend(self, decided: Decided) -> Status:
-        """By itself, progress is worth a write only when it is due."""
-        before, status = decided.before, decided.status
+    def before_store(self, change: StatusChange) -> Status:
+        """Keeps the old status if only the progress has changed, until a write is due."""
+        before, status = change.before, change.status
         if status.progress is before.progress or time.monotonic() >= self._due:
             return status
         return before if replace(status, progress=before.progress) == before else status
 
-    def follow(self, decided: Decided) -> None:
-        if decided.status.progress != decided.before.progress:
+    def after_store(self, change: StatusChange) -> None:
+        if change.status.progress != change.before.progress:
             self._due = time.monotonic() + self.records.seconds_between_writes
         if not self._is_stored:
-            self._is_stored = measure(decided.status, self._paces) == decided.status.progress
+            self._is_stored = measure(change.status, self._paces) == change.status.progress
             self.close()
         if not self._is_stored:
-            self._ask_for_a_write()
-        elif decided.status.final and not decided.status.replicas:
+            self._request_write()
+        elif change.status.final and not change.status.replicas:
             self._paces = {}
 
     def close(self) -> None:
@@ -82,9 +83,9 @@ class ProgressClerk(Clerk):
             self._round, self._paces, self._due = pace.round, {}, -math.inf
             self.close()
         self._paces[slot], self._is_stored = pace, False
-        self._ask_for_a_write()
+        self._request_write()
 
-    def _ask_for_a_write(self) -> None:
+    def _request_write(self) -> None:
         if self._timer is None:
             delay = max(self._due - time.monotonic(), 0) + 0.001
-            self._timer = asyncio.get_running_loop().call_later(delay, self.touch)
+            self._timer = asyncio.get_running_loop().call_later(delay, self.enqueue)

@@ -8,43 +8,44 @@ from dataclasses import replace
 from pydantic import ValidationError
 
 from paceline.api.status import Phase, Status
-from paceline.controller.recorders.base import Clerk, Decided, Json, Records, Sender
+from paceline.controller.backend import Records
+from paceline.controller.recorders.base import Json, Recorder, Sender, StatusChange
 from paceline.errors import PacelineError
 from paceline.lifecycle.shard_book import Book, Request, shortfall
 from paceline.lifecycle.shards import Seat
 from paceline.supervisor.protocol import Question
 
 _RECORD = "shards"
-_WRITE_SECONDS = 0.05  # at least, from one write to the next; all that came between share one
+_WRITE_SECONDS = 0.05  # the shortest interval; the changes in one interval share a write
 
 
-class _Unstored(Exception):
+class _RecordUnavailable(Exception):
     """The record cannot be read or written just now."""
 
 
-class ShardClerk(Clerk):
-    def __init__(self, records: Records, touch: Callable[[], None]) -> None:
-        super().__init__(records, touch)
+class ShardRecorder(Recorder):
+    def __init__(self, records: Records, enqueue: Callable[[], None]) -> None:
+        super().__init__(records, enqueue)
         self._book: Book | None = None  # read when it is first asked for
-        self._latest: Decided | None = None
+        self._latest: StatusChange | None = None
         self._lock = asyncio.Lock()
         self._stored, self._stored_at = 0, 0.0
         self._status_timer: asyncio.TimerHandle | None = None
         self._status_due = False
 
-    def amend(self, decided: Decided) -> Status:
-        status, changed = decided.status, decided.status != decided.before
+    def before_store(self, change: StatusChange) -> Status:
+        status, changed = change.status, change.status != change.before
         if self._book and self._book.queues and (self._status_due or changed):
             status, self._status_due = replace(status, shards=self._book.summary()), False
-        if status.shards and status.phase == Phase.SUCCEEDED and not decided.before.final:
+        if status.shards and status.phase == Phase.SUCCEEDED and not change.before.final:
             status = replace(status, message=status.message + shortfall(status.shards))
         return status
 
-    def follow(self, decided: Decided) -> None:
-        self._latest = decided
+    def after_store(self, change: StatusChange) -> None:
+        self._latest = change
         if self._book:
-            self._book.follow(decided.job, decided.status)
-            self._show(self._book)
+            self._book.follow(change.job, change.status)
+            self._publish(self._book)
 
     async def answer(self, sender: Sender, question: Question) -> Json:
         request = _read(question)
@@ -57,10 +58,10 @@ class ShardClerk(Clerk):
             job, status = self._latest.job, self._latest.status
             answer = book.answer(job, status, seat, request, time.monotonic())
             await self._store(book)
-        except _Unstored as error:
+        except _RecordUnavailable as error:
             return {"trouble": str(error)}
         # The job may end as soon as its trainers hear this, so its status must not be behind.
-        if not self._show(book, at_once="over" in answer):
+        if not self._publish(book, at_once="over" in answer):
             answer.pop("over", None)
         return answer
 
@@ -75,7 +76,7 @@ class ShardClerk(Clerk):
             try:
                 stored = await self.records.load(_RECORD)
             except PacelineError as error:
-                raise _Unstored(error) from None
+                raise _RecordUnavailable(error) from None
             try:
                 book = self._book = Book.load(stored or {}, time.monotonic())
             except ValidationError:
@@ -92,7 +93,7 @@ class ShardClerk(Clerk):
             return
         async with self._lock:
             if book is not self._book:
-                raise _Unstored("the last write has failed")
+                raise _RecordUnavailable("the last write has failed")
             if needed <= self._stored:
                 return
             await asyncio.sleep(self._stored_at + _WRITE_SECONDS - time.monotonic())
@@ -102,11 +103,11 @@ class ShardClerk(Clerk):
             except PacelineError as error:
                 # Nobody has been told of these changes, and another leader may have made others.
                 self._book = None
-                raise _Unstored(error) from None
+                raise _RecordUnavailable(error) from None
             self._stored = changes
 
-    def _show(self, book: Book, *, at_once: bool = False) -> bool:
-        """Whether the stored status is up to date. If not, it will be."""
+    def _publish(self, book: Book, *, at_once: bool = False) -> bool:
+        """Returns whether the stored status is up to date, and asks for a write if it is not."""
         assert self._latest
         if book.summary() == (self._latest.status.shards or {}):
             return True
@@ -120,7 +121,7 @@ class ShardClerk(Clerk):
     def _update_status(self) -> None:
         self.close()
         self._status_timer, self._status_due = None, True
-        self.touch()
+        self.enqueue()
 
 
 def _read(question: Question) -> Request:

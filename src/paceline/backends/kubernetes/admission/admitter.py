@@ -23,6 +23,7 @@ from paceline.backends.kubernetes.node_health.witnesses import NodeAddress
 from paceline.backends.kubernetes.replicas import pod_spec
 from paceline.backends.kubernetes.replicas.job_pods import Crew
 from paceline.backends.kubernetes.replicas.runtime import Fleet
+from paceline.controller.backend import StoredJob
 from paceline.controller.claims import wants, with_progress
 from paceline.kube.api import Api, ApiError, Json
 from paceline.scheduling.model import Claim, Outcome, Settings, Standing
@@ -87,10 +88,9 @@ class Admission:
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(self._due.wait(), sleep)
 
-    def grant_for(self, crew: Crew) -> Grant | None:
+    def grant(self, job: StoredJob) -> Grant | None:
         """None if the job's turn should wait for the next pass, which then calls for it."""
-        if self._fleet.crews.get(crew.owner.uid) is not crew:
-            return None  # it has been deleted meanwhile
+        crew = self._fleet.crews[job.uid]
         case = self._case(crew)
         if self._is_serving and not case.is_resting and case.answered != case.wish:
             self._due.set()
@@ -103,13 +103,13 @@ class Admission:
         case.unstored |= grant.slots()
         return grant
 
-    def follow(self, crew: Crew) -> None:
+    def committed(self, job: StoredJob) -> None:
         """Call it once a turn has stored its status and noted its actions."""
-        if (case := self._cases.get(crew.owner.uid)) is None:
+        if (case := self._cases.get(job.uid)) is None:
             return
         case.unstored = set()
         if case.keeper == "kueue":
-            self._kueue.tend(crew.owner)
+            self._kueue.tend(case.crew.owner)
         seen, case.seen = case.seen, None if case.is_resting else case.claim()
         if _unseated(seen) != _unseated(case.seen) or self._fleet.nodes.lost != self._lost:
             self._due.set()

@@ -1,7 +1,7 @@
-"""The PacelineJob that a served object owns: how it is made, and how it follows edits. Pure.
+"""Builds and updates the PacelineJob that another system's object owns. Pure.
 
-The job notes what it was last given. Only what has changed since then flows down, so whatever was
-asked of the job itself lasts until its owner next changes that same field.
+The job notes what it was last given. Only later changes of the owner are copied to the job, so a
+direct change of the job lasts until the owner next changes the same field.
 """
 
 import contextlib
@@ -20,39 +20,42 @@ _REQUESTS = (conventions.RESTART, conventions.STOP, conventions.WORKDIR)
 
 
 @dataclass(frozen=True)
-class Note:
+class LastApplied:
     given: Json  # a digest of each field that can change
     runtime: Json | None  # a TrainJob's, as it was at the start
 
     @staticmethod
-    def on(job: Json) -> "Note":
-        """Users can edit annotations, and one that has been spoilt counts as empty."""
+    def on(job: Json) -> "LastApplied":
+        """Reads the annotation. Users can edit it, so an invalid annotation counts as empty."""
         with contextlib.suppress(KeyError, TypeError, ValueError):
             noted = json.loads(job["metadata"]["annotations"][conventions.SERVED])
             if noted["version"] == _VERSION:
-                return Note(dict(noted["given"]), dict(noted["runtime"] or {}) or None)
-        return Note({}, None)
+                return LastApplied(dict(noted["given"]), dict(noted["runtime"] or {}) or None)
+        return LastApplied({}, None)
 
     def annotation(self) -> Json:
         noted = {"version": _VERSION, "given": self.given, "runtime": self.runtime}
         return {conventions.SERVED: json.dumps(noted, separators=(",", ":"))}
 
 
-def first(owner: Json, job: Job, runtime: Json | None) -> Json:
+def create(owner: Json, job: Job, runtime: Json | None) -> Json:
     reference = {key: owner[key] for key in ("apiVersion", "kind")}
     reference |= {key: owner["metadata"][key] for key in ("name", "uid")}
     live, stored = _live(job), job.dump()
     stored["metadata"] |= live["metadata"] | {
-        "annotations": live["metadata"]["annotations"] | Note(_digests(live), runtime).annotation(),
+        "annotations": live["metadata"]["annotations"]
+        | LastApplied(_digests(live), runtime).annotation(),
         "ownerReferences": [reference | {"controller": True, "blockOwnerDeletion": True}],
     }
     return merged(stored, conventions.scale_patch(stored, conventions.sizes(stored)))
 
 
-def following(stored: Json, job: Job, *, echo: bool) -> Json:
-    """A merge patch, empty if there is no news. An `echo` only repeats what was asked of the job,
-    so it must not undo what has been asked since."""
-    note, live = Note.on(stored), _live(job)
+def update_patch(stored: Json, job: Job, *, echo: bool) -> Json:
+    """Returns a merge patch for the job, which is empty if the owner has not changed.
+
+    An `echo` is our own copy of a direct change of the job. It must not undo later changes.
+    """
+    note, live = LastApplied.on(stored), _live(job)
     roles = live["spec"]["roles"]
     live["spec"]["roles"] = {name: roles[name] for name in roles if name in stored["spec"]["roles"]}
     if not (patch := _changes(note.given, live)):
@@ -66,7 +69,7 @@ def following(stored: Json, job: Job, *, echo: bool) -> Json:
         sizes = conventions.scale_patch(merged(stored, patch), conventions.sizes(stored))
         patch = _joined(patch, sizes)
     metadata = {
-        "annotations": Note(_digests(live), note.runtime).annotation(),
+        "annotations": LastApplied(_digests(live), note.runtime).annotation(),
         "resourceVersion": stored["metadata"]["resourceVersion"],
     }
     return _joined(patch, {"metadata": metadata})
@@ -104,6 +107,6 @@ def _changes(given: object, live: Json) -> Json:
 
 
 def _joined(one: Json, other: Json) -> Json:
-    """Two merge patches as one. Unlike `merged`, it keeps their nulls."""
+    """Combines two merge patches. Unlike `merged`, it keeps their nulls."""
     both = (key for key in other if isinstance(one.get(key), dict))
     return one | other | {key: _joined(one[key], other[key]) for key in both}

@@ -1,11 +1,10 @@
-"""One object of another system's kind, and the PacelineJob that it owns.
+"""Keeps one object of another system's kind and its PacelineJob in step.
 
-A turn ends with the first write that changes what is to be done, and the watch brings the next.
+A reconcile ends with the first write that changes the work. The watch then starts the next one.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from datetime import datetime
 
 from pydantic import ValidationError
 
@@ -22,6 +21,7 @@ from paceline.formats.served.shapes import Scene, shaped
 from paceline.kube.api import Api, ApiError, Json, Resource
 from paceline.kube.cache import Cache
 from paceline.kube.resources import JOBS
+from paceline.lifecycle.obstacles import without_valid_spec
 
 _RETRY_SECONDS = 3.0  # for what no watch announces: a runtime, a quota, a policy
 _MAX_WARNINGS = 20
@@ -31,7 +31,7 @@ _FROZEN = "cannot change once the job exists; undo that, or delete the job and c
 
 
 @dataclass(frozen=True)
-class Means:
+class Dependencies:
     api: Api
     jobs: Cache[Json]
     events: Events
@@ -47,53 +47,53 @@ class _Identity(job_object.Owner):
         return super().reference | {"apiVersion": self.kind.api_version, "kind": self.kind.name}
 
 
-class Served:
-    def __init__(self, means: Means, kind: Kind, cache: Cache[Json], obj: Json) -> None:
+class ForeignJob:
+    def __init__(self, deps: Dependencies, kind: Kind, cache: Cache[Json], obj: Json) -> None:
         self.obj, metadata = obj, obj["metadata"]
-        self._means, self._api, self._kind, self._cache = means, means.api, kind, cache
+        self._deps, self._api, self._kind, self._cache = deps, deps.api, kind, cache
         self._resource, self._uid = Resource(*kind.resource), metadata["uid"]
         self._place: tuple[str, str] = metadata["namespace"], metadata["name"]
-        self._created = datetime.fromisoformat(metadata["creationTimestamp"]).timestamp()
+        self._created = job_object.creation_time(obj)
         self._source: tuple[Json, Json | None] = {}, None  # of `_reading`
         self._reading = reading.Reading()
         self._echo = ""  # the resourceVersion after our own latest edit
 
-    async def take_turn(self, job: Json | None) -> float | None:
-        """`job` is the one that has its name. Returns how soon to look again unprompted."""
+    async def reconcile(self, job: Json | None) -> float | None:
+        """Returns the seconds until a retry, or None. `job` is the job of the same name."""
         if job_object.is_deleting(self.obj) or reading.is_anothers(self.obj):
             return None
         if job and self._owns(job) and not job_object.is_deleting(job):
-            await self._follow(job)
-        elif self._bond or (job and self._owns(job)):
-            await self._follow_deletion()
-        elif status := await self._begin(job):
-            await self._report(Scene(self._kind, None, status, self._created), None)
-            hangs_on_runtime = self._reading.lacks_runtime or self._source[1]
-            return _RETRY_SECONDS if hangs_on_runtime or status.reason == "Refused" else None
+            await self._sync(job)
+        elif self._job_uid or (job and self._owns(job)):
+            await self._delete_if_job_is_gone()
+        elif status := await self._create_job(job):
+            await self._write_status(Scene(self._kind, None, status, self._created), None)
+            needs_runtime = self._reading.lacks_runtime or self._source[1]
+            return _RETRY_SECONDS if needs_runtime or status.reason == "Refused" else None
         return None
 
     @property
-    def _bond(self) -> str | None:
-        """The uid of the job that it has had. A status restored from a backup names none."""
+    def _job_uid(self) -> str | None:
+        """The uid of the object's job. A status that was restored from a backup names none."""
         ours = self.obj.get("status", {}).get(OUR_STATUS, {})
         return ours.get("jobUid") if ours.get("ownUid") == self._uid else None
 
     def _owns(self, job: Json) -> bool:
-        return owner_of(job) == (self._kind, self._uid) or job["metadata"]["uid"] == self._bond
+        return owner_of(job) == (self._kind, self._uid) or job["metadata"]["uid"] == self._job_uid
 
     def _read(self, runtime: Json | None) -> reading.Reading:
         if (source := (reading.as_written(self.obj), runtime)) != self._source:
             self._source, self._reading = source, reading.read(*source)
         return self._reading
 
-    async def _follow_deletion(self) -> None:
-        """Its job was deleted, by hand or by its time to live. The server must confirm that."""
+    async def _delete_if_job_is_gone(self) -> None:
+        """Deletes the object if the server confirms that its job has been deleted."""
         job = await self._api.find(JOBS, self._place[0], self._place[1])
         if not (job and self._owns(job)) or job_object.is_deleting(job):
             await self._api.delete(self._resource, *self._place, uid=self._uid)
 
-    async def _begin(self, namesake: Json | None) -> Status | None:
-        """Makes its job, or else says why not."""
+    async def _create_job(self, same_name: Json | None) -> Status | None:
+        """Creates the job, or returns a status that says why it cannot."""
         runtime = None
         if wanted := reading.runtime_named(reading.as_written(self.obj)):
             runtime = await self._api.find(Resource(*wanted[0].resource), self._place[0], wanted[1])
@@ -101,23 +101,27 @@ class Served:
         if found.lacks_runtime:
             return Status(reason="NoSuchRuntime", message=found.problem)
         if found.job is None:
-            return job_object.refused(found.problem, self._created)
-        if namesake:
-            why = f"waiting for the name {found.job.name}, which {_holder(namesake)} has"
-            return Status(reason="NameTaken", message=f"{why}; delete that, or choose another")
+            return without_valid_spec(Status(), found.problem, self._created)
+        if same_name:
+            why = f"waiting for the name {found.job.name}, which {_holder(same_name)} has"
+            return Status(
+                reason="NameTaken", message=f"{why}; delete that object, or choose another name"
+            )
         try:
-            job_object.read_job(new := owned_job.first(self.obj, found.job, runtime))
+            job_object.read_job(new := owned_job.create(self.obj, found.job, runtime))
             for claim in found.companions:
                 await self._claim(claim)
-            self._means.jobs.put(await self._api.create(JOBS, new))
+            self._deps.jobs.put(await self._api.create(JOBS, new))
         except FieldError as error:
-            return job_object.refused(found.blame(error), self._created)
+            return without_valid_spec(Status(), found.blame(error), self._created)
         except ApiError as error:
             if error.code not in _REFUSALS:
                 raise
             why = f"the cluster refuses what it needs: {error}"
-            may_pass = Status(reason="Refused", message=why)
-            return may_pass if error.code == 403 else job_object.refused(why, self._created)
+            temporary = Status(reason="Refused", message=why)
+            return (
+                temporary if error.code == 403 else without_valid_spec(Status(), why, self._created)
+            )
         return None
 
     async def _claim(self, claim: Json) -> None:
@@ -127,31 +131,31 @@ class Served:
             if error.reason != "AlreadyExists":
                 raise
 
-    async def _follow(self, obj: Json) -> None:
+    async def _sync(self, obj: Json) -> None:
         try:
             job, status = job_object.read_job(obj), Status.load(obj.get("status", {}))
         except (FieldError, ValidationError):
             return  # it is from a newer Paceline, or was edited, and says so itself
         job = job.with_metadata(annotations=obj["metadata"].get("annotations", {}))
-        found = self._read(owned_job.Note.on(obj).runtime)
+        found = self._read(owned_job.LastApplied.on(obj).runtime)
         objection = found.problem
         if found.job:
             if path := job.frozen_change(found.job):
                 objection = found.blame(FieldError(path, _FROZEN))
             try:
-                if await self._flow(obj, found.job, job, status):
+                if await self._copy_edits(obj, found.job, job, status):
                     return
             except ApiError as error:
                 if error.code not in _REFUSALS:
                     raise
                 objection = f"the cluster refuses the change: {error}"
-        scene = Scene(self._kind, job, status, self._created, scaler=self._means.scaler(obj))
-        await self._report(replace(scene, objection=objection), obj)
+        scene = Scene(self._kind, job, status, self._created, scaler=self._deps.scaler(obj))
+        await self._write_status(replace(scene, objection=objection), obj)
 
-    async def _flow(self, obj: Json, wanted: Job, job: Job, status: Status) -> bool:
-        """Edits flow down first, and only then up. True if there was one."""
+    async def _copy_edits(self, obj: Json, wanted: Job, job: Job, status: Status) -> bool:
+        """Copies the owner's edits to the job, or else the job's back. True if there was one."""
         version = self.obj["metadata"]["resourceVersion"]
-        if patch := owned_job.following(obj, wanted, echo=self._echo == version):
+        if patch := owned_job.update_patch(obj, wanted, echo=self._echo == version):
             return await self._patch_job(obj, patch)
         if patch := edits.answering_restart(self.obj):
             # The same token again, after a crash between the two writes, restarts nothing.
@@ -169,13 +173,13 @@ class Served:
         return bool(self._echo != version)
 
     async def _patch_job(self, obj: Json, patch: Json) -> bool:
-        self._means.jobs.put(patched := await self._api.patch(JOBS, *self._place, patch))
+        self._deps.jobs.put(patched := await self._api.patch(JOBS, *self._place, patch))
         return bool(patched["metadata"]["resourceVersion"] != obj["metadata"]["resourceVersion"])
 
-    async def _report(self, scene: Scene, job: Json | None) -> None:
+    async def _write_status(self, scene: Scene, job: Json | None) -> None:
         obj, before = self.obj, self.obj.get("status", {})
         if reading.as_written(obj) != self._source[0]:
-            return  # it was edited during this turn, and has the next
+            return  # it was edited during this reconcile, which starts another
         ours = {
             "version": 1,
             "phase": scene.status.phase.value,
@@ -191,9 +195,9 @@ class Served:
         if body != before:
             new = obj | {"status": body}
             self._cache.put(await self._api.replace(self._resource, new, "status"))
-            self._announce(before.get(OUR_STATUS, {}), ours, scene)
+            self._add_events(before.get(OUR_STATUS, {}), ours, scene)
 
-    def _announce(self, old: Json, new: Json, scene: Scene) -> None:
+    def _add_events(self, old: Json, new: Json, scene: Scene) -> None:
         status = scene.status
         said = [(True, "Ignored", w) for w in new["warnings"] if w not in old.get("warnings", ())]
         if scene.objection and not old.get("message", "").startswith(scene.objection):
@@ -203,7 +207,7 @@ class Served:
         elif new["phase"] != old.get("phase") and status.message:
             said.append((status.phase is Phase.FAILED, new["phase"], status.message))
         for each in said:
-            self._means.events.add(_Identity(*self._place, self._uid, self._kind), *each)
+            self._deps.events.add(_Identity(*self._place, self._uid, self._kind), *each)
 
 
 def _holder(job: Json) -> str:

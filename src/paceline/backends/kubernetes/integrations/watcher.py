@@ -1,4 +1,4 @@
-"""Other systems' job kinds: watching those that are ours to serve, and giving each object turns."""
+"""Watches the job kinds of other systems that Paceline runs, and reconciles each object."""
 
 import asyncio
 import logging
@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from paceline.backends.kubernetes import conventions, job_object
 from paceline.backends.kubernetes.events import Events
-from paceline.backends.kubernetes.integrations.reconciler import Means, Served
+from paceline.backends.kubernetes.integrations.reconciler import Dependencies, ForeignJob
 from paceline.controller.workqueue import WorkQueue
 from paceline.formats.served.kinds import JOB_KINDS, Kind, kind_of
 from paceline.kube.api import Api, ApiError, Json, Resource
@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 _WORKERS = 4
 
 
-class Serving:
+class Integrations:
     def __init__(
         self,
         api: Api,
@@ -28,17 +28,17 @@ class Serving:
         scaler: Callable[[Json], str],
         leads: Callable[[], bool],
     ) -> None:
-        self._means = Means(api, jobs, events, scaler)
+        self._deps = Dependencies(api, jobs, events, scaler)
         self._api, self._namespaces, self._leads = api, namespaces, leads
         self._kinds = {kind.definition: kind for kind in JOB_KINDS if kind.group in groups}
         self._caches: dict[Kind, tuple[Cache[Json], asyncio.Task[None]]] = {}
-        # By namespace and name, which an object shares with its job, and perhaps with a rival.
-        self._served: dict[str, dict[str, Served]] = {}
+        # By namespace and name, which an object shares with its job and with other kinds.
+        self._served: dict[str, dict[str, ForeignJob]] = {}
         self._jobs: dict[str, Json] = {}
-        self._queue = WorkQueue(self._tend, _WORKERS)
+        self._queue = WorkQueue(self._reconcile, _WORKERS)
 
     async def run(self) -> None:
-        """Call it once the jobs are known. Definitions may come, go or be taken over meanwhile."""
+        """Watches the kinds, as their definitions come and go. Call it when jobs are known."""
         if not self._kinds:
             return
         async with asyncio.TaskGroup() as tasks:
@@ -52,7 +52,7 @@ class Serving:
                 slim=self._kind_defined,
             ).run()
 
-    def see_job(self, old: Json | None, new: Json | None) -> None:
+    def on_job(self, old: Json | None, new: Json | None) -> None:
         job = new or old
         assert job
         key = job_object.key_of(job)
@@ -71,35 +71,40 @@ class Serving:
 
     def _watch(self, old: Kind | None, new: Kind | None, tasks: asyncio.TaskGroup) -> None:
         if old and old != new:
-            log.info("no longer serving %s: it is gone, or is another's", old.definition)
+            log.info(
+                "no longer serving %s: its definition is gone, or belongs to another operator",
+                old.definition,
+            )
             cache, task = self._caches.pop(old)
             task.cancel()
             for obj in cache.values():
-                self._see(obj, None)
+                self._on_object(obj, None)
         if new and new not in self._caches:
             resource = Resource(*new.resource)
-            cache = Cache(self._api, resource, self._namespaces, self._see, slim=job_object.slim)
+            cache = Cache(
+                self._api, resource, self._namespaces, self._on_object, slim=job_object.slim
+            )
             self._caches[new] = cache, tasks.create_task(cache.run())
 
-    def _see(self, old: Json | None, new: Json | None) -> None:
+    def _on_object(self, old: Json | None, new: Json | None) -> None:
         obj = new or old
         assert obj
         key, uid, kind = job_object.key_of(obj), obj["metadata"]["uid"], kind_of(obj)
-        namesakes = self._served.setdefault(key, {})
+        same_name = self._served.setdefault(key, {})
         if new and kind in self._caches:
-            if uid not in namesakes:
-                namesakes[uid] = Served(self._means, kind, self._caches[kind][0], new)
-            namesakes[uid].obj = new
+            if uid not in same_name:
+                same_name[uid] = ForeignJob(self._deps, kind, self._caches[kind][0], new)
+            same_name[uid].obj = new
             self._queue.add(key)
         else:
-            namesakes.pop(uid, None)
-        if not namesakes:
+            same_name.pop(uid, None)
+        if not same_name:
             del self._served[key]
 
-    async def _tend(self, key: str) -> None:
+    async def _reconcile(self, key: str) -> None:
         for served in list(self._served.get(key, {}).values()):
             try:
-                again = await served.take_turn(self._jobs.get(key)) if self._leads() else None
+                again = await served.reconcile(self._jobs.get(key)) if self._leads() else None
             except ApiError as error:
                 if error.code not in (404, 409):
                     raise

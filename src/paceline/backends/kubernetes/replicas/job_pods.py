@@ -45,7 +45,6 @@ class Crew:
     )  # of a refused role, the one that retries
     invalid: str = ""
     vouched: float = -math.inf  # when one of its own last served as a witness
-    turn_seconds: float = 0.0  # what deciding for it has last cost
     _stopping: set[Slot] = field(default_factory=set)
     basis: object = None  # of its latest orders
     # What each role's pods get with their flavors. None until the scheduler has looked that up.

@@ -1,25 +1,30 @@
 """Every pod of every job: who it belongs to, and the queue of what is to be done to it."""
 
 import asyncio
+import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from paceline.api.status import Slot
+from paceline.api.status import Slot, Status
 from paceline.backends.kubernetes import conventions
+from paceline.backends.kubernetes.job_object import Owner
 from paceline.backends.kubernetes.node_health.monitor import Nodes
 from paceline.backends.kubernetes.node_health.witnesses import WitnessNodes
 from paceline.backends.kubernetes.replicas.job_pods import Crew
+from paceline.backends.kubernetes.replicas.log_tails import Tails
 from paceline.backends.kubernetes.replicas.pod_control import Chores
 from paceline.backends.kubernetes.replicas.pod_info import Sighting, sight
 from paceline.backends.kubernetes.replicas.pod_replica import ABSENT_SECONDS, Member
 from paceline.backends.kubernetes.replicas.pod_spec import Site
 from paceline.backends.kubernetes.replicas.predecessors import HOLD_SECONDS, Predecessors
-from paceline.controller.workqueue import WorkQueue
+from paceline.controller.backend import ReplicaAction, StoredJob
+from paceline.controller.workqueue import JobQueue, WorkQueue
 from paceline.kube.api import Api, Json
 from paceline.kube.cache import Cache
 from paceline.kube.resources import PODS, QUOTAS
 from paceline.lifecycle.observations import Replica
+from paceline.lifecycle.population import Create, Dismiss
 from paceline.lifecycle.verdict import delay
 
 _WORKERS = 32
@@ -38,7 +43,7 @@ class Fleet:
         site: Site,
         *,
         authority: Callable[[], str],
-        turns: WorkQueue,
+        turns: JobQueue,
         job_of: Callable[[str], Json | None],
     ) -> None:
         """Jobs are known by their uid. `direct` is a client that nothing holds up."""
@@ -73,6 +78,65 @@ class Fleet:
                 }
             )
 
+    def track(self, job: StoredJob) -> None:
+        if (crew := self.crews.get(job.uid)) is None:
+            obj = self._job_of(job.uid)
+            assert obj
+            owner = Owner.of(obj)
+            workdir = obj["metadata"].get("annotations", {}).get(conventions.WORKDIR, "")
+            crew = Crew(owner, Tails(self._api, owner), job.job, job.plan, job.status, workdir)
+            self.crews[job.uid] = crew
+            self.review(job.uid)
+        crew.job, crew.status = job.job, job.status
+        crew.plan = replace(job.plan, invalid=crew.invalid)
+
+    def rejection(self, uid: str) -> str:
+        return self.crews[uid].invalid
+
+    def shortage(self, count: int) -> str:
+        """The API server refuses a pod by itself, and the replica then shows why."""
+        return ""
+
+    async def prepare(self, job: StoredJob, status: Status) -> None:
+        crew, before = self.crews[job.uid], job.status
+        if before.replicas and not status.replicas:
+            # Whoever waits for the job to rest reads its output next.
+            members = list(crew.members.values())
+            await asyncio.gather(*(self.chores.keep_tail(crew, m) for m in members))
+        if _holds_room(before) and not _holds_room(status):
+            await self.chores.ungroup(crew)  # first, since nothing would remind us of it
+
+    def committed(self, job: StoredJob, replicas: list[Replica]) -> None:
+        crew = self.crews[job.uid]
+        avoided = crew.status.avoided_nodes
+        crew.follow(job.status, replicas)
+        if job.status.avoided_nodes != avoided:
+            self.review(job.uid)  # a pod that waits may be avoiding a node for nothing
+
+    def apply(
+        self, job: StoredJob, actions: Sequence[ReplicaAction], replicas: list[Replica]
+    ) -> None:
+        crew = self.crews[job.uid]
+        for action in actions:
+            if action.slot in crew.members or isinstance(action, Create):
+                self.tend(crew, crew.carry_out(action))
+                if isinstance(action, Dismiss):
+                    self.on_change(job.uid)
+        if any(isinstance(action, Create) for action in actions):
+            # Where no supervisor will call, only the next reconcile opens the round.
+            all_call = all(role.supervised for role in crew.plan.roles.values())
+            (self.mention if all_call else self.tell)(crew)
+        for admitted in crew.open_gates():
+            self.tend(crew, admitted)
+        for replica in replicas if crew.status.final else ():
+            if member := crew.members.get(replica.slot):
+                member.release |= bool(replica.gone)
+                self.tend(crew, member)
+
+    def forget(self, uid: str) -> None:
+        self.crews.pop(uid, None)
+        self.review(uid)
+
     def pod(self, job: str, slot: Slot, incarnation: int) -> Sighting | None:
         return self._pods.get(job, {}).get((slot, incarnation))
 
@@ -93,6 +157,9 @@ class Fleet:
         """While a predecessor may write, no replica is ready to start its ranks."""
         owner, group, now = crew.owner, crew.status.group, time.monotonic()
         replicas = crew.observe(self.nodes.lost, self._vouched.get(owner.namespace, {}))
+        due = min((member.alarm(now) for member in crew.members.values()), default=math.inf)
+        if due < math.inf:
+            self._turns.add_after(owner.uid, due - time.monotonic())
         job = owner.namespace, owner.name
         if now < self._began + HOLD_SECONDS and group and group.present - crew.members.keys():
             self.predecessors.miss(job, self._began)
@@ -111,7 +178,8 @@ class Fleet:
     def tell(self, crew: Crew, reporter: Member | None = None) -> None:
         """Asks for a turn. A job that starts has news of every replica, and few of them matter."""
         if crew.is_setting_out or (reporter and crew.still_awaits_others(reporter)):
-            self._turns.add_after(crew.owner.uid, _REST_FACTOR * crew.turn_seconds)
+            cost = self._turns.decision_seconds.get(crew.owner.uid, 0)
+            self._turns.add_after(crew.owner.uid, _REST_FACTOR * cost)
         else:
             self._turns.add(crew.owner.uid)
 
@@ -232,6 +300,10 @@ class Fleet:
         # The pods of a job that cannot be read are left as they are.
         elif (crew and not crew.member_of(pod)) or (crew is None and gone):
             await self.chores.discard(pod, stranded=pod.node in self.nodes.lost, job_is_gone=gone)
+
+
+def _holds_room(status: Status) -> bool:
+    return bool(status.replicas or status.grant.sizes)
 
 
 def _held(replica: Replica, why: str) -> Replica:

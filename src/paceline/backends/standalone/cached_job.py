@@ -1,4 +1,4 @@
-"""One job as the controller holds it."""
+"""One job as a standalone controller holds it in memory."""
 
 import asyncio
 from dataclasses import dataclass, field, replace
@@ -11,7 +11,6 @@ from paceline.api.scaling import Filed
 from paceline.api.status import Status, format_time
 from paceline.api.submission import Requests, Submission
 from paceline.backends.local.check import runnable
-from paceline.controller.alarm import Alarm
 from paceline.frameworks import plan_of
 from paceline.lifecycle.scaling import steer
 from paceline.lifecycle.size_fallback import with_fallback
@@ -19,18 +18,17 @@ from paceline.supervisor.protocol import Lessons
 
 
 @dataclass
-class Entry:
+class CachedJob:
     uid: str
     created: float
     job: Job
     submission: Submission
     requests: Requests = field(default_factory=Requests)
     status: Status = field(default_factory=Status)
-    queue: list[Filed] = field(default_factory=list)  # its scale requests, oldest first
+    scale_requests: list[Filed] = field(default_factory=list)  # oldest first
     lessons: dict[str, Lessons] = field(default_factory=dict)  # by role
-    trouble: str = ""  # why the stored status may be out of date
+    error: str = ""  # why the stored status may be out of date
     deleted: bool = False
-    alarm: Alarm = field(default_factory=Alarm)
     changed: asyncio.Event = field(default_factory=asyncio.Event)  # set once, then replaced
     watchers: int = 0
 
@@ -43,7 +41,7 @@ class Entry:
         submission: dict[str, Any],
         requests: dict[str, Any],
         status: dict[str, Any],
-    ) -> "Entry":
+    ) -> "CachedJob":
         job, asked = Job.model_validate(manifest), Requests.load(requests)
         return cls(uid, created, job, Submission(**submission), asked, Status.load(status))
 
@@ -51,9 +49,9 @@ class Entry:
     def key(self) -> tuple[str, str]:
         return self.job.namespace, self.job.name
 
-    def amend(self, job: Job, requests: Requests, queue: list[Filed]) -> None:
-        if (job, requests, queue) != (self.job, self.requests, self.queue):
-            self.job, self.requests, self.queue = job, requests, queue
+    def update(self, job: Job, requests: Requests, scale_requests: list[Filed]) -> None:
+        if (job, requests, scale_requests) != (self.job, self.requests, self.scale_requests):
+            self.job, self.requests, self.scale_requests = job, requests, scale_requests
             vars(self).pop("_asked_plan", None)
 
     @property
@@ -62,23 +60,30 @@ class Entry:
 
     @cached_property
     def _asked_plan(self) -> Plan:
-        plan = steer(plan_of(runnable(self.job), self.requests), self.queue)
+        plan = steer(plan_of(runnable(self.job), self.requests), self.scale_requests)
         if not self.submission.ignore_resources:
             return plan
         return replace(plan, roles={n: replace(r, resources={}) for n, r in plan.roles.items()})
 
     @property
     def is_over(self) -> bool:
-        """It has finished, holds nothing, and nobody has yet to be told."""
+        """Whether the job has finished, holds no capacity, and has no notice left to send."""
         status = self.status
         return status.final and not (status.replicas or status.grant.sizes or status.ledger.notices)
 
-    def announce(self) -> None:
+    @property
+    def is_active(self) -> bool:
+        """Whether the job holds or wants capacity, or its reconcile keeps failing."""
+        status = self.status
+        is_stopped = status.final or self.job.spec.run_policy.suspend
+        return bool(self.error or status.replicas or status.grant.sizes or not is_stopped)
+
+    def notify(self) -> None:
         self.changed.set()
         self.changed = asyncio.Event()
 
     def view(self) -> dict[str, Any]:
-        """The native job with its status, as users see it."""
+        """Returns the native job with its status, as users see it."""
         view = self.job.dump()
         view["metadata"] |= {
             "namespace": self.job.namespace,
@@ -87,6 +92,6 @@ class Entry:
         }
         status = self.status.dump()
         del status["ledger"]
-        if self.trouble:
-            status |= {"reason": "ControllerError", "message": self.trouble}
+        if self.error:
+            status |= {"reason": "ControllerError", "message": self.error}
         return view | {"status": status}

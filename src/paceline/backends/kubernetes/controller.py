@@ -1,0 +1,122 @@
+"""Assembles the controller of a cluster from the parts of its back end."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Sequence
+
+from paceline.backends.kubernetes import job_object
+from paceline.backends.kubernetes.admission.admitter import Admission
+from paceline.backends.kubernetes.certificate_authority import Authority
+from paceline.backends.kubernetes.endpoint import Endpoint
+from paceline.backends.kubernetes.events import Events
+from paceline.backends.kubernetes.integrations.watcher import Integrations
+from paceline.backends.kubernetes.replicas import pod_spec
+from paceline.backends.kubernetes.replicas.runtime import Fleet
+from paceline.backends.kubernetes.scale_requests import ScaleRequests
+from paceline.backends.kubernetes.store import CrdStore
+from paceline.controller.backend import Backend
+from paceline.controller.observability.observer import Observer
+from paceline.controller.reconciler import Reconciler
+from paceline.controller.recorders.job_recorders import JobRecorders
+from paceline.controller.workqueue import JobQueue
+from paceline.kube.api import Api, ApiError, Json
+from paceline.kube.cache import Cache
+from paceline.kube.resources import JOBS
+from paceline.scheduling.model import Settings
+
+_WORKERS = 16
+_REQUESTS_SECONDS = 10.0
+_AUTHORITY_SECONDS = 10.0
+
+
+class Operator:
+    def __init__(
+        self,
+        api: Api,
+        direct: Api,
+        namespaces: Sequence[str],
+        site: pod_spec.Site,
+        authority: Authority,
+        leader: int,
+        leads: Callable[[], bool],
+        scheduling: Settings,
+        observer: Observer,
+        served: Sequence[str] = (),
+    ) -> None:
+        self._authority, self._observer = authority, observer
+        self._queue = queue = JobQueue(_WORKERS)
+        self._jobs = jobs = Cache(api, JOBS, namespaces, self._on_job, slim=job_object.slim)
+        self._events = events = Events(api)
+        self._requests = requests = ScaleRequests(api, namespaces, queue.add, leads)
+        self._store = CrdStore(api, jobs, requests, events, site, queue, leads)
+        self._runtime = Fleet(
+            api,
+            direct,
+            namespaces,
+            site,
+            authority=lambda: authority.certificate,
+            turns=queue,
+            job_of=jobs.get,
+        )
+        self._admitter = Admission(
+            api, namespaces, site, scheduling, self._runtime, job_of=jobs.get, leads=leads
+        )
+        recorders: dict[str, JobRecorders] = {}
+        self._endpoint = Endpoint(self._runtime, recorders, leader, leads)
+        self._integrations = Integrations(
+            api, namespaces, served, jobs, events, requests.scaler_of, leads
+        )
+        backend = Backend(self._store, self._runtime, self._admitter, self._endpoint)
+        Reconciler(queue, backend, observer, recorders)
+
+    @property
+    def problem(self) -> str:
+        """Says why the operator cannot see the cluster, or is empty."""
+        return str(self._jobs.error or self._runtime.cache.error or "")
+
+    async def metrics(self) -> str:
+        phases = [obj.get("status", {}).get("phase", "Queued") for obj in self._jobs.values()]
+        return await self._observer.metrics.text(phases, self._admitter.standings)
+
+    async def run(self) -> None:
+        """Runs until a part fails. All parts then end, because jobs would otherwise hang."""
+        async with asyncio.TaskGroup() as tasks:
+            for cache in (self._jobs, self._runtime.cache):
+                tasks.create_task(cache.run())
+                await cache.synced.wait()
+            tasks.create_task(self._admitter.run(self._store.has_read_all))
+            tasks.create_task(self._requests.run())
+            tasks.create_task(self._integrations.run())
+            # An order without a request's script would stop the script. Jobs must not wait long.
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._requests.synced.wait(), _REQUESTS_SECONDS)
+            tasks.create_task(self._runtime.run())
+            tasks.create_task(self._queue.run())
+            tasks.create_task(self._events.run())
+            tasks.create_task(self._endpoint.run(self._authority.context))
+            while True:
+                await asyncio.sleep(_AUTHORITY_SECONDS)
+                with contextlib.suppress(ApiError):
+                    if await self._authority.refresh():
+                        self._runtime.review_all()
+
+    def _on_job(self, old: Json | None, new: Json | None) -> None:
+        obj = new or old
+        assert obj
+        crew = self._runtime.crews.get(uid := obj["metadata"]["uid"])
+        if crew and old and new and _differ_only_in_status(old, new):
+            # After the reconcile that wrote the status, when the runtime has that status.
+            asyncio.get_running_loop().call_soon(self._runtime.mention, crew)
+        else:
+            self._queue.add(uid)
+        self._requests.on_job(old, new)
+        self._integrations.on_job(old, new)
+        if new is None:
+            self._store.forget(uid)
+        elif job_object.is_deleting(new) and not (old and job_object.is_deleting(old)):
+            self._runtime.review(uid)
+
+
+def _differ_only_in_status(old: Json, new: Json) -> bool:
+    unversioned = {"resourceVersion": ""}
+    return bool(old["metadata"] | unversioned == new["metadata"] | unversioned)

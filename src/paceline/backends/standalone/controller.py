@@ -1,0 +1,106 @@
+"""Assembles the controller of one machine from the parts of its back end."""
+
+import asyncio
+from collections.abc import Sequence
+
+from paceline.backends.local.machine import Machine, boot_id
+from paceline.backends.local.runtime import LocalReplicas
+from paceline.backends.standalone.admitter import Sharer
+from paceline.backends.standalone.database import Database
+from paceline.backends.standalone.endpoint import Endpoint
+from paceline.backends.standalone.observability import LocalObserver
+from paceline.backends.standalone.store import JobChange, SqliteStore
+from paceline.controller.backend import Backend
+from paceline.controller.reconciler import Reconciler
+from paceline.controller.recorders.job_recorders import JobRecorders
+from paceline.controller.workqueue import JobQueue
+from paceline.home import Home
+from paceline.lifecycle.observations import last_known
+from paceline.lifecycle.obstacles import after_reboot
+from paceline.lifecycle.population import OVERDUE_SECONDS
+
+_MAX_BACK_OFF_SECONDS = 1.0  # a retry costs no other server anything
+
+
+class Controller:
+    def __init__(self, home: Home, database: Database) -> None:
+        self.database = database
+        # One worker is enough, because no reconcile waits for a network.
+        self._queue = queue = JobQueue(1, _MAX_BACK_OFF_SECONDS)
+        self.observer = LocalObserver(home, database, self._metrics)
+        # Before the runtime, which from then on collects every child process.
+        self.machine = Machine(database)
+        self.runtime = LocalReplicas(home, database, self._enqueue)
+        self.store = SqliteStore(home, database, queue, self._enqueue, self.runtime.drop_job)
+        jobs = self.store.jobs
+        self.admitter = Sharer(database, self.machine, self.runtime, jobs, queue)
+        leader = int(database.setting("leader") or 0) + 1
+        database.set_setting("leader", str(leader))
+        recorders: dict[str, JobRecorders] = {}
+        self._endpoint = Endpoint(
+            home, leader, jobs, recorders, self.runtime, self.machine, self._enqueue
+        )
+        backend = Backend(self.store, self.runtime, self.admitter, self._endpoint)
+        self._reconciler = Reconciler(queue, backend, self.observer, recorders)
+        self._worker: asyncio.Task[None] | None = None
+
+    async def start(self) -> None:
+        """Adopts the stored jobs, and returns when each of them has been reconciled."""
+        self.store.load()
+        jobs, boot = self.store.jobs, boot_id()
+        rebooted = self.database.setting("boot") != boot
+        if rebooted:
+            self.store.save(
+                [(c, *after_reboot(c.job, c.requests, c.status)) for c in jobs.values()]
+            )
+        await self.runtime.adopt(jobs, rebooted=rebooted)
+        self.database.set_setting("boot", boot)
+        for record in self.runtime.living():
+            cached = jobs[record.uid]
+            record.report = last_known(cached.status, record.slot, record.incarnation)
+            if record.dismissed:
+                grace = cached.plan.policy.grace_period_seconds
+                self.runtime.see_off(record, grace + OVERDUE_SECONDS)
+        self.store.refresh_scale_requests()
+        for uid in jobs:
+            self._reconciler.track(uid)
+        await self._endpoint.open()
+        self.admitter.start()
+        self._worker = asyncio.create_task(self._queue.run())
+        await self._reconciler.catch_up(list(jobs))
+        await self.store.archive.open()
+
+    def stop(self) -> None:
+        if self._worker:
+            self._worker.cancel()
+        self._endpoint.close()
+        self.store.archive.close()
+
+    @property
+    def busy(self) -> bool:
+        """Whether any job still needs a controller."""
+        is_active = any(cached.is_active for cached in self.store.jobs.values())
+        return bool(is_active or len(self._queue) or self.observer.webhook.deliveries)
+
+    async def save(self, changes: Sequence[JobChange]) -> None:
+        """Stores the changes before it first waits, and returns when the statuses show them."""
+        self.store.save(changes)
+        await self._reconciler.catch_up(cached.uid for cached, _, _ in changes)
+
+    async def refresh_scale_requests(self) -> None:
+        await self._reconciler.catch_up(self.store.refresh_scale_requests())
+
+    async def declare_capacity(self, declared: str) -> None:
+        self.machine.declare(declared)
+        self.database.set_setting("capacity", declared)
+        for uid in self.store.jobs:
+            self._enqueue(uid)
+        await self._reconciler.catch_up(list(self.store.jobs))
+
+    def _enqueue(self, uid: str) -> None:
+        self.admitter.note(uid)
+        self._queue.add(uid)
+
+    async def _metrics(self) -> str:
+        phases = self.store.phases().elements()
+        return await self.observer.metrics.text(phases, self.admitter.standings)

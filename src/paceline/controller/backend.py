@@ -1,0 +1,167 @@
+"""The interfaces that a back end implements, with their contracts.
+
+A back end stores jobs, reports facts about replicas, and carries out actions. It never decides what
+happens to a job: `lifecycle` and `scheduling` decide, and the `Reconciler` calls them. Each part of
+a back end gets the controller's `JobQueue`, and adds a job to the queue whenever a fact about the
+job changes.
+
+All methods run on one event loop. A method that is not `async` must not wait for a network. The
+reconciler never works on one job twice at the same time.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from paceline.api.manifest import Job
+from paceline.api.plan import Plan
+from paceline.api.scaling import Filed
+from paceline.api.status import Grant, Phase, Status
+from paceline.api.submission import Requests
+from paceline.lifecycle.observations import Replica
+from paceline.lifecycle.population import Create, Dismiss, Forget, Kill
+
+ReplicaAction = Create | Dismiss | Kill | Forget
+
+
+@dataclass(frozen=True)
+class StoredJob:
+    """One version of a job, as the store holds it."""
+
+    uid: str
+    created: float
+    job: Job
+    plan: Plan  # the spec with the user's requests, as this back end can run it
+    status: Status
+    scale_requests: Sequence[Filed] | None = ()  # oldest first; None while they are not known
+    spec_error: str = ""  # why the latest spec is invalid; `job` is then the last valid spec
+
+
+class Conflict(Exception):
+    """The stored job has changed since it was read. The reconciler reads the job again."""
+
+
+class Records(Protocol):
+    """The named documents of one job. They are deleted with the job."""
+
+    seconds_between_writes: float  # the shortest interval for data that changes all the time
+
+    async def load(self, name: str) -> dict[str, Any] | None:
+        """Returns the document, or None if there is no document of that name."""
+
+    async def save(self, name: str, body: dict[str, Any]) -> None:
+        """Returns when this or a later body is stored. Raises PacelineError if it cannot be."""
+
+
+class JobStore(Protocol):
+    """Holds each job's spec, requests and status, so that they outlive the controller.
+
+    The store calls `JobQueue.remove` when a job no longer needs the controller.
+    """
+
+    def phase(self, uid: str) -> Phase | None:
+        """Returns the stored phase from memory, or None for an unknown job."""
+
+    async def read(self, uid: str) -> StoredJob | None:
+        """Returns the latest known version, or None if the job must not be reconciled now."""
+
+    async def write_status(self, job: StoredJob, status: Status) -> None:
+        """Returns when the status would survive a crash of the controller.
+
+        Raises Conflict if another controller may have written a status since `read`. An unchanged
+        status is passed too, and must be cheap.
+        """
+
+    async def write_requests(self, job: StoredJob, requests: Requests) -> None:
+        """Stores the progress of a scale request together with the sizes that it leads to.
+
+        Raises Conflict if the spec or the requests have changed since `read`.
+        """
+
+    def check_size(self, job: Job, sizes: dict[str, int]) -> None:
+        """Raises InputError if this back end cannot run the job at these sizes."""
+
+    async def delete(self, job: StoredJob) -> None:
+        """Deletes a job whose replicas are all gone.
+
+        The store may first give a client time to read the last output. It then enqueues the job.
+        """
+
+    def records(self, uid: str) -> Records:
+        """Returns the records of a job that `read` has returned."""
+
+    def show_error(self, uid: str, error: str) -> None:
+        """Tells the job's user why the controller cannot act on it. An empty text clears that."""
+
+    def reconciled(self, job: StoredJob, replicas: Sequence[Replica]) -> None:
+        """Is called at the end of each successful reconcile, with the stored status."""
+
+
+class ReplicaRuntime(Protocol):
+    """Creates, observes and ends the replicas of jobs."""
+
+    def track(self, job: StoredJob) -> None:
+        """Takes the latest version of a job. It is called first in each reconcile."""
+
+    def rejection(self, uid: str) -> str:
+        """Returns why the job's replicas can never be created, or an empty text."""
+
+    def shortage(self, count: int) -> str:
+        """Returns why `count` more replicas cannot be created now, or an empty text."""
+
+    async def prepare(self, job: StoredJob, status: Status) -> None:
+        """Finishes whatever a reader of `status` would expect to be finished already."""
+
+    def committed(self, job: StoredJob, replicas: list[Replica]) -> None:
+        """Takes a stored status, and the replicas from which it was decided."""
+
+    def apply(
+        self, job: StoredJob, actions: Sequence[ReplicaAction], replicas: list[Replica]
+    ) -> None:
+        """Starts the actions of one decision. Repeating an action must be harmless."""
+
+    def forget(self, uid: str) -> None:
+        """Frees the memory that is held for a job."""
+
+
+class Supervisors(Protocol):
+    """The connections to the supervisors."""
+
+    def seconds_until_adopted(self, uid: str) -> float:
+        """Returns how long a new controller still waits for the job's supervisors to connect."""
+
+    def observe(self, uid: str) -> list[Replica]:
+        """Returns the job's replicas."""
+
+    def send_orders(self, job: StoredJob, replicas: list[Replica], /) -> None:
+        """Sends each supervisor the order that follows from the stored status."""
+
+    def send_dismissals(self, uid: str) -> None:
+        """Tells the supervisors of dismissed replicas to end."""
+
+
+class Admitter(Protocol):
+    """Decides how many replicas each job may have, or learns that from another scheduler."""
+
+    def grant(self, job: StoredJob) -> Grant | None:
+        """Returns the job's grant, or None if it is not known yet.
+
+        The admitter enqueues the job when the grant is known, and whenever the grant changes.
+        """
+
+    def committed(self, job: StoredJob) -> None:
+        """Takes a stored status whose actions have been started.
+
+        Only now may capacity that the job has lost be granted to another job.
+        """
+
+    def forget(self, uid: str) -> None:
+        """Frees the memory that is held for a job."""
+
+
+@dataclass(frozen=True)
+class Backend:
+    store: JobStore
+    runtime: ReplicaRuntime
+    admitter: Admitter
+    supervisors: Supervisors
