@@ -18,9 +18,9 @@ import pytest
 
 from harness import until
 from paceline.backends.kubernetes import conventions
-from paceline.installation.crd import crd
-from paceline.installation.permissions import of_users
-from paceline.installation.template import fill
+from paceline.installation.crds.job import crd
+from paceline.installation.manifests.rbac import of_users
+from paceline.installation.manifests.template import fill
 
 PACELINE = str(Path(sys.executable).parent / "paceline")
 

@@ -17,7 +17,7 @@ from paceline.api.documents import read_documents
 from paceline.api.manifest import Job, Role, Spec
 from paceline.api.status import Condition, Ending, Grant, Group, Incident, RoleStatus, Status
 from paceline.errors import FieldError
-from paceline.installation.crd import crd
+from paceline.installation.crds.job import crd
 
 EXAMPLE = Path(__file__).parents[2] / "examples/digits/job.yaml"
 TEMPLATE = {"spec": {"containers": [{"name": "a", "image": "i"}, {"name": "b", "image": "i"}]}}

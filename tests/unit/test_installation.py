@@ -8,8 +8,9 @@ import pytest
 import yaml
 
 from harness import BIN
-from paceline.installation import chart, secret_policy
-from paceline.installation.objects import objects
+from paceline.installation import chart
+from paceline.installation.manifests import secret_policy
+from paceline.installation.manifests.objects import objects
 
 CHART = Path(__file__).parents[2] / "charts" / "paceline"
 

@@ -11,7 +11,7 @@ from paceline.cli.apply import convert, validate
 from paceline.errors import InputError
 from paceline.formats import read_bundle
 from paceline.installation import inventory
-from paceline.installation.objects import et_operator_definitions, objects
+from paceline.installation.manifests.objects import et_operator_definitions, objects
 from paceline.kube.api import ApiError
 from paceline.kube.resources import served_requests
 

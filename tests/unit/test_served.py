@@ -12,7 +12,7 @@ from paceline.backends.kubernetes.integrations import owned_job
 from paceline.formats.served import edits, reading
 from paceline.formats.served.kinds import KINDS, kind_of
 from paceline.formats.served.shapes import Scene, shaped, status_as_written
-from paceline.installation.objects import objects, served_definitions
+from paceline.installation.manifests.objects import objects, served_definitions
 from paceline.installation.settings import GROUPS
 
 ELASTIC = {"elasticPolicy": {"minReplicas": 1, "maxReplicas": 4}}

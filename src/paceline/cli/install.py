@@ -152,13 +152,13 @@ def install(
     }
     if dry_run:
         from paceline.api.documents import to_yaml
-        from paceline.installation.objects import namespace_object, objects
+        from paceline.installation.manifests.objects import namespace_object, objects
 
         everything = [namespace_object(namespace), *objects(namespace, chosen)]
         click.echo("---\n".join(map(to_yaml, everything)), nl=False)
         return
 
-    from paceline.installation import installing
+    from paceline.installation import install as installing
 
     _on_cluster(
         _named(context),
@@ -180,7 +180,7 @@ def uninstall(
     \b
     paceline uninstall --context prod
     """
-    from paceline.installation import removing
+    from paceline.installation import uninstall as removing
 
     _check_namespace("--namespace", namespace)
     if after_helm:

@@ -1,8 +1,8 @@
 """The definitions of Queue, QueueAlias, Flavor and PriorityClass."""
 
 from paceline.api.queues import KINDS
-from paceline.installation.crd import AGE, OPEN_STATUS, definition_of
-from paceline.installation.crd_schema import Json, flatten, structural
+from paceline.installation.crds.job import AGE, OPEN_STATUS, definition_of
+from paceline.installation.crds.schema import Json, flatten, structural
 from paceline.kube.resources import SHARING_KINDS
 
 _COLUMNS = {

@@ -6,8 +6,8 @@ is wrong.
 
 from paceline.backends.kubernetes.conventions import OUR_STATUS
 from paceline.formats.served.kinds import EDL, ET, KINDS, RUNTIME_KINDS, WRITTEN_AS, Kind
-from paceline.installation.crd import AGE, definition_of
-from paceline.installation.crd_schema import OPEN, Json
+from paceline.installation.crds.job import AGE, definition_of
+from paceline.installation.crds.schema import OPEN, Json
 from paceline.kube.api import Resource
 
 

@@ -7,8 +7,13 @@ from typing import TypeVar
 from paceline.backends.kubernetes import conventions
 from paceline.errors import InputError
 from paceline.formats.served.kinds import KINDS, Kind
-from paceline.installation import secret_policy
-from paceline.installation.names import ET_OPERATOR_DEFINITIONS, INSTALLED, NAME, OPERATOR_PODS
+from paceline.installation.manifests import secret_policy
+from paceline.installation.manifests.names import (
+    ET_OPERATOR_DEFINITIONS,
+    INSTALLED,
+    NAME,
+    OPERATOR_PODS,
+)
 from paceline.kube.api import Api, ApiError, Json, Resource
 from paceline.kube.resources import DEFINITIONS, JOBS, PODS, SERVICES
 

@@ -1,9 +1,9 @@
 """The PacelineJob CustomResourceDefinition, made from the models."""
 
 from paceline.api.manifest import Job
-from paceline.installation.crd_rules import job_rules, role_rules, spec_rules
-from paceline.installation.crd_schema import OPEN, RULES, Json, flatten, structural
-from paceline.installation.crd_status import status_schema
+from paceline.installation.crds.job_rules import job_rules, role_rules, spec_rules
+from paceline.installation.crds.job_status import status_schema
+from paceline.installation.crds.schema import OPEN, RULES, Json, flatten, structural
 from paceline.kube.api import Resource
 from paceline.kube.resources import CATEGORY, JOBS
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from paceline.backends.kubernetes import conventions
-from paceline.installation.names import metadata
+from paceline.installation.manifests.names import metadata
 
 GROUP_VERSION = "admissionregistration.k8s.io/v1"
 # No such resource exists. The right to `use` it marks those whom the policy is for.

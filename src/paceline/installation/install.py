@@ -4,10 +4,11 @@ from collections.abc import Callable
 
 from paceline.errors import InputError, PacelineError
 from paceline.formats.served.kinds import ET, JOB_KINDS, KINDS
-from paceline.installation import inventory, secret_policy
+from paceline.installation import inventory
 from paceline.installation.inventory import DEPLOYMENTS, RESOURCES, place, unless_absent
-from paceline.installation.names import INSTALLED, NAME
-from paceline.installation.objects import namespace_object, objects
+from paceline.installation.manifests import secret_policy
+from paceline.installation.manifests.names import INSTALLED, NAME
+from paceline.installation.manifests.objects import namespace_object, objects
 from paceline.installation.settings import with_defaults
 from paceline.kube.api import Api, ApiError, Json
 from paceline.kube.resources import DEFINITIONS, NAMESPACES, SECRETS

@@ -7,7 +7,7 @@ So there are no enums or required fields, and every object keeps the fields that
 from pydantic import TypeAdapter
 
 from paceline.api.status import Phase, Status
-from paceline.installation.crd_schema import OPEN, Json, flatten
+from paceline.installation.crds.schema import OPEN, Json, flatten
 
 _ON_A_CLUSTER = {
     "observedGeneration": {"type": "integer"},

@@ -3,9 +3,9 @@
 from typing import Any
 
 from paceline.formats.served.kinds import JOB_KINDS, RUNTIME_KINDS, Kind
-from paceline.installation import secret_policy
-from paceline.installation.names import AUTHORITY, NAME, metadata
-from paceline.installation.template import ITEM, NAMESPACE, Each, Value, When
+from paceline.installation.manifests import secret_policy
+from paceline.installation.manifests.names import AUTHORITY, NAME, metadata
+from paceline.installation.manifests.template import ITEM, NAMESPACE, Each, Value, When
 from paceline.kube.resources import DEFINITIONS, JOBS, LEASES, REQUEST_KINDS, SHARING_KINDS
 
 Json = dict[str, Any]

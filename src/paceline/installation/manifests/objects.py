@@ -2,14 +2,22 @@
 
 from typing import Any
 
-from paceline.installation import permissions, secret_policy
-from paceline.installation.crd import crd
 from paceline.installation.crd_queues import sharing_crds
-from paceline.installation.crd_requests import et_operator_crds, request_crd
 from paceline.installation.crd_served import served_crds
-from paceline.installation.names import NAME, OPERATOR_PODS, metadata
+from paceline.installation.crds.job import crd
+from paceline.installation.crds.other_kinds import et_operator_crds, request_crd
+from paceline.installation.manifests import rbac, secret_policy
+from paceline.installation.manifests.names import NAME, OPERATOR_PODS, metadata
+from paceline.installation.manifests.template import (
+    ITEM,
+    NAMESPACE,
+    Each,
+    Value,
+    When,
+    fill,
+    optional,
+)
 from paceline.installation.settings import with_defaults
-from paceline.installation.template import ITEM, NAMESPACE, Each, Value, When, fill, optional
 
 Json = dict[str, Any]
 
@@ -18,7 +26,7 @@ _IMAGE = Value("image", missing="set image to the Paceline image that you have b
 
 def objects(namespace: str, chosen: Json) -> list[Json]:
     """All but the namespace, in an order in which they can be applied."""
-    templates = [*permissions.of_users(), *permissions.of_operator(), *operator()]
+    templates = [*rbac.of_users(), *rbac.of_operator(), *operator()]
     values = with_defaults(chosen)
     foreign = et_operator_definitions() if values["etOperatorKinds"] else []
     foreign += [each for each in served_definitions() if each["spec"]["group"] in values["serve"]]
@@ -109,7 +117,7 @@ def cleanup_hook() -> list[Json]:
         "helm.sh/hook-output-log-policy": "hook-succeeded,hook-failed",
     }
     return [
-        *(_annotated(made, hook) for made in permissions.of_cleanup(name)),
+        *(_annotated(made, hook) for made in rbac.of_cleanup(name)),
         _annotated(job, hook | shown),
     ]
 

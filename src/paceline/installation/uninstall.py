@@ -11,7 +11,7 @@ from paceline.errors import InputError, PacelineError
 from paceline.formats.served.kinds import JOB_KINDS, owner_of
 from paceline.installation import inventory
 from paceline.installation.inventory import DEPLOYMENTS, RESOURCES, place, unless_absent
-from paceline.installation.names import AUTHORITY, INSTALLED, NAME
+from paceline.installation.manifests.names import AUTHORITY, INSTALLED, NAME
 from paceline.kube.api import Api, Json, Resource
 from paceline.kube.resources import (
     CONFIG_MAPS,

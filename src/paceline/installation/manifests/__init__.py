@@ -1,0 +1,1 @@
+"""The objects of an installation, as templates for `paceline install` and for Helm."""
