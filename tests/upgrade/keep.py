@@ -1,7 +1,8 @@
 """Runs some jobs with a release, and keeps what it has stored in stored/COMMIT for later ones.
 
-PYTHONPATH=.:tests python -m upgrade.keep COMMIT            on this machine
-PYTHONPATH=.:tests python -m upgrade.keep COMMIT CONTEXT    where its operator is installed
+export PYTHONPATH=.:tests:tests/support
+python -m upgrade.keep COMMIT            on this machine
+python -m upgrade.keep COMMIT CONTEXT    where its operator is installed
 """
 
 import base64

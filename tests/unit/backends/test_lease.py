@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 from types import SimpleNamespace
 
 import pytest
-from unit.test_cluster_objects import RUNNING, pod
+from unit.backends.test_cluster_objects import RUNNING, pod
 
 from paceline.backends.kubernetes.node_health import monitor
 from paceline.backends.kubernetes.node_health.witnesses import NodeAddress, WitnessNodes

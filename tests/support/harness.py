@@ -16,7 +16,7 @@ from paceline.client.transport import NoControllerError, Transport
 from paceline.home import Home
 
 BIN = Path(sys.executable).parent
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 SCRIPTS = ROOT / "tests/scripts"
 ACTOR = ["python", str(SCRIPTS / "actor.py")]
 TIMEOUT = 150

@@ -12,7 +12,7 @@ from paceline.installation import chart
 from paceline.installation.manifests import secret_policy
 from paceline.installation.manifests.objects import objects
 
-CHART = Path(__file__).parents[2] / "charts" / "paceline"
+CHART = Path(__file__).parents[3] / "charts" / "paceline"
 
 
 def paceline(*arguments):

@@ -15,7 +15,7 @@ from paceline.formats import read_bundle
 from paceline.scheduling import model
 from paceline.scheduling.catalog import Catalog
 
-SHARED = Path(__file__).parents[3] / "shared/manifests"
+SHARED = Path(__file__).parents[4] / "shared/manifests"
 CPU = group(("spot", {"cpu": 4}))
 
 
