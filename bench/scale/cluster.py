@@ -18,7 +18,7 @@ from bench.scale import plane
 from bench.scale.kubelet import Kubelet
 from paceline.backends.kubernetes import job_object
 from paceline.backends.kubernetes.replicas import pod_spec
-from paceline.kube.api import Json
+from paceline.json_types import Json
 from paceline.kube.cache import Cache
 from paceline.kube.resources import JOBS, LEASES, PODS
 from paceline.lifecycle.verdict import YOUNG_SECONDS

@@ -15,7 +15,8 @@ from bench.scale.standins import StandIn, trusting
 from paceline.api.status import format_time
 from paceline.backends.kubernetes import conventions
 from paceline.backends.kubernetes.replicas.pod_spec import TOKEN_KEY
-from paceline.kube.api import Api, Json, Resource
+from paceline.json_types import Json
+from paceline.kube.api import Api, Resource
 from paceline.kube.resources import PODS, SECRETS
 from paceline.supervisor.protocol import HEARTBEAT_SECONDS, IDENTITY_VARIABLE, Hello
 

@@ -16,7 +16,8 @@ from typing import TypeVar
 import psutil
 import yaml
 
-from paceline.kube.api import Api, Json
+from paceline.json_types import Json
+from paceline.kube.api import Api
 from paceline.kube.resources import NAMESPACES, NODES, PODS
 
 T = TypeVar("T")

@@ -9,8 +9,8 @@ from paceline.api.manifest import API_VERSION, KIND, Job, RestartPolicy
 from paceline.api.model import load
 from paceline.api.overlay import pod_of
 from paceline.api.status import format_time
+from paceline.json_types import Json
 
-Json = dict[str, Any]
 Framework = Literal[
     "generic", "horovod", "jax", "mpi", "paddle", "pytorch", "tensorflow", "xgboost"
 ]

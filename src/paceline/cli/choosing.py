@@ -3,7 +3,7 @@
 import queue
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import click
 
@@ -13,9 +13,9 @@ from paceline.client.naming import job_named
 from paceline.client.public import Client
 from paceline.client.results import Job
 from paceline.errors import InputError, NotFoundError, PacelineError
+from paceline.json_types import Json
 
 T = TypeVar("T")
-Json = dict[str, Any]
 _AT_ONCE = 32
 
 selector_option = options.selector("In place of a name, all jobs with these labels")

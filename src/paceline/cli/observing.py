@@ -1,14 +1,13 @@
 """Metrics, logs and the webhook, as flags of `controller start`, `operator` and `install`."""
 
 import re
-from typing import Any
 
 import click
 
 from paceline.cli import options
 from paceline.errors import InputError, PacelineError
+from paceline.json_types import Json
 
-Json = dict[str, Any]
 _MAX_URL_CHARACTERS = 8192
 
 log_format = click.option(

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable
-from typing import Any
 
 import click
 
@@ -11,8 +10,8 @@ from paceline.cli.terminal import Row, Table, duration, print_object
 from paceline.client import queues
 from paceline.client.jobs import Client, seconds_of
 from paceline.errors import InputError, NotFoundError
+from paceline.json_types import Json
 
-Json = dict[str, Any]
 _NO_QUEUE = "(none)"
 
 

@@ -2,7 +2,6 @@
 
 import textwrap
 from collections.abc import Iterator
-from typing import Any
 
 import click
 
@@ -12,8 +11,8 @@ from paceline.client.jobs import seconds_of
 from paceline.client.public import backend_of
 from paceline.client.report import report_of
 from paceline.client.results import Job
+from paceline.json_types import Json
 
-Json = dict[str, Any]
 _LABELS = {"repeated": "repeated work"}
 _BAR_WIDTH = 30
 _MESSAGE_WIDTH, _NOTE_WIDTH = 160, 100

@@ -2,15 +2,14 @@
 
 import math
 from pathlib import Path
-from typing import Any
 
 import click
 
 from paceline.cli import options
 from paceline.cli.terminal import Row, Table, print_object, warn
 from paceline.errors import InputError
+from paceline.json_types import Json
 
-Json = dict[str, Any]
 _POLICIES = ("learning", "edl", "tiresias", "fcfs")
 
 

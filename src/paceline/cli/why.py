@@ -3,7 +3,6 @@
 import shlex
 import time
 from collections.abc import Iterator
-from typing import Any
 
 import click
 
@@ -14,8 +13,8 @@ from paceline.client.jobs import Job, seconds_of
 from paceline.client.public import backend_of
 from paceline.client.why import HEALTHY, live_stacks
 from paceline.diagnosis import excerpts
+from paceline.json_types import Json
 
-Json = dict[str, Any]
 _GROUPS = 3  # `why` is brief; its JSON has the rest
 
 

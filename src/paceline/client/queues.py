@@ -1,12 +1,11 @@
 """Who uses what and who waits for what, as plain data; and queues and their like by name."""
 
 import re
-from typing import Any
 
 from paceline.client.jobs import FINAL, Client, Job
 from paceline.errors import NotFoundError
+from paceline.json_types import Json
 
-Json = dict[str, Any]
 _KINDS = {
     "Queue": "(cluster)?queues?",
     "QueueAlias": "queuealias(es)?|localqueues?",

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Iterator
-from typing import Any
 
 from pydantic import ValidationError
 
@@ -10,10 +9,10 @@ from paceline.api.history import RECORD, VERSION, Activity, History, Span
 from paceline.api.status import Status, format_time
 from paceline.client.jobs import Client, Job, seconds_of
 from paceline.errors import PacelineError
+from paceline.json_types import Json
 from paceline.lifecycle.booking import Stretch, add_up, stretches
 from paceline.lifecycle.history import fold
 
-Json = dict[str, Any]
 PARTS: tuple[Activity, ...] = (
     "queueing",
     "starting",

@@ -6,8 +6,8 @@ from typing import Any, Literal
 
 from paceline.client.jobs import FINAL
 from paceline.errors import PacelineError
+from paceline.json_types import Json
 
-Json = dict[str, Any]
 Phase = Literal[
     "Queued", "Starting", "Running", "Restarting", "Scaling", "Suspended", "Succeeded", "Failed"
 ]

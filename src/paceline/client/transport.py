@@ -12,13 +12,13 @@ from typing import Any
 
 from paceline.errors import FieldError, InputError, NotFoundError, PacelineError
 from paceline.home import API_VERSION, Home
+from paceline.json_types import Json
 
 _TRIES = 5
 _STOP_SECONDS = 0.5
 # The controller's environment is nobody's job's, so it gets only what its interpreter may need.
 _KEPT = ("PATH", "HOME", "LANG", "LC_ALL", "TZ", "PYTHONPATH", "PYTHONHOME", "PYTHONUSERBASE")
 _KEPT_FOR_LOADER = ("LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH")
-Json = dict[str, Any]
 
 
 class NoControllerError(PacelineError):

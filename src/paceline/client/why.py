@@ -2,14 +2,13 @@
 
 import re
 import time
-from typing import Any
 
 from paceline.client.jobs import FINAL, UNSEEN, Client, Job, failures_so_far, seconds_of
 from paceline.diagnosis import causes
 from paceline.diagnosis.causes import ADVICE, HANG, NOT_FINITE, STARTED_OVER, WAITS
 from paceline.errors import NotFoundError, PacelineError
+from paceline.json_types import Json
 
-Json = dict[str, Any]
 HEALTHY = "Healthy"
 _VERSION = 1
 _ON_REQUEST = ("Cancelled", "Deleted")

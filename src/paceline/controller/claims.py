@@ -4,15 +4,13 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from decimal import Decimal
-from typing import Any
 
 from paceline.api.manifest import Job
 from paceline.api.plan import Plan
 from paceline.api.quantities import format_quantity
 from paceline.api.status import Status, format_time
+from paceline.json_types import Json
 from paceline.scheduling.model import Claim, Outcome, Pace, Site, Use
-
-Json = dict[str, Any]
 
 
 def wants(plan: Plan, status: Status) -> bool:

@@ -4,7 +4,6 @@ import contextlib
 import shlex
 import time
 from collections.abc import Iterator
-from typing import Any
 
 from paceline.api import manifest
 from paceline.api.model import load
@@ -14,8 +13,8 @@ from paceline.client.jobs import Client, Job, backoff_limit
 from paceline.client.report import assemble, job_and_history
 from paceline.dashboard.rows import row_of
 from paceline.errors import FieldError
+from paceline.json_types import Json
 
-Json = dict[str, Any]
 MAX_LANES = 24
 _NEXT_IN_LINE = 3
 

@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
-from typing import Any, Literal, TypeVar
+from typing import Literal, TypeVar
 
 from aiohttp import web
 from pydantic import BaseModel, ConfigDict, ValidationError
@@ -20,9 +20,9 @@ from paceline.dashboard.guard import refusal
 from paceline.dashboard.rows import Rows
 from paceline.dashboard.tails import Choice, Tail
 from paceline.errors import InputError, NotFoundError, PacelineError, spell
+from paceline.json_types import Json
 
 T = TypeVar("T")
-Json = dict[str, Any]
 _TAIL_SECONDS = 30.0  # for which a log is kept after a page has last asked for it
 
 

@@ -2,11 +2,10 @@
 
 import os
 from collections import OrderedDict
-from typing import Any
 
 from paceline.client.jobs import Job
+from paceline.json_types import Json
 
-Json = dict[str, Any]
 _MESSAGE_CHARACTERS = 240
 _REMOVALS_KEPT = 4096
 

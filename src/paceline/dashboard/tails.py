@@ -9,13 +9,13 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from paceline.client.jobs import ReadLog
 from paceline.client.joining import Joiner
 from paceline.client.logs import Record
+from paceline.json_types import Json
 
-Json = dict[str, Any]
 SHOWN_LINES = 1000
 LINE_BYTES = 4000
 # Lines are kept by rank and round, so that a chatty rank never pushes out another's last words.

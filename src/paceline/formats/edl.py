@@ -14,8 +14,9 @@ from paceline.api.quantities import parse_quantity
 from paceline.errors import FieldError
 from paceline.formats import kueue
 from paceline.formats.bundle import Bundle
-from paceline.formats.foreign import INDEX, JOB, Foreign, Json, Source, Translation, in_any_case
+from paceline.formats.foreign import INDEX, JOB, Foreign, Source, Translation, in_any_case
 from paceline.formats.replicas import Number, Size
+from paceline.json_types import Json
 
 _OLD_GPU = "alpha.kubernetes.io/nvidia-gpu"
 _AMOUNTS = ["limits", "requests"]

@@ -6,7 +6,8 @@ from paceline.api.manifest import API_VERSION, Count, Deadline
 from paceline.api.model import Text, VariableName, load
 from paceline.api.scaling import REQUEST_KIND, ObjectName, RequestStatus, Retries, ScaleRequest
 from paceline.errors import FieldError
-from paceline.formats.foreign import Foreign, Json, Source
+from paceline.formats.foreign import Foreign, Source
+from paceline.json_types import Json
 
 OURS = "asScaleRequest"  # the field of their status that holds our own
 

@@ -14,8 +14,8 @@ from paceline.api.pod import View
 from paceline.errors import FieldError
 from paceline.formats import native
 from paceline.formats.bundle import Bundle, located
+from paceline.json_types import Json
 
-Json = dict[str, Any]
 T = TypeVar("T")
 
 JOB, INDEX = "$(PACELINE_JOB)", "$(PACELINE_INDEX)"

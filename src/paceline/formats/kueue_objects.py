@@ -10,8 +10,9 @@ from paceline.api.quantities import parse_quantity
 from paceline.api.queues import COHORT, Priority, Stop
 from paceline.errors import FieldError
 from paceline.formats.bundle import Bundle
-from paceline.formats.foreign import Foreign, Json, Source, Translation
+from paceline.formats.foreign import Foreign, Source, Translation
 from paceline.formats.queues import add, begin
+from paceline.json_types import Json
 
 _SPEC = ("spec",)
 # Every namespace has this label.

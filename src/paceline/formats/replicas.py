@@ -10,7 +10,8 @@ from paceline.api.manifest import CleanPolicy, RestartPolicy
 from paceline.api.model import load
 from paceline.api.pod import Container, PodTemplate
 from paceline.errors import FieldError
-from paceline.formats.foreign import Foreign, Json, Translation
+from paceline.formats.foreign import Foreign, Translation
+from paceline.json_types import Json
 
 UNLIMITED = 100_000  # the most replicas that a role can have
 

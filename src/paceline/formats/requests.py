@@ -10,8 +10,7 @@ from paceline.api.model import load
 from paceline.api.scaling import REQUEST_KIND, RequestStatus, ScaleRequest
 from paceline.formats import et_operator
 from paceline.formats.bundle import Bundle, check_name
-
-Json = dict[str, Any]
+from paceline.json_types import Json
 
 # A field of the status: the object's first resourceVersion. Its time of creation is in seconds.
 _ARRIVAL = "arrival"

@@ -2,7 +2,8 @@
 
 from paceline.api.queues import KINDS
 from paceline.installation.crds.job import AGE, OPEN_STATUS, definition_of
-from paceline.installation.crds.schema import Json, flatten, structural
+from paceline.installation.crds.schema import flatten, structural
+from paceline.json_types import Json
 from paceline.kube.resources import SHARING_KINDS
 
 _COLUMNS = {

@@ -5,7 +5,8 @@ from paceline.api.pod import PodTemplate
 from paceline.api.queues import KINDS
 from paceline.api.scaling import REQUEST_KIND, ScaleRequest
 from paceline.frameworks import FRAMEWORKS
-from paceline.installation.crds.schema import Json, flatten, structural
+from paceline.installation.crds.schema import flatten, structural
+from paceline.json_types import Json
 
 _MODELS: dict[str, type[Manifest]] = {KIND: Job, REQUEST_KIND: ScaleRequest, **KINDS}
 # So that what `get -o yaml` prints passes, as it does `apply`.

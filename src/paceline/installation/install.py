@@ -10,7 +10,8 @@ from paceline.installation.manifests import secret_policy
 from paceline.installation.manifests.names import INSTALLED, NAME
 from paceline.installation.manifests.objects import namespace_object, objects
 from paceline.installation.settings import with_defaults
-from paceline.kube.api import Api, ApiError, Json
+from paceline.json_types import Json
+from paceline.kube.api import Api, ApiError
 from paceline.kube.resources import DEFINITIONS, NAMESPACES, SECRETS
 
 _STARTING = "its pods are starting"

@@ -14,7 +14,8 @@ from paceline.installation.manifests.names import (
     NAME,
     OPERATOR_PODS,
 )
-from paceline.kube.api import Api, ApiError, Json, Resource
+from paceline.json_types import Json
+from paceline.kube.api import Api, ApiError, Resource
 from paceline.kube.resources import DEFINITIONS, JOBS, PODS, SERVICES
 
 T = TypeVar("T")

@@ -12,7 +12,8 @@ from paceline.formats.served.kinds import JOB_KINDS, owner_of
 from paceline.installation import inventory
 from paceline.installation.inventory import DEPLOYMENTS, RESOURCES, place, unless_absent
 from paceline.installation.manifests.names import AUTHORITY, INSTALLED, NAME
-from paceline.kube.api import Api, Json, Resource
+from paceline.json_types import Json
+from paceline.kube.api import Api, Resource
 from paceline.kube.resources import (
     CONFIG_MAPS,
     DEFINITIONS,

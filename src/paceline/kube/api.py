@@ -13,17 +13,17 @@ import re
 from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, aclosing
 from dataclasses import dataclass
-from typing import Any, Literal, Self
+from typing import Literal, Self
 from urllib.parse import quote
 
 import aiohttp
 
+from paceline.json_types import Json
 from paceline.kube.credentials import load_credentials
 from paceline.kube.wire import ApiError, Request, Wire
 
 __all__ = ["Api", "ApiError", "Json", "Resource"]
 
-Json = dict[str, Any]
 
 _TIMEOUT = 15.0
 _PAGE_TIMEOUT = 60.0

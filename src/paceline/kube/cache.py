@@ -13,7 +13,8 @@ from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from paceline.kube.api import Api, ApiError, Json, Resource
+from paceline.json_types import Json
+from paceline.kube.api import Api, ApiError, Resource
 
 T = TypeVar("T")
 U = TypeVar("U")

@@ -12,7 +12,8 @@ import math
 import time
 from datetime import UTC, datetime
 
-from paceline.kube.api import Api, ApiError, Json
+from paceline.json_types import Json
+from paceline.kube.api import Api, ApiError
 from paceline.kube.resources import LEASES
 
 _POLL_SECONDS = 0.5

@@ -2,18 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict
-from typing import Any
 
 from paceline.api.plan import Plan
 from paceline.api.status import Incident, format_time
 from paceline.diagnosis.causes import ADVICE, HANG
 from paceline.diagnosis.exits import Blame
 from paceline.diagnosis.stacks import Seen, doing, grouped
+from paceline.json_types import Json
 from paceline.lifecycle.evidence import all_evidence, stopped_in_error
 from paceline.lifecycle.observations import Replica
 from paceline.lifecycle.root_cause import stacks_of
 
-Json = dict[str, Any]
 _MAX_TRACE = 4096
 
 

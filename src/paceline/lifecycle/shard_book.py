@@ -1,20 +1,20 @@
 """A job's shard queues, as they are stored, and their answers to `train/shards.py`."""
 
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
 
 from paceline.api.manifest import Job
 from paceline.api.status import ShardStatus, Status, from_ranges
 from paceline.errors import PacelineError
+from paceline.json_types import Json
 from paceline.lifecycle.shards import Queue, Seat, Terms
 
 DEFAULT_QUEUE = "default"
 # With these, the record fits into a ConfigMap.
 MAX_QUEUES, MAX_OPEN_SHARDS = 16, 4096
 
-Json = dict[str, Any]
 _Word = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,40}$")]
 _Seconds = Annotated[float, Field(gt=0, le=2**31)]
 

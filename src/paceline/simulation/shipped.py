@@ -2,11 +2,9 @@
 
 import random
 from collections.abc import Callable
-from typing import Any
 
 from paceline.api.model import GPU
-
-Json = dict[str, Any]
+from paceline.json_types import Json
 
 
 def mixed(seed: int = 0) -> Json:

@@ -11,7 +11,8 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from paceline.backends.certificates import Pair, encode, issue
-from paceline.kube.api import Api, Json
+from paceline.json_types import Json
+from paceline.kube.api import Api
 from paceline.kube.resources import SECRETS
 from paceline.supervisor.protocol import SERVER_NAME
 

@@ -19,7 +19,8 @@ from paceline.controller.observability.observer import Observer
 from paceline.controller.reconciler import Reconciler
 from paceline.controller.recorders.job_recorders import JobRecorders
 from paceline.controller.workqueue import JobQueue
-from paceline.kube.api import Api, ApiError, Json
+from paceline.json_types import Json
+from paceline.kube.api import Api, ApiError
 from paceline.kube.cache import Cache
 from paceline.kube.resources import JOBS
 from paceline.scheduling.model import Settings

@@ -7,9 +7,8 @@ import base64
 import functools
 import hashlib
 import json
-from typing import Any
 
-Json = dict[str, Any]
+from paceline.json_types import Json
 
 # Labels of all that a job owns; the last three are on pods only.
 UID = "paceline.dev/uid"

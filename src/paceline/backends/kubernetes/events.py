@@ -7,9 +7,9 @@ import time
 from collections.abc import Iterator
 
 from paceline.api.status import Phase, Status, format_time
-from paceline.backends.kubernetes.conventions import Json
 from paceline.backends.kubernetes.job_object import Owner
 from paceline.diagnosis.causes import STARTED_OVER
+from paceline.json_types import Json
 from paceline.kube.api import Api, ApiError
 from paceline.kube.resources import EVENTS
 from paceline.lifecycle.start_over import new_start_over

@@ -14,9 +14,9 @@ from paceline.api.scaling import Progress
 from paceline.api.status import Ranges, Status
 from paceline.api.submission import Requests
 from paceline.backends.kubernetes import conventions
-from paceline.backends.kubernetes.conventions import Json
 from paceline.errors import FieldError
 from paceline.frameworks import plan_of, settle
+from paceline.json_types import Json
 
 _MAX_INDEXES = 100_000
 

@@ -5,8 +5,8 @@ import json
 from collections import defaultdict
 
 from paceline.backends.kubernetes import conventions
-from paceline.backends.kubernetes.conventions import Json
 from paceline.backends.kubernetes.job_object import Owner
+from paceline.json_types import Json
 from paceline.kube.api import Api
 from paceline.kube.resources import CONFIG_MAPS
 

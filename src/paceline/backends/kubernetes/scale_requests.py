@@ -17,7 +17,8 @@ from paceline.backends.kubernetes import job_object
 from paceline.controller.workqueue import WorkQueue
 from paceline.errors import FieldError
 from paceline.formats import requests as formats
-from paceline.kube.api import Api, ApiError, Json, Resource
+from paceline.json_types import Json
+from paceline.kube.api import Api, ApiError, Resource
 from paceline.kube.cache import Cache
 from paceline.kube.resources import SCALE_REQUESTS, served_requests
 from paceline.lifecycle.scaling import pending, refused, status_of

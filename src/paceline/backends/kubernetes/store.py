@@ -21,7 +21,8 @@ from paceline.controller.backend import Conflict, Records, StoredJob
 from paceline.controller.workqueue import JobQueue
 from paceline.errors import FieldError
 from paceline.formats import kueue
-from paceline.kube.api import Api, ApiError, Json
+from paceline.json_types import Json
+from paceline.kube.api import Api, ApiError
 from paceline.kube.cache import Cache
 from paceline.kube.resources import JOBS
 from paceline.lifecycle import obstacles, scaling

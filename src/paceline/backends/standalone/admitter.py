@@ -14,13 +14,14 @@ from paceline.api.status import Grant, Phase, format_time, slot_name
 from paceline.backends.local.machine import Machine
 from paceline.backends.local.runtime import LocalReplicas
 from paceline.backends.standalone.cached_job import CachedJob
-from paceline.backends.standalone.database import Database, Json
+from paceline.backends.standalone.database import Database
 from paceline.backends.standalone.start_throttle import Pacer, beyond_limits
 from paceline.controller.backend import StoredJob
 from paceline.controller.claims import board_of, claim_of, with_progress
 from paceline.controller.timer import Timer
 from paceline.controller.workqueue import JobQueue
 from paceline.formats import kueue
+from paceline.json_types import Json
 from paceline.scheduling.catalog import Catalog
 from paceline.scheduling.forecast import estimate_starts
 from paceline.scheduling.lines import Lines

@@ -14,7 +14,6 @@ import sqlite3
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from traceback import format_tb
-from typing import Any
 
 from pydantic import TypeAdapter
 
@@ -30,6 +29,7 @@ from paceline.backends.standalone.scale_requests import Filing
 from paceline.backends.standalone.submit import Application, submit
 from paceline.errors import FieldError, InputError, PacelineError
 from paceline.home import API_VERSION
+from paceline.json_types import Json
 from paceline.supervisor.protocol import encode
 from paceline.supervisor.tasks import unless
 
@@ -38,7 +38,6 @@ MAX_REQUEST_BYTES = 32 << 20
 _REQUEST_SECONDS = 30
 _APPLICATION = TypeAdapter(Application)
 _FILING = TypeAdapter(Filing)
-Json = dict[str, Any]
 
 
 class Api:

@@ -10,6 +10,7 @@ from urllib.parse import quote
 
 from paceline.backends.standalone.archive_table import Finished
 from paceline.errors import PacelineError
+from paceline.json_types import Json
 
 INCIDENTS_KEPT = 1000
 
@@ -90,7 +91,6 @@ MIGRATIONS = [
     """,
 ]
 
-Json = dict[str, Any]
 StoredJob = tuple[str, float, Json, Json, Json, Json]
 _JOBS = "SELECT jobs.*, IFNULL(body, '{}') FROM jobs LEFT JOIN statuses USING (uid)"
 

@@ -10,12 +10,13 @@ import secrets
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING
 
-from paceline.backends.standalone.database import Database, Json
+from paceline.backends.standalone.database import Database
 from paceline.controller.observability import logs
 from paceline.controller.observability.observer import Observer
 from paceline.controller.observability.webhook import check_url
 from paceline.errors import InputError
 from paceline.home import Home
+from paceline.json_types import Json
 
 if TYPE_CHECKING:
     from aiohttp import web

@@ -12,13 +12,14 @@ from paceline.backends.local.check import check_size
 from paceline.backends.local.code import LocalCode
 from paceline.backends.standalone.archive import Archive
 from paceline.backends.standalone.cached_job import CachedJob
-from paceline.backends.standalone.database import Database, Json
+from paceline.backends.standalone.database import Database
 from paceline.backends.standalone.listing import Listing
 from paceline.backends.standalone.scale_requests import Key, ScaleRequests
 from paceline.controller.backend import Conflict, Records, StoredJob
 from paceline.controller.workqueue import JobQueue
 from paceline.errors import PacelineError
 from paceline.home import Home
+from paceline.json_types import Json
 from paceline.lifecycle import scaling
 from paceline.lifecycle.observations import Replica
 

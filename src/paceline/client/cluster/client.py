@@ -20,7 +20,8 @@ from paceline.client.cluster.view import NO_OPERATOR, is_observed, view_of
 from paceline.client.jobs import Job, ReadLog, Update
 from paceline.client.logs import Record
 from paceline.errors import InputError, NotFoundError, PacelineError
-from paceline.kube.api import Api, ApiError, Json
+from paceline.json_types import Json
+from paceline.kube.api import Api, ApiError
 from paceline.kube.resources import JOBS
 
 if TYPE_CHECKING:

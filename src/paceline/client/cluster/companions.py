@@ -2,7 +2,8 @@
 
 from paceline.client.cluster import secret_writing
 from paceline.errors import InputError
-from paceline.kube.api import Api, Json, Resource
+from paceline.json_types import Json
+from paceline.kube.api import Api, Resource
 from paceline.kube.resources import SECRETS
 
 

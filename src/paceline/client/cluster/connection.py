@@ -10,7 +10,8 @@ from paceline.api.rules import no_such_job
 from paceline.backends.kubernetes import conventions
 from paceline.client.jobs import Job
 from paceline.errors import InputError, NotFoundError, PacelineError
-from paceline.kube.api import Api, ApiError, Json
+from paceline.json_types import Json
+from paceline.kube.api import Api, ApiError
 from paceline.kube.cache import Cache
 from paceline.kube.resources import CONFIG_MAPS, JOBS, NAMESPACES
 

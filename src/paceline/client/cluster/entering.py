@@ -18,7 +18,8 @@ from paceline.backends.kubernetes import conventions
 from paceline.client.cluster.connection import Connection
 from paceline.client.entering import Slot, Visit
 from paceline.errors import PacelineError
-from paceline.kube.api import Api, ApiError, Json
+from paceline.json_types import Json
+from paceline.kube.api import Api, ApiError
 from paceline.kube.resources import PODS
 from paceline.supervisor import entrance
 from paceline.supervisor.protocol import IDENTITY_VARIABLE

@@ -12,7 +12,8 @@ from paceline.client.cluster.transcript import Transcript
 from paceline.client.jobs import Job
 from paceline.client.logs import Record
 from paceline.errors import PacelineError
-from paceline.kube.api import ApiError, Json
+from paceline.json_types import Json
+from paceline.kube.api import ApiError
 from paceline.kube.cache import Cache
 from paceline.kube.resources import CONFIG_MAPS, PODS
 

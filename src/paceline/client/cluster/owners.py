@@ -15,7 +15,8 @@ from paceline.errors import FieldError, PacelineError
 from paceline.formats.served.edits import answering_restart, merged
 from paceline.formats.served.kinds import kind_of, owner_of
 from paceline.formats.served.reading import as_written, read
-from paceline.kube.api import ApiError, Json, Resource
+from paceline.json_types import Json
+from paceline.kube.api import ApiError, Resource
 
 _COPY_SECONDS = 3
 _JOB_SECONDS = 30

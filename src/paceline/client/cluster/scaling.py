@@ -14,7 +14,8 @@ from paceline.client.cluster.view import NO_OPERATOR
 from paceline.client.jobs import UNSEEN, seconds_of
 from paceline.errors import FieldError
 from paceline.formats import requests as formats
-from paceline.kube.api import ApiError, Json
+from paceline.json_types import Json
+from paceline.kube.api import ApiError
 from paceline.kube.resources import REQUEST_KINDS, SCALE_REQUESTS, served_requests
 
 _UNSEEN = RequestStatus(reason=UNSEEN, message=f"no operator has picked it up; {NO_OPERATOR}")

@@ -1,7 +1,8 @@
 """Writes Secrets with the rights of `paceline-editor`, which may neither get nor patch one."""
 
 from paceline.backends.kubernetes import conventions
-from paceline.kube.api import Api, ApiError, Json
+from paceline.json_types import Json
+from paceline.kube.api import Api, ApiError
 from paceline.kube.resources import SECRETS
 
 

@@ -12,7 +12,8 @@ from paceline.backends.kubernetes.admission.cluster_cache import Listed
 from paceline.client.cluster import companions
 from paceline.client.cluster.connection import Connection, is_missing
 from paceline.errors import FieldError
-from paceline.kube.api import Api, ApiError, Json, Resource
+from paceline.json_types import Json
+from paceline.kube.api import Api, ApiError, Resource
 from paceline.kube.resources import (
     KUEUE_VERSIONS,
     NAMESPACES,

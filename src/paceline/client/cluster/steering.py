@@ -14,7 +14,8 @@ from paceline.client.cluster.connection import Connection, is_missing
 from paceline.client.cluster.view import NO_OPERATOR, is_observed, manifest_of, status_of
 from paceline.client.jobs import Job
 from paceline.errors import InputError, NotFoundError
-from paceline.kube.api import ApiError, Json
+from paceline.json_types import Json
+from paceline.kube.api import ApiError
 from paceline.kube.resources import JOBS
 
 # The operator's status writes compete with ours.

@@ -21,7 +21,8 @@ from paceline.client.cluster.view import HIDDEN, manifest_of, status_of, view_of
 from paceline.errors import FieldError
 from paceline.formats.served.kinds import owner_of
 from paceline.frameworks import settle
-from paceline.kube.api import ApiError, Json
+from paceline.json_types import Json
+from paceline.kube.api import ApiError
 from paceline.kube.resources import JOBS, NAMESPACES, SECRETS
 from paceline.lifecycle.preview import first_round
 

@@ -9,7 +9,7 @@ from paceline.backends.kubernetes import conventions
 from paceline.client.jobs import UNSEEN, Job
 from paceline.errors import FieldError
 from paceline.frameworks import settle
-from paceline.kube.api import Json
+from paceline.json_types import Json
 
 # These belong to one job, and must not travel with its manifest to another.
 HIDDEN = (

@@ -9,7 +9,8 @@ from paceline.backends.kubernetes import conventions
 from paceline.client.cluster import secret_writing
 from paceline.client.cluster.archive import Archive
 from paceline.client.cluster.connection import Connection
-from paceline.kube.api import ApiError, Json
+from paceline.json_types import Json
+from paceline.kube.api import ApiError
 from paceline.kube.resources import SECRETS
 
 _NOBODY = "00000000-0000-0000-0000-000000000000"

@@ -8,8 +8,9 @@ from dataclasses import replace
 
 from paceline.client.drill.states import BATCHES
 from paceline.client.drill.subject import Stuck, Subject
-from paceline.client.drill.trials import Json, Trial, judge, judge_in_round, with_results
+from paceline.client.drill.trials import Trial, judge, judge_in_round, with_results
 from paceline.client.jobs import seconds_of
+from paceline.json_types import Json
 
 TRAIN_SECONDS = 10.0
 _SHARE = 1 / 6  # of a script's steps, at most, before each fault

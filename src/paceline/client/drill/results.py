@@ -8,8 +8,9 @@ from collections.abc import Iterable
 
 from paceline.client.drill.losses import Losses, compare_losses
 from paceline.client.drill.states import compare_states
-from paceline.client.drill.trials import Comparison, Json
+from paceline.client.drill.trials import Comparison
 from paceline.client.logs import Record
+from paceline.json_types import Json
 from paceline.supervisor import steps
 from paceline.supervisor.inside.drill_probe import PREFIX
 

@@ -8,7 +8,8 @@ import math
 from collections.abc import Sequence
 from itertools import pairwise
 
-from paceline.client.drill.trials import Comparison, Json
+from paceline.client.drill.trials import Comparison
+from paceline.json_types import Json
 
 # Enough for a checkpoint in bfloat16.
 _EXACT, _ROUNDED = 1e-6, 1e-2

@@ -7,10 +7,11 @@ import time
 from collections.abc import Callable, Iterator
 
 from paceline.client.drill.results import Results
-from paceline.client.drill.trials import Json, Outcome
+from paceline.client.drill.trials import Outcome
 from paceline.client.jobs import FINAL, Client, Job
 from paceline.client.watcher import Watcher
 from paceline.errors import PacelineError
+from paceline.json_types import Json
 
 _POLL_SECONDS, _ENDING_SECONDS = 0.1, 2.0
 _NAME_CHARACTERS = 50

@@ -3,11 +3,11 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Literal
 
 from paceline.client.jobs import seconds_of
+from paceline.json_types import Json
 
-Json = dict[str, Any]
 Outcome = Literal[
     "resumed", "went-on", "started-over", "lost-state", "failed", "unknown", "skipped"
 ]

@@ -8,8 +8,9 @@ from paceline.api.status import Phase
 from paceline.controller.backend import Records
 from paceline.controller.observability.logs import fields
 from paceline.controller.observability.metrics import Metrics
-from paceline.controller.recorders.base import Json, Recorder, StatusChange
+from paceline.controller.recorders.base import Recorder, StatusChange
 from paceline.diagnosis.causes import STARTED_OVER
+from paceline.json_types import Json
 from paceline.lifecycle.start_over import new_start_over
 
 log = logging.getLogger(__name__)

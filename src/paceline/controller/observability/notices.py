@@ -15,8 +15,9 @@ from paceline.controller.backend import Records
 from paceline.controller.observability.logs import fields
 from paceline.controller.observability.metrics import Metrics
 from paceline.controller.observability.webhook import Webhook
-from paceline.controller.recorders.base import Json, Recorder, StatusChange
+from paceline.controller.recorders.base import Recorder, StatusChange
 from paceline.diagnosis.causes import HANG, STARTED_OVER
+from paceline.json_types import Json
 from paceline.lifecycle.hangs import SUSPECTED
 from paceline.lifecycle.start_over import new_start_over
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from urllib.parse import urlsplit
 
 from paceline import __version__
-from paceline.controller.recorders.base import Json
 from paceline.errors import InputError
+from paceline.json_types import Json
 
 _AT_ONCE = 8
 _TIMEOUT_SECONDS = 10

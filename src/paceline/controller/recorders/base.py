@@ -12,10 +12,9 @@ from paceline.api.manifest import Job
 from paceline.api.plan import Plan
 from paceline.api.status import Slot, Status
 from paceline.controller.backend import Records
+from paceline.json_types import Json
 from paceline.lifecycle.observations import Replica
 from paceline.supervisor.protocol import Question
-
-Json = dict[str, Any]
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,8 @@ from collections.abc import Callable
 from typing import Any
 
 from paceline.controller.backend import Records
-from paceline.controller.recorders.base import Json, Recorder, Sender, StatusChange
+from paceline.controller.recorders.base import Recorder, Sender, StatusChange
+from paceline.json_types import Json
 from paceline.supervisor.protocol import Question
 
 VERSION = 1

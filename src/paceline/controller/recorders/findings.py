@@ -7,8 +7,9 @@ from collections.abc import Callable
 
 from paceline.api.status import format_time
 from paceline.controller.backend import Records
-from paceline.controller.recorders.base import Json, Recorder, StatusChange
+from paceline.controller.recorders.base import Recorder, StatusChange
 from paceline.errors import PacelineError
+from paceline.json_types import Json
 from paceline.lifecycle.findings import of_incident, stack_groups
 from paceline.lifecycle.root_cause import stacks_of
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from paceline.api.status import Status
 from paceline.controller.backend import Records
-from paceline.controller.recorders.base import Json, Recorder, Sender, StatusChange
+from paceline.controller.recorders.base import Recorder, Sender, StatusChange
 from paceline.controller.recorders.code import CodeRecorder
 from paceline.controller.recorders.findings import FindingsRecorder
 from paceline.controller.recorders.history import HistoryRecorder
@@ -15,6 +15,7 @@ from paceline.controller.recorders.progress import ProgressRecorder
 from paceline.controller.recorders.shards import ShardRecorder
 from paceline.controller.supervisors.sessions import Session
 from paceline.errors import PacelineError
+from paceline.json_types import Json
 from paceline.supervisor.protocol import Answer, Question
 
 log = logging.getLogger(__name__)

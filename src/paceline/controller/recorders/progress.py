@@ -12,7 +12,8 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 from paceline.api.reports import LAST_TIME
 from paceline.api.status import Slot, Status
 from paceline.controller.backend import Records
-from paceline.controller.recorders.base import Json, Recorder, Sender, StatusChange
+from paceline.controller.recorders.base import Recorder, Sender, StatusChange
+from paceline.json_types import Json
 from paceline.lifecycle.progress import measure
 from paceline.supervisor.pace import Pace, Trace
 from paceline.supervisor.steps import MAX_STEP

@@ -9,8 +9,9 @@ from pydantic import ValidationError
 
 from paceline.api.status import Phase, Status
 from paceline.controller.backend import Records
-from paceline.controller.recorders.base import Json, Recorder, Sender, StatusChange
+from paceline.controller.recorders.base import Recorder, Sender, StatusChange
 from paceline.errors import PacelineError
+from paceline.json_types import Json
 from paceline.lifecycle.shard_book import Book, Request, shortfall
 from paceline.lifecycle.shards import Seat
 from paceline.supervisor.protocol import Question

@@ -6,7 +6,7 @@ from typing import Any
 from paceline.api.documents import Document, Path
 from paceline.errors import FieldError
 from paceline.formats.flyte.messages import PLUGINS, field_names, folded
-from paceline.formats.foreign import Json
+from paceline.json_types import Json
 
 # From a TaskSpec, and from what Flyte's server returns, down to the template.
 _WRAPPERS = ("closure", "compiledtask", "template")

@@ -10,7 +10,8 @@ from pydantic import model_validator as validator
 from paceline.api.model import Quantity, Text, VariableName
 from paceline.api.pod import PodMetadata
 from paceline.formats import replicas
-from paceline.formats.foreign import Foreign, Json, in_any_case
+from paceline.formats.foreign import Foreign, in_any_case
+from paceline.json_types import Json
 
 
 def folded(key: str) -> str:

@@ -7,7 +7,7 @@ from paceline.api.model import GPU, load
 from paceline.api.pod import PodSpec
 from paceline.errors import FieldError
 from paceline.formats.flyte.messages import CommonReplicaSpec, Container, Resources, Task
-from paceline.formats.foreign import Json
+from paceline.json_types import Json
 
 _POD_SPEC = ("k8sPod", "podSpec")
 

@@ -2,11 +2,12 @@
 
 from paceline.api.documents import Path
 from paceline.errors import FieldError
-from paceline.formats.foreign import JOB, Foreign, Json, Translation
+from paceline.formats.foreign import JOB, Foreign, Translation
 from paceline.formats.kubeflow.aimaster_status import PLAYED, ROLE
 from paceline.formats.kubeflow.monitor_policy import Policy, Settings
 from paceline.formats.replicas import ReplicaSpec, Restart, Role
 from paceline.frameworks.helpers import variable_for
+from paceline.json_types import Json
 
 GROUP = "training.pai.ai"
 REPLICA = "AIMaster"

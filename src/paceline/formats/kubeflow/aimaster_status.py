@@ -1,11 +1,8 @@
 """What AIMaster's clients read of a job, and the restart that they ask for."""
 
-from typing import Any
-
 from paceline.api.manifest import Job
 from paceline.api.status import Status
-
-Json = dict[str, Any]
+from paceline.json_types import Json
 
 ROLE = "aimaster"
 # The annotation by which an AIMaster says that it has taken a job on. Ours does so at once.

@@ -10,7 +10,8 @@ from paceline.api.documents import Path
 from paceline.api.model import load
 from paceline.api.monitor import Limit, Timeout
 from paceline.errors import FieldError
-from paceline.formats.foreign import Foreign, Json, Translation
+from paceline.formats.foreign import Foreign, Translation
+from paceline.json_types import Json
 
 # The operator's flag comes first, and then the one that PAI-DLC documents.
 _FLAGS = {

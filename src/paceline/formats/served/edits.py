@@ -6,11 +6,11 @@ from typing import Any
 from paceline.api.manifest import Job
 from paceline.api.overlay import pod_of
 from paceline.api.status import Status
-from paceline.formats.foreign import Json
 from paceline.formats.kubeflow.aimaster_status import RESTART
 from paceline.formats.served.kinds import EDL, TRAINER, Kind
 from paceline.formats.served.reading import RECORD, read
 from paceline.formats.served.shapes import EDL_ROLES, their_roles
+from paceline.json_types import Json
 
 
 def merged(under: Json, patch: Json) -> Json:

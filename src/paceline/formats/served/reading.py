@@ -8,7 +8,7 @@ from paceline.api.manifest import Job
 from paceline.api.model import check_depth, load
 from paceline.errors import FieldError, InputError
 from paceline.formats import read_bundle
-from paceline.formats.foreign import Json, in_any_case
+from paceline.formats.foreign import in_any_case
 from paceline.formats.kubeflow.aimaster_status import RESTART
 from paceline.formats.kueue import MULTI_KUEUE
 from paceline.formats.served.kinds import (
@@ -19,6 +19,7 @@ from paceline.formats.served.kinds import (
     Kind,
     kind_of,
 )
+from paceline.json_types import Json
 
 RECORD = "replicaSpec"  # in each of EDL's roles, and the controller's to write
 _OWN, _RUNTIME = "job", "runtime"  # in place of the names of files

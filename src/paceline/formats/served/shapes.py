@@ -10,9 +10,9 @@ from paceline.api.manifest import Job
 from paceline.api.model import load
 from paceline.api.status import Phase, RoleStatus, Status, format_time, from_ranges
 from paceline.errors import FieldError
-from paceline.formats.foreign import Json
 from paceline.formats.kubeflow import aimaster_status
 from paceline.formats.served.kinds import EDL, ET, JOB_KINDS, KUBEFLOW, TRAINER, Kind
+from paceline.json_types import Json
 
 EDL_ROLES = {"ps": "pserver", "worker": "trainer"}
 _KUBEFLOW_ROLE, _ET_ROLE = "training.kubeflow.org/replica-type", "training-job-role"

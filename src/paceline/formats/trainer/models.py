@@ -5,8 +5,9 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from paceline.api.manifest import Count, Deadline
-from paceline.formats.foreign import Foreign, Json, Source
+from paceline.formats.foreign import Foreign, Source
 from paceline.formats.replicas import Number
+from paceline.json_types import Json
 
 GROUP = "trainer.kubeflow.org"
 GROUP_VERSION = f"{GROUP}/v1alpha1"

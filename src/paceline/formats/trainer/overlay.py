@@ -4,9 +4,10 @@ from paceline.api.documents import Path
 from paceline.api.model import load
 from paceline.api.pod import PodTemplate, Requirements
 from paceline.errors import FieldError
-from paceline.formats.foreign import Json, Translation, unread
+from paceline.formats.foreign import Translation, unread
 from paceline.formats.trainer import models
 from paceline.formats.trainer.runtimes import Runtime, Step, note_labels
+from paceline.json_types import Json
 
 TRAINER: Path = ("spec", "trainer")
 RESOURCES: Path = (*TRAINER, "resourcesPerNode")

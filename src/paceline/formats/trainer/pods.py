@@ -6,7 +6,7 @@ from paceline.api.documents import Path
 from paceline.api.model import load
 from paceline.api.pod import Container, PodTemplate
 from paceline.errors import FieldError
-from paceline.formats.foreign import Json
+from paceline.json_types import Json
 
 CONTAINERS = ("initContainers", "containers")
 # The lists that are merged, and by which field. Any other is replaced.

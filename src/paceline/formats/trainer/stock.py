@@ -1,7 +1,7 @@
 """The ClusterTrainingRuntimes that an installation of Trainer comes with."""
 
-from paceline.formats.foreign import Json
 from paceline.formats.trainer.models import GROUP_VERSION
+from paceline.json_types import Json
 
 # Their nodes need no sshd, so any image with MPI will do.
 _MPI = {"mpi": {"runLauncherAsNode": True}}

@@ -3,7 +3,8 @@
 from paceline.api.manifest import Job
 from paceline.installation.crds.job_rules import job_rules, role_rules, spec_rules
 from paceline.installation.crds.job_status import status_schema
-from paceline.installation.crds.schema import OPEN, RULES, Json, flatten, structural
+from paceline.installation.crds.schema import OPEN, RULES, flatten, structural
+from paceline.json_types import Json
 from paceline.kube.api import Resource
 from paceline.kube.resources import CATEGORY, JOBS
 

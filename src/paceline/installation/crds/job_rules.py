@@ -6,7 +6,8 @@ Each function takes a flat schema. `tests/cluster/test_crd.py` holds the two to 
 import json
 
 from paceline.api.manifest import FROZEN_IN_SPEC
-from paceline.installation.crds.schema import Json, not_allowed, refuse_any, worded
+from paceline.installation.crds.schema import not_allowed, refuse_any, worded
+from paceline.json_types import Json
 
 # As in `Job.frozen_change`.
 _LIVE_IN_ROLE = ("replicas", "minReplicas", "maxReplicas")

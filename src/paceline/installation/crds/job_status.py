@@ -7,7 +7,8 @@ So there are no enums or required fields, and every object keeps the fields that
 from pydantic import TypeAdapter
 
 from paceline.api.status import Phase, Status
-from paceline.installation.crds.schema import OPEN, Json, flatten
+from paceline.installation.crds.schema import OPEN, flatten
+from paceline.json_types import Json
 
 _ON_A_CLUSTER = {
     "observedGeneration": {"type": "integer"},

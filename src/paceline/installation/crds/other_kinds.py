@@ -3,7 +3,8 @@
 from paceline.api.scaling import CHANGES, ScaleRequest
 from paceline.formats import et_operator
 from paceline.installation.crds.job import AGE, OPEN_STATUS, definition_of
-from paceline.installation.crds.schema import RULES, Json, flatten, structural
+from paceline.installation.crds.schema import RULES, flatten, structural
+from paceline.json_types import Json
 from paceline.kube.resources import ET_OPERATOR_KINDS, SCALE_REQUESTS
 
 _FIXED = {

@@ -1,9 +1,8 @@
 """Turns the JSON schema of a pydantic model into the structural schema that a CRD needs."""
 
 import json
-from typing import Any
 
-Json = dict[str, Any]
+from paceline.json_types import Json
 
 OPEN = "x-kubernetes-preserve-unknown-fields"
 RULES = "x-kubernetes-validations"

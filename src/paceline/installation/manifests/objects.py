@@ -1,7 +1,5 @@
 """The objects of an installation: the one source of both `paceline install` and the Helm chart."""
 
-from typing import Any
-
 from paceline.installation.crd_queues import sharing_crds
 from paceline.installation.crd_served import served_crds
 from paceline.installation.crds.job import crd
@@ -18,8 +16,7 @@ from paceline.installation.manifests.template import (
     optional,
 )
 from paceline.installation.settings import with_defaults
-
-Json = dict[str, Any]
+from paceline.json_types import Json
 
 _IMAGE = Value("image", missing="set image to the Paceline image that you have built and pushed")
 

@@ -6,9 +6,8 @@ from paceline.formats.served.kinds import JOB_KINDS, RUNTIME_KINDS, Kind
 from paceline.installation.manifests import secret_policy
 from paceline.installation.manifests.names import AUTHORITY, NAME, metadata
 from paceline.installation.manifests.template import ITEM, NAMESPACE, Each, Value, When
+from paceline.json_types import Json
 from paceline.kube.resources import DEFINITIONS, JOBS, LEASES, REQUEST_KINDS, SHARING_KINDS
-
-Json = dict[str, Any]
 
 _RBAC = "rbac.authorization.k8s.io"
 _GROUPS = {

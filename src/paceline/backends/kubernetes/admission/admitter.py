@@ -25,7 +25,8 @@ from paceline.backends.kubernetes.replicas.job_pods import Crew
 from paceline.backends.kubernetes.replicas.runtime import Fleet
 from paceline.controller.backend import StoredJob
 from paceline.controller.claims import wants, with_progress
-from paceline.kube.api import Api, ApiError, Json
+from paceline.json_types import Json
+from paceline.kube.api import Api, ApiError
 from paceline.scheduling.model import Claim, Outcome, Settings, Standing
 from paceline.scheduling.scheduler import schedule
 

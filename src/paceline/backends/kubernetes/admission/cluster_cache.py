@@ -17,7 +17,8 @@ from paceline.api.status import Slot
 from paceline.backends.kubernetes import conventions
 from paceline.backends.kubernetes.admission.placement import constraints_of, demand_of, node_of
 from paceline.errors import FieldError
-from paceline.kube.api import Api, ApiError, Json, Resource
+from paceline.json_types import Json
+from paceline.kube.api import Api, ApiError, Resource
 from paceline.kube.cache import Cache
 from paceline.kube.resources import NAMESPACES, NODES, POD_CLASSES, PODS, QUEUES, SHARING_KINDS
 from paceline.scheduling import model

@@ -15,7 +15,8 @@ from paceline.backends.kubernetes.job_object import Owner
 from paceline.backends.kubernetes.replicas.pod_info import brief
 from paceline.controller.claims import wants
 from paceline.controller.workqueue import WorkQueue
-from paceline.kube.api import Api, ApiError, Json, Resource
+from paceline.json_types import Json
+from paceline.kube.api import Api, ApiError, Resource
 from paceline.kube.cache import Cache
 from paceline.kube.resources import POD_CLASSES, served_workloads
 from paceline.scheduling.catalog import class_of_pods

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from decimal import Decimal
 
 from paceline.api.quantities import parse_quantity
-from paceline.backends.kubernetes.conventions import Json
+from paceline.json_types import Json
 from paceline.scheduling.catalog import toleration
 from paceline.scheduling.model import Amounts, Constraints, Node, Requirement, Taint
 

@@ -7,8 +7,8 @@ from decimal import Decimal
 from paceline.api.manifest import Job
 from paceline.api.plan import Plan
 from paceline.api.quantities import format_quantity
-from paceline.backends.kubernetes.conventions import Json
 from paceline.backends.kubernetes.job_object import Owner
+from paceline.json_types import Json
 from paceline.kube.api import Resource
 from paceline.kube.resources import COSCHEDULING_GROUPS, VOLCANO_GROUPS
 

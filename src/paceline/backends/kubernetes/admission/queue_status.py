@@ -14,7 +14,8 @@ from paceline.backends.kubernetes.admission.cluster_cache import Survey
 from paceline.backends.kubernetes.admission.state import Case
 from paceline.backends.kubernetes.records import ClusterRecords
 from paceline.controller.claims import board_of, with_progress
-from paceline.kube.api import Api, ApiError, Json
+from paceline.json_types import Json
+from paceline.kube.api import Api, ApiError
 from paceline.kube.resources import QUEUES
 from paceline.scheduling.forecast import estimate_starts
 from paceline.scheduling.model import Claim, Outcome, Settings, Site

@@ -14,7 +14,7 @@ from paceline.backends.kubernetes.replicas.job_pods import Crew
 from paceline.backends.kubernetes.replicas.pod_replica import Member
 from paceline.controller.claims import claim_of, wants
 from paceline.formats import kueue
-from paceline.kube.api import Json
+from paceline.json_types import Json
 from paceline.scheduling.model import Amounts, Claim, Constraints
 
 

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 
 from paceline.api.manifest import FROZEN_IN_SPEC, Job
 from paceline.backends.kubernetes import conventions
-from paceline.backends.kubernetes.conventions import Json
 from paceline.formats.served.edits import merged
+from paceline.json_types import Json
 
 _VERSION = 1
 _SIZES = ("replicas", "minReplicas", "maxReplicas")

@@ -18,7 +18,8 @@ from paceline.errors import FieldError
 from paceline.formats.served import edits, reading
 from paceline.formats.served.kinds import Kind, owner_of
 from paceline.formats.served.shapes import Scene, shaped
-from paceline.kube.api import Api, ApiError, Json, Resource
+from paceline.json_types import Json
+from paceline.kube.api import Api, ApiError, Resource
 from paceline.kube.cache import Cache
 from paceline.kube.resources import JOBS
 from paceline.lifecycle.obstacles import without_valid_spec

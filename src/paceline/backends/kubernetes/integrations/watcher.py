@@ -9,7 +9,8 @@ from paceline.backends.kubernetes.events import Events
 from paceline.backends.kubernetes.integrations.reconciler import Dependencies, ForeignJob
 from paceline.controller.workqueue import WorkQueue
 from paceline.formats.served.kinds import JOB_KINDS, Kind, kind_of
-from paceline.kube.api import Api, ApiError, Json, Resource
+from paceline.json_types import Json
+from paceline.kube.api import Api, ApiError, Resource
 from paceline.kube.cache import Cache
 from paceline.kube.resources import DEFINITIONS
 

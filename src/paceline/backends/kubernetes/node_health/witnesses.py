@@ -4,7 +4,7 @@ import heapq
 import zlib
 from typing import NamedTuple
 
-from paceline.backends.kubernetes.conventions import Json
+from paceline.json_types import Json
 from paceline.supervisor.protocol import Witnesses
 
 _COUNT = 5

@@ -6,7 +6,7 @@ from datetime import datetime
 
 from paceline.api.manifest import KIND
 from paceline.backends.kubernetes import conventions
-from paceline.backends.kubernetes.conventions import Json
+from paceline.json_types import Json
 from paceline.kube.api import Api, Resource
 from paceline.kube.resources import PODS, SERVICES
 

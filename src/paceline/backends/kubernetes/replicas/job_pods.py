@@ -10,13 +10,13 @@ from paceline.api.manifest import Job
 from paceline.api.plan import Plan
 from paceline.api.status import Phase, Slot, Status
 from paceline.backends.kubernetes.admission.pod_groups import Gang
-from paceline.backends.kubernetes.conventions import Json
 from paceline.backends.kubernetes.job_object import Owner
 from paceline.backends.kubernetes.replicas.log_tails import Tails
 from paceline.backends.kubernetes.replicas.pod_info import Sighting
 from paceline.backends.kubernetes.replicas.pod_replica import Member
 from paceline.backends.kubernetes.replicas.quota import Shortage
 from paceline.backends.kubernetes.replicas.services import dns_name
+from paceline.json_types import Json
 from paceline.lifecycle.observations import Replica, last_known
 from paceline.lifecycle.population import Create, Dismiss, Forget, Kill
 from paceline.lifecycle.verdict import delay

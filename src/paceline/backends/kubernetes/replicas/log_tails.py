@@ -6,10 +6,10 @@ import logging
 from datetime import UTC, datetime
 
 from paceline.backends.kubernetes import conventions
-from paceline.backends.kubernetes.conventions import Json
 from paceline.backends.kubernetes.job_object import Owner
 from paceline.backends.kubernetes.replicas.pod_info import Sighting
 from paceline.backends.kubernetes.replicas.pod_replica import Member
+from paceline.json_types import Json
 from paceline.kube.api import Api, ApiError
 from paceline.kube.resources import CONFIG_MAPS
 from paceline.supervisor.console import last_lines, prefix

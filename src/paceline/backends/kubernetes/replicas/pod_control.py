@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterator
 
 from paceline.backends.kubernetes import conventions
 from paceline.backends.kubernetes.admission import placement, pod_groups
-from paceline.backends.kubernetes.conventions import Json
 from paceline.backends.kubernetes.replicas import exact_names, pod_spec, services, ssh
 from paceline.backends.kubernetes.replicas.job_pods import Crew
 from paceline.backends.kubernetes.replicas.log_tails import fetch_tail
@@ -19,6 +18,7 @@ from paceline.backends.kubernetes.replicas.pod_info import Sighting, brief
 from paceline.backends.kubernetes.replicas.pod_replica import Member
 from paceline.backends.kubernetes.replicas.predecessors import cannot_pause
 from paceline.frameworks import framework_of
+from paceline.json_types import Json
 from paceline.kube.api import Api, ApiError
 from paceline.kube.cache import Cache
 from paceline.kube.resources import EVENTS, PODS, SECRETS

@@ -10,8 +10,8 @@ from datetime import datetime
 from paceline.api.reports import REPORT
 from paceline.api.status import Slot
 from paceline.backends.kubernetes import conventions
-from paceline.backends.kubernetes.conventions import Json
 from paceline.backends.kubernetes.replicas import secret_uses
+from paceline.json_types import Json
 from paceline.supervisor.group import signal_name
 from paceline.supervisor.masking import Mask
 from paceline.supervisor.protocol import Exit, Report

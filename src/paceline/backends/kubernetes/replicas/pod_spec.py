@@ -13,12 +13,13 @@ from paceline.api.quantities import parse_quantity
 from paceline.api.status import Slot
 from paceline.backends.certificates import relay_certificate
 from paceline.backends.kubernetes import conventions
-from paceline.backends.kubernetes.conventions import Json, derived_name
+from paceline.backends.kubernetes.conventions import derived_name
 from paceline.backends.kubernetes.job_object import Owner
 from paceline.backends.kubernetes.replicas import secret_uses, services
 from paceline.errors import FieldError
 from paceline.frameworks import conduct_of, framework_of, port_of
 from paceline.frameworks.generic import identity
+from paceline.json_types import Json
 from paceline.lifecycle.population import OVERDUE_SECONDS
 from paceline.supervisor import protocol
 

@@ -7,7 +7,7 @@ from decimal import Decimal
 
 from paceline.api.plan import RolePlan
 from paceline.api.quantities import parse_quantity
-from paceline.backends.kubernetes.conventions import Json
+from paceline.json_types import Json
 
 _REFUSAL = re.compile(r"exceeded quota: (?P<quota>[^,]+), requested: (?P<each>\S+), used: ")
 

@@ -20,7 +20,8 @@ from paceline.backends.kubernetes.replicas.pod_spec import Site
 from paceline.backends.kubernetes.replicas.predecessors import HOLD_SECONDS, Predecessors
 from paceline.controller.backend import ReplicaAction, StoredJob
 from paceline.controller.workqueue import JobQueue, WorkQueue
-from paceline.kube.api import Api, Json
+from paceline.json_types import Json
+from paceline.kube.api import Api
 from paceline.kube.cache import Cache
 from paceline.kube.resources import PODS, QUOTAS
 from paceline.lifecycle.observations import Replica

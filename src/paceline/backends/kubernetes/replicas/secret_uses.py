@@ -3,7 +3,7 @@
 import posixpath
 from collections.abc import Iterator
 
-from paceline.backends.kubernetes.conventions import Json
+from paceline.json_types import Json
 from paceline.supervisor.credentials import credentials_of
 from paceline.supervisor.redaction import COPY_PREFIX
 

@@ -4,8 +4,8 @@ from paceline.api.known_as import host_of
 from paceline.api.manifest import Job
 from paceline.api.status import Slot, slot_name
 from paceline.backends.kubernetes import conventions
-from paceline.backends.kubernetes.conventions import Json
 from paceline.backends.kubernetes.job_object import Owner
+from paceline.json_types import Json
 
 _MAX_HOSTNAME = 63
 

@@ -3,9 +3,9 @@
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from paceline.backends.kubernetes.conventions import Json
 from paceline.backends.kubernetes.job_object import Owner
 from paceline.backends.kubernetes.replicas.pod_spec import ssh_secret_name
+from paceline.json_types import Json
 
 
 def secret(owner: Owner) -> Json:
