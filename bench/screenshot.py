@@ -18,7 +18,7 @@ from bench.browser import chromium
 from bench.stopwatch import Trial, trial
 from paceline.api.documents import to_yaml
 from paceline.api.status import Status
-from paceline.client.local import LocalClient
+from paceline.client.standalone.client import LocalClient
 
 ROOT = Path(__file__).parents[1]
 _PICTURE, _MOST_BYTES = ROOT / "docs/dashboard.png", 200_000

@@ -23,7 +23,7 @@ import psutil
 
 from bench.stopwatch import Trial, trial
 from paceline.backends.standalone.database import Database
-from paceline.client.transport import Transport
+from paceline.client.standalone.transport import Transport
 from paceline.home import Home
 from paceline.lifecycle.verdict import YOUNG_SECONDS
 

@@ -16,8 +16,8 @@ from paceline.api.documents import read_documents, to_yaml
 from paceline.api.manifest import Job
 from paceline.api.model import load
 from paceline.api.quantities import format_quantity, parse_quantity
-from paceline.client.files import Files
-from paceline.client.overrides import Override, overridden
+from paceline.client.manifests.overrides import Override, overridden
+from paceline.client.manifests.submit import Files
 from paceline.errors import InputError, spell
 from paceline.formats import read_bundle
 from paceline.formats.references import dangling

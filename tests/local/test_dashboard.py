@@ -8,7 +8,7 @@ import psutil
 from dashboard_harness import Dashboard, suspended
 
 from harness import TIMEOUT, manifest, until
-from paceline.client.local import LocalClient
+from paceline.client.standalone.client import LocalClient
 
 
 def test_it_answers_only_its_own_page_with_its_token_on_loopback(user):

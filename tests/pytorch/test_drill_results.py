@@ -6,7 +6,7 @@ import random
 import pytest
 import torch
 
-from paceline.client.drill.results import Results
+from paceline.client.drill.collector import Results
 from paceline.client.logs import Record
 from paceline.supervisor.inside.drill_probe import Probe
 

@@ -15,10 +15,10 @@ _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(
     [
         "kubernetes_asyncio.config",
-        "paceline.cli.apply",
+        "paceline.cli.commands.apply",
         "paceline.cli.main",
-        "paceline.cli.run",
-        "paceline.client.cluster.client",
+        "paceline.cli.commands.run",
+        "paceline.client.kubernetes.client",
         "pytest",  # each fork imports our main module again
     ]
 )

@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 
 from paceline.api.documents import to_yaml
-from paceline.client.transport import NoControllerError, Transport
+from paceline.client.standalone.transport import NoControllerError, Transport
 from paceline.home import Home
 
 BIN = Path(sys.executable).parent

@@ -18,7 +18,7 @@ from paceline.api.status import Status
 from paceline.api.submission import Requests
 from paceline.backends.kubernetes import conventions, job_object
 from paceline.backends.kubernetes.replicas.pod_info import sight
-from paceline.client.cluster.transcript import Transcript
+from paceline.client.kubernetes.transcript import Transcript
 from paceline.home import Home
 
 

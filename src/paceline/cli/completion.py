@@ -15,24 +15,6 @@ if TYPE_CHECKING:
 _PATIENCE_SECONDS = 5
 
 
-@click.command()
-@click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
-@click.pass_context
-def completion(ctx: click.Context, shell: str) -> None:
-    """Print the script by which a shell completes commands, flags and the names of jobs.
-
-    \b
-    paceline completion bash >> ~/.bashrc
-    paceline completion zsh >> ~/.zshrc
-    paceline completion fish > ~/.config/fish/completions/paceline.fish
-    """
-    from click.shell_completion import get_completion_class
-
-    of_shell = get_completion_class(shell)
-    assert of_shell
-    click.echo(of_shell(ctx.find_root().command, {}, "paceline", "_PACELINE_COMPLETE").source())
-
-
 def job_names(ctx: click.Context, _: click.Parameter, begun: str) -> list["CompletionItem"]:
     from click.shell_completion import CompletionItem
 

@@ -7,17 +7,18 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import click
 
-from paceline.cli import options, script
-from paceline.cli.terminal import warn
-from paceline.client.jobs import Client, Job
-from paceline.client.local import LocalClient
-from paceline.client.surroundings import surroundings
+from paceline.cli import options
+from paceline.cli.output.terminal import warn
+from paceline.client import script
+from paceline.client.base import Client, Job
+from paceline.client.standalone.client import LocalClient
+from paceline.client.standalone.target import surroundings
 from paceline.errors import FieldError, InputError
 from paceline.supervisor.torchrun import TorchrunError, build, scan_flags
 
 if TYPE_CHECKING:
-    from paceline.client.files import Files
-    from paceline.client.overrides import Override
+    from paceline.client.manifests.overrides import Override
+    from paceline.client.manifests.submit import Files
 
 Submit = Callable[[Job, str], list[dict[str, Any]]]
 _FLAG_OF_FIELD = {
@@ -94,8 +95,8 @@ def prepare(
     submission = surroundings(context, workdir, mounts, ignore_resources)
     client = options.connect(context, namespace)
     if filenames:
-        from paceline.client.files import Files  # slow, and a script does without it
-        from paceline.client.reading import read_files
+        from paceline.client.manifests.reading import read_files
+        from paceline.client.manifests.submit import Files  # slow, and a script does without it
 
         bundle = read_files(
             filenames,
@@ -150,7 +151,7 @@ def _job_of_script(
 
 def _overridden(manifest: Job, overrides: list["Override"]) -> Job:
     from paceline.api.documents import Document  # slow to import
-    from paceline.client.overrides import overridden
+    from paceline.client.manifests.overrides import overridden
     from paceline.formats import read_bundle
 
     (document,) = overridden([Document("", manifest, {(): 1})], overrides)

@@ -8,7 +8,7 @@ import sys
 import click
 
 from paceline import __version__
-from paceline.cli.terminal import complain, silence
+from paceline.cli.output.terminal import complain, silence
 from paceline.errors import PacelineError
 
 _MODULES = {
@@ -27,10 +27,10 @@ _MODULES = {
     "report": "report",
     "why": "why",
     "stacks": "why",
-    "scale": "steer",
-    "suspend": "steer",
-    "resume": "steer",
-    "restart": "steer",
+    "scale": "control",
+    "suspend": "control",
+    "resume": "control",
+    "restart": "control",
     "delete": "delete",
     "queue": "queue",
     "simulate": "simulate",
@@ -39,7 +39,7 @@ _MODULES = {
     "install": "install",
     "uninstall": "install",
     "operator": "operator",
-    "completion": "completion",
+    "completion": "init",
 }
 
 # What kubectl, Slurm, Ray and SkyPilot call them.
@@ -62,7 +62,9 @@ class _LazyGroup(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _MODULES:
             return None
-        command = getattr(importlib.import_module(f"paceline.cli.{_MODULES[cmd_name]}"), cmd_name)
+        command = getattr(
+            importlib.import_module(f"paceline.cli.commands.{_MODULES[cmd_name]}"), cmd_name
+        )
         assert isinstance(command, click.Command)
         return command
 

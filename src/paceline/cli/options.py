@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import click
 
 from paceline.cli import completion
-from paceline.cli.terminal import warn
-from paceline.client import connecting, jobs
+from paceline.cli.output.terminal import warn
+from paceline.client import base, targets
 from paceline.errors import InputError
 
 if TYPE_CHECKING:
@@ -61,14 +61,14 @@ def open_client(context: str | None, namespace: str | None) -> "Client":
     return Client(context=context or "", namespace=namespace, on_warning=warn)
 
 
-def connect(context: str | None, namespace: str | None) -> jobs.Client:
-    return connecting.connect(context, namespace, warn)
+def connect(context: str | None, namespace: str | None) -> base.Client:
+    return targets.connect(context, namespace, warn)
 
 
 def _parse_overrides(_: click.Context, __: click.Parameter, words: tuple[str, ...]) -> list[Any]:
     if not words:
         return []
-    from paceline.client.overrides import Override  # slow to import
+    from paceline.client.manifests.overrides import Override  # slow to import
 
     return [Override.parse(word) for word in words]
 

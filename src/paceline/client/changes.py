@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from paceline.client.jobs import Client, Job
+from paceline.client.base import Client, Job
 from paceline.client.selectors import Selects
 
 Change = tuple[Job, bool]  # with whether it has been deleted

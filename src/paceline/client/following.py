@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 from typing import get_args
 
-from paceline.client.jobs import FINAL, Client, Job, is_over
+from paceline.client.base import FINAL, Client, Job, is_over
 from paceline.client.joining import Joiner
 from paceline.client.logs import Record
 from paceline.client.results import JobFailedError, LogLine, Phase, job_of, moment

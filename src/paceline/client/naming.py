@@ -3,7 +3,7 @@
 import contextlib
 import re
 
-from paceline.client.jobs import UNSEEN, Client, Job
+from paceline.client.base import UNSEEN, Client, Job
 from paceline.errors import NotFoundError, PacelineError
 
 REQUEST_KIND = "ScaleRequest"

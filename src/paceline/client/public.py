@@ -8,13 +8,13 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
-from paceline.client import following, jobs
+from paceline.client import base, following
 from paceline.client.changes import Change, changes_in, changes_of
-from paceline.client.connecting import connect
+from paceline.client.python_wording import reworded, rewording
 from paceline.client.results import Explanation, Job, LogLine, Phase, explanation_of, job_of
 from paceline.client.selectors import parse_selector
-from paceline.client.surroundings import surroundings
-from paceline.client.wording import reworded, rewording
+from paceline.client.standalone.target import surroundings
+from paceline.client.targets import connect
 from paceline.errors import InputError, PacelineError
 
 if TYPE_CHECKING:
@@ -74,9 +74,9 @@ class Client:
         """
         import shlex
 
-        from paceline.client.files import Files  # slow to import
-        from paceline.client.overrides import Override
-        from paceline.client.reading import read_files
+        from paceline.client.manifests.overrides import Override
+        from paceline.client.manifests.reading import read_files
+        from paceline.client.manifests.submit import Files  # slow to import
 
         def warn(text: str) -> None:
             self._warn(reworded(text))
@@ -210,14 +210,14 @@ class Client:
     def __repr__(self) -> str:
         return f"Client(context={self._context!r}, namespace={self.namespace!r})"
 
-    def _in(self, namespace: str) -> jobs.Client:
+    def _in(self, namespace: str) -> base.Client:
         if self._closed:
             raise PacelineError("this client has been closed; make a new one")
         if namespace == self.namespace:
             return self._backend
-        return jobs.in_namespace(self._backend, namespace)
+        return base.in_namespace(self._backend, namespace)
 
-    def _find(self, job: str | Job) -> tuple[jobs.Client, jobs.Job]:
+    def _find(self, job: str | Job) -> tuple[base.Client, base.Job]:
         if isinstance(job, Job):
             backend = self._in(job.namespace)
             return backend, following.same_job(backend, job.raw)
@@ -231,7 +231,7 @@ class Client:
         return job_of(backend.steer(found, verb, **details))
 
 
-def backend_of(client: Client) -> jobs.Client:
+def backend_of(client: Client) -> base.Client:
     """For the commands, which also deal in what is not public: queues, scale requests, records."""
     return client._backend
 
@@ -240,7 +240,7 @@ def _until_over(changes: Iterator[Change]) -> Iterator[Job]:
     for job, deleted in changes:
         leaving = job["status"]["reason"] == "Deleted"
         yield job_of(job, deleted=deleted)
-        if jobs.is_over(job) and not leaving:
+        if base.is_over(job) and not leaving:
             return
 
 

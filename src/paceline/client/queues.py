@@ -2,7 +2,7 @@
 
 import re
 
-from paceline.client.jobs import FINAL, Client, Job
+from paceline.client.base import FINAL, Client, Job
 from paceline.errors import NotFoundError
 from paceline.json_types import Json
 

@@ -7,7 +7,7 @@ from pydantic import ValidationError
 
 from paceline.api.history import RECORD, VERSION, Activity, History, Span
 from paceline.api.status import Status, format_time
-from paceline.client.jobs import Client, Job, seconds_of
+from paceline.client.base import Client, Job, seconds_of
 from paceline.errors import PacelineError
 from paceline.json_types import Json
 from paceline.lifecycle.booking import Stretch, add_up, stretches

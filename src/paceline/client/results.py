@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any, Literal
 
-from paceline.client.jobs import FINAL
+from paceline.client.base import FINAL
 from paceline.errors import PacelineError
 from paceline.json_types import Json
 

@@ -5,7 +5,7 @@ import queue
 import threading
 from typing import Any
 
-from paceline.client.jobs import Client, Job
+from paceline.client.base import Client, Job
 
 POLL_SECONDS = 0.05  # between two looks at the output of a job that is watched
 

@@ -3,7 +3,7 @@
 import re
 import time
 
-from paceline.client.jobs import FINAL, UNSEEN, Client, Job, failures_so_far, seconds_of
+from paceline.client.base import FINAL, UNSEEN, Client, Job, failures_so_far, seconds_of
 from paceline.diagnosis import causes
 from paceline.diagnosis.causes import ADVICE, HANG, NOT_FINITE, STARTED_OVER, WAITS
 from paceline.errors import NotFoundError, PacelineError

@@ -9,7 +9,7 @@ from paceline.api import manifest
 from paceline.api.model import load
 from paceline.api.quantities import parse_quantity
 from paceline.api.status import Slot, from_ranges, slot_name
-from paceline.client.jobs import Client, Job, backoff_limit
+from paceline.client.base import Client, Job, backoff_limit
 from paceline.client.report import assemble, job_and_history
 from paceline.dashboard.rows import row_of
 from paceline.errors import FieldError

@@ -3,7 +3,7 @@
 import threading
 import time
 
-from paceline.client.jobs import Client, Job
+from paceline.client.base import Client, Job
 from paceline.errors import PacelineError
 
 _RETRY_SECONDS = 2.0

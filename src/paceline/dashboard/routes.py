@@ -12,7 +12,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from paceline import __version__
 from paceline.api.rules import no_such_job
-from paceline.client.jobs import FINAL, Client, Job, in_namespace, is_over
+from paceline.client.base import FINAL, Client, Job, in_namespace, is_over
 from paceline.client.why import explain, live_stacks
 from paceline.dashboard.details import details_of, queues_of
 from paceline.dashboard.feed import Feed

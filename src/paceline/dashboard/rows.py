@@ -3,7 +3,7 @@
 import os
 from collections import OrderedDict
 
-from paceline.client.jobs import Job
+from paceline.client.base import Job
 from paceline.json_types import Json
 
 _MESSAGE_CHARACTERS = 240

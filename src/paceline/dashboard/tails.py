@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from paceline.client.jobs import ReadLog
+from paceline.client.base import ReadLog
 from paceline.client.joining import Joiner
 from paceline.client.logs import Record
 from paceline.json_types import Json

@@ -16,10 +16,10 @@ import paceline
 from harness import ROOT, manifest
 from paceline.api.documents import read_documents
 from paceline.cli.main import _paceline
-from paceline.cli.terminal import plain
+from paceline.cli.output.terminal import plain
 from paceline.client.following import Output
 from paceline.client.logs import Record
-from paceline.client.overrides import Override, overridden
+from paceline.client.manifests.overrides import Override, overridden
 from paceline.client.selectors import parse_selector
 from paceline.errors import InputError
 from paceline.formats import read_bundle
@@ -189,7 +189,7 @@ def test_the_public_names_are_typed_and_described():
 
 
 def test_local_commands_and_the_client_import_nothing_slow():
-    modules = ", ".join(f"paceline.cli.{name}" for name in ("main", "run", "get", "top", "why"))
-    code = f"import sys, {modules}; from paceline import Client; print(*sys.modules)"
+    modules = ", ".join(f"paceline.cli.commands.{name}" for name in ("run", "get", "top", "why"))
+    code = f"import sys, paceline.cli.main, {modules}; paceline.Client; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert {"asyncio", "psutil", "pydantic", "yaml"} & set(loaded) == set()

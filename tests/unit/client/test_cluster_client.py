@@ -13,10 +13,10 @@ from paceline.api.manifest import Job
 from paceline.api.submission import Submission
 from paceline.backends.kubernetes import conventions
 from paceline.backends.standalone.cached_job import CachedJob
-from paceline.cli import script
-from paceline.client.cluster.archive import pack
-from paceline.client.cluster.transcript import Transcript
-from paceline.client.cluster.view import view_of
+from paceline.client import script
+from paceline.client.kubernetes.archive import pack
+from paceline.client.kubernetes.transcript import Transcript
+from paceline.client.kubernetes.view import view_of
 from paceline.errors import InputError
 from paceline.frameworks import settle
 from paceline.supervisor.torchrun import build
@@ -155,8 +155,8 @@ def test_an_invalid_job_can_still_be_shown():
 
 
 def test_the_local_commands_import_nothing_heavy():
-    names = ("get", "run", "logs", "wait", "steer", "delete")
-    modules = ", ".join(f"paceline.cli.{name}" for name in names)
+    names = ("get", "run", "logs", "wait", "control", "delete")
+    modules = ", ".join(f"paceline.cli.commands.{name}" for name in names)
     code = f"import sys, {modules}; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"aiohttp", "asyncio", "kubernetes_asyncio", "pydantic", "yaml"} & set(loaded)

@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import pytest
 
 from paceline.backends.kubernetes import conventions
-from paceline.client.cluster import entering
-from paceline.client.entering import Visit
+from paceline.client.kubernetes import exec
+from paceline.client.standalone.exec import Visit
 from paceline.errors import PacelineError
 
 JOB = {
@@ -35,7 +35,7 @@ def find(*listings, replica=None):
         return left.pop(0)
 
     visit = Visit(JOB, replica, None, ["true"], terminal=False)
-    return asyncio.run(entering.find_pod(SimpleNamespace(list=listing), visit))
+    return asyncio.run(exec.find_pod(SimpleNamespace(list=listing), visit))
 
 
 @pytest.mark.parametrize("replica", [None, "worker-0"])
@@ -50,6 +50,6 @@ def test_it_does_not_wait_for_other_replicas_or_for_a_pod_without_a_node():
 
 
 def test_it_gives_up_on_a_pod_that_does_not_start(monkeypatch):
-    monkeypatch.setattr(entering, "_TRAILING_SECONDS", 0)
+    monkeypatch.setattr(exec, "_TRAILING_SECONDS", 0)
     with pytest.raises(PacelineError, match="no replica of it runs"):
         find([pod(0, "Pending")])

@@ -7,8 +7,8 @@ import pytest
 from harness import manifest
 from paceline.api import faults
 from paceline.api.status import Group, Status, format_time
+from paceline.client.drill.job import rehearsal_of
 from paceline.client.drill.losses import compare_losses
-from paceline.client.drill.subject import rehearsal_of
 from paceline.client.drill.trials import Trial, judge, judge_in_round, verdict_of, with_results
 
 

@@ -9,7 +9,7 @@ from foreign_jobs import kubeflow, read, replica
 from harness import ROOT
 from paceline import formats
 from paceline.api.documents import read_documents, to_yaml
-from paceline.client.reading import read_files
+from paceline.client.manifests.reading import read_files
 from paceline.errors import InputError
 from paceline.formats import read_bundle
 from paceline.formats.references import dangling

@@ -8,8 +8,8 @@ from click.testing import CliRunner
 from foreign_jobs import converted, read, sizes, warnings
 
 from paceline.api.overlay import pod_of
-from paceline.cli.apply import apply, convert, validate
-from paceline.cli.run import run
+from paceline.cli.commands.apply import apply, convert, validate
+from paceline.cli.commands.run import run
 from paceline.errors import InputError
 
 LINE = ["python", "train.py"]

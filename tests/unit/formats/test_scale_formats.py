@@ -7,7 +7,7 @@ from click.testing import CliRunner
 
 from harness import manifest, scale_request, scaler
 from paceline.api.documents import read_documents, to_yaml
-from paceline.cli.apply import convert, validate
+from paceline.cli.commands.apply import convert, validate
 from paceline.errors import InputError
 from paceline.formats import read_bundle
 from paceline.installation import inventory

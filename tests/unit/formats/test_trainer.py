@@ -10,7 +10,7 @@ from foreign_jobs import converted, read, runtime, sizes, step, train_job, warni
 from paceline.api.documents import read_documents, to_yaml
 from paceline.api.known_as import host_of, labels_of
 from paceline.api.overlay import pod_of
-from paceline.cli import apply
+from paceline.cli.commands import apply
 from paceline.errors import InputError
 from paceline.formats import read_bundle
 from paceline.lifecycle.preview import first_round

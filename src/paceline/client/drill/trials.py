@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from paceline.client.jobs import seconds_of
+from paceline.client.base import seconds_of
 from paceline.json_types import Json
 
 Outcome = Literal[

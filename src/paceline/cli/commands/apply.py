@@ -1,0 +1,128 @@
+"""`apply`, `validate` and `convert`."""
+
+from typing import Any
+
+import click
+
+from paceline.api.documents import to_yaml
+from paceline.cli import options
+from paceline.cli.output.terminal import print_object, warn
+from paceline.client import queues
+from paceline.client.manifests.reading import read_files
+from paceline.client.manifests.submit import Files
+from paceline.client.naming import label, misgivings
+from paceline.client.standalone.target import surroundings
+from paceline.errors import InputError
+from paceline.formats.references import dangling
+
+
+@click.command()
+@options.manifest_flags
+@options.ignore_resources
+@click.option("--replace", is_flag=True, help="First delete what has the same name, logs and all.")
+@click.option("--dry-run", is_flag=True, help="Show what would run, and change nothing.")
+@options.output
+@options.target
+def apply(
+    mounts: tuple[str, ...],
+    workdir: str | None,
+    ignore_resources: bool,
+    replace: bool,
+    dry_run: bool,
+    output: str | None,
+    context: str | None,
+    namespace: str | None,
+    **reading: Any,
+) -> None:
+    """Create or update the jobs, queues and scale requests in a file, and return.
+
+    \b
+    paceline apply -f job.yaml
+    """
+    files = Files(
+        read_files(**reading),
+        surroundings(context, workdir, mounts, ignore_resources),
+        on_cluster=bool(context),
+        namespace=namespace,
+        warn=warn,
+    )
+    client = options.connect(context, namespace)
+    mode = "replace" if replace else "apply"
+    # Tried first, so that a request that is refused keeps the jobs from being submitted too.
+    filed = files.file(client, mode, dry_run=True)
+    items = files.submit(client, mode, dry_run=dry_run)
+    items += filed if dry_run else files.file(client, mode)
+    objects = [item.get("job") or item["request"] for item in items]
+    for item in [] if output else files.shared:
+        click.echo(f"{queues.label(item['object'])} {item['result']}" + " (dry run)" * dry_run)
+    for item, obj in zip(items, objects, strict=True):
+        if not output:
+            click.echo(f"{label(obj)} {item['result']}" + (" (dry run)" if dry_run else ""))
+            for replica in item.get("replicas", ()):
+                print_object([replica], "yaml")
+        for warning in item["warnings"] or ([] if dry_run else misgivings(obj)):
+            warn(f"{label(obj)}: {warning}")
+    if output:
+        shared = files.shared if dry_run else [item["object"] for item in files.shared]
+        print_object({"items": shared + (items if dry_run else objects)}, output)
+
+
+@click.command()
+@options.manifest_flags
+@options.target
+def validate(
+    mounts: tuple[str, ...],
+    workdir: str | None,
+    context: str | None,
+    namespace: str | None,
+    **reading: Any,
+) -> None:
+    """Check a file without running anything. It needs neither controller nor cluster.
+
+    \b
+    paceline validate -f job.yaml
+    """
+    files = Files(
+        bundle := read_files(**reading, to_run=False),
+        surroundings(context, workdir, mounts),
+        on_cluster=bool(context),
+        namespace=namespace,
+        warn=warn,
+    )
+    for text in dangling(bundle):
+        warn(text)
+    shared = (queues.label(each.dump()) for each in files.sharing)
+    for name in (*bundle.runtimes, *shared, *(job.name for job in files.jobs)):
+        click.echo(f"{name} is valid")
+    jobs = {(job.namespace, job.name) for job in files.jobs}
+    for request in files.requests:
+        click.echo(f"scalerequest/{request.name} is valid")
+        if (request.namespace, request.spec.job) not in jobs:
+            missing = f"its job {request.spec.job} is not in the file, so it must exist already"
+            warn(f"scalerequest/{request.name}: {missing}")
+
+
+@click.command()
+@options.reading_flags
+@click.option("-o", "--output", type=click.Choice(["json", "yaml"]), default="yaml")
+def convert(output: str, **reading: Any) -> None:
+    """Print what a file holds as native objects. It needs neither controller nor cluster.
+
+    \b
+    paceline convert -f scale-out.yaml
+    """
+    bundle = read_files(**reading, to_run=False)
+    if bundle.lacking:
+        raise InputError("\n".join(bundle.lacking))
+    for text in bundle.warnings:
+        warn(text)
+    items = [source.value for source in bundle.sources]
+    # Pods may name a PriorityClass of Kubernetes', so it is kept as it is, like a Secret.
+    for new, _, written in bundle.sharing:
+        is_kept = written.value["apiVersion"].startswith("scheduling.k8s.io/")
+        items.append(written.value if is_kept else new.dump())
+    items += [manifest.dump() for manifest, _ in (*bundle.jobs, *bundle.requests)]
+    if output == "json":
+        print_object({"items": items}, output)
+    else:
+        click.echo("---\n".join(map(to_yaml, items)), nl=False)

@@ -1,0 +1,153 @@
+"""`controller start`, `stop` and `status`."""
+
+import contextlib
+import time
+from typing import Any
+
+import click
+
+from paceline.cli import observability_flags, options, scheduler_flags
+from paceline.cli.output.terminal import print_object, warn
+from paceline.client.standalone.transport import NoControllerError, Transport
+from paceline.errors import InputError, PacelineError
+from paceline.home import Home
+
+_STOP_SECONDS = 30
+
+
+def _refuse_context(_: click.Context, __: click.Parameter, name: str | None) -> None:
+    if name:
+        raise InputError(
+            f"the controller is this machine's, and the context {name} has an operator instead; "
+            "drop --context, or unset PACELINE_CONTEXT"
+        )
+
+
+def _read_bytes(_: click.Context, __: click.Parameter, text: str | None) -> int | None:
+    from paceline.api.quantities import parse_quantity
+
+    try:
+        return None if text is None else min(int(parse_quantity(text)), 2**62)
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from None
+
+
+_only_here = click.option(
+    "--context",
+    envvar="PACELINE_CONTEXT",
+    callback=_refuse_context,
+    expose_value=False,
+    hidden=True,
+)
+
+
+@click.group()
+@_only_here
+def controller() -> None:
+    """The local controller. Any command starts it on demand, and then it leaves when idle.
+
+    \b
+    paceline controller status
+    """
+
+
+@controller.command()
+@_only_here
+@click.option(
+    "--capacity",
+    metavar="NAME=AMOUNT,...",
+    help="What jobs may use in all. It is remembered; '' goes back to only the GPUs found.",
+)
+@click.option(
+    "--keep-jobs",
+    type=click.IntRange(1, 10**9),
+    metavar="COUNT",
+    help="How many finished jobs are kept; the earliest are deleted.  [default: 20000]",
+)
+@click.option(
+    "--keep-logs",
+    metavar="BYTES",
+    callback=_read_bytes,
+    help="How much output finished jobs keep in all; the earliest lose theirs.  [default: 10Gi]",
+)
+@scheduler_flags.flags
+@observability_flags.local_flags
+def start(
+    capacity: str | None, keep_jobs: int | None, keep_logs: int | None, **chosen: Any
+) -> None:
+    """Start it, and have it stay. Each setting is remembered.
+
+    \b
+    paceline controller start --capacity cpu=8,nvidia.com/gpu=4
+    """
+    if capacity:
+        from paceline.backends.local.machine import parse_capacity
+
+        parse_capacity(capacity)  # so that a slip starts nothing
+    told = observability_flags.take_settings(chosen)
+    limits = {"jobs": keep_jobs, "log_bytes": keep_logs}
+    keeping = {name: limit for name, limit in limits.items() if limit is not None}
+    state = Transport(Home()).call(
+        "keep",
+        capacity=capacity,
+        scheduling=scheduler_flags.settings(chosen),
+        observing=told,
+        keeping=keeping,
+    )
+    if keeping and "keepJobs" not in state:
+        raise PacelineError("the controller is of an earlier version; run `controller stop` first")
+    observability_flags.check_obeyed(told, state)
+    _describe(state)
+
+
+@controller.command()
+@_only_here
+def stop() -> None:
+    """Stop it. Running jobs go on training, and the next controller adopts them.
+
+    \b
+    paceline controller stop
+    """
+    import psutil
+
+    try:
+        stopped = Transport(Home()).call("stop", start=False)
+    except NoControllerError:
+        click.echo("not running")
+        return
+    deadline = time.monotonic() + _STOP_SECONDS
+    with contextlib.suppress(psutil.Error):
+        process = psutil.Process(stopped["pid"])
+        while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+            if time.monotonic() > deadline:
+                raise PacelineError(f"the controller (process {process.pid}) has not stopped")
+            time.sleep(0.01)
+    click.echo("stopped")
+    if stopped["replicas"]:
+        warn("jobs are still running; none will recover until a command starts it again")
+
+
+@controller.command()
+@_only_here
+@options.output
+def status(output: str | None) -> None:
+    """Say whether it is running, without starting it.
+
+    \b
+    paceline controller status -o json
+    """
+    try:
+        state = Transport(Home()).call("status", start=False)
+    except NoControllerError:
+        state = {"running": False, "pid": None}
+    print_object(state, output) if output else _describe(state)
+
+
+def _describe(state: dict[str, Any]) -> None:
+    if not state["running"]:
+        click.echo("not running")
+        return
+    click.echo(f"running as process {state['pid']}" + ("" if state["stays"] else ", until idle"))
+    if capacity := state["capacity"]:
+        click.echo("capacity: " + ",".join(f"{name}={amount}" for name, amount in capacity.items()))
+    observability_flags.describe(state)

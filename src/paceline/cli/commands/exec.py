@@ -1,0 +1,77 @@
+"""`exec`."""
+
+import os
+import signal
+import sys
+
+import click
+
+from paceline.cli import completion, options, selection
+from paceline.client.public import backend_of
+from paceline.client.standalone.client import LocalClient
+from paceline.client.standalone.exec import Visit, enter_here
+from paceline.errors import InputError
+
+
+class _CommandComesLast(click.Command):
+    """From its first word on, flags are the command's: `ls -la` must not be taken for our -l."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        options_ = (each for each in self.get_params(ctx) if isinstance(each, click.Option))
+        valued = {spelling for each in options_ if not each.is_flag for spelling in each.opts}
+        at, has_job = 0, False
+        while at < len(args) and (word := args[at]) != "--":
+            if has_job and not word.startswith("-"):
+                args = [*args[:at], "--", *args[at:]]
+                break
+            has_job |= not word.startswith("-") or word.startswith(("-l", "--selector"))
+            at += 1 + (word in valued)
+        return super().parse_args(ctx, args)
+
+
+@click.command(cls=_CommandComesLast)
+@click.argument(
+    "words", nargs=-1, metavar="NAME [-- COMMAND...]", shell_complete=completion.job_names
+)
+@selection.selector_option
+@click.option("--replica", help="Like worker-1.  [default: the first]")
+@click.option("--role", help="The first replica of this role.")
+@click.option("-T", "--no-tty", is_flag=True, help="Give it no terminal, even if there is one.")
+# What kubectl must be asked for is the default here.
+@click.option("-i", "--stdin", is_flag=True, hidden=True, expose_value=False)
+@click.option("-t", "--tty", is_flag=True, hidden=True, expose_value=False)
+@options.target
+def exec(
+    words: tuple[str, ...],
+    selector: str | None,
+    replica: str | None,
+    role: str | None,
+    no_tty: bool,
+    context: str | None,
+    namespace: str | None,
+) -> None:
+    """Run a command, or a shell, in a replica, with its variables and in its folder.
+
+    It exits with the command's code.
+
+    \b
+    paceline exec digits
+    paceline exec digits --replica worker-1 -- nvidia-smi
+    paceline exec digits -- cat metrics.json
+    """
+    name, command = (words[0], words[1:]) if words and selector is None else (None, words)
+    client = options.open_client(context, namespace)
+    job, *others = selection.chosen(client, name, selector, live=True)
+    if others:
+        names = ", ".join(each.name for each in (job, *others))
+        raise InputError(f"exec is for one job, and {selector} matches {names}")
+    terminal = os.isatty(0) and os.isatty(1) and not no_tty
+    visit, backend = Visit(job.raw, replica, role, command, terminal), backend_of(client)
+    if isinstance(backend, LocalClient):
+        sys.exit(enter_here(backend.home, visit))
+    from paceline.client.kubernetes.client import ClusterClient  # slow to import
+
+    assert isinstance(backend, ClusterClient)
+    # By way of an exception, so that the terminal gets its modes back.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    sys.exit(backend.enter(visit))

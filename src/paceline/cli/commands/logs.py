@@ -1,0 +1,79 @@
+"""`logs`."""
+
+import sys
+import time
+from collections import deque
+from collections.abc import Iterable
+
+import click
+
+from paceline.cli import options, selection
+from paceline.cli.output.printer import Printer
+from paceline.cli.output.terminal import warn
+from paceline.client.following import Output
+from paceline.client.joining import Joiner
+from paceline.client.logs import Record
+from paceline.client.public import backend_of
+from paceline.client.watcher import POLL_SECONDS
+
+
+@click.command()
+@selection.name_or_selector
+@click.option("-f", "--follow", is_flag=True, help="Go on until the job has ended.")
+@click.option("--role", help="Only this role.")
+@click.option("--rank", type=click.IntRange(0), help="Only this rank, without a prefix.")
+@click.option("--round", "round_", type=click.IntRange(1), help="Only this round.")
+@click.option(
+    "--tail", type=click.IntRange(0), metavar="N", help="Begin with each job's last N lines."
+)
+@options.target
+def logs(
+    name: str | None,
+    selector: str | None,
+    follow: bool,
+    role: str | None,
+    rank: int | None,
+    round_: int | None,
+    tail: int | None,
+    context: str | None,
+    namespace: str | None,
+) -> None:
+    """Print a job's output, from every round.
+
+    \b
+    paceline logs digits -f --tail 20
+    paceline logs digits --rank 1 --round 2
+    paceline logs -l sweep=lr --rank 0 -f
+    """
+    client, out = options.open_client(context, namespace), sys.stdout.buffer
+    printers = {}
+    for job in selection.chosen(client, name, selector):
+        output = Output(
+            backend_of(client), job.raw, follow=follow, role=role, rank=rank, round_=round_
+        )
+        printers[output] = Printer(out, out, prefixes=rank is None, job="" if name else job.name)
+    found = tail == 0
+    while printers:
+        for output, printer in list(printers.items()):
+            for record in output.read() if tail is None else _last(output.read(), tail):
+                printer.add(record)
+                found = True
+            if output.ended:
+                printers.pop(output).end_all()
+            elif name:
+                printer.show_unended()
+            else:  # several jobs cannot share the cursor, so only whole lines are shown
+                printer.flush()
+        tail = None  # all that comes later is shown
+        time.sleep(POLL_SECONDS if printers else 0)
+    if not found and (rank, round_) != (None, None):
+        warn(f"{name or selector} has no output of that rank and round")
+
+
+def _last(records: Iterable[Record], count: int) -> Iterable[Record]:
+    """The last lines. One that is still being written counts, and is left open for its rest."""
+    joiner, lines = Joiner(), deque[Record](maxlen=count)
+    for record in records:
+        lines.extend(line._replace(complete=True) for line in joiner.add(record))
+    lines.extend(joiner.unended.values())
+    return lines

@@ -1,0 +1,156 @@
+"""`queue`, and the listing of queues and their like."""
+
+import time
+from collections.abc import Callable
+
+import click
+
+from paceline.cli import options
+from paceline.cli.output.terminal import Row, Table, duration, print_object
+from paceline.client import queues
+from paceline.client.base import Client, seconds_of
+from paceline.errors import InputError, NotFoundError
+from paceline.json_types import Json
+
+_NO_QUEUE = "(none)"
+
+
+@click.command()
+@options.output
+@click.option("-A", "--all-namespaces", is_flag=True, help="Show the jobs of every namespace.")
+@options.target
+def queue(
+    output: str | None, all_namespaces: bool, context: str | None, namespace: str | None
+) -> None:
+    """Show use against quota, and who waits for what.
+
+    \b
+    paceline queue
+    """
+    found = queues.overview(options.connect(context, namespace), all_namespaces=all_namespaces)
+    if output:
+        print_object(found, output)
+        return
+    if rows := [row for each in found["queues"] for row in _uses(each)]:
+        _print_table(rows)
+        click.echo()
+    lacking = [*found["waiting"], *(job for job in found["running"] if job["message"])]
+    if lacking:
+        _print_table([_waiter(job, all_namespaces) for job in lacking])
+    else:
+        click.echo("No job waits.")
+
+
+def _uses(standing: Json) -> list[Row]:
+    stopped = standing["problem"] or standing["stopPolicy"].replace("None", "")
+    head = {
+        "QUEUE": standing["name"] or _NO_QUEUE,
+        "COHORT": standing["cohort"],
+        "RUNNING": str(standing["running"]),
+        "WAITING": str(standing["waiting"]),
+    }
+    rows = []
+    for use in standing["use"] or [{}]:
+        rows.append(
+            head
+            | {"FLAVOR": use.get("flavor", ""), "RESOURCE": use.get("resource", "")}
+            | {name.upper(): _rounded(use.get(name, "")) for name in ("used", "quota")}
+            | {"BORROWED": "" if use.get("borrowed", "0") == "0" else _rounded(use["borrowed"])}
+            | {"STOPPED": stopped}
+        )
+        head, stopped = dict.fromkeys(head, ""), ""
+    return rows
+
+
+def _rounded(amount: str) -> str:
+    """The memory and disk of nodes come in odd numbers of bytes."""
+    gibibytes = int(amount) / 2**30 if amount.isdecimal() else 0
+    return f"{gibibytes:.1f}Gi" if gibibytes >= 1 else amount
+
+
+def _waiter(job: Json, with_namespace: bool) -> Row:
+    start, place = job.get("estimatedStart"), job.get("place")
+    return {
+        "QUEUE": job["queue"] or _NO_QUEUE,
+        "PLACE": str(place or ("runs" if job["replicas"] else "-")),
+        "NAMESPACE": job["namespace"] if with_namespace else "",
+        "NAME": job["name"],
+        "PRIORITY": str(job["priority"]),
+        "REPLICAS": f"{job['replicas']}/{job['desired']}",
+        "AGE": duration(-_seconds_until(job["creationTimestamp"])),
+        "STARTS": f"in {duration(_seconds_until(start))}" if start else "-",
+        "MESSAGE": job["message"],
+    }
+
+
+def _seconds_until(when: str) -> float:
+    return seconds_of(when) - time.time()
+
+
+def show(
+    client: Client,
+    name: str,
+    output: str | None,
+    selects: Callable[[Json], bool],
+    everywhere: bool,
+    watch: bool,
+) -> bool:
+    """For `get`. False unless `name` is KIND or KIND/NAME of a queue or one of its like."""
+    word, slash, _ = name.partition("/")
+    if (kind := queues.kind_named(word)) is None:
+        return False
+    if not slash and _is_job(client, name):
+        return False
+    if watch:
+        raise InputError(f"-w is for jobs and scale requests, not for {word}")
+    if output == "status":
+        raise InputError("-o status is for jobs; `paceline queue` shows how queues stand")
+    one = queues.find(client, name)
+    found = [one] if one else list(filter(selects, client.sharing(kind, all_namespaces=everywhere)))
+    if output in ("json", "yaml"):
+        print_object(one or {"items": found}, output)
+    elif found and output == "name":
+        click.echo("\n".join(map(queues.label, found)))
+    elif found:
+        _print_table([_listed(each, everywhere) for each in found])
+    else:
+        click.echo(f"No {word}.", err=True)
+    return True
+
+
+def _is_job(client: Client, name: str) -> bool:
+    try:
+        client.get(name)
+    except NotFoundError:
+        return False
+    return True
+
+
+def _listed(obj: Json, with_namespace: bool) -> Row:
+    metadata, spec = obj["metadata"], obj.get("spec", {})
+    shares = [spec, *spec.get("flavors", ())]
+    quotas = (
+        (f"{each['name']}:" if "name" in each else "") + _pairs(each["quota"])
+        for each in shares
+        if each.get("quota")
+    )
+    return {
+        "NAMESPACE": metadata.get("namespace", "") if with_namespace else "",
+        "NAME": metadata["name"],
+        "QUEUE": spec.get("queue", ""),
+        "COHORT": spec.get("cohort", ""),
+        "QUOTA": " ".join(quotas),
+        "NODES": _pairs(spec.get("nodeLabels", {})),
+        "VALUE": str(spec.get("value", "")),
+        "AGE": duration(-_seconds_until(metadata["creationTimestamp"])),
+    }
+
+
+def _pairs(values: Json) -> str:
+    return ",".join(f"{name}={value}" for name, value in values.items())
+
+
+def _print_table(rows: list[Row]) -> None:
+    """Without the columns that are empty throughout."""
+    titles = [title for title in rows[0] if any(row[title] for row in rows)]
+    Table().print([{title: row[title] for title in titles} for row in rows])

@@ -1,0 +1,84 @@
+"""`run`."""
+
+import contextlib
+import os
+import sys
+from typing import Any
+
+import click
+
+from paceline.cli import completion, options
+from paceline.cli.launch import WithTorchrunFlags, prepare
+from paceline.cli.output.attach import Attachment, Interruptions
+from paceline.cli.output.printer import PREFIX_WIDTH
+from paceline.client.standalone.client import LocalClient
+from paceline.client.standalone.stdin import Keyboard
+
+
+@click.command(cls=WithTorchrunFlags)
+@click.argument("target", nargs=-1, metavar="SCRIPT [ARGS]...", shell_complete=completion.files)
+@click.option("--name", help="[default: the script's name, made unique]")
+@click.option("-d", "--detach", is_flag=True, help="Print the job's name and leave it running.")
+@click.option("--queue", metavar="NAME", help="The queue whose quota the job uses.")
+@click.option("--priority", type=int, help="Higher jobs go first, and may displace others.")
+@options.manifest_flags
+@options.ignore_resources
+@options.target
+@click.pass_obj
+def run(
+    torchrun_flags: dict[str, str],
+    /,
+    name: str | None,
+    detach: bool,
+    queue: str | None,
+    priority: int | None,
+    **given: Any,
+) -> None:
+    """Run a script in place of torchrun, or the job in a file, and exit with its result.
+
+    Ctrl-C stops the job; a lost terminal leaves it running.
+
+    \b
+    paceline run --nproc-per-node 2 train.py --lr 0.1
+    paceline run --name digits --nnodes 1:4 train.py
+    paceline run -f job.yaml
+    paceline run -d -f job.yaml --name lr-low --set spec.roles.worker.env.LR=0.01
+    paceline run --context prod --image IMAGE --workdir . --nnodes 2 train.py
+
+    \b
+    torchrun's flags, with hyphens or underscores:
+      --nproc-per-node N      Ranks in each replica, or auto, cpu or gpu.
+      --nnodes N | MIN:MAX    Replicas, here or as pods. The job starts with MIN.
+      --max-restarts N        Failures forgiven; -1 for no limit.
+                              [default: 0, or 3 with paceline.train]
+      -m, --module            SCRIPT is a module.
+      --no-python             SCRIPT is a command.
+    The others are accepted, with a note where one has no meaning here.
+    """
+    launch = prepare(torchrun_flags, name=name, **given)
+    client, spec = launch.client, launch.manifest["spec"]
+    if queue is not None:
+        spec["queue"] = queue
+    if priority is not None:
+        spec["priority"] = priority
+        spec.pop("priorityClass", None)  # which would take its place
+    if detach:
+        click.echo(launch.submit(launch.manifest, "run")["metadata"]["name"])
+        return
+    stops = Interruptions(client)
+    with contextlib.ExitStack() as stack:
+        keyboard = None
+        if isinstance(client, LocalClient):
+            keyboard = stack.enter_context(contextlib.closing(Keyboard(client.home)))
+            launch.submission["inherited"] |= {"stdin": keyboard.path, **_terminal()}
+        job = launch.submit(launch.manifest, "run")
+        stops.aim_at(job)
+        click.echo(f"paceline: {job['metadata']['name']} submitted", err=True)
+        sys.exit(Attachment(client, job, keyboard, stops).follow())
+
+
+def _terminal() -> dict[str, list[int]]:
+    if not (os.isatty(1) and os.isatty(2)):
+        return {}
+    columns, rows = os.get_terminal_size(1)
+    return {"terminal": [rows or 24, max((columns or 80) - PREFIX_WIDTH, 20)]}

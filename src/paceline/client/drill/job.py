@@ -1,0 +1,142 @@
+"""The job under a drill: how it differs from the user's, and waiting for it to do something."""
+
+import contextlib
+import math
+import os
+import time
+from collections.abc import Callable, Iterator
+
+from paceline.client.base import FINAL, Client, Job
+from paceline.client.drill.collector import Results
+from paceline.client.drill.trials import Outcome
+from paceline.client.watcher import Watcher
+from paceline.errors import PacelineError
+from paceline.json_types import Json
+
+_POLL_SECONDS, _ENDING_SECONDS = 0.1, 2.0
+_NAME_CHARACTERS = 50
+_LIMITS = ("maxJobRestarts", "maxSameError", "maxFailureRate")
+
+
+class Interrupted(Exception):
+    """By a signal."""
+
+
+class Stuck(Exception):
+    """What was waited for has not come. The text says what happened instead."""
+
+    def __init__(self, why: str, outcome: Outcome = "unknown") -> None:
+        super().__init__(why)
+        self.outcome = outcome
+
+
+def rehearsal_of(job: Job, name: str | None, pattern: str | None) -> Job:
+    """The job under a name of its own, and with room for our faults wherever it forgives any."""
+    metadata, spec = dict(job["metadata"]), job["spec"]
+    stem = metadata.pop("generateName", "") or metadata["name"]
+    metadata["name"] = name or f"{stem[:_NAME_CHARACTERS].rstrip('-')}-drill-{os.urandom(3).hex()}"
+    policy = spec.get("runPolicy", {}) | {"suspend": False}
+    policy |= {"backoffLimit": -1} if policy.get("backoffLimit") != 0 else {}
+    policy.pop("ttlSecondsAfterFinished", None)
+    monitor = {k: v for k, v in spec.get("monitor", {}).items() if not (k in _LIMITS and v)}
+    monitor |= {"progressPattern": pattern} if pattern else {}
+    roles = {
+        name: role | {"env": role.get("env", {}) | {"PACELINE_DRILL": "1"}}
+        for name, role in spec["roles"].items()
+    }
+    spec = spec | {"roles": roles, "runPolicy": policy, "monitor": monitor, "autoscale": False}
+    return job | {"metadata": metadata, "spec": spec}
+
+
+class Subject:
+    def __init__(
+        self,
+        client: Client,
+        job: Job,
+        amend: Callable[[Json], object],
+        say: Callable[[str], None],
+        is_interrupted: Callable[[], bool],
+    ) -> None:
+        """`amend` applies the job again, with these fields of `spec.monitor`."""
+        self.client, self.amend, self.say = client, amend, say
+        self.rounds: dict[int, Json] = {}  # the last progress of each
+        self.own_hang_timeout = job["spec"].get("monitor", {}).get("hangTimeoutSeconds")
+        self._watcher, self._is_interrupted = Watcher(client, job), is_interrupted
+        self._said = ""
+        self.results = Results(job["spec"].get("monitor", {}).get("progressPattern"))
+        self._read_log = client.log_reader(job)
+
+    @property
+    def job(self) -> Job:
+        return self._watcher.job
+
+    @property
+    def status(self) -> Json:
+        return dict(self.job["status"])
+
+    @property
+    def progress(self) -> Json:
+        """Of the present round; empty before its first step."""
+        return self.rounds.get(self.status["round"], {})
+
+    @property
+    def roles(self) -> dict[str, Json]:
+        """Those that train, with the workers first."""
+        roles = self.job["spec"]["roles"]
+        names = sorted(roles, key=lambda name: name != "worker")
+        return {name: roles[name] for name in names if not roles[name].get("helper")}
+
+    @property
+    def incidents(self) -> int:
+        return int(sum(self.status["counts"].values()))
+
+    def steer(self, verb: str, **details: object) -> Job:
+        try:
+            return self.client.steer(self.job, verb, **details)
+        except PacelineError:
+            # If that is because the job has just ended, this says so.
+            settled = time.monotonic() + _ENDING_SECONDS
+            self.wait(lambda: time.monotonic() > settled, math.inf, "")
+            raise
+
+    def wait(self, condition: Callable[[], object], timeout: float, lack: str) -> None:
+        """Raises Stuck, with `lack` if it is for the time. Time in a queue does not count."""
+        deadline = time.monotonic() + timeout
+        while not condition():
+            status = self.status
+            if self._is_interrupted():
+                raise Interrupted
+            if self._watcher.deleted:
+                raise Stuck("the job was deleted")
+            if status["phase"] in FINAL:
+                failed = f"the job failed: {status['message']}"
+                raise Stuck(failed if status["phase"] == "Failed" else "the script ended too soon")
+            if status["phase"] == "Queued":
+                deadline = time.monotonic() + timeout
+                self._say_once(status["message"] and f"the job is Queued: {status['message']}")
+            if time.monotonic() > deadline:
+                doing = "" if status["reason"] == "Running" else f" ({status['message']})"
+                raise Stuck(f"{lack} in {timeout:g} seconds{doing}")
+            if self._watcher.advance(_POLL_SECONDS) and (news := self.status.get("progress")):
+                self.rounds[news["round"]] = news
+                self.results.note(news)
+            self.read_output()
+
+    def read_output(self, *, last: bool = False) -> None:
+        """Often, because only the latest part of a log is kept, and a pod's log goes with it."""
+        self.results.read(self._read_log(last))
+
+    @contextlib.contextmanager
+    def hang_timeout(self, seconds: int) -> Iterator[None]:
+        """Only for a while, since the script's own pauses may be longer."""
+        self.amend({"hangTimeoutSeconds": seconds})
+        try:
+            yield
+        finally:
+            if self.status["phase"] not in FINAL and not self._watcher.deleted:
+                self.amend({})
+
+    def _say_once(self, text: str) -> None:
+        if text and text != self._said:
+            self._said = text
+            self.say(text)

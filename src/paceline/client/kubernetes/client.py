@@ -1,0 +1,246 @@
+"""The `Client` for a cluster. Its requests run in a thread, so that commands need no event loop."""
+
+import asyncio
+import atexit
+import contextlib
+import logging
+import re
+import threading
+import weakref
+from collections.abc import AsyncGenerator, Callable, Coroutine, Iterator
+from concurrent.futures import CancelledError
+from typing import TYPE_CHECKING, Any, TypeVar, cast
+
+from paceline.api import rules
+from paceline.client.base import Job, ReadLog, Update
+from paceline.client.kubernetes import commands, queues, scale_requests
+from paceline.client.kubernetes.connection import Connection
+from paceline.client.kubernetes.logs import Gatherer
+from paceline.client.kubernetes.submit import Application, submit
+from paceline.client.kubernetes.view import NO_OPERATOR, is_observed, view_of
+from paceline.client.logs import Record
+from paceline.errors import InputError, NotFoundError, PacelineError
+from paceline.json_types import Json
+from paceline.kube.api import Api, ApiError
+from paceline.kube.resources import JOBS
+
+if TYPE_CHECKING:
+    from paceline.client.standalone.exec import Visit
+
+T = TypeVar("T")
+_CLOSING_SECONDS = 5
+_CLOSED = "the connection to the cluster has been closed"
+
+# What matters of it to a user goes to `warn`.
+logging.getLogger("paceline.kube").addHandler(logging.NullHandler())
+
+
+class ClusterClient:
+    log_lag = 1.5  # a kubelet may look at a log only once a second
+
+    def __init__(self, context: str, namespace: str | None, warn: Callable[[str], None]) -> None:
+        if namespace and not re.fullmatch(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?", namespace):
+            raise InputError(
+                f"-n: {namespace!r} is not allowed: "
+                "use at most 63 lower-case letters, digits and inner hyphens"
+            )
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
+        self._thread.start()
+        try:
+            api = asyncio.run_coroutine_threadsafe(Api.connect(context), self._loop).result()
+        except BaseException:
+            self._stop_loop()
+            raise
+        self._connection = Connection(api, context, warn)
+        self.namespace = namespace or self._connection.api.namespace
+        atexit.register(self.close)
+
+    def items(self, *, all_namespaces: bool = False, unfinished: bool = False) -> list[Job]:
+        connection = self._connection
+        stored = self._run(connection.api.list(JOBS, None if all_namespaces else self.namespace))
+        if not (stored or all_namespaces) and (
+            lack := self._run(connection.lack_of(self.namespace))
+        ):
+            connection.warn(lack)
+        return _oldest_first([view_of(each) for each in stored])
+
+    def get(self, name: str) -> Job:
+        if stored := self._run(self._connection.find(self.namespace, name)):
+            return view_of(stored)
+        lack = self._run(self._connection.lack_of(self.namespace))
+        raise NotFoundError(lack) if lack else rules.no_such_job(self.namespace, name)
+
+    def record(self, job: Job, name: str) -> dict[str, Any] | None:
+        return self._run(self._connection.record(job, name))
+
+    def listings(
+        self, name: str | None, *, all_namespaces: bool = False, brief: bool = False
+    ) -> Iterator[list[Job]]:
+        # Plain requests first, which fail at once where a watch would try again.
+        jobs = self.items(all_namespaces=all_namespaces) if name is None else [self.get(name)]
+        yield jobs
+        for jobs in self._iterate(self._listings(name, all_namespaces and name is None)):
+            if name is not None and not jobs:
+                raise rules.no_such_job(self.namespace, name)
+            yield jobs
+
+    async def _listings(
+        self, name: str | None, everywhere: bool
+    ) -> AsyncGenerator[list[Job], None]:
+        views: dict[str, Job] = {}
+        begun = False
+        changes = self._connection.changes(None if everywhere else self.namespace, name)
+        async with contextlib.aclosing(changes):
+            async for _, change in changes:
+                old, new = change or (None, None)
+                if new:
+                    views[new["metadata"]["uid"]] = view_of(new)
+                elif old:
+                    del views[old["metadata"]["uid"]]
+                if bool(change) == begun:  # once the first list is whole, and at each change after
+                    begun = True
+                    yield _oldest_first(list(views.values()))
+
+    def submit(
+        self, jobs: list[Job], submission: dict[str, Any], mode: str, *, dry_run: bool = False
+    ) -> list[dict[str, Any]]:
+        objects, archive = submission.get("objects", []), submission["archive"]
+        how = cast(rules.Mode, mode)
+        documents = submission.get("documents", [])
+        application = Application(jobs, objects, archive, self.namespace, how, dry_run, documents)
+        return self._run(submit(self._connection, application))
+
+    def steer(self, job: Job, verb: str, **details: Any) -> Job:
+        return view_of(self._run(commands.steer(self._connection, job, verb, details)))
+
+    def delete(self, job: Job, *, force: bool = False) -> None:
+        self._run(commands.delete(self._connection, job, force=force))
+
+    def scale_requests(self, name: str | None, *, all_namespaces: bool = False) -> list[Job]:
+        namespace = None if all_namespaces else self.namespace
+        return self._run(scale_requests.views(self._connection, namespace, name))
+
+    def file(
+        self, requests: list[Job], mode: str, *, dry_run: bool = False
+    ) -> list[dict[str, Any]]:
+        how = cast(rules.Mode, mode)
+        return self._run(
+            scale_requests.file(self._connection, requests, self.namespace, how, dry_run=dry_run)
+        )
+
+    def withdraw(self, request: Job) -> None:
+        self._run(scale_requests.withdraw(self._connection, request))
+
+    def share(self, entries: list[Job], submission: Job, *, dry_run: bool) -> list[dict[str, Any]]:
+        others = submission.get("objects", [])
+        return self._run(queues.share(self._connection, entries, others, dry_run=dry_run))
+
+    def sharing(self, kind: str, *, all_namespaces: bool = False) -> list[Job]:
+        namespace = None if all_namespaces else self.namespace
+        return self._run(queues.views(self._connection, kind, namespace))
+
+    def unshare(self, obj: Job) -> None:
+        self._run(queues.delete(self._connection, obj))
+
+    def board(self, jobs: list[Job]) -> dict[str, Any]:
+        return self._run(queues.board(self._connection, jobs))
+
+    def watch(self, job: Job, stop: threading.Event | None = None) -> Iterator[Update]:
+        return self._iterate(self._watch(job, stop))
+
+    async def _watch(self, job: Job, stop: threading.Event | None) -> AsyncGenerator[Update, None]:
+        namespace, name, uid = (job["metadata"][key] for key in ("namespace", "name", "uid"))
+        told, heeded_at, said = 0, self._loop.time(), False
+        async with contextlib.aclosing(self._connection.changes(namespace, name)) as changes:
+            async for cache, change in changes:
+                if stop and stop.is_set():
+                    return
+                if change and (stored := change[1]) and stored["metadata"]["uid"] == uid:
+                    job = view_of(stored)
+                    incidents = _incidents(job["status"], after=told)
+                    told = max([told, *(each["number"] for each in incidents)])
+                    yield {"job": job, "incidents": incidents, "deleted": False}
+                if change:
+                    continue
+                if (stored := cache.get(uid)) is None:
+                    yield {"job": job, "incidents": [], "deleted": True}
+                    return
+                if is_observed(stored) or cache.error:
+                    heeded_at, said = self._loop.time(), False
+                elif self._loop.time() > heeded_at + commands.OPERATOR_SECONDS and not said:
+                    what = f"the latest change to {name}" if "status" in stored else name
+                    self._connection.warn(f"no operator has picked up {what}; {NO_OPERATOR}")
+                    said = True
+
+    def log_reader(self, job: Job) -> ReadLog:
+        gatherer = Gatherer(self._connection, job)
+
+        def read(last: bool) -> Iterator[Record]:
+            return self._run(gatherer.read(last))
+
+        # Whoever stops reading before the end must not leave streams behind.
+        weakref.finalize(read, self._soon, gatherer.abandon)
+        return read
+
+    def enter(self, visit: "Visit") -> int:
+        from paceline.client.kubernetes.exec import enter
+
+        return self._run(enter(self._connection, visit))
+
+    def _soon(self, action: Callable[[], None]) -> None:
+        with contextlib.suppress(RuntimeError):  # closed, which has ended all work
+            self._loop.call_soon_threadsafe(action)
+
+    def _run(self, work: Coroutine[Any, Any, T]) -> T:
+        if self._loop.is_closed():
+            work.close()
+            raise PacelineError(_CLOSED)
+        try:
+            return asyncio.run_coroutine_threadsafe(work, self._loop).result()
+        except ApiError as error:
+            raise self._connection.explain(error) from None
+        except CancelledError:
+            raise PacelineError(_CLOSED) from None
+
+    def _iterate(self, source: AsyncGenerator[T, None]) -> Iterator[T]:
+        async def step() -> list[T]:
+            with contextlib.suppress(StopAsyncIteration):
+                return [await anext(source)]
+            return []
+
+        while found := self._run(step()):
+            yield found[0]
+
+    def close(self) -> None:
+        """Work that Ctrl-C cut short gets the time to clean up after itself."""
+
+        async def close() -> None:
+            if tasks := asyncio.all_tasks() - {asyncio.current_task()}:
+                for task in tasks:
+                    task.cancel()
+                await asyncio.wait(tasks, timeout=_CLOSING_SECONDS)
+            await self._loop.shutdown_asyncgens()
+            await self._connection.api.close()
+
+        atexit.unregister(self.close)
+        with contextlib.suppress(KeyboardInterrupt, PacelineError):
+            self._run(close())
+            self._stop_loop()
+
+    def _stop_loop(self) -> None:
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()
+
+
+def _oldest_first(jobs: list[Job]) -> list[Job]:
+    fields = ("creationTimestamp", "namespace", "name")
+    return sorted(jobs, key=lambda job: [job["metadata"][field] for field in fields])
+
+
+def _incidents(status: Json, after: int) -> list[Json]:
+    number = sum(status["counts"].values())
+    if number <= after or "incident" not in status:
+        return []
+    return [status["incident"] | {"counts": status["counts"], "number": number}]

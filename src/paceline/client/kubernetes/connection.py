@@ -1,0 +1,135 @@
+"""One cluster as a user meets it: its jobs by name, and its refusals in plain words."""
+
+import asyncio
+import contextlib
+import re
+from collections.abc import AsyncGenerator, Callable
+from dataclasses import dataclass
+
+from paceline.api.rules import no_such_job
+from paceline.backends.kubernetes import conventions
+from paceline.client.base import Job
+from paceline.errors import InputError, NotFoundError, PacelineError
+from paceline.json_types import Json
+from paceline.kube.api import Api, ApiError
+from paceline.kube.cache import Cache
+from paceline.kube.resources import CONFIG_MAPS, JOBS, NAMESPACES
+
+_TICK_SECONDS = 0.5
+_OUTAGE_SECONDS = 3
+_NAME = re.compile(r"[a-z0-9]([-.a-z0-9]*[a-z0-9])?")
+
+Change = tuple[Json | None, Json | None]
+
+
+@dataclass(frozen=True)
+class Connection:
+    api: Api
+    context: str
+    warn: Callable[[str], None]
+
+    async def find(self, namespace: str, name: str) -> Json | None:
+        try:
+            return await self.api.get(JOBS, namespace, name) if _NAME.fullmatch(name) else None
+        except ApiError as error:
+            if is_missing(error):
+                return None
+            raise
+
+    async def read_again(self, job: Job) -> Json:
+        """Never takes a later job of the same name for this one."""
+        namespace, name, uid = (job["metadata"][key] for key in ("namespace", "name", "uid"))
+        stored = await self.find(namespace, name)
+        if stored is None or stored["metadata"]["uid"] != uid:
+            raise no_such_job(namespace, name)
+        return stored
+
+    async def record(self, job: Job, name: str) -> Json | None:
+        metadata = job["metadata"]
+        name = conventions.record_name(metadata["name"], metadata["uid"], name)
+        try:
+            found = await self.api.get(CONFIG_MAPS, metadata["namespace"], name)
+        except ApiError as error:
+            if error.code == 404:
+                return None
+            raise
+        return conventions.record_in(found)
+
+    async def lack_of(self, namespace: str) -> str:
+        """Says so if the namespace is known not to exist. Few users may ask."""
+        try:
+            await self.api.get(NAMESPACES, None, namespace)
+        except ApiError as error:
+            if error.code == 404:
+                return self._no_namespace(namespace)
+        return ""
+
+    async def changes(
+        self, namespace: str | None, name: str | None
+    ) -> AsyncGenerator[tuple[Cache[Json], Change | None], None]:
+        """Each change to the jobs, and a None whenever all have been told and now and then after.
+
+        It outlasts an outage, and says so.
+        """
+        queue: asyncio.Queue[Change] = asyncio.Queue()
+        cache: Cache[Json] = Cache(
+            self.api,
+            JOBS,
+            [namespace] if namespace else [],
+            lambda old, new: queue.put_nowait((old, new)),
+            fields=f"metadata.name={name}" if name else "",
+            slim=lambda stored: stored,
+        )
+        running = asyncio.create_task(cache.run())
+        now, troubled_since, said = asyncio.get_running_loop().time, None, False
+        try:
+            while not running.done():
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(_TICK_SECONDS if cache.synced.is_set() else 0.05):
+                        change = await queue.get()
+                    yield cache, change
+                if cache.synced.is_set() and queue.empty():
+                    yield cache, None
+                if not (error := cache.error):
+                    troubled_since, said = None, False
+                    continue
+                troubled_since = troubled_since or now()
+                # A server that is starting refuses everyone for a moment.
+                if now() > troubled_since + _OUTAGE_SECONDS and not said:
+                    if error.code in (401, 403, 404):
+                        raise error
+                    self.warn(f"{error}; trying again")
+                    said = True
+            running.result()
+        finally:
+            running.cancel()
+
+    def explain(self, error: ApiError) -> PacelineError:
+        cluster = f"the cluster of the context {self.context}"
+        if error.code == 404 and error.details.get("kind") == "namespaces":
+            return InputError(self._no_namespace(error.details["name"]))
+        if is_missing(error):
+            return NotFoundError(error.message)
+        if error.code == 404:
+            return PacelineError(
+                f"Paceline is not installed on {cluster}; "
+                f"an administrator can run `paceline install --context {self.context}`"
+            )
+        if error.code == 401:
+            return PacelineError(f"{cluster} does not accept your credentials: {error}")
+        if error.code == 403 and " cannot " in error.message:
+            return PacelineError(f"{error}; ask an administrator of {cluster} for that right")
+        if error.code in (400, 413, 422):
+            return InputError(f"{cluster} refuses it: {error}")
+        return PacelineError(f"{cluster} refuses it: {error}" if error.code else error.message)
+
+    def _no_namespace(self, namespace: str) -> str:
+        return (
+            f"there is no namespace {namespace} in the context {self.context}; "
+            f"choose another with -n, or run `kubectl create namespace {namespace}`"
+        )
+
+
+def is_missing(error: ApiError) -> bool:
+    """The object is not there, though its kind is known."""
+    return error.code == 404 and "name" in error.details

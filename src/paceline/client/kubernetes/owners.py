@@ -1,0 +1,147 @@
+"""Commands on a job that a served object owns, such as a PyTorchJob.
+
+A size or a suspension is asked of the job, and the operator copies it to the owner.
+"""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Sequence
+
+from paceline.api import rules
+from paceline.api.manifest import Job
+from paceline.backends.kubernetes import conventions
+from paceline.client.kubernetes.connection import Connection
+from paceline.errors import FieldError, PacelineError
+from paceline.formats.served.edits import answering_restart, merged
+from paceline.formats.served.kinds import kind_of, owner_of
+from paceline.formats.served.reading import as_written, read
+from paceline.json_types import Json
+from paceline.kube.api import ApiError, Resource
+
+_COPY_SECONDS = 3
+_JOB_SECONDS = 30
+
+
+async def find(connection: Connection, job: Json) -> Json | None:
+    """Raises ApiError if the user may not read it."""
+    if (owner := owner_of(job)) is None:
+        return None
+    kind, uid = owner
+    try:
+        found = await connection.api.get(Resource(*kind.resource), *_place(job))
+    except ApiError as error:
+        if error.code != 404:
+            raise
+        return None
+    return found if found["metadata"]["uid"] == uid else None
+
+
+async def copied(connection: Connection, job: Json) -> None:
+    """Waits until the owner shows what this version of the job was asked, if it can be seen."""
+    with contextlib.suppress(ApiError):
+        async for _ in _polls(_COPY_SECONDS):
+            if (owner := await find(connection, job)) is None:
+                return
+            ours = owner.get("status", {}).get(conventions.OUR_STATUS, {})
+            if ours.get("jobGeneration", 0) >= job["metadata"]["generation"]:
+                return
+        connection.warn(f"{_label(job)} does not show this; see whether its kind is still served")
+
+
+async def delete(connection: Connection, job: Json) -> None:
+    """Call it once the job is being deleted. The operator does this too, for who may not."""
+    with contextlib.suppress(ApiError):
+        if owner := await find(connection, job):
+            uid = owner["metadata"]["uid"]
+            await connection.api.delete(_resource(owner), *_place(job), uid=uid)
+
+
+def source_for(job: Json, documents: Sequence[Json]) -> Json | None:
+    """The document in the user's files that is a new version of the job's owner."""
+    owner, (namespace, name) = owner_of(job), _place(job)
+    for each in documents:
+        if owner and isinstance(each, dict) and kind_of(each) == owner[0]:
+            metadata = each.get("metadata") or {}
+            if (metadata.get("namespace") or namespace, metadata.get("name")) == (namespace, name):
+                return each | {"metadata": metadata | {"namespace": namespace}}
+    return None
+
+
+async def update(
+    connection: Connection, job: Json, source: Json | None, result: rules.Result, *, dry_run: bool
+) -> rules.Result:
+    """`result` is what applying the file to the job itself would have done."""
+    if source is None or (owner := await find(connection, job)) is None:
+        if result == "unchanged":
+            return result
+        problem = f"the job belongs to {_label(job)}; apply a file of that kind, or use --replace"
+        raise FieldError(("metadata", "name"), problem)
+    new, notes = _stored(source), owner["metadata"].get("annotations", {}).items()
+    kept = {key: text for key, text in notes if key.startswith("kubectl.kubernetes.io/")}
+    new["metadata"]["annotations"] |= kept
+    new["metadata"] = owner["metadata"] | new["metadata"]
+    tried = await connection.api.replace(_resource(new), new, dry_run=True)
+    if as_written(tried) == as_written(owner):
+        return "unchanged"
+    new = tried if dry_run else await connection.api.replace(_resource(new), new)
+    async for _ in _polls(0 if dry_run else _COPY_SECONDS):
+        status = (await find(connection, job) or {}).get("status", {})
+        if status.get("observedGeneration", 0) >= new["metadata"]["generation"]:
+            break
+    return "configured"
+
+
+def says_all(source: Json, job: Job) -> bool:
+    """Whether no flag and no other document has had a part in the job."""
+    alone = read(as_written(_stored(source))).job
+    return alone is not None and alone.spec == job.spec
+
+
+async def create(connection: Connection, source: Json, *, dry_run: bool = False) -> Json:
+    """Returns its job, but in a dry run."""
+    owner = await connection.api.create(_resource(source), _stored(source), dry_run=dry_run)
+    if dry_run:
+        return owner
+    async for _ in _polls(_JOB_SECONDS):
+        if (job := await connection.find(*_place(owner))) and owner_of(job):
+            return job
+    kind, name = owner["kind"], owner["metadata"]["name"]
+    raise PacelineError(f"the {kind} {name} has no job yet; see `kubectl describe {kind} {name}`")
+
+
+def loss_of(job: Json) -> str:
+    return f"{_label(job)} goes with the job that it replaces; the new one is a plain PacelineJob"
+
+
+def _stored(source: Json) -> Json:
+    given = source["metadata"]
+    metadata = {key: given[key] for key in ("name", "namespace")}
+    metadata |= {key: dict(given.get(key) or {}) for key in ("labels", "annotations")}
+    spec = next(value for key, value in source.items() if key.lower() == "spec")
+    stored = {"apiVersion": source["apiVersion"], "kind": source["kind"], "metadata": metadata}
+    # The command restarts the job by itself, so the operator must not as well.
+    return merged(stored, answering_restart(stored)) | {"spec": spec}
+
+
+def _resource(obj: Json) -> Resource:
+    kind = kind_of(obj)
+    assert kind
+    return Resource(obj["apiVersion"], kind.plural, kind.name)
+
+
+def _place(obj: Json) -> tuple[str, str]:
+    return obj["metadata"]["namespace"], obj["metadata"]["name"]
+
+
+def _label(job: Json) -> str:
+    owner = owner_of(job)
+    assert owner
+    return f"the {owner[0].name} {job['metadata']['name']} ({owner[0].group})"
+
+
+async def _polls(seconds: float) -> AsyncIterator[None]:
+    pause, clock = 0.02, asyncio.get_running_loop().time
+    deadline = clock() + seconds
+    while clock() < deadline:
+        yield
+        await asyncio.sleep(pause := min(pause * 1.5, 0.5))

@@ -1,0 +1,118 @@
+"""Scale requests on a cluster. Whatever the spelling, what is filed and shown is the native one."""
+
+import asyncio
+import contextlib
+import os
+from typing import Any
+
+from paceline.api import rules
+from paceline.api.model import load
+from paceline.api.scaling import REQUEST_KIND, Filed, RequestStatus, ScaleRequest
+from paceline.client.base import UNSEEN, seconds_of
+from paceline.client.kubernetes.commands import OPERATOR_SECONDS
+from paceline.client.kubernetes.connection import Connection, is_missing
+from paceline.client.kubernetes.view import NO_OPERATOR
+from paceline.errors import FieldError
+from paceline.formats import requests as formats
+from paceline.json_types import Json
+from paceline.kube.api import ApiError
+from paceline.kube.resources import REQUEST_KINDS, SCALE_REQUESTS, served_requests
+
+_UNSEEN = RequestStatus(reason=UNSEEN, message=f"no operator has picked it up; {NO_OPERATOR}")
+
+
+async def views(connection: Connection, namespace: str | None, name: str | None) -> list[Json]:
+    return [_view(each) for each in await _stored(connection, namespace, name)]
+
+
+async def file(
+    connection: Connection,
+    manifests: list[Json],
+    namespace: str,
+    mode: rules.Mode,
+    *,
+    dry_run: bool,
+) -> list[dict[str, Any]]:
+    items = []
+    for position, manifest in enumerate(manifests):
+        with rules.blaming(position):
+            request = load(ScaleRequest, manifest)
+            request = request.with_metadata(namespace=request.metadata.namespace or namespace)
+            request = rules.named(request, os.urandom(5))
+            items.append(await _file(connection, request, mode, dry_run=dry_run))
+    return items
+
+
+async def withdraw(connection: Connection, view: Json) -> None:
+    metadata = view["metadata"]
+    for stored in await _stored(connection, metadata["namespace"], metadata["name"]):
+        if stored["metadata"]["uid"] == metadata["uid"]:
+            await _delete(connection, stored)
+
+
+async def _file(
+    connection: Connection, request: ScaleRequest, mode: rules.Mode, *, dry_run: bool
+) -> dict[str, Any]:
+    stored = next(iter(await _stored(connection, request.namespace, request.name)), None)
+    existing = None
+    with contextlib.suppress(FieldError):  # an invalid one has done nothing, and can be replaced
+        existing = _filed(stored) if stored else None
+    result, warnings = rules.result_of_filing(request, existing, mode)
+    if stored and result != "unchanged":
+        await _delete(connection, stored, dry_run=dry_run)
+    if stored is None or not (dry_run or result == "unchanged"):
+        stored = await connection.api.create(SCALE_REQUESTS, request.dump(), dry_run=dry_run)
+        stored = stored if dry_run else await _answered(connection, stored)
+    return {"result": result, "request": _view(stored), "warnings": warnings}
+
+
+async def _answered(connection: Connection, stored: Json) -> Json:
+    """Once the operator has had its first say, which may be a refusal."""
+    place = stored["metadata"]["namespace"], stored["metadata"]["name"]
+    pause, clock = 0.02, asyncio.get_running_loop().time
+    deadline = clock() + OPERATOR_SECONDS
+    while clock() < deadline and stored.get("status", {}).get("reason", "Created") == "Created":
+        await asyncio.sleep(pause := min(pause * 1.5, 0.5))
+        stored = await connection.api.get(SCALE_REQUESTS, *place)
+    return stored
+
+
+async def _stored(connection: Connection, namespace: str | None, name: str | None) -> list[Json]:
+    kinds = dict.fromkeys([SCALE_REQUESTS, *await served_requests(connection.api)])
+    fields = f"metadata.name={name}" if name else ""
+    lists = [await connection.api.list(kind, namespace, fields=fields) for kind in kinds]
+    return sorted((stored for each in lists for stored in each), key=formats.age_of)
+
+
+async def _delete(connection: Connection, stored: Json, *, dry_run: bool = False) -> None:
+    namespace, name, uid = (stored["metadata"][key] for key in ("namespace", "name", "uid"))
+    resource = next(each for each in REQUEST_KINDS if each.kind == stored["kind"])
+    try:
+        await connection.api.delete(resource, namespace, name, uid=uid, dry_run=dry_run)
+    except ApiError as error:
+        if not (error.code == 409 or is_missing(error)):
+            raise
+
+
+def _filed(stored: Json) -> Filed:
+    """Raises FieldError."""
+    metadata, request = stored["metadata"], formats.request_in(stored)
+    created = seconds_of(metadata["creationTimestamp"])
+    notes = metadata.get("annotations", {}).items()
+    shown = {key: text for key, text in notes if not key.startswith("kubectl.kubernetes.io/")}
+    status = formats.status_in(stored) or _UNSEEN
+    return Filed(metadata["uid"], created, request.with_metadata(annotations=shown), status)
+
+
+def _view(stored: Json) -> Json:
+    with contextlib.suppress(FieldError):
+        return _filed(stored).view()
+    fields = ("name", "namespace", "uid", "creationTimestamp")
+    metadata = {key: stored["metadata"][key] for key in fields}
+    return {
+        "apiVersion": SCALE_REQUESTS.group_version,
+        "kind": REQUEST_KIND,
+        "metadata": metadata | {"labels": stored["metadata"].get("labels", {})},
+        "spec": {"job": formats.job_in(stored)},
+        "status": (formats.status_in(stored) or _UNSEEN).dump(),
+    }

@@ -1,0 +1,88 @@
+"""Turns a job as a cluster stores it into the job that commands show, the same as a local one."""
+
+import contextlib
+
+from paceline.api import manifest
+from paceline.api.model import load
+from paceline.api.status import Phase, RoleStatus, Status
+from paceline.backends.kubernetes import conventions
+from paceline.client.base import UNSEEN, Job
+from paceline.errors import FieldError
+from paceline.frameworks import settle
+from paceline.json_types import Json
+
+# These belong to one job, and must not travel with its manifest to another.
+HIDDEN = (
+    conventions.RESTART,
+    conventions.STACKS,
+    conventions.STOP,
+    conventions.SCALED_FROM,
+    conventions.VACANT,
+    conventions.FAULT,
+    conventions.SCALING,
+    conventions.WORKDIR,
+    conventions.SERVED,
+    "kubectl.kubernetes.io/last-applied-configuration",
+)
+NO_OPERATOR = "see whether Paceline's operator is running and watches this namespace"
+
+
+def _written(stored: Json) -> Json:
+    metadata = stored["metadata"]
+    annotations = metadata.get("annotations", {})
+    return {
+        "apiVersion": manifest.API_VERSION,
+        "kind": manifest.KIND,
+        "metadata": {
+            **{
+                key: metadata[key]
+                for key in ("name", "generateName", "namespace")
+                if key in metadata
+            },
+            "labels": metadata.get("labels", {}),
+            "annotations": {key: text for key, text in annotations.items() if key not in HIDDEN},
+        },
+        "spec": {key: value for key, value in stored["spec"].items() if key != "scale"},
+    }
+
+
+def manifest_of(stored: Json) -> manifest.Job | None:
+    """Settled; None if it is invalid."""
+    with contextlib.suppress(FieldError):
+        return settle(load(manifest.Job, _written(stored)))[0]
+    return None
+
+
+def status_of(stored: Json) -> Json:
+    status = stored.get("status") or _unseen(stored).dump()
+    internal = ("ledger", "observedGeneration", "selector", "workers")
+    return {key: value for key, value in (Status().dump() | status).items() if key not in internal}
+
+
+def _unseen(stored: Json) -> Status:
+    roles = {name: RoleStatus(size) for name, size in conventions.sizes(stored).items()}
+    if conventions.STOP in stored["metadata"].get("annotations", {}):
+        # An operator can only agree, and Ctrl-C must not wait for one that may never come.
+        return Status(Phase.FAILED, "Cancelled", "stopped on request", roles=roles)
+    return Status(
+        reason=UNSEEN, message=f"no operator has picked it up; {NO_OPERATOR}", roles=roles
+    )
+
+
+def is_observed(stored: Json) -> bool:
+    """Whether the status reflects the latest spec, or nothing more is owed to it."""
+    if not (status := stored.get("status")):
+        return False
+    current = status.get("observedGeneration", 0) >= stored["metadata"]["generation"]
+    return current or status.get("phase") in (Phase.SUCCEEDED, Phase.FAILED)
+
+
+def view_of(stored: Json) -> Job:
+    if job := manifest_of(stored):
+        view = job.dump()
+    else:
+        view = _written(stored)
+        view["spec"].setdefault("framework", manifest.Spec.model_fields["framework"].default)
+        view["spec"]["runPolicy"] = manifest.RunPolicy().dump() | view["spec"].get("runPolicy", {})
+    view["metadata"] |= {key: stored["metadata"][key] for key in ("uid", "creationTimestamp")}
+    return view | {"status": status_of(stored)}

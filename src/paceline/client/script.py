@@ -1,0 +1,142 @@
+"""Makes a job of a torchrun command line. Raises InputError or TorchrunError."""
+
+import importlib.util
+import os
+import re
+import shutil
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from paceline.cli.output.terminal import warn
+from paceline.client.base import Job
+from paceline.client.standalone.client import LocalClient
+from paceline.errors import InputError
+from paceline.supervisor.machines import Nodes, check_nodes, check_started_once, nodes_of
+from paceline.supervisor.torchrun import Torchrun
+
+_GPU = "nvidia.com/gpu"
+
+
+def role_here(call: Torchrun, client: LocalClient, workdir: str | None) -> dict[str, Any]:
+    _check_machines(nodes_of(call, os.environ))
+    _check_target(call)
+    _check_present(call, workdir or "")
+    most = call.nodes()[1]
+    by_device = call.flags.get("nproc-per-node") in ("auto", "gpu")
+    gpus = _count_gpus(client) if by_device else 0
+    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    # Replicas share this machine, so its devices are divided among them.
+    processes = call.processes(gpus and max(gpus // most, 1), max((cpus or 1) // most, 1))
+    return _role(call, processes, _python())
+
+
+def role_on_cluster(
+    call: Torchrun, image: str | None, workdir: str | None, sent: Sequence[str]
+) -> dict[str, Any]:
+    """`sent` names the files of `workdir` that go with the job."""
+    # This one command makes all the nodes, so only a command for a further node is wrong here.
+    _check_machines(Nodes(rank=nodes_of(call, os.environ).rank))
+    _check_target(call)
+    if not image:
+        raise InputError("a job on a cluster needs an image; pass --image")
+    if (count := call.flags.get("nproc-per-node")) in ("auto", "cpu", "gpu"):
+        raise InputError(
+            f"--nproc-per-node {count} depends on a node that is not chosen yet; give a number, "
+            f"and for GPUs use -f with a manifest whose role has resources: {{{_GPU}: N}}"
+        )
+    target, *arguments = call.target
+    is_file = "module" not in call.flags and ("no-python" not in call.flags or "/" in target)
+    if is_file and workdir:
+        inner = os.path.relpath(os.path.join(workdir, target), workdir)
+        if inner in sent and os.path.isabs(target):
+            call = replace(call, target=(f"./{inner}", *arguments))
+        elif inner not in sent and not os.path.isabs(target):  # an absolute one is the image's
+            _check_present(call, workdir)
+            if not any(name.startswith(f"{inner}/") for name in sent):
+                raise InputError(
+                    f"{target} is hidden or outside --workdir {workdir}, so it is not sent"
+                )
+    elif is_file and not os.path.isabs(target) and os.path.exists(target):
+        warn(f"{target} is taken from the image; to send the one that is here, add --workdir .")
+    return _role(call, call.processes(0, 0), "python") | {"image": image}
+
+
+def _role(call: Torchrun, processes: int | None, python: str) -> dict[str, Any]:
+    least, most = call.nodes()
+    return {
+        "replicas": least,
+        "minReplicas": least,
+        "maxReplicas": most,
+        "processes": processes or 1,
+        "command": [
+            word.replace("${local_rank}", "$(LOCAL_RANK)") for word in call.program(python)
+        ],
+    }
+
+
+def job_of(call: Torchrun, role: dict[str, Any], name: str | None, namespace: str) -> Job:
+    spec: dict[str, Any] = {"framework": "pytorch", "roles": {"worker": role}}
+    if (limit := call.max_restarts()) is not None:
+        spec["runPolicy"] = {"backoffLimit": limit}
+    metadata = {"name": name} if name is not None else {"generateName": _stem(call.target[0]) + "-"}
+    metadata["namespace"] = namespace
+    return {
+        "apiVersion": "paceline.dev/v1",
+        "kind": "PacelineJob",
+        "metadata": metadata,
+        "spec": spec,
+    }
+
+
+def _count_gpus(client: LocalClient) -> int:
+    present = int(client.transport.call("status")["capacity"].get(_GPU, 0))
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return present if visible is None else min(present, len(re.findall(r"(?:^|,) *\w", visible)))
+
+
+def _check_machines(nodes: Nodes) -> None:
+    check_started_once(os.environ)
+    check_nodes(nodes, {"replicas": 1, "elastic_nodes": False})
+
+
+def _check_target(call: Torchrun) -> None:
+    target = call.target[0]
+    if "no-python" not in call.flags and "module" not in call.flags:
+        if target.endswith((".yaml", ".yml", ".json")):
+            raise InputError(f"{target} is not a script; use `paceline run -f {target}`")
+        if re.fullmatch(r"python[\d.]*", target) and not os.path.exists(target):
+            raise InputError(f"the script {target} does not exist; leave out python")
+
+
+def _check_present(call: Torchrun, folder: str) -> None:
+    target = call.target[0]
+    path, where = os.path.join(folder, target), f" in --workdir {folder}" if folder else ""
+    if "no-python" in call.flags:
+        if not shutil.which(path if "/" in target else target):
+            found = os.path.isfile(path) and "/" in target
+            problem = "is not executable" if found else "was not found"
+            raise InputError(f"the command {target} {problem}{where}")
+    elif "module" not in call.flags and not os.path.exists(path):
+        hint = "; for a command, add --no-python" if shutil.which(target) else ""
+        raise InputError(f"the script {target} does not exist{where}{hint}")
+
+
+def _python() -> str:
+    """The user's own, which need not be ours."""
+    if chosen := os.environ.get("PYTHON_EXEC"):
+        if not shutil.which(chosen):
+            raise InputError(f"PYTHON_EXEC names {chosen}, which was not found; mend or unset it")
+        return chosen
+    # `.venv/bin/paceline`, like `.venv/bin/torchrun`, means that environment, active or not.
+    found = shutil.which("paceline")
+    called_by_path = not found or os.path.realpath(found) != os.path.realpath(sys.argv[0])
+    if called_by_path and importlib.util.find_spec("torch"):
+        return sys.executable
+    return next(filter(shutil.which, ["python", "python3"]), sys.executable)
+
+
+def _stem(target: str) -> str:
+    words = re.sub(r"[^a-z0-9]+", "-", os.path.basename(target).removesuffix(".py").lower())
+    return words.lstrip("0123456789-")[:40].strip("-") or "job"

@@ -1,0 +1,1 @@
+"""Reaches jobs through the standalone controller on this machine."""

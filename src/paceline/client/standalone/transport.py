@@ -1,0 +1,123 @@
+"""Requests to the local controller, which is started whenever none answers."""
+
+import contextlib
+import json
+import os
+import socket
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from paceline.errors import FieldError, InputError, NotFoundError, PacelineError
+from paceline.home import API_VERSION, Home
+from paceline.json_types import Json
+
+_TRIES = 5
+_STOP_SECONDS = 0.5
+# The controller's environment is nobody's job's, so it gets only what its interpreter may need.
+_KEPT = ("PATH", "HOME", "LANG", "LC_ALL", "TZ", "PYTHONPATH", "PYTHONHOME", "PYTHONUSERBASE")
+_KEPT_FOR_LOADER = ("LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH")
+
+
+class NoControllerError(PacelineError):
+    pass
+
+
+def _error(reply: Json) -> PacelineError:
+    if reply["kind"] == "FieldError":
+        return FieldError(tuple(reply["path"]), reply["error"], reply["job"])
+    kinds = {kind.__name__: kind for kind in (InputError, NotFoundError)}
+    return kinds.get(reply["kind"], PacelineError)(reply["error"])
+
+
+def _lines(connection: socket.socket, stop: threading.Event | None) -> Iterator[bytes]:
+    connection.settimeout(_STOP_SECONDS if stop else None)
+    begun: list[bytes] = []
+    while not (stop and stop.is_set()):
+        try:
+            chunk = connection.recv(1 << 18)
+        except TimeoutError:
+            continue
+        if not chunk:
+            return
+        *ended, rest = chunk.split(b"\n")
+        for end in ended:
+            yield b"".join([*begun, end])
+            begun = []
+        begun.append(rest)
+
+
+class Transport:
+    def __init__(self, home: Home) -> None:
+        self.home = home
+
+    def call(self, name: str, /, *, start: bool = True, **arguments: Any) -> dict[str, Any]:
+        """Every call is safe to make twice, so one that a crash cuts off is made again."""
+        for attempt in range(_TRIES):
+            for result in self.stream(name, start=start, **arguments):
+                return result
+            time.sleep(0.05 * attempt)
+        raise PacelineError(f"the controller keeps hanging up; see {self.home.controller_log}")
+
+    def stream(
+        self,
+        name: str,
+        /,
+        *,
+        start: bool = True,
+        stop: threading.Event | None = None,
+        **arguments: Any,
+    ) -> Iterator[Json]:
+        """Yields results until the controller hangs up, or `stop` is set."""
+        request = {"version": API_VERSION, "call": name, "arguments": arguments}
+        with (
+            self._connect(start) as connection,
+            contextlib.suppress(ConnectionError),
+        ):
+            connection.sendall(json.dumps(request).encode() + b"\n")
+            for line in _lines(connection, stop):
+                reply = json.loads(line)
+                if "error" in reply:
+                    raise _error(reply)
+                yield reply["result"]
+
+    def _connect(self, start: bool) -> socket.socket:
+        for _ in range(_TRIES):
+            connection = socket.socket(socket.AF_UNIX)
+            if self.home.has_runtime() and connection.connect_ex(self.home.api_socket) == 0:
+                return connection
+            connection.close()
+            if not start:
+                raise NoControllerError("no controller is running")
+            self._start_controller()
+        raise PacelineError(f"the controller did not start; see {self.home.controller_log}")
+
+    def _start_controller(self) -> None:
+        import subprocess
+
+        if not (os.path.exists(sys.executable) and os.path.exists(__file__)):
+            raise PacelineError(
+                "no controller is running, and this command cannot start one, because the "
+                "installation that it runs from is gone; run `paceline get` from another"
+            )
+        env = {name: os.environ[name] for name in (*_KEPT, *_KEPT_FOR_LOADER) if name in os.environ}
+        if "PYTHONPATH" in env:
+            folders = env["PYTHONPATH"].split(os.pathsep)
+            package = os.path.abspath(os.path.join(__file__, "../../../.."))
+            # It is the job's as a rule, and may shadow anything; keep it only if we are on it.
+            needed = package in map(os.path.abspath, folders)
+            env["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, folders)) if needed else ""
+        started = subprocess.run(
+            [sys.executable, "-m", "paceline.backends.standalone"],
+            env=env | {"PACELINE_HOME": self.home.root},
+            cwd="/",
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+            check=False,
+        )
+        if complaint := started.stdout.decode(errors="replace").strip():
+            raise PacelineError(f"the controller did not start: {complaint}")
