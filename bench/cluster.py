@@ -1,6 +1,6 @@
 """Recovery on a cluster, beside replacing pods and beside one machine, in the same run.
 
-Exits 1 if a target is missed. `docs/benchmarks.md` has the method and the results.
+Exits 1 if a target is missed. `docs/development/benchmarks.md` has the method and the results.
 """
 
 import argparse

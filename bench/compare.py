@@ -1,6 +1,6 @@
 """Paceline beside torchrun at its best, on the same script in the same run.
 
-Exits 1 if a target is missed. `docs/benchmarks.md` has the method and the results.
+Exits 1 if a target is missed. `docs/development/benchmarks.md` has the method and the results.
 """
 
 import argparse

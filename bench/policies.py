@@ -1,6 +1,7 @@
 """Compares the policies on Pollux's jobs, dealt at random to the same arrival times.
 
-In brackets is how much lower the first policy's mean is. `docs/simulate.md` has the results.
+In brackets is how much lower the first policy's mean is.
+`docs/development/scheduler.md` has the results.
 """
 
 import argparse

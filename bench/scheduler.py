@@ -1,6 +1,6 @@
 """The CPU time of one scheduling pass, and how it grows with the number of jobs.
 
-Exits 1 if a target is missed. `docs/scheduling.md` has the method and the results.
+Exits 1 if a target is missed. `docs/development/scheduler.md` has the method and the results.
 """
 
 import argparse

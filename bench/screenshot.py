@@ -1,4 +1,4 @@
-"""Makes docs/dashboard.png: real DDP that is frozen, grown and killed, and goes on each time.
+"""Makes docs/guides/dashboard.png: a real DDP job that recovers from a hang, a resize and a kill.
 
 Usage: python -m bench.screenshot
 """
@@ -21,7 +21,7 @@ from paceline.api.status import Status
 from paceline.client.standalone.client import LocalClient
 
 ROOT = Path(__file__).parents[1]
-_PICTURE, _MOST_BYTES = ROOT / "docs/dashboard.png", 200_000
+_PICTURE, _MOST_BYTES = ROOT / "docs/guides/dashboard.png", 200_000
 _TRAINING_SECONDS = 25  # in each round
 _TIMEOUT_SECONDS = 100
 _WORKER = {"replicas": 2, "maxReplicas": 4, "command": ["python", "train.py", "out", "800"]}

@@ -1,6 +1,6 @@
 """What `paceline.train` costs and saves, beside PyTorch's own ways to checkpoint.
 
-Exits 1 if a target is missed. `docs/benchmarks.md` has the method and the results.
+Exits 1 if a target is missed. `docs/development/benchmarks.md` has the method and the results.
 """
 
 import argparse

@@ -1,1 +1,1 @@
-"""Seeded random faults over real jobs, and the checks that follow. See docs/chaos.md."""
+"""Seeded random faults over real jobs, and checks of the outcome. See docs/development/chaos.md."""

@@ -20,7 +20,9 @@ _APART = "CHAOS_APART"  # holds the id of the process that has been given its na
 
 
 def _arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser("python -m chaos", description="See docs/chaos.md.")
+    parser = argparse.ArgumentParser(
+        "python -m chaos", description="See docs/development/chaos.md."
+    )
     parser.add_argument("--seed", type=int, default=secrets.randbelow(10**6))
     parser.add_argument("--faults", type=int, default=500, help="stop once so many have landed")
     parser.add_argument("--minutes", type=float, default=45, help="begin no episode after this")

@@ -1,1 +1,1 @@
-"""How Paceline behaves at sizes far beyond those of its tests. See docs/scale.md."""
+"""Measures Paceline with thousands of jobs and replicas. See docs/development/scalability.md."""

@@ -1,6 +1,6 @@
 """The operator and the local controller at full size and at a tenth of it.
 
-Exits 1 if a target is missed. `docs/scale.md` has the method and the results.
+Exits 1 if a target is missed. `docs/development/scalability.md` has the method and the results.
 """
 
 import argparse

@@ -150,7 +150,9 @@ def test_a_builder_and_a_dict_of_another_format(user, client):
 
 @pytest.mark.local
 def test_the_manuals_example(user):
-    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/client.md").read_text(), re.S)
+    (example,) = re.findall(
+        r"```python\n(.*?)```", (ROOT / "docs/reference/python.md").read_text(), re.S
+    )
     user.write("train.py", "import os; assert os.environ['LR'] == '0.1', 'diverged'; print('done')")
     done = user.execute([sys.executable, "-c", example], env=user.env, cwd=user.folder)
     assert re.fullmatch(r"lr-0 done\nlr-1 .*diverged.*\n", done.stdout), done.stdout + done.stderr

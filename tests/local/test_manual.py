@@ -52,7 +52,7 @@ def _is_settled(status):
 
 
 def test_the_first_job_goes_as_its_page_says(owner):
-    printed = type_in(owner, "docs/first-job.md")
+    printed = type_in(owner, "docs/start/first-job.md")
     run = next(text for line, text in printed.items() if "--name crash" in line)
     assert re.search(r"step 30/60.*resuming after step 30.*step 60/60", run, re.DOTALL)
     assert "RuntimeError: on purpose" in printed["paceline why crash"]

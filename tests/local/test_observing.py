@@ -42,7 +42,7 @@ def test_a_jobs_life_is_counted_logged_and_told_across_a_crash(owner):
         assert seen["queue_used", "", "", "cpu"] == seen["queue_quota", "", "", "cpu"] == 2
         assert seen["unfinished_job_seconds", "queueing"] > 0 < seen[("goodput_ratio",)] < 1
         assert seen["reconcile_seconds_bucket", "+Inf"] == seen[("reconcile_seconds_count",)] > 0
-        page = (ROOT / "docs/observability.md").read_text()
+        page = (ROOT / "docs/guides/observability.md").read_text()
         names = {re.sub("_(bucket|sum|count)$", "", key[0]) for key in seen}
         assert names == set(re.findall(r"`paceline_(\w+)`", page))
 

@@ -56,12 +56,12 @@ def test_every_field_is_described(model):
     schema = TypeAdapter(model).json_schema()
     parts = [schema, *(part for name, part in schema["$defs"].items() if name not in INTERNAL)]
     fields = {field for part in parts for field in part.get("properties", ())}
-    spec, status = prose(ROOT / "docs/manifest.md").split("\n## Status\n")
+    spec, status = prose(ROOT / "docs/reference/manifest.md").split("\n## Status\n")
     assert fields - set(re.findall(r"`(\w+)`", spec if model is Job else status)) == set()
 
 
 def test_scale_requests_are_described_and_their_examples_are_valid():
-    page = ROOT / "docs/scaling.md"
+    page = ROOT / "docs/guides/resizing.md"
     schemas = [TypeAdapter(model).json_schema() for model in (RequestSpec, RequestStatus)]
     fields = {field for schema in schemas for field in schema["properties"]}
     assert fields - set(re.findall(r"`(\w+)`", prose(page))) == set()

@@ -1,4 +1,4 @@
-"""Builds a native manifest in Python. `docs/builder.md` describes it, and it is public."""
+"""Builds a native manifest in Python. `docs/reference/python.md` describes it, and it is public."""
 
 import copy
 from collections.abc import Mapping

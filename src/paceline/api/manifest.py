@@ -1,4 +1,4 @@
-"""The native manifest. `docs/manifest.md` describes each field."""
+"""The native manifest. `docs/reference/manifest.md` describes each field."""
 
 from typing import Annotated, Any, Literal, Self
 

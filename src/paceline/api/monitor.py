@@ -1,4 +1,4 @@
-"""`spec.monitor`: how a running job is watched, and when it is given up. See `docs/monitor.md`."""
+"""`spec.monitor`: timeouts and failure limits of a running job. See `docs/guides/recovery.md`."""
 
 from typing import Annotated, Any, Literal
 

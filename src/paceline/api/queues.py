@@ -1,4 +1,4 @@
-"""The objects that say how capacity is shared. `docs/queues.md` describes each field."""
+"""The objects that say how capacity is shared. `docs/guides/queues.md` describes each field."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal

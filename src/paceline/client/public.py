@@ -1,4 +1,4 @@
-"""`paceline.Client`. `docs/client.md` describes it, and it is public.
+"""`paceline.Client`. `docs/reference/python.md` describes it, and it is public.
 
 It needs neither pydantic nor YAML nor asyncio until a manifest is read or a cluster is named.
 """

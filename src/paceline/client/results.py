@@ -1,4 +1,4 @@
-"""What `paceline.Client` returns. `docs/client.md` describes it, and it is public."""
+"""What `paceline.Client` returns. `docs/reference/python.md` describes it, and it is public."""
 
 from dataclasses import dataclass, field
 from datetime import UTC, datetime

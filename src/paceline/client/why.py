@@ -1,4 +1,4 @@
-"""The answers of `why` and `stacks`, as plain data. `docs/why.md` describes them."""
+"""The answers of `why` and `stacks`, as plain data. See `docs/start/troubleshooting.md`."""
 
 import re
 import time

@@ -1,4 +1,4 @@
-"""What is replayed, and the file that says it. `docs/simulate.md` describes each field."""
+"""What is replayed, and the file that says it. `docs/guides/simulator.md` describes each field."""
 
 import math
 from bisect import bisect_left

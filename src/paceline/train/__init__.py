@@ -1,6 +1,6 @@
 """Optional helpers for a training script. They import nothing else of Paceline.
 
-The names here are public, and docs/train.md describes them. Every module is internal.
+The names here are public, and docs/guides/train.md describes them. Every module is internal.
 """
 
 import importlib.util

@@ -14,7 +14,7 @@ class Interception:
         if not hasattr(owner, name):
             raise RuntimeError(
                 f"{type(owner).__name__} has no {name}, so paceline.train cannot resume this "
-                "version of the framework exactly; docs/trainers.md names the tested versions"
+                "version of the framework exactly; docs/guides/trainers.md names tested versions"
             )
         self._owner, self._name, self._handler = owner, name, handler
         self._earlier = vars(owner).get(name)

@@ -1,4 +1,4 @@
-"""Data that trainers share out among themselves as they go. `docs/shards.md` describes it."""
+"""Data that trainers share out among themselves as they go. See `docs/guides/shards.md`."""
 
 from __future__ import annotations
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 # there is also one for each rank.
 COMMON = "state"
 UNSHARDED = "own"  # the layout of such pieces where no tensor is sharded
-# What a manifest or a label says besides the stamp. docs/train.md lists the names.
+# What a manifest or a label says besides the stamp. docs/guides/train.md lists the names.
 Facts = dict[str, Any]
 
 

@@ -18,7 +18,7 @@ from paceline.api.status import Status
 from paceline.formats import read_bundle
 from paceline.frameworks import FRAMEWORKS
 
-PAGE = (Path(__file__).parents[3] / "docs/builder.md").read_text()
+PAGE = (Path(__file__).parents[3] / "docs/reference/builder.md").read_text()
 PADDLE = JobBuilder("job", namespace="team", framework="paddle").role("ps").role("worker")
 
 

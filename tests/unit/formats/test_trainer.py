@@ -40,7 +40,7 @@ def patches(pod, name="node"):
 
 
 def test_the_manuals_example():
-    page = (Path(__file__).parents[3] / "docs/formats/trainer.md").read_text()
+    page = (Path(__file__).parents[3] / "docs/reference/formats/trainer.md").read_text()
     text = re.search(r"```yaml\n(.*?)```", page, re.DOTALL)[1]
     (document,) = read_documents("job.yaml", text.encode())
     worker = converted(document.value).roles["worker"]

@@ -1,1 +1,1 @@
-"""Tries a job against faults. `docs/drill.md` describes it."""
+"""Tries a job against faults. `docs/start/drill.md` describes it."""

@@ -1,1 +1,1 @@
-"""A controller's metrics, log and webhook. See docs/observability.md."""
+"""A controller's metrics, log and webhook. See docs/guides/observability.md."""
