@@ -18,7 +18,8 @@ from paceline.api.status import Status
 from paceline.formats import read_bundle
 from paceline.frameworks import FRAMEWORKS
 
-PAGE = (Path(__file__).parents[3] / "docs/reference/builder.md").read_text()
+MANUAL = Path(__file__).parents[3] / "docs/reference/python.md"
+_, PAGE = MANUAL.read_text().split("\n## The job builder\n")
 PADDLE = JobBuilder("job", namespace="team", framework="paddle").role("ps").role("worker")
 
 
