@@ -46,9 +46,13 @@ async def _bare_client(api: plane.Admin, folder: Path) -> Json:
     """One that does nothing but send ready-made pods like the operator's."""
     await plane.add_namespace(api, "bare")
     owner = job_object.Owner("bare", "bare", "0" * 36)
-    site = pod_spec.Site("", plane.IMAGE, ["10.96.0.1", "paceline.paceline-system.svc"], 8443)
+    site = pod_spec.Installation(
+        "", plane.IMAGE, ["10.96.0.1", "paceline.paceline-system.svc"], 8443
+    )
     job = job_object.read_job(plane.job(owner.name, owner.namespace, 1))
-    pod = pod_spec.Draft(job, owner, ("worker", 0), 1, site, "", ()).supervised("x" * 500, "0" * 64)
+    pod = pod_spec.PodBuilder(job, owner, ("worker", 0), 1, site, "", ()).supervised(
+        "x" * 500, "0" * 64
+    )
     # Kubernetes would collect a pod whose owner does not exist.
     del pod["metadata"]["ownerReferences"], pod["metadata"]["finalizers"]
 

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from typing import Any, cast
 
-from paceline.backends.kubernetes.endpoint import PORT
+from paceline.backends.kubernetes.replicas.pod_spec import PORT
 from paceline.supervisor import protocol
 from paceline.supervisor.protocol import Hello, Order, encode
 

@@ -76,7 +76,7 @@ def _rig(*, on_cluster: bool) -> None:
     time.time = lambda: true_time() + clock[0]
     gists: dict[str, object] = {}
 
-    def send_orders(real: Callable[..., Any], endpoint: object, holder: Any, *rest: Any) -> Any:
+    def send_orders(real: Callable[..., Any], server: object, holder: Any, *rest: Any) -> Any:
         """Both back ends do this first, once a status is stored."""
         _announce(os.getpid())
         clock[1] = clock[0]
@@ -84,25 +84,24 @@ def _rig(*, on_cluster: bool) -> None:
         if gists.setdefault(name, gist) != gist:
             gists[name] = gist
             _spring("before-acting")
-        return real(endpoint, holder, *rest)
+        return real(server, holder, *rest)
 
     import paceline.lifecycle
 
     _wrap(paceline.lifecycle, "decide", _decide)  # before any loop has imported that name
+    from paceline.controller.supervisors.server import SupervisorServer
+
+    _wrap(SupervisorServer, "send_orders", send_orders)
     if on_cluster:
-        from paceline.backends.kubernetes.endpoint import Endpoint as OperatorEndpoint
         from paceline.kube.api import Api
 
-        _wrap(OperatorEndpoint, "send_orders", send_orders)
         _wrap(Api, "create", _then_spring_for_pod)
     else:
         from paceline.backends.local.processes import Processes
-        from paceline.backends.local.runtime import LocalReplicas
-        from paceline.backends.standalone.endpoint import Endpoint
+        from paceline.backends.local.runtime import ProcessRuntime
 
-        _wrap(Endpoint, "send_orders", send_orders)
         _wrap(Processes, "start", _then_spring)
-        _wrap(LocalReplicas, "carry_out", _then_spring)
+        _wrap(ProcessRuntime, "_apply", _then_spring)
 
 
 def _outlive_kills() -> None:

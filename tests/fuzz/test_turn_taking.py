@@ -8,7 +8,7 @@ import time
 import pytest
 import uvloop
 
-from paceline.controller.supervisors.sessions import BUFFER_BYTES, Lobby
+from paceline.controller.supervisors.sessions import BUFFER_BYTES, Connections
 from paceline.supervisor.protocol import VERSION, encode
 
 pytestmark = pytest.mark.parametrize("run", [asyncio.run, uvloop.run], ids=["asyncio", "uvloop"])
@@ -31,7 +31,7 @@ async def lobby(hear):
         await reader.readline()
         return writer
 
-    converse = functools.partial(Lobby().converse, admit=admit)
+    converse = functools.partial(Connections().serve, open_session=admit)
     server = await asyncio.start_server(converse, "127.0.0.1", 0, limit=BUFFER_BYTES)
     with contextlib.closing(server), contextlib.ExitStack() as writers:
         yield join

@@ -4,10 +4,12 @@ import asyncio
 import multiprocessing
 import sqlite3
 from concurrent.futures import ProcessPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
-from paceline.backends.local.runtime import LocalReplicas
+from paceline.api.status import Status
+from paceline.backends.local.runtime import ProcessRuntime
 from paceline.backends.standalone.database import Database
 from paceline.home import Home
 from paceline.lifecycle.population import Create, Dismiss, Kill
@@ -19,16 +21,18 @@ async def dismiss_and_kill(root):
     home, changed = Home(root), asyncio.Event()
     store = Database(home.database)
     store.save_job("uid", 1.0, {}, {}, {})
-    replicas = LocalReplicas(home, store, lambda _: changed.set())
-    replicas.carry_out("uid", "job", Create(SLOT, 1))
+    replicas = ProcessRuntime(home, store, None, None, lambda _: changed.set())
+    job = SimpleNamespace(uid="uid", job=SimpleNamespace(name="job"), status=Status(replicas=1))
+    replicas.track(job)
+    replicas.apply(job, [Create(SLOT, 1)], [])
     (record,) = replicas.living()
     try:
         store._db.execute("PRAGMA query_only=ON")  # writes fail, as on a full disk
         with pytest.raises(sqlite3.Error):
-            replicas.carry_out("uid", "job", Dismiss(SLOT, 60))
+            replicas.apply(job, [Dismiss(SLOT, 60)], [])
         store._db.execute("PRAGMA query_only=OFF")
     finally:
-        replicas.carry_out("uid", "job", Kill(SLOT))
+        replicas.apply(job, [Kill(SLOT)], [])
     (stored,) = store.replicas("uid")
     while not record.gone:
         changed.clear()

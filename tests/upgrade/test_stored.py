@@ -17,7 +17,7 @@ from paceline.api.manifest import Job
 from paceline.api.status import Status
 from paceline.api.submission import Requests
 from paceline.backends.kubernetes import conventions, job_object
-from paceline.backends.kubernetes.replicas.pod_info import sight
+from paceline.backends.kubernetes.replicas.pod_info import read_pod
 from paceline.client.kubernetes.transcript import Transcript
 from paceline.home import Home
 
@@ -85,7 +85,7 @@ def test_a_clusters_objects_are_read_whole(path):
     assert requests.sizes == {"worker": 2}
     assert requests.restart == jobs["running"]["status"]["ledger"]["restart"] != ""
 
-    pods = {(each.job, each.slot[1]): each for each in map(sight, objects["pods"])}
+    pods = {(each.job_uid, each.slot[1]): each for each in map(read_pod, objects["pods"])}
     running, failed = (jobs[name]["metadata"]["uid"] for name in ("running", "failed"))
     assert all(pods[running, index].credential for index in (0, 1))
     assert [(each.code, each.tail) for each in pods[failed, 0].result.exits] == [

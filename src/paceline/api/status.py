@@ -401,6 +401,11 @@ class Status:
     def final(self) -> bool:
         return self.phase in (Phase.SUCCEEDED, Phase.FAILED)
 
+    @property
+    def is_first_start(self) -> bool:
+        """Whether no round has been opened yet, so that no recovery waits for the job."""
+        return not self.group and self.ledger.interlude is Phase.STARTING
+
     def dump(self) -> dict[str, Any]:
         return dict(_ADAPTER.dump_python(self, mode="json", by_alias=True, exclude_none=True))
 

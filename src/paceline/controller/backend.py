@@ -9,17 +9,21 @@ All methods run on one event loop. A method that is not `async` must not wait fo
 reconciler never works on one job twice at the same time.
 """
 
-from collections.abc import Sequence
+import asyncio
+from abc import abstractmethod
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from paceline.api.manifest import Job
 from paceline.api.plan import Plan
 from paceline.api.scaling import Filed
-from paceline.api.status import Grant, Phase, Status
+from paceline.api.status import Grant, Phase, Slot, Status
 from paceline.api.submission import Requests
+from paceline.lifecycle.health.liveness import LivenessLimits, ReplicaState, SupervisorState
 from paceline.lifecycle.observations import Replica
 from paceline.lifecycle.population import Create, Dismiss, Forget, Kill
+from paceline.supervisor.protocol import Hello, Order, Setup, Witnesses
 
 ReplicaAction = Create | Dismiss | Kill | Forget
 
@@ -97,47 +101,108 @@ class JobStore(Protocol):
         """Is called at the end of each successful reconcile, with the stored status."""
 
 
-class ReplicaRuntime(Protocol):
-    """Creates, observes and ends the replicas of jobs."""
+class Authenticated(NamedTuple):
+    """The replica that a supervisor's connection belongs to."""
 
+    supervisor: SupervisorState
+    node: str
+    # Gets each message first, also after the job was deleted. It returns False to ignore the
+    # message, or raises Refusal to make the supervisor kill its ranks.
+    accept: Callable[[dict[str, Any]], bool]
+
+
+class ReplicaRuntime(Protocol):
+    """Creates and ends the replicas of jobs, and reports facts about them.
+
+    A runtime inherits from this class, and must implement only the abstract methods. It never
+    decides that a replica is lost: `lifecycle.health.liveness` decides that from the facts.
+    """
+
+    limits: LivenessLimits = LivenessLimits()
+    loopback: str | None = None  # the network interface, if all replicas share one machine
+
+    @abstractmethod
     def track(self, job: StoredJob) -> None:
         """Takes the latest version of a job. It is called first in each reconcile."""
 
-    def rejection(self, uid: str) -> str:
-        """Returns why the job's replicas can never be created, or an empty text."""
+    @abstractmethod
+    def replicas(self, uid: str) -> Iterable[ReplicaState]:
+        """Returns the facts about each replica from `Create` to `Forget`. It changes nothing."""
 
-    def shortage(self, count: int) -> str:
-        """Returns why `count` more replicas cannot be created now, or an empty text."""
-
-    async def prepare(self, job: StoredJob, status: Status) -> None:
-        """Finishes whatever a reader of `status` would expect to be finished already."""
-
-    def committed(self, job: StoredJob, replicas: list[Replica]) -> None:
-        """Takes a stored status, and the replicas from which it was decided."""
-
+    @abstractmethod
     def apply(
         self, job: StoredJob, actions: Sequence[ReplicaAction], replicas: list[Replica]
     ) -> None:
-        """Starts the actions of one decision. Repeating an action must be harmless."""
+        """Starts the actions of a stored decision. Repeating an action must be harmless."""
 
+    @abstractmethod
     def forget(self, uid: str) -> None:
         """Frees the memory that is held for a job."""
 
+    @abstractmethod
+    def authenticate(self, hello: Hello) -> Authenticated:
+        """Checks a supervisor's token.
 
-class Supervisors(Protocol):
-    """The connections to the supervisors."""
+        Raises Refusal to make the supervisor stop, or ConnectionError to make it try again.
+        """
 
-    def seconds_until_adopted(self, uid: str) -> float:
-        """Returns how long a new controller still waits for the job's supervisors to connect."""
+    @abstractmethod
+    def setup(self, uid: str, slot: Slot) -> Setup:
+        """Returns what a supervisor gets once on each connection, before its first order."""
 
-    def observe(self, uid: str) -> list[Replica]:
-        """Returns the job's replicas."""
+    @abstractmethod
+    def environment(self, uid: str, slot: Slot) -> Mapping[str, str]:
+        """Returns the environment variables that the user has set for the replica's command."""
 
-    def send_orders(self, job: StoredJob, replicas: list[Replica], /) -> None:
-        """Sends each supervisor the order that follows from the stored status."""
+    @abstractmethod
+    def address(self, uid: str, slot: Slot) -> str:
+        """Returns the replica's IP address, or an empty text while it has none."""
 
-    def send_dismissals(self, uid: str) -> None:
-        """Tells the supervisors of dismissed replicas to end."""
+    def peer_address(self, uid: str, slot: Slot) -> str:
+        """Returns the name or address by which the other replicas know this replica."""
+        return self.address(uid, slot)
+
+    def rejection(self, uid: str) -> str:
+        """Returns why the job's replicas can never be created, or an empty text."""
+        return ""
+
+    def shortage(self, count: int) -> str:
+        """Returns why `count` more replicas cannot be created now, or an empty text."""
+        return ""
+
+    async def prepare(self, job: StoredJob, status: Status) -> None:
+        """Finishes whatever a reader of `status` would expect to be finished already."""
+        return
+
+    def localize(self, uid: str, slot: Slot, order: Order) -> Order:
+        """Returns an order with its paths as the replica sees them."""
+        return order
+
+    def deliver(self, uid: str, slot: Slot, order: Order) -> None:
+        """Takes the order for a replica of a role that runs without a supervisor."""
+        return
+
+    def leaving(self, uid: str) -> Iterable[tuple[Slot, int]]:
+        """Returns the slots and incarnations whose supervisors must be told by message to end."""
+        return ()
+
+    def witnesses(self, node: str) -> Witnesses | None:
+        """Returns the nodes that a supervisor on `node` may ask to extend its lease."""
+        return None
+
+
+ServeConnection = Callable[[asyncio.StreamReader, asyncio.StreamWriter], Awaitable[None]]
+
+
+class Listener(Protocol):
+    """Accepts the connections of supervisors."""
+
+    needs_heartbeats: bool  # a connection can break without being closed, as on a network
+    # When, on the monotonic clock, a caller last had to wait for a free file descriptor.
+    starved_at: float
+
+    async def serve(self, handle: ServeConnection) -> None:
+        """Runs `handle` for each new connection, until it is cancelled."""
 
 
 class Admitter(Protocol):
@@ -164,4 +229,4 @@ class Backend:
     store: JobStore
     runtime: ReplicaRuntime
     admitter: Admitter
-    supervisors: Supervisors
+    listener: Listener

@@ -2,8 +2,9 @@
 
 import asyncio
 import functools
+import math
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from paceline.api.status import Grant, Phase
@@ -12,6 +13,7 @@ from paceline.controller.observability.observer import Observer
 from paceline.controller.recorders.base import StatusChange
 from paceline.controller.recorders.job_recorders import JobRecorders
 from paceline.controller.stall_detector import StallDetector
+from paceline.controller.supervisors.server import SupervisorServer
 from paceline.controller.workqueue import JobQueue
 from paceline.lifecycle import Decision, decide, obstacles, scaling
 from paceline.lifecycle.observations import Replica
@@ -27,21 +29,29 @@ class Reconciler:
         queue: JobQueue,
         backend: Backend,
         observer: Observer,
-        recorders: dict[str, JobRecorders],
+        term: int,
+        is_leader: Callable[[], bool] = lambda: True,
     ) -> None:
-        """Serves `queue`. The reconciler fills `recorders` with an entry for each job's uid."""
-        self._queue, self._observer, self._recorders = queue, observer, recorders
-        self._store, self._runtime = backend.store, backend.runtime
-        self._admitter, self._supervisors = backend.admitter, backend.supervisors
+        """`term` must be higher than that of every earlier controller of these jobs."""
+        self._queue, self._observer = queue, observer
+        self._store, self._runtime, self._admitter = (
+            backend.store,
+            backend.runtime,
+            backend.admitter,
+        )
+        self._recorders: dict[str, JobRecorders] = {}
+        self._supervisors = SupervisorServer(
+            backend.runtime, backend.listener, queue, self._recorders, term, is_leader
+        )
         self._stalls = StallDetector()
         self._waiters: dict[str, list[asyncio.Event]] = {}
         queue.attach(self._handle, self._can_wait, self._forget)
 
-    def track(self, uid: str) -> None:
-        """Makes a job's recorders, which must exist before its supervisors are heard."""
-        if uid not in self._recorders:
-            enqueue = functools.partial(self._queue.add, uid)
-            self._recorders[uid] = self._observer.recorders(uid, self._store.records(uid), enqueue)
+    async def run(self) -> None:
+        """Serves the queue and the supervisors until it is cancelled."""
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._queue.run())
+            tasks.create_task(self._supervisors.run())
 
     async def catch_up(self, uids: Iterable[str]) -> None:
         """Returns when each job has been reconciled again, has failed to be, or is gone."""
@@ -60,6 +70,7 @@ class Reconciler:
     def _forget(self, uid: str, is_deleted: bool) -> None:
         self._admitter.forget(uid)
         self._runtime.forget(uid)
+        self._supervisors.forget(uid)
         # The recorders of a job that has only finished go on until their records are written.
         if (recorders := self._recorders.pop(uid, None)) and is_deleted:
             recorders.close()
@@ -91,7 +102,10 @@ class Reconciler:
         if (job := await self._store.read(uid)) is None:
             return True
         self._runtime.track(job)
-        self.track(uid)
+        self._supervisors.track(job)
+        if uid not in self._recorders:
+            enqueue = functools.partial(self._queue.add, uid)
+            self._recorders[uid] = self._observer.recorders(uid, self._store.records(uid), enqueue)
         if seconds := self._supervisors.seconds_until_adopted(uid):
             self._queue.add_after(uid, seconds)
             return False
@@ -110,9 +124,13 @@ class Reconciler:
     def _decide(self, job: StoredJob, grant: Grant) -> tuple[Decision, StatusChange, str]:
         """Returns the decision, the status to store, and why no replica can be created now."""
         began, recorders = time.thread_time(), self._recorders[job.uid]
-        replicas, now = self._supervisors.observe(job.uid), time.time()
+        now = time.time()
+        since = self._stalls.since(now)
+        replicas, recheck = self._supervisors.observe(job.uid, now, uptime=now - since)
+        if recheck < math.inf:
+            self._queue.add_after(job.uid, recheck)
         status = recorders.before_decision(job.status)
-        decision = decide(job.plan, status, grant, replicas, now, self._stalls.since(now))
+        decision = decide(job.plan, status, grant, replicas, now, since)
         creations = sum(isinstance(action, Create) for action in decision.actions)
         if shortage := self._runtime.shortage(creations) if creations else "":
             decision = obstacles.without_creations(decision, job.status)
@@ -127,7 +145,6 @@ class Reconciler:
     async def _act(self, job: StoredJob, decision: Decision, change: StatusChange) -> None:
         """Carries out a decision whose status is stored. The orders are the most urgent part."""
         uid, replicas = job.uid, change.replicas
-        self._runtime.committed(job, replicas)
         self._supervisors.send_orders(job, replicas)
         self._recorders[uid].after_store(change)
         actions = [action for action in decision.actions if not isinstance(action, DeleteJob)]

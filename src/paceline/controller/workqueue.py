@@ -9,6 +9,8 @@ from paceline.controller.timer import MAX_SLEEP_SECONDS
 from paceline.errors import PacelineError
 
 _FIRST_BACK_OFF, _LONGEST_BACK_OFF = 0.02, 30.0
+_THROTTLE_FACTOR = 4  # so that such a job takes at most a fifth of the processor
+_SHORTEST_PAUSE = 0.01
 
 _log = logging.getLogger(__name__)
 
@@ -118,6 +120,14 @@ class JobQueue(WorkQueue):
     ) -> None:
         """Connects the reconciler, which is made after the parts of the back end."""
         self._handle, self._can_wait, self._forget = handle, can_wait, forget
+
+    def add_throttled(self, uid: str) -> None:
+        """Adds a job that has many small changes, after a pause if its decisions are slow."""
+        pause = _THROTTLE_FACTOR * self.decision_seconds.get(uid, 0)
+        if pause > _SHORTEST_PAUSE:
+            self.add_after(uid, pause)
+        else:
+            self.add(uid)
 
     def remove(self, uid: str, *, is_deleted: bool) -> None:
         """Frees all that the controller holds for a job that is deleted, or has nothing to do."""

@@ -11,10 +11,10 @@ from paceline.api.submission import Requests
 from paceline.backends.kubernetes.admission.placement import constraints_of, demand_of, node_of
 from paceline.backends.kubernetes.admission.state import Case
 from paceline.backends.kubernetes.job_object import Owner
-from paceline.backends.kubernetes.replicas.job_pods import Crew
-from paceline.backends.kubernetes.replicas.pod_replica import Member
+from paceline.backends.kubernetes.replicas.job_pods import JobPods
 from paceline.frameworks import plan_of
 from paceline.lifecycle import decide
+from paceline.lifecycle.pods.replica import Creation, PodReplica
 from paceline.scheduling.matching import admits
 
 GPU = "nvidia.com/gpu"
@@ -90,8 +90,10 @@ def test_letting_go_of_unplaced_pods_puts_off_no_deadline(deadline, reason, seco
 
 def test_a_job_that_a_resource_quota_refuses_keeps_saying_so_and_is_soon_tried_again():
     (job, plan), slot = job_and_plan(), ("worker", 0)
-    crew = Crew(Owner("a", "job", "uid"), None, job, plan, Status(grant=ADMITTED), "")
-    crew.members[slot] = Member(slot, 1, True, refusal="exceeded quota: few")
+    crew = JobPods(Owner("a", "job", "uid"), None, job, plan, Status(grant=ADMITTED), "")
+    crew.replicas[slot] = PodReplica(
+        slot, 1, True, creation=Creation(refusal="exceeded quota: few")
+    )
     case = Case(crew, {"creationTimestamp": "2026-01-01T00:00:00Z"}, None)
     case.pods = {"worker": {"containers": []}}
     assert list(case.claim().unplaced) == [slot]

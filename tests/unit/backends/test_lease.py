@@ -13,7 +13,8 @@ from unit.backends.test_cluster_objects import RUNNING, pod
 
 from paceline.backends.kubernetes.node_health import monitor
 from paceline.backends.kubernetes.node_health.witnesses import NodeAddress, WitnessNodes
-from paceline.backends.kubernetes.replicas.predecessors import HOLD_SECONDS, Predecessors
+from paceline.lifecycle.health.node_loss import HOLD_SECONDS
+from paceline.lifecycle.pods.predecessors import Predecessors
 from paceline.supervisor.lease import Lease, Reach
 from paceline.supervisor.protocol import FROZEN_SECONDS, HEARTBEAT_SECONDS, LEASE_SECONDS, Exit
 
@@ -50,7 +51,7 @@ def test_the_ranks_of_a_frozen_supervisor_pause_when_the_operator_gives_it_up():
 def witnesses(count, leader):
     chosen = WitnessNodes(f"n{leader}")
     for number in range(count):
-        chosen.see(None, NodeAddress(f"n{number}", f"n{number}", True))
+        chosen.update(None, NodeAddress(f"n{number}", f"n{number}", True))
     return chosen
 
 
@@ -120,22 +121,22 @@ def cut(monkeypatch, at, *, has_witness, reaches_api=False, new_leader=False, si
     async def play():
         everyone = dict.fromkeys(["node-1", "a", "b"], "address")
         api = SimpleNamespace(get=get)
-        watch = monitor.Nodes(api, "b", lambda _: has_witness, lambda: None, lambda: everyone)
-        earlier, lease = Predecessors(watch.isolated, watch.outnumbering), Lease(0)
+        watch = monitor.NodeMonitor(api, "b", lambda _: has_witness, lambda: None, lambda: everyone)
+        earlier, lease = Predecessors(watch.isolated, watch.with_quorum), Lease(0)
         task = asyncio.create_task(watch.run(lambda: [("node-1", "address"), ("b", "address")]))
         paused = fenced = math.inf
         for tick in range(1, 1200):
             await asyncio.sleep((now := tick / 10) - loop.now)
             lease.note_supervisor(now)
             if now < at and not new_leader and not now % HEARTBEAT_SECONDS:
-                watch.heard("node-1")
+                watch.note_message("node-1")
                 lease.renew(now, now)
             if (now < at or reaches_api) and now >= lease.ask_at:
                 lease.vouch(now)
             paused = paused if lease.holds(now) else min(paused, now)
             if "node-1" in watch.lost:
                 fenced = min(fenced, now)
-                earlier.see(FENCED, now, job_is_gone=False)
+                earlier.note_pod(FENCED, now, job_is_gone=False)
                 if not earlier.hold(JOB, now):
                     break
         else:
@@ -144,7 +145,7 @@ def cut(monkeypatch, at, *, has_witness, reaches_api=False, new_leader=False, si
         await asyncio.wait([task])
         return paused - at, fenced - at, now - at
 
-    monkeypatch.setattr(monitor, "_answers", answers)
+    monkeypatch.setattr(monitor, "_probe", answers)
     try:
         return loop.run_until_complete(play())
     finally:
@@ -181,9 +182,9 @@ def free_at(*steps, isolated=()):
     earlier = Predecessors(isolated, ())
     for now, seen, how in steps:
         if how in ("vanished", "left"):
-            earlier.see_vanish(seen, now, has_left=how == "left")
+            earlier.note_removal(seen, now, has_left=how == "left")
         else:
-            earlier.see(seen, now, job_is_gone=how == "orphan")
+            earlier.note_pod(seen, now, job_is_gone=how == "orphan")
     assert not earlier.hold(("default", "other"), now)
     return hold.until if (hold := earlier.hold(JOB, now)) else now
 

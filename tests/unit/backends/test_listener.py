@@ -11,7 +11,7 @@ import pytest
 from paceline.backends.certificates import encode, issue
 from paceline.backends.kubernetes import certificate_authority
 from paceline.controller.supervisors import tls_listener, tls_transport
-from paceline.controller.supervisors.tls_listener import listen
+from paceline.controller.supervisors.tls_listener import TlsListener
 from paceline.supervisor.protocol import SERVER_NAME
 
 
@@ -48,7 +48,7 @@ def test_no_handshake_is_spent_on_callers_who_have_hung_up(tmp_path):
                 with caller, contextlib.suppress(ssl.SSLWantReadError):
                     caller.do_handshake()
             silent = socket.create_connection(address)
-            listening = asyncio.create_task(listen(port, server, echo))
+            listening = asyncio.create_task(TlsListener(0, server).accept(port, echo))
             reader, writer = await asyncio.open_connection(
                 *address, ssl=client, server_hostname=SERVER_NAME
             )
@@ -73,7 +73,7 @@ def call(folder, converse, caller):
 
     async def main():
         with socket.create_server(("127.0.0.1", 0)) as port:
-            listening = asyncio.create_task(listen(port, server, converse))
+            listening = asyncio.create_task(TlsListener(0, server).accept(port, converse))
             result = await asyncio.to_thread(dial, port.getsockname())
             listening.cancel()
             await asyncio.wait([listening])
@@ -132,7 +132,7 @@ async def echoing(folder):
         return reader, writer
 
     with socket.create_server(("127.0.0.1", 0)) as port:
-        listening = asyncio.create_task(listen(port, server, echo))
+        listening = asyncio.create_task(TlsListener(0, server).accept(port, echo))
         async with asyncio.timeout(60):
             yield dial, lambda: dial(ssl=client, server_hostname=SERVER_NAME)
         for writer in writers:

@@ -7,17 +7,16 @@ from collections.abc import Callable, Sequence
 from paceline.backends.kubernetes import job_object
 from paceline.backends.kubernetes.admission.admitter import Admission
 from paceline.backends.kubernetes.certificate_authority import Authority
-from paceline.backends.kubernetes.endpoint import Endpoint
 from paceline.backends.kubernetes.events import Events
 from paceline.backends.kubernetes.integrations.watcher import Integrations
 from paceline.backends.kubernetes.replicas import pod_spec
-from paceline.backends.kubernetes.replicas.runtime import Fleet
+from paceline.backends.kubernetes.replicas.runtime import PodRuntime
 from paceline.backends.kubernetes.scale_requests import ScaleRequests
 from paceline.backends.kubernetes.store import CrdStore
 from paceline.controller.backend import Backend
 from paceline.controller.observability.observer import Observer
 from paceline.controller.reconciler import Reconciler
-from paceline.controller.recorders.job_recorders import JobRecorders
+from paceline.controller.supervisors.tls_listener import TlsListener
 from paceline.controller.workqueue import JobQueue
 from paceline.json_types import Json
 from paceline.kube.api import Api, ApiError
@@ -36,7 +35,7 @@ class Operator:
         api: Api,
         direct: Api,
         namespaces: Sequence[str],
-        site: pod_spec.Site,
+        site: pod_spec.Installation,
         authority: Authority,
         leader: int,
         leads: Callable[[], bool],
@@ -50,25 +49,24 @@ class Operator:
         self._events = events = Events(api)
         self._requests = requests = ScaleRequests(api, namespaces, queue.add, leads)
         self._store = CrdStore(api, jobs, requests, events, site, queue, leads)
-        self._runtime = Fleet(
+        self._runtime = PodRuntime(
             api,
             direct,
             namespaces,
             site,
             authority=lambda: authority.certificate,
-            turns=queue,
+            queue=queue,
             job_of=jobs.get,
         )
         self._admitter = Admission(
             api, namespaces, site, scheduling, self._runtime, job_of=jobs.get, leads=leads
         )
-        recorders: dict[str, JobRecorders] = {}
-        self._endpoint = Endpoint(self._runtime, recorders, leader, leads)
         self._integrations = Integrations(
             api, namespaces, served, jobs, events, requests.scaler_of, leads
         )
-        backend = Backend(self._store, self._runtime, self._admitter, self._endpoint)
-        Reconciler(queue, backend, observer, recorders)
+        listener = TlsListener(site.port, authority.context)
+        backend = Backend(self._store, self._runtime, self._admitter, listener)
+        self._reconciler = Reconciler(queue, backend, observer, leader, leads)
 
     @property
     def problem(self) -> str:
@@ -92,22 +90,23 @@ class Operator:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._requests.synced.wait(), _REQUESTS_SECONDS)
             tasks.create_task(self._runtime.run())
-            tasks.create_task(self._queue.run())
+            tasks.create_task(self._reconciler.run())
             tasks.create_task(self._events.run())
-            tasks.create_task(self._endpoint.run(self._authority.context))
             while True:
                 await asyncio.sleep(_AUTHORITY_SECONDS)
                 with contextlib.suppress(ApiError):
                     if await self._authority.refresh():
-                        self._runtime.review_all()
+                        self._runtime.resync_all()
 
     def _on_job(self, old: Json | None, new: Json | None) -> None:
         obj = new or old
         assert obj
-        crew = self._runtime.crews.get(uid := obj["metadata"]["uid"])
-        if crew and old and new and _differ_only_in_status(old, new):
+        pods = self._runtime.jobs.get(uid := obj["metadata"]["uid"])
+        if pods and old and new and _differ_only_in_status(old, new):
             # After the reconcile that wrote the status, when the runtime has that status.
-            asyncio.get_running_loop().call_soon(self._runtime.mention, crew)
+            asyncio.get_running_loop().call_soon(
+                lambda: self._runtime.enqueue(pods, can_defer=True)
+            )
         else:
             self._queue.add(uid)
         self._requests.on_job(old, new)
@@ -115,7 +114,7 @@ class Operator:
         if new is None:
             self._store.forget(uid)
         elif job_object.is_deleting(new) and not (old and job_object.is_deleting(old)):
-            self._runtime.review(uid)
+            self._runtime.resync(uid)
 
 
 def _differ_only_in_status(old: Json, new: Json) -> bool:

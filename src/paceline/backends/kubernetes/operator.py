@@ -15,8 +15,7 @@ from aiohttp import web
 
 from paceline.backends.kubernetes.certificate_authority import AUTHORITY_SECRET, Authority
 from paceline.backends.kubernetes.controller import Operator
-from paceline.backends.kubernetes.endpoint import PORT
-from paceline.backends.kubernetes.replicas.pod_spec import Site
+from paceline.backends.kubernetes.replicas.pod_spec import PORT, Installation
 from paceline.controller.observability import logs, metrics, scraping
 from paceline.controller.observability.observer import Observer
 from paceline.controller.observability.webhook import check_url
@@ -95,7 +94,7 @@ class _Service:
         finally:
             holding.cancel()
 
-    async def _operate(self, site: Site, term: int, lease: Lease) -> None:
+    async def _operate(self, site: Installation, term: int, lease: Lease) -> None:
         settings = self._settings
         authority = Authority(self._api, settings.namespace)
         await authority.refresh()
@@ -121,7 +120,7 @@ class _Service:
             return error.code == 404
         return False
 
-    async def _site(self) -> Site:
+    async def _site(self) -> Installation:
         settings = self._settings
         while True:
             try:
@@ -134,7 +133,7 @@ class _Service:
                 await asyncio.sleep(_RETRY_SECONDS)
         # The address needs no DNS in the user's pod; the name outlives a new installation.
         hosts = [service["spec"]["clusterIP"], f"{_NAME}.{settings.namespace}.svc"]
-        return Site(
+        return Installation(
             settings.node, settings.image, hosts, PORT, settings.pull_policy, settings.pull_secrets
         )
 

@@ -57,7 +57,7 @@ class CrdStore:
         jobs: Cache[Json],
         scale_requests: ScaleRequests,
         events: Events,
-        site: pod_spec.Site,
+        site: pod_spec.Installation,
         queue: JobQueue,
         leads: Callable[[], bool],
     ) -> None:

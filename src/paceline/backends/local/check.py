@@ -1,4 +1,4 @@
-"""Whether a valid job can run locally at all. It needs no controller."""
+"""Checks whether a valid job can run on this machine. It needs no controller."""
 
 from paceline.api.manifest import Job
 from paceline.api.overlay import pod_of
@@ -7,12 +7,12 @@ from paceline.backends.local.template import render
 from paceline.errors import FieldError
 from paceline.frameworks.pytorch import check_one_machine
 
-# Beyond this a slip of the finger would bring the machine down.
+# Without a limit, a typing error could overload the machine.
 MAX_RANKS = 1024
 
 
 def runnable(job: Job) -> Job:
-    """Without the helpers that are only an image."""
+    """Returns the job without the helper roles that have only an image and no command."""
     roles = {n: r for n, r in job.spec.roles.items() if not r.helper or pod_of(job, n).command}
     return job.with_spec(roles=roles)
 
@@ -28,7 +28,7 @@ def check_size(job: Job, sizes: dict[str, int]) -> None:
 
 
 def check_locally(job: Job, submission: Submission) -> list[FieldError]:
-    """Raises FieldError, or returns warnings."""
+    """Returns warnings, or raises FieldError if the job cannot run here."""
     check_one_machine(job, submission.env)
     roles = runnable(job).spec.roles
     check_size(job, {name: role.most for name, role in roles.items() if job.spec.autoscale})

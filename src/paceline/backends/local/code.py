@@ -1,4 +1,4 @@
-"""The snapshots of local jobs' Python code. Jobs share what is the same in them."""
+"""Keeps snapshots of local jobs' Python code. Files that are equal are stored once."""
 
 import asyncio
 import contextlib
@@ -23,7 +23,7 @@ class LocalCode:
     def __init__(self, home: Home) -> None:
         self._home = home
         self._objects = Objects(os.path.join(home.state, "code"))
-        # What lies in a replica's scratch folder is the job's own, such as a ConfigMap's script.
+        # The files in a replica's scratch directory, such as a ConfigMap's, belong to the job.
         self._state = f"{os.path.realpath(home.state)}/"
         self._roots: dict[str, dict[str, str]] = {}  # by job, and then by generation
         self._current: dict[str, str] = {}
@@ -33,7 +33,7 @@ class LocalCode:
         self._takers = 0
 
     def load(self, uids: Iterable[str]) -> None:
-        """Also removes what a crash has left behind."""
+        """Reads the snapshots of these jobs, and removes what a crash has left behind."""
         for uid in uids:
             for name in _names_in(folder := self._home.code_folder(uid)):
                 if not name.startswith(CURRENT):
@@ -44,7 +44,7 @@ class LocalCode:
 
     @contextlib.contextmanager
     def taking(self) -> Iterator["Taker"]:
-        """What the taker stores is kept until the block ends. Attach it to its jobs by then."""
+        """Yields a `Taker`. Attach its snapshots to their jobs before the block ends."""
         self._takers += 1
         try:
             yield (taker := Taker(self._objects, self._state))
@@ -56,7 +56,7 @@ class LocalCode:
             self._remove_unused()
 
     def attach(self, uid: str, token: str, taken: Taken) -> None:
-        """A request that is sent again keeps the code of its first time."""
+        """Gives a snapshot to a job. A repeated request keeps the snapshot of the first request."""
         name = code_snapshot.generation(token)
         if name not in self._roots.get(uid, {}):
             with _explained():
@@ -65,7 +65,7 @@ class LocalCode:
                 self._hold(uid, name, taken.root)
 
     def follow(self, uid: str, token: str, wanted: str) -> None:
-        """Has the job's processes use the snapshot of `token`. That of `wanted` is the next."""
+        """Makes the snapshot of `token` current, and removes all others except that of `wanted`."""
         name, folder = code_snapshot.generation(token), self._home.code_folder(uid)
         if self._current.get(uid) != name and name in self._roots.get(uid, {}):
             code_snapshot.make_current(folder, name)
@@ -89,7 +89,7 @@ class LocalCode:
     def _acquire(self, entry: str) -> None:
         if not self._users[entry] and entry.startswith(FOLDER):
             self._inside[entry] = []
-            with contextlib.suppress(Damaged):  # which the job says when it meets it
+            with contextlib.suppress(Damaged):  # the job reports this when it reads the file
                 self._inside[entry] = self._objects.inside(entry)
             for inner in self._inside[entry]:
                 self._acquire(inner)
@@ -104,7 +104,7 @@ class LocalCode:
                 self._release(inner)
 
     def _remove_unused(self) -> None:
-        """Not while a snapshot is being taken, as it may count on an object that it has found."""
+        """Removes unused objects, unless a snapshot is being taken that may need them."""
         while self._unused and not self._takers:
             name = self._unused.pop()
             if name not in self._users and FOLDER + name not in self._users:
@@ -114,7 +114,7 @@ class LocalCode:
 
 
 class Taker:
-    """For the jobs of one request, which mostly have the same code."""
+    """Takes the snapshots for the jobs of one request, which mostly have the same code."""
 
     def __init__(self, objects: Objects, state: str) -> None:
         self.taken: dict[Places, Taken] = {}

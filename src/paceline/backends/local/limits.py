@@ -1,4 +1,4 @@
-"""Whether the controller's own process can start more replicas, and if not, why."""
+"""Finds out whether the controller's process can start more replicas, and if not, why."""
 
 import errno
 import os
@@ -57,7 +57,7 @@ def missing_installation() -> str:
 
 
 def no_new_process() -> str:
-    """The system counts a thread as it does a process, and a thread is far cheaper to try."""
+    """Returns why no process can be started. It tries a thread, which counts as a process."""
     try:
         threading.Thread(daemon=True).start()
     except RuntimeError:
@@ -66,7 +66,7 @@ def no_new_process() -> str:
 
 
 def shortage(error: OSError) -> str:
-    """Empty unless the error is the machine's or the controller's, and so no fault of a job."""
+    """Explains an error of the machine or the controller. For other errors the text is empty."""
     if error.errno not in _SHORTAGES:
         return missing_installation()
     if error.errno == errno.EMFILE:
@@ -81,7 +81,7 @@ def require_installation(verb: str) -> None:
 
 
 def require_room(verb: str, replicas: int) -> None:
-    """Refuses what this controller could not start, however long it waited."""
+    """Raises PacelineError if this controller could never start so many replicas."""
     require_installation(verb)
     if why := too_few_files() if replicas > max_replicas() else no_new_process():
         raise PacelineError(f"cannot {verb}: {why}")

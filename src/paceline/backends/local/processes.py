@@ -1,6 +1,6 @@
-"""Watches supervisors' processes, and hunts down what a dead one has left behind.
+"""Starts and watches supervisor processes, and kills what a dead supervisor has left behind.
 
-A process id alone is never trusted: it may have been given to a stranger since it was stored.
+A process id alone is never trusted: another process may have got it since it was stored.
 """
 
 import asyncio
@@ -18,13 +18,13 @@ from paceline.supervisor.children import become_subreaper
 from paceline.supervisor.protocol import IDENTITY_VARIABLE, MARK_VARIABLE
 
 _POLL_SECONDS = 0.1
-_PIDFD_SHARE = 16  # at most this part of the descriptors, which connections need more
+_PIDFD_SHARE = 16  # pidfds take at most 1/16 of the descriptors, as connections need them
 OnExit = Callable[[int | None], None]  # with the exit status, where we are the parent
 
 
 class Processes:
     def __init__(self) -> None:
-        # What a killed supervisor leaves comes to us, even if it has shed every mark.
+        # The orphans of a killed supervisor become our children, even if they have no mark.
         become_subreaper()
         self._children: dict[int, tuple[subprocess.Popen[bytes], OnExit]] = {}
         self._adopted: dict[int, psutil.Process] = {}
@@ -39,13 +39,13 @@ class Processes:
         return child.pid
 
     async def run(self, command: Sequence[str]) -> int:
-        """Returns its exit status, which `subprocess` would lose, as we collect every child."""
+        """Runs a command. `subprocess` cannot get an exit status, as this class reaps children."""
         ended: asyncio.Future[int | None] = asyncio.Future()
         self.start(command, os.environ, ended.set_result)
         return await asyncio.shield(ended) or 0
 
     def adopt(self, pid: int, mark: str, on_exit: OnExit) -> bool:
-        """False unless `pid` is still the supervisor with this mark."""
+        """Watches an earlier controller's supervisor. Returns False unless `pid` has this mark."""
         try:
             process = psutil.Process(pid)
             env = process.environ()
@@ -65,10 +65,10 @@ class Processes:
 
         def poll() -> None:
             try:
-                lives = _lives(process)
+                is_alive = _is_alive(process)
             except OSError:  # out of descriptors
-                lives = True
-            loop.call_later(_POLL_SECONDS, poll) if lives else ended()
+                is_alive = True
+            loop.call_later(_POLL_SECONDS, poll) if is_alive else ended()
 
         if _PIDFD_SHARE * len(self._adopted) > max_replicas():
             loop.call_soon(poll)
@@ -88,7 +88,7 @@ class Processes:
                 self._adopted[pid].send_signal(number)  # psutil checks that it is the same one
 
     async def sweep(self, marks: Collection[str], sessions: Collection[int]) -> None:
-        """Returns when nothing is left. `sessions` are those of supervisors that only just died."""
+        """Kills all orphans and all processes with these marks or session ids, and waits."""
         pause = 0.002
         while True:
             try:
@@ -96,10 +96,10 @@ class Processes:
             except OSError:  # out of descriptors, so nothing is known yet
                 await asyncio.sleep(_POLL_SECONDS)
                 continue
-            doomed = [process for process in found if process.pid not in self._children]
-            if not doomed:
+            orphans = [process for process in found if process.pid not in self._children]
+            if not orphans:
                 return
-            for process in doomed:
+            for process in orphans:
                 with contextlib.suppress(psutil.Error, OSError):
                     process.kill()
             await asyncio.sleep(pause)
@@ -114,7 +114,7 @@ class Processes:
                     on_exit(child.returncode)
 
 
-def _lives(process: psutil.Process) -> bool:
+def _is_alive(process: psutil.Process) -> bool:
     try:
         # A process whose first thread has ended shows as a zombie while the others go on.
         ended = process.status() == psutil.STATUS_ZOMBIE and process.num_threads() <= 1
@@ -129,7 +129,7 @@ def _candidates(marks: Collection[str], sessions: Collection[int]) -> list[psuti
         try:
             process = psutil.Process(pid)
             ours = os.getsid(pid) in sessions or process.ppid() == os.getpid()
-            if (ours or process.environ().get(MARK_VARIABLE) in marks) and _lives(process):
+            if (ours or process.environ().get(MARK_VARIABLE) in marks) and _is_alive(process):
                 found.append(process)
         except (psutil.Error, OSError) as error:
             if getattr(error, "errno", None) in (errno.EMFILE, errno.ENFILE):

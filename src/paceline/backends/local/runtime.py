@@ -1,7 +1,8 @@
-"""Local replicas: each is a supervisor process and all that descends from it."""
+"""The replica runtime of one machine. A replica is a supervisor process with its descendants."""
 
 import asyncio
 import contextlib
+import hmac
 import json
 import os
 import secrets
@@ -10,45 +11,58 @@ import signal
 import sqlite3
 import sys
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 
 from pydantic import TypeAdapter
 
+from paceline.api.manifest import Job
 from paceline.api.reports import REPORT
-from paceline.api.status import Slot, Status, slot_name
+from paceline.api.status import Slot, slot_name
+from paceline.api.submission import Submission
 from paceline.backends.local import limits
+from paceline.backends.local.machine import LOOPBACK, Machine
 from paceline.backends.local.processes import Processes
+from paceline.backends.local.setup import ReplicaPaths, local_setup, memory_directory
+from paceline.backends.local.template import with_local_paths
 from paceline.backends.standalone.database import Database
-from paceline.controller.backend import ReplicaAction, StoredJob
+from paceline.controller.backend import Authenticated, ReplicaAction, ReplicaRuntime, StoredJob
+from paceline.controller.supervisors.messages import Refusal
 from paceline.home import Home
-from paceline.lifecycle.observations import Gone, Replica
-from paceline.lifecycle.population import Create, Dismiss, Forget, Kill
+from paceline.lifecycle.health.liveness import ReplicaState, SupervisorState
+from paceline.lifecycle.observations import Gone, Replica, last_known
+from paceline.lifecycle.population import OVERDUE_SECONDS, Create, Dismiss, Forget, Kill
 from paceline.supervisor.group import failed_to_start, signal_name
 from paceline.supervisor.protocol import (
     IDENTITY_VARIABLE,
     MARK_VARIABLE,
     VERSION,
     Exit,
+    Hello,
     Identity,
+    Order,
     Report,
+    Setup,
     desk_socket,
 )
 from paceline.supervisor.snapshots import SnapshotKeeper
 
 _WHAT = "the supervisor"
-_SHARED_MEMORY = "/dev/shm"
+_ADDRESS = "127.0.0.1"
 _SHORTAGE_SECONDS = 1.0
-_PLENTY = 50_000  # memory runs out first, so they need not be counted
+_PLENTY = 50_000  # with so many descriptors, memory runs out first
 
 
-class ShortageError(Exception):
-    """A replica could not be created, through no fault of its job."""
+class _ShortageError(Exception):
+    """A replica could not be created, and its job is not the cause."""
 
 
 @dataclass
-class Record:
+class LocalReplica:
+    """One replica. Its fields are stored in the database, and its properties are not."""
+
     uid: str
     role: str
     index: int
@@ -60,9 +74,14 @@ class Record:
     dismissed: bool = False
     lost: bool = False
     gone: Gone | None = None
-    report: Report = field(default_factory=Report)  # stored only as it was at the end
+    report: Report = field(default_factory=Report)  # as last stored, or as it was at the end
 
-    @property
+    def __post_init__(self) -> None:
+        self.supervisor = SupervisorState(self.report)
+        self.tracked_since = time.monotonic()
+        self.environment: Mapping[str, str] = {}  # known once its supervisor has had its setup
+
+    @cached_property
     def slot(self) -> Slot:
         return self.role, self.index
 
@@ -70,82 +89,80 @@ class Record:
     def name(self) -> str:
         return slot_name(self.slot)
 
-    def observed(self, *, silent: bool) -> Replica:
-        return Replica(*self.slot, self.incarnation, self.report, self.gone, silent, self.dismissed)
+
+_STORED = TypeAdapter(LocalReplica)
 
 
-_RECORD = TypeAdapter(Record)
+class ProcessRuntime(ReplicaRuntime):
+    loopback = LOOPBACK
 
-
-class LocalReplicas:
-    def __init__(self, home: Home, store: Database, on_change: Callable[[str], None]) -> None:
-        self._home, self._store, self._on_change = home, store, on_change
+    def __init__(
+        self,
+        home: Home,
+        database: Database,
+        machine: Machine,
+        submission_of: Callable[[str], Submission],
+        on_change: Callable[[str], None],
+    ) -> None:
+        """The two callbacks get the uid of a job. This object collects every child process."""
+        self._home, self._database, self._machine = home, database, machine
+        self._submission_of, self._on_change = submission_of, on_change
         self._processes = Processes()
         self._snapshots = SnapshotKeeper(self._processes.run)
-        self._records: dict[str, dict[Slot, Record]] = {}
-        self._deadlines: dict[str, asyncio.TimerHandle] = {}
-        self._dying: list[tuple[Record, Exit, bool]] = []
+        self._jobs: dict[str, Job] = {}
+        self._replicas: dict[str, dict[Slot, LocalReplica]] = {}
+        self._kill_timers: dict[str, asyncio.TimerHandle] = {}  # by mark
+        self._ending: list[tuple[LocalReplica, Exit, bool]] = []
         self._sweeper: asyncio.Task[None] | None = None
         self._shortage = "", 0.0  # why a replica could not be created, and when to try again
 
-    def track(self, job: StoredJob) -> None:
-        if job.uid not in self._records:
-            self.load(job.uid)
-
-    def rejection(self, uid: str) -> str:
-        """A job that cannot run here is refused when it is submitted."""
-        return ""
-
-    async def prepare(self, job: StoredJob, status: Status) -> None:
-        """Supervisors write their own logs, so nothing is left to do."""
-
-    def committed(self, job: StoredJob, replicas: list[Replica]) -> None:
-        """No local action depends on the status."""
-
-    def apply(
-        self, job: StoredJob, actions: Sequence[ReplicaAction], replicas: list[Replica]
-    ) -> None:
-        try:
-            for action in actions:
-                self.carry_out(job.uid, job.job.name, action)
-        except ShortageError as error:
-            self._shortage = str(error), time.monotonic() + _SHORTAGE_SECONDS
-            self._on_change(job.uid)
-        if not (job.status.replicas or job.status.grant.sizes):
-            self.free_memory(job.uid)
-
-    def load(self, uid: str) -> list[Record]:
-        records = [_RECORD.validate_python(body) for body in self._store.replicas(uid)]
-        self._records[uid] = {record.slot: record for record in records}
-        return records
-
-    def forget(self, uid: str) -> None:
-        self._records.pop(uid, None)
-
-    async def adopt(self, uids: Iterable[str], *, rebooted: bool) -> None:
-        for record in [record for uid in uids for record in self.load(uid)]:
-            if record.gone:
-                continue
-            if rebooted:
-                record.lost = True
-                self._bury(record, Exit(None, 1, time.time(), what=_WHAT))
-            elif not self._processes.adopt(record.pid, record.mark, self._on_exit(record)):
-                record.lost |= not record.pid  # we died while starting it
-                self._after_exit(record, None, just_now=False)
+    async def adopt(self, jobs: Iterable[StoredJob], *, rebooted: bool) -> None:
+        """Takes over the replicas that an earlier controller has left."""
+        for job in jobs:
+            self.track(job)
+            for replica in self.of(job.uid).values():
+                if not replica.gone:
+                    self._adopt(job, replica, rebooted=rebooted)
         if self._sweeper:
             await asyncio.wait([self._sweeper], timeout=1)
 
-    def of(self, uid: str) -> dict[Slot, Record]:
-        return self._records.get(uid, {})
+    def of(self, uid: str) -> dict[Slot, LocalReplica]:
+        return self._replicas.get(uid, {})
 
-    def living(self) -> list[Record]:
-        return [r for records in self._records.values() for r in records.values() if not r.gone]
+    def living(self) -> list[LocalReplica]:
+        return [r for of_job in self._replicas.values() for r in of_job.values() if not r.gone]
 
     def room(self) -> int:
-        """For how many more the controller has descriptors."""
-        if (most := limits.max_replicas()) > _PLENTY:
-            return most
-        return most - len(self.living())
+        """Returns for how many more replicas the controller has file descriptors."""
+        most = limits.max_replicas()
+        return most if most > _PLENTY else most - len(self.living())
+
+    def delete_files(self, uid: str) -> None:
+        """Removes the files and the shared memory of a deleted job."""
+        self.forget(uid)
+        memory = memory_directory(self._home, uid)
+        self._snapshots.free(memory, lambda: False, even_if_unwritten=True)
+        shutil.rmtree(self._home.job_folder(uid), ignore_errors=True)
+
+    # What the reconciler calls.
+
+    def track(self, job: StoredJob) -> None:
+        self._jobs[job.uid] = job.job
+        if job.uid not in self._replicas:
+            stored = map(_STORED.validate_python, self._database.replicas(job.uid))
+            self._replicas[job.uid] = {replica.slot: replica for replica in stored}
+
+    def replicas(self, uid: str) -> Iterator[ReplicaState]:
+        for each in self.of(uid).values():
+            yield ReplicaState(
+                each.slot,
+                each.incarnation,
+                each.supervisor,
+                running_since=None if each.gone else each.tracked_since,
+                report=each.report if each.gone else None,
+                gone=each.gone,
+                is_dismissed=each.dismissed,
+            )
 
     def shortage(self, count: int) -> str:
         why, until = self._shortage
@@ -155,128 +172,176 @@ class LocalReplicas:
             or (why if time.monotonic() < until else "")
         )
 
-    def scratch(self, uid: str, slot: Slot) -> str:
-        return os.path.join(self._home.job_folder(uid), "replicas", slot_name(slot))
+    def apply(
+        self, job: StoredJob, actions: Sequence[ReplicaAction], replicas: list[Replica]
+    ) -> None:
+        uid = job.uid
+        try:
+            for action in actions:
+                self._apply(uid, action)
+        except _ShortageError as error:
+            self._shortage = str(error), time.monotonic() + _SHORTAGE_SECONDS
+            self._on_change(uid)
+        if not (job.status.replicas or job.status.grant.sizes):
+            self._snapshots.free(
+                memory_directory(self._home, uid),
+                lambda: any(not each.gone for each in self.of(uid).values()),
+            )
 
-    def memory(self, uid: str) -> str:
-        """For snapshots. It is the job's, to outlive any replica, and the ranks make it."""
-        if os.access(_SHARED_MEMORY, os.W_OK):
-            return os.path.join(_SHARED_MEMORY, f"paceline-{os.geteuid()}-{uid}")
-        return os.path.join(self._home.job_folder(uid), "memory")
+    def forget(self, uid: str) -> None:
+        self._jobs.pop(uid, None)
+        self._replicas.pop(uid, None)
 
-    def free_memory(self, uid: str) -> None:
-        self._snapshots.free(
-            self.memory(uid), lambda: any(not each.gone for each in self.of(uid).values())
+    # What the supervisor server calls.
+
+    def authenticate(self, hello: Hello) -> Authenticated:
+        replica = self.of(hello["job"]).get((hello["role"], hello["index"]))
+        if replica is None or replica.gone or replica.incarnation != hello["incarnation"]:
+            raise Refusal("this replica has been replaced")
+        if not hmac.compare_digest(hello["token"].encode(), replica.token.encode()):
+            raise Refusal("wrong credential")
+        return Authenticated(replica.supervisor, "", lambda message: not replica.gone)
+
+    def setup(self, uid: str, slot: Slot) -> Setup:
+        replica, submission = self._replicas[uid][slot], self._submission_of(uid)
+        env = {MARK_VARIABLE: replica.mark}
+        if self._machine.capacity.gpus and not submission.ignore_resources:
+            env["CUDA_VISIBLE_DEVICES"] = ",".join(replica.devices)
+        setup = local_setup(self._jobs[uid], slot, submission, self._paths(replica), env)
+        replica.environment = setup["main"]["env"]
+        return setup
+
+    def environment(self, uid: str, slot: Slot) -> Mapping[str, str]:
+        return self._replicas[uid][slot].environment
+
+    def address(self, uid: str, slot: Slot) -> str:
+        return _ADDRESS
+
+    def localize(self, uid: str, slot: Slot, order: Order) -> Order:
+        if "errand" not in order and "mirror" not in order:
+            return order
+        scratch = self._paths(self._replicas[uid][slot]).scratch
+        return with_local_paths(order, self._jobs[uid], slot, self._submission_of(uid), scratch)
+
+    # The processes.
+
+    def _paths(self, replica: LocalReplica) -> ReplicaPaths:
+        return ReplicaPaths.of(
+            self._home, replica.uid, replica.name, replica.incarnation, replica.mark
         )
 
-    def result_file(self, record: Record) -> str:
-        return os.path.join(self.scratch(record.uid, record.slot), f"result.{record.incarnation}")
-
-    def launcher_socket(self, record: Record) -> str:
-        return os.path.join(self._home.runtime, f"launcher-{record.mark}")
-
-    def carry_out(self, uid: str, label: str, action: Create | Dismiss | Kill | Forget) -> None:
-        if isinstance(action, Create):
-            self._create(uid, label, action)
-            return
-        record = self._records[uid][action.slot]
-        if isinstance(action, Forget):
-            shutil.rmtree(self.scratch(uid, record.slot), ignore_errors=True)
-            self._store.delete_replica(uid, record.name)
-            del self._records[uid][action.slot]
-        elif isinstance(action, Kill):
-            record.lost = True
-            # Or our successor would blame the job for this death. No full disk may prevent it.
-            with contextlib.suppress(sqlite3.Error):
-                self._save(record)
-            self._processes.signal(record.pid, signal.SIGKILL)
-            return
+    def _adopt(self, job: StoredJob, replica: LocalReplica, *, rebooted: bool) -> None:
+        if rebooted:
+            replica.lost = True
+            self._record_end(replica, Exit(None, 1, time.time(), what=_WHAT))
+        elif self._processes.adopt(replica.pid, replica.mark, self._on_exit(replica)):
+            replica.supervisor.report = last_known(job.status, replica.slot, replica.incarnation)
+            if replica.dismissed:
+                self._terminate(replica, job.plan.policy.grace_period_seconds + OVERDUE_SECONDS)
         else:
-            self._save(replace(record, dismissed=True))  # if that fails, it is asked for again
-            record.dismissed = True
-            self.see_off(record, action.within)
+            replica.lost |= not replica.pid  # the earlier controller died while it started it
+            self._after_exit(replica, None, just_now=False)
+
+    def _apply(self, uid: str, action: ReplicaAction) -> None:
+        match action:
+            case Create():
+                self._create(LocalReplica(uid, *action.slot, action.incarnation, action.devices))
+            case Forget():
+                replica = self._replicas[uid][action.slot]
+                shutil.rmtree(self._paths(replica).scratch, ignore_errors=True)
+                self._delete(replica)
+            case Kill():
+                replica = self._replicas[uid][action.slot]
+                replica.lost = True
+                # Otherwise the next controller would blame the job. A full disk must not stop this.
+                with contextlib.suppress(sqlite3.Error):
+                    self._save(replica)
+                self._processes.signal(replica.pid, signal.SIGKILL)
+                return
+            case Dismiss():
+                replica = self._replicas[uid][action.slot]
+                self._save(replica, dismissed=True)  # if this fails, the action is repeated
+                replica.dismissed = True
+                self._terminate(replica, action.within)
         self._on_change(uid)
 
-    def see_off(self, record: Record, within: float) -> None:
-        self._processes.signal(record.pid, signal.SIGTERM)
-        self._deadlines[record.mark] = asyncio.get_running_loop().call_later(
-            within, self._processes.signal, record.pid, signal.SIGKILL
+    def _terminate(self, replica: LocalReplica, within: float) -> None:
+        self._processes.signal(replica.pid, signal.SIGTERM)
+        self._kill_timers[replica.mark] = asyncio.get_running_loop().call_later(
+            within, self._processes.signal, replica.pid, signal.SIGKILL
         )
 
-    def drop_job(self, uid: str) -> None:
-        self.forget(uid)
-        self._snapshots.free(self.memory(uid), lambda: False, even_if_unwritten=True)
-        shutil.rmtree(self._home.job_folder(uid), ignore_errors=True)
+    def _save(self, replica: LocalReplica, *, dismissed: bool = False) -> None:
+        report = replica.report if replica.gone else replica.supervisor.report
+        stored = replace(replica, report=report.kept(), dismissed=replica.dismissed or dismissed)
+        body = _STORED.dump_python(stored, mode="json")
+        self._database.save_replica(replica.uid, replica.name, body)
 
-    def _save(self, record: Record) -> None:
-        body = _RECORD.dump_python(replace(record, report=record.report.kept()), mode="json")
-        self._store.save_replica(record.uid, record.name, body)
+    def _delete(self, replica: LocalReplica) -> None:
+        self._database.delete_replica(replica.uid, replica.name)
+        del self._replicas[replica.uid][replica.slot]
 
-    def _create(self, uid: str, label: str, action: Create) -> None:
-        record = Record(uid, *action.slot, action.incarnation, action.devices)
-        self._save(record)  # first, so that no process can exist without a record
-        self._records.setdefault(uid, {})[record.slot] = record
-        identity: Identity = {
-            "address": self._home.supervisor_socket,
-            "hello": {
-                "version": VERSION,
-                "job": uid,
-                "role": record.role,
-                "index": record.index,
-                "incarnation": record.incarnation,
-                "token": record.token,
-            },
-        }
-        env = {**os.environ, IDENTITY_VARIABLE: json.dumps(identity), MARK_VARIABLE: record.mark}
-        # The last argument is only for people who read `ps`.
-        command = [sys.executable, "-I", "-S", limits.SUPERVISOR, f"{label}/{record.name}"]
+    def _create(self, replica: LocalReplica) -> None:
+        self._save(replica)  # first, so that no process can exist without a row
+        self._replicas[replica.uid][replica.slot] = replica
+        hello = Hello(
+            version=VERSION,
+            job=replica.uid,
+            role=replica.role,
+            index=replica.index,
+            incarnation=replica.incarnation,
+            token=replica.token,
+        )
+        identity = json.dumps(Identity(address=self._home.supervisor_socket, hello=hello))
+        env = {**os.environ, IDENTITY_VARIABLE: identity, MARK_VARIABLE: replica.mark}
+        label = f"{self._jobs[replica.uid].name}/{replica.name}"  # only for people who read `ps`
+        command = [sys.executable, "-I", "-S", limits.SUPERVISOR, label]
         try:
-            os.makedirs(self.scratch(uid, record.slot), exist_ok=True)
-            os.makedirs(self._home.log_folder(uid), exist_ok=True)
-            record.pid = self._processes.start(command, env, self._on_exit(record))
+            os.makedirs(self._paths(replica).scratch, exist_ok=True)
+            os.makedirs(self._home.log_folder(replica.uid), exist_ok=True)
+            replica.pid = self._processes.start(command, env, self._on_exit(replica))
         except OSError as error:
             if why := limits.shortage(error):
-                self._store.delete_replica(uid, record.name)
-                del self._records[uid][record.slot]
-                raise ShortageError(why) from None
-            self._bury(record, failed_to_start(error, None, _WHAT))
-        self._save(record)
-        self._on_change(uid)
+                self._delete(replica)
+                raise _ShortageError(why) from None
+            self._record_end(replica, failed_to_start(error, None, _WHAT))
+        self._save(replica)
 
-    def _on_exit(self, record: Record) -> Callable[[int | None], None]:
-        return lambda status: self._after_exit(record, status, just_now=True)
+    def _on_exit(self, replica: LocalReplica) -> Callable[[int | None], None]:
+        return lambda status: self._after_exit(replica, status, just_now=True)
 
-    def _after_exit(self, record: Record, status: int | None, *, just_now: bool) -> None:
-        if deadline := self._deadlines.pop(record.mark, None):
-            deadline.cancel()
-        # A supervisor that ends in any other way leaves a result that says so.
+    def _after_exit(self, replica: LocalReplica, status: int | None, *, just_now: bool) -> None:
+        if timer := self._kill_timers.pop(replica.mark, None):
+            timer.cancel()
+        # If the status is unknown and the supervisor was not killed, its result file says so.
         killer = signal.SIGKILL if status is None else max(-status, 0)
         code = 128 + killer if killer else status or 1
         exit_ = Exit(None, code, time.time(), signal_name(killer) if killer else "", what=_WHAT)
-        if status == 0:
-            self._bury(record, exit_)
+        if status == 0:  # the supervisor has left no process behind
+            self._record_end(replica, exit_)
             return
-        self._dying.append((record, exit_, just_now))
+        self._ending.append((replica, exit_, just_now))
         if self._sweeper is None or self._sweeper.done():
-            self._sweeper = asyncio.create_task(self._sweep())
+            self._sweeper = asyncio.create_task(self._kill_descendants())
 
-    async def _sweep(self) -> None:
-        while batch := self._dying:
-            self._dying = []
-            marks = {record.mark for record, _, _ in batch}
+    async def _kill_descendants(self) -> None:
+        while batch := self._ending:
+            self._ending = []
+            marks = {replica.mark for replica, _, _ in batch}
             await self._processes.sweep(marks, {r.pid for r, _, just_now in batch if just_now})
-            for record, exit_, _ in batch:
-                self._bury(record, exit_)
+            for replica, exit_, _ in batch:
+                self._record_end(replica, exit_)
 
-    def _bury(self, record: Record, exit_: Exit) -> None:
+    def _record_end(self, replica: LocalReplica, exit_: Exit) -> None:
+        paths, replica.report = self._paths(replica), replica.supervisor.report
         with contextlib.suppress(OSError, ValueError):
-            last = REPORT.validate_python(json.loads(Path(self.result_file(record)).read_bytes()))
-            record.report = last if last.round >= record.report.round else record.report
-        for path in (self.launcher_socket(record), desk_socket(self.launcher_socket(record))):
+            result = REPORT.validate_python(json.loads(Path(paths.result_file).read_bytes()))
+            replica.report = result if result.round >= replica.report.round else replica.report
+        for path in (paths.launcher_socket, desk_socket(paths.launcher_socket)):
             with contextlib.suppress(OSError):
                 os.unlink(path)
-        record.gone = Gone(exit_, record.lost)
+        replica.gone = Gone(exit_, replica.lost)
         # If this cannot be stored, the next controller finds it out again.
         with contextlib.suppress(sqlite3.Error):
-            self._save(record)
-        self._on_change(record.uid)
+            self._save(replica)
+        self._on_change(replica.uid)

@@ -1,60 +1,84 @@
-"""Assembles all that a local supervisor needs to know for the life of its replica."""
+"""Builds the setup of a local supervisor: all that stays the same for the life of its replica."""
 
 import os
-from typing import cast
+from collections.abc import Mapping
+from typing import NamedTuple, cast
 
 from paceline.api.manifest import Job
+from paceline.api.status import Slot
 from paceline.api.submission import Submission
 from paceline.backends.local.check import runnable
-from paceline.backends.local.runtime import LocalReplicas, Record
 from paceline.backends.local.template import render, root_in
 from paceline.frameworks import conduct_of, framework_of
+from paceline.home import Home
 from paceline.supervisor.environment import library_folder
-from paceline.supervisor.protocol import MARK_VARIABLE, MEMORY_VARIABLE, Inherited, Setup
+from paceline.supervisor.protocol import MEMORY_VARIABLE, Inherited, Setup
+
+_SHARED_MEMORY = "/dev/shm"
+
+
+def memory_directory(home: Home, uid: str) -> str:
+    """Returns where a job's ranks keep snapshots. The ranks create it, and it outlives them."""
+    if os.access(_SHARED_MEMORY, os.W_OK):
+        return os.path.join(_SHARED_MEMORY, f"paceline-{os.geteuid()}-{uid}")
+    return os.path.join(home.job_folder(uid), "memory")
+
+
+class ReplicaPaths(NamedTuple):
+    scratch: str
+    result_file: str
+    launcher_socket: str
+    log_prefix: str
+    memory: str
+    code: str
+
+    @staticmethod
+    def of(home: Home, uid: str, name: str, incarnation: int, mark: str) -> "ReplicaPaths":
+        scratch = os.path.join(home.job_folder(uid), "replicas", name)
+        return ReplicaPaths(
+            scratch,
+            os.path.join(scratch, f"result.{incarnation}"),
+            os.path.join(home.runtime, f"launcher-{mark}"),
+            os.path.join(home.log_folder(uid), f"{name}.{incarnation}"),
+            memory_directory(home, uid),
+            home.code_folder(uid),
+        )
 
 
 def local_setup(
-    job: Job,
-    submission: Submission,
-    record: Record,
-    replicas: LocalReplicas,
-    *,
-    log_folder: str,
-    code_folder: str,
-    assigns_gpus: bool,
+    job: Job, slot: Slot, submission: Submission, paths: ReplicaPaths, env: Mapping[str, str]
 ) -> Setup:
-    scratch = replicas.scratch(record.uid, record.slot)
-    rendering = render(job, record.role, record.index, submission, scratch)
-    ours = {MARK_VARIABLE: record.mark, MEMORY_VARIABLE: replicas.memory(record.uid)}
-    if assigns_gpus:
-        ours["CUDA_VISIBLE_DEVICES"] = ",".join(record.devices)
+    """Returns a replica's setup. `env` overrides the environment variables of each container."""
+    role, scratch = slot[0], paths.scratch
+    rendering = render(job, *slot, submission, scratch)
+    ours = {**env, MEMORY_VARIABLE: paths.memory}
     for container in (rendering.main, *rendering.helpers):
         moved = {"PWD": container["cwd"]} if container["cwd"] != submission.cwd else {}
         container["env"] = submission.env | moved | container["env"] | ours
     setup = Setup(
         main=rendering.main,
         helpers=rendering.helpers,
-        processes=job.spec.roles[record.role].processes,
+        processes=job.spec.roles[role].processes,
         warm=job.spec.warm_start,
-        takes_over_torchrun=framework_of(job, record.role).takes_over_torchrun,
+        takes_over_torchrun=framework_of(job, role).takes_over_torchrun,
         inherited=cast(Inherited, submission.inherited),
         files=rendering.files,
         folders=rendering.folders,
         scratch=scratch,
-        log_prefix=os.path.join(log_folder, f"{record.name}.{record.incarnation}"),
-        launcher_socket=replicas.launcher_socket(record),
-        result_file=replicas.result_file(record),
-        duty=conduct_of(job, record.role).duty,
+        log_prefix=paths.log_prefix,
+        launcher_socket=paths.launcher_socket,
+        result_file=paths.result_file,
+        duty=conduct_of(job, role).duty,
         root=root_in(scratch),
-        code=code_folder,
+        code=paths.code,
     )
-    if framework_of(job, record.role).port:
+    if framework_of(job, role).port:
         setup["own_port"] = 0
-    paths = (
-        render(job, role, 0, submission, scratch).main["env"] for role in runnable(job).spec.roles
+    envs = (
+        render(job, each, 0, submission, scratch).main["env"] for each in runnable(job).spec.roles
     )
-    if setup["duty"] == "launcher" and not any("PYTHONPATH" in e for e in (submission.env, *paths)):
-        # Its Python needs our folders too. It may copy them over its hosts', which loses nothing.
+    if setup["duty"] == "launcher" and not any("PYTHONPATH" in e for e in (submission.env, *envs)):
+        # The launcher's Python needs these directories too. It may copy the value to its hosts.
         rendering.main["env"].setdefault("PYTHONPATH", library_folder(setup))
     secrets = (data for name, data in submission.data.items() if name.startswith("Secret/"))
     setup["secrets"] = {"values": [value for data in secrets for value in data.values()]}

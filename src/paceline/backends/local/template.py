@@ -1,4 +1,4 @@
-"""What a pod template means for processes on this machine. Pure."""
+"""Translates a pod template into the commands, environments and files of local processes."""
 
 import base64
 import os.path
@@ -18,17 +18,17 @@ from paceline.api.submission import Submission
 from paceline.errors import FieldError, spell
 from paceline.frameworks import conduct_of, framework_of
 from paceline.frameworks.generic import identity
-from paceline.supervisor.protocol import Container, Errand
+from paceline.supervisor.protocol import Container, Order
 from paceline.supervisor.torchrun import shell_line
 
 Path = tuple[str | int, ...]
 # Every machine has these already, and a program would not look for them anywhere else.
-_SYSTEM_FOLDERS = ("/dev/shm", "/tmp")
+_SYSTEM_DIRECTORIES = ("/dev/shm", "/tmp")
 
 
 @dataclass
 class Rendering:
-    """The containers' `env` holds only what the manifest sets."""
+    """The processes and files of one replica. Each `env` holds only what the manifest sets."""
 
     main: Container
     helpers: list[Container]
@@ -38,40 +38,42 @@ class Rendering:
 
 
 def render(job: Job, role: str, index: int, submission: Submission, scratch: str) -> Rendering:
-    """Raises FieldError for a role that cannot run here."""
+    """Translates the template for one replica. Raises FieldError if the role cannot run here."""
     return _Renderer(job, role, index, submission, scratch).render()
 
 
-def relocated(errand: Errand, job: Job, slot: Slot, submission: Submission, scratch: str) -> Errand:
-    """With the paths that it names moved as they are in the replica's own command."""
-    mounts = _Renderer(job, *slot, submission, scratch).main_mounts()
-    quoted = {inside: shlex.quote(local) for inside, local in mounts.items()}
-    env = {name: _remap(value, mounts) for name, value in errand["env"].items()}
-    return {**errand, "line": _remap(errand["line"], quoted), "env": env}
-
-
-def relocated_path(path: str, job: Job, slot: Slot, submission: Submission, scratch: str) -> str:
-    return _remap(path, _Renderer(job, *slot, submission, scratch).main_mounts())
+def with_local_paths(
+    order: Order, job: Job, slot: Slot, submission: Submission, scratch: str
+) -> Order:
+    """Returns an order whose paths are rewritten in the same way as the replica's command."""
+    mounts, order = _Renderer(job, *slot, submission, scratch).main_mounts(), order.copy()
+    if hook := order.get("errand"):
+        quoted = {inside: shlex.quote(local) for inside, local in mounts.items()}
+        env = {name: _remap(value, mounts) for name, value in hook["env"].items()}
+        order["errand"] = {**hook, "line": _remap(hook["line"], quoted), "env": env}
+    if mirror := order.get("mirror"):
+        order["mirror"] = _remap(mirror, mounts)
+    return order
 
 
 def root_in(scratch: str) -> str:
-    """What stands in for / in the paths of a framework's files."""
+    """Returns the directory that replaces / in the paths of a framework's files."""
     return os.path.join(scratch, "root")
 
 
-def _unread(value: object, path: Path) -> Iterator[Path]:
+def _ignored_fields(value: object, path: Path) -> Iterator[Path]:
     if isinstance(value, BaseModel):
         # A container's ports only say where it listens, which it does here too.
         yield from ((*path, name) for name in value.model_extra or () if name != "ports")
         for name, info in type(value).model_fields.items():
-            yield from _unread(getattr(value, name), (*path, info.alias or name))
+            yield from _ignored_fields(getattr(value, name), (*path, info.alias or name))
     elif isinstance(value, list):
         for at, item in enumerate(value):
-            yield from _unread(item, (*path, at))
+            yield from _ignored_fields(item, (*path, at))
 
 
 def _expand(text: str, variables: dict[str, str], *, as_kubernetes: bool) -> str:
-    """Kubernetes also halves every `$$`. The short fields leave a shell's own `$$` alone."""
+    """Expands `$(NAME)`. Kubernetes also turns `$$` into `$`, but a role's own fields do not."""
 
     def fill(match: re.Match[str]) -> str:
         if as_kubernetes:
@@ -92,7 +94,7 @@ class _Renderer:
         self._at: Path = ("spec", "roles", role)
         self._files: dict[str, str] = {}
         self._folders: list[str] = []
-        self._ignored = [spell(path) for path in _unread(self._pod.template, ())]
+        self._ignored = [spell(path) for path in _ignored_fields(self._pod.template, ())]
 
     def render(self) -> Rendering:
         spec, base = self._pod.template.spec, (*self._at, "template", "spec")
@@ -160,7 +162,8 @@ class _Renderer:
             for inside, local in mounts.items():
                 if shlex.quote(local) != local and _remap(words[line], {inside: ""}) != words[line]:
                     problem = (
-                        f"a shell line cannot name {local!r} for {inside}; mount a plainer path"
+                        f"cannot put {local!r} for {inside} into a shell command; "
+                        "mount a path without special characters"
                     )
                     raise FieldError(self._at, problem)
         exact = not (is_main and role.command)
@@ -224,7 +227,7 @@ class _Renderer:
             if inside in mounts:
                 prefix = f"spec.volumes[{number}]."
                 self._ignored = [each for each in self._ignored if not each.startswith(prefix)]
-            elif volume.empty_dir is not None and inside in _SYSTEM_FOLDERS:
+            elif volume.empty_dir is not None and inside in _SYSTEM_DIRECTORIES:
                 continue
             elif folder := self._volume(volume, (*self._at, "template", "spec", "volumes", number)):
                 mounts[inside] = _below(folder, mount.sub_path, here)
@@ -232,7 +235,7 @@ class _Renderer:
                     self._folders.append(mounts[inside])
             else:
                 self._ignored.append(
-                    f"the volume at {inside} (--mount {inside}=DIR stands in for it)"
+                    f"the volume at {inside} (--mount {inside}=DIR can replace it)"
                 )
         folders = framework_of(self._job, self._role).folders(self._job, self._role)
         return mounts | {folder: root_in(self._scratch) + folder for folder in folders}
@@ -268,7 +271,7 @@ def _text(encoded: str) -> str:
 
 
 def _remap(text: str, mounts: dict[str, str]) -> str:
-    """Without root nothing can be mounted, so paths are rewritten where the manifest names them."""
+    """Rewrites the mounted paths in a text, because only root could really mount them."""
     if not mounts:
         return text
     paths = "|".join(map(re.escape, sorted(mounts, key=len, reverse=True)))

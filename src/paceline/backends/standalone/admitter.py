@@ -12,7 +12,7 @@ from paceline.api.manifest import Job
 from paceline.api.queues import QueueAlias, Sharing, load_sharing
 from paceline.api.status import Grant, Phase, format_time, slot_name
 from paceline.backends.local.machine import Machine
-from paceline.backends.local.runtime import LocalReplicas
+from paceline.backends.local.runtime import ProcessRuntime
 from paceline.backends.standalone.cached_job import CachedJob
 from paceline.backends.standalone.database import Database
 from paceline.backends.standalone.start_throttle import Pacer, beyond_limits
@@ -36,7 +36,7 @@ class Sharer:
         self,
         store: Database,
         machine: Machine,
-        replicas: LocalReplicas,
+        replicas: ProcessRuntime,
         entries: Mapping[str, CachedJob],
         queue: JobQueue,
     ) -> None:

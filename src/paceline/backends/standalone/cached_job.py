@@ -14,7 +14,6 @@ from paceline.backends.local.check import runnable
 from paceline.frameworks import plan_of
 from paceline.lifecycle.scaling import steer
 from paceline.lifecycle.size_fallback import with_fallback
-from paceline.supervisor.protocol import Lessons
 
 
 @dataclass
@@ -26,7 +25,6 @@ class CachedJob:
     requests: Requests = field(default_factory=Requests)
     status: Status = field(default_factory=Status)
     scale_requests: list[Filed] = field(default_factory=list)  # oldest first
-    lessons: dict[str, Lessons] = field(default_factory=dict)  # by role
     error: str = ""  # why the stored status may be out of date
     deleted: bool = False
     changed: asyncio.Event = field(default_factory=asyncio.Event)  # set once, then replaced

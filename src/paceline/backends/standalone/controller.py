@@ -3,21 +3,20 @@
 import asyncio
 from collections.abc import Sequence
 
+from paceline.backends.local.limits import RESERVED_DESCRIPTORS
 from paceline.backends.local.machine import Machine, boot_id
-from paceline.backends.local.runtime import LocalReplicas
+from paceline.backends.local.runtime import ProcessRuntime
 from paceline.backends.standalone.admitter import Sharer
 from paceline.backends.standalone.database import Database
-from paceline.backends.standalone.endpoint import Endpoint
 from paceline.backends.standalone.observability import LocalObserver
 from paceline.backends.standalone.store import JobChange, SqliteStore
+from paceline.backends.standalone.unix_listener import UnixListener
 from paceline.controller.backend import Backend
 from paceline.controller.reconciler import Reconciler
-from paceline.controller.recorders.job_recorders import JobRecorders
+from paceline.controller.supervisors.sessions import BUFFER_BYTES
 from paceline.controller.workqueue import JobQueue
 from paceline.home import Home
-from paceline.lifecycle.observations import last_known
 from paceline.lifecycle.obstacles import after_reboot
-from paceline.lifecycle.population import OVERDUE_SECONDS
 
 _MAX_BACK_OFF_SECONDS = 1.0  # a retry costs no other server anything
 
@@ -30,18 +29,20 @@ class Controller:
         self.observer = LocalObserver(home, database, self._metrics)
         # Before the runtime, which from then on collects every child process.
         self.machine = Machine(database)
-        self.runtime = LocalReplicas(home, database, self._enqueue)
-        self.store = SqliteStore(home, database, queue, self._enqueue, self.runtime.drop_job)
+        self.runtime = ProcessRuntime(
+            home, database, self.machine, lambda uid: jobs[uid].submission, self._enqueue
+        )
+        self.store = SqliteStore(home, database, queue, self._enqueue, self.runtime.delete_files)
         jobs = self.store.jobs
         self.admitter = Sharer(database, self.machine, self.runtime, jobs, queue)
         leader = int(database.setting("leader") or 0) + 1
         database.set_setting("leader", str(leader))
-        recorders: dict[str, JobRecorders] = {}
-        self._endpoint = Endpoint(
-            home, leader, jobs, recorders, self.runtime, self.machine, self._enqueue
+        # Commands may use half of the reserved descriptors without keeping a supervisor out.
+        listener = UnixListener(
+            home.supervisor_socket, limit=BUFFER_BYTES, leave_free=RESERVED_DESCRIPTORS // 2
         )
-        backend = Backend(self.store, self.runtime, self.admitter, self._endpoint)
-        self._reconciler = Reconciler(queue, backend, self.observer, recorders)
+        backend = Backend(self.store, self.runtime, self.admitter, listener)
+        self._reconciler = Reconciler(queue, backend, self.observer, leader)
         self._worker: asyncio.Task[None] | None = None
 
     async def start(self) -> None:
@@ -53,27 +54,18 @@ class Controller:
             self.store.save(
                 [(c, *after_reboot(c.job, c.requests, c.status)) for c in jobs.values()]
             )
-        await self.runtime.adopt(jobs, rebooted=rebooted)
+        stored = [job for uid in jobs if (job := await self.store.read(uid))]
+        await self.runtime.adopt(stored, rebooted=rebooted)
         self.database.set_setting("boot", boot)
-        for record in self.runtime.living():
-            cached = jobs[record.uid]
-            record.report = last_known(cached.status, record.slot, record.incarnation)
-            if record.dismissed:
-                grace = cached.plan.policy.grace_period_seconds
-                self.runtime.see_off(record, grace + OVERDUE_SECONDS)
         self.store.refresh_scale_requests()
-        for uid in jobs:
-            self._reconciler.track(uid)
-        await self._endpoint.open()
         self.admitter.start()
-        self._worker = asyncio.create_task(self._queue.run())
+        self._worker = asyncio.create_task(self._reconciler.run())
         await self._reconciler.catch_up(list(jobs))
         await self.store.archive.open()
 
     def stop(self) -> None:
         if self._worker:
             self._worker.cancel()
-        self._endpoint.close()
         self.store.archive.close()
 
     @property

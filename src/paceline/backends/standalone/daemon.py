@@ -17,7 +17,7 @@ from paceline.backends.standalone.controller import Controller
 from paceline.backends.standalone.database import Database
 from paceline.backends.standalone.lock import Held
 from paceline.backends.standalone.threads import ThreadsIfPossible
-from paceline.backends.standalone.unix_listener import Listener
+from paceline.backends.standalone.unix_listener import UnixListener
 from paceline.home import Home
 
 log = logging.getLogger(__name__)
@@ -54,9 +54,8 @@ async def _serve(home: Home, database: Database, on_ready: Callable[[], object])
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, api.stopping.set)
     await controller.start()
-    server = Listener(
-        home.api_socket, api.converse, limit=MAX_REQUEST_BYTES, spares=_SPARE_DESCRIPTORS
-    )
+    server = UnixListener(home.api_socket, limit=MAX_REQUEST_BYTES, spares=_SPARE_DESCRIPTORS)
+    server.open(api.converse)
     sockets = {path: os.stat(path) for path in (home.api_socket, home.supervisor_socket)}
     on_ready()
     log.info("serving as process %d", os.getpid())

@@ -12,7 +12,7 @@ import psutil
 
 from paceline.api.status import Grant
 from paceline.backends.local import limits
-from paceline.backends.local.runtime import LocalReplicas
+from paceline.backends.local.runtime import ProcessRuntime
 from paceline.scheduling.lines import IN_LINE
 
 AT_ONCE = max(os.cpu_count() or 1, 4)
@@ -27,7 +27,7 @@ def _memory_is_short() -> bool:
     return bool(memory.available < _SPARE_MEMORY * memory.total)
 
 
-def beyond_limits(admitted: Mapping[str, Grant], replicas: LocalReplicas) -> dict[str, Grant]:
+def beyond_limits(admitted: Mapping[str, Grant], replicas: ProcessRuntime) -> dict[str, Grant]:
     """Those that must wait, as the controller could not start all of their replicas."""
     if not admitted:
         return {}

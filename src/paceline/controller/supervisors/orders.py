@@ -1,4 +1,4 @@
-"""Words the lifecycle's directives for one job as orders."""
+"""Builds the orders for one job's supervisors from the lifecycle's directives."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -31,6 +31,7 @@ class Orders:
     loopback: str | None
 
     def of(self, slot: Slot, directive: Directive, host: str, env: Mapping[str, str]) -> Order:
+        """Returns one replica's order. `host` is the address of the rendezvous."""
         round_, port, helpers = directive.round, directive.port, self._helpers
         known = self._expected if directive.verb == "prepare" else self._members
         seat = Seat(
@@ -81,11 +82,11 @@ class Orders:
         return order
 
     @property
-    def basis(self) -> object:
-        """While this is equal, so is the order for the same arguments of `of`."""
+    def shared_inputs(self) -> object:
+        """What all orders depend on. While it is equal, equal arguments give an equal order."""
         group, plan = self.status.group, self.plan
         if self._lists_peers or plan.errand:
-            return object()  # any replica's news may change them
+            return object()  # a report of any replica may change the orders
         ledger = self.status.ledger
         stored = ledger.launch, ledger.restart, group and group.ports, self._shells
         return self.leader, self.job, plan, stored, self._stacks, self._helpers

@@ -1,7 +1,7 @@
-"""The controller's side of the supervisors' connections, on either back end.
+"""Reads from and writes to the supervisors' connections, with limits for each job.
 
-One process serves every job, so each caller's claim on its time and memory has a limit. A
-supervisor that is dropped connects again and repeats its state, so dropping one loses nothing.
+One process serves every job, so no caller may take unlimited time or memory. Closing a connection
+loses nothing, because the supervisor connects again and repeats its state.
 """
 
 import asyncio
@@ -20,32 +20,55 @@ from paceline.controller.supervisors.messages import (
     read_hello,
     read_message,
 )
-from paceline.supervisor.protocol import MAX_MESSAGE_BYTES, Lessons, Order, encode
+from paceline.supervisor.protocol import MAX_MESSAGE_BYTES, Hello, Lessons, Order, encode
 
 log = logging.getLogger(__name__)
-BUFFER_BYTES = 32 << 10  # a server's `limit`: all that a caller can cost before it is known
-_MAX_STRANGERS = 2048
+BUFFER_BYTES = 32 << 10  # a listener's `limit`: the memory that an unauthenticated caller can take
+_MAX_ANONYMOUS = 2048
 _LINE_SECONDS = 10.0  # for a hello, and for the rest of a line that has filled the buffer
-_LONG_LINES = 8  # of one job, that are on their way in at a time
-# Each message may cause a decision and a write, so no replica may send them without end.
+_LONG_LINES = 8  # that one job may send at the same time
+# Each message may cause a decision and a write, so the rate of each replica is limited.
 _MESSAGES_A_SECOND, _BURST_SECONDS = 20, 100.0
-_SLICE_SECONDS = 0.2  # of one job's messages, before all else gets a turn
-_UNREAD_BYTES, _UNREAD_MESSAGES = 1 << 20, 4  # the latter for those that are large
-_COMPLAIN_SECONDS = 10.0
+_SLICE_SECONDS = 0.2  # for one job's messages, before other tasks run
+_UNREAD_BYTES, _UNREAD_MESSAGES = 1 << 20, 4  # the second limit is for large messages
+_WARNING_SECONDS = 10.0
 _HEARTBEAT = encode({})
-Hear = Callable[[Message], None]
+OnMessage = Callable[[Message], None]
 _Task = asyncio.Task[Any]
 
 
 @dataclass(eq=False)
 class Session:
+    """The sending side of one supervisor's connection."""
+
     writer: asyncio.StreamWriter
-    renewed: float = -math.inf  # when its supervisor's lease last was
+    renewed: float = -math.inf  # when the supervisor's lease was last renewed
+    order_inputs: object = None  # from which its latest order was built
     _sent: dict[str, int] = field(default_factory=dict)  # hashes, as there may be many sessions
     _largest: int = 0
 
+    @property
+    def is_busy(self) -> bool:
+        return self.writer.is_closing() or bool(self.writer.transport.get_write_buffer_size())
+
     def send(self, message: Message) -> None:
         self._write(encode(message) if message else _HEARTBEAT)
+
+    def has_sent(self, kind: str) -> bool:
+        return kind in self._sent
+
+    def publish(self, kind: str, state: Any) -> None:
+        """Sends a state, unless this connection has carried the same state last."""
+        is_due = state is not None or kind in self._sent
+        if is_due and self._sent.get(kind) != hash(line := encode({kind: state})):
+            self._sent[kind] = hash(line)
+            self._write(line)
+
+    def order(self, order: Order, preload_list: Lessons | None) -> None:
+        """Sends an order. A new replica first gets the modules that it should import."""
+        if order["verb"] == "prepare" and not self.has_sent("order"):
+            self.publish("lessons", preload_list)
+        self.publish("order", order)
 
     def _write(self, line: bytes) -> None:
         if self.writer.is_closing():
@@ -57,57 +80,45 @@ class Session:
             self.writer.write(line)
             self._largest = max(self._largest, len(line))
 
-    def has_sent(self, kind: str) -> bool:
-        return kind in self._sent
 
-    def publish(self, kind: str, state: Any) -> None:
-        is_news = state is not None or kind in self._sent
-        if is_news and self._sent.get(kind) != hash(line := encode({kind: state})):
-            self._sent[kind] = hash(line)
-            self._write(line)
-
-    def order(self, order: Order, lessons: Lessons | None) -> None:
-        if order["verb"] == "prepare" and not self.has_sent("order"):
-            self.publish("lessons", lessons)
-        self.publish("order", order)
+OpenSession = Callable[[Hello, Session], AbstractContextManager[OnMessage]]
 
 
-Admit = Callable[[Message, Session], AbstractContextManager[Hear]]
-
-
-class _Share:
-    """What the supervisors of one job may take together."""
+class _JobLimits:
+    """Limits what the supervisors of one job take together."""
 
     def __init__(self) -> None:
-        self.listeners: dict[tuple[str, int, int], _Task] = {}  # by role, index and incarnation
-        self.paid_until: dict[tuple[str, int], float] = {}
-        self.review: asyncio.TimerHandle | None = None  # of whether it is still needed
+        self.readers: dict[tuple[str, int, int], _Task] = {}  # by role, index and incarnation
+        self.spent_until: dict[tuple[str, int], float] = {}  # each replica's budget of messages
+        self.expiry: asyncio.TimerHandle | None = None
         self._long_lines = asyncio.Semaphore(_LONG_LINES)
         self._spent = 0.0
         self._next_slice = asyncio.Event()
 
-    async def listen(self, slot: tuple[str, int], reader: asyncio.StreamReader, hear: Hear) -> None:
-        """Ends only by raising."""
+    async def read(
+        self, slot: tuple[str, int], reader: asyncio.StreamReader, on_message: OnMessage
+    ) -> None:
+        """Passes on one connection's messages. It ends only by raising."""
         while True:
             try:
                 line = await reader.readuntil()
             except asyncio.LimitOverrunError:
                 async with self._long_lines:
-                    now = await self._take(await _long_line(reader), hear)
+                    now = await self._handle(await _long_line(reader), on_message)
             else:
-                now = await self._take(line, hear)
-            paid_until = max(self.paid_until.get(slot, 0), now) + 1 / _MESSAGES_A_SECOND
-            self.paid_until[slot] = paid_until
-            if paid_until > now + _BURST_SECONDS:
-                await asyncio.sleep(paid_until - now - _BURST_SECONDS)
+                now = await self._handle(line, on_message)
+            spent_until = max(self.spent_until.get(slot, 0), now) + 1 / _MESSAGES_A_SECOND
+            self.spent_until[slot] = spent_until
+            if spent_until > now + _BURST_SECONDS:
+                await asyncio.sleep(spent_until - now - _BURST_SECONDS)
 
-    async def _take(self, line: bytes, hear: Hear) -> float:
-        """Returns the time. No job is slowed for being large, but it lets others in between."""
+    async def _handle(self, line: bytes, on_message: OnMessage) -> float:
+        """Handles one line and returns the time. A large job lets other tasks run in between."""
         while self._spent > _SLICE_SECONDS:
             await self._next_slice.wait()
         began = time.monotonic()
         try:
-            hear(read_message(line))
+            on_message(read_message(line))
         finally:
             now = time.monotonic()
             self._spent += now - began
@@ -132,81 +143,81 @@ async def _long_line(reader: asyncio.StreamReader) -> bytes:
     raise ValueError("too long")
 
 
-class Lobby:
+class Connections:
     """All the connections of one server."""
 
     def __init__(self) -> None:
-        self._strangers: dict[_Task, None] = {}  # that have not said hello yet, the oldest first
-        self._shares: dict[str, _Share] = {}  # by job
-        self._quiet_until = 0.0
+        self._anonymous: dict[_Task, None] = {}  # that have sent no hello yet, the oldest first
+        self._limits: dict[str, _JobLimits] = {}  # by job
+        self._next_warning = 0.0
 
-    async def converse(
-        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, admit: Admit
+    async def serve(
+        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, open_session: OpenSession
     ) -> None:
-        """`admit` gets the hello and raises Refusal, or is entered while the session lasts."""
+        """Serves one connection. `open_session` raises Refusal, or lasts as long as the session."""
         task = asyncio.current_task()
         assert task
         try:
-            hello = await self._hello(task, reader)
-            with admit(hello, Session(writer)) as hear:
-                await self._listen(task, hello, reader, hear)
+            hello = await self._read_hello(task, reader)
+            with open_session(hello, Session(writer)) as on_message:
+                await self._read_messages(task, hello, reader, on_message)
         except Refusal as refusal:
             writer.write(encode({"refused": str(refusal)}))
         except (OSError, EOFError, asyncio.CancelledError):
             pass
         except MALFORMED as error:
-            self._complain(error)
+            self._warn(error)
         finally:
-            # Closing would wait for as long as the caller chooses not to read.
+            # With unsent data, `close` would wait for as long as the caller does not read.
             if not writer.is_closing() and not writer.transport.get_write_buffer_size():
                 writer.close()
             else:
                 writer.transport.abort()
 
-    async def _hello(self, task: _Task, reader: asyncio.StreamReader) -> Message:
-        # A supervisor speaks at once, so it is never the one that has waited longest.
-        if len(self._strangers) >= _MAX_STRANGERS:
-            oldest = next(iter(self._strangers))
-            del self._strangers[oldest]
+    async def _read_hello(self, task: _Task, reader: asyncio.StreamReader) -> Hello:
+        # A supervisor sends its hello at once, so it is never the caller that has waited longest.
+        if len(self._anonymous) >= _MAX_ANONYMOUS:
+            oldest = next(iter(self._anonymous))
+            del self._anonymous[oldest]
             oldest.cancel()
-        self._strangers[task] = None
+        self._anonymous[task] = None
         try:
             async with asyncio.timeout(_LINE_SECONDS):
                 if not (line := await reader.readline()):
                     raise EOFError
         finally:
-            self._strangers.pop(task, None)
+            self._anonymous.pop(task, None)
         return read_hello(line)
 
-    async def _listen(
-        self, task: _Task, hello: Message, reader: asyncio.StreamReader, hear: Hear
+    async def _read_messages(
+        self, task: _Task, hello: Hello, reader: asyncio.StreamReader, on_message: OnMessage
     ) -> None:
-        job, who = hello["job"], (hello["role"], hello["index"], hello["incarnation"])
-        share = self._shares[job] = self._shares.get(job) or _Share()
-        # What it has yet to read is older than what this connection brings.
-        if earlier := share.listeners.get(who):
+        job, caller = hello["job"], (hello["role"], hello["index"], hello["incarnation"])
+        limits = self._limits[job] = self._limits.get(job) or _JobLimits()
+        # The unread messages of an earlier connection are older than those of this connection.
+        if earlier := limits.readers.get(caller):
             earlier.cancel()
-        share.listeners[who] = task
+        limits.readers[caller] = task
         try:
-            await share.listen(who[:2], reader, hear)
+            await limits.read(caller[:2], reader, on_message)
         finally:
-            if share.listeners.get(who) is task:
-                del share.listeners[who]
-                self._forget(job)
+            if limits.readers.get(caller) is task:
+                del limits.readers[caller]
+                self._expire(job)
 
-    def _forget(self, job: str) -> None:
-        """Not while it is in debt, or connecting again would be a way out of that."""
-        if (share := self._shares.get(job)) is None or share.listeners:
+    def _expire(self, job: str) -> None:
+        """Drops a job's limits once its budget is full, so that reconnecting gains nothing."""
+        if (limits := self._limits.get(job)) is None or limits.readers:
             return
-        if share.review:
-            share.review.cancel()
-        if (debt := max(share.paid_until.values(), default=0) - time.monotonic()) > 0:
-            share.review = asyncio.get_running_loop().call_later(debt, self._forget, job)
+        if limits.expiry:
+            limits.expiry.cancel()
+        if (left := max(limits.spent_until.values(), default=0) - time.monotonic()) > 0:
+            limits.expiry = asyncio.get_running_loop().call_later(left, self._expire, job)
         else:
-            del self._shares[job]
+            del self._limits[job]
 
-    def _complain(self, error: Exception) -> None:
-        """Seldom, and without the error's text, which the caller has had a hand in."""
-        if (now := time.monotonic()) >= self._quiet_until:
-            self._quiet_until = now + _COMPLAIN_SECONDS
+    def _warn(self, error: Exception) -> None:
+        """Logs rarely, and without the error's text, because the caller controls that text."""
+        if (now := time.monotonic()) >= self._next_warning:
+            self._next_warning = now + _WARNING_SECONDS
             log.warning("dropped a connection for a malformed message: %s", type(error).__name__)

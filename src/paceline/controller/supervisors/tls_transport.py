@@ -1,6 +1,6 @@
-"""A supervisor's connection, as a transport that holds no buffers of its own while it is idle.
+"""A TLS transport that holds no buffers of its own while it is idle.
 
-asyncio's own TLS holds 256 KiB for reading, and the operator has a connection for every pod.
+asyncio's TLS transport holds 256 KiB for reading, and the operator has a connection for every pod.
 """
 
 import asyncio
@@ -8,18 +8,18 @@ import contextlib
 import socket
 import ssl
 
-_RECORD_BYTES = 16 << 10  # the most that one can hold, so a read leaves nothing with OpenSSL
+_RECORD_BYTES = 16 << 10  # the size of a TLS record, so that OpenSSL keeps nothing unread
 _HANDSHAKE_SECONDS, _LINGER_SECONDS = 10.0, 2.0
 _WOULD_BLOCK = ssl.SSLWantReadError, ssl.SSLWantWriteError
 
 
 class TlsTransport(asyncio.Transport):
-    """Closing it drops whatever the kernel has not taken yet."""
+    """The server side of one connection. Closing it drops data that the kernel has not taken."""
 
     def __init__(
         self, connection: ssl.SSLSocket, protocol: asyncio.Protocol, handshakes: "Handshakes"
     ) -> None:
-        """`protocol` hears of it only after a handshake. Until then it is among `handshakes`."""
+        """Starts the handshake. The transport is in `handshakes` until `protocol` is connected."""
         super().__init__()
         self._connection, self._protocol, self._number = connection, protocol, connection.fileno()
         self._loop = asyncio.get_running_loop()
@@ -28,14 +28,14 @@ class TlsTransport(asyncio.Transport):
         self._deadline = self._loop.call_later(_HANDSHAKE_SECONDS, self.abort)
         self._handshakes = handshakes
         handshakes[self] = None
-        self._shake_hands()
+        self._handshake()
 
     def write(self, data: bytes | bytearray | memoryview) -> None:
         if not self._is_closed:
             is_waiting = bool(self._unsent)
             self._unsent += data
             if not is_waiting and not self._send():
-                self._loop.add_writer(self._number, self._catch_up)
+                self._loop.add_writer(self._number, self._on_writable)
 
     def get_write_buffer_size(self) -> int:
         return len(self._unsent)
@@ -52,7 +52,7 @@ class TlsTransport(asyncio.Transport):
         return self._is_closed
 
     def close(self) -> None:
-        """Hears the peer out for a moment, since a reset could cost it our last words."""
+        """Keeps reading for a moment, because a reset could make the peer lose the last message."""
         if not self._is_closed:
             self.resume_reading()
             self._loop.remove_writer(self._number)
@@ -74,14 +74,14 @@ class TlsTransport(asyncio.Transport):
         if self._is_open:
             self._loop.call_soon(self._protocol.connection_lost, None)
 
-    def _shake_hands(self) -> None:
+    def _handshake(self) -> None:
         self._loop.remove_writer(self._number)
         try:
             self._connection.do_handshake()
         except ssl.SSLWantReadError:
-            self._loop.add_reader(self._number, self._shake_hands)
+            self._loop.add_reader(self._number, self._handshake)
         except ssl.SSLWantWriteError:
-            self._loop.add_writer(self._number, self._shake_hands)
+            self._loop.add_writer(self._number, self._handshake)
         except OSError:
             self.abort()
         else:
@@ -92,10 +92,10 @@ class TlsTransport(asyncio.Transport):
             self._protocol.connection_made(self)
 
     def _read(self) -> None:
-        """One record. While there are more, the socket stays readable."""
+        """Reads one record. The socket stays readable while there are more."""
         try:
             data = self._connection.recv(_RECORD_BYTES)
-        except (*_WOULD_BLOCK, BlockingIOError):  # the last once it has been shut down
+        except (*_WOULD_BLOCK, BlockingIOError):  # the second after a shutdown
             return
         except OSError:
             data = b""
@@ -105,7 +105,7 @@ class TlsTransport(asyncio.Transport):
             self._protocol.data_received(data)
 
     def _send(self) -> bool:
-        """Whether nothing is left to send."""
+        """Sends what the kernel takes, and returns whether that was everything."""
         try:
             while self._unsent:
                 del self._unsent[: self._connection.send(self._unsent)]
@@ -115,7 +115,7 @@ class TlsTransport(asyncio.Transport):
             self.abort()
         return True
 
-    def _catch_up(self) -> None:
+    def _on_writable(self) -> None:
         if self._send() and not self._is_closed:
             self._loop.remove_writer(self._number)
 

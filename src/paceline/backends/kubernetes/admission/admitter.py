@@ -21,8 +21,8 @@ from paceline.backends.kubernetes.admission.queue_status import Board
 from paceline.backends.kubernetes.admission.state import Case
 from paceline.backends.kubernetes.node_health.witnesses import NodeAddress
 from paceline.backends.kubernetes.replicas import pod_spec
-from paceline.backends.kubernetes.replicas.job_pods import Crew
-from paceline.backends.kubernetes.replicas.runtime import Fleet
+from paceline.backends.kubernetes.replicas.job_pods import JobPods
+from paceline.backends.kubernetes.replicas.runtime import PodRuntime
 from paceline.controller.backend import StoredJob
 from paceline.controller.claims import wants, with_progress
 from paceline.json_types import Json
@@ -45,9 +45,9 @@ class Admission:
         self,
         api: Api,
         namespaces: Sequence[str],
-        site: pod_spec.Site,
+        site: pod_spec.Installation,
         settings: Settings,
-        fleet: Fleet,
+        fleet: PodRuntime,
         *,
         job_of: Callable[[str], Json | None],
         leads: Callable[[], bool],
@@ -57,9 +57,9 @@ class Admission:
         self._cases: dict[str, Case] = {}
         self._departed: dict[str, Claim] = {}  # of jobs that have gone before their pods
         self._survey = Survey(api, namespaces, fleet.cache, self._see_cluster)
-        self._survey.nodes.share(fleet.witnesses.see, NodeAddress.of)
+        self._survey.nodes.share(fleet.witness_nodes.update, NodeAddress.of)
         self._kueue = Kueue(
-            api, namespaces, self._cases, self._survey, fleet.on_change, job_of, leads
+            api, namespaces, self._cases, self._survey, fleet.queue.add, job_of, leads
         )
         self._board = Board(api, self._cases, self._survey, leads)
         self._due, self._curious = asyncio.Event(), asyncio.Event()
@@ -91,7 +91,7 @@ class Admission:
 
     def grant(self, job: StoredJob) -> Grant | None:
         """None if the job's turn should wait for the next pass, which then calls for it."""
-        crew = self._fleet.crews[job.uid]
+        crew = self._fleet.jobs[job.uid]
         case = self._case(crew)
         if self._is_serving and not case.is_resting and case.answered != case.wish:
             self._due.set()
@@ -125,7 +125,7 @@ class Admission:
                 self._departed[uid] = replace(case.claim(), wants=False, unplaced={})
             self._due.set()
 
-    def _case(self, crew: Crew) -> Case:
+    def _case(self, crew: JobPods) -> Case:
         case = self._cases.get(uid := crew.owner.uid)
         if case is None or case.crew is not crew:
             obj = self._job_of(uid)
@@ -182,13 +182,13 @@ class Admission:
             log.exception("cannot schedule; jobs keep what they have")
             self._is_serving = False
             for uid in self._cases:
-                self._fleet.on_change(uid)
+                self._fleet.queue.add(uid)
             return _LOOK_SECONDS
         self._is_serving = True
         return min(wake - time.time(), _MAX_SLEEP_SECONDS) if wake else _MAX_SLEEP_SECONDS
 
     async def _pass(self) -> float | None:
-        cases = [self._case(crew) for crew in self._fleet.crews.values()]
+        cases = [self._case(crew) for crew in self._fleet.jobs.values()]
         ours, claims = [], self._claims_of_the_departed()
         for number, case in enumerate(cases, 1):
             if not number % _CLAIMS_AT_A_TIME:
@@ -241,7 +241,7 @@ class Admission:
             word = Grant.of(crew.plan.roles, crew.plan.desired) if asks else Grant()
         if (case.word, case.answered) != (word, case.wish):
             case.word, case.answered = word, case.wish
-            self._fleet.on_change(crew.owner.uid)
+            self._fleet.queue.add(crew.owner.uid)
 
     def _tell(self, case: Case, wish: object, outcome: Outcome) -> None:
         crew, before = case.crew, case.grant
@@ -250,7 +250,7 @@ class Admission:
         crew.additions = {role: additions(names) for role, names in grant.flavors.items()}
         crew.rooms = outcome.nodes.get(uid, {})
         if grant != before or case.answered != wish:
-            self._fleet.on_change(uid)
+            self._fleet.queue.add(uid)
         case.word, case.answered = grant, wish
         if grant.slots() != before.slots():
             self._due.set()

@@ -12,13 +12,13 @@ from paceline.backends.kubernetes.admission import workloads
 from paceline.backends.kubernetes.admission.cluster_cache import Survey
 from paceline.backends.kubernetes.admission.state import Case
 from paceline.backends.kubernetes.job_object import Owner
-from paceline.backends.kubernetes.replicas.pod_info import brief
 from paceline.controller.claims import wants
 from paceline.controller.workqueue import WorkQueue
 from paceline.json_types import Json
 from paceline.kube.api import Api, ApiError, Resource
 from paceline.kube.cache import Cache
 from paceline.kube.resources import POD_CLASSES, served_workloads
+from paceline.lifecycle.pods.refusals import brief
 from paceline.scheduling.catalog import class_of_pods
 
 KUEUE = "kueue/"  # in a grant, begins the name of a queue of Kueue's

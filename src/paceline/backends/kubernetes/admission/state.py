@@ -10,8 +10,7 @@ from typing import Literal
 from paceline.api.status import Grant, Slot
 from paceline.backends.kubernetes.admission.placement import constraints_of, demand_of
 from paceline.backends.kubernetes.replicas import pod_spec as pods
-from paceline.backends.kubernetes.replicas.job_pods import Crew
-from paceline.backends.kubernetes.replicas.pod_replica import Member
+from paceline.backends.kubernetes.replicas.job_pods import JobPods
 from paceline.controller.claims import claim_of, wants
 from paceline.formats import kueue
 from paceline.json_types import Json
@@ -19,7 +18,7 @@ from paceline.scheduling.model import Amounts, Claim, Constraints
 
 
 class Case:
-    def __init__(self, crew: Crew, metadata: Json, site: pods.Site) -> None:
+    def __init__(self, crew: JobPods, metadata: Json, site: pods.Installation) -> None:
         self.crew, self._site, self.since = crew, site, time.monotonic()
         # A time of creation is in whole seconds, so of jobs that share one, the first seen leads.
         born = datetime.fromisoformat(metadata["creationTimestamp"]).timestamp()
@@ -47,8 +46,10 @@ class Case:
     @property
     def holds(self) -> bool:
         """Whether it has pods, or may yet make some."""
-        members = self.crew.members.values()
-        return bool(self.unstored or self.crew.status.grant.sizes or any(map(_lives, members)))
+        members = self.crew.replicas.values()
+        return bool(
+            self.unstored or self.crew.status.grant.sizes or any(each.is_alive for each in members)
+        )
 
     @property
     def is_resting(self) -> bool:
@@ -62,7 +63,7 @@ class Case:
         """The spec of each role's pod, which cannot change."""
         job, owner = self.crew.job, self.crew.owner
         drafts = {
-            role: pods.Draft(job, owner, (role, 0), 1, self._site, "", ())
+            role: pods.PodBuilder(job, owner, (role, 0), 1, self._site, "", ())
             for role in job.spec.roles
         }
         return {role: draft.supervised("", "")["spec"] for role, draft in drafts.items()}
@@ -79,17 +80,17 @@ class Case:
 
     def claim(self) -> Claim:
         crew, needs, grant = self.crew, self._needs, self.grant
-        living = {slot: member for slot, member in crew.members.items() if _lives(member)}
+        living = {slot: member for slot, member in crew.replicas.items() if member.is_alive}
         nodes = {slot: m.pod.node for slot, m in living.items() if m.pod and m.pod.node}
         granted = grant.slots()
         # A pod that a ResourceQuota refuses has no more use for its room than one with no node.
-        asked = {slot for slot, member in living.items() if member.pod or member.refusal}
+        asked = {slot for slot, member in living.items() if member.pod or member.creation.refusal}
         self._unplaced = {
             slot: self._unplaced.get(slot) or time.time()
             for slot in (asked | self._unplaced.keys()) & granted - nodes.keys()
         }
         for member in (living[slot] for slot in self._unplaced if slot in living):
-            if why := member.pod.trouble if member.pod else member.refusal:
+            if why := member.pod.blocked_reason if member.pod else member.creation.refusal:
                 self._obstacle, self._is_refused = why, member.pod is None
                 break
         promised = granted | crew.status.grant.slots() | self.unstored
@@ -118,7 +119,3 @@ class Case:
             why = f"let go of its room for now: {self._obstacle}"
             return replace(grant, shortfall=why, timeouts=0)
         return replace(grant, shortfall=f"{grant.shortfall}: {self._obstacle}")
-
-
-def _lives(member: Member) -> bool:
-    return not (member.release or member.vanished or (member.pod and member.pod.over))

@@ -8,8 +8,8 @@ from typing import Any
 from paceline.api.plan import Plan
 from paceline.api.status import format_time
 from paceline.backends.kubernetes.job_object import Owner
-from paceline.backends.kubernetes.replicas.pod_info import brief
 from paceline.json_types import Json
+from paceline.lifecycle.pods.refusals import brief
 
 FINALIZER = "kueue.x-k8s.io/resource-in-use"
 JOB_UID = "kueue.x-k8s.io/job-uid"

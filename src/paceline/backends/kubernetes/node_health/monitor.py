@@ -1,8 +1,6 @@
-"""Notices a dead or cut-off node within seconds, where Kubernetes takes most of a minute.
+"""Probes silent nodes, to notice a lost node within seconds. Kubernetes needs most of a minute.
 
-Silence alone proves nothing: it may be a supervisor that is starved, or the operator that is cut
-off. So the node must also fail to answer a connection while the API server does answer. And then it
-must miss a renewal of its Lease, unless a witness shows sooner that the fault is not on our side.
+This module only collects the facts. `lifecycle.health.node_loss` has the rules.
 """
 
 import asyncio
@@ -16,39 +14,38 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from datetime import datetime
 
-from paceline.backends.kubernetes.replicas.predecessors import HOLD_SECONDS
 from paceline.kube.api import Api, ApiError
 from paceline.kube.resources import LEASES
+from paceline.lifecycle.health import node_loss
 from paceline.supervisor.lease import NODE_PORTS
 from paceline.supervisor.protocol import HEARTBEAT_SECONDS
 
 log = logging.getLogger(__name__)
 _QUIET_SECONDS = 1.5 * HEARTBEAT_SECONDS
 _PROBE_SECONDS = 1.0
-_MISSES = 3
-# A kubelet rests up to 10.4 s between renewals. A busy API server adds the time of two writes.
-_RENEWAL_SECONDS = 13.0
-# Where a firewall lets no probe through, only the Lease tells, and it may be late after an outage.
-_RENEWAL_SECONDS_UNPROBED = 22.0
-_REST_SECONDS = 2.0
-_FORGET_SECONDS = 120.0  # by then Kubernetes keeps pods off a lost node itself
-_OUR_FAULTS = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM, errno.EADDRNOTAVAIL)
+_PAUSE_SECONDS = 2.0
+_FORGET_SECONDS = 120.0  # by then Kubernetes itself keeps pods off a lost node
+_OWN_ERRORS = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM, errno.EADDRNOTAVAIL)
 
 
 @dataclass
 class _Node:
     name: str
     address: str = ""
-    port: int = 0  # on which it has answered
-    heard: float = -math.inf
-    needed: float = 0.0  # when it last had a pod of ours
+    port: int = 0  # on which it has answered a probe
+    last_heard: float = -math.inf  # from one of its supervisors
+    last_used: float = 0.0  # when it last had a pod of a job
 
     @property
-    def quiet(self) -> float:
-        return time.monotonic() - self.heard
+    def quiet_seconds(self) -> float:
+        return time.monotonic() - self.last_heard
+
+    @property
+    def is_in_use(self) -> bool:
+        return time.monotonic() - self.last_used < _FORGET_SECONDS
 
 
-class Nodes:
+class NodeMonitor:
     def __init__(
         self,
         api: Api,
@@ -57,127 +54,120 @@ class Nodes:
         on_change: Callable[[], None],
         witnesses: Callable[[], Mapping[str, str]] = dict,
     ) -> None:
-        """`api` must have no rate limit. `is_missed` says if ranks elsewhere have lost a node."""
-        self._own_node, self._is_missed = own_node, is_missed
+        """`api` must have no rate limit. `is_missed` says if a job misses a member on a node."""
         self.lost: set[str] = set()
-        # Of those, the ones that have reached neither us nor the API server for a whole lease,
+        # The lost nodes that have not reached the operator or the API server for a whole lease.
         self.isolated: set[str] = set()
-        # and the ones whose supervisors may still have a majority of witnesses on their side.
-        self.outnumbering: set[str] = set()
-        self._witnesses = witnesses
-        self._api, self._on_change = api, on_change
+        # The lost nodes whose supervisors may still reach a majority of the witness nodes.
+        self.with_quorum: set[str] = set()
+        self._api, self._own_node, self._is_missed = api, own_node, is_missed
+        self._on_change, self._witnesses = on_change, witnesses
         self._nodes: dict[str, _Node] = {}
 
-    def heard(self, name: str) -> None:
+    def note_message(self, name: str) -> None:
+        """Notes that a supervisor on this node has sent a message."""
         if node := self._nodes.get(name):
-            node.heard = time.monotonic()
+            node.last_heard = time.monotonic()
             self.isolated.discard(name)
-            self.outnumbering.discard(name)
+            self.with_quorum.discard(name)
 
     async def run(self, in_use: Callable[[], Iterable[tuple[str, str]]]) -> None:
-        """`in_use` gives the name and, if it is known, the address of each node with a live pod."""
+        """Watches the nodes with live pods. `in_use` returns their names and known addresses."""
         async with asyncio.TaskGroup() as tasks:
             while True:
                 for name, address in in_use():
                     if (node := self._nodes.get(name)) is None:
                         node = self._nodes[name] = _Node(name)
-                        tasks.create_task(self._follow(node))
-                    node.address, node.needed = address or node.address, time.monotonic()
+                        tasks.create_task(self._watch(node))
+                    node.address, node.last_used = address or node.address, time.monotonic()
                 await asyncio.sleep(_PROBE_SECONDS)
 
-    async def _follow(self, node: _Node) -> None:
-        introduced = False
-        while time.monotonic() - node.needed < _FORGET_SECONDS:
-            if node.quiet > _QUIET_SECONDS:
-                with contextlib.suppress(ApiError):  # then it may be we who are cut off
+    async def _watch(self, node: _Node) -> None:
+        was_probed = False
+        while node.is_in_use:
+            if node.quiet_seconds > _QUIET_SECONDS:
+                with contextlib.suppress(ApiError):  # the operator itself may be cut off
                     await self._examine(node)
-                await asyncio.sleep(_REST_SECONDS if node.address else _PROBE_SECONDS)
-            elif not (introduced or node.port):
-                introduced = True
-                await _answers(node)
-            await asyncio.sleep(max(_QUIET_SECONDS - node.quiet, 0))
+                await asyncio.sleep(_PAUSE_SECONDS if node.address else _PROBE_SECONDS)
+            elif not (was_probed or node.port):
+                was_probed = True
+                await _probe(node)
+            await asyncio.sleep(max(_QUIET_SECONDS - node.quiet_seconds, 0))
         del self._nodes[node.name]
 
     async def _examine(self, node: _Node) -> None:
+        """Probes a silent node until it shows a sign of life, or has been lost and is back."""
         began, renewals = time.monotonic(), set()
-        for misses in itertools.count(1):
-            if await _answers(node):
+        for failed_probes in itertools.count(1):
+            if await _probe(node):
                 return
-            renewals.add(renewal := await self._renewal(node))
-            if len(renewals) > 1 or node.quiet < _QUIET_SECONDS:
+            renewals.add(renewal := await self._read_renewal(node))
+            if len(renewals) > 1 or node.quiet_seconds < _QUIET_SECONDS:
                 return
-            if misses >= _MISSES and self._is_proven(node, renewal, time.monotonic() - began):
-                await self._mourn(node, renewal, began)
+            others = (n for n in self._nodes.values() if n is not node and n.name != self._own_node)
+            # An earlier message would say nothing about a network that has failed since.
+            has_witness = any(n.last_heard > began for n in others) or self._is_missed(node.name)
+            silence = self._silence(node, renewal, began)
+            if node_loss.is_lost(silence, failed_probes, has_witness=has_witness):
+                await self._keep_as_lost(node, renewal, began)
                 return
-            if time.monotonic() - node.needed > _FORGET_SECONDS:
+            if not node.is_in_use:
                 return
-
-    def _is_proven(self, node: _Node, renewal: str, examined: float) -> bool:
-        others = (n for n in self._nodes.values() if n is not node and n.name != self._own_node)
-        # Heard since the silence began, or it would vouch for a network that we have just lost.
-        if node.port and (self._is_missed(node.name) or any(n.quiet < examined for n in others)):
-            return True
-        return self._is_overdue(renewal, examined)
 
     @property
-    def _can_probe(self) -> bool:
+    def _probes_work(self) -> bool:
         return any(each.port for each in self._nodes.values())
 
-    def _is_overdue(self, renewal: str, examined: float) -> bool:
-        if not self._can_probe:
-            return bool(renewal) and examined > _RENEWAL_SECONDS_UNPROBED
-        age = time.time() - datetime.fromisoformat(renewal).timestamp() if renewal else -math.inf
-        return bool(renewal) and max(age, examined) > _RENEWAL_SECONDS
+    def _silence(self, node: _Node, renewal: str, began: float) -> node_loss.Silence:
+        age = time.time() - datetime.fromisoformat(renewal).timestamp() if renewal else None
+        return node_loss.Silence(time.monotonic() - began, age, self._probes_work, bool(node.port))
 
-    async def _mourn(self, node: _Node, renewal: str, began: float) -> None:
-        """It has failed every probe since `began`."""
-        log.warning("%s is lost; last heard %.1f s ago", node.name, node.quiet)
-        # A supervisor that knows us as its leader does not count witnesses without our own node.
-        witnesses = self._witnesses() if node.heard == -math.inf else {}
-        await self._count(node, witnesses)
-        self._note_isolation(node, renewal, began)
+    async def _keep_as_lost(self, node: _Node, renewal: str, began: float) -> None:
+        """Marks a node as lost until it is back. It has failed every probe since `began`."""
+        log.warning("%s is lost; last heard %.1f s ago", node.name, node.quiet_seconds)
+        # A supervisor that knows this leader accepts no quorum without this leader's node.
+        witnesses = self._witnesses() if node.last_heard == -math.inf else {}
+        await self._check_quorum(node, witnesses)
+        self._check_isolation(node, renewal, began)
         self.lost.add(node.name)
         self._on_change()
-        is_unproven = True
-        while time.monotonic() - node.needed < _FORGET_SECONDS:
-            if is_unproven and node.name not in self.isolated:
-                is_unproven = not await _answers(node)
+        is_silent = True
+        while node.is_in_use:
+            if is_silent and node.name not in self.isolated:
+                is_silent = not await _probe(node)
             else:
                 await asyncio.sleep(_PROBE_SECONDS)
-            if node.name in self.outnumbering:
-                await self._count(node, witnesses)
+            if node.name in self.with_quorum:
+                await self._check_quorum(node, witnesses)
             with contextlib.suppress(ApiError):
-                # A node answers long before its kubelet is fit for pods, so the Lease goes first.
-                if await self._renewal(node) != renewal or (not renewal and await _answers(node)):
+                # A node answers probes long before its kubelet can run pods, so the Lease decides.
+                is_renewed = await self._read_renewal(node) != renewal
+                if is_renewed or (not renewal and await _probe(node)):
                     log.info("%s is back", node.name)
                     break
-                if is_unproven and self._note_isolation(node, renewal, began):
+                if is_silent and self._check_isolation(node, renewal, began):
                     self._on_change()
-        for nodes in (self.lost, self.isolated, self.outnumbering):
+        for nodes in (self.lost, self.isolated, self.with_quorum):
             nodes.discard(node.name)
         self._on_change()
 
-    def _note_isolation(self, node: _Node, renewal: str, began: float) -> bool:
-        """Whether that is news."""
-        examined = time.monotonic() - began
-        is_isolated = examined >= HOLD_SECONDS and node.heard < began
-        if node.name in self.isolated or not (is_isolated and self._is_overdue(renewal, examined)):
-            return False
-        self.isolated.add(node.name)
-        return True
+    def _check_isolation(self, node: _Node, renewal: str, began: float) -> bool:
+        """Returns whether the node has now become isolated."""
+        is_candidate = node.name not in self.isolated and node.last_heard < began
+        if is_new := is_candidate and node_loss.is_isolated(self._silence(node, renewal, began)):
+            self.isolated.add(node.name)
+        return is_new
 
-    async def _count(self, node: _Node, witnesses: Mapping[str, str]) -> None:
-        """Whether most witnesses are out of our reach too, and so may be within the node's."""
+    async def _check_quorum(self, node: _Node, witnesses: Mapping[str, str]) -> None:
         others = [_Node(*each) for each in witnesses.items() if each[0] != node.name]
-        answers = sum(await asyncio.gather(*map(_answers, others)))
-        # Where a firewall lets no probe through, their silence says nothing.
-        if 2 * answers < len(witnesses) and self._can_probe:
-            self.outnumbering.add(node.name)
+        answers = sum(await asyncio.gather(*map(_probe, others)))
+        if node_loss.may_have_quorum(len(witnesses), answers, probes_work=self._probes_work):
+            self.with_quorum.add(node.name)
         else:
-            self.outnumbering.discard(node.name)
+            self.with_quorum.discard(node.name)
 
-    async def _renewal(self, node: _Node) -> str:
-        """Empty where the Lease is missing or not ours to read."""
+    async def _read_renewal(self, node: _Node) -> str:
+        """Returns the time in the node's Lease. It is empty if there is none that may be read."""
         try:
             lease = await self._api.get(
                 LEASES, "kube-node-lease", node.name, timeout=_PROBE_SECONDS
@@ -189,8 +179,8 @@ class Nodes:
         return str(lease["spec"].get("renewTime", ""))
 
 
-async def _answers(node: _Node) -> bool:
-    """A refusal is an answer too. When there is none, this takes the same time however it fails."""
+async def _probe(node: _Node) -> bool:
+    """Returns whether the node accepts or refuses a connection. All failures take equally long."""
     ports = [node.port] if node.port else NODE_PORTS if node.address else []
     deadline = time.monotonic() + _PROBE_SECONDS
     for port in ports:
@@ -199,7 +189,7 @@ async def _answers(node: _Node) -> bool:
                 _, writer = await asyncio.open_connection(node.address, port)
             writer.close()
         except OSError as error:
-            if error.errno in _OUR_FAULTS:
+            if error.errno in _OWN_ERRORS:
                 return True
             if error.errno != errno.ECONNREFUSED:
                 continue

@@ -31,7 +31,7 @@ class WitnessNodes:
         self._ready: dict[str, str] = {}
         self._chosen: dict[str, str] | None = None
 
-    def see(self, old: NodeAddress | None, new: NodeAddress | None) -> None:
+    def update(self, old: NodeAddress | None, new: NodeAddress | None) -> None:
         if old != new:
             self._chosen = None
             if old:
@@ -41,14 +41,14 @@ class WitnessNodes:
 
     @property
     def chosen(self) -> dict[str, str]:
-        """Addresses by name. Every leader chooses the same, and not all from one rack."""
+        """The addresses by name. The hash gives every leader the same nodes, across racks."""
         if self._chosen is None:
             names = heapq.nsmallest(_COUNT, self._ready, key=lambda n: (zlib.crc32(n.encode()), n))
             self._chosen = {name: self._ready[name] for name in names}
         return self._chosen
 
     def for_pod_on(self, node: str) -> Witnesses | None:
-        """A majority must answer, of which the pod's own node is one if it is a witness."""
+        """Returns a pod's witnesses. A majority must answer, and the pod's own node counts."""
         if not (chosen := self.chosen):
             return None
         return Witnesses(

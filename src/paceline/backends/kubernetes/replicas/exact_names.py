@@ -1,4 +1,4 @@
-"""Creates pods and Services under the names that another system knows, which others may hold."""
+"""Creates pods and Services with the names that another system expects, which may be in use."""
 
 import time
 from collections.abc import Collection
@@ -13,24 +13,26 @@ from paceline.kube.resources import PODS, SERVICES
 _OVERDUE_SECONDS = 5  # after the end of its grace period, a pod may never go
 
 
-class NameHeldError(Exception):
-    """By something that is about to go. Where it may not, the text says what holds the name."""
+class NameInUseError(Exception):
+    """An object that is about to be deleted has the name. A text says if that may take long."""
 
 
 async def create_service(api: Api, service: Json) -> None:
-    """One that is there will do, unless it is leaving or leads to an earlier job's pods."""
+    """Creates a Service. An existing Service is used, unless it is deleted or an earlier job's."""
     metadata = service["metadata"]
     if await api.add(SERVICES, service) is None:
         holder = (await _holder(api, SERVICES, metadata))["metadata"]
         theirs, ours = holder.get("labels", {}), metadata["labels"]
-        is_namesakes = theirs.get(conventions.JOB) == ours[conventions.JOB]
-        is_earlier = is_namesakes and theirs.get(conventions.UID) != ours[conventions.UID]
+        has_same_job_name = theirs.get(conventions.JOB) == ours[conventions.JOB]
+        is_earlier = has_same_job_name and theirs.get(conventions.UID) != ours[conventions.UID]
         if is_earlier or "deletionTimestamp" in holder:
-            raise NameHeldError(f"waiting for the earlier Service {metadata['name']} to be deleted")
+            raise NameInUseError(
+                f"waiting for the earlier Service {metadata['name']} to be deleted"
+            )
 
 
 async def create_pod(api: Api, pod: Json, name: str, lost_nodes: Collection[str]) -> Json | None:
-    """None if it must do without that name, so that whatever lingers under it holds up nothing."""
+    """Creates a pod. Returns None if the name may stay in use, so that the job need not wait."""
     metadata = pod["metadata"] | {"name": name}
     if created := await api.add(PODS, pod | {"metadata": metadata}):
         return created
@@ -41,16 +43,16 @@ async def create_pod(api: Api, pod: Json, name: str, lost_nodes: Collection[str]
     if labels.get(conventions.STANDING) == "fenced" or holder["spec"].get("nodeName") in lost_nodes:
         return None
     if due := holder["metadata"].get("deletionTimestamp"):
-        leaves = time.time() < datetime.fromisoformat(due).timestamp() + _OVERDUE_SECONDS
+        will_go = time.time() < datetime.fromisoformat(due).timestamp() + _OVERDUE_SECONDS
     else:
-        leaves = _is_of_namesake(holder, metadata)  # then the operator deletes it next
-    if leaves:
-        raise NameHeldError
+        will_go = _has_same_job_name(holder, metadata)  # then the operator deletes it next
+    if will_go:
+        raise NameInUseError
     return None
 
 
-def _is_of_namesake(holder: Json, metadata: Json) -> bool:
-    """Whether it belongs to this job, or to an earlier one of the same name."""
+def _has_same_job_name(holder: Json, metadata: Json) -> bool:
+    """Returns whether the object belongs to this job, or to an earlier job of the same name."""
     owners = holder["metadata"].get("ownerReferences", ())
     job = KIND, metadata["labels"][conventions.JOB]
     return any((each["kind"], each["name"]) == job for each in owners)
@@ -59,4 +61,4 @@ def _is_of_namesake(holder: Json, metadata: Json) -> bool:
 async def _holder(api: Api, resource: Resource, metadata: Json) -> Json:
     if found := await api.find(resource, metadata["namespace"], metadata["name"]):
         return found
-    raise NameHeldError
+    raise NameInUseError

@@ -1,50 +1,32 @@
-"""The end of each replica's output, kept in a ConfigMap of the job so that it outlives the pod."""
+"""Keeps the end of each replica's output in a ConfigMap of the job, so that it outlives the pod."""
 
 import asyncio
 import contextlib
 import logging
+from dataclasses import dataclass
 from datetime import UTC, datetime
+from weakref import WeakKeyDictionary
 
 from paceline.backends.kubernetes import conventions
 from paceline.backends.kubernetes.job_object import Owner
-from paceline.backends.kubernetes.replicas.pod_info import Sighting
-from paceline.backends.kubernetes.replicas.pod_replica import Member
 from paceline.json_types import Json
 from paceline.kube.api import Api, ApiError
 from paceline.kube.resources import CONFIG_MAPS
+from paceline.lifecycle.pods.replica import PodInfo, PodReplica
 from paceline.supervisor.console import last_lines, prefix
 from paceline.supervisor.masking import Mask
+from paceline.supervisor.protocol import Excerpt
 
 log = logging.getLogger(__name__)
 MAX_BYTES = 512 << 10
-_LEAST_BYTES = 1 << 10  # of one tail; if they do not fit even so, the oldest are dropped
+_LEAST_BYTES = 1 << 10  # of one tail; if the tails do not fit at this size, the oldest are dropped
 _FETCH_SECONDS = 3.0
 _FETCH_LINES = 200
 _NOT_KEPT = "the output of the container {} was not kept, because it may hold the value of a Secret"
 
 
-async def fetch_tail(api: Api, member: Member, pod: Sighting, *, follow: bool = False) -> None:
-    """From the kubelet, for output that no supervisor has sent us, as far as it can be had."""
-    head = "" if pod.rank < 0 else prefix(pod.round, str(pod.rank))
-    if pod.exit and pod.exit.what.startswith("init"):
-        head = prefix(pod.round, f"@{pod.container}")
-    if pod.private:
-        # Only a supervisor can mask it, and what a supervisor has sent stays.
-        note = prefix(pod.round, "@paceline") + _NOT_KEPT.format(pod.container)
-        member.tail = member.tail or f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%S.%fZ} {note}\n"
-        return
-    tail, mask = "", Mask(pod.written_credentials)
-    lines = api.logs(pod.namespace, pod.name, pod.container, follow=follow, tail_lines=_FETCH_LINES)
-    with contextlib.suppress(ApiError, TimeoutError):
-        async with asyncio.timeout(None if follow else _FETCH_SECONDS), contextlib.aclosing(lines):
-            async for line in lines:
-                stamp, _, text = line.decode(errors="replace").removesuffix("\n").partition(" ")
-                if stamp[:1].isdigit():  # or else it is the kubelet's excuse
-                    member.tail = tail = last_lines(f"{tail}{stamp} {head}{mask.text(text)}\n")
-
-
 def capped(tails: dict[str, str]) -> dict[str, str]:
-    """Every tail gives way alike, so that the culprit's is not pushed out by its victims'."""
+    """Shortens all tails alike, so that the other replicas cannot push out the culprit's tail."""
     newest = sorted(tails, key=lambda key: tails[key][:-1].rpartition("\n")[2], reverse=True)
     kept = {key: tails[key].encode() for key in newest[: MAX_BYTES // _LEAST_BYTES]}
     left = MAX_BYTES
@@ -56,17 +38,86 @@ def capped(tails: dict[str, str]) -> dict[str, str]:
     return {key: text.decode() for key, text in kept.items()}
 
 
-class Tails:
+@dataclass(slots=True)
+class _Tail:
+    text: str = ""
+    is_complete: bool = False
+    is_stored: bool = False
+    follower: asyncio.Task[None] | None = None
+
+
+class LogTails:
+    """The tails of one job's replicas."""
+
     def __init__(self, api: Api, owner: Owner) -> None:
         self._api, self._owner = api, owner
+        self._tails: WeakKeyDictionary[PodReplica, _Tail] = WeakKeyDictionary()
         self._unsaved: dict[str, str] = {}
         self._lock = asyncio.Lock()
 
-    async def keep(self, pod: Sighting, tail: str) -> None:
-        """Returns once it is stored. Those that come during one write share the next."""
-        life = conventions.pod_name(self._owner.name, pod.job, *pod.slot, pod.incarnation)
-        key = f"tail.{pod.slot[0]}.{pod.slot[1]}.{life}"
-        self._unsaved[key] = tail.encode(errors="replace").decode()
+    def append(self, replica: PodReplica, output: Excerpt) -> None:
+        """Takes output that the replica's supervisor has sent."""
+        tail = self._of(replica)
+        tail.text = last_lines(("" if output["whole"] else tail.text) + output["text"])
+        tail.is_complete = output["last"]
+
+    def is_complete(self, replica: PodReplica) -> bool:
+        """Returns whether the supervisor has said that none of its processes is left."""
+        return self._of(replica).is_complete
+
+    async def fetch(self, replica: PodReplica, pod: PodInfo) -> None:
+        """Asks the kubelet for the output so far."""
+        await self._read_log(self._of(replica), pod, follow=False)
+
+    def follow(self, replica: PodReplica, pod: PodInfo) -> None:
+        """Reads the output from the kubelet in the background, until the container ends."""
+        if (tail := self._of(replica)).follower is None:
+            tail.follower = asyncio.create_task(self._read_log(tail, pod, follow=True))
+
+    def drop(self, replica: PodReplica) -> None:
+        if follower := self._of(replica).follower:
+            follower.cancel()
+
+    async def store(self, replica: PodReplica, pod: PodInfo, *, can_fetch: bool) -> None:
+        """Stores the tail of a replica that has ended, once."""
+        if (tail := self._of(replica)).is_stored:
+            return
+        if can_fetch and not tail.is_complete:
+            if tail.follower:
+                await asyncio.wait([tail.follower], timeout=1)
+            await self._read_log(tail, pod, follow=False)
+        if tail.text:
+            name = conventions.pod_name(self._owner.name, pod.job_uid, *pod.slot, pod.incarnation)
+            await self._save(f"tail.{pod.slot[0]}.{pod.slot[1]}.{name}", tail.text)
+        tail.text, tail.is_stored = "", True
+
+    def _of(self, replica: PodReplica) -> _Tail:
+        return self._tails.setdefault(replica, _Tail())
+
+    async def _read_log(self, tail: _Tail, pod: PodInfo, *, follow: bool) -> None:
+        head = "" if pod.rank < 0 else prefix(pod.round, str(pod.rank))
+        if pod.exit and pod.exit.what.startswith("init"):
+            head = prefix(pod.round, f"@{pod.container}")
+        if pod.private:
+            # Only a supervisor can mask Secrets. Output that a supervisor has sent is kept.
+            note = prefix(pod.round, "@paceline") + _NOT_KEPT.format(pod.container)
+            tail.text = tail.text or f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%S.%fZ} {note}\n"
+            return
+        read, mask = "", Mask(pod.written_credentials)
+        lines = self._api.logs(
+            pod.namespace, pod.name, pod.container, follow=follow, tail_lines=_FETCH_LINES
+        )
+        timeout = None if follow else _FETCH_SECONDS
+        with contextlib.suppress(ApiError, TimeoutError):
+            async with asyncio.timeout(timeout), contextlib.aclosing(lines):
+                async for line in lines:
+                    stamp, _, text = line.decode(errors="replace").removesuffix("\n").partition(" ")
+                    if stamp[:1].isdigit():  # a line without a time is an error of the kubelet
+                        tail.text = read = last_lines(f"{read}{stamp} {head}{mask.text(text)}\n")
+
+    async def _save(self, key: str, text: str) -> None:
+        """Waits until the text is stored. Tails that arrive during a write are batched."""
+        self._unsaved[key] = text.encode(errors="replace").decode()
         async with self._lock:
             if key in self._unsaved:
                 batch = dict(self._unsaved)
@@ -75,7 +126,7 @@ class Tails:
                 except ApiError as error:
                     if error.code not in (403, 422):
                         raise
-                    # A quota on ConfigMaps, say. It must not keep the job from going on.
+                    # A quota on ConfigMaps, for example, must not stop the job.
                     log.warning("%s: cannot keep its output: %s", self._owner.name, error)
                 self._unsaved = {k: v for k, v in self._unsaved.items() if batch.get(k) != v}
 

@@ -1,4 +1,4 @@
-"""Makes a replica's pod from its role's template, and changes no more than it must."""
+"""Builds a replica's pod from its role's template, with as few changes as possible."""
 
 import json
 import posixpath
@@ -23,6 +23,7 @@ from paceline.json_types import Json
 from paceline.lifecycle.population import OVERDUE_SECONDS
 from paceline.supervisor import protocol
 
+PORT = 8443  # on which the operator accepts supervisors
 INJECTOR = "paceline"
 TOKEN_KEY = "token"
 _BUNDLE, _SCRATCH, _CREDENTIALS = "/.paceline", "/.paceline-scratch", "/.paceline-credentials"
@@ -43,8 +44,8 @@ _SSH_FILES = ("id_rsa", "id_rsa.pub", "authorized_keys")
 
 
 @dataclass(frozen=True)
-class Site:
-    """What the back end needs to know of the installation."""
+class Installation:
+    """How the operator is installed: its image, and where supervisors reach it."""
 
     node: str  # the operator's own
     image: str
@@ -63,12 +64,13 @@ def ssh_secret_name(owner: Owner) -> str:
 
 
 def setup(job: Job, owner: Owner, slot: Slot) -> protocol.Setup:
+    """Returns the setup for a pod's supervisor. The pod's spec supplies the command."""
     role_name, conduct = slot[0], conduct_of(job, slot[0])
     pod = pod_of(job, role_name)
     containers = job.spec.roles[role_name].template.get("spec", {}).get("containers")
     written = {} if pod.main_at is None else containers[pod.main_at]
     folder = "." if posixpath.isabs(pod.main.working_dir) else pod.main.working_dir
-    told = protocol.Setup(
+    result = protocol.Setup(
         main=protocol.Container(name=pod.main.name, command=[], env={}, cwd=folder, sidecar=False),
         helpers=[],
         processes=job.spec.roles[role_name].processes,
@@ -84,20 +86,20 @@ def setup(job: Job, owner: Owner, slot: Slot) -> protocol.Setup:
         duty=conduct.duty,
     )
     if port := port_of(job, role_name):
-        told["own_port"] = port
+        result["own_port"] = port
     if conduct.named:
-        told["own_name"] = services.dns_name(job, owner, slot)
+        result["own_name"] = services.dns_name(job, owner, slot)
     if keys := framework_of(job, role_name).ssh_folder(job):
-        told["ssh_key"] = f"{keys}/{_SSH_FILES[0]}"
+        result["ssh_key"] = f"{keys}/{_SSH_FILES[0]}"
     if conduct.duty == "host":
-        told["certificate"] = relay_certificate()
+        result["certificate"] = relay_certificate()
     spec = job.spec.roles[role_name].template.get("spec", {})
-    own = [f"{_CREDENTIALS}/{TOKEN_KEY}", *filter(None, [told.get("ssh_key")])]
-    told["secrets"] = {
+    own = [f"{_CREDENTIALS}/{TOKEN_KEY}", *filter(None, [result.get("ssh_key")])]
+    result["secrets"] = {
         "variables": secret_uses.secret_variables(written),
         "paths": secret_uses.secret_paths(written, spec) + own,
     }
-    return told
+    return result
 
 
 def _has_confidential_role(job: Job) -> bool:
@@ -112,16 +114,16 @@ def _has_confidential_role(job: Job) -> bool:
     return False
 
 
-def check(job: Job, owner: Owner, site: Site) -> None:
-    """The API server judges a template, but one of the wrong shape would not get that far."""
+def check(job: Job, owner: Owner, installation: Installation) -> None:
+    """Raises FieldError for a template from which no pod can be built for the API server."""
     for role in job.spec.roles:
         written = job.spec.roles[role].pod.metadata
         for key in (*written.labels, *written.annotations, *labels_of(job, (role, 0))):
             if key.startswith("paceline.dev/"):
                 at = ("spec", "roles", role, "template", "metadata")
-                raise FieldError(at, f"{key} is for Paceline to set; remove it")
+                raise FieldError(at, f"{key} is reserved for Paceline; remove it")
         try:
-            Draft(job, owner, (role, 0), 1, site, "", ["node"]).supervised("", "")
+            PodBuilder(job, owner, (role, 0), 1, installation, "", ["node"]).supervised("", "")
         except (AttributeError, LookupError, TypeError, ValueError):
             problem = "a field has the wrong type; see `kubectl explain pod.spec`"
             raise FieldError(("spec", "roles", role, "template"), problem) from None
@@ -138,13 +140,13 @@ def _variables(values: Mapping[str, str]) -> list[Json]:
 
 
 def _as_file(annotation: str, path: str) -> Json:
-    """The kubelet rewrites it within a second of a change, where a ConfigMap takes a minute."""
+    """Returns an annotation as a file. It is updated in a second, and a ConfigMap in a minute."""
     field = {"fieldPath": f"metadata.annotations['{annotation}']"}
     return {"downwardAPI": {"items": [{"path": path, "fieldRef": field}]}}
 
 
-class Draft:
-    """One pod. Finish it with `supervised` or `unwrapped`."""
+class PodBuilder:
+    """Builds one pod. Call either `supervised` or `unwrapped`, once."""
 
     def __init__(
         self,
@@ -152,12 +154,12 @@ class Draft:
         owner: Owner,
         slot: Slot,
         incarnation: int,
-        site: Site,
+        installation: Installation,
         workdir: str,
         avoid: Sequence[str],
     ) -> None:
         self._job, self._owner, self._slot, self._incarnation = job, owner, slot, incarnation
-        self._site, self._workdir = site, workdir
+        self._installation, self._workdir = installation, workdir
         self._role, self._framework = job.spec.roles[slot[0]], framework_of(job, slot[0])
         template = _without_nulls(self._role.template)
         assert isinstance(template, dict)
@@ -166,13 +168,13 @@ class Draft:
         self._spec["containers"] = self._spec.get("containers") or [{}]
         self._main: Json = self._spec["containers"][view.main_at or 0]
         self._main.setdefault("name", view.main.name)
-        self._metadata = self._describe(template.get("metadata", {}), avoid)
-        self._lay_short_fields_over(view.main.working_dir)
-        self._fit_into_job()
+        self._metadata = self._build_metadata(template.get("metadata", {}), avoid)
+        self._apply_role_fields(view.main.working_dir)
+        self._apply_job_fields()
         self._avoid(avoid)
 
     def supervised(self, authority: str, credential: str) -> Json:
-        main, site = self._main, self._site
+        main, installation = self._main, self._installation
         if copies := secret_uses.copies_of_sources(main):
             main["envFrom"] += copies
         relays = conduct_of(self._job, self._slot[0]).duty != "ranks"
@@ -193,7 +195,7 @@ class Draft:
         ]
         volume = {"projected": {"sources": sources}}
         self._mount(main, "paceline-credentials", _CREDENTIALS, volume, read_only=True)
-        told = protocol.Identity(
+        result = protocol.Identity(
             hello=protocol.Hello(
                 version=protocol.VERSION,
                 job=self._owner.uid,
@@ -203,14 +205,14 @@ class Draft:
                 token="",
             ),
             pod=protocol.InPod(
-                hosts=list(site.hosts),
-                port=site.port,
+                hosts=list(installation.hosts),
+                port=installation.port,
                 authority_file=f"{_CREDENTIALS}/authority",
                 token_file=f"{_CREDENTIALS}/{TOKEN_KEY}",
                 interpreter=_INTERPRETER,
             ),
         )
-        main["env"] += _variables({protocol.IDENTITY_VARIABLE: json.dumps(told)})
+        main["env"] += _variables({protocol.IDENTITY_VARIABLE: json.dumps(result)})
         main["command"] = [*_SUPERVISOR, *main.get("command", [])]
         return self._finish({conventions.AUTHORITY: authority, conventions.CREDENTIAL: credential})
 
@@ -241,7 +243,7 @@ class Draft:
         self._metadata["annotations"] |= annotations
         return {"metadata": self._metadata, "spec": self._spec}
 
-    def _describe(self, written: Json, avoid: Sequence[str]) -> Json:
+    def _build_metadata(self, written: Json, avoid: Sequence[str]) -> Json:
         owner, (role, index) = self._owner, self._slot
         name = conventions.pod_name(owner.name, owner.uid, role, index, self._incarnation)
         ours = owner.metadata(name)
@@ -265,7 +267,7 @@ class Draft:
             "finalizers": [*theirs, *conventions.finalizers(notes)],
         }
 
-    def _lay_short_fields_over(self, folder: str) -> None:
+    def _apply_role_fields(self, folder: str) -> None:
         main, role = self._main, self._role
         env = [each for each in main.get("env", []) if each["name"] not in role.env]
         known = [*identity("", "", 0), *(each["name"] for each in env), *role.env]
@@ -286,12 +288,12 @@ class Draft:
             resources = main.setdefault("resources", {})
             resources.setdefault("requests", {})[name] = amount
             limit = resources.get("limits", {}).get(name)
-            # Kubernetes overcommits nothing else, and wants that said with a limit.
+            # Kubernetes requires an equal limit for each resource that it cannot overcommit.
             exact = name not in _SHARED_RESOURCES
             if exact or (limit is not None and parse_quantity(limit) < parse_quantity(amount)):
                 resources.setdefault("limits", {})[name] = amount
 
-    def _fit_into_job(self) -> None:
+    def _apply_job_fields(self) -> None:
         spec, main, owner = self._spec, self._main, self._owner
         spec["restartPolicy"] = "Never"
         grace = self._job.spec.run_policy.grace_period_seconds + int(OVERDUE_SECONDS)
@@ -314,12 +316,12 @@ class Draft:
         return {posixpath.normpath(m["mountPath"]) for m in self._main.get("volumeMounts", [])}
 
     def _mount_ssh_keys(self) -> None:
-        """File by file, which keeps the image's own, and a folder whose mode sshd accepts."""
+        """Mounts each key as a file. The image's other files and the directory's mode stay."""
         folder = self._framework.ssh_folder(self._job)
         paths = {name: f"{folder}/{name}" for name in _SSH_FILES}
         if not folder or self._mounted() & {folder, *paths.values()}:
             return
-        # The files are root's. ssh wants its user's own key to be private, and nobody else's.
+        # The files belong to root. ssh requires mode 0600 only of a key that its own user owns.
         contexts = self._spec.get("securityContext", {}) | self._main.get("securityContext", {})
         is_root = contexts.get("runAsUser", 0 if folder.startswith("/root/") else None) == 0
         keys = {
@@ -331,7 +333,7 @@ class Draft:
             self._main["volumeMounts"][-1]["subPath"] = name
 
     def _avoid(self, nodes: Sequence[str]) -> None:
-        """They are bad, or lost, which the scheduler takes most of a minute to find out."""
+        """Keeps the pod off bad or lost nodes, which Kubernetes notices only after a minute."""
         if not nodes or "nodeName" in self._spec:
             return
         affinity = self._spec.setdefault("affinity", {}).setdefault("nodeAffinity", {})
@@ -367,13 +369,13 @@ class Draft:
         spec["initContainers"] = [injector, *spec.get("initContainers", [])]
 
     def _add_gate(self) -> None:
-        """With no supervisor to wait for its round, a container would start with half a group."""
+        """Adds an init container that waits for the whole group, as a supervisor would."""
         gate = self._own_container(conventions.GATE_CONTAINER, "-S", "-c", _WAIT_AT_GATE)
         self._mount(gate, "paceline-gate", _GATE, _as_file(conventions.GATE, "open"))
         self._spec.setdefault("initContainers", []).append(gate)
 
     def _own_container(self, name: str, *arguments: str) -> Json:
-        for secret in ({"name": each} for each in self._site.pull_secrets):
+        for secret in ({"name": each} for each in self._installation.pull_secrets):
             if secret not in self._spec.setdefault("imagePullSecrets", []):
                 self._spec["imagePullSecrets"].append(secret)
         security: Json = {
@@ -385,7 +387,7 @@ class Draft:
         }
         if self._spec.get("securityContext", {}).get("runAsUser") == 0:
             security["runAsUser"] = 65532
-        # The main container's own, which changes neither what the pod needs nor its service class.
+        # With the main container's resources, the pod's requests and its QoS class stay the same.
         resources = {
             kind: {each: amounts[each] for each in _SHARED_RESOURCES if each in amounts}
             for kind, amounts in self._main.get("resources", {}).items()
@@ -393,8 +395,8 @@ class Draft:
         }
         return {
             "name": name,
-            "image": self._site.image,
-            "imagePullPolicy": self._site.pull_policy,
+            "image": self._installation.image,
+            "imagePullPolicy": self._installation.pull_policy,
             "command": ["python3", *arguments],
             "resources": resources,
             "securityContext": security,

@@ -1,313 +1,385 @@
-"""Every pod of every job: who it belongs to, and the queue of what is to be done to it."""
+"""The replica runtime of a cluster: it caches the pods of all jobs, and queues the work on them."""
 
 import asyncio
-import math
+import functools
+import hmac
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
+from paceline.api.overlay import pod_of
 from paceline.api.status import Slot, Status
 from paceline.backends.kubernetes import conventions
 from paceline.backends.kubernetes.job_object import Owner
-from paceline.backends.kubernetes.node_health.monitor import Nodes
+from paceline.backends.kubernetes.node_health.monitor import NodeMonitor
 from paceline.backends.kubernetes.node_health.witnesses import WitnessNodes
-from paceline.backends.kubernetes.replicas.job_pods import Crew
-from paceline.backends.kubernetes.replicas.log_tails import Tails
-from paceline.backends.kubernetes.replicas.pod_control import Chores
-from paceline.backends.kubernetes.replicas.pod_info import Sighting, sight
-from paceline.backends.kubernetes.replicas.pod_replica import ABSENT_SECONDS, Member
-from paceline.backends.kubernetes.replicas.pod_spec import Site
-from paceline.backends.kubernetes.replicas.predecessors import HOLD_SECONDS, Predecessors
-from paceline.controller.backend import ReplicaAction, StoredJob
+from paceline.backends.kubernetes.replicas import pod_spec
+from paceline.backends.kubernetes.replicas.job_pods import JobPods
+from paceline.backends.kubernetes.replicas.log_tails import LogTails
+from paceline.backends.kubernetes.replicas.pod_control import PodControl, digest
+from paceline.backends.kubernetes.replicas.pod_info import read_pod
+from paceline.backends.kubernetes.replicas.services import dns_name
+from paceline.controller.backend import Authenticated, ReplicaAction, ReplicaRuntime, StoredJob
+from paceline.controller.supervisors.messages import Message, Refusal
 from paceline.controller.workqueue import JobQueue, WorkQueue
 from paceline.json_types import Json
 from paceline.kube.api import Api
 from paceline.kube.cache import Cache
 from paceline.kube.resources import PODS, QUOTAS
+from paceline.lifecycle.health.liveness import LivenessLimits, ReplicaState
+from paceline.lifecycle.health.node_loss import HOLD_SECONDS, misses_a_member
 from paceline.lifecycle.observations import Replica
+from paceline.lifecycle.pods.predecessors import Predecessors
+from paceline.lifecycle.pods.refusals import QUOTA_CHECK_SECONDS
+from paceline.lifecycle.pods.replica import PodInfo, PodReplica
+from paceline.lifecycle.pods.steps import gates_to_open
 from paceline.lifecycle.population import Create, Dismiss
-from paceline.lifecycle.verdict import delay
+from paceline.supervisor.protocol import Hello, Order, Setup, Witnesses
 
 _WORKERS = 32
-_QUOTA_SECONDS = 2.0
-_HOLD_REVIEW_SECONDS = 1.0  # the end of an earlier job's pod is no news of this one
-_REST_FACTOR = 4  # so a large job's news take a fifth of the processor at most
-_CALM_SECONDS, _LONGEST_DELAY_SECONDS = 0.1, 60.0
+_HOLD_CHECK_SECONDS = 1.0  # the end of an earlier job's pod does not enqueue this job
+_DEFERRED_CHECK_SECONDS, _LONGEST_DEFERRAL_SECONDS = 0.1, 60.0
+_NO_ADDRESS_YET = "127.0.0.1"
+_REPLACED = "this replica has been replaced"
 
 
-class Fleet:
+class PodRuntime(ReplicaRuntime):
+    limits = LivenessLimits(
+        absent=60.0,
+        needs_witness=True,
+        unreachable=15.0,  # longer than it takes to find that a node is lost
+        unreachable_message="its supervisor cannot reach the operator; see `kubectl logs {name}`",
+        adoption=10.0,
+    )
+
     def __init__(
         self,
         api: Api,
         direct: Api,
         namespaces: Sequence[str],
-        site: Site,
+        installation: pod_spec.Installation,
         *,
         authority: Callable[[], str],
-        turns: JobQueue,
+        queue: JobQueue,
         job_of: Callable[[str], Json | None],
     ) -> None:
-        """Jobs are known by their uid. `direct` is a client that nothing holds up."""
-        self.crews: dict[str, Crew] = {}
-        self.on_change, self._turns = turns.add, turns
-        self._vouched: dict[str, dict[str, float]] = {}  # by namespace and node
-        self._untold: dict[str, float] = {}  # since when
-        self.witnesses = WitnessNodes(site.node)
-        self.nodes = Nodes(
-            direct, site.node, self._is_missed, self.review_all, lambda: self.witnesses.chosen
+        """`direct` is a client without a rate limit. `job_of` returns a job's object by its uid."""
+        self.jobs: dict[str, JobPods] = {}
+        self.witness_nodes = WitnessNodes(installation.node)
+        self.nodes = nodes = NodeMonitor(
+            direct,
+            installation.node,
+            self._is_missed,
+            self.resync_all,
+            lambda: self.witness_nodes.chosen,
         )
-        self.predecessors = Predecessors(self.nodes.isolated, self.nodes.outnumbering)
-        self.cache = Cache(api, PODS, namespaces, self._see, selector=conventions.UID, slim=sight)
-        self.chores = Chores(api, self.cache, site, self.nodes.lost, authority, job_of)
-        self._api, self._job_of = api, job_of
+        self.cache = Cache(
+            api, PODS, namespaces, self._on_pod, selector=conventions.UID, slim=read_pod
+        )
+        self._api, self.queue, self._job_of = api, queue, job_of
+        self._predecessors = Predecessors(nodes.isolated, nodes.with_quorum)
+        self._control = PodControl(api, self.cache, installation, nodes.lost, authority, job_of)
         self._began = time.monotonic()
-        self._pods: dict[str, dict[tuple[Slot, int], Sighting]] = {}
-        self._members = WorkQueue(self._tend, _WORKERS, self._can_wait)
+        self._pods: dict[str, dict[tuple[Slot, int], PodInfo]] = {}  # by job, slot and incarnation
+        self._deferred: dict[str, float] = {}  # since when a job's reconcile has been deferred
+        self._unsynced = WorkQueue(self._sync_replica, _WORKERS, self._can_wait)
         self._strays = WorkQueue(self._discard, _WORKERS)
-        self._shortages = WorkQueue(self._review_shortage, 2)
+        self._shortages = WorkQueue(self._check_quota, 2)
 
     async def run(self) -> None:
-        """Call it once both the pods and the jobs are known."""
+        """Works on pods until it is cancelled. Call it when all pods and jobs are known."""
         self._began = time.monotonic()
         async with asyncio.TaskGroup() as tasks:
-            for queue in (self._members, self._strays, self._shortages):
+            for queue in (self._unsynced, self._strays, self._shortages):
                 tasks.create_task(queue.run())
-            tasks.create_task(self._tell_when_calm())
+            tasks.create_task(self._enqueue_deferred())
             await self.nodes.run(
                 lambda: {
-                    (p.node, p.node_address) for p in self.cache.values() if p.node and not p.over
+                    (p.node, p.node_address)
+                    for p in self.cache.values()
+                    if p.node and not p.terminal
                 }
             )
 
+    # What the reconciler calls.
+
     def track(self, job: StoredJob) -> None:
-        if (crew := self.crews.get(job.uid)) is None:
+        if (pods := self.jobs.get(job.uid)) is None:
             obj = self._job_of(job.uid)
             assert obj
-            owner = Owner.of(obj)
-            workdir = obj["metadata"].get("annotations", {}).get(conventions.WORKDIR, "")
-            crew = Crew(owner, Tails(self._api, owner), job.job, job.plan, job.status, workdir)
-            self.crews[job.uid] = crew
-            self.review(job.uid)
-        crew.job, crew.status = job.job, job.status
-        crew.plan = replace(job.plan, invalid=crew.invalid)
+            owner, notes = Owner.of(obj), obj["metadata"].get("annotations", {})
+            tails, workdir = LogTails(self._api, owner), notes.get(conventions.WORKDIR, "")
+            pods = self.jobs[job.uid] = JobPods(
+                owner, tails, job.job, job.plan, job.status, workdir
+            )
+            self.resync(job.uid)
+        if pods.job is not job.job:
+            pods.environments.clear()
+        pods.job, pods.status = job.job, job.status
+        pods.plan = replace(job.plan, invalid=pods.refusals.invalid)
+        name, group, now = (
+            (pods.owner.namespace, pods.owner.name),
+            job.status.group,
+            time.monotonic(),
+        )
+        if now < self._began + HOLD_SECONDS and group and group.present - pods.replicas.keys():
+            self._predecessors.note_missing(name, self._began)
+        if hold := self._predecessors.hold(name, now):
+            self.queue.add_after(job.uid, min(hold.until - now, _HOLD_CHECK_SECONDS))
+
+    def replicas(self, uid: str) -> Iterable[ReplicaState]:
+        pods, lost, wall_time = self.jobs[uid], self.nodes.lost, time.time()
+        final = pods.status.final
+        states = (each.state(lost, wall_time, final=final) for each in pods.replicas.values())
+        hold = self._predecessors.hold((pods.owner.namespace, pods.owner.name), time.monotonic())
+        return map(hold.applied_to, states) if hold else states
 
     def rejection(self, uid: str) -> str:
-        return self.crews[uid].invalid
-
-    def shortage(self, count: int) -> str:
-        """The API server refuses a pod by itself, and the replica then shows why."""
-        return ""
+        return self.jobs[uid].refusals.invalid
 
     async def prepare(self, job: StoredJob, status: Status) -> None:
-        crew, before = self.crews[job.uid], job.status
+        pods, before = self.jobs[job.uid], job.status
         if before.replicas and not status.replicas:
-            # Whoever waits for the job to rest reads its output next.
-            members = list(crew.members.values())
-            await asyncio.gather(*(self.chores.keep_tail(crew, m) for m in members))
-        if _holds_room(before) and not _holds_room(status):
-            await self.chores.ungroup(crew)  # first, since nothing would remind us of it
-
-    def committed(self, job: StoredJob, replicas: list[Replica]) -> None:
-        crew = self.crews[job.uid]
-        avoided = crew.status.avoided_nodes
-        crew.follow(job.status, replicas)
-        if job.status.avoided_nodes != avoided:
-            self.review(job.uid)  # a pod that waits may be avoiding a node for nothing
+            # A client that waits until the job has no replicas reads their output next.
+            await self._control.store_tails(pods, *pods.replicas.values())
+        if _holds_capacity(before) and not _holds_capacity(status):
+            await self._control.delete_pod_group(pods)  # no later status would lead to this
 
     def apply(
         self, job: StoredJob, actions: Sequence[ReplicaAction], replicas: list[Replica]
     ) -> None:
-        crew = self.crews[job.uid]
+        pods, now = self.jobs[job.uid], time.monotonic()
+        before, pods.status = pods.status, job.status
+        if job.status.avoided_nodes != before.avoided_nodes:
+            self.resync(job.uid)  # a pending pod may avoid a node that it could use now
         for action in actions:
-            if action.slot in crew.members or isinstance(action, Create):
-                self.tend(crew, crew.carry_out(action))
+            if isinstance(action, Create):
+                self._sync_later(pods, pods.create(action.slot, action.incarnation, now))
+            elif replica := pods.replicas.get(action.slot):
+                replica.apply(action, now)
+                self._sync_later(pods, replica)
                 if isinstance(action, Dismiss):
-                    self.on_change(job.uid)
+                    self.queue.add(job.uid)
         if any(isinstance(action, Create) for action in actions):
-            # Where no supervisor will call, only the next reconcile opens the round.
-            all_call = all(role.supervised for role in crew.plan.roles.values())
-            (self.mention if all_call else self.tell)(crew)
-        for admitted in crew.open_gates():
-            self.tend(crew, admitted)
-        for replica in replicas if crew.status.final else ():
-            if member := crew.members.get(replica.slot):
-                member.release |= bool(replica.gone)
-                self.tend(crew, member)
+            # If a role has no supervisor that will connect, the next reconcile opens the round.
+            all_connect = all(role.supervised for role in pods.plan.roles.values())
+            self.enqueue(pods, can_defer=all_connect)
+        for replica in gates_to_open(job.status, pods.replicas):
+            replica.open_gate = True
+            self._sync_later(pods, replica)
+        for observed in replicas if job.status.final else ():
+            if replica := pods.replicas.get(observed.slot):
+                replica.release |= bool(observed.gone)
+                self._sync_later(pods, replica)
 
     def forget(self, uid: str) -> None:
-        self.crews.pop(uid, None)
-        self.review(uid)
+        self.jobs.pop(uid, None)
+        self.resync(uid)
 
-    def pod(self, job: str, slot: Slot, incarnation: int) -> Sighting | None:
-        return self._pods.get(job, {}).get((slot, incarnation))
+    # What the supervisor server calls.
 
-    def review(self, job: str) -> None:
-        """Looks again at each of a job's pods. Of an index, the latest is the replica."""
-        for pod in sorted(self._pods.get(job, {}).values(), key=lambda pod: -pod.incarnation):
-            self._place(pod)
+    def authenticate(self, hello: Hello) -> Authenticated:
+        if (pods := self.jobs.get(hello["job"])) is None:
+            # The job has not been read yet, or another operator has it. Its ranks must go on.
+            raise ConnectionError
+        key = (hello["role"], hello["index"]), hello["incarnation"]
+        pod = self._pods.get(hello["job"], {}).get(key)
+        if not (pod and hmac.compare_digest(digest(hello["token"]), pod.credential)):
+            raise Refusal("no such replica, or wrong credential")
+        if (replica := pods.replica_of(pod)) is None or self._is_replaced(replica):
+            raise Refusal(_REPLACED)
+        accept = functools.partial(self._accept, pods, replica)
+        return Authenticated(replica.supervisor, pod.node, accept)
 
-    def review_all(self) -> None:
-        self._vouched.clear()  # or nodes that have left would stay for ever
-        for job in self._pods:
-            self.review(job)
+    def setup(self, uid: str, slot: Slot) -> Setup:
+        return pod_spec.setup(self.jobs[uid].job, self.jobs[uid].owner, slot)
 
-    def tend(self, crew: Crew, member: Member) -> None:
-        self._members.add(f"{crew.owner.uid}/{member.slot[0]}/{member.slot[1]}")
+    def environment(self, uid: str, slot: Slot) -> Mapping[str, str]:
+        pods, role = self.jobs[uid], slot[0]
+        if role not in pods.environments:
+            pods.environments[role] = {v.name: v.value for v in pod_of(pods.job, role).main.env}
+        return pods.environments[role]
 
-    def observe(self, crew: Crew) -> list[Replica]:
-        """While a predecessor may write, no replica is ready to start its ranks."""
-        owner, group, now = crew.owner, crew.status.group, time.monotonic()
-        replicas = crew.observe(self.nodes.lost, self._vouched.get(owner.namespace, {}))
-        due = min((member.alarm(now) for member in crew.members.values()), default=math.inf)
-        if due < math.inf:
-            self._turns.add_after(owner.uid, due - time.monotonic())
-        job = owner.namespace, owner.name
-        if now < self._began + HOLD_SECONDS and group and group.present - crew.members.keys():
-            self.predecessors.miss(job, self._began)
-        if (hold := self.predecessors.hold(job, now)) is None:
-            return replicas
-        self._turns.add_after(owner.uid, min(hold.until - now, _HOLD_REVIEW_SECONDS))
-        return [_held(replica, hold.why) for replica in replicas]
+    def address(self, uid: str, slot: Slot) -> str:
+        replica = self.jobs[uid].replicas.get(slot)
+        return replica.address if replica else ""
 
-    def hear(self, crew: Crew, member: Member) -> None:
-        assert member.pod
-        now = member.heard = time.monotonic()
-        self.nodes.heard(member.pod.node)
-        if now - member.connected_since >= ABSENT_SECONDS:
-            crew.vouched = self._vouched.setdefault(crew.owner.namespace, {})[member.pod.node] = now
+    def peer_address(self, uid: str, slot: Slot) -> str:
+        pods = self.jobs[uid]
+        # An unwrapped pod is created only after its peers have been told of it.
+        if (role := pods.plan.roles[slot[0]]).conduct.named or not role.supervised:
+            return dns_name(pods.job, pods.owner, slot)
+        return self.address(uid, slot) or _NO_ADDRESS_YET
 
-    def tell(self, crew: Crew, reporter: Member | None = None) -> None:
-        """Asks for a turn. A job that starts has news of every replica, and few of them matter."""
-        if crew.is_setting_out or (reporter and crew.still_awaits_others(reporter)):
-            cost = self._turns.decision_seconds.get(crew.owner.uid, 0)
-            self._turns.add_after(crew.owner.uid, _REST_FACTOR * cost)
+    def deliver(self, uid: str, slot: Slot, order: Order) -> None:
+        if (replica := self.jobs[uid].replicas.get(slot)) and order != replica.order:
+            replica.take_order(order)
+            self._sync_later(self.jobs[uid], replica)
+            self.queue.add(uid)
+
+    def leaving(self, uid: str) -> Iterator[tuple[Slot, int]]:
+        for each in self.jobs[uid].replicas.values():
+            # A container's first process misses a SIGTERM that comes before it has its handler.
+            may_miss_signal = each.pod and each.pod.deleting and not each.supervisor.report.round
+            if each.dismiss_by is not None or may_miss_signal:
+                yield each.slot, each.incarnation
+
+    def witnesses(self, node: str) -> Witnesses | None:
+        return self.witness_nodes.for_pod_on(node)
+
+    def _accept(self, pods: JobPods, replica: PodReplica, message: Message) -> bool:
+        assert replica.pod
+        if self._is_replaced(replica):
+            raise Refusal(_REPLACED)
+        self.nodes.note_message(replica.pod.node)
+        if output := message.get("output"):
+            pods.tails.append(replica, output)
+        return True
+
+    def _is_replaced(self, replica: PodReplica) -> bool:
+        assert replica.pod
+        is_predecessor = self._predecessors.is_replaced(replica.pod, time.monotonic())
+        return replica.fence or replica.pod.fenced or is_predecessor
+
+    # The changes to pods, and the work that follows from them.
+
+    def resync(self, uid: str) -> None:
+        """Looks again at each pod of a job. The latest incarnation in a slot is the replica."""
+        for pod in sorted(self._pods.get(uid, {}).values(), key=lambda pod: -pod.incarnation):
+            self._assign(pod)
+
+    def resync_all(self) -> None:
+        for uid in self._pods:
+            self.resync(uid)
+
+    def enqueue(self, pods: JobPods, *, can_defer: bool = False) -> None:
+        """Asks for a reconcile. Use `can_defer` for a change that affects only the status message.
+
+        Such a reconcile is deferred while the job starts and many pods wait to be created.
+        """
+        if not pods.status.is_first_start:
+            self.queue.add(pods.owner.uid)
+        elif can_defer and len(self._unsynced) > _WORKERS:
+            self._deferred.setdefault(pods.owner.uid, time.monotonic())
         else:
-            self._turns.add(crew.owner.uid)
+            self.queue.add_throttled(pods.owner.uid)
 
-    def mention(self, crew: Crew) -> None:
-        """Likewise, for what will only change the job's words. They wait while many pods do."""
-        if crew.is_setting_out and len(self._members) > _WORKERS:
-            self._untold.setdefault(crew.owner.uid, time.monotonic())
-        else:
-            self.tell(crew)
-
-    async def _tell_when_calm(self) -> None:
+    async def _enqueue_deferred(self) -> None:
         while True:
-            await asyncio.sleep(_CALM_SECONDS)
-            patience = _LONGEST_DELAY_SECONDS if len(self._members) > _WORKERS else 0
-            for uid, since in list(self._untold.items()):
-                if time.monotonic() < since + patience:
+            await asyncio.sleep(_DEFERRED_CHECK_SECONDS)
+            longest = _LONGEST_DEFERRAL_SECONDS if len(self._unsynced) > _WORKERS else 0
+            for uid, since in list(self._deferred.items()):
+                if time.monotonic() < since + longest:
                     break
-                del self._untold[uid]
-                self.on_change(uid)
+                del self._deferred[uid]
+                self.queue.add(uid)
 
     def _can_wait(self, key: str) -> bool:
-        crew = self.crews.get(key.partition("/")[0])
-        return crew is None or crew.is_setting_out or crew.status.final
+        pods = self.jobs.get(key.partition("/")[0])
+        return pods is None or pods.status.is_first_start or pods.status.final
 
     def _is_missed(self, node: str) -> bool:
-        for crew in self.crews.values():
-            ending = crew.status.group.ending if crew.status.group else None
-            there = (m.pod.node == node for m in crew.members.values() if m.pod and m.pod.running)
-            if ending and not ending.planned and ending.kind == "failure" and any(there):
-                return True
-        return False
+        failing = (pods for pods in self.jobs.values() if misses_a_member(pods.status))
+        replicas = (replica for pods in failing for replica in pods.replicas.values())
+        return any(each.pod and each.pod.running and each.pod.node == node for each in replicas)
 
-    def _is_foreign(self, pod: Sighting) -> bool:
+    def _is_foreign(self, pod: PodInfo) -> bool:
         """Anyone can copy labels, but only the job's own pod has its name in its namespace."""
-        if (job := self._job_of(pod.job)) is None:
+        if (job := self._job_of(pod.job_uid)) is None:
             return False
-        name = conventions.pod_name(job["metadata"]["name"], pod.job, *pod.slot, pod.incarnation)
+        metadata = job["metadata"]
+        name = conventions.pod_name(metadata["name"], pod.job_uid, *pod.slot, pod.incarnation)
         names = name, conventions.exact_name(job, *pod.slot)
-        return pod.namespace != job["metadata"]["namespace"] or pod.name not in names
+        return pod.namespace != metadata["namespace"] or pod.name not in names
 
-    def _see(self, old: Sighting | None, new: Sighting | None) -> None:
-        if new and self._is_foreign(new):
+    def _on_pod(self, old: PodInfo | None, new: PodInfo | None) -> None:
+        if new is None:
+            assert old
+            self._on_removal(old)
+        elif self._is_foreign(new):
             self._strays.add(new.uid)
-        elif new:
-            self._pods.setdefault(new.job, {})[new.slot, new.incarnation] = new
+        else:
+            self._pods.setdefault(new.job_uid, {})[new.slot, new.incarnation] = new
             if new != old:
-                self._place(new)
-                if old and old.trouble and (crew := self.crews.get(new.job)):
-                    self.tell(crew)
-        elif old and (held := self.pod(old.job, old.slot, old.incarnation)) and held.uid == old.uid:
-            self._pods.get(old.job, {}).pop((old.slot, old.incarnation), None)
-            if not self._pods.get(old.job):
-                self._pods.pop(old.job, None)
-            member = crew.member_of(old) if (crew := self.crews.get(old.job)) else None
-            has_left = bool(member and member.has_left)
-            self.predecessors.see_vanish(old, time.monotonic(), has_left=has_left)
-            if member:
-                member.vanished = True
-                self.on_change(old.job)
+                self._assign(new)
+                if old and old.blocked_reason and (pods := self.jobs.get(new.job_uid)):
+                    self.enqueue(pods)
 
-    def _place(self, pod: Sighting) -> None:
-        self.predecessors.see(pod, time.monotonic(), job_is_gone=self._job_of(pod.job) is None)
-        crew = self.crews.get(pod.job)
-        if crew and crew.see(pod):
-            self.tend(crew, crew.members[pod.slot])
+    def _on_removal(self, pod: PodInfo) -> None:
+        of_job, key = self._pods.get(pod.job_uid, {}), (pod.slot, pod.incarnation)
+        if key not in of_job or of_job[key].uid != pod.uid:
+            return
+        del of_job[key]
+        if not of_job:
+            del self._pods[pod.job_uid]
+        has_left = False
+        if (pods := self.jobs.get(pod.job_uid)) and (replica := pods.replica_of(pod)):
+            replica.vanished, has_left = True, pods.tails.is_complete(replica)
+            self.queue.add(pod.job_uid)
+        self._predecessors.note_removal(pod, time.monotonic(), has_left=has_left)
+
+    def _assign(self, pod: PodInfo) -> None:
+        """Gives a pod to its replica, or else queues the pod to be discarded."""
+        pods, now = self.jobs.get(pod.job_uid), time.monotonic()
+        self._predecessors.note_pod(pod, now, job_is_gone=self._job_of(pod.job_uid) is None)
+        if pods and (replica := pods.update(pod, now)):
+            self._sync_later(pods, replica)
         else:
             self._strays.add(pod.uid)
-        if crew:
-            is_well = not (pod.trouble or pod.exit or pod.over or pod.deleting)
-            (self.mention if is_well else self.tell)(crew)
+        if pods:
+            is_well = not (pod.blocked_reason or pod.exit or pod.terminal or pod.deleting)
+            self.enqueue(pods, can_defer=is_well)
 
-    async def _tend(self, key: str) -> None:
-        job, role, index = key.split("/")
-        crew = self.crews.get(job)
-        if crew is None or (member := crew.members.get((role, int(index)))) is None:
-            return
-        refusal, obstacle = member.refusal, member.obstacle
-        again = await self.chores.tend(crew, member)
-        if again is not None:
-            self._members.add_after(key, again - time.monotonic())
-        if crew.scouts.get(role) is member and (member.pod or member.forget):
-            del crew.scouts[role]
-            self._try_again(crew)
-        elif crew.scouts.get(role) is member and crew.let_go_for(member):
-            self._shortages.add_after(job, _QUOTA_SECONDS + delay(crew.shortages))
-            for each in crew.members.values():
-                self.tend(crew, each)
-        if crew.shortage and member.pod and member.dismiss_by is None:
-            member.dismiss_by = time.monotonic()
-            self.tend(crew, member)
-            self.on_change(job)
-        if member.forget and member.pod:
-            self._strays.add(member.pod.uid)
-        if member.forget or (member.refusal, member.obstacle) != (refusal, obstacle):
-            self.on_change(job)
+    def _sync_later(self, pods: JobPods, *replicas: PodReplica) -> None:
+        for replica in replicas:
+            self._unsynced.add(f"{pods.owner.uid}/{replica.slot[0]}/{replica.slot[1]}")
 
-    def _try_again(self, crew: Crew) -> None:
-        for member in crew.members.values():
-            if member.pod is None:
-                self.tend(crew, member)
+    async def _sync_replica(self, key: str) -> None:
+        uid, role, index = key.split("/")
+        pods = self.jobs.get(uid)
+        if pods is None or (replica := pods.replicas.get((role, int(index)))) is None:
+            return
+        creation, refusals, others = replica.creation, pods.refusals, pods.replicas.values()
+        errors = creation.refusal, creation.sandbox_error
+        if (recheck := await self._control.sync(pods, replica)) is not None:
+            self._unsynced.add_after(key, recheck - time.monotonic())
+        if refusals.end_retry(replica):
+            self._create_again(pods)
+        elif seconds := refusals.begin_shortage(replica, pods.plan, pods.status, others):
+            self._shortages.add_after(uid, seconds)
+            self._sync_later(pods, *others)
+        if refusals.must_give_up(replica):
+            replica.apply(Dismiss(replica.slot, within=0), time.monotonic())
+            self._sync_later(pods, replica)
+            self.queue.add(uid)
+        if replica.forget and replica.pod:
+            self._strays.add(replica.pod.uid)
+        if replica.forget or (creation.refusal, creation.sandbox_error) != errors:
+            self.queue.add(uid)
 
-    async def _review_shortage(self, job: str) -> None:
-        if (crew := self.crews.get(job)) is None or (shortage := crew.shortage) is None:
-            return
-        if crew.members and shortage.lasts(await self._api.list(QUOTAS, crew.owner.namespace)):
-            self._shortages.add_after(job, _QUOTA_SECONDS)
-            return
-        crew.shortage = None
-        self._try_again(crew)
+    def _create_again(self, pods: JobPods) -> None:
+        self._sync_later(pods, *(each for each in pods.replicas.values() if each.pod is None))
 
-    async def _discard(self, uid: str) -> None:
-        if (pod := self.cache.get(uid)) is None:
+    async def _check_quota(self, uid: str) -> None:
+        if (pods := self.jobs.get(uid)) is None or (shortage := pods.refusals.shortage) is None:
             return
-        crew, job = self.crews.get(pod.job), self._job_of(pod.job)
-        gone = job is None or "deletionTimestamp" in job["metadata"]
+        if pods.replicas and shortage.continues(await self._api.list(QUOTAS, pods.owner.namespace)):
+            self._shortages.add_after(uid, QUOTA_CHECK_SECONDS)
+        else:
+            pods.refusals.shortage = None
+            self._create_again(pods)
+
+    async def _discard(self, pod_uid: str) -> None:
+        if (pod := self.cache.get(pod_uid)) is None:
+            return
+        pods, job = self.jobs.get(pod.job_uid), self._job_of(pod.job_uid)
+        is_gone = job is None or "deletionTimestamp" in job["metadata"]
         if self._is_foreign(pod):
-            await self.chores.release(pod, forget=False)
+            await self._control.release(pod, delete=False)
         # The pods of a job that cannot be read are left as they are.
-        elif (crew and not crew.member_of(pod)) or (crew is None and gone):
-            await self.chores.discard(pod, stranded=pod.node in self.nodes.lost, job_is_gone=gone)
+        elif not pods.replica_of(pod) if pods else is_gone:
+            await self._control.discard(pod, job_is_gone=is_gone)
 
 
-def _holds_room(status: Status) -> bool:
+def _holds_capacity(status: Status) -> bool:
     return bool(status.replicas or status.grant.sizes)
-
-
-def _held(replica: Replica, why: str) -> Replica:
-    if not replica.report.ready or replica.report.state in ("starting", "running"):
-        return replica
-    return replace(replica, report=replace(replica.report, ready=False, waiting_for=why))

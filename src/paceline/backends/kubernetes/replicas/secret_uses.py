@@ -1,4 +1,4 @@
-"""Finds where a pod's containers get Secrets and credentials. It never sees a Secret. Pure."""
+"""Finds where a pod's containers get Secrets and credentials. It never reads a Secret."""
 
 import posixpath
 from collections.abc import Iterator
@@ -23,7 +23,7 @@ def secret_variables(container: Json) -> list[str]:
 
 
 def copies_of_sources(container: Json) -> list[Json]:
-    """More entries for `envFrom`, from which a supervisor learns the values of those Secrets."""
+    """Returns entries for `envFrom` from which a supervisor learns the values of those Secrets."""
     used = (each["secretRef"] for each in container.get("envFrom") or () if each.get("secretRef"))
     return [{"prefix": f"{COPY_PREFIX}{at}_", "secretRef": each} for at, each in enumerate(used)]
 
@@ -41,7 +41,7 @@ def secret_paths(container: Json, spec: Json) -> list[str]:
 
 
 def written_credentials(container: Json) -> tuple[str, ...]:
-    """Those that the manifest spells out."""
+    """Returns the credentials that are written in the manifest itself."""
     env = {
         each["name"]: each["value"]
         for each in container.get("env") or ()
@@ -52,7 +52,7 @@ def written_credentials(container: Json) -> tuple[str, ...]:
 
 
 def _secret_files(volume: Json) -> Iterator[str]:
-    """An empty path stands for the whole volume."""
+    """Yields the paths of Secrets in a volume. An empty path means the whole volume."""
     if volume.get("secret") or (volume.get("csi") or {}).get("driver") == _SECRETS_STORE:
         yield ""
     for source in (volume.get("projected") or {}).get("sources") or ():

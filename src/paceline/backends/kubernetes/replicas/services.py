@@ -1,4 +1,4 @@
-"""The names by which a job's pods are found, and the Services that put them in DNS. Pure."""
+"""The names by which a job's pods are found, and the Services that put them in DNS."""
 
 from paceline.api.known_as import host_of
 from paceline.api.manifest import Job
@@ -11,7 +11,7 @@ _MAX_HOSTNAME = 63
 
 
 def host(job: Job, owner: Owner, slot: Slot) -> tuple[str, str]:
-    """The pod's host name and subdomain."""
+    """Returns the pod's host name and subdomain."""
     written = job.spec.roles[slot[0]].template.get("spec") or {}
     name, subdomain = host_of(job, slot)
     name = name or f"{owner.name}-{slot_name(slot)}"[-_MAX_HOSTNAME:].lstrip("-")
@@ -23,7 +23,7 @@ def dns_name(job: Job, owner: Owner, slot: Slot) -> str:
 
 
 def services(job: Job, owner: Owner, slot: Slot) -> list[Json]:
-    """The job's own, and any that the replica's `knownAs.host` needs."""
+    """Returns the job's Service, and the Service that the replica's `knownAs.host` needs."""
     name, subdomain = host_of(job, slot)
     selectors: dict[str, dict[str, str]] = {owner.own_name: {}}
     if subdomain:

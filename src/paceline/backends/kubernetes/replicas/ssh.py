@@ -9,7 +9,7 @@ from paceline.json_types import Json
 
 
 def secret(owner: Owner) -> Json:
-    """The names are those that images expect; ssh tells a key's kind from its content."""
+    """Returns a Secret with a new key. Images expect the name id_rsa, whatever the key's type."""
     key, text = ec.generate_private_key(ec.SECP256R1()), serialization.Encoding
     private = key.private_bytes(
         text.PEM, serialization.PrivateFormat.TraditionalOpenSSL, serialization.NoEncryption()
