@@ -2,36 +2,42 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
+# Without bytecode, every worker of every run would compile the tests again.
+PYTEST := env -u PYTHONDONTWRITEBYTECODE $(BIN)/python -m pytest
 
-.PHONY: demo test test-dashboard test-cluster test-frameworks test-package dist lint bench bench-cluster bench-scheduler bench-train bench-scale chaos compiled
+.PHONY: demo test test-dashboard test-cluster test-frameworks test-package pythons dist lint bench bench-cluster bench-scheduler bench-train bench-scale chaos compiled
 
 demo: compiled
 	$(BIN)/python -m bench.demo
 
 # Most tests wait on processes, so there are more workers than a small machine has cores.
 test: compiled
-	$(BIN)/python -m pytest -n 3 $(ARGS)
+	$(PYTEST) -n 5 $(ARGS)
+
+# Some tests run jobs under other versions of Python, and are skipped where a version is missing.
+pythons:
+	@for minor in 9 10 11 12 13 14; do tools/find-python --install 3.$$minor || exit; done
 
 # This needs Chromium on PATH.
 test-dashboard: compiled
-	$(BIN)/python -m pytest -n 2 tests/dashboard $(ARGS)
+	$(PYTEST) -n 2 tests/dashboard $(ARGS)
 
-# Installs what `dist` has built, outside this folder, and trains with it.
+# Installs what `dist` has built, outside this directory, and trains with it.
 test-package: dist
-	$(BIN)/python -m pytest -n 2 tests/package $(ARGS)
+	$(PYTEST) -n 2 tests/package $(ARGS)
 
 # The wheel is built from the sdist, which shows that one to be whole.
 dist: $(READY)
 	rm -rf dist
 	$(BIN)/python -m build --no-isolation
 
-# These five need root, to start a real cluster. See tools/test-cluster for using one of your own.
+# These five need root, for namespaces or a real cluster. See tools/test-cluster for using your own.
 test-cluster: compiled
-	tools/test-cluster
+	tools/test-cluster $(ARGS)
 
 test-frameworks: compiled
 	tools/framework-env >/dev/null
-	tools/test-cluster frameworks $(ARGS)
+	tools/offline $(PYTEST) -n 3 tests/frameworks $(ARGS)
 
 bench-cluster: compiled
 	tools/test-cluster bench $(ARGS)

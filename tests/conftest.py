@@ -4,7 +4,13 @@ import pytest
 from hypothesis import settings
 
 pytest.register_assert_rewrite(
-    "harness", "cluster_harness", "example_jobs", "foreign_jobs", "lossless_job", "simulation"
+    "harness",
+    "cluster_harness",
+    "ddp_job",
+    "example_jobs",
+    "foreign_jobs",
+    "lossless_job",
+    "simulation",
 )
 
 from harness import User, stop_controller  # noqa: E402
@@ -25,12 +31,31 @@ def shared_home(tmp_path_factory):
 
 def pytest_addoption(parser):
     parser.addoption("--context", help="run jobs on this cluster, where Paceline is installed")
+    parser.addoption("--all", action="store_true", help="also the tests that are marked `once`")
+    parser.addoption("--no-skips", action="store_true", help="only an `extra` test may be skipped")
 
 
 def pytest_collection_modifyitems(config, items):
     other = "local" if config.getoption("context") else "cluster"
-    config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker(other)])
-    items[:] = [item for item in items if not item.get_closest_marker(other)]
+
+    def belongs_to_other(item):
+        once = None if config.getoption("all") else item.get_closest_marker("once")
+        return item.get_closest_marker(other) or (once and once.args == (other,))
+
+    config.hook.pytest_deselected(items=list(filter(belongs_to_other, items)))
+    items[:] = [item for item in items if not belongs_to_other(item)]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if (
+        report.skipped
+        and item.config.getoption("no_skips")
+        and not item.get_closest_marker("extra")
+    ):
+        report.outcome, report.longrepr = "failed", f"--no-skips: {report.longrepr[2]}"
+    return report
 
 
 @pytest.fixture

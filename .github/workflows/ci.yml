@@ -1,5 +1,5 @@
-# `make test-cluster` and `make test-frameworks` are not here: the cluster that they start needs
-# Debian 12 and cgroup v1, which hosted runners do not have. .ci/run runs everything.
+# `make test-cluster` is not here, because its cluster needs Debian 12 and cgroup v1, which hosted
+# runners do not have. `make test-frameworks` needs root and micromamba. .ci/run runs everything.
 name: CI
 
 on:
@@ -31,8 +31,17 @@ jobs:
           fetch-depth: 0  # the upgrade test runs the last release
       - uses: actions/setup-python@v5
         with:
-          python-version: "3.11"
+          # Tests run jobs under each version. The last version becomes `python3`.
+          python-version: |
+            3.9
+            3.10
+            3.12
+            3.13
+            3.14
+            3.11
       - run: make ${{ matrix.target }}
+        env:
+          PYTEST_ADDOPTS: --no-skips --durations 15
       - if: matrix.target == 'test-package'
         uses: actions/upload-artifact@v4
         with:

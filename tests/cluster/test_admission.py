@@ -1,15 +1,13 @@
 """Nodes, other people's pods and other schedulers. Kueue's side is played by the tests."""
 
 import contextlib
-import warnings
-from pathlib import Path
 
 import pytest
 import yaml
 from queue_objects import applied, devices, nodes_of, ours
 
 from cluster_harness import BUSYBOX, counts, in_busybox
-from harness import ACTOR, manifest, until
+from harness import ACTOR, PUBLISHED, manifest, until
 from paceline.formats.kueue import QUEUE_LABEL
 from paceline.kube.api import Resource
 from paceline.kube.resources import (
@@ -22,7 +20,7 @@ from paceline.kube.resources import (
     VOLCANO_GROUPS,
 )
 
-PUBLISHED = Path(__file__).parents[3] / "shared/kueue/workloads-crd.yaml"
+KUEUE_CRD = PUBLISHED / "kueue/workloads-crd.yaml"
 WIDGET = "example.com/widget"
 SLEEP = "trap exit TERM; sleep 600 & wait"
 STEPS = "trap exit TERM; while sleep 0.2; do echo step $((n += 1)); done"
@@ -204,15 +202,15 @@ def defer_to_kueue(user, kind, name):
 
 def published(kind):
     """Kueue's own definition, with that version alone. None where it is not at hand."""
-    if not PUBLISHED.exists():
-        warnings.warn(f"{PUBLISHED} is missing, so Workloads are not held to it", stacklevel=1)
+    if not KUEUE_CRD.exists():
         return None
-    written = yaml.load(PUBLISHED.read_text(), yaml.CSafeLoader)
+    written = yaml.load(KUEUE_CRD.read_text(), yaml.CSafeLoader)
     (served,) = (v for v in written["spec"]["versions"] if kind.group_version.endswith(v["name"]))
     written["spec"]["versions"] = [served | {"storage": True}]
     return written
 
 
+@pytest.mark.extra
 def test_a_real_kueue_admits_and_evicts(user):
     """One version after the other, since a cluster has only one definition of a Workload."""
     spot = {"nodeLabels": {"kubernetes.io/os": "linux"}, "tolerations": [SPOT]}
@@ -223,6 +221,8 @@ def test_a_real_kueue_admits_and_evicts(user):
             written = flavors.typed({"metadata": {"name": "spot"}, "spec": spot})
             assert user.apply(written).stdout == "resourceflavor/spot created\n"
             defer_to_kueue(user, workloads, version.split("/")[1])
+    if not KUEUE_CRD.exists():
+        pytest.skip(f"passed, but Workloads were not checked against {KUEUE_CRD}, which is missing")
 
 
 def test_kubectl_finds_other_projects_kinds_by_their_usual_names(user):

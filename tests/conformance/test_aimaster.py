@@ -6,7 +6,7 @@ import socket
 import pytest
 from foreign_jobs import aimaster, kubeflow, replica
 
-from harness import ACTOR, alive, until
+from harness import ACTOR, HANG_SECONDS, until
 
 RESTART = "kubedl.io/immediately-start-worker"
 LISTEN = "import socket; server = socket.create_server(('', {}))"
@@ -50,13 +50,13 @@ def test_an_aimaster_starts_first_is_reached_and_outlives_every_restart(user):
     assert "restarted" in user.apply(job).stdout
     status = user.reaches("Running", round=3)
     assert (status["counts"]["failures"], status["incident"]["reason"]) == (1, "RestartRequested")
-    assert started("aimaster") == [helper] and alive(helper["pid"])
+    assert started("aimaster") == [helper] and user.host.alive(helper["pid"])
     view = shown(user)
     assert view["metadata"]["annotations"][RESTART] == "false"
     assert view["status"]["aimaster"] == {"aimasterPodPhase": "Running", "serviceReady": True}
     user.tell(until(lambda: started("worker")[2:])[0], "sys.exit(0)")
     user.reaches("Succeeded")
-    assert not alive(helper["pid"])
+    assert not user.host.alive(helper["pid"])
 
 
 @pytest.mark.local
@@ -67,7 +67,9 @@ def test_silence_is_a_hang_and_logs_reach_the_shared_volume_only_if_asked(user):
         roles = {
             "Worker": replica(1, ["sh", "-c", f"echo {name} spoke; sleep 600"], mount, volumes)
         }
-        return aimaster({"logHangIntervalInSeconds": 1} | policy, roles, {"name": name}, image="a")
+        return aimaster(
+            {"logHangIntervalInSeconds": HANG_SECONDS} | policy, roles, {"name": name}, image="a"
+        )
 
     (nas := user.folder / "nas").mkdir()
     watched = job("watched", enableLogHangDetection=True, enableLogDirectToNas=True)
@@ -94,6 +96,6 @@ def test_async_restarts_one_replica_and_a_late_finisher_is_a_hang(user):
     user.tell(before["ps"], "sys.exit(1)")
     (again,) = until(lambda: user.events()[3:])
     assert again["env"]["TF_CONFIG"] == before["ps"]["env"]["TF_CONFIG"]
-    assert alive(before["chief"]["pid"]) and alive(before["worker"]["pid"])
+    assert user.host.alive(before["chief"]["pid"]) and user.host.alive(before["worker"]["pid"])
     assert user.reaches("Running", round=1)["counts"]["failures"] == 1
     assert "worker-1" in user.reaches("Failed", "late", reason="PermanentError")["message"]

@@ -2,12 +2,11 @@
 
 import copy
 import json
-import os
 import signal
 
 import pytest
 
-from harness import ACTOR, alive, manifest, until
+from harness import ACTOR, manifest, until
 
 LISTEN = """import socket
 config = json.loads(env["TF_CONFIG"])
@@ -34,9 +33,9 @@ def started(user, count):
 def test_a_worker_comes_back_at_its_address_until_the_budget_is_spent(user):
     user.apply(with_server(replicas=2, policy={"backoffLimit": 2}))
     first = started(user, 4)
-    os.kill(first["worker-0"]["pid"], signal.SIGKILL)
+    user.host.kill(first["worker-0"]["pid"])
     started(user, 5)
-    os.kill(first["worker-1"]["supervisor"], signal.SIGKILL)
+    user.host.kill(first["worker-1"]["supervisor"])
     now = started(user, 6)
     assert [name for name in sorted(now) if now[name] != first[name]] == ["worker-0", "worker-1"]
     user.tell(first["chief-0"], CALL)
@@ -50,6 +49,7 @@ def test_a_worker_comes_back_at_its_address_until_the_budget_is_spent(user):
     assert "worker-1" in status["message"]
 
 
+@pytest.mark.once("local")
 def test_a_job_with_no_worker_left_does_not_say_running_and_a_server_restarts_all(user):
     job = with_server()
     gate = {"name": "gate", "command": ["sh", "-c", "while [ -e shut ]; do sleep 0.05; done"]}
@@ -57,14 +57,14 @@ def test_a_job_with_no_worker_left_does_not_say_running_and_a_server_restarts_al
     user.apply(job)
     first = started(user, 3)
     shut = user.write("shut", "")
-    os.kill(first["worker-0"]["supervisor"], signal.SIGTERM)
+    user.host.kill(first["worker-0"]["supervisor"], signal.SIGTERM)
     status = user.says("its container gate is running")
     assert (status["phase"], status["counts"]["disruptions"]) == ("Restarting", 1)
-    assert alive(first["chief-0"]["pid"])
+    assert user.host.alive(first["chief-0"]["pid"])
     shut.unlink()
     started(user, 4)
     user.reaches("Running", round=1)
-    os.kill(first["ps-0"]["pid"], signal.SIGKILL)
+    user.host.kill(first["ps-0"]["pid"])
     user.ranks(2, 3)
     assert user.status()["incident"]["role"] == "ps"
 
@@ -73,16 +73,16 @@ def test_a_job_with_no_worker_left_does_not_say_running_and_a_server_restarts_al
 def test_a_new_controller_finds_a_later_turn_and_a_death_in_its_absence(owner):
     owner.apply(with_server(replicas=2))
     first = started(owner, 4)
-    os.kill(first["worker-0"]["pid"], signal.SIGKILL)
+    owner.host.kill(first["worker-0"]["pid"])
     second = started(owner, 5)
     controller = owner.controller_pid()
-    os.kill(controller, signal.SIGKILL)
-    until(lambda: not alive(controller))
-    os.kill(first["worker-1"]["pid"], signal.SIGKILL)
+    owner.host.kill(controller)
+    until(lambda: not owner.host.alive(controller))
+    owner.host.kill(first["worker-1"]["pid"])
     owner("get")
     assert started(owner, 6)["worker-0"] == second["worker-0"]
     status = owner.reaches("Running", reason="Running", round=1)
-    assert status["counts"]["failures"] == 2 and alive(second["worker-0"]["pid"])
+    assert status["counts"]["failures"] == 2 and owner.host.alive(second["worker-0"]["pid"])
 
 
 @pytest.mark.cluster
@@ -100,6 +100,7 @@ def test_an_unwrapped_worker_comes_back_alone_in_a_new_pod(user):
     assert user.reaches("Succeeded")["counts"]["failures"] == 1
 
 
+@pytest.mark.once("local")
 def test_under_the_leader_policy_the_rest_may_end_in_their_own_time_or_are_stopped(user):
     job = manifest(replicas=3, spec={"successPolicy": "Leader"}, policy={"gracePeriodSeconds": 600})
     user.apply(job)
@@ -107,9 +108,9 @@ def test_under_the_leader_policy_the_rest_may_end_in_their_own_time_or_are_stopp
     user.tell(leader, "sys.exit()")
     user.reaches("Running", reason="Finishing")
     user.tell(failing, "note('saved'); sys.exit(1)")
-    until(lambda: not alive(failing["pid"]))
-    assert user.events("saved") and alive(endless["pid"])
+    until(lambda: not user.host.alive(failing["pid"]))
+    assert user.events("saved") and user.host.alive(endless["pid"])
     job["spec"]["runPolicy"]["gracePeriodSeconds"] = 1
     user.apply(job)
     status = user.reaches("Succeeded", message="worker-0 exited with code 0")
-    assert status["counts"]["failures"] == 0 and not alive(endless["pid"])
+    assert status["counts"]["failures"] == 0 and not user.host.alive(endless["pid"])

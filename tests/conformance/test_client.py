@@ -8,7 +8,6 @@ import sys
 import threading
 
 import pexpect
-import psutil
 import pytest
 
 import paceline
@@ -43,12 +42,12 @@ def test_a_job_from_submission_to_deletion(user, client):
     line = next(client.logs(job, follow=True, rank=0))
     assert (line.text, line.rank, line.replica, line.round) == ("lr 0.1 é", 0, "worker-0", 1)
 
-    held = threading.active_count(), psutil.Process().num_fds()
+    held = threading.active_count(), len(os.listdir("/dev/fd"))
     for _ in range(10):
         with pytest.raises(paceline.WaitTimeoutError, match="one is Running"):
             client.wait(job, timeout=0.01)
     until(lambda: threading.active_count() <= held[0] + 2, "the threads of those waits to end")
-    until(lambda: psutil.Process().num_fds() <= held[1] + 4, "their connections to close")
+    until(lambda: len(os.listdir("/dev/fd")) <= held[1] + 4, "their connections to close")
 
     with pytest.raises(paceline.InputError, match="out of range"):
         client.scale(job, 3)

@@ -1,3 +1,5 @@
+import pytest
+
 from harness import manifest, until
 
 ASKS = """
@@ -11,6 +13,7 @@ except desk.DeskError as error:
 """
 
 
+@pytest.mark.once("local")
 def test_a_rank_gets_the_controllers_answer_even_after_a_flood(user):
     user.apply(manifest(framework="generic"))
     user.tell(user.ranks(1, 1)[0], ASKS)

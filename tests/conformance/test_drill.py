@@ -1,14 +1,12 @@
 """`paceline drill`, on scripts that know nothing of Paceline."""
 
 import json
-import os
 import shutil
 import signal
 
-import psutil
 import pytest
 
-from harness import SCRIPTS, alive, manifest, until
+from harness import SCRIPTS, manifest, until
 
 ENDLESS = 10**9
 
@@ -58,9 +56,9 @@ def test_each_kind_of_script_gets_its_verdict_and_nothing_else_is_touched(user):
     assert "Cannot tell. Print lines like" in report(user, "mute", drills["mute"], 3)
     assert "the script ended too soon" in report(user, "brief", brief, 3)
 
-    assert user.names() == ["job"] and alive(bystander["pid"])
+    assert user.names() == ["job"] and user.host.alive(bystander["pid"])
     assert not any(user.finish()["counts"].values())
-    assert not user.processes()
+    assert not user.pids()
 
 
 @pytest.mark.local
@@ -77,14 +75,14 @@ def test_a_script_that_resumes_its_steps_but_not_its_optimizer_is_not_safe(user)
 @pytest.mark.local
 def test_ctrl_c_leaves_no_frozen_rank_behind(user):
     def frozen():
-        return [each for each in user.processes() if each.status() == psutil.STATUS_STOPPED]
+        return list(filter(user.host.is_stopped, user.pids()))
 
     flags = ["--faults", "freeze", "--train-seconds", 0.1]
     drill = start(user, "printed", *flags, "resumer.py", "safe", ENDLESS)
     (rank,) = until(frozen, user.printed, pause=0.2)
-    os.kill(drill.pid, signal.SIGINT)
+    drill.send_signal(signal.SIGINT)
     assert drill.wait() == 130, user.printed()
-    assert not (user.names() or alive(rank.pid) or user.processes())
+    assert not (user.names() or user.host.alive(rank) or user.pids())
 
 
 @pytest.mark.local

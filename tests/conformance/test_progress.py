@@ -3,7 +3,6 @@
 import json
 from datetime import datetime
 
-import psutil
 import pytest
 
 from harness import manifest, until
@@ -83,17 +82,16 @@ def test_steps_are_followed_through_a_crash_and_every_second_is_booked(user):
 
 
 def test_a_flood_of_lines_an_endless_line_and_binary_data_grow_nothing(user):
-    on_a_cluster = hasattr(user, "leader_process")
+    on_a_cluster = hasattr(user, "kube")
     user.apply(manifest())
     (rank,) = user.ranks(1, 1)
     user.reaches("Running")
-    controller = user.leader_process() if on_a_cluster else psutil.Process(user.controller_pid())
-    watched = [psutil.Process(rank["supervisor"]), controller]
-    before = peak = [process.memory_info().rss for process in watched]
+    watched = [rank["supervisor"], user.controller_pid()]
+    before = peak = list(map(user.host.resident_bytes, watched))
 
     def is_over():
         nonlocal peak
-        peak = [max(most, p.memory_info().rss) for most, p in zip(peak, watched, strict=True)]
+        peak = list(map(max, peak, map(user.host.resident_bytes, watched)))
         return user.events("flooded")
 
     user.tell(rank, FLOODS.format(megabytes=120 if on_a_cluster else 1026))

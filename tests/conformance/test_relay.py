@@ -2,14 +2,12 @@
 
 import contextlib
 import json
-import os
 import signal
 import socket
 
-import psutil
 import pytest
 
-from harness import ACTOR, alive, launched, supervisor_of, until
+from harness import ACTOR, launched, until
 
 ACT = " ".join(ACTOR)
 # What Horovod's command line for a rank looks like.
@@ -37,6 +35,10 @@ set +e
   ssh job-worker-2 true 2> stranger; echo $?
 } > codes
 """
+
+
+def below_the_launcher(user, naming):
+    return user.host.children(user.supervisor_pid("launcher"), naming, recursive=True)
 
 
 def test_remote_commands_behave_as_under_ssh_and_the_launchers_exit_decides(user):
@@ -68,6 +70,7 @@ def test_remote_commands_behave_as_under_ssh_and_the_launchers_exit_decides(user
     assert user.reaches("Succeeded")["counts"]["failures"] == 0
 
 
+@pytest.mark.once("local")
 def test_signals_pass_through_and_nothing_outlives_a_hang_up_or_a_round(user):
     hooks = "signal.signal(signal.SIGUSR1, lambda *_: note('usr1')); on_term(lambda: None); spawn()"
     user.write("hooks", hooks + "; spawn(start_new_session=True)")
@@ -76,31 +79,25 @@ def test_signals_pass_through_and_nothing_outlives_a_hang_up_or_a_round(user):
     user.apply(launched(["sh", "-c", line], policy={"gracePeriodSeconds": 1}))
     (remote,) = user.ranks(1, 1)
     near, detached = (event["child"] for event in user.events("child"))
-    below = supervisor_of(user, "launcher").children(recursive=True)
-    (stand_in,) = [p for p in below if any(word.endswith("standin.py") for word in p.cmdline())]
-    stand_in.send_signal(signal.SIGUSR1)
+    (stand_in,) = below_the_launcher(user, "standin.py")
+    user.host.kill(stand_in, signal.SIGUSR1)
     until(lambda: user.events("usr1"))
-    stand_in.kill()
-    until(lambda: not alive(remote["pid"]) and not alive(near))
+    user.host.kill(stand_in)
+    until(lambda: not user.host.alive(remote["pid"]) and not user.host.alive(near))
     assert len(user.events("term")) == 1
     user("restart", "job")
     user.ranks(2, 1)
-    assert not alive(detached)
+    assert not user.host.alive(detached)
 
 
 def test_a_host_obeys_only_its_own_launcher_and_no_key_is_shown(user):
     user.apply(launched(["sh", "-c", f"ssh job-worker-0 {ACT}"]))
     (actor,) = user.ranks(1, 1)
-    launcher = supervisor_of(user, "launcher")
-    (words,) = {
-        tuple(process.cmdline())
-        for process in launcher.children(recursive=True)
-        if any(word.endswith("hosts.json") for word in process.cmdline())
-    }
-    path = f"/proc/{launcher.pid}/root" + next(w for w in words if w.endswith("hosts.json"))
-    assert os.stat(path).st_mode & 0o077 == 0
-    with open(path) as file:
-        host = json.load(file)["hosts"]["job-worker-0"]
+    stand_in, *_ = below_the_launcher(user, "hosts.json")
+    (path,) = (word for word in user.host.command_line(stand_in) if word.endswith("hosts.json"))
+    mode, text = user.host.read(stand_in, path)
+    assert mode & 0o077 == 0
+    host = json.loads(text)["hosts"]["job-worker-0"]
 
     request = json.dumps({"line": "touch intruded"}).encode()
     frame = b"\1" + len(request).to_bytes(4) + request
@@ -116,13 +113,14 @@ def test_a_host_obeys_only_its_own_launcher_and_no_key_is_shown(user):
     assert not (user.folder / "intruded").exists()
 
     shown = [str(user.job()), user("logs", "job").stdout, str(actor["env"])]
-    shown += [str(process.cmdline()) for process in user.processes()]
+    shown += [str(user.host.command_line(pid)) for pid in user.pids()]
     secret, fingerprint = host["key"].split(".")  # with the second, the launcher insists on TLS
     assert len(secret) == len(fingerprint) == 64
     assert not any(secret in text for text in shown)
     assert user.finish()["round"] == 1
 
 
+@pytest.mark.once("local")
 def test_a_daemons_ranks_get_the_grace_period_and_their_exit_with_0_is_no_success(user):
     # Like Open MPI's, this daemon dies of SIGTERM at once. Its rank takes its time.
     user.write("orted", "#!/usr/bin/python3\nimport subprocess, sys\nsubprocess.run(sys.argv[1:])")
@@ -130,15 +128,15 @@ def test_a_daemons_ranks_get_the_grace_period_and_their_exit_with_0_is_no_succes
     user.write("hooks", "on_term(lambda: None)")
     user.apply(launched(["ssh", "job-worker-0", f'./orted {ACT} "`cat hooks`"']))
     (rank,) = user.ranks(1, 1)
-    daemon = psutil.Process(rank["pid"]).parent()
+    daemon = user.host.parent(rank["pid"])
     user("restart", "job")
     until(lambda: user.events("term"))
     user.tell(rank, "note('saved'); sys.exit(0)")
     (second,) = user.ranks(2, 1)
     assert user.events("saved")
-    assert not alive(daemon.pid)
+    assert not user.host.alive(daemon)
 
-    psutil.Process(second["pid"]).parent().kill()
+    user.host.kill(user.host.parent(second["pid"]))
     user.ranks(3, 1)
     incident = user.status()["incident"]
     assert incident["message"] == "orted of worker-0 was killed by SIGKILL"
@@ -153,6 +151,7 @@ subprocess.run(sys.argv[1:])
 """
 
 
+@pytest.mark.once("local")
 def test_the_launchers_own_ranks_get_the_grace_period_too(user):
     user.write("mpirun", MPIRUN).chmod(0o755)
     line = ["./mpirun", *ACTOR, "on_term(lambda: None)"]
@@ -229,7 +228,7 @@ def test_an_elastic_host_drains_after_it_is_delisted_and_comes_back_under_a_new_
     first, second = user.ranks(1, 2)
     lists("job-worker-0", "job-worker-1")
 
-    os.kill(second["pid"], signal.SIGKILL)
+    user.host.kill(second["pid"])
     again = user.ranks(1, 3)[2]
     lists("job-worker-0", "job-worker-1-1")
     assert user.status()["incident"]["message"] == "a rank of worker-1 was killed by SIGKILL"
@@ -238,24 +237,23 @@ def test_an_elastic_host_drains_after_it_is_delisted_and_comes_back_under_a_new_
     lists("job-worker-0")
     user.says("waiting for worker-1 to stop")
     user.tell(again, "note('drained'); os.abort()")
-    until(lambda: not alive(again["supervisor"]))
+    until(lambda: not user.host.alive(again["supervisor"]))
     assert user.events("drained")
-    assert alive(first["pid"])
+    assert user.host.alive(first["pid"])
     status = user.finish()
     assert (status["round"], status["counts"]["failures"], status["counts"]["resizes"]) == (1, 1, 1)
 
 
+@pytest.mark.once("local")
 def test_an_elastic_rank_that_its_launcher_gives_up_brings_a_new_name_even_with_exit_0(user):
     user.write("hooks", "on_term(lambda: os._exit(0))")
     # As under bash, no shell stays above the rank to die of the signal.
     driver = DRIVER.replace(AS_RANK, f'exec env HOROVOD_RANK=0 {ACT} "`cat hooks`"')
     user.apply(launched(["sh", "-c", driver], framework="horovod"))
     user.ranks(1, 1)
-    below = supervisor_of(user, "launcher").children(recursive=True)
-    for process in below:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            if any(word.endswith("standin.py") for word in process.cmdline()):
-                process.terminate()
+    for stand_in in below_the_launcher(user, "standin.py"):
+        with contextlib.suppress(ProcessLookupError):
+            user.host.kill(stand_in, signal.SIGTERM)
     user.ranks(1, 2)
     assert (user.folder / "seen-job-worker-0-1").exists()
     assert user.finish()["round"] == 1

@@ -1,7 +1,8 @@
-import os
 import signal
 
-from harness import ACTOR, alive, manifest, until
+import pytest
+
+from harness import ACTOR, manifest, until
 
 
 def layout(actors):
@@ -10,6 +11,7 @@ def layout(actors):
     ]
 
 
+@pytest.mark.once("local")
 def test_each_resize_is_one_round_and_sizes_out_of_range_are_refused(user):
     user.apply(manifest(replicas=4, minReplicas=3, maxReplicas=6, policy={"backoffLimit": 0}))
     user.ranks(1, 4)
@@ -36,11 +38,12 @@ def test_training_goes_on_until_a_newcomer_is_ready(user):
     (first,) = user.ranks(1, 1)
     user("scale", "job", "--replicas", 2)
     assert user.says("its container gate is running")["phase"] == "Running"
-    assert alive(first["pid"])
+    assert user.host.alive(first["pid"])
     user.write("open", "")
     assert layout(user.ranks(2, 2)) == [(0, 2, 0), (1, 2, 1)]
 
 
+@pytest.mark.once("local")
 def test_a_slow_starter_costs_no_retry_and_the_job_does_not_claim_to_run(user):
     user.apply(
         manifest(replicas=2, minReplicas=1, template=gated("open"), policy={"backoffLimit": 0})
@@ -67,31 +70,33 @@ def test_a_newcomer_that_cannot_start_leaves_a_healthy_job_alone(user):
 
 def test_losing_the_first_replica_the_rest_go_on_at_once_and_then_grow_back(user):
     user.apply(manifest(replicas=3, minReplicas=1))
-    os.kill(user.ranks(1, 3)[0]["supervisor"], signal.SIGKILL)
+    user.host.kill(user.ranks(1, 3)[0]["supervisor"])
     assert layout(user.ranks(3, 3)) == [(0, 3, 0), (1, 3, 1), (2, 3, 2)]
     assert user.finish()["counts"] == {"failures": 1, "disruptions": 0, "resizes": 1}
     # Round 2 may end before its ranks have said anything, but whatever they said is of size 2.
     assert set(layout(user.events(round=2))) <= {(0, 2, 1), (1, 2, 2)}
 
 
+@pytest.mark.once("local")
 def test_a_member_can_leave_without_closing_the_group(user):
     user.write("open", "")
     user.apply(manifest(replicas=2, minReplicas=1, template=gated("open")))
     leaver = user.ranks(1, 2)[1]
     (user.folder / "open").unlink()
-    os.kill(leaver["supervisor"], signal.SIGINT)
+    user.host.kill(leaver["supervisor"], signal.SIGINT)
     assert layout(user.ranks(2, 1)) == [(0, 1, 0)]
     user.write("open", "")
     user.ranks(3, 2)
     assert user.finish()["counts"] == {"failures": 0, "disruptions": 1, "resizes": 1}
 
 
+@pytest.mark.once("local")
 def test_below_its_minimum_a_job_waits_and_says_for_what(user):
     user.write("open", "")
     user.apply(manifest(replicas=2, template=gated("open")))
     leaver = user.ranks(1, 2)[1]
     (user.folder / "open").unlink()
-    os.kill(leaver["supervisor"], signal.SIGTERM)
+    user.host.kill(leaver["supervisor"], signal.SIGTERM)
     user.says("worker-1: its container gate")
     status = user.status()
     assert (status["phase"], status["round"], status["roles"]["worker"]["active"]) == (
@@ -129,6 +134,7 @@ def test_autoscale_takes_the_size_out_of_the_users_hands(user):
     assert "autoscale" in user("scale", "job", "--replicas", 1, code=2).stderr
 
 
+@pytest.mark.once("local")
 def test_ranks_are_dense_across_roles_with_the_master_first(user):
     job = manifest(replicas=2, processes=2)
     job["spec"]["roles"]["master"] = {"command": ACTOR}

@@ -1,13 +1,12 @@
 """Restart policies, the retry budget, and who gets the blame."""
 
-import os
 import shlex
 import signal
 import subprocess
 
 import pytest
 
-from harness import ACTOR, alive, manifest, note_pid, until
+from harness import ACTOR, HANG_SECONDS, manifest, note_pid, until
 
 
 def conditions(status):
@@ -17,9 +16,9 @@ def conditions(status):
 def test_one_ranks_death_moves_the_whole_group_to_one_new_round(user):
     user.apply(manifest(replicas=2, processes=2))
     before = user.ranks(1, 4)
-    os.kill(before[2]["pid"], signal.SIGKILL)
+    user.host.kill(before[2]["pid"])
     after = user.ranks(2, 4)
-    assert not any(alive(actor["pid"]) for actor in before)
+    assert not any(user.host.alive(actor["pid"]) for actor in before)
     assert {actor["supervisor"] for actor in after} == {actor["supervisor"] for actor in before}
     status = user.finish()
     assert (status["round"], status["counts"]) == (
@@ -30,6 +29,7 @@ def test_one_ranks_death_moves_the_whole_group_to_one_new_round(user):
     assert status["roles"]["worker"] == {"desired": 2, "active": 0, "succeeded": 2, "failed": 1}
 
 
+@pytest.mark.once("local")
 @pytest.mark.parametrize(
     ("policy", "code", "tries", "reason"),
     [
@@ -60,6 +60,7 @@ def test_the_hint_after_a_failure_is_a_command_that_shows_the_culprits_output(us
     assert shown.stdout == "mine\n"
 
 
+@pytest.mark.once("local")
 def test_always_restarts_after_success_and_spends_nothing(user):
     user.apply(
         manifest(
@@ -70,6 +71,7 @@ def test_always_restarts_after_success_and_spends_nothing(user):
     assert user.status()["counts"]["failures"] == 0
 
 
+@pytest.mark.once("local")
 def test_rounds_that_keep_dying_young_back_off_and_say_so(user):
     user.apply(manifest(command=[*ACTOR, "sys.exit(3)"], policy={"backoffLimit": -1}))
     status = user.reaches("Restarting", reason="BackOff")
@@ -80,6 +82,7 @@ def test_rounds_that_keep_dying_young_back_off_and_say_so(user):
     assert starts[4] - starts[3] >= 1
 
 
+@pytest.mark.once("local")
 def test_the_culprit_is_not_the_victim_that_exits_first(user):
     user.apply(manifest(replicas=2, restartPolicy="ExitCode"))
     victim, culprit = user.ranks(1, 2)
@@ -91,6 +94,7 @@ def test_the_culprit_is_not_the_victim_that_exits_first(user):
     assert (status["incident"]["rank"], status["counts"]["failures"]) == (1, 1)
 
 
+@pytest.mark.once("local")
 def test_with_no_better_culprit_a_lost_connection_is_the_failure(user):
     user.apply(manifest(replicas=2))
     user.tell(user.ranks(1, 2)[1], "raise ConnectionResetError('Connection reset by peer')")
@@ -104,7 +108,7 @@ def test_with_no_better_culprit_a_lost_connection_is_the_failure(user):
 def test_evictions_spend_no_retries_under_any_policy(user):
     user.apply(manifest(replicas=2, restartPolicy="Never", policy={"backoffLimit": 1}))
     for round_ in range(1, 6):
-        os.kill(user.ranks(round_, 2)[round_ % 2]["supervisor"], signal.SIGTERM)
+        user.host.kill(user.ranks(round_, 2)[round_ % 2]["supervisor"], signal.SIGTERM)
     user.ranks(6, 2)
     assert user.finish()["counts"] == {"failures": 0, "disruptions": 5, "resizes": 0}
 
@@ -112,11 +116,11 @@ def test_evictions_spend_no_retries_under_any_policy(user):
 def test_an_eviction_seen_after_the_exit_that_it_caused_still_decides(user):
     user.apply(manifest(replicas=2, restartPolicy="Never"))
     evicted, other = user.ranks(1, 2)
-    os.kill(evicted["supervisor"], signal.SIGSTOP)
-    os.kill(evicted["supervisor"], signal.SIGTERM)
+    user.host.kill(evicted["supervisor"], signal.SIGSTOP)
+    user.host.kill(evicted["supervisor"], signal.SIGTERM)
     user.tell(other, "os._exit(143)")
     user.reaches("Restarting")
-    os.kill(evicted["supervisor"], signal.SIGCONT)
+    user.host.kill(evicted["supervisor"], signal.SIGCONT)
     user.ranks(2, 2)
     assert user.finish()["counts"] == {"failures": 0, "disruptions": 1, "resizes": 0}
 
@@ -131,18 +135,22 @@ def test_a_member_that_finished_runs_again_if_the_group_fails(user):
     assert user.finish()["roles"]["worker"]["succeeded"] == 2
 
 
-def test_losing_thirty_replicas_of_thirty_two_is_one_incident(user):
+@pytest.mark.parametrize(
+    "size",
+    [pytest.param(32, marks=pytest.mark.once("local")), pytest.param(6, marks=pytest.mark.cluster)],
+)
+def test_losing_all_replicas_but_two_is_one_incident(user, size):
     script = note_pid("supervisor", "$PPID") + "; exec sleep 600"
-    user.apply(manifest(framework="generic", replicas=32, command=["sh", "-c", script]))
+    user.apply(manifest(framework="generic", replicas=size, command=["sh", "-c", script]))
 
     def started(round_):
         pids = [event["pid"] for event in user.events("supervisor", round=round_)]
-        return pids if len(pids) == 32 else None
+        return pids if len(pids) == size else None
 
-    doomed = until(lambda: started(1))[:30]
+    doomed = until(lambda: started(1))[2:]
     for number in (signal.SIGSTOP, signal.SIGKILL):  # stopped first, so that all go as one
         for pid in doomed:
-            os.kill(pid, number)
+            user.host.kill(pid, number)
     until(lambda: started(2))
     assert user.reaches("Running", round=2)["counts"] == {
         "failures": 1,
@@ -151,11 +159,13 @@ def test_losing_thirty_replicas_of_thirty_two_is_one_incident(user):
     }
 
 
+@pytest.mark.once("local")
 def test_silence_trips_the_hang_timeout_and_output_does_not(user):
     chatter = "announce()\nwhile not os.path.exists('hush'): print('step'); time.sleep(0.02)"
+    timed = {"spec": {"monitor": {"hangTimeoutSeconds": HANG_SECONDS}}}
     user.apply(
-        manifest("chatty", command=[*ACTOR, chatter], spec={"monitor": {"hangTimeoutSeconds": 3}}),
-        manifest("silent", spec={"monitor": {"hangTimeoutSeconds": 3}}, policy={"backoffLimit": 1}),
+        manifest("chatty", command=[*ACTOR, chatter], **timed),
+        manifest("silent", policy={"backoffLimit": 1}, **timed),
     )
     status = user.reaches("Failed", "silent")
     assert (status["incident"]["reason"], status["counts"]["failures"]) == ("Hang", 2)

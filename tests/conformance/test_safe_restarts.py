@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from harness import manifest, until
 
 # It keeps its best model, and does not resume. Its data goes away in the eighth epoch, for good.
@@ -44,6 +46,7 @@ def unstated(user, script, **role):
     return manifest(command=["python", "train.py"], policy={"backoffLimit": None}, **role)
 
 
+@pytest.mark.once("local")
 def test_a_script_that_is_not_known_to_resume_keeps_its_best_model(user):
     said = user.run(unstated(user, KEEPS_ITS_BEST), code=1).stderr
     assert (user.folder / "best.pt").read_text() == "epoch 7"
@@ -51,12 +54,14 @@ def test_a_script_that_is_not_known_to_resume_keeps_its_best_model(user):
     assert "not known to resume" in said and "--max-restarts" in said and "paceline drill" in said
 
 
+@pytest.mark.once("local")
 def test_a_script_that_is_known_to_resume_is_retried_three_times(user):
     said = user.run(unstated(user, SAYS_THAT_IT_RESUMES), code=1).stderr
     assert (user.folder / "rounds").read_text().split() == ["1", "2", "3", "4"]
     assert "failure 1 of 3 allowed" in said
 
 
+@pytest.mark.once("local")
 def test_a_round_that_starts_over_and_a_loss_that_is_nan_are_told_while_the_job_runs(user):
     counts = "for step in range({}): print(f'step {{step}}/100 loss {}')"
     user.start("run", "-f", user.file([manifest()]))
@@ -97,6 +102,7 @@ def test_a_size_at_which_the_script_cannot_start_is_taken_back_and_spends_no_ret
     assert steps == [f"{step} 2" for step in range(1, len(steps) + 1)]
 
 
+@pytest.mark.once("local")
 def test_the_retries_of_one_call_are_not_spent_on_the_next(user):
     user.write("prepare.py", "from paceline.train import desk; desk.declare_resumable()")
     job = unstated(user, KEEPS_ITS_BEST)

@@ -1,11 +1,9 @@
 import json
-import os
 import re
-import signal
 
 import pytest
 
-from harness import alive, launched, manifest, scale_request, scaler, until
+from harness import launched, manifest, scale_request, scaler, until
 
 # Notes its arguments, and ends as the file `code` says once that exists.
 SCRIPT = """
@@ -57,7 +55,7 @@ def test_requests_in_every_spelling_run_oldest_first_and_go_with_their_job(user)
         in user.request_reaches("Pending", "y-in", reason="Queued")["message"]
     )
     assert indexes(user.events()) == [0, 1], "the newcomer is held back until the script is done"
-    assert all(alive(actor["pid"]) for actor in first)
+    assert all(user.host.alive(actor["pid"]) for actor in first)
     answer(user, 0)
 
     assert user("wait", "scalein/w-in").stdout == "scalerequest/w-in Succeeded\n"
@@ -124,7 +122,7 @@ def test_a_request_that_cannot_be_met_says_why_and_leaves_training_alone(user):
     status = user.reaches("Running", replicas=1, reason="Running")
     assert (status["round"], status["roles"]["worker"]["desired"]) == (1, 1)
     assert not any(status["counts"].values())
-    assert [alive(actor["pid"]) for actor in user.events()] == [True]
+    assert [user.host.alive(actor["pid"]) for actor in user.events()] == [True]
     user.finish()
     user.apply(scale_request("late", add=1))
     user.request_reaches("Failed", "late", reason="JobEnded")
@@ -141,7 +139,7 @@ def test_a_script_that_is_late_or_withdrawn_is_killed_and_removes_nobody(user):
     first = user.ranks(1, 3)
     assert "within 1 s" in user.request_reaches("Failed", "late", reason="TimedOut")["message"]
     until(lambda: len(calls(user)) == 2)
-    assert all(alive(actor["pid"]) for actor in first)
+    assert all(user.host.alive(actor["pid"]) for actor in first)
     user("delete", "withdrawn")
     user.request_reaches("Succeeded", "next")
     assert indexes(user.ranks(2, 2)) == [1, 2]
@@ -150,6 +148,7 @@ def test_a_script_that_is_late_or_withdrawn_is_killed_and_removes_nobody(user):
     assert indexes(user.ranks(3, 1)) == [2]
 
 
+@pytest.mark.once("local")
 def test_a_launchers_script_gets_its_hosts_as_the_hostfile_names_them(user):
     user.write("note.sh", 'echo $PACELINE_ROLE $2 $(cat "$1") >> calls; exit $CODE')
     script = "sh note.sh /etc/edl/hostfile"
@@ -173,8 +172,8 @@ def test_a_launchers_script_gets_its_hosts_as_the_hostfile_names_them(user):
 @pytest.mark.local
 def test_a_script_runs_once_and_the_size_changes_once_across_crashes(owner):
     def crash():
-        os.kill(pid := owner.controller_pid(), signal.SIGKILL)
-        until(lambda: not alive(pid))
+        owner.host.kill(pid := owner.controller_pid())
+        until(lambda: not owner.host.alive(pid))
 
     owner.write("scaler.sh", SCRIPT)
     owner.apply(

@@ -1,14 +1,13 @@
 """The shard queue, with trainers that hold each shard until they are told to take the next."""
 
 import contextlib
-import os
 import signal
 import time
 from collections import Counter
 
 import pytest
 
-from harness import ACTOR, alive, manifest, until
+from harness import ACTOR, HANG_SECONDS, manifest, until
 
 PRELUDE = """
 from paceline.train import Shards
@@ -58,7 +57,7 @@ def survives(user, crash):
         until(lambda: len(user.events("asks")) == 4)
     assert until(lambda: user.events("took")[3:])[0]["shard"] == "part-3"
 
-    os.kill(second["pid"], signal.SIGKILL)
+    user.host.kill(second["pid"])
     second = trainer(user, 1, turn=1)
     assert [takes(user, each) for each in (second, first)] == ["part-4", "part-1"]
     for each in (first, second):
@@ -89,8 +88,8 @@ def survives(user, crash):
 def test_the_queue_outlives_the_controller(owner):
     @contextlib.contextmanager
     def crash():
-        os.kill(controller := owner.controller_pid(), signal.SIGKILL)
-        until(lambda: not alive(controller))
+        owner.host.kill(controller := owner.controller_pid())
+        until(lambda: not owner.host.alive(controller))
         yield
         owner("get")
 
@@ -107,11 +106,11 @@ for _ in Shards(range(10**9)):
     if os.path.exists("finish-job"):
         break
 """
-    monitor = {"monitor": {"hangTimeoutSeconds": 2}}
+    monitor = {"monitor": {"hangTimeoutSeconds": HANG_SECONDS}}
     owner.apply(manifest(command=["python", "-c", script], spec=monitor))
     until((owner.folder / "began").exists)
-    os.kill(owner.controller_pid(), signal.SIGKILL)
-    time.sleep(3)  # what is tested is that this time passes without effect
+    owner.host.kill(owner.controller_pid())
+    time.sleep(HANG_SECONDS + 1)  # The test is that this time passes without effect.
     owner("get")
     assert owner.finish()["counts"]["failures"] == 0
 
@@ -121,12 +120,11 @@ for _ in Shards(range(10**9)):
 def test_the_queue_outlives_the_operator(user):
     @contextlib.contextmanager
     def crash():
-        leader = user.leader_process()
-        leader.suspend()
+        user.host.kill(leader := user.controller_pid(), signal.SIGSTOP)
         try:
             yield
         finally:
-            leader.kill()
+            user.host.kill(leader)
 
     try:
         survives(user, crash)

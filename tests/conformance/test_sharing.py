@@ -5,7 +5,7 @@ import json
 import pytest
 from queue_objects import applied, devices, group, in_line, kueues, nodes_of, ours, overview
 
-from harness import ACTOR, SCRIPTS, alive, manifest, until
+from harness import ACTOR, SCRIPTS, manifest, until
 
 GPU = "nvidia.com/gpu"
 
@@ -98,7 +98,7 @@ def test_quota_is_free_only_once_the_victims_have_gone(user):
         for victim in victims:
             user.tell(victim, "sys.exit(0)")
         user.ranks(1, 2, "urgent")
-        assert not any(alive(victim["pid"]) for victim in victims)
+        assert not any(user.host.alive(victim["pid"]) for victim in victims)
         assert user.status()["replicas"] == len(user.ranks(2, 2)) == 2
         assert user.status()["counts"]["failures"] == 0
 
@@ -149,8 +149,8 @@ def test_queues_and_settings_outlast_the_controller_and_a_job_outlasts_its_queue
     owner("delete", "queue/b")
     owner.ranks(1, 1, "lost")
     assert "there is no Queue 'b'" in owner("get", "queue/b", code=2).stderr
-    assert alive(early["pid"])
-    assert alive(running["pid"])
+    assert owner.host.alive(early["pid"])
+    assert owner.host.alive(running["pid"])
 
 
 @pytest.mark.local

@@ -1,13 +1,11 @@
 """Planned stops, signals, deadlines and clean-up."""
 
 import json
-import os
 import shlex
-import signal
 
 import pytest
 
-from harness import ACTOR, alive, manifest, note_pid, until
+from harness import ACTOR, manifest, note_pid, until
 
 WITH_CHILDREN = "spawn(); spawn(start_new_session=True, env={})"
 
@@ -21,18 +19,19 @@ def test_sigterm_reaches_the_rank_alone_and_its_exit_0_does_not_finish_the_job(u
     (rank,) = user.ranks(1, 1)
     user("suspend", "job")
     until(lambda: user.events("term"))
-    assert all(map(alive, children(user)))
+    assert all(map(user.host.alive, children(user)))
     assert user.status()["reason"] == "Stopping"
     user.tell(rank, "sys.exit(0)")
     user("wait", "job", "--for", "Suspended")
-    assert not any(map(alive, children(user)))
-    assert user.processes() == []
+    assert not any(map(user.host.alive, children(user)))
+    assert user.pids() == []
     assert not (user.folder / "child-got-term").exists()
     user("resume", "job")
     user.ranks(2, 1)
     assert user.finish()["counts"] == {"failures": 0, "disruptions": 1, "resizes": 0}
 
 
+@pytest.mark.once("local")
 def test_after_the_grace_period_the_whole_tree_is_killed(user):
     job = manifest(
         command=[*ACTOR, f"{WITH_CHILDREN}; on_term(lambda: None)"],
@@ -44,32 +43,35 @@ def test_after_the_grace_period_the_whole_tree_is_killed(user):
     user("restart", "job")
     user.ranks(2, 1)
     assert [event["round"] for event in user.events("term")] == [1]
-    assert not any(map(alive, [rank["pid"], *old]))
+    assert not any(map(user.host.alive, [rank["pid"], *old]))
     assert user.status()["counts"] == {"failures": 0, "disruptions": 1, "resizes": 0}
 
 
+@pytest.mark.once("local")
 def test_after_a_failure_survivors_do_not_get_the_grace_period(user):
     job = manifest(
         processes=2, command=[*ACTOR, "on_term(lambda: None)"], policy={"gracePeriodSeconds": 3600}
     )
     user.apply(job)
     survivor, victim = user.ranks(1, 2)
-    os.kill(victim["pid"], signal.SIGKILL)
+    user.host.kill(victim["pid"])
     user.ranks(2, 2)
-    assert not alive(survivor["pid"])
+    assert not user.host.alive(survivor["pid"])
 
 
+@pytest.mark.once("local")
 def test_no_descendant_outlives_a_job_that_succeeds(user):
     user.run(manifest(command=[*ACTOR, f"{WITH_CHILDREN}; sys.exit(0)"]))
     assert len(children(user)) == 2
-    assert not any(map(alive, children(user)))
+    assert not any(map(user.host.alive, children(user)))
 
 
+@pytest.mark.once("local")
 def test_a_job_that_fails_leaves_nothing_running(user):
     user.apply(manifest(replicas=8, policy={"backoffLimit": 0, "cleanPodPolicy": "None"}))
-    os.kill(user.ranks(1, 8)[5]["pid"], signal.SIGKILL)
+    user.host.kill(user.ranks(1, 8)[5]["pid"])
     user.reaches("Failed")
-    assert user.processes() == []
+    assert user.pids() == []
 
 
 def test_a_job_created_suspended_runs_nothing_until_resumed(user):
@@ -80,6 +82,7 @@ def test_a_job_created_suspended_runs_nothing_until_resumed(user):
     assert "startTime" in user.reaches("Running")
 
 
+@pytest.mark.once("local")
 def test_the_active_deadline_gives_the_grace_period_and_then_fails_the_job(user):
     user.apply(manifest(command=[*ACTOR, "on_term(lambda: sys.exit(0))"]))
     user.ranks(1, 1)
@@ -101,6 +104,7 @@ def test_a_missing_command_is_named_and_fails_the_job_at_its_start_deadline(user
     assert "no-such-trainer" in status["message"]
 
 
+@pytest.mark.once("local")
 def test_a_job_starts_once_its_missing_command_appears(user):
     user.apply(manifest(command=["./late"], policy={"backoffLimit": 0}))
     user.says("./late was not found")
@@ -144,7 +148,7 @@ def test_every_way_of_ending_obeys_the_clean_up_policy_and_keeps_the_logs(user, 
         until(lambda: not any(user.remains(pair[at]) for at in {0, 1} - kept), name)  # noqa: B023
         assert all(user.remains(pair[at]) for at in kept), name
         assert f"[rank 1] said by {name} 1" in user("logs", name).stdout
-    assert user.processes() == []
+    assert user.pids() == []
 
 
 @pytest.mark.parametrize("code", [0, 1])
@@ -163,7 +167,7 @@ def test_the_main_containers_exit_decides_and_sidecars_are_then_stopped(user, co
         ),
         code=code,
     )
-    assert not alive(user.events("proxy")[0]["pid"])
+    assert not user.host.alive(user.events("proxy")[0]["pid"])
 
 
 def test_two_names_of_the_greatest_length_run_side_by_side(user):
@@ -173,6 +177,7 @@ def test_two_names_of_the_greatest_length_run_side_by_side(user):
     assert len({(env["MASTER_ADDR"], env["MASTER_PORT"]) for env in envs}) == 2
 
 
+@pytest.mark.once("local")
 def test_a_trainer_behind_shells_and_a_pipe_gets_its_signal_and_its_grace(user):
     user.write(
         "inner.sh", f"{shlex.join([*ACTOR, 'on_term(lambda: None)'])} | tee said; touch next"

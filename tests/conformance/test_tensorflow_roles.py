@@ -1,6 +1,8 @@
 """When a TensorFlow job is done, with actors in the place of TensorFlow."""
 
-from harness import ACTOR, alive, manifest, until
+import pytest
+
+from harness import ACTOR, manifest, until
 
 
 def start(user, workers, spec=None, **role):
@@ -12,6 +14,7 @@ def start(user, workers, spec=None, **role):
     return sorted(actors, key=lambda actor: (actor["env"]["PACELINE_ROLE"], actor["rank"]))
 
 
+@pytest.mark.once("local")
 def test_without_a_chief_the_first_worker_decides(user):
     ps, first, second, third = start(user, 3)
     user.tell(second, "sys.exit()")
@@ -19,7 +22,7 @@ def test_without_a_chief_the_first_worker_decides(user):
     assert user.status()["phase"] == "Running"
     user.tell(first, "sys.exit()")
     assert user.reaches("Succeeded")["counts"]["failures"] == 0
-    assert not alive(ps["pid"]) and not alive(third["pid"])
+    assert not user.host.alive(ps["pid"]) and not user.host.alive(third["pid"])
 
 
 def test_all_workers_are_awaited_except_a_dynamic_one_that_has_failed_for_good(user):
@@ -32,4 +35,4 @@ def test_all_workers_are_awaited_except_a_dynamic_one_that_has_failed_for_good(u
     assert user.status()["phase"] == "Running"
     user.tell(second, "note('done'); sys.exit()")
     assert user.reaches("Succeeded")["round"] == 1
-    assert user.events("done") and not alive(ps["pid"])
+    assert user.events("done") and not user.host.alive(ps["pid"])

@@ -2,8 +2,9 @@
 
 import json
 import random
+import signal
 
-from harness import SCRIPTS, manifest, supervisor_of, until
+from harness import HANG_SECONDS, SCRIPTS, manifest, until
 
 LOCKSTEP = ["python", str(SCRIPTS / "lockstep.py")]
 
@@ -22,7 +23,7 @@ def test_the_culprit_is_named_from_the_first_hang_until_after_the_replicas_have_
             "spec": {"containers": [{"name": "main", "resources": {"limits": {"memory": "400Mi"}}}]}
         },
         policy={"backoffLimit": 3, "cleanPodPolicy": "All"},
-        spec={"monitor": {"hangTimeoutSeconds": 3, "nodeFailureLimit": 0}},
+        spec={"monitor": {"hangTimeoutSeconds": HANG_SECONDS, "nodeFailureLimit": 0}},
     )
     run = user.start("run", "-f", user.file([job]))
     until(lambda: "a step" in user.printed(), user.printed)
@@ -59,7 +60,7 @@ def test_the_culprit_is_named_from_the_first_hang_until_after_the_replicas_have_
     assert ("OOMKilled" if on_a_cluster else "MemoryError") in hog["cause"]["message"]
 
     user.reaches("Running")
-    supervisor_of(user, "worker", 1).terminate()
+    user.host.kill(user.supervisor_pid("worker", 1), signal.SIGTERM)
     user.reaches("Running", round=5)
     evicted = why(user)
     assert (evicted["cause"]["kind"], evicted["cause"]["index"]) == ("Eviction", 1)

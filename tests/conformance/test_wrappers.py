@@ -1,11 +1,10 @@
 """A shell around a launcher runs again from its top at every restart, and decides anew."""
 
-import os
 import signal
 
 import pytest
 
-from harness import ACTOR, manifest, supervisor_of, until
+from harness import ACTOR, manifest, until
 
 SCRIPT = ACTOR[1]
 RETRIES = {"backoffLimit": 3}
@@ -28,6 +27,7 @@ def wrapped(user, text, shell="bash", **role):
     return manifest(command=[shell, "run.sh"], **{"policy": RETRIES, **role})
 
 
+@pytest.mark.once("local")
 def test_a_killed_script_goes_on_from_its_checkpoint(user):
     user.write(
         "train.py",
@@ -37,14 +37,16 @@ for step in range(first + 1, 7):
     print(step, file=open("steps", "a"))
     print(step, file=open("ckpt", "w"))
     if step == 4 and os.environ["PACELINE_ROUND"] == "1":
-        os.kill(os.getpid(), 9)
+        user.host.kill(os.getpid(), 9)
 """,
     )
     user.run(wrapped(user, f"{DECIDES}\ntorchrun --standalone train.py $INIT\n"))
     assert lines(user, "steps") == list("123456")
 
 
-@pytest.mark.parametrize("in_file", [False, True], ids=["line", "file"])
+@pytest.mark.parametrize(
+    "in_file", [pytest.param(False, marks=pytest.mark.once("local")), True], ids=["line", "file"]
+)
 def test_every_kind_of_restart_runs_every_shell_again(user, in_file):
     """With --max-restarts too, which covers only failures. The newcomer must not decide early."""
     text = f"echo $PACELINE_ROUND >> tops; {DECIDES}; PET_MAX_RESTARTS=1 {CALL}"
@@ -67,23 +69,26 @@ def test_every_kind_of_restart_runs_every_shell_again(user, in_file):
     assert lines(user, "tops") == list("122334")
 
 
+@pytest.mark.once("local")
 def test_the_calls_own_retries_restart_only_the_ranks_until_they_are_spent(user):
     text = f"echo $PACELINE_ROUND >> tops; {DECIDES}\ntorchrun --max-restarts 1 {SCRIPT} pass $INIT"
     user.apply(wrapped(user, text, replicas=2))
     for round_, decision in enumerate(["scratch", "scratch", "resume"], 1):
         assert decisions(user, round_, 2) == [decision] * 2
         user.write("ckpt", "")
-        os.kill(user.ranks(round_, 2)[1]["pid"], signal.SIGKILL)
+        user.host.kill(user.ranks(round_, 2)[1]["pid"])
     user.ranks(4, 2)
     assert lines(user, "tops") == list("1133")
 
 
+@pytest.mark.once("local")
 def test_the_calls_own_retries_are_the_jobs_when_it_has_no_limit(user):
     text = f"echo x >> tops\ntorchrun --max-restarts 1 {SCRIPT} 'sys.exit(4)'"
     user.run(wrapped(user, text, policy={"backoffLimit": None}), code=4)
     assert (len(user.events()), lines(user, "tops")) == (2, ["x"])
 
 
+@pytest.mark.once("local")
 def test_a_slow_shell_does_not_see_what_the_ranks_of_its_own_round_have_written(user):
     slow = "[ $GROUP_RANK = 0 ] || until [ -e go ]; do sleep 0.02; done"
     line = f"""{slow}; {DECIDES}; torchrun {SCRIPT} 'open("ckpt", "w")' $INIT"""
@@ -95,9 +100,7 @@ def test_a_slow_shell_does_not_see_what_the_ranks_of_its_own_round_have_written(
 
 def warm_parents(user, index):
     """The oldest is the parent, and the others are its forks."""
-    children = supervisor_of(user, "worker", index).children()
-    warm = [each for each in children if "boot.py" in " ".join(each.cmdline())]
-    return sorted(warm, key=lambda each: (each.create_time(), each.pid))
+    return user.host.children(user.supervisor_pid("worker", index), "boot.py")
 
 
 @pytest.mark.local
@@ -116,6 +119,7 @@ def test_warm_parents_outlive_the_shell_and_are_ready_before_a_newcomers_shell(u
     assert [warm_parents(user, index)[0] for index in (0, 1)] == [old, new]
 
 
+@pytest.mark.once("local")
 @pytest.mark.parametrize(
     "text",
     [
@@ -127,20 +131,21 @@ def test_warm_parents_outlive_the_shell_and_are_ready_before_a_newcomers_shell(u
 )
 def test_the_lines_after_the_call_run_only_when_training_has_succeeded(user, text):
     user.apply(wrapped(user, text))
-    os.kill(user.ranks(1, 1)[0]["pid"], signal.SIGKILL)
+    user.host.kill(user.ranks(1, 1)[0]["pid"])
     user.ranks(2, 1)
     assert lines(user, "after") == []
     assert user.finish()["counts"]["failures"] == 1
     assert lines(user, "after") == ["x"]
 
 
+@pytest.mark.once("local")
 def test_no_shell_goes_on_before_the_ranks_of_every_replica_have_succeeded(user):
     text = f"[ -e done ] && exit\ntorchrun {SCRIPT} && touch done"
     user.apply(wrapped(user, text, replicas=2))
     early, late = user.ranks(1, 2)
     user.tell(early, "sys.exit()")
-    until(lambda: not any(each.pid == early["pid"] for each in user.processes()))
-    os.kill(late["pid"], signal.SIGKILL)
+    until(lambda: early["pid"] not in user.pids())
+    user.host.kill(late["pid"])
     user.ranks(2, 2)
     assert not (user.folder / "done").exists()
 
@@ -149,12 +154,13 @@ def test_a_call_is_not_taken_for_an_earlier_one_that_the_wrapper_now_leaves_out(
     user.write("first.py", "print('x', file=open('prepared', 'a'))")
     text = f"[ -e prepared ] || torchrun first.py\ntorchrun {SCRIPT}\necho x >> after"
     user.apply(wrapped(user, text, replicas=2))
-    os.kill(user.ranks(2, 2)[1]["supervisor"], signal.SIGTERM)
+    user.host.kill(user.ranks(2, 2)[1]["supervisor"], signal.SIGTERM)
     user.ranks(3, 2)
     user.finish()
     assert (lines(user, "prepared"), lines(user, "after")) == (["x"] * 2, ["x"] * 2)
 
 
+@pytest.mark.once("local")
 def test_a_call_that_only_one_replica_makes_does_not_run_the_others_again(user):
     user.write("say.py", "import sys; print(sys.argv[1], file=open('said', 'a'))")
     text = "torchrun say.py train\nif [ $GROUP_RANK = 0 ]; then torchrun say.py export; fi"
@@ -169,6 +175,7 @@ open("model", "w").write("trained")
 """
 
 
+@pytest.mark.once("local")
 def test_a_wrappers_own_loop_gets_a_failure_that_the_job_would_not_retry(user):
     user.write("train.py", ONCE)
     call = "torchrun --nproc-per-node 2 train.py"
@@ -178,6 +185,7 @@ def test_a_wrappers_own_loop_gets_a_failure_that_the_job_would_not_retry(user):
     assert "1 call of a launcher failed" in user.status()["message"]
 
 
+@pytest.mark.once("local")
 def test_a_shell_cannot_hide_that_its_last_call_has_failed(user):
     text = f"torchrun {SCRIPT} 'sys.exit(4)' || echo $? >> cleaned"
     user.run(wrapped(user, text, policy={"backoffLimit": 1}), code=4)

@@ -39,6 +39,7 @@ train_edl.main()
 """
 
 
+@pytest.mark.once("local")
 def test_every_shard_of_every_pass_is_trained_on_while_trainers_are_killed_and_added(user):
     def holders(count):
         return until(lambda: (e := user.events("took", **{"pass": 2}))[count - 1 :] and e)

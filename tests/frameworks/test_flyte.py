@@ -100,6 +100,7 @@ def test_binary_that_is_no_whole_task_is_refused(convert, saved):
         assert f"{name}: {problem}" in convert([name], code=2)
 
 
+@pytest.mark.once("local")
 def test_an_elastic_task_trains_under_its_own_pyflyte_execute(user, saved):
     user.use("flyte")
     for name in ("flyte_tasks.py", "inputs.pb"):

@@ -21,6 +21,7 @@ def output_of(user, manifest, script, environment=None):
     return user.run(yaml.safe_load((ROOT / "examples/formats" / manifest).read_text())).stdout
 
 
+@pytest.mark.once("local")
 def test_kubeflows_pytorch_job(user):
     output = output_of(user, "pytorchjob.yaml", "digits/train.py")
     assert float(re.search(r"accuracy on held-out digits: (\S+)", output)[1]) > 0.8
@@ -28,6 +29,7 @@ def test_kubeflows_pytorch_job(user):
     assert {tuple(line.split()[2:4]) for line in steps} == {("0", "2"), ("1", "2")}
 
 
+@pytest.mark.once("local")
 def test_aimasters_tf_job(user):
     output = output_of(user, "aimaster.yaml", "tensorflow/train.py", "tensorflow")
     learned = [json.loads(each) for each in re.findall(r"learned (\[.*\])", output)]

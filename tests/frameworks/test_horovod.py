@@ -67,6 +67,7 @@ class Training:
         return f"{self._user.status(self._name)}\n{(logs.stdout + logs.stderr)[-6000:]}"
 
 
+@pytest.mark.once("cluster")
 @pytest.mark.timeout(600)  # four ranks start cold, one after the other
 def test_a_job_grows_shrinks_and_loses_a_worker_while_the_others_keep_running(user):
     job = Training(user)

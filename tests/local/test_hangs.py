@@ -7,11 +7,10 @@ import time
 
 import psutil
 
-from harness import SCRIPTS, launched, manifest, stop_controller, until
+from harness import HANG_SECONDS, SCRIPTS, launched, manifest, stop_controller, until
 
 LOCKSTEP = ["python", str(SCRIPTS / "lockstep.py")]
-TIMEOUT = 3
-BUSY = f"for _ in range({TIMEOUT * 7}): print('saving'); time.sleep(0.2)"
+BUSY = f"for _ in range({HANG_SECONDS * 6}): print('saving'); time.sleep(0.2)"
 
 
 def why(user, name="job"):
@@ -30,11 +29,11 @@ def summaries(user, name):
 
 def test_healthy_jobs_are_left_alone_and_a_suspected_hang_is_only_reported(user):
     """The jobs run side by side, since each has only to wait."""
-    timed = {"monitor": {"hangTimeoutSeconds": TIMEOUT}}
+    timed = {"monitor": {"hangTimeoutSeconds": HANG_SECONDS}}
     user.apply(
         manifest("timed", command=LOCKSTEP, replicas=2, spec=timed),
         manifest("saver", command=LOCKSTEP, replicas=2, spec=timed),
-        manifest("plain", command=[*LOCKSTEP, f"time.sleep({2 * TIMEOUT})"], replicas=2),
+        manifest("plain", command=[*LOCKSTEP, f"time.sleep({HANG_SECONDS})"], replicas=2),
     )
     # One rank is killed in the middle of a silent save, when the watchdog has begun to count.
     order(user, "timed-1-1", "time.sleep(1); os.kill(os.getpid(), signal.SIGKILL)")
@@ -65,7 +64,7 @@ def test_healthy_jobs_are_left_alone_and_a_suspected_hang_is_only_reported(user)
     assert "SuspectedHang" not in [condition["type"] for condition in status["conditions"]]
     assert why(user, "plain")["cause"]["kind"] == "Healthy"
 
-    until(lambda: time.monotonic() > restarted + 5 * TIMEOUT)
+    until(lambda: time.monotonic() > restarted + 2 * HANG_SECONDS)
     outcomes = {name: user.finish(name) for name in ("timed", "saver", "plain")}
     assert {name: (s["round"], s["counts"]["failures"]) for name, s in outcomes.items()} == {
         "timed": (2, 1),

@@ -6,11 +6,11 @@ import signal
 
 import pytest
 
-from harness import ACTOR, alive, manifest, until
+from harness import ACTOR, HANG_SECONDS, alive, manifest, until
 
 TELLS = """
 from paceline.train.desk import tell
-for step in range(1, 16):
+for step in range(1, 51):
     tell("progress", step=step)
     time.sleep(0.2)
 """
@@ -44,13 +44,13 @@ def test_a_pattern_gives_the_time_left_and_a_folder_that_cannot_be_made_is_a_war
 
 
 def test_a_hang_is_booked_from_the_last_sign_of_life_which_a_told_step_is(user):
-    spec = {"monitor": {"hangTimeoutSeconds": 2}}
+    spec = {"monitor": {"hangTimeoutSeconds": HANG_SECONDS}}
     user.apply(manifest(command=[*ACTOR, TELLS], policy={"backoffLimit": 0}, spec=spec))
-    assert user.reaches("Failed")["progress"]["step"] == 15
+    assert user.reaches("Failed")["progress"]["step"] == 50
     data = report(user)
-    assert data["seconds"]["hanging"] > 1.5 and data["seconds"]["training"] > 2.5
+    assert data["seconds"]["hanging"] > HANG_SECONDS - 0.5 and data["seconds"]["training"] > 9
     text = user("report", "job").stdout
-    assert "round 1: 1 worker" in text and "steps 1 to 15" in text and "  failure: " in text
+    assert "round 1: 1 worker" in text and "steps 1 to 50" in text and "  failure: " in text
     assert f"goodput {data['goodputPercent']}%" in text
 
 

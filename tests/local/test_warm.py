@@ -11,8 +11,8 @@ import signal
 import subprocess
 import sys
 import zipapp
-from pathlib import Path
 
+import interpreters
 import psutil
 import pytest
 
@@ -67,26 +67,17 @@ def rounds(user, count, ranks=1):
     return [(event["value"], event["warm"]) for event in user.events("saw", rank=ranks - 1)]
 
 
-def oldest_python():
-    """The oldest supported interpreter at hand, which has neither Paceline nor its dependencies."""
-    pyenv = Path(os.environ.get("PYENV_ROOT", Path.home() / ".pyenv")) / "versions"
-    for version in ("3.9", "3.10"):
-        for found in [*pyenv.glob(f"{version}.*/bin/python"), shutil.which(f"python{version}")]:
-            if found and not subprocess.run([found, "-V"], capture_output=True).returncode:
-                return str(found)
-    return sys._base_executable
-
-
 @pytest.mark.parametrize(
     "command",
     [
         ["python", "observer.py"],
         ["python", "-O", "-m", "observer"],
-        [oldest_python(), "./observer.py"],
+        [None, "./observer.py"],
     ],
     ids=["script", "module", "oldest-python"],
 )
 def test_warm_and_cold_ranks_see_the_same(user, install, command):
+    command = [command[0] or interpreters.python(), *command[1:]]
     install("peft", EAGER)
     shutil.copy(SCRIPTS / "observer.py", user.folder)
     user.write("own.py", "VERSION = 'first'")
@@ -421,7 +412,7 @@ def test_a_file_that_a_preloaded_import_has_read_is_read_again_once_it_has_chang
 
 def test_code_that_the_job_writes_with_an_old_pathlib_is_what_it_imports(user, tmp_path_factory):
     venv = tmp_path_factory.mktemp("venv")
-    subprocess.run([oldest_python(), "-m", "venv", "--without-pip", venv], check=True)
+    subprocess.run([interpreters.python(), "-m", "venv", "--without-pip", venv], check=True)
     (next(venv.glob("lib/*/site-packages")) / "early.pth").write_text("import pathlib")
     user.write("made.py", "VALUE = 'old'")
     user.write("draft", "open('result', 'w').write('new')")

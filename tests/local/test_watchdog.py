@@ -2,13 +2,12 @@
 
 import asyncio
 import contextlib
-import glob
-import os
 import subprocess
 import sys
 import time
 from types import SimpleNamespace
 
+import interpreters
 import pytest
 
 from harness import until
@@ -29,14 +28,6 @@ def batches():
 threading.Thread(target=threading.Event().wait, daemon=True).start()
 list(map(lambda each: next(each), [batches()]))
 """
-# Each version lays its frames out in its own way, so every one that is at hand is tried.
-PYTHONS = [
-    sys.executable,
-    *glob.glob("/usr/bin/python3"),
-    *glob.glob(os.path.expanduser("~/.pyenv/versions/3.9.*/bin/python")),
-    *glob.glob(os.path.expanduser("~/.pyenv/versions/3.1[0-4].*[0-9]/bin/python")),
-    *os.environ.get("PACELINE_TEST_PYTHONS", "").split(),
-]
 
 
 @contextlib.contextmanager
@@ -53,8 +44,10 @@ def stack_of(process):
     return stacks.take([stacks.Process(0, process.pid)])[0]
 
 
-@pytest.mark.parametrize("python", PYTHONS)
-def test_a_stack_is_read_to_the_line(python, tmp_path):
+@pytest.mark.parametrize("version", [*interpreters.VERSIONS, "Debian's"])
+def test_a_stack_is_read_to_the_line(version, tmp_path):
+    """Each version lays its frames out in its own way, and Debian links Python statically."""
+    python = "/usr/bin/python3" if version == "Debian's" else interpreters.python(version)
     (path := tmp_path / "é.py").write_text(PROGRAM)
     expected = [(13, "<module>"), (13, "<lambda>"), (11, "batches"), (6, "待つ")]
     with started(python, path) as process:

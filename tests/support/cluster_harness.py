@@ -89,7 +89,6 @@ def host_pid(namespace, pid, before):
 
 class ClusterUser(User):
     pause = 0.1
-    execute = staticmethod(forked_command.run)
 
     def __init__(self, context, home, folder):
         super().__init__(home, folder)
@@ -97,6 +96,13 @@ class ClusterUser(User):
         self.env["PACELINE_CONTEXT"] = context
         self._host_pid = functools.cache(host_pid)
         self.kube.create(NAMESPACES, {"metadata": {"name": self.namespace}})
+
+    def execute(self, argv, **options):
+        return forked_command.run(argv, preload=forked_command.FOR_CLUSTERS, **options)
+
+    def __call__(self, *arguments, forked=False, **options):
+        """Every command is forked, by `execute`."""
+        return super().__call__(*arguments, **options)
 
     def kubectl(self, *arguments, code=0):
         command = ["kubectl", "--context", self.context, "-n", self.namespace, *map(str, arguments)]
@@ -162,6 +168,9 @@ class ClusterUser(User):
     def leader_process(self):
         (process,) = self.operator_processes([self.leader()])
         return process
+
+    def controller_pid(self):
+        return self.leader_process().pid
 
     def await_operator(self):
         """With new pods where one has crashed, which the kubelet would start later and later."""

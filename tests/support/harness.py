@@ -9,7 +9,9 @@ import time
 import uuid
 from pathlib import Path
 
+import forked_command
 import psutil
+from host import LocalHost, alive
 
 from paceline.api.documents import to_yaml
 from paceline.client.standalone.transport import NoControllerError, Transport
@@ -18,8 +20,11 @@ from paceline.home import Home
 BIN = Path(sys.executable).parent
 ROOT = Path(__file__).parents[2]
 SCRIPTS = ROOT / "tests/scripts"
+# Other projects' files, which are not in this repository. Only tests marked `extra` read them.
+PUBLISHED = Path(os.environ.get("PACELINE_TEST_PUBLISHED", ROOT.parent / "shared"))
 ACTOR = ["python", str(SCRIPTS / "actor.py")]
 TIMEOUT = 150
+HANG_SECONDS = 8  # A busy machine keeps a healthy rank silent for less time than this.
 MARK = "PACELINE_TEST_MARK"
 
 
@@ -31,13 +36,6 @@ def until(condition, what=None, timeout=TIMEOUT, pause=0.02):
             raise AssertionError(f"timed out: {what() if callable(what) else what or condition}")
         time.sleep(pause)
     return value
-
-
-def alive(pid):
-    try:
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
 
 
 def note_pid(kind, pid="$$"):
@@ -108,6 +106,7 @@ class User:
     """Someone in a folder and a namespace of their own."""
 
     pause = 0.02  # between two looks at a job's status
+    host = LocalHost()
 
     def __init__(self, home, folder):
         self.home, self.folder = home, folder
@@ -138,8 +137,9 @@ class User:
     def execute(self, argv, **options):
         return subprocess.run(argv, capture_output=True, text=True, errors="replace", **options)
 
-    def __call__(self, *arguments, code=0, env=None, input=""):
-        done = self.execute(
+    def __call__(self, *arguments, code=0, env=None, input="", forked=False):
+        """Runs a command. With `env` it is never `forked`, since Python may have to read that."""
+        done = (forked_command.run if forked and not env else self.execute)(
             self.argv(*arguments),
             env=self.env | (env or {}),
             cwd=self.folder,
@@ -184,10 +184,10 @@ class User:
         return self.write("job.yaml", documents)
 
     def apply(self, *documents, flags=(), **options):
-        return self("apply", "-f", self.file(documents), *flags, **options)
+        return self("apply", "-f", self.file(documents), *flags, forked=True, **options)
 
     def run(self, *documents, flags=(), **options):
-        return self("run", "-f", self.file(documents), *flags, **options)
+        return self("run", "-f", self.file(documents), *flags, forked=True, **options)
 
     def call(self, name, /, **arguments):
         """Straight to the controller, for polling: the command takes a hundred times as long."""
@@ -293,6 +293,12 @@ class User:
                 if supervises or (env.get(MARK) == self.namespace and process.pid not in commands):
                     found.append(process)
         return found
+
+    def pids(self):
+        return [process.pid for process in self.processes()]
+
+    def supervisor_pid(self, role, index=0, name="job"):
+        return supervisor_of(self, role, index, name).pid
 
     def controller_pid(self):
         return self.call("status")["pid"]

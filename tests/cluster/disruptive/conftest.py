@@ -3,13 +3,19 @@ import json
 import os
 import shlex
 import subprocess
+import time
+from datetime import datetime
 
 import pytest
 
 from cluster_harness import SYSTEM
 from harness import until
 from paceline.kube.api import ApiError
-from paceline.kube.resources import PODS
+from paceline.kube.resources import LEASES, PODS
+
+
+def pytest_itemcollected(item):
+    item.add_marker("alone")
 
 
 class Machines:
@@ -25,9 +31,11 @@ class Machines:
         self._undo[*part] = {"stop": "start", "cut": "mend"}.get(verb)
 
     def restore(self):
+        """Returns the names of the nodes that have been away."""
         for part, verb in list(self._undo.items()):
             if verb:
                 self(*part, verb)
+        return ["-".join(part) for part in self._undo if part[0] == "node"]
 
 
 @pytest.fixture
@@ -35,7 +43,13 @@ def machines(user):
     """Puts all back before the user leaves, and waits until the next test can count on it."""
     machines = Machines()
     yield machines
-    machines.restore()
+
+    def is_heard(node):
+        renewed = user.kube.get(LEASES, "kube-node-lease", node)["spec"]["renewTime"]
+        return time.time() - datetime.fromisoformat(renewed).timestamp() < 10
+
+    for node in machines.restore():
+        until(lambda node=node: is_heard(node), pause=user.pause)
     user.kubectl("uncordon", "node-2")
     user.kubectl("wait", "nodes", "--all", "--for=condition=Ready", "--timeout=90s")
     user.await_operator()

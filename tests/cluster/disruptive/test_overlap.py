@@ -2,6 +2,8 @@
 
 import itertools
 
+from ddp_job import Training
+
 from cluster_harness import counts
 from harness import alive, launched, manifest, note_pid, supervisor_of, until
 from paceline.kube.resources import JOBS, PODS
@@ -42,7 +44,7 @@ def writers(user, name):
 def start(user, *jobs, node="node-2"):
     user.write("writer.sh", WRITER)
     user.apply(*jobs)
-    for name in user.names():
+    for name in (job["metadata"]["name"] for job in jobs):
         user.reaches("Running", name)
         until(lambda name=name: lines(user, name))
         workers = [p for p in user.running_pods(name) if "-worker-" in p["metadata"]["name"]]
@@ -65,6 +67,7 @@ def assert_no_overlap(user, name, earlier):
 
 
 def test_a_node_that_is_cut_off_stops_writing_before_its_successors_start(user, machines):
+    """An elastic DDP job shrinks and grows meanwhile, so that the node is cut off only once."""
     bare = on("node-2") | {"containers": [{"name": "main", "args": WRITE}]}
     remote = ["sh", "-c", f"ssh mpi-worker-0 'cd {user.folder}; sh writer.sh'"]
     mpi = launched(remote, "mpi", template={"spec": on("node-2")})
@@ -81,6 +84,9 @@ def test_a_node_that_is_cut_off_stops_writing_before_its_successors_start(user, 
     until(lambda: len(writers(user, "pair")) == 2)
     earlier = {name: writers(user, name) for name in user.names()}
     until(lambda: len(user.events("writer")) == 7)
+    training = Training(user, minReplicas=1, restartPolicy="Never")
+    stranded = training.on["node-2"]["metadata"]
+    cut_off = training.ranks[int(stranded["labels"]["paceline.dev/index"])]["pid"]
     doomed = [event["pid"] for event in user.events("writer")]
     assert all(map(alive, doomed))
     frozen = supervisor_of(user, "worker", name="frozen")
@@ -90,6 +96,8 @@ def test_a_node_that_is_cut_off_stops_writing_before_its_successors_start(user, 
     user.apply(writer("remade", "node-1"))
     for name in earlier.keys() - {"unwrapped"}:
         is_succeeded(user, name, earlier[name])
+    training.goes_on(2, 1)
+    assert alive(cut_off)
     assert user.status("alone")["round"] == 1
     assert "--force" in user.says("nothing can pause a container", "unwrapped")["message"]
     user("delete", "unwrapped")
@@ -100,7 +108,10 @@ def test_a_node_that_is_cut_off_stops_writing_before_its_successors_start(user, 
     frozen.resume()
     machines("node", 2, "mend")
     is_succeeded(user, "unwrapped", earlier["unwrapped"])
-    until(lambda: not any(map(alive, doomed)))
+    training.goes_on(3, 2)
+    until(lambda: not any(map(alive, [*doomed, cut_off])))
+    until(lambda: not user.kube.find(PODS, user.namespace, stranded["name"]), pause=user.pause)
+    training.finishes(2, disruptions=1, resizes=1)
     for name in earlier:
         assert_no_overlap(user, name, earlier[name])
         is_new = name in ("remade", "unwrapped")
@@ -131,10 +142,16 @@ def test_a_job_that_is_made_again_waits_for_the_last_save_of_the_deleted_one(use
 
 
 def test_a_cut_that_takes_the_leader_along(user, leader_on_node_2, machines):
-    start(user, writer("job"))
-    earlier = writers(user, "job")
+    """To the standby, a cut looks the same as a node that is powered off."""
+    start(user, writer("saver"))
+    earlier = writers(user, "saver")
+    training = Training(user, minReplicas=1, restartPolicy="Never")
     machines("node", 2, "cut")
-    is_succeeded(user, "job", earlier)
+    training.goes_on(2, 1)
+    assert " Ready " in user.kubectl("get", "node", "node-2")  # Kubernetes has not noticed yet.
+    assert user.kube.get(PODS, user.namespace, training.on["node-1"]["metadata"]["name"])
+    is_succeeded(user, "saver", earlier)
+    training.finishes(1, disruptions=1)
     machines("node", 2, "mend")
-    until(lambda: len(user.pods()) == 1, pause=user.pause)
-    assert_no_overlap(user, "job", earlier)
+    until(lambda: len(user.pods("saver")) == 1, pause=user.pause)
+    assert_no_overlap(user, "saver", earlier)

@@ -1,12 +1,9 @@
 """What a set of files may hold besides jobs, and real files where there are any."""
 
-import os
-from pathlib import Path
-
 import pytest
 from foreign_jobs import kubeflow, read, replica
 
-from harness import ROOT
+from harness import PUBLISHED, ROOT
 from paceline import formats
 from paceline.api.documents import read_documents, to_yaml
 from paceline.client.manifests.reading import read_files
@@ -17,7 +14,6 @@ from paceline.formats.references import dangling
 KUEUE = "kueue.x-k8s.io/v1beta2"
 JOB = kubeflow("JAXJob", {"Worker": replica()})
 # A folder of other people's manifests, which are not ours to ship.
-REAL = Path(os.environ.get("PACELINE_TEST_MANIFESTS", ROOT.parent / "shared/manifests"))
 
 
 def named(version, kind):
@@ -85,8 +81,14 @@ def test_an_error_names_its_line_in_any_letter_case():
         read_bundle(read_documents("f", f"{text}      Replicas: -1\n".encode()))
 
 
-@pytest.mark.parametrize("folder", [ROOT / "examples", *[REAL] * REAL.is_dir()], ids=str)
+@pytest.mark.parametrize(
+    "folder",
+    [ROOT / "examples", pytest.param(PUBLISHED / "manifests", marks=pytest.mark.extra)],
+    ids=["examples", "published"],
+)
 def test_every_file_converts_or_is_refused_for_its_kind(folder):
+    if not folder.is_dir():
+        pytest.skip(f"needs {folder}")
     jobs = 0
     for path in folder.rglob("*.yaml"):
         try:

@@ -2,12 +2,11 @@
 
 import re
 from decimal import Decimal
-from pathlib import Path
 
 import pytest
 from queue_objects import group, kueues, ours
 
-from harness import manifest
+from harness import PUBLISHED, manifest
 from paceline.api.documents import read_documents, to_yaml
 from paceline.api.manifest import Job
 from paceline.errors import InputError
@@ -15,7 +14,7 @@ from paceline.formats import read_bundle
 from paceline.scheduling import model
 from paceline.scheduling.catalog import Catalog
 
-SHARED = Path(__file__).parents[4] / "shared/manifests"
+MANIFESTS = PUBLISHED / "manifests"
 CPU = group(("spot", {"cpu": 4}))
 
 
@@ -207,10 +206,11 @@ def test_priority_comes_from_the_class_then_the_number_then_the_pods_then_the_de
     assert seat(known).priority == 1
 
 
-@pytest.mark.skipif(not SHARED.is_dir(), reason="needs ../shared")
+@pytest.mark.extra
+@pytest.mark.skipif(not MANIFESTS.is_dir(), reason=f"needs {MANIFESTS}")
 def test_every_published_kueue_object_loads_and_converts_to_itself():
     head = re.compile("^apiVersion: kueue.x-k8s.io/", re.MULTILINE)
-    files = [path for path in SHARED.rglob("*.yaml") if head.search(path.read_text())]
+    files = [path for path in MANIFESTS.rglob("*.yaml") if head.search(path.read_text())]
     assert len(files) > 15
     for path in files:
         bundle = read_bundle(read_documents(path.name, path.read_bytes()))
