@@ -184,7 +184,8 @@ def test_the_public_names_are_typed_and_described():
     for name, method in inspect.getmembers(paceline.Client, inspect.isfunction):
         if name == "__init__" or not name.startswith("_"):
             names |= {*inspect.signature(method).parameters} - {"self"}
-    described = set(re.findall(r"\w+", (ROOT / "docs/reference/python.md").read_text()))
+    page, _ = (ROOT / "docs/reference/python.md").read_text().split("\n## The job builder\n")
+    described = set(re.findall(r"\w+", page))
     assert {name for name in names if not name.startswith("_")} - described == set()
 
 
