@@ -18,7 +18,7 @@ import tempfile
 from collections import defaultdict
 from pathlib import Path
 
-FOR_CLUSTERS = ("kubernetes_asyncio.config", "paceline.client.cluster.client")
+FOR_CLUSTERS = ("kubernetes_asyncio.config", "paceline.client.kubernetes.client")
 _EXAMPLE = Path(__file__).parents[2] / "examples/digits/job.yaml"
 _idle_servers = defaultdict(list)
 
