@@ -16,6 +16,7 @@ from playwright.sync_api import Page
 
 from bench.browser import chromium
 from bench.stopwatch import Trial, trial
+from paceline.api.commands import InjectFault
 from paceline.api.documents import to_yaml
 from paceline.api.status import Status
 from paceline.client.standalone.client import LocalClient
@@ -65,11 +66,11 @@ def recovered_job() -> Iterator[Page]:
         try:
             _train(client, 1)
             _apply(run, hangTimeoutSeconds=6)  # only now, since a first start may take longer
-            client.steer(client.get("digits"), "fault", role="worker", signal="STOP")
+            client.send_command(client.get("digits"), InjectFault("worker", "STOP"))
             _train(client, 2)
             run.paceline("scale", "digits", "--replicas=3")
             _train(client, 3)
-            client.steer(client.get("digits"), "fault", role="worker", signal="KILL")
+            client.send_command(client.get("digits"), InjectFault("worker", "KILL"))
             _train(client, 4)
             with chromium() as browser:
                 page = browser.new_page(viewport={"width": 1360, "height": 1140})

@@ -22,6 +22,8 @@ from typing import Any
 import psutil
 
 from bench.stopwatch import Trial, trial
+from paceline.backends.standalone.archive import Archive
+from paceline.backends.standalone.cached_job import CachedJob
 from paceline.backends.standalone.database import Database
 from paceline.client.standalone.transport import Transport
 from paceline.home import Home
@@ -88,7 +90,7 @@ def _machine() -> Iterator[_Machine]:
             yield machine
         finally:
             for name in reversed(machine.unfinished()):
-                machine.call("steer", namespace="default", name=name, verb="delete", force=True)
+                machine.call("delete", namespace="default", name=name, force=True)
 
 
 def _until(condition: Callable[[], object], seconds: float = 60, pause: float = 0.005) -> None:
@@ -188,13 +190,13 @@ def _burst(count: int) -> Figures:
 
 
 def _fill(machine: _Machine, count: int) -> None:
-    """With copies of a job that has really run, as an earlier release would have left them."""
+    """Fills the archive with copies of a job that has really run."""
     machine.paceline("apply", "-f", machine.file([_job("job", ["echo", "hello"])]))
     _until(lambda: not machine.unfinished())
     original = machine.call("get", namespace="default", name="job")["metadata"]["uid"]
     machine.paceline("controller", "stop")
     with contextlib.closing(Database(machine.home.database)) as store:
-        store.set_setting("spared", str(time.time()))  # as the migration does
+        archive = Archive(machine.home, store, lambda uid, key: None)
         _, created, manifest, submission, requests, status = store.job(original)
         (replica,), history = store.replicas(original), store.record(original, "history")
         assert history
@@ -205,6 +207,7 @@ def _fill(machine: _Machine, count: int) -> None:
             store.save_replica(uid, "worker-0", replica | {"uid": uid})
             store.save_record(uid, "history", history)
             shutil.copytree(machine.home.log_folder(original), machine.home.log_folder(uid))
+            archive.add(CachedJob.load(*store.job(uid)))
 
 
 def _commands(machine: _Machine, run: int) -> Figures:
@@ -229,9 +232,8 @@ def _stored(counts: list[int]) -> dict[int, Figures]:
         figures: dict[int, Figures] = {}
         for count, machine in machines.items():
             _fill(machine, count)
-            first = _seconds(machine.paceline, "get", "job")
             listed = len(machine.paceline("get").splitlines()) - 1
-            figures[count] = {"jobs listed": listed, "the first start after an upgrade, s": first}
+            figures[count] = {"jobs listed": listed}
         runs = [{n: _commands(m, run) for n, m in machines.items()} for run in range(_RUNS)]
         for count, machine in machines.items():
             for name in runs[0][count]:

@@ -8,7 +8,12 @@ import zlib
 
 from paceline.errors import InputError, PacelineError
 
-API_VERSION = 1
+# Raise it when a call of the local API changes. The call `stop` works between all versions.
+API_VERSION = 2
+VERSION_MISMATCH = (
+    "the controller is of another version of Paceline; run `paceline controller stop` and try "
+    "again. Running jobs keep training, and the next controller adopts them"
+)
 
 
 class Home:

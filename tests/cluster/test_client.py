@@ -305,7 +305,7 @@ def test_the_tails_of_pods_that_are_gone_are_merged_by_time(editor):
         ("validate --context nowhere", job("x", image=None), 2, "pass --image"),
         ("validate --context nowhere", job("x", command=None), 0, "x is valid"),
         ("run train.py", None, 2, "pass --image"),
-        ("run --image i --workdir nowhere train.py", None, 2, "there is no such folder"),
+        ("run --image i --workdir nowhere train.py", None, 2, "there is no such directory"),
         ("run --image i --name My_Job train.py", None, 2, '--name: "My_Job" is not allowed'),
         ("controller status", None, 2, "unset PACELINE_CONTEXT"),
     ],

@@ -114,10 +114,12 @@ def test_a_job_with_one_retry_outlasts_five_preemptions(user):
         for round_ in range(1, 6):
             user.ranks(round_, 1, "urgent")
             assert "urgent" in user.reaches("Queued", round=round_)["incident"]["message"]
-            user.call("steer", namespace=user.namespace, name="urgent", verb="suspend")
+            user.call("command", namespace=user.namespace, name="urgent", kind="Suspend", fields={})
             user.ranks(round_ + 1, 1)
             if round_ < 5:
-                user.call("steer", namespace=user.namespace, name="urgent", verb="resume")
+                user.call(
+                    "command", namespace=user.namespace, name="urgent", kind="Resume", fields={}
+                )
         status = user.finish()
     assert status["counts"] == {"failures": 0, "disruptions": 5, "resizes": 0}
     assert (status["incident"]["reason"], len(user.events("term"))) == ("Preempted", 5)
@@ -192,7 +194,7 @@ for step in range(1, 10**6):
         knows_both = len(status["grant"].get("rates", ())) == 2
         return knows_both and (status["reason"], status["replicas"]) == ("Running", size)
 
-    owner.call("keep", capacity=None, scheduling={"settle_seconds": 2, "resize_seconds": 1})
+    owner.call("configure", capacity=None, scheduling={"settle_seconds": 2, "resize_seconds": 1})
     owner.apply(job("gains", -1), job("loses", 1))
     until(lambda: rests_at("gains", 2) and rests_at("loses", 1), owner.jobs)
     for name, best, other in [("gains", "2", "1"), ("loses", "1", "2")]:

@@ -17,7 +17,8 @@ from paceline.api.manifest import Job
 from paceline.api.model import load
 from paceline.api.quantities import format_quantity, parse_quantity
 from paceline.client.manifests.overrides import Override, overridden
-from paceline.client.manifests.submit import Files
+from paceline.client.manifests.submit import Manifests
+from paceline.client.targets import target_of
 from paceline.errors import InputError, spell
 from paceline.formats import read_bundle
 from paceline.formats.references import dangling
@@ -37,9 +38,9 @@ YAML = [
 def work_with(bundle):
     """As `validate`, `convert` and `apply --dry-run` do."""
     dangling(bundle)
-    for on_cluster in (True, False):
+    for context in ("cluster", ""):
         with contextlib.suppress(InputError):
-            Files(bundle, {"cwd": "/"}, on_cluster=on_cluster, namespace=None, warn=len)
+            Manifests(bundle, {"cwd": "/"}, target_of(context, None), len)
     for native, *_ in (*bundle.jobs, *bundle.requests, *bundle.sharing):
         stored = json.dumps(native.dump(), allow_nan=False, ensure_ascii=False).encode()
         assert type(native).model_validate(json.loads(stored)).dump() == native.dump()

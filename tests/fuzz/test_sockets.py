@@ -79,25 +79,33 @@ def requests(namespace, folder):
     more = scale_request("more", replicas=1)
     more["metadata"]["namespace"] = namespace
     submission = {"cwd": str(folder), "env": {"A": "b"}, "inherited": {"nice": 0}, "mounts": {}}
-    verbs = ("scale", "suspend", "resume", "restart", "stacks", "fault")
-    steering = {"role": "worker", "replicas": 1, "token": "a", "signal": "SIGCONT"}
+    commands = {kind: {} for kind in ("Suspend", "Resume")}
+    commands |= {kind: {"token": "a"} for kind in ("Restart", "DumpStacks")}
+    commands["Scale"] = {"role": "worker", "replicas": 1}
+    commands["InjectFault"] = {"role": "worker", "signal": "SIGCONT", "token": "a"}
     return [
         ("status", {}),
-        ("board", {}),
-        ("sharing", {}),
-        ("keep", {"capacity": "cpu=4", "scheduling": {}}),
+        ("queue_status", {}),
+        ("list_queue_objects", {}),
+        ("configure", {"capacity": "cpu=4", "scheduling": {}}),
         ("list", {"namespace": namespace}),
         ("list", {"namespace": None, "since": ""}),
         ("get", job),
         ("watch", job | {"after": 0}),
         ("record", job | {"record": "history"}),
-        *(("steer", job | steering | {"verb": verb}) for verb in verbs),
+        *(("command", job | {"kind": kind, "fields": each}) for kind, each in commands.items()),
         ("submit", {"id": "a", "jobs": [manifest(**SLEEPER)], "submission": submission}),
-        ("file", {"id": "a", "requests": [more], "mode": "apply", "dry_run": False}),
-        ("requests", job),
-        ("withdraw", {"uid": "a"}),
-        ("share", {"objects": [{"native": queue, "written": queue}], "dry_run": False}),
-        ("unshare", {"uid": "a"}),
+        (
+            "apply_scale_requests",
+            {"id": "a", "requests": [more], "mode": "apply", "dry_run": False},
+        ),
+        ("list_scale_requests", job),
+        ("delete_scale_request", {"uid": "a"}),
+        (
+            "apply_queue_objects",
+            {"objects": [{"native": queue, "written": queue}], "dry_run": False},
+        ),
+        ("delete_queue_object", {"uid": "a"}),
     ]
 
 

@@ -94,29 +94,11 @@ def test_only_the_latest_finished_jobs_and_their_logs_are_kept(owner):
     assert "/a: deleted: only the latest 3" in Path(home.controller_log).read_text()
 
 
-def test_what_was_stored_before_there_were_limits_stays_until_one_is_set(owner):
-    run_in_turn(owner, short("a"), short("b"))
-    before = owner.jobs()
-    stop_controller(owner.home)
-    with closing(sqlite3.connect(Home(str(owner.home)).database)) as database:
-        small = json.dumps({"jobs": 1, "log_bytes": 0})  # in place of defaults that take hours
-        database.executescript(
-            "DROP TABLE archive; PRAGMA user_version = 3;"
-            f"INSERT INTO settings VALUES ('keeping', '{small}')"
-        )
-    assert owner.jobs() == before
-    run_in_turn(owner, short("c"), short("d"))
-    until(lambda: owner.names() == ["a", "b", "d"])
-    assert "output of a" in owner("logs", "a").stdout
-    owner("controller", "start", "--keep-jobs", "2")
-    until(lambda: owner.names() == ["b", "d"])
-
-
 def test_ended_scale_requests_and_the_controllers_log_have_a_limit(owner):
     requests = [scale_request(f"r{n}", "none", replicas=1) for n in range(FINISHED_KEPT + 3)]
-    owner.call("file", id="many", requests=requests[:-1])
-    owner.call("file", id="one more", requests=requests[-1:])
-    kept = owner.call("requests", namespace=None, name=None)["items"]
+    owner.call("apply_scale_requests", id="many", requests=requests[:-1])
+    owner.call("apply_scale_requests", id="one more", requests=requests[-1:])
+    kept = owner.call("list_scale_requests", namespace=None, name=None)["items"]
     assert [each["metadata"]["name"] for each in kept] == [
         each["metadata"]["name"] for each in requests[2:]
     ]

@@ -100,7 +100,7 @@ def test_a_bad_setting_is_refused_and_changes_nothing(owner):
     assert "holds the URL" in refusal("--webhook-file", f"http://127.0.0.1/{SECRET}")
     assert "write it like 9464" in refusal("--metrics", "70000")
     assert "one URL" in refusal("--webhook-file", "-", input=f"127.0.0.1/{SECRET}")
-    owner.call("keep", capacity=None, observing={"metrics": ["127.0.0.1", 0]})
+    owner.call("configure", capacity=None, observing={"metrics": ["127.0.0.1", 0]})
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "in use" in refusal("--metrics", taken.getsockname()[1], "--log-format", "json")
     left = state(owner)

@@ -6,7 +6,7 @@ import random
 import pytest
 import torch
 
-from paceline.client.drill.collector import Results
+from paceline.client.drill.collector import Collector
 from paceline.client.logs import Record
 from paceline.supervisor.inside.drill_probe import Probe
 
@@ -58,7 +58,7 @@ def train(saved, forgotten, last, *, seed, noisy):
     ],
 )
 def test_each_part_of_the_state_is_missed(capfdbinary, forgotten, options, lost):
-    results, saved, noisy = Results(), None, options.get("noisy", False)
+    results, saved, noisy = Collector(), None, options.get("noisy", False)
     for round_, last, seed in [(1, options.get("killed", KILLED), 0), (2, 70, options.get("seed"))]:
         hooks = Probe(torch).register()
         try:

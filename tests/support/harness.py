@@ -205,7 +205,7 @@ class User:
     def delete_jobs(self):
         for job in self.call("list", namespace=None)["items"]:
             address = {field: job["metadata"][field] for field in ("namespace", "name")}
-            self.call("steer", **address, verb="delete", force=True)
+            self.call("delete", **address, force=True)
 
     def status(self, name="job"):
         return self.job(name)["status"]
@@ -227,7 +227,7 @@ class User:
 
     def requests(self):
         """The status of each scale request, by name."""
-        found = self.call("requests", namespace=self.namespace, name=None)["items"]
+        found = self.call("list_scale_requests", namespace=self.namespace, name=None)["items"]
         return {each["metadata"]["name"]: each["status"] for each in found}
 
     def request_reaches(self, phase, name, **fields):

@@ -76,20 +76,18 @@ def _locally(release, user):
     further = [manifest("queued", command=["sh", "-c", _WAIT], resources={"cpu": 1})]
     commands = [["get", name, "-o", "json"] for name in ("succeeded", "failed")]
     commands += [["logs", "succeeded"], ["logs", "failed"], ["get", "scalerequests", "-o", "json"]]
-    if has_records := (release.package / "train").exists():
-        queue = ours("Queue", "team", quota={"cpu": 4})
-        further += [queue, manifest("shards", command=["python3", "-c", _SHARDS])]
-        commands += [[verb, "failed", "-o", "json"] for verb in ("why", "report")]
-        commands += [["get", "queues", "-o", "json"]]
+    queue = ours("Queue", "team", quota={"cpu": 4})
+    further += [queue, manifest("shards", command=["python3", "-c", _SHARDS])]
+    commands += [[verb, "failed", "-o", "json"] for verb in ("why", "report")]
+    commands += [["get", "queues", "-o", "json"]]
     release(user, "apply", "-f", user.write("job.yaml", further))
-    if has_records:
-        until(lambda: "shard 2" in release(user, "logs", "shards"))
+    until(lambda: "shard 2" in release(user, "logs", "shards"))
     shown = {" ".join(command): release(user, *command) for command in commands}
     stop_controller(user.home)
     state = Path(Home(str(user.home)).state)
     logs = {str(path.relative_to(state)): path.read_text() for path in state.glob("jobs/*/logs/*")}
     files = {"state.sql": _dump(state / "state.db"), "logs.json": logs, "shown.json": shown}
-    return files | ({"checkpoint.json": _checkpoint(release, user)} if has_records else {})
+    return files | {"checkpoint.json": _checkpoint(release, user)}
 
 
 def _dump(database):

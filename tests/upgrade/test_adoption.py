@@ -5,12 +5,21 @@ import shutil
 import signal
 
 import psutil
+import pytest
 from upgrade.releases import LAST, Release, lost
 
 from harness import ACTOR, ROOT, alive, manifest, stop_controller, supervisor_of, until
+from paceline.client.standalone import transport
 
 
-def test_jobs_in_every_phase_are_adopted_whole(owner, tmp_path):
+@pytest.fixture(autouse=True)
+def old_api(monkeypatch):
+    """The tests poll in the API version of the last release, until they call `undo`."""
+    monkeypatch.setattr(transport, "API_VERSION", 1)
+    return monkeypatch
+
+
+def test_jobs_in_every_phase_are_adopted_whole(owner, tmp_path, old_api):
     old = Release(LAST, tmp_path / "installed")
     old(owner, "controller", "start", "--capacity", "cpu=3")
     elastic = {"replicas": 1, "maxReplicas": 3, "resources": {"cpu": 1}}
@@ -40,8 +49,10 @@ def test_jobs_in_every_phase_are_adopted_whole(owner, tmp_path):
     # As pip does, under the feet of the old supervisors. The old controller is still serving.
     shutil.rmtree(old.package)
     shutil.copytree(ROOT / "src/paceline", old.package)
-    assert all(name in owner("get").stdout for name in before)
-    stop_controller(owner.home)
+    refusal = owner("get", code=1).stderr
+    assert "run `paceline controller stop`" in refusal and "Running jobs keep training" in refusal
+    assert owner("controller", "stop").stdout == "stopped\n"
+    old_api.undo()
     os.kill(doomed["pid"], signal.SIGKILL)
     until(lambda: not alive(doomed["pid"]))
     owner("controller", "start")
@@ -69,7 +80,9 @@ def test_jobs_in_every_phase_are_adopted_whole(owner, tmp_path):
     assert [len(owner.events(job=name)) for name in ("succeeded", "failed")] == [1, 2]
 
 
-def test_a_supervisor_that_needs_a_warm_parent_after_an_upgrade_starts_its_ranks(owner, tmp_path):
+def test_a_supervisor_that_needs_a_warm_parent_after_an_upgrade_starts_its_ranks(
+    owner, tmp_path, old_api
+):
     old = Release(LAST, tmp_path / "installed")
     owner.write("run.sh", f"touch waits; until [ -e go ]; do sleep 0.1; done; torchrun {ACTOR[1]}")
     old(owner, "apply", "-f", owner.file([manifest(command=["sh", "run.sh"])]))
@@ -78,4 +91,6 @@ def test_a_supervisor_that_needs_a_warm_parent_after_an_upgrade_starts_its_ranks
     shutil.copytree(ROOT / "src/paceline", old.package)
     owner.write("go", "")
     owner.ranks(1, 1)
+    stop_controller(owner.home)
+    old_api.undo()
     assert owner.finish()["counts"]["failures"] == 0

@@ -58,19 +58,18 @@ def test_a_state_folder_shows_the_same_and_its_jobs_go_on(path, owner):
 
     # To the controller, the machine has been restarted since, so what was live is suspended.
     live = {j["metadata"]["name"]: s for j, _, s in rows if "completionTime" not in s}
-    assert live.keys() >= {"running", "queued", "suspended"}
+    assert live.keys() >= {"running", "queued", "suspended", "shards"}
     owner.write("finish", "")
     for name in live:
-        owner.call("steer", namespace="kept", name=name, verb="resume")
+        owner.call("command", namespace="kept", name=name, kind="Resume", fields={})
     for name, was in live.items():
         status = owner.reaches("Succeeded", name)
         counts = was["counts"]
         counts["disruptions"] += was["phase"] == "Running"
         assert (status["round"], status["counts"]) == (was["round"] + 1, counts)
     assert owner("logs", "running").stdout.count("open sesame") == 2
-    if "shards" in live:
-        printed = owner("logs", "shards").stdout.splitlines()
-        assert sorted(line[-1] for line in printed if "shard " in line) == list("012234")
+    printed = owner("logs", "shards").stdout.splitlines()
+    assert sorted(line[-1] for line in printed if "shard " in line) == list("012234")
 
 
 @kept("cluster.json")

@@ -4,20 +4,49 @@ import contextlib
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal, TypeVar
+from typing import Generic, Literal, TypeVar
 
 from paceline.api.manifest import Job, Manifest
 from paceline.api.scaling import Filed, ScaleRequest
 from paceline.api.status import Phase
 from paceline.errors import FieldError, InputError, NotFoundError
+from paceline.json_types import Json
 
 M = TypeVar("M", bound=Manifest)
+S = TypeVar("S")
+New = TypeVar("New")
+Old = TypeVar("Old")
 Mode = Literal["apply", "replace", "run"]
 Result = Literal["created", "replaced", "configured", "unchanged"]
 
 FROZEN = "cannot change on a job that exists; `apply --replace` starts the job afresh"
 _NAME_LETTERS = "bcdfghjklmnpqrstvwxz2456789"  # no vowels, so no words
 _FINAL = (Phase.SUCCEEDED, Phase.FAILED)
+
+
+@dataclass(frozen=True)
+class SubmitRequest(Generic[S]):
+    """The arguments of one submit. Each back end has its own type of `submission`."""
+
+    id: str  # the same when the request is sent again, so that no job is created twice
+    jobs: list[Json]
+    submission: S
+    mode: Mode = "apply"
+    dry_run: bool = False
+
+
+@dataclass
+class SubmitStep(Generic[New, Old]):
+    """What a submit does with one job, in the back end's own types of new and stored job."""
+
+    new: New
+    existing: Old | None
+    result: Result
+    warnings: list[str]
+
+    def reply(self, job: Json) -> Json:
+        """Returns the item that `Client.submit` returns for this job."""
+        return {"result": self.result, "job": job, "warnings": self.warnings}
 
 
 @dataclass(frozen=True)
@@ -134,8 +163,3 @@ def index_named(job_name: str, role_name: str, name: str) -> int | None:
     stem = rf"(?:{re.escape(job_name)}-)?{re.escape(role_name)}"
     form = stem + r"-(0|[1-9][0-9]{0,8})(?:-[0-9]+|-[a-z2-7]{6})?"
     return int(found[1]) if (found := re.fullmatch(form, name)) else None
-
-
-def check_restart(job: Job) -> None:
-    if job.spec.run_policy.suspend:
-        raise InputError(f"{job.name} is suspended; use `paceline resume {job.name}`")

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING
 
 import click
 
-from paceline.home import Home
+from paceline.client.targets import target_of
 
 if TYPE_CHECKING:
     from click.shell_completion import CompletionItem
 
-_PATIENCE_SECONDS = 5
+_TIMEOUT_SECONDS = 5
 
 
 def job_names(ctx: click.Context, _: click.Parameter, begun: str) -> list["CompletionItem"]:
@@ -21,17 +21,19 @@ def job_names(ctx: click.Context, _: click.Parameter, begun: str) -> list["Compl
     from paceline.client.public import Client
 
     offers: list[CompletionItem] = []
-    context, taken = ctx.params.get("context"), ctx.params.get("names") or ()
+    target = target_of(ctx.params.get("context"), ctx.params.get("namespace"))
+    taken = ctx.params.get("names") or ()
 
     def look() -> None:
         with contextlib.suppress(Exception):
-            if context or os.path.exists(Home().database):  # or no job has ever run here
-                namespace = ctx.params.get("namespace")
-                client = Client(context=context or "", namespace=namespace, on_warning=_ignore)
+            if target.may_have_jobs():
+                client = Client(
+                    context=target.context, namespace=target.namespace, on_warning=_ignore
+                )
                 offers.extend(CompletionItem(job.name, help=job.phase) for job in client.list())
 
     (looking := threading.Thread(target=look, daemon=True)).start()
-    looking.join(_PATIENCE_SECONDS)
+    looking.join(_TIMEOUT_SECONDS)
     return [each for each in offers if each.value.startswith(begun) and each.value not in taken]
 
 

@@ -3,24 +3,24 @@
 import contextlib
 import os
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import click
 
-from paceline.cli import options
 from paceline.cli.output.terminal import warn
 from paceline.client import script
 from paceline.client.base import Client, Job
-from paceline.client.standalone.client import LocalClient
-from paceline.client.standalone.target import surroundings
+from paceline.client.targets import Target
 from paceline.errors import FieldError, InputError
+from paceline.json_types import Json
 from paceline.supervisor.torchrun import TorchrunError, build, scan_flags
 
 if TYPE_CHECKING:
+    from paceline.api.rules import Mode
     from paceline.client.manifests.overrides import Override
-    from paceline.client.manifests.submit import Files
+    from paceline.client.manifests.submit import Manifests
 
-Submit = Callable[[Job, str], list[dict[str, Any]]]
+Submit = Callable[[Job, "Mode"], list[Json]]
 _FLAG_OF_FIELD = {
     "name": "--name",
     "namespace": "-n",
@@ -37,11 +37,11 @@ class Launch(NamedTuple):
 
     client: Client
     manifest: Job
-    submission: dict[str, Any]
+    submission: Json
     send: Submit
-    brings_more: bool = False  # objects that are not the job's own
+    has_other_objects: bool = False  # objects that are not the job's own
 
-    def submit(self, manifest: Job, mode: str, *, quiet: bool = False) -> Job:
+    def submit(self, manifest: Job, mode: "Mode", *, quiet: bool = False) -> Job:
         (item,) = self.send(manifest, mode)
         for warning in () if quiet else item["warnings"]:
             warn(warning)
@@ -72,7 +72,7 @@ class WithTorchrunFlags(click.Command):
 def prepare(
     torchrun_flags: dict[str, str],
     *,
-    target: tuple[str, ...],
+    words: tuple[str, ...],
     filenames: tuple[str, ...],
     mounts: tuple[str, ...],
     command: str | None,
@@ -82,21 +82,20 @@ def prepare(
     overrides: list["Override"],
     workdir: str | None,
     ignore_resources: bool,
-    context: str | None,
-    namespace: str | None,
+    target: Target,
     name: str | None = None,
 ) -> Launch:
-    if filenames and (target or torchrun_flags):
+    if filenames and (words or torchrun_flags):
         raise InputError("give either -f FILE, or torchrun's flags and a script; not both")
     if command and not filenames:
         raise InputError("--command goes with -f FILE; without it, just name the script")
     if (placeholders or task_type) and not filenames:
         raise InputError("--placeholder and --task-type go with -f FILE, for a Flyte task")
-    submission = surroundings(context, workdir, mounts, ignore_resources)
-    client = options.connect(context, namespace)
+    submission = target.submission(workdir, mounts, ignore_resources)
+    client = target.connect(warn)
     if filenames:
         from paceline.client.manifests.reading import read_files
-        from paceline.client.manifests.submit import Files  # slow, and a script does without it
+        from paceline.client.manifests.submit import Manifests  # slow, and a script does without it
 
         bundle = read_files(
             filenames,
@@ -106,47 +105,30 @@ def prepare(
             task_type=task_type,
             overrides=overrides,
         )
-        files = Files(bundle, submission, on_cluster=bool(context), namespace=namespace, warn=warn)
+        files = Manifests(bundle, submission, target, warn)
         manifest = files.only_job("run", name)
-        more = bool(files.submission.get("objects") or files.sharing)
+        more = bool(files.submission.get("objects") or files.queue_objects)
         return Launch(client, manifest, submission, _from_files(client, files), more)
-    manifest = _job_of_script(client, torchrun_flags, target, name, image, workdir, submission)
-    if overrides:
-        manifest = _overridden(manifest, overrides)
-    return Launch(client, manifest, submission, _from_script(client, submission))
-
-
-def _from_files(client: Client, files: "Files") -> Submit:
-    def submit(manifest: Job, mode: str) -> list[dict[str, Any]]:
-        with _as_flags():
-            files.revise(manifest)
-        return files.submit(client, mode)
-
-    return submit
-
-
-def _job_of_script(
-    client: Client,
-    flags: dict[str, str],
-    target: tuple[str, ...],
-    name: str | None,
-    image: str | None,
-    workdir: str | None,
-    submission: dict[str, Any],
-) -> Job:
     try:
-        call = build(flags, target, os.environ)
-        if isinstance(client, LocalClient):
-            role = script.role_here(call, client, workdir) | ({"image": image} if image else {})
-        else:
-            sent = submission["archive"].files if workdir else ()
-            role = script.role_on_cluster(call, image, workdir, sent)
+        call = build(torchrun_flags, words, os.environ)
+        role = target.script_role(call, image, workdir, submission, warn)
         manifest = script.job_of(call, role, name, client.namespace)
     except TorchrunError as error:
         raise InputError(str(error)) from None
     for note in call.notes():
         warn(note)
-    return manifest
+    if overrides:
+        manifest = _overridden(manifest, overrides)
+    return Launch(client, manifest, submission, _from_script(client, submission))
+
+
+def _from_files(client: Client, files: "Manifests") -> Submit:
+    def submit(manifest: Job, mode: "Mode") -> list[Json]:
+        with _as_flags():
+            files.revise(manifest)
+        return files.submit(client, mode)
+
+    return submit
 
 
 def _overridden(manifest: Job, overrides: list["Override"]) -> Job:
@@ -164,8 +146,8 @@ def _overridden(manifest: Job, overrides: list["Override"]) -> Job:
     return dict(document.value)
 
 
-def _from_script(client: Client, submission: dict[str, Any]) -> Submit:
-    def submit(manifest: Job, mode: str) -> list[dict[str, Any]]:
+def _from_script(client: Client, submission: Json) -> Submit:
+    def submit(manifest: Job, mode: "Mode") -> list[Json]:
         with _as_flags():
             return client.submit([manifest], submission | {"gpu_per_rank": True}, mode)
 

@@ -8,7 +8,7 @@ import sys
 import click
 
 from paceline import __version__
-from paceline.cli.output.terminal import complain, silence
+from paceline.cli.output.terminal import print_error, silence
 from paceline.errors import PacelineError
 
 _MODULES = {
@@ -18,7 +18,7 @@ _MODULES = {
     "validate": "apply",
     "convert": "apply",
     "init": "init",
-    "schema": "schema",
+    "schema": "init",
     "get": "get",
     "top": "top",
     "logs": "logs",
@@ -43,7 +43,7 @@ _MODULES = {
 }
 
 # What kubectl, Slurm, Ray and SkyPilot call them.
-_ELSEWHERE = {
+_SYNONYMS = {
     **dict.fromkeys(["list", "ls", "ps", "status"], "get"),
     **dict.fromkeys(["submit", "launch"], "run"),
     **dict.fromkeys(["cancel", "kill", "rm", "stop"], "delete"),
@@ -89,7 +89,7 @@ class _LazyGroup(click.Group):
         if args[0] not in _MODULES and not args[0].startswith("-") and not ctx.resilient_parsing:
             from difflib import get_close_matches
 
-            meant = _ELSEWHERE.get(args[0]) or next(iter(get_close_matches(args[0], _MODULES)), "")
+            meant = _SYNONYMS.get(args[0]) or next(iter(get_close_matches(args[0], _MODULES)), "")
             hint = f" Did you mean {meant!r}?" if meant else ""
             raise click.UsageError(f"No such command {args[0]!r}.{hint}", ctx)
         return super().resolve_command(ctx, args)
@@ -116,7 +116,7 @@ def main() -> None:
         os._exit(1)
     except (PacelineError, OSError) as error:
         with contextlib.suppress(OSError):
-            complain(error)
+            print_error(error)
             sys.stdout.flush()
         silence(1, 2)
         sys.exit(getattr(error, "exit_code", 1))

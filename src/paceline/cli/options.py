@@ -1,5 +1,6 @@
 """Flags that several commands share, and the client that they lead to."""
 
+import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -7,7 +8,7 @@ import click
 
 from paceline.cli import completion
 from paceline.cli.output.terminal import warn
-from paceline.client import base, targets
+from paceline.client.targets import Target, target_of
 from paceline.errors import InputError
 
 if TYPE_CHECKING:
@@ -30,8 +31,7 @@ def together(*flags: Callable[[Any], Any]) -> Callable[[F], F]:
 
 output = click.option("-o", "--output", type=click.Choice(["json", "yaml"]))
 
-# Says where the job is.
-target = together(
+_target_flags = together(
     click.option(
         "-n", "--namespace", help="The job's namespace.  [default: the context's, or default]"
     ),
@@ -45,6 +45,16 @@ target = together(
 )
 
 
+def target(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Adds --context and --namespace, and passes them to the command as one `target`."""
+
+    @functools.wraps(command)
+    def call(*args: Any, context: str | None, namespace: str | None, **flags: Any) -> Any:
+        return command(*args, target=target_of(context, namespace), **flags)
+
+    return _target_flags(call)
+
+
 def selector(purpose: str) -> Callable[[F], F]:
     def check(context: click.Context, _: click.Parameter, text: str | None) -> str | None:
         # More likely a variable that is not set than a wish for every job.
@@ -55,14 +65,10 @@ def selector(purpose: str) -> Callable[[F], F]:
     return click.option("-l", "--selector", callback=check, help=f"{purpose}: a=b,c!=d,e,!f.")
 
 
-def open_client(context: str | None, namespace: str | None) -> "Client":
+def open_client(target: Target) -> "Client":
     from paceline.client.public import Client  # `run` and `get` start sooner without its types
 
-    return Client(context=context or "", namespace=namespace, on_warning=warn)
-
-
-def connect(context: str | None, namespace: str | None) -> base.Client:
-    return targets.connect(context, namespace, warn)
+    return Client(context=target.context, namespace=target.namespace, on_warning=warn)
 
 
 def _parse_overrides(_: click.Context, __: click.Parameter, words: tuple[str, ...]) -> list[Any]:

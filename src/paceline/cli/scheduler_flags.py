@@ -1,10 +1,9 @@
 """The scheduler's settings, as flags of `controller start`, `operator` and `install`."""
 
-from typing import Any
-
 import click
 
 from paceline.cli import options
+from paceline.json_types import Json
 
 # By each flag's parameter, its field of the scheduler's `Settings` and its name in the chart.
 _NAMES = {
@@ -52,9 +51,9 @@ cluster_flags = options.together(
 )
 
 
-def settings(given: dict[str, Any]) -> dict[str, Any]:
+def settings(given: Json) -> Json:
     return {_NAMES[name][0]: value for name, value in given.items() if value}
 
 
-def chart_values(given: dict[str, Any]) -> dict[str, Any]:
+def chart_values(given: Json) -> Json:
     return {_NAMES[name][1]: value for name, value in given.items() if value}

@@ -8,7 +8,7 @@ from typing import TypeVar
 import click
 
 from paceline.cli import completion, options
-from paceline.cli.output.terminal import complain, print_object
+from paceline.cli.output.terminal import print_error, print_object
 from paceline.client.naming import job_named
 from paceline.client.public import Client
 from paceline.client.results import Job
@@ -76,7 +76,7 @@ def each(jobs: Sequence[Job], work: Callable[[Job], T]) -> Iterator[tuple[Job, T
     errors = []
     for job, outcome in zip(jobs, outcomes, strict=True):
         if isinstance(result := outcome.get(), PacelineError):
-            complain(result)
+            print_error(result)
             errors.append(result)
         elif isinstance(result, Exception):
             raise result

@@ -2,19 +2,25 @@
 
 import copy
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from datetime import datetime
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from paceline.client.logs import Record
+from paceline.errors import InputError, PacelineError
+from paceline.json_types import Json
 
-Job = dict[str, Any]
-Update = dict[str, Any]  # `job`, `deleted`, and the `incidents` since the update before
-# Gives the output since the call before. Its argument says that no call will follow.
+if TYPE_CHECKING:
+    from paceline.api.commands import Command
+    from paceline.api.rules import Mode
+
+Job = Json  # as `paceline get -o json` prints it
+Update = Json  # `job`, `deleted`, and the `incidents` since the previous update
+# Returns the output since the previous call. Pass True on the last call, to release its resources.
 ReadLog = Callable[[bool], Iterator[Record]]
 
 FINAL = ("Succeeded", "Failed")
-UNSEEN = "WaitingForOperator"  # the reason of a job on a cluster that has no status yet
+NO_STATUS_YET = "WaitingForOperator"  # the reason of a job on a cluster that has no status yet
 
 
 def backoff_limit(job: Job) -> int:
@@ -37,67 +43,130 @@ def is_over(job: Job) -> bool:
     return job["status"]["phase"] in FINAL and not job["status"]["replicas"]
 
 
+class ExecRequest(NamedTuple):
+    """The arguments of `paceline exec`."""
+
+    job: Job
+    replica: str | None
+    role: str | None
+    command: Sequence[str]  # empty means a shell
+    terminal: bool
+
+    def choose(self, running: Collection[tuple[str, int]]) -> tuple[str, int]:
+        """Returns the role and index of a replica: by default, that of the launcher or rank 0."""
+        name, roles = self.job["metadata"]["name"], self.job["spec"]["roles"]
+        if self.role and self.role not in roles:
+            raise InputError(f"{name} has no role {self.role}; it has {', '.join(roles)}")
+        if not running:
+            phase = self.job["status"]["phase"]
+            raise PacelineError(f"{name} is {phase}, and none of its replicas is running")
+        order = ["launcher", "chief", "master", "worker", *roles]
+        slots = sorted(running, key=lambda slot: (order.index(slot[0]), slot[1]))
+        for role, index in slots:
+            if self.role in (None, role) and self.replica in (None, f"{role}-{index}", str(index)):
+                return role, index
+        known = ", ".join(f"{role}-{index}" for role, index in slots)
+        raise InputError(f"{name} has no running replica {self.replica or self.role}; try {known}")
+
+
 class Client(Protocol):
-    """The jobs of this machine, or of one cluster. Any thread may call it."""
+    """A connection to the jobs of one back end. `targets.py` says how to add a back end.
 
-    namespace: str
-    log_lag: float  # the seconds by which output may trail the status
+    Any thread may call any method. A method that takes a job acts on the job with that uid, never
+    on a later job of the same name. A wrong request raises InputError, and any other problem
+    raises PacelineError.
+    """
 
-    def items(self, *, all_namespaces: bool = False, unfinished: bool = False) -> list[Job]:
-        """With `unfinished`, finished jobs may be left out."""
+    namespace: str  # where names are looked up, and the default for new objects
+    log_lag: float  # the seconds by which output may arrive later than the status
 
-    def get(self, name: str) -> Job: ...
+    def list_jobs(self, *, all_namespaces: bool = False, unfinished: bool = False) -> list[Job]:
+        """Returns the jobs, oldest first. With `unfinished`, finished jobs may be left out."""
 
-    def record(self, job: Job, name: str) -> dict[str, Any] | None:
-        """One of the documents that the controller keeps for it, if it has been written."""
+    def get(self, name: str) -> Job:
+        """Returns the job with this name, or raises NotFoundError."""
+
+    def record(self, job: Job, name: str) -> Json | None:
+        """Returns a record of the job, such as "history", or None if it has not been written."""
 
     def listings(
         self, name: str | None, *, all_namespaces: bool = False, brief: bool = False
     ) -> Iterator[list[Job]]:
-        """The one job or all of them: now, and again whenever they may have changed.
+        """Yields the named job or all jobs: at once, and again whenever they may have changed.
 
-        With `brief`, a finished job may have only what its row in `get` shows.
+        It can skip states, and raises NotFoundError when the named job is gone. With `brief`, a
+        finished job may have only the fields that its row in `paceline get` shows.
         """
-
-    def submit(
-        self, jobs: list[Job], submission: dict[str, Any], mode: str, *, dry_run: bool = False
-    ) -> list[dict[str, Any]]:
-        """Each job's `result`, `job` and `warnings`, and in a dry run its `replicas`."""
-
-    def steer(self, job: Job, verb: str, **details: Any) -> Job: ...
-
-    def delete(self, job: Job, *, force: bool = False) -> None:
-        """Returns when nothing of it is left."""
-
-    def scale_requests(self, name: str | None, *, all_namespaces: bool = False) -> list[Job]:
-        """Those of that name, or all; oldest first, native, and as plain dicts like jobs."""
-
-    def file(
-        self, requests: list[Job], mode: str, *, dry_run: bool = False
-    ) -> list[dict[str, Any]]:
-        """Each scale request's `result`, `request` and `warnings`."""
-
-    def withdraw(self, request: Job) -> None: ...
-
-    def share(self, entries: list[Job], submission: Job, *, dry_run: bool) -> list[dict[str, Any]]:
-        """Applies queues and their like, each `native` and as `written`: `result` and `object`."""
-
-    def sharing(self, kind: str, *, all_namespaces: bool = False) -> list[Job]: ...
-
-    def unshare(self, obj: Job) -> None: ...
-
-    def board(self, jobs: list[Job]) -> dict[str, Any]:
-        """The scheduler's view of its queues and of these unfinished jobs. See `client.queues`."""
 
     def watch(self, job: Job, stop: threading.Event | None = None) -> Iterator[Update]:
-        """One update for each change until it is deleted, across changes of controller.
+        """Yields the job at once and after each change, until an update says that it is deleted.
 
-        With `stop`, another thread can end it; that takes up to a second.
+        Each stored incident comes once, in order, with its `number` and the job's `counts` at that
+        time. The watch survives a restart of the controller. It ends within a second after another
+        thread sets `stop`.
         """
 
-    def log_reader(self, job: Job) -> ReadLog: ...
+    def log_reader(self, job: Job) -> ReadLog:
+        """Returns a reader of the output of all rounds, from the beginning and in time order."""
 
-    def close(self) -> None: ...
+    def submit(
+        self, jobs: list[Job], submission: Json, mode: "Mode", *, dry_run: bool = False
+    ) -> list[Json]:
+        """Creates, updates or replaces jobs. `submission` comes from this back end's `Target`.
+
+        It checks all jobs before it changes any, and a FieldError has the position of its job.
+        Returns each job's `result`, `job` and `warnings`, and in a dry run its `replicas`.
+        """
+
+    def send_command(self, job: Job, command: "Command") -> Job:
+        """Stores the effect of the command, and returns the job without waiting for its ranks.
+
+        Except after Cancel, the controller has seen the command, so that a wait which follows
+        does not see a stale phase. If no controller answers in time, there is a warning.
+        """
+
+    def delete(self, job: Job, *, force: bool = False) -> None:
+        """Deletes the job, and returns when its replicas are gone. A missing job is no error.
+
+        With `force`, the ranks get no grace period.
+        """
+
+    def exec(self, request: ExecRequest) -> int:
+        """Runs a command in a replica, with our standard streams, and returns its exit code.
+
+        It installs signal handlers, so only the main thread may call it.
+        """
+
+    def list_scale_requests(self, name: str | None, *, all_namespaces: bool = False) -> list[Json]:
+        """Returns the scale requests with this name, or all; oldest first, in the native format."""
+
+    def apply_scale_requests(
+        self, requests: list[Json], mode: "Mode", *, dry_run: bool = False
+    ) -> list[Json]:
+        """Creates or replaces scale requests. Returns each `result`, `request` and `warnings`."""
+
+    def delete_scale_request(self, request: Json) -> None:
+        """Deletes a scale request that was listed. A missing request is no error."""
+
+    def list_queue_objects(self, kind: str, *, all_namespaces: bool = False) -> list[Json]:
+        """Returns the objects of one kind: Queue, QueueAlias, Flavor or PriorityClass."""
+
+    def apply_queue_objects(
+        self, entries: list[Json], submission: Json, *, dry_run: bool
+    ) -> list[Json]:
+        """Creates or updates queue objects. It checks all of them before it changes any.
+
+        An entry has the object as `native` and as `written`. Returns each `result` and `object`.
+        """
+
+    def delete_queue_object(self, obj: Json) -> None:
+        """Deletes a queue object that was listed. A missing object is no error."""
+
+    def queue_status(self, jobs: list[Job]) -> Json:
+        """Returns the scheduler's view of its `queues`, and of these unfinished `jobs` by uid."""
+
+    def close(self) -> None:
+        """Releases the connection. Jobs keep running."""
 
 
 def in_namespace(client: Client, namespace: str) -> Client:

@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from typing import get_args
 
 from paceline.client.base import FINAL, Client, Job, is_over
-from paceline.client.joining import Joiner
-from paceline.client.logs import Record
+from paceline.client.logs import LineJoiner, Record
 from paceline.client.results import JobFailedError, LogLine, Phase, job_of, moment
 from paceline.client.watcher import POLL_SECONDS, Watcher
 from paceline.errors import InputError, NotFoundError, WaitTimeoutError
@@ -83,7 +82,7 @@ class Output:
         return filter(self._is_wanted, self._read(self.ended))
 
     def lines(self) -> Iterator[LogLine]:
-        joiner = Joiner()
+        joiner = LineJoiner()
         with contextlib.closing(self):
             while not self.ended:
                 for record in self.read():

@@ -11,6 +11,7 @@ from paceline.errors import PacelineError
 from paceline.supervisor.logfile import HEADER, NAME
 
 _LINE = re.compile(rb"(\d+\.\d+) (\d+) (\S+) (out|err) ([FP]) (.*)\n", re.DOTALL)
+_LONGEST_BYTES = 1 << 20
 
 
 class Record(NamedTuple):
@@ -24,7 +25,7 @@ class Record(NamedTuple):
     text: bytes
 
 
-class _Life:
+class _IncarnationLog:
     """The files of one incarnation of one replica."""
 
     def __init__(self, prefix: str, role: str, replica: str) -> None:
@@ -69,7 +70,7 @@ class _Life:
 class LogReader:
     def __init__(self, folder: str) -> None:
         self._folder = folder
-        self._lives: dict[str, _Life] = {}
+        self._lives: dict[str, _IncarnationLog] = {}
 
     def read(self) -> Iterator[Record]:
         """All that has been written since the last call."""
@@ -79,9 +80,39 @@ class LogReader:
                 life, role = name["life"], name["role"]
                 if life not in self._lives:
                     prefix = os.path.join(self._folder, life)
-                    self._lives[life] = _Life(prefix, role, f"{role}-{name['index']}")
+                    self._lives[life] = _IncarnationLog(prefix, role, f"{role}-{name['index']}")
                 with contextlib.suppress(FileNotFoundError):
                     size = os.path.getsize(os.path.join(self._folder, name[0]))
                     sizes.setdefault(life, {})[int(name["number"])] = size
         readers = [self._lives[life].read(of_life) for life, of_life in sizes.items()]
         return heapq.merge(*readers, key=lambda record: record.time)
+
+
+class LineJoiner:
+    def __init__(self, *, cut: int | None = None) -> None:
+        """A line loses what is beyond `cut` bytes. Without that, a huge one comes in several."""
+        self.unended: dict[tuple[str, str, str], Record] = {}
+        self._cut = cut
+        self._round = 0
+
+    def add(self, record: Record) -> list[Record]:
+        """The lines that have ended with it."""
+        ended = []
+        if record.round > self._round and not record.source.startswith("@"):
+            self._round = record.round
+            ended = self.end_all()  # their ranks have gone
+        key = record.replica, record.source, record.stream
+        text = begun.text + record.text if (begun := self.unended.pop(key, None)) else record.text
+        # Of a bar that is drawn over and over, only the latest drawing is kept.
+        text = text[text.rstrip(b"\r").rfind(b"\r") + 1 :][: self._cut]
+        if text != record.text:
+            record = record._replace(text=text)
+        if record.complete or len(text) > _LONGEST_BYTES:
+            ended.append(record)
+        else:
+            self.unended[key] = record
+        return ended
+
+    def end_all(self) -> list[Record]:
+        unended, self.unended = self.unended, {}
+        return [record for record in unended.values() if record.text.strip()]

@@ -8,13 +8,13 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
+from paceline.api.commands import Command, Restart, Resume, Scale, Suspend
 from paceline.client import base, following
-from paceline.client.changes import Change, changes_in, changes_of
 from paceline.client.python_wording import reworded, rewording
 from paceline.client.results import Explanation, Job, LogLine, Phase, explanation_of, job_of
 from paceline.client.selectors import parse_selector
-from paceline.client.standalone.target import surroundings
-from paceline.client.targets import connect
+from paceline.client.targets import target_of
+from paceline.client.watcher import Change, changes_in, changes_of
 from paceline.errors import InputError, PacelineError
 
 if TYPE_CHECKING:
@@ -37,16 +37,16 @@ class Client:
         namespace: str | None = None,
         on_warning: Callable[[str], None] | None = None,
     ) -> None:
-        self._context = os.environ.get("PACELINE_CONTEXT", "") if context is None else context
-        self._asked_namespace = namespace
+        context = os.environ.get("PACELINE_CONTEXT", "") if context is None else context
+        self._target = target_of(context, namespace)
         self._warn = on_warning or _log_warning
         self._closed = False
-        self._backend = connect(self._context, namespace, self._warn)
+        self._backend = self._target.connect(self._warn)
 
     @property
     def context(self) -> str | None:
         """None for this machine."""
-        return self._context or None
+        return self._target.context or None
 
     @property
     def namespace(self) -> str:
@@ -76,7 +76,7 @@ class Client:
 
         from paceline.client.manifests.overrides import Override
         from paceline.client.manifests.reading import read_files
-        from paceline.client.manifests.submit import Files  # slow to import
+        from paceline.client.manifests.submit import Manifests  # slow to import
 
         def warn(text: str) -> None:
             self._warn(reworded(text))
@@ -94,19 +94,12 @@ class Client:
             task_type=None,
             overrides=[Override.of(path, value) for path, value in (overrides or {}).items()],
         )
-        submission = surroundings(
-            self.context,
+        submission = self._target.submission(
             None if workdir is None else os.fspath(workdir),
             [f"{inside}={os.fspath(local)}" for inside, local in (mounts or {}).items()],
             ignore_resources,
         )
-        files = Files(
-            bundle,
-            submission,
-            on_cluster=bool(self.context),
-            namespace=self._asked_namespace,
-            warn=warn,
-        )
+        files = Manifests(bundle, submission, self._target, warn)
         files.revise(files.only_job("submit", name))
         (item,) = files.submit(backend, "replace" if replace else "run")
         for warning in item["warnings"]:
@@ -120,7 +113,7 @@ class Client:
     def list(self, selector: str = "", *, all_namespaces: bool = False) -> builtins.list[Job]:
         """The jobs whose labels match, as with `-l`; oldest first."""
         selects = parse_selector(selector)
-        found = self._in(self.namespace).items(all_namespaces=all_namespaces)
+        found = self._in(self.namespace).list_jobs(all_namespaces=all_namespaces)
         return [job_of(each) for each in found if selects(each)]
 
     def watch(
@@ -171,19 +164,19 @@ class Client:
         """Asks for a size, of the only role or else of `worker`."""
         if type(replicas) is not int:
             raise InputError(f"replicas is a whole number, not {replicas!r}")
-        return self._steer(job, "scale", replicas=replicas, role=role)
+        return self._send(job, Scale(replicas, role))
 
     def suspend(self, job: str | Job) -> Job:
         """Has the job stop its ranks and free what it holds, until it is resumed."""
-        return self._steer(job, "suspend")
+        return self._send(job, Suspend())
 
     def resume(self, job: str | Job) -> Job:
         """Has a suspended job start again."""
-        return self._steer(job, "resume")
+        return self._send(job, Resume())
 
     def restart(self, job: str | Job) -> Job:
         """Has the job start a new round, which costs no retry."""
-        return self._steer(job, "restart")
+        return self._send(job, Restart())
 
     def delete(self, job: str | Job, *, force: bool = False) -> None:
         """Removes the job and its logs, and returns when no process is left.
@@ -208,7 +201,7 @@ class Client:
         self.close()
 
     def __repr__(self) -> str:
-        return f"Client(context={self._context!r}, namespace={self.namespace!r})"
+        return f"Client(context={self._target.context!r}, namespace={self.namespace!r})"
 
     def _in(self, namespace: str) -> base.Client:
         if self._closed:
@@ -226,9 +219,9 @@ class Client:
         backend = self._in(self.namespace)
         return backend, backend.get(job)
 
-    def _steer(self, job: str | Job, verb: str, **details: object) -> Job:
+    def _send(self, job: str | Job, command: Command) -> Job:
         backend, found = self._find(job)
-        return job_of(backend.steer(found, verb, **details))
+        return job_of(backend.send_command(found, command))
 
 
 def backend_of(client: Client) -> base.Client:

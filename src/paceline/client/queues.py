@@ -29,7 +29,7 @@ def find(client: Client, name: str) -> Json | None:
     word, slash, rest = name.partition("/")
     if not slash or (kind := kind_named(word)) is None:
         return None
-    for each in client.sharing(kind):
+    for each in client.list_queue_objects(kind):
         if each["metadata"]["name"] == rest:
             return each
     raise NotFoundError(f"there is no {kind} {rest!r}; `paceline get {word}` lists them")
@@ -37,9 +37,9 @@ def find(client: Client, name: str) -> Json | None:
 
 def overview(client: Client, *, all_namespaces: bool = False) -> Json:
     """`queues` are all of them. `waiting` and `running` are the namespace's jobs, in order."""
-    jobs = client.items(all_namespaces=all_namespaces, unfinished=True)
+    jobs = client.list_jobs(all_namespaces=all_namespaces, unfinished=True)
     jobs = [job for job in jobs if job["status"]["phase"] not in FINAL]
-    board = client.board(jobs)
+    board = client.queue_status(jobs)
     waiting, running = [], []
     for job in jobs:
         row = _row(job, board["jobs"].get(job["metadata"]["uid"], {}))

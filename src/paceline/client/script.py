@@ -5,27 +5,26 @@ import os
 import re
 import shutil
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
 
-from paceline.cli.output.terminal import warn
 from paceline.client.base import Job
-from paceline.client.standalone.client import LocalClient
 from paceline.errors import InputError
+from paceline.json_types import Json
 from paceline.supervisor.machines import Nodes, check_nodes, check_started_once, nodes_of
 from paceline.supervisor.torchrun import Torchrun
 
-_GPU = "nvidia.com/gpu"
+GPU = "nvidia.com/gpu"
 
 
-def role_here(call: Torchrun, client: LocalClient, workdir: str | None) -> dict[str, Any]:
+def role_here(call: Torchrun, workdir: str | None, machine_gpus: Callable[[], int]) -> Json:
+    """Returns the role for replicas that share this machine."""
     _check_machines(nodes_of(call, os.environ))
     _check_target(call)
     _check_present(call, workdir or "")
     most = call.nodes()[1]
     by_device = call.flags.get("nproc-per-node") in ("auto", "gpu")
-    gpus = _count_gpus(client) if by_device else 0
+    gpus = _visible_gpus(machine_gpus()) if by_device else 0
     cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     # Replicas share this machine, so its devices are divided among them.
     processes = call.processes(gpus and max(gpus // most, 1), max((cpus or 1) // most, 1))
@@ -33,9 +32,13 @@ def role_here(call: Torchrun, client: LocalClient, workdir: str | None) -> dict[
 
 
 def role_on_cluster(
-    call: Torchrun, image: str | None, workdir: str | None, sent: Sequence[str]
-) -> dict[str, Any]:
-    """`sent` names the files of `workdir` that go with the job."""
+    call: Torchrun,
+    image: str | None,
+    workdir: str | None,
+    sent: Sequence[str],
+    warn: Callable[[str], None],
+) -> Json:
+    """Returns the role for replicas in containers. `sent` lists the files sent from `workdir`."""
     # This one command makes all the nodes, so only a command for a further node is wrong here.
     _check_machines(Nodes(rank=nodes_of(call, os.environ).rank))
     _check_target(call)
@@ -44,7 +47,7 @@ def role_on_cluster(
     if (count := call.flags.get("nproc-per-node")) in ("auto", "cpu", "gpu"):
         raise InputError(
             f"--nproc-per-node {count} depends on a node that is not chosen yet; give a number, "
-            f"and for GPUs use -f with a manifest whose role has resources: {{{_GPU}: N}}"
+            f"and for GPUs use -f with a manifest whose role has resources: {{{GPU}: N}}"
         )
     target, *arguments = call.target
     is_file = "module" not in call.flags and ("no-python" not in call.flags or "/" in target)
@@ -63,7 +66,7 @@ def role_on_cluster(
     return _role(call, call.processes(0, 0), "python") | {"image": image}
 
 
-def _role(call: Torchrun, processes: int | None, python: str) -> dict[str, Any]:
+def _role(call: Torchrun, processes: int | None, python: str) -> Json:
     least, most = call.nodes()
     return {
         "replicas": least,
@@ -76,8 +79,8 @@ def _role(call: Torchrun, processes: int | None, python: str) -> dict[str, Any]:
     }
 
 
-def job_of(call: Torchrun, role: dict[str, Any], name: str | None, namespace: str) -> Job:
-    spec: dict[str, Any] = {"framework": "pytorch", "roles": {"worker": role}}
+def job_of(call: Torchrun, role: Json, name: str | None, namespace: str) -> Job:
+    spec: Json = {"framework": "pytorch", "roles": {"worker": role}}
     if (limit := call.max_restarts()) is not None:
         spec["runPolicy"] = {"backoffLimit": limit}
     metadata = {"name": name} if name is not None else {"generateName": _stem(call.target[0]) + "-"}
@@ -90,8 +93,7 @@ def job_of(call: Torchrun, role: dict[str, Any], name: str | None, namespace: st
     }
 
 
-def _count_gpus(client: LocalClient) -> int:
-    present = int(client.transport.call("status")["capacity"].get(_GPU, 0))
+def _visible_gpus(present: int) -> int:
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     return present if visible is None else min(present, len(re.findall(r"(?:^|,) *\w", visible)))
 

@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Callable
-from typing import Any
 
 from paceline.errors import InputError
+from paceline.json_types import Json
 
-Selects = Callable[[dict[str, Any]], bool]
+Selects = Callable[[Json], bool]
 _TERM = re.compile(
     r"(?P<absent>!\s*)?(?P<present>[\w./-]+)"
     r"|(?P<key>[\w./-]+)(?:\s*(?P<sign>==?|!=)\s*(?P<value>[\w.-]*)"

@@ -3,19 +3,22 @@
 import contextlib
 import queue
 import threading
-from typing import Any
+from collections.abc import Iterable, Iterator
 
 from paceline.client.base import Client, Job
+from paceline.client.selectors import Selects
+from paceline.json_types import Json
 
 POLL_SECONDS = 0.05  # between two looks at the output of a job that is watched
+Change = tuple[Job, bool]  # with whether it has been deleted
 
 
 class Watcher:
     def __init__(self, client: Client, job: Job) -> None:
         self.job = job
         self.deleted = False
-        self.incidents: list[dict[str, Any]] = []  # for the caller to take
-        self._updates: queue.SimpleQueue[dict[str, Any] | Exception] = queue.SimpleQueue()
+        self.incidents: list[Json] = []  # for the caller to take
+        self._updates: queue.SimpleQueue[Json | Exception] = queue.SimpleQueue()
         self._stop = threading.Event()
         threading.Thread(target=self._watch, args=(client,), daemon=True).start()
 
@@ -40,3 +43,23 @@ class Watcher:
                 self._updates.put(update)
         except Exception as error:
             self._updates.put(error)
+
+
+def changes_of(client: Client, job: Job) -> Iterator[Change]:
+    """As it is, and then each change until it is deleted."""
+    yield job, False
+    for update in client.watch(job):
+        if update["deleted"] or update["job"] != job:
+            yield (job := update["job"]), update["deleted"]
+
+
+def changes_in(listings: Iterable[list[Job]], selects: Selects) -> Iterator[list[Change]]:
+    """For each listing, what differs from the one before."""
+    seen: dict[str, Job] = {}
+    for jobs in listings:
+        present = {job["metadata"]["uid"]: job for job in jobs}
+        gone = [(job, True) for uid, job in seen.items() if uid not in present]
+        chosen = {uid: job for uid, job in present.items() if selects(job)}
+        changed = [(job, False) for uid, job in chosen.items() if seen.get(uid) != job]
+        seen = chosen
+        yield gone + changed

@@ -3,7 +3,8 @@
 import re
 import time
 
-from paceline.client.base import FINAL, UNSEEN, Client, Job, failures_so_far, seconds_of
+from paceline.api.commands import DumpStacks
+from paceline.client.base import FINAL, NO_STATUS_YET, Client, Job, failures_so_far, seconds_of
 from paceline.diagnosis import causes
 from paceline.diagnosis.causes import ADVICE, HANG, NOT_FINITE, STARTED_OVER, WAITS
 from paceline.errors import NotFoundError, PacelineError
@@ -64,7 +65,7 @@ def live_stacks(client: Client, job: Job) -> Json:
     name = job["metadata"]["name"]
     earlier = _record(client, job, "stacks").get("request", "")
     _require_ranks(job)
-    client.steer(job, "stacks")
+    client.send_command(job, DumpStacks())
     deadline, pause = time.monotonic() + _STACKS_SECONDS, _POLL_SECONDS
     while (record := _record(client, job, "stacks")).get("request", "") == earlier:
         if time.monotonic() > deadline:
@@ -115,7 +116,7 @@ def _of_wait(status: Json) -> Json | None:
         explained = phase == "Running" and reason not in ("OutOfTouch", "ControllerError")
     if explained:
         return None
-    sign = sign if reason not in ("Invalid", UNSEEN) and phase != "Queued" else None
+    sign = sign if reason not in ("Invalid", NO_STATUS_YET) and phase != "Queued" else None
     kind = sign.kind if sign else reason
     who = re.search(r"waiting for ([a-z][-a-z0-9]*)-(\d+):", message)
     source = {"message": message} | ({"role": who[1], "index": int(who[2])} if who else {})

@@ -11,6 +11,7 @@ from aiohttp import web
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from paceline import __version__
+from paceline.api.commands import Command, Restart, Resume, Scale, Suspend
 from paceline.api.rules import no_such_job
 from paceline.client.base import FINAL, Client, Job, in_namespace, is_over
 from paceline.client.why import explain, live_stacks
@@ -23,10 +24,15 @@ from paceline.errors import InputError, NotFoundError, PacelineError, spell
 from paceline.json_types import Json
 
 T = TypeVar("T")
+_COMMANDS: dict[str, Callable[[], Command]] = {
+    "suspend": Suspend,
+    "resume": Resume,
+    "restart": Restart,
+}
 _TAIL_SECONDS = 30.0  # for which a log is kept after a page has last asked for it
 
 
-class _Order(BaseModel):
+class _Action(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True)
 
     uid: str  # so that a later job of the same name is never taken for the one on the page
@@ -50,7 +56,7 @@ class Routes:
             web.get(job, _answering(self._job)),
             web.get(f"{job}/why", _answering(self._why)),
             web.get(f"{job}/logs", _answering(self._logs)),
-            web.post(job, _answering(self._steer)),
+            web.post(job, _answering(self._act)),
         ]
 
     async def close_idle_tails(self) -> None:
@@ -72,8 +78,8 @@ class Routes:
 
     async def _queues(self, _: web.Request) -> Json:
         jobs = [job for job in self._feed.jobs if job["status"]["phase"] not in FINAL]
-        board = await _in_thread(lambda: self._client.board(jobs))
-        self._rows.seat({uid: each.get("queue", "") for uid, each in board["jobs"].items()})
+        board = await _in_thread(lambda: self._client.queue_status(jobs))
+        self._rows.set_queues({uid: each.get("queue", "") for uid, each in board["jobs"].items()})
         return {"queues": queues_of(board, jobs)}
 
     async def _job(self, request: web.Request) -> Json:
@@ -98,14 +104,14 @@ class Routes:
         tail.used = time.monotonic()
         return await _in_thread(lambda: tail.since(cursor, choice, is_over=is_over(job)))
 
-    async def _steer(self, request: web.Request) -> Json:
+    async def _act(self, request: web.Request) -> Json:
         try:
-            order = _Order.model_validate_json(await request.read())
+            action = _Action.model_validate_json(await request.read())
         except ValidationError as error:
             first = error.errors()[0]
             raise InputError(f"{spell(first['loc']) or 'the request'}: {first['msg']}") from None
-        client, job = self._client_for(request), await self._find(request, order.uid)
-        return await _in_thread(lambda: _carry_out(client, job, order))
+        client, job = self._client_for(request), await self._find(request, action.uid)
+        return await _in_thread(lambda: _perform(client, job, action))
 
     def _client_for(self, request: web.Request) -> Client:
         namespace, name = request.match_info["namespace"], request.match_info["name"]
@@ -123,17 +129,17 @@ class Routes:
         return job
 
 
-def _carry_out(client: Client, job: Job, order: _Order) -> Json:
-    if order.verb == "stacks":
+def _perform(client: Client, job: Job, action: _Action) -> Json:
+    if action.verb == "stacks":
         return live_stacks(client, job)
-    if order.verb == "delete":
+    if action.verb == "delete":
         client.delete(job)
-    elif order.verb != "scale":
-        client.steer(job, order.verb)
-    elif order.replicas is None:
+    elif action.verb != "scale":
+        client.send_command(job, _COMMANDS[action.verb]())
+    elif action.replicas is None:
         raise InputError("replicas: say how many to scale to")
     else:
-        job = client.steer(job, "scale", role=order.role, replicas=order.replicas)
+        job = client.send_command(job, Scale(action.replicas, action.role))
         return {"shortfall": job["status"]["grant"]["shortfall"]}
     return {}
 

@@ -10,8 +10,8 @@ _MESSAGE_CHARACTERS = 240
 _REMOVALS_KEPT = 4096
 
 
-def row_of(job: Job, seat: str | None = None) -> Json:
-    """`seat` is the queue in which the scheduler has it, which the job need not name."""
+def row_of(job: Job, queue: str | None = None) -> Json:
+    """`queue` is the queue in which the scheduler has it, which the job need not name."""
     metadata, status = job["metadata"], job["status"]
     roles, progress = status["roles"].values(), status.get("progress", {})
     is_current = status["phase"] == "Running" and progress.get("round") == status["round"]
@@ -21,7 +21,7 @@ def row_of(job: Job, seat: str | None = None) -> Json:
         **{field: progress.get(field) for field in ("step", "total", "stride")},
         "created": metadata["creationTimestamp"],
         "message": status["message"][:_MESSAGE_CHARACTERS],
-        "queue": seat or status["grant"].get("queue") or job["spec"].get("queue", ""),
+        "queue": queue or status["grant"].get("queue") or job["spec"].get("queue", ""),
         "active": sum(role["active"] for role in roles),
         "desired": sum(role["desired"] for role in roles),
         "rate": progress.get("rate") if is_current else None,
@@ -35,7 +35,7 @@ class Rows:
         self._revision = 0
         self._floor = 0  # removals up to here are forgotten
         self._jobs: dict[str, Job] = {}
-        self._seats: dict[str, str] = {}
+        self._queues: dict[str, str] = {}
         self._rows: dict[str, tuple[int, Json]] = {}
         self._removed: OrderedDict[str, int] = OrderedDict()
 
@@ -52,10 +52,10 @@ class Rows:
         while len(self._removed) > _REMOVALS_KEPT:
             self._floor = self._removed.popitem(last=False)[1]
 
-    def seat(self, seats: dict[str, str]) -> None:
-        before, self._seats = self._seats, seats
+    def set_queues(self, queues: dict[str, str]) -> None:
+        before, self._queues = self._queues, queues
         for uid in self._jobs:
-            if before.get(uid) != seats.get(uid):
+            if before.get(uid) != queues.get(uid):
                 self._write(uid)
 
     def since(self, cursor: str) -> Json:
@@ -72,7 +72,7 @@ class Rows:
         }
 
     def _write(self, uid: str) -> None:
-        row = row_of(self._jobs[uid], self._seats.get(uid))
+        row = row_of(self._jobs[uid], self._queues.get(uid))
         if uid not in self._rows or self._rows[uid][1] != row:
             self._revision += 1
             self._rows[uid] = self._revision, row

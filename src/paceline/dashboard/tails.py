@@ -12,8 +12,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from paceline.client.base import ReadLog
-from paceline.client.joining import Joiner
-from paceline.client.logs import Record
+from paceline.client.logs import LineJoiner, Record
 from paceline.json_types import Json
 
 SHOWN_LINES = 1000
@@ -25,7 +24,7 @@ _ESCAPES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b]*(?:\x07|\x1b\\
 _CONTROLS = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
-class _Voice(NamedTuple):
+class _Stream(NamedTuple):
     round: int
     replica: str
     source: str
@@ -37,8 +36,8 @@ class Choice:
     round: int | None = None
     text: str = ""
 
-    def hears(self, voice: _Voice) -> bool:
-        return self.source in ("", voice.source) and self.round in (None, voice.round)
+    def selects(self, stream: _Stream) -> bool:
+        return self.source in ("", stream.source) and self.round in (None, stream.round)
 
     def finds(self, record: Record) -> bool:
         return not self.text or self.text.casefold() in _text(record).casefold()
@@ -54,8 +53,8 @@ class Tail:
         self._unread: Iterator[Record] | None = None
         self._has_ended = False
         self._limit = _MOST_LINES
-        self._lines: dict[_Voice, deque[tuple[int, Record]]] = {}
-        self._joiner = Joiner(cut=LINE_BYTES + 1)
+        self._lines: dict[_Stream, deque[tuple[int, Record]]] = {}
+        self._joiner = LineJoiner(cut=LINE_BYTES + 1)
 
     def since(self, cursor: str, choice: Choice, *, is_over: bool) -> Json:
         """The lines after the answer that had this cursor, or else a `whole` screen of them."""
@@ -64,19 +63,19 @@ class Tail:
             epoch, _, number = cursor.partition(".")
             known = epoch == self._epoch and number.isdecimal() and len(number) < 20
             seen = int(number) if known else 0
-            heard = (reversed(own) for voice, own in self._lines.items() if choice.hears(voice))
+            heard = (reversed(own) for stream, own in self._lines.items() if choice.selects(stream))
             fresh = itertools.takewhile(lambda e: e[0] > seen, heapq.merge(*heard, reverse=True))
             found = filter(choice.finds, (record for _, record in fresh))
             lines = [_shown(record) for record in itertools.islice(found, SHOWN_LINES)]
-            unended = (e for e in self._joiner.unended.values() if choice.hears(_voice(e)))
+            unended = (e for e in self._joiner.unended.values() if choice.selects(_stream(e)))
             return {
                 "cursor": f"{self._epoch}.{self._count}",
                 "whole": not known,
                 "lines": lines[::-1],
                 "unended": [_shown(each) for each in unended if choice.finds(each)][:SHOWN_LINES],
                 "behind": self._unread is not None,
-                "sources": sorted({voice.source for voice in self._lines}, key=_ranks_first),
-                "rounds": sorted({voice.round for voice in self._lines} - {0}),
+                "sources": sorted({stream.source for stream in self._lines}, key=_ranks_first),
+                "rounds": sorted({stream.round for stream in self._lines} - {0}),
             }
 
     def close(self) -> None:
@@ -104,30 +103,30 @@ class Tail:
     def _add(self, record: Record) -> None:
         self._keep(self._joiner.add(record))
         if not record.complete:
-            self._of(_voice(record))  # so that its rank and round can be chosen
+            self._of(_stream(record))  # so that its rank and round can be chosen
 
     def _keep(self, lines: list[Record]) -> None:
         for record in lines:
             self._count += 1
-            self._of(_voice(record)).append((self._count, record))
+            self._of(_stream(record)).append((self._count, record))
 
-    def _of(self, voice: _Voice) -> deque[tuple[int, Record]]:
-        if voice not in self._lines:
+    def _of(self, stream: _Stream) -> deque[tuple[int, Record]]:
+        if stream not in self._lines:
             if len(self._lines) * self._limit >= _ALL_LINES:
                 self._make_room()
-            self._lines[voice] = deque(maxlen=self._limit)
-        return self._lines[voice]
+            self._lines[stream] = deque(maxlen=self._limit)
+        return self._lines[stream]
 
     def _make_room(self) -> None:
         if self._limit == _LEAST_LINES:
             del self._lines[next(iter(self._lines))]
             return
         self._limit = max(self._limit // 2, _LEAST_LINES)
-        self._lines = {voice: deque(own, self._limit) for voice, own in self._lines.items()}
+        self._lines = {stream: deque(own, self._limit) for stream, own in self._lines.items()}
 
 
-def _voice(record: Record) -> _Voice:
-    return _Voice(record.round, record.replica, record.source)
+def _stream(record: Record) -> _Stream:
+    return _Stream(record.round, record.replica, record.source)
 
 
 def _ranks_first(source: str) -> tuple[bool, int, str]:
@@ -140,4 +139,4 @@ def _text(record: Record) -> str:
 
 
 def _shown(record: Record) -> Json:
-    return _voice(record)._asdict() | {"time": record.time, "text": _text(record)}
+    return _stream(record)._asdict() | {"time": record.time, "text": _text(record)}

@@ -1,20 +1,37 @@
 """What a job's first round would be, for a dry run."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
 from paceline.api.manifest import Job
 from paceline.api.overlay import pod_of
-from paceline.api.status import Slot
+from paceline.api.status import Slot, slot_name
 from paceline.api.submission import Requests
 from paceline.frameworks import plan_of, wiring_of
 from paceline.frameworks.contract import Seat
+from paceline.json_types import Json
 from paceline.lifecycle.directives import ALONE, places
 from paceline.lifecycle.observations import World
 from paceline.lifecycle.peers import expected
 from paceline.supervisor.environment import facts, filled
 
 Variables = dict[str, str]
+
+
+def preview(
+    job: Job,
+    host: str,
+    env: Mapping[str, str],
+    loopback: str | None,
+    describe: Callable[[Slot], Json],
+) -> list[Json]:
+    """Returns each replica as it would start. `describe` gives the back end's part, with `env`."""
+    replicas = []
+    for slot, defaults, required, files in first_round(job, host, env, loopback):
+        replica = {"name": slot_name(slot), "processes": job.spec.roles[slot[0]].processes}
+        replica |= (own := describe(slot)) | {"env": defaults | own["env"] | required}
+        replicas.append(replica | ({"frameworkFiles": files} if files else {}))
+    return replicas
 
 
 def first_round(

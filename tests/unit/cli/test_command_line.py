@@ -160,7 +160,7 @@ def test_a_dead_ranks_bar_comes_before_the_next_rounds_lines():
         ([], {}, "the list of manifests is empty"),
         (manifest(), {"overrides": {"spec..roles": 1}}, "overrides: 'spec..roles' is no path"),
         (manifest(), {"overrides": {"spec.roles.worker.replicas": -1}}, "overrides: spec.roles"),
-        (manifest(), {"workdir": "/no/where"}, "workdir /no/where: there is no such folder"),
+        (manifest(), {"workdir": "/no/where"}, "workdir /no/where: there is no such directory"),
         (manifest(), {"mounts": {"data": "."}}, "mounts: data=.: write {'/data': './data'}"),
         (manifest(), {"mounts": {"/data": "/no/where"}}, "mounts: /data=/no/where: "),
         (manifest() | {"metadata": {"name": "a", "namespace": "b"}}, {}, "the client's namespace"),

@@ -11,8 +11,7 @@ from manual import BLOCKS
 
 from harness import ROOT, manifest, scale_request
 from paceline.api.documents import read_documents
-from paceline.cli.commands.init import init
-from paceline.cli.commands.schema import schema
+from paceline.cli.commands.init import init, schema
 from paceline.errors import InputError
 from paceline.formats import read_bundle
 

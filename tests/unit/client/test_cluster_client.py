@@ -9,12 +9,16 @@ import tarfile
 
 import pytest
 
+from paceline.api.commands import Cancel, DumpStacks, Restart, Resume, Scale, Suspend
 from paceline.api.manifest import Job
 from paceline.api.submission import Submission
 from paceline.backends.kubernetes import conventions
 from paceline.backends.standalone.cached_job import CachedJob
+from paceline.cli.output import terminal
 from paceline.client import script
 from paceline.client.kubernetes.archive import pack
+from paceline.client.kubernetes.client import incidents_since
+from paceline.client.kubernetes.commands import patch_for
 from paceline.client.kubernetes.transcript import Transcript
 from paceline.client.kubernetes.view import view_of
 from paceline.errors import InputError
@@ -143,6 +147,39 @@ def test_a_job_written_with_kubectl_looks_like_a_local_one():
     assert view_of(job) == entry.view()
 
 
+@pytest.mark.parametrize(
+    ("notes", "command", "annotations", "spec"),
+    [
+        ({}, Scale(2), {conventions.SCALED_FROM: '{"worker": 1}'}, {"scale": {"worker": 2}}),
+        ({}, Suspend(), {}, {"runPolicy": {"suspend": True}}),
+        ({}, Resume(), {}, {}),
+        ({conventions.RESTART: "a"}, Restart("b"), {conventions.RESTART: "b"}, {}),
+        ({conventions.RESTART: "a"}, DumpStacks("b"), {conventions.STACKS: "b"}, {}),
+        ({}, Cancel(), {conventions.STOP: "grace"}, {}),
+        ({conventions.STOP: "grace"}, Cancel(force=True), {conventions.STOP: "now"}, {}),
+        ({conventions.STOP: "now"}, Cancel(), {}, {}),
+    ],
+)
+def test_a_command_patches_only_what_it_changes(notes, command, annotations, spec):
+    job = stored(notes, command=["true"], maxReplicas=2)
+    assert patch_for(job, command) == {"metadata": {"annotations": annotations}, "spec": spec}
+
+
+def test_a_watch_takes_the_incidents_that_it_has_missed_from_the_history():
+    kinds = ["failure", "resize", "failure", "disruption", "failure"]
+    recorded = [{"number": number, "kind": kind} for number, kind in enumerate(kinds, 1)]
+    counts = {"failures": 2, "disruptions": 1, "resizes": 1}
+    status = {"counts": counts, "incident": {"kind": "disruption"}}
+    found = incidents_since(status, recorded, after=1)
+    assert [(each["number"], each["kind"], each["counts"]["failures"]) for each in found] == [
+        (2, "resize", 1),
+        (3, "failure", 2),
+        (4, "disruption", 2),
+    ]
+    assert incidents_since(status, [], after=1) == found[-1:]
+    assert incidents_since(status, recorded, after=4) == []
+
+
 def test_a_job_with_no_status_says_why_and_can_be_stopped():
     assert "no operator has picked it up" in view_of(stored())["status"]["message"]
     status = view_of(stored({conventions.STOP: "grace"}))["status"]
@@ -168,7 +205,9 @@ def test_a_script_for_a_cluster_must_be_sent_or_be_in_the_image(tmp_path, monkey
 
     def command(target, workdir="code", **flags):
         sent = pack(workdir).files if workdir else ()
-        return script.role_on_cluster(build(flags, [target], {}), "i", workdir, sent)["command"]
+        return script.role_on_cluster(
+            build(flags, [target], {}), "i", workdir, sent, terminal.warn
+        )["command"]
 
     assert command("train.py") == ["python", "-u", "train.py"]
     assert command(str(tmp_path / "code/train.py"))[2] == "./train.py"

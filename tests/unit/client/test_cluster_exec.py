@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import pytest
 
 from paceline.backends.kubernetes import conventions
+from paceline.client.base import ExecRequest
 from paceline.client.kubernetes import exec
-from paceline.client.standalone.exec import Visit
 from paceline.errors import PacelineError
 
 JOB = {
@@ -34,7 +34,7 @@ def find(*listings, replica=None):
     async def listing(*_):
         return left.pop(0)
 
-    visit = Visit(JOB, replica, None, ["true"], terminal=False)
+    visit = ExecRequest(JOB, replica, None, ["true"], terminal=False)
     return asyncio.run(exec.find_pod(SimpleNamespace(list=listing), visit))
 
 
@@ -51,5 +51,5 @@ def test_it_does_not_wait_for_other_replicas_or_for_a_pod_without_a_node():
 
 def test_it_gives_up_on_a_pod_that_does_not_start(monkeypatch):
     monkeypatch.setattr(exec, "_TRAILING_SECONDS", 0)
-    with pytest.raises(PacelineError, match="no replica of it runs"):
+    with pytest.raises(PacelineError, match="none of its replicas is running"):
         find([pod(0, "Pending")])

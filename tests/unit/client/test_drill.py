@@ -7,7 +7,7 @@ import pytest
 from harness import manifest
 from paceline.api import faults
 from paceline.api.status import Group, Status, format_time
-from paceline.client.drill.job import rehearsal_of
+from paceline.client.drill.job import drill_manifest
 from paceline.client.drill.losses import compare_losses
 from paceline.client.drill.trials import Trial, judge, judge_in_round, verdict_of, with_results
 
@@ -84,7 +84,7 @@ def test_limits_make_room_for_the_faults_unless_they_forgive_none():
     def rehearsed(limit):
         job = manifest("a" * 63, policy={"backoffLimit": limit})
         job["spec"]["monitor"] = {"maxSameError": limit}
-        return rehearsal_of(job, None, None)
+        return drill_manifest(job, None, None)
 
     specs = [rehearsed(limit)["spec"] for limit in (1, 0)]
     assert [spec["runPolicy"]["backoffLimit"] for spec in specs] == [-1, 0]
@@ -104,7 +104,7 @@ def test_a_fault_reaches_one_turn_of_one_replica():
 def test_a_job_with_no_backoff_limit_is_retried_in_a_drill():
     job = manifest()
     job["spec"].pop("runPolicy", None)
-    assert rehearsal_of(job, None, None)["spec"]["runPolicy"]["backoffLimit"] == -1
+    assert drill_manifest(job, None, None)["spec"]["runPolicy"]["backoffLimit"] == -1
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -28,7 +28,7 @@ def test_a_cursor_gets_what_has_changed_or_else_everything(monkeypatch):
     cursor = table.since("")["cursor"]
     table.update([job("a", replicas=1), job("b", round=2)])  # no row shows the first change
     assert since(cursor) == (False, ["b"], ["c"])
-    table.seat({"a": "team"})
+    table.set_queues({"a": "team"})
     assert since(cursor) == (False, ["a", "b"], ["c"])
     assert since(table.since(cursor)["cursor"]) == (False, [], [])
     for foreign in ("", "x.1", cursor + "9" * 5000, rows.Rows().since("")["cursor"]):

@@ -1,4 +1,4 @@
-"""The local API, on a Unix socket for its owner alone. Only our own client speaks it.
+"""Serves the local API on a Unix socket that only its owner can use. The API is internal.
 
 A connection carries one request, a JSON line `{"version", "call", "arguments"}`, and gets JSON
 lines back: `{"result"}`, several for a watch, or one `{"error", "kind"}`. It is not HTTP because
@@ -13,22 +13,26 @@ import os
 import sqlite3
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable
+from functools import cache
 from traceback import format_tb
+from typing import Any, get_args
 
 from pydantic import TypeAdapter
 
 from paceline import __version__
+from paceline.api.commands import Command
 from paceline.api.model import GPU
 from paceline.api.quantities import format_quantity
-from paceline.api.rules import no_such_job
+from paceline.api.rules import SubmitRequest, no_such_job
+from paceline.api.submission import Submission
 from paceline.backends.local import limits
 from paceline.backends.standalone import commands
 from paceline.backends.standalone.cached_job import CachedJob
 from paceline.backends.standalone.controller import Controller
 from paceline.backends.standalone.scale_requests import Filing
-from paceline.backends.standalone.submit import Application, submit
-from paceline.errors import FieldError, InputError, PacelineError
-from paceline.home import API_VERSION
+from paceline.backends.standalone.submit import submit
+from paceline.errors import FieldError, PacelineError
+from paceline.home import API_VERSION, VERSION_MISMATCH
 from paceline.json_types import Json
 from paceline.supervisor.protocol import encode
 from paceline.supervisor.tasks import unless
@@ -36,8 +40,9 @@ from paceline.supervisor.tasks import unless
 log = logging.getLogger(__name__)
 MAX_REQUEST_BYTES = 32 << 20
 _REQUEST_SECONDS = 30
-_APPLICATION = TypeAdapter(Application)
-_FILING = TypeAdapter(Filing)
+_COMMANDS = {kind.__name__: kind for kind in get_args(Command)}
+# Built on first use, because a command may be waiting for the controller to start.
+_adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
 
 
 class Api:
@@ -49,19 +54,20 @@ class Api:
         self._last_request = time.monotonic()
         self._calls: dict[str, Callable[[Json], Awaitable[Json]]] = {
             "status": self._status,
-            "keep": self._keep,
+            "configure": self._configure,
             "stop": self._stop,
             "submit": self._submit,
             "get": self._get,
             "record": self._record,
-            "steer": self._steer,
-            "file": self._file,
-            "requests": self._requests,
-            "withdraw": self._withdraw,
-            "share": self._share,
-            "sharing": self._sharing,
-            "unshare": self._unshare,
-            "board": lambda _: controller.admitter.board(),
+            "command": self._command,
+            "delete": self._delete,
+            "apply_scale_requests": self._apply_scale_requests,
+            "list_scale_requests": self._list_scale_requests,
+            "delete_scale_request": self._delete_scale_request,
+            "apply_queue_objects": self._apply_queue_objects,
+            "list_queue_objects": self._list_queue_objects,
+            "delete_queue_object": self._delete_queue_object,
+            "queue_status": lambda _: controller.admitter.board(),
         }
 
     @property
@@ -88,7 +94,7 @@ class Api:
             call, arguments = request["call"], request["arguments"]
             known = request["version"] == API_VERSION and call in (*self._calls, "list", "watch")
             if not known and call != "stop":
-                raise PacelineError("the controller is of another version; run `controller stop`")
+                raise PacelineError(VERSION_MISMATCH)
             if call == "list":
                 await self._list(arguments, writer)
             elif call == "watch":
@@ -103,12 +109,12 @@ class Api:
         except Exception as error:
             writer.write(encode(_describe(error)))
 
-    def _entry(self, arguments: Json) -> CachedJob:
+    def _job(self, arguments: Json) -> CachedJob:
         namespace, name = arguments["namespace"], arguments["name"]
-        entry = self._controller.store.find((namespace, name))
-        if entry is None or arguments.get("uid", entry.uid) != entry.uid:
+        cached = self._controller.store.find((namespace, name))
+        if cached is None or arguments.get("uid", cached.uid) != cached.uid:
             raise no_such_job(namespace, name)
-        return entry
+        return cached
 
     async def _status(self, _: Json) -> Json:
         capacity = self._controller.machine.capacity
@@ -127,7 +133,7 @@ class Api:
             **self._controller.observer.describe(),
         }
 
-    async def _keep(self, arguments: Json) -> Json:
+    async def _configure(self, arguments: Json) -> Json:
         await self._controller.observer.configure(arguments.get("observing", {}))
         if arguments["capacity"] is not None:
             await self._controller.declare_capacity(arguments["capacity"])
@@ -154,53 +160,42 @@ class Api:
                 await writer.drain()
         except sqlite3.Error as error:
             log.error("cannot list the jobs: %s", error)
-            return  # with the line unfinished, which a client takes for a hang-up
+            return  # with the line unfinished, so that the client repeats the call
         writer.write(b"}\n")
 
     async def _submit(self, arguments: Json) -> Json:
-        return {"items": await submit(self._controller, _APPLICATION.validate_python(arguments))}
+        request = _adapter(SubmitRequest[Submission]).validate_python(arguments)
+        return {"items": await submit(self._controller, request)}
 
     async def _get(self, arguments: Json) -> Json:
-        return self._entry(arguments).view()
+        return self._job(arguments).view()
 
     async def _record(self, arguments: Json) -> Json:
-        uid = self._entry(arguments).uid
+        uid = self._job(arguments).uid
         return {"record": self._controller.database.record(uid, str(arguments["record"]))}
 
-    async def _steer(self, arguments: Json) -> Json:
-        controller, entry, verb = self._controller, self._entry(arguments), arguments["verb"]
-        force = bool(arguments.get("force"))
-        if verb == "scale":
-            await commands.scale(controller, entry, arguments["role"], int(arguments["replicas"]))
-        elif verb in ("suspend", "resume"):
-            await commands.set_suspended(controller, entry, verb == "suspend")
-        elif verb == "restart":
-            await commands.restart(controller, entry, str(arguments["token"]))
-        elif verb == "stacks":
-            await commands.ask_for_stacks(controller, entry, str(arguments["token"]))
-        elif verb == "cancel":
-            await commands.cancel(controller, entry, force=force)
-        elif verb == "fault":
-            await commands.fault(
-                controller, entry, *(arguments[k] for k in ("role", "signal", "token"))
-            )
-        elif verb == "delete":
-            await commands.delete(controller, [entry], force=force)
-        else:
-            raise InputError(f"a job cannot be told to {verb}")
-        return entry.view()
+    async def _command(self, arguments: Json) -> Json:
+        cached = self._job(arguments)
+        command = _adapter(_COMMANDS[arguments["kind"]]).validate_python(arguments["fields"])
+        await commands.run(self._controller, cached, command)
+        return cached.view()
 
-    async def _file(self, arguments: Json) -> Json:
-        controller, book = self._controller, self._controller.store.scale_requests
-        steps = book.file(_FILING.validate_python(arguments), controller.store.find)
+    async def _delete(self, arguments: Json) -> Json:
+        force = bool(arguments.get("force"))
+        await commands.delete(self._controller, [self._job(arguments)], force=force)
+        return {}
+
+    async def _apply_scale_requests(self, arguments: Json) -> Json:
+        controller, requests = self._controller, self._controller.store.scale_requests
+        steps = requests.file(_adapter(Filing).validate_python(arguments), controller.store.find)
         await controller.refresh_scale_requests()
         items = [
-            {"result": result, "request": book.current(filed).view(), "warnings": warnings}
+            {"result": result, "request": requests.current(filed).view(), "warnings": warnings}
             for filed, result, warnings in steps
         ]
         return {"items": items}
 
-    async def _requests(self, arguments: Json) -> Json:
+    async def _list_scale_requests(self, arguments: Json) -> Json:
         namespace, name = arguments["namespace"], arguments["name"]
         items = [
             filed.view()
@@ -209,43 +204,43 @@ class Api:
         ]
         return {"items": items}
 
-    async def _withdraw(self, arguments: Json) -> Json:
-        book = self._controller.store.scale_requests
-        book.delete([filed for filed in book.all() if filed.uid == arguments["uid"]])
+    async def _delete_scale_request(self, arguments: Json) -> Json:
+        requests = self._controller.store.scale_requests
+        requests.delete([filed for filed in requests.all() if filed.uid == arguments["uid"]])
         await self._controller.refresh_scale_requests()
         return {}
 
-    async def _share(self, arguments: Json) -> Json:
+    async def _apply_queue_objects(self, arguments: Json) -> Json:
         sharer = self._controller.admitter
         return {"items": sharer.share(arguments["objects"], dry_run=arguments["dry_run"])}
 
-    async def _sharing(self, _: Json) -> Json:
+    async def _list_queue_objects(self, _: Json) -> Json:
         return {"items": self._controller.admitter.objects()}
 
-    async def _unshare(self, arguments: Json) -> Json:
+    async def _delete_queue_object(self, arguments: Json) -> Json:
         self._controller.admitter.unshare(arguments["uid"])
         return {}
 
     async def _watch(
         self, arguments: Json, reader: asyncio.StreamReader
     ) -> AsyncGenerator[Json, None]:
-        """One update for each change, with the incidents since the one before."""
-        entry, after = self._entry(arguments), int(arguments["after"])
+        """Yields an update for each change, with the incidents since the previous update."""
+        cached, after = self._job(arguments), int(arguments["after"])
         left = asyncio.ensure_future(reader.read(1))
-        entry.watchers += 1
+        cached.watchers += 1
         try:
             while True:
-                changed, deleted = entry.changed, entry.deleted
-                incidents = self._controller.database.incidents(entry.uid, after)
+                changed, deleted = cached.changed, cached.deleted
+                incidents = self._controller.database.incidents(cached.uid, after)
                 after = incidents[-1]["number"] if incidents else after
                 # A connection that stays open must not take the place of another command's.
                 polls = not limits.has_free_descriptors(limits.RESERVED_DESCRIPTORS - 2)
-                update = {"job": entry.view(), "incidents": incidents, "deleted": deleted}
+                update = {"job": cached.view(), "incidents": incidents, "deleted": deleted}
                 yield update | ({"polls": True} if polls else {})
                 if deleted or polls or not await unless(left, changed.wait()):
                     return
         finally:
-            entry.watchers -= 1
+            cached.watchers -= 1
             left.cancel()
 
 

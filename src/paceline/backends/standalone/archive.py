@@ -23,7 +23,6 @@ from paceline.supervisor.logfile import bytes_in, discard
 log = logging.getLogger(__name__)
 _PAUSE_SECONDS = 1.0  # so that a burst of endings costs one look at the limits
 _SETTING = "keeping"
-_SPARED = "spared"  # jobs created up to this time were stored before there were limits
 
 
 @dataclass(frozen=True)
@@ -59,9 +58,7 @@ class Archive:
             return
         chosen = json.loads(self._database.setting(_SETTING) or "{}") | changes
         limits = Limits(**chosen)
-        with self._database.transaction():
-            self._database.set_setting(_SETTING, json.dumps(chosen))
-            self._database.set_setting(_SPARED, "")
+        self._database.set_setting(_SETTING, json.dumps(chosen))
         self.limits = limits
         self._changed.set()
 
@@ -86,18 +83,6 @@ class Archive:
         self._database.finished.add(row)
         self._in_use[cached.uid] = cached
         self._changed.set()
-
-    def load_the_rest(self) -> list[CachedJob]:
-        """The stored jobs that need a controller. An earlier release's others are archived."""
-        rest, spared = [], self._spared()
-        with self._database.transaction():
-            for stored in self._database.jobs():
-                cached = CachedJob.load(*stored)
-                if cached.created <= spared and cached.is_over and not cached.requests.delete:
-                    self.add(cached)
-                else:
-                    rest.append(cached)
-        return rest
 
     def find(self, key: tuple[str, str]) -> CachedJob | None:
         if (uid := self._database.finished.uid_of(key)) is None:
@@ -130,10 +115,10 @@ class Archive:
 
     async def _enforce_limits(self) -> None:
         count = self.limits.jobs
-        for uid in self._database.finished.beyond_count(count, self._spared()):
+        for uid in self._database.finished.beyond_count(count):
             await self._delete(uid, f"only the latest {count} finished jobs are kept")
         why = "its output is gone: only the latest finished jobs keep theirs (see --keep-logs)"
-        for uid in self._database.finished.beyond_bytes(self.limits.log_bytes, self._spared()):
+        for uid in self._database.finished.beyond_bytes(self.limits.log_bytes):
             if key := await self._key_if_unwatched(uid):
                 discard(self._home.log_folder(uid), why)
                 self._database.finished.note_logs_gone(uid)
@@ -154,9 +139,6 @@ class Archive:
             self._changed.set()  # a client that follows the output must get its end
             return None
         return self._database.finished.key_of(uid)
-
-    def _spared(self) -> float:
-        return float(self._database.setting(_SPARED) or "-inf")
 
 
 def _compact(value: Any) -> str:

@@ -53,17 +53,17 @@ class Finished:
         query = "SELECT expires FROM archive WHERE expires IS NOT NULL ORDER BY expires LIMIT 1"
         return next(iter(self._column(query)), None)
 
-    def beyond_count(self, count: int, after: float) -> list[str]:
-        """Of the archived jobs created after that time, all but those that ended last."""
-        query = "SELECT uid FROM archive WHERE created > ? ORDER BY ended DESC LIMIT -1 OFFSET ?"
-        return self._column(query, after, count)[::-1]
+    def beyond_count(self, count: int) -> list[str]:
+        """Returns all archived jobs except the `count` that ended last."""
+        query = "SELECT uid FROM archive ORDER BY ended DESC LIMIT -1 OFFSET ?"
+        return self._column(query, count)[::-1]
 
-    def beyond_bytes(self, limit: int, after: float) -> list[str]:
-        """Likewise, those whose logs must go for the rest to fit. Never the last to end."""
-        of_logs = "FROM archive WHERE created > ? AND log_bytes > 0"
-        (total,) = self._column(f"SELECT TOTAL(log_bytes) {of_logs}", after)
+    def beyond_bytes(self, limit: int) -> list[str]:
+        """Returns the jobs whose logs must go for the rest to fit; never the last job to end."""
+        of_logs = "FROM archive WHERE log_bytes > 0"
+        (total,) = self._column(f"SELECT TOTAL(log_bytes) {of_logs}")
         uids, query = [], f"SELECT uid, log_bytes {of_logs} ORDER BY ended"
-        for uid, size in self._db.execute(query, [after]):
+        for uid, size in self._db.execute(query):
             if total <= max(limit, size):
                 break
             uids.append(uid)

@@ -14,9 +14,9 @@ from paceline.json_types import Json
 
 INCIDENTS_KEPT = 1000
 
-# `user_version` says how many of these have been applied. Never edit one that has been released.
-MIGRATIONS = [
-    """
+# The script that leads to each `user_version`. Never edit a script that has been released.
+MIGRATIONS = {
+    4: """
     CREATE TABLE settings (name TEXT PRIMARY KEY, value TEXT NOT NULL);
     CREATE TABLE jobs (
         uid TEXT PRIMARY KEY,
@@ -41,9 +41,7 @@ MIGRATIONS = [
         body TEXT NOT NULL,
         PRIMARY KEY (uid, number)
     );
-    """,
-    # Not tied to `jobs`, because a request may name none. `number` is their order.
-    """
+    -- Not tied to `jobs`, because a request may name a missing job. `number` is their order.
     CREATE TABLE scale_requests (
         number INTEGER PRIMARY KEY,
         uid TEXT NOT NULL UNIQUE,
@@ -51,9 +49,7 @@ MIGRATIONS = [
         manifest TEXT NOT NULL,
         status TEXT NOT NULL
     );
-    """,
-    # `objects` are those that belong to no job, such as queues.
-    """
+    -- Objects that belong to no job, such as queues.
     CREATE TABLE records (
         uid TEXT NOT NULL REFERENCES jobs ON DELETE CASCADE,
         name TEXT NOT NULL,
@@ -67,10 +63,7 @@ MIGRATIONS = [
         body TEXT NOT NULL,
         PRIMARY KEY (kind, namespace, name)
     );
-    """,
-    # The jobs for which nothing is left to do. It is made from the other tables, and a controller
-    # fills in what it lacks: a migration that changes how a job is shown need only empty it.
-    """
+    -- Finished jobs. A controller fills it from the other tables, so a migration may empty it.
     CREATE TABLE archive (
         uid TEXT PRIMARY KEY REFERENCES jobs ON DELETE CASCADE,
         namespace TEXT NOT NULL,
@@ -86,10 +79,8 @@ MIGRATIONS = [
     CREATE INDEX archive_by_name ON archive (namespace, name, created, uid);
     CREATE INDEX archive_by_end ON archive (ended, created, log_bytes, phase, uid);
     CREATE INDEX archive_by_expiry ON archive (expires) WHERE expires IS NOT NULL;
-    -- What was stored before there were limits is spared by them. As text, a time is rounded.
-    INSERT INTO settings SELECT 'spared', created + 0.001 FROM jobs ORDER BY created DESC LIMIT 1;
     """,
-]
+}
 
 StoredJob = tuple[str, float, Json, Json, Json, Json]
 _JOBS = "SELECT jobs.*, IFNULL(body, '{}') FROM jobs LEFT JOIN statuses USING (uid)"
@@ -117,12 +108,20 @@ class Database:
 
     def _migrate(self, path: str) -> None:
         (version,) = self._db.execute("PRAGMA user_version").fetchone()
-        if version > len(MIGRATIONS):
+        if version > max(MIGRATIONS):
+            self.close()
             raise PacelineError(
                 f"{path} has format version {version}, from a newer Paceline than this one "
-                f"(version {len(MIGRATIONS)}); upgrade Paceline"
+                f"(version {max(MIGRATIONS)}); upgrade Paceline"
             )
-        for number, script in enumerate(MIGRATIONS[version:], version + 1):
+        if 0 < version < min(MIGRATIONS):
+            self.close()
+            raise PacelineError(
+                f"{path} has format version {version}, from before the first release, and cannot "
+                "be read; move it away, or set PACELINE_HOME to another directory"
+            )
+        for number in range(max(version + 1, min(MIGRATIONS)), max(MIGRATIONS) + 1):
+            script = MIGRATIONS[number]
             try:
                 self._db.executescript(f"BEGIN; {script}; PRAGMA user_version={number}; COMMIT")
             except sqlite3.Error:

@@ -51,8 +51,8 @@ class SqliteStore:
         self.scale_requests = ScaleRequests(database)
 
     def load(self) -> None:
-        for cached in self.archive.load_the_rest():
-            self._cache(cached)
+        for stored in self._database.jobs():
+            self._cache(CachedJob.load(*stored))
         self.code.load(self.jobs)
 
     def find(self, key: Key) -> CachedJob | None:

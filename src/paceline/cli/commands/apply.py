@@ -5,13 +5,14 @@ from typing import Any
 import click
 
 from paceline.api.documents import to_yaml
+from paceline.api.rules import Mode
 from paceline.cli import options
 from paceline.cli.output.terminal import print_object, warn
 from paceline.client import queues
 from paceline.client.manifests.reading import read_files
-from paceline.client.manifests.submit import Files
-from paceline.client.naming import label, misgivings
-from paceline.client.standalone.target import surroundings
+from paceline.client.manifests.submit import Manifests
+from paceline.client.naming import label, request_warnings
+from paceline.client.targets import Target
 from paceline.errors import InputError
 from paceline.formats.references import dangling
 
@@ -30,8 +31,7 @@ def apply(
     replace: bool,
     dry_run: bool,
     output: str | None,
-    context: str | None,
-    namespace: str | None,
+    target: Target,
     **reading: Any,
 ) -> None:
     """Create or update the jobs, queues and scale requests in a file, and return.
@@ -39,31 +39,32 @@ def apply(
     \b
     paceline apply -f job.yaml
     """
-    files = Files(
+    files = Manifests(
         read_files(**reading),
-        surroundings(context, workdir, mounts, ignore_resources),
-        on_cluster=bool(context),
-        namespace=namespace,
-        warn=warn,
+        target.submission(workdir, mounts, ignore_resources),
+        target,
+        warn,
     )
-    client = options.connect(context, namespace)
-    mode = "replace" if replace else "apply"
+    client = target.connect(warn)
+    mode: Mode = "replace" if replace else "apply"
     # Tried first, so that a request that is refused keeps the jobs from being submitted too.
-    filed = files.file(client, mode, dry_run=True)
+    filed = files.apply_scale_requests(client, mode, dry_run=True)
     items = files.submit(client, mode, dry_run=dry_run)
-    items += filed if dry_run else files.file(client, mode)
+    items += filed if dry_run else files.apply_scale_requests(client, mode)
     objects = [item.get("job") or item["request"] for item in items]
-    for item in [] if output else files.shared:
+    for item in [] if output else files.queue_results:
         click.echo(f"{queues.label(item['object'])} {item['result']}" + " (dry run)" * dry_run)
     for item, obj in zip(items, objects, strict=True):
         if not output:
             click.echo(f"{label(obj)} {item['result']}" + (" (dry run)" if dry_run else ""))
             for replica in item.get("replicas", ()):
                 print_object([replica], "yaml")
-        for warning in item["warnings"] or ([] if dry_run else misgivings(obj)):
+        for warning in item["warnings"] or ([] if dry_run else request_warnings(obj)):
             warn(f"{label(obj)}: {warning}")
     if output:
-        shared = files.shared if dry_run else [item["object"] for item in files.shared]
+        shared = (
+            files.queue_results if dry_run else [item["object"] for item in files.queue_results]
+        )
         print_object({"items": shared + (items if dry_run else objects)}, output)
 
 
@@ -73,8 +74,7 @@ def apply(
 def validate(
     mounts: tuple[str, ...],
     workdir: str | None,
-    context: str | None,
-    namespace: str | None,
+    target: Target,
     **reading: Any,
 ) -> None:
     """Check a file without running anything. It needs neither controller nor cluster.
@@ -82,16 +82,15 @@ def validate(
     \b
     paceline validate -f job.yaml
     """
-    files = Files(
+    files = Manifests(
         bundle := read_files(**reading, to_run=False),
-        surroundings(context, workdir, mounts),
-        on_cluster=bool(context),
-        namespace=namespace,
-        warn=warn,
+        target.submission(workdir, mounts, ignore_resources=False),
+        target,
+        warn,
     )
     for text in dangling(bundle):
         warn(text)
-    shared = (queues.label(each.dump()) for each in files.sharing)
+    shared = (queues.label(each.dump()) for each in files.queue_objects)
     for name in (*bundle.runtimes, *shared, *(job.name for job in files.jobs)):
         click.echo(f"{name} is valid")
     jobs = {(job.namespace, job.name) for job in files.jobs}

@@ -1,6 +1,7 @@
 """`scale`, `suspend`, `resume` and `restart`."""
 
 from collections.abc import Callable
+from typing import Any
 
 import click
 
@@ -10,20 +11,20 @@ from paceline.client import naming
 from paceline.client.base import Client as Backend
 from paceline.client.public import Client, backend_of
 from paceline.client.results import Job
+from paceline.client.targets import Target
 from paceline.errors import InputError
 
 _WORKDIR = "paceline.dev/workdir"  # its own module is slow to import
 
 
-def _steer(
+def _for_each(
     act: Callable[[Client, Job], Job],
     done: str,
     name: str | None,
     selector: str | None,
-    context: str | None,
-    namespace: str | None,
+    target: Target,
 ) -> None:
-    client = options.open_client(context, namespace)
+    client = options.open_client(target)
     jobs = selection.chosen(client, name, selector, live=True)
     for job, _ in selection.each(jobs, lambda job: act(client, job)):
         click.echo(f"{job.name} {done}")
@@ -46,8 +47,7 @@ def scale(
     replicas: int | None,
     remove: tuple[str, ...],
     role: str | None,
-    context: str | None,
-    namespace: str | None,
+    target: Target,
 ) -> None:
     """Grow or shrink a job. Training goes on until new replicas are warm.
 
@@ -57,7 +57,7 @@ def scale(
     """
     if (replicas is None) != bool(remove):
         raise InputError("give either --replicas N or --remove REPLICA")
-    client = options.open_client(context, namespace)
+    client = options.open_client(target)
     if replicas is None:
         if name is None or selector is not None:
             raise InputError("--remove is for one job; give its name, and no -l")
@@ -72,7 +72,7 @@ def scale(
 
 
 def _remove(client: Backend, name: str, role: str | None, names: list[str]) -> None:
-    """Files a scale request. That would skip an unknown name, so the names are checked here."""
+    """Manifests a scale request. That would skip an unknown name, so the names are checked here."""
     from paceline.api import manifest, rules  # slow to import
     from paceline.api.model import load
     from paceline.api.status import Status, slot_name
@@ -95,49 +95,49 @@ def _remove(client: Backend, name: str, role: str | None, names: list[str]) -> N
         "metadata": {"generateName": f"{name}-", "namespace": job.namespace},
         "spec": {"job": name, "role": role, "removeNames": names},
     }
-    (item,) = client.file([request], "apply")
+    (item,) = client.apply_scale_requests([request], "apply")
     click.echo(f"{naming.label(item['request'])} created")
-    for warning in naming.misgivings(item["request"]):
+    for warning in naming.request_warnings(item["request"]):
         warn(warning)
 
 
 @click.command()
 @selection.name_or_selector
 @options.target
-def suspend(**which: str | None) -> None:
+def suspend(**which: Any) -> None:
     """Stop a job's ranks and free what it holds, until it is resumed.
 
     \b
     paceline suspend digits
     paceline suspend -l sweep=lr
     """
-    _steer(Client.suspend, "suspended", **which)
+    _for_each(Client.suspend, "suspended", **which)
 
 
 @click.command()
 @selection.name_or_selector
 @options.target
-def resume(**which: str | None) -> None:
+def resume(**which: Any) -> None:
     """Start a suspended job again.
 
     \b
     paceline resume digits
     paceline resume -l sweep=lr
     """
-    _steer(Client.resume, "resumed", **which)
+    _for_each(Client.resume, "resumed", **which)
 
 
 @click.command()
 @selection.name_or_selector
 @options.target
-def restart(**which: str | None) -> None:
+def restart(**which: Any) -> None:
     """Start a new round, with the code that is on disk now. It costs no retry.
 
     \b
     paceline restart digits
     paceline restart -l sweep=lr
     """
-    _steer(_restart, "restarted", **which)
+    _for_each(_restart, "restarted", **which)
 
 
 def _restart(client: Client, job: Job) -> Job:

@@ -11,6 +11,7 @@ from paceline.cli.output.terminal import print_object, warn
 from paceline.client.standalone.transport import NoControllerError, Transport
 from paceline.errors import InputError, PacelineError
 from paceline.home import Home
+from paceline.json_types import Json
 
 _STOP_SECONDS = 30
 
@@ -88,7 +89,7 @@ def start(
     limits = {"jobs": keep_jobs, "log_bytes": keep_logs}
     keeping = {name: limit for name, limit in limits.items() if limit is not None}
     state = Transport(Home()).call(
-        "keep",
+        "configure",
         capacity=capacity,
         scheduling=scheduler_flags.settings(chosen),
         observing=told,
@@ -143,7 +144,7 @@ def status(output: str | None) -> None:
     print_object(state, output) if output else _describe(state)
 
 
-def _describe(state: dict[str, Any]) -> None:
+def _describe(state: Json) -> None:
     if not state["running"]:
         click.echo("not running")
         return

@@ -7,6 +7,8 @@ import threading
 import click
 
 from paceline.cli import options
+from paceline.cli.output.terminal import warn
+from paceline.client.targets import Target
 
 _PORT = 7223
 
@@ -24,8 +26,7 @@ def dashboard(
     port: int | None,
     no_open: bool,
     all_namespaces: bool,
-    context: str | None,
-    namespace: str | None,
+    target: Target,
 ) -> None:
     """Watch and steer jobs in a web page, until Ctrl-C.
 
@@ -50,8 +51,8 @@ def dashboard(
             if not no_open and _has_a_browser():
                 threading.Thread(target=_open, args=(address, private), daemon=True).start()
 
-        client = options.connect(context, namespace)
-        routes = Routes(client, context=context, all_namespaces=all_namespaces)
+        client = target.connect(warn)
+        routes = Routes(client, context=target.context or None, all_namespaces=all_namespaces)
         asyncio.run(serve(routes, listener, announce))
 
 

@@ -1,7 +1,5 @@
 """`delete`."""
 
-from typing import Any
-
 import click
 
 from paceline.cli import completion, options, selection
@@ -10,7 +8,9 @@ from paceline.client import naming, queues
 from paceline.client.base import in_namespace
 from paceline.client.public import Client, backend_of
 from paceline.client.results import job_of
+from paceline.client.targets import Target
 from paceline.errors import InputError, NotFoundError
+from paceline.json_types import Json
 
 
 @click.command()
@@ -32,8 +32,7 @@ def delete(
     selector: str | None,
     filenames: tuple[str, ...],
     force: bool,
-    context: str | None,
-    namespace: str | None,
+    target: Target,
 ) -> None:
     """Stop jobs and remove them with their logs. Returns when no process is left.
 
@@ -46,7 +45,7 @@ def delete(
     paceline delete scalerequest/grow
     paceline delete queue/team-a
     """
-    client = options.open_client(context, namespace)
+    client = options.open_client(target)
     backend = backend_of(client)
     if [bool(names), selector is not None, bool(filenames)].count(True) != 1:
         raise InputError("give either names, -l SELECTOR or -f FILE")
@@ -58,7 +57,7 @@ def delete(
             click.echo(f"{job.name} deleted")
         return
     if filenames:
-        _delete_files(client, filenames, namespace, force)
+        _delete_files(client, filenames, target.namespace, force)
         return
     named = {name: queues.find(backend, name) or naming.find(backend, name) for name in names}
     for name, found in named.items():
@@ -86,11 +85,11 @@ def _delete_files(
             _delete(client, name, found, force)
 
 
-def _delete(client: Client, name: str, found: dict[str, Any], force: bool) -> None:
+def _delete(client: Client, name: str, found: Json, force: bool) -> None:
     if queues.kind_named(found["kind"]):
-        backend_of(client).unshare(found)
+        backend_of(client).delete_queue_object(found)
     elif naming.is_request(found):
-        backend_of(client).withdraw(found)
+        backend_of(client).delete_scale_request(found)
     else:
         client.delete(job_of(found), force=force)
     click.echo(f"{name} deleted")

@@ -11,10 +11,11 @@ from paceline.cli import options
 from paceline.cli.launch import Launch, WithTorchrunFlags, prepare
 from paceline.cli.output.terminal import plain, print_object, warn
 from paceline.client.base import Job
-from paceline.client.drill.job import Interrupted, Subject, rehearsal_of
+from paceline.client.drill.job import DrillJob, Interrupted, drill_manifest
 from paceline.client.drill.runner import TRAIN_SECONDS, Drill
 from paceline.client.drill.trials import FAULTS, Trial, verdict_of
 from paceline.errors import InputError, NotFoundError
+from paceline.json_types import Json
 
 _SECONDS = click.FloatRange(0, 2**31, min_open=True)
 _EXIT_CODES = {"safe": 0, "unsafe": 1, "unknown": 3}
@@ -31,7 +32,7 @@ _ADVICE = {
 
 
 @click.command(cls=WithTorchrunFlags)
-@click.argument("target", nargs=-1, metavar="SCRIPT [ARGS]...")
+@click.argument("words", nargs=-1, metavar="SCRIPT [ARGS]...")
 @click.option("--faults", default=",".join(FAULTS), show_default=True, help="In this order.")
 @click.option(
     "--train-seconds",
@@ -78,25 +79,25 @@ def drill(
     if unknown := [each for each in chosen if each not in FAULTS]:
         raise InputError(f"--faults: there is no {unknown[0]!r}; choose from {', '.join(FAULTS)}")
     launch = prepare(torchrun_flags, **of_run)
-    manifest = rehearsal_of(launch.manifest, name, progress_pattern)
+    manifest = drill_manifest(launch.manifest, name, progress_pattern)
     if name is not None:
         _require_free(launch, manifest)
-    if launch.brings_more:
+    if launch.has_other_objects:
         warn("the file's other objects are applied too, and stay after the drill")
     signals = _catch_signals()
     job = launch.submit(manifest, "run")
 
-    def amend(monitor: dict[str, Any]) -> None:
+    def amend(monitor: Json) -> None:
         spec = manifest["spec"] | {"monitor": manifest["spec"]["monitor"] | monitor}
         launch.submit(manifest | {"spec": spec}, "apply", quiet=True)
 
-    subject = Subject(launch.client, job, amend, _say, lambda: bool(signals))
-    exercise, tail = Drill(subject, train_seconds, timeout), []
+    drill_job = DrillJob(launch.client, job, amend, _say, lambda: bool(signals))
+    exercise, tail = Drill(drill_job, train_seconds, timeout), []
     try:
         _say(f"{job['metadata']['name']} submitted; waiting for its first steps")
         trials = exercise.run(chosen)
         if verdict_of(trials) != "safe":  # its logs are about to go with it
-            tail = [f"  {line}" for line in subject.results.last_lines]
+            tail = [f"  {line}" for line in drill_job.results.last_lines]
     except Interrupted:
         sys.exit(128 + signals[0])
     finally:

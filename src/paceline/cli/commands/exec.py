@@ -1,15 +1,14 @@
 """`exec`."""
 
 import os
-import signal
 import sys
 
 import click
 
 from paceline.cli import completion, options, selection
+from paceline.client.base import ExecRequest
 from paceline.client.public import backend_of
-from paceline.client.standalone.client import LocalClient
-from paceline.client.standalone.exec import Visit, enter_here
+from paceline.client.targets import Target
 from paceline.errors import InputError
 
 
@@ -47,8 +46,7 @@ def exec(
     replica: str | None,
     role: str | None,
     no_tty: bool,
-    context: str | None,
-    namespace: str | None,
+    target: Target,
 ) -> None:
     """Run a command, or a shell, in a replica, with its variables and in its folder.
 
@@ -60,18 +58,10 @@ def exec(
     paceline exec digits -- cat metrics.json
     """
     name, command = (words[0], words[1:]) if words and selector is None else (None, words)
-    client = options.open_client(context, namespace)
+    client = options.open_client(target)
     job, *others = selection.chosen(client, name, selector, live=True)
     if others:
         names = ", ".join(each.name for each in (job, *others))
         raise InputError(f"exec is for one job, and {selector} matches {names}")
     terminal = os.isatty(0) and os.isatty(1) and not no_tty
-    visit, backend = Visit(job.raw, replica, role, command, terminal), backend_of(client)
-    if isinstance(backend, LocalClient):
-        sys.exit(enter_here(backend.home, visit))
-    from paceline.client.kubernetes.client import ClusterClient  # slow to import
-
-    assert isinstance(backend, ClusterClient)
-    # By way of an exception, so that the terminal gets its modes back.
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    sys.exit(backend.enter(visit))
+    sys.exit(backend_of(client).exec(ExecRequest(job.raw, replica, role, command, terminal)))

@@ -7,12 +7,13 @@ import click
 
 from paceline.cli import completion, options
 from paceline.cli.commands import queue
-from paceline.cli.output.terminal import Row, Table, duration, plain, print_object
+from paceline.cli.output.terminal import Row, Table, duration, plain, print_object, warn
 from paceline.client import naming
 from paceline.client.base import Client, Job, seconds_of
-from paceline.client.changes import Change, changes_in, changes_of
 from paceline.client.queues import kind_named
 from paceline.client.selectors import Selects, parse_selector
+from paceline.client.targets import Target
+from paceline.client.watcher import Change, changes_in, changes_of
 from paceline.errors import InputError, NotFoundError
 
 _MESSAGE_WIDTH = 80
@@ -40,8 +41,7 @@ def get(
     selector: str | None,
     all_namespaces: bool,
     watch: bool,
-    context: str | None,
-    namespace: str | None,
+    target: Target,
 ) -> None:
     """Show jobs, scale requests or queues.
 
@@ -55,7 +55,7 @@ def get(
     name, selects = _name_in(words), parse_selector(selector or "")
     if selector and name and "/" in name:
         raise InputError(options.NAME_OR_SELECTOR)
-    client = options.connect(context, namespace)
+    client = target.connect(warn)
     if name and queue.show(client, name, output, selects, all_namespaces, watch):
         return
     brief = output in (None, "wide", "name")
@@ -89,7 +89,7 @@ def get(
 
 def _name_in(words: tuple[str, ...]) -> str | None:
     """As for kubectl, KIND NAME is KIND/NAME."""
-    kinds = (naming.names_jobs, naming.names_the_kind, kind_named)
+    kinds = (naming.is_job_kind, naming.is_request_kind, kind_named)
     if len(words) > 2 or (len(words) == 2 and not any(is_kind(words[0]) for is_kind in kinds)):
         raise InputError("get takes one name; give none for all jobs, or -l SELECTOR for some")
     return "/".join(words) if words else None
@@ -105,7 +105,7 @@ def _changes(
             yield (
                 [naming.find(client, only)]
                 if only
-                else client.scale_requests(None, all_namespaces=everywhere)
+                else client.list_scale_requests(None, all_namespaces=everywhere)
             )
             time.sleep(_REQUEST_SECONDS)
 
@@ -125,9 +125,9 @@ def _changes(
     try:
         found = naming.find(client, name)
     except NotFoundError:
-        if naming.names_jobs(name):
+        if naming.is_job_kind(name):
             return _changes(client, None, selects, everywhere, brief)
-        if naming.names_the_kind(name):
+        if naming.is_request_kind(name):
             return "scale requests", False, changes_in(requests(None), selects)
         raise
     if naming.is_request(found):

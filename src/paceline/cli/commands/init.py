@@ -8,6 +8,7 @@ import shutil
 
 import click
 
+from paceline.cli.output.terminal import print_object
 from paceline.errors import InputError
 
 _STARTER = """\
@@ -127,3 +128,17 @@ def completion(ctx: click.Context, shell: str) -> None:
     of_shell = get_completion_class(shell)
     assert of_shell
     click.echo(of_shell(ctx.find_root().command, {}, "paceline", "_PACELINE_COMPLETE").source())
+
+
+@click.command()
+def schema() -> None:
+    """Print a JSON Schema of Paceline's own kinds, for editors.
+
+    Rules between fields are beyond it: `paceline validate` has the last word.
+
+    \b
+    paceline schema > paceline.schema.json
+    """
+    from paceline.installation.editor_schema import editor_schema
+
+    print_object(editor_schema(), "json")

@@ -10,6 +10,7 @@ from paceline.cli import observability_flags, options, scheduler_flags
 from paceline.cli.output.terminal import warn
 from paceline.errors import InputError
 from paceline.installation.settings import DNS_LABEL, DNS_NAME, GROUPS, PULL_POLICIES, with_defaults
+from paceline.json_types import Json
 
 if TYPE_CHECKING:
     from paceline.kube.api import Api
@@ -247,14 +248,14 @@ def _toleration(text: str) -> dict[str, str]:
     return given | {"operator": "Equal" if "value" in given else "Exists"}
 
 
-def _resources(requests: tuple[str, ...], limits: tuple[str, ...]) -> dict[str, Any]:
+def _resources(requests: tuple[str, ...], limits: tuple[str, ...]) -> Json:
     from paceline.api.quantities import parse_quantity
 
     chosen = {
         kind: _pairs(f"--{kind}", texts, ".+", "cpu=500m,memory=1Gi")
         for kind, texts in [("requests", requests), ("limits", limits)]
     }
-    resources: dict[str, Any] = with_defaults({"resources": chosen})["resources"]
+    resources: Json = with_defaults({"resources": chosen})["resources"]
     amounts = {}
     for kind, texts in resources.items():
         try:

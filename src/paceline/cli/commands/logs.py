@@ -11,9 +11,9 @@ from paceline.cli import options, selection
 from paceline.cli.output.printer import Printer
 from paceline.cli.output.terminal import warn
 from paceline.client.following import Output
-from paceline.client.joining import Joiner
-from paceline.client.logs import Record
+from paceline.client.logs import LineJoiner, Record
 from paceline.client.public import backend_of
+from paceline.client.targets import Target
 from paceline.client.watcher import POLL_SECONDS
 
 
@@ -35,8 +35,7 @@ def logs(
     rank: int | None,
     round_: int | None,
     tail: int | None,
-    context: str | None,
-    namespace: str | None,
+    target: Target,
 ) -> None:
     """Print a job's output, from every round.
 
@@ -45,7 +44,7 @@ def logs(
     paceline logs digits --rank 1 --round 2
     paceline logs -l sweep=lr --rank 0 -f
     """
-    client, out = options.open_client(context, namespace), sys.stdout.buffer
+    client, out = options.open_client(target), sys.stdout.buffer
     printers = {}
     for job in selection.chosen(client, name, selector):
         output = Output(
@@ -72,7 +71,7 @@ def logs(
 
 def _last(records: Iterable[Record], count: int) -> Iterable[Record]:
     """The last lines. One that is still being written counts, and is left open for its rest."""
-    joiner, lines = Joiner(), deque[Record](maxlen=count)
+    joiner, lines = LineJoiner(), deque[Record](maxlen=count)
     for record in records:
         lines.extend(line._replace(complete=True) for line in joiner.add(record))
     lines.extend(joiner.unended.values())

@@ -6,9 +6,10 @@ from collections.abc import Callable
 import click
 
 from paceline.cli import options
-from paceline.cli.output.terminal import Row, Table, duration, print_object
+from paceline.cli.output.terminal import Row, Table, duration, print_object, warn
 from paceline.client import queues
 from paceline.client.base import Client, seconds_of
+from paceline.client.targets import Target
 from paceline.errors import InputError, NotFoundError
 from paceline.json_types import Json
 
@@ -19,15 +20,13 @@ _NO_QUEUE = "(none)"
 @options.output
 @click.option("-A", "--all-namespaces", is_flag=True, help="Show the jobs of every namespace.")
 @options.target
-def queue(
-    output: str | None, all_namespaces: bool, context: str | None, namespace: str | None
-) -> None:
+def queue(output: str | None, all_namespaces: bool, target: Target) -> None:
     """Show use against quota, and who waits for what.
 
     \b
     paceline queue
     """
-    found = queues.overview(options.connect(context, namespace), all_namespaces=all_namespaces)
+    found = queues.overview(target.connect(warn), all_namespaces=all_namespaces)
     if output:
         print_object(found, output)
         return
@@ -106,7 +105,11 @@ def show(
     if output == "status":
         raise InputError("-o status is for jobs; `paceline queue` shows how queues stand")
     one = queues.find(client, name)
-    found = [one] if one else list(filter(selects, client.sharing(kind, all_namespaces=everywhere)))
+    found = (
+        [one]
+        if one
+        else list(filter(selects, client.list_queue_objects(kind, all_namespaces=everywhere)))
+    )
     if output in ("json", "yaml"):
         print_object(one or {"items": found}, output)
     elif found and output == "name":

@@ -11,6 +11,7 @@ from paceline.client.base import seconds_of
 from paceline.client.public import backend_of
 from paceline.client.report import report_of
 from paceline.client.results import Job
+from paceline.client.targets import Target
 from paceline.json_types import Json
 
 _LABELS = {"repeated": "repeated work"}
@@ -26,8 +27,7 @@ def report(
     name: str | None,
     selector: str | None,
     output: str | None,
-    context: str | None,
-    namespace: str | None,
+    target: Target,
 ) -> None:
     """Show a job's rounds and incidents, and where its time went.
 
@@ -35,7 +35,7 @@ def report(
     paceline report digits
     paceline report digits -o json
     """
-    client = options.open_client(context, namespace)
+    client = options.open_client(target)
     backend = backend_of(client)
     selection.show_each(
         client, name, selector, output, lambda job: report_of(backend, job.name), _print

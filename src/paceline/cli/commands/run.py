@@ -1,6 +1,5 @@
 """`run`."""
 
-import contextlib
 import os
 import sys
 from typing import Any
@@ -11,12 +10,11 @@ from paceline.cli import completion, options
 from paceline.cli.launch import WithTorchrunFlags, prepare
 from paceline.cli.output.attach import Attachment, Interruptions
 from paceline.cli.output.printer import PREFIX_WIDTH
-from paceline.client.standalone.client import LocalClient
-from paceline.client.standalone.stdin import Keyboard
+from paceline.client.targets import Target
 
 
 @click.command(cls=WithTorchrunFlags)
-@click.argument("target", nargs=-1, metavar="SCRIPT [ARGS]...", shell_complete=completion.files)
+@click.argument("words", nargs=-1, metavar="SCRIPT [ARGS]...", shell_complete=completion.files)
 @click.option("--name", help="[default: the script's name, made unique]")
 @click.option("-d", "--detach", is_flag=True, help="Print the job's name and leave it running.")
 @click.option("--queue", metavar="NAME", help="The queue whose quota the job uses.")
@@ -32,6 +30,7 @@ def run(
     detach: bool,
     queue: str | None,
     priority: int | None,
+    target: Target,
     **given: Any,
 ) -> None:
     """Run a script in place of torchrun, or the job in a file, and exit with its result.
@@ -55,7 +54,7 @@ def run(
       --no-python             SCRIPT is a command.
     The others are accepted, with a note where one has no meaning here.
     """
-    launch = prepare(torchrun_flags, name=name, **given)
+    launch = prepare(torchrun_flags, name=name, target=target, **given)
     client, spec = launch.client, launch.manifest["spec"]
     if queue is not None:
         spec["queue"] = queue
@@ -66,19 +65,15 @@ def run(
         click.echo(launch.submit(launch.manifest, "run")["metadata"]["name"])
         return
     stops = Interruptions(client)
-    with contextlib.ExitStack() as stack:
-        keyboard = None
-        if isinstance(client, LocalClient):
-            keyboard = stack.enter_context(contextlib.closing(Keyboard(client.home)))
-            launch.submission["inherited"] |= {"stdin": keyboard.path, **_terminal()}
+    with target.attach_terminal(launch.submission, _terminal_size()) as stdin:
         job = launch.submit(launch.manifest, "run")
-        stops.aim_at(job)
+        stops.set_job(job)
         click.echo(f"paceline: {job['metadata']['name']} submitted", err=True)
-        sys.exit(Attachment(client, job, keyboard, stops).follow())
+        sys.exit(Attachment(client, job, stdin, stops).follow())
 
 
-def _terminal() -> dict[str, list[int]]:
+def _terminal_size() -> list[int] | None:
     if not (os.isatty(1) and os.isatty(2)):
-        return {}
+        return None
     columns, rows = os.get_terminal_size(1)
-    return {"terminal": [rows or 24, max((columns or 80) - PREFIX_WIDTH, 20)]}
+    return [rows or 24, max((columns or 80) - PREFIX_WIDTH, 20)]

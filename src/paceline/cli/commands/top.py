@@ -17,11 +17,12 @@ import click
 
 from paceline.cli import completion, options
 from paceline.cli.commands.get import row_of
-from paceline.cli.output.terminal import Row, Table, is_screen, paint_phase
+from paceline.cli.output.terminal import Row, Table, is_screen, paint_phase, warn
 from paceline.client.base import FINAL, Job
 from paceline.client.following import PHASES
 from paceline.client.naming import job_named
 from paceline.client.selectors import parse_selector
+from paceline.client.targets import Target
 from paceline.errors import InputError
 
 _REDRAW_SECONDS = 0.5
@@ -40,8 +41,7 @@ def top(
     name: str | None,
     selector: str | None,
     all_namespaces: bool,
-    context: str | None,
-    namespace: str | None,
+    target: Target,
 ) -> None:
     """Show jobs, their pace and their latest metrics on one screen, live. q leaves.
 
@@ -54,7 +54,7 @@ def top(
     if name and selector:
         raise InputError(options.NAME_OR_SELECTOR)
     selects, name = parse_selector(selector or ""), name and job_named(name)
-    listings = options.connect(context, namespace).listings(name, all_namespaces=all_namespaces)
+    listings = target.connect(warn).listings(name, all_namespaces=all_namespaces)
     latest: list[list[Job] | Exception] = [next(listings)]
 
     def lines(height: int | None) -> list[str]:

@@ -11,6 +11,7 @@ from paceline.client import naming, results
 from paceline.client.base import FINAL, Client, Job
 from paceline.client.following import PHASES, deadline_after
 from paceline.client.public import backend_of
+from paceline.client.targets import Target
 from paceline.errors import InputError, PacelineError
 
 _REQUEST_PHASES = ("Pending", "Scaling", *FINAL)
@@ -35,8 +36,7 @@ def wait(
     selector: str | None,
     phase: str,
     timeout: float | None,
-    context: str | None,
-    namespace: str | None,
+    target: Target,
 ) -> None:
     """Wait for a job or a scale request to reach a phase. Exit 1 as soon as that cannot happen.
 
@@ -57,7 +57,7 @@ def wait(
     if timeout is not None and not timeout >= 0:
         raise InputError("--timeout takes a number of seconds, at least 0")
     deadline = deadline_after(timeout)
-    client = options.open_client(context, namespace)
+    client = options.open_client(target)
     found = naming.find(backend_of(client), name) if name and selector is None else None
     request = found if found and naming.is_request(found) else None
     phases = _REQUEST_PHASES if request else PHASES
@@ -89,7 +89,7 @@ def _wait_for_request(client: Client, request: Job, phase: str, deadline: float)
             raise PacelineError(f"timed out; {name} is {now}")
         time.sleep(_REQUEST_SECONDS)
         try:
-            latest = naming.follow(client, request)
+            latest = naming.refresh(client, request)
         except PacelineError as error:
             if trouble != (trouble := str(error)):
                 warn(f"{error}; trying again")

@@ -11,6 +11,7 @@ from paceline.cli.output.terminal import duration, paint_phase, plain, warn
 from paceline.client import results
 from paceline.client.base import Job, seconds_of
 from paceline.client.public import backend_of
+from paceline.client.targets import Target
 from paceline.client.why import HEALTHY, live_stacks
 from paceline.diagnosis import excerpts
 from paceline.json_types import Json
@@ -26,8 +27,7 @@ def why(
     name: str | None,
     selector: str | None,
     output: str | None,
-    context: str | None,
-    namespace: str | None,
+    target: Target,
 ) -> None:
     """Say why a job waits, hangs or has failed: which rank, what happened, and what to try.
 
@@ -35,7 +35,7 @@ def why(
     paceline why digits
     paceline why -l sweep=lr -o json
     """
-    client = options.open_client(context, namespace)
+    client = options.open_client(target)
     selection.show_each(client, name, selector, output, lambda job: client.why(job).raw, _print_why)
 
 
@@ -57,8 +57,7 @@ def stacks(
     name: str | None,
     selector: str | None,
     output: str | None,
-    context: str | None,
-    namespace: str | None,
+    target: Target,
 ) -> None:
     """Show what every rank is doing now. Ranks at the same place are shown once.
 
@@ -67,7 +66,7 @@ def stacks(
     \b
     paceline stacks digits
     """
-    client = options.open_client(context, namespace)
+    client = options.open_client(target)
 
     def take(job: results.Job) -> Json:
         answer = live_stacks(backend_of(client), job.raw)
@@ -102,7 +101,7 @@ def why_lines(job: Job, answer: Json) -> Iterator[str]:
     details = excerpts.of_trace(answer["trace"])
     if len(details) == 1 and details[0].strip() in cause["message"]:
         details = []
-    for group in _most_telling(answer["stacks"]):
+    for group in _most_relevant(answer["stacks"]):
         details += _group_lines(group, brief=True)
     slow = [each["message"] for each in answer["stragglers"] if each["message"] != cause["message"]]
     warnings = [each for each in answer["warnings"] if each["kind"] != cause["kind"]]
@@ -126,7 +125,7 @@ def _others(answer: Json) -> str:
     return "; ".join(f"{n} rank{'s' * (n > 1)} {what}" for what, n in counts.items() if n)
 
 
-def _most_telling(groups: list[Json]) -> list[Json]:
+def _most_relevant(groups: list[Json]) -> list[Json]:
     """The culprit's comes first, and the largest last."""
     return groups if len(groups) <= _GROUPS else [*groups[: _GROUPS - 1], groups[-1]]
 

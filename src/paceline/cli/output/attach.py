@@ -5,14 +5,23 @@ import signal
 import sys
 import threading
 import time
-from typing import Any
 
+from paceline.api.commands import Cancel
 from paceline.cli.output.printer import Printer
 from paceline.cli.output.terminal import duration, plain, silence, warn
-from paceline.client.base import FINAL, UNSEEN, Client, Job, failures_so_far, is_over, seconds_of
-from paceline.client.standalone.stdin import Keyboard
+from paceline.client.base import (
+    FINAL,
+    NO_STATUS_YET,
+    Client,
+    Job,
+    failures_so_far,
+    is_over,
+    seconds_of,
+)
+from paceline.client.standalone.stdin import StdinForwarder
 from paceline.client.watcher import POLL_SECONDS, Watcher
 from paceline.errors import NotFoundError, PacelineError
+from paceline.json_types import Json
 
 # A wait shorter than this is not worth a line.
 _NOTABLE_SECONDS = 2.0
@@ -29,7 +38,7 @@ class Interruptions:
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, self._handle)
 
-    def aim_at(self, job: Job) -> None:
+    def set_job(self, job: Job) -> None:
         self._job = job
         if self.signals:
             self._cancel()
@@ -45,7 +54,7 @@ class Interruptions:
     def _cancel(self) -> None:
         try:
             if self._job:
-                self._client.steer(self._job, "cancel", force=len(self.signals) > 1)
+                self._client.send_command(self._job, Cancel(force=len(self.signals) > 1))
         except NotFoundError:
             pass  # the watch meets that too, and reports it
         except PacelineError as error:
@@ -58,14 +67,14 @@ def _count(number: int, noun: str) -> str:
 
 class Attachment:
     def __init__(
-        self, client: Client, job: Job, keyboard: Keyboard | None, stops: Interruptions
+        self, client: Client, job: Job, stdin: StdinForwarder | None, stops: Interruptions
     ) -> None:
         self._client = client
         self._watcher = Watcher(client, job)
         self._read = client.log_reader(job)
         self._lag, self._due = client.log_lag, 0.0
         self._printer = Printer(sys.stdout.buffer, sys.stderr.buffer)
-        self._keyboard, self._stops = keyboard, stops
+        self._stdin, self._stops = stdin, stops
         self._name = job["metadata"]["name"]
         self._wait, self._waiting_since, self._said = "", 0.0, ""
         self._warned: set[tuple[str, int]] = set()
@@ -90,20 +99,20 @@ class Attachment:
                 pass
             last = watcher.deleted or is_over(watcher.job)
             self._print_output(last)
-            self._warn_of_harm()
+            self._warn_of_lost_training()
             if last:
                 self._printer.end_all()
                 return self._summarise()
-            if self._keyboard and watcher.job["status"].get("group", {}).get("running"):
-                self._keyboard.start()
+            if self._stdin and watcher.job["status"].get("group", {}).get("running"):
+                self._stdin.start()
             self._explain_wait()
             self._printer.show_unended()
             watcher.advance(POLL_SECONDS)
 
     def _print_output(self, last: bool) -> None:
         incidents = self._watcher.incidents
-        if self._keyboard and self._keyboard.typed_line.is_set():
-            self._keyboard.typed_line.clear()
+        if self._stdin and self._stdin.typed_line.is_set():
+            self._stdin.typed_line.clear()
             self._printer.typed_line()
         for record in self._read(last):
             while incidents and seconds_of(incidents[0]["time"]) <= record.time:
@@ -115,7 +124,7 @@ class Attachment:
         while incidents and (last or time.monotonic() >= self._due):
             self._announce(incidents.pop(0))
 
-    def _announce(self, incident: dict[str, Any]) -> None:
+    def _announce(self, incident: Json) -> None:
         job, text = self._watcher.job, plain(incident["message"])
         status = job["status"]
         fatal = status["phase"] in FINAL and status["message"].startswith(incident["message"])
@@ -126,7 +135,7 @@ class Attachment:
         self._printer.end_all()
         self._printer.say(f"round {incident['round']}: {text}" if incident["round"] else text)
 
-    def _warn_of_harm(self) -> None:
+    def _warn_of_lost_training(self) -> None:
         """Says once in a round that it has started over, or that its values are not finite."""
         progress = self._watcher.job["status"].get("progress", {})
         # The line of the incident that led to it comes first.
@@ -144,7 +153,7 @@ class Attachment:
             wait = "stopping the job; Ctrl-C again ends the grace period"
         elif status["phase"] in FINAL:
             wait = "the job has ended; waiting for its replicas to go"
-        elif status["reason"] == UNSEEN:
+        elif status["reason"] == NO_STATUS_YET:
             wait = ""  # as a rule for a moment only; the client says so if it lasts
         elif status["phase"] in ("Queued", "Suspended"):
             wait = f"{self._name} is {status['phase']}: {wait}"

@@ -45,7 +45,7 @@ def warn(text: str) -> None:
     click.echo(f"{paint('warning:', 'yellow', err=True)} {plain(text)}", err=True)
 
 
-def complain(error: Exception) -> None:
+def print_error(error: Exception) -> None:
     for line in str(error).split("\n"):
         click.echo(f"{paint('error:', 'red', err=True)} {plain(line)}", err=True)
 

@@ -18,7 +18,7 @@ _TAIL_LINES, _LINE_BYTES = 10, 1024
 _STATUS = ("", "")  # the source of the losses that are reported through `paceline.train`
 
 
-class Results:
+class Collector:
     def __init__(self, pattern: str | None = None) -> None:
         self.last_lines: deque[str] = deque(maxlen=_TAIL_LINES)  # of the script's own
         self._pattern = re.compile(pattern) if pattern else None

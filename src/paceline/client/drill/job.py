@@ -6,8 +6,9 @@ import os
 import time
 from collections.abc import Callable, Iterator
 
+from paceline.api.commands import Command
 from paceline.client.base import FINAL, Client, Job
-from paceline.client.drill.collector import Results
+from paceline.client.drill.collector import Collector
 from paceline.client.drill.trials import Outcome
 from paceline.client.watcher import Watcher
 from paceline.errors import PacelineError
@@ -22,7 +23,7 @@ class Interrupted(Exception):
     """By a signal."""
 
 
-class Stuck(Exception):
+class TrialAborted(Exception):
     """What was waited for has not come. The text says what happened instead."""
 
     def __init__(self, why: str, outcome: Outcome = "unknown") -> None:
@@ -30,7 +31,7 @@ class Stuck(Exception):
         self.outcome = outcome
 
 
-def rehearsal_of(job: Job, name: str | None, pattern: str | None) -> Job:
+def drill_manifest(job: Job, name: str | None, pattern: str | None) -> Job:
     """The job under a name of its own, and with room for our faults wherever it forgives any."""
     metadata, spec = dict(job["metadata"]), job["spec"]
     stem = metadata.pop("generateName", "") or metadata["name"]
@@ -48,7 +49,7 @@ def rehearsal_of(job: Job, name: str | None, pattern: str | None) -> Job:
     return job | {"metadata": metadata, "spec": spec}
 
 
-class Subject:
+class DrillJob:
     def __init__(
         self,
         client: Client,
@@ -63,7 +64,7 @@ class Subject:
         self.own_hang_timeout = job["spec"].get("monitor", {}).get("hangTimeoutSeconds")
         self._watcher, self._is_interrupted = Watcher(client, job), is_interrupted
         self._said = ""
-        self.results = Results(job["spec"].get("monitor", {}).get("progressPattern"))
+        self.results = Collector(job["spec"].get("monitor", {}).get("progressPattern"))
         self._read_log = client.log_reader(job)
 
     @property
@@ -90,9 +91,9 @@ class Subject:
     def incidents(self) -> int:
         return int(sum(self.status["counts"].values()))
 
-    def steer(self, verb: str, **details: object) -> Job:
+    def send_command(self, command: Command) -> Job:
         try:
-            return self.client.steer(self.job, verb, **details)
+            return self.client.send_command(self.job, command)
         except PacelineError:
             # If that is because the job has just ended, this says so.
             settled = time.monotonic() + _ENDING_SECONDS
@@ -100,23 +101,25 @@ class Subject:
             raise
 
     def wait(self, condition: Callable[[], object], timeout: float, lack: str) -> None:
-        """Raises Stuck, with `lack` if it is for the time. Time in a queue does not count."""
+        """Raises TrialAborted. Time in a queue does not count."""
         deadline = time.monotonic() + timeout
         while not condition():
             status = self.status
             if self._is_interrupted():
                 raise Interrupted
             if self._watcher.deleted:
-                raise Stuck("the job was deleted")
+                raise TrialAborted("the job was deleted")
             if status["phase"] in FINAL:
                 failed = f"the job failed: {status['message']}"
-                raise Stuck(failed if status["phase"] == "Failed" else "the script ended too soon")
+                raise TrialAborted(
+                    failed if status["phase"] == "Failed" else "the script ended too soon"
+                )
             if status["phase"] == "Queued":
                 deadline = time.monotonic() + timeout
                 self._say_once(status["message"] and f"the job is Queued: {status['message']}")
             if time.monotonic() > deadline:
                 doing = "" if status["reason"] == "Running" else f" ({status['message']})"
-                raise Stuck(f"{lack} in {timeout:g} seconds{doing}")
+                raise TrialAborted(f"{lack} in {timeout:g} seconds{doing}")
             if self._watcher.advance(_POLL_SECONDS) and (news := self.status.get("progress")):
                 self.rounds[news["round"]] = news
                 self.results.note(news)

@@ -6,8 +6,9 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
+from paceline.api.commands import InjectFault, Resume, Scale, Suspend
 from paceline.client.base import seconds_of
-from paceline.client.drill.job import Stuck, Subject
+from paceline.client.drill.job import DrillJob, TrialAborted
 from paceline.client.drill.states import BATCHES
 from paceline.client.drill.trials import Trial, judge, judge_in_round, with_results
 from paceline.json_types import Json
@@ -15,21 +16,21 @@ from paceline.json_types import Json
 TRAIN_SECONDS = 10.0
 _SHARE = 1 / 6  # of a script's steps, at most, before each fault
 _LEAST_REPORTS = 3
-_SECOND_CHANCE = 3  # so many times as long, for a script that may not have saved yet
+_RETRY_FACTOR = 3  # so many times as long, for a script that may not have saved yet
 _LEAST_HANG_SECONDS, _HANG_REPORTS = 3, 3
 _LAG_SECONDS = 2  # of a step, on its way to the controller
-_FORGIVEN = 1  # failures of its own, as it starts again
+_ALLOWED_FAILURES = 1  # failures of its own, as it starts again
 _RESULT_SECONDS = 3  # at most, for the last round to show enough steps
 
 
 class Drill:
-    def __init__(self, subject: Subject, train_seconds: float | None, timeout: float) -> None:
+    def __init__(self, drill_job: DrillJob, train_seconds: float | None, timeout: float) -> None:
         self.frozen = False  # a rank may be, so that it would sit out any grace period
-        self._subject, self._train_seconds, self._timeout = subject, train_seconds, timeout
+        self._job, self._train_seconds, self._timeout = drill_job, train_seconds, timeout
         self._origin: Json = {}
         self._since = 0, 0.0  # the step and the time at which training last got going
         # Each is told how to see that it has struck, and may settle its trial by itself.
-        self._bring: dict[str, Callable[[Callable[[], bool]], Trial | None]] = {
+        self._injectors: dict[str, Callable[[Callable[[], bool]], Trial | None]] = {
             "kill": self._kill,
             "freeze": self._freeze,
             "preempt": self._preempt,
@@ -37,19 +38,19 @@ class Drill:
         }
 
     def run(self, faults: Sequence[str]) -> list[Trial]:
-        subject, trials = self._subject, list(self._try_each(faults))
+        drill_job, trials = self._job, list(self._try_each(faults))
 
         def has_shown_enough() -> bool:
-            seen = subject.results.steps_in(subject.status["round"])
+            seen = drill_job.results.steps_in(drill_job.status["round"])
             return seen is None or seen >= BATCHES
 
         if trials[-1].outcome == "resumed":
-            with contextlib.suppress(Stuck):
-                subject.wait(has_shown_enough, _RESULT_SECONDS, "")
-        time.sleep(subject.client.log_lag)
-        subject.read_output(last=True)
+            with contextlib.suppress(TrialAborted):
+                drill_job.wait(has_shown_enough, _RESULT_SECONDS, "")
+        time.sleep(drill_job.client.log_lag)
+        drill_job.read_output(last=True)
         return [
-            with_results(trial, subject.results.compare(trial.round))
+            with_results(trial, drill_job.results.compare(trial.round))
             if trial.round and trial.outcome == "resumed"
             else trial
             for trial in trials
@@ -64,63 +65,63 @@ class Drill:
                 continue
             try:
                 trial = self._try(fault)
-            except Stuck as error:
+            except TrialAborted as error:
                 trial, stuck = Trial(fault, error.outcome, str(error)), True
             if unsure and trial.outcome == "started-over":
-                self._subject.say("it began again; trying once more, in case it had not saved yet")
+                self._job.say("it began again; trying once more, in case it had not saved yet")
                 try:
-                    trial = self._try(fault, _SECOND_CHANCE)
-                except Stuck as error:
+                    trial = self._try(fault, _RETRY_FACTOR)
+                except TrialAborted as error:
                     failed = error.outcome == "failed"
                     trial, stuck = Trial(fault, "failed", str(error)) if failed else trial, True
             unsure = unsure and trial.outcome in ("skipped", "went-on")
             yield trial
 
     def _try(self, fault: str, stretch: int = 1) -> Trial:
-        subject = self._subject
+        drill_job = self._job
         if fault == "resize" and not self._resizing():
             why = "its size is fixed; give a range with --nnodes MIN:MAX, or maxReplicas"
             return Trial(fault, "skipped", why)
         self._train(stretch)
-        before, incidents, at = subject.progress, subject.incidents, time.time()
-        failures = subject.status["counts"]["failures"] + (fault in ("kill", "freeze"))
-        subject.say(f"{fault}, at about step {before['step']}")
-        if trial := self._bring[fault](lambda: subject.incidents > incidents):
+        before, incidents, at = drill_job.progress, drill_job.incidents, time.time()
+        failures = drill_job.status["counts"]["failures"] + (fault in ("kill", "freeze"))
+        drill_job.say(f"{fault}, at about step {before['step']}")
+        if trial := self._injectors[fault](lambda: drill_job.incidents > incidents):
             return trial
-        before = subject.rounds[before["round"]]
+        before = drill_job.rounds[before["round"]]
         self._recover(before, failures)
-        after = subject.progress
+        after = drill_job.progress
         if after["round"] == before["round"]:
             self._since = after["step"], seconds_of(after["time"])
-            has_peers = subject.status["roles"][next(iter(subject.roles))]["desired"] > 1
+            has_peers = drill_job.status["roles"][next(iter(drill_job.roles))]["desired"] > 1
             return judge_in_round(fault, self._origin, before, after, has_peers=has_peers)
         self._since = after["firstStep"], seconds_of(after["firstTime"])
-        trial = judge(fault, at, self._origin, subject.rounds[before["round"]], after)
+        trial = judge(fault, at, self._origin, drill_job.rounds[before["round"]], after)
         return replace(trial, message=trial.message + self._caveat(fault), round=after["round"])
 
     def _train(self, stretch: int) -> None:
-        subject, timeout = self._subject, self._timeout
-        failures = subject.status["counts"]["failures"]
+        drill_job, timeout = self._job, self._timeout
+        failures = drill_job.status["counts"]["failures"]
 
         def advances() -> None:
-            step = subject.progress.get("step")
-            self._wait(lambda: subject.progress.get("step") not in (None, step), failures)
+            step = drill_job.progress.get("step")
+            self._wait(lambda: drill_job.progress.get("step") not in (None, step), failures)
 
         if not self._origin:
             try:
-                self._wait(lambda: subject.progress, failures)
-            except Stuck as error:
-                if subject.status["counts"]["failures"] or not subject.status["round"]:
+                self._wait(lambda: drill_job.progress, failures)
+            except TrialAborted as error:
+                if drill_job.status["counts"]["failures"] or not drill_job.status["round"]:
                     raise
-                ended = subject.status["phase"] == "Succeeded"
+                ended = drill_job.status["phase"] == "Succeeded"
                 when = "before it ended" if ended else f"in {timeout:g} seconds"
-                raise Stuck(f"no step was seen in its output {when}") from error
+                raise TrialAborted(f"no step was seen in its output {when}") from error
         while not self._has_trained(stretch):
             advances()
 
     def _has_trained(self, stretch: int) -> bool:
-        progress = self._subject.progress
-        if not progress or self._subject.status["phase"] != "Running":
+        progress = self._job.progress
+        if not progress or self._job.status["phase"] != "Running":
             return False
         if progress["round"] <= self._origin.get("round", math.inf):
             # Its first count may turn out to have been that of some preparation.
@@ -138,22 +139,22 @@ class Drill:
 
     def _wait(self, condition: Callable[[], object], failures: int, lack: str = "no step") -> None:
         """Also gives up once there have been more than `failures`."""
-        subject = self._subject
+        drill_job = self._job
 
         def has_failed() -> bool:
-            return bool(subject.status["counts"]["failures"] > failures)
+            return bool(drill_job.status["counts"]["failures"] > failures)
 
-        subject.wait(lambda: has_failed() or condition(), self._timeout, f"{lack} was seen")
+        drill_job.wait(lambda: has_failed() or condition(), self._timeout, f"{lack} was seen")
         if has_failed():
-            raise Stuck(f"it failed by itself: {subject.status['incident']['message']}")
+            raise TrialAborted(f"it failed by itself: {drill_job.status['incident']['message']}")
 
     def _recover(self, before: Json, failures: int) -> None:
         """Until it has made two steps, since one may be only a word on where it starts."""
-        subject = self._subject
-        since = seconds_of(subject.status["incident"]["time"])
+        drill_job = self._job
+        since = seconds_of(drill_job.status["incident"]["time"])
 
         def trains() -> bool:
-            progress, phase = subject.progress, subject.status["phase"]
+            progress, phase = drill_job.progress, drill_job.status["phase"]
             if progress and progress["round"] == before["round"]:
                 return phase == "Running" and seconds_of(progress["time"]) > since + _LAG_SECONDS
             return bool(
@@ -161,78 +162,78 @@ class Drill:
             )
 
         try:
-            self._wait(trains, failures + _FORGIVEN, "no further step")
-        except Stuck as error:
+            self._wait(trains, failures + _ALLOWED_FAILURES, "no further step")
+        except TrialAborted as error:
             # Only a script that got to run again can be blamed for making no step.
-            status = subject.status
+            status = drill_job.status
             failed = status["phase"] == "Failed" or status["counts"]["failures"] > failures
-            silent = status["phase"] == "Running" and not subject.progress
-            raise Stuck(str(error), "failed" if failed or silent else "unknown") from None
+            silent = status["phase"] == "Running" and not drill_job.progress
+            raise TrialAborted(str(error), "failed" if failed or silent else "unknown") from None
 
-    def _kill(self, has_struck: Callable[[], bool]) -> None:
+    def _kill(self, has_effect: Callable[[], bool]) -> None:
         self._signal("KILL")
-        self._await_effect(has_struck)
+        self._await_effect(has_effect)
 
-    def _freeze(self, has_struck: Callable[[], bool]) -> Trial | None:
-        subject, before, seconds = self._subject, self._subject.progress, self._hang_seconds()
+    def _freeze(self, has_effect: Callable[[], bool]) -> Trial | None:
+        drill_job, before, seconds = self._job, self._job.progress, self._hang_seconds()
         times: list[float] = []  # of the steps that have been heard of since
 
         def goes_on() -> bool:
-            if subject.progress and subject.progress["time"] != before["time"]:
-                times.append(seconds_of(subject.progress["time"]))
+            if drill_job.progress and drill_job.progress["time"] != before["time"]:
+                times.append(seconds_of(drill_job.progress["time"]))
             return bool(times) and times[-1] > times[0] + seconds + _LAG_SECONDS
 
         self.frozen = True
         self._signal("STOP")
-        with subject.hang_timeout(seconds):
-            self._await_effect(lambda: has_struck() or goes_on(), seconds)
-        if not has_struck():
+        with drill_job.hang_timeout(seconds):
+            self._await_effect(lambda: has_effect() or goes_on(), seconds)
+        if not has_effect():
             self._signal("CONT")
         self.frozen = False
-        if has_struck():
+        if has_effect():
             return None
         why = "the others went on without it, so no hang timeout would notice it"
-        return Trial("freeze", "went-on", why, None, 0, before["step"], subject.progress["step"])
+        return Trial("freeze", "went-on", why, None, 0, before["step"], drill_job.progress["step"])
 
-    def _preempt(self, has_struck: Callable[[], bool]) -> None:
-        subject = self._subject
-        grace = subject.job["spec"]["runPolicy"].get("gracePeriodSeconds", 0)
-        subject.steer("suspend")
-        self._await_effect(lambda: has_struck() and not subject.status["replicas"], grace)
-        subject.steer("resume")
+    def _preempt(self, has_effect: Callable[[], bool]) -> None:
+        drill_job = self._job
+        grace = drill_job.job["spec"]["runPolicy"].get("gracePeriodSeconds", 0)
+        drill_job.send_command(Suspend())
+        self._await_effect(lambda: has_effect() and not drill_job.status["replicas"], grace)
+        drill_job.send_command(Resume())
 
-    def _resize(self, has_struck: Callable[[], bool]) -> Trial | None:
+    def _resize(self, has_effect: Callable[[], bool]) -> Trial | None:
         role, size, other = self._resizing()[0]
-        job = self._subject.steer("scale", role=role, replicas=other)
+        job = self._job.send_command(Scale(other, role))
         if shortfall := job["status"]["grant"].get("shortfall"):
-            self._subject.steer("scale", role=role, replicas=size)
+            self._job.send_command(Scale(size, role))
             return Trial("resize", "skipped", f"there is no room for {other} replicas: {shortfall}")
-        self._await_effect(has_struck, job["spec"]["runPolicy"].get("gracePeriodSeconds", 0))
+        self._await_effect(has_effect, job["spec"]["runPolicy"].get("gracePeriodSeconds", 0))
         return None
 
     def _await_effect(self, condition: Callable[[], object], delay: float = 0) -> None:
-        self._subject.wait(condition, self._timeout + delay, "the fault had no effect")
+        self._job.wait(condition, self._timeout + delay, "the fault had no effect")
 
     def _signal(self, name: str) -> None:
-        self._subject.steer("fault", signal=name, role=next(iter(self._subject.roles)))
+        self._job.send_command(InjectFault(next(iter(self._job.roles)), name))
 
     def _resizing(self) -> list[tuple[str, int, int]]:
         """Each elastic role, with its size and another: smaller if that can be."""
         found = []
-        for name, role in self._subject.roles.items():
+        for name, role in self._job.roles.items():
             written: int = role.get("replicas", 1)
             least, most = (role.get(end) or written for end in ("minReplicas", "maxReplicas"))
-            size = self._subject.status["roles"].get(name, {}).get("desired", written)
+            size = self._job.status["roles"].get(name, {}).get("desired", written)
             found += [(name, size, size - 1 if size > least else size + 1)] * (least < most)
         return found
 
     def _hang_seconds(self) -> int:
-        progress = self._subject.progress
+        progress = self._job.progress
         gap = progress.get("stride", 1) / progress.get("rate", math.inf)
         return max(math.ceil(_HANG_REPORTS * gap), _LEAST_HANG_SECONDS)
 
     def _caveat(self, fault: str) -> str:
         if fault != "freeze":
             return ""
-        own = self._subject.own_hang_timeout
+        own = self._job.own_hang_timeout
         return f"; your job would wait {own}s first" if own else "; your job needs a hang timeout"

@@ -5,27 +5,27 @@ import atexit
 import contextlib
 import logging
 import re
+import signal
+import sys
 import threading
 import weakref
 from collections.abc import AsyncGenerator, Callable, Coroutine, Iterator
 from concurrent.futures import CancelledError
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import Any, TypeVar
 
-from paceline.api import rules
-from paceline.client.base import Job, ReadLog, Update
+from paceline.api import history, rules
+from paceline.api.commands import Command, new_token
+from paceline.client.base import ExecRequest, Job, ReadLog, Update
 from paceline.client.kubernetes import commands, queues, scale_requests
 from paceline.client.kubernetes.connection import Connection
-from paceline.client.kubernetes.logs import Gatherer
-from paceline.client.kubernetes.submit import Application, submit
+from paceline.client.kubernetes.logs import PodLogReader
+from paceline.client.kubernetes.submit import Submission, submit
 from paceline.client.kubernetes.view import NO_OPERATOR, is_observed, view_of
 from paceline.client.logs import Record
 from paceline.errors import InputError, NotFoundError, PacelineError
 from paceline.json_types import Json
 from paceline.kube.api import Api, ApiError
 from paceline.kube.resources import JOBS
-
-if TYPE_CHECKING:
-    from paceline.client.standalone.exec import Visit
 
 T = TypeVar("T")
 _CLOSING_SECONDS = 5
@@ -56,11 +56,11 @@ class ClusterClient:
         self.namespace = namespace or self._connection.api.namespace
         atexit.register(self.close)
 
-    def items(self, *, all_namespaces: bool = False, unfinished: bool = False) -> list[Job]:
+    def list_jobs(self, *, all_namespaces: bool = False, unfinished: bool = False) -> list[Job]:
         connection = self._connection
         stored = self._run(connection.api.list(JOBS, None if all_namespaces else self.namespace))
         if not (stored or all_namespaces) and (
-            lack := self._run(connection.lack_of(self.namespace))
+            lack := self._run(connection.namespace_problem(self.namespace))
         ):
             connection.warn(lack)
         return _oldest_first([view_of(each) for each in stored])
@@ -68,17 +68,17 @@ class ClusterClient:
     def get(self, name: str) -> Job:
         if stored := self._run(self._connection.find(self.namespace, name)):
             return view_of(stored)
-        lack = self._run(self._connection.lack_of(self.namespace))
+        lack = self._run(self._connection.namespace_problem(self.namespace))
         raise NotFoundError(lack) if lack else rules.no_such_job(self.namespace, name)
 
-    def record(self, job: Job, name: str) -> dict[str, Any] | None:
+    def record(self, job: Job, name: str) -> Json | None:
         return self._run(self._connection.record(job, name))
 
     def listings(
         self, name: str | None, *, all_namespaces: bool = False, brief: bool = False
     ) -> Iterator[list[Job]]:
         # Plain requests first, which fail at once where a watch would try again.
-        jobs = self.items(all_namespaces=all_namespaces) if name is None else [self.get(name)]
+        jobs = self.list_jobs(all_namespaces=all_namespaces) if name is None else [self.get(name)]
         yield jobs
         for jobs in self._iterate(self._listings(name, all_namespaces and name is None)):
             if name is not None and not jobs:
@@ -103,62 +103,60 @@ class ClusterClient:
                     yield _oldest_first(list(views.values()))
 
     def submit(
-        self, jobs: list[Job], submission: dict[str, Any], mode: str, *, dry_run: bool = False
-    ) -> list[dict[str, Any]]:
-        objects, archive = submission.get("objects", []), submission["archive"]
-        how = cast(rules.Mode, mode)
-        documents = submission.get("documents", [])
-        application = Application(jobs, objects, archive, self.namespace, how, dry_run, documents)
-        return self._run(submit(self._connection, application))
+        self, jobs: list[Job], submission: Json, mode: rules.Mode, *, dry_run: bool = False
+    ) -> list[Json]:
+        request = rules.SubmitRequest(new_token(), jobs, Submission(**submission), mode, dry_run)
+        return self._run(submit(self._connection, request, self.namespace))
 
-    def steer(self, job: Job, verb: str, **details: Any) -> Job:
-        return view_of(self._run(commands.steer(self._connection, job, verb, details)))
+    def send_command(self, job: Job, command: Command) -> Job:
+        return view_of(self._run(commands.send(self._connection, job, command)))
 
     def delete(self, job: Job, *, force: bool = False) -> None:
         self._run(commands.delete(self._connection, job, force=force))
 
-    def scale_requests(self, name: str | None, *, all_namespaces: bool = False) -> list[Job]:
+    def list_scale_requests(self, name: str | None, *, all_namespaces: bool = False) -> list[Job]:
         namespace = None if all_namespaces else self.namespace
         return self._run(scale_requests.views(self._connection, namespace, name))
 
-    def file(
-        self, requests: list[Job], mode: str, *, dry_run: bool = False
-    ) -> list[dict[str, Any]]:
-        how = cast(rules.Mode, mode)
+    def apply_scale_requests(
+        self, requests: list[Job], mode: rules.Mode, *, dry_run: bool = False
+    ) -> list[Json]:
         return self._run(
-            scale_requests.file(self._connection, requests, self.namespace, how, dry_run=dry_run)
+            scale_requests.apply(self._connection, requests, self.namespace, mode, dry_run=dry_run)
         )
 
-    def withdraw(self, request: Job) -> None:
-        self._run(scale_requests.withdraw(self._connection, request))
+    def delete_scale_request(self, request: Job) -> None:
+        self._run(scale_requests.delete(self._connection, request))
 
-    def share(self, entries: list[Job], submission: Job, *, dry_run: bool) -> list[dict[str, Any]]:
+    def apply_queue_objects(
+        self, entries: list[Job], submission: Job, *, dry_run: bool
+    ) -> list[Json]:
         others = submission.get("objects", [])
-        return self._run(queues.share(self._connection, entries, others, dry_run=dry_run))
+        return self._run(queues.apply(self._connection, entries, others, dry_run=dry_run))
 
-    def sharing(self, kind: str, *, all_namespaces: bool = False) -> list[Job]:
+    def list_queue_objects(self, kind: str, *, all_namespaces: bool = False) -> list[Job]:
         namespace = None if all_namespaces else self.namespace
         return self._run(queues.views(self._connection, kind, namespace))
 
-    def unshare(self, obj: Job) -> None:
+    def delete_queue_object(self, obj: Job) -> None:
         self._run(queues.delete(self._connection, obj))
 
-    def board(self, jobs: list[Job]) -> dict[str, Any]:
-        return self._run(queues.board(self._connection, jobs))
+    def queue_status(self, jobs: list[Job]) -> Json:
+        return self._run(queues.status(self._connection, jobs))
 
     def watch(self, job: Job, stop: threading.Event | None = None) -> Iterator[Update]:
         return self._iterate(self._watch(job, stop))
 
     async def _watch(self, job: Job, stop: threading.Event | None) -> AsyncGenerator[Update, None]:
         namespace, name, uid = (job["metadata"][key] for key in ("namespace", "name", "uid"))
-        told, heeded_at, said = 0, self._loop.time(), False
+        told, observed_at, said = 0, self._loop.time(), False
         async with contextlib.aclosing(self._connection.changes(namespace, name)) as changes:
             async for cache, change in changes:
                 if stop and stop.is_set():
                     return
                 if change and (stored := change[1]) and stored["metadata"]["uid"] == uid:
                     job = view_of(stored)
-                    incidents = _incidents(job["status"], after=told)
+                    incidents = await self._incidents(job, after=told)
                     told = max([told, *(each["number"] for each in incidents)])
                     yield {"job": job, "incidents": incidents, "deleted": False}
                 if change:
@@ -167,26 +165,38 @@ class ClusterClient:
                     yield {"job": job, "incidents": [], "deleted": True}
                     return
                 if is_observed(stored) or cache.error:
-                    heeded_at, said = self._loop.time(), False
-                elif self._loop.time() > heeded_at + commands.OPERATOR_SECONDS and not said:
+                    observed_at, said = self._loop.time(), False
+                elif self._loop.time() > observed_at + commands.OPERATOR_SECONDS and not said:
                     what = f"the latest change to {name}" if "status" in stored else name
                     self._connection.warn(f"no operator has picked up {what}; {NO_OPERATOR}")
                     said = True
 
+    async def _incidents(self, job: Job, after: int) -> list[Json]:
+        """Reads the history only if the watch has missed an incident, as a status has just one."""
+        recorded = []
+        if sum(job["status"]["counts"].values()) > after + 1:
+            # The user may have no right to read the record, or may have edited it.
+            with contextlib.suppress(ApiError, ValueError):
+                record = await self._connection.record(job, history.RECORD)
+                recorded = history.History.load(record).dump()["incidents"]
+        return incidents_since(job["status"], recorded, after)
+
     def log_reader(self, job: Job) -> ReadLog:
-        gatherer = Gatherer(self._connection, job)
+        reader = PodLogReader(self._connection, job)
 
         def read(last: bool) -> Iterator[Record]:
-            return self._run(gatherer.read(last))
+            return self._run(reader.read(last))
 
         # Whoever stops reading before the end must not leave streams behind.
-        weakref.finalize(read, self._soon, gatherer.abandon)
+        weakref.finalize(read, self._soon, reader.abandon)
         return read
 
-    def enter(self, visit: "Visit") -> int:
-        from paceline.client.kubernetes.exec import enter
+    def exec(self, request: ExecRequest) -> int:
+        from paceline.client.kubernetes.exec import run_in_pod
 
-        return self._run(enter(self._connection, visit))
+        # Exit through an exception, so that the terminal's modes are restored.
+        signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+        return self._run(run_in_pod(self._connection, request))
 
     def _soon(self, action: Callable[[], None]) -> None:
         with contextlib.suppress(RuntimeError):  # closed, which has ended all work
@@ -239,8 +249,15 @@ def _oldest_first(jobs: list[Job]) -> list[Job]:
     return sorted(jobs, key=lambda job: [job["metadata"][field] for field in fields])
 
 
-def _incidents(status: Json, after: int) -> list[Json]:
-    number = sum(status["counts"].values())
+def incidents_since(status: Json, recorded: list[Json], after: int) -> list[Json]:
+    """Returns the incidents with a number above `after`, from the status and from the history."""
+    counts = dict(status["counts"])
+    number = sum(counts.values())
     if number <= after or "incident" not in status:
         return []
-    return [status["incident"] | {"counts": status["counts"], "number": number}]
+    earlier = [each for each in recorded if after < each["number"] < number]
+    found = []
+    for incident in reversed([*earlier, status["incident"] | {"number": number}]):
+        found.append(incident | {"counts": dict(counts)})
+        counts[incident["kind"] + "s"] -= 1
+    return found[::-1]

@@ -2,18 +2,18 @@
 
 import asyncio
 import contextlib
-import os
 from collections.abc import Callable
-from typing import Any
 
-from paceline.api import faults, rules
+from paceline.api.commands import Cancel, Command, Restart, apply_command
 from paceline.api.status import Status
+from paceline.api.submission import Requests
 from paceline.backends.kubernetes import conventions
+from paceline.backends.kubernetes.job_object import read_requests
 from paceline.client.base import Job
 from paceline.client.kubernetes import owners
 from paceline.client.kubernetes.connection import Connection, is_missing
 from paceline.client.kubernetes.view import NO_OPERATOR, is_observed, manifest_of, status_of
-from paceline.errors import InputError, NotFoundError
+from paceline.errors import NotFoundError
 from paceline.json_types import Json
 from paceline.kube.api import ApiError
 from paceline.kube.resources import JOBS
@@ -24,56 +24,53 @@ OPERATOR_SECONDS = 3
 _SLOW_DELETION_SECONDS = 10
 
 
-async def steer(connection: Connection, job: Job, verb: str, details: dict[str, Any]) -> Json:
-    """Returns once the status shows the request, so that a `wait` after it sees no stale phase."""
-    token = os.urandom(16).hex()
-    stored = await _patch(connection, job, lambda now: _request(now, verb, details, token))
-    if verb == "cancel":
+async def send(connection: Connection, job: Job, command: Command) -> Json:
+    """Patches the job, and waits until its status shows the command."""
+    stored = await _patch(connection, job, lambda now: patch_for(now, command))
+    if isinstance(command, Cancel):
         return stored
-    if verb != "restart":
-        await owners.copied(connection, stored)
-        return await taken_up(connection, stored)
+    if not isinstance(command, Restart):
+        await owners.until_copied(connection, stored)
+        return await until_observed(connection, stored)
 
-    def restarting(now: Json) -> bool:  # an annotation makes no new generation
+    def is_restarting(now: Json) -> bool:  # an annotation makes no new generation
         status: Json = now.get("status", {})
-        return bool(
-            status != stored.get("status", {}) or status.get("ledger", {}).get("restart") == token
-        )
+        token = status.get("ledger", {}).get("restart")
+        return bool(status != stored.get("status", {}) or token == command.token)
 
-    return await taken_up(connection, stored, restarting)
-
-
-def _request(stored: Json, verb: str, details: dict[str, Any], token: str) -> Json:
-    if verb == "cancel":
-        hurried = stored["metadata"].get("annotations", {}).get(conventions.STOP) == "now"
-        how = "now" if details.get("force") or hurried else "grace"
-        return {"metadata": {"annotations": {conventions.STOP: how}}}
-    if verb == "stacks":
-        return {"metadata": {"annotations": {conventions.STACKS: token}}}
-    name = stored["metadata"]["name"]
-    rules.require_live(name, status_of(stored)["phase"], verb)
-    if (job := manifest_of(stored)) is None:
-        raise InputError(f"cannot {verb} {name}: it is invalid; `paceline get {name}` says why")
-    if verb == "scale":
-        role = rules.role_to_scale(job, details["role"], details["replicas"])
-        wanted = conventions.sizes(stored) | {role: details["replicas"]}
-        return conventions.scale_patch(stored, wanted)
-    if verb == "restart":
-        rules.check_restart(job)
-        return {"metadata": {"annotations": {conventions.RESTART: token}}}
-    if verb == "fault":
-        fault = faults.request(Status.load(stored["status"]), token=token, **details)
-        return {"metadata": {"annotations": {conventions.FAULT: fault}}}
-    return {"spec": {"runPolicy": {"suspend": {"suspend": True, "resume": False}[verb]}}}
+    return await until_observed(connection, stored, is_restarting)
 
 
-async def _patch(connection: Connection, job: Job, patch_for: Callable[[Json], Json]) -> Json:
+def patch_for(stored: Json, command: Command) -> Json:
+    """Returns the merge patch that stores the effect of a command in a PacelineJob object."""
+    job, before = manifest_of(stored), read_requests(stored)
+    new_job, after = apply_command(job, before, Status.load(status_of(stored)), command)
+    patch: Json = {"metadata": {"annotations": {}}, "spec": {}}
+    if after.sizes != before.sizes:
+        patch = conventions.scale_patch(stored, after.sizes)
+    if new_job and new_job != job:
+        patch["spec"]["runPolicy"] = {"suspend": new_job.spec.run_policy.suspend}
+    old, new = _annotations(before), _annotations(after)
+    patch["metadata"]["annotations"] |= {key: text for key, text in new.items() if text != old[key]}
+    return patch
+
+
+def _annotations(requests: Requests) -> dict[str, str]:
+    return {
+        conventions.RESTART: requests.restart,
+        conventions.STACKS: requests.stacks,
+        conventions.FAULT: requests.fault,
+        conventions.STOP: "now" if requests.force else "grace" if requests.cancel else "",
+    }
+
+
+async def _patch(connection: Connection, job: Job, make_patch: Callable[[Json], Json]) -> Json:
     """Patches the very version that the request was checked against."""
     tries = 0
     while True:
         stored = await connection.read_again(job)
-        metadata, patch = stored["metadata"], patch_for(stored)
-        patch.setdefault("metadata", {})["resourceVersion"] = metadata["resourceVersion"]
+        metadata, patch = stored["metadata"], make_patch(stored)
+        patch["metadata"]["resourceVersion"] = metadata["resourceVersion"]
         try:
             return await connection.api.patch(JOBS, metadata["namespace"], metadata["name"], patch)
         except ApiError as error:
@@ -82,7 +79,7 @@ async def _patch(connection: Connection, job: Job, patch_for: Callable[[Json], J
                 raise
 
 
-async def taken_up(
+async def until_observed(
     connection: Connection, stored: Json, shows: Callable[[Json], bool] = is_observed
 ) -> Json:
     """The job once the operator has answered a change, or with a warning that it has not."""
@@ -105,7 +102,7 @@ async def delete(connection: Connection, job: Job, *, force: bool = False) -> No
     namespace, name, uid = (job["metadata"][key] for key in ("namespace", "name", "uid"))
     try:
         if force:
-            await steer(connection, job, "cancel", {"force": True})
+            await send(connection, job, Cancel(force=True))
         left = await connection.api.delete(JOBS, namespace, name, uid=uid, propagation="Foreground")
         await owners.delete(connection, left)
     except NotFoundError:

@@ -55,7 +55,7 @@ class Connection:
             raise
         return conventions.record_in(found)
 
-    async def lack_of(self, namespace: str) -> str:
+    async def namespace_problem(self, namespace: str) -> str:
         """Says so if the namespace is known not to exist. Few users may ask."""
         try:
             await self.api.get(NAMESPACES, None, namespace)

@@ -14,9 +14,10 @@ from concurrent.futures import CancelledError
 
 import aiohttp
 
+from paceline.api.status import Slot
 from paceline.backends.kubernetes import conventions
+from paceline.client.base import ExecRequest
 from paceline.client.kubernetes.connection import Connection
-from paceline.client.standalone.exec import Slot, Visit
 from paceline.errors import PacelineError
 from paceline.json_types import Json
 from paceline.kube.api import Api, ApiError
@@ -49,17 +50,17 @@ except OSError as error:
 """
 
 
-async def enter(connection: Connection, visit: Visit) -> int:
-    metadata = visit.job["metadata"]
-    pod = await find_pod(connection.api, visit)
+async def run_in_pod(connection: Connection, request: ExecRequest) -> int:
+    metadata = request.job["metadata"]
+    pod = await find_pod(connection.api, request)
     query = [("container", _main(pod)["name"]), ("stdin", "true"), ("stdout", "true")]
-    query += [("tty" if visit.terminal else "stderr", "true")]
-    query += [("command", word) for word in _command(_main(pod), visit)]
+    query += [("tty" if request.terminal else "stderr", "true")]
+    query += [("command", word) for word in _command(_main(pod), request)]
     path = PODS.path(metadata["namespace"], pod["metadata"]["name"], "exec")
     try:
         async with connection.api.socket(path, query, _PROTOCOLS) as socket:
-            with _raw() if visit.terminal else contextlib.nullcontext():
-                return await _converse(socket, visit.terminal)
+            with _raw() if request.terminal else contextlib.nullcontext():
+                return await _relay(socket, request.terminal)
     except ApiError as error:
         if error.code == 403:
             raise PacelineError(
@@ -69,9 +70,9 @@ async def enter(connection: Connection, visit: Visit) -> int:
         raise PacelineError(f"cannot enter {pod['metadata']['name']}: {error}") from None
 
 
-async def find_pod(api: Api, visit: Visit) -> Json:
+async def find_pod(api: Api, request: ExecRequest) -> Json:
     """A pod's status can trail its ranks, and until it has caught up the kubelet lets nobody in."""
-    metadata = visit.job["metadata"]
+    metadata = request.job["metadata"]
     selector = f"{conventions.UID}={metadata['uid']},{conventions.STANDING}=member"
     deadline = time.monotonic() + _TRAILING_SECONDS
     while True:
@@ -83,7 +84,7 @@ async def find_pod(api: Api, visit: Visit) -> Json:
             if _runs(pod) or (is_patient and _is_starting(pod)):
                 labels = pod["metadata"]["labels"]
                 found[labels[conventions.ROLE], int(labels[conventions.INDEX])] = pod
-        if _runs(chosen := found[visit.choose(found)]):
+        if _runs(chosen := found[request.choose(found)]):
             return chosen
         await asyncio.sleep(_POLL_SECONDS)
 
@@ -106,19 +107,19 @@ def _main(pod: Json) -> Json:
     return next((each for each in containers if each["name"] == name), containers[0])
 
 
-def _command(container: Json, visit: Visit) -> list[str]:
+def _command(container: Json, request: ExecRequest) -> list[str]:
     """A container that has no supervisor has all of its variables already."""
-    command = list(visit.command) or _SHELL
+    command = list(request.command) or _SHELL
     told = next((e for e in container.get("env", ()) if e["name"] == IDENTITY_VARIABLE), None)
     if told is None:
         return command
     mounts = {each["name"]: each["mountPath"] for each in container["volumeMounts"]}
     interpreter = json.loads(told["value"])["pod"]["interpreter"]
-    term = os.environ.get("TERM", "") if visit.terminal else ""
+    term = os.environ.get("TERM", "") if request.terminal else ""
     return [*interpreter, "-c", _ENTER, mounts["paceline-scratch"], term, *command]
 
 
-async def _converse(socket: aiohttp.ClientWebSocketResponse, terminal: bool) -> int:
+async def _relay(socket: aiohttp.ClientWebSocketResponse, terminal: bool) -> int:
     loop = asyncio.get_running_loop()
     threading.Thread(target=_forward_input, args=(socket, loop), daemon=True).start()
     sizing = asyncio.create_task(_forward_size(socket)) if terminal else None

@@ -90,7 +90,7 @@ class _Source:
             self.patience.reschedule(asyncio.get_running_loop().time() + _QUIET_SECONDS)
 
 
-class Gatherer:
+class PodLogReader:
     def __init__(self, connection: Connection, job: Job) -> None:
         self._connection, self._api, self._job = connection, connection.api, job
         self._namespace = job["metadata"]["namespace"]
@@ -104,7 +104,7 @@ class Gatherer:
         if last:
             await self._stop_following()
         if last or not self._watching:
-            await self._sweep()
+            await self._read_all()
         if not last and not self._watching:
             pods = Cache(
                 self._api, PODS, [self._namespace], self._see, selector=self._selector, slim=_slim
@@ -123,7 +123,7 @@ class Gatherer:
             self._sources[name] = _Source(Transcript(role, index))
         return self._sources[name]
 
-    async def _sweep(self) -> None:
+    async def _read_all(self) -> None:
         """Reads all there is now. The record comes last, as it is written before a pod goes."""
         listed = await self._api.list(PODS, self._namespace, self._selector)
         for source in self._sources.values():
@@ -155,15 +155,15 @@ class Gatherer:
             source.changed.clear()
             await self._fetch(source, follow=True)
             if source.trouble and pause == _LONGEST_PAUSE:
-                await self._give_up_on(name)
+                await self._use_stored_tail(name)
             if not source.whole:
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(source.changed.wait(), pause)
                 pause = min(2 * pause, _LONGEST_PAUSE) if source.trouble else 0.5
         if not source.whole and source.pod is None:
-            await self._give_up_on(name)
+            await self._use_stored_tail(name)
 
-    async def _give_up_on(self, name: str) -> None:
+    async def _use_stored_tail(self, name: str) -> None:
         """If the record has its tail, which means that its replica has ended or is lost."""
         with contextlib.suppress(PacelineError):  # the last sweep tries again, and reports it
             await self._fall_back(only=name)

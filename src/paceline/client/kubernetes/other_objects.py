@@ -1,13 +1,15 @@
 """Applies the objects that come in the same files as a job."""
 
-from paceline.client.kubernetes import secret_writing
+from collections.abc import Sequence
+
+from paceline.backends.kubernetes import conventions
 from paceline.errors import InputError
 from paceline.json_types import Json
-from paceline.kube.api import Api, Resource
+from paceline.kube.api import Api, ApiError, Resource
 from paceline.kube.resources import SECRETS
 
 
-async def apply(api: Api, objects: list[Json], *, dry_run: bool) -> None:
+async def apply(api: Api, objects: Sequence[Json], *, dry_run: bool) -> None:
     resources = {}
     for version in dict.fromkeys(obj["apiVersion"] for obj in objects):
         for each in await api.discover(version):
@@ -21,6 +23,33 @@ async def apply(api: Api, objects: list[Json], *, dry_run: bool) -> None:
                 "install its CustomResourceDefinition first, or mend the spelling"
             )
         if (version, kind) == (SECRETS.group_version, SECRETS.kind):
-            await secret_writing.apply(api, obj, dry_run=dry_run)
+            await _apply_secret(api, obj, dry_run=dry_run)
         else:
             await api.apply(resources[version, kind], obj, dry_run=dry_run)
+
+
+async def _apply_secret(api: Api, secret: Json, *, dry_run: bool) -> None:
+    """One that comes in a job's file. It becomes a job's own only if it is new, or was so."""
+    metadata = secret["metadata"]
+    labels = (metadata.get("labels") or {}) | {conventions.APPLIED_WITH_JOB: "true"}
+    marked = secret | {"metadata": metadata | {"labels": labels}}
+    try:
+        found = await api.find(
+            SECRETS, metadata.get("namespace") or api.namespace, metadata["name"]
+        )
+        is_own = not found or conventions.APPLIED_WITH_JOB in found["metadata"].get("labels", {})
+        await api.apply(SECRETS, marked if is_own else secret, dry_run=dry_run)
+    except ApiError as error:
+        if error.code != 403:
+            raise
+        await put_secret(api, marked, dry_run=dry_run)
+
+
+async def put_secret(api: Api, secret: Json, *, dry_run: bool = False) -> None:
+    """Replaces it whole, or creates it. In that order, since a full quota refuses any creation."""
+    try:
+        await api.replace(SECRETS, secret, dry_run=dry_run)
+    except ApiError as error:
+        if error.code != 404:
+            raise
+        await api.create(SECRETS, secret, dry_run=dry_run)

@@ -36,7 +36,7 @@ async def find(connection: Connection, job: Json) -> Json | None:
     return found if found["metadata"]["uid"] == uid else None
 
 
-async def copied(connection: Connection, job: Json) -> None:
+async def until_copied(connection: Connection, job: Json) -> None:
     """Waits until the owner shows what this version of the job was asked, if it can be seen."""
     with contextlib.suppress(ApiError):
         async for _ in _polls(_COPY_SECONDS):
@@ -91,7 +91,7 @@ async def update(
     return "configured"
 
 
-def says_all(source: Json, job: Job) -> bool:
+def is_only_source(source: Json, job: Job) -> bool:
     """Whether no flag and no other document has had a part in the job."""
     alone = read(as_written(_stored(source))).job
     return alone is not None and alone.spec == job.spec
@@ -109,7 +109,7 @@ async def create(connection: Connection, source: Json, *, dry_run: bool = False)
     raise PacelineError(f"the {kind} {name} has no job yet; see `kubectl describe {kind} {name}`")
 
 
-def loss_of(job: Json) -> str:
+def replacement_warning(job: Json) -> str:
     return f"{_label(job)} goes with the job that it replaces; the new one is a plain PacelineJob"
 
 

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import time
-from typing import Any
 
 from paceline.api import rules
 from paceline.api.manifest import Job
@@ -27,12 +26,12 @@ from paceline.scheduling.catalog import Catalog
 _KINDS = {resource.kind: resource for resource in SHARING_KINDS}
 _SHOWN = ("name", "namespace", "labels", "uid", "creationTimestamp")
 _OF_A_SERVER = ("uid", "resourceVersion", "managedFields")
-_BOARD_SECONDS = 3.0  # how long the operator may take to publish a change
+_PUBLISH_SECONDS = 3.0  # how long the operator may take to publish a change
 
 
-async def share(
+async def apply(
     connection: Connection, entries: list[Json], others: list[Json], *, dry_run: bool
-) -> list[dict[str, Any]]:
+) -> list[Json]:
     """The server tries every write before any is made. `others` came in the same files."""
     api = connection.api
     namespaces = [obj for obj in others if obj["kind"] == NAMESPACES.kind]
@@ -60,7 +59,7 @@ async def _target(api: Api, native: Json, written: Json) -> tuple[Resource, Json
     return _KINDS[native["kind"]], native
 
 
-async def _apply(api: Api, resource: Resource, obj: Json, *, dry_run: bool) -> dict[str, Any]:
+async def _apply(api: Api, resource: Resource, obj: Json, *, dry_run: bool) -> Json:
     def content(stored: Json) -> object:
         rest = {key: value for key, value in stored.items() if key not in ("metadata", "status")}
         return rest, stored["metadata"].get("labels"), stored["metadata"].get("annotations")
@@ -99,7 +98,7 @@ def _view(stored: Json) -> Json:
     return stored | {"metadata": metadata} | ({"spec": ours.spec.dump()} if ours else {})
 
 
-async def misgivings(connection: Connection, job: Job) -> list[str]:
+async def warnings_for(connection: Connection, job: Job) -> list[str]:
     """About the queue and the class that a job names, as far as this user may know."""
     api, namespace = connection.api, job.namespace
     if not (job.spec.queue or job.spec.priority_class):
@@ -114,7 +113,7 @@ async def misgivings(connection: Connection, job: Job) -> list[str]:
     return []
 
 
-async def board(connection: Connection, jobs: list[Json]) -> Json:
+async def status(connection: Connection, jobs: list[Json]) -> Json:
     """`jobs` are the unfinished ones, oldest first. The oldest of a namespace has its record."""
     oldest = {job["metadata"]["namespace"]: job for job in reversed(jobs)}
     in_line = {
@@ -124,7 +123,7 @@ async def board(connection: Connection, jobs: list[Json]) -> Json:
     }
     # One whose queue does not exist has no place, and never will.
     held = {job["metadata"]["uid"] for job in jobs if job["status"]["reason"] == "Held"}
-    deadline = time.monotonic() + _BOARD_SECONDS
+    deadline = time.monotonic() + _PUBLISH_SECONDS
     while True:
         found = await asyncio.gather(*(connection.record(job, "queues") for job in oldest.values()))
         records = [each for each in found if each and each.get("version") == 1]

@@ -3,12 +3,11 @@
 import asyncio
 import contextlib
 import os
-from typing import Any
 
 from paceline.api import rules
 from paceline.api.model import load
 from paceline.api.scaling import REQUEST_KIND, Filed, RequestStatus, ScaleRequest
-from paceline.client.base import UNSEEN, seconds_of
+from paceline.client.base import NO_STATUS_YET, seconds_of
 from paceline.client.kubernetes.commands import OPERATOR_SECONDS
 from paceline.client.kubernetes.connection import Connection, is_missing
 from paceline.client.kubernetes.view import NO_OPERATOR
@@ -18,41 +17,43 @@ from paceline.json_types import Json
 from paceline.kube.api import ApiError
 from paceline.kube.resources import REQUEST_KINDS, SCALE_REQUESTS, served_requests
 
-_UNSEEN = RequestStatus(reason=UNSEEN, message=f"no operator has picked it up; {NO_OPERATOR}")
+_NO_STATUS_YET = RequestStatus(
+    reason=NO_STATUS_YET, message=f"no operator has picked it up; {NO_OPERATOR}"
+)
 
 
 async def views(connection: Connection, namespace: str | None, name: str | None) -> list[Json]:
     return [_view(each) for each in await _stored(connection, namespace, name)]
 
 
-async def file(
+async def apply(
     connection: Connection,
     manifests: list[Json],
     namespace: str,
     mode: rules.Mode,
     *,
     dry_run: bool,
-) -> list[dict[str, Any]]:
+) -> list[Json]:
     items = []
     for position, manifest in enumerate(manifests):
         with rules.blaming(position):
             request = load(ScaleRequest, manifest)
             request = request.with_metadata(namespace=request.metadata.namespace or namespace)
             request = rules.named(request, os.urandom(5))
-            items.append(await _file(connection, request, mode, dry_run=dry_run))
+            items.append(await _apply_one(connection, request, mode, dry_run=dry_run))
     return items
 
 
-async def withdraw(connection: Connection, view: Json) -> None:
+async def delete(connection: Connection, view: Json) -> None:
     metadata = view["metadata"]
     for stored in await _stored(connection, metadata["namespace"], metadata["name"]):
         if stored["metadata"]["uid"] == metadata["uid"]:
             await _delete(connection, stored)
 
 
-async def _file(
+async def _apply_one(
     connection: Connection, request: ScaleRequest, mode: rules.Mode, *, dry_run: bool
-) -> dict[str, Any]:
+) -> Json:
     stored = next(iter(await _stored(connection, request.namespace, request.name)), None)
     existing = None
     with contextlib.suppress(FieldError):  # an invalid one has done nothing, and can be replaced
@@ -100,7 +101,7 @@ def _filed(stored: Json) -> Filed:
     created = seconds_of(metadata["creationTimestamp"])
     notes = metadata.get("annotations", {}).items()
     shown = {key: text for key, text in notes if not key.startswith("kubectl.kubernetes.io/")}
-    status = formats.status_in(stored) or _UNSEEN
+    status = formats.status_in(stored) or _NO_STATUS_YET
     return Filed(metadata["uid"], created, request.with_metadata(annotations=shown), status)
 
 
@@ -114,5 +115,5 @@ def _view(stored: Json) -> Json:
         "kind": REQUEST_KIND,
         "metadata": metadata | {"labels": stored["metadata"].get("labels", {})},
         "spec": {"job": formats.job_in(stored)},
-        "status": (formats.status_in(stored) or _UNSEEN).dump(),
+        "status": (formats.status_in(stored) or _NO_STATUS_YET).dump(),
     }

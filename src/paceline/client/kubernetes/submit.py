@@ -1,17 +1,17 @@
 """Creating and updating jobs on a cluster. The server tries every write before any is made."""
 
 import contextlib
+import functools
 import os
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from paceline.api import rules
-from paceline.api.manifest import Job
+from paceline.api.manifest import SIZES, Job
 from paceline.api.model import load
 from paceline.api.overlay import pod_of
-from paceline.api.status import slot_name
+from paceline.api.status import Slot
 from paceline.backends.kubernetes import conventions
 from paceline.client.kubernetes import commands, other_objects, owners, queues, workdir
 from paceline.client.kubernetes.archive import Archive
@@ -24,88 +24,81 @@ from paceline.frameworks import settle
 from paceline.json_types import Json
 from paceline.kube.api import ApiError
 from paceline.kube.resources import JOBS, NAMESPACES, SECRETS
-from paceline.lifecycle.preview import first_round
-
-_SIZES = ("replicas", "minReplicas", "maxReplicas")
+from paceline.lifecycle.preview import preview
 
 
 @dataclass(frozen=True)
-class Application:
-    jobs: list[Json]
-    objects: list[Json]  # that come with the jobs; with no namespace, they go to the context's
+class Submission:
+    """What comes with the jobs. `ClusterTarget` makes its fields."""
+
     archive: Archive | None
-    namespace: str  # of jobs that name none
-    mode: rules.Mode
-    dry_run: bool
+    objects: Sequence[Json] = ()  # to apply; the default namespace is the context's
     documents: Sequence[Json] = ()  # all that the files hold, as written
 
 
 @dataclass(frozen=True)
-class _Wish:
+class _NewJob:
     job: Job  # settled and named, without the annotations that are ours
     code: str | None  # the name of the Secret that holds it
     secret: Json | None  # that Secret, if it is for us to make
     documents: Sequence[Json]
 
 
-@dataclass(frozen=True)
-class _Step:
-    wish: _Wish
-    existing: Json | None
-    result: rules.Result
-    warnings: list[str]
+_Step = rules.SubmitStep[_NewJob, Json]
 
 
-async def submit(connection: Connection, application: Application) -> list[dict[str, Any]]:
-    api, mode = connection.api, application.mode
-    wishes: list[_Wish] = []
+async def submit(
+    connection: Connection, request: rules.SubmitRequest[Submission], namespace: str
+) -> list[Json]:
+    api, mode, submission = connection.api, request.mode, request.submission
+    new_jobs: list[_NewJob] = []
     items = []
     # Nothing can even be tried in a namespace that does not exist yet.
-    namespaces = [obj for obj in application.objects if obj["kind"] == NAMESPACES.kind]
-    await other_objects.apply(api, namespaces, dry_run=application.dry_run)
-    for position, manifest in enumerate(application.jobs):
+    namespaces = [obj for obj in submission.objects if obj["kind"] == NAMESPACES.kind]
+    await other_objects.apply(api, namespaces, dry_run=request.dry_run)
+    for position, manifest in enumerate(request.jobs):
         with rules.blaming(position), _as_fields():
-            wish = _wish(application, manifest)
-            rules.check_unique(wish.job, [each.job for each in wishes])
-            wishes.append(wish)
-            items.append(await _carry_out(connection, wish, mode, dry_run=True))
-    await other_objects.apply(api, application.objects, dry_run=True)
-    if application.dry_run:
-        return [
-            item | {"replicas": _preview(wish.job, application.archive)}
-            for item, wish in zip(items, wishes, strict=True)
-        ]
-    await other_objects.apply(api, application.objects, dry_run=False)
-    for position, wish in enumerate(wishes):
+            new_job = _new_job(manifest, submission, namespace)
+            rules.check_unique(new_job.job, [each.job for each in new_jobs])
+            new_jobs.append(new_job)
+            items.append(await _submit_one(connection, new_job, mode, dry_run=True))
+    await other_objects.apply(api, submission.objects, dry_run=True)
+    if request.dry_run:
+        for item, new_job in zip(items, new_jobs, strict=True):
+            describe = functools.partial(_describe, new_job.job, submission.archive)
+            item["replicas"] = preview(new_job.job, "POD_IP", {}, None, describe)
+        return items
+    await other_objects.apply(api, submission.objects, dry_run=False)
+    for position, new_job in enumerate(new_jobs):
         with rules.blaming(position), _as_fields():
-            items[position] = await _carry_out(connection, wish, mode, dry_run=False)
-        items[position]["warnings"] += await queues.misgivings(connection, wish.job)
+            items[position] = await _submit_one(connection, new_job, mode, dry_run=False)
+        items[position]["warnings"] += await queues.warnings_for(connection, new_job.job)
     return items
 
 
-def _wish(application: Application, manifest: Json) -> _Wish:
+def _new_job(manifest: Json, submission: Submission, namespace: str) -> _NewJob:
     job, _ = settle(load(Job, manifest))
-    job = job.with_metadata(namespace=job.metadata.namespace or application.namespace)
+    job = job.with_metadata(namespace=job.metadata.namespace or namespace)
     job = rules.named(job, os.urandom(5))
     check_for_cluster(job)
     annotations = job.metadata.annotations
-    secret = workdir.secret_of(job, application.archive) if application.archive else None
+    secret = workdir.secret_of(job, submission.archive) if submission.archive else None
     code = secret["metadata"]["name"] if secret else annotations.get(conventions.WORKDIR)
     shown = {key: text for key, text in annotations.items() if key not in HIDDEN}
-    return _Wish(job.with_metadata(annotations=shown), code, secret, application.documents)
+    return _NewJob(job.with_metadata(annotations=shown), code, secret, submission.documents)
 
 
-async def _carry_out(
-    connection: Connection, wish: _Wish, mode: rules.Mode, *, dry_run: bool
-) -> dict[str, Any]:
+async def _submit_one(
+    connection: Connection, new_job: _NewJob, mode: rules.Mode, *, dry_run: bool
+) -> Json:
     tries = 0
     while True:
-        step = _plan(wish, await connection.find(wish.job.namespace, wish.job.name), mode)
+        step = _plan(new_job, await connection.find(new_job.job.namespace, new_job.job.name), mode)
         try:
             if step.existing and owner_of(step.existing):
                 return await _through_owner(connection, step, step.existing, dry_run=dry_run)
-            stored = await (_rehearse if dry_run else _perform)(connection, step)
-            return {"result": step.result, "job": view_of(stored), "warnings": step.warnings}
+            stored = await (_dry_run if dry_run else _perform)(connection, step)
+            return step.reply(view_of(stored))
         except ApiError as error:
             tries += 1
             overtaken = error.code == 409 or (step.existing and is_missing(error))
@@ -113,77 +106,75 @@ async def _carry_out(
                 raise
 
 
-async def _through_owner(
-    connection: Connection, step: _Step, job: Json, *, dry_run: bool
-) -> dict[str, Any]:
-    wish, result, warnings = step.wish, step.result, step.warnings
-    source = owners.source_for(job, wish.documents)
-    if result != "replaced":
-        result = await owners.update(connection, job, source, result, dry_run=dry_run)
-        job = await commands.taken_up(connection, await connection.read_again(job))
-    elif wish.code or not (source and owners.says_all(source, wish.job)):
-        warnings = [*warnings, owners.loss_of(job)]
-        job = await (_rehearse if dry_run else _perform)(connection, step)
+async def _through_owner(connection: Connection, step: _Step, job: Json, *, dry_run: bool) -> Json:
+    new_job = step.new
+    source = owners.source_for(job, new_job.documents)
+    if step.result != "replaced":
+        step.result = await owners.update(connection, job, source, step.result, dry_run=dry_run)
+        job = await commands.until_observed(connection, await connection.read_again(job))
+    elif new_job.code or not (source and owners.is_only_source(source, new_job.job)):
+        step.warnings.append(owners.replacement_warning(job))
+        job = await (_dry_run if dry_run else _perform)(connection, step)
     elif dry_run:
         with _unless_taken():
             await owners.create(connection, source, dry_run=True)
     else:
         await commands.delete(connection, job)
         job = await owners.create(connection, source)
-    return {"result": result, "job": view_of(job), "warnings": warnings}
+    return step.reply(view_of(job))
 
 
-def _plan(wish: _Wish, existing: Json | None, mode: rules.Mode) -> _Step:
+def _plan(new_job: _NewJob, existing: Json | None, mode: rules.Mode) -> _Step:
     if existing is None:
-        return _Step(wish, None, *rules.result_of(wish.job, None, mode))
+        return _Step(new_job, None, *rules.result_of(new_job.job, None, mode))
     leaving = "deletionTimestamp" in existing["metadata"]
     standing = rules.Standing(manifest_of(existing), status_of(existing)["phase"], leaving)
-    result, warnings = rules.result_of(wish.job, standing, mode)
+    result, warnings = rules.result_of(new_job.job, standing, mode)
     code = existing["metadata"].get("annotations", {}).get(conventions.WORKDIR)
-    if result != "replaced" and wish.code not in (None, code):
+    if result != "replaced" and new_job.code not in (None, code):
         raise FieldError((), f"the code in --workdir {rules.FROZEN}")
-    if result == "replaced" and code and not wish.code:
+    if result == "replaced" and code and not new_job.code:
         warnings.append("the job that it replaces had code from --workdir, and this one has none")
-    return _Step(wish, existing, result, warnings)
+    return _Step(new_job, existing, result, warnings)
 
 
-async def _rehearse(connection: Connection, step: _Step) -> Json:
-    api, wish, existing = connection.api, step.wish, step.existing
+async def _dry_run(connection: Connection, step: _Step) -> Json:
+    api, new_job, existing = connection.api, step.new, step.existing
     if existing and step.result == "unchanged":
         return existing
     if existing and step.result == "configured":
-        return await api.replace(JOBS, _updated(existing, wish.job), dry_run=True)
-    if wish.secret:
+        return await api.replace(JOBS, _updated(existing, new_job.job), dry_run=True)
+    if new_job.secret:
         with _unless_taken():
-            await api.create(SECRETS, wish.secret, dry_run=True)
-    new = _new(wish)
+            await api.create(SECRETS, new_job.secret, dry_run=True)
+    new = _new(new_job)
     if not existing:
         return await api.create(JOBS, new, dry_run=True)
-    await api.delete(JOBS, wish.job.namespace, wish.job.name, dry_run=True)
+    await api.delete(JOBS, new_job.job.namespace, new_job.job.name, dry_run=True)
     with _unless_taken():
         await api.create(JOBS, new, dry_run=True)
     return new | {"metadata": existing["metadata"] | new["metadata"]}
 
 
 async def _perform(connection: Connection, step: _Step) -> Json:
-    api, wish, existing = connection.api, step.wish, step.existing
+    api, new_job, existing = connection.api, step.new, step.existing
     if existing and step.result == "unchanged":
         return existing
     if existing and step.result == "configured":
-        stored = await api.replace(JOBS, _updated(existing, wish.job))
-        return await commands.taken_up(connection, stored)
+        stored = await api.replace(JOBS, _updated(existing, new_job.job))
+        return await commands.until_observed(connection, stored)
     if existing:
         await commands.delete(connection, existing)
-    if not wish.secret:
-        return await api.create(JOBS, _new(wish))
-    async with workdir.shipped(connection, wish.job, wish.secret):
-        return await api.create(JOBS, _new(wish))
+    if not new_job.secret:
+        return await api.create(JOBS, _new(new_job))
+    async with workdir.with_secret(connection, new_job.job, new_job.secret):
+        return await api.create(JOBS, _new(new_job))
 
 
-def _new(wish: _Wish) -> Json:
-    stored = wish.job.dump()
-    if wish.code:
-        stored["metadata"]["annotations"][conventions.WORKDIR] = wish.code
+def _new(new_job: _NewJob) -> Json:
+    stored = new_job.job.dump()
+    if new_job.code:
+        stored["metadata"]["annotations"][conventions.WORKDIR] = new_job.code
     return _sized(stored, {})
 
 
@@ -196,7 +187,7 @@ def _updated(existing: Json, job: Job) -> Json:
     }
     # The server compares a role's other fields as written, and kubectl writes them unsettled.
     new["spec"]["roles"] = {
-        name: existing["spec"]["roles"][name] | {size: role[size] for size in _SIZES}
+        name: existing["spec"]["roles"][name] | {size: role[size] for size in SIZES}
         for name, role in new["spec"]["roles"].items()
     }
     new["metadata"] = existing["metadata"] | new["metadata"]
@@ -234,22 +225,13 @@ def _as_fields() -> Iterator[None]:
         raise FieldError(path, causes[0]["message"]) from None
 
 
-def _preview(job: Job, archive: Archive | None) -> list[dict[str, Any]]:
-    """Each replica as it would start. What only the cluster knows is in capitals."""
-    previews = []
-    for slot, defaults, wired, files in first_round(job, "POD_IP", {}, None):
-        role, pod = job.spec.roles[slot[0]], pod_of(job, slot[0])
-        env = {each.name: "VALUE_FROM" if each.value_from else each.value for each in pod.main.env}
-        previews.append(
-            {
-                "name": slot_name(slot),
-                "processes": role.processes,
-                "image": role.image or pod.main.image,
-                "command": pod.command,
-                "workingDir": pod.main.working_dir,
-                "env": defaults | env | wired,
-                "files": list(archive.files) if archive else [],
-            }
-            | ({"frameworkFiles": files} if files else {})
-        )
-    return previews
+def _describe(job: Job, archive: Archive | None, slot: Slot) -> Json:
+    """Returns a replica's part of a dry run. Capitals stand for what only the cluster knows."""
+    pod = pod_of(job, slot[0])
+    return {
+        "image": job.spec.roles[slot[0]].image or pod.main.image,
+        "command": pod.command,
+        "workingDir": pod.main.working_dir,
+        "env": {e.name: "VALUE_FROM" if e.value_from else e.value for e in pod.main.env},
+        "files": list(archive.files) if archive else [],
+    }

@@ -1,8 +1,72 @@
 """Whether a valid job can run on a cluster at all. It needs no cluster."""
 
+import contextlib
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
 from paceline.api.manifest import Job
 from paceline.api.overlay import pod_of
-from paceline.errors import FieldError
+from paceline.client import script
+from paceline.client.base import Client
+from paceline.client.kubernetes.archive import pack
+from paceline.client.targets import Warn, check_workdir
+from paceline.errors import FieldError, InputError
+from paceline.json_types import Json
+from paceline.supervisor.torchrun import Torchrun
+
+if TYPE_CHECKING:
+    from paceline.formats.bundle import Bundle
+
+
+class ClusterTarget:
+    def __init__(self, context: str, namespace: str | None) -> None:
+        self.context, self.namespace = context, namespace
+
+    def connect(self, warn: Warn) -> Client:
+        from paceline.client.kubernetes.client import ClusterClient  # slow to import
+
+        return ClusterClient(self.context, self.namespace, warn)
+
+    def may_have_jobs(self) -> bool:
+        return True
+
+    def submission(
+        self, workdir: str | None, mounts: Sequence[str], ignore_resources: bool
+    ) -> Json:
+        """Returns the first field of a `submit.Submission`."""
+        check_workdir(workdir)
+        for given, flag, instead in [
+            (mounts, "--mount", "give the role's template a volume"),
+            (ignore_resources, "--ignore-resources", "ask for less in the manifest"),
+        ]:
+            if given:
+                raise InputError(f"{flag} is for jobs on this machine; on a cluster, {instead}")
+        return {"archive": pack(workdir) if workdir else None}
+
+    def with_other_objects(self, submission: Json, bundle: "Bundle") -> Json:
+        from paceline.client.manifests.submit import located, namespace_of  # slow to import
+
+        objects = []
+        for document in bundle.sources:
+            metadata = document.value["metadata"]
+            with located([document]):
+                namespace = namespace_of(metadata.get("namespace"), self.namespace)
+            objects.append(document.value | {"metadata": metadata | {"namespace": namespace}})
+        return submission | {"objects": objects, "documents": [d.value for d in bundle.documents]}
+
+    def validate(self, job: Job, submission: Json) -> list[FieldError]:
+        return check_for_cluster(job)
+
+    def script_role(
+        self, call: Torchrun, image: str | None, workdir: str | None, submission: Json, warn: Warn
+    ) -> Json:
+        sent = submission["archive"].files if workdir else ()
+        return script.role_on_cluster(call, image, workdir, sent, warn)
+
+    def attach_terminal(
+        self, submission: Json, size: list[int] | None
+    ) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
 
 
 def check_for_cluster(job: Job) -> list[FieldError]:

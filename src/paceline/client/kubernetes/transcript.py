@@ -29,7 +29,7 @@ def _parse(line: bytes) -> _Line | None:
     return _seconds(found[1] + found[3]) * 10**9 + nanoseconds, line[found.end() :]
 
 
-def _gist(text: bytes) -> str:
+def _prefix_of(text: bytes) -> str:
     """The same for a line and for its copy in a tail, where what is not UTF-8 was replaced."""
     return text[:_RECENT_BYTES].decode(errors="replace")[: _RECENT_BYTES // 4 - 1]
 
@@ -77,8 +77,8 @@ class Transcript:
 
     def _overlap(self, tail: list[_Line]) -> int:
         """Goes by the text, for a supervisor stamps a line somewhat before the runtime does."""
-        ours = [(time, _gist(text)) for time, text in self._recent]
-        theirs = [(time, _gist(text)) for time, text in tail]
+        ours = [(time, _prefix_of(text)) for time, text in self._recent]
+        theirs = [(time, _prefix_of(text)) for time, text in tail]
         for start in range(len(ours)):
             pairs = zip(itertools.islice(ours, start, None), theirs, strict=False)
             if all(a[1] == b[1] and a[0] >= b[0] for a, b in pairs):

@@ -6,7 +6,7 @@ from paceline.api import manifest
 from paceline.api.model import load
 from paceline.api.status import Phase, RoleStatus, Status
 from paceline.backends.kubernetes import conventions
-from paceline.client.base import UNSEEN, Job
+from paceline.client.base import NO_STATUS_YET, Job
 from paceline.errors import FieldError
 from paceline.frameworks import settle
 from paceline.json_types import Json
@@ -54,18 +54,18 @@ def manifest_of(stored: Json) -> manifest.Job | None:
 
 
 def status_of(stored: Json) -> Json:
-    status = stored.get("status") or _unseen(stored).dump()
+    status = stored.get("status") or _initial_status(stored).dump()
     internal = ("ledger", "observedGeneration", "selector", "workers")
     return {key: value for key, value in (Status().dump() | status).items() if key not in internal}
 
 
-def _unseen(stored: Json) -> Status:
+def _initial_status(stored: Json) -> Status:
     roles = {name: RoleStatus(size) for name, size in conventions.sizes(stored).items()}
     if conventions.STOP in stored["metadata"].get("annotations", {}):
         # An operator can only agree, and Ctrl-C must not wait for one that may never come.
         return Status(Phase.FAILED, "Cancelled", "stopped on request", roles=roles)
     return Status(
-        reason=UNSEEN, message=f"no operator has picked it up; {NO_OPERATOR}", roles=roles
+        reason=NO_STATUS_YET, message=f"no operator has picked it up; {NO_OPERATOR}", roles=roles
     )
 
 

@@ -6,14 +6,14 @@ from collections.abc import AsyncIterator
 
 from paceline.api.manifest import API_VERSION, KIND, Job
 from paceline.backends.kubernetes import conventions
-from paceline.client.kubernetes import secret_writing
+from paceline.client.kubernetes import other_objects
 from paceline.client.kubernetes.archive import Archive
 from paceline.client.kubernetes.connection import Connection
 from paceline.json_types import Json
 from paceline.kube.api import ApiError
 from paceline.kube.resources import SECRETS
 
-_NOBODY = "00000000-0000-0000-0000-000000000000"
+_NO_OWNER = "00000000-0000-0000-0000-000000000000"
 
 
 def secret_of(job: Job, archive: Archive) -> Json:
@@ -29,24 +29,24 @@ def secret_of(job: Job, archive: Archive) -> Json:
 
 
 @contextlib.asynccontextmanager
-async def shipped(connection: Connection, job: Job, secret: Json) -> AsyncIterator[None]:
+async def with_secret(connection: Connection, job: Job, secret: Json) -> AsyncIterator[None]:
     """Create the job within. However that ends, the Secret is not left without an owner."""
     try:
         await _store(connection, secret, owners=[])
         yield
     except BaseException:
         with contextlib.suppress(ApiError):  # the first error is the one to tell
-            await _hand_over(connection, job, secret)
+            await _set_owner(connection, job, secret)
         raise
-    await _hand_over(connection, job, secret)
+    await _set_owner(connection, job, secret)
 
 
-async def _hand_over(connection: Connection, job: Job, secret: Json) -> None:
+async def _set_owner(connection: Connection, job: Job, secret: Json) -> None:
     # Looked up, because a creation that timed out or lost a race may still have left such a job.
     metadata = (await connection.find(job.namespace, job.name) or {}).get("metadata", {})
     uses_it = metadata.get("annotations", {}).get(conventions.WORKDIR) == secret["metadata"]["name"]
     # The garbage collector takes what has lost its owner, so a failure leaves no Secret.
-    uid = metadata["uid"] if uses_it else _NOBODY
+    uid = metadata["uid"] if uses_it else _NO_OWNER
     owner = {"apiVersion": API_VERSION, "kind": KIND, "name": job.name, "uid": uid}
     secret["metadata"]["labels"][conventions.UID] = uid
     await _store(connection, secret, owners=[owner])
@@ -56,7 +56,7 @@ async def _store(connection: Connection, secret: Json, owners: list[Json]) -> No
     """One of that name has the same code. It may be a replaced job's, and about to be collected."""
     api, metadata = connection.api, secret["metadata"] | {"ownerReferences": owners}
     try:
-        await secret_writing.put(api, secret | {"metadata": metadata})
+        await other_objects.put_secret(api, secret | {"metadata": metadata})
     except ApiError as error:
         if error.code != 422:
             raise

@@ -2,63 +2,51 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
+from paceline.api.commands import Restart
 from paceline.api.documents import Document
 from paceline.api.manifest import Job
 from paceline.api.model import load
 from paceline.api.queues import QueueAlias, Sharing
+from paceline.api.rules import Mode
 from paceline.api.scaling import ScaleRequest
-from paceline.api.submission import Submission
-from paceline.backends.local.check import check_locally
 from paceline.client.base import Client
-from paceline.client.kubernetes.target import check_for_cluster
 from paceline.client.manifests.reading import label_of, read_files
+from paceline.client.targets import Target, Warn
 from paceline.errors import FieldError, InputError
 from paceline.formats.bundle import Bundle
 from paceline.formats.kubeflow.aimaster_status import take_restart
+from paceline.json_types import Json
 
 _LIVE = ("Starting", "Running", "Restarting", "Scaling")
 
 
-class Files:
+class Manifests:
     def __init__(
         self,
         bundle: Bundle,
-        submission: dict[str, Any],
-        *,
-        on_cluster: bool,
-        namespace: str | None,
-        warn: Callable[[str], None],
+        submission: Json,
+        target: Target,
+        warn: Warn,
     ) -> None:
         """Raises InputError unless every document is right, and gives the warnings."""
-        self.requests = [_placed(namespace, *each) for each in bundle.requests]
+        namespace = target.namespace
+        self.requests = [_placed_request(namespace, *each) for each in bundle.requests]
         self._request_documents = [document for _, document in bundle.requests]
-        self.sharing = [_shared(namespace, new, blamed) for new, blamed, _ in bundle.sharing]
-        self.shared: list[dict[str, Any]] = []  # what `submit` has done with those
+        self.queue_objects = [
+            _placed_queue_object(namespace, new, blamed) for new, blamed, _ in bundle.sharing
+        ]
+        self.queue_results: list[Json] = []  # set by `submit`
         self._written = [written for _, _, written in bundle.sharing]
         self.jobs: list[Job] = []
         self._documents = [document for _, document in bundle.jobs]
         problems = []
-        if on_cluster:
-            objects = [_object_in(namespace, document) for document in bundle.sources]
-            self.submission: dict[str, Any] = submission | {"objects": objects}
-            self.submission["documents"] = [each.value for each in bundle.documents]
-        else:
-            self.submission = submission | {"data": bundle.data}
-            bundle.warnings += [
-                each.locate((), f"{label_of(each)} is skipped, as only a cluster can have it")
-                for each in bundle.companions
-            ]
+        self.submission = target.with_other_objects(submission, bundle)
         for job, document in bundle.jobs:
             try:
-                job = job.with_metadata(namespace=_namespace(job.metadata.namespace, namespace))
+                job = job.with_metadata(namespace=namespace_of(job.metadata.namespace, namespace))
                 self.jobs.append(job)
-                if on_cluster:
-                    warnings = check_for_cluster(job)
-                else:
-                    warnings = check_locally(job, Submission(**self.submission))
-                bundle.warn(document, warnings)
+                bundle.warn(document, target.validate(job, self.submission))
             except FieldError as error:
                 problems.append(document.locate(error.path, error.problem))
         if problems:
@@ -66,53 +54,59 @@ class Files:
         for text in bundle.warnings:
             warn(text)
 
-    def only_job(self, verb: str, name: str | None) -> dict[str, Any]:
+    def only_job(self, verb: str, name: str | None) -> Json:
         """For whoever takes exactly one. Its name is not checked until it is revised."""
         if self.requests or len(self.jobs) != 1:
             held = "a scale request" if self.requests else len(self.jobs)
             raise InputError(f"{verb} takes one job, and this holds {held}; use `paceline apply`")
         return (self.jobs[0] if name is None else self.jobs[0].with_metadata(name=name)).dump()
 
-    def revise(self, manifest: dict[str, Any]) -> None:
+    def revise(self, manifest: Json) -> None:
         """Puts this in place of the only job. Raises FieldError."""
         if manifest != self.jobs[0].dump():
             self.jobs = [load(Job, manifest)]
 
-    def submit(self, client: Client, mode: str, *, dry_run: bool = False) -> list[dict[str, Any]]:
+    def submit(self, client: Client, mode: Mode, *, dry_run: bool = False) -> list[Json]:
         """Queues go first, or a job would start before its quota is known."""
-        if self.sharing:
+        if self.queue_objects:
             # Nothing can be tried in a namespace that is yet to be made.
             kinds = [each["kind"] for each in self.submission.get("objects", ())]
             if self.jobs and not dry_run and "Namespace" not in kinds:
                 self._submit_jobs(client, mode, dry_run=True)
-            self._share(client, dry_run=dry_run)
+            self._apply_queue_objects(client, dry_run=dry_run)
         return self._submit_jobs(client, mode, dry_run=dry_run)
 
-    def _submit_jobs(self, client: Client, mode: str, *, dry_run: bool) -> list[dict[str, Any]]:
+    def _submit_jobs(self, client: Client, mode: Mode, *, dry_run: bool) -> list[Json]:
         taken = [take_restart(job) for job in self.jobs]
         manifests = [job.dump() for job, _ in taken]
-        with _located(self._documents):
+        with located(self._documents):
             items = client.submit(manifests, self.submission, mode, dry_run=dry_run)
         for item, (_, restarts) in zip(items, taken, strict=True):
             existed = item["result"] in ("configured", "unchanged")
             if restarts and existed and not dry_run and item["job"]["status"]["phase"] in _LIVE:
-                item |= {"job": client.steer(item["job"], "restart"), "result": "restarted"}
+                item |= {"job": client.send_command(item["job"], Restart()), "result": "restarted"}
         return items
 
-    def _share(self, client: Client, *, dry_run: bool) -> None:
+    def _apply_queue_objects(self, client: Client, *, dry_run: bool) -> None:
         entries = []
-        for new, written in zip(self.sharing, self._written, strict=True):
+        for new, written in zip(self.queue_objects, self._written, strict=True):
             if isinstance(new, QueueAlias):
                 new = new.with_metadata(namespace=new.metadata.namespace or client.namespace)
             entries.append({"native": new.dump(), "written": written.value})
-        with _located(self._written):
-            self.shared = client.share(entries, self.submission, dry_run=dry_run)
+        with located(self._written):
+            self.queue_results = client.apply_queue_objects(
+                entries, self.submission, dry_run=dry_run
+            )
 
-    def file(self, client: Client, mode: str, *, dry_run: bool = False) -> list[dict[str, Any]]:
+    def apply_scale_requests(
+        self, client: Client, mode: Mode, *, dry_run: bool = False
+    ) -> list[Json]:
         """The same for the scale requests."""
         manifests = [request.dump() for request in self.requests]
-        with _located(self._request_documents):
-            return client.file(manifests, mode, dry_run=dry_run) if manifests else []
+        with located(self._request_documents):
+            return (
+                client.apply_scale_requests(manifests, mode, dry_run=dry_run) if manifests else []
+            )
 
 
 def names_in(
@@ -126,12 +120,12 @@ def names_in(
         raise InputError("\n".join(bundle.lacking))
     found, shared = [], [(new, blamed) for new, blamed, _ in bundle.sharing]
     for manifest, document in (*bundle.requests, *bundle.jobs, *shared):
-        with _located([document]):
+        with located([document]):
             if not (name := manifest.metadata.name):
                 raise FieldError(("metadata",), "has no name of its own; delete it by name or -l")
             kind = "" if isinstance(manifest, Job) else f"{manifest.kind.lower()}/"
             is_placed = isinstance(manifest, Job | ScaleRequest | QueueAlias)
-            where = _namespace(manifest.metadata.namespace, namespace) if is_placed else None
+            where = namespace_of(manifest.metadata.namespace, namespace) if is_placed else None
         found.append((where, kind + name))
     for each in bundle.sources:
         warn(f"{label_of(each)} is left alone; on a cluster, kubectl deletes it")
@@ -139,33 +133,28 @@ def names_in(
 
 
 @contextlib.contextmanager
-def _located(documents: Sequence[Document]) -> Iterator[None]:
+def located(documents: Sequence[Document]) -> Iterator[None]:
     try:
         yield
     except FieldError as error:
         raise InputError(documents[error.job or 0].locate(error.path, error.problem)) from None
 
 
-def _placed(namespace: str | None, request: ScaleRequest, document: Document) -> ScaleRequest:
-    with _located([document]):
-        return request.with_metadata(namespace=_namespace(request.metadata.namespace, namespace))
+def _placed_request(
+    namespace: str | None, request: ScaleRequest, document: Document
+) -> ScaleRequest:
+    with located([document]):
+        return request.with_metadata(namespace=namespace_of(request.metadata.namespace, namespace))
 
 
-def _shared(namespace: str | None, new: Sharing, document: Document) -> Sharing:
+def _placed_queue_object(namespace: str | None, new: Sharing, document: Document) -> Sharing:
     if not isinstance(new, QueueAlias):
         return new
-    with _located([document]):
-        return new.with_metadata(namespace=_namespace(new.metadata.namespace, namespace))
+    with located([document]):
+        return new.with_metadata(namespace=namespace_of(new.metadata.namespace, namespace))
 
 
-def _namespace(written: str | None, asked: str | None) -> str | None:
+def namespace_of(written: str | None, asked: str | None) -> str | None:
     if asked and written not in (None, asked):
         raise FieldError(("metadata", "namespace"), f"is not {asked}; drop it, or drop -n")
     return asked or written
-
-
-def _object_in(namespace: str | None, document: Document) -> dict[str, Any]:
-    metadata = document.value["metadata"]
-    with _located([document]):
-        namespace = _namespace(metadata.get("namespace"), namespace)
-    return dict(document.value) | {"metadata": metadata | {"namespace": namespace}}

@@ -5,13 +5,18 @@ import os
 import threading
 import time
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from paceline.client.base import Job, ReadLog, Update
+from paceline.client.base import ExecRequest, Job, ReadLog, Update
 from paceline.client.logs import LogReader
 from paceline.client.standalone.transport import Transport
 from paceline.errors import NotFoundError
 from paceline.home import Home
+from paceline.json_types import Json
+
+if TYPE_CHECKING:
+    from paceline.api.commands import Command
+    from paceline.api.rules import Mode
 
 _LISTING_SECONDS = 0.25
 
@@ -24,7 +29,7 @@ class LocalClient:
         self.transport = Transport(self.home)
         self.namespace = namespace or "default"
 
-    def items(self, *, all_namespaces: bool = False, unfinished: bool = False) -> list[Job]:
+    def list_jobs(self, *, all_namespaces: bool = False, unfinished: bool = False) -> list[Job]:
         namespace = None if all_namespaces else self.namespace
         return list(
             self.transport.call("list", namespace=namespace, unfinished=unfinished)["items"]
@@ -33,7 +38,7 @@ class LocalClient:
     def get(self, name: str) -> Job:
         return self.transport.call("get", namespace=self.namespace, name=name)
 
-    def record(self, job: Job, name: str) -> dict[str, Any] | None:
+    def record(self, job: Job, name: str) -> Json | None:
         found = self.transport.call("record", **_address(job), record=name)["record"]
         return None if found is None else dict(found)
 
@@ -46,61 +51,77 @@ class LocalClient:
             time.sleep(_LISTING_SECONDS)
 
     def _listings(self, namespace: str | None, brief: bool) -> Iterator[list[Job]]:
-        """Only changes travel, except from an older controller, which always sends everything."""
+        """Yields all jobs on each call. The controller sends only the jobs that have changed."""
         jobs: dict[str, Job] = {}
         mark: list[Any] = []
         while True:
             reply = self.transport.call("list", namespace=namespace, since=mark, brief=brief)
             changed = {job["metadata"]["uid"]: job for job in reply["items"]}
-            mark, uids = reply.get("mark", []), reply.get("uids", changed)
+            mark, uids = reply["mark"], reply["uids"]
             jobs = {uid: changed.get(uid) or jobs[uid] for uid in (jobs if uids is None else uids)}
             yield list(jobs.values())
 
     def submit(
-        self, jobs: list[Job], submission: dict[str, Any], mode: str, *, dry_run: bool = False
-    ) -> list[dict[str, Any]]:
+        self, jobs: list[Job], submission: Json, mode: "Mode", *, dry_run: bool = False
+    ) -> list[Json]:
         reply = self.transport.call(
             "submit", id=_token(), jobs=jobs, submission=submission, mode=mode, dry_run=dry_run
         )
         return list(reply["items"])
 
-    def steer(self, job: Job, verb: str, **details: Any) -> Job:
-        return self.transport.call("steer", **_address(job), verb=verb, token=_token(), **details)
+    def send_command(self, job: Job, command: "Command") -> Job:
+        kind, fields = type(command).__name__, vars(command)
+        return self.transport.call("command", **_address(job), kind=kind, fields=fields)
+
+    def exec(self, request: ExecRequest) -> int:
+        from paceline.client.standalone.exec import run_in_replica  # slow to import
+
+        return run_in_replica(self.home, request)
 
     def delete(self, job: Job, *, force: bool = False) -> None:
         # It may be gone by the time that a request cut off by a crash is sent again.
         with contextlib.suppress(NotFoundError):
-            self.steer(job, "delete", force=force)
+            self.transport.call("delete", **_address(job), force=force)
 
-    def scale_requests(self, name: str | None, *, all_namespaces: bool = False) -> list[Job]:
+    def list_scale_requests(self, name: str | None, *, all_namespaces: bool = False) -> list[Job]:
         namespace = None if all_namespaces else self.namespace
-        return list(self.transport.call("requests", namespace=namespace, name=name)["items"])
+        return list(
+            self.transport.call("list_scale_requests", namespace=namespace, name=name)["items"]
+        )
 
-    def file(
-        self, requests: list[Job], mode: str, *, dry_run: bool = False
-    ) -> list[dict[str, Any]]:
+    def apply_scale_requests(
+        self, requests: list[Job], mode: "Mode", *, dry_run: bool = False
+    ) -> list[Json]:
         reply = self.transport.call(
-            "file", id=_token(), requests=requests, mode=mode, dry_run=dry_run
+            "apply_scale_requests", id=_token(), requests=requests, mode=mode, dry_run=dry_run
         )
         return list(reply["items"])
 
-    def withdraw(self, request: Job) -> None:
-        self.transport.call("withdraw", uid=request["metadata"]["uid"])
+    def delete_scale_request(self, request: Job) -> None:
+        self.transport.call("delete_scale_request", uid=request["metadata"]["uid"])
 
-    def share(self, entries: list[Job], submission: Job, *, dry_run: bool) -> list[dict[str, Any]]:
+    def apply_queue_objects(
+        self, entries: list[Job], submission: Job, *, dry_run: bool
+    ) -> list[Json]:
         objects = [entry["native"] for entry in entries]
-        return list(self.transport.call("share", objects=objects, dry_run=dry_run)["items"])
+        return list(
+            self.transport.call("apply_queue_objects", objects=objects, dry_run=dry_run)["items"]
+        )
 
-    def sharing(self, kind: str, *, all_namespaces: bool = False) -> list[Job]:
-        found = (each for each in self.transport.call("sharing")["items"] if each["kind"] == kind)
+    def list_queue_objects(self, kind: str, *, all_namespaces: bool = False) -> list[Job]:
+        found = (
+            each
+            for each in self.transport.call("list_queue_objects")["items"]
+            if each["kind"] == kind
+        )
         here = (None, self.namespace)
         return [o for o in found if all_namespaces or o["metadata"].get("namespace") in here]
 
-    def unshare(self, obj: Job) -> None:
-        self.transport.call("unshare", uid=obj["metadata"]["uid"])
+    def delete_queue_object(self, obj: Job) -> None:
+        self.transport.call("delete_queue_object", uid=obj["metadata"]["uid"])
 
-    def board(self, jobs: list[Job]) -> dict[str, Any]:
-        return self.transport.call("board")
+    def queue_status(self, jobs: list[Job]) -> Json:
+        return self.transport.call("queue_status")
 
     def watch(self, job: Job, stop: threading.Event | None = None) -> Iterator[Update]:
         after = 0
@@ -126,7 +147,7 @@ class LocalClient:
         """Each request has a connection of its own, so nothing is held."""
 
 
-def _address(job: Job) -> dict[str, Any]:
+def _address(job: Job) -> Json:
     """With the uid, so that a later job of the same name is never taken for this one."""
     return {field: job["metadata"][field] for field in ("namespace", "name", "uid")}
 

@@ -9,41 +9,14 @@ import signal
 import subprocess
 import termios
 import threading
-from collections.abc import Collection, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator
 
 import psutil
 
-from paceline.client.base import Job
-from paceline.errors import InputError, PacelineError
+from paceline.client.base import ExecRequest
+from paceline.errors import PacelineError
 from paceline.home import Home
 from paceline.supervisor import entrance
-
-Slot = tuple[str, int]
-
-
-class Visit(NamedTuple):
-    job: Job
-    replica: str | None
-    role: str | None
-    command: Sequence[str]  # none means a shell
-    terminal: bool
-
-    def choose(self, running: Collection[Slot]) -> Slot:
-        """By default the first of the role that leads, as rank 0 or the launcher is there."""
-        name, roles = self.job["metadata"]["name"], self.job["spec"]["roles"]
-        if self.role and self.role not in roles:
-            raise InputError(f"{name} has no role {self.role}; it has {', '.join(roles)}")
-        if not running:
-            phase = self.job["status"]["phase"]
-            raise PacelineError(f"{name} is {phase}, and no replica of it runs")
-        order = ["launcher", "chief", "master", "worker", *roles]
-        slots = sorted(running, key=lambda slot: (order.index(slot[0]), slot[1]))
-        for role, index in slots:
-            if self.role in (None, role) and self.replica in (None, f"{role}-{index}", str(index)):
-                return role, index
-        known = ", ".join(f"{role}-{index}" for role, index in slots)
-        raise InputError(f"{name} has no running replica {self.replica or self.role}; try {known}")
 
 
 class CannotRunError(PacelineError):
@@ -52,22 +25,20 @@ class CannotRunError(PacelineError):
         self.exit_code = 127 if isinstance(error, FileNotFoundError) else 126  # as in a shell
 
 
-def enter_here(home: Home, visit: Visit) -> int:
-    replicas = os.path.join(home.job_folder(visit.job["metadata"]["uid"]), "replicas")
+def run_in_replica(home: Home, request: ExecRequest) -> int:
+    replicas = os.path.join(home.job_folder(request.job["metadata"]["uid"]), "replicas")
     running = {}
     with contextlib.suppress(FileNotFoundError):
         for name in filter(None, map(re.compile(r"(.+)-(\d+)").fullmatch, os.listdir(replicas))):
             if _lives(folder := os.path.join(replicas, name[0])):
                 running[name[1], int(name[2])] = folder
-    if not running and visit.job["status"]["phase"] == "Running":
-        raise PacelineError("an earlier release started this job's replicas; suspend and resume it")
-    folder = running[visit.choose(running)]
+    folder = running[request.choose(running)]
     with open(os.path.join(folder, entrance.FILE)) as file:
         place = json.load(file)
     if place["version"] != entrance.VERSION:
         raise PacelineError("a newer release started this job's replicas; upgrade Paceline")
     env = place["env"] | {name: os.environ[name] for name in ("TERM",) if name in os.environ}
-    command = visit.command or [os.environ.get("SHELL") or "/bin/sh"]
+    command = request.command or [os.environ.get("SHELL") or "/bin/sh"]
     with _terminal_kept():
         try:
             child = subprocess.Popen(command, env=env, cwd=place["cwd"])

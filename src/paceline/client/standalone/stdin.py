@@ -12,7 +12,7 @@ from paceline.home import Home
 _BACKGROUND_RETRY_SECONDS = 0.2
 
 
-class Keyboard:
+class StdinForwarder:
     def __init__(self, home: Home) -> None:
         home.make_runtime()
         self.path = os.path.join(home.runtime, f"input-{os.urandom(8).hex()}")

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from paceline.errors import FieldError, InputError, NotFoundError, PacelineError
-from paceline.home import API_VERSION, Home
+from paceline.home import API_VERSION, VERSION_MISMATCH, Home
 from paceline.json_types import Json
 
 _TRIES = 5
@@ -28,6 +28,8 @@ class NoControllerError(PacelineError):
 def _error(reply: Json) -> PacelineError:
     if reply["kind"] == "FieldError":
         return FieldError(tuple(reply["path"]), reply["error"], reply["job"])
+    if reply["error"].startswith("the controller is of another version"):
+        return PacelineError(VERSION_MISMATCH)  # version 1 does not say what happens to jobs
     kinds = {kind.__name__: kind for kind in (InputError, NotFoundError)}
     return kinds.get(reply["kind"], PacelineError)(reply["error"])
 
@@ -53,7 +55,7 @@ class Transport:
     def __init__(self, home: Home) -> None:
         self.home = home
 
-    def call(self, name: str, /, *, start: bool = True, **arguments: Any) -> dict[str, Any]:
+    def call(self, name: str, /, *, start: bool = True, **arguments: Any) -> Json:
         """Every call is safe to make twice, so one that a crash cuts off is made again."""
         for attempt in range(_TRIES):
             for result in self.stream(name, start=start, **arguments):
