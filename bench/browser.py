@@ -1,4 +1,4 @@
-"""A headless Chromium that talks to nobody but the page's own server."""
+"""Starts a headless Chromium that can reach only the page's own server."""
 
 import contextlib
 import shutil

@@ -1,4 +1,4 @@
-"""Recovery on a cluster, beside replacing pods and beside one machine, in the same run.
+"""Measures recovery on a cluster, and compares it with replacing pods and with one machine.
 
 Exits 1 if a target is missed. `docs/development/benchmarks.md` has the method and the results.
 """
@@ -33,7 +33,7 @@ _SPREAD = {
 
 def _launch(run: Trial, context: str | None, *, wrapped: bool = True, least: int = 2) -> None:
     words = ["python", str(run.script), str(run.folder), str(10**6)]
-    # With no command a container runs unwrapped, and the image takes its arguments for one.
+    # A container without a command runs unwrapped, and this image runs its arguments.
     container = {"name": "main", "command" if wrapped else "args": words}
     pod = {"containers": [container], "topologySpreadConstraints": [_SPREAD]}
     role = {"replicas": 2, "minReplicas": least, "template": {"spec": pod}}
@@ -53,7 +53,7 @@ def _launch(run: Trial, context: str | None, *, wrapped: bool = True, least: int
 
 
 def _kill(run: Trial, rank: int) -> float:
-    """Seconds from SIGKILL of a rank to the first step of its successor."""
+    """Kills a rank, and returns the seconds until its replacement finishes a step."""
     pid = next(step.pid for step in reversed(run.steps()) if step.rank == rank)
     for process in known_inside_as(pid):
         with contextlib.suppress(psutil.Error):

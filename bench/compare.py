@@ -1,4 +1,4 @@
-"""Paceline beside torchrun at its best, on the same script in the same run.
+"""Compares Paceline with a well-tuned torchrun, on the same script in the same run.
 
 Exits 1 if a target is missed. `docs/development/benchmarks.md` has the method and the results.
 """
@@ -45,7 +45,7 @@ def _controller(run: Trial) -> psutil.Process:
 
 
 def _train_in_turns(script: Path, samples: Samples) -> None:
-    """A shared machine's speed drifts by more than the target, so the two jobs take short turns."""
+    """Measures both step rates in short alternating periods, since the machine's speed varies."""
     with trial(script) as ours, trial(script) as theirs, contextlib.ExitStack() as cleanup:
         runs, families = {"paceline": ours, "torchrun": theirs}, {}
         for name, run in runs.items():
@@ -64,7 +64,7 @@ def _train_in_turns(script: Path, samples: Samples) -> None:
             time.sleep(_TURN_SECONDS)
             for process in families[name]:
                 process.suspend()
-            # Without the step that straddles the pause.
+            # Exclude the step that includes the pause.
             times = [s.time for s in runs[name].steps() if s.rank == 0 and s.time > began][1:]
             samples["rate", name].append((len(times) - 1) / (times[-1] - times[0]))
 
@@ -72,7 +72,7 @@ def _train_in_turns(script: Path, samples: Samples) -> None:
 def _grow(name: str, run: Trial, samples: Samples) -> None:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         endpoint = f"--rdzv-endpoint=127.0.0.1:{probe.getsockname()[1]}"
-    # Or torchrun would wait 30 s for further nodes.
+    # Otherwise torchrun would wait 30 s for further nodes.
     agent = [*_TORCHRUN, "--nnodes=2:3", "--max-restarts=20", "--rdzv-backend=c10d", endpoint]
     agent.append("--rdzv-conf=last_call_timeout=1")
     if name == "paceline":
@@ -91,7 +91,7 @@ def _grow(name: str, run: Trial, samples: Samples) -> None:
 
 
 def _footprint(run: Trial) -> dict[str, float]:
-    """With a job training, which is when the controller has the most to do while idle."""
+    """Measures memory, idle CPU use and the time of `get` while a job is training."""
     run.launch(["paceline", "run", *TWO_RANKS])
     run.first(bool)
     run.kill(1)
@@ -146,7 +146,9 @@ def _report(samples: Samples, footprint: dict[str, float]) -> bool:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=3)
-    parser.add_argument("--script", type=Path, default=SCRIPT, help="one that logs like ours")
+    parser.add_argument(
+        "--script", type=Path, default=SCRIPT, help="a script with the same step log"
+    )
     arguments = parser.parse_args()
     with trial(arguments.script) as run:
         footprint = _footprint(run)  # first, so that it fills the disk cache for both

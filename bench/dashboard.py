@@ -1,4 +1,4 @@
-"""The dashboard with 1,000 jobs, next to listing them all with `paceline get -o json`.
+"""Measures the dashboard with 1,000 jobs, and compares it with `paceline get -o json`.
 
 Usage: python -m bench.dashboard
 """

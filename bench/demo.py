@@ -13,7 +13,7 @@ def _say(event: str, cost: str) -> None:
 
 
 def _repeated(run: Trial) -> str:
-    """The steps since the last checkpoint, which rank 0 did again after its latest restart."""
+    """Describes how many steps rank 0 repeated after its latest restart."""
     steps = [step for step in run.steps() if step.rank == 0]
     at = next(at for at, step in enumerate(steps) if step.pid == steps[-1].pid)
     return f"steps repeated: {steps[at - 1].number + 1 - steps[at].number}"

@@ -18,7 +18,7 @@ _HOST_ROOT = os.environ.get("PACELINE_TEST_HOST_ROOT", "")  # where nodes see th
 def with_this_machine(
     job: dict[str, Any], folder: Path, env: Mapping[str, str], also: Sequence[Path] = ()
 ) -> dict[str, Any]:
-    """Each role that names no image gets this machine's programs, and works in `folder`."""
+    """Gives each role without an image this machine's programs, and `folder` to work in."""
     job = copy.deepcopy(job)
     paths = {"/usr", sys.base_prefix, sys.prefix, _ROOT / "tests", _ROOT / "examples", folder}
     named = {f"host-{at}": path for at, path in enumerate(sorted(map(str, {*paths, *also})))}
@@ -44,7 +44,7 @@ def with_this_machine(
 
 
 def known_inside_as(pid: int) -> Iterator[psutil.Process]:
-    """The processes that have this id in their own container."""
+    """Yields the processes that have this id in their own container."""
     for process in psutil.process_iter():
         with contextlib.suppress(OSError, IndexError):
             ids = Path(f"/proc/{process.pid}/status").read_text().partition("NSpid:")[2]

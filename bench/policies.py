@@ -1,6 +1,6 @@
-"""Compares the policies on Pollux's jobs, dealt at random to the same arrival times.
+"""Compares the policies on Pollux's jobs, randomly assigned to the same arrival times.
 
-In brackets is how much lower the first policy's mean is.
+The brackets show how much lower the first policy's mean is.
 `docs/development/scheduler.md` has the results.
 """
 
@@ -21,7 +21,7 @@ from paceline.simulation.workload import Workload
 
 def _dealt(workloads: Sequence[Workload], seed: int) -> list[Workload]:
     dice = random.Random(seed)
-    # Only `random` is promised to give the same numbers in every version of Python.
+    # Only `random` is guaranteed to give the same numbers in every version of Python.
     deck = sorted((job for each in workloads for job in each.jobs), key=lambda _: dice.random())
     return [
         replace(each, jobs=[replace(deck.pop(), arrives=job.arrives) for job in each.jobs])
@@ -31,7 +31,7 @@ def _dealt(workloads: Sequence[Workload], seed: int) -> list[Workload]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, help="of Pollux's traces")
+    parser.add_argument("folder", type=Path, help="the directory of Pollux's traces")
     parser.add_argument("--deals", type=int, nargs="+", default=range(1, 6), metavar="SEED")
     parser.add_argument("--policy", default="learning,tiresias,edl,fcfs", metavar="NAME,...")
     args = parser.parse_args()
@@ -40,7 +40,7 @@ def main() -> None:
     except InputError as error:
         parser.error(str(error))
     deals = [_dealt(workloads, seed) for seed in args.deals]
-    print("| Policy |", *(f"Deal {seed} |" for seed in args.deals), "Mean | Mean `P99` |")
+    print("| Policy |", *(f"Order {seed} |" for seed in args.deals), "Mean | Mean `P99` |")
     print("|---" * (len(deals) + 3) + "|")
     first: list[float] = []
     for name, policy in policies.items():

@@ -1,4 +1,4 @@
-"""The CPU time of one scheduling pass, and how it grows with the number of jobs.
+"""Measures the CPU time of one scheduling pass, and how it grows with the number of jobs.
 
 Exits 1 if a target is missed. `docs/development/scheduler.md` has the method and the results.
 """
@@ -33,7 +33,7 @@ def _site(nodes: int) -> Site:
 
 
 def _claims(count: int) -> list[Claim]:
-    """A third each are rigid, elastic and autoscaled. They ask for nearly twice what there is."""
+    """Returns fixed, elastic and autoscaled jobs that request nearly twice the capacity."""
     dice, claims = random.Random(0), []
     for n in range(count):
         gpus, size = dice.choice([1, 2, 4, 8]), dice.choice([1, 2, 4, 8])
@@ -47,7 +47,7 @@ def _claims(count: int) -> list[Claim]:
 
 
 def _running(claims: list[Claim], site: Site, now: float) -> list[Claim]:
-    """After one pass, with every replica where it was put and every job reporting progress."""
+    """Returns the jobs after one pass, with placed replicas and reported progress."""
     outcome, after = schedule(claims, site, _SETTINGS, now), []
     for claim in claims:
         grant = outcome.grants[claim.key]
@@ -76,9 +76,9 @@ def _cases(jobs: int, nodes: int) -> dict[str, tuple[list[Claim], Site, float]]:
         for n, claim in enumerate(new[: jobs // 20])
     ]
     return {
-        "all jobs new": (new, site, 1),
-        "a full cluster": (settled, site, 400),
-        "and 5% urgent newcomers": (settled + urgent, site, 400),
+        "all jobs are new": (new, site, 1),
+        "the cluster is full": (settled, site, 400),
+        "the cluster is full, and 5% urgent jobs arrive": (settled + urgent, site, 400),
     }
 
 

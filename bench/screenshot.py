@@ -29,7 +29,7 @@ _WORKER = {"replicas": 2, "maxReplicas": 4, "command": ["python", "train.py", "o
 
 
 def dashboard_of(run: Trial) -> str:
-    """Starts it, and returns its address."""
+    """Starts the dashboard, and returns its address."""
     server = run.start(["paceline", "dashboard", "--port=0"])
     while not (found := re.search(r"http://\S+", run.output())):
         if server.poll() is not None:

@@ -26,7 +26,7 @@ class Step(NamedTuple):
 
 
 class Trial:
-    """One training run, with a folder and a Paceline state of its own."""
+    """One training run, with its own working directory and state directory."""
 
     def __init__(self, folder: Path, script: Path) -> None:
         self.folder = folder
@@ -37,7 +37,7 @@ class Trial:
             "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
             "OMP_NUM_THREADS": "1",
             "CUDA_VISIBLE_DEVICES": "",
-            # PyTorch asks DNS for the name of its own loopback address; this keeps that at home.
+            # PyTorch asks DNS for the name of its loopback address. This stops that lookup.
             "RES_OPTIONS": "attempts:0",
             "TORCH_CPP_LOG_LEVEL": "ERROR",
         }
@@ -70,17 +70,17 @@ class Trial:
         deadline = time.monotonic() + _TIMEOUT_SECONDS
         while not (found := next(filter(wanted, self.steps()), None)):
             if time.monotonic() > deadline or self.launchers[0].poll() is not None:
-                sys.exit(f"training did not go on; the launcher said:\n{self.output()}")
+                sys.exit(f"training did not continue; the launcher printed:\n{self.output()}")
             time.sleep(0.1)
         return found
 
     def train(self, steps: int) -> None:
-        """Lets training go on for this many more steps."""
+        """Waits until training has made this many more steps."""
         target = self.steps()[-1].number + steps
         self.first(lambda step: step.number >= target)
 
     def kill(self, rank: int) -> float:
-        """Seconds from SIGKILL of a rank to the next finished step."""
+        """Kills a rank, and returns the seconds until the next step is finished."""
         seen = self.steps()
         old = {step.pid for step in seen}
         victim = next(step.pid for step in reversed(seen) if step.rank == rank)
@@ -89,7 +89,7 @@ class Trial:
         return self.first(lambda step: step.pid not in old).time - killed
 
     def resize(self, world: int, act: Callable[[], object]) -> float:
-        """Seconds between the last step at the old size and the first at the new."""
+        """Resizes, and returns the seconds between the last old step and the first new step."""
         began = time.time()
         act()
         after = self.first(lambda step: step.world == world and step.time > began)

@@ -1,4 +1,4 @@
-"""What `paceline.train` costs and saves, beside PyTorch's own ways to checkpoint.
+"""Measures the stall and goodput of `paceline.train`, next to PyTorch's own checkpoints.
 
 Exits 1 if a target is missed. `docs/development/benchmarks.md` has the method and the results.
 """
@@ -31,7 +31,7 @@ _OURS, _SAVE, _ASYNC, _COPY = "paceline.train", "torch.save with fsync", "async_
 
 
 def _stalls(megabytes: int, saves: int, folder: Path) -> dict[str, list[float]]:
-    """Each way in turn, so that drift hits all alike. Each waits for its disk, off the clock."""
+    """Times each way to save, alternately. Waiting for a background write is not timed."""
     distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
     model = nn.ParameterList(torch.rand(megabytes * 250_000 // _TENSORS) for _ in range(_TENSORS))
     copies = [each.detach().clone() for each in model]
@@ -80,7 +80,7 @@ def _start(run: Trial, launcher: str, saves: str) -> None:
 
 
 def _calm_rate() -> float:
-    """Steps per second with neither faults nor saves."""
+    """Returns the steps per second without faults and without saves."""
     with trial(_TRAINEE) as run:
         _start(run, "torchrun", "never")
         first = run.steps()[-1]
@@ -90,7 +90,7 @@ def _calm_rate() -> float:
 
 
 def _rate_with_kills(launcher: str, saves: str, kills: int, seconds: float) -> float:
-    """Steps gained per second, from the first kill to where the one after the last would be."""
+    """Returns the new steps per second, from the first kill to one interval after the last."""
     with trial(_TRAINEE) as run:
         _start(run, launcher, saves)
         first, began = run.steps()[-1].number, time.time()
@@ -126,7 +126,7 @@ def _report_stalls(megabytes: int, saves: int) -> bool:
 
 
 def _report_goodput(kills: int, seconds: float) -> bool:
-    # On both sides, since the rate can drift by more than the margin to the target.
+    # Measured before and after, because the rate varies by more than the margin to the target.
     before = _calm_rate()
     rate = _rate_with_kills("paceline", "paceline", kills, seconds)
     calm = statistics.mean([before, _calm_rate()])
@@ -141,9 +141,9 @@ def _report_goodput(kills: int, seconds: float) -> bool:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--megabytes", type=int, default=1000, help="of state, for the stall")
-    parser.add_argument("--saves", type=int, default=5, help="0 leaves out the stall")
-    parser.add_argument("--kills", type=int, default=4, help="0 leaves out goodput")
+    parser.add_argument("--megabytes", type=int, default=1000, help="the size of the state")
+    parser.add_argument("--saves", type=int, default=5, help="0 skips the stall")
+    parser.add_argument("--kills", type=int, default=4, help="0 skips goodput")
     parser.add_argument("--seconds", type=float, default=20, help="between kills")
     arguments = parser.parse_args()
     verdicts = [

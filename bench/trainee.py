@@ -1,6 +1,6 @@
-"""The job of the goodput benchmark: a small DDP model, and ballast that makes its state large.
+"""The job of the goodput benchmark: a small DDP model, and padding that makes its state large.
 
-Usage: trainee.py FOLDER STEPS, with TRAINEE_SAVES set to paceline, periodic or never. It logs
+Usage: trainee.py DIR STEPS, with TRAINEE_SAVES set to paceline, periodic or never. It logs
 its steps as examples/digits/train.py does.
 """
 
@@ -15,7 +15,7 @@ from torch import distributed, nn
 from paceline import train
 
 STATE_BYTES = 50_000_000
-STEP_SECONDS = 0.05  # stands in for a device's compute
+STEP_SECONDS = 0.05  # simulates a device's compute time
 SAVE_EVERY = 40  # steps, which is about Young's optimum for torch.save and a crash every 20 s
 
 

@@ -1,4 +1,4 @@
-"""The operator and the local controller at full size and at a tenth of it.
+"""Measures the operator and the local controller at full size and at a tenth of it.
 
 Exits 1 if a target is missed. `docs/development/scalability.md` has the method and the results.
 """
@@ -23,10 +23,10 @@ _FOR_FAKE_NODES = {
     "-endpoints-controller,-endpointslice-controller,-endpointslice-mirroring-controller",
 }
 _GROWING = {
-    "create": "Making all pods (s)",
-    "create_processor": "  the operator's processor time in that (s)",
-    "start_processor": "  and from there until all run (s)",
-    "recover": "One failure to all holding the next round (s)",
+    "create": "Time to create all pods (s)",
+    "create_processor": "  the operator's CPU time for that (s)",
+    "start_processor": "  its CPU time from then until all pods run (s)",
+    "recover": "Failure until all have the next round (s)",
     "idle_share": "Heartbeats (share of a core)",
     "stepping_share": "  with each replica's steps (share of a core)",
     "deciding": "Operator's restart to a new job's pod (s)",
@@ -38,7 +38,7 @@ Figures = dict[str, Any]
 
 
 def _measure(jobs: int, replicas: int) -> Figures:
-    """On a control plane of its own, whose logs are kept if it goes wrong."""
+    """Measures one size on a new control plane, and keeps its logs after an error."""
     print(f"{jobs} x {replicas} replicas", flush=True)
     folder = tempfile.mkdtemp(prefix="paceline-scale-")
     env = os.environ | _FOR_FAKE_NODES | {"CLUSTER_DIR": folder}
@@ -62,16 +62,16 @@ def _report(shape: str, tenth: Figures, full: Figures) -> bool:
     print(f"\n{shape:<50}{'a tenth':>10}{'full':>10}{'growth':>8}")
     for key, title in _GROWING.items():
         print(f"{title:<50}{tenth[key]:>10.3f}{full[key]:>10.3f}{full[key] / tenth[key]:>8.1f}")
-    for key, title in [("rate", "Pods a second"), ("bare", "  of a bare client")]:
+    for key, title in [("rate", "Pods per second"), ("bare", "  of a minimal client")]:
         print(f"{title:<50}{tenth[key]:>10.0f}{full[key]:>10.0f}")
-    print(f"{'Processor for each pod made (ms)':<50}{'bare':>10}{'ours':>10}")
+    print(f"{'CPU time for each created pod (ms)':<50}{'bare':>10}{'ours':>10}")
     for name, bare in sorted(full["bare_costs"].items()):
         print(f"  {name:<48}{bare:>10.2f}{full['create_costs'][name]:>10.2f}")
     share, growth = full["rate"] / full["bare"], max(full[k] / tenth[k] for k in _GROWING)
     targets = {
-        f"pods at 0.6 of the bare client's rate or more: {share:.2f}": share >= 0.6,
+        f"pods at 0.6 of the minimal client's rate or more: {share:.2f}": share >= 0.6,
         "under 500 MB": full["memory"] < 500,
-        f"no writes but the Lease's while idle: {full['idle_writes']}": not full["idle_writes"],
+        f"no writes except the Lease while idle: {full['idle_writes']}": not full["idle_writes"],
         "deciding for a new job within 30 s of a restart": full["deciding"] < 30,
         "and for a job that failed meanwhile": full["resuming"] < 30,
         f"nothing grows more than tenfold: {growth:.1f}": growth <= 10,

@@ -1,4 +1,4 @@
-"""Takes some jobs through their life on an empty control plane, and prints the figures as JSON."""
+"""Creates, runs and fails jobs on an empty control plane, and prints the figures as JSON."""
 
 import argparse
 import asyncio
@@ -38,12 +38,12 @@ def _ours(writes: Counter[str]) -> dict[str, int]:
 
 
 def _costs(before: dict[str, float], after: dict[str, float], count: int) -> dict[str, float]:
-    """Milliseconds of processor for each pod, by program. They all share the same cores."""
+    """Returns each program's CPU milliseconds per pod. All programs share the same cores."""
     return {name: 1000 * (after[name] - spent) / count for name, spent in before.items()}
 
 
 async def _bare_client(api: plane.Admin, folder: Path) -> Json:
-    """One that does nothing but send ready-made pods like the operator's."""
+    """Measures a minimal client that only sends prepared pods like the operator's pods."""
     await plane.add_namespace(api, "bare")
     owner = job_object.Owner("bare", "bare", "0" * 36)
     site = pod_spec.Installation(
@@ -97,7 +97,7 @@ class _Run:
         self.figures["memory"] = self._operator.peak / 1e6
 
     async def _create(self) -> None:
-        """From the moment that the operator leads, so with all that it does before a first pod."""
+        """Times pod creation from the moment when the operator becomes the leader."""
 
         async def leads() -> bool:
             return bool(await self._api.list(LEASES, plane.HOME))
@@ -147,7 +147,7 @@ class _Run:
             culprit = standins[number * (len(standins) - 1) // (_FAILURES - 1)]
             times.append(await self._kubelet.recover(culprit, self._replicas))
             await self._all_run()
-            await asyncio.sleep(YOUNG_SECONDS + 1)  # or the next round would be held back
+            await asyncio.sleep(YOUNG_SECONDS + 1)  # or back-off would delay the next round
         self.figures["recoveries"] = times
         self.figures["recover"] = statistics.median(times)
         failures = sum(job["status"]["counts"]["failures"] for job in self._jobs.values())
@@ -159,7 +159,7 @@ class _Run:
         self._kubelet.reports_steps = False
 
     async def _restart(self) -> None:
-        """While no operator runs, a job is submitted and a rank of another fails."""
+        """Times an operator restart, during which one job is submitted and another job fails."""
         standins = self._kubelet.standins
         self._operator.kill()
         await self._api.create(JOBS, plane.job("late", _LATE, 1))
@@ -213,7 +213,7 @@ async def _measure(folder: Path, jobs: int, replicas: int) -> Json:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, help="of the control plane; the operator logs there")
+    parser.add_argument("folder", type=Path, help="the control plane's directory")
     parser.add_argument("jobs", type=int)
     parser.add_argument("replicas", type=int)
     gc.set_threshold(100_000)  # real supervisors share no collector

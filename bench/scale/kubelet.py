@@ -1,4 +1,4 @@
-"""Plays the scheduler and the kubelets: binds pods, says that they run, and starts stand-ins."""
+"""A fake scheduler and kubelet: binds pods, marks them running, and starts fake supervisors."""
 
 import asyncio
 import base64
@@ -72,7 +72,7 @@ class Kubelet:
         await plane.each(run, enumerate(pods), at_once=8)
 
     async def recover(self, culprit: StandIn, replicas: int) -> float:
-        """Seconds from its failure until each replica of its job holds the next round."""
+        """Fails `culprit`, and returns the seconds until all replicas have the next round."""
         awaited, began = (culprit.hello["job"], culprit.round + 1), time.monotonic()
         culprit.fail()
 
@@ -104,7 +104,7 @@ class Kubelet:
         await self._api.patch(PODS, self._namespace, pod.name, patch, subresource="status")
 
     async def _repeat(self, seconds: float, act: Callable[[StandIn], object]) -> None:
-        """Spread over the period, as supervisors that started at different times are."""
+        """Calls `act` for every supervisor once in each period, at evenly spread times."""
         slices, began = round(seconds / _TICK_SECONDS), time.monotonic()
         for tick in itertools.count():
             for standin in self.standins[tick % slices :: slices]:

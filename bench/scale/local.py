@@ -1,4 +1,4 @@
-"""One machine under a burst of short jobs, and with many finished jobs stored.
+"""Measures one machine under a burst of short jobs, and with many finished jobs stored.
 
 Each is measured at a tenth of its size and at its full size. Exits 1 if a target is missed.
 """
@@ -59,7 +59,7 @@ def _job(name: str, command: list[str], **role: object) -> Json:
 
 
 class _Machine:
-    """A state folder of its own, and its controller."""
+    """A separate state directory and its controller."""
 
     def __init__(self, run: Trial) -> None:
         self.folder, self.paceline, self.start = run.folder, run.paceline, run.start
@@ -108,9 +108,9 @@ def _seconds(act: Callable[..., object], *arguments: str) -> float:
 
 
 class _Bystander:
-    """A job that runs all along, and whose rank is killed now and then."""
+    """A job that runs during the whole burst, and whose rank is killed at intervals."""
 
-    SECONDS_APART = YOUNG_SECONDS + 1  # or its restarts would be paused on purpose
+    SECONDS_APART = YOUNG_SECONDS + 1  # or back-off would delay its restarts
 
     def __init__(self, machine: _Machine) -> None:
         self._pids = machine.folder / "pids"
@@ -120,7 +120,7 @@ class _Bystander:
         _until(self._started)
 
     def recover(self) -> float:
-        """Seconds until it runs again, or that were waited in vain."""
+        """Kills the rank, and returns the seconds until it runs again or the wait times out."""
         before, began = self._started(), time.monotonic()
         with contextlib.suppress(ProcessLookupError):  # it has yet to recover from the last time
             os.kill(int(before[-1]), signal.SIGKILL)
@@ -133,14 +133,14 @@ class _Bystander:
 
 
 def _bare_pool(count: int) -> float:
-    """As many at once as there are cores, each from a fresh Python, as a supervisor is."""
+    """Times a process pool with one process per core. Like a supervisor, each is a new Python."""
     command = [sys.executable, "-I", "-S", "-c", "import subprocess; subprocess.run('true')"]
     with ThreadPoolExecutor(_CORES) as pool:
         return _seconds(lambda: list(pool.map(subprocess.check_call, [command] * count)))
 
 
 def _burst(count: int) -> Figures:
-    """Half of the jobs ask for nothing, and half wait for a share of the capacity."""
+    """Submits `count` jobs at once. Half of them request capacity and must wait for it."""
     pool = _bare_pool(count)
     with _machine() as machine:
         machine.paceline("controller", "start", "--capacity", f"cpu={_CORES}")
@@ -166,7 +166,7 @@ def _burst(count: int) -> Figures:
                 next_kill = time.monotonic() + bystander.SECONDS_APART
             if applying.poll() != 0:
                 return applying.returncode is not None
-            # The last in each line first, since to list a thousand is work for the controller.
+            # Wait for the last jobs first, because listing all jobs would load the controller.
             ended = all(machine.status(name).get("completionTime") for name in last)
             return ended and machine.unfinished() == ["bystander"]
 
@@ -179,13 +179,13 @@ def _burst(count: int) -> Figures:
                 (status["phase"], status["round"]) == ("Succeeded", 1) for status in statuses
             ),
             "time, s": seconds,
-            "a bare pool's time, s": pool,
+            "a process pool's time, s": pool,
             "time against the pool's": seconds / pool,
             "controller's CPU, s": spent,
             "controller's peak memory, MB": memory / _MB,
             "peak processes": processes,
             "another job's slowest recovery, s": max(recoveries),
-            "controller's slowest answer, s": max(answers),
+            "controller's slowest response, s": max(answers),
         }
 
 
@@ -226,7 +226,7 @@ def _commands(machine: _Machine, run: int) -> Figures:
 
 
 def _stored(counts: list[int]) -> dict[int, Figures]:
-    """The folders take turns, so that all meet the same noise."""
+    """Times the commands on each state directory alternately, so that all get the same noise."""
     with contextlib.ExitStack() as stack:
         machines = {count: stack.enter_context(_machine()) for count in counts}
         figures: dict[int, Figures] = {}
@@ -260,7 +260,7 @@ def _missed_in_burst(tenth: Figures, full: Figures, count: int) -> Iterator[str]
             yield f"{name}: over {_GROWTH} times that of a tenth"
     if full["peak processes"] > 2 * tenth["peak processes"]:
         yield "the processes grow with the burst"
-    for name in ("another job's slowest recovery, s", "controller's slowest answer, s"):
+    for name in ("another job's slowest recovery, s", "controller's slowest response, s"):
         if full[name] > _DELAY_SECONDS:
             yield f"{name}: over {_DELAY_SECONDS:g}"
 

@@ -60,12 +60,12 @@ async def until(what: str, holds: Callable[[], Awaitable[object]], every: float 
     deadline = time.monotonic() + _PATIENCE_SECONDS
     while not await holds():
         if time.monotonic() > deadline:
-            sys.exit(f"gave up waiting for {what}")
+            sys.exit(f"timed out waiting for {what}")
         await asyncio.sleep(every)
 
 
 async def writes() -> Counter[str]:
-    """So far, by kind, as the API server itself has counted them."""
+    """Returns the writes so far by kind, as the API server has counted them."""
     counted: Counter[str] = Counter()
     text = await asyncio.to_thread(kubectl, "get", "--raw", "/metrics")
     for kind, part, count in _WRITE.findall(text):
@@ -75,7 +75,7 @@ async def writes() -> Counter[str]:
 
 
 def processor_seconds(folder: Path) -> dict[str, float]:
-    """So far, of each program of the control plane that `tools/cluster` keeps in `folder`."""
+    """Returns the CPU time so far of each program of the control plane in `folder`."""
     pids = {each.name: each.read_text().split()[0] for each in (folder / "state/pids").iterdir()}
     return {name: sum(psutil.Process(int(pid)).cpu_times()[:2]) for name, pid in pids.items()}
 
@@ -107,7 +107,7 @@ async def add_nodes(api: Api, count: int) -> None:
 
 class Operator:
     def __init__(self, server: str, folder: Path) -> None:
-        self.peak = 0  # bytes, of any of its lives
+        self.peak = 0  # bytes, over all of its restarts
         self._folder, account = folder, folder / "account"
         host, port = server.removeprefix("https://").split(":")
         self._env = {
@@ -129,7 +129,7 @@ class Operator:
         own += ["setpriv", "--pdeathsig", "KILL"]  # however the benchmark ends
         command = [*own, sys.executable, "-m", "paceline", "operator", "--image", IMAGE]
         with open(self._folder / "operator.log", "a") as log:
-            # A session of its own gets a share of the processor of its own, as a pod does.
+            # A separate session gets a separate share of the CPU, as a pod does.
             self._process = psutil.Popen(
                 command, env=self._env, stdout=log, stderr=log, start_new_session=True
             )
@@ -149,7 +149,7 @@ class Operator:
 
 class Admin(Api):
     async def count_pods(self, namespace: str) -> int:
-        """Cheaply, where a watch would take its share of the processor."""
+        """Counts the pods with one request, because a watch would use too much CPU."""
         page = await self._call("GET", PODS.path(namespace), {"limit": "1"}, None)
         return len(page["items"]) + int(page["metadata"].get("remainingItemCount", 0))
 

@@ -1,4 +1,4 @@
-"""Supervisors that speak the real protocol over real TLS, and run no ranks."""
+"""Fake supervisors that use the real protocol over real TLS, and run no ranks."""
 
 import asyncio
 import contextlib
@@ -20,7 +20,7 @@ _STOPPED = vars(protocol.Exit(None, 143, 0, "SIGTERM", asked=True))
 
 
 def _pause(away: float) -> float:
-    """Before it calls again. Longer than a real one's, as a whole crowd shares one core here."""
+    """Returns the pause before reconnecting. It is long because all fakes share one core."""
     return min(0.5 + away / 2, 3) * random.uniform(0.5, 1.5)
 
 
@@ -32,7 +32,7 @@ def trusting(authority: str) -> ssl.SSLContext:
 
 
 class StandIn(asyncio.Protocol):
-    """Sends each report that a real one would. Its ranks start and stop in no time."""
+    """A fake supervisor that sends all real reports. Its ranks start and stop instantly."""
 
     def __init__(
         self, hello: Hello, address: str, tls: ssl.SSLContext, on_round: Callable[[int], None]
@@ -66,13 +66,13 @@ class StandIn(asyncio.Protocol):
                 await self._lost.wait()
                 since = time.monotonic()
             await asyncio.sleep(_pause(time.monotonic() - since))
-        raise RuntimeError(f"a stand-in was refused: {self._refusal}")
+        raise RuntimeError(f"a fake supervisor was refused: {self._refusal}")
 
     def beat(self) -> None:
         self._send({})
 
     def step(self) -> None:
-        """What a script that logs its steps makes a supervisor send, once a second."""
+        """Sends the progress report that a real supervisor sends once per second."""
         now = time.time()
         count = {"step": int(10 * (now - self._began)) + 1, "total": 10**6, "weight": 1}
         trace = {"rank": self._rank, "count": count, "time": now, "stride": 1}

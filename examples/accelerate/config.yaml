@@ -1,4 +1,4 @@
-# As for two machines without Paceline, which overrides the address, the rank and their number.
+# An ordinary configuration for two machines. Paceline overrides the address, rank and machines.
 compute_environment: LOCAL_MACHINE
 distributed_type: MULTI_CPU
 use_cpu: true

@@ -1,4 +1,4 @@
-"""Trains a small classifier on scikit-learn's digits with Accelerate. It knows nothing of Paceline.
+"""Trains a small classifier on scikit-learn's digits with Accelerate. It does not use Paceline.
 
 It resumes from the checkpoint of the step that out/latest names, with any number of processes.
 """
@@ -12,15 +12,15 @@ from accelerate import Accelerator
 from sklearn.datasets import load_digits
 from torch import nn
 
-BATCH = 96  # over all processes, so that their number does not change what is learned
+BATCH = 96  # the global batch, so that the result is the same with any number of processes
 HELD_OUT = 297
 SAVE_EVERY = 20
-STEP_SECONDS = 0.02  # stands in for the compute of a real model
+STEP_SECONDS = 0.02  # simulates the compute time of a real model
 LATEST = Path("out/latest")
 
 
 def checkpoint(step: int) -> str:
-    """Two folders take turns, so that the latest is whole whenever the job is stopped."""
+    """Returns one of two alternating directories, so that the latest checkpoint is complete."""
     return f"out/state-{step // SAVE_EVERY % 2}"
 
 

@@ -1,7 +1,7 @@
-"""Trains a small classifier on scikit-learn's digits with DeepSpeed. It knows nothing of Paceline.
+"""Trains a small classifier on scikit-learn's digits with DeepSpeed. It does not use Paceline.
 
 It resumes from the checkpoint of the step that out/latest names. That works with any number of
-processes because config.json leaves ZeRO off, and gives the batch size over all of them.
+processes because config.json leaves ZeRO off and sets the global batch size.
 """
 
 import argparse
@@ -15,12 +15,12 @@ from torch import nn
 
 HELD_OUT = 297
 SAVE_EVERY = 20
-STEP_SECONDS = 0.02  # stands in for the compute of a real model
+STEP_SECONDS = 0.02  # simulates the compute time of a real model
 LATEST = Path("out/latest")
 
 
 def tag(step: int) -> str:
-    """Two checkpoints take turns, so that the latest is whole whenever the job is stopped."""
+    """Returns one of two alternating tags, so that the latest checkpoint is always complete."""
     return f"state-{step // SAVE_EVERY % 2}"
 
 
@@ -29,7 +29,7 @@ def main() -> nn.Module:
     parser.add_argument("--local_rank", type=int, required=True)
     parser.add_argument("--steps", type=int, required=True)
     args = parser.parse_args()
-    # On CPUs it would first spend a minute compiling an operator that only inference uses.
+    # On CPUs, DeepSpeed would first spend a minute compiling an operator that only inference uses.
     deepspeed.ops.__compatible_ops__ = {}
 
     torch.manual_seed(1)

@@ -1,9 +1,9 @@
-"""Trains a small classifier on scikit-learn's digits with DDP. It knows nothing of Paceline.
+"""Trains a small classifier on scikit-learn's digits with DDP. It does not use Paceline.
 
-Usage: train.py FOLDER STEPS
+Usage: train.py DIR STEPS
 
-It resumes from FOLDER/checkpoint.pt, as a script for torchrun would, and after each step appends
-"time pid rank world step" to FOLDER/steps.log, by which the demo and the benchmark time it.
+It resumes from DIR/checkpoint.pt, as a script for torchrun would, and after each step appends
+"time pid rank world step" to DIR/steps.log. The demo and the benchmarks read that log.
 """
 
 import os
@@ -15,15 +15,15 @@ import torch
 from sklearn.datasets import load_digits
 from torch import distributed, nn
 
-BATCH = 96  # over all ranks, so that the number of ranks does not change what is learned
+BATCH = 96  # the global batch, so that the result is the same with any number of ranks
 HELD_OUT = 297
 SAVE_EVERY = 10
 PRINT_EVERY = 50
-STEP_SECONDS = 0.02  # stands in for the compute of a real model
+STEP_SECONDS = 0.02  # simulates the compute time of a real model
 
 
 def save(path: Path, state: dict[str, object]) -> None:
-    """Whole or not at all: a rank can be stopped at any moment."""
+    """Writes a checkpoint atomically, because a rank can be stopped at any moment."""
     torch.save(state, path.with_suffix(".new"))
     path.with_suffix(".new").replace(path)
 

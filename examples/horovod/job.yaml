@@ -1,5 +1,5 @@
-# From this folder:  paceline run -f job.yaml
-# And meanwhile:     paceline scale horovod --replicas 3
+# From this directory:  paceline run -f job.yaml
+# While it runs:        paceline scale horovod --replicas 3
 apiVersion: paceline.dev/v1
 kind: PacelineJob
 metadata:

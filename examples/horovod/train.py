@@ -1,9 +1,9 @@
-"""Trains a small classifier on synthetic clusters with elastic Horovod, and nothing of Paceline.
+"""Trains a small classifier on synthetic clusters with elastic Horovod, without Paceline's API.
 
-Usage: train.py FOLDER STEPS
+Usage: train.py DIR STEPS
 
-After each step every rank appends "host pid size step" to FOLDER/steps.log. Training ends early
-once FOLDER/stop exists.
+After each step every rank appends "host pid size step" to DIR/steps.log. Training ends early
+once DIR/stop exists.
 """
 
 import os
@@ -17,8 +17,8 @@ import torch
 from torch import nn
 
 CLASSES, FEATURES = 10, 32
-BATCH = 96  # over all ranks, so that the number of ranks does not change what is learned
-STEP_SECONDS = 0.1  # stands in for the compute of a real model
+BATCH = 96  # the global batch, so that the result is the same with any number of ranks
+STEP_SECONDS = 0.1  # simulates the compute time of a real model
 CENTRES = torch.randn(CLASSES, FEATURES, generator=torch.Generator().manual_seed(0))
 
 
@@ -29,7 +29,7 @@ def samples(seed: int, count: int) -> tuple[Any, Any]:
 
 
 def train(state: Any, folder: Path, steps: int) -> None:
-    """Horovod calls it again, with the state of the last commit, whenever the workers change."""
+    """Trains. When the workers change, Horovod calls it again with the last committed state."""
     while state.step < steps and not hvd.broadcast_object((folder / "stop").exists()):
         state.step += 1
         points, labels = (each[hvd.rank() :: hvd.size()] for each in samples(state.step, BATCH))

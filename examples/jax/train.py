@@ -1,8 +1,8 @@
-"""Fits a linear model with data-parallel JAX. It knows nothing of Paceline.
+"""Fits a linear model with data-parallel JAX. It does not use Paceline.
 
-Usage: train.py FOLDER STEPS
+Usage: train.py DIR STEPS
 
-It resumes from FOLDER/checkpoint.npz, and saves there also when it is asked to stop.
+It resumes from DIR/checkpoint.npz, and saves there also when it is asked to stop.
 """
 
 import sys
@@ -16,9 +16,9 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 TRUTH = np.array([2, -3, 0.5, 1], np.float32)
-BATCH = 48  # over all ranks, so that the number of ranks does not change what is learned
+BATCH = 48  # the global batch, so that the result is the same with any number of ranks
 SAVE_EVERY = 10
-STEP_SECONDS = 0.05  # stands in for the compute of a real model
+STEP_SECONDS = 0.05  # simulates the compute time of a real model
 
 
 def loss_of(weights: Any, inputs: Any, targets: Any) -> Any:
@@ -31,7 +31,7 @@ def descend(weights: Any, inputs: Any, targets: Any) -> tuple[Any, Any]:
 
 
 def save(path: Path, weights: Any, step: int) -> None:
-    """Whole or not at all: a rank can be killed at any moment."""
+    """Writes a checkpoint atomically, because a rank can be killed at any moment."""
     np.savez(new := path.with_name("new.npz"), weights=weights, step=step)
     new.replace(path)
 
@@ -54,7 +54,7 @@ def main(folder: Path, steps: int) -> None:
         batch = [jax.make_array_from_process_local_data(by_rows, a) for a in (mine, mine @ TRUTH)]
         weights, loss = jax.device_get(train_step(weights, *batch))
         print(f"{world} in sync: step {step}, loss {loss:.6f}")
-        # JAX catches SIGTERM, and has all ranks agree on a step after which to stop.
+        # JAX catches SIGTERM, and makes all ranks agree on a step after which to stop.
         stopping = multihost_utils.reached_preemption_sync_point(step)
         if rank == 0 and (stopping or step % SAVE_EVERY == 0 or step == steps):
             save(checkpoint, weights, step)

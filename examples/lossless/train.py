@@ -1,6 +1,6 @@
 """Trains a classifier on scikit-learn's digits with DDP, and loses no step to a resize or a stop.
 
-Usage: train.py FOLDER EPOCHS
+Usage: train.py DIR EPOCHS
 
 The numbered lines are all that differs from a script without checkpoints. It also runs under
 torchrun, and under plain python.
@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from paceline import train
 
 HELD_OUT = 297
-STEP_SECONDS = 0.02  # stands in for the compute of a real model
+STEP_SECONDS = 0.02  # simulates the compute time of a real model
 
 
 def main(folder: str, epochs: int) -> None:
@@ -34,7 +34,7 @@ def main(folder: str, epochs: int) -> None:
     model = nn.parallel.DistributedDataParallel(layers)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
 
-    sampler = train.Sampler(data, batch_size=96)  # 1: of all ranks together
+    sampler = train.Sampler(data, batch_size=96)  # 1: the global batch
     loader = DataLoader(data, batch_sampler=sampler)
     state = train.State(folder, model=model, optimizer=optimizer, sampler=sampler)  # 2
 

@@ -7,7 +7,7 @@ spec:
   framework: mpi
   roles:
     launcher:
-      # With -m mpi4py, a rank's exception ends all ranks. Without it, they would wait for ever.
+      # With -m mpi4py, a rank's exception ends all ranks. Without it, the others would wait forever.
       command: [mpirun, --bind-to, none, python, -m, mpi4py, train.py, out, "300"]
     worker:
       replicas: 2

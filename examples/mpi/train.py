@@ -1,9 +1,9 @@
-"""Trains a softmax classifier on synthetic clusters with mpi4py. It knows nothing of Paceline.
+"""Trains a softmax classifier on synthetic clusters with mpi4py. It does not use Paceline.
 
-Usage: train.py FOLDER STEPS
+Usage: train.py DIR STEPS
 
-It resumes from FOLDER/checkpoint.npz, and ends early once FOLDER/stop exists. On SIGTERM it saves
-and leaves.
+It resumes from DIR/checkpoint.npz, and ends early once DIR/stop exists. On SIGTERM it saves
+and exits.
 """
 
 import signal
@@ -17,9 +17,9 @@ import numpy as np
 from mpi4py import MPI
 
 CLASSES, FEATURES = 10, 32
-BATCH = 96  # over all ranks, so that the number of ranks does not change what is learned
+BATCH = 96  # the global batch, so that the result is the same with any number of ranks
 SAVE_EVERY = 10
-STEP_SECONDS = 0.05  # stands in for the compute of a real model
+STEP_SECONDS = 0.05  # simulates the compute time of a real model
 CENTRES = np.random.default_rng(0).normal(size=(CLASSES, FEATURES))
 
 
@@ -56,7 +56,7 @@ def main(folder: Path, steps: int) -> None:
         wish = step >= steps or told_to_leave.is_set() or (folder / "stop").exists()
         over = world.allreduce(wish, MPI.LOR)
         if world.rank == 0 and (over or step % SAVE_EVERY == 0):
-            # Whole or not at all: a rank can be killed at any moment.
+            # Write and then rename, because a rank can be killed at any moment.
             np.savez(folder / "draft.npz", weights=weights, step=step)
             (folder / "draft.npz").replace(checkpoint)
 

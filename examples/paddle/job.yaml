@@ -1,4 +1,4 @@
-# From this folder:  paceline run -f job.yaml
+# From this directory:  paceline run -f job.yaml
 apiVersion: paceline.dev/v1
 kind: PacelineJob
 metadata:

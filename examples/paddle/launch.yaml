@@ -1,4 +1,4 @@
-# From this folder:  paceline run -f launch.yaml
+# From this directory:  paceline run -f launch.yaml
 apiVersion: paceline.dev/v1
 kind: PacelineJob
 metadata:

@@ -1,4 +1,4 @@
-# From this folder:  paceline run -f ps.yaml
+# From this directory:  paceline run -f ps.yaml
 # It needs Paddle 2: the wheels of Paddle 3 have no parameter server.
 apiVersion: paceline.dev/v1
 kind: PacelineJob

@@ -1,8 +1,8 @@
-"""Fits a line with Paddle's collective data parallelism. It knows nothing of Paceline.
+"""Fits a line with Paddle's collective data parallelism. It does not use Paceline.
 
-Usage: train.py FOLDER STEPS
+Usage: train.py DIR STEPS
 
-It resumes from FOLDER/checkpoint.pdparams, and ends early once FOLDER/stop exists. Each rank sees
+It resumes from DIR/checkpoint.pdparams, and ends early once DIR/stop exists. Each rank sees
 only its own columns of the data, so all the weights are learned only if gradients are shared.
 """
 
@@ -16,11 +16,11 @@ from paddle import distributed
 
 TRUTH = [[2.0], [-3.0], [0.5], [1.0]]
 SAVE_EVERY = 10
-STEP_SECONDS = 0.02  # stands in for the compute of a real model
+STEP_SECONDS = 0.02  # simulates the compute time of a real model
 
 
 def is_stopped(folder: Path) -> bool:
-    """All ranks must leave at the same step, so the first decides."""
+    """Returns rank 0's decision to stop, because all ranks must exit at the same step."""
     found = paddle.to_tensor([int((folder / "stop").exists())])
     if distributed.get_world_size() > 1:
         distributed.broadcast(found, 0)
@@ -50,7 +50,7 @@ def main(folder: Path, steps: int) -> None:
         optimizer.clear_grad()
         if step % SAVE_EVERY == 0:
             if rank == 0:
-                # Whole or not at all: a rank can be stopped at any moment.
+                # Write and then rename, because a rank can be stopped at any moment.
                 paddle.save({"model": model.state_dict(), "step": step}, f"{checkpoint}.new")
                 os.replace(f"{checkpoint}.new", checkpoint)
             print(f"rank {rank} of {world}: step {step}, loss {float(loss):.6f}")

@@ -1,4 +1,4 @@
-"""Fits a line with Paddle's parameter server, while trainers share the data out as they go.
+"""Fits a line with Paddle's parameter server, with trainers that take data from a shard queue.
 
 Servers and trainers run this same script. The manifest says how many passes are made.
 """

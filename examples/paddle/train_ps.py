@@ -1,9 +1,9 @@
-"""Fits a line with Paddle's asynchronous parameter server. It knows nothing of Paceline.
+"""Fits a line with Paddle's asynchronous parameter server. It does not use Paceline.
 
-Usage: train_ps.py FOLDER STEPS
+Usage: train_ps.py DIR STEPS
 
 Servers and trainers run this same script. A step is one pass over a trainer's share of the data.
-Training ends early once FOLDER/stop exists, and the first trainer saves FOLDER/weights.npy.
+Training ends early once DIR/stop exists, and the first trainer saves DIR/weights.npy.
 """
 
 import os
@@ -20,7 +20,7 @@ SHARDS, ROWS = 4, 64
 
 
 def write_shard(path: Path, seed: int) -> str:
-    """In Paddle's slot format, where the values of each input follow their count."""
+    """Writes data in Paddle's slot format, where the values of each input follow their count."""
     rows = numpy.random.default_rng(seed).normal(size=(ROWS, len(TRUTH)))
     lines = (f"{len(row)} {' '.join(map(str, row))} 1 {row @ TRUTH}\n" for row in rows)
     path.write_text("".join(lines))
@@ -40,7 +40,7 @@ def train(folder: Path, steps: int, inputs: list[static.Variable]) -> None:
     fleet.init_worker()
     for done in range(steps):
         weights = numpy.array(program.global_block().var("weights").get_value()).flatten()
-        loss = numpy.square(weights - TRUTH).sum()  # what the mean squared error tends to
+        loss = numpy.square(weights - TRUTH).sum()  # the expected mean squared error
         print(f"trainer {me}, pid {os.getpid()}: step {done}, loss {loss:.6f}")
         if (folder / "stop").exists():
             break

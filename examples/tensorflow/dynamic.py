@@ -1,8 +1,8 @@
-"""Fits a linear model with workers that know only the servers. It knows nothing of Paceline.
+"""Fits a linear model with workers that know only the servers. It does not use Paceline.
 
 Usage: dynamic.py STEPS
 
-Each worker runs a graph of its own against the variables on the ps, so any number may take part.
+Each worker runs its own graph against the variables on the ps, so any number of workers can join.
 """
 
 import sys
@@ -13,7 +13,7 @@ import tensorflow.compat.v1 as tf
 
 TRUTH = [[2.0], [-3.0], [0.5], [1.0]]
 BATCH = 48
-STEP_SECONDS = 0.05  # stands in for the compute of a real model
+STEP_SECONDS = 0.05  # simulates the compute time of a real model
 
 
 def train(resolver: Any, steps: int) -> None:
@@ -29,13 +29,13 @@ def train(resolver: Any, steps: int) -> None:
         descend = tf.train.GradientDescentOptimizer(0.05).minimize(loss, done)
     unset = tf.report_uninitialized_variables()
 
-    # The ps has never heard of this worker, so the session tells it, and shares its variables.
+    # The ps does not know this worker, so the session sends its address and shares variables.
     config = tf.ConfigProto(cluster_def=cluster.as_cluster_def())
     config.experimental.share_session_state_in_clusterspec_propagation = True
-    # TensorFlow lets only a server that started under another name take one from a session.
+    # TensorFlow lets a session name a server only if the server started under another name.
     server = tf.distribute.Server({"unnamed": [cluster.task_address("worker", index)]})
     with tf.Session(server.target, config=config) as session:
-        # A worker that joins, or starts again, must not wipe out what has been learned.
+        # A worker that joins, or starts again, must not reset the trained variables.
         if session.run(unset).size:
             session.run(tf.global_variables_initializer())
         while (step := session.run(done)) < steps:

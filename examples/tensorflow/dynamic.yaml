@@ -1,5 +1,5 @@
-# From this folder:  paceline run -f dynamic.yaml
-# Meanwhile:         paceline scale dynamic --replicas 3
+# From this directory:  paceline run -f dynamic.yaml
+# While it runs:        paceline scale dynamic --replicas 3
 apiVersion: paceline.dev/v1
 kind: PacelineJob
 metadata:

@@ -1,8 +1,8 @@
-"""Fits a linear model with ParameterServerStrategy. It knows nothing of Paceline.
+"""Fits a linear model with ParameterServerStrategy. It does not use Paceline.
 
-Usage: servers.py FOLDER STEPS
+Usage: servers.py DIR STEPS
 
-The chief hands out steps, and resumes from the latest checkpoint in FOLDER. The rest only serve.
+The chief schedules steps, and resumes from the latest checkpoint in DIR. Other tasks only serve.
 """
 
 import sys
@@ -15,7 +15,7 @@ TRUTH = [[2.0], [-3.0], [0.5], [1.0]]
 BATCH = 48
 STEPS_AT_ONCE = 5
 SAVE_EVERY = 50
-PAUSE_SECONDS = 0.25  # stands in for the compute of a real model
+PAUSE_SECONDS = 0.25  # simulates the compute time of a real model
 
 
 def serve(resolver: Any) -> None:

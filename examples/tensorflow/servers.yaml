@@ -1,4 +1,4 @@
-# From this folder:  paceline run -f servers.yaml
+# From this directory:  paceline run -f servers.yaml
 apiVersion: paceline.dev/v1
 kind: PacelineJob
 metadata:

@@ -1,8 +1,8 @@
-"""Fits a linear model with MultiWorkerMirroredStrategy. It knows nothing of Paceline.
+"""Fits a linear model with MultiWorkerMirroredStrategy. It does not use Paceline.
 
-Usage: train.py FOLDER STEPS
+Usage: train.py DIR STEPS
 
-It resumes from the latest checkpoint in FOLDER. An evaluator scores the checkpoints as they come.
+It resumes from the latest checkpoint in DIR. An evaluator scores each new checkpoint.
 """
 
 import sys
@@ -12,9 +12,9 @@ from typing import Any
 import tensorflow as tf
 
 TRUTH = [[2.0], [-3.0], [0.5], [1.0]]
-BATCH = 48  # over all tasks, so that the number of tasks does not change what is learned
+BATCH = 48  # the global batch, so that the result is the same with any number of tasks
 SAVE_EVERY = 10
-STEP_SECONDS = 0.05  # stands in for the compute of a real model
+STEP_SECONDS = 0.05  # simulates the compute time of a real model
 
 
 def train(folder: str, steps: int) -> None:

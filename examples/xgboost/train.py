@@ -1,9 +1,9 @@
-"""Boosts trees over data that is spread across the ranks. It knows nothing of Paceline.
+"""Boosts trees over data that is spread across the ranks. It does not use Paceline.
 
-Usage: train.py FOLDER TREES
+Usage: train.py DIR TREES
 
-It resumes from FOLDER/checkpoint.ubj, and ends early once FOLDER/stop exists. Each rank sees only
-its own stretch of a curve, so the model fits all of it only if the ranks really work together.
+It resumes from DIR/checkpoint.ubj, and ends early once DIR/stop exists. Each rank sees only
+its own part of a curve, so the model fits all of it only if the ranks really work together.
 """
 
 import hashlib
@@ -18,7 +18,7 @@ from xgboost.tracker import RabitTracker
 
 POINTS = [[at / 50] for at in range(300)]
 SAVE_EVERY = 10
-TREE_SECONDS = 0.02  # stands in for the compute of a real model
+TREE_SECONDS = 0.02  # simulates the compute time of a real model
 
 
 def data(points: list[list[float]]) -> xgboost.DMatrix:
@@ -33,12 +33,12 @@ def train(folder: Path, trees: int) -> xgboost.Booster:
     while model is None or model.num_boosted_rounds() < trees:
         model = xgboost.train({"eta": 0.3, "max_depth": 4}, mine, SAVE_EVERY, xgb_model=model)
         if rank == 0:
-            # Whole or not at all: a rank can be stopped at any moment.
+            # Write and then rename, because a rank can be stopped at any moment.
             model.save_model(folder / "new.ubj")
             os.replace(folder / "new.ubj", checkpoint)
         loss = model.eval(mine).rpartition(":")[2]
         print(f"rank {rank} of {world}: step {model.num_boosted_rounds()}, loss {loss}")
-        # All ranks must leave at the same step, so the first decides.
+        # All ranks must exit at the same step, so rank 0 decides.
         if xgboost.collective.broadcast((folder / "stop").exists(), 0):
             break
         time.sleep(SAVE_EVERY * TREE_SECONDS)
