@@ -1,4 +1,4 @@
-"""`python -m chaos`: prints the seed, the faults that landed, and each invariant that broke."""
+"""`python -m chaos`: prints the seed, the injected faults, and each invariant that broke."""
 
 import argparse
 import os
@@ -24,22 +24,22 @@ def _arguments() -> argparse.Namespace:
         "python -m chaos", description="See docs/development/chaos.md."
     )
     parser.add_argument("--seed", type=int, default=secrets.randbelow(10**6))
-    parser.add_argument("--faults", type=int, default=500, help="stop once so many have landed")
-    parser.add_argument("--minutes", type=float, default=45, help="begin no episode after this")
-    parser.add_argument("--quick", action="store_true", help="no faults that only a timeout ends")
+    parser.add_argument("--faults", type=int, default=500, help="stop after this many faults")
+    parser.add_argument("--minutes", type=float, default=45, help="start no episode after this")
+    parser.add_argument("--quick", action="store_true", help="skip the slow faults")
     parser.add_argument(
-        "--context", help="a cluster of tools/test-cluster, in place of this machine"
+        "--context", help="a cluster of tools/test-cluster, instead of this machine"
     )
     arguments = parser.parse_args()
     if arguments.faults < 1 or not arguments.minutes > 0:
         parser.error("--faults and --minutes must be above 0")
     if arguments.context and SWITCHES not in os.environ:
-        parser.error("a cluster must be a throw-away one: run `tools/test-cluster chaos`")
+        parser.error("the cluster must be a test cluster: run `tools/test-cluster chaos`")
     return arguments
 
 
 def _move_apart(*, network: bool) -> None:
-    """Starts over with mounts of our own, and locally with a network of our own."""
+    """Restarts this process in a new mount namespace, and locally in a new network namespace."""
     if os.environ.pop(_APART, "") != str(os.getpid()):
         kinds = ["--mount", *["--net"] * network, *["--map-root-user"] * bool(os.geteuid())]
         env = os.environ | {_APART: str(os.getpid())}
@@ -51,9 +51,9 @@ def _report(arguments: argparse.Namespace, tally: Tally, folder: Path, seconds: 
         print(f"{count:6}  {kind}")
     landed = tally.faults.total()
     print(f"{landed:6}  faults in {tally.episode} episodes and {seconds:.0f} s")
-    print(f"{tally.weighed:6}  trainings compared with an undisturbed one")
+    print(f"{tally.weighed:6}  trainings compared with an undisturbed run")
     if landed < arguments.faults:
-        print(f"time ran out before {arguments.faults} faults had landed")
+        print(f"the time limit was reached before {arguments.faults} faults were injected")
     for each in tally.findings:
         where = f"episode {each.episode}" + f", job {each.job}" * bool(each.job)
         print(f"BROKEN {each.breach.invariant}: {where}: {each.breach.text}")
@@ -68,7 +68,7 @@ def _report(arguments: argparse.Namespace, tally: Tally, folder: Path, seconds: 
 def main() -> int:
     arguments = _arguments()
     _move_apart(network=not arguments.context)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it too clears up
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that SIGTERM also cleans up
     began, folder = time.monotonic(), Path(tempfile.mkdtemp(prefix="chaos-"))
     folder.chmod(0o755)
     print(
@@ -81,7 +81,7 @@ def main() -> int:
             run = Run(site, tally, arguments.seed, quick=arguments.quick)
             run.play(arguments.faults, time.monotonic() + 60 * arguments.minutes)
     except BaseException:
-        print(f"the run was cut short; see {folder / 'diary'}", file=sys.stderr)
+        print(f"the run was interrupted; see {folder / 'diary'}", file=sys.stderr)
         raise
     _report(arguments, tally, folder, time.monotonic() - began)
     if not tally.findings:

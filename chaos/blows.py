@@ -1,4 +1,4 @@
-"""Faults that strike one job while it trains. Each returns what it may cost that job."""
+"""Job faults: each one affects one training job, and returns its allowed cost."""
 
 import contextlib
 import shutil
@@ -24,12 +24,12 @@ _CHECKPOINTS = "step-*[0-9]"
 
 
 def regrowth(job: Subject) -> Cost:
-    """A job that can goes on without a lost replica, unless the new one is ready in time."""
+    """Returns the allowed resizes of a job that may continue without a lost replica."""
     return Cost(resizes=(0, int(job.size > job.shape.least)))
 
 
 def latecomers(job: Subject, new: int) -> Cost:
-    """Of pods that are made together, one that is slow to start may be left for a later round."""
+    """Returns the allowed resizes for new pods that start late and join a later round."""
     spare = min(new - 1, job.size - job.shape.least) if job.site.on_cluster else 0
     return Cost(resizes=(0, max(spare, 0)))
 
@@ -47,7 +47,7 @@ def kill_rank(job: Subject, dice: Random) -> Cost:
 def kill_all_ranks(job: Subject, dice: Random) -> Cost:
     first, *others = job.ranks()
     for rank in others:
-        processes.freeze(rank)  # or it might leave by itself before its turn
+        processes.freeze(rank)  # or it might exit by itself before it is killed
     processes.end(first)
     for rank in others:
         with contextlib.suppress(psutil.NoSuchProcess):
@@ -70,14 +70,14 @@ def evict_supervisor(job: Subject, dice: Random) -> Cost:
 
 def pause_rank(job: Subject, dice: Random) -> Cost:
     with processes.frozen(dice.choice(job.ranks())):
-        job.tally.landed("stop a rank for a moment", job.name)
+        job.tally.landed("stop a rank briefly", job.name)
         time.sleep(dice.uniform(0.1, 2))
     return Cost()
 
 
 def pause_supervisor(job: Subject, dice: Random) -> Cost:
     with processes.frozen(_supervisor(job, dice)):
-        job.tally.landed("stop a supervisor for a moment", job.name)
+        job.tally.landed("stop a supervisor briefly", job.name)
         time.sleep(dice.uniform(0.1, 2))
     return Cost()
 
@@ -85,19 +85,19 @@ def pause_supervisor(job: Subject, dice: Random) -> Cost:
 def hang(job: Subject, dice: Random) -> Cost:
     for rank in job.ranks():
         processes.freeze(rank)
-    job.tally.landed("stop every rank for good", job.name)
+    job.tally.landed("stop every rank permanently", job.name)
     return FAILURE
 
 
 def lose_supervisor(job: Subject, dice: Random) -> Cost:
     processes.freeze(supervisor := _supervisor(job, dice))
-    job.tally.landed("stop a supervisor for good", job.name)
+    job.tally.landed("stop a supervisor permanently", job.name)
     until(lambda: not processes.lives(supervisor), "a silent supervisor to be killed")
     return DISRUPTION + regrowth(job)
 
 
 def bring_back_supervisor(job: Subject, dice: Random) -> Cost:
-    """A replica that has been replaced calls again, as one does whose node was cut off."""
+    """Reconnects a replaced supervisor, as happens after a network partition."""
     old = _supervisor(job, dice)
     command, env = old.cmdline(), old.environ()
     processes.end(old)
@@ -105,7 +105,7 @@ def bring_back_supervisor(job: Subject, dice: Random) -> Cost:
     job.settle(FAILURE + regrowth(job))
     with subprocess.Popen(command, env=env, start_new_session=True) as ghost:
         try:
-            until(lambda: ghost.poll() is not None, "a replaced supervisor to be sent away", 60)
+            until(lambda: ghost.poll() is not None, "a replaced supervisor to be refused", 60)
             job.tally.landed("bring back a replaced supervisor", job.name)
             if ghost.returncode:
                 crash = f"a replaced supervisor ended with {ghost.returncode}, not by being refused"
@@ -117,7 +117,7 @@ def bring_back_supervisor(job: Subject, dice: Random) -> Cost:
 
 
 def plant_checkpoint(job: Subject, dice: Random) -> Cost:
-    """A superseded round publishes a later step, and its successor dies with nothing saved."""
+    """Publishes a later step of a superseded round, and kills the next round before it saves."""
     successor = job.settled["round"] + 1
     job.awaits(lambda _: any(job.saved.glob(_CHECKPOINTS)), "a checkpoint")
     job.tell("hold")
@@ -167,7 +167,7 @@ def delete(job: Subject, dice: Random, label: str = "delete") -> Cost:
 
 
 def finish(job: Subject, dice: Random) -> Cost:
-    """No fault, but it lets the weather strike a job as it ends."""
+    """Lets the job finish, so that a system fault can happen while the job ends."""
     job.tell("finish")
     return Cost()
 
@@ -178,21 +178,21 @@ def during_recovery(request: Callable[..., Cost], job: Subject, dice: Random) ->
     if dice.random() < 0.5:
         job.awaits(lambda s: s["phase"] != "Running" or s["round"] > round_, "it to be noticed")
     else:
-        # If the request comes before the news of the death, the round ends for the request.
+        # If the request arrives before the report of the kill, the round ends for the request.
         cost = replace(cost, failures=(0, 1))
     is_recovering = len(job.notes("start", round_ + 1)) < job.size
     more = request(job, dice, request.__name__ + " during recovery" * is_recovering)
-    if kill is kill_supervisor:  # at its new size the job may be able to do without that replica
+    if kill is kill_supervisor:  # at its new size the job may continue without that replica
         cost = replace(cost, resizes=max(cost.resizes, regrowth(job).resizes))
-    # The next round may do for both.
+    # One new round may handle both faults.
     return cost + Cost(disruptions=(0, more.disruptions[1]), resizes=(0, more.resizes[1]))
 
 
 def deck(shape: Shape, *, on_cluster: bool) -> list[Blow]:
-    """The quick ones that suit such a job."""
+    """Returns the quick faults that apply to a job of this shape."""
     blows: list[Blow] = [kill_rank, kill_supervisor, evict_supervisor, restart, suspend]
     if shape.backoff_limit >= 0:
-        return [kill_rank, *blows]  # any kill may be its end, which no request could follow
+        return [kill_rank, *blows]  # any kill may end the job, so no request can follow
     blows += [kill_all_ranks, pause_rank, pause_supervisor, resize, finish]
     blows += [partial(during_recovery, request) for request in (resize, suspend, restart)]
     if shape.trains:
@@ -201,5 +201,5 @@ def deck(shape: Shape, *, on_cluster: bool) -> list[Blow]:
 
 
 def slow(job: Subject, dice: Random) -> Cost:
-    """One that only a timeout ends."""
+    """Injects a fault that only a timeout can end."""
     return (hang if job.shape.hang_timeout else lose_supervisor)(job, dice)

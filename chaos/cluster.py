@@ -45,7 +45,7 @@ class ClusterSite(Site):
         subprocess.run(command, check=True, pass_fds=keep, timeout=PATIENCE_SECONDS)
 
     def kubectl(self, *words: str) -> str:
-        """Waits out an API server that is away."""
+        """Runs kubectl, and retries while the API server is down."""
         command = ["kubectl", "--context", self._context, "-n", self._namespace, *words]
 
         def attempt() -> list[str]:
@@ -103,7 +103,7 @@ class ClusterSite(Site):
         return False
 
     def await_node(self, node: int) -> None:
-        """Until its kubelet has been heard again, and Kubernetes has nothing against it."""
+        """Waits until the node has renewed its Lease and has no taints."""
 
         def renewal() -> str:
             lease = ("-n", "kube-node-lease", "lease", f"node-{node}")
@@ -113,7 +113,7 @@ class ClusterSite(Site):
         until(lambda: renewal() != last and not self.kubectl(*taints), f"node-{node} to be back")
 
     def _share_disk(self, node: int) -> None:
-        """A node has mounts of its own, so it is handed a copy of ours."""
+        """Mounts the run's disk in the node's own mount namespace."""
         call = ctypes.CDLL(None, use_errno=True).syscall
         if (copy := call(_OPEN_TREE, _HERE, bytes(self.disk), _CLONE)) < 0:
             raise OSError(ctypes.get_errno(), f"cannot share {self.disk} with the nodes")

@@ -1,4 +1,4 @@
-"""A small disk of the run's own, in memory, which may be filled."""
+"""A small private disk in memory, which a fault can fill."""
 
 import contextlib
 import errno
@@ -12,7 +12,7 @@ _MEGABYTES = 64
 
 @contextlib.contextmanager
 def mounted(folder: Path) -> Iterator[None]:
-    """The caller has a mount namespace of its own, so the machine never sees this."""
+    """Mounts the disk. The caller must be in a private mount namespace."""
     folder.mkdir(exist_ok=True)
     subprocess.run(
         ["mount", "-t", "tmpfs", "-o", f"size={_MEGABYTES}m", "chaos", folder], check=True
@@ -31,7 +31,7 @@ class Ballast:
         self._path = disk / "ballast"
 
     def top_up(self) -> None:
-        """Returns once a write has been refused for lack of room."""
+        """Fills the disk until a write fails for lack of space."""
         with self._path.open("ab", buffering=0) as file:
             try:
                 while True:

@@ -1,4 +1,4 @@
-"""What must hold whatever the faults were. Pure: each check reads evidence and yields breaches."""
+"""The invariants of a run. Each check is pure: it reads evidence and yields the violations."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -21,7 +21,7 @@ class Breach(NamedTuple):
 
 @dataclass(frozen=True)
 class Cost:
-    """The least and the most that some faults may add to each count, and the least to their sum."""
+    """The range that some faults may add to each count, and the minimum for the counts' sum."""
 
     failures: tuple[int, int] = (0, 0)
     disruptions: tuple[int, int] = (0, 0)
@@ -35,16 +35,18 @@ class Cost:
 
 
 def of_counts(before: Json, after: Json, cost: Cost) -> Iterator[Breach]:
-    """Both statuses are of a job that trains or has ended."""
+    """Checks the change in counts between two statuses of a training or ended job."""
     latest = after.get("incident", {}).get("message")
     for kind in KINDS:
         (least, most), rise = getattr(cost, kind), after["counts"][kind] - before["counts"][kind]
         if not least <= rise <= most:
-            text = f"{kind} rose by {rise}, and the faults make {least} to {most}; latest: {latest}"
+            text = (
+                f"{kind} rose by {rise}, but the faults allow {least} to {most}; latest: {latest}"
+            )
             yield Breach("counts", text)
     incidents = sum(after["counts"].values())
     if incidents != (ended := after["round"] - (after["phase"] != "Failed")):
-        yield Breach("counts", f"{ended} rounds were cut short, by {incidents} incidents")
+        yield Breach("counts", f"{ended} rounds were interrupted, by {incidents} incidents")
 
 
 def of_outcome(status: Json, backoff_limit: int, *, told_to_finish: bool) -> Iterator[Breach]:
@@ -56,7 +58,7 @@ def of_outcome(status: Json, backoff_limit: int, *, told_to_finish: bool) -> Ite
 
 
 def of_change(before: Json, after: Json) -> Iterator[Breach]:
-    """Between any two looks at a job's status."""
+    """Checks the change between any two observations of a job's status."""
     if before["phase"] in FINAL and any(
         before[k] != after[k] for k in ("phase", "round", "counts")
     ):
@@ -64,21 +66,21 @@ def of_change(before: Json, after: Json) -> Iterator[Breach]:
     if after["round"] < before["round"]:
         yield Breach("superseded", f"round {after['round']} came after round {before['round']}")
     if any(after["counts"][kind] < before["counts"][kind] for kind in KINDS):
-        yield Breach("counts", f"they fell from {before['counts']} to {after['counts']}")
+        yield Breach("counts", f"the counts fell from {before['counts']} to {after['counts']}")
     old, new = (status.get("progress", {}).get("round", 0) for status in (before, after))
     if new < old:
         yield Breach("superseded", f"the progress of round {new} replaced that of round {old}")
 
 
 def of_counting(status: Json) -> Iterator[Breach]:
-    """For a job of `inside/counter.py`."""
+    """Checks that the step of a job of `inside/counter.py` belongs to its round."""
     progress = status.get("progress")
     if progress and progress["step"] // STEPS_OF_A_ROUND != progress["round"]:
         yield Breach("superseded", f"step {progress['step']} counts for round {progress['round']}")
 
 
 def of_notes(notes: Sequence[Json], last_round: int, ended: float | None) -> Iterator[Breach]:
-    """`ended` is when the job was first seen to have ended with no replica left."""
+    """Checks the ranks' notes. `ended` is when the job was first seen ended, with no replica."""
     starts = [note for note in notes if note["kind"] == "start"]
     for (round_, index), times in Counter((n["round"], n["index"]) for n in starts).items():
         if times > 1:
@@ -99,7 +101,7 @@ def of_notes(notes: Sequence[Json], last_round: int, ended: float | None) -> Ite
 
 
 def of_success(done: Sequence[Json], size: int) -> Iterator[Breach]:
-    """`done` are the notes of ranks that came to their end in the job's last round."""
+    """Checks that every rank did its work. `done` has the final notes of the last round."""
     if len(done) != size:
         yield Breach("lost", f"it succeeded, but {len(done)} of {size} ranks had done their work")
 

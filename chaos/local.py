@@ -1,4 +1,4 @@
-"""A run on this machine. It has mounts and a network to itself, so all that is in them is its."""
+"""A run on this machine. It has private mount and network namespaces, and owns all in them."""
 
 import contextlib
 import fcntl
@@ -33,7 +33,7 @@ class LocalSite(Site):
             fcntl.ioctl(any_socket, _SET_FLAGS, struct.pack("16sH22x", b"lo", _UP))
         for name in [name for name in os.environ if name.startswith(("PACELINE_", "CUDA_"))]:
             del os.environ[name]
-        # A client hands PYTHONPATH on to the controllers that it starts, if Paceline is on it.
+        # A client passes PYTHONPATH to the controllers that it starts, if Paceline is on it.
         source = Path(paceline.__file__).parents[1]
         os.environ["PYTHONPATH"] = f"{self.rig.folder}{os.pathsep}{source}"
         os.environ["PACELINE_HOME"] = str(self.disk / "home")
@@ -70,7 +70,7 @@ class LocalSite(Site):
         ]
 
     def _processes(self) -> list[psutil.Process]:
-        """Only what this process has started can be in the namespace that it was given."""
+        """Returns the processes in the run's namespace, all of which the run has started."""
         ours = processes.namespace(os.getpid(), "mnt")
         return processes.where(
             lambda each: each.pid != os.getpid() and processes.namespace(each.pid, "mnt") == ours

@@ -19,7 +19,7 @@ from paceline import PacelineError
 
 
 def restart_api_server(site: Site, tally: Tally, dice: Random) -> Iterator[None]:
-    """A kind of weather."""
+    """Restarts the API server, as a system fault."""
     assert isinstance(site, ClusterSite)
     yield
     time.sleep(dice.uniform(0, 1))
@@ -34,14 +34,14 @@ def restart_api_server(site: Site, tally: Tally, dice: Random) -> Iterator[None]
 
 
 def _has_ended_when_continued(rank: psutil.Process) -> bool:
-    """A paused rank handles no signal, and its guard pauses it again and again."""
+    """Continues a paused rank so that it can handle a signal, and returns whether it ended."""
     with contextlib.suppress(psutil.NoSuchProcess):
         rank.resume()
     return not processes.lives(rank)
 
 
 class Cut:
-    """node-2 loses its network until every job has gone on without it. Its ranks pause."""
+    """Disconnects node-2 until every job has continued without it. Its ranks must pause."""
 
     node = 2
 
@@ -75,9 +75,11 @@ class Cut:
         job.settle(blows.DISRUPTION + blows.regrowth(job) + blows.latecomers(job, len(ranks)))
         for rank in ranks:
             if processes.lives(rank) and rank.status() != psutil.STATUS_STOPPED:
-                overlap = f"the cut-off rank {processes.describe(rank)} runs beside its successor"
+                overlap = (
+                    f"the cut-off rank {processes.describe(rank)} runs next to its replacement"
+                )
                 self._tally.broken(job.name, Breach("superseded", overlap))
-        # However it ends must count for nothing: by being sent away, as if done, or killed.
+        # Its end must have no effect, whether it is refused, exits as if done, or is killed.
         end = Random(f"{self._luck} {job.shape.name}").choice(
             [None, signal.SIGUSR1, signal.SIGKILL]
         )
@@ -91,12 +93,12 @@ class Cut:
             return [processes.describe(p) for p in self._stranded[job] if processes.lives(p)]
 
         for rank in what_stays(alive):
-            self._tally.broken(job.name, Breach("leak", f"the superseded rank {rank} runs on"))
+            self._tally.broken(job.name, Breach("leak", f"the superseded rank {rank} still runs"))
         job.settle(Cost())
 
 
 class OperatorCut(Cut):
-    """The operator's own node, for long enough to cost it its Lease, and the jobs nothing."""
+    """Disconnects the operator's node until it loses its Lease. The jobs must lose nothing."""
 
     node = 1
 

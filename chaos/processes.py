@@ -35,12 +35,12 @@ def namespace(pid: int, kind: str) -> str:
 
 
 def noted(note: Mapping[str, Any]) -> psutil.Process | None:
-    """The process that gave its `pid` and the namespace `pids` of that, if it lives."""
+    """Returns the live process with the note's `pid` in the PID namespace `pids`, if any."""
     with contextlib.suppress(*_GONE):
         is_here = note["pids"] == namespace(os.getpid(), "pid")
         for process in [psutil.Process(note["pid"])] if is_here else known_inside_as(note["pid"]):
             with contextlib.suppress(*_GONE):
-                # On one machine an id may have gone to a stranger, whose mounts are not ours.
+                # On one machine an unrelated process may have reused the id. Its mounts differ.
                 is_ours = not is_here or namespace(process.pid, "mnt") == namespace(
                     os.getpid(), "mnt"
                 )
@@ -65,13 +65,13 @@ def describe(process: psutil.Process) -> str:
 
 
 def end(process: psutil.Process, number: int = signal.SIGKILL) -> None:
-    """Returns once it is seen to have ended."""
+    """Sends the signal, and waits until the process has ended."""
     process.send_signal(number)
     until(lambda: not lives(process), f"process {describe(process)} to end of signal {number}")
 
 
 def freeze(process: psutil.Process) -> None:
-    """Returns once it is seen to have stopped."""
+    """Sends SIGSTOP, and waits until the process has stopped."""
     process.suspend()
     until(lambda: process.status() == psutil.STATUS_STOPPED, f"process {process.pid} to stop")
 

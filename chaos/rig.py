@@ -1,4 +1,4 @@
-"""The handles of `inside/sitecustomize.py`, which wraps the controller or the operator."""
+"""Controls `inside/sitecustomize.py`, which wraps the controller or the operator."""
 
 import contextlib
 import json
@@ -25,7 +25,7 @@ class Rig:
             self._clock = memoryview(mmap.mmap(file.fileno(), 0)).cast("d")
 
     def controller(self) -> psutil.Process | None:
-        """The last to have begun sending orders, if it lives."""
+        """Returns the latest controller that has sent orders, if it is alive."""
         with contextlib.suppress(FileNotFoundError):
             return processes.noted(json.loads((self.folder / "leader").read_text()))
         return None
@@ -42,7 +42,7 @@ class Rig:
         self._write("draft", str(passes)).rename(self.folder / f"trap-{point}")
 
     def clear_trap(self, point: str) -> bool:
-        """Whether the controller has died in it."""
+        """Removes the trap, and returns whether it has killed the controller."""
         try:
             (self.folder / f"trap-{point}").unlink()
         except FileNotFoundError:

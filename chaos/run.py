@@ -1,7 +1,8 @@
-"""A run: episodes of faults over a few jobs that live side by side, and then the reckoning.
+"""Runs episodes of faults over a few concurrent jobs, and then the final checks.
 
-An episode begins with every job training. It deals each job a blow and all of them one kind of
-weather, and ends when each trains again or has ended. All that is dealt follows from the seed.
+An episode begins with every job training. Each job gets a job fault (`blows`), and all jobs get
+one system fault (`weather`). The episode ends when each job trains again or has ended. The seed
+determines all faults.
 """
 
 import contextlib
@@ -44,7 +45,7 @@ _SLOW_EVERY = 12  # episodes
 
 
 def dealt(cards: Sequence[T], dice: Random) -> Iterator[T]:
-    """Each comes once before any comes again, so a short run has as many kinds as it can."""
+    """Yields all items in random order before it repeats any, so a short run has many kinds."""
     while True:
         yield from dice.sample(cards, len(cards))
 
@@ -56,11 +57,11 @@ class Run:
         self._numbers = itertools.count(1)
         self._shapes = [replace(s, hang_timeout=None) if quick else s for s in SHAPES]
         self._jobs: dict[Shape, Subject] = {}
-        self._resting: dict[Shape, Subject] = {}  # kept a while, to be seen staying as they ended
+        self._resting: dict[Shape, Subject] = {}  # kept to check that they stay ended
         self._all: list[Subject] = []
 
     def play(self, faults: int, deadline: float) -> None:
-        """`deadline` is on the monotonic clock. No episode begins after it."""
+        """Runs episodes. No episode starts after `deadline`, which is on the monotonic clock."""
         with self._watch.running():
             episodes = self._episodes()
             while self._tally.faults.total() < faults and time.monotonic() < deadline:
@@ -170,7 +171,7 @@ class Run:
         self._tally.broken("", *(Breach("leak", each) for each in what_stays(self._site.leftovers)))
 
     def _clear_and_probe(self) -> None:
-        """A device that has leaked keeps a job from starting that needs them all."""
+        """Deletes all jobs, and checks for leaked devices with a job that needs every device."""
         self._together(partial(self._retire, job) for job in self._all)
         places = 2 if self._site.on_cluster else 1
         probe = self._subject(Shape("all-devices", places, places, warm=False, devices=DEVICES))
@@ -195,7 +196,7 @@ class Run:
 
     @contextlib.contextmanager
     def _judged(self, job: Subject | None, stuck: invariants.Invariant = "stuck") -> Iterator[None]:
-        """A job whose state is no longer known is given up, and the run goes on with another."""
+        """Records an error as a violation, and replaces the job, whose state is then unknown."""
         try:
             yield
             return
@@ -204,7 +205,7 @@ class Run:
         except Lost as error:
             breach = Breach("lost", str(error))
         except psutil.NoSuchProcess as error:
-            breach = Breach("counts", f"process {error.pid} has ended, and no fault had struck it")
+            breach = Breach("counts", f"process {error.pid} has ended, although it got no fault")
         self._tally.broken(job.name if job else "", breach)
         if job:
             (job.folder / "status.json").write_text(json.dumps(self._watch.status(job.uid)))

@@ -1,4 +1,4 @@
-"""Where a run takes place: what the two back ends have in common."""
+"""The interface to the back end on which a run takes place."""
 
 import contextlib
 from abc import ABC, abstractmethod
@@ -14,7 +14,7 @@ from paceline import Client
 
 class Site(ABC):
     on_cluster: bool
-    device: str  # the resource that stands in for GPUs
+    device: str  # the resource that simulates GPUs
     client: Client
 
     def __init__(self, folder: Path) -> None:
@@ -24,26 +24,26 @@ class Site(ABC):
 
     @abstractmethod
     def opened(self, devices: int) -> contextlib.AbstractContextManager[None]:
-        """With a rigged controller, the small disk, and so many devices. All is put back after."""
+        """Sets up the wrapped controller, the small disk and the devices, and restores all."""
 
     @abstractmethod
     def fitted(self, manifest: Json) -> Json:
-        """The job as it can run here."""
+        """Returns the manifest, adapted to this back end."""
 
     @abstractmethod
     def held_by(self, uid: str) -> list[str]:
-        """What a job holds, besides its processes, that it must not hold while it rests."""
+        """Returns the job's resources, other than processes, that a stopped job must not hold."""
 
     @abstractmethod
     def leftovers(self) -> list[str]:
-        """All that is there, and should not be once every job is deleted."""
+        """Returns the resources that must not remain after every job is deleted."""
 
     def note_warning(self, text: str) -> None:
         with (self.folder / "warnings").open("a") as warnings:
             print(text, file=warnings)
 
     def marked(self, folder: Path) -> list[psutil.Process]:
-        """The processes of the jobs whose folder is, or is in, this one."""
+        """Returns the processes of the jobs whose directory is `folder` or is inside it."""
         return processes.where(
             lambda process: Path(process.environ().get("CHAOS_JOB", "")).is_relative_to(folder)
         )

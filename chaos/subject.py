@@ -1,4 +1,4 @@
-"""One job of a run: submits and steers it, waits until it has settled, and holds it to account."""
+"""One job of a run: submits and controls it, waits until it is stable, and checks it."""
 
 import contextlib
 import json
@@ -29,7 +29,7 @@ class Shape:
     warm: bool = True
     hang_timeout: int | None = None
     devices: int = 1  # of each replica
-    spreads: bool = False  # on a cluster it goes without devices, which would pack it onto one node
+    spreads: bool = False  # on a cluster it requests no devices, which would pack it onto one node
 
 
 class Lost(Exception):
@@ -61,7 +61,7 @@ class Subject:
         self.watch.catch_up()
 
     def insist(self, call: Callable[[], object], what: str) -> int:
-        """As a user would while the controller is away or the disk full. Returns the tries."""
+        """Retries a call while the controller is down or the disk full. Returns the attempts."""
         errors: list[str] = []
 
         def is_accepted() -> bool:
@@ -83,7 +83,7 @@ class Subject:
         return status
 
     def awaits(self, holds: Callable[[Json], object], what: str) -> Json:
-        """Also returns if the job has ended, which its outcome is then checked for."""
+        """Waits until the status meets the condition, or until the job has ended."""
 
         def look() -> Json | None:
             status = self.status()
@@ -103,7 +103,7 @@ class Subject:
         return [n for n in found if kind in (None, n["kind"]) and round_ in (None, n["round"])]
 
     def ranks(self, round_: int | None = None) -> list[psutil.Process]:
-        """By index. Raises NoSuchProcess unless all of them live."""
+        """Returns the ranks by index. Raises NoSuchProcess unless all of them are alive."""
         starts = self.notes("start", round_ or self.settled["round"])
         found = [(processes.noted(n), n) for n in sorted(starts, key=lambda n: n["index"])]
         if dead := [note["pid"] for process, note in found if process is None]:
@@ -165,7 +165,7 @@ class Subject:
         self.check_rest()
 
     def audit(self) -> None:
-        """At the end of the run, so that a rank has had all the time to start again."""
+        """Checks the job's notes. It runs last, so that it also finds a rank that started late."""
         last = self.settled["round"] if self.settled.get("phase") in FINAL else sys.maxsize
         self.tally.broken(self.name, *invariants.of_notes(self.notes(), last, self.ended))
 
@@ -190,7 +190,7 @@ class Subject:
         }
         monitor = {
             "hangTimeoutSeconds": shape.hang_timeout,
-            "nodeFailureLimit": 0,  # or kills would move replicas, at a cost that nobody can tell
+            "nodeFailureLimit": 0,  # or kills would move replicas, at an unpredictable cost
             "logFolder": str(self.site.disk / "logs"),
         }
         spec = {

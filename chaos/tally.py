@@ -26,7 +26,7 @@ class Tally:
         self._lock = threading.Lock()
 
     def landed(self, kind: str, job: str = "", detail: str = "") -> None:
-        """Only for a fault whose effect has been seen."""
+        """Counts a fault. Call it only after the fault's effect has been observed."""
         with self._lock:
             self.faults[kind] += 1
         self.write(job, f"{kind} {detail}")

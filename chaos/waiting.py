@@ -1,4 +1,4 @@
-"""Every wait of a run is for a condition, and has an end."""
+"""Waits for conditions, always with a time limit."""
 
 import threading
 import time
@@ -26,7 +26,7 @@ def until(condition: Callable[[], T | None], what: str, seconds: float = PATIENC
 
 
 def bounded(call: Callable[[], T], what: str) -> T:
-    """For a call that may never return. It is then left to itself."""
+    """Makes a call with a time limit, and abandons the call if it does not return."""
     outcome: Future[T] = Future()
 
     def work() -> None:
@@ -42,7 +42,7 @@ def bounded(call: Callable[[], T], what: str) -> T:
 
 
 def what_stays(look: Callable[[], list[str]], seconds: float = 60) -> list[str]:
-    """Things take a moment to go, so only those that outstay this are leaks."""
+    """Returns the items that still exist after `seconds`. Only those are leaks."""
     try:
         until(lambda: not look(), "", seconds)
     except Stuck:

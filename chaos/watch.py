@@ -1,4 +1,4 @@
-"""Looks at every job many times a second, and checks each look against the one before."""
+"""Polls every job many times per second, and checks each status against the previous status."""
 
 import contextlib
 import threading
@@ -22,7 +22,7 @@ class Watch:
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        """Locally this is also what starts the next controller, as any command does."""
+        """Polls in the background. Locally, this also starts the next controller."""
         over = threading.Event()
 
         def follow() -> None:

@@ -1,7 +1,7 @@
-"""Faults that strike all jobs at once, and may cost none of them anything.
+"""System faults: each one affects all jobs at once, and must cost them nothing.
 
-Each is a generator. What comes before its first `yield` is done before the jobs are struck, what
-comes before its second while they are, and the rest once they have settled.
+Each is a generator. The part before its first `yield` runs before the job faults, the part before
+its second `yield` runs during them, and the rest runs when the jobs are stable again.
 """
 
 import time
@@ -23,7 +23,7 @@ _CLOCK_STEPS = (2, 20, 600, 3600, 86400)
 
 
 def _controller(site: Site) -> psutil.Process:
-    return until(site.rig.controller, "a rigged controller to send orders")
+    return until(site.rig.controller, "a wrapped controller to send orders")
 
 
 def _at_some_moment(dice: Random) -> None:

@@ -1,6 +1,6 @@
-"""A rank that costs next to nothing, and holds all that a careless script may leave behind.
+"""A very cheap rank that holds every kind of resource that a script can leak.
 
-Its steps are numbered by its round, so a report that is taken for another round's shows.
+Its steps are numbered by its round, which reveals a report that is counted for another round.
 """
 
 import fcntl
@@ -28,7 +28,7 @@ def is_told(word: str) -> bool:
 
 
 def _take_devices() -> list[int]:
-    """A lock stands in for a device, and is free again when its last holder has ended."""
+    """Locks a file for each fake device. The lock is free when its last holder has ended."""
     held = []
     for device in filter(None, os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")):
         held.append(os.open(f"{os.environ['CHAOS_JOB']}/../gpu-{device}", os.O_CREAT | os.O_RDWR))

@@ -20,7 +20,7 @@ _HERE = Path(__file__).parent
 
 
 def _spring(point: str) -> None:
-    """A trap is a file that holds how many more times its point may be passed."""
+    """Kills this process when the point's trap file allows no more passes."""
     trap = _HERE / f"trap-{point}"
     with contextlib.suppress(FileNotFoundError, ValueError), trap.open("r+") as file:
         if passes := int(file.read()):
@@ -32,7 +32,7 @@ def _spring(point: str) -> None:
 
 
 def _gist(status: Any) -> object:
-    """What changes when a decision is one that supervisors must hear of."""
+    """Returns the part of a status whose changes supervisors must be told about."""
     return status.round, status.counts, status.final, bool(status.group and status.group.ending)
 
 

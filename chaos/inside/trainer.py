@@ -23,7 +23,7 @@ torch.set_default_dtype(torch.float64)
 torch.manual_seed(0)
 INPUTS, TARGETS = torch.randn(53, 4), torch.randn(53, 1)
 layers = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
-# So slow that it never converges, which would wash a lost or repeated step out of the weights.
+# So slow that it never converges, which would hide a lost or repeated step in the weights.
 optimizer = torch.optim.SGD(layers.parameters(), lr=1e-4, momentum=0.9)
 
 
