@@ -10,7 +10,7 @@ import psutil
 
 from bench.pods import known_inside_as
 from chaos.waiting import until
-from paceline.supervisor.protocol import IDENTITY_VARIABLE
+from paceline.protocol.messages import IDENTITY_VARIABLE
 
 _GONE = (OSError, psutil.Error)
 

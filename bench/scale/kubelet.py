@@ -18,7 +18,7 @@ from paceline.backends.kubernetes.replicas.pod_spec import TOKEN_KEY
 from paceline.json_types import Json
 from paceline.kube.api import Api, Resource
 from paceline.kube.resources import PODS, SECRETS
-from paceline.supervisor.protocol import HEARTBEAT_SECONDS, IDENTITY_VARIABLE, Hello
+from paceline.protocol.messages import HEARTBEAT_SECONDS, IDENTITY_VARIABLE, Hello
 
 _BINDINGS = Resource("v1", "bindings", "Binding")
 _TICK_SECONDS = 0.02

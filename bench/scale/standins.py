@@ -10,13 +10,13 @@ from collections.abc import Callable
 from typing import Any, cast
 
 from paceline.backends.kubernetes.replicas.pod_spec import PORT
-from paceline.supervisor import protocol
-from paceline.supervisor.protocol import Hello, Order, encode
+from paceline.protocol import messages
+from paceline.protocol.messages import Hello, Order, encode
 
 _TRACEBACK = 'Traceback (most recent call last):\n  File "t.py", line 1, in f\nOSError: lost {}\n'
 _HANDSHAKE_SECONDS = 2.0  # as in `supervisor.pod`
-_IDLE = vars(protocol.Report())
-_STOPPED = vars(protocol.Exit(None, 143, 0, "SIGTERM", asked=True))
+_IDLE = vars(messages.Report())
+_STOPPED = vars(messages.Exit(None, 143, 0, "SIGTERM", asked=True))
 
 
 def _pause(away: float) -> float:
@@ -60,7 +60,7 @@ class StandIn(asyncio.Protocol):
                     "127.0.0.1",
                     PORT,
                     ssl=self._tls,
-                    server_hostname=protocol.SERVER_NAME,
+                    server_hostname=messages.SERVER_NAME,
                     ssl_handshake_timeout=_HANDSHAKE_SECONDS,
                 )
                 await self._lost.wait()

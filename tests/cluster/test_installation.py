@@ -203,7 +203,7 @@ def test_the_bundle_runs_in_a_restricted_pod_without_python(make_namespace):
     probe = """
 import socket, ssl, subprocess, sys
 sys.path.append("/.paceline/src")
-import paceline.supervisor.replica
+import paceline.supervisor.main
 tls = ssl.create_default_context(cafile="/var/run/secrets/kubernetes.io/serviceaccount/ca.crt")
 host = "kubernetes.default"
 print(tls.wrap_socket(socket.create_connection((host, 443)), server_hostname=host).version())

@@ -11,7 +11,7 @@ import pytest
 from cluster_harness import BUSYBOX, SYSTEM, counts, in_busybox
 from harness import ACTOR, alive, manifest, until
 from paceline.kube.resources import JOBS, PODS, SECRETS
-from paceline.supervisor.protocol import SERVER_NAME
+from paceline.protocol.messages import SERVER_NAME
 
 
 def test_kubectl_does_all_that_its_users_expect(user):

@@ -6,7 +6,7 @@ import socket
 
 from harness import TIMEOUT, alive, manifest, supervisor_of
 from paceline.home import Home
-from paceline.supervisor.protocol import IDENTITY_VARIABLE, encode
+from paceline.protocol.messages import IDENTITY_VARIABLE, encode
 
 SLEEPER = {
     "framework": "generic",

@@ -7,9 +7,9 @@ from dataclasses import asdict
 from fuzz.mutation import TEXTS, places, spoil, spoil_text
 from fuzz.outputs import ERRORS
 
-from paceline.supervisor.counter import Count
-from paceline.supervisor.pace import Pace, Trace
-from paceline.supervisor.protocol import Exit, Frame, Outcome, Report, Stack, encode
+from paceline.protocol.messages import Exit, Frame, Outcome, Report, Stack, encode
+from paceline.protocol.progress import Pace, Trace
+from paceline.supervisor.progress.counter import Count
 
 _JSON = [*(t.encode(errors="surrogatepass") for t in TEXTS), b"\xff", b",", b":", b"1e999", b"NaN"]
 

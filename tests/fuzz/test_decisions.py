@@ -25,7 +25,7 @@ from paceline.controller.supervisors.orders import Orders
 from paceline.lifecycle import decide
 from paceline.lifecycle.directives import directives
 from paceline.lifecycle.findings import of_incident
-from paceline.supervisor.protocol import encode
+from paceline.protocol.messages import encode
 
 _ENDLESS = {"policy": {"backoffLimit": -1}, "spec": {"monitor": {"hangTimeoutSeconds": 5}}}
 JOBS = [

@@ -18,9 +18,9 @@ from paceline.diagnosis.excerpts import of_trace
 from paceline.diagnosis.exits import describe, diagnose
 from paceline.diagnosis.launchers import dead_rank
 from paceline.errors import FieldError
-from paceline.supervisor.last_words import last_printed, last_words
-from paceline.supervisor.progress import Tracker
-from paceline.supervisor.protocol import Exit, Report
+from paceline.protocol.messages import Exit, Report
+from paceline.supervisor.output.error_tail import last_printed, last_words
+from paceline.supervisor.progress.tracker import Tracker
 
 PIECES = [*TEXTS, "\r", "999999999999999", ",000", "/0", "e999", "-worker-1", "Error", "  "]
 PATTERNS = [r"step (?P<step>\d+)/(?P<total>\d+) loss (?P<loss>\S+)", r"(?i)bad (data|file)\b.{0,9}"]

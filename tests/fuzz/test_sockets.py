@@ -30,7 +30,7 @@ from queue_objects import ours
 from harness import TIMEOUT, manifest, scale_request, stop_controller
 from paceline.backends.standalone.api import MAX_REQUEST_BYTES
 from paceline.home import API_VERSION, Home
-from paceline.supervisor.protocol import MAX_MESSAGE_BYTES, encode
+from paceline.protocol.messages import MAX_MESSAGE_BYTES, encode
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ import pytest
 import uvloop
 
 from paceline.controller.supervisors.sessions import BUFFER_BYTES, Connections
-from paceline.supervisor.protocol import VERSION, encode
+from paceline.protocol.messages import VERSION, encode
 
 pytestmark = pytest.mark.parametrize("run", [asyncio.run, uvloop.run], ids=["asyncio", "uvloop"])
 

@@ -9,7 +9,7 @@ import yaml
 
 from harness import ACTOR, alive, manifest, until
 from paceline.home import Home
-from paceline.supervisor.logfile import FILE_BYTES, FILES_KEPT
+from paceline.supervisor.output.logfile import FILE_BYTES, FILES_KEPT
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "digits" / "job.yaml"
 

@@ -17,7 +17,7 @@ import psutil
 import pytest
 
 from harness import ROOT, SCRIPTS, manifest, until
-from paceline.supervisor.preload_plan import PreloadPlan
+from paceline.supervisor.warm.plan import PreloadPlan
 
 EAGER = """
 import os, signal, sys, time

@@ -11,8 +11,8 @@ import interpreters
 import pytest
 
 from harness import until
-from paceline.supervisor import stacks, watchdog
-from paceline.supervisor.last_words import erred, last_words, words_at_exit
+from paceline.supervisor.hangs import stacks, watchdog
+from paceline.supervisor.output.error_tail import erred, last_words, words_at_exit
 
 PROGRAM = """import threading, time
 def 待つ():

@@ -8,7 +8,7 @@ import torch
 
 from paceline.client.drill.collector import Collector
 from paceline.client.logs import Record
-from paceline.supervisor.inside.drill_probe import Probe
+from paceline.supervisor.inside.startup.drill_probe import Probe
 
 SAVED, KILLED = 30, 34
 

@@ -22,9 +22,9 @@ from paceline.lifecycle.directives import directives
 from paceline.lifecycle.observations import Gone, Replica
 from paceline.lifecycle.population import Create, DeleteJob, Dismiss, Forget, Kill
 from paceline.lifecycle.size_fallback import with_fallback
+from paceline.protocol.messages import Exit, Report
 from paceline.scheduling.model import Capacity, Claim, Settings, Site
 from paceline.scheduling.scheduler import schedule
-from paceline.supervisor.protocol import Exit, Report
 
 ANY = st.integers(0, 11)
 

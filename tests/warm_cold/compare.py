@@ -20,9 +20,9 @@ from pathlib import Path
 
 from generate import Case, Round, generate
 
-from paceline.supervisor.children import Children, Streams
-from paceline.supervisor.python_command import PythonCommand
-from paceline.supervisor.warm import WarmSlot
+from paceline.protocol.commands.python import PythonCommand
+from paceline.supervisor.process.children import Children, Streams
+from paceline.supervisor.warm.slot import WarmSlot
 
 PYTHON = (os.environ.get("PACELINE_TEST_PYTHON", sys._base_executable), "-S", "-B")
 MAX_ATTEMPTS = 8

@@ -2,7 +2,7 @@
 
 from paceline.api.status import Slot, Status, slot_name
 from paceline.errors import PacelineError
-from paceline.supervisor.protocol import Fault
+from paceline.protocol.messages import Fault
 
 
 def request(status: Status, role: str, signal: str, token: str) -> str:

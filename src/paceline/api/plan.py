@@ -9,7 +9,7 @@ from paceline.api.manifest import RestartPolicy, RunPolicy
 from paceline.api.monitor import Monitor
 from paceline.api.status import Slot
 from paceline.api.submission import Requests
-from paceline.supervisor.protocol import Errand
+from paceline.protocol.messages import Errand
 
 
 @dataclass(frozen=True)

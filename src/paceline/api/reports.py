@@ -9,7 +9,7 @@ from typing import Annotated
 
 from pydantic import AfterValidator, TypeAdapter
 
-from paceline.supervisor.protocol import Exit, Frame, Report, Stack
+from paceline.protocol.messages import Exit, Frame, Report, Stack
 
 LAST_TIME = 1e11  # later than any clock, and still a date
 _MAX_NUMBER, _MAX_PORT = 2**31 - 1, 65535

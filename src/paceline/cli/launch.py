@@ -13,7 +13,7 @@ from paceline.client.base import Client, Job
 from paceline.client.targets import Target
 from paceline.errors import FieldError, InputError
 from paceline.json_types import Json
-from paceline.supervisor.torchrun import TorchrunError, build, scan_flags
+from paceline.protocol.commands.torchrun import TorchrunError, build, scan_flags
 
 if TYPE_CHECKING:
     from paceline.api.rules import Mode

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from paceline.errors import PacelineError
-from paceline.supervisor.logfile import HEADER, NAME
+from paceline.supervisor.output.logfile import HEADER, NAME
 
 _LINE = re.compile(rb"(\d+\.\d+) (\d+) (\S+) (out|err) ([FP]) (.*)\n", re.DOTALL)
 _LONGEST_BYTES = 1 << 20

@@ -11,8 +11,8 @@ from dataclasses import replace
 from paceline.client.base import Job
 from paceline.errors import InputError
 from paceline.json_types import Json
-from paceline.supervisor.machines import Nodes, check_nodes, check_started_once, nodes_of
-from paceline.supervisor.torchrun import Torchrun
+from paceline.protocol.commands.multi_node import Nodes, check_nodes, check_started_once, nodes_of
+from paceline.protocol.commands.torchrun import Torchrun
 
 GPU = "nvidia.com/gpu"
 

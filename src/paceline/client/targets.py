@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from paceline.api.manifest import Job
     from paceline.client.standalone.stdin import StdinForwarder
     from paceline.formats.bundle import Bundle
-    from paceline.supervisor.torchrun import Torchrun
+    from paceline.protocol.commands.torchrun import Torchrun
 
 Warn = Callable[[str], None]
 

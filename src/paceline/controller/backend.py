@@ -23,7 +23,7 @@ from paceline.api.submission import Requests
 from paceline.lifecycle.health.liveness import LivenessLimits, ReplicaState, SupervisorState
 from paceline.lifecycle.observations import Replica
 from paceline.lifecycle.population import Create, Dismiss, Forget, Kill
-from paceline.supervisor.protocol import Hello, Order, Setup, Witnesses
+from paceline.protocol.messages import Hello, Order, Setup, Witnesses
 
 ReplicaAction = Create | Dismiss | Kill | Forget
 

@@ -12,7 +12,7 @@ from paceline.api.monitor import Rule
 from paceline.api.patterns import searcher
 from paceline.diagnosis import causes
 from paceline.diagnosis.words import Words, printable, signature
-from paceline.supervisor.protocol import Exit
+from paceline.protocol.messages import Exit
 
 _MAX_DETAIL = 200
 # How a shell tells of the signal that ended its command.

@@ -3,7 +3,7 @@
 import re
 from dataclasses import replace
 
-from paceline.supervisor.protocol import Exit
+from paceline.protocol.messages import Exit
 
 _WORKER = r"\S+-worker-(?P<index>\d{1,6})(?![\w-])\S*"
 _REPORTS = (

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from paceline.api.status import Slot, slot_name
 from paceline.diagnosis.excerpts import is_own
 from paceline.diagnosis.words import printable
-from paceline.supervisor.protocol import Frame, Stack
+from paceline.protocol.messages import Frame, Stack
 
 # A rank waits for its peers if its innermost frame is in such a file, or is or makes such a call.
 _COLLECTIVE_FILE = re.compile(

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from statistics import median
 
 from paceline.api.status import Slot, Straggler, slot_name
-from paceline.supervisor.pace import Trace
+from paceline.protocol.progress import Trace
 
 _SLOWDOWN = 1.3
 _LEAST_SHARE = 0.1  # of a step's time, that a rank must cost its peers

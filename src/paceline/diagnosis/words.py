@@ -33,7 +33,7 @@ _WARNING = re.compile(
 )
 _CAUSED = "\nThe above exception was the direct cause of the following exception:"
 _FRAME = re.compile(r'^  File "(?:[^"\n]*/)?+([^"\n]*)", line \d+,? in (.*)(\n    .*)?', re.M)
-_OUR_FRAME = re.compile(r'^  File ".*/supervisor/inside/\w+\.py", line .*\n?', re.M)
+_OUR_FRAME = re.compile(r'^  File ".*/supervisor/inside/[\w/]+\.py", line .*\n?', re.M)
 _CHANGING = re.compile(
     r"\b0x[0-9a-f]+|\b[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}\b|\btmp\w{6,}"
     r"|(?<![a-z0-9])(?:[0-9a-f]{8,}|(?=[a-z]*\d)[0-9a-f]{4,}|[a-z]*\d+[a-z]+\d[a-z0-9]*)(?![a-z0-9])"

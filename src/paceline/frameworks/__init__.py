@@ -21,7 +21,7 @@ from paceline.frameworks import (
     xgboost,
 )
 from paceline.frameworks.contract import Framework, Seat, as_equals, literal
-from paceline.supervisor.protocol import Wiring
+from paceline.protocol.messages import Wiring
 
 _REFERENCE = re.compile(r"\$\((\w+)\)")
 FRAMEWORKS = {

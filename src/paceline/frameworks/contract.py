@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from paceline.api.manifest import Job
 from paceline.api.plan import Conduct
 from paceline.errors import FieldError
-from paceline.supervisor.protocol import Wiring
+from paceline.protocol.messages import Wiring
 
 
 @dataclass(frozen=True)

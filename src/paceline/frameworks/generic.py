@@ -1,7 +1,7 @@
 """Any command, as one group, with only the variables that every rank gets."""
 
 from paceline.frameworks.contract import Framework, Seat
-from paceline.supervisor.protocol import Wiring
+from paceline.protocol.messages import Wiring
 
 
 def identity(job: str, role: str, index: int) -> dict[str, str]:

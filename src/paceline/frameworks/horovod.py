@@ -9,7 +9,7 @@ from paceline.errors import FieldError
 from paceline.frameworks import horovodrun, launching
 from paceline.frameworks.contract import Seat, host_name
 from paceline.frameworks.launching import FOLDER, REMOTE_SHELL, lines
-from paceline.supervisor.protocol import Idling, Wiring
+from paceline.protocol.messages import Idling, Wiring
 
 _EDL_FOLDER = "/etc/edl"
 _HOSTS = f"{_EDL_FOLDER}/hostfile"

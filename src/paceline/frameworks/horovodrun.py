@@ -7,7 +7,7 @@ which interface to use.
 import re
 from dataclasses import dataclass
 
-from paceline.supervisor.protocol import Edit
+from paceline.protocol.messages import Edit
 
 _GAP = r"(?:[\0\s]|\\\n)+"  # between the words of a command, or of a shell line in it
 _LETTER = r"[^\0\s\\;&|]"

@@ -3,7 +3,7 @@
 from paceline.api.overlay import pod_of
 from paceline.frameworks import generic
 from paceline.frameworks.contract import Framework, Seat, endpoint
-from paceline.supervisor.protocol import Wiring
+from paceline.protocol.messages import Wiring
 
 
 def wire(seat: Seat) -> Wiring:

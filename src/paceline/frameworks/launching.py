@@ -11,13 +11,7 @@ from paceline.api.overlay import pod_of
 from paceline.errors import FieldError
 from paceline.frameworks import generic
 from paceline.frameworks.contract import Framework, Seat, literal
-from paceline.supervisor.protocol import (
-    ADDRESS_VARIABLE,
-    DESK_VARIABLE,
-    MARK_VARIABLE,
-    Relay,
-    Wiring,
-)
+from paceline.protocol.messages import ADDRESS_VARIABLE, DESK_VARIABLE, MARK_VARIABLE, Relay, Wiring
 
 ROLES = ("launcher", "worker")
 PORT = 29022

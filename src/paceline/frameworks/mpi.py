@@ -9,7 +9,7 @@ from paceline.errors import FieldError
 from paceline.frameworks import launching
 from paceline.frameworks.contract import Seat, host_name
 from paceline.frameworks.launching import FOLDER, REMOTE_SHELL, STAND_IN, lines
-from paceline.supervisor.protocol import Wiring
+from paceline.protocol.messages import Wiring
 
 _OPEN_MPI_FORM, _HYDRA_FORM = "{} slots={}", "{}:{}"
 _OPEN_MPI_HOSTS, _HYDRA_HOSTS = f"{FOLDER}/hostfile.openmpi", f"{FOLDER}/hostfile.hydra"

@@ -9,7 +9,7 @@ from paceline.api.plan import Conduct
 from paceline.errors import FieldError
 from paceline.frameworks import generic
 from paceline.frameworks.contract import Framework, Peer, Seat, as_equals, endpoint
-from paceline.supervisor.protocol import Wiring
+from paceline.protocol.messages import Wiring
 
 _ROLES = ("ps", "worker")
 _PORT = 7164

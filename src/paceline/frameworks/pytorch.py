@@ -8,16 +8,16 @@ from paceline.api.overlay import pod_of
 from paceline.errors import FieldError
 from paceline.frameworks import generic
 from paceline.frameworks.contract import Framework, Seat
-from paceline.supervisor.calls import (
+from paceline.protocol.commands.launchers import (
     hidden_launch,
     is_caught_in_python,
     launcher_called,
     parse_launch,
     shell_calls,
 )
-from paceline.supervisor.machines import check_nodes, check_started_once, nodes_of
-from paceline.supervisor.protocol import OneMachine, Wiring
-from paceline.supervisor.torchrun import Torchrun, TorchrunError, parse_command
+from paceline.protocol.commands.multi_node import check_nodes, check_started_once, nodes_of
+from paceline.protocol.commands.torchrun import Torchrun, TorchrunError, parse_command
+from paceline.protocol.messages import OneMachine, Wiring
 
 _NO_LIMIT = 2**31 - 1
 _MAX_RESTARTS = re.compile(r"\s--max[-_]restarts[=\s]+([0-9]{1,9})\s")
@@ -54,7 +54,7 @@ def wire(seat: Seat) -> Wiring:
     }
     if seat.loopback:
         defaults |= {f"{name}_SOCKET_IFNAME": seat.loopback for name in ("GLOO", "NCCL", "TP")}
-        # For a store that a rank serves itself; see `supervisor/inside/torch_startup.py`.
+        # For a store that a rank serves itself; see `supervisor/inside/startup/torch_startup.py`.
         defaults["PACELINE_STORE_ADDRESS"] = "127.0.0.1"
     wiring: Wiring = {
         "variables": common["variables"] | variables,

@@ -7,7 +7,7 @@ from paceline.api.plan import Conduct
 from paceline.errors import FieldError
 from paceline.frameworks import generic
 from paceline.frameworks.contract import Framework, Seat, endpoint, literal
-from paceline.supervisor.protocol import Wiring
+from paceline.protocol.messages import Wiring
 
 _CHIEFS = ("chief", "master")
 _ROLES = (*_CHIEFS, "worker", "ps", "evaluator")

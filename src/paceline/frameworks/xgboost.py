@@ -2,7 +2,7 @@
 
 from paceline.frameworks import generic
 from paceline.frameworks.contract import Framework, Seat
-from paceline.supervisor.protocol import Wiring
+from paceline.protocol.messages import Wiring
 
 _WORKER_PORTS = range(10_000, 30_000)  # below those that the system hands out
 

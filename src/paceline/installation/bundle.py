@@ -39,7 +39,7 @@ _OPENED_LATE = ["libgcc_s.so.1", "libnss_dns.so.2", "libnss_files.so.2"]
 _SELF_TEST = """
 import asyncio, ctypes, encodings.idna, fcntl, hashlib, resource, ssl, sys, termios
 sys.path.append(sys.argv[1])
-import paceline.supervisor.replica
+import paceline.supervisor.main
 """
 
 
@@ -69,7 +69,7 @@ def add_interpreter(folder: Path) -> None:
 def add_supervisor(folder: Path) -> None:
     """As source too, because the job's own interpreter runs a part of it, and all of `train`."""
     ours, package = Path(__file__).parent.parent, folder / "src" / "paceline"
-    for part in ("supervisor", "train"):
+    for part in ("protocol", "supervisor", "train"):
         ignore = shutil.ignore_patterns("__pycache__")
         shutil.copytree(ours / part, package / part, ignore=ignore, dirs_exist_ok=True)
     shutil.copy(ours / "__init__.py", package)

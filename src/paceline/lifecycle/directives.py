@@ -8,7 +8,7 @@ from paceline.lifecycle import helpers
 from paceline.lifecycle.observations import Replica, World
 from paceline.lifecycle.stopping import drain
 from paceline.lifecycle.wishes import grace, wanted
-from paceline.supervisor.protocol import Place
+from paceline.protocol.messages import Place
 
 ALONE: Place = {"first_rank": 0, "world_size": 1, "group_rank": 0, "group_size": 1}
 

@@ -9,7 +9,7 @@ from paceline.diagnosis import causes
 from paceline.diagnosis.exits import Blame, Diagnosis, describe, diagnose
 from paceline.diagnosis.launchers import dead_rank
 from paceline.lifecycle.observations import Replica
-from paceline.supervisor.protocol import Exit
+from paceline.protocol.messages import Exit
 
 _POLITE_SIGNALS = ("SIGTERM", "SIGINT", "SIGHUP")
 # For how long after one member's incident another's exit is put down to it.

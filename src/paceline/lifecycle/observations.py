@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from paceline.api.plan import Conduct, Plan
 from paceline.api.status import Group, Slot, Status, slot_name
-from paceline.supervisor.protocol import Exit, Report
+from paceline.protocol.messages import Exit, Report
 
 _AT_ONCE_SECONDS = 0.001
 LONGEST_PAUSE_SECONDS = 30.0  # of any back-off

@@ -13,7 +13,7 @@ from paceline.json_types import Json
 from paceline.lifecycle.directives import ALONE, places
 from paceline.lifecycle.observations import World
 from paceline.lifecycle.peers import expected
-from paceline.supervisor.environment import facts, filled
+from paceline.protocol.environment import facts, filled
 
 Variables = dict[str, str]
 

@@ -6,8 +6,8 @@ from dataclasses import replace
 from paceline.api.status import NotFinite, Progress, Slot, Status
 from paceline.diagnosis.stragglers import stragglers
 from paceline.lifecycle.start_over import with_start_over
-from paceline.supervisor.pace import Pace, Trace
-from paceline.supervisor.steps import MAX_METRICS
+from paceline.protocol.progress import Pace, Trace
+from paceline.supervisor.progress.parser import MAX_METRICS
 
 # The rate is that of about the last minute, or of the last few reports where they are rarer.
 _RATE_SECONDS, _RATE_REPORTS = 60.0, 8

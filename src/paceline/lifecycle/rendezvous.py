@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from paceline.api.plan import Plan
 from paceline.api.status import Slot, Status
 from paceline.lifecycle.directives import Directive
-from paceline.supervisor.protocol import ADDRESS_VARIABLE
+from paceline.protocol.messages import ADDRESS_VARIABLE
 
 
 def rendezvous_addresses(

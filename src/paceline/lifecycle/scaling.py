@@ -30,7 +30,7 @@ from paceline.lifecycle.roster import active, is_finishing, saves_the_model
 from paceline.lifecycle.size_fallback import REVERTED
 from paceline.lifecycle.verdict import delay
 from paceline.lifecycle.wishes import waiting_for
-from paceline.supervisor.protocol import Errand
+from paceline.protocol.messages import Errand
 
 _TENTATIVE = ("preparing", "script", "pausing")
 _MAX_OUTPUT = 300  # characters of a script's, in a message

@@ -9,7 +9,7 @@ from paceline.api.status import Status
 from paceline.lifecycle import retries
 from paceline.lifecycle.observations import World
 from paceline.lifecycle.roster import awaited
-from paceline.supervisor.protocol import ShellOrder, ShellStage
+from paceline.protocol.messages import ShellOrder, ShellStage
 
 
 def shell_order(world: World, status: Status) -> ShellOrder | None:

@@ -5,6 +5,6 @@ import sys
 
 sys.path.append(os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__)))))
 
-from paceline.supervisor.replica import main
+from paceline.supervisor.main import main
 
 main()

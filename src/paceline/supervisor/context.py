@@ -3,11 +3,12 @@
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
-from .children import Children
-from .output import Output
+from paceline.protocol.messages import Lessons, Order, Setup
+
+from .launch.ports import Rendezvous
+from .output.capture import Output
 from .own_port import OwnPort
-from .protocol import Lessons, Order, Setup
-from .rendezvous import Rendezvous
+from .process.children import Children
 
 
 @dataclass

@@ -4,7 +4,7 @@ import contextlib
 import os
 import signal
 
-from .relay.tree import family
+from .process.procfs import family
 
 
 def _below(root: int) -> list[int]:

@@ -7,8 +7,8 @@ folder only if no real package of that name is on the path, so a Paceline of the
 import contextlib
 import os
 
-from .environment import library_folder
-from .protocol import Setup
+from paceline.protocol.environment import library_folder
+from paceline.protocol.messages import Setup
 
 _TRAIN = os.path.join(os.path.dirname(os.path.dirname(__file__)), "train")
 

@@ -10,8 +10,8 @@ import stat
 import time
 from collections.abc import Sequence
 
-from .output import TAIL_BYTES, Capture
-from .redaction import MARGIN_BYTES, masked_data
+from .masking.redaction import MARGIN_BYTES, masked_data
+from .output.capture import TAIL_BYTES, Capture
 
 _MARKED = re.compile(rb"\[rank(\d+)\]: .*\n")
 

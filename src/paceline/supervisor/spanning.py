@@ -2,10 +2,11 @@
 
 from collections.abc import Mapping
 
+from paceline.protocol.commands.multi_node import check_nodes, check_started_once, nodes_of
+from paceline.protocol.commands.torchrun import TorchrunError
+
 from .context import Context
-from .machines import check_nodes, check_started_once, nodes_of
-from .program import Program
-from .torchrun import TorchrunError
+from .launch.program import Program
 
 
 def refusal_of(context: Context, program: Program, env: Mapping[str, str]) -> str:

@@ -1,4 +1,4 @@
-"""The line from a rank to its supervisor. `supervisor/desk.py` has the format."""
+"""The line from a rank to its supervisor. `supervisor/rank_server.py` has the format."""
 
 from __future__ import annotations
 

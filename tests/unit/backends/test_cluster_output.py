@@ -3,8 +3,8 @@
 import asyncio
 
 from paceline.backends.kubernetes.replicas.log_tails import MAX_BYTES, capped
-from paceline.supervisor.console import Console
-from paceline.supervisor.protocol import TAIL_CHARACTERS
+from paceline.protocol.messages import TAIL_CHARACTERS
+from paceline.supervisor.output.console import Console
 
 
 def written(*writes):

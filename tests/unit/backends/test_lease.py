@@ -15,8 +15,8 @@ from paceline.backends.kubernetes.node_health import monitor
 from paceline.backends.kubernetes.node_health.witnesses import NodeAddress, WitnessNodes
 from paceline.lifecycle.health.node_loss import HOLD_SECONDS
 from paceline.lifecycle.pods.predecessors import Predecessors
-from paceline.supervisor.lease import Lease, Reach
-from paceline.supervisor.protocol import FROZEN_SECONDS, HEARTBEAT_SECONDS, LEASE_SECONDS, Exit
+from paceline.protocol.messages import FROZEN_SECONDS, HEARTBEAT_SECONDS, LEASE_SECONDS, Exit
+from paceline.supervisor.fencing.lease import Lease, Reach
 
 JOB = "default", "job"
 POD = pod(RUNNING)

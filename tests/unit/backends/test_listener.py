@@ -12,7 +12,7 @@ from paceline.backends.certificates import encode, issue
 from paceline.backends.kubernetes import certificate_authority
 from paceline.controller.supervisors import tls_listener, tls_transport
 from paceline.controller.supervisors.tls_listener import TlsListener
-from paceline.supervisor.protocol import SERVER_NAME
+from paceline.protocol.messages import SERVER_NAME
 
 
 def contexts(folder):

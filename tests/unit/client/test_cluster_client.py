@@ -23,7 +23,7 @@ from paceline.client.kubernetes.transcript import Transcript
 from paceline.client.kubernetes.view import view_of
 from paceline.errors import InputError
 from paceline.frameworks import settle
-from paceline.supervisor.torchrun import build
+from paceline.protocol.commands.torchrun import build
 
 
 def fill(folder, files):

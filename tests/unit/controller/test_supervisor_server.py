@@ -20,7 +20,7 @@ from paceline.controller.backend import StoredJob
 from paceline.controller.supervisors import server
 from paceline.controller.workqueue import JobQueue
 from paceline.lifecycle.population import Kill
-from paceline.supervisor.protocol import VERSION, encode
+from paceline.protocol.messages import VERSION, encode
 
 STATUS = Status(round=1, group=Group({"worker": "0-1"}, 1, port=1, since=0, running=True))
 

@@ -11,7 +11,7 @@ from paceline.diagnosis.excerpts import of_trace
 from paceline.diagnosis.exits import Blame, diagnose
 from paceline.diagnosis.stacks import Seen, odd_one_out
 from paceline.errors import FieldError
-from paceline.supervisor.protocol import Exit, Frame, Stack
+from paceline.protocol.messages import Exit, Frame, Stack
 
 
 def raised(error, function="step", prefix=""):

@@ -3,7 +3,7 @@
 import pytest
 
 from paceline.diagnosis.exits import Blame, describe, diagnose
-from paceline.supervisor.protocol import Exit
+from paceline.protocol.messages import Exit
 
 PADDLE_ABORTS = """
 

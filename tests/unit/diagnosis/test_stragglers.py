@@ -5,9 +5,9 @@ import random
 import pytest
 
 from paceline.diagnosis.stragglers import stragglers
-from paceline.supervisor.counter import Count
-from paceline.supervisor.pace import Walker
-from paceline.supervisor.steps import Weight
+from paceline.protocol.progress import Walker
+from paceline.supervisor.progress.counter import Count
+from paceline.supervisor.progress.parser import Weight
 
 
 def named(seconds, *, ranks=4, busy=None, stride=lambda rank: 1, lasting=60):

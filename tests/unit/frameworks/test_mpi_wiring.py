@@ -15,7 +15,7 @@ from paceline.errors import FieldError
 from paceline.formats import read_bundle
 from paceline.frameworks import framework_of, launching, settle
 from paceline.frameworks.contract import Peer, Seat
-from paceline.supervisor.protocol import Exit
+from paceline.protocol.messages import Exit
 from paceline.supervisor.relay.client import parse
 
 PEERS = [Peer("launcher", 0, "10.0.0.1", 1), *(Peer("worker", i, "10.0.1.1", 1) for i in (0, 2))]

@@ -8,7 +8,7 @@ from paceline.api.plan import Conduct
 from paceline.errors import FieldError
 from paceline.frameworks import conduct_of, paddle, settle
 from paceline.frameworks.contract import Peer, Seat
-from paceline.supervisor.environment import environment, facts
+from paceline.protocol.environment import environment, facts
 
 LAUNCH = "python -m paddle.distributed.launch"
 

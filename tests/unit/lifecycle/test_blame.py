@@ -10,7 +10,7 @@ from paceline.api.plan import RolePlan
 from paceline.api.status import Phase
 from paceline.lifecycle.hangs import stacks_wanted
 from paceline.lifecycle.observations import World
-from paceline.supervisor.protocol import Exit, Frame, Stack
+from paceline.protocol.messages import Exit, Frame, Stack
 
 WAITS, SLEEPS = (Frame("t.py", 1, "f", "comm.Barrier()"),), (Frame("t.py", 2, "f", "sleep(9)"),)
 

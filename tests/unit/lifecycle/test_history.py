@@ -19,9 +19,9 @@ from paceline.client.report import assemble
 from paceline.errors import PacelineError
 from paceline.lifecycle import history
 from paceline.lifecycle.progress import measure
-from paceline.supervisor.counter import Count
-from paceline.supervisor.pace import Pace, Trace
-from paceline.supervisor.steps import Weight
+from paceline.protocol.progress import Pace, Trace
+from paceline.supervisor.progress.counter import Count
+from paceline.supervisor.progress.parser import Weight
 
 CREATED = 990.0
 

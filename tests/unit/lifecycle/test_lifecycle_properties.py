@@ -7,7 +7,7 @@ from simulation import ANY, Simulation
 
 from paceline.api.plan import RolePlan
 from paceline.api.status import Phase, from_ranges
-from paceline.supervisor.protocol import Exit
+from paceline.protocol.messages import Exit
 
 FALLOUT = "RuntimeError: Connection closed by peer"
 

@@ -17,7 +17,7 @@ from paceline.lifecycle.health.liveness import (
     assess_job,
 )
 from paceline.lifecycle.observations import Gone
-from paceline.supervisor.protocol import Exit, Report
+from paceline.protocol.messages import Exit, Report
 
 LOCAL, CLUSTER = LivenessLimits(), PodRuntime.limits
 ENDED = Gone(Exit(None, 3, 0))

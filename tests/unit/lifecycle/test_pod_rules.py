@@ -15,7 +15,7 @@ from paceline.lifecycle.pods.refusals import Refusals
 from paceline.lifecycle.pods.replica import Creation, PodReplica
 from paceline.lifecycle.pods.steps import JobFacts, Step, gates_to_open, next_pod_steps
 from paceline.lifecycle.rendezvous import rendezvous_addresses
-from paceline.supervisor.protocol import Exit
+from paceline.protocol.messages import Exit
 
 POD = pod(RUNNING)
 UNWRAPPED = replace(POD, rank=0, round=1)

@@ -19,7 +19,7 @@ from paceline.lifecycle import decide, scaling
 from paceline.lifecycle.directives import directives
 from paceline.lifecycle.observations import Gone, Replica
 from paceline.lifecycle.population import Create, Dismiss, Forget
-from paceline.supervisor.protocol import Exit, Outcome, Report
+from paceline.protocol.messages import Exit, Outcome, Report
 
 
 class Crash(Exception):

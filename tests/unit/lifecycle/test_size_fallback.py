@@ -7,7 +7,7 @@ from simulation import Rehearsal
 from harness import manifest
 from paceline.api.status import Phase, Progress
 from paceline.lifecycle.observations import Gone
-from paceline.supervisor.protocol import Exit
+from paceline.protocol.messages import Exit
 
 
 def training(replicas=2):

@@ -6,9 +6,9 @@ import pytest
 
 from paceline.api.status import Incident, Status
 from paceline.lifecycle.progress import measure
-from paceline.supervisor import steps
-from paceline.supervisor.counter import Counter
-from paceline.supervisor.pace import Pace, Walker
+from paceline.protocol.progress import Pace, Walker
+from paceline.supervisor.progress import parser
+from paceline.supervisor.progress.counter import Counter
 
 
 def after(*rounds, ended_well=()):
@@ -20,7 +20,7 @@ def after(*rounds, ended_well=()):
         for at, each in enumerate(output):
             if isinstance(each, dict):
                 walker.told(each, 1000.0 * number + at)
-            elif count := counter.add(steps.read(each)):
+            elif count := counter.add(parser.read(each)):
                 walker.add(count, 1000.0 * number + at)
         incident = Incident("disruption", "Evicted", "", round=number - 1)
         status = replace(

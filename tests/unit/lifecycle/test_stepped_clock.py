@@ -15,7 +15,7 @@ from paceline.frameworks import plan_of
 from paceline.lifecycle import decide
 from paceline.lifecycle.observations import Replica
 from paceline.lifecycle.population import Kill
-from paceline.supervisor.protocol import Exit, Report
+from paceline.protocol.messages import Exit, Report
 
 NOW, DAY = 1e9, 86400
 PLAN = plan_of(Job.model_validate(manifest(replicas=2, policy={"backoffLimit": -1})), Requests())

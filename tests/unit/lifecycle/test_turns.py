@@ -9,7 +9,7 @@ from paceline.api.monitor import Monitor
 from paceline.api.plan import Conduct, RolePlan
 from paceline.api.status import Phase
 from paceline.lifecycle.observations import Gone
-from paceline.supervisor.protocol import Exit
+from paceline.protocol.messages import Exit
 
 SERVER = RolePlan(1, 1, conduct=Conduct(awaited="none", serves=True))
 TRAINER = Conduct(alone=True, transient=True, expendable=True)

@@ -9,11 +9,12 @@ import pytest
 from paceline.controller.recorders import code as recorder_module
 from paceline.controller.recorders.base import Sender
 from paceline.controller.recorders.code import CodeRecorder
-from paceline.supervisor import code_snapshot, shared_code
-from paceline.supervisor.code_places import places_of
-from paceline.supervisor.inside.pinned_commands import may_have_written, reach
-from paceline.supervisor.inside.pinned_snapshot import UNKNOWN, Snapshot, read_object
-from paceline.supervisor.shared_code import SharedCode, volumes_in
+from paceline.supervisor.inside.startup.pinned_commands import may_have_written, reach
+from paceline.supervisor.inside.startup.pinned_snapshot import UNKNOWN, Snapshot, read_object
+from paceline.supervisor.pinning import shared_code
+from paceline.supervisor.pinning import snapshot as code_snapshot
+from paceline.supervisor.pinning.search_paths import places_of
+from paceline.supervisor.pinning.shared_code import SharedCode, volumes_in
 
 
 @pytest.mark.parametrize(

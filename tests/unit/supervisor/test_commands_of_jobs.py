@@ -5,16 +5,16 @@ import sys
 
 import pytest
 
-from paceline.supervisor.calls import (
+from paceline.protocol.commands.launchers import (
     Launch,
     escaping_call,
     hidden_launch,
     parse_launch,
     shell_calls,
 )
-from paceline.supervisor.python_command import PythonCommand, parse_python
-from paceline.supervisor.torchrun import parse_command, scan_flags
-from paceline.supervisor.translation import among
+from paceline.protocol.commands.python import PythonCommand, parse_python
+from paceline.protocol.commands.torchrun import parse_command, scan_flags
+from paceline.supervisor.launch.translation import among
 
 
 @pytest.mark.parametrize(

@@ -12,9 +12,9 @@ import time
 import psutil
 import pytest
 
-from paceline.supervisor.children import Children, Streams
-from paceline.supervisor.fencing import Fencing
-from paceline.supervisor.protocol import LEASE_SECONDS
+from paceline.protocol.messages import LEASE_SECONDS
+from paceline.supervisor.fencing.fence import Fencing
+from paceline.supervisor.process.children import Children, Streams
 
 SCRIPT = """
 trap 'echo saved >> log' TERM HUP

@@ -1,7 +1,7 @@
 from contextlib import closing
 
 from paceline.client.logs import LogReader
-from paceline.supervisor import logfile
+from paceline.supervisor.output import logfile
 
 
 def live(folder, replica, incarnation, *texts):

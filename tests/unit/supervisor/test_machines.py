@@ -2,8 +2,8 @@
 
 import pytest
 
-from paceline.supervisor.machines import check_nodes, check_started_once, nodes_of
-from paceline.supervisor.torchrun import TorchrunError, parse_command
+from paceline.protocol.commands.multi_node import check_nodes, check_started_once, nodes_of
+from paceline.protocol.commands.torchrun import TorchrunError, parse_command
 
 
 def variables(text):

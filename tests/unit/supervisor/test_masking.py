@@ -10,10 +10,10 @@ from urllib.parse import quote, quote_plus
 import pytest
 
 from paceline.diagnosis.exits import describe, diagnose
-from paceline.supervisor import redaction
-from paceline.supervisor.credentials import credentials_of
-from paceline.supervisor.masking import Mask
-from paceline.supervisor.protocol import Exit
+from paceline.protocol.messages import Exit
+from paceline.supervisor.masking import redaction
+from paceline.supervisor.masking.credentials import credentials_of
+from paceline.supervisor.masking.mask import Mask
 
 KEY = "wJalrXUt1FEMI/K7mDENG+bPx9fiCYq3Zk4vT8hQ"
 OUT_OF_MEMORY = """Traceback (most recent call last):

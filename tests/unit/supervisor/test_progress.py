@@ -11,8 +11,8 @@ import pytest
 from paceline.api.status import Status
 from paceline.controller.recorders.base import Sender, StatusChange
 from paceline.controller.recorders.progress import ProgressRecorder
-from paceline.supervisor import mirror
-from paceline.supervisor.progress import Tracker
+from paceline.supervisor.output import mirror
+from paceline.supervisor.progress.tracker import Tracker
 
 
 class Wire:

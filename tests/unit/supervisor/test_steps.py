@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from paceline.supervisor import steps
-from paceline.supervisor.counter import Counter
+from paceline.supervisor.progress import parser
+from paceline.supervisor.progress.counter import Counter
 
 BAR = "━" * 20
 
@@ -19,7 +19,7 @@ def bar(step, total, label="", rate="9.50it/s", end=""):
 
 def counted(lines, counter=None):
     counter = counter or Counter()
-    return [count for line in lines if (count := counter.add(steps.read(line)))]
+    return [count for line in lines if (count := counter.add(parser.read(line)))]
 
 
 def last(lines, counter=None):
@@ -153,9 +153,9 @@ def test_epochs_with_no_number_add_up_but_cannot_be_compared_between_rounds():
 
 def test_a_pattern_names_the_step_the_total_and_metrics():
     pattern = re.compile(r"seen (\d[\d,]*) of (?P<total>\d+), ppl (?P<ppl>\S+) acc (?P<acc>\S+)")
-    reading = steps.read_own(pattern, "seen 1,200 of 5000, ppl 12.5 acc nan")
+    reading = parser.read_own(pattern, "seen 1,200 of 5000, ppl 12.5 acc nan")
     assert (reading.step, reading.total, reading.metrics) == (1200, 5000, {"ppl": 12.5})
-    assert steps.read_own(re.compile(r"at (\S+)"), "at home") is None
+    assert parser.read_own(re.compile(r"at (\S+)"), "at home") is None
 
 
 _WORDS = [
@@ -180,4 +180,4 @@ _LINES = st.lists(st.sampled_from([*_WORDS, bar(3, 9), bar(0, 1, "Epoch")])).map
 @given(st.lists(_LINES | st.text(), max_size=12))
 def test_any_output_gives_counts_that_make_sense(lines):
     for count in counted(lines):
-        assert 0 <= count.step <= (count.total or steps.MAX_STEP) <= steps.MAX_STEP
+        assert 0 <= count.step <= (count.total or parser.MAX_STEP) <= parser.MAX_STEP

@@ -7,9 +7,9 @@ import time
 
 import pytest
 
-from paceline.supervisor.output import Output
-from paceline.supervisor.pod import Pod
-from paceline.supervisor.protocol import ADDRESS_VARIABLE, Exit, Report
+from paceline.protocol.messages import ADDRESS_VARIABLE, Exit, Report
+from paceline.supervisor.output.capture import Output
+from paceline.supervisor.platform.pod import Pod
 
 
 @pytest.fixture

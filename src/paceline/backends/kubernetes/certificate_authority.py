@@ -14,7 +14,7 @@ from paceline.backends.certificates import Pair, encode, issue
 from paceline.json_types import Json
 from paceline.kube.api import Api
 from paceline.kube.resources import SECRETS
-from paceline.supervisor.protocol import SERVER_NAME
+from paceline.protocol.messages import SERVER_NAME
 
 log = logging.getLogger(__name__)
 AUTHORITY_SECRET = "paceline-authority"

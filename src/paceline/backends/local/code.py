@@ -13,10 +13,10 @@ from paceline.backends.local.check import runnable
 from paceline.backends.local.template import render
 from paceline.errors import PacelineError
 from paceline.home import Home
-from paceline.supervisor import code_snapshot
-from paceline.supervisor.code_places import places_of
-from paceline.supervisor.code_snapshot import Objects, Places, Taken
-from paceline.supervisor.inside.pinned_snapshot import CURRENT, FOLDER, Damaged, Snapshot
+from paceline.supervisor.inside.startup.pinned_snapshot import CURRENT, FOLDER, Damaged, Snapshot
+from paceline.supervisor.pinning import snapshot
+from paceline.supervisor.pinning.search_paths import places_of
+from paceline.supervisor.pinning.snapshot import Objects, Places, Taken
 
 
 class LocalCode:
@@ -57,20 +57,20 @@ class LocalCode:
 
     def attach(self, uid: str, token: str, taken: Taken) -> None:
         """Gives a snapshot to a job. A repeated request keeps the snapshot of the first request."""
-        name = code_snapshot.generation(token)
+        name = snapshot.generation(token)
         if name not in self._roots.get(uid, {}):
             with _explained():
                 folder = f"{self._home.code_folder(uid)}/{name}"
-                code_snapshot.attach(folder, taken, self._objects, exempt=self._state)
+                snapshot.attach(folder, taken, self._objects, exempt=self._state)
                 self._hold(uid, name, taken.root)
 
     def follow(self, uid: str, token: str, wanted: str) -> None:
         """Makes the snapshot of `token` current, and removes all others except that of `wanted`."""
-        name, folder = code_snapshot.generation(token), self._home.code_folder(uid)
+        name, folder = snapshot.generation(token), self._home.code_folder(uid)
         if self._current.get(uid) != name and name in self._roots.get(uid, {}):
-            code_snapshot.make_current(folder, name)
+            snapshot.make_current(folder, name)
             self._current[uid] = name
-        for old in self._roots.get(uid, {}).keys() - {name, code_snapshot.generation(wanted)}:
+        for old in self._roots.get(uid, {}).keys() - {name, snapshot.generation(wanted)}:
             shutil.rmtree(f"{folder}/{old}", ignore_errors=True)
             self._release(FOLDER + self._roots[uid].pop(old))
             self._remove_unused()
@@ -126,13 +126,13 @@ class Taker:
 
     def _take(self, job: Job, submission: Submission) -> Taken:
         renderings = (render(job, r, 0, submission, "/scratch") for r in runnable(job).spec.roles)
-        places = code_snapshot.merged(
+        places = snapshot.merged(
             places_of(each["command"], submission.env | each["env"], each["cwd"])
             for rendering in renderings
             for each in (rendering.main, *rendering.helpers)
         )
         if places not in self.taken:
-            self.taken[places] = code_snapshot.take(
+            self.taken[places] = snapshot.take(
                 places, self._objects, wanted=lambda path: not path.startswith(self._state)
             )
         return self.taken[places]

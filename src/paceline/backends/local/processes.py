@@ -14,8 +14,8 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 import psutil
 
 from paceline.backends.local.limits import max_replicas
-from paceline.supervisor.children import become_subreaper
-from paceline.supervisor.protocol import IDENTITY_VARIABLE, MARK_VARIABLE
+from paceline.protocol.messages import IDENTITY_VARIABLE, MARK_VARIABLE
+from paceline.supervisor.process.children import become_subreaper
 
 _POLL_SECONDS = 0.1
 _PIDFD_SHARE = 16  # pidfds take at most 1/16 of the descriptors, as connections need them

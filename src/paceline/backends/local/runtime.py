@@ -34,8 +34,7 @@ from paceline.home import Home
 from paceline.lifecycle.health.liveness import ReplicaState, SupervisorState
 from paceline.lifecycle.observations import Gone, Replica, last_known
 from paceline.lifecycle.population import OVERDUE_SECONDS, Create, Dismiss, Forget, Kill
-from paceline.supervisor.group import failed_to_start, signal_name
-from paceline.supervisor.protocol import (
+from paceline.protocol.messages import (
     IDENTITY_VARIABLE,
     MARK_VARIABLE,
     VERSION,
@@ -47,7 +46,8 @@ from paceline.supervisor.protocol import (
     Setup,
     desk_socket,
 )
-from paceline.supervisor.snapshots import SnapshotKeeper
+from paceline.supervisor.files.state_snapshots import SnapshotKeeper
+from paceline.supervisor.process.group import failed_to_start, signal_name
 
 _WHAT = "the supervisor"
 _ADDRESS = "127.0.0.1"

@@ -11,8 +11,8 @@ from paceline.backends.local.check import runnable
 from paceline.backends.local.template import render, root_in
 from paceline.frameworks import conduct_of, framework_of
 from paceline.home import Home
-from paceline.supervisor.environment import library_folder
-from paceline.supervisor.protocol import MEMORY_VARIABLE, Inherited, Setup
+from paceline.protocol.environment import library_folder
+from paceline.protocol.messages import MEMORY_VARIABLE, Inherited, Setup
 
 _SHARED_MEMORY = "/dev/shm"
 

@@ -18,8 +18,8 @@ from paceline.api.submission import Submission
 from paceline.errors import FieldError, spell
 from paceline.frameworks import conduct_of, framework_of
 from paceline.frameworks.generic import identity
-from paceline.supervisor.protocol import Container, Order
-from paceline.supervisor.torchrun import shell_line
+from paceline.protocol.commands.torchrun import shell_line
+from paceline.protocol.messages import Container, Order
 
 Path = tuple[str | int, ...]
 # Every machine has these already, and a program would not look for them anywhere else.

@@ -34,7 +34,7 @@ from paceline.backends.standalone.submit import submit
 from paceline.errors import FieldError, PacelineError
 from paceline.home import API_VERSION, VERSION_MISMATCH
 from paceline.json_types import Json
-from paceline.supervisor.protocol import encode
+from paceline.protocol.messages import encode
 from paceline.supervisor.tasks import unless
 
 log = logging.getLogger(__name__)

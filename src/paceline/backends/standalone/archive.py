@@ -18,7 +18,7 @@ from paceline.backends.standalone.database import Database
 from paceline.controller.timer import MAX_SLEEP_SECONDS
 from paceline.home import Home
 from paceline.json_types import Json
-from paceline.supervisor.logfile import bytes_in, discard
+from paceline.supervisor.output.logfile import bytes_in, discard
 
 log = logging.getLogger(__name__)
 _PAUSE_SECONDS = 1.0  # so that a burst of endings costs one look at the limits

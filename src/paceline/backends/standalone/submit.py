@@ -24,10 +24,10 @@ from paceline.errors import FieldError
 from paceline.frameworks import settle
 from paceline.json_types import Json
 from paceline.lifecycle.preview import preview
+from paceline.protocol.messages import Inherited
 from paceline.scheduling.model import Site
 from paceline.scheduling.scheduler import never_fits
-from paceline.supervisor.helpers import beyond_reach
-from paceline.supervisor.protocol import Inherited
+from paceline.supervisor.process.init_containers import beyond_reach
 
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
 

@@ -11,8 +11,8 @@ from paceline.client.drill.states import compare_states
 from paceline.client.drill.trials import Comparison
 from paceline.client.logs import Record
 from paceline.json_types import Json
-from paceline.supervisor import steps
-from paceline.supervisor.inside.drill_probe import PREFIX
+from paceline.supervisor.inside.startup.drill_probe import PREFIX
+from paceline.supervisor.progress import parser
 
 _TAIL_LINES, _LINE_BYTES = 10, 1024
 _STATUS = ("", "")  # the source of the losses that are reported through `paceline.train`
@@ -64,7 +64,7 @@ class Collector:
             lives.setdefault((record.round, step["life"]), []).append(step)
 
     def _read_loss(self, record: Record, line: str) -> None:
-        reading = steps.read_own(self._pattern, line) if self._pattern else steps.read(line)
+        reading = parser.read_own(self._pattern, line) if self._pattern else parser.read(line)
         if reading and reading.step is not None and "loss" in reading.metrics:
             losses = self._losses[record.replica, record.source].setdefault(record.round, {})
             losses[reading.epoch or 0, reading.step] = reading.metrics["loss"]

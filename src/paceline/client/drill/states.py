@@ -1,6 +1,6 @@
 """Whether a restarted rank went on from a state that it had before. Pure.
 
-The steps are those that `supervisor/inside/drill_probe.py` prints. The first state after a restart
+The steps are those that the supervisor's `drill_probe.py` prints. The first state after a restart
 is compared with the earlier states, and no later one, so a script need not be deterministic.
 """
 

@@ -22,8 +22,8 @@ from paceline.errors import PacelineError
 from paceline.json_types import Json
 from paceline.kube.api import Api, ApiError
 from paceline.kube.resources import PODS
-from paceline.supervisor import entrance
-from paceline.supervisor.protocol import IDENTITY_VARIABLE
+from paceline.protocol.messages import IDENTITY_VARIABLE
+from paceline.supervisor.files import exec_env
 
 # The first byte of a message. Only the newer protocol can close one channel.
 _INPUT, _OUTPUT, _ERRORS, _STATUS, _RESIZE, _CLOSE = 0, 1, 2, 3, 4, 255
@@ -33,7 +33,7 @@ _TRAILING_SECONDS, _POLL_SECONDS = 15.0, 0.5
 _SHELL = ["sh", "-c", "command -v bash >/dev/null && exec bash; exec sh"]
 # For the supervisor's own Python. It is sent, and not in the bundle, so that older pods work too.
 _ENTER = f"""import json, os, signal, sys
-env, path = dict(os.environ), sys.argv[1] + "/{entrance.FILE}"
+env, path = dict(os.environ), sys.argv[1] + "/{exec_env.FILE}"
 env.pop("{IDENTITY_VARIABLE}", None)
 env.update({{"TERM": sys.argv[2]}} if sys.argv[2] else {{}})
 for number in (signal.SIGPIPE, signal.SIGXFSZ):

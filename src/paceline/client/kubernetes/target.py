@@ -12,7 +12,7 @@ from paceline.client.kubernetes.archive import pack
 from paceline.client.targets import Warn, check_workdir
 from paceline.errors import FieldError, InputError
 from paceline.json_types import Json
-from paceline.supervisor.torchrun import Torchrun
+from paceline.protocol.commands.torchrun import Torchrun
 
 if TYPE_CHECKING:
     from paceline.formats.bundle import Bundle

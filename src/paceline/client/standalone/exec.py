@@ -16,7 +16,7 @@ import psutil
 from paceline.client.base import ExecRequest
 from paceline.errors import PacelineError
 from paceline.home import Home
-from paceline.supervisor import entrance
+from paceline.supervisor.files import exec_env
 
 
 class CannotRunError(PacelineError):
@@ -33,9 +33,9 @@ def run_in_replica(home: Home, request: ExecRequest) -> int:
             if _lives(folder := os.path.join(replicas, name[0])):
                 running[name[1], int(name[2])] = folder
     folder = running[request.choose(running)]
-    with open(os.path.join(folder, entrance.FILE)) as file:
+    with open(os.path.join(folder, exec_env.FILE)) as file:
         place = json.load(file)
-    if place["version"] != entrance.VERSION:
+    if place["version"] != exec_env.VERSION:
         raise PacelineError("a newer release started this job's replicas; upgrade Paceline")
     env = place["env"] | {name: os.environ[name] for name in ("TERM",) if name in os.environ}
     command = request.command or [os.environ.get("SHELL") or "/bin/sh"]
@@ -55,7 +55,7 @@ def run_in_replica(home: Home, request: ExecRequest) -> int:
 
 def _lives(folder: str, *, wait: bool = False) -> bool:
     try:
-        with open(os.path.join(folder, entrance.LOCK)) as lock:
+        with open(os.path.join(folder, exec_env.LOCK)) as lock:
             fcntl.flock(lock, fcntl.LOCK_SH | (0 if wait else fcntl.LOCK_NB))
     except OSError as error:
         return isinstance(error, BlockingIOError)

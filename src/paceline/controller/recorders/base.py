@@ -14,7 +14,7 @@ from paceline.api.status import Slot, Status
 from paceline.controller.backend import Records
 from paceline.json_types import Json
 from paceline.lifecycle.observations import Replica
-from paceline.supervisor.protocol import Question
+from paceline.protocol.messages import Question
 
 
 @dataclass(frozen=True)

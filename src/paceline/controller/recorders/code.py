@@ -13,7 +13,7 @@ from typing import Any
 from paceline.controller.backend import Records
 from paceline.controller.recorders.base import Recorder, Sender, StatusChange
 from paceline.json_types import Json
-from paceline.supervisor.protocol import Question
+from paceline.protocol.messages import Question
 
 VERSION = 1
 _RECORD = "code"

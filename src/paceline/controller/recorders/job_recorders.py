@@ -16,7 +16,7 @@ from paceline.controller.recorders.shards import ShardRecorder
 from paceline.controller.supervisors.sessions import Session
 from paceline.errors import PacelineError
 from paceline.json_types import Json
-from paceline.supervisor.protocol import Answer, Question
+from paceline.protocol.messages import Answer, Question
 
 log = logging.getLogger(__name__)
 _MAX_OPEN_QUESTIONS = 20_000

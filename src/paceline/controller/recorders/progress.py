@@ -15,8 +15,8 @@ from paceline.controller.backend import Records
 from paceline.controller.recorders.base import Recorder, Sender, StatusChange
 from paceline.json_types import Json
 from paceline.lifecycle.progress import measure
-from paceline.supervisor.pace import Pace, Trace
-from paceline.supervisor.steps import MAX_STEP
+from paceline.protocol.progress import Pace, Trace
+from paceline.supervisor.progress.parser import MAX_STEP
 
 _PACE = TypeAdapter(tuple[Pace], config=ConfigDict(allow_inf_nan=False, defer_build=True))
 

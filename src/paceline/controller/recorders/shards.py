@@ -14,7 +14,7 @@ from paceline.errors import PacelineError
 from paceline.json_types import Json
 from paceline.lifecycle.shard_book import Book, Request, shortfall
 from paceline.lifecycle.shards import Seat
-from paceline.supervisor.protocol import Question
+from paceline.protocol.messages import Question
 
 _RECORD = "shards"
 _WRITE_SECONDS = 0.05  # the shortest interval; the changes in one interval share a write

@@ -7,7 +7,7 @@ import json
 from typing import Any, TypeVar, cast
 
 from paceline.api.reports import REPORT, whole_text
-from paceline.supervisor.protocol import (
+from paceline.protocol.messages import (
     MAX_MESSAGE_BYTES,
     VERSION,
     Called,

@@ -16,7 +16,7 @@ from paceline.lifecycle.hangs import stacks_wanted
 from paceline.lifecycle.observations import Replica, World
 from paceline.lifecycle.roster import port_in
 from paceline.lifecycle.shells import shell_order
-from paceline.supervisor.protocol import Contact, Order, ShellOrder
+from paceline.protocol.messages import Contact, Order, ShellOrder
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,7 @@ from paceline.lifecycle.directives import directives
 from paceline.lifecycle.health import liveness
 from paceline.lifecycle.observations import Replica
 from paceline.lifecycle.rendezvous import rendezvous_addresses
-from paceline.supervisor.protocol import HEARTBEAT_SECONDS, Hello, Lessons
+from paceline.protocol.messages import HEARTBEAT_SECONDS, Hello, Lessons
 
 _HEARTBEAT_BATCHES = 10
 

@@ -20,7 +20,7 @@ from paceline.controller.supervisors.messages import (
     read_hello,
     read_message,
 )
-from paceline.supervisor.protocol import MAX_MESSAGE_BYTES, Hello, Lessons, Order, encode
+from paceline.protocol.messages import MAX_MESSAGE_BYTES, Hello, Lessons, Order, encode
 
 log = logging.getLogger(__name__)
 BUFFER_BYTES = 32 << 10  # a listener's `limit`: the memory that an unauthenticated caller can take

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from paceline.api.status import Slot, Status
 from paceline.lifecycle.observations import Gone, Replica
-from paceline.supervisor.protocol import FROZEN_SECONDS, Exit, Report
+from paceline.protocol.messages import FROZEN_SECONDS, Exit, Report
 
 WITNESS_SECONDS = 10.0  # a witness must have sent a message this recently
 # Thousands of supervisors need longer to reconnect than `LivenessLimits.adoption`. So the wait goes

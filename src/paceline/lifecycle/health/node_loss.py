@@ -8,7 +8,7 @@ then miss a renewal of its Lease, unless a witness shows sooner that the control
 from typing import NamedTuple
 
 from paceline.api.status import Status
-from paceline.supervisor.protocol import LEASE_SECONDS
+from paceline.protocol.messages import LEASE_SECONDS
 
 # After so many seconds without a renewal, the ranks of a replica have paused. The extra second is
 # for the pause to take effect.

@@ -5,7 +5,7 @@ because a job that is deleted and created again writes to the same files.
 
 When a pod is replaced, it is deleted and the operator stops renewing its lease. If its node reaches
 the API server, the kubelet kills the pod. If not, its ranks pause when their lease ends (see
-`supervisor/lease.py`). HOLD_SECONDS is enough for both cases. The wait ends sooner if the pod is
+`fencing/lease.py`). HOLD_SECONDS is enough for both cases. The wait ends sooner if the pod is
 seen to end, or if its node has been isolated for that long.
 """
 

@@ -11,7 +11,7 @@ from paceline.api.status import Slot
 from paceline.lifecycle.health.liveness import ReplicaState, SupervisorState, lost
 from paceline.lifecycle.observations import Gone
 from paceline.lifecycle.population import OVERDUE_SECONDS, Dismiss, Forget, Kill
-from paceline.supervisor.protocol import Exit, Order, Report
+from paceline.protocol.messages import Exit, Order, Report
 
 # The default of PyTorch's launchers. An unwrapped pod has no supervisor to offer a free port.
 UNWRAPPED_PORT = 29500

@@ -20,8 +20,8 @@ def _boot() -> None:
         del sys.path[0]
     package = sys.modules["_paceline"] = type(sys)("_paceline")
     package.__path__ = [__file__.rpartition("/")[0]]
-    __import__("_paceline.parent")
-    parent = sys.modules["_paceline.parent"]
+    __import__("_paceline.warm.parent")
+    parent = sys.modules["_paceline.warm.parent"]
     # The script must find only what a cold start has loaded: it may have its own `select.py`.
     for name in set(sys.modules) - pristine:
         del sys.modules[name]

@@ -6,7 +6,7 @@ import os
 import ssl
 from collections.abc import Iterable
 
-from ..redaction import add_secrets
+from ..masking.redaction import add_secrets
 from . import tls, wire
 from .wire import GREETING, HANDSHAKE_SECONDS, HEADER, TOKEN_BYTES, Kind
 

@@ -4,12 +4,13 @@ import asyncio
 import re
 from collections.abc import Collection
 
+from paceline.protocol.environment import replica_environment
+from paceline.protocol.messages import Order
+
 from ..context import Context
-from ..environment import replica_environment
-from ..group import Group, failed_to_start
-from ..program import Program
-from ..protocol import Order
-from ..redaction import Tail
+from ..launch.program import Program
+from ..masking.redaction import Tail
+from ..process.group import Group, failed_to_start
 
 _RECHECK_SECONDS = 0.25
 _TAIL_BYTES = 4096

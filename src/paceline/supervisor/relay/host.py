@@ -9,13 +9,15 @@ import ssl
 import time
 from dataclasses import replace
 
+from paceline.protocol.environment import replica_environment
+from paceline.protocol.messages import Exit
+
 from ..context import Context
-from ..environment import replica_environment
-from ..group import Group, Round
-from ..protocol import Exit
-from ..redaction import known_secrets
+from ..masking.redaction import known_secrets
+from ..process import procfs
+from ..process.group import Group, Round
 from ..tasks import unless
-from . import tls, tree
+from . import tls
 from .channel import BROKEN, Channel
 from .command import Command
 from .countdown import Countdown
@@ -79,7 +81,7 @@ class _Turn:
         # An elastic launcher's commands come through us in any case.
         if self._relay["sshd"] and not self._relay["elastic"] and "ssh_key" in self._context.setup:
             self._context.report(waiting_for="its sshd is not listening yet")
-            while not (port := tree.sshd_port(self._context.own_port.number)):
+            while not (port := procfs.sshd_port(self._context.own_port.number)):
                 await asyncio.sleep(4 * _RECHECK_SECONDS)
             self._facts["sshd_port"] = port
             self._context.report(waiting_for="")
@@ -199,8 +201,8 @@ class _Turn:
 
     async def _stop_ranks_of_daemons(self) -> None:
         """A daemon that is told to stop gives its ranks a second at most, so they hear first."""
-        ranks = tree.ranks_below(self._relay["daemons"])
-        tree.terminate(ranks)
+        ranks = procfs.ranks_below(self._relay["daemons"])
+        procfs.terminate(ranks)
         # Not only for our own ranks: the loss of a daemon would be fatal to those of other hosts.
-        while ranks and tree.running(self._relay["daemons"]):
+        while ranks and procfs.running(self._relay["daemons"]):
             await asyncio.sleep(_RECHECK_SECONDS)

@@ -5,10 +5,11 @@ import os
 import time
 from collections.abc import Callable
 
-from .. import stacks
+from paceline.protocol.messages import Idling
+
 from ..context import Context
-from ..protocol import Idling
-from . import tree
+from ..hangs import stacks
+from ..process import procfs
 
 LOOK_SECONDS, _LOOKS = 2.0, 2
 _IDLE_SHARE = 0.1  # of a core; one that takes more is still importing
@@ -21,7 +22,7 @@ async def tell_of_idling(
     looks, looked = 0, time.monotonic()
     while True:
         await asyncio.sleep(LOOK_SECONDS)
-        below = [pid for pid, _ in tree.descendants()]
+        below = [pid for pid, _ in procfs.descendants()]
         launchers = [pid for pid in below if _is_launcher(pid, idling)]
         busy, now = {pid: stacks.pulse(pid).busy for pid in launchers}, time.monotonic()
         rests = busy.keys() == before.keys() and all(
@@ -34,4 +35,4 @@ async def tell_of_idling(
 
 def _is_launcher(pid: int, idling: Idling) -> bool:
     """An interpreter comes first among the words of a script."""
-    return idling["program"] in map(os.path.basename, tree.command_of(pid)[:2])
+    return idling["program"] in map(os.path.basename, procfs.command_of(pid)[:2])

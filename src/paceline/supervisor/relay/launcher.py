@@ -8,19 +8,20 @@ import shlex
 import ssl
 from dataclasses import dataclass, field, replace
 
+from paceline.protocol.messages import Contact, Exit
+
 from ..context import Context
-from ..group import Group, Round
-from ..protocol import Contact, Exit
-from ..redaction import known_secrets
+from ..masking.redaction import known_secrets
+from ..paths import SSH_SHIM
+from ..process import procfs
+from ..process.group import Group, Round
 from ..tasks import background, unless
-from . import tree
 from .channel import BROKEN, Channel
 from .command import Command
 from .countdown import Countdown
 from .idling import tell_of_idling
 from .wire import HANDSHAKE_SECONDS, Directory, Entry, Facts, Kind
 
-_STAND_IN = os.path.join(os.path.dirname(__file__), "standin.py")
 _RETRY_SECONDS = 0.25
 _RECHECK_SECONDS = 0.05
 
@@ -64,7 +65,7 @@ class Launcher:
 
     def _starts_rank(self, pid: int) -> bool:
         mark = self._context.order()["wiring"]["relay"]["rank_mark"]
-        return _is_remote_shell(pid) or any(mark in word for word in tree.command_of(pid))
+        return _is_remote_shell(pid) or any(mark in word for word in procfs.command_of(pid))
 
     async def _stop(self, group: Group, hosts: "_Hosts", countdown: Countdown) -> None:
         """The ranks go first: a launcher that is told to stop gives them no time to save."""
@@ -78,16 +79,16 @@ class Launcher:
 
     async def _stop_own_ranks(self) -> None:
         starters = self._context.order()["wiring"]["relay"].get("starters", [])
-        ranks = [pid for pid in tree.ranks_below(starters) if not _is_remote_shell(pid)]
-        tree.terminate(ranks)
-        while ranks and tree.running(starters):
+        ranks = [pid for pid in procfs.ranks_below(starters) if not _is_remote_shell(pid)]
+        procfs.terminate(ranks)
+        while ranks and procfs.running(starters):
             await asyncio.sleep(_RECHECK_SECONDS)
 
     def _install_stand_in(self) -> None:
         setup = self._context.setup
         folder = os.path.join(setup["scratch"], "bin")
         os.makedirs(folder, exist_ok=True)
-        stand_in = shlex.join([*self._context.interpreter, _STAND_IN, self._directory])
+        stand_in = shlex.join([*self._context.interpreter, SSH_SHIM, self._directory])
         with open(os.path.join(folder, "ssh"), "w") as script:
             script.write(f'#!/bin/sh\nexec {stand_in} "$@"\n')
             os.fchmod(script.fileno(), 0o700)
@@ -98,8 +99,8 @@ class Launcher:
 
 def _is_remote_shell(pid: int) -> bool:
     """It runs beside the launcher's own ranks, and its end would cut off those of a host."""
-    words = tree.command_of(pid)
-    return not words or _STAND_IN in words or os.path.basename(words[0]) == "ssh"
+    words = procfs.command_of(pid)
+    return not words or SSH_SHIM in words or os.path.basename(words[0]) == "ssh"
 
 
 @dataclass(eq=False)

@@ -9,11 +9,12 @@ import signal
 from collections.abc import Callable
 from dataclasses import replace
 
-from ..children import Child, Streams
+from paceline.protocol.messages import Exit
+
 from ..context import Context
-from ..group import Group, failed_to_start, signal_name
-from ..output import Capture
-from ..protocol import Exit
+from ..output.capture import Capture
+from ..process.children import Child, Streams
+from ..process.group import Group, failed_to_start, signal_name
 from ..tasks import background
 from .channel import BROKEN, Channel
 from .wire import Kind, Request

@@ -5,7 +5,7 @@ import zlib
 from typing import NamedTuple
 
 from paceline.json_types import Json
-from paceline.supervisor.protocol import Witnesses
+from paceline.protocol.messages import Witnesses
 
 _COUNT = 5
 

@@ -22,7 +22,7 @@ from paceline.lifecycle.pods.predecessors import cannot_pause
 from paceline.lifecycle.pods.refusals import brief
 from paceline.lifecycle.pods.replica import PodInfo, PodReplica
 from paceline.lifecycle.pods.steps import JobFacts, Step, next_pod_steps
-from paceline.supervisor.environment import facts, filled
+from paceline.protocol.environment import facts, filled
 
 _SIDECAR_GRACE_SECONDS = 5
 _POD_NAME_SECONDS = 0.2

@@ -13,9 +13,9 @@ from paceline.backends.kubernetes.replicas import secret_uses
 from paceline.json_types import Json
 from paceline.lifecycle.pods.refusals import brief
 from paceline.lifecycle.pods.replica import PodInfo
-from paceline.supervisor.group import signal_name
-from paceline.supervisor.masking import Mask
-from paceline.supervisor.protocol import Exit, Report
+from paceline.protocol.messages import Exit, Report
+from paceline.supervisor.masking.mask import Mask
+from paceline.supervisor.process.group import signal_name
 
 _BAD_IMAGE = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
 _STARTING = ("PodInitializing", "ContainerCreating")

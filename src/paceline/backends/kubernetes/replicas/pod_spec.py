@@ -21,7 +21,7 @@ from paceline.frameworks import conduct_of, framework_of, port_of
 from paceline.frameworks.generic import identity
 from paceline.json_types import Json
 from paceline.lifecycle.population import OVERDUE_SECONDS
-from paceline.supervisor import protocol
+from paceline.protocol import messages
 
 PORT = 8443  # on which the operator accepts supervisors
 INJECTOR = "paceline"
@@ -63,15 +63,15 @@ def ssh_secret_name(owner: Owner) -> str:
     return derived_name(f"{owner.name}-ssh", owner.uid)
 
 
-def setup(job: Job, owner: Owner, slot: Slot) -> protocol.Setup:
+def setup(job: Job, owner: Owner, slot: Slot) -> messages.Setup:
     """Returns the setup for a pod's supervisor. The pod's spec supplies the command."""
     role_name, conduct = slot[0], conduct_of(job, slot[0])
     pod = pod_of(job, role_name)
     containers = job.spec.roles[role_name].template.get("spec", {}).get("containers")
     written = {} if pod.main_at is None else containers[pod.main_at]
     folder = "." if posixpath.isabs(pod.main.working_dir) else pod.main.working_dir
-    result = protocol.Setup(
-        main=protocol.Container(name=pod.main.name, command=[], env={}, cwd=folder, sidecar=False),
+    result = messages.Setup(
+        main=messages.Container(name=pod.main.name, command=[], env={}, cwd=folder, sidecar=False),
         helpers=[],
         processes=job.spec.roles[role_name].processes,
         warm=job.spec.warm_start,
@@ -184,7 +184,7 @@ class PodBuilder:
         self._mount(main, "paceline-scratch", _SCRATCH, {"emptyDir": {}})
         # Not in /dev/shm, which may be the node's own and would then never be freed.
         self._mount(main, "paceline-memory", _MEMORY, {"emptyDir": {"medium": "Memory"}})
-        main["env"] += _variables({protocol.MEMORY_VARIABLE: _MEMORY})
+        main["env"] += _variables({messages.MEMORY_VARIABLE: _MEMORY})
         for at, folder in enumerate(self._framework.folders(self._job, self._slot[0])):
             if folder not in self._mounted():
                 self._mount(main, f"paceline-files-{at}", folder, {"emptyDir": {}})
@@ -195,16 +195,16 @@ class PodBuilder:
         ]
         volume = {"projected": {"sources": sources}}
         self._mount(main, "paceline-credentials", _CREDENTIALS, volume, read_only=True)
-        result = protocol.Identity(
-            hello=protocol.Hello(
-                version=protocol.VERSION,
+        result = messages.Identity(
+            hello=messages.Hello(
+                version=messages.VERSION,
                 job=self._owner.uid,
                 role=self._slot[0],
                 index=self._slot[1],
                 incarnation=self._incarnation,
                 token="",
             ),
-            pod=protocol.InPod(
+            pod=messages.InPod(
                 hosts=list(installation.hosts),
                 port=installation.port,
                 authority_file=f"{_CREDENTIALS}/authority",
@@ -212,7 +212,7 @@ class PodBuilder:
                 interpreter=_INTERPRETER,
             ),
         )
-        main["env"] += _variables({protocol.IDENTITY_VARIABLE: json.dumps(result)})
+        main["env"] += _variables({messages.IDENTITY_VARIABLE: json.dumps(result)})
         main["command"] = [*_SUPERVISOR, *main.get("command", [])]
         return self._finish({conventions.AUTHORITY: authority, conventions.CREDENTIAL: credential})
 
@@ -307,7 +307,7 @@ class PodBuilder:
             env = [each for each in container.get("env", []) if each["name"] not in ours]
             container["env"] = _variables(ours) + env
         address = {"fieldRef": {"fieldPath": "status.podIP"}}
-        main["env"].insert(0, {"name": protocol.ADDRESS_VARIABLE, "valueFrom": address})
+        main["env"].insert(0, {"name": messages.ADDRESS_VARIABLE, "valueFrom": address})
         # A runtime gives 64 MiB, which one DataLoader batch can exceed.
         if not self._mounted() & {"/dev", "/dev/shm"} and not spec.get("hostIPC"):
             self._mount(main, "paceline-shm", "/dev/shm", {"emptyDir": {"medium": "Memory"}})

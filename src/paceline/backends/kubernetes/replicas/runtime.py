@@ -34,7 +34,7 @@ from paceline.lifecycle.pods.refusals import QUOTA_CHECK_SECONDS
 from paceline.lifecycle.pods.replica import PodInfo, PodReplica
 from paceline.lifecycle.pods.steps import gates_to_open
 from paceline.lifecycle.population import Create, Dismiss
-from paceline.supervisor.protocol import Hello, Order, Setup, Witnesses
+from paceline.protocol.messages import Hello, Order, Setup, Witnesses
 
 _WORKERS = 32
 _HOLD_CHECK_SECONDS = 1.0  # the end of an earlier job's pod does not enqueue this job

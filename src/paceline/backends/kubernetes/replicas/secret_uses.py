@@ -4,8 +4,8 @@ import posixpath
 from collections.abc import Iterator
 
 from paceline.json_types import Json
-from paceline.supervisor.credentials import credentials_of
-from paceline.supervisor.redaction import COPY_PREFIX
+from paceline.supervisor.masking.credentials import credentials_of
+from paceline.supervisor.masking.redaction import COPY_PREFIX
 
 _SECRETS_STORE = "secrets-store.csi.k8s.io"
 _OWN_VOLUMES = ("paceline-credentials", "paceline-archive", "paceline-ssh")

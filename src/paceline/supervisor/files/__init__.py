@@ -1,0 +1,1 @@
+"""Maintains the files that a replica's processes and `paceline exec` use."""

@@ -1,0 +1,50 @@
+"""Keeps a replica's variables and folder in a file, for `paceline exec`.
+
+The file is JSON: `version`, `cwd` and `env`. In a pod `env` is only what differs from the
+container's own, so that no Secret is written down. The lock beside it is held while we live.
+"""
+
+import contextlib
+import fcntl
+import json
+import os
+
+from paceline.protocol.environment import replica_environment, startup_folder, without_startup
+from paceline.protocol.messages import ADDRESS_VARIABLE, DESK_VARIABLE, Order, Setup
+
+VERSION = 1
+FILE, LOCK = "entrance.json", "entrance.lock"
+
+
+class Entrance:
+    """No job fails for the lack of it."""
+
+    def __init__(self, setup: Setup, order: Order) -> None:
+        self._setup, self._written = setup, ""
+        self.follow(order)
+        with contextlib.suppress(OSError):
+            lock = os.open(os.path.join(setup["scratch"], LOCK), os.O_RDWR | os.O_CREAT, 0o600)
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+    def follow(self, order: Order) -> None:
+        env = replica_environment(self._setup, order)
+        env.pop(DESK_VARIABLE, None)  # a visitor's steps and shards are not the job's
+        # A visitor gets the files that are on disk, and what a visitor writes is not the job's.
+        ours = startup_folder(self._setup)
+        env = {k: v for k, v in env.items() if not (k.startswith("BASH_FUNC_") and ours in v)}
+        if "PYTHONPATH" in env:
+            env["PYTHONPATH"] = without_startup(env["PYTHONPATH"])
+        if "PATH" in env:
+            env["PATH"] = env["PATH"].removeprefix(f"{ours}/bin:")
+        if ADDRESS_VARIABLE in os.environ:
+            env = {name: text for name, text in env.items() if os.environ.get(name) != text}
+        text = json.dumps({"version": VERSION, "cwd": self._setup["main"]["cwd"], "env": env})
+        if text == self._written:
+            return
+        path = os.path.join(self._setup["scratch"], FILE)
+        with contextlib.suppress(OSError):
+            flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
+            with open(os.open(f"{path}.new", flags, 0o600), "w") as file:
+                file.write(text)
+            os.replace(f"{path}.new", path)
+            self._written = text

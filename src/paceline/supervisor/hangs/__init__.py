@@ -1,0 +1,1 @@
+"""Detects ranks that make no progress, and reads their stack traces."""

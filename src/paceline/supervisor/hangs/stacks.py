@@ -1,0 +1,167 @@
+"""Finds a replica's ranks among its processes, and tells what each is doing."""
+
+import contextlib
+import glob
+import itertools
+import os
+import threading
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from paceline.protocol.messages import Frame, Stack
+
+from ..masking.redaction import masked
+from ..paths import LAUNCHER_SHIM, SSH_SHIM, SUPERVISOR_DIR
+from ..pinning.installer import running_version
+from ..process import procfs
+from .cpython import Place, UnreadableError, read_stacks
+
+_STATES = {"R": "running", "D": "blocked", "T": "stopped", "t": "traced", "Z": "exiting"}
+_MAX_FRAMES, _MAX_THREADS, _MAX_THREAD_FRAMES = 40, 8, 8
+_FRAMES_IN_ALL = 2000  # of one replica, so that its report stays small
+_MAX_CODE, _MAX_READ = 160, 4096  # characters of a line, after and before it is masked
+_READ_SECONDS = 2.0
+_reading = threading.Lock()
+
+
+class Process(NamedTuple):
+    rank: int
+    pid: int
+
+
+class Pulse(NamedTuple):
+    state: str
+    busy: float = 0.0  # seconds of processor time, in all threads
+    wakeups: int = 0  # of the main thread
+
+
+def find_ranks(started: dict[int, int], rank_names: Sequence[str]) -> list[Process]:
+    """`started` has our own, by id. Those of a launcher have their rank in one of `rank_names`."""
+    found = [Process(rank, pid) for leader, rank in started.items() for pid in _workers_of(leader)]
+    if rank_names:
+        found += _launched(os.getpid(), rank_names, set(started))
+    return sorted(found)
+
+
+def pulse(pid: int) -> Pulse:
+    fields = _read(pid, "stat").rpartition(")")[2].split()
+    if len(fields) < 13:
+        return Pulse("unknown")
+    waits = "sleeping" if fields[0] == "S" and "nanosleep" in _read(pid, "wchan") else "waiting"
+    switches = _read(pid, "status").partition("\nvoluntary_ctxt_switches:")[2].split()[:1]
+    busy = (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+    return Pulse(_STATES.get(fields[0], waits), busy, sum(map(int, switches)))
+
+
+def take(ranks: list[Process]) -> tuple[Stack, ...]:
+    """In a thread, since a process that is stuck in the kernel can hold up whoever reads it."""
+    stuck = "its memory cannot be read now"
+    stacks = [Stack(rank, pid, pulse(pid).state, note=stuck) for rank, pid in ranks]
+
+    def read() -> None:
+        try:
+            for at, stack in enumerate(stacks):
+                stacks[at] = _filled(stack, max(_FRAMES_IN_ALL // len(stacks), 4))
+        finally:
+            _reading.release()
+
+    if _reading.acquire(blocking=False):
+        reader = threading.Thread(target=read, daemon=True)
+        reader.start()
+        reader.join(_READ_SECONDS)
+    return tuple(replace(stack, frames=tuple(map(_shortened, stack.frames))) for stack in stacks)
+
+
+def _shortened(frame: Frame) -> Frame:
+    """The whole report is masked later, but a value that has been cut could be missed there."""
+    is_long = len(frame.code) > _MAX_CODE
+    return replace(frame, code=masked(frame.code)[:_MAX_CODE]) if is_long else frame
+
+
+def _filled(stack: Stack, room: int) -> Stack:
+    if not os.path.isdir("/proc/self"):
+        return replace(stack, note="stacks can be read only on Linux")
+    if not _is_python(stack.pid):
+        name = _read(stack.pid, "comm").strip()
+        return replace(stack, note=f"{name} is not Python" if name else "it has ended")
+    try:
+        main, *others = [_trimmed(each) for each in read_stacks(stack.pid) or [[]]]
+    except UnreadableError as error:
+        return replace(stack, note=str(error))
+    main = main[-min(room, _MAX_FRAMES) :]
+    others = [each[-_MAX_THREAD_FRAMES:] for each in others if each]
+    others = others[: min((room - len(main)) // _MAX_THREAD_FRAMES, _MAX_THREADS)]
+    return replace(
+        stack,
+        frames=tuple(Frame(*place, _source(stack.pid, place)) for place in main),
+        threads=tuple(tuple(Frame(*place) for place in each) for each in others),
+        note="" if main else "its main thread is not in Python code",
+    )
+
+
+def _trimmed(places: list[Place]) -> list[Place]:
+    return [place for place in places if not place[0].startswith(f"{SUPERVISOR_DIR}/")]
+
+
+def _source(pid: int, place: Place) -> str:
+    path = running_version(pid, os.path.join(f"/proc/{pid}/cwd", place[0]))
+    with contextlib.suppress(OSError, ValueError):
+        if os.path.isfile(path):
+            with open(path, errors="replace") as file:
+                code = next(itertools.islice(file, place[1] - 1, None), "").strip()
+            return code[:_MAX_READ]
+    return ""
+
+
+def _workers_of(leader: int) -> list[int]:
+    """A rank may be a shell or another wrapper, around the process that does its work."""
+    if _is_python(leader):
+        return [leader]
+    pythons, others, queue = [], [], [leader]
+    for pid in queue:
+        if not _is_python(pid):
+            others += [] if procfs.is_shell(pid) else [pid]
+            queue += _children(pid)
+        elif _is_ours(pid):
+            return []  # it has called a launcher, whose ranks are known by themselves
+        else:
+            pythons.append(pid)
+    stopped = [pid for pid in queue if pulse(pid).state == "stopped"]
+    return pythons or stopped[:1] or others[:1] or [leader]
+
+
+def _launched(parent: int, names: Sequence[str], known: set[int]) -> Iterator[Process]:
+    for pid in set(_children(parent)) - known:
+        variables = dict(each.partition("=")[::2] for each in _read(pid, "environ").split("\0"))
+        rank = next((variables[name] for name in names if name in variables), "")
+        if rank.isdecimal():
+            yield from (
+                Process(int(rank[:9]), each) for each in _workers_of(pid) if not _is_ours(each)
+            )
+        else:
+            yield from _launched(pid, names, known)
+
+
+def _children(pid: int) -> list[int]:
+    listings = glob.glob(f"/proc/{pid}/task/*/children")
+    if not listings:  # not every kernel has them
+        return [child for child, _ in procfs.family().get(pid, ())]
+    names = (listing.removeprefix(f"/proc/{pid}/") for listing in listings)
+    return [int(child) for name in names for child in _read(pid, name).split()]
+
+
+def _is_python(pid: int) -> bool:
+    with contextlib.suppress(OSError):
+        return os.path.basename(os.readlink(f"/proc/{pid}/exe")).startswith("python")
+    return _read(pid, "comm").startswith("python")
+
+
+def _is_ours(pid: int) -> bool:
+    return not {LAUNCHER_SHIM, SSH_SHIM}.isdisjoint(procfs.command_of(pid))
+
+
+def _read(pid: int, name: str) -> str:
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/{name}", errors="replace") as file:
+        return file.read()
+    return ""

@@ -1,0 +1,75 @@
+"""Tells the supervisor of the imports that a rank has had to make, so that they get preloaded."""
+
+from __future__ import annotations
+
+import gc
+import sys
+from importlib.machinery import PathFinder
+from typing import Any
+
+from ..channel import Channel
+from . import libraries, native, settings, variables
+from .script_changes import Alterations
+
+
+class Import:
+    """One import of a framework or a standard module, which is under way in a rank."""
+
+    def __init__(self, name: str, channel: Channel, alterations: Alterations) -> None:
+        self._name, self._channel, self._alterations = name, channel, alterations
+        alterations.note_script()
+        self._obstacle = alterations.obstacle(settings.conditions())
+        self._given, self._folder = alterations.given(), alterations.folder()
+        self._env, self._path, self._loaded = variables.snapshot(), sys.path[:], set(sys.modules)
+        self._mapped = native.mapped() if self._given else set()
+        self._reads = variables.Reads()
+        self._collecting = gc.isenabled()
+        tell(channel, importing=name)
+        gc.disable()  # libraries make much that lasts and little garbage
+        if self._given:
+            self._reads.__enter__()
+
+    def end(self, loaded: bool) -> None:
+        if self._given:
+            self._reads.__exit__()
+        if self._collecting:
+            gc.enable()
+        modules = {name: sys.modules.get(name) for name in sys.modules.keys() - self._loaded}
+        writes = variables.difference(self._env, variables.snapshot())
+        self._alterations.note_library(writes, self._path)
+        self._alterations.note_modules(modules)
+        if not loaded:
+            tell(self._channel, imported=None)
+        elif why := self._obstacle or self._found_by_script(modules):
+            is_quick = libraries.is_standard_module(self._name)
+            tell(self._channel, unfit=self._name, why="" if is_quick else why)
+        else:
+            step = {"module": self._name, "given": self._given, "folder": self._folder}
+            altered = sorted(self._alterations.values)
+            tell(self._channel, imported={**step, "altered": altered}, doubtful=self._doubtful())
+
+    def _found_by_script(self, modules: dict[str, Any]) -> str | None:
+        added = self._alterations.path()
+        for name, module in modules.items() if added else ():
+            found = "." not in name and PathFinder.find_spec(name, added)
+            if found and found.origin and found.origin == libraries.origin(module):
+                return f"it finds {name} in a folder that the script has put on sys.path"
+        return None
+
+    def _doubtful(self) -> bool:
+        """Whether it has used something that the script may choose differently in each round."""
+        if self._folder is not None:
+            return True
+        if not self._given:
+            return False
+        if not self._reads.names.isdisjoint(self._given):
+            return True
+        files = native.mapped() - self._mapped
+        return any(native.may_read(files, name) for name in self._given)
+
+
+def tell(channel: Channel, **message: Any) -> None:
+    try:  # noqa: SIM105 - contextlib would be loaded for this alone
+        channel.send(**message)
+    except OSError:  # the script closed our descriptor; it only loses the lesson
+        pass

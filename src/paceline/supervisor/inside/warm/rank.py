@@ -1,0 +1,153 @@
+"""Runs the user's program in this process, the way that the interpreter itself would."""
+
+from __future__ import annotations
+
+import _signal  # type: ignore[import-not-found]
+import builtins
+import os
+import sys
+from importlib.machinery import BuiltinImporter, SourceFileLoader
+from types import ModuleType, TracebackType
+from typing import Any, NoReturn
+
+from ..channel import Channel, flush_output
+from . import forking, jax_shutdown, variables
+from .import_hook import Gate
+from .recorder import Recorder
+
+FD_VARIABLE = "PACELINE_WARM_FD"
+INTERPRETER_VARIABLE = "PACELINE_WARM_INTERPRETER"
+_STALE_EXIT_CODE = 75
+_INSIDE = os.path.dirname(os.path.dirname(__file__))
+
+
+class Program:
+    def __init__(self, safe_path: bool) -> None:
+        """Sets `sys.argv` and `sys.path` at once: libraries look at them while being imported."""
+        self._spelled = os.environ.pop(INTERPRETER_VARIABLE)
+        self._boot_file, self.mode, self.target, *arguments = sys.argv
+        self._set_arguments(arguments)
+        script = self.mode == "script"
+        self._cwd = os.getcwd()
+        if not safe_path:
+            folder = os.path.dirname(_real_path(self.target)) if script else self._cwd
+            sys.path.insert(0, "" if self.mode == "-c" else folder)
+        # Whatever an import does to these belongs to that import, not to the rank's start.
+        self._env = variables.snapshot()
+        self._pid = os.getpid()
+        self._writes: int | None = None
+        self.recorder = Recorder()
+
+    def run(self, gate: Gate, go: dict[str, Any] | None, fds: list[int]) -> None:
+        if go:
+            self._take_over(gate, go, fds)
+        main = sys.modules["__main__"] = ModuleType("__main__")
+        vars(main).update(__builtins__=builtins, __annotations__={}, __loader__=BuiltinImporter)
+        self._begin_watching(gate.channel)
+        if go and go["recheck"] and (file := self.recorder.stamps.changed()):
+            self.start_over(gate.channel, "", f"{file} has changed")
+        gate.open(main)
+        try:
+            self._execute(vars(main))
+        except BaseException as error:
+            jax_shutdown.cut_short(error)
+            if not isinstance(error, SystemExit):
+                _leave_out_our_frames()
+            raise
+        finally:
+            # The work is done; an import in an exit handler is no reason to do it again.
+            gate.checking = False
+
+    def start_over(self, channel: Channel, module: str, why: str) -> NoReturn:
+        """Gives up the warm start, because `module` is not what a cold start would get."""
+        flush_output()
+        alone = not self._has_acted(channel)
+        channel.send(stale=module, why=why, alone=alone)
+        if not alone:
+            if os.getpid() != self._pid:  # the rank might wait for this worker for ever
+                os.kill(self._pid, _signal.SIGKILL)
+            os._exit(_STALE_EXIT_CODE)
+        os.chdir(self._cwd)
+        os.set_inheritable(channel.fd, True)
+        ours = {FD_VARIABLE: f"{channel.fd},over", INTERPRETER_VARIABLE: self._spelled}
+        os.execve(self._boot[0], self._boot, {**self._env, **ours})
+
+    def _begin_watching(self, channel: Channel) -> None:
+        self.recorder.actions.saw_change_outside()
+        self._writes = _scripts_writes(channel)
+
+    def _has_acted(self, channel: Channel) -> bool:
+        """Whether anyone could tell if the script ran again from its top, in the same round."""
+        return (
+            os.getpid() != self._pid
+            or forking.holds_socket(channel.fd)
+            or self.recorder.actions.saw_change_outside()
+            or self._writes is None
+            or self._writes != _scripts_writes(channel)
+        )
+
+    def _set_arguments(self, arguments: list[str]) -> None:
+        interpreter, script = self._spelled.split("\n"), self.mode == "script"
+        ours = [self._boot_file, self.mode, self.target]
+        self._boot = [sys.executable, *interpreter[1:], *ours, *arguments]
+        sys.argv[:] = [self.target if script else self.mode, *arguments]
+        if hasattr(sys, "orig_argv"):
+            how = [] if script else [self.mode]
+            sys.orig_argv = [*interpreter, *how, self.target, *arguments]
+
+    def _take_over(self, gate: Gate, go: dict[str, Any], fds: list[int]) -> None:
+        flush_output()
+        for standard, fd in enumerate(fds[:3]):  # any further one only has to stay open
+            os.dup2(fd, standard)
+            os.close(fd)
+        self._set_arguments(go["arguments"])
+        variables.apply(go["changes"], self._env)
+        variables.apply(variables.difference(variables.snapshot(), self._env))
+        self._pid = os.getpid()
+        if go["code"]:
+            self.mode, self.target, gate.checking = "-c", go["code"], False
+
+    def _execute(self, main: dict[str, Any]) -> None:
+        if self.mode == "-m":
+            __import__("runpy")._run_module_as_main(self.target)
+        elif self.mode == "-c":
+            exec(compile(self.target, "<string>", "exec", dont_inherit=True), main)
+        else:
+            path = os.path.join(self._cwd, self.target)
+            loader = SourceFileLoader("__main__", path)
+            try:
+                source = loader.get_data(path)
+            except OSError as error:
+                reason = f"[Errno {error.errno}] {error.strerror}"
+                python = self._spelled.partition("\n")[0]
+                print(f"{python}: can't open file {path!r}: {reason}", file=sys.stderr)
+                sys.exit(2)
+            main.update(__file__=path, __cached__=None, __loader__=loader)
+            exec(compile(source, path, "exec", dont_inherit=True), main)
+
+
+def _real_path(script: str) -> str:
+    """As it was when the job was submitted, if the job's code is pinned."""
+    resolve = getattr(sys.modules.get("_paceline_pinned"), "real_path", os.path.realpath)
+    return str(resolve(script))
+
+
+def _scripts_writes(channel: Channel) -> int | None:
+    """How often this process has written to anything but the channel, if the system tells."""
+    try:
+        with open("/proc/self/io", "rb") as counts:
+            return int(counts.read().partition(b"syscw:")[2].split()[0]) - channel.writes
+    except (OSError, IndexError):
+        return None
+
+
+def _leave_out_our_frames() -> None:
+    theirs = sys.excepthook
+
+    def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        while trace and trace.tb_frame.f_code.co_filename.startswith(_INSIDE):
+            trace = trace.tb_next
+        sys.excepthook = theirs
+        theirs(kind, error.with_traceback(trace), trace)
+
+    sys.excepthook = hook

@@ -1,0 +1,313 @@
+"""Makes imports in the warm parent, and records them as stages."""
+
+from __future__ import annotations
+
+import _thread
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+from importlib.machinery import ModuleSpec
+from typing import Any
+
+from . import libraries, native, settings, variables
+from .importlib_patch import machinery, replace_in_importlib
+from .libraries import package_of
+from .patches import Watch
+from .side_effects import Actions
+from .stage import Segment, Stage
+from .stamps import Stamps, content
+from .unique_values import Identity
+
+_NOT_DATA = ("/proc/", "/sys/", "/dev/")
+# They draw ids of links and pauses between retries, so it is enough for a rank to draw as much.
+_HARMLESS_DRAWS = ("rich", "jax")
+
+
+class Recorder:
+    def __init__(self) -> None:
+        self.stages: list[Stage] = []
+        self.owners: dict[str, Stage] = {}  # by module
+        self.actions = Actions()
+        self.watch = Watch()
+        self.identity = Identity(lambda: self._importing[-1] if self._importing else "")
+        self.stamps = Stamps(entry for entry in sys.path if entry.endswith("-packages"))
+        self.conditions = settings.conditions()  # as each library has them at first
+        self.problem: str | None = None  # why the latest import must not be kept
+        self._open: list[Stage] = []
+        # A standard module's few effects count as its importer's, which saves most of our time.
+        self._recording: list[Stage] = []
+        self._importing: list[str] = []
+        self._given: variables.Changes = {}
+        self._known = set(sys.modules)
+        self._lazy: list[tuple[dict[str, Any], set[str]]] = []
+        self._reads = variables.Reads()
+        self._segments = 0
+        self._state = _State()
+        self.watch.add(sys.modules)
+        at_start = filter(None, map(libraries.origin, sys.modules.values()))
+        self.stamps.add(filter(libraries.is_installed, at_start), time.time_ns())
+
+    def record(self, name: str, given: variables.Changes) -> list[Stage]:
+        """Imports `name`, and lets whatever that raises escape."""
+        first, began, mapped = len(self.stages), time.time_ns(), native.mapped()
+        self._given, self._state = given, _State()
+        self.conditions[settings.FOLDER] = settings.folder()
+        arguments, watched = sys.argv, _Arguments(sys.argv, self._read_arguments)
+        finder, restore = _Misses(self._missed), self._hook_importlib()
+        sys.argv = watched
+        sys.meta_path.append(finder)
+        self._state.lists["meta_path"].append(finder)
+        self.identity.watch()
+        self.actions.on_read = self._opened
+        self.actions.on_temporary_folder = lambda: self.identity.note("a temporary folder")
+        try:
+            with self._reads:
+                __import__(name)
+        finally:
+            self.actions.on_read, self.actions.on_temporary_folder = lambda _: None, lambda: None
+            self.actions.watch_sockets()
+            sys.meta_path[:] = [each for each in sys.meta_path if each is not finder]
+            sys.argv = arguments
+            restore()
+            originals = self.identity.unwatch(sys.modules)
+        if watched[:] != arguments:
+            self.problem = "it changes sys.argv"
+        self.problem = self.problem or self.identity.problem
+        stages = self.stages[first:]
+        mapped = native.mapped() - mapped
+        for stage in stages:
+            self._complete(stage, mapped, {**originals, id(watched): arguments})
+            self.stamps.add([*stage.files(), *stage.native], began)
+            self.stamps.contents.update(stage.data)
+        self.watch.patches()  # our own
+        return stages
+
+    def _hook_importlib(self) -> Callable[[], None]:
+        find_and_load, handle_fromlist = machinery._find_and_load, machinery._handle_fromlist
+        thread = _thread.get_ident()
+
+        def _find_and_load(name: str, import_: object) -> Any:
+            if name in sys.modules or _thread.get_ident() != thread:
+                self._need(name)
+                return find_and_load(name, import_)
+            stage = self._begin(name)
+            try:
+                return find_and_load(name, import_)
+            finally:
+                self._end(name, stage)
+
+        def _handle_fromlist(module: Any, names: Any, *rest: Any, **options: Any) -> Any:
+            package = libraries.namespace(module).get("__name__")
+            for name in names:
+                self._need(f"{package}.{name}")
+            return handle_fromlist(module, names, *rest, **options)
+
+        def is_initializing(spec: ModuleSpec) -> object:
+            self._need(spec.name)
+            return vars(spec).get("_initializing", False)
+
+        def restore() -> None:
+            machinery._find_and_load, machinery._handle_fromlist = find_and_load, handle_fromlist
+            del machinery.ModuleSpec._initializing
+
+        replace_in_importlib("_find_and_load", _find_and_load)
+        replace_in_importlib("_handle_fromlist", _handle_fromlist)
+        # For a module that is loaded already, this attribute is all that `import` looks at.
+        machinery.ModuleSpec._initializing = property(
+            is_initializing, lambda spec, value: vars(spec).update(_initializing=value)
+        )
+        return restore
+
+    def _need(self, name: str) -> None:
+        if self._open and (owner := self.owners.get(name)):
+            self._open[-1].needs.add(owner)
+
+    def _begin(self, name: str) -> Stage | None:
+        outer = self._open[-1] if self._open else None
+        stage = None
+        if not outer or package_of(name) != package_of(outer.name) or _is_above(name, outer.name):
+            stage = Stage(name, self._given, self.conditions.copy())
+            if not outer or name in settings.HOLDERS or not libraries.is_standard_module(name):
+                if self._recording:
+                    self._cut()
+                self._recording.append(stage)
+            stage.began = self._segments
+            self._open.append(stage)
+        self.owners[name] = self._open[-1]
+        self._importing.append(name)
+        return stage
+
+    def _end(self, name: str, stage: Stage | None) -> None:
+        self._need(name.rpartition(".")[0])
+        owner = self._open[-1]
+        if name in sys.modules:
+            owner.modules[name] = sys.modules[name]
+            self._known.add(name)
+        else:
+            self.owners.pop(name, None)
+        self._importing.pop()
+        if stage is None:
+            return
+        if self._recording[-1] is stage:
+            self._cut()
+            self._recording.pop()
+        self._open.pop()
+        if self._open:
+            self._open[-1].needs.add(stage)
+        self.stages.append(stage)
+        stage.ended = self._segments
+        self.watch.add(stage.modules)
+        self.identity.watch()
+        for module in stage.modules.values():
+            if type(module).__name__ == "_LazyModule":
+                self._lazy.append((vars(module), set(vars(module))))
+
+    def _cut(self) -> None:
+        """Ends a segment of the stage that is being recorded."""
+        stage, before = self._recording[-1], self._state
+        names, bulk = self._reads.take()
+        self._segments += 1
+        segment, after = Segment(self._segments, stage), _State()
+        self._state = after
+        stage.lists_variables |= bulk
+        segment.reads = {name: before.env.get(name) for name in names}
+        segment.writes = variables.difference(before.env, after.env)
+        for name in settings.changed(before.values, after.values):
+            segment.values[name] = before.values[name], after.values[name]
+        for name in settings.changed(before.lists, after.lists):
+            segment.edits.append(settings.ListEdit(name, before.lists[name], after.lists[name]))
+        segment.patches = [
+            patch
+            for patch in self.watch.patches()
+            if not patch.deletes and not self.identity.is_wrapper(patch.new)
+        ]
+        for name in settings.changed(before.generators, after.generators):
+            if package_of(stage.name) in _HARMLESS_DRAWS:
+                segment.words[name] = settings.words_drawn(name, before.generators[name])
+            if not segment.words.get(name):
+                self.problem = self.problem or f"{stage.name} seeds {name}, or draws from it"
+        if segment:
+            stage.segments.append(segment)
+        conditions = settings.conditions()
+        self.conditions = {**conditions, **self.conditions}
+        if len(self._recording) == 1 and not self._importing:  # it may restore what it changes
+            for name in settings.changed(self.conditions, conditions):
+                self.problem = self.problem or f"it changes {name}"
+        self._claim_strays(stage)
+        self._reads.take()  # our own
+
+    def _claim_strays(self, stage: Stage) -> None:
+        """Modules that were put into `sys.modules` by hand, as `os.path` is."""
+        for name in sorted(sys.modules.keys() - self._known - set(self._importing)):
+            near = "multiprocessing" if name == "__mp_main__" else name.rpartition(".")[0]
+            owner = self.owners.get(near) if not self._is_older(near) else None
+            owner = self.owners[name] = owner or stage
+            owner.modules[name] = sys.modules[name]
+            self._known.add(name)
+        # Hugging Face's packages keep what they have imported on demand, and would not ask again.
+        for attributes, original in self._lazy:
+            for name in attributes.keys() - original:
+                if not isinstance(attributes[name], type(sys)):
+                    del attributes[name]
+
+    def _is_older(self, name: str) -> bool:
+        """Whether another import has finished the module, which has since gained a submodule."""
+        return name != "multiprocessing" and self.owners.get(name) not in self._open
+
+    def _complete(self, stage: Stage, mapped: set[str], originals: dict[int, object]) -> None:
+        for name in list(stage.modules):
+            if name in sys.modules and self.owners.get(name) is stage:
+                stage.modules[name] = sys.modules[name]
+            else:
+                del stage.modules[name]
+        env = self._state.env
+        for module in stage.modules.values():
+            attributes = libraries.namespace(module)
+            if not originals.keys().isdisjoint(map(id, attributes.values())):
+                kept = {k: originals[id(v)] for k, v in attributes.items() if id(v) in originals}
+                attributes.update(kept)
+            if stage.lists_variables and any(_is_copy(v, env) for v in attributes.values()):
+                copied = Segment(stage.segments[0].number if stage.segments else 0, stage)
+                written = {name for each in self.stages for s in each.segments for name in s.writes}
+                copied.reads = {name: env[name] for name in env.keys() - written}
+                stage.segments.insert(0, copied)
+        own = {f for f in stage.files() if f.endswith(".so") and not libraries.is_standard(f)}
+        # Which of the stages has loaded a shared library is not known, so all of them may have.
+        is_framework = package_of(stage.name) in libraries.FRAMEWORKS
+        stage.native = own | mapped if is_framework and (own or stage is self.stages[-1]) else own
+        stage.missed = {name for name in stage.missed if name not in sys.modules}
+        stage.missed = {name for name in stage.missed if not libraries.find(name)}
+
+    def _missed(self, name: str) -> None:
+        if self._recording:
+            self._recording[-1].missed.add(name)
+
+    def _read_arguments(self) -> None:
+        if self._recording:
+            self._recording[-1].arguments = sys.argv[:]
+
+    def _opened(self, file: Any) -> None:
+        path = os.path.join(settings.folder(), os.fsdecode(file))
+        is_code = libraries.is_installed(path) or path.endswith(".py") or path in sys.path
+        if self._recording and not is_code and not path.startswith(_NOT_DATA):
+            data = self._recording[-1].data
+            if path not in data:
+                data[path] = None  # `content` opens the file too
+                data[path] = content(path)
+
+
+class _State:
+    def __init__(self) -> None:
+        self.env = variables.snapshot()
+        self.values = settings.values()
+        self.generators = settings.generators()
+        self.lists = {name: items[:] for name, items in settings.lists().items()}
+
+
+class _Misses:
+    """The last finder, which is asked only for what no other has found."""
+
+    def __init__(self, missed: Callable[[str], None]) -> None:
+        self._missed = missed
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
+        if "." not in name:
+            self._missed(name)
+
+
+class _Arguments(list[str]):
+    """Tells when more is read than the program's name."""
+
+    def __init__(self, arguments: list[str], read: Callable[[], None]) -> None:
+        super().__init__(arguments)
+        self._read: Callable[[], None] | None = read
+
+    def _note(self) -> None:
+        read, self._read = self._read, None  # `read` itself looks
+        if read:
+            read()
+        self._read = read
+
+    def __getitem__(self, index: Any) -> Any:
+        if index != 0:
+            self._note()
+        return super().__getitem__(index)
+
+    def __iter__(self) -> Iterator[str]:
+        self._note()
+        return super().__iter__()
+
+    def __contains__(self, word: object) -> bool:
+        self._note()
+        return super().__contains__(word)
+
+
+def _is_above(name: str, other: str) -> bool:
+    return other.startswith(name + ".")
+
+
+def _is_copy(value: object, env: dict[str, str]) -> bool:
+    return (
+        type(value) is dict and len(value) > len(env) / 2 and len(env.keys() & value) > len(env) / 2
+    )

@@ -1,0 +1,170 @@
+"""Puts our stand-in wherever a shell would find a launcher, and takes its calls."""
+
+import asyncio
+import contextlib
+import os
+import shlex
+import socket
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import cast
+
+from paceline.protocol.commands.launchers import (
+    ON_PATH,
+    escaping_call,
+    is_caught_in_python,
+    parse_launch,
+    shell_calls,
+)
+from paceline.protocol.commands.torchrun import shell_line
+from paceline.protocol.messages import Container, Setup
+
+from ..callers import peer_of
+from ..paths import LAUNCHER_SHIM
+from ..process.child_channel import Line
+from ..tasks import background
+from .program import Program
+
+# With this, a Python that starts as a launcher becomes the stand-in: `inside/torch_startup.py`.
+_STAND_IN_VARIABLE = "PACELINE_STAND_IN"
+_MAX_SCRIPT_CHARACTERS = 1 << 18
+# For accelerate's other commands: the next program of this name on PATH.
+_PASS_ON = """set -f; IFS=:
+for folder in $PATH; do
+  real=$folder/${0##*/}
+  [ -f "$real" ] && [ -x "$real" ] && ! [ "$real" -ef "$0" ] && exec "$real" "$@"
+done
+echo "${0##*/}: not found" >&2; exit 127
+"""
+
+
+@dataclass
+class Call:
+    container: Container
+    streams: dict[str, int]
+    line: Line
+    pid: int  # the stand-in's, or 0
+    hung_up: asyncio.Future[None] = field(default_factory=asyncio.Future)
+    answered: bool = False
+
+    def over(self) -> bool:
+        return self.answered or self.hung_up.done()
+
+    def answer(self, code: int, error: str = "") -> None:
+        if self.answered:
+            return
+        self.answered = True
+        with contextlib.suppress(OSError):
+            launch = parse_launch(self.container["command"])
+            said = {"error": error, "name": launch.launcher if launch else "torchrun"}
+            self.line.send({"code": code, **(said if error else {})})
+
+
+def intercept(
+    program: Program, setup: Setup, interpreter: list[str], *, in_python: bool
+) -> Program:
+    """The same program, but any launcher that it runs is our stand-in.
+
+    `in_python` also catches a launcher that is not looked for on PATH, as its Python starts.
+    """
+    words = [*interpreter, LAUNCHER_SHIM, setup["launcher_socket"]]
+    stand_in = shlex.join(words)
+    folder = _folder(setup)
+    os.makedirs(folder, exist_ok=True)
+    functions = {}
+    for name, _, verb in (spelling.partition(" ") for spelling in ON_PATH):
+        body = f'{stand_in} {name} "$@"'
+        text = f"exec {body}\n"
+        if verb:
+            text = f'[ "$1" = {verb} ] && {text}{_PASS_ON}'
+            body = f'if [ "${{1-}}" = {verb} ]; then {body}; else command {name} "$@"; fi'
+        with open(os.path.join(folder, name), "w") as script:
+            script.write(f"#!/bin/sh\n{text}")
+            os.fchmod(script.fileno(), 0o700)
+        if name.isidentifier():  # bash as sh refuses to start with a function of any other name
+            functions[_function(name)] = f"() {{ {body}; }}"
+    command = list(program.command)
+    if (position := shell_line(command)) is not None:
+        # PATH cannot catch a full path or `python -m`, so in a line that we can read we step in.
+        for offset in reversed(shell_calls(command)):
+            text = command[position]
+            command[position] = f"{text[:offset]}{stand_in} {text[offset:]}"
+    env = {
+        **program.env,
+        "PATH": os.pathsep.join([folder, *os.get_exec_path(program.env)]),
+        # Activating an environment puts the real one first on PATH; a function still wins.
+        **functions,
+        **({_STAND_IN_VARIABLE: "\n".join(words)} if in_python else {}),
+    }
+    return replace(program, command=command, env=env)
+
+
+def escapes(program: Program, *, in_python: bool) -> list[str]:
+    """A warning for each script that the command names, and whose launcher we cannot take over."""
+    warnings = []
+    for name in dict.fromkeys(" ".join(program.command).replace(";", " ").split()):
+        path = os.path.join(program.cwd, name)
+        if os.path.isfile(path):
+            with contextlib.suppress(OSError), open(path, errors="replace") as file:
+                text = file.read(_MAX_SCRIPT_CHARACTERS)
+                is_script = name.endswith(".sh") or text.startswith("#!")
+                call = escaping_call(text) if is_script else ""
+                if call and not (in_python and is_caught_in_python(call, text)):
+                    plain = next((p for p in ON_PATH if p.split()[0] in call), "torchrun")
+                    warnings.append(
+                        f"{name} calls `{call}`, which Paceline cannot take over: restarts are "
+                        f"cold, and rendezvous flags break resizing; write plain `{plain}`"
+                    )
+    return warnings
+
+
+def _function(name: str) -> str:
+    return f"BASH_FUNC_{name}%%"
+
+
+def _folder(setup: Setup) -> str:
+    return os.path.join(setup["scratch"], "bin")
+
+
+def take_calls(setup: Setup, on_call: Callable[[Call], None]) -> None:
+    listener = socket.socket(socket.AF_UNIX)
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(setup["launcher_socket"])
+    listener.bind(setup["launcher_socket"])
+    listener.listen()
+    listener.setblocking(False)
+
+    async def accept() -> None:
+        while True:
+            connection, _ = await asyncio.get_running_loop().sock_accept(listener)
+            background(_converse(connection, setup, on_call))
+
+    background(accept())
+
+
+async def _converse(
+    connection: socket.socket, setup: Setup, on_call: Callable[[Call], None]
+) -> None:
+    loop, readable = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(connection, readable.set)
+    await readable.wait()
+    loop.remove_reader(connection)
+    pid, line, call = peer_of(connection), Line(connection), None
+    with contextlib.suppress(ConnectionError), contextlib.ExitStack() as cleanup:
+        cleanup.callback(line.close)
+        fds = socket.recv_fds(connection, 1, 3)[1]
+        for fd in fds:
+            cleanup.callback(os.close, fd)
+        container = cast(Container, await line.receive())
+        env = container["env"]
+        env.pop(_STAND_IN_VARIABLE, None)
+        for spelling in ON_PATH:
+            env.pop(_function(spelling.split()[0]), None)
+        env["PATH"] = os.pathsep.join(f for f in os.get_exec_path(env) if f != _folder(setup))
+        streams = dict(zip(("stdin", "stdout", "stderr"), fds, strict=True))
+        call = Call(container, streams, line, pid)
+        on_call(call)
+        await line.receive()
+    if call:
+        call.streams.clear()
+        call.hung_up.set_result(None)

@@ -1,0 +1,86 @@
+"""The port that this replica offers for the next round, and the store that is served on it."""
+
+import asyncio
+import contextlib
+import socket
+from collections.abc import Awaitable, Callable
+
+from ..paths import TORCH_STORE
+from ..process.children import Child
+from ..tasks import background
+
+StartServer = Callable[[int, str], Awaitable[Child | None]]
+
+
+def _bound(host: str, port: int) -> socket.socket:
+    listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
+    if port:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    try:
+        listener.bind((host, port))
+    except OSError:
+        listener.close()
+        raise
+    return listener
+
+
+class Rendezvous:
+    def __init__(self, host: str) -> None:
+        self._host = host
+        self._offer = _bound(host, 0)
+        self._port = 0
+        self._listener: socket.socket | None = None
+        self._server: tuple[Child, socket.socket] | None = None
+        self._serving: asyncio.Task[None] | None = None
+
+    @property
+    def offer(self) -> int:
+        return int(self._offer.getsockname()[1])
+
+    def listen_early(self) -> None:
+        """A rank that finds the port closed backs off for half a second; in the queue it waits."""
+        self._offer.listen(socket.SOMAXCONN)
+
+    def begin_round(self, hosting: bool) -> None:
+        self.release()
+        if hosting:
+            self._port, self._listener = self.offer, self._offer
+            self._offer = _bound(self._host, 0)
+
+    def release(self) -> None:
+        """Frees the round's port, for the ranks to bind it themselves."""
+        if self._serving:
+            self._serving.cancel()
+        if self._listener:
+            asyncio.get_running_loop().remove_reader(self._listener)
+            self._listener.close()
+        self._listener = self._serving = None
+
+    def listen(self) -> None:
+        """Raises OSError if the port was released and has been taken since."""
+        self._listener = self._listener or _bound(self._host, self._port)
+        self._listener.listen(socket.SOMAXCONN)
+
+    def serve(self, start: StartServer) -> None:
+        """The server costs an import of PyTorch, so it starts only when a rank first connects."""
+        if self._listener:
+            self._serving = background(self._serve(self._listener, start))
+
+    async def _serve(self, listener: socket.socket, start: StartServer) -> None:
+        if not self._server or self._server[0].ended.done():
+            called = asyncio.Event()
+            asyncio.get_running_loop().add_reader(listener, called.set)
+            await called.wait()
+            asyncio.get_running_loop().remove_reader(listener)
+            with open(TORCH_STORE) as code:
+                source = code.read()
+            control, theirs = socket.socketpair()
+            with theirs:
+                child = await start(theirs.fileno(), source)
+            self._server = (child, control) if child else None
+        if self._server:
+            with contextlib.suppress(OSError):
+                socket.send_fds(self._server[1], [b"."], [listener.fileno()])
+        # Now only the server holds the port, so that its death fails the ranks and hangs none.
+        listener.close()
+        self._listener = None

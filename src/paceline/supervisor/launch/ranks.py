@@ -1,0 +1,163 @@
+"""Starts this replica's ranks for a round, warm where it can."""
+
+import asyncio
+import contextlib
+import functools
+import os
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+
+from paceline.protocol.commands.python import parse_python
+from paceline.protocol.environment import environment, facts, filled
+from paceline.protocol.messages import Exit, Order
+
+from ..context import Context
+from ..output.capture import Capture
+from ..output.error_tail import Heard
+from ..process.children import Child
+from ..process.group import Group, Round, failed_to_start
+from ..redirected import Redirected
+from ..tasks import unless
+from ..warm.pool import WarmPool
+from ..warm.slot import WarmSlot, why_cold
+from .program import Program
+
+
+class Ranks:
+    def __init__(self, context: Context, program: Program, pool: WarmPool | None = None) -> None:
+        """A shell gives its own `pool`, so that the warm parents outlive this call."""
+        self.redirects: Mapping[str, int] = {}
+        self.shell_output: Sequence[Capture] = ()
+        self.group: Group | None = None
+        self._context = context
+        self.program = program
+        self._in_shell = pool is not None
+        self._pool = pool or WarmPool(context)
+        self._python = parse_python(program.command)
+        self._why_cold = why_cold(self._python, program.cwd)
+        self._slots: list[WarmSlot] = []
+
+    async def prepare(self, order: Order) -> None:
+        if self._python and order["wiring"]["wants_store"] and not self._in_shell:
+            self._context.rendezvous.listen_early()
+        if not self._why_cold and not self._slots and self._context.setup["warm"]:
+            self._slots = self._pool.slots(self.program, order, self._env(order, 0))
+        await asyncio.gather(*(self._warm(order, local) for local in range(len(self._slots))))
+
+    async def run(
+        self,
+        round_: Round,
+        may_start: Callable[[], Awaitable[bool]] | None = None,
+        on_exit: Callable[[Exit], None] | None = None,
+    ) -> bool:
+        """Whether every rank ended well, and of its own accord.
+
+        `may_start` is awaited when all is ready, so that the ranks can then start at once.
+        `on_exit` gets the exits in place of the round.
+        """
+        order, rendezvous = round_.order, self._context.rendezvous
+        hosts_store = self._python and order["wiring"]["wants_store"]
+        hosts_store = hosts_store and order["place"]["group_rank"] == 0
+        if not await unless(round_.stopped, self.prepare(order)):
+            return False
+        group = self.group = Group(self._context.children, on_exit or round_.record)
+        try:
+            rendezvous.listen() if hosts_store else rendezvous.release()
+        except OSError as error:
+            error.filename = "the rendezvous"
+            group.record(failed_to_start(error, None, "the rendezvous"))
+            return False
+        if may_start:
+            asking = asyncio.ensure_future(may_start())
+            if not await unless(round_.stopped, asking) or not asking.result():
+                return False
+        # Once for all ranks: the first may have failed by the time that the last one starts.
+        for capture in self.shell_output if "stderr" in self.redirects else ():
+            capture.drain()
+            capture.tail = b""  # an earlier round's
+        for local in range(self.program.processes):
+            self._start(group, order, local)
+        if hosts_store:
+            rendezvous.serve(functools.partial(self._start_store, order))
+        round_.include(group)
+        round_.running()
+        await group.wait()
+        return group.succeeded
+
+    def close(self) -> None:
+        self._pool.close()
+
+    def _facts(self, order: Order, local: int) -> dict[str, int]:
+        return facts(
+            order["place"], self._context.setup["processes"], self.program.processes, local
+        )
+
+    def _env(self, order: Order, local: int) -> dict[str, str]:
+        known = self._facts(order, local)
+        return environment(
+            self.program.env | filled(self.program.placed, known),
+            order,
+            known,
+            self._context.setup,
+            python=bool(self._python),
+        )
+
+    def _command(self, order: Order, local: int, env: dict[str, str]) -> list[str]:
+        return self.program.command_of(local, env, order["wiring"])
+
+    async def _warm(self, order: Order, local: int) -> None:
+        env = self._env(order, local)
+        python = parse_python(self._command(order, local, env))
+        assert python
+        await self._slots[local].prepare(python, env)
+
+    def _start(self, group: Group, order: Order, local: int) -> None:
+        output, env = self._context.output, self._env(order, local)
+        rank = self._facts(order, local)["rank"]
+        sink = output.sink(str(rank))
+        with output.open(sink, reads_input=rank == 0) as (streams, out, err):
+            own_input, streams = streams.stdin, streams._replace(**self.redirects)
+            if local:
+                streams = streams._replace(stdin=own_input)
+            elif "stdin" in self.redirects:
+                with contextlib.suppress(OSError):  # a pipe cannot be read again
+                    os.lseek(streams.stdin, 0, os.SEEK_SET)
+            child, errors = None, self._errors(rank, err)
+            if self._slots:
+                slot = self._slots[local]
+                child = slot.launch(env, streams, lambda: group.stale.add(rank))
+                for stream, data in slot.early_output if child else ():
+                    sink(stream, data)
+                slot.early_output.clear()
+            elif self._context.setup["warm"] and order["round"] > 1:
+                output.say_once(f"ranks start cold: {self._why_cold}")
+            try:
+                command, cwd = self._command(order, local, env), self.program.cwd
+                child = child or self._context.children.spawn(command, env, cwd, streams)
+            except OSError as error:
+                group.record(failed_to_start(error, rank))
+            else:
+                on_stdout = order["wiring"].get("errors_on_stdout")
+                group.add(child, [err, out] if on_stdout else [out, errors], rank)
+
+    def _errors(self, rank: int, own: Capture) -> Heard:
+        fd = self.redirects.get("stderr")
+        return own if fd is None else Redirected(rank, fd, self.shell_output)
+
+    async def _start_store(self, order: Order, control: int, code: str) -> Child | None:
+        assert self._python
+        env = self._env(order, 0)
+        slot = self._slots[0] if self._slots and self._slots[0].forks else None
+        if slot:
+            await self._warm(order, 0)
+        output = self._context.output
+        with output.open(output.sink("@store", progress=False)) as (streams, _, _):
+            streams = streams._replace(stdin=control)
+            child = slot.launch(env, streams, code=code) if slot and slot.forks else None
+            command = [*self._python.interpreter, "-c", code]
+            try:
+                return child or self._context.children.spawn(
+                    command, env, self.program.cwd, streams
+                )
+            except OSError as error:
+                output.say_once(f"cannot start the rendezvous store: {error.strerror}")
+                return None

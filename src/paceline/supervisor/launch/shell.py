@@ -1,0 +1,303 @@
+"""Runs a command that is not Python, and so may call a launcher, once in the replica.
+
+Until it makes such a call it is an ordinary rank. Then it waits in our stand-in while the real
+ranks run. A restart ends it, and runs it again from its top, because it may be the one that decides
+whether to resume. It never starts ahead of its round, when that decision could go stale. Only the
+call's own --max-restarts keeps it waiting while just the ranks restart. A failure that the job
+would not retry is the shell's to handle, as under torchrun.
+"""
+
+import asyncio
+import contextlib
+import time
+from dataclasses import replace
+from typing import Literal
+
+from paceline.protocol.commands.launchers import launcher_called
+from paceline.protocol.commands.torchrun import TorchrunError
+from paceline.protocol.messages import Exit, Order, ShellReport, ShellStage
+
+from ..context import Context
+from ..masking.redaction import learn_credentials
+from ..pinning.shell_scripts import ShellScripts
+from ..process.group import Round
+from ..spanning import refusal_of
+from ..tasks import background, unless
+from ..warm.pool import WarmPool
+from ..warm.slot import why_cold
+from .interception import Call, take_calls
+from .program import Program, resolve
+from .ranks import Ranks
+from .shell_run import ShellRun
+from .translation import Translator
+
+_OVERLAP = "two calls of a launcher cannot run at once in a replica; make them two jobs"
+# The controller gives up on a replica that is much later than this. Traps that need longer go on,
+# and the next round waits for them.
+_TRAPS_SECONDS = 5.0
+_RECHECK_SECONDS = 1.0
+# What the other shells are awaited for, and for how long. The last two limits are torchrun's.
+_WAITS: dict[ShellStage, tuple[str, float | None]] = {
+    "ended": ("the shells of the last round are running their traps", None),
+    "called": ("another replica's command is on its way to its launcher", 600),
+    "trained": ("another replica's ranks have not finished", 300),
+}
+State = Literal["stopped", "finished", "between"]
+
+
+class Shell:
+    def __init__(self, context: Context, program: Program, *, calls_torchrun: bool) -> None:
+        self._context = context
+        self._program = program
+        self._calls_torchrun = calls_torchrun
+        self._pool = WarmPool(context, in_shell=True)
+        self._translator = Translator(context)
+        self._run: ShellRun | None = None
+        self._last: Order | None = None  # of the last round that the shell ran in
+        self._restarts = 0  # of the pending call's ranks alone
+        self._failed_here = False
+        self._withheld: list[Exit] = []  # of the last call's ranks, if the shell got its failure
+        self._report = ShellReport()
+        self._tell()
+        take_calls(context.setup, self._on_call)
+
+    async def prepare(self, order: Order) -> None:
+        """Warms up for the call that other replicas have made, without running the shell."""
+        if program := self._pool.expected():
+            await Ranks(self._context, program, self._pool).prepare(order)
+
+    async def run(self, round_: Round) -> State:
+        order, context = round_.order, self._context
+        self._calls_torchrun |= context.taught()["launcher"]
+        if self._goes_on(order):
+            assert self._last
+            self._restarts = self._restarts + 1 if order["launch"] == self._last["launch"] else 0
+            self._tell(alive_in=order["round"])
+        elif not await unless(round_.stopped, self._start(order)):
+            return "stopped"
+        assert self._run
+        self._last, self._failed_here = order, False
+        if not self._calls_torchrun:
+            round_.running()
+        state = await self._follow(round_, self._run)
+        context.report(waiting_for="")
+        if state != "stopped":  # other replicas may have a further call to make
+            self._keep(order, order["launch"] + 1)
+        return state
+
+    def close(self) -> None:
+        self._pool.close()
+
+    async def leave(self, grace: float) -> None:
+        """Lets a shell that waits in the stand-in run its traps, as it may to save results."""
+        if self._run:
+            self._run.stop(grace)
+            await self._run.wait()
+
+    def _goes_on(self, order: Order) -> bool:
+        run, last = self._run, self._last
+        if not run or not last or run.ending or order["place"] != last["place"]:
+            return False
+        if "shells" in order:
+            return order["shells"]["goes_on"]
+        # This replica restarts alone, so it has nobody to agree with.
+        is_kept = self._report.kept_for == last["round"] + 1
+        is_kept &= self._report.kept_launch == order["launch"]
+        return is_kept and (self._failed_here or order["launch"] != last["launch"])
+
+    async def _start(self, order: Order) -> None:
+        context = self._context
+        if self._run:
+            context.report(waiting_for="the shell of the last round is running its traps")
+            await self.leave(order["grace"])
+            self._run = None
+        self._tell(alive_in=0)
+        await self._wait_for_scripts()
+        await self._wait_for_peers("ended")
+        context.rendezvous.release()
+        if self._calls_torchrun:
+            launcher = launcher_called(context.setup["main"]["command"])
+            context.report(waiting_for=f"its command is on its way to {launcher}")
+        elif context.setup["warm"] and order["round"] > 1:
+            context.output.say_once(f"ranks start cold: {why_cold(None, self._program.cwd)}")
+        self._restarts, self._withheld = 0, []
+        self._run = ShellRun(context, self._program, order, is_rank=not self._calls_torchrun)
+        self._tell(alive_in=order["round"])
+
+    async def _wait_for_scripts(self) -> None:
+        """Waiting loses nothing, while a failure would spend the job's retries."""
+        context, program = self._context, self._program
+        with contextlib.suppress(OSError):  # which starting the shell then reports
+            while why := ShellScripts(context.setup, program.command, program.cwd).obstacle():
+                context.report(waiting_for=why)
+                await asyncio.sleep(_RECHECK_SECONDS)
+
+    async def _follow(self, round_: Round, run: ShellRun) -> State:
+        answered = False
+        while await unless(round_.stopped, run.call_or_exit()):
+            if run.refusal:
+                round_.record(run.refusal)
+                return await self._end(round_, run)
+            if not run.pending:
+                return await self._conclude(round_, run)
+            if answered:
+                return "between"
+            call, ranks = run.pending
+            has_trained = await self._train(round_, call, ranks)
+            if self._withheld and not round_.stopped.done():
+                self._hand_over(run)
+                answered = True
+                continue
+            self._report_withheld(round_)
+            if not has_trained and not call.hung_up.done():
+                limit = ranks.program.max_restarts or 0
+                if limit >= 0 and self._restarts >= limit:
+                    return await self._end(round_, run)
+                self._keep(round_.order, round_.order["launch"])
+                return "stopped"
+            self._pool.finish()
+            run.answer(0)
+            answered = True
+        round_.include(run)
+        return await self._conclude(round_, run)
+
+    async def _train(self, round_: Round, call: Call, ranks: Ranks) -> bool:
+        """Whether the ranks have succeeded, here and in the other replicas."""
+        number, context = round_.order["round"], self._context
+
+        async def all_have_called() -> bool:
+            self._tell(called_in=number)
+            return await unless(call.hung_up, self._wait_for_peers("called"))
+
+        def on_exit(exit_: Exit) -> None:
+            is_failure = exit_.code and not exit_.asked and not exit_.stale
+            if self._withheld or (is_failure and self._is_last_try(round_, ranks)):
+                assert ranks.group
+                self._withheld.append(exit_)
+                ranks.group.stop(round_.order["grace"])
+            else:
+                round_.record(exit_)
+
+        self._withheld = []
+        context.output.redirects = call.streams
+        context.report(max_restarts=ranks.program.max_restarts)
+        if not await ranks.run(round_, all_have_called, on_exit):
+            exits = ranks.group.exits if ranks.group else []
+            self._failed_here = any(each.code and not each.asked for each in exits)
+            if call.hung_up.done():
+                self._tell(trained_in=number)
+            return False
+        self._tell(trained_in=number)
+        if not self._is_pending("trained"):
+            return True
+        return await unless(round_.stopped, unless(call.hung_up, self._wait_for_peers("trained")))
+
+    def _is_last_try(self, round_: Round, ranks: Ranks) -> bool:
+        """The call's own limit is looked at too, as the order may not know of it yet."""
+        order, own = self._context.order(), ranks.program.max_restarts or 0
+        if round_.stopped.done() or not 0 <= own <= self._restarts:
+            return False
+        return "shells" in order and order["shells"].get("sees_failure", False)
+
+    def _hand_over(self, run: ShellRun) -> None:
+        first = self._withheld[0]
+        self._context.output.say_once(
+            f"rank {first.rank} failed with code {first.code} in round {self._context.output.round}"
+            "; the job has no retry for that, so the call returns this code to the shell"
+        )
+        self._tell(failed_calls=self._report.failed_calls + 1)
+        run.answer(first.code)
+
+    def _report_withheld(self, round_: Round) -> None:
+        while self._withheld:
+            round_.record(self._withheld.pop(0))
+
+    async def _end(self, round_: Round, run: ShellRun) -> State:
+        """The ranks have gone. The traps get the job's whole grace period, even after a failure."""
+        is_forced = not self._context.order()["grace"]
+        run.stop(0 if is_forced else round_.order["grace"])
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(run.wait(), _TRAPS_SECONDS)
+            self._tell(alive_in=0)
+        return "stopped"
+
+    async def _conclude(self, round_: Round, run: ShellRun) -> State:
+        await run.wait()
+        self._tell(alive_in=0)
+        assert run.exit
+        succeeded = run.exit.code == 0 and not run.exit.asked
+        if (
+            self._withheld and not run.exit.asked
+        ):  # whatever the shell says, no call has made up for it
+            self._report_withheld(round_)
+            return "stopped"
+        if run.overlapped and succeeded:  # a bare `wait` hides that a call was refused
+            round_.record(Exit(None, 2, time.time(), what="the shell", tail=_OVERLAP))
+            return "stopped"
+        round_.record(run.exit)
+        return "finished" if succeeded else "stopped"
+
+    def _keep(self, order: Order, launch: int) -> None:
+        self._tell(kept_for=order["round"] + 1, kept_launch=launch)
+
+    def _tell(self, **changes: int) -> None:
+        self._report = replace(self._report, **changes)
+        self._context.report(shell=self._report)
+
+    def _is_pending(self, stage: ShellStage) -> bool:
+        order = self._context.order()
+        has_peers = order["place"]["group_size"] > 1
+        return has_peers and "shells" in order and stage in order["shells"]["pending"]
+
+    async def _wait_for_peers(self, stage: ShellStage) -> None:
+        context, (why, limit) = self._context, _WAITS[stage]
+        try:
+            async with asyncio.timeout(limit):
+                while self._is_pending(stage):
+                    context.report(waiting_for=why)
+                    await context.next_order()
+        except TimeoutError:
+            context.output.say_once(f"going on after {limit} s, although {why}")
+        context.report(waiting_for="")
+
+    def _on_call(self, call: Call) -> None:
+        learn_credentials(call.container["env"], call.container["command"])
+        run = self._run
+        if run is None:
+            return call.answer(2, "the shell that made this call has ended")
+        if run.ending:
+            return run.turn_away(call)
+        if run.latest and not run.latest.over():
+            run.overlapped = True
+            return call.answer(2, _OVERLAP)
+        try:
+            program = resolve(call.container, self._context.setup)
+        except TorchrunError as error:
+            return call.answer(2, str(error))
+        if obstacle := program.obstacle():
+            return call.answer(127, obstacle)
+        run.latest = call
+        background(self._take(run, call, program))
+        return None
+
+    async def _take(self, run: ShellRun, call: Call, program: Program) -> None:
+        if program.launch:
+            work = asyncio.ensure_future(self._translator.translate(program, call.streams))
+            if not await unless(call.hung_up, work):
+                return None
+            if isinstance(result := work.result(), Exit):
+                return call.answer(result.code, result.tail)
+            program = result
+        if run.ending or call.over():
+            return None
+        if why := refusal_of(self._context, program, run.own_variables(program.env)):
+            return run.refuse(launcher_called(call.container["command"]), why)
+        for note in program.notes:
+            self._context.output.say_once(f"torchrun's {note}")
+        self._calls_torchrun = True
+        run.take(call, ranks := Ranks(self._context, program, self._pool))
+        # As under `timeout 1h torchrun`: the ranks go when their launcher is killed.
+        await call.hung_up
+        if ranks.group and self._last:
+            ranks.group.stop(self._last["grace"])
+        return None

@@ -1,0 +1,1 @@
+"""Keeps Secrets and credentials out of everything that a supervisor reports."""

@@ -1,0 +1,166 @@
+"""The Secrets and credentials of this replica, which are masked in all that it reports.
+
+They are kept for the whole process, so that no source of text can be wired up without them. Mask a
+text before cutting it: a small part of a value cannot be recognized.
+"""
+
+import base64
+import contextlib
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from paceline.protocol.messages import Exit, Frame, Outcome, Setup, Stack
+
+from .credentials import credentials_of, names_credential_file
+from .mask import Mask
+
+# A pod gets each Secret of its `envFrom` a second time under this prefix. That shows which
+# variables came from a Secret, whose keys the operator does not know.
+COPY_PREFIX = "PACELINE_MASKED_"
+MARGIN_BYTES = 8 << 10  # masked beyond a cut, for a value that lies across it
+_MAX_FILE_BYTES = 1 << 20  # as of a Secret
+_NAME_CHARACTERS = 64  # that are kept of a metric's name
+
+_mask = Mask()
+_values: set[str] = set()
+_in_variables: set[str] = set()
+_paths: set[str] = set()
+_stamps: dict[str, tuple[int, int, int]] = {}
+
+
+class Tail:
+    """The end of a stream. It is masked only when it is read, which is seldom."""
+
+    def __init__(self, size: int) -> None:
+        self._size, self._unmasked = size, b""
+
+    @property
+    def tail(self) -> bytes:
+        return masked_data(self._unmasked)[-self._size :]
+
+    @tail.setter
+    def tail(self, data: bytes) -> None:
+        self._unmasked = data
+
+    def append(self, data: bytes) -> None:
+        self._unmasked = (self._unmasked + data)[-self._size - MARGIN_BYTES :]
+
+
+def learn_secrets(setup: Setup) -> None:
+    told, env = setup.get("secrets", {}), setup["main"]["env"]
+    for name in [name for name in env if name.startswith(COPY_PREFIX)]:
+        _in_variables.add(env.pop(name))
+        os.environ.pop(name, None)
+    _in_variables.update(env[name] for name in told.get("variables", ()) if name in env)
+    _paths.update(told.get("paths", ()))
+    add_secrets(os.fsdecode(base64.b64decode(value)) for value in told.get("values", ()))
+    for container in (setup["main"], *setup["helpers"]):
+        learn_credentials(container["env"], container["command"])
+
+
+def learn_credentials(env: Mapping[str, str], command: list[str]) -> None:
+    named = {value for name, value in env.items() if names_credential_file(name)}
+    files = {path for path in named if os.path.isabs(path) and os.path.isfile(path)}
+    _paths.update(files)
+    _in_variables.update(set(credentials_of(env, command)) - files)
+    add_secrets(_in_variables)
+
+
+def add_secrets(values: Iterable[str]) -> None:
+    new = set(values) - _values
+    _values.update(new)
+    _mask.add(new)
+
+
+def known_secrets(*, only_variables: bool = False) -> list[str]:
+    _read_files()
+    return sorted(_in_variables if only_variables else _values)
+
+
+def masked(text: str) -> str:
+    _read_files()
+    return _mask.text(text)
+
+
+def masked_data(data: bytes) -> bytes:
+    _read_files()
+    return _mask.data(data)
+
+
+def masked_fields(fields: dict[str, Any]) -> dict[str, Any]:
+    """Of a `Report`. Its other fields are ours, and the controller acts on their exact values."""
+    texts = fields.keys() & {"waiting_for", "exits", "broken", "errand", "stacks"}
+    if texts:
+        _read_files()
+    return fields | {name: _masked(fields[name]) for name in texts}
+
+
+def masked_progress(progress: Any) -> Any:
+    """A `Pace` as JSON, in which all text is the script's, and so are the keys of `metrics`."""
+    _read_files()
+    return _masked_json(progress)
+
+
+def _masked_json(progress: Any) -> Any:
+    match progress:
+        case str():
+            return _mask.text(progress)
+        case tuple() | list():
+            return tuple(map(_masked_json, progress))
+        case {"metrics": dict(metrics), **rest}:
+            renamed = {_mask.text(name): value for name, value in metrics.items()}
+            return _masked_json(rest) | {"metrics": renamed}
+        case dict():
+            return {name: _masked_json(inner) for name, inner in progress.items()}
+    return progress
+
+
+def masked_body(body: Any) -> Any:
+    """Of a rank's message: why a shard has failed, and a metric's name that will be cut."""
+    match body:
+        case {"failure": str(failure)}:
+            return body | {"failure": masked(failure)}
+        case {"metrics": dict(metrics)} if any(len(name) > _NAME_CHARACTERS for name in metrics):
+            return body | {"metrics": {masked(name): value for name, value in metrics.items()}}
+    return body
+
+
+def _masked(value: object) -> object:
+    match value:
+        case str():
+            return _mask.text(value)
+        case tuple():
+            return tuple(map(_masked, value))
+        case Exit():
+            return _with_masked(value, "tail", "printed")
+        case Outcome():
+            return _with_masked(value, "tail")
+        case Stack():
+            return _with_masked(value, "frames", "threads", "note")
+        case Frame():
+            return _with_masked(value, "file", "code")
+    return value
+
+
+def _with_masked(value: Any, *names: str) -> object:
+    return replace(value, **{name: _masked(getattr(value, name)) for name in names})
+
+
+def _read_files() -> None:
+    """Each time, as the kubelet rewrites a mounted Secret that has changed. Old values stay."""
+    for path in _files():
+        with contextlib.suppress(OSError):
+            status = os.stat(path)
+            stamp = status.st_ino, status.st_mtime_ns, status.st_size
+            if _stamps.get(path) != stamp:
+                with open(path, "rb") as file:
+                    add_secrets([os.fsdecode(file.read(_MAX_FILE_BYTES))])
+                _stamps[path] = stamp
+
+
+def _files() -> Iterator[str]:
+    for path in _paths:
+        below = (os.path.join(at, name) for at, _, names in os.walk(path) for name in names)
+        yield from filter(os.path.isfile, (path, *below))

@@ -1,0 +1,181 @@
+"""Makes the Python processes of a replica run the code that the job was submitted with."""
+
+import contextlib
+import os
+import shlex
+import shutil
+from collections.abc import Mapping, Sequence
+
+from paceline.protocol.commands.python import parse_python
+from paceline.protocol.environment import startup_folder
+from paceline.protocol.messages import ADDRESS_VARIABLE, Order, desk_socket
+
+from ..context import Context
+from ..controller_client import Link
+from ..inside.startup.pinned_commands import NEW, is_python, reach, shell_script, statements
+from ..inside.startup.pinned_journal import Journal
+from ..inside.startup.pinned_snapshot import CURRENT, Damaged, Snapshot, is_file, read
+from ..paths import BOOT, STARTUP_FILES, SUPERVISOR_DIR
+from ..rank_server import Desk
+from .search_paths import changed_files, used_files
+from .shared_code import SharedCode
+from .shell_scripts import ShellScripts, code_folder
+from .snapshot import point
+
+_STAND_IN = """#!/bin/sh
+set -f; IFS=:
+for folder in $PATH; do
+  real=$folder/${0##*/}
+  [ -f "$real" ] && [ -x "$real" ] && ! [ "$real" -ef "$0" ] && SET exec "$real" "$@"
+done
+echo "${0##*/}: not found" >&2; exit 127
+"""
+
+
+class Code:
+    def __init__(self, context: Context, link: Link, desk: Desk) -> None:
+        self._context, self._link = context, link
+        self._folder = startup_folder(context.setup)
+        self._code = code_folder(context.setup)
+        self._shared: SharedCode | None = None
+        self._is_installed = False
+
+    async def prepare(self, order: Order) -> None:
+        """Call before the replica starts any process for this order. May raise OSError at first."""
+        if not self._is_installed:
+            self._install()
+            self._is_installed = True
+        with contextlib.suppress(OSError):
+            point(f"{self._folder}/round", f"{order['round']}-{order.get('turn', 0)}")
+        if self._shared:
+            await self._shared.follow(order)
+
+    def _install(self) -> None:
+        """The files are copied, so that the job keeps them if Paceline is upgraded or removed."""
+        setup = self._context.setup
+        shutil.rmtree(self._folder, ignore_errors=True)
+        os.makedirs(self._folder)
+        for name in os.listdir(STARTUP_FILES):
+            if name.endswith(".py") and name != "__init__.py":
+                shutil.copy2(os.path.join(STARTUP_FILES, name), self._folder)
+        with contextlib.suppress(OSError):  # which only saves each replica the compiling
+            os.mkdir(cache := f"{self._folder}/__pycache__")
+            for name in os.listdir(f"{STARTUP_FILES}/__pycache__"):
+                if name.startswith("pinned_"):
+                    shutil.copy(f"{STARTUP_FILES}/__pycache__/{name}", cache)
+        os.symlink(self._code, f"{self._folder}/code")
+        os.symlink(desk_socket(setup["launcher_socket"]), f"{self._folder}/desk")
+        for helper in setup["helpers"]:
+            theirs = helper["env"].get("PYTHONPATH")
+            helper["env"]["PYTHONPATH"] = ":".join(filter(None, [self._folder, theirs]))
+        self._stand_in_for_python()
+        self._context.children.before_spawn = self._before_spawn
+        if "code" not in setup and ADDRESS_VARIABLE in os.environ:
+            self._shared = SharedCode(self._context, self._link, self._code)
+
+    def _stand_in_for_python(self) -> None:
+        """A shell that sets PYTHONPATH would drop our folder, so its `python` puts it back."""
+        main = self._context.setup["main"]
+        lines = statements(ShellScripts(self._context.setup, main["command"], main["cwd"]).text)
+        if parse_python(main["command"] or [""]) or not any("PYTHONPATH" in s for s in lines):
+            return
+        names = {word for line in lines for word in line if is_python(word) and "/" not in word}
+        os.mkdir(programs := f"{self._folder}/bin")
+        ours = shlex.quote(self._folder)
+        setting = f"PYTHONPATH={ours}${{PYTHONPATH:+:${{PYTHONPATH#{ours}:}}}}"
+        for name in names:
+            with open(f"{programs}/{name}", "w") as script:
+                script.write(_STAND_IN.replace("SET", setting))
+                os.fchmod(script.fileno(), 0o700)
+            # Activating an environment puts the real one first on PATH; a function still wins.
+            if name.isidentifier():
+                main["env"][f"BASH_FUNC_{name}%%"] = f'() {{ {setting} command {name} "$@"; }}'
+        main["env"]["PATH"] = os.pathsep.join([programs, *os.get_exec_path(main["env"])])
+
+    def _before_spawn(
+        self, command: Sequence[str], env: Mapping[str, str], cwd: str
+    ) -> Sequence[str]:
+        current = f"{self._code}/{CURRENT}"
+        interpreter = self._context.interpreter
+        is_ours = BOOT in command or list(command[: len(interpreter)]) == interpreter
+        if is_ours or not os.path.exists(current):
+            return command
+        python = parse_python(command)
+        scripts = None if python else ShellScripts(self._context.setup, command, cwd)
+        text, submitted = (
+            (scripts.text, scripts.command()) if scripts else (" ".join(command), command)
+        )
+        for path in scripts.changed if scripts else ():
+            self._context.output.say_once(
+                f"{path} has changed on disk; the job runs the script that it was submitted with. "
+                "`paceline restart` takes the new script"
+            )
+        if why := _why_unpinned([list(command)] if python else statements(text)):
+            self._refuse_if_changed(command[0], text, why)
+
+        if not python:
+            is_unseen = why or self._folder not in env.get("PYTHONPATH", "")
+            with contextlib.suppress(OSError):
+                Journal(current).add("began", self._folder, *reach(text), *[NEW] * bool(is_unseen))
+        return submitted
+
+    def _refuse_if_changed(self, program: str, text: str, why: str) -> None:
+        current = f"{self._code}/{CURRENT}"
+        try:
+            used = used_files(Snapshot(current), text)
+        except Damaged as damage:
+            raise OSError(0, str(damage), program) from None
+        journal = Journal(current)
+        for path in changed_files(used):
+            if path.endswith(".sh") or shell_script(path):
+                continue  # `ShellScripts` has seen to it
+            if not journal.has_written(path) and not journal.explains(path, is_new=False):
+                problem = (
+                    f"{path} has changed since the job was submitted, and Paceline cannot give "
+                    f"the earlier code to {why}. Undo the change, or take it with "
+                    "`paceline restart`"
+                )
+                raise OSError(0, problem, program)
+
+
+def running_version(pid: int, path: str) -> str:
+    """Where the content is kept that a process of the job has got for a file."""
+    with contextlib.suppress(OSError, Damaged):
+        variables = os.fsdecode(read(f"/proc/{pid}/environ")).split("\0")
+        paths = (each[len("PYTHONPATH=") :] for each in variables if each.startswith("PYTHONPATH="))
+        current = f"{next(paths, '').partition(':')[0]}/code/{CURRENT}"
+        snapshot = Snapshot(current)
+        real, entry = snapshot.find(path)
+        if not Journal(current).has_written(real):
+            if os.path.exists(own := snapshot.own_copy(real)):
+                return own
+            return f"{snapshot.objects}/{entry}" if is_file(entry) else path
+    return path
+
+
+def _why_unpinned(lines: list[list[str]]) -> str:
+    """How a Python in these statements escapes our `sitecustomize`, if one does."""
+    words = [word for line in lines for word in line]
+    # `PYTHONPATH=a:$PYTHONPATH` names it twice.
+    resets_path = any(
+        sum("PYTHONPATH" in word for word in line) == 1 and "PYTHONPATH" in line[:-1]
+        for line in lines
+    )
+    activates = any(word.endswith("activate") for word in words)
+    has_functions = any(word.endswith("bash") for word in words) and "exec" not in words
+    for line in lines:
+        for at in (at for at, word in enumerate(line) if is_python(word)):
+            python = parse_python(line[at:])
+            if python and python.target.startswith(SUPERVISOR_DIR):
+                continue  # our stand-in for a launcher
+            given = python.interpreter[1:] if python else ()
+            flags = [flag for flag in given if flag[1:2] not in "WX"]
+            if flag := next((f for f in flags if f[0] == "-" and set(f) & set("IES")), ""):
+                return f"`{line[at]} {flag}`"
+            if outer := {"sudo", "docker", "podman"} & set(line[:at]):
+                return f"a Python behind `{min(outer)}`"
+            if "env" in line[:at] and "-i" in line[:at]:
+                return "a Python behind `env -i`"
+            if resets_path and ("/" in line[at] or (activates and not has_functions)):
+                return f"`{line[at]}` in a command that replaces PYTHONPATH"
+    return ""

@@ -1,0 +1,133 @@
+"""On a cluster, keeps the code on a job's volumes as it was when the job's first replica started.
+
+Code in an image or from `--workdir` cannot change, and is left alone. One replica takes a snapshot,
+and the operator hands that snapshot to the others; see `controller/recorders/code.py`.
+"""
+
+import asyncio
+import base64
+import json
+import os
+import re
+import zlib
+from typing import Any
+
+from paceline.protocol.messages import MAX_MESSAGE_BYTES, Order, desk_socket, encode
+
+from ..context import Context
+from ..controller_client import Link
+from ..inside.startup.pinned_commands import text_of
+from ..inside.startup.pinned_snapshot import FOLDER, Snapshot, read, read_object
+from .search_paths import changed_files, places_of, used_files
+from .snapshot import Objects, Taken, attach, generation, make_current, take
+
+_MAX_PACK_BYTES = 3 << 20
+_MAX_SOURCE_BYTES = 8 << 20
+_MAX_USED_FILES = 1000
+_KEEPERS = 2  # so many replicas give the snapshot to an operator that has restarted
+_RECHECK_SECONDS = 2.0
+_NOT_VOLUMES = ("/proc/", "/sys/", "/dev/", "/.paceline", "/etc/", "/workdir/")
+
+
+def volumes_in(mountinfo: str) -> tuple[str, ...]:
+    """The mount points whose files something outside the pod can change, each with a final /."""
+    found = []
+    for line in mountinfo.splitlines():
+        fields = line.split()
+        root, kind = fields[3], fields[fields.index("-") + 1]
+        point = re.sub(r"\\(\d{3})", lambda code: chr(int(code[1], 8)), fields[4]) + "/"
+        is_own = "kubernetes.io~empty-dir" in root or (kind, root) == ("tmpfs", "/")
+        if point != "//" and not is_own and not point.startswith(_NOT_VOLUMES):
+            found.append(point)
+    return tuple(found)
+
+
+class SharedCode:
+    def __init__(self, context: Context, link: Link, folder: str) -> None:
+        self._context, self._link, self._folder = context, link, folder
+        self._objects = Objects(f"{folder}/objects")
+        self._volumes = volumes_in(os.fsdecode(read("/proc/self/mountinfo")))
+        self._token: str | None = None
+
+    async def follow(self, order: Order) -> None:
+        """Returns once the snapshot that the order names is in place."""
+        while self._volumes and (token := order.get("code")) != self._token and token is not None:
+            try:
+                if not await self._obtain(token, order):
+                    await asyncio.sleep(_RECHECK_SECONDS)
+            except OSError as error:
+                self._context.report(waiting_for=f"it cannot keep a copy of its code: {error}")
+                await asyncio.sleep(_RECHECK_SECONDS)
+            order = self._context.order()
+
+    async def _obtain(self, token: str, order: Order) -> bool:
+        main = self._context.setup["main"]
+        places = await asyncio.to_thread(places_of, main["command"], main["env"], main["cwd"])
+        paths = (*places.files, *places.roots, *places.folders)
+        if not any(self._is_on_volume(f"{os.path.realpath(path)}/") for path in paths):
+            self._token = token
+            return True
+        answer = await self._ask({"token": token})
+        if took := "pack" not in answer:
+            if changed := await asyncio.to_thread(changed_files, answer.get("used", {})):
+                self._context.report(
+                    waiting_for=f"{changed[0]} has changed since the job began, and no replica "
+                    "has the earlier code any more; `paceline restart` takes the new code"
+                )
+                return False
+            offer = await asyncio.to_thread(self._take, token)
+            self._link.publish("code", offer)
+            # Another replica may have been quicker.
+            if "pack" not in (answer := await self._ask({"token": token})):
+                return False
+        await asyncio.to_thread(self._unpack, token, answer["pack"])
+        if took or order["place"]["group_rank"] < _KEEPERS:
+            self._link.publish("code", answer)
+        self._context.report(waiting_for="")
+        self._token = token
+        return True
+
+    def _is_on_volume(self, path: str) -> bool:
+        return path.startswith(self._volumes)
+
+    def _take(self, token: str) -> dict[str, Any]:
+        main, limit = self._context.setup["main"], _MAX_SOURCE_BYTES
+        places = places_of(main["command"], main["env"], main["cwd"])
+        while True:
+            taken = take(places, self._objects, max_bytes=limit, wanted=self._is_on_volume)
+            if len(pack := self._pack(taken)) <= _MAX_PACK_BYTES:
+                break
+            limit //= 2
+        attach(draft := f"{self._folder}/draft", taken, self._objects)
+        used = used_files(Snapshot(draft), text_of(main["command"], main["cwd"]))
+        return {"token": token, "pack": pack, "used": dict([*used.items()][:_MAX_USED_FILES])}
+
+    def _pack(self, taken: Taken) -> str:
+        entries = [FOLDER + taken.root]
+        for entry in entries:
+            entries += self._objects.inside(entry)
+        names = dict.fromkeys(entry.removeprefix(FOLDER) for entry in entries)
+        objects = [read_object(self._objects.folder, name).decode("latin-1") for name in names]
+        body = json.dumps({"root": taken.root, "time": taken.time, "objects": objects})
+        return base64.b64encode(zlib.compress(body.encode())).decode()
+
+    def _unpack(self, token: str, pack: str) -> None:
+        body = json.loads(zlib.decompress(base64.b64decode(pack)))
+        for content in body["objects"]:
+            self._objects.add(content.encode("latin-1"))
+        name, taken = generation(token), Taken(body["root"], body["time"])
+        attach(f"{self._folder}/{name}", taken, self._objects, volumes=self._volumes)
+        make_current(self._folder, name)
+
+    async def _ask(self, body: dict[str, str]) -> dict[str, Any]:
+        """As a rank would, so that the question waits while the operator is away."""
+        path = desk_socket(self._context.setup["launcher_socket"])
+        reader, writer = await asyncio.open_unix_connection(path, limit=MAX_MESSAGE_BYTES)
+        try:
+            writer.write(encode({"ask": "code", "rank": -1, "round": 0, "body": body}))
+            answer = json.loads(await reader.readline() or "{}")
+        finally:
+            writer.close()
+        if "body" not in answer:
+            raise OSError(answer.get("error", "the operator did not answer"))
+        return dict(answer["body"])

@@ -1,0 +1,282 @@
+"""Takes a snapshot of the Python files in some folders. `inside/pinned_snapshot.py` has the format.
+
+A folder may be a home directory or hold a data set, so the search has limits. It looks first where
+imports come from, and marks what it has not looked at.
+"""
+
+import contextlib
+import hashlib
+import heapq
+import itertools
+import os
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+from ..inside.startup import pinned_snapshot as stored
+from ..inside.startup.pinned_snapshot import FOLDER, LINK, PARTIAL, UNKNOWN
+from ..paths import PACKAGE_DIR
+
+OURS = os.path.realpath(PACKAGE_DIR)
+_MAX_FILE_BYTES = 16 << 20
+_MAX_ENTRIES = 20_000  # of one folder
+_MAX_ENTRIES_WITHOUT_CODE = 300
+_MARKS_OF_ENVIRONMENT = {"pyvenv.cfg", "conda-meta"}
+_SKIPPED = {"site-packages", "dist-packages", "node_modules"}
+# A file that changes twice within one tick of its clock keeps its dates.
+_SETTLED_SECONDS = 2.0
+_MAX_REMEMBERED = 50_000
+# What can be imported as it is; what lies beside code; the rest.
+_IMPORTABLE, _NEAR_CODE, _OTHER = range(3)
+
+
+@dataclass(frozen=True)
+class Places:
+    files: tuple[str, ...]
+    roots: tuple[str, ...]  # folders that are on a search path
+    folders: tuple[str, ...]  # others that may hold code
+
+
+@dataclass
+class _Budget:
+    entries: int
+    files: int
+    size: int
+    deadline: float
+
+    @property
+    def is_spent(self) -> bool:
+        return min(self.entries, self.files, self.size) <= 0 or time.monotonic() > self.deadline
+
+
+@dataclass
+class _Folder:
+    entries: dict[str, str] = field(default_factory=lambda: {PARTIAL: UNKNOWN})
+    folders: dict[str, "_Folder"] = field(default_factory=dict)
+    is_listed: bool = False
+
+
+def name_of(data: bytes) -> str:
+    return f"{hashlib.sha256(data).hexdigest()[:40]}-{len(data)}"
+
+
+class Objects:
+    """A folder of files that are named by their content."""
+
+    def __init__(self, folder: str) -> None:
+        self.folder = folder
+        self._known: dict[tuple[int, ...], str] = {}
+
+    def add(self, data: bytes) -> str:
+        name = name_of(data)
+        if not self._has(name):
+            stored.write(f"{self.folder}/{name}", data)
+        return name
+
+    def add_file(self, path: str) -> str:
+        """UNKNOWN for a file that cannot be read. Raises OSError if it cannot be stored."""
+        try:
+            status = os.stat(path)
+            key = status.st_dev, status.st_ino, status.st_mtime_ns, status.st_ctime_ns
+            if (name := self._known.get(key)) and self._has(name):
+                return name
+            if status.st_size > _MAX_FILE_BYTES:
+                return UNKNOWN
+            data = stored.read(path)
+        except (FileNotFoundError, PermissionError):
+            return UNKNOWN
+        name = self.add(data)
+        if len(self._known) >= _MAX_REMEMBERED:
+            self._known.clear()
+        if time.time() - status.st_ctime > _SETTLED_SECONDS:
+            self._known[key] = name
+        return name
+
+    def inside(self, entry: str) -> list[str]:
+        """The entries of a folder that are objects themselves."""
+        if not entry.startswith(FOLDER):
+            return []
+        tree = stored.decode(stored.read_object(self.folder, entry[1:]))
+        return [each for each in tree.values() if each.startswith(FOLDER) or stored.is_file(each)]
+
+    def _has(self, name: str) -> bool:
+        with contextlib.suppress(FileNotFoundError):
+            return str(os.path.getsize(f"{self.folder}/{name}")) == name.rpartition("-")[2]
+        return False
+
+
+@dataclass(frozen=True)
+class Taken:
+    root: str
+    time: float
+
+
+def take(
+    places: Places,
+    objects: Objects,
+    *,
+    max_bytes: int = 256 << 20,
+    wanted: Callable[[str], bool] = lambda _: True,
+) -> Taken:
+    """Raises OSError."""
+    began = time.time()
+    return Taken(_Search(objects, max_bytes, wanted).run(places), began)
+
+
+def attach(
+    folder: str, taken: Taken, objects: Objects, *, exempt: str = "", volumes: Iterable[str] = ()
+) -> None:
+    """Makes the folder in which one job's processes find the snapshot, and keep their notes."""
+    header = {
+        "version": stored.VERSION,
+        "objects": objects.folder,
+        "root": taken.root,
+        "time": repr(taken.time),
+        "exempt": os.pathsep.join([f"{OURS}/", exempt]),
+        "volumes": os.pathsep.join(volumes),
+    }
+    stored.write(f"{folder}/{stored.HEADER}", stored.encode(header))
+
+
+def generation(token: str) -> str:
+    """The name of that folder, from the token of the job's latest `restart`."""
+    return hashlib.sha256(token.encode(errors="replace")).hexdigest()[:16]
+
+
+def make_current(code: str, name: str) -> None:
+    point(f"{code}/{stored.CURRENT}", name)
+
+
+def point(link: str, target: str) -> None:
+    draft = f"{link}.new"
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(draft)
+    os.symlink(target, draft)
+    os.replace(draft, link)
+
+
+class _Search:
+    def __init__(self, objects: Objects, max_bytes: int, wanted: Callable[[str], bool]) -> None:
+        self._objects, self._wanted = objects, wanted
+        self._top = _Folder()
+        self._queue: list[tuple[int, int, int, str]] = []
+        self._order = itertools.count()
+        self._budget = _Budget(200_000, 30_000, max_bytes, time.monotonic() + 20)
+
+    def run(self, places: Places) -> str:
+        for path in places.files:
+            self._add_file(self._resolve(path))
+        for kind, folders in ((_IMPORTABLE, places.roots), (_NEAR_CODE, places.folders)):
+            for folder in folders:
+                self._push(kind, 0, self._resolve(folder))
+        self._work_off(_IMPORTABLE)
+        size = min(self._budget.size, 32 << 20)
+        self._budget = _Budget(20_000, 2_000, size, time.monotonic() + 2)
+        self._work_off(_OTHER)
+        entry = self._store(self._top)
+        return entry[1:] if entry.startswith(FOLDER) else self._store_tree(self._top.entries)
+
+    def _work_off(self, last_kind: int) -> None:
+        while self._queue and self._queue[0][0] <= last_kind and not self._budget.is_spent:
+            kind, depth, _, path = heapq.heappop(self._queue)
+            if not self._folder(path).is_listed:
+                self._list(path, kind, depth)
+
+    def _push(self, kind: int, depth: int, path: str) -> None:
+        if self._is_users(f"{path}/"):
+            heapq.heappush(self._queue, (kind, depth, next(self._order), path))
+
+    def _is_users(self, path: str) -> bool:
+        is_system = path.startswith((f"{OURS}/", "/proc/", "/sys/", "/dev/"))
+        return not (is_system or stored.is_library(path)) and self._wanted(path)
+
+    def _folder(self, path: str) -> _Folder:
+        folder = self._top
+        for name in filter(None, path.split("/")):
+            folder = folder.folders.setdefault(name, _Folder())
+        return folder
+
+    def _resolve(self, path: str, links: int = 0) -> str:
+        """The real path. Notes the links on the way, which may point elsewhere later."""
+        real = ""
+        for name in filter(None, path.split("/")):
+            step = os.path.normpath(f"{real}/{name}").rstrip("/")
+            if links < 40 and os.path.islink(step):
+                target = os.readlink(step)
+                if self._is_users(step):
+                    self._folder(real).entries[name] = LINK + target
+                step = self._resolve(os.path.join(f"{real}/", target), links := links + 8)
+            real = step
+        return real
+
+    def _add_file(self, path: str) -> None:
+        parent, name = os.path.split(path)
+        if not self._is_users(path) or not os.path.isfile(path):
+            return
+        if name not in (entries := self._folder(parent).entries):
+            entry = UNKNOWN if self._budget.is_spent else self._objects.add_file(path)
+            entries[name] = entry
+            self._budget.files -= 1
+            self._budget.size -= int(entry.rpartition("-")[2]) if entry != UNKNOWN else 0
+
+    def _list(self, path: str, kind: int, depth: int) -> None:
+        folder = self._folder(path)
+        folder.is_listed = True
+        try:
+            entries, is_whole = self._entries(path, is_root=kind == _IMPORTABLE)
+        except (FileNotFoundError, NotADirectoryError, PermissionError):
+            return
+        if depth and not _MARKS_OF_ENVIRONMENT.isdisjoint(each.name for each in entries):
+            return
+        has_code = any(each.name.endswith(".py") for each in entries)
+        for each in sorted(entries, key=lambda each: each.name):
+            inner = f"{path}/{each.name}"
+            if each.name == "__pycache__" or not (each.name.endswith(".py") or _is_folder(each)):
+                continue
+            if each.name in _SKIPPED or (_is_folder(each) and stored.is_hidden(each.name)):
+                folder.entries.setdefault(each.name, UNKNOWN)
+            elif not _is_folder(each):
+                self._add_file(self._resolve(inner) if each.is_symlink() else inner)
+            else:
+                is_package = kind == _IMPORTABLE and os.path.exists(f"{inner}/__init__.py")
+                rank = _IMPORTABLE if is_package else _NEAR_CODE if has_code else _OTHER
+                real = self._resolve(inner) if each.is_symlink() else inner
+                self._folder(real)
+                self._push(rank, depth + 1, real)
+        if is_whole:
+            del folder.entries[PARTIAL]
+
+    def _entries(self, path: str, *, is_root: bool) -> tuple[list[os.DirEntry[str]], bool]:
+        found: list[os.DirEntry[str]] = []
+        limit = _MAX_ENTRIES if is_root else _MAX_ENTRIES_WITHOUT_CODE
+        with os.scandir(path or "/") as entries:
+            for each in entries:
+                self._budget.entries -= 1
+                limit = _MAX_ENTRIES if each.name.endswith(".py") else limit
+                if len(found) >= limit:
+                    return found if limit == _MAX_ENTRIES else [], False
+                found.append(each)
+        return found, True
+
+    def _store(self, folder: _Folder) -> str:
+        """Leaves out folders without code, so that a new folder of results changes no object."""
+        inner = {name: self._store(each) for name, each in folder.folders.items()}
+        default = UNKNOWN if PARTIAL in folder.entries else stored.ABSENT
+        entries = {name: entry for name, entry in inner.items() if entry != default}
+        entries |= folder.entries
+        return FOLDER + self._store_tree(entries) if entries.keys() - {PARTIAL} else default
+
+    def _store_tree(self, entries: dict[str, str]) -> str:
+        return self._objects.add(stored.encode(entries))
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    with contextlib.suppress(OSError):
+        return entry.is_dir()
+    return False
+
+
+def merged(places: Iterable[Places]) -> Places:
+    parts = zip(*((each.files, each.roots, each.folders) for each in places), strict=True)
+    files, roots, folders = (tuple(dict.fromkeys(itertools.chain(*part))) for part in parts)
+    return Places(files, roots, folders)

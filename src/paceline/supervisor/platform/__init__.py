@@ -1,0 +1,1 @@
+"""Adapts the supervisor to where it runs: as a local process, or in a pod."""

@@ -1,0 +1,28 @@
+"""Carries out the faults that `paceline drill` orders, on a rank of this replica alone."""
+
+import contextlib
+import os
+import signal
+
+from paceline.protocol.messages import Order
+
+from ..context import Context
+from ..hangs import stacks
+
+_SIGNALS = {"KILL": signal.SIGKILL, "STOP": signal.SIGSTOP, "CONT": signal.SIGCONT}
+
+
+class Faults:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._done = ""
+
+    def follow(self, order: Order) -> None:
+        if (fault := order.get("fault")) and fault["id"] != self._done:
+            self._done, relay = fault["id"], order["wiring"].get("relay")
+            names = relay.get("rank_names", []) if relay else []
+            for rank in stacks.find_ranks(self._context.children.ranks, names)[:1]:
+                with contextlib.suppress(OSError, KeyError):
+                    os.kill(rank.pid, _SIGNALS[fault["signal"]])
+                    note = f"the drill sends SIG{fault['signal']} to rank {rank.rank}"
+                    self._context.output.log.note(order["round"], note)

@@ -1,0 +1,178 @@
+"""Processes that start and stop together, and the round that they belong to."""
+
+import asyncio
+import signal
+import time
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+from paceline.protocol.commands.torchrun import SHELLS
+from paceline.protocol.messages import Exit, Order
+
+from ..output.error_tail import Heard, erred, last_printed, last_words, words_at_exit
+from ..tasks import background
+from .children import Child, Children
+
+_DRAIN_SECONDS = 0.25
+
+
+def signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"
+
+
+def failed_to_start(error: OSError, rank: int | None, what: str = "") -> Exit:
+    """With the codes that a shell gives."""
+    code = 127 if isinstance(error, FileNotFoundError) else 126
+    tail = f"cannot start {error.filename}: {error.strerror}"
+    return Exit(rank, code, time.time(), what=what, tail=tail)
+
+
+class Group:
+    def __init__(self, children: Children, on_exit: Callable[[Exit], None] | None = None) -> None:
+        self.exits: list[Exit] = []
+        self.stale: set[int | None] = set()
+        self._children = children
+        self._on_exit = on_exit
+        self._members: dict[Child, Sequence[Heard]] = {}
+        self._said: dict[Child, tuple[float, str]] = {}  # errors from before we asked for a stop
+        self._shells: set[Child] = set()  # that have been told to stop
+        self._heirs: list[Child] = []
+        self._watchers: list[asyncio.Task[None]] = []
+        self._spared = frozenset(children.strays())  # left by something that came before us
+        self._earlier_kills = children.out_of_memory_kills()
+        self._sent: set[int] = set()
+        self._deadline: asyncio.TimerHandle | None = None
+
+    @property
+    def succeeded(self) -> bool:
+        return all(exit_.code == 0 and not exit_.asked for exit_ in self.exits)
+
+    def add(
+        self, child: Child, captures: Sequence[Heard], rank: int | None, what: str = ""
+    ) -> None:
+        """The last of `captures` is where the process would have said why it failed."""
+        self._members[child] = captures
+        if rank is not None:
+            self._children.ranks[child.pid] = rank
+        self._watchers.append(background(self._watch(child, captures, rank, what)))
+
+    def record(self, exit_: Exit) -> None:
+        self.exits.append(exit_)
+        if self._on_exit:
+            self._on_exit(exit_)
+
+    def stop(self, grace: float) -> None:
+        """May be called again, to shorten the grace."""
+        if signal.SIGTERM not in self._sent:
+            self._sent.add(signal.SIGTERM)
+            for child, captures in self._members.items():
+                self._terminate(child)
+                captures[-1].drain()
+                if not child.ended.done() and (when := erred(captures)):
+                    self._said[child] = when, last_words(captures)
+        loop = asyncio.get_running_loop()
+        if self._deadline is None or loop.time() + grace < self._deadline.when():
+            self._deadline = loop.call_later(grace, self._kill)
+
+    async def ended(self) -> None:
+        if self._watchers:
+            await asyncio.wait(self._watchers)
+
+    async def wait(self) -> None:
+        """Until every member has ended and nothing that they started is left."""
+        await self.ended()
+        await self._children.kill_strays(self._spared)
+
+    def _terminate(self, child: Child) -> None:
+        if child.program() in (*SHELLS, "busybox"):
+            self._shells.add(child)
+        child.signal(signal.SIGTERM)
+
+    async def _pass_on(self, leader: Child, ended: Child) -> None:
+        """A shell dies of SIGTERM at once and tells nobody, but the trainer is what it ran."""
+        if ended in self._shells:
+            heirs = self._children.heirs(leader)
+            self._heirs += heirs
+            # In `python train.py | tee log`, tee must live to take the trainer's last words.
+            trainers = [
+                h for h in heirs if h.program().startswith("python") or h.program() in SHELLS
+            ]
+            for heir in trainers or heirs:
+                self._terminate(heir)
+            for heir in trainers or heirs:
+                await heir.ended
+                await self._pass_on(leader, heir)
+            if heirs:
+                await asyncio.wait([heir.ended for heir in heirs], timeout=_DRAIN_SECONDS)
+
+    def _kill(self) -> None:
+        self._sent.add(signal.SIGKILL)
+        for child in self._members:
+            child.kill_group()
+        for heir in self._heirs:
+            heir.signal(signal.SIGKILL)
+
+    async def _watch(
+        self, child: Child, captures: Sequence[Heard], rank: int | None, what: str
+    ) -> None:
+        status = await child.ended
+        self._children.ranks.pop(child.pid, None)
+        await self._pass_on(child, child)
+        child.kill_group()
+        for capture in captures:
+            capture.drain()
+        # A signal that we never sent was on its way before we asked for anything.
+        asked = bool(self._sent) and (status >= 0 or -status in self._sent)
+        # A shell tells of the signal that ended its command by its own code.
+        killed = status in (-signal.SIGKILL, 128 + signal.SIGKILL) and not asked
+        when, tail = self._said.get(child, (0.0, "")) if asked else (0.0, "")
+        if status and not asked:
+            when, tail = erred(captures), words_at_exit(captures, status)
+        self.record(
+            Exit(
+                rank=rank,
+                code=status if status >= 0 else 128 - status,
+                time=time.time(),
+                signal=signal_name(-status) if status < 0 else "",
+                asked=asked,
+                stale=rank in self.stale,
+                what=what,
+                tail=tail,
+                erred=when,
+                printed=last_printed(captures) if status > 0 and not asked else "",
+                out_of_memory=killed and self._children.out_of_memory_kills() > self._earlier_kills,
+            )
+        )
+
+
+class Stoppable(Protocol):
+    def stop(self, grace: float) -> None: ...
+
+
+class Round:
+    """One round as this replica sees it."""
+
+    def __init__(
+        self, order: Order, on_running: Callable[[], None], on_exit: Callable[[Exit], None]
+    ) -> None:
+        self.order = order
+        self.running = on_running
+        self.record = on_exit
+        self.stopped: asyncio.Future[None] = asyncio.Future()
+        self._grace = float("inf")
+        self._groups: list[Stoppable] = []
+
+    def include(self, group: Stoppable) -> None:
+        self._groups.append(group)
+        if self.stopped.done():
+            group.stop(self._grace)
+
+    def stop(self, grace: float) -> None:
+        self._grace = min(grace, self._grace)
+        if not self.stopped.done():
+            self.stopped.set_result(None)
+        for group in self._groups:
+            group.stop(self._grace)

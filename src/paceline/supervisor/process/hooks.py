@@ -1,0 +1,53 @@
+"""Runs the controller's errands beside the ranks: the scripts of scale requests."""
+
+import asyncio
+
+from paceline.protocol.environment import replica_environment
+from paceline.protocol.messages import Errand, Order, Outcome
+
+from ..context import Context
+from ..masking.redaction import learn_credentials
+from ..tasks import background
+from .group import failed_to_start
+
+_TAIL_CHARACTERS = 1000
+
+
+class Errands:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._latest = ""
+        self._task: asyncio.Task[None] | None = None
+
+    def follow(self, order: Order) -> None:
+        """One that is withdrawn is ended. It runs again if it comes back with no outcome yet."""
+        errand = order.get("errand")
+        if errand and errand["id"] == self._latest:
+            return
+        if self._task and self._task.cancel():
+            self._latest = ""
+        if errand:
+            self._latest, self._task = errand["id"], background(self._run(errand, order))
+
+    async def _run(self, errand: Errand, order: Order) -> None:
+        context, setup = self._context, self._context.setup
+        env = replica_environment(setup, order) | errand["env"]
+        command, output = ["/bin/sh", "-c", errand["line"]], context.output
+        learn_credentials(errand["env"], command)
+        with output.open(output.sink("@script", progress=False)) as (streams, out, err):
+            try:
+                child = context.children.spawn(command, env, setup["main"]["cwd"], streams)
+            except OSError as error:
+                failure = failed_to_start(error, None)
+                context.report(errand=Outcome(errand["id"], failure.code, tail=failure.tail))
+                return
+        try:
+            _, late = await asyncio.wait([child.ended], timeout=errand["timeout"])
+        finally:
+            child.kill_group()
+        status = await asyncio.shield(child.ended)
+        out.drain()
+        err.drain()
+        tail = (err.tail or out.tail).decode(errors="replace")[-_TAIL_CHARACTERS:]
+        code = status if status >= 0 else 128 - status
+        context.report(errand=Outcome(errand["id"], code, bool(late), tail))

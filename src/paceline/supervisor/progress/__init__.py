@@ -1,0 +1,1 @@
+"""Finds the training's steps in the ranks' output, and reports them."""

@@ -1,0 +1,207 @@
+"""Gathers the ranks' steps, from their output or their own word, and passes them on.
+
+Output is only queued as it comes, and read a moment later in a small share of the supervisor's
+time. Of a flood, most is never looked at.
+"""
+
+import asyncio
+import contextlib
+import re
+import signal
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import asdict
+from typing import Any
+
+from paceline.protocol.messages import Order
+from paceline.protocol.progress import Pace, Walker
+
+from ..controller_client import Link
+from ..masking.redaction import masked_progress
+from . import parser
+from .counter import Counter
+
+_READ_SECONDS, _SEND_SECONDS = 0.1, 1.0
+_REST = 30  # after each reading, so many times as long as it took
+_PATTERN_SECONDS = 0.2  # of CPU time, for one reading of one rank
+_QUEUE_BYTES = 64 << 10
+_LINE_BYTES = 1 << 10
+_FIRST_LINES, _LAST_LINES = 16, 64  # of one reading of one rank
+_MAX_RANKS = 1024
+_BREAK = re.compile(rb"[\r\n]")
+_WORTH_READING = re.compile(
+    rb"/\d|/\?|step|iter|epoch|loss|batch|updates|it \[|\]\t", re.IGNORECASE
+)
+
+
+@contextlib.contextmanager
+def _limited(seconds: float) -> Iterator[None]:
+    """Raises TimeoutError in the block. `re` looks for signals as it backtracks."""
+
+    def interrupt(*_: object) -> None:
+        raise TimeoutError
+
+    signal.signal(signal.SIGVTALRM, interrupt)
+    signal.setitimer(signal.ITIMER_VIRTUAL, seconds)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+
+
+class _Source:
+    def __init__(self, name: str) -> None:
+        self.rank = int(name) if name.isdecimal() else None
+        self.counter = Counter()
+        self.restart()
+
+    def restart(self) -> None:
+        self.counter.restart()
+        self.walker = Walker(self.rank)
+        self._queue: deque[tuple[float, str, bytes]] = deque()
+        self._size = 0
+        self._unended: dict[str, bytes] = {}
+
+    def put(self, stream: str, data: bytes) -> None:
+        self._queue.append((time.time(), stream, data))
+        self._size += len(data)
+        while self._size - len(self._queue[0][2]) >= _QUEUE_BYTES:
+            _, dropped, data = self._queue.popleft()
+            self._size -= len(data)
+            self._unended.pop(dropped, None)
+
+    def lines(self, worth: Callable[[bytes], object]) -> list[tuple[float, str]]:
+        found = []
+        while self._queue:
+            when, stream, data = self._queue.popleft()
+            text = self._unended.get(stream, b"") + data
+            *lines, rest = _BREAK.split(text)
+            # A bar is drawn whole and never ended. Any other line may yet gain a digit.
+            is_bar = text[-len(rest) - 1 :].startswith(b"\r")
+            self._unended[stream] = b"\r" * is_bar + rest[:_LINE_BYTES]
+            whole = filter(None, [*lines, rest] if is_bar else lines)
+            found += [(when, line[:_LINE_BYTES]) for line in whole]
+        self._size = 0
+        found = [each for each in found if worth(each[1])]
+        del found[_FIRST_LINES:-_LAST_LINES]
+        return [(when, line.decode(errors="replace")) for when, line in found]
+
+    def add(self, reading: parser.Reading, when: float) -> None:
+        false_starts = self.counter.false_starts
+        if count := self.counter.add(reading):
+            if self.counter.false_starts != false_starts:
+                self.walker = Walker(self.rank)
+            self.walker.add(count, when)
+
+
+class Tracker:
+    def __init__(self, link: Link, warn: Callable[[str], None]) -> None:
+        self._link, self._warn = link, warn
+        self._round = 0  # while its ranks run
+        self._trains = True
+        self._pattern = ""
+        self._refused = ""
+        self._sources: dict[str, _Source] = {}
+        self._told: dict[int, Walker] = {}
+        self._timer: asyncio.TimerHandle | None = None
+        self._read_after = self._send_after = 0.0
+        self._owed = False  # there is news that has not been sent
+
+    def follow(self, order: Order) -> None:
+        self._trains = not order.get("helps")
+        if (pattern := order.get("progress_pattern", "")) != self._pattern:
+            self._pattern = pattern
+            self._sources.clear()
+
+    def begin(self, round_: int) -> None:
+        self._round, self._send_after, self._read_after = round_ if self._trains else 0, 0, 0
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
+        self._told.clear()
+        for source in self._sources.values():
+            source.restart()
+
+    def end(self) -> None:
+        """Before the round's end is reported, so that it is judged with its last step."""
+        self._read()
+        self._send()
+        self._round = 0
+
+    def printed(self, source: str, stream: str, data: bytes) -> None:
+        if self._round and not any(walker.has_begun for walker in self._told.values()):
+            if source not in self._sources:
+                self._sources[source] = _Source(source)
+            self._sources[source].put(stream, data)
+            self._wake(self._read_after)
+
+    def told(self, rank: int, round_: int, body: Any) -> bool:
+        """Whether it counts as a sign of life."""
+        if not (self._round and round_ == self._round and isinstance(body, dict)):
+            return False
+        if rank not in self._told and len(self._told) < _MAX_RANKS:
+            self._told[rank] = Walker(rank if 0 <= rank < 2**31 else None)
+        if walker := self._told.get(rank):
+            walker.told(body, time.time())
+            self._wake(self._send_after)
+        return True
+
+    def _wake(self, when: float) -> None:
+        if self._timer is None:
+            loop = asyncio.get_running_loop()
+            self._timer = loop.call_at(max(when, loop.time() + _READ_SECONDS), self._attend)
+
+    def _attend(self) -> None:
+        self._timer, began = None, time.thread_time()
+        if not self._round:
+            return
+        changed = self._read() or bool(self._told) or self._owed
+        now = asyncio.get_running_loop().time()
+        # What a stalled controller has not taken yet would only hold up the next report.
+        self._owed = changed and (now < self._send_after or self._link.is_congested)
+        if changed and not self._owed and self._send():
+            self._send_after = now + _SEND_SECONDS
+        self._read_after = now + _REST * (time.thread_time() - began)
+        if self._owed:
+            self._wake(self._read_after)
+
+    def _read(self) -> bool:
+        """Whether there was anything to read."""
+        some = False
+        for source in self._sources.values():
+            lines = source.lines(bool if self._pattern else _WORTH_READING.search)
+            texts = [text for _, text in lines]
+            readings = self._read_own(texts) if self._pattern else map(parser.read, texts)
+            for (when, _), reading in zip(lines, readings, strict=False):
+                if reading:
+                    source.add(reading, when)
+                    some = True
+        return some
+
+    def _read_own(self, lines: list[str]) -> list[parser.Reading | None]:
+        if not lines or self._pattern == self._refused:
+            return []
+        try:
+            with _limited(_PATTERN_SECONDS):
+                pattern = re.compile(self._pattern)
+                return [parser.read_own(pattern, line) for line in lines]
+        except TimeoutError:
+            why = "it takes too long on this output; avoid one repetition inside another"
+        except (
+            re.error,
+            RecursionError,
+            OverflowError,
+        ) as error:  # the controller's Python differs
+            why = str(error)
+        self._refused = self._pattern
+        self._warn(f"progressPattern is no longer used: {why}")
+        return []
+
+    def _send(self) -> bool:
+        told = [walker for walker in self._told.values() if walker.has_begun]
+        walkers = told or [source.walker for source in self._sources.values()]
+        traces = tuple(filter(None, (walker.trace() for walker in walkers)))
+        if traces:
+            self._link.publish("progress", masked_progress(asdict(Pace(self._round, traces))))
+        return bool(traces)

@@ -1,0 +1,99 @@
+"""Where code inside the ranks speaks to Paceline: a Unix socket, with one JSON object a line.
+
+A script may have another release of `paceline.train` than we are, so this only ever grows.
+
+    rank: {"tell": TOPIC, "rank": N, "round": N, "body": …}, which gets no reply
+    rank: {"ask": TOPIC, "rank": N, "round": N, "body": …}, then desk: {"body": …} or {"error": why}
+
+The supervisor answers the topics that it has a listener for, and the controller answers the rest.
+A question waits while the controller is away, and is put again on each new connection.
+"""
+
+import asyncio
+import contextlib
+import itertools
+import json
+import os
+import time
+from collections.abc import Callable
+from typing import Any
+
+from paceline.protocol.messages import DESK_VARIABLE, Answer, Question, Setup, desk_socket, encode
+
+from .controller_client import Link
+from .masking.redaction import masked_body
+from .tasks import unless
+
+_MAX_LINE_BYTES = 1 << 20
+_PROMPT_SECONDS = 0.5
+Listener = Callable[[int, int, Any], None]  # rank, round and body, none of them to be trusted
+
+
+class Desk:
+    def __init__(self, link: Link) -> None:
+        self.listeners: dict[str, Listener] = {}
+        self.turn = 0
+        self._link = link
+        self._numbers = itertools.count(1)
+        self._waiting: dict[int, asyncio.Future[Answer]] = {}
+        self._asked: dict[int, float] = {}
+        self._path = ""
+
+    @property
+    def keeps_waiting(self) -> bool:
+        """Whether a rank is held up by the controller, which is no hang of its own."""
+        return any(time.monotonic() > since + _PROMPT_SECONDS for since in self._asked.values())
+
+    async def open(self, setup: Setup) -> None:
+        self._path = desk_socket(setup["launcher_socket"])
+        self.close()  # that of a container's earlier life
+        # Most jobs never come here, and one that does is told that nobody answers.
+        with contextlib.suppress(OSError):
+            await asyncio.start_unix_server(self._serve, self._path, limit=_MAX_LINE_BYTES)
+            os.chmod(self._path, 0o600)
+        setup["main"]["env"][DESK_VARIABLE] = self._path
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            os.unlink(self._path)
+
+    def answered(self, answer: Answer) -> None:
+        if (waiting := self._waiting.get(answer["id"])) and not waiting.done():
+            waiting.set_result(answer)
+
+    async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        faults = OSError, ValueError, LookupError, TypeError, ArithmeticError, RecursionError
+        with contextlib.closing(writer), contextlib.suppress(*faults):
+            while line := await reader.readline():
+                message = json.loads(line)
+                rank, round_ = int(message["rank"]), int(message["round"])
+                body = masked_body(message["body"])
+                if listener := self.listeners.get(message.get("ask")):
+                    listener(rank, round_, body)
+                    writer.write(encode({"body": None}))
+                    await writer.drain()
+                elif "ask" in message:
+                    number, topic = next(self._numbers), str(message["ask"])
+                    question = Question(id=number, topic=topic, rank=rank, round=round_, body=body)
+                    question["turn"] = self.turn
+                    if (answer := await self._put(question, reader)) is None:
+                        return
+                    writer.write(encode(dict(answer)))
+                    await writer.drain()
+                elif listener := self.listeners.get(message["tell"]):
+                    listener(rank, round_, body)
+                # Lines that are already here would otherwise keep the supervisor from its work.
+                await asyncio.sleep(0)
+
+    async def _put(self, question: Question, asker: asyncio.StreamReader) -> Answer | None:
+        """None if the asker has gone."""
+        answer = self._waiting[question["id"]] = asyncio.Future()
+        self._asked[question["id"]] = time.monotonic()
+        gone = asyncio.ensure_future(asker.read(1))
+        try:
+            with self._link.asking(question):
+                return answer.result() if await unless(gone, answer) else None
+        finally:
+            del self._waiting[question["id"]], self._asked[question["id"]]
+            gone.cancel()
+            await asyncio.gather(gone, return_exceptions=True)

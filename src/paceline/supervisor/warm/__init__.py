@@ -1,0 +1,1 @@
+"""Manages the warm parents, from which ranks start with their libraries already imported."""
