@@ -7,9 +7,8 @@ from dataclasses import asdict
 from fuzz.mutation import TEXTS, places, spoil, spoil_text
 from fuzz.outputs import ERRORS
 
-from paceline.protocol.messages import Exit, Frame, Outcome, Report, Stack, encode
-from paceline.protocol.progress import Pace, Trace
-from paceline.supervisor.progress.counter import Count
+from paceline.protocol.messages import Exit, Frame, HookResult, Report, Stack, encode
+from paceline.protocol.progress import RankProgress, ReplicaProgress, StepCount
 
 _JSON = [*(t.encode(errors="surrogatepass") for t in TEXTS), b"\xff", b",", b":", b"1e999", b"NaN"]
 
@@ -22,7 +21,7 @@ def reports(rng, round_, now, turn, probe):
     base = {"ready": True, "address": "127.0.0.1", "port": 1234, "round": round_, "turn": turn}
     still = {"motion": "still", "still_since": now, "stacks": (stack,), "stacks_for": probe}
     return [
-        Report(**base, state="running", errand=Outcome("a", 1, tail="no")),
+        Report(**base, state="running", errand=HookResult("a", 1, tail="no")),
         Report(**base, state="running", **still),
         Report(**base, state="running", silent=True, **still),
         Report(**base, state="stopped", exits=(exit_,), stacks=(stack,)),
@@ -33,15 +32,17 @@ def reports(rng, round_, now, turn, probe):
 def sound(rng, round_, now=None, turn=0, probe="end"):
     now = now or time.time()
     step = rng.randrange(1000)
-    count = Count(step, 1000, 3, 1, 2, 500, {"loss": 0.5})
-    traces = [Trace(n, count, now, 1, now - 9, 1, 0, (0.1, 0.2), (n + 1, n + 2)) for n in range(2)]
+    count = StepCount(step, 1000, 3, 1, 2, 500, {"loss": 0.5})
+    traces = [
+        RankProgress(n, count, now, 1, now - 9, 1, 0, (0.1, 0.2), (n + 1, n + 2)) for n in range(2)
+    ]
     asked = {"verb": rng.choice(["next", "leave", "save"]), "name": "default", "holder": "a"}
     asked |= {"count": 9, "digest": "d", "passes": 2, "timeout": 5, "max_failures": 1}
     asked |= {"ticket": rng.randrange(3), "failure": "no", "heard": 0, "seconds": 1}
     question = {"id": 1, "topic": "shards", "rank": 0, "round": round_, "turn": turn, "body": asked}
     others = [
-        {"progress": asdict(Pace(round_, tuple(traces)))},
-        {"progress": asdict(Pace(round_, tuple(traces[:1])))},
+        {"progress": asdict(ReplicaProgress(round_, tuple(traces)))},
+        {"progress": asdict(ReplicaProgress(round_, tuple(traces[:1])))},
         {"question": question},
         {"lessons": {"launcher": False, "imports": [[{"module": "json", "given": {"A": None}}]]}},
         {"output": {"text": "a line\n", "whole": False, "last": False}},

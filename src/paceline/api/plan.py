@@ -9,7 +9,7 @@ from paceline.api.manifest import RestartPolicy, RunPolicy
 from paceline.api.monitor import Monitor
 from paceline.api.status import Slot
 from paceline.api.submission import Requests
-from paceline.protocol.messages import Errand
+from paceline.protocol.messages import Hook
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Plan:
     monitor: Monitor = field(default_factory=Monitor)
     invalid: str = ""  # why the back end will never be able to make its replicas
     held: frozenset[Slot] = frozenset()  # newcomers that are started, but kept out of training
-    errand: Errand | None = None  # for the round's first replica
+    errand: Hook | None = None  # for the round's first replica
     falls_back: bool = False  # its sizes are held within `Status.size_fallback`
 
     @property

@@ -171,7 +171,7 @@ class Progress:
     started_over: StartOver | None = None  # the latest, which may be of an earlier round
     not_finite: NotFinite | None = None
     first_epoch: int | None = None
-    weight: int | None = None  # the kind of count; see `supervisor.steps.Weight`
+    weight: int | None = None  # the kind of count; see `protocol.progress.Confidence`
     baseline: Baseline | None = None
     first_stage: Baseline | None = None  # of a job whose rounds do one piece of work after another
 

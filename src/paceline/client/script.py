@@ -11,7 +11,12 @@ from dataclasses import replace
 from paceline.client.base import Job
 from paceline.errors import InputError
 from paceline.json_types import Json
-from paceline.protocol.commands.multi_node import Nodes, check_nodes, check_started_once, nodes_of
+from paceline.protocol.commands.multi_node import (
+    NodeOptions,
+    check_nodes,
+    check_started_once,
+    node_options,
+)
 from paceline.protocol.commands.torchrun import Torchrun
 
 GPU = "nvidia.com/gpu"
@@ -19,7 +24,7 @@ GPU = "nvidia.com/gpu"
 
 def role_here(call: Torchrun, workdir: str | None, machine_gpus: Callable[[], int]) -> Json:
     """Returns the role for replicas that share this machine."""
-    _check_machines(nodes_of(call, os.environ))
+    _check_machines(node_options(call, os.environ))
     _check_target(call)
     _check_present(call, workdir or "")
     most = call.nodes()[1]
@@ -40,7 +45,7 @@ def role_on_cluster(
 ) -> Json:
     """Returns the role for replicas in containers. `sent` lists the files sent from `workdir`."""
     # This one command makes all the nodes, so only a command for a further node is wrong here.
-    _check_machines(Nodes(rank=nodes_of(call, os.environ).rank))
+    _check_machines(NodeOptions(rank=node_options(call, os.environ).rank))
     _check_target(call)
     if not image:
         raise InputError("a job on a cluster needs an image; pass --image")
@@ -98,7 +103,7 @@ def _visible_gpus(present: int) -> int:
     return present if visible is None else min(present, len(re.findall(r"(?:^|,) *\w", visible)))
 
 
-def _check_machines(nodes: Nodes) -> None:
+def _check_machines(nodes: NodeOptions) -> None:
     check_started_once(os.environ)
     check_nodes(nodes, {"replicas": 1, "elastic_nodes": False})
 

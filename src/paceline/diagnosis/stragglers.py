@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from statistics import median
 
 from paceline.api.status import Slot, Straggler, slot_name
-from paceline.protocol.progress import Trace
+from paceline.protocol.progress import RankProgress
 
 _SLOWDOWN = 1.3
 _LEAST_SHARE = 0.1  # of a step's time, that a rank must cost its peers
@@ -12,7 +12,7 @@ _LAG_SECONDS = 2.0  # by which one replica's news may be older than another's
 _MOST_NAMED = 3
 
 
-def stragglers(traces: list[tuple[Slot, Trace]]) -> tuple[Straggler, ...]:
+def stragglers(traces: list[tuple[Slot, RankProgress]]) -> tuple[Straggler, ...]:
     """The slowest first. Peers are ranks of the same role."""
     found: list[Straggler] = []
     for role in sorted({slot[0] for slot, _ in traces}):
@@ -26,7 +26,7 @@ def _usual(values: list[float]) -> float:
     return sorted(values)[(len(values) - 1) // 2]
 
 
-def _by_own_work(peers: list[tuple[Slot, Trace]]) -> Iterator[Straggler]:
+def _by_own_work(peers: list[tuple[Slot, RankProgress]]) -> Iterator[Straggler]:
     """In lockstep all make their steps together, and the slow one is who never waits."""
     timed = [(slot, trace, trace.busy) for slot, trace in peers if trace.busy]
     usual = _usual([busy[1] for _, _, busy in timed]) if timed else 0
@@ -36,7 +36,7 @@ def _by_own_work(peers: list[tuple[Slot, Trace]]) -> Iterator[Straggler]:
             yield _named(slot, trace, least / usual, "for its own part of a step")
 
 
-def _by_steps(peers: list[tuple[Slot, Trace]]) -> Iterator[Straggler]:
+def _by_steps(peers: list[tuple[Slot, RankProgress]]) -> Iterator[Straggler]:
     """It must also have fallen behind, which a rank in lockstep cannot, however it prints."""
     timed = [(slot, trace, trace.seconds) for slot, trace in peers if trace.seconds]
     usual = _usual([seconds[1] for _, _, seconds in timed]) if timed else 0
@@ -49,7 +49,7 @@ def _by_steps(peers: list[tuple[Slot, Trace]]) -> Iterator[Straggler]:
             yield _named(slot, trace, least / usual, "for a step")
 
 
-def _named(slot: Slot, trace: Trace, slowdown: float, what: str) -> Straggler:
+def _named(slot: Slot, trace: RankProgress, slowdown: float, what: str) -> Straggler:
     slowdown = round(min(slowdown, 1e6), 1)
     who = slot_name(slot) if trace.rank is None else f"rank {trace.rank} ({slot_name(slot)})"
     message = f"{who} takes {slowdown:g} times as long as its peers {what}"

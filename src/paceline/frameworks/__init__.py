@@ -21,7 +21,7 @@ from paceline.frameworks import (
     xgboost,
 )
 from paceline.frameworks.contract import Framework, Seat, as_equals, literal
-from paceline.protocol.messages import Wiring
+from paceline.protocol.messages import FrameworkEnv
 
 _REFERENCE = re.compile(r"\$\((\w+)\)")
 FRAMEWORKS = {
@@ -110,7 +110,7 @@ def port_of(job: Job, role: str) -> int:
     return job.spec.roles[role].port or framework_of(job, role).port
 
 
-def wiring_of(seat: Seat) -> Wiring:
+def wiring_of(seat: Seat) -> FrameworkEnv:
     job, addresses = seat.job, helpers.addresses(seat)
     if addresses and not job.spec.roles[seat.role].helper:
         seat = replace(seat, job=helpers.without_helpers(job))

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from paceline.api.manifest import Job
 from paceline.api.plan import Conduct
 from paceline.errors import FieldError
-from paceline.protocol.messages import Wiring
+from paceline.protocol.messages import FrameworkEnv
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ def as_equals(job: Job, role: str, order: Sequence[str]) -> Conduct:
 @dataclass(frozen=True)
 class Framework:
     roles: tuple[str, ...]  # in the order of their ranks; empty allows any
-    wire: Callable[[Seat], Wiring]
+    wire: Callable[[Seat], FrameworkEnv]
     settle: Callable[[Job], tuple[Job, list[FieldError]]] = lambda job: (job, [])
     takes_over_torchrun: bool = False
     # False spares a large job the list: its wiring then gets no `Seat.peers`.

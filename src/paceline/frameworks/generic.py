@@ -1,7 +1,7 @@
 """Any command, as one group, with only the variables that every rank gets."""
 
 from paceline.frameworks.contract import Framework, Seat
-from paceline.protocol.messages import Wiring
+from paceline.protocol.messages import FrameworkEnv
 
 
 def identity(job: str, role: str, index: int) -> dict[str, str]:
@@ -9,7 +9,7 @@ def identity(job: str, role: str, index: int) -> dict[str, str]:
     return {"PACELINE_JOB": job, "PACELINE_ROLE": role, "PACELINE_INDEX": str(index)}
 
 
-def wire(seat: Seat) -> Wiring:
+def wire(seat: Seat) -> FrameworkEnv:
     variables = identity(seat.job.name, seat.role, seat.index)
     return {
         "variables": variables | {"PACELINE_ROUND": str(seat.round)},
@@ -22,7 +22,7 @@ def wire(seat: Seat) -> Wiring:
     }
 
 
-def sharing_cores(seat: Seat, wiring: Wiring) -> Wiring:
+def sharing_cores(seat: Seat, wiring: FrameworkEnv) -> FrameworkEnv:
     """Where ranks share a machine, each would otherwise start a thread for every core."""
     wiring["crowded_defaults"]["OMP_NUM_THREADS"] = "1"
     if seat.loopback and sum(role.most for role in seat.job.spec.roles.values()) > 1:

@@ -9,13 +9,13 @@ from paceline.errors import FieldError
 from paceline.frameworks import horovodrun, launching
 from paceline.frameworks.contract import Seat, host_name
 from paceline.frameworks.launching import FOLDER, REMOTE_SHELL, lines
-from paceline.protocol.messages import Idling, Wiring
+from paceline.protocol.messages import FrameworkEnv, IdleLauncher
 
 _EDL_FOLDER = "/etc/edl"
 _HOSTS = f"{_EDL_FOLDER}/hostfile"
 
 
-def wire(seat: Seat) -> Wiring:
+def wire(seat: Seat) -> FrameworkEnv:
     wiring = launching.wire(seat, elastic=True)
     if seat.role != "launcher":
         return wiring
@@ -32,7 +32,7 @@ def wire(seat: Seat) -> Wiring:
         if edit := horovodrun.fit(call, len(hosts), sum(n for _, n in hosts), interface):
             wiring["relay"]["edit"] = edit
     # A call inside a script's file cannot be fitted, so it may wait for more than there is.
-    wiring["relay"]["idling"] = Idling(
+    wiring["relay"]["idling"] = IdleLauncher(
         program="horovodrun",
         note="horovodrun runs no rank; it waits for -np slots, and for two hosts unless it has "
         "--network-interface",

@@ -7,7 +7,7 @@ which interface to use.
 import re
 from dataclasses import dataclass
 
-from paceline.protocol.messages import Edit
+from paceline.protocol.messages import CommandEdit
 
 _GAP = r"(?:[\0\s]|\\\n)+"  # between the words of a command, or of a shell line in it
 _LETTER = r"[^\0\s\\;&|]"
@@ -55,7 +55,7 @@ def read(command: list[str]) -> Call | None:
     return max(calls, key=lambda call: bool(call.ranks), default=None)
 
 
-def fit(call: Call, hosts: int, slots: int, interface: str) -> Edit | None:
+def fit(call: Call, hosts: int, slots: int, interface: str) -> CommandEdit | None:
     """`slots` are those of all hosts. `interface` is "" where it is not known."""
     added, ranks, changes = "", r"\g<4>", []
     if call.can_be_lowered and (lower := max(slots, int(call.least))) < int(call.ranks):
@@ -67,4 +67,4 @@ def fit(call: Call, hosts: int, slots: int, interface: str) -> Edit | None:
     if not changes:
         return None
     note = f"horovodrun gets {' and '.join(changes)}, or it would wait for more workers"
-    return Edit(pattern=_AT_RANKS, replacement=rf"\g<1>\g<2>{added}\g<3>{ranks}", note=note)
+    return CommandEdit(pattern=_AT_RANKS, replacement=rf"\g<1>\g<2>{added}\g<3>{ranks}", note=note)

@@ -3,10 +3,10 @@
 from paceline.api.overlay import pod_of
 from paceline.frameworks import generic
 from paceline.frameworks.contract import Framework, Seat, endpoint
-from paceline.protocol.messages import Wiring
+from paceline.protocol.messages import FrameworkEnv
 
 
-def wire(seat: Seat) -> Wiring:
+def wire(seat: Seat) -> FrameworkEnv:
     wiring, coordinator = generic.wire(seat), endpoint(seat.host, seat.port)
     scheme = "tcp6" if ":" in seat.host else "tcp"
     of_the_round = {

@@ -11,7 +11,13 @@ from paceline.api.overlay import pod_of
 from paceline.errors import FieldError
 from paceline.frameworks import generic
 from paceline.frameworks.contract import Framework, Seat, literal
-from paceline.protocol.messages import ADDRESS_VARIABLE, DESK_VARIABLE, MARK_VARIABLE, Relay, Wiring
+from paceline.protocol.messages import (
+    ADDRESS_VARIABLE,
+    MARK_VARIABLE,
+    RANK_SOCKET_VARIABLE,
+    FrameworkEnv,
+    RelayConfig,
+)
 
 ROLES = ("launcher", "worker")
 PORT = 29022
@@ -29,7 +35,7 @@ _OF_ONE_REPLICA = [
     "PACELINE_INDEX",
     ADDRESS_VARIABLE,
     MARK_VARIABLE,
-    DESK_VARIABLE,
+    RANK_SOCKET_VARIABLE,
     "HOSTNAME",
 ]
 # With these the launcher finds its programs and its hosts, whatever the workers set.
@@ -80,7 +86,7 @@ def printer(path: str) -> str:
     return f'#!/bin/sh\nexec cat "{{root}}{path}"\n'
 
 
-def wire(seat: Seat, *, elastic: bool, checks: str = "") -> Wiring:
+def wire(seat: Seat, *, elastic: bool, checks: str = "") -> FrameworkEnv:
     """`checks` are shell lines that see each remote command before it is sent."""
     wiring = generic.wire(seat)
     withheld = [*_OF_ONE_REPLICA, *_of_workers_alone(seat.job)] if slots(seat.job) else []
@@ -89,7 +95,7 @@ def wire(seat: Seat, *, elastic: bool, checks: str = "") -> Wiring:
         launcher = pod_of(seat.job, "launcher").main
         if all(variable.name != "CUDA_VISIBLE_DEVICES" for variable in launcher.env):
             withheld.append("CUDA_VISIBLE_DEVICES")
-    wiring["relay"] = Relay(
+    wiring["relay"] = RelayConfig(
         elastic=elastic,
         sshd=starts_sshd(seat.job),
         daemons=["orted", "prted", "hydra_pmi_proxy", "hydra_bstrap_proxy"],

@@ -9,7 +9,7 @@ from paceline.errors import FieldError
 from paceline.frameworks import launching
 from paceline.frameworks.contract import Seat, host_name
 from paceline.frameworks.launching import FOLDER, REMOTE_SHELL, STAND_IN, lines
-from paceline.protocol.messages import Wiring
+from paceline.protocol.messages import FrameworkEnv
 
 _OPEN_MPI_FORM, _HYDRA_FORM = "{} slots={}", "{}:{}"
 _OPEN_MPI_HOSTS, _HYDRA_HOSTS = f"{FOLDER}/hostfile.openmpi", f"{FOLDER}/hostfile.hydra"
@@ -44,7 +44,7 @@ esac
 """
 
 
-def wire(seat: Seat) -> Wiring:
+def wire(seat: Seat) -> FrameworkEnv:
     wiring = launching.wire(seat, elastic=False, checks=_NO_DAEMONS if seat.loopback else "")
     if seat.role == "launcher":
         _wire_launcher(seat, wiring)
@@ -64,7 +64,7 @@ def _hosts(seat: Seat) -> list[tuple[str, int]]:
     return hosts
 
 
-def _wire_launcher(seat: Seat, wiring: Wiring) -> None:
+def _wire_launcher(seat: Seat, wiring: FrameworkEnv) -> None:
     open_mpi, hydra = lines(_OPEN_MPI_FORM, _hosts(seat)), lines(_HYDRA_FORM, _hosts(seat))
     is_open_mpi = launching.settings(seat.job).implementation == "OpenMPI"
     wiring["files"] |= {
@@ -105,7 +105,7 @@ def _wire_launcher(seat: Seat, wiring: Wiring) -> None:
     }
 
 
-def _share_machine(seat: Seat, wiring: Wiring) -> None:
+def _share_machine(seat: Seat, wiring: FrameworkEnv) -> None:
     """Open MPI takes it that each host has a name, cores and a /tmp of its own."""
     assert seat.loopback
     if seat.role != "launcher":

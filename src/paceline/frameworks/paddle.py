@@ -9,7 +9,7 @@ from paceline.api.plan import Conduct
 from paceline.errors import FieldError
 from paceline.frameworks import generic
 from paceline.frameworks.contract import Framework, Peer, Seat, as_equals, endpoint
-from paceline.protocol.messages import Wiring
+from paceline.protocol.messages import FrameworkEnv
 
 _ROLES = ("ps", "worker")
 _PORT = 7164
@@ -28,7 +28,7 @@ _LOG_DIR = re.compile(r"\s--log_dir[=\s]+(\S+)")
 _PLAIN_PATH = re.compile(r"[\w./-]+")
 
 
-def wire(seat: Seat) -> Wiring:
+def wire(seat: Seat) -> FrameworkEnv:
     wiring = generic.sharing_cores(seat, generic.wire(seat))
     wiring["variables"] |= {
         "PADDLE_JOB_ID": seat.job.name,
@@ -52,7 +52,7 @@ def wire(seat: Seat) -> Wiring:
     return wiring
 
 
-def _wire_collective(seat: Seat, wiring: Wiring) -> None:
+def _wire_collective(seat: Seat, wiring: FrameworkEnv) -> None:
     """Serves a script and the launcher alike, as a shell script may hide which of them runs."""
     endpoints, own = _endpoints(seat)
     wiring["variables"] |= {
@@ -96,7 +96,7 @@ def _endpoints(seat: Seat) -> tuple[list[str], str]:
     return found, f"{seat.me.address}:1{{rank:04}}"
 
 
-def _wire_with_servers(seat: Seat, wiring: Wiring) -> None:
+def _wire_with_servers(seat: Seat, wiring: FrameworkEnv) -> None:
     me, servers, trainers = seat.me, seat.of_role("ps"), seat.of_role("worker")
     serves = seat.role == "ps"
     role = "PSERVER" if serves else "TRAINER"

@@ -15,9 +15,9 @@ from paceline.protocol.commands.launchers import (
     parse_launch,
     shell_calls,
 )
-from paceline.protocol.commands.multi_node import check_nodes, check_started_once, nodes_of
+from paceline.protocol.commands.multi_node import check_nodes, check_started_once, node_options
 from paceline.protocol.commands.torchrun import Torchrun, TorchrunError, parse_command
-from paceline.protocol.messages import OneMachine, Wiring
+from paceline.protocol.messages import FrameworkEnv, OneMachine
 
 _NO_LIMIT = 2**31 - 1
 _MAX_RESTARTS = re.compile(r"\s--max[-_]restarts[=\s]+([0-9]{1,9})\s")
@@ -25,7 +25,7 @@ _OTHER_LAUNCHER = re.compile(r"(?:^|[\s;&|/])(mpirun|horovodrun)\s")
 _OWN_WAY = re.compile(r"\s(--tpu|--autotuning)[=\s]")
 
 
-def wire(seat: Seat) -> Wiring:
+def wire(seat: Seat) -> FrameworkEnv:
     common = generic.wire(seat)
     spec = seat.job.spec
     limit = spec.run_policy.backoff_limit or 0
@@ -56,7 +56,7 @@ def wire(seat: Seat) -> Wiring:
         defaults |= {f"{name}_SOCKET_IFNAME": seat.loopback for name in ("GLOO", "NCCL", "TP")}
         # For a store that a rank serves itself; see `supervisor/inside/startup/torch_startup.py`.
         defaults["PACELINE_STORE_ADDRESS"] = "127.0.0.1"
-    wiring: Wiring = {
+    wiring: FrameworkEnv = {
         "variables": common["variables"] | variables,
         "defaults": common["defaults"] | defaults,
         "crowded_defaults": {},
@@ -102,7 +102,7 @@ def check_one_machine(job: Job, env: Mapping[str, str]) -> None:
         try:
             if pod.command and (call := parse_command(pod.command, known)):
                 own_ranks = (0,) if name == names[0] else None
-                check_nodes(nodes_of(call, known), _one_machine(job, name), own_ranks)
+                check_nodes(node_options(call, known), _one_machine(job, name), own_ranks)
         except TorchrunError as error:
             if "$(" not in str(error):
                 field = "command" if job.spec.roles[name].command else "template"

@@ -7,7 +7,7 @@ from paceline.api.plan import Conduct
 from paceline.errors import FieldError
 from paceline.frameworks import generic
 from paceline.frameworks.contract import Framework, Seat, endpoint, literal
-from paceline.protocol.messages import Wiring
+from paceline.protocol.messages import FrameworkEnv
 
 _CHIEFS = ("chief", "master")
 _ROLES = (*_CHIEFS, "worker", "ps", "evaluator")
@@ -21,7 +21,7 @@ def _has_chief(job: Job) -> bool:
     return any(name in job.spec.roles for name in _CHIEFS)
 
 
-def wire(seat: Seat) -> Wiring:
+def wire(seat: Seat) -> FrameworkEnv:
     wiring, roles = generic.wire(seat), seat.job.spec.roles
     if sum(role.most for role in roles.values()) > 1:
         wiring["variables"]["TF_CONFIG"] = literal(json.dumps(_config(seat)))

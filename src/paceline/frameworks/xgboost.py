@@ -2,12 +2,12 @@
 
 from paceline.frameworks import generic
 from paceline.frameworks.contract import Framework, Seat
-from paceline.protocol.messages import Wiring
+from paceline.protocol.messages import FrameworkEnv
 
 _WORKER_PORTS = range(10_000, 30_000)  # below those that the system hands out
 
 
-def wire(seat: Seat) -> Wiring:
+def wire(seat: Seat) -> FrameworkEnv:
     wiring = generic.wire(seat)
     of_the_round = {
         "DMLC_TRACKER_URI": seat.host,

@@ -13,7 +13,7 @@ from paceline.json_types import Json
 from paceline.lifecycle.directives import ALONE, places
 from paceline.lifecycle.observations import World
 from paceline.lifecycle.peers import expected
-from paceline.protocol.environment import facts, filled
+from paceline.protocol.environment import fill_templates, rank_facts
 
 Variables = dict[str, str]
 
@@ -49,10 +49,15 @@ def first_round(
         seat = Seat(job, "UID", role, index, 1, host, 0, env, loopback, peers=peers)
         wiring = wiring_of(seat)
         processes = plan.roles[role].processes
-        values = {**facts(place, processes, processes, 0), "scratch": "SCRATCH"}
+        values = {**rank_facts(place, processes, processes, 0), "scratch": "SCRATCH"}
         values["root"] = "SCRATCH/root" if loopback else ""
         values["store"] = wiring["wants_store"]
         defaults = wiring["defaults"] | (wiring["crowded_defaults"] if processes > 1 else {})
         unset = {name: value for name, value in defaults.items() if name not in env}
-        files = filled(wiring.get("files", {}), values)
-        yield (role, index), filled(unset, values), filled(wiring["variables"], values), files
+        files = fill_templates(wiring.get("files", {}), values)
+        yield (
+            (role, index),
+            fill_templates(unset, values),
+            fill_templates(wiring["variables"], values),
+            files,
+        )

@@ -6,15 +6,14 @@ from dataclasses import replace
 from paceline.api.status import NotFinite, Progress, Slot, Status
 from paceline.diagnosis.stragglers import stragglers
 from paceline.lifecycle.start_over import with_start_over
-from paceline.protocol.progress import Pace, Trace
-from paceline.supervisor.progress.parser import MAX_METRICS
+from paceline.protocol.progress import MAX_METRICS, RankProgress, ReplicaProgress
 
 # The rate is that of about the last minute, or of the last few reports where they are rarer.
 _RATE_SECONDS, _RATE_REPORTS = 60.0, 8
 _NAME_CHARACTERS = 200
 
 
-def measure(status: Status, paces: Mapping[Slot, Pace]) -> Progress | None:
+def measure(status: Status, paces: Mapping[Slot, ReplicaProgress]) -> Progress | None:
     """`paces` are all of one round. Measuring again from the result changes nothing."""
     known = status.progress
     round_ = next((pace.round for pace in paces.values()), 0)
@@ -59,14 +58,14 @@ def measure(status: Status, paces: Mapping[Slot, Pace]) -> Progress | None:
     return with_start_over(status, progress)
 
 
-def _not_finite(traces: Iterable[Trace]) -> NotFinite | None:
+def _not_finite(traces: Iterable[RankProgress]) -> NotFinite | None:
     if not (found := [trace.not_finite for trace in traces if trace.not_finite]):
         return None
     step, what = min(found)
     return NotFinite(step, f"{what[:_NAME_CHARACTERS]} has been NaN or infinite since step {step}")
 
 
-def _of_the_training(traces: list[tuple[Slot, Trace]]) -> list[tuple[Slot, Trace]]:
+def _of_the_training(traces: list[tuple[Slot, RankProgress]]) -> list[tuple[Slot, RankProgress]]:
     """A rank that prints no steps may still be showing a bar of its preparations."""
     surest = max((trace for _, trace in traces), key=lambda trace: (trace.count.weight, trace.time))
     kind = surest.count.weight, surest.count.total

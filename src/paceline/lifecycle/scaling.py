@@ -30,7 +30,7 @@ from paceline.lifecycle.roster import active, is_finishing, saves_the_model
 from paceline.lifecycle.size_fallback import REVERTED
 from paceline.lifecycle.verdict import delay
 from paceline.lifecycle.wishes import waiting_for
-from paceline.protocol.messages import Errand
+from paceline.protocol.messages import Hook
 
 _TENTATIVE = ("preparing", "script", "pausing")
 _MAX_OUTPUT = 300  # characters of a script's, in a message
@@ -54,7 +54,7 @@ def steer(plan: Plan, queue: Sequence[Filed] | None) -> Plan:
         plan = replace(plan, roles=plan.roles | {name: role}, held=held)
     if filed and progress.stage == "script":
         spec = filed.request.spec
-        errand = Errand(
+        errand = Hook(
             id=_errand_id(progress),
             line=f"{(spec.script or '').strip()} {shlex.quote(progress.hosts)}",
             env=spec.env,

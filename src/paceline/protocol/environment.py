@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping
 
-from .messages import Order, Place, Setup, Wiring
+from .messages import FrameworkEnv, Order, Place, Setup
 
 _STARTUP = "pinned-code"
 
 
-def facts(place: Place, planned: int, actual: int, local_rank: int) -> dict[str, int]:
+def rank_facts(place: Place, planned: int, actual: int, local_rank: int) -> dict[str, int]:
     """Where a process stands. `actual` differs from `planned` when only torchrun's flags tell."""
     first_rank, world_size = place["first_rank"], place["world_size"]
     if actual != planned:
@@ -23,11 +23,11 @@ def facts(place: Place, planned: int, actual: int, local_rank: int) -> dict[str,
     }
 
 
-def filled(templates: Mapping[str, str], values: Mapping[str, object]) -> dict[str, str]:
+def fill_templates(templates: Mapping[str, str], values: Mapping[str, object]) -> dict[str, str]:
     return {name: template.format_map(values) for name, template in templates.items()}
 
 
-def folders(setup: Setup) -> dict[str, str]:
+def path_facts(setup: Setup) -> dict[str, str]:
     return {"scratch": setup["scratch"], "root": setup.get("root", "")}
 
 
@@ -40,23 +40,23 @@ def environment(
     python: bool,
 ) -> dict[str, str]:
     wiring = order["wiring"]
-    values = {**known, **folders(setup), "store": python and wiring["wants_store"]}
+    values = {**known, **path_facts(setup), "store": python and wiring["wants_store"]}
     env = {
         "PYTHONFAULTHANDLER": "1",  # so that a crash in native code says where it happened
-        **filled(wiring["defaults"], values),
-        **filled(wiring["crowded_defaults"] if known["local_size"] > 1 else {}, values),
-        **filled({} if python else wiring["shell_defaults"], values),
+        **fill_templates(wiring["defaults"], values),
+        **fill_templates(wiring["crowded_defaults"] if known["local_size"] > 1 else {}, values),
+        **fill_templates({} if python else wiring["shell_defaults"], values),
         **base,
-        **filled(wiring["variables"], values),
+        **fill_templates(wiring["variables"], values),
     }
     return _with_library(env, setup, wiring)
 
 
-def library_folder(setup: Setup) -> str:
+def library_dir(setup: Setup) -> str:
     return f"{setup['scratch']}/python"
 
 
-def startup_folder(setup: Setup) -> str:
+def startup_dir(setup: Setup) -> str:
     """Holds our `sitecustomize`, which must come before any of the user's."""
     return f"{setup['scratch']}/{_STARTUP}"
 
@@ -66,17 +66,17 @@ def without_startup(path: str) -> str:
     return ":".join(entry for entry in path.split(":") if not entry.endswith(f"/{_STARTUP}"))
 
 
-def _with_library(env: dict[str, str], setup: Setup, wiring: Wiring) -> dict[str, str]:
-    ours, theirs = library_folder(setup), without_startup(env.get("PYTHONPATH", ""))
+def _with_library(env: dict[str, str], setup: Setup, wiring: FrameworkEnv) -> dict[str, str]:
+    ours, theirs = library_dir(setup), without_startup(env.get("PYTHONPATH", ""))
     # Some launchers copy their variables over their hosts', which may have a path of their own.
     spreads = setup.get("duty") == "launcher" and wiring["relay"]["withheld"]
     if spreads and not theirs:
         return env
-    entries = [startup_folder(setup), theirs, "" if ours in theirs.split(":") else ours]
+    entries = [startup_dir(setup), theirs, "" if ours in theirs.split(":") else ours]
     return env | {"PYTHONPATH": ":".join(filter(None, entries))}
 
 
 def replica_environment(setup: Setup, order: Order) -> dict[str, str]:
     """For a command that runs once in the replica, and is not a rank."""
-    known = facts(order["place"], setup["processes"], setup["processes"], 0)
+    known = rank_facts(order["place"], setup["processes"], setup["processes"], 0)
     return environment(setup["main"]["env"], order, known, setup, python=False)

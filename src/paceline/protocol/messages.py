@@ -33,9 +33,11 @@ IDENTITY_VARIABLE = "PACELINE_SUPERVISOR"
 # Set in every process of a replica, so that strays can be found after the supervisor has died.
 MARK_VARIABLE = "PACELINE_REPLICA_MARK"
 ADDRESS_VARIABLE = "PACELINE_POD_IP"
-DESK_VARIABLE = "PACELINE_SOCKET"
+RANK_SOCKET_VARIABLE = "PACELINE_SOCKET"
 # A folder in memory that outlives the ranks, for the snapshots of `paceline.train`.
 MEMORY_VARIABLE = "PACELINE_MEMORY"
+# kube-proxy's health port, then the kubelet's, which logs every connection.
+NODE_PORTS = (10256, 10250)
 
 
 class Hello(TypedDict):
@@ -47,7 +49,7 @@ class Hello(TypedDict):
     token: str
 
 
-class InPod(TypedDict):
+class PodIdentity(TypedDict):
     hosts: list[str]  # of the operator, tried in turn
     port: int
     authority_file: str
@@ -58,7 +60,7 @@ class InPod(TypedDict):
 class Identity(TypedDict):
     hello: Hello
     address: NotRequired[str]  # a Unix socket; or else
-    pod: NotRequired[InPod]
+    pod: NotRequired[PodIdentity]
 
 
 class Witnesses(TypedDict):
@@ -75,7 +77,7 @@ class Excerpt(TypedDict):
     last: bool
 
 
-class Question(TypedDict):
+class RankRequest(TypedDict):
     id: int
     topic: str
     rank: int  # as the asker has it, or -1
@@ -84,7 +86,7 @@ class Question(TypedDict):
     turn: NotRequired[int]  # the replica's, when it was first put
 
 
-class Answer(TypedDict):
+class RankResponse(TypedDict):
     id: int
     body: NotRequired[Any]
     error: NotRequired[str]
@@ -153,7 +155,7 @@ class Place(TypedDict):
     group_size: int
 
 
-class Edit(TypedDict):
+class CommandEdit(TypedDict):
     """A change to a launcher's command as it starts: one `re.sub` over its words, joined by NUL."""
 
     pattern: str
@@ -161,14 +163,14 @@ class Edit(TypedDict):
     note: str  # for the user
 
 
-class Idling(TypedDict):
+class IdleLauncher(TypedDict):
     """A launcher that may wait for long before it starts any rank."""
 
     program: str
     note: str  # for the job's status, while it does
 
 
-class Relay(TypedDict):
+class RelayConfig(TypedDict):
     """What a launcher and its hosts must know of the framework that runs between them."""
 
     elastic: bool  # the launcher goes on without a host whose rank has failed
@@ -178,8 +180,8 @@ class Relay(TypedDict):
     dropped_mark: str  # in the last words of a rank that its launcher has let go
     withheld: list[str]  # variables that the launcher's command would copy over those of the hosts
     starters: NotRequired[list[str]]  # programs whose children in the launcher itself are ranks
-    edit: NotRequired[Edit]
-    idling: NotRequired[Idling]
+    edit: NotRequired[CommandEdit]
+    idling: NotRequired[IdleLauncher]
     rank_names: NotRequired[list[str]]  # variables in which a launched process has its rank
 
 
@@ -190,7 +192,7 @@ class OneMachine(TypedDict):
     elastic_nodes: bool  # a range of nodes in the call says nothing, as under a cluster's operator
 
 
-class Wiring(TypedDict):
+class FrameworkEnv(TypedDict):
     """A framework's variables. Values are templates over the facts in `environment.facts`."""
 
     variables: dict[str, str]
@@ -200,12 +202,12 @@ class Wiring(TypedDict):
     volatile: list[str]  # those that change with every round
     wants_store: bool
     files: NotRequired[dict[str, str]]  # by path, kept up to date; executable if they begin with #!
-    relay: NotRequired[Relay]
+    relay: NotRequired[RelayConfig]
     one_machine: NotRequired[OneMachine]
     errors_on_stdout: NotRequired[bool]  # the command repeats there what its own ranks have said
 
 
-class Contact(TypedDict):
+class RelayHost(TypedDict):
     """How a launcher reaches one host. `key` is empty while the controller does not know it."""
 
     name: str  # as the hostfile has it
@@ -215,7 +217,7 @@ class Contact(TypedDict):
     key: str
 
 
-class Errand(TypedDict):
+class Hook(TypedDict):
     """A command that is run beside the ranks, once for each `id`."""
 
     id: str
@@ -252,14 +254,14 @@ class Order(TypedDict):
     grace: float
     hang_timeout: float | None
     place: Place
-    wiring: Wiring
+    wiring: FrameworkEnv
     # Within a round, a replica that restarts alone runs again for each higher number.
     turn: NotRequired[int]
     own_port: NotRequired[int]  # the one that its peers were told, which may be a predecessor's
     drain: NotRequired[float]  # with `stop`: how long a host's commands get to end by themselves
-    hosts: NotRequired[list[Contact]]  # for a launcher
+    hosts: NotRequired[list[RelayHost]]  # for a launcher
     shells: NotRequired[ShellOrder]
-    errand: NotRequired[Errand]
+    errand: NotRequired[Hook]
     fault: NotRequired[Fault]
     stacks: NotRequired[str]  # take the ranks' stacks first, once for each value
     progress_pattern: NotRequired[str]
@@ -268,14 +270,14 @@ class Order(TypedDict):
     code: NotRequired[str]  # names the snapshot of the code; each `restart` changes it
 
 
-class Step(TypedDict):
+class PreloadedImport(TypedDict):
     """One import, with the changes that the script had made to its environment by then."""
 
     module: str
     given: dict[str, str | None]
 
 
-class Called(TypedDict):
+class PreloadedCommand(TypedDict):
     """What a shell's call of a launcher has started, without the script's arguments."""
 
     command: list[str]
@@ -284,12 +286,12 @@ class Called(TypedDict):
     processes: int
 
 
-class Lessons(TypedDict):
+class Preloads(TypedDict):
     """What a replica has learned that lets a new one of its role warm up before it has run."""
 
     launcher: bool
-    call: NotRequired[Called]
-    imports: list[list[Step]]  # by local rank
+    call: NotRequired[PreloadedCommand]
+    imports: list[list[PreloadedImport]]  # by local rank
 
 
 @dataclass(frozen=True)
@@ -331,7 +333,7 @@ class Stack:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class HookResult:
     """Of the latest errand."""
 
     id: str
@@ -368,7 +370,7 @@ class Report:
     turn: int = 0
     own_port: int = 0
     key: str = ""  # a host's, for this turn; it is never stored
-    errand: Outcome | None = None
+    errand: HookResult | None = None
     motion: Literal["moving", "still", "stopped"] = "moving"
     still_since: float = 0.0
     stacks: tuple[Stack, ...] = ()
@@ -383,7 +385,7 @@ class Report:
         return replace(self, key="", errand=None, stacks=(), stacks_for="")
 
 
-def desk_socket(launcher_socket: str) -> str:
+def rank_socket(launcher_socket: str) -> str:
     """Beside it, and no longer, for the path of a socket has a low limit."""
     return "desk".join(launcher_socket.rsplit("launcher", 1))
 
@@ -393,3 +395,11 @@ _ENCODER = json.JSONEncoder(separators=(",", ":"), check_circular=False)
 
 def encode(message: dict[str, Any]) -> bytes:
     return _ENCODER.encode(message).encode() + b"\n"
+
+
+def last_lines(text: str) -> str:
+    """As many whole lines as a tail may hold; of one that is too long, its beginning."""
+    if len(text) <= TAIL_CHARACTERS:
+        return text
+    kept = text[-TAIL_CHARACTERS - 1 :].partition("\n")[2]
+    return kept or text[:-1].rpartition("\n")[2][: TAIL_CHARACTERS - 1] + "\n"

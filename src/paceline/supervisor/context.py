@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
-from paceline.protocol.messages import Lessons, Order, Setup
+from paceline.protocol.messages import Order, Preloads, Setup
 
 from .launch.ports import Rendezvous
 from .output.capture import Output
@@ -17,8 +17,8 @@ class Context:
     children: Children
     output: Output
     rendezvous: Rendezvous
-    teach: Callable[[Lessons], None]
-    taught: Callable[[], Lessons]
+    teach: Callable[[Preloads], None]
+    taught: Callable[[], Preloads]
     interpreter: list[str]  # the command that runs our own Python
     address: str  # at which peers reach this replica
     report: Callable[..., None]  # changes fields of the `Report`

@@ -6,7 +6,7 @@ import json
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from paceline.protocol.messages import HEARTBEAT_SECONDS, Question, encode
+from paceline.protocol.messages import HEARTBEAT_SECONDS, RankRequest, encode
 
 from .platform.base import Habitat
 
@@ -18,7 +18,7 @@ class Link:
         self._habitat = habitat
         self._receive = receive
         self._latest: dict[str, Any] = {}
-        self._questions: dict[int, Question] = {}
+        self._questions: dict[int, RankRequest] = {}
         self._writer: asyncio.StreamWriter | None = None
 
     @property
@@ -32,7 +32,7 @@ class Link:
             self._send({kind: state})
 
     @contextlib.contextmanager
-    def asking(self, question: Question) -> Iterator[None]:
+    def asking(self, question: RankRequest) -> Iterator[None]:
         """Likewise, for as long as the block lasts."""
         self._questions[question["id"]] = question
         self._send({"question": question})

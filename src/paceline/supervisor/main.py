@@ -15,8 +15,8 @@ from paceline.protocol.messages import (
     IDENTITY_VARIABLE,
     Exit,
     Identity,
-    Lessons,
     Order,
+    Preloads,
     Report,
     Setup,
 )
@@ -65,7 +65,7 @@ class Replica:
         self._signal = 0
         self._setup: Setup | None = None
         self._order: Order | None = None
-        self._lessons: Lessons = {"launcher": False, "imports": []}
+        self._lessons: Preloads = {"launcher": False, "imports": []}
         self._round: Round | None = None
         self._next_order: asyncio.Future[None] = asyncio.Future()
         self._followers: list[Callable[[Order], None]] = []

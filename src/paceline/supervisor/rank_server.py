@@ -18,7 +18,14 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from paceline.protocol.messages import DESK_VARIABLE, Answer, Question, Setup, desk_socket, encode
+from paceline.protocol.messages import (
+    RANK_SOCKET_VARIABLE,
+    RankRequest,
+    RankResponse,
+    Setup,
+    encode,
+    rank_socket,
+)
 
 from .controller_client import Link
 from .masking.redaction import masked_body
@@ -35,7 +42,7 @@ class Desk:
         self.turn = 0
         self._link = link
         self._numbers = itertools.count(1)
-        self._waiting: dict[int, asyncio.Future[Answer]] = {}
+        self._waiting: dict[int, asyncio.Future[RankResponse]] = {}
         self._asked: dict[int, float] = {}
         self._path = ""
 
@@ -45,19 +52,19 @@ class Desk:
         return any(time.monotonic() > since + _PROMPT_SECONDS for since in self._asked.values())
 
     async def open(self, setup: Setup) -> None:
-        self._path = desk_socket(setup["launcher_socket"])
+        self._path = rank_socket(setup["launcher_socket"])
         self.close()  # that of a container's earlier life
         # Most jobs never come here, and one that does is told that nobody answers.
         with contextlib.suppress(OSError):
             await asyncio.start_unix_server(self._serve, self._path, limit=_MAX_LINE_BYTES)
             os.chmod(self._path, 0o600)
-        setup["main"]["env"][DESK_VARIABLE] = self._path
+        setup["main"]["env"][RANK_SOCKET_VARIABLE] = self._path
 
     def close(self) -> None:
         with contextlib.suppress(OSError):
             os.unlink(self._path)
 
-    def answered(self, answer: Answer) -> None:
+    def answered(self, answer: RankResponse) -> None:
         if (waiting := self._waiting.get(answer["id"])) and not waiting.done():
             waiting.set_result(answer)
 
@@ -74,7 +81,9 @@ class Desk:
                     await writer.drain()
                 elif "ask" in message:
                     number, topic = next(self._numbers), str(message["ask"])
-                    question = Question(id=number, topic=topic, rank=rank, round=round_, body=body)
+                    question = RankRequest(
+                        id=number, topic=topic, rank=rank, round=round_, body=body
+                    )
                     question["turn"] = self.turn
                     if (answer := await self._put(question, reader)) is None:
                         return
@@ -85,7 +94,7 @@ class Desk:
                 # Lines that are already here would otherwise keep the supervisor from its work.
                 await asyncio.sleep(0)
 
-    async def _put(self, question: Question, asker: asyncio.StreamReader) -> Answer | None:
+    async def _put(self, question: RankRequest, asker: asyncio.StreamReader) -> RankResponse | None:
         """None if the asker has gone."""
         answer = self._waiting[question["id"]] = asyncio.Future()
         self._asked[question["id"]] = time.monotonic()

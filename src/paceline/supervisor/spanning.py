@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from paceline.protocol.commands.multi_node import check_nodes, check_started_once, nodes_of
+from paceline.protocol.commands.multi_node import check_nodes, check_started_once, node_options
 from paceline.protocol.commands.torchrun import TorchrunError
 
 from .context import Context
@@ -13,7 +13,7 @@ def refusal_of(context: Context, program: Program, env: Mapping[str, str]) -> st
     """`env` holds the variables of the call that are the user's own."""
     order = context.order()
     job = order["wiring"].get("one_machine")
-    nodes = nodes_of(program.torchrun, env) if program.torchrun else program.nodes
+    nodes = node_options(program.torchrun, env) if program.torchrun else program.nodes
     if not job or not nodes:
         return ""
     # Every round has a first replica, and that replica's refusal ends the round for all.

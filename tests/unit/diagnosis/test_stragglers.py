@@ -5,9 +5,8 @@ import random
 import pytest
 
 from paceline.diagnosis.stragglers import stragglers
-from paceline.protocol.progress import Walker
-from paceline.supervisor.progress.counter import Count
-from paceline.supervisor.progress.parser import Weight
+from paceline.protocol.progress import Confidence, StepCount
+from paceline.supervisor.progress.tracker import Walker
 
 
 def named(seconds, *, ranks=4, busy=None, stride=lambda rank: 1, lasting=60):
@@ -17,7 +16,7 @@ def named(seconds, *, ranks=4, busy=None, stride=lambda rank: 1, lasting=60):
         walker, now, step = Walker(rank), 0.0, 0
         while (now := now + seconds(rank, step := step + 1)) < lasting:
             if step % stride(rank) == 0:
-                walker.add(Count(step, None, Weight.NAMED), now, busy and busy(rank, step))
+                walker.add(StepCount(step, None, Confidence.NAMED), now, busy and busy(rank, step))
         traces.append((("worker", rank), walker.trace()))
     return [(each.rank, each.slowdown) for each in stragglers(traces)]
 

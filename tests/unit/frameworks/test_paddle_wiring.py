@@ -8,7 +8,7 @@ from paceline.api.plan import Conduct
 from paceline.errors import FieldError
 from paceline.frameworks import conduct_of, paddle, settle
 from paceline.frameworks.contract import Peer, Seat
-from paceline.protocol.environment import environment, facts
+from paceline.protocol.environment import environment, rank_facts
 
 LAUNCH = "python -m paddle.distributed.launch"
 
@@ -33,7 +33,7 @@ def variables(job, peers, at, local_rank=0, env=None):
     seat = Seat(job, "uid", me.role, me.index, 1, peers[0].address, 99, env, None, peers=peers)
     place = {"first_rank": at * processes, "world_size": len(peers) * processes}
     place |= {"group_rank": at, "group_size": len(peers)}
-    known = facts(place, processes, processes, local_rank)
+    known = rank_facts(place, processes, processes, local_rank)
     order = {"wiring": paddle.wire(seat)}
     return environment(env, order, known, {"scratch": ""}, python=True)
 

@@ -19,9 +19,7 @@ from paceline.client.report import assemble
 from paceline.errors import PacelineError
 from paceline.lifecycle import history
 from paceline.lifecycle.progress import measure
-from paceline.protocol.progress import Pace, Trace
-from paceline.supervisor.progress.counter import Count
-from paceline.supervisor.progress.parser import Weight
+from paceline.protocol.progress import Confidence, RankProgress, ReplicaProgress, StepCount
 
 CREATED = 990.0
 
@@ -53,9 +51,9 @@ class Watched(Simulation):
             self.now += 1
             if step % stride == 0:
                 began = self.first.setdefault(self.status.round, (step, self.now))
-                seen = Count(step, None, Weight.NAMED, **count)
-                trace = Trace(0, seen, self.now, *began, stride if step > began[0] else 0)
-                paces = {("worker", 0): Pace(self.status.round, (trace,))}
+                seen = StepCount(step, None, Confidence.NAMED, **count)
+                trace = RankProgress(0, seen, self.now, *began, stride if step > began[0] else 0)
+                paces = {("worker", 0): ReplicaProgress(self.status.round, (trace,))}
                 self.status = replace(self.status, progress=measure(self.status, paces))
                 self.reconcile()
 

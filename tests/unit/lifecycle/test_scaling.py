@@ -19,7 +19,7 @@ from paceline.lifecycle import decide, scaling
 from paceline.lifecycle.directives import directives
 from paceline.lifecycle.observations import Gone, Replica
 from paceline.lifecycle.population import Create, Dismiss, Forget
-from paceline.protocol.messages import Exit, Outcome, Report
+from paceline.protocol.messages import Exit, HookResult, Report
 
 
 class Crash(Exception):
@@ -99,7 +99,7 @@ class Simulation:
             if first and (errand := plan.errand) and errand["env"]["CODES"] != "silent":
                 self.scripts[errand["id"]] = errand["line"]
                 code = json.loads(errand["env"]["CODES"])[int(errand["id"][-1]) - 1]
-                report = replace(report, errand=Outcome(errand["id"], code))
+                report = replace(report, errand=HookResult(errand["id"], code))
             self.replicas[slot] = replace(self.replicas[slot], report=report)
         for action in actions:
             if isinstance(action, Create):

@@ -6,9 +6,10 @@ import pytest
 
 from paceline.api.status import Incident, Status
 from paceline.lifecycle.progress import measure
-from paceline.protocol.progress import Pace, Walker
+from paceline.protocol.progress import ReplicaProgress
 from paceline.supervisor.progress import parser
 from paceline.supervisor.progress.counter import Counter
+from paceline.supervisor.progress.tracker import Walker
 
 
 def after(*rounds, ended_well=()):
@@ -26,7 +27,7 @@ def after(*rounds, ended_well=()):
         status = replace(
             status, round=number, incident=None if number - 1 in ended_well else incident
         )
-        paces = {("worker", 0): Pace(number, (walker.trace(),))}
+        paces = {("worker", 0): ReplicaProgress(number, (walker.trace(),))}
         status = replace(status, progress=measure(status, paces))
         assert measure(status, paces) == status.progress
         status = Status.load(status.dump())

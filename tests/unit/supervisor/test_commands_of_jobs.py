@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from paceline.protocol.commands.launchers import (
-    Launch,
+    LauncherCall,
     escaping_call,
     hidden_launch,
     parse_launch,
@@ -84,13 +84,19 @@ def test_calls_of_launchers_in_a_shell_line(line, calls):
 @pytest.mark.parametrize(
     ("command", "launch"),
     [
-        ("/v/bin/accelerate launch --cpu a.py", Launch("accelerate launch", ("--cpu", "a.py"))),
-        ("accelerate-launch a.py", Launch("accelerate launch", ("a.py",))),
+        (
+            "/v/bin/accelerate launch --cpu a.py",
+            LauncherCall("accelerate launch", ("--cpu", "a.py")),
+        ),
+        ("accelerate-launch a.py", LauncherCall("accelerate launch", ("a.py",))),
         (
             "python3 -u -m accelerate.commands.accelerate_cli launch a.py",
-            Launch("accelerate launch", ("a.py",), ("python3", "-u")),
+            LauncherCall("accelerate launch", ("a.py",), ("python3", "-u")),
         ),
-        ("python -m deepspeed.launcher.runner a.py", Launch("deepspeed", ("a.py",), ("python",))),
+        (
+            "python -m deepspeed.launcher.runner a.py",
+            LauncherCall("deepspeed", ("a.py",), ("python",)),
+        ),
         ("accelerate env", None),
         ("python deepspeed", None),
     ],

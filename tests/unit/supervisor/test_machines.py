@@ -2,7 +2,7 @@
 
 import pytest
 
-from paceline.protocol.commands.multi_node import check_nodes, check_started_once, nodes_of
+from paceline.protocol.commands.multi_node import check_nodes, check_started_once, node_options
 from paceline.protocol.commands.torchrun import TorchrunError, parse_command
 
 
@@ -13,7 +13,7 @@ def variables(text):
 def check(line, replicas=1, *, foreign=False):
     env = variables(line)
     words = [word for word in line.split() if word.partition("=")[0] not in env]
-    nodes = nodes_of(parse_command(["torchrun", *words, "a.py"], env), env)
+    nodes = node_options(parse_command(["torchrun", *words, "a.py"], env), env)
     check_nodes(nodes, {"replicas": replicas, "elastic_nodes": foreign})
 
 

@@ -44,7 +44,7 @@ from paceline.protocol.messages import (
     Order,
     Report,
     Setup,
-    desk_socket,
+    rank_socket,
 )
 from paceline.supervisor.files.state_snapshots import SnapshotKeeper
 from paceline.supervisor.process.group import failed_to_start, signal_name
@@ -337,7 +337,7 @@ class ProcessRuntime(ReplicaRuntime):
         with contextlib.suppress(OSError, ValueError):
             result = REPORT.validate_python(json.loads(Path(paths.result_file).read_bytes()))
             replica.report = result if result.round >= replica.report.round else replica.report
-        for path in (paths.launcher_socket, desk_socket(paths.launcher_socket)):
+        for path in (paths.launcher_socket, rank_socket(paths.launcher_socket)):
             with contextlib.suppress(OSError):
                 os.unlink(path)
         replica.gone = Gone(exit_, replica.lost)

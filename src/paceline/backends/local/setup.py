@@ -11,7 +11,7 @@ from paceline.backends.local.check import runnable
 from paceline.backends.local.template import render, root_in
 from paceline.frameworks import conduct_of, framework_of
 from paceline.home import Home
-from paceline.protocol.environment import library_folder
+from paceline.protocol.environment import library_dir
 from paceline.protocol.messages import MEMORY_VARIABLE, Inherited, Setup
 
 _SHARED_MEMORY = "/dev/shm"
@@ -79,7 +79,7 @@ def local_setup(
     )
     if setup["duty"] == "launcher" and not any("PYTHONPATH" in e for e in (submission.env, *envs)):
         # The launcher's Python needs these directories too. It may copy the value to its hosts.
-        rendering.main["env"].setdefault("PYTHONPATH", library_folder(setup))
+        rendering.main["env"].setdefault("PYTHONPATH", library_dir(setup))
     secrets = (data for name, data in submission.data.items() if name.startswith("Secret/"))
     setup["secrets"] = {"values": [value for data in secrets for value in data.values()]}
     if setup["duty"] == "host":

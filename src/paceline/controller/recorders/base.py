@@ -14,7 +14,7 @@ from paceline.api.status import Slot, Status
 from paceline.controller.backend import Records
 from paceline.json_types import Json
 from paceline.lifecycle.observations import Replica
-from paceline.protocol.messages import Question
+from paceline.protocol.messages import RankRequest
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class Recorder:
     def on_message(self, sender: Sender, message: Json) -> None:
         """Takes each message from the job's supervisors."""
 
-    async def answer(self, sender: Sender, question: Question) -> Any:
+    async def answer(self, sender: Sender, question: RankRequest) -> Any:
         """Answers a rank's question. The text of a PacelineError reaches the script."""
         raise LookupError(question["topic"])
 

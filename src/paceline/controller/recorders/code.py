@@ -13,7 +13,7 @@ from typing import Any
 from paceline.controller.backend import Records
 from paceline.controller.recorders.base import Recorder, Sender, StatusChange
 from paceline.json_types import Json
-from paceline.protocol.messages import Question
+from paceline.protocol.messages import RankRequest
 
 VERSION = 1
 _RECORD = "code"
@@ -48,7 +48,7 @@ class CodeRecorder(Recorder):
             self._offers.setdefault(token, {"token": token, "pack": pack, "used": used})
             self._offered.set()
 
-    async def answer(self, sender: Sender, question: Question) -> Any:
+    async def answer(self, sender: Sender, question: RankRequest) -> Any:
         body = question["body"]
         if "token" in body:
             async with self._lock:

@@ -16,7 +16,7 @@ from paceline.controller.recorders.shards import ShardRecorder
 from paceline.controller.supervisors.sessions import Session
 from paceline.errors import PacelineError
 from paceline.json_types import Json
-from paceline.protocol.messages import Answer, Question
+from paceline.protocol.messages import RankRequest, RankResponse
 
 log = logging.getLogger(__name__)
 _MAX_OPEN_QUESTIONS = 20_000
@@ -69,8 +69,8 @@ class JobRecorders:
         for recorder in self.by_topic.values():
             recorder.close()
 
-    async def _answer(self, sender: Sender, question: Question, session: Session) -> None:
-        answer = Answer(id=question["id"])
+    async def _answer(self, sender: Sender, question: RankRequest, session: Session) -> None:
+        answer = RankResponse(id=question["id"])
         try:
             answer["body"] = await self.by_topic[question["topic"]].answer(sender, question)
         except PacelineError as error:

@@ -15,13 +15,14 @@ from paceline.controller.backend import Records
 from paceline.controller.recorders.base import Recorder, Sender, StatusChange
 from paceline.json_types import Json
 from paceline.lifecycle.progress import measure
-from paceline.protocol.progress import Pace, Trace
-from paceline.supervisor.progress.parser import MAX_STEP
+from paceline.protocol.progress import MAX_STEP, RankProgress, ReplicaProgress
 
-_PACE = TypeAdapter(tuple[Pace], config=ConfigDict(allow_inf_nan=False, defer_build=True))
+_PACE = TypeAdapter(
+    tuple[ReplicaProgress], config=ConfigDict(allow_inf_nan=False, defer_build=True)
+)
 
 
-def _is_valid(trace: Trace) -> bool:
+def _is_valid(trace: RankProgress) -> bool:
     count = trace.count
     numbers = count.step, count.total, count.epoch, count.epochs, count.epoch_steps
     numbers_too = [trace.rank, trace.first_step, trace.stride, trace.resumed, trace.first_epoch]
@@ -35,7 +36,7 @@ class ProgressRecorder(Recorder):
     def __init__(self, records: Records, enqueue: Callable[[], None]) -> None:
         super().__init__(records, enqueue)
         self._round = 0  # the latest round that has had steps
-        self._paces: dict[Slot, Pace] = {}
+        self._paces: dict[Slot, ReplicaProgress] = {}
         self._is_stored = True  # whether the status has all reported steps
         self._due = -math.inf
         self._timer: asyncio.TimerHandle | None = None
@@ -79,7 +80,7 @@ class ProgressRecorder(Recorder):
             self._timer.cancel()
             self._timer = None
 
-    def _note(self, slot: Slot, pace: Pace) -> None:
+    def _note(self, slot: Slot, pace: ReplicaProgress) -> None:
         if pace.round > self._round:
             self._round, self._paces, self._due = pace.round, {}, -math.inf
             self.close()

@@ -14,7 +14,7 @@ from paceline.errors import PacelineError
 from paceline.json_types import Json
 from paceline.lifecycle.shard_book import Book, Request, shortfall
 from paceline.lifecycle.shards import Seat
-from paceline.protocol.messages import Question
+from paceline.protocol.messages import RankRequest
 
 _RECORD = "shards"
 _WRITE_SECONDS = 0.05  # the shortest interval; the changes in one interval share a write
@@ -48,7 +48,7 @@ class ShardRecorder(Recorder):
             self._book.follow(change.job, change.status)
             self._publish(self._book)
 
-    async def answer(self, sender: Sender, question: Question) -> Json:
+    async def answer(self, sender: Sender, question: RankRequest) -> Json:
         request = _read(question)
         turn, rank = question.get("turn", 0), max(min(question["rank"], 2**31), -1)
         seat = Seat(*sender.slot, question["round"], turn, rank)
@@ -125,7 +125,7 @@ class ShardRecorder(Recorder):
         self.enqueue()
 
 
-def _read(question: Question) -> Request:
+def _read(question: RankRequest) -> Request:
     try:
         return Request.model_validate(question["body"])
     except ValidationError as error:

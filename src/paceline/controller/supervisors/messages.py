@@ -10,12 +10,12 @@ from paceline.api.reports import REPORT, whole_text
 from paceline.protocol.messages import (
     MAX_MESSAGE_BYTES,
     VERSION,
-    Called,
     Excerpt,
     Hello,
-    Lessons,
-    Question,
-    Step,
+    PreloadedCommand,
+    PreloadedImport,
+    Preloads,
+    RankRequest,
 )
 
 Message = dict[str, Any]
@@ -64,31 +64,33 @@ def _expect(kind: type[_T], value: object) -> _T:
     return value
 
 
-def _preload_list(given: Any) -> Lessons:
+def _preload_list(given: Any) -> Preloads:
     """Checks a preload list, because the job's other supervisors get it and do not check it."""
     imports = [
         [_step(step) for step in _expect(list, rank)] for rank in _expect(list, given["imports"])
     ]
-    lessons = Lessons(launcher=_expect(bool, given["launcher"]), imports=imports)
+    lessons = Preloads(launcher=_expect(bool, given["launcher"]), imports=imports)
     if "call" in given:
         lessons["call"] = _called(given["call"])
     return lessons
 
 
-def _called(given: Any) -> Called:
+def _called(given: Any) -> PreloadedCommand:
     command = [_expect(str, word) for word in _expect(list, given["command"])]
     env = {name: _expect(str, value) for name, value in _expect(dict, given["env"]).items()}
     processes = _expect(int, given["processes"])
     if not command or not 0 < processes <= 1024:
         raise TypeError("not a call")
-    return Called(command=command, cwd=_expect(str, given["cwd"]), env=env, processes=processes)
+    return PreloadedCommand(
+        command=command, cwd=_expect(str, given["cwd"]), env=env, processes=processes
+    )
 
 
-def _step(given: Any) -> Step:
+def _step(given: Any) -> PreloadedImport:
     changes = _expect(dict, given["given"])
     if not all(value is None or isinstance(value, str) for value in changes.values()):
         raise TypeError("not a variable")
-    return Step(module=_expect(str, given["module"]), given=changes)
+    return PreloadedImport(module=_expect(str, given["module"]), given=changes)
 
 
 def _excerpt(given: Any) -> Excerpt:
@@ -98,9 +100,9 @@ def _excerpt(given: Any) -> Excerpt:
     )
 
 
-def _question(given: Any, size: int) -> Question:
+def _question(given: Any, size: int) -> RankRequest:
     """Checks a question. A body that is too large is dropped, so the script gets an error."""
-    return Question(
+    return RankRequest(
         id=_expect(int, given["id"]),
         topic=_expect(str, given["topic"])[:64],
         rank=_expect(int, given["rank"]),

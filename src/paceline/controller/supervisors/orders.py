@@ -16,7 +16,7 @@ from paceline.lifecycle.hangs import stacks_wanted
 from paceline.lifecycle.observations import Replica, World
 from paceline.lifecycle.roster import port_in
 from paceline.lifecycle.shells import shell_order
-from paceline.protocol.messages import Contact, Order, ShellOrder
+from paceline.protocol.messages import Order, RelayHost, ShellOrder
 
 
 @dataclass(frozen=True)
@@ -134,10 +134,10 @@ class Orders:
         able = (m for m in members if not m.gone and self.plan.roles[m.role].supervised)
         return next((member.slot for member in able), None)
 
-    def _contacts(self) -> list[Contact]:
+    def _contacts(self) -> list[RelayHost]:
         assert self.status.group
         return [
-            Contact(
+            RelayHost(
                 name=host_name(self.job.name, peer),
                 replica=slot_name(slot),
                 address=peer.address,

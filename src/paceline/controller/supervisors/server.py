@@ -25,7 +25,7 @@ from paceline.lifecycle.directives import directives
 from paceline.lifecycle.health import liveness
 from paceline.lifecycle.observations import Replica
 from paceline.lifecycle.rendezvous import rendezvous_addresses
-from paceline.protocol.messages import HEARTBEAT_SECONDS, Hello, Lessons
+from paceline.protocol.messages import HEARTBEAT_SECONDS, Hello, Preloads
 
 _HEARTBEAT_BATCHES = 10
 
@@ -38,7 +38,7 @@ class _Job:
     namespace: str
     status: Status
     sessions: dict[tuple[Slot, int], Session] = field(default_factory=dict)  # with the incarnation
-    preload_lists: dict[str, Lessons] = field(default_factory=dict)  # by role
+    preload_lists: dict[str, Preloads] = field(default_factory=dict)  # by role
     adoption_began: float | None = None
     is_adopted: bool = False
     witnessed: float = -math.inf  # when a supervisor of the job last served as a witness

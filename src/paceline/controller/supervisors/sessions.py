@@ -20,7 +20,7 @@ from paceline.controller.supervisors.messages import (
     read_hello,
     read_message,
 )
-from paceline.protocol.messages import MAX_MESSAGE_BYTES, Hello, Lessons, Order, encode
+from paceline.protocol.messages import MAX_MESSAGE_BYTES, Hello, Order, Preloads, encode
 
 log = logging.getLogger(__name__)
 BUFFER_BYTES = 32 << 10  # a listener's `limit`: the memory that an unauthenticated caller can take
@@ -64,7 +64,7 @@ class Session:
             self._sent[kind] = hash(line)
             self._write(line)
 
-    def order(self, order: Order, preload_list: Lessons | None) -> None:
+    def order(self, order: Order, preload_list: Preloads | None) -> None:
         """Sends an order. A new replica first gets the modules that it should import."""
         if order["verb"] == "prepare" and not self.has_sent("order"):
             self.publish("lessons", preload_list)

@@ -50,7 +50,7 @@ _REPLACES_PYTHONPATH = re.compile(r"(?m)^[^#\n]*\bPYTHONPATH=(?![^\n]*\$\{?PYTHO
 
 
 @dataclass(frozen=True)
-class Launch:
+class LauncherCall:
     """A call of a launcher that is left to read its own flags."""
 
     launcher: str
@@ -69,7 +69,7 @@ class Launch:
         return found
 
 
-def parse_launch(command: Sequence[str]) -> Launch | None:
+def parse_launch(command: Sequence[str]) -> LauncherCall | None:
     python = parse_python(command)
     if python and python.mode == "-m":
         words, known, interpreter = [python.target, *python.arguments], _MODULES, python.interpreter
@@ -77,7 +77,7 @@ def parse_launch(command: Sequence[str]) -> Launch | None:
         words, known, interpreter = [command[0].rpartition("/")[2], *command[1:]], _PROGRAMS, ()
     for spelling, launcher in known.items():
         if words[: len(head := spelling.split())] == head:
-            return Launch(launcher, tuple(words[len(head) :]), interpreter)
+            return LauncherCall(launcher, tuple(words[len(head) :]), interpreter)
     return None
 
 
@@ -87,7 +87,7 @@ def shell_calls(command: Sequence[str]) -> list[int]:
     return [] if position is None else [call.start("call") for call in _calls(command[position])]
 
 
-def is_bound_to_call(command: Sequence[str]) -> bool:
+def always_calls_launcher(command: Sequence[str]) -> bool:
     """Whether a shell line is sure to call a launcher, and so is no rank itself."""
     position = shell_line(command)
     if position is None or not _calls(command[position]):

@@ -21,7 +21,7 @@ _HARM = "Paceline does not join several machines, and each would train its own c
 
 
 @dataclass(frozen=True)
-class Nodes:
+class NodeOptions:
     """What a launcher's call says about machines."""
 
     least: int = 1
@@ -30,7 +30,7 @@ class Nodes:
     address: str = ""  # of the rendezvous, or of another host; it may have a port
 
 
-def nodes_of(call: Torchrun, env: Mapping[str, str]) -> Nodes:
+def node_options(call: Torchrun, env: Mapping[str, str]) -> NodeOptions:
     """A value that is no number says nothing: it may be a reference that is filled in later."""
 
     def given(flag: str) -> str:
@@ -42,10 +42,12 @@ def nodes_of(call: Torchrun, env: Mapping[str, str]) -> Nodes:
     rank = given("node-rank").strip()
     addresses = () if "standalone" in call.flags else map(given, ("rdzv-endpoint", "master-addr"))
     address = next(filter(_is_for_other_machines, addresses), "")
-    return Nodes(least, most, int(rank) if rank.isdecimal() else None, address)
+    return NodeOptions(least, most, int(rank) if rank.isdecimal() else None, address)
 
 
-def check_nodes(nodes: Nodes, job: OneMachine, own_ranks: tuple[int, ...] | None = (0,)) -> None:
+def check_nodes(
+    nodes: NodeOptions, job: OneMachine, own_ranks: tuple[int, ...] | None = (0,)
+) -> None:
     """Raises TorchrunError unless the job's replicas can be the call's nodes.
 
     `own_ranks` are the node ranks that this replica may claim, or None if it may claim any.

@@ -10,12 +10,16 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Literal, NamedTuple
 
-from paceline.protocol.messages import FROZEN_SECONDS, HEARTBEAT_SECONDS, LEASE_SECONDS, Witnesses
+from paceline.protocol.messages import (
+    FROZEN_SECONDS,
+    HEARTBEAT_SECONDS,
+    LEASE_SECONDS,
+    NODE_PORTS,
+    Witnesses,
+)
 
 # The operator's renewal is overdue by then, and there is still time for several tries.
 _ASK_AFTER_SECONDS = HEARTBEAT_SECONDS + 0.4
-# kube-proxy's health port, then the kubelet's, which logs every connection.
-NODE_PORTS = (10256, 10250)
 # A Service picks a pod for each connection. One pick could be a standby on our own node.
 _SERVICE_TRIES = 8
 

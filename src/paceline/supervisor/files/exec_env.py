@@ -9,8 +9,8 @@ import fcntl
 import json
 import os
 
-from paceline.protocol.environment import replica_environment, startup_folder, without_startup
-from paceline.protocol.messages import ADDRESS_VARIABLE, DESK_VARIABLE, Order, Setup
+from paceline.protocol.environment import replica_environment, startup_dir, without_startup
+from paceline.protocol.messages import ADDRESS_VARIABLE, RANK_SOCKET_VARIABLE, Order, Setup
 
 VERSION = 1
 FILE, LOCK = "entrance.json", "entrance.lock"
@@ -28,9 +28,9 @@ class Entrance:
 
     def follow(self, order: Order) -> None:
         env = replica_environment(self._setup, order)
-        env.pop(DESK_VARIABLE, None)  # a visitor's steps and shards are not the job's
+        env.pop(RANK_SOCKET_VARIABLE, None)  # a visitor's steps and shards are not the job's
         # A visitor gets the files that are on disk, and what a visitor writes is not the job's.
-        ours = startup_folder(self._setup)
+        ours = startup_dir(self._setup)
         env = {k: v for k, v in env.items() if not (k.startswith("BASH_FUNC_") and ours in v)}
         if "PYTHONPATH" in env:
             env["PYTHONPATH"] = without_startup(env["PYTHONPATH"])

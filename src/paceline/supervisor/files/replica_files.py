@@ -2,18 +2,18 @@
 
 import os
 
-from paceline.protocol.environment import filled, folders
-from paceline.protocol.messages import Setup, Wiring
+from paceline.protocol.environment import fill_templates, path_facts
+from paceline.protocol.messages import FrameworkEnv, Setup
 
 
 class LiveFiles:
     def __init__(self, setup: Setup) -> None:
-        self._folders = folders(setup)
+        self._folders = path_facts(setup)
         self._written: dict[str, str] = {}
 
-    def update(self, wiring: Wiring) -> None:
+    def update(self, wiring: FrameworkEnv) -> None:
         """Raises OSError."""
-        for path, text in filled(wiring.get("files", {}), self._folders).items():
+        for path, text in fill_templates(wiring.get("files", {}), self._folders).items():
             if self._written.get(path) != text:
                 _replace(self._folders["root"] + path, text)
                 self._written[path] = text

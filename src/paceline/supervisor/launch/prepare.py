@@ -4,7 +4,7 @@ import asyncio
 import time
 from dataclasses import replace
 
-from paceline.protocol.commands.launchers import is_bound_to_call, launcher_called
+from paceline.protocol.commands.launchers import always_calls_launcher, launcher_called
 from paceline.protocol.commands.python import parse_python
 from paceline.protocol.commands.torchrun import TorchrunError
 from paceline.protocol.messages import Exit
@@ -35,7 +35,7 @@ async def prepare_ranks(context: Context) -> Ranks | Shell | Exit:
             context.report(waiting_for=obstacle)
             await asyncio.sleep(_RECHECK_SECONDS)
         plain = program.torchrun or parse_python(program.command)
-        calls_torchrun = is_bound_to_call(program.command)
+        calls_torchrun = always_calls_launcher(program.command)
         if program.launch:
             context.report(waiting_for=f"{program.launch.launcher} is reading its options")
             if isinstance(ended := await Translator(context).translate(program), Exit):

@@ -7,11 +7,11 @@ import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from paceline.protocol.commands.launchers import Launch, parse_launch
-from paceline.protocol.commands.multi_node import Nodes
+from paceline.protocol.commands.launchers import LauncherCall, parse_launch
+from paceline.protocol.commands.multi_node import NodeOptions
 from paceline.protocol.commands.python import parse_python
 from paceline.protocol.commands.torchrun import Torchrun, parse_command
-from paceline.protocol.messages import Container, Setup, Wiring
+from paceline.protocol.messages import Container, FrameworkEnv, Setup
 
 _REFERENCE = re.compile(r"\$?\$\(\w+\)|\$\{local_rank\}")
 # With the manifest's own variables, so whatever still names one of these was escaped.
@@ -26,13 +26,13 @@ class Program:
     processes: int
     torchrun: Torchrun | None = None  # the call that this was read from
     notes: tuple[str, ...] = ()
-    launch: Launch | None = None  # which has yet to be translated into its ranks
+    launch: LauncherCall | None = None  # which has yet to be translated into its ranks
     by_rank: tuple[list[str], ...] = ()  # where each local rank has a command of its own
     placed: Mapping[str, str] = field(default_factory=dict)  # variables, as templates over `facts`
     max_restarts: int | None = None  # the call's own
-    nodes: Nodes | None = None  # as a launcher that has been translated has them
+    nodes: NodeOptions | None = None  # as a launcher that has been translated has them
 
-    def command_of(self, local_rank: int, env: dict[str, str], wiring: Wiring) -> list[str]:
+    def command_of(self, local_rank: int, env: dict[str, str], wiring: FrameworkEnv) -> list[str]:
         """Fills in what is known only once the round is: `$(RANK)` and its like."""
         wired = {*wiring["variables"], *wiring["defaults"], *wiring["shell_defaults"]}
         names = (wired & env.keys()) - _FILLED_ALREADY

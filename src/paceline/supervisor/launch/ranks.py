@@ -7,7 +7,7 @@ import os
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 
 from paceline.protocol.commands.python import parse_python
-from paceline.protocol.environment import environment, facts, filled
+from paceline.protocol.environment import environment, fill_templates, rank_facts
 from paceline.protocol.messages import Exit, Order
 
 from ..context import Context
@@ -87,14 +87,14 @@ class Ranks:
         self._pool.close()
 
     def _facts(self, order: Order, local: int) -> dict[str, int]:
-        return facts(
+        return rank_facts(
             order["place"], self._context.setup["processes"], self.program.processes, local
         )
 
     def _env(self, order: Order, local: int) -> dict[str, str]:
         known = self._facts(order, local)
         return environment(
-            self.program.env | filled(self.program.placed, known),
+            self.program.env | fill_templates(self.program.placed, known),
             order,
             known,
             self._context.setup,

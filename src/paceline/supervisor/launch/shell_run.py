@@ -8,8 +8,8 @@ import stat
 import time
 from collections.abc import Mapping
 
-from paceline.protocol.commands.launchers import is_bound_to_call
-from paceline.protocol.environment import environment, facts
+from paceline.protocol.commands.launchers import always_calls_launcher
+from paceline.protocol.environment import environment, rank_facts
 from paceline.protocol.messages import Exit, Order
 
 from .. import callers
@@ -50,12 +50,14 @@ class ShellRun:
         self._late_calls = self._pid = 0
         self._changed = asyncio.Event()
         self._group = _ShellGroup(context.children, lambda _: self._changed.set())
-        known = facts(order["place"], context.setup["processes"], 1, 0)
+        known = rank_facts(order["place"], context.setup["processes"], 1, 0)
         env = environment(program.env, order, known, context.setup, python=False)
         self._defaults = {name: env[name] for name in env.keys() - program.env.keys()}
         rank, what = (known["rank"], "") if is_rank else (None, "the shell")
         # A script's streams stay a rank's in every round, also once its call has become known.
-        source = "@shell" if is_bound_to_call(context.setup["main"]["command"]) else known["rank"]
+        source = (
+            "@shell" if always_calls_launcher(context.setup["main"]["command"]) else known["rank"]
+        )
         sink = context.output.sink(str(source))
         with context.output.open(sink, reads_input=source == 0) as (streams, out, err):
             inputs = (os.fstat(streams.stdin), os.stat(os.devnull))

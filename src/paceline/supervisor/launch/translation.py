@@ -11,8 +11,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from paceline.protocol.commands.multi_node import Nodes
-from paceline.protocol.environment import environment, facts
+from paceline.protocol.commands.multi_node import NodeOptions
+from paceline.protocol.environment import environment, rank_facts
 from paceline.protocol.messages import Exit
 
 from ..context import Context
@@ -51,7 +51,7 @@ class Translator:
         launch, order, setup = program.launch, context.order(), context.setup
         assert launch
         wiring, planned = order["wiring"], setup["processes"]
-        known = facts(order["place"], planned, planned, 0)
+        known = rank_facts(order["place"], planned, planned, 0)
         wired = environment(program.env, order, known, setup, python=False)
         of_round = {*wiring["variables"], *wiring["shell_defaults"]}
         # It must not take itself for a rank, and its answer must hold for every round.
@@ -137,7 +137,7 @@ def _program(context: Context, program: Program, answer: dict[str, Any]) -> Prog
         by_rank=commands,
         placed=answer["placed"],
         max_restarts=answer["max_restarts"],
-        nodes=Nodes(count, count, rank, address),
+        nodes=NodeOptions(count, count, rank, address),
     )
 
 

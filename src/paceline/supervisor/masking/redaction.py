@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from paceline.protocol.messages import Exit, Frame, Outcome, Setup, Stack
+from paceline.protocol.messages import Exit, Frame, HookResult, Setup, Stack
 
 from .credentials import credentials_of, names_credential_file
 from .mask import Mask
@@ -135,7 +135,7 @@ def _masked(value: object) -> object:
             return tuple(map(_masked, value))
         case Exit():
             return _with_masked(value, "tail", "printed")
-        case Outcome():
+        case HookResult():
             return _with_masked(value, "tail")
         case Stack():
             return _with_masked(value, "frames", "threads", "note")

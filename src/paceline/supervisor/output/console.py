@@ -5,7 +5,7 @@ import contextlib
 import os
 from datetime import UTC, datetime
 
-from paceline.protocol.messages import TAIL_CHARACTERS
+from paceline.protocol.messages import TAIL_CHARACTERS, last_lines
 
 from ..masking.redaction import MARGIN_BYTES, masked, masked_data
 
@@ -18,14 +18,6 @@ _Key = tuple[int, str, str]
 def prefix(round_: int, source: str) -> str:
     """`source` is a rank, or `@` and a name."""
     return f"[{source[1:] if source.startswith('@') else f'rank {source}'}, round {round_}] "
-
-
-def last_lines(text: str) -> str:
-    """As many whole lines as a tail may hold; of one that is too long, its beginning."""
-    if len(text) <= TAIL_CHARACTERS:
-        return text
-    kept = text[-TAIL_CHARACTERS - 1 :].partition("\n")[2]
-    return kept or text[:-1].rpartition("\n")[2][: TAIL_CHARACTERS - 1] + "\n"
 
 
 def _ready_to_cut(line: bytes) -> bytes:

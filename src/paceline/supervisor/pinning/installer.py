@@ -7,8 +7,8 @@ import shutil
 from collections.abc import Mapping, Sequence
 
 from paceline.protocol.commands.python import parse_python
-from paceline.protocol.environment import startup_folder
-from paceline.protocol.messages import ADDRESS_VARIABLE, Order, desk_socket
+from paceline.protocol.environment import startup_dir
+from paceline.protocol.messages import ADDRESS_VARIABLE, Order, rank_socket
 
 from ..context import Context
 from ..controller_client import Link
@@ -35,7 +35,7 @@ echo "${0##*/}: not found" >&2; exit 127
 class Code:
     def __init__(self, context: Context, link: Link, desk: Desk) -> None:
         self._context, self._link = context, link
-        self._folder = startup_folder(context.setup)
+        self._folder = startup_dir(context.setup)
         self._code = code_folder(context.setup)
         self._shared: SharedCode | None = None
         self._is_installed = False
@@ -64,7 +64,7 @@ class Code:
                 if name.startswith("pinned_"):
                     shutil.copy(f"{STARTUP_FILES}/__pycache__/{name}", cache)
         os.symlink(self._code, f"{self._folder}/code")
-        os.symlink(desk_socket(setup["launcher_socket"]), f"{self._folder}/desk")
+        os.symlink(rank_socket(setup["launcher_socket"]), f"{self._folder}/desk")
         for helper in setup["helpers"]:
             theirs = helper["env"].get("PYTHONPATH")
             helper["env"]["PYTHONPATH"] = ":".join(filter(None, [self._folder, theirs]))

@@ -12,7 +12,7 @@ import re
 import zlib
 from typing import Any
 
-from paceline.protocol.messages import MAX_MESSAGE_BYTES, Order, desk_socket, encode
+from paceline.protocol.messages import MAX_MESSAGE_BYTES, Order, encode, rank_socket
 
 from ..context import Context
 from ..controller_client import Link
@@ -121,7 +121,7 @@ class SharedCode:
 
     async def _ask(self, body: dict[str, str]) -> dict[str, Any]:
         """As a rank would, so that the question waits while the operator is away."""
-        path = desk_socket(self._context.setup["launcher_socket"])
+        path = rank_socket(self._context.setup["launcher_socket"])
         reader, writer = await asyncio.open_unix_connection(path, limit=MAX_MESSAGE_BYTES)
         try:
             writer.write(encode({"ask": "code", "rank": -1, "round": 0, "body": body}))

@@ -3,7 +3,7 @@
 import asyncio
 
 from paceline.protocol.environment import replica_environment
-from paceline.protocol.messages import Errand, Order, Outcome
+from paceline.protocol.messages import Hook, HookResult, Order
 
 from ..context import Context
 from ..masking.redaction import learn_credentials
@@ -29,7 +29,7 @@ class Errands:
         if errand:
             self._latest, self._task = errand["id"], background(self._run(errand, order))
 
-    async def _run(self, errand: Errand, order: Order) -> None:
+    async def _run(self, errand: Hook, order: Order) -> None:
         context, setup = self._context, self._context.setup
         env = replica_environment(setup, order) | errand["env"]
         command, output = ["/bin/sh", "-c", errand["line"]], context.output
@@ -39,7 +39,7 @@ class Errands:
                 child = context.children.spawn(command, env, setup["main"]["cwd"], streams)
             except OSError as error:
                 failure = failed_to_start(error, None)
-                context.report(errand=Outcome(errand["id"], failure.code, tail=failure.tail))
+                context.report(errand=HookResult(errand["id"], failure.code, tail=failure.tail))
                 return
         try:
             _, late = await asyncio.wait([child.ended], timeout=errand["timeout"])
@@ -50,4 +50,4 @@ class Errands:
         err.drain()
         tail = (err.tail or out.tail).decode(errors="replace")[-_TAIL_CHARACTERS:]
         code = status if status >= 0 else 128 - status
-        context.report(errand=Outcome(errand["id"], code, bool(late), tail))
+        context.report(errand=HookResult(errand["id"], code, bool(late), tail))

@@ -1,25 +1,12 @@
 """Follows the training's count through a rank's output, past all else that counts there."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
-from .parser import MAX_STEP, Reading, Weight
+from paceline.protocol.progress import MAX_STEP, Confidence, StepCount
+
+from .parser import Reading
 
 _RIVAL_ADVANCES = 2
-
-
-@dataclass(frozen=True)
-class Count:
-    """Where the training is, in steps over all of its epochs."""
-
-    step: int
-    total: int | None
-    weight: int
-    epoch: int | None = None  # from 1
-    epochs: int | None = None
-    epoch_steps: int | None = None  # where the output counts within an epoch
-    metrics: dict[str, float] = field(default_factory=dict)
-    anchored: bool = True  # a later round would give the same step the same number
-    not_finite: str = ""  # see `Reading`
 
 
 @dataclass
@@ -39,7 +26,7 @@ class _Series:
 
     def follow(self, reading: Reading, step: int, epoch: int | None) -> bool:
         """False if the reading is not this series' next."""
-        if (reading.total, reading.weight == Weight.EPOCHS) != (self.total, self.of_epochs):
+        if (reading.total, reading.weight == Confidence.EPOCHS) != (self.total, self.of_epochs):
             return False
         next_epoch = epoch != self.epoch
         if step < self.step:
@@ -83,7 +70,7 @@ class Counter:
         self._not_finite = ""
         self._nested_total: int | None = None
 
-    def add(self, reading: Reading) -> Count | None:
+    def add(self, reading: Reading) -> StepCount | None:
         if reading.nested:
             self._nested_total = reading.total
         elif reading.total and reading.total == self._nested_total:
@@ -94,7 +81,7 @@ class Counter:
                 self._first_epoch = 0
         follows = reading.step is not None and self._follow(reading, reading.step)
         # As Hugging Face prints it, the loss is on a line of its own.
-        comments = reading.has_loss and reading.weight == Weight.EPOCHS
+        comments = reading.has_loss and reading.weight == Confidence.EPOCHS
         if (series := self._series) is None or not (follows or comments):
             return None
         series.has_loss |= reading.has_loss
@@ -104,7 +91,7 @@ class Counter:
 
     def _follow(self, reading: Reading, step: int) -> bool:
         series, rival = self._series, self._rival
-        if reading.weight == Weight.EPOCHS and not reading.from_zero:
+        if reading.weight == Confidence.EPOCHS and not reading.from_zero:
             step += 1 - self._first_epoch  # such a line comes when its epoch is done
         before = series.advances if series else 0
         if series and series.follow(reading, step, self._epoch):
@@ -115,7 +102,7 @@ class Counter:
             return False
         if not (rival and rival.follow(reading, step, self._epoch)):
             wraps, length = self._known.get(reading.total, (None, reading.total or 0))
-            of_epochs = reading.weight == Weight.EPOCHS
+            of_epochs = reading.weight == Confidence.EPOCHS
             rival = _Series(
                 reading.total, of_epochs, reading.weight, step, self._epoch, wraps, length
             )
@@ -127,7 +114,7 @@ class Counter:
         self._series, self._rival = rival, None
         return True
 
-    def _count(self, series: _Series) -> Count:
+    def _count(self, series: _Series) -> StepCount:
         epoch = None if series.epoch is None else series.epoch + 1 - self._first_epoch
         wraps = bool(series.total and epoch) if series.wraps is None else series.wraps
         step, total, length = series.step, series.total, None
@@ -136,7 +123,7 @@ class Counter:
             series.laps = max(series.laps, (epoch or 1) - 1)
             step, total = series.laps * length + step, self._epochs and self._epochs * length
         step = min(step, MAX_STEP)
-        return Count(
+        return StepCount(
             step,
             total if total and step <= total <= MAX_STEP else None,
             series.weight,

@@ -5,28 +5,15 @@ import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from enum import IntEnum
 
-MAX_STEP = 2**53  # every reader of JSON can hold it
-MAX_METRICS = 16
-
-
-class Weight(IntEnum):
-    """How sure it is that a count is the training's."""
-
-    EPOCHS = 0
-    BAR = 1  # with no label
-    NAMED = 2
-    WITH_LOSS = 3
-    PATTERN = 4
-    TOLD = 5
+from paceline.protocol.progress import MAX_METRICS, Confidence
 
 
 @dataclass(frozen=True)
 class Reading:
     step: int | None = None
     total: int | None = None
-    weight: int = Weight.EPOCHS
+    weight: int = Confidence.EPOCHS
     epoch: int | None = None
     epochs: int | None = None
     metrics: dict[str, float] = field(default_factory=dict)
@@ -120,7 +107,7 @@ def read_own(pattern: re.Pattern[str], line: str) -> Reading | None:
     )
     if step is None:
         return None
-    return _with_metrics(Reading(step, total or None, Weight.PATTERN, epoch, epochs), named)
+    return _with_metrics(Reading(step, total or None, Confidence.PATTERN, epoch, epochs), named)
 
 
 def _read_bar(bar: re.Match[str], epoch: re.Match[str] | None, loss: bool) -> Reading | None:
@@ -131,13 +118,13 @@ def _read_bar(bar: re.Match[str], epoch: re.Match[str] | None, loss: bool) -> Re
     if _EVALUATION.search(label) or _REMARK.search(label) or (blank and step):
         return None
     if label.lower() in ("epoch", "epochs"):
-        return Reading(step, total, Weight.EPOCHS, step, total, from_zero=True, blank=blank)
+        return Reading(step, total, Confidence.EPOCHS, step, total, from_zero=True, blank=blank)
     if not (loss or _TRAINING.search(label) or (total and not label)):
         return None
     return Reading(
         step,
         total,
-        Weight.WITH_LOSS if loss else Weight.NAMED if label else Weight.BAR,
+        Confidence.WITH_LOSS if loss else Confidence.NAMED if label else Confidence.BAR,
         _number(epoch and epoch["epoch"]),
         _number(epoch and epoch["epochs"]),
         from_zero="v_num=" in line,  # Lightning's
@@ -149,7 +136,7 @@ def _read_bar(bar: re.Match[str], epoch: re.Match[str] | None, loss: bool) -> Re
 def _read_step(
     line: str, epoch: re.Match[str] | None, loss: re.Match[str] | None
 ) -> Reading | None:
-    weight = Weight.WITH_LOSS if loss else Weight.NAMED
+    weight = Confidence.WITH_LOSS if loss else Confidence.NAMED
     if "|" in line or "it [" in line:
         if bar := _TQDM.search(line):
             return _read_bar(bar, epoch, bool(loss))
@@ -169,7 +156,7 @@ def _read_step(
         return None
     if found is epoch:
         number, epochs = _number(found["epoch"]) or 0, _number(found["epochs"])
-        return Reading(number, epochs, Weight.EPOCHS, number, epochs)
+        return Reading(number, epochs, Confidence.EPOCHS, number, epochs)
     if _EVALUATION.search(line, 0, max(found.start(), loss.start()) if loss else len(line)):
         return None
     parts = (epoch.groupdict() if epoch else {}) | found.groupdict()

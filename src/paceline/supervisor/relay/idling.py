@@ -5,7 +5,7 @@ import os
 import time
 from collections.abc import Callable
 
-from paceline.protocol.messages import Idling
+from paceline.protocol.messages import IdleLauncher
 
 from ..context import Context
 from ..hangs import stacks
@@ -16,7 +16,7 @@ _IDLE_SHARE = 0.1  # of a core; one that takes more is still importing
 
 
 async def tell_of_idling(
-    context: Context, idling: Idling, starts_rank: Callable[[int], bool]
+    context: Context, idling: IdleLauncher, starts_rank: Callable[[int], bool]
 ) -> None:
     before: dict[int, float] = {}
     looks, looked = 0, time.monotonic()
@@ -33,6 +33,6 @@ async def tell_of_idling(
         context.report(waiting_for=idling["note"] if looks >= _LOOKS else "")
 
 
-def _is_launcher(pid: int, idling: Idling) -> bool:
+def _is_launcher(pid: int, idling: IdleLauncher) -> bool:
     """An interpreter comes first among the words of a script."""
     return idling["program"] in map(os.path.basename, procfs.command_of(pid)[:2])

@@ -8,7 +8,7 @@ import shlex
 import ssl
 from dataclasses import dataclass, field, replace
 
-from paceline.protocol.messages import Contact, Exit
+from paceline.protocol.messages import Exit, RelayHost
 
 from ..context import Context
 from ..masking.redaction import known_secrets
@@ -105,7 +105,7 @@ def _is_remote_shell(pid: int) -> bool:
 
 @dataclass(eq=False)
 class _Watched:
-    contact: Contact
+    contact: RelayHost
     facts: Facts | None = None
     trouble: str = ""
     task: asyncio.Task[None] | None = None

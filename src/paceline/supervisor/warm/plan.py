@@ -4,7 +4,7 @@ from collections import Counter
 from itertools import takewhile
 from typing import Any
 
-from paceline.protocol.messages import Step
+from paceline.protocol.messages import PreloadedImport
 
 from ..masking.credentials import is_credential
 from ..masking.redaction import masked
@@ -57,10 +57,10 @@ class PreloadPlan:
             self.banned.add(module)
         return module in self.banned
 
-    def lessons(self) -> list[Step]:
+    def lessons(self) -> list[PreloadedImport]:
         """As much as may leave this replica, and holds in another."""
         return [
-            Step(module=step["module"], given=step["given"])
+            PreloadedImport(module=step["module"], given=step["given"])
             for step in takewhile(_may_be_taught, self.steps)
         ]
 

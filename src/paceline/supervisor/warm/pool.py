@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from paceline.protocol.commands.python import PythonCommand, parse_python
-from paceline.protocol.messages import Called, Lessons, Order
+from paceline.protocol.messages import Order, PreloadedCommand, Preloads
 
 from ..context import Context
 from ..launch.program import Program
@@ -29,7 +29,7 @@ class WarmPool:
         self._context, self._in_shell = context, in_shell
         self._slots: dict[_Key, list[WarmSlot]] = {}  # the current script's come last
         self._finished: set[_Key] = set()
-        self._called: Called | None = None
+        self._called: PreloadedCommand | None = None
 
     def slots(self, program: Program, order: Order, env: Mapping[str, str]) -> list[WarmSlot]:
         """One for each local rank of a Python program. `env` is that of its first rank."""
@@ -77,7 +77,7 @@ class WarmPool:
         for slot in self._slots.pop(key):
             slot.close()
 
-    def _lesson(self, program: Program, python: PythonCommand) -> Called | None:
+    def _lesson(self, program: Program, python: PythonCommand) -> PreloadedCommand | None:
         setup = self._context.setup
         env = {
             name: value.replace(setup["scratch"], _SCRATCH)
@@ -91,11 +91,13 @@ class WarmPool:
             map(is_credential, env, env.values())
         ):
             return None  # lessons pass through the controller
-        return Called(command=command, cwd=program.cwd, env=env, processes=program.processes)
+        return PreloadedCommand(
+            command=command, cwd=program.cwd, env=env, processes=program.processes
+        )
 
     def _teach(self) -> None:
         slots = next(reversed(self._slots.values()), [])
-        lessons = Lessons(launcher=self._in_shell, imports=[list(slot.steps) for slot in slots])
+        lessons = Preloads(launcher=self._in_shell, imports=[list(slot.steps) for slot in slots])
         if self._called:
             lessons["call"] = self._called
         self._context.teach(lessons)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from paceline.protocol.commands.python import PythonCommand
-from paceline.protocol.messages import Step
+from paceline.protocol.messages import PreloadedImport
 
 from ..output.capture import Output
 from ..paths import BOOT
@@ -95,12 +95,12 @@ class WarmSlot:
         self._launched = False
 
     @property
-    def steps(self) -> list[Step]:
+    def steps(self) -> list[PreloadedImport]:
         """What one replica can teach another."""
         return self._plan.lessons()
 
     @steps.setter
-    def steps(self, steps: list[Step]) -> None:
+    def steps(self, steps: list[PreloadedImport]) -> None:
         self._plan.steps = [dict(step) for step in steps]
 
     @property

@@ -17,8 +17,7 @@ from datetime import datetime
 from paceline.kube.api import Api, ApiError
 from paceline.kube.resources import LEASES
 from paceline.lifecycle.health import node_loss
-from paceline.protocol.messages import HEARTBEAT_SECONDS
-from paceline.supervisor.fencing.lease import NODE_PORTS
+from paceline.protocol.messages import HEARTBEAT_SECONDS, NODE_PORTS
 
 log = logging.getLogger(__name__)
 _QUIET_SECONDS = 1.5 * HEARTBEAT_SECONDS

@@ -13,9 +13,9 @@ from paceline.json_types import Json
 from paceline.kube.api import Api, ApiError
 from paceline.kube.resources import CONFIG_MAPS
 from paceline.lifecycle.pods.replica import PodInfo, PodReplica
-from paceline.protocol.messages import Excerpt
+from paceline.protocol.messages import Excerpt, last_lines
 from paceline.supervisor.masking.mask import Mask
-from paceline.supervisor.output.console import last_lines, prefix
+from paceline.supervisor.output.console import prefix
 
 log = logging.getLogger(__name__)
 MAX_BYTES = 512 << 10

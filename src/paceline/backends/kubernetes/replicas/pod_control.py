@@ -22,7 +22,7 @@ from paceline.lifecycle.pods.predecessors import cannot_pause
 from paceline.lifecycle.pods.refusals import brief
 from paceline.lifecycle.pods.replica import PodInfo, PodReplica
 from paceline.lifecycle.pods.steps import JobFacts, Step, next_pod_steps
-from paceline.protocol.environment import facts, filled
+from paceline.protocol.environment import fill_templates, rank_facts
 
 _SIDECAR_GRACE_SECONDS = 5
 _POD_NAME_SECONDS = 0.2
@@ -263,11 +263,11 @@ class PodControl:
             return builder.supervised(self._authority(), pods.shared.credential)
         order, processes = replica.order, job.spec.roles[slot[0]].processes
         assert order
-        known = facts(order["place"], processes, processes, 0)
+        known = rank_facts(order["place"], processes, processes, 0)
         values, wiring = {**known, "scratch": "/tmp", "root": "", "store": False}, order["wiring"]
-        defaults = filled(wiring["defaults"] | wiring["shell_defaults"], values)
+        defaults = fill_templates(wiring["defaults"] | wiring["shell_defaults"], values)
         if processes > 1 and (variable := framework_of(job).processes_variable):
             defaults[variable] = str(processes)
-        variables = filled(wiring["variables"], values)
+        variables = fill_templates(wiring["variables"], values)
         gated = order["place"]["group_size"] > 1 and not order.get("turn")
         return builder.unwrapped(order["round"], known["rank"], variables, defaults, gated=gated)

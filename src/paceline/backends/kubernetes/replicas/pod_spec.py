@@ -204,7 +204,7 @@ class PodBuilder:
                 incarnation=self._incarnation,
                 token="",
             ),
-            pod=messages.InPod(
+            pod=messages.PodIdentity(
                 hosts=list(installation.hosts),
                 port=installation.port,
                 authority_file=f"{_CREDENTIALS}/authority",
