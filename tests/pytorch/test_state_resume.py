@@ -9,11 +9,11 @@ import numpy
 import pytest
 import torch
 from forked_ranks import results
+from small_training import restart
 from torch import nn
 from torch.utils.data import DataLoader
 
 from paceline import train
-from paceline.train import stopping
 
 pytestmark = pytest.mark.usefixtures("folder")
 BATCHES = 7
@@ -99,8 +99,7 @@ def differences(way, stops, places=(2, 3, 7, 8, 14), **loading):
         log = {"samples": set(), "epochs": {}}
         with contextlib.suppress(SystemExit):
             script(folder, way, stop, at, log, **loading)
-        stopping._asked = False
-        os.environ["PACELINE_ACCEPT_CHANGES"] = "1"  # the reruns are all in this process
+        restart()
         return script(folder, way, None, None, log, **loading), log
 
     calm = whole("calm", None, None)
@@ -117,7 +116,7 @@ EVERY_STOP = ["signal", "save", "return", "return before the step", "break", "sa
         ("plain", EVERY_STOP),
         ("per update", EVERY_STOP),
         ("by step", ["signal", "save", "return", "break"]),
-        ("each", ["signal"]),
+        ("each", ["signal", "save", "return"]),
     ],
 )
 def test_a_stop_in_or_between_epochs_changes_nothing(way, stops):

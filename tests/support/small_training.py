@@ -10,6 +10,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 from paceline import train
+from paceline.train import experiment, stopping
 
 
 def pod(name):
@@ -18,6 +19,11 @@ def pod(name):
 
 def one_pod(rank):
     return pod(0)
+
+
+def restart():
+    """What follows counts as another process."""
+    experiment._PROCESS, stopping._asked = os.urandom(8).hex(), False
 
 
 def saved():

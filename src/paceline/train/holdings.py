@@ -150,6 +150,8 @@ class Holdings:
         """Returns the names of which nothing was saved. Nothing keeps a view of `saved`."""
         assembly = sharding.Assembly()
         names = [name for name in self.objects if name in saved]
+        for name in self.optimizers.keys() & names:
+            _check_groups(name, self.optimizers[name], saved[name])
         states = {name: _fitted(self.objects[name], saved[name], assembly) for name in names}
         parameters = self.distinct_parameters()
         gradients = [
@@ -167,6 +169,22 @@ class Holdings:
         for parameter, gradient in gradients:
             parameter.grad = gradient
         return self.objects.keys() - names
+
+
+def _check_groups(name: str, optimizer: Any, saved: Any) -> None:
+    """Adding the groups here would be wrong, as the script's code that adds them does more."""
+    now = len(optimizer.param_groups)
+    if (before := len(saved.get("param_groups", ()))) > now and _uses_torch_loading(optimizer):
+        raise RuntimeError(
+            f"{name} was saved with {before} parameter groups and now has {now}. Call "
+            "add_param_group before you create the State, and run again. The optimizer skips "
+            "parameters that are still frozen"
+        )
+
+
+def _uses_torch_loading(optimizer: Any) -> bool:
+    is_inherited = type(optimizer).load_state_dict is torch.optim.Optimizer.load_state_dict
+    return is_inherited and not getattr(optimizer, "_optimizer_load_state_dict_pre_hooks", None)
 
 
 def _fitted_gradient(parameter: Any, saved: Any, assembly: sharding.Assembly) -> Any:

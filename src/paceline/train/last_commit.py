@@ -118,7 +118,7 @@ class LastCommit:
         for each in trained[:1] + trained[-1:]:
             with contextlib.suppress(RuntimeError, ValueError):  # a lazy or frozen one
                 self._hooks.append(each.register_post_accumulate_grad_hook(self._backward))
-        self._copies: dict[str, _Copy] = {}
+        self.copies: dict[str, _Copy] = {}
         self._others = holdings.others()
         self._plain: set[str] = set()
         self._views: dict[int, tuple[int, Any]] = {}
@@ -155,11 +155,18 @@ class LastCommit:
             self.gradients, is_still = {}, False  # the script has written to `.data`
         has_added = bool(self.gradients) and backwards != self._backwards
         self.is_accumulating = is_still and (has_added or is_hidden)
-        self._gradient_versions = _versions(list(self.gradients.values()))
+        self.note_gradients()
         self.random = randomness.capture(portable=False)
-        self._groups = self._holdings.groups()
+        self.groups = self._holdings.groups()
         self._copy_buffers()
-        self._copies = self.copy_objects()
+        self.copies = self.copy_objects()
+
+    def note_restored(self, states: dict[str, Any]) -> None:
+        """The objects themselves are not asked, since that makes some loaders start workers."""
+        self.copies = {name: _Copy(state, is_plain=False) for name, state in states.items()}
+
+    def note_gradients(self) -> None:
+        self._gradient_versions = _versions(list(self.gradients.values()))
 
     def copy_objects(self) -> dict[str, _Copy]:
         """An object that is slow to copy is left out, often enough to keep its cost small."""
@@ -191,10 +198,10 @@ class LastCommit:
 
     def has_schedule_changed(self) -> bool:
         """As by the code at the end of an epoch."""
-        return repr(self._holdings.groups()) != repr(self._groups) or any(
-            getattr(value, "last_epoch", None) != self._copies[name].value().get("last_epoch")
+        return repr(self._holdings.groups()) != repr(self.groups) or any(
+            getattr(value, "last_epoch", None) != self.copies[name].value().get("last_epoch")
             for name, value in self._others.items()
-            if is_scheduler(value) and name in self._copies
+            if is_scheduler(value) and name in self.copies
         )
 
     def note_all_gradients(self) -> None:
@@ -218,14 +225,14 @@ class LastCommit:
     def states(self) -> dict[str, Any] | None:
         """Every object's state at the commit, or None if the script has changed too much since."""
         is_intact = (
-            all(each.is_intact() for each in self._copies.values())
+            all(each.is_intact() for each in self.copies.values())
             and _versions(list(self.gradients.values())) == self._gradient_versions
             and _versions(self._large_buffers) == self._large_versions
         )
         if self.needs_peers or not is_intact or self.have_weights_changed():
             return None
         states = {
-            name: self._copies[name].value() if name in self._copies else state_of(value)
+            name: self.copies[name].value() if name in self.copies else state_of(value)
             for name, value in self._holdings.objects.items()
         }
         earlier = {}
@@ -238,7 +245,7 @@ class LastCommit:
             for key, buffer in model.named_buffers(remove_duplicate=False):
                 if key in states[name] and id(buffer) in earlier:
                     states[name][key] = earlier[id(buffer)]
-        for name, groups in self._groups.items():
+        for name, groups in self.groups.items():
             for group, settings in zip(states[name].get("param_groups", ()), groups):
                 group.update(settings)
         return {**states, GRADIENTS: self.gradients} if self.gradients else states

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -23,6 +24,8 @@ class Restored(NamedTuple):
     # For `repeating.EpochStart`. They may lie in a snapshot, which the next save reuses.
     modules: dict[str, Any]
     if_finished: Exception | None  # as in `folds.Checked`
+    others: dict[str, Any]  # the states of `Holdings.others`, which may lie in a snapshot too
+    replay: dict[str, Any] | None  # as `replay.Planner` gives it
 
 
 def restore(
@@ -69,6 +72,11 @@ def restore(
     is_whole = stamp.layout in ("", UNSHARDED)
     may_repeat = is_whole and any(each._is_partial for each in holdings.samplers)
     record = records.get(peers.rank, {})
+    # A replay would undo accepted settings. And a second State of one process is no restart.
+    may_replay = before and not changed and not experiment.is_same_process(before, now)
+    plan = record.get("replay")
+    if stamp.ranks != peers.size and (first := records[0].get("replay")):
+        plan = {**first, "random": plan["random"] if plan else None}
     return Restored(
         search.source,
         randomness.detached(record["random"]) if record else None,
@@ -76,4 +84,6 @@ def restore(
         {at: holdings.distinct_parameters()[int(at)].grad for at in states.get(GRADIENTS, ())},
         {name: states[name] for name in modules if name in states} if may_repeat else {},
         if_finished,
+        {name: states[name] for name in holdings.others() if name in states},
+        copy.deepcopy(plan) if may_replay else None,
     )

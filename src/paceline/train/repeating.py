@@ -26,6 +26,12 @@ def copy_metrics(metrics: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value.detach().clone() for name, value in metrics.items() if _is_number(value)}
 
 
+def put_back_metrics(metrics: Mapping[str, Any], saved: Mapping[str, Any]) -> None:
+    for name in metrics.keys() & saved.keys():
+        if _is_number(metrics[name]):
+            metrics[name].data.copy_(saved[name])
+
+
 class EpochStart:
     """Make it before the script's code at the start of the epoch."""
 
@@ -65,6 +71,4 @@ class LastStep:
         for sampler in self._holdings.samplers:
             sampler._is_resumed, sampler._is_over = False, sampler._awaits_epoch_end()
         randomness.restore(record["random"])
-        for name in metrics.keys() & record["metrics"].keys():
-            if _is_number(metrics[name]):
-                metrics[name].data.copy_(record["metrics"][name])
+        put_back_metrics(metrics, record["metrics"])

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 
 import torch
 
-from . import experiment, loop_code
+from . import experiment, loop_code, loop_source
 from .peers import place, say_once
 from .reading import Reading
 from .worker_seeds import SeededBatch
@@ -70,6 +70,7 @@ class Sampler:
         self._is_resumed = False  # and the script has not taken a batch yet
         self._is_partial = False  # the epoch under way was resumed after its first batch
         self._accumulates = False
+        self._spans_epochs = False  # the last commit covered batches of two epochs
         self._stride = 1  # batches for each commit
         self._count: int | None = None  # of epochs, while the script is inside `epochs`
         self._reading: Reading | None = None
@@ -195,7 +196,16 @@ class Sampler:
         elif self._is_resumed and self._epoch and reading.has_persistent_workers and not earlier:
             torch.set_rng_state(self._random_before_loader)
         self._is_over, seeds = not starts, (self._seed, self._samples, epoch, rank)
+        whole, missed = len(self._starts(0)), ""
+        if self._accumulates and 0 < len(starts) < whole:
+            missed = loop_source.missed_last_step(len(starts), whole)
         for start in starts:
+            if missed and start == starts[-1]:
+                raise RuntimeError(
+                    f"this epoch was resumed, so enumerate counts only {len(starts)} of its "
+                    f"{whole} batches, and `{missed}` misses the last optimizer step. Write "
+                    "len(loader) in that test and run again. The saved state is correct"
+                )
             batch = order[start : start + self._batch]
             reading.given += 1
             # Every rank must take every step, so one with no share borrows a sample, at weight 0.
@@ -217,12 +227,12 @@ class Sampler:
         self._is_closed = bool(reading and reading.has_ended and count >= len(self._starts(0)))
 
     def _advance(self, batches: int = 1) -> None:
-        self._is_resumed = False
+        self._is_resumed = self._spans_epochs = False
         while self._reading and self._reading.epoch > self._epoch:
             if batches <= (left := len(self._starts(self._done))):
                 break
             self._epoch, self._done, self._is_partial = self._epoch + 1, 0, False
-            batches -= left
+            batches, self._spans_epochs = batches - left, left > 0
         self._done_before = self._done
         self._done = min(self._done + batches * self._batch, self._samples)
         self._is_over = not self._starts(self._done)

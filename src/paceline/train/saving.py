@@ -34,6 +34,7 @@ class Content(NamedTuple):
     step: int
     states: dict[str, Any]
     record: dict[str, Any]  # its generators, and what else is always its own
+    shards: dict[str, Any] | None = None  # if `states` has been through `sharding.split` already
 
 
 class Survey(NamedTuple):
@@ -145,7 +146,9 @@ class Saver:
         if torch.cuda.is_initialized():
             torch.cuda.current_stream().synchronize()  # what is queued is no cost of the snapshot's
         began, rank, content = time.monotonic(), self.peers.rank, capture()
-        states, shards = sharding.split(content.states)
+        states, shards = content.states, content.shards
+        if shards is None:
+            states, shards = sharding.split(states)
         mine = self.survey(states, shards, to_disk=to_disk)
         brief = mine._replace(prints=by_rank.digests(mine.prints))
         waiting = time.monotonic()

@@ -23,6 +23,7 @@ from .messages import say
 from .ownership import Ownership
 from .peers import Peers
 from .progress import Progress
+from .replay import Planner, Replay
 from .resizing import ResizeRules
 from .restoring import Search
 from .rounds import Rounds, current_job
@@ -83,6 +84,7 @@ class State:
         self._random: dict[str, Any] | None = None
         self._metrics: Mapping[str, Any] = {}
         self._repeated_step: repeating.LastStep | None = None
+        self._replay: Replay | None = None
         self._kept: tuple[int, Path] | None = None  # the last checkpoint that the script asked for
         self._repeated_start: repeating.EpochStart | None = None
         self._postponed, self._is_displaced = 0, False
@@ -116,12 +118,15 @@ class State:
         self._progress = Progress(self._step, self._holdings.parameters())
         self._last = LastCommit(self._holdings)
         self._last.gradients = self._restored.gradients if self._restored else {}
+        self._planner = Planner(self._holdings, self._last)
         weakref.finalize(self, self._last.close)
         for sampler in self._holdings.samplers:
             sampler._listener = weakref.ref(self)
         _open[self._folder] = self
         stopping.listen()
         self._finish_if_done()
+        if self._restored and (self._total is None or self._step < self._total):
+            self._begin_replay(self._restored)
 
     @property
     def step(self) -> int:
@@ -143,7 +148,15 @@ class State:
         if self._repeated_step:
             self._repeated_step.undo(metrics)
             self._repeated_step = None
-        self._last.note()
+        self._planner.note_commit(self._step)
+        if self._replay and self._step + 1 == self._replay.step:
+            self._replay.finish(self._last, metrics)
+            self._replay = None
+        else:
+            self._last.note()
+        if self._replay:
+            self._step += 1
+            return
         leaving.note_outcome(self._folder, self._step, is_written=True)
         for sampler in samplers:
             sampler._accumulates |= self._last.is_accumulating
@@ -154,7 +167,11 @@ class State:
         ending = [each for each in samplers if each._awaits_epoch_end()]
         can_wait = any(each._count is not None or not self._postponed for each in ending)
         is_early = can_wait or (self._last.is_accumulating and self._postponed < _MAX_POSTPONED)
-        self._metrics, self._is_unsaved = repeating.copy_metrics(metrics) if ending else {}, True
+        may_repeat = ending or self._planner.has_code_after_commit
+        self._metrics, self._is_unsaved = (
+            repeating.copy_metrics(metrics) if may_repeat else {},
+            True,
+        )
         self._reach(self._step + 1, metrics, is_early=is_early)
 
     def save(self, *, keep: bool = True) -> Path | None:
@@ -194,14 +211,18 @@ class State:
     # Saving
 
     def _capture(self) -> Content:
+        if self._replay:
+            return self._replay.content()
         states = self._holdings.states()
         is_closed = any(each._is_closed for each in self._holdings.samplers)
         if gradients := self._last.current_gradients(with_uncommitted=is_closed):
             states[GRADIENTS] = gradients
         return Content(self._step, states, self._record(randomness.capture()))
 
-    def _record(self, random: dict[str, Any]) -> dict[str, Any]:
-        return {"random": random, "states": {}, "metrics": dict(self._metrics)}
+    def _record(self, random: dict[str, Any], *, is_exiting: bool = False) -> dict[str, Any]:
+        record = {"random": random, "states": {}, "metrics": dict(self._metrics)}
+        plan = self._planner.plan(is_exiting=is_exiting)
+        return {**record, "replay": plan} if plan else record
 
     def _snapshot(self, *, to_disk: bool, writing: bool) -> None:
         self._saved_modules.clear()
@@ -211,11 +232,11 @@ class State:
         self._saved_modules.clear()
         stamp = self._saver.snapshot(self._capture, to_disk=True, writing=False, kept=kept)
         self._saver.await_checkpoint()
-        if stamp is None or self._saver.written != self._step:
+        if stamp is None or self._saver.written != stamp.step:
             return None
         leaving.note_outcome(self._folder, self._step, is_written=True)
         path = disk.path_of(self._folder, stamp)
-        self._kept = (self._step, path) if kept else None
+        self._kept = (stamp.step, path) if kept else None
         return path
 
     def _write_unless_kept(self) -> Path | None:
@@ -309,7 +330,7 @@ class State:
         """Whether it was written, or None if that state is gone."""
         try:
             if (states := self._last.states()) is not None:
-                record = self._record(randomness.made_portable(self._last.random))
+                record = self._record(randomness.made_portable(self._last.random), is_exiting=True)
                 content = Content(self._step, states, record)
                 return leaving.save_alone(self._saver, content)
         except Exception as error:  # nobody could catch it here
@@ -347,7 +368,7 @@ class State:
     def _take_back(self) -> None:
         """From a later State of this process, if that one has only read the directory."""
         later, rounds = _open.get(self._folder), Rounds(self._folder)
-        is_used = later is not None and later is not self and later._step != later._first_step
+        is_used = later is not None and later is not self and later._step > later._first_step
         is_used |= any(
             each.stamp.round > self._saver.round and each.stamp.step > self._step
             for each in disk.contents(self._folder)[0]
@@ -365,7 +386,7 @@ class State:
         _open[self._folder], self._is_displaced = self, False
 
     def _refuse_if_repeated(self, steps_left: int) -> None:
-        is_idle = steps_left <= 0 and self._step == self._first_step
+        is_idle = steps_left <= 0 and self._step <= self._first_step
         if is_idle and self._restored and self._restored.if_finished:
             raise self._restored.if_finished
 
@@ -383,8 +404,22 @@ class State:
             self._cadence.count_from(search.checkpoint_age())
         where = _PLACES.get(search.source) or disk.path_of(self._folder, search.stamp)
         self._peers.tell_user(f"resumed at step {step} from {where}")
-        # No rank may free or overwrite what another is still reading.
-        self._peers.barrier()
+        # This is a barrier too: no rank may free or overwrite what another is still reading.
+        start = self._restored.replay["step"] if self._restored.replay else -1
+        if sum(self._peers.highest([start, -start])):  # the ranks have different plans
+            self._restored = self._restored._replace(replay=None)
+
+    def _begin_replay(self, restored: Restored) -> None:
+        plan, others = restored.replay, dict(restored.others)
+        restored.others.clear()
+        if plan:
+            self._replay = Replay(self._holdings, self._capture(), plan)
+            self._step, others = plan["step"], {**others, **plan["before"]}
+            self._peers.tell_user(
+                f"repeating the loop from step {self._step} to restore its position; "
+                f"training then continues with the saved state of step {self._replay.step}"
+            )
+        self._last.note_restored(others)
 
     def _set_random(self) -> None:
         """Again as a loader starts, since it then draws a number that an unbroken run would not."""
@@ -397,7 +432,7 @@ class State:
             self._total = self._step + sampler._steps_left()
 
     def _epoch_resumes(self, sampler: Sampler, frame: FrameType | None) -> None:
-        if self._repeated_step or self._repeated_start:
+        if self._repeated_step or self._repeated_start or self._replay:
             return
         self._set_random()
         if sampler._awaits_epoch_end() and loop_code.uses_last_batch(frame):
@@ -415,11 +450,16 @@ class State:
         self._set_random()
 
     def _epoch_ends(self) -> None:
+        self._planner.note_epoch_end()
         if self._postponed:
             self._metrics = {}
             self._confer(is_early=self._last.is_accumulating)
 
     def _epochs_end(self) -> None:
+        self._planner.note_epoch_end()
+        if self._replay:
+            self._replay.abandon()
+            self._step, self._replay = self._replay.step, None
         if not self._has_total:
             self._metrics = {}
             # The batches that were left over may have had an optimizer's step and no commit.
