@@ -8,7 +8,7 @@ for _ in range(10_000):
     desk.tell("nothing", padding="x" * 1000)
 try:
     desk.ask("nonsense")
-except desk.DeskError as error:
+except desk.SupervisorError as error:
     note("refused", why=str(error))
 """
 

@@ -10,7 +10,7 @@ from paceline import train
 
 
 def as_rank(rank, size):
-    return mock.patch("paceline.train.sampler.place", lambda: (rank, size))
+    return mock.patch("paceline.train.sampler.rank_and_size", lambda: (rank, size))
 
 
 @settings(phases=[Phase.generate], max_examples=60)
@@ -61,7 +61,7 @@ def test_a_loop_that_counts_only_steps_moves_on_from_epoch_to_epoch():
 
 
 def test_a_script_that_does_not_commit_each_batch_is_warned(capsys, monkeypatch):
-    monkeypatch.setattr("paceline.train.messages._said", set())
+    monkeypatch.setattr("paceline.train.messages._logged", set())
     for every, is_warned in [(1, False), (2, True)]:
         sampler = train.Sampler(8, 1)
         for _ in sampler.epochs(2):

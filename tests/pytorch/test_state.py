@@ -58,7 +58,7 @@ def apart(work):
 
 def test_what_cannot_be_saved_as_the_script_expects_is_said():
     ended = run(apart(lambda: Training(sharded=True).to(1, saving=[1])), 2)
-    assert "step 1 is not whole" in ended[0].said and "all ranks must share" in ended[0].said
+    assert "step 1 is incomplete" in ended[0].said and "all ranks must share" in ended[0].said
 
 
 def test_a_checkpoint_on_one_pods_own_disk_reaches_the_others(calm):
@@ -201,9 +201,9 @@ def test_every_kind_of_value_comes_back_as_a_copy():
         (lambda: train.State("saved", total="9"), "total must be a whole number"),
         (lambda: train.State("saved", keep=0), "keep must be at least 1"),
         (lambda: train.State("saved", every=-1), "every is a number of seconds"),
-        (lambda: train.State("s3://bucket/run"), "is not a folder"),
+        (lambda: train.State("s3://bucket/run"), "is not a directory"),
         (lambda: train.Sampler(5, 0), "batch_size must be at least 1"),
-        (lambda: train.Sampler([], 4), "0 samples make no batch of 4"),
+        (lambda: train.Sampler([], 4), "0 samples are too few for a batch of 4"),
     ],
 )
 def test_bad_arguments_are_named(make, words):
@@ -232,10 +232,10 @@ def test_a_state_made_before_the_process_group_is_refused(monkeypatch, variable)
     ],
 )
 def test_checkpoints_come_sooner_without_snapshots_if_they_are_cheap(snapshots, stall, age, is_due):
-    pace = cadence.Cadence(peers.Peers(), None, snapshots=snapshots)
+    pace = cadence.SaveSchedule(peers.Peers(), None, snapshots=snapshots)
     pace.saved(stall, to_disk=True)
     pace.count_from(age)
-    assert pace.confer().checkpoint == is_due
+    assert pace.sync().checkpoint == is_due
 
 
 def test_snapshots_follow_their_cost_and_thin_out_while_nothing_crashes():

@@ -61,15 +61,15 @@ def test_an_owner_on_another_machine_is_live_while_it_touches_its_file(folder):
     (toucher := threading.Thread(target=touch)).start()
     try:
         with pytest.raises(RuntimeError, match=r"still live: process .* on elsewhere"):
-            ownership.Ownership(folder)
+            ownership.DirectoryLock(folder)
         owned_by()  # this machine, before a power-off
-        ownership.Ownership(folder).release()
+        ownership.DirectoryLock(folder).release()
     finally:
         done.set()
         toucher.join()
     owned_by(host="elsewhere")
     os.utime(file, (time.time() - 11,) * 2)
-    ownership.Ownership(folder).release()
+    ownership.DirectoryLock(folder).release()
     assert json.loads(file.read_text())["pid"] == os.getpid()
 
 

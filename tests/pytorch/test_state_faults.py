@@ -86,7 +86,7 @@ def test_a_damaged_checkpoint_is_named_and_passed_over(folder, calm, name, spoil
 def test_training_never_starts_afresh_over_checkpoints_that_it_cannot_use(folder):
     results(lambda _: Training().to(2, saving=[2]).start)
     os.truncate(folder / "step-00000002-round-1/state.pt", 5)
-    assert "is whole; move them away" in run(lambda _: Training())[0].said
+    assert "is intact; move them away" in run(lambda _: Training())[0].said
     manifest = folder / "step-00000002-round-1/checkpoint.json"
     manifest.write_text(json.dumps({"version": 2}))
     assert "written by a newer Paceline" in run(lambda _: Training())[0].said
@@ -115,7 +115,7 @@ def test_a_full_disk_warns_and_costs_no_checkpoint(calm):
 )
 def test_too_little_memory_warns_and_falls_back(calm, answers, source, words):
     def rank(_):
-        memory.headroom = iter(answers).__next__
+        memory.available_memory = iter(answers).__next__
         Training().to(4, saving=[2, 3, 4])
 
     (ended,) = run(rank, 1, one_pod)
@@ -137,7 +137,7 @@ def test_snapshots_are_for_their_owner_alone():
     assert ended.result == (2, "disk") and "it belongs to another user" in ended.said
     os.symlink("memory-0", "memory-1")
     _, source, _, said = resume(1, lambda _: pod(1))
-    assert source == "disk" and "it is not a folder" in said
+    assert source == "disk" and "it is not a directory" in said
 
 
 def test_rounds_that_are_shorter_than_the_interval_still_reach_the_disk():
@@ -227,7 +227,7 @@ def test_a_superseded_round_neither_is_restored_nor_removes_anything(folder, cal
     assert (ended.code, ended.result) == (0, None) and "another run has taken over" in ended.said
     assert saved() == ["step-00000002-round-1", "step-00000005-round-1"]
     *found, said = resume(1, lambda _: job(3) | pod(0))
-    assert found == [2, "disk", calm] and "step-00000005-round-1 is passed over" in said
+    assert found == [2, "disk", calm] and "step-00000005-round-1 is skipped" in said
     shutil.rmtree("memory-0")
     os.rename("saved/step-00000002-round-1", "aside")
     assert "to start from step 0, move it away" in run(lambda _: Training())[0].said

@@ -194,7 +194,7 @@ def test_the_last_finite_snapshot_is_written_when_nan_appears():
     results(rank, 1, one_pod)
     assert biases() == {4: 4, 5: 5}
     (ended,) = run(lambda _: counting()[1].step, 1, one_pod)
-    assert ended.result == 4 and "is passed over, since its weights have NaN" in ended.said
+    assert ended.result == 4 and "is skipped, because its weights have NaN" in ended.said
 
 
 def test_an_optimizer_that_is_not_finite_spares_the_checkpoint_before():

@@ -80,7 +80,7 @@ def run(folder, own=None, stop_at=None, nan_at=None, others=list, data=ROWS, **o
     trainer.remove_callback(transformers.PrinterCallback)
     with contextlib.suppress(SystemExit):
         trainer.train(resume_from_checkpoint=ours[0].checkpoint if ours else None)
-    stopping._asked = False
+    stopping._received = False
     trainer.events = watcher.events
     return trainer
 

@@ -190,7 +190,7 @@ def fit(folder, loader=None, stop_at=None, scheduler=None, others=list, order=1,
     )
     with contextlib.suppress(SystemExit):
         trainer.fit(model, ckpt_path=ckpt_path)
-    stopping._asked = False
+    stopping._received = False
     return model
 
 

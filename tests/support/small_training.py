@@ -23,7 +23,7 @@ def one_pod(rank):
 
 def restart():
     """What follows counts as another process."""
-    experiment._PROCESS, stopping._asked = os.urandom(8).hex(), False
+    experiment._PROCESS, stopping._received = os.urandom(8).hex(), False
 
 
 def saved():

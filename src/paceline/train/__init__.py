@@ -1,6 +1,8 @@
-"""Optional helpers for a training script. They import nothing else of Paceline.
+"""Saves and resumes the state of a training script. It imports nothing else of Paceline.
 
-The names here are public, and docs/guides/train.md describes them. Every module is internal.
+The names here are public, and the manual describes them. Every module is internal. `State` ties the
+packages together: `objects` reads the script's objects, `saving` decides when to save them,
+`storage` holds the formats, and `resume` restores a run.
 """
 
 import importlib.util
@@ -11,7 +13,7 @@ from .shards import ShardError, Shards
 # Without the callbacks, or `import *` would need both of their frameworks.
 __all__ = ["Sampler", "ShardError", "Shards", "State"]
 
-# The module of each, and the packages of which it needs one.
+# For each name: its module, and the packages of which that module needs at least one.
 _LAZY = {
     "HuggingFaceCallback": ("huggingface", ["transformers"]),
     "LightningCallback": ("lightning", ["lightning", "pytorch_lightning"]),

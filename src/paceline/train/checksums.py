@@ -1,4 +1,4 @@
-"""Files whose size and CRC-32 are noted as they are written, and checked before they are read."""
+"""Records the size and CRC-32 of a file as it is written, and checks them before it is read."""
 
 from __future__ import annotations
 
@@ -17,8 +17,8 @@ class CancelledError(Exception):
     """The file is no longer wanted."""
 
 
-class _Summing:
-    """An error is kept for later, because `torch.save` would hide it behind one of its own."""
+class _ChecksumWriter:
+    """Computes the checksum. It keeps an error for later, as `torch.save` would hide it."""
 
     def __init__(self, file: BinaryIO, cancelled: threading.Event) -> None:
         self._file, self._cancelled = file, cancelled
@@ -46,13 +46,13 @@ def save(value: object, path: Path, cancelled: threading.Event) -> Checksum:
     import torch  # `write_out` uses the rest of this module without it
 
     with path.open("wb") as file:
-        summing = _Summing(file, cancelled)
-        torch.save(value, summing)
-        if summing.error:
-            raise summing.error
+        writer = _ChecksumWriter(file, cancelled)
+        torch.save(value, writer)
+        if writer.error:
+            raise writer.error
         file.flush()
         os.fsync(file.fileno())
-    return {"bytes": summing.size, "crc32": summing.crc}
+    return {"bytes": writer.size, "crc32": writer.crc}
 
 
 def write_json(path: Path, document: object, mode: str = "w") -> None:
@@ -67,7 +67,7 @@ def sync(path: Path) -> None:
     try:
         os.fsync(descriptor)
     except OSError:
-        if not path.is_dir():  # some file systems cannot sync a folder
+        if not path.is_dir():  # some file systems cannot sync a directory
             raise
     finally:
         os.close(descriptor)
@@ -82,7 +82,7 @@ def checksum(path: Path) -> Checksum:
 
 
 def damage(path: Path, noted: Checksum) -> str:
-    """What is wrong with the file, if anything. An error that may pass is raised instead."""
+    """Returns what is wrong with the file, or "". A temporary error is raised instead."""
     try:
         if (size := path.stat().st_size) != noted["bytes"]:
             return f"{path.name} has {size} of its {noted['bytes']} bytes"

@@ -1,4 +1,4 @@
-"""The line from a rank to its supervisor. `supervisor/rank_server.py` has the format."""
+"""Sends a rank's messages and requests to its supervisor, over a Unix socket."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ import socket
 import threading
 from typing import Any
 
-# The variables in which each launcher gives a rank, and the number of ranks.
-PLACES = [
+# The environment variables in which each launcher gives a rank, and the number of ranks.
+RANK_VARIABLES = [
     ("RANK", "WORLD_SIZE"),
     ("HOROVOD_RANK", "HOROVOD_SIZE"),
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
@@ -19,55 +19,55 @@ PLACES = [
 ]
 
 
-class DeskError(RuntimeError):
-    """Paceline has refused a question, or the supervisor cannot be reached."""
+class SupervisorError(RuntimeError):
+    """Paceline has refused a request, or the supervisor cannot be reached."""
 
 
-class _Lines(threading.local):
-    """Each thread has its own, and so has each child of a fork."""
+class _Connection(threading.local):
+    """The socket for messages. Each thread has its own, and so has each child of a fork."""
 
     pid = 0
-    telling: socket.socket | None = None
+    stream: socket.socket | None = None
     unsent = b""
 
 
-_lines = _Lines()
+_connection = _Connection()
 
 
-def is_open() -> bool:
-    """Whether this process runs under Paceline."""
+def is_available() -> bool:
+    """Returns whether this process runs under Paceline."""
     return bool(os.environ.get("PACELINE_SOCKET"))
 
 
 def tell(topic: str, **body: Any) -> None:
-    """Never waits or fails. What a stalled supervisor has no room for is dropped."""
-    if not is_open():
+    """Sends a message. It never waits or fails, and drops the message if the socket is full."""
+    if not is_available():
         return
-    if _lines.pid != os.getpid():
-        _lines.pid, _lines.telling = os.getpid(), None
+    if _connection.pid != os.getpid():
+        _connection.pid, _connection.stream = os.getpid(), None
     try:
-        if _lines.telling is None:
-            _lines.telling, _lines.unsent = _connect(blocking=False), b""
+        if _connection.stream is None:
+            _connection.stream, _connection.unsent = _connect(blocking=False), b""
         # Half a line must be completed, or it would spoil the next.
-        rest, line = _lines.unsent, _encode("tell", topic, body)
-        sent = _lines.telling.send(rest + line, getattr(socket, "MSG_NOSIGNAL", 0))
-        _lines.unsent = rest[sent:] if sent <= len(rest) else line[sent - len(rest) :]
+        rest, line = _connection.unsent, _encode("tell", topic, body)
+        sent = _connection.stream.send(rest + line, getattr(socket, "MSG_NOSIGNAL", 0))
+        _connection.unsent = rest[sent:] if sent <= len(rest) else line[sent - len(rest) :]
     except BlockingIOError:
         pass
     except OSError:
-        _lines.telling = None
+        _connection.stream = None
 
 
 def ask(topic: str, **body: Any) -> Any:
-    """The controller's answer, however long it is away. It may hear the question more than once."""
+    """Sends a request, and waits for the controller's answer. The request may arrive twice."""
     try:
         with _connect(blocking=True) as line, line.makefile("rb") as replies:
             line.sendall(_encode("ask", topic, body))
             answer = json.loads(replies.readline())
     except (KeyError, OSError, ValueError) as error:
-        raise DeskError(f"Paceline's supervisor does not answer: {error}") from None
+        raise SupervisorError(f"Paceline's supervisor does not answer: {error}") from None
     if "error" in answer:
-        raise DeskError(answer["error"])
+        raise SupervisorError(answer["error"])
     return answer["body"]
 
 
@@ -76,8 +76,8 @@ def declare_resumable() -> None:
 
     It waits for the supervisor's answer, so that even a crash in the next line is retried.
     """
-    if is_open():
-        with contextlib.suppress(DeskError):
+    if is_available():
+        with contextlib.suppress(SupervisorError):
             ask("resumes")
 
 
@@ -93,7 +93,7 @@ def _connect(*, blocking: bool) -> socket.socket:
 
 
 def _encode(verb: str, topic: str, body: dict[str, Any]) -> bytes:
-    rank = next((os.environ[name] for name, _ in PLACES if name in os.environ), "")
+    rank = next((os.environ[name] for name, _ in RANK_VARIABLES if name in os.environ), "")
     message = {
         verb: topic,
         "rank": int(rank) if rank.isdecimal() else -1,

@@ -1,7 +1,8 @@
-"""Checkpoints: FOLDER/step-S-round-R, with a `torch.save` of each piece and checkpoint.json.
+"""Writes, lists and prunes checkpoints.
 
-One is written under another name, and renamed by whichever rank is the last to finish its files.
-So writing needs no word between ranks, and a rank that dies leaves nothing that looks whole.
+A checkpoint is DIRECTORY/step-S-round-R, with checkpoint.json and a `torch.save` file for each
+piece. It is written under another name, and the last rank to finish renames it. So the ranks need
+no communication, and a rank that dies leaves nothing that looks complete.
 """
 
 from __future__ import annotations
@@ -19,21 +20,21 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from . import checksums, stopping
-from .messages import say, say_once
+from .messages import log, log_once
 from .rounds import Rounds, check_version
-from .stamps import Facts, Stamp, stamp_in
+from .stamps import Metadata, SaveId, parse_save_id
 
 _VERSION = 1
 _MANIFEST = "checkpoint.json"
 _NAME = re.compile(r"step-([0-9]+)-round-([0-9]+)(\.partial|\.old|\.snapshot|\.exit)?")
-_FACTS = ("kept", "notFinite", "diverged", "byRank", "apart")
+_METADATA_KEYS = ("kept", "notFinite", "diverged", "byRank", "apart")
 
 
 class Checkpoint(NamedTuple):
     path: Path
-    stamp: Stamp
+    save_id: SaveId
     files: dict[str, checksums.Checksum]
-    facts: Facts
+    metadata: Metadata
 
     def damage(self, piece: str) -> str:
         return checksums.damage(self.path / f"{piece}.pt", self.files[f"{piece}.pt"])
@@ -48,23 +49,23 @@ class Checkpoint(NamedTuple):
         import torch  # `write_out` uses the rest of this module without it
 
         path = str(self.path / f"{piece}.pt")
-        # A state may hold any object, so the folder is trusted as the script is.
+        # A state may hold any object, so the directory is trusted as the script is.
         return torch.load(path, map_location="cpu", mmap=True, weights_only=False)
 
 
-def path_of(folder: Path, stamp: Stamp) -> Path:
-    return folder / f"step-{stamp.step:08}-round-{stamp.round}"
+def path_of(directory: Path, save_id: SaveId) -> Path:
+    return directory / f"step-{save_id.step:08}-round-{save_id.round}"
 
 
-def _entries(folder: Path) -> list[tuple[int, int, bool, Path]]:
-    """Newest first: the round, the step, whether it was finished, and the path."""
-    found = (_NAME.fullmatch(name) for name in os.listdir(folder))
-    return sorted((int(m[2]), int(m[1]), not m[3], folder / m[0]) for m in found if m)[::-1]
+def _entries(directory: Path) -> list[tuple[int, int, bool, Path]]:
+    """Returns the round, step, finished flag and path of each checkpoint, newest first."""
+    found = (_NAME.fullmatch(name) for name in os.listdir(directory))
+    return sorted((int(m[2]), int(m[1]), not m[3], directory / m[0]) for m in found if m)[::-1]
 
 
-def finish_replacing(folder: Path) -> None:
-    """A second save of one step takes two renames, and a kill may have come between them."""
-    for _, _, _, path in _entries(folder):
+def finish_replacing(directory: Path) -> None:
+    """Completes a second save of one step, if a kill came between its two renames."""
+    for _, _, _, path in _entries(directory):
         final = path.with_suffix("")
         is_whole = path.suffix in (".partial", ".exit") and (path / _MANIFEST).exists()
         if is_whole and path.with_suffix(".old").exists() and not final.exists():
@@ -72,35 +73,35 @@ def finish_replacing(folder: Path) -> None:
                 path.rename(final)
 
 
-def contents(folder: Path) -> tuple[list[Checkpoint], list[tuple[int, int, Path]]]:
-    """The checkpoints, and the round, step and path of those whose manifest is beyond use."""
+def contents(directory: Path) -> tuple[list[Checkpoint], list[tuple[int, int, Path]]]:
+    """Returns the checkpoints, and the round, step and path of each with a broken manifest."""
     whole, broken = [], []
-    for round_, step, finished, path in _entries(folder):
+    for round_, step, finished, path in _entries(directory):
         try:
             if finished:
                 manifest = json.loads((path / _MANIFEST).read_bytes())
                 check_version(manifest, path, _VERSION)
-                stamp = stamp_in({**manifest, "round": round_, "step": step})
-                files = {f"{p}.pt": manifest["files"][f"{p}.pt"] for p in stamp.pieces()}
-                facts = {name: manifest[name] for name in _FACTS if name in manifest}
-                whole.append(Checkpoint(path, stamp, files, facts))
+                save_id = parse_save_id({**manifest, "round": round_, "step": step})
+                files = {f"{p}.pt": manifest["files"][f"{p}.pt"] for p in save_id.pieces()}
+                metadata = {name: manifest[name] for name in _METADATA_KEYS if name in manifest}
+                whole.append(Checkpoint(path, save_id, files, metadata))
         except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
             broken.append((round_, step, path))
     return whole, broken
 
 
 class Draft:
-    """A checkpoint that is being written. Each `kind` of writer has a folder of its own."""
+    """A checkpoint that is being written. Each `kind` of writer has its own directory."""
 
-    def __init__(self, folder: Path, stamp: Stamp, kind: str = "partial") -> None:
-        self._stamp, self._final = stamp, path_of(folder, stamp)
+    def __init__(self, directory: Path, save_id: SaveId, kind: str = "partial") -> None:
+        self._save_id, self._final = save_id, path_of(directory, save_id)
         self.path = self._final.with_suffix(f".{kind}")
 
     def has(self, piece: str) -> bool:
         return self._sum(piece).exists()
 
     def note(self, piece: str, noted: checksums.Checksum) -> None:
-        """Says that the piece's file is whole."""
+        """Records that the file of a piece is complete."""
         (self.path / f"{piece}.new").write_text(json.dumps(noted))
         (self.path / f"{piece}.new").rename(self._sum(piece))
 
@@ -115,13 +116,13 @@ class Draft:
     def discard(self) -> None:
         shutil.rmtree(self.path, ignore_errors=True)
 
-    def seal(self, facts: Callable[[], Facts]) -> bool:
-        """Whether every piece is there, and this writer was the first to see it."""
-        sums = {f"{piece}.pt": self._sum(piece) for piece in self._stamp.pieces()}
+    def write_manifest(self, metadata: Callable[[], Metadata]) -> bool:
+        """Writes the manifest. Returns False if a piece is missing or another rank was first."""
+        sums = {f"{piece}.pt": self._sum(piece) for piece in self._save_id.pieces()}
         try:
             files = {name: json.loads(path.read_bytes()) for name, path in sums.items()}
-            known = {name: value for name, value in facts().items() if name in _FACTS}
-            manifest = {"version": _VERSION, **self._stamp._asdict(), **known, "files": files}
+            known = {name: value for name, value in metadata().items() if name in _METADATA_KEYS}
+            manifest = {"version": _VERSION, **self._save_id._asdict(), **known, "files": files}
             checksums.write_json(self.path / _MANIFEST, manifest, mode="x")
         except (FileNotFoundError, FileExistsError):
             return False
@@ -138,27 +139,27 @@ class Draft:
         return self._final
 
     def _sum(self, piece: str) -> Path:
-        """With the serial, so that no piece of one save is taken for another's of the same step."""
-        return self.path / f"{piece}.{self._stamp.serial}.sum"
+        """Returns the checksum's path. Its serial keeps two saves of one step apart."""
+        return self.path / f"{piece}.{self._save_id.serial}.sum"
 
 
-def prune(folder: Path, stamp: Stamp, keep: int) -> None:
-    """After `stamp` was published. It spares those that the script saved, and the last finite."""
-    rounds, count, has_finite = Rounds(folder), 0, False
-    if rounds.latest > stamp.round:
+def prune(directory: Path, save_id: SaveId, keep: int) -> None:
+    """Removes old checkpoints, except those that the script saved and the last finite one."""
+    rounds, count, has_finite = Rounds(directory), 0, False
+    if rounds.latest > save_id.round:
         return
-    known = {each.path: each.facts for each in contents(folder)[0]}
-    for round_, step, finished, path in _entries(folder):
-        facts = known.get(path)
-        counts = facts is not None and not rounds.is_void(round_, step)
-        is_last_finite = counts and not (has_finite or (facts or {}).get("notFinite"))
+    known = {each.path: each.metadata for each in contents(directory)[0]}
+    for round_, step, finished, path in _entries(directory):
+        metadata = known.get(path)
+        counts = metadata is not None and not rounds.is_stale(round_, step)
+        is_last_finite = counts and not (has_finite or (metadata or {}).get("notFinite"))
         has_finite |= is_last_finite
         # Where a manifest does not say who asked for the checkpoint, it may have been the script.
-        if (facts is not None and facts.get("kept", True)) or (round_, step) > stamp[:2]:
+        if (metadata is not None and metadata.get("kept", True)) or (round_, step) > save_id[:2]:
             continue
         count += counts
         if not (is_last_finite or (counts and count <= keep)):
-            # Renamed first, so that half of one is never mistaken for damage.
+            # Renamed first, so that a half-removed checkpoint does not look damaged.
             old = path.with_name(f"{path.name}.old") if finished else path
             with contextlib.suppress(OSError):
                 shutil.rmtree(path.rename(old))
@@ -167,14 +168,14 @@ def prune(folder: Path, stamp: Stamp, keep: int) -> None:
 class Writer:
     """Writes this rank's pieces, one checkpoint at a time."""
 
-    def __init__(self, folder: Path, keep: int, rank: int) -> None:
-        self._folder, self._keep, self._rank = folder, keep, rank
+    def __init__(self, directory: Path, keep: int, rank: int) -> None:
+        self._directory, self._keep, self._rank = directory, keep, rank
         self._thread: threading.Thread | None = None
         self._cancelled = threading.Event()
         self._pid = os.getpid()
-        self.seconds = 0.0  # that the last one took
-        self.published: Stamp | None = None  # by this rank
-        self.has_warned = False  # about the last one
+        self.seconds = 0.0  # that the last checkpoint took
+        self.published: SaveId | None = None  # by this rank
+        self.has_warned = False  # about the last checkpoint
         self.is_superseded = False
         atexit.register(self._at_exit)
 
@@ -182,10 +183,12 @@ class Writer:
     def is_busy(self) -> bool:
         return bool(self._thread and self._thread.is_alive())
 
-    def start(self, stamp: Stamp, pieces: dict[str, Callable[[], object]], facts: Facts) -> None:
+    def start(
+        self, save_id: SaveId, pieces: dict[str, Callable[[], object]], metadata: Metadata
+    ) -> None:
         self.published, self.has_warned = None, False
         # A daemon, or Python would wait for it before `_at_exit` could cancel it.
-        work = Draft(self._folder, stamp), stamp, pieces, facts.copy
+        work = Draft(self._directory, save_id), save_id, pieces, metadata.copy
         self._thread = threading.Thread(target=self.write, args=work, daemon=True)
         self._thread.start()
 
@@ -202,43 +205,47 @@ class Writer:
     def write(
         self,
         draft: Draft,
-        stamp: Stamp,
+        save_id: SaveId,
         pieces: dict[str, Callable[[], object]],
-        facts: Callable[[], Facts],
+        metadata: Callable[[], Metadata],
     ) -> None:
         began, self.has_warned = time.monotonic(), False
         try:
-            if self._is_superseded(stamp):
+            if self._is_superseded(save_id):
                 return
             draft.path.mkdir(parents=True, exist_ok=True)
             if self._rank == 0:
-                self._clear_up(stamp)
+                self._remove_unfinished(save_id)
             for piece, value in pieces.items():
                 path = draft.path / f"{piece}.pt"
                 draft.note(piece, checksums.save(value(), path, self._cancelled))
-            if draft.seal(facts) and not self._is_superseded(stamp):
+            if draft.write_manifest(metadata) and not self._is_superseded(save_id):
                 draft.publish()
-                self.published = stamp
-                prune(self._folder, stamp, self._keep)
+                self.published = save_id
+                prune(self._directory, save_id, self._keep)
         except (OSError, checksums.CancelledError) as error:
             draft.withdraw(pieces)
             if isinstance(error, OSError):
-                self.has_warned, path = True, path_of(self._folder, stamp)
-                say(f"cannot write {path}: {error.strerror}; earlier checkpoints are kept")
+                self.has_warned, path = True, path_of(self._directory, save_id)
+                log(f"cannot write {path}: {error.strerror}; earlier checkpoints are kept")
         finally:
             self.seconds = time.monotonic() - began
 
-    def _is_superseded(self, stamp: Stamp) -> bool:
-        self.is_superseded = Rounds(self._folder).latest > stamp.round
+    def _is_superseded(self, save_id: SaveId) -> bool:
+        self.is_superseded = Rounds(self._directory).latest > save_id.round
         if self.is_superseded:
             self.has_warned = True
-            say_once(f"another run has taken over {self._folder}, so this one saves no more there")
+            log_once(
+                f"another run has taken over {self._directory}, so this run stops saving there"
+            )
         return self.is_superseded
 
-    def _clear_up(self, stamp: Stamp) -> None:
-        """Before writing, since what a crash has left may be what fills the disk."""
-        for round_, step, finished, path in _entries(self._folder):
+    def _remove_unfinished(self, save_id: SaveId) -> None:
+        """Removes unfinished checkpoints before a write, because they may fill the disk."""
+        for round_, step, finished, path in _entries(self._directory):
             # Another rank may still be writing its piece of this round's checkpoint before.
-            is_in_use = round_ == stamp.round and (step >= stamp.step or path.suffix == ".partial")
-            if not finished and round_ <= stamp.round and not is_in_use:
+            is_in_use = round_ == save_id.round and (
+                step >= save_id.step or path.suffix == ".partial"
+            )
+            if not finished and round_ <= save_id.round and not is_in_use:
                 shutil.rmtree(path, ignore_errors=True)

@@ -1,7 +1,8 @@
-"""What makes a run one experiment and not another, and the refusal to resume another's state.
+"""Describes the settings of a run, and refuses to resume the state of another experiment.
 
 A description is saved with the state. Only settings that both descriptions have are compared, so a
-script may gain an option. The length of a run is no setting, as a longer run is the same one.
+script may gain an option. The length of a run is not a setting: a longer run is the same
+experiment.
 """
 
 from __future__ import annotations
@@ -13,7 +14,8 @@ import re
 import sys
 import zlib
 from collections.abc import Iterator, Mapping
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 
@@ -23,7 +25,7 @@ from .rounds import current_job
 
 ACCEPT_VARIABLE = "PACELINE_ACCEPT_CHANGES"
 _SHOWN = 5
-_MAX_CHOSEN_SEED = 1 << 24  # a larger one comes from the clock or from the system
+_MAX_CHOSEN_SEED = 1 << 24  # a larger seed comes from the clock or from the system
 _PROCESS = os.urandom(8).hex()
 # A script may draw these anew at each start, so the rounds of one job do not compare them.
 _DRAWN = re.compile(r"seed$|content$", re.IGNORECASE)
@@ -33,7 +35,7 @@ _HYPERPARAMETER = re.compile(
     r"|activation|dataset|batch_size|bs|(lora|loss|kl|reg|aux)_(r|rank|weight|coef))$"
 )
 _UNRELATED = re.compile(r"(^|_)(eval|val|valid|test|log|slurm|paceline|pytest|hypothesis)(_|$)")
-# Names of what says where and how a run is carried out, and not what it learns.
+# Names of settings that say where and how a run executes, and not what it learns.
 _OPERATIONAL = re.compile(
     r"(^|_)(workers?|rank|world|devices?|gpus?|nodes?|port|time|timestamp|date|resume|ckpt|pid"
     r"|checkpoints?|dir|path|root|log|save|verbose|debug|id|name|pin|prefetch|training|start)(_|$)"
@@ -45,6 +47,7 @@ _OF_PACE = re.compile(
 _LENGTH = re.compile(r"epochs?$|steps$|iters$|iterations$|t_max$|max_time$", re.IGNORECASE)
 _OF_SCHEDULERS = ("gamma", "factor", "patience", "eta_min", "step_size")
 _OF_IMPLEMENTATION = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
+_used: dict[tuple[Path, str], dict[str, Any]] = {}  # by this process
 
 
 def is_length(name: str) -> bool:
@@ -64,7 +67,7 @@ def is_hyperparameter(name: str) -> bool:
 
 
 def _flattened(value: Any, name: str) -> Iterator[tuple[str, Any]]:
-    """An object whose text would hold its address is known by its type."""
+    """Yields nested settings as plain values. An object without a stable text gives its type."""
     if isinstance(value, Mapping):
         for key, inner in value.items():
             yield from _flattened(inner, f"{name}.{key}" if name else str(key))
@@ -91,7 +94,7 @@ def _parsed(text: str) -> object:
 
 
 def _command_line() -> dict[str, object]:
-    """The value of each flag, and of each argument that has no name."""
+    """Returns the value of each flag and of each positional argument."""
     found: dict[str, object] = {}
     flag = ""
     for at, word in enumerate(sys.argv[1:], 1):
@@ -106,7 +109,7 @@ def _command_line() -> dict[str, object]:
 
 
 def _possible_settings() -> dict[str, Any]:
-    """The numbers and the configuration files on the command line that may change a result."""
+    """Returns the numbers and configuration files on the command line that may matter."""
     return {
         name: value
         for name, value in _flattened(_command_line(), "")
@@ -117,7 +120,7 @@ def _possible_settings() -> dict[str, Any]:
 
 
 def _of_invocation() -> dict[str, Any]:
-    """Flags and variables that have the usual name of a hyperparameter."""
+    """Returns the flags and environment variables that are named like a hyperparameter."""
     given = {f"${name}": _parsed(value) for name, value in os.environ.items()}
     given.update(_command_line())
     found = {name: value for name, value in given.items() if is_hyperparameter(name)}
@@ -127,7 +130,7 @@ def _of_invocation() -> dict[str, Any]:
 
 
 def _content(data: Any) -> int | None:
-    """Of data that is in memory already. Loading a sample could be slow, or draw random numbers."""
+    """Hashes data that is in memory. Loading a sample could be slow, or draw random numbers."""
     kinds = torch.utils.data
     if isinstance(data, kinds.Subset):
         chosen = fingerprints.of_tensor(torch.as_tensor(data.indices))
@@ -155,7 +158,7 @@ def data_settings(data: Any) -> dict[str, Any]:
 
 
 def _of_layers(model: Any) -> Iterator[tuple[str, str]]:
-    """Only PyTorch's own layers, as another's text may name its rank or its device."""
+    """Describes PyTorch's own layers. The text of other layers may name a rank or a device."""
     for name, layer in model.named_modules():
         kind = next(each for each in type(layer).__mro__ if not each.__name__.startswith("FSDP"))
         if kind.__module__.startswith("torch.nn.modules") and not any(
@@ -167,7 +170,7 @@ def _of_layers(model: Any) -> Iterator[tuple[str, str]]:
 
 
 def object_settings(value: Any) -> dict[str, Any]:
-    """Of an object as the script has made it, before anything is restored."""
+    """Returns the settings of an object. Call it before the object is restored."""
     if isinstance(value, torch.nn.Module):
         return dict(_of_layers(value))
     if isinstance(value, torch.optim.Optimizer):
@@ -191,7 +194,7 @@ def group_setting(group: int, key: str) -> str:
 
 
 def describe(settings: Mapping[str, Any], size: int) -> dict[str, Any]:
-    """As JSON. `size` is the number of ranks."""
+    """Returns the description of this run, as JSON. `size` is the number of ranks."""
     seed = torch.initial_seed()
     return {
         "settings": dict(_flattened({**_of_invocation(), **settings}, "")),
@@ -222,7 +225,7 @@ def _is_scaled(before: Any, after: Any, ratio: float) -> bool:
 
 
 def _is_next_round(saved: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
-    """Not so for the next trial of a sweep that one job runs, in one process or from a shell."""
+    """Returns whether this is a restart, and not the next trial of a sweep in one job."""
     is_same_job = bool(now["job"]) and saved["job"] == now["job"]
     is_later = is_same_job and saved.get("round") != now["round"]
     is_retry = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0" and not now["job"]
@@ -230,7 +233,7 @@ def _is_next_round(saved: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
 
 
 def other_arguments(saved: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
-    """A wrapper may work arguments out from the size or the time, so those runs are excused."""
+    """Returns the changed arguments. After a restart or resize, a wrapper may change them."""
     if _is_next_round(saved, now) or saved["size"] != now["size"]:
         return {}
     before, after = saved.get("arguments", {}), now["arguments"]
@@ -267,30 +270,20 @@ def differences(saved: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, t
     return found
 
 
-def refusal(changed: Mapping[str, tuple[Any, Any]], folder: object) -> DirectoryError:
+def refusal(changed: Mapping[str, tuple[Any, Any]], directory: object) -> DirectoryError:
     told = [f"{name} was {old!r} and is now {new!r}" for name, (old, new) in changed.items()]
     more = f", and {len(told) - _SHOWN} more differ" if len(told) > _SHOWN else ""
     return DirectoryError(
-        f"{folder} holds the state of another experiment: {', '.join(told[:_SHOWN])}{more}. "
-        "Give each experiment a directory of its own. To go on from that state with the new "
+        f"{directory} holds the state of another experiment: {', '.join(told[:_SHOWN])}{more}. "
+        "Give each experiment its own directory. To continue from that state with the new "
         f"settings, set {ACCEPT_VARIABLE}=1"
     )
 
 
-def check(
-    saved: Mapping[str, Any] | None, now: Mapping[str, Any], folder: object, accept: bool = False
-) -> list[str]:
-    """Raises, unless nothing differs or the user accepts it. Returns the names of what differs."""
-    changed = differences(saved, now) if saved else {}
-    if changed and not is_accepted(accept):
-        raise refusal(changed, folder)
-    return list(changed)
-
-
 def apply_changes(objects: Mapping[str, Any], saved: Mapping[str, Any], given: Any) -> None:
-    """Puts accepted settings back, which restoring has overwritten with the saved ones.
+    """Applies accepted new settings, which the restore has overwritten with the saved values.
 
-    `given` has the `object_settings` of each object, by its name, for those that have changed.
+    `given` has the changed `object_settings` of each object, by the object's name.
     """
     for name, value in objects.items():
         new = given.get(name, {})
@@ -311,3 +304,48 @@ def apply_changes(objects: Mapping[str, Any], saved: Mapping[str, Any], given: A
     for value in objects.values():
         if hasattr(value, "base_lrs") and hasattr(value, "optimizer"):
             value.base_lrs = [group["initial_lr"] for group in value.optimizer.param_groups]
+
+
+class Checked(NamedTuple):
+    changed: list[str]
+    # To raise if no step is left. A run that may be another trial would report this one's result.
+    if_finished: DirectoryError | None
+
+
+def check(
+    saved: dict[str, Any] | None,
+    now: dict[str, Any],
+    directory: Path,
+    part: str,
+    accept: bool,
+    *,
+    is_same_data: bool = False,
+) -> Checked:
+    """Raises if the directory holds another experiment, or an earlier fold of this process.
+
+    `part` names the description, where a run has several. A round that only restores a finished run
+    saves nothing, so this process also remembers which directories it has used.
+    """
+    key = directory.resolve(), part
+    earlier = _used.get(key) if saved else None
+    is_repeated = bool(earlier and is_same_process(earlier, now))
+    changed = differences(saved, now) if saved else {}
+    refused = changed or (differences(earlier, now) if earlier and is_repeated else {})
+    if refused and not is_accepted(accept):
+        raise refusal(refused, directory)
+    _used[key] = dict(now)
+    if not saved or is_accepted(accept):
+        return Checked(list(changed), None)
+    if arguments := other_arguments(saved, now):
+        return Checked(list(changed), refusal(arguments, directory))
+    return Checked(
+        list(changed), _next_fold(directory) if is_repeated and not is_same_data else None
+    )
+
+
+def _next_fold(directory: Path) -> DirectoryError:
+    return DirectoryError(
+        f"this script has already trained to the end in {directory}, so the next fold or trial "
+        "would get that result and make no step. Give each fold its own directory. To "
+        f"continue from that state, set {ACCEPT_VARIABLE}=1"
+    )

@@ -1,4 +1,4 @@
-"""Numbers by which ranks compare their states, without sending them. They depend on every bit."""
+"""Computes hashes by which ranks compare their states. A hash depends on every bit."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import torch
 
 from . import sharding
 from .packing import Packed
-from .sharding import Trail
+from .sharding import KeyPath
 
 _ROW_BYTES = 8 * 1021  # a prime number of words, so that no shape of a tensor lines up with it
 _CACHED_BYTES = 1 << 19  # up to this size a second pass costs little
@@ -26,7 +26,7 @@ def _crc(tensor: Any, start: int) -> int:
 
 
 def of_tensor(tensor: Any) -> int:
-    """A checksum of every byte would take longer than a snapshot, so rows are added up first."""
+    """Hashes a tensor. It adds up rows first, as a CRC of all bytes is slower than a snapshot."""
     tensor = (tensor.to_local() if sharding.is_sharded(tensor) else tensor).detach()
     found = zlib.crc32(f"{tensor.dtype} {tuple(tensor.shape)}".encode())
     if tensor.is_meta or not tensor.numel():
@@ -54,11 +54,11 @@ def of_tensor(tensor: Any) -> int:
     return found if is_weights else _crc(words.sum(1), found)
 
 
-def parts(value: Any, trail: Trail = ()) -> Iterator[tuple[Trail, Any]]:
-    """The value, and all that is nested in it. A list of plain values is one part."""
-    yield trail, value
+def parts(value: Any, key_path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
+    """Yields the value and all that is nested in it. A list of plain values is one part."""
+    yield key_path, value
     for key in _keys(value) or ():
-        yield from parts(value[key], (*trail, key))
+        yield from parts(value[key], (*key_path, key))
 
 
 def _keys(value: Any) -> list[Any] | None:
@@ -75,7 +75,7 @@ def is_container(value: Any) -> bool:
 
 
 def of_part(value: Any) -> int:
-    """Of a container, it covers only the keys."""
+    """Hashes one part. For a container, the hash covers only the keys."""
     if isinstance(value, torch.Tensor):
         return of_tensor(value)
     if (keys := _keys(value)) is not None:
@@ -91,11 +91,11 @@ def of_part(value: Any) -> int:
 
 
 def is_plain(value: Any) -> bool:
-    """Whether it is a number or a text, or a list of them."""
+    """Returns whether the value is a number or a string, or a list of them."""
     return all(
         type(each) in _SCALARS for each in (value if type(value) in (list, tuple) else [value])
     )
 
 
-def of_state(state: Any) -> dict[Trail, int]:
-    return {trail: of_part(value) for trail, value in parts(state)}
+def of_state(state: Any) -> dict[KeyPath, int]:
+    return {key_path: of_part(value) for key_path, value in parts(state)}

@@ -1,4 +1,4 @@
-"""Finds NaN and infinity in weights, and tells those that training made from those of the model."""
+"""Finds NaN and infinity that training has produced, as opposed to those of the initial model."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from . import sharding
 
 
 def not_finite(tensors: Iterable[tuple[str, Any]]) -> dict[str, str]:
-    """Gives "nan" or "inf" for each tensor that holds one."""
+    """Returns "nan" or "inf" for each tensor that holds such a value."""
     by_device: dict[Any, list[tuple[str, Any]]] = {}
     for name, whole in tensors:
         if torch.nn.parameter.is_lazy(whole):
@@ -32,14 +32,16 @@ def not_finite(tensors: Iterable[tuple[str, Any]]) -> dict[str, str]:
 
 
 class Health(NamedTuple):
-    """Each names tensors that were finite when the script made them."""
+    """The names of tensors that were finite when the script created them, and no longer are."""
 
     diverged: list[str]  # trained weights with NaN, from which no training recovers
-    harmed: list[str]  # trained weights that are not finite, and buffers with NaN
+    unhealthy: list[str]  # trained weights that are not finite, and buffers with NaN
     changed: list[str]  # all that are not finite, such as a mask that was filled late
 
 
-class Watch:
+class FiniteCheck:
+    """Compares tensors with their initial values."""
+
     def __init__(self, tensors: Iterable[tuple[str, Any]]) -> None:
         """`tensors` are as the script made them, before anything is restored."""
         self._given = not_finite(tensors)

@@ -1,4 +1,4 @@
-"""The objects that a script has registered: what to save of each, and how to load it again."""
+"""Holds the objects that a script has registered, and gets and loads their states."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import torch
 
 from . import experiment, sharding
 from .sampler import Sampler
-from .sharding import Trail
+from .sharding import KeyPath
 
 GRADIENTS, DESCRIPTION = "_gradients", "_experiment"
 _RESERVED = ("step", "ranks", GRADIENTS, DESCRIPTION)
@@ -23,24 +23,26 @@ _REFUSED = {
 }
 
 
-class Replicated:
-    """A trainer's whole state. Only its tensors can tie it to a rank."""
+class WholeTrainer:
+    """The base of a trainer's whole state. Only its tensors can be specific to a rank."""
 
     def parameters(self) -> Iterable[Any]:
         return ()
 
 
-def _bare(value: Any) -> Any:
-    """Without DDP or `torch.compile`, whose prefixes would be in every key of the checkpoint."""
+def _unwrap(value: Any) -> Any:
+    """Removes DDP and `torch.compile`, whose prefixes would be in every key of the checkpoint."""
     for kind in type(value).__mro__:
         if kind.__name__ in _WRAPPERS:
-            return _bare(getattr(value, _WRAPPERS[kind.__name__]))
+            return _unwrap(getattr(value, _WRAPPERS[kind.__name__]))
     return value
 
 
 def _check(name: str, value: Any) -> None:
     if name in _RESERVED:
-        raise ValueError(f"the name {name} is taken; State counts steps by itself, as state.step")
+        raise ValueError(
+            f"the name {name} is taken; State uses it. The number of steps is in state.step"
+        )
     for part in value.modules() if isinstance(value, torch.nn.Module) else [value]:
         if advice := _REFUSED.get(type(part).__name__):
             raise TypeError(f"{name}: a {type(part).__name__} cannot be saved; {advice}")
@@ -48,20 +50,22 @@ def _check(name: str, value: Any) -> None:
     if not (methods or isinstance(value, dict)):
         raise TypeError(
             f"{name} is a {type(value).__name__}, which has no state_dict and load_state_dict; "
-            + ("use nn.ParameterList" if _is_live(value) else "put plain values in a dict")
+            + ("use nn.ParameterList" if _is_stateful(value) else "put plain values in a dict")
             + ", and register that"
         )
     if not methods:
-        sharding.mapped(value, lambda v, _: _refuse_live(name, v), lambda v: _refuse_live(name, v))
+        sharding.mapped(
+            value, lambda v, _: _refuse_stateful(name, v), lambda v: _refuse_stateful(name, v)
+        )
 
 
-def _is_live(value: Any) -> bool:
+def _is_stateful(value: Any) -> bool:
     return isinstance(value, torch.nn.Parameter) or hasattr(value, "load_state_dict")
 
 
-def _refuse_live(name: str, value: Any) -> None:
-    """A dict gets new values when it is restored, and the script would train on with the old."""
-    if _is_live(value):
+def _refuse_stateful(name: str, value: Any) -> None:
+    """Raises for a live object in a dict: a restore would replace it, and not update it."""
+    if _is_stateful(value):
         raise TypeError(
             f"{name} holds a {type(value).__name__}, which cannot be restored inside a dict; "
             "register it under a name of its own, or in an nn.ModuleDict or nn.ParameterDict"
@@ -78,11 +82,13 @@ def is_scheduler(value: Any) -> bool:
     )
 
 
-class Holdings:
+class Registry:
+    """The registered objects, by name."""
+
     def __init__(self, objects: dict[str, Any]) -> None:
         for name, value in objects.items():
             _check(name, value)
-        self.objects = {name: _bare(value) for name, value in objects.items()}
+        self.objects = {name: _unwrap(value) for name, value in objects.items()}
         self.samplers = [each for each in objects.values() if isinstance(each, Sampler)]
         self.optimizers = self.of_kind(torch.optim.Optimizer)
         self.is_sharded = any(map(sharding.is_sharded, self.parameters()))
@@ -94,11 +100,11 @@ class Holdings:
         return sharding.layout(self.parameters())
 
     def distinct_parameters(self) -> list[Any]:
-        """A saved gradient is known by its parameter's place in this list."""
+        """Returns each parameter once. A saved gradient is identified by its index here."""
         return list({id(each): each for each in self.parameters()}.values())
 
     def weights(self) -> list[tuple[str, Any]]:
-        """Parameters and buffers, each once, with a name for messages."""
+        """Returns each parameter and buffer once, with a name for messages."""
         found: dict[int, tuple[str, Any]] = {}
         for name, model in self.of_kind(torch.nn.Module).items():
             for key, each in (*model.named_parameters(), *model.named_buffers()):
@@ -112,8 +118,8 @@ class Holdings:
         return {name: value for name, value in self.objects.items() if isinstance(value, kind)}
 
     def others(self) -> dict[str, Any]:
-        """All but modules and optimizers."""
-        large = self.of_kind((torch.nn.Module, torch.optim.Optimizer, Replicated))
+        """Returns the objects that are neither modules nor optimizers."""
+        large = self.of_kind((torch.nn.Module, torch.optim.Optimizer, WholeTrainer))
         return {name: value for name, value in self.objects.items() if name not in large}
 
     def settings(self) -> dict[str, dict[str, Any]]:
@@ -125,7 +131,7 @@ class Holdings:
         }
 
     def groups(self) -> dict[str, list[dict[str, Any]]]:
-        """A copy of each optimizer's present settings, such as its learning rate."""
+        """Returns a copy of each optimizer's current settings, such as its learning rate."""
         return {
             name: [
                 {
@@ -147,15 +153,15 @@ class Holdings:
         return {name: state_of(value) for name, value in self.objects.items()}
 
     def load(self, saved: dict[str, Any], pieces: Iterable[Any]) -> set[str]:
-        """Returns the names of which nothing was saved. Nothing keeps a view of `saved`."""
+        """Loads copies of the saved states. Returns the names that have no saved state."""
         assembly = sharding.Assembly()
         names = [name for name in self.objects if name in saved]
         for name in self.optimizers.keys() & names:
             _check_groups(name, self.optimizers[name], saved[name])
-        states = {name: _fitted(self.objects[name], saved[name], assembly) for name in names}
+        states = {name: _placed(self.objects[name], saved[name], assembly) for name in names}
         parameters = self.distinct_parameters()
         gradients = [
-            (parameters[int(at)], _fitted_gradient(parameters[int(at)], each, assembly))
+            (parameters[int(at)], _placed_gradient(parameters[int(at)], each, assembly))
             for at, each in saved.get(GRADIENTS, {}).items()
         ]
         for piece in pieces:
@@ -172,7 +178,7 @@ class Holdings:
 
 
 def _check_groups(name: str, optimizer: Any, saved: Any) -> None:
-    """Adding the groups here would be wrong, as the script's code that adds them does more."""
+    """Raises if groups are missing. The script must add them, as it may also unfreeze them."""
     now = len(optimizer.param_groups)
     if (before := len(saved.get("param_groups", ()))) > now and _uses_torch_loading(optimizer):
         raise RuntimeError(
@@ -187,7 +193,7 @@ def _uses_torch_loading(optimizer: Any) -> bool:
     return is_inherited and not getattr(optimizer, "_optimizer_load_state_dict_pre_hooks", None)
 
 
-def _fitted_gradient(parameter: Any, saved: Any, assembly: sharding.Assembly) -> Any:
+def _placed_gradient(parameter: Any, saved: Any, assembly: sharding.Assembly) -> Any:
     if sharding.is_marker(saved) or sharding.is_sharded(parameter):
         return assembly.make(saved, parameter)
     return saved.to(parameter.device, copy=True)
@@ -196,35 +202,35 @@ def _fitted_gradient(parameter: Any, saved: Any, assembly: sharding.Assembly) ->
 def _parameters(value: Any) -> list[Any]:
     if isinstance(value, torch.optim.Optimizer):
         return [each for group in value.param_groups for each in group["params"]]
-    return list(value.parameters()) if isinstance(value, (torch.nn.Module, Replicated)) else []
+    return list(value.parameters()) if isinstance(value, (torch.nn.Module, WholeTrainer)) else []
 
 
-def _tensors(state: Any) -> dict[Trail, Any]:
-    found: dict[Trail, Any] = {}
-    sharding.mapped(state, lambda tensor, trail: found.setdefault(trail, tensor))
+def _tensors(state: Any) -> dict[KeyPath, Any]:
+    found: dict[KeyPath, Any] = {}
+    sharding.mapped(state, lambda tensor, key_path: found.setdefault(key_path, tensor))
     return found
 
 
-def _fitted(value: Any, saved: Any, assembly: sharding.Assembly) -> Any:
-    """`saved`, with each tensor placed as the one that it replaces."""
+def _placed(value: Any, saved: Any, assembly: sharding.Assembly) -> Any:
+    """Returns `saved` with each tensor on the device and mesh of the tensor that it replaces."""
     is_module = isinstance(value, torch.nn.Module)
     is_optimizer = isinstance(value, torch.optim.Optimizer)
     parameters = _parameters(value) if is_optimizer else []
     # Only when there is a tensor to place: asking some loaders for their state starts workers.
-    is_placed = not isinstance(value, (torch.optim.Optimizer, Replicated)) and _tensors(saved)
+    is_placed = not isinstance(value, (torch.optim.Optimizer, WholeTrainer)) and _tensors(saved)
     present = _tensors(state_of(value)) if is_placed else {}
 
-    def fit(tensor: Any, trail: Trail) -> Any:
-        like = present.get(trail)
-        # A new optimizer has no state yet. Its moments go as their parameters do.
-        if is_optimizer and trail[0] == "state" and trail[1] in range(len(parameters)):
+    def fit(tensor: Any, key_path: KeyPath) -> Any:
+        like = present.get(key_path)
+        # A new optimizer has no state yet. Its moments are placed like their parameters.
+        if is_optimizer and key_path[0] == "state" and key_path[1] in range(len(parameters)):
             shape = tensor["shape"] if sharding.is_marker(tensor) else tensor.shape
-            like = parameters[trail[1]] if parameters[trail[1]].shape == shape else None
+            like = parameters[key_path[1]] if parameters[key_path[1]].shape == shape else None
             if like is None and sharding.is_marker(tensor):
-                raise TypeError(f"{tensor['sharded']} is sharded, but not as its parameter is")
+                raise TypeError(f"{tensor['sharded']} is sharded differently from its parameter")
         if sharding.is_marker(tensor) or sharding.is_sharded(like):
             return assembly.make(tensor, like)
-        if is_module and like is not None and not str(trail[0]).endswith("_extra_state"):
+        if is_module and like is not None and not str(key_path[0]).endswith("_extra_state"):
             return tensor  # the module makes the copy
         if like is None or not tensor.dim():
             return tensor.clone()

@@ -1,7 +1,7 @@
-"""What the Hugging Face Trainer does not save of its position in the data.
+"""Saves the part of the position in the data that the Hugging Face Trainer does not save.
 
-That is the random generators that gave the epoch its order, and the batch that Accelerate has
-loaded ahead, for which a data set or a collator may have drawn random numbers.
+That is the generators that gave the epoch its order, and the batch that Accelerate has prefetched.
+A data set or a collator may have drawn random numbers for that batch.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from torch.utils.data import IterableDataset
 from . import randomness
 
 
-class Position:
+class DataPosition:
     def __init__(self, loader: Any, rank: int, size: int) -> None:
         self._name = f"paceline_{rank}_of_{size}.pickle"
         self._generator = getattr(loader, "synchronized_generator", None)

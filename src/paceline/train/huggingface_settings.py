@@ -1,4 +1,4 @@
-"""What makes a run of the Hugging Face Trainer one experiment, and its global batch."""
+"""Describes the experiment of a Hugging Face Trainer, and keeps its global batch."""
 
 from __future__ import annotations
 
@@ -25,8 +25,8 @@ def of_arguments(args: Any, names: tuple[str, ...] = (*_OF_ARGUMENTS, *BATCH)) -
     return {name: getattr(args, name) for name in names if hasattr(args, name)}
 
 
-def of_unsealed(path: Path, now: dict[str, Any]) -> dict[str, Any] | None:
-    """The description of a checkpoint that has none, from the arguments that it holds."""
+def without_manifest(path: Path, now: dict[str, Any]) -> dict[str, Any] | None:
+    """Describes a checkpoint without a manifest, from the training arguments that it holds."""
     with contextlib.suppress(Exception):  # they may be of any release of transformers
         args = torch.load(path / "training_args.bin", weights_only=False)
         settings = experiment.describe(of_arguments(args, _OF_ARGUMENTS), now["size"])["settings"]
@@ -66,13 +66,13 @@ def global_batch(args: Any) -> int:
 
 
 def keep_batch(args: Any, batch: int, *, exactly: bool) -> str:
-    """The Trainer finds its place in the data by counting steps, so their size must stay."""
+    """Adjusts `args` to keep the global batch, as the Trainer finds its position by steps."""
     devices = args.world_size * max(1, args.n_gpu)
     if batch % devices and exactly:
         raise RuntimeError(
-            f"this run cannot go on with {devices} devices and keep its result: its global batch "
-            f"of {batch} cannot be split evenly. HuggingFaceCallback(keep_batch=False) accepts "
-            "another global batch"
+            f"this run cannot continue with {devices} devices and keep its result: its global "
+            f"batch of {batch} cannot be split evenly. HuggingFaceCallback(keep_batch=False) "
+            "accepts another global batch"
         )
     share = max(1, round(batch / devices))
     most = min(share, args.per_device_train_batch_size)

@@ -7,14 +7,14 @@ from functools import partial
 from typing import Any
 
 
-class Interception:
-    """Calls of the method `name` go to `handler`, with the original method as first argument."""
+class MethodPatch:
+    """Sends calls of the method `name` to `handler`, with the original method first."""
 
     def __init__(self, owner: Any, name: str, handler: Callable[..., Any]) -> None:
         if not hasattr(owner, name):
             raise RuntimeError(
                 f"{type(owner).__name__} has no {name}, so paceline.train cannot resume this "
-                "version of the framework exactly; docs/guides/trainers.md names tested versions"
+                "version of the framework exactly; the manual names the tested versions"
             )
         self._owner, self._name, self._handler = owner, name, handler
         self._earlier = vars(owner).get(name)
@@ -25,7 +25,7 @@ class Interception:
         return self._handler(self._original, *arguments, **named)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy of the owner gets the original method."""
+        """Gives a copy of the owner the original method."""
         return partial, (self._original,)
 
     def end(self) -> None:

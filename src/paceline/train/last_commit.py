@@ -1,7 +1,7 @@
-"""What the state was at the last commit, for a script that leaves its loop some time after it.
+"""Remembers the state at the last commit, for a script that leaves its loop some time later.
 
-Weights are too large to copy at every step, so this only notices whether they have changed. What
-is small is copied: generators, buffers, the optimizer's settings, and the other objects.
+Weights are too large to copy at every step, so this module only detects whether they have changed.
+It copies what is small: generators, buffers, the optimizer's settings and the other objects.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ import torch
 from torch import distributed
 
 from . import randomness, sharding
-from .holdings import GRADIENTS, Holdings, is_scheduler, state_of
+from .holdings import GRADIENTS, Registry, is_scheduler, state_of
 from .packing import Packed, unpack
 
 _MAX_COPIED_BYTES = 1 << 20  # of one buffer, or of one object's tensors
@@ -26,7 +26,7 @@ _CHEAP_SECONDS, _COPYING_SHARE = 0.002, 1 / 50
 
 
 class _Counter:
-    """A hook. It has no link to the State, which must end when the script lets go of it."""
+    """A hook that counts its calls. It must not refer to the State, which the script may free."""
 
     def __init__(self, also: Iterable[Callable[[], None]] = ()) -> None:
         self.count, self._also = 0, also
@@ -46,7 +46,7 @@ def _collectives() -> int:
 def _versions(tensors: list[Any]) -> list[int]:
     try:
         return [each._version for each in tensors]
-    except (RuntimeError, ValueError):  # a lazy one has none, nor has one of inference mode
+    except (RuntimeError, ValueError):  # lazy and inference tensors have no version
         is_lazy = torch.nn.parameter.is_lazy
         return [-1 if is_lazy(each) or each.is_inference() else each._version for each in tensors]
 
@@ -62,7 +62,7 @@ def _some_values(tensor: Any) -> Any:
 
 
 class _Copy:
-    """Of one object's state. Large tensors stay where they are, and are watched."""
+    """A copy of one object's state. Large tensors are not copied, only checked for changes."""
 
     def __init__(self, state: Any, *, is_plain: bool) -> None:
         """`is_plain` says that no tensor is expected, for which a plain pickle is quicker."""
@@ -89,11 +89,13 @@ class _Copy:
 
 
 class LastCommit:
-    def __init__(self, holdings: Holdings) -> None:
-        self._holdings, samplers = holdings, holdings.samplers
-        self._parameters = holdings.distinct_parameters()
-        self._optimizers = holdings.optimizers
-        self._modules = holdings.of_kind(torch.nn.Module)
+    """The small parts of the state at the last commit, and what has changed since."""
+
+    def __init__(self, registry: Registry) -> None:
+        self._registry, samplers = registry, registry.samplers
+        self._parameters = registry.distinct_parameters()
+        self._optimizers = registry.optimizers
+        self._modules = registry.of_kind(torch.nn.Module)
         self._buffers = [
             (layer._buffers, name)
             for model in self._modules.values()
@@ -116,10 +118,10 @@ class LastCommit:
             with contextlib.suppress(AttributeError):  # a wrapper that skips Optimizer.__init__
                 self._hooks.append(optimizer.register_step_pre_hook(self._steps[name]))
         for each in trained[:1] + trained[-1:]:
-            with contextlib.suppress(RuntimeError, ValueError):  # a lazy or frozen one
+            with contextlib.suppress(RuntimeError, ValueError):  # a lazy or frozen parameter
                 self._hooks.append(each.register_post_accumulate_grad_hook(self._backward))
         self.copies: dict[str, _Copy] = {}
-        self._others = holdings.others()
+        self._others = registry.others()
         self._plain: set[str] = set()
         self._views: dict[int, tuple[int, Any]] = {}
         self._not_before: dict[str, float] = {}
@@ -146,30 +148,30 @@ class LastCommit:
         is_still = not stepped and self._optimized.issubset(idle)
         self.gradients = self._unused_gradients(idle, stepped)
         # FSDP hides the gradients that it accumulates.
-        is_hidden = bool(is_still and self._optimizers and self._holdings.is_sharded)
+        is_hidden = bool(is_still and self._optimizers and self._registry.is_sharded)
         if (
             is_still
             and (self.gradients or is_hidden)
-            and not self._is_alike(probe[: self._probed_trained])
+            and not self._matches(probe[: self._probed_trained])
         ):
             self.gradients, is_still = {}, False  # the script has written to `.data`
         has_added = bool(self.gradients) and backwards != self._backwards
         self.is_accumulating = is_still and (has_added or is_hidden)
         self.note_gradients()
         self.random = randomness.capture(portable=False)
-        self.groups = self._holdings.groups()
+        self.groups = self._registry.groups()
         self._copy_buffers()
         self.copies = self.copy_objects()
 
     def note_restored(self, states: dict[str, Any]) -> None:
-        """The objects themselves are not asked, since that makes some loaders start workers."""
+        """Takes the restored states as copies. Asking a loader for its state may start workers."""
         self.copies = {name: _Copy(state, is_plain=False) for name, state in states.items()}
 
     def note_gradients(self) -> None:
         self._gradient_versions = _versions(list(self.gradients.values()))
 
     def copy_objects(self) -> dict[str, _Copy]:
-        """An object that is slow to copy is left out, often enough to keep its cost small."""
+        """Copies the small objects. A slow object is skipped often enough to keep the cost low."""
         copies, now = {}, time.monotonic()
         for name, value in self._others.items():
             if now < self._not_before.get(name, 0):
@@ -194,21 +196,21 @@ class LastCommit:
     def have_weights_changed(self) -> bool:
         counts = {name: counter.count for name, counter in self._steps.items()}
         is_same = (counts, _versions(self._parameters)) == (self._counts, self._versions)
-        return not (is_same and self._is_alike(self._probe))
+        return not (is_same and self._matches(self._probe))
 
     def has_schedule_changed(self) -> bool:
-        """As by the code at the end of an epoch."""
-        return repr(self._holdings.groups()) != repr(self.groups) or any(
+        """Returns whether a learning rate or a scheduler has changed since the commit."""
+        return repr(self._registry.groups()) != repr(self.groups) or any(
             getattr(value, "last_epoch", None) != self.copies[name].value().get("last_epoch")
             for name, value in self._others.items()
             if is_scheduler(value) and name in self.copies
         )
 
     def note_all_gradients(self) -> None:
-        """For a trainer whose optimizers are hidden, so that any gradient may still be needed."""
+        """Keeps every gradient, for a trainer whose optimizers cannot be watched."""
         self.gradients = self._unused_gradients(list(range(len(self._parameters))), [])
 
-    def put_back_gradients(self) -> None:
+    def restore_gradients(self) -> None:
         for at, gradient in self.gradients.items():
             self._parameters[int(at)].grad = gradient.to(self._parameters[int(at)].device)
 
@@ -223,7 +225,7 @@ class LastCommit:
         return self.gradients
 
     def states(self) -> dict[str, Any] | None:
-        """Every object's state at the commit, or None if the script has changed too much since."""
+        """Returns each object's state at the commit, or None if too much has changed since."""
         is_intact = (
             all(each.is_intact() for each in self.copies.values())
             and _versions(list(self.gradients.values())) == self._gradient_versions
@@ -233,7 +235,7 @@ class LastCommit:
             return None
         states = {
             name: self.copies[name].value() if name in self.copies else state_of(value)
-            for name, value in self._holdings.objects.items()
+            for name, value in self._registry.objects.items()
         }
         earlier = {}
         for flat, places, like in self._small_buffers:
@@ -258,7 +260,7 @@ class LastCommit:
         return {str(at): each.grad for at, each in found.items() if id(each) not in used}
 
     def _read_probe(self) -> list[Any]:
-        """A write to `.data` leaves a tensor's version as it was, so some values are kept too."""
+        """Copies a few weights, because a write to `.data` does not change a tensor's version."""
         found = []
         for at, each in enumerate(self._probed):
             if type(each) is torch.nn.Parameter and each.layout == torch.strided:
@@ -269,13 +271,13 @@ class LastCommit:
                 found.append(_some_values(each.detach().to_local()).clone())
         return found
 
-    def _is_alike(self, probe: list[Any]) -> bool:
+    def _matches(self, probe: list[Any]) -> bool:
         return repr([each.tolist() for each in probe]) == repr(
             [each.tolist() for each in self._read_probe()[: len(probe)]]
         )
 
     def _copy_buffers(self) -> None:
-        """A forward pass changes them, as batch norm does. One copy for each type costs little."""
+        """Copies the buffers, which a forward pass may change, into one tensor for each type."""
         kinds: dict[object, list[tuple[Any, str]]] = {}
         self._large_buffers = []
         for table, name in self._buffers:

@@ -1,7 +1,7 @@
-"""The checkpoint of a script that has left its loop early.
+"""Writes the checkpoint of a script that has left its loop early.
 
-The process group may be gone by then, and other ranks may not be leaving at all. So there is no
-collective here. Each rank writes its piece, and the last one to do so publishes the checkpoint.
+The process group may be destroyed by then, and other ranks may not be exiting at all. So this
+module uses no collective. Each rank writes its piece, and the last rank publishes the checkpoint.
 """
 
 from __future__ import annotations
@@ -16,10 +16,10 @@ from pathlib import Path
 from typing import Any
 
 from . import by_rank, disk, sharding
-from .messages import say
+from .messages import log
 from .packing import Packed
-from .saving import Content, Saver, Survey, facts_of
-from .stamps import COMMON, UNSHARDED, Facts, Stamp, piece_of
+from .saving import Content, RankSummary, Saver, metadata_of
+from .stamps import COMMON, UNSHARDED, Metadata, SaveId, piece_of
 
 # A rank waits for rank 0's fingerprints about as long as it would take to write its whole state.
 _BYTES_PER_SECOND, _MIN_WAIT_SECONDS, _MAX_WAIT_SECONDS, _POLL_SECONDS = 1e8, 0.2, 10.0, 0.02
@@ -27,21 +27,21 @@ _BYTES_PER_SECOND, _MIN_WAIT_SECONDS, _MAX_WAIT_SECONDS, _POLL_SECONDS = 1e8, 0.
 _unwritten: dict[Path, int] = {}  # the last step, where its checkpoint has failed
 
 
-def note_outcome(folder: Path, step: int, *, is_written: bool) -> None:
+def note_outcome(directory: Path, step: int, *, is_written: bool) -> None:
     if is_written:
-        _unwritten.pop(folder, None)
+        _unwritten.pop(directory, None)
     else:
-        _unwritten[folder] = step
+        _unwritten[directory] = step
 
 
-def complaint(folder: Path, step: int) -> str:
-    return f"training has ended at step {step}, but that step could not be saved in {folder}"
+def unsaved_message(directory: Path, step: int) -> str:
+    return f"training has ended at step {step}, but that step could not be saved in {directory}"
 
 
 def fail_if_unwritten() -> None:
-    """For the exit handler, which has no other way to change the exit code."""
-    for folder, step in _unwritten.items():
-        say(complaint(folder, step))
+    """Exits with code 1 if a last checkpoint is missing. An exit handler has no other way."""
+    for directory, step in _unwritten.items():
+        log(unsaved_message(directory, step))
     if _unwritten:
         with contextlib.suppress(OSError, ValueError):
             sys.stdout.flush()
@@ -51,28 +51,30 @@ def fail_if_unwritten() -> None:
 os.register_at_fork(after_in_child=_unwritten.clear)
 
 
-def save_alone(saver: Saver, content: Content) -> bool:
-    """False if this rank's part could not be written."""
+def save_without_peers(saver: Saver, content: Content) -> bool:
+    """Writes this rank's piece. Returns False if that has failed."""
     rank, size = saver.peers.rank, saver.peers.size
     states, shards = sharding.split(content.states)
-    mine = saver.survey(states, shards, to_disk=True)
+    mine = saver.summarize(states, shards, to_disk=True)
     saver.note_health([mine.health], content.step)
     if saver.has_diverged:
         return True
     layout = saver.layout or mine.layout or (UNSHARDED if size > 1 else "")
-    stamp = Stamp(saver.round, content.step, saver.serial + 1, size, layout)
-    draft = disk.Draft(saver.folder, stamp, "exit")
-    tied = [
-        trail
-        for trail in mine.prints
-        if saver.rules.is_tied_to_rank(trail, by_rank.part_at(states, trail))
+    save_id = SaveId(saver.round, content.step, saver.serial + 1, size, layout)
+    draft = disk.Draft(saver.directory, save_id, "exit")
+    rank_specific = [
+        key_path
+        for key_path in mine.hashes
+        if saver.rules.is_rank_specific(key_path, by_rank.part_at(states, key_path))
     ]
     try:
         draft.path.mkdir(parents=True, exist_ok=True)
-        _survey_file(draft, rank).with_suffix(".new").write_bytes(pickle.dumps((mine, tied)))
-        _survey_file(draft, rank).with_suffix(".new").replace(_survey_file(draft, rank))
+        _summary_file(draft, rank).with_suffix(".new").write_bytes(
+            pickle.dumps((mine, rank_specific))
+        )
+        _summary_file(draft, rank).with_suffix(".new").replace(_summary_file(draft, rank))
     except OSError as error:
-        say(f"cannot write {disk.path_of(saver.folder, stamp)}: {error.strerror}")
+        log(f"cannot write {disk.path_of(saver.directory, save_id)}: {error.strerror}")
         return False
     pieces: dict[str, Callable[[], object]] = {}
     if rank == 0:
@@ -82,36 +84,36 @@ def save_alone(saver: Saver, content: Content) -> bool:
         record = {**content.record, "own": _own(draft, states, mine) if rank else []}
         pieces[piece_of(rank)] = lambda: _on_cpu({**shards, by_rank.RECORD: record})
 
-    def facts() -> Facts:
-        each = [pickle.loads(_survey_file(draft, at).read_bytes()) for at in range(size)]
-        different = by_rank.differing([survey.prints for survey, _ in each])
-        trails = [trail for _, some in each for trail in some if trail in different]
-        return {**facts_of([survey for survey, _ in each], trails), "apart": bool(layout)}
+    def metadata() -> Metadata:
+        each = [pickle.loads(_summary_file(draft, at).read_bytes()) for at in range(size)]
+        different = by_rank.differing([summary.hashes for summary, _ in each])
+        key_paths = [key_path for _, some in each for key_path in some if key_path in different]
+        return {**metadata_of([summary for summary, _ in each], key_paths), "apart": bool(layout)}
 
-    saver.writer.write(draft, stamp, pieces, facts)
-    if saver.writer.published == stamp:
-        path = disk.path_of(saver.folder, stamp)
+    saver.writer.write(draft, save_id, pieces, metadata)
+    if saver.writer.published == save_id:
+        path = disk.path_of(saver.directory, save_id)
         for file in path.glob("*.survey"):
             file.unlink(missing_ok=True)
-        say(f"the script has left its loop; step {content.step} is saved in {path}")
+        log(f"the script has left its loop; step {content.step} is saved in {path}")
     return not saver.writer.has_warned
 
 
-def _survey_file(draft: disk.Draft, rank: int) -> Path:
+def _summary_file(draft: disk.Draft, rank: int) -> Path:
     return draft.path / f"{rank}.survey"
 
 
-def _own(draft: disk.Draft, states: dict[str, Any], mine: Survey) -> by_rank.Own:
-    """What differs from rank 0's state. That is everything, if rank 0 is late."""
+def _own(draft: disk.Draft, states: dict[str, Any], mine: RankSummary) -> by_rank.Own:
+    """Returns the parts that differ from rank 0's state, or all parts if rank 0 is late."""
     patience = _MIN_WAIT_SECONDS + Packed(states).size / _BYTES_PER_SECOND
     deadline = time.monotonic() + min(patience, _MAX_WAIT_SECONDS)
-    while not _survey_file(draft, 0).exists() and time.monotonic() < deadline:
+    while not _summary_file(draft, 0).exists() and time.monotonic() < deadline:
         time.sleep(_POLL_SECONDS)
     try:
-        first = pickle.loads(_survey_file(draft, 0).read_bytes())[0].prints
+        first = pickle.loads(_summary_file(draft, 0).read_bytes())[0].hashes
     except OSError:
         first = {}
-    return by_rank.own_parts(states, mine.prints, by_rank.differing([first, mine.prints]))
+    return by_rank.own_parts(states, mine.hashes, by_rank.differing([first, mine.hashes]))
 
 
 def _on_cpu(value: Any) -> Any:

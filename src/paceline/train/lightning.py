@@ -1,4 +1,4 @@
-"""The callback for Lightning's Trainer. `lightning_fit.py` does its work."""
+"""Resumes Lightning's Trainer. `fit` does the work of the callback."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from . import stopping
 from .lightning_experiment import Experiment
 from .lightning_fit import Fit
 
-# The two packages are twins, and a Trainer takes only the callbacks of its own.
+# The two packages have the same code, but a Trainer takes only its own package's callbacks.
 if "pytorch_lightning" in sys.modules and "lightning.pytorch" not in sys.modules:
     import pytorch_lightning as pl
 else:
@@ -36,16 +36,17 @@ class LightningCallback(pl.Callback):  # type: ignore[misc]
         accept_changes: bool = False,
     ) -> None:
         if "://" in os.fspath(folder):
-            raise ValueError(f"{folder} is not a folder; mount the store, and name that path")
-        self._folder, self._keep_batch = folder, keep_batch
+            raise ValueError(f"{folder} is not a directory; mount the storage and give its path")
+        self._directory, self._keep_batch = folder, keep_batch
         self._options = {"keep": keep, "every": every, "accept_changes": accept_changes}
         self._fit: Fit | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        """A module that is pickled takes its Trainer along."""
+        """Leaves the fit out, because pickling a module also pickles its Trainer."""
         return {**vars(self), "_fit": None}
 
     def state_dict(self) -> dict[str, Any]:
+        """Returns what identifies this fit in the checkpoints that Lightning itself writes."""
         return self._fit.experiment.mark() if self._fit else {}
 
     def setup(self, trainer: Any, module: Any, stage: str) -> None:
@@ -61,8 +62,8 @@ class LightningCallback(pl.Callback):  # type: ignore[misc]
         if not is_plain or trainer.strategy.restore_checkpoint_after_setup or "DeepSpeed" in name:
             raise TypeError(f"LightningCallback works with one device or DDP, not with {name}")
         self._close()
-        folder = Path(self._folder).resolve()
-        experiment = Experiment(trainer, folder, self.state_key, self._options)
+        directory = Path(self._directory).resolve()
+        experiment = Experiment(trainer, directory, self.state_key, self._options)
         self._fit = Fit(trainer, self, experiment, self._keep_batch)
 
     def on_fit_start(self, trainer: Any, module: Any) -> None:
@@ -71,7 +72,7 @@ class LightningCallback(pl.Callback):  # type: ignore[misc]
 
     def on_sanity_check_start(self, trainer: Any, module: Any) -> None:
         if self._fit:
-            stopping.listen()
+            stopping.install_handler()
 
     def on_exception(self, trainer: Any, module: Any, exception: BaseException) -> None:
         self._close()
@@ -79,7 +80,7 @@ class LightningCallback(pl.Callback):  # type: ignore[misc]
     def teardown(self, trainer: Any, module: Any, stage: str) -> None:
         if self._fit:
             self._close()
-            stopping.stop_listening()
+            stopping.restore_handler()
 
     def _close(self) -> None:
         if self._fit:

@@ -1,4 +1,4 @@
-"""What Lightning's own checkpoint would hold, as an object that a `State` can keep."""
+"""Presents Lightning's own checkpoint, and the metrics that it omits, as objects for a `State`."""
 
 from __future__ import annotations
 
@@ -8,12 +8,14 @@ from typing import Any
 
 import torch
 
-from .holdings import Replicated
+from .holdings import WholeTrainer
 
 _BEFORE_END = "weights_before_end"
 
 
-class Checkpoint(Replicated):
+class Checkpoint(WholeTrainer):
+    """The contents of the checkpoint that Lightning would write."""
+
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
         # Lightning's public way to save and load is only through a file.
@@ -33,7 +35,7 @@ class Checkpoint(Replicated):
         return {**state, _BEFORE_END: self._before_end}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """The Trainer goes on to restore its loops and optimizers from the same."""
+        """Restores the model. The Trainer later restores its loops and optimizers from `state`."""
         self.loaded = self._connector._loaded_checkpoint = state
         for callback in self._unplaced:
             saved = state.get("callbacks", {}).get(callback.state_key, {})
@@ -45,7 +47,7 @@ class Checkpoint(Replicated):
         self._weights = self._copy_weights()
 
     def around_end(self, end: Callable[[], None]) -> None:
-        """The last hooks may put averaged weights in place, from which no longer run goes on."""
+        """Runs the last hooks, and keeps the weights that they replace, for a longer run."""
         before = self._copy_weights()
         end()
         after = self._trainer.lightning_module.state_dict()
@@ -62,7 +64,7 @@ class Checkpoint(Replicated):
         self._weights.update(self.loaded.get(_BEFORE_END, {}))
 
     def restore_counters(self) -> None:
-        """Without Lightning's marks of a restart, which make it skip hooks and validations."""
+        """Restores the loop's counters without the restart flags, which make it skip hooks."""
         fit_loop = self._trainer.fit_loop
         fit_loop.load_state_dict(copy.deepcopy(self.loaded["loops"]["fit_loop"]))
         for loop in (fit_loop, fit_loop.epoch_loop, fit_loop.epoch_loop.val_loop):
@@ -70,7 +72,7 @@ class Checkpoint(Replicated):
             loop._resuming_from_checkpoint = False
 
     def undo_hooks(self) -> None:
-        """Hooks that run a second time set up what is not saved, and must not change what is."""
+        """Restores the saved state again, after hooks that have run a second time."""
         trainer, state = self._trainer, self.loaded
         trainer.lightning_module.load_state_dict(self._weights, strict=False)
         for callback in trainer.callbacks:
@@ -88,3 +90,54 @@ class Checkpoint(Replicated):
             name: value.to("cpu", copy=True) if torch.is_tensor(value) else copy.deepcopy(value)
             for name, value in self._trainer.lightning_module.state_dict().items()
         }
+
+
+class Metrics:
+    """The logged metrics. Schedulers, early stopping and the choice of the best model use them."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+        self._unmerged: dict[str, dict[str, Any]] = {}
+
+    def capture(self) -> dict[str, Any]:
+        sums = {
+            key: {name: getattr(each, name) for name in each._defaults}
+            for key, each in self._epoch_sums().items()
+        }
+        modules = {
+            name: {field: getattr(each, field) for field in [*each._defaults, "_update_count"]}
+            for name, each in self._torchmetrics().items()
+        }
+        latest = dict(self._trainer._logger_connector._callback_metrics)
+        return {"sums": {**self._unmerged, **sums}, "modules": modules, "latest": latest}
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        trainer = self._trainer
+        saved = trainer.strategy.batch_to_device(copy.deepcopy(saved))
+        trainer._logger_connector._callback_metrics.update(saved["latest"])
+        for name, module in self._torchmetrics().items():
+            for field, value in saved["modules"].get(name, {}).items():
+                setattr(module, field, value)
+        self._unmerged = saved["sums"]
+
+    def merge(self) -> None:
+        """Adds the saved sums after a batch. Lightning creates a sum when it is first logged."""
+        sums = self._epoch_sums() if self._unmerged else {}
+        for key in sums.keys() & self._unmerged.keys():
+            metric = sums[key]
+            is_extreme = metric.meta.is_max_reduction or metric.meta.is_min_reduction
+            for name, earlier in self._unmerged.pop(key).items():
+                now = getattr(metric, name)
+                both = metric.meta.reduce_fx(earlier, now) if is_extreme else earlier + now
+                setattr(metric, name, both)
+
+    def end_epoch(self) -> None:
+        self._unmerged = {}
+
+    def _epoch_sums(self) -> dict[str, Any]:
+        results = self._trainer.fit_loop.epoch_loop._results.items()
+        return {k: v for k, v in results if v.is_tensor and v.meta.on_epoch and not v.has_reset}
+
+    def _torchmetrics(self) -> dict[str, Any]:
+        modules = self._trainer.lightning_module.named_modules()
+        return {name: each for name, each in modules if hasattr(each, "_update_count")}

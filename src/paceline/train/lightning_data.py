@@ -1,7 +1,7 @@
-"""The position of a Lightning Trainer in its data, which Lightning itself does not resume.
+"""Restores the position of a Lightning Trainer in its data, which Lightning does not do.
 
-A resumed epoch begins again with the random generators that it began with, so that it has the same
-order, and then passes over the batches that are done.
+A resumed epoch starts with the same generator states as before, so it has the same order. It then
+skips the batches that are done.
 """
 
 from __future__ import annotations
@@ -18,12 +18,12 @@ from torch.utils.data import BatchSampler, DistributedSampler, IterableDataset
 from . import randomness
 from .sampler import Sampler
 
-# Workers come to the same random numbers only by loading the same batches. That is done where the
-# batches took at most so long to train on.
+# Workers reach the same random state only by loading the same batches again. They do so if
+# training on those batches took at most this long.
 _RELOAD_SECONDS = 30.0
 
 
-class Position:
+class DataPosition:
     def __init__(self, trainer: Any, keep_batch: bool) -> None:
         self._trainer, self._loop, self._keep_batch = trainer, trainer.fit_loop, keep_batch
         self._accumulation = trainer.accumulate_grad_batches  # before any callback changes it
@@ -48,11 +48,11 @@ class Position:
         }
 
     def expect(self, saved: dict[str, Any], size: int) -> None:
-        """Before the loaders are made. `size` is the number of ranks that saved."""
+        """Takes the saved position, before the loaders exist. `size` ranks have saved it."""
         self._saved, self._earlier_size = saved, size
 
     def set_up(self, set_up: Callable[[], None]) -> None:
-        """In place of the loop's `setup_data`, which makes the loaders and may start them."""
+        """Replaces the loop's `setup_data`, which creates the loaders and may start them."""
         if self._loop._combined_loader is None or self._loop._should_reload_train_dl:
             if self._setup is None and self._saved.get("setup"):
                 randomness.restore(pickle.loads(self._saved["setup"]))
@@ -60,7 +60,7 @@ class Position:
         set_up()
 
     def fit_batch(self, loader: Any) -> None:
-        """Gives a loader the share of the global batch that this number of ranks calls for."""
+        """Sets a loader's batch size, so that the global batch stays the same at this size."""
         size, at = self._trainer.world_size, len(self._loaders)
         batches: Any = getattr(loader, "batch_sampler", None)
         given = batches.batch_size if type(batches) is BatchSampler else None
@@ -85,7 +85,7 @@ class Position:
         self._loaders.append(now)
 
     def note_epoch(self) -> None:
-        """Before anything of the epoch has happened."""
+        """Records the generators, before anything of the epoch has happened."""
         own = [each.get_state() for each in self._generators()]
         self._epoch = {
             "random": pickle.dumps((randomness.capture(), own)),
@@ -94,7 +94,7 @@ class Position:
         self._began = time.monotonic()
 
     def start_epoch(self, start: Callable[[], None]) -> None:
-        """In place of the epoch loop's `on_run_start`, which may start the loaders again."""
+        """Replaces the epoch loop's `on_run_start`, which may start the loaders again."""
         earlier = self._loop._combined_loader._iterator
         start()
         self._epoch["restarted"] = self._loop._combined_loader._iterator is not earlier
@@ -102,7 +102,7 @@ class Position:
         self._epoch["offset"] = self._loop.epoch_loop.batch_progress.current.ready
 
     def rewind_epoch(self) -> None:
-        """Before the hooks of a resumed epoch."""
+        """Restores the generators of the epoch's start, before its hooks run again."""
         if epoch := self._saved.get("epoch"):
             shared, own = pickle.loads(epoch["random"])
             randomness.restore(shared)
@@ -118,7 +118,7 @@ class Position:
                 iter(loader)  # or the next epoch would begin at the end of the last
 
     def resume_within_epoch(self) -> None:
-        """After the epoch's hooks, and with the loop's counters as they were saved."""
+        """Skips the finished batches. Call it after the hooks, with the saved counters."""
         fetcher, epoch = self._loop._data_fetcher, self._saved.get("epoch", {})
         counts = self._loop.epoch_loop.batch_progress.current
         taken = self._rescaled(self._saved.get("taken", counts.ready))
@@ -139,7 +139,7 @@ class Position:
         else:
             if self._epoch["restarted"]:
                 iter(fetcher)
-            self._pass_over(taken)
+            self._skip(taken)
         fetcher.fetched = taken + offset + len(getattr(fetcher, "batches", ()))
         for sampler in self.samplers():
             for _ in range(taken):
@@ -168,7 +168,7 @@ class Position:
         return [each for each in found if hasattr(each, "get_state")]
 
     def _rescaled(self, count: int) -> int:
-        """A number of the earlier batches, in batches of the present size."""
+        """Converts a number of batches of the saved size into batches of the current size."""
         size, now = self._trainer.world_size, self._loaders[0] if self._loaders else {}
         if size == self._earlier_size or now.get("order") == "Sampler":
             return count
@@ -180,14 +180,14 @@ class Position:
         count = min(count, self._trainer.num_training_batches - 1)
         return int(count - count % self._trainer.accumulate_grad_batches)
 
-    def _pass_over(self, count: int) -> None:
+    def _skip(self, count: int) -> None:
         fetcher = self._loop._data_fetcher
         first, *others = self._loop._combined_loader._iterator.iterators
         indexes = getattr(first, "_sampler_iter", None)
         is_indexed = indexes is not None and not isinstance(first._dataset, IterableDataset)
         is_brief = self._saved.get("seconds", 0) <= _RELOAD_SECONDS
         if is_indexed and not others and not (first._num_workers and is_brief):
-            # Those that its workers have already been given can only be waited for.
+            # The batches that its workers have already been given can only be waited for.
             loaded = min(count, getattr(first, "_send_idx", 0))
             for _ in itertools.islice(indexes, count - loaded):  # type: ignore[arg-type]
                 pass
@@ -199,14 +199,14 @@ class Position:
 
     def _refuse_size(self, why: str) -> None:
         raise RuntimeError(
-            f"this run cannot go on with {self._trainer.world_size} ranks in place of "
+            f"this run cannot continue with {self._trainer.world_size} ranks instead of "
             f"{self._earlier_size} and keep its result: {why}. A paceline.train.Sampler works at "
             "any size, and LightningCallback(keep_batch=False) accepts another global batch"
         )
 
 
 def _has_state(loader: Any) -> bool:
-    """torchdata loses its count at the second restart of a stream that has no state of its own."""
+    """Returns whether a loader can be restored. torchdata miscounts a stream without a state."""
     data = getattr(loader, "dataset", None)
     holders = [loader, data] if isinstance(data, IterableDataset) else [loader]
     return all(hasattr(each, "load_state_dict") for each in holders)

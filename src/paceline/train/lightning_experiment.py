@@ -1,4 +1,4 @@
-"""Which experiment a call of Lightning's `Trainer.fit` is, and so which directory is its own."""
+"""Identifies the experiment of a call of `Trainer.fit`, and chooses its directory."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from . import experiment, fingerprints, folds
-from .lightning_data import Position
+from . import experiment, fingerprints
+from .lightning_data import DataPosition
 from .rounds import current_job
 from .state import State
 
@@ -24,13 +24,13 @@ _fitted: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 class Experiment:
-    def __init__(self, trainer: Any, folder: Path, key: str, options: dict[str, Any]) -> None:
+    def __init__(self, trainer: Any, directory: Path, key: str, options: dict[str, Any]) -> None:
         """`key` is the callback's in Lightning's checkpoints, and `options` are for the `State`."""
-        self._trainer, self._root, self._key, self._options = trainer, folder, key, options
-        self._folder = folder
-        _fits[folder] += 1
+        self._trainer, self._root, self._key, self._options = trainer, directory, key, options
+        self._directory = directory
+        _fits[directory] += 1
         job, self._round = current_job()
-        self._call = [job, _fits[folder], zlib.crc32(ascii(sys.argv).encode())]
+        self._call = [job, _fits[directory], zlib.crc32(ascii(sys.argv).encode())]
         # Before a checkpoint changes the module.
         self._settings = {
             "module": type(trainer.lightning_module).__name__,
@@ -44,14 +44,14 @@ class Experiment:
         self.later_settings: dict[str, Any] = {}  # those that exist only after the restore
 
     def mark(self) -> dict[str, Any]:
-        """For the checkpoints that Lightning itself writes."""
+        """Returns what identifies this fit in the checkpoints that Lightning itself writes."""
         return {"call": self._call, "round": self._round, "directory": self._subdirectory}
 
     def open(self, **objects: Any) -> State:
-        """After Lightning has loaded any `ckpt_path`."""
-        self._folder = self._root / self._choose_subdirectory()
+        """Creates the State. Call it after Lightning has loaded any `ckpt_path`."""
+        self._directory = self._root / self._choose_subdirectory()
         return State(
-            self._folder,
+            self._directory,
             experiment=self._settings,
             rank0_on_resize=["loop"],
             **self._options,
@@ -59,18 +59,20 @@ class Experiment:
         )
 
     def note_optimizers(self) -> None:
-        """Once they are made, and before they are restored."""
+        """Records the optimizers' settings, before the optimizers are restored."""
         objects = self._optimization().items()
         self._optimizers = {name: experiment.object_settings(each) for name, each in objects}
 
-    def check_later_settings(self, position: Position, saved: dict[str, Any] | None) -> None:
+    def check_later_settings(self, position: DataPosition, saved: dict[str, Any] | None) -> None:
         settings = {**self._settings, **self._optimizers}
         for at, (loader, batch) in enumerate(zip(position.loaders(), position.given_batches)):
             data = experiment.data_settings(getattr(loader, "dataset", None))
             settings[f"loader{at or ''}"] = {**data, **({"batch_size": batch} if batch else {})}
         self.later_settings = experiment.describe(settings, self._trainer.world_size)
         accept = self._options["accept_changes"]
-        changed, if_finished = folds.check(saved, self.later_settings, self._folder, "fit", accept)
+        changed, if_finished = experiment.check(
+            saved, self.later_settings, self._directory, "fit", accept
+        )
         if if_finished and self._trainer.fit_loop.skip:
             raise if_finished
         self._earlier = saved or {}
@@ -85,7 +87,7 @@ class Experiment:
 
     @property
     def _subdirectory(self) -> str:
-        return str(self._folder.relative_to(self._root))
+        return str(self._directory.relative_to(self._root))
 
     def _optimization(self) -> dict[str, Any]:
         schedulers = [each.scheduler for each in self._trainer.lr_scheduler_configs]
@@ -93,7 +95,7 @@ class Experiment:
         return {f"{k}{at or ''}": each for k, all_ in kinds.items() for at, each in enumerate(all_)}
 
     def _choose_subdirectory(self) -> str:
-        """A fit that starts from other weights is another run, and must not get this one's."""
+        """Gives a fit that starts from other weights its own directory."""
         trainer = self._trainer
         if not (loaded := trainer._checkpoint_connector._loaded_checkpoint):
             return f"from-step-{trainer.global_step}" if trainer.global_step else "."
@@ -106,7 +108,7 @@ class Experiment:
 
 
 def _own_settings(owner: Any) -> dict[str, Any]:
-    """Its `hparams`, and the numbers that it has kept as attributes."""
+    """Returns the `hparams` and the numeric attributes of a module or a data module."""
     if owner is None:
         return {}
     kept = {name: value for name, value in vars(owner).items() if isinstance(value, numbers.Real)}

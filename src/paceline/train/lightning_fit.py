@@ -1,7 +1,7 @@
-"""One call of Lightning's `Trainer.fit`: where it is saved, and how it is resumed.
+"""Saves and resumes one call of Lightning's `Trainer.fit`.
 
-It is saved only where nothing is pending: after a batch with all of its hooks and its validation,
-or between two epochs. Callbacks have no hook at either place, so the loops are intercepted.
+It saves only where nothing is pending: after a batch with all of its hooks and its validation, or
+between two epochs. Callbacks have no hook at either place, so this module patches the loops.
 """
 
 from __future__ import annotations
@@ -11,11 +11,10 @@ from collections.abc import Callable
 from typing import Any
 
 from . import randomness, stopping
-from .interception import Interception
-from .lightning_checkpoint import Checkpoint
-from .lightning_data import Position
+from .interception import MethodPatch
+from .lightning_checkpoint import Checkpoint, Metrics
+from .lightning_data import DataPosition
 from .lightning_experiment import Experiment
-from .lightning_metrics import Metrics
 from .rounds import current_job
 from .state import State
 
@@ -28,7 +27,7 @@ class Fit:
     ) -> None:
         self._trainer, self._callback, self.experiment = trainer, callback, experiment
         self._checkpoint = Checkpoint(trainer)
-        self._position = Position(trainer, keep_batch)
+        self._position = DataPosition(trainer, keep_batch)
         self._metrics = Metrics(trainer)
         self._state: State
         self._saved: dict[str, Any] = {}  # of this rank, until it is restored
@@ -36,8 +35,8 @@ class Fit:
         self._is_within_epoch = False  # where it resumes
         self._seen = 0
         loop = trainer.fit_loop
-        self._interceptions = [
-            Interception(owner, name, self._guarded(handler))
+        self._patches = [
+            MethodPatch(owner, name, self._guarded(handler))
             for owner, name, handler in [
                 (trainer._checkpoint_connector, "_restore_modules_and_callbacks", self._open),
                 (trainer._data_connector, "_prepare_dataloader", self._prepare_loader),
@@ -51,11 +50,11 @@ class Fit:
         ]
 
     def close(self) -> None:
-        for each in self._interceptions:
+        for each in self._patches:
             each.end()
 
     def state_dict(self) -> dict[str, Any]:
-        """What differs by rank, or is missing from Lightning's checkpoint."""
+        """Returns what differs by rank, or is missing from Lightning's checkpoint."""
         trainer = self._trainer
         if trainer.fit_loop._data_fetcher is None:
             return {}
@@ -94,7 +93,7 @@ class Fit:
     def _run(self, run: Method) -> None:
         trainer, loop = self._trainer, self._trainer.fit_loop
         # In place of Lightning's handler, which starts a collective in the middle of a step.
-        stopping.listen()
+        stopping.install_handler()
         if self._checkpoint.loaded:
             self._checkpoint.restore_counters()
             stopped = self._saved.get("stopped")
@@ -142,7 +141,7 @@ class Fit:
     def _restore_rest(self) -> None:
         self._checkpoint.undo_hooks()
         self._checkpoint.forget()
-        self._state._last.put_back_gradients()  # Lightning has cleared them
+        self._state._last.restore_gradients()  # Lightning has cleared them
         self.experiment.apply_accepted_changes()
         if "metrics" in self._saved:
             self._metrics.restore(self._saved["metrics"])
@@ -165,15 +164,15 @@ class Fit:
             if state._total is not None and step >= state._total:
                 state._total = None  # it was an estimate, and only `_finish` ends the run
             self._note_gradients()
-            state._reach(step, self._trainer._logger_connector._callback_metrics)
+            state._advance_to(step, self._trainer._logger_connector._callback_metrics)
 
     def _note_gradients(self) -> None:
-        """With manual optimization, one optimizer may accumulate while another one steps."""
+        """Keeps all gradients under manual optimization, where one optimizer may accumulate."""
         if not self._trainer.lightning_module.automatic_optimization:
             self._state._last.note_all_gradients()
 
     def _finish(self, end: Method) -> None:
-        """It saves after the last hooks, because Lightning calls none for a fit that is done."""
+        """Saves after the last hooks, because Lightning calls no hook for a finished fit."""
         self._metrics.end_epoch()
         self._checkpoint.around_end(end)
         self._save_last()
@@ -186,16 +185,16 @@ class Fit:
 
 
 def _why_stopped(trainer: Any) -> str:
-    """Early stopping is for good. Another stop, as for the time, holds only in this job."""
+    """Returns "early" for a permanent stop, or the job's id for a stop in this job only."""
     if not trainer.should_stop:
         return ""
     stoppers = trainer.early_stopping_callbacks
-    is_early = any(each.stopped_epoch or each.wait_count >= each.patience for each in stoppers)
-    return "early" if is_early else current_job()[0]
+    has_ended = any(each.stopped_epoch or each.wait_count >= each.patience for each in stoppers)
+    return "early" if has_ended else current_job()[0]
 
 
 def _total(trainer: Any) -> int | None:
-    """From here on, since earlier epochs may have had another number of steps."""
+    """Estimates the last step from the current one. Earlier epochs may have had other lengths."""
     limits = [trainer.max_steps] if trainer.max_steps > 0 else []
     batches, together = trainer.num_training_batches, trainer.accumulate_grad_batches
     if (

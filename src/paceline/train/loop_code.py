@@ -1,4 +1,4 @@
-"""What only the bytecode tells about the script's loop. None of it changes what is saved."""
+"""Reads the bytecode of the script's loop. Nothing here changes what is saved."""
 
 from __future__ import annotations
 
@@ -9,21 +9,21 @@ from types import CodeType, FrameType
 
 
 def _script_frame(frame: FrameType | None) -> FrameType | None:
-    """Past the generators that wrap the loop, such as a progress bar."""
+    """Skips the frames of generators that wrap the loop, such as a progress bar."""
     while frame and frame.f_code.co_flags & inspect.CO_GENERATOR:
         frame = frame.f_back
     return frame
 
 
 def is_leaving_loop(frame: FrameType | None) -> bool:
-    """Whether `break` or `return`, and not an exception, is dropping a loop's iterator."""
+    """Returns whether `break` or `return`, and not an exception, drops the loop's iterator."""
     if (frame := _script_frame(frame)) is None:
         return False
     return dis.opname[frame.f_code.co_code[frame.f_lasti]] in ("POP_TOP", "POP_ITER")
 
 
 def looks_for_last_batch(frame: FrameType | None) -> bool:
-    """Whether the caller of `len` compares it with a count of batches, as in `i + 1 == len(…)`."""
+    """Returns whether the caller of `len` uses it as in `i + 1 == len(loader)`."""
     while frame and frame.f_code.co_name == "__len__":
         frame = frame.f_back
     return frame is not None and _is_compared(frame.f_code, frame.f_lasti)
@@ -41,7 +41,7 @@ def _is_compared(code: CodeType, call: int) -> bool:
 
 
 def uses_last_batch(frame: FrameType | None) -> bool:
-    """Whether code after the loop over batches may read a variable that this loop sets."""
+    """Returns whether code after the loop over batches may read a variable of that loop."""
     if (frame := _script_frame(frame)) is None:
         return True
     code = list(dis.get_instructions(frame.f_code))

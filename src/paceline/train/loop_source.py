@@ -1,6 +1,6 @@
 """Reads the source of the script's training loop. Without the source, it finds nothing.
 
-A commit only looks up its own place in the source. Expressions of the script are evaluated at the
+A commit only looks up its own where in the source. Expressions of the script are evaluated at the
 first commit and during a save, and only if they call no function.
 """
 
@@ -74,11 +74,11 @@ def find_commit_site(
 ) -> CommitSite | None:
     """Returns the site of the innermost caller that is in a loop, and adds that site to `known`."""
     for frame in _callers():
-        place = frame.f_code.co_filename, frame.f_lineno
-        if place not in known and _rest_of_loop(*place)[0]:
-            known[place] = CommitSite(frame, objects)
-        if place in known:
-            return known[place]
+        where = frame.f_code.co_filename, frame.f_lineno
+        if where not in known and _rest_of_loop(*where)[0]:
+            known[where] = CommitSite(frame, objects)
+        if where in known:
+            return known[where]
     return None
 
 
@@ -143,7 +143,7 @@ def _rest_of_loop(file: str, line: int | None) -> tuple[Any, list[ast.stmt]]:
 def _effects(
     block: list[ast.stmt], path: tuple[ast.expr | None, ...], changed: set[str], flag: str
 ) -> Iterator[_Effect]:
-    """`changed` collects the names whose present values say nothing about a later condition."""
+    """Yields the effects of a block. `changed` collects the names that the block assigns."""
     for node in block:
         if isinstance(node, ast.If):
             changed |= _names_changed_by(node.test)

@@ -1,23 +1,23 @@
-"""What the library says to the user."""
+"""Writes the library's messages to standard error."""
 
 from __future__ import annotations
 
 import sys
 
-_said: set[str] = set()
+_logged: set[str] = set()
 
 
 class DirectoryError(RuntimeError):
-    """The directory is another run's. Paceline knows this name, and does not retry the job."""
+    """The directory belongs to another run. Paceline knows this name, and does not retry."""
 
 
-def say(text: str) -> None:
-    """In one write, so that the lines of several ranks do not mix."""
+def log(text: str) -> None:
+    """Writes a line in one call, so that the lines of several ranks do not mix."""
     sys.stderr.write(f"paceline.train: {text}\n")
     sys.stderr.flush()
 
 
-def say_once(text: str) -> None:
-    if text not in _said:
-        _said.add(text)
-        say(text)
+def log_once(text: str) -> None:
+    if text not in _logged:
+        _logged.add(text)
+        log(text)

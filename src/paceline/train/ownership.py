@@ -1,7 +1,7 @@
-"""A directory belongs to one live run, which FOLDER/owner.json names.
+"""Locks a directory for one live run, which DIRECTORY/owner.json names.
 
 The owner holds a lock on that file, which the kernel frees when the owner dies. Not every shared
-file system carries a lock to other machines, so the owner also touches the file every second.
+file system shows a lock to other machines, so the owner also touches the file every second.
 """
 
 from __future__ import annotations
@@ -17,14 +17,14 @@ import time
 from pathlib import Path
 from typing import Any
 
-from .messages import DirectoryError, say_once
+from .messages import DirectoryError, log_once
 from .rounds import current_job
 
 _VERSION = 1
 _NAME = "owner.json"
 _TOUCH_SECONDS, _SILENT_SECONDS, _POLL_SECONDS = 1.0, 10.0, 0.1
 
-_held: dict[Path, Ownership] = {}
+_held: dict[Path, DirectoryLock] = {}
 
 
 def _text(path: str) -> str:
@@ -49,7 +49,7 @@ def _identity() -> dict[str, Any]:
 
 
 def _try_lock(descriptor: int) -> bool | None:
-    """None where the file system has no locks."""
+    """Returns whether it got the lock, or None if the file system has no locks."""
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except (BlockingIOError, PermissionError):
@@ -59,11 +59,11 @@ def _try_lock(descriptor: int) -> bool | None:
     return True
 
 
-class Ownership:
+class DirectoryLock:
     """Takes the directory, or raises DirectoryError. One rank does this for its whole run."""
 
-    def __init__(self, folder: Path) -> None:
-        self._path = folder.resolve() / _NAME
+    def __init__(self, directory: Path) -> None:
+        self._path = directory.resolve() / _NAME
         self._descriptor = -1
         self._released = threading.Event()
         self.earlier: dict[str, Any] = {}  # the record of the last owner
@@ -74,7 +74,7 @@ class Ownership:
                 pass
         except OSError as error:
             # A full or read-only disk takes no checkpoint either, and that is reported later.
-            say_once(f"cannot write {self._path}: {error.strerror}")
+            log_once(f"cannot write {self._path}: {error.strerror}")
             return
         _held[self._path] = self
         threading.Thread(target=self._keep_touching, daemon=True).start()
@@ -94,7 +94,7 @@ class Ownership:
             os.close(descriptor)
 
     def _take(self) -> bool:
-        """False if another process has replaced the file in the meantime."""
+        """Takes the file. Returns False if another process has replaced it in the meantime."""
         me = _identity()
         is_anothers = self._path.exists() and not os.access(self._path, os.W_OK)
         with self._path.open("rb" if is_anothers else "a+b") as file:
@@ -137,7 +137,7 @@ class Ownership:
         return self._is_touched()
 
     def _is_touched(self) -> bool:
-        """Waits for the next touch, unless the last one is old by the file server's own clock."""
+        """Waits for the next touch, unless the file server's clock shows that the last is old."""
         probe = self._path.with_suffix(f".{os.urandom(4).hex()}.new")
         probe.touch()
         now = _touched(probe)
@@ -156,8 +156,8 @@ class Ownership:
             who = f"process {owner.get('pid')} on {owner.get('host')}"
             who += f" (job {owner['job']})" if owner.get("job") else ""
         return (
-            f"{self._path.parent} belongs to a run that is still live: {who}. Give this run a "
-            "directory of its own, or stop that run. To evaluate its model, read a checkpoint "
+            f"{self._path.parent} belongs to a run that is still live: {who}. Give this run its "
+            "own directory, or stop that run. To evaluate its model, read a checkpoint "
             "with torch.load"
         )
 
@@ -178,7 +178,7 @@ def _release_all() -> None:
 
 
 def _forget_all() -> None:
-    """A DataLoader's worker may outlive a rank that was killed, and must not keep its lock."""
+    """Closes the locks in a child. A DataLoader worker may outlive a rank that was killed."""
     for each in list(_held.values()):
         each._released = threading.Event()  # a thread of the parent may have held its lock
         each._forget()

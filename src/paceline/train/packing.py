@@ -1,6 +1,6 @@
-"""Any picklable value as one run of bytes, in which tensors lie ready for use without a copy.
+"""Serializes a value into one buffer, from which tensors can be used without a copy.
 
-`snapshot_files` describes the layout, and turns such a run into a file for `torch.load`.
+`snapshot_format` describes the layout, and converts such a buffer into a file for `torch.load`.
 """
 
 from __future__ import annotations
@@ -26,26 +26,27 @@ _STORAGES = {
     dtype: getattr(torch, name)
     for dtype, name in torch.storage._dtype_to_storage_type_map().items()
 }
-_Spot = tuple[int, Any, tuple[int, ...], tuple[int, ...]]  # offset, dtype, shape and strides
+_VERSION_1_TENSOR = "paceline.train.packing", "_tensor"  # as such a snapshot spells it
+_Layout = tuple[int, Any, tuple[int, ...], tuple[int, ...]]  # offset, dtype, shape and strides
 
 
 def _view(data: memoryview, offset: int, dtype: Any, shape: Any, strides: Any) -> Any:
-    """With a storage of its own, so that `torch.save` writes no more than this tensor."""
+    """Returns a tensor in `data`. It has its own storage, so `torch.save` writes only its bytes."""
     if not (count := math.prod(shape)):
         return torch.empty(shape, dtype=dtype, device="cpu")
     flat = torch.frombuffer(data, dtype=dtype, count=count, offset=offset)
     return flat.as_strided(shape, strides)
 
 
-def _copy(tensors: Iterable[tuple[Any, _Spot]], data: memoryview) -> None:
+def _copy(tensors: Iterable[tuple[Any, _Layout]], data: memoryview) -> None:
     with torch.no_grad():
-        for tensor, spot in tensors:
+        for tensor, layout in tensors:
             # On the current stream, so after the optimizer's step and before the next.
-            _view(data, *spot).copy_(tensor, non_blocking=tensor.is_cuda)
+            _view(data, *layout).copy_(tensor, non_blocking=tensor.is_cuda)
 
 
 class _Storage:
-    """Where the bytes of a tensor are. `torch.load` finds them by the key."""
+    """Refers to the bytes of a tensor. `torch.load` finds them by the key."""
 
     def __init__(self, kind: Any, key: str, length: int) -> None:
         self.id = "storage", kind, key, "cpu", length
@@ -54,7 +55,7 @@ class _Storage:
 class _Pickler(pickle.Pickler):
     def __init__(self, file: io.BytesIO, protocol: int) -> None:
         super().__init__(file, protocol=protocol)
-        self.tensors: dict[object, tuple[Any, _Spot]] = {}
+        self.tensors: dict[object, tuple[Any, _Layout]] = {}
         self.table: dict[str, tuple[int, int]] = {}
         self.size = 0
 
@@ -62,7 +63,7 @@ class _Pickler(pickle.Pickler):
         return value.id if type(value) is _Storage else None
 
     def reducer_override(self, value: Any) -> Any:
-        # Any other kind of tensor is pickled its own way, which is mostly in terms of plain ones.
+        # Any other kind of tensor is pickled its own way, mostly in terms of plain tensors.
         if type(value) not in (torch.Tensor, torch.nn.Parameter):
             return NotImplemented
         if value.layout != torch.strided or value.is_quantized or value.is_meta:
@@ -100,8 +101,8 @@ class _Unpickler(pickle.Unpickler):
                 return getattr(torch._utils, name)(storage, *rest)
             return _view(data, storage[0], storage[1], rest[1], rest[2])
 
-        if (module, name) == (__name__, "_tensor"):  # in a snapshot of version 1
-            return lambda *spot: _view(data, *spot)
+        if (module, name) == _VERSION_1_TENSOR:
+            return lambda *layout: _view(data, *layout)
         is_tensor = name in ("_rebuild_tensor_v2", "_rebuild_tensor_v3")
         return rebuild if is_tensor else super().find_class(module, name)
 
@@ -114,12 +115,12 @@ def _pickled(value: object, protocol: int) -> tuple[_Pickler, bytes]:
 
 
 class Packed:
-    """Still refers to the tensors themselves, until `copy_into`."""
+    """A pickled value. It refers to the original tensors until `copy_into` copies them."""
 
     def __init__(self, value: object, cores: int = 1) -> None:
-        """`cores` have nothing else to do while it is copied."""
+        """`cores` is the number of cores that are idle during the copy."""
         try:
-            pickler, pickled = _pickled(value, 3)  # `weights_only` reads no later one
+            pickler, pickled = _pickled(value, 3)  # `weights_only` reads no later protocol
         except OverflowError:  # an array of over 4 GB
             pickler, pickled = _pickled(value, 4)
         table = json.dumps(pickler.table).encode()
@@ -159,7 +160,7 @@ class Packed:
 
 
 def unpack(buffer: memoryview) -> Any:
-    """Its tensors are views of `buffer`."""
+    """Returns the packed value. Its tensors are views of `buffer`."""
     end = LENGTH.size + LENGTH.unpack_from(buffer)[0]
     unpickler = _Unpickler(io.BytesIO(buffer[LENGTH.size : end]))
     unpickler.data = buffer[aligned(end) :]

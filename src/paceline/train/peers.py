@@ -1,4 +1,4 @@
-"""The ranks of a run, and the little that they say to each other. It is all said on the CPU."""
+"""Runs the library's own collectives between the ranks, all on the CPU."""
 
 from __future__ import annotations
 
@@ -10,19 +10,18 @@ from typing import Any, TypeVar
 import torch
 from torch import distributed
 
-from .messages import say as say
-from .messages import say_once as say_once
+from .messages import log
 
 _Result = TypeVar("_Result")
 _CHUNK_BYTES = 1 << 30
 _SIZE_VARIABLES = ("WORLD_SIZE", "HOROVOD_SIZE", "OMPI_COMM_WORLD_SIZE")
-# Or one of gloo's threads would be the last to hold a collective, and need the GIL to free it. A
-# script that then ends its process group waits for that thread, with the GIL, for ever.
+# Otherwise a thread of gloo could hold the last reference to a collective, and need the GIL to
+# free it. A script that destroys its process group waits for that thread with the GIL: a deadlock.
 _recent: deque[Any] = deque(maxlen=8)
 
 
-def place() -> tuple[int, int]:
-    """This process's rank, and the number of ranks."""
+def rank_and_size() -> tuple[int, int]:
+    """Returns this process's rank and the number of ranks."""
     if distributed.is_available() and distributed.is_initialized():
         return distributed.get_rank(), distributed.get_world_size()
     for name in _SIZE_VARIABLES:
@@ -36,21 +35,21 @@ def place() -> tuple[int, int]:
 
 
 class Peers:
-    """For the thread that trains: its own collectives and these then have one order everywhere."""
+    """The ranks of a run. Use it only on the training thread, so collectives keep one order."""
 
     def __init__(self) -> None:
-        self.rank, self.size = place()
+        self.rank, self.size = rank_and_size()
         self._group = None
         # Making a group would slow every restart, so the script's own is used where it can be.
         if self.size > 1 and "gloo" not in distributed.get_backend_config():
             self._group = distributed.new_group(backend="gloo")
 
-    def tell_user(self, text: str) -> None:
-        """What every rank knows is said by one."""
+    def log_on_rank0(self, text: str) -> None:
+        """Logs, on rank 0 alone, a message that every rank has."""
         if self.rank == 0:
-            say(text)
+            log(text)
 
-    def highest(self, values: list[float]) -> list[float]:
+    def all_max(self, values: list[float]) -> list[float]:
         if self.size == 1:
             return values
         tensor = torch.tensor(values, dtype=torch.float64, device="cpu")
@@ -60,23 +59,26 @@ class Peers:
         return list(tensor.tolist())
 
     def barrier(self) -> None:
-        self.highest([0])
+        self.all_max([0])
 
-    def gather(self, value: Any) -> list[Any]:
+    def all_gather(self, value: Any) -> list[Any]:
         values = [value] * self.size
         if self.size > 1:
             distributed.all_gather_object(values, value, self._group)
         return values
 
-    def on_first(self, work: Callable[[], _Result]) -> _Result | None:
-        """Rank 0 does the work, and alone gets its result. Every rank raises its refusal."""
+    def run_on_rank0(self, work: Callable[[], _Result]) -> _Result | None:
+        """Runs `work` on rank 0, which alone gets the result.
+
+        Every rank raises its RuntimeError.
+        """
         result, refusal = None, None
         try:
             result = work() if self.rank == 0 else None
         except RuntimeError as error:
             refusal = error
-        if self.highest([refusal is not None])[0]:
-            raise self.gather(refusal)[0]
+        if self.all_max([refusal is not None])[0]:
+            raise self.all_gather(refusal)[0]
         return result
 
     def send(self, data: memoryview, rank: int) -> None:

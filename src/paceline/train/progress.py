@@ -1,4 +1,4 @@
-"""Tells the supervisor how far this rank is, at a pace that costs nothing."""
+"""Reports this rank's progress to the supervisor, seldom enough to cost nothing."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ class _Stopwatch:
 
 class Progress:
     def __init__(self, resumed: int, parameters: Iterable[Any] = ()) -> None:
-        self._is_heard = desk.is_open()
+        self._has_supervisor = desk.is_available()
         self._told = self._measured = -math.inf
         self._metrics: dict[str, Any] = {}
         self._stopwatch: _Stopwatch | None = None
@@ -60,7 +60,7 @@ class Progress:
     def note(
         self, step: int, total: int | None, metrics: Mapping[str, Any], *, now: bool = False
     ) -> None:
-        if not self._is_heard:
+        if not self._has_supervisor:
             return
         if self._stopwatch:
             self._stopwatch.stop()
@@ -81,6 +81,6 @@ def _numbers(metrics: Mapping[str, Any]) -> dict[str, float]:
     found = {}
     for name, value in metrics.items():
         with contextlib.suppress(TypeError, ValueError, RuntimeError):
-            # Reading a sharded one may take all ranks, and they do not report at the same step.
+            # Reading a sharded value may need all ranks, and they report at different steps.
             found[name] = float(value.to_local() if sharding.is_sharded(value) else value)
     return found

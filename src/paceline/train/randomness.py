@@ -1,4 +1,4 @@
-"""The global generators of `random`, NumPy and PyTorch, in a form that `weights_only` loads."""
+"""Saves and restores the global generators of `random`, NumPy and PyTorch."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import torch
 
 
 def capture(*, portable: bool = True) -> dict[str, Any]:
-    """One that is not portable is quicker to take, and goes through `made_portable` later."""
+    """Returns their states. Only a portable state loads with `weights_only`, but it is slower."""
     state = {"python": random.getstate(), "torch": torch.get_rng_state()}
     if "numpy.random" in sys.modules:
         state["numpy"] = sys.modules["numpy.random"].get_state(legacy=False)
@@ -37,5 +37,5 @@ def restore(state: dict[str, Any]) -> None:
 
 
 def detached(state: dict[str, Any]) -> dict[str, Any]:
-    """From the snapshot or the file in which it was found."""
+    """Returns a copy that does not refer to the snapshot or the file that held the state."""
     return {name: v.clone() if isinstance(v, torch.Tensor) else v for name, v in state.items()}

@@ -1,8 +1,8 @@
-"""How many of the batches that a `Sampler` has given out the script has trained on.
+"""Counts how many of a `Sampler`'s batches the script has trained on.
 
-A script that accumulates gradients takes several batches for one commit, while a loader fetches
-batches that the script has not seen yet. A DataLoader counts what it has handed on. Any further
-lead, as of a wrapper that prefetches, shows at the first backward pass.
+A script that accumulates gradients takes several batches for one commit, and a loader prefetches
+batches that the script has not seen yet. A DataLoader counts the batches that it has yielded.
+Further prefetching, as by a wrapper, is measured at the first backward pass.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ _MAX_DEPTH = 8
 
 
 def _calling_loader() -> Any:
-    """The iterator of the DataLoader with workers that is asking for a batch, if there is one."""
+    """Returns the multi-process DataLoader iterator that is asking for a batch, or None."""
     frame: FrameType | None = sys._getframe()
     for _ in range(_MAX_DEPTH):
         if frame is None or (frame := frame.f_back) is None:
@@ -29,10 +29,10 @@ def _calling_loader() -> Any:
     return None
 
 
-class Reading:
-    """One pass over the batches that are left of an epoch."""
+class BatchCounter:
+    """Counts one pass over the remaining batches of an epoch."""
 
-    def __init__(self, epoch: int, length: int, earlier: Reading | None = None) -> None:
+    def __init__(self, epoch: int, length: int, earlier: BatchCounter | None = None) -> None:
         """The next commit also covers what is not committed of the `earlier` pass."""
         self.epoch, self.length, self.given, self.committed = epoch, length, 0, 0
         self.is_exhausted = False
@@ -42,11 +42,14 @@ class Reading:
         self._loader = weakref.ref(loader) if loader is not None else None
         self.has_persistent_workers = bool(getattr(loader, "_persistent_workers", False))
         self._thread = threading.get_ident()
-        self._lead: int | None = None
+        self._prefetched: int | None = None
         self._at_backward: int | None = None
         self._at_commits: list[int] = []
         if earlier:
-            self.committed, self._lead = earlier.committed - earlier.length, earlier._lead
+            self.committed, self._prefetched = (
+                earlier.committed - earlier.length,
+                earlier._prefetched,
+            )
             self._at_commits = [each - earlier.length for each in earlier._at_commits]
             if earlier._at_backward is not None:
                 self._at_backward = earlier._at_backward - earlier.length
@@ -54,43 +57,43 @@ class Reading:
     @property
     def is_used_up(self) -> bool:
         """Whether the script has taken every batch for training, and not only to look at it."""
-        return self.is_exhausted and self._lead is not None and self._taken() == self.length
+        return self.is_exhausted and self._prefetched is not None and self._taken() == self.length
 
     @property
     def has_ended(self) -> bool:
         """Whether the script's loop over the batches is known to be over."""
         if self._loader is None:
-            return self.is_exhausted and not self._lead
+            return self.is_exhausted and not self._prefetched
         is_gone = self._loader() is None or bool(self._counts and self._counts.get("_shutdown"))
-        return is_gone and self._taken() == self.length and not self._lead
+        return is_gone and self._taken() == self.length and not self._prefetched
 
-    def in_hand(self) -> int:
-        """How many batches since the last commit come before the one that is being trained on."""
-        if self._lead is None or self._thread != threading.get_ident():
+    def uncommitted(self) -> int:
+        """Returns the number of uncommitted batches before the batch that is being trained on."""
+        if self._prefetched is None or self._thread != threading.get_ident():
             return 0
-        return max(0, self._taken() - self._lead - 1 - self.committed)
+        return max(0, self._taken() - self._prefetched - 1 - self.committed)
 
     def note_backward(self) -> None:
         self._at_backward = self._taken()
-        if self._lead is None:
-            self._lead = max(0, self._at_backward - 1)
+        if self._prefetched is None:
+            self._prefetched = max(0, self._at_backward - 1)
 
     def commit(self, usual: int) -> int:
-        """How many batches this commit covers. The commits before covered `usual` each."""
+        """Returns how many batches this commit covers. Each earlier commit covered `usual`."""
         seen = self._taken() if self._at_backward is None else self._at_backward
         self._at_backward = None
-        if self._thread != threading.get_ident():  # its lead changes all the time
-            self._lead = self.length
+        if self._thread != threading.get_ident():  # a thread prefetches a varying number
+            self._prefetched = self.length
             return 1
-        if self._lead is None:
-            self._lead = seen - 1 if self.is_exhausted and self._loader is None else 0
+        if self._prefetched is None:
+            self._prefetched = seen - 1 if self.is_exhausted and self._loader is None else 0
         if len(self._at_commits) < 2:
             self._at_commits.append(seen)
             if len(self._at_commits) == 2 and self._at_commits[0] < seen < self.length:
-                # A script that takes all batches of a step before its first backward has no lead.
-                self._lead = min(self._lead, max(0, 2 * self._at_commits[0] - seen))
-        least = usual if self._lead and seen == self.length else 1
-        count = max(seen - self._lead - self.committed, least)
+                # A script that takes all batches of a step before any backward prefetches none.
+                self._prefetched = min(self._prefetched, max(0, 2 * self._at_commits[0] - seen))
+        least = usual if self._prefetched and seen == self.length else 1
+        count = max(seen - self._prefetched - self.committed, least)
         self.committed += count
         return count
 

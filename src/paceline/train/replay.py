@@ -1,8 +1,8 @@
-"""Resumes at a commit from which the top of the loop is the wrong place to go on.
+"""Lets a resumed script repeat some of its code, and then undoes the effects on the state.
 
-That is a commit after which the script may leave its loop or change a registered object, or one
-inside an accumulation. The script then runs the steps that led to this commit again, and the commit
-puts the saved state back. So the script's own code finds its place.
+A run resumes at the top of its loop, and only the script's own code can set its variables. `Replay`
+repeats steps after which the script leaves its loop, changes a registered object or continues an
+accumulation. `EpochStart` and `LastStep` handle the start and the end of an epoch.
 """
 
 from __future__ import annotations
@@ -10,8 +10,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from . import by_rank, loop_source, randomness, repeating, sharding
-from .holdings import GRADIENTS, Holdings
+import torch
+
+from . import by_rank, loop_source, randomness, sharding
+from .holdings import GRADIENTS, Registry
 from .last_commit import LastCommit
 from .packing import Packed, unpack
 from .sampler import Sampler
@@ -21,9 +23,9 @@ from .saving import Content
 class Planner:
     """Follows the commits, and gives a save the plan for a replay if that save needs a replay."""
 
-    def __init__(self, holdings: Holdings, last: LastCommit) -> None:
-        self._holdings, self._last = holdings, last
-        self._samplers: dict[str, Sampler] = holdings.of_kind(Sampler)
+    def __init__(self, registry: Registry, last: LastCommit) -> None:
+        self._registry, self._last = registry, last
+        self._samplers: dict[str, Sampler] = registry.of_kind(Sampler)
         self._step = 0  # at which the replay would start
         self._copies: dict[str, Any] = {}
         self._positions: dict[str, tuple[int, int]] = {}
@@ -36,8 +38,8 @@ class Planner:
         return bool(self._site and self._site.effects)
 
     def note_commit(self, step: int) -> None:
-        """Call it after the samplers have moved, while `LastCommit` has the commit of `step`."""
-        self._site = loop_source.find_commit_site(self._sites, self._holdings.objects.values())
+        """Records a commit. Call it after the samplers have moved, and before `LastCommit.note`."""
+        self._site = loop_source.find_commit_site(self._sites, self._registry.objects.values())
         self._is_in_step = True
         positions = {name: (s._epoch, s._done_before) for name, s in self._samplers.items()}
         is_new_epoch = any(
@@ -50,8 +52,8 @@ class Planner:
         self._is_in_step = False
 
     def plan(self, *, is_exiting: bool) -> dict[str, Any] | None:
-        """Returns None if no replay is needed, or if the objects cannot be taken back."""
-        last, names = self._last, self._holdings.others().keys() - self._samplers.keys()
+        """Returns the plan, or None if no replay is needed or the objects cannot be rewound."""
+        last, names = self._last, self._registry.others().keys() - self._samplers.keys()
         if not self._is_needed(is_exiting) or not names <= self._copies.keys() & last.copies.keys():
             return None
         is_copied = all(self._copies[name].data and last.copies[name].data for name in names)
@@ -73,7 +75,7 @@ class Planner:
         }
 
     def _is_counting_batches(self) -> bool:
-        return self._last.is_accumulating and any(s._reading for s in self._samplers.values())
+        return self._last.is_accumulating and any(s._counter for s in self._samplers.values())
 
     def _is_needed(self, is_exiting: bool) -> bool:
         if not self._is_in_step or any(each._is_closed for each in self._samplers.values()):
@@ -89,39 +91,42 @@ def _has_weights(state: Any) -> bool:
 
 
 class Replay:
-    def __init__(self, holdings: Holdings, content: Content, plan: dict[str, Any]) -> None:
+    """Holds the saved state while the script repeats the steps that led to it."""
+
+    def __init__(self, registry: Registry, content: Content, plan: dict[str, Any]) -> None:
         """Takes the objects back to where the replay starts. `content` is the restored state."""
-        self._holdings, self.step = holdings, content.step
+        self._registry, self.step = registry, content.step
         self._saved = Packed((*sharding.split(content.states), content.record, plan)).copy()
-        holdings.load(plan["before"], [])
-        for name, sampler in holdings.of_kind(Sampler).items():
+        registry.load(plan["before"], [])
+        for name, sampler in registry.of_kind(Sampler).items():
             if name in plan["positions"]:
                 epoch, done = plan["positions"][name]
                 sampler.load_state_dict({**sampler.state_dict(), "epoch": epoch, "done": done})
 
     def content(self) -> Content:
-        """What to save until the replay is over."""
+        """Returns what to save until the replay is over."""
         states, shards, record, plan = unpack(memoryview(self._saved))
         return Content(self.step, states, {**record, "replay": plan}, shards)
 
     def abandon(self) -> None:
-        """For a script whose loop has ended before the replay has."""
+        """Restores the saved state, for a script whose loop has ended before the replay has."""
         states, shards, _, _ = unpack(memoryview(self._saved))
-        self._holdings.load(states, [shards])
+        self._registry.load(states, [shards])
 
     def finish(self, last: LastCommit, metrics: Mapping[str, Any]) -> None:
+        """Restores the saved state, at the commit that was saved."""
         states, shards, record, plan = unpack(memoryview(self._saved))
         states.update(plan["after"])
-        # Loading would disturb a loader that is running, and that has come to its place by itself.
+        # Loading would disturb a running loader that has reached its position by itself.
         for name, copy in last.copy_objects().items():
-            is_sampler = isinstance(self._holdings.objects[name], Sampler)
+            is_sampler = isinstance(self._registry.objects[name], Sampler)
             if is_sampler or (copy.data and _is_same(copy.value(), states[name])):
                 del states[name]
-        self._holdings.load(states, [shards])
-        self._holdings.set_groups(unpack(memoryview(Packed(plan["groups"]).copy())))
+        self._registry.load(states, [shards])
+        self._registry.set_groups(unpack(memoryview(Packed(plan["groups"]).copy())))
         if plan["random"]:
             randomness.restore(plan["random"])
-        repeating.put_back_metrics(metrics, record["metrics"])
+        _restore_metrics(metrics, record["metrics"])
         last.note_weights()
         last.note()
         last.is_accumulating = plan["accumulating"]
@@ -130,4 +135,60 @@ class Replay:
 
 
 def _is_same(state: Any, other: Any) -> bool:
-    return by_rank.prints_of({"": state}) == by_rank.prints_of({"": other})
+    return by_rank.hashes_of({"": state}) == by_rank.hashes_of({"": other})
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) is torch.Tensor and value.numel() == 1
+
+
+def copy_metrics(metrics: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value.detach().clone() for name, value in metrics.items() if _is_number(value)}
+
+
+def _restore_metrics(metrics: Mapping[str, Any], saved: Mapping[str, Any]) -> None:
+    for name in metrics.keys() & saved.keys():
+        if _is_number(metrics[name]):
+            metrics[name].data.copy_(saved[name])
+
+
+class EpochStart:
+    """Undoes what the script's code at the start of a resumed epoch does a second time."""
+
+    def __init__(self, registry: Registry, last: LastCommit, modules: dict[str, Any]) -> None:
+        """Call it before that code runs. `modules` has the saved states of the modules."""
+        self._registry, self._last, self._modules = registry, last, modules
+        self._buffers = last.buffer_versions()
+        self._objects, self._groups = last.copy_objects(), registry.groups()
+
+    def undo(self) -> None:
+        now = self._last.copy_objects()
+        changed = {
+            name: copy.value()
+            for name, copy in self._objects.items()
+            if name in now
+            and copy.data
+            and Packed(copy.value()).copy() != Packed(now[name].value()).copy()
+        }
+        if self._last.have_weights_changed() or self._last.buffer_versions() != self._buffers:
+            changed.update(self._modules)
+        self._registry.load(changed, [])
+        self._last.note_weights()
+        self._registry.set_groups(self._groups)
+
+
+class LastStep:
+    """Undoes an epoch's last step, which the script repeats to set its loop variables."""
+
+    def __init__(self, registry: Registry, content: Content) -> None:
+        self._registry = registry
+        self._saved = Packed((*sharding.split(content.states), content.record)).copy()
+
+    def undo(self, metrics: Mapping[str, Any]) -> None:
+        """Restores the saved state, and gives the tensors in `metrics` their saved values."""
+        states, shards, record = unpack(memoryview(self._saved))
+        self._registry.load(states, [shards])
+        for sampler in self._registry.samplers:
+            sampler._is_resumed, sampler._is_over = False, sampler._awaits_epoch_end()
+        randomness.restore(record["random"])
+        _restore_metrics(metrics, record["metrics"])

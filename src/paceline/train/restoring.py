@@ -1,6 +1,6 @@
-"""Finds the newest state that all ranks can have, and brings each the pieces that it needs.
+"""Finds the newest state that all ranks can get, and brings each rank the pieces that it needs.
 
-The ranks pool what each can see, and then all work out the same plan from that.
+The ranks exchange lists of what they can see, and then all compute the same plan.
 """
 
 from __future__ import annotations
@@ -11,190 +11,213 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from . import disk
-from .memory import Memory, read
+from .memory import SnapshotDirectory, read
 from .packing import Packed, unpack
 from .peers import Peers
 from .rounds import Rounds
-from .stamps import COMMON, UNSHARDED, Facts, Stamp, piece_of
+from .stamps import COMMON, UNSHARDED, Metadata, SaveId, piece_of
 
 
-class _View(NamedTuple):
-    """What one rank can see."""
+class _Inventory(NamedTuple):
+    """The snapshots and checkpoints that one rank can see."""
 
     memory_id: str
-    snapshots: list[tuple[Stamp, str]]
-    checkpoints: list[Stamp]
+    snapshots: list[tuple[SaveId, str]]
+    checkpoints: list[SaveId]
     broken: list[tuple[int, int, Path]]
     rounds: Rounds | None
     layout: str
-    facts: dict[Stamp, Facts]
+    metadata: dict[SaveId, Metadata]
 
 
-class _Delivery(NamedTuple):
+class _Transfer(NamedTuple):
     piece: str
-    holder: int
-    taker: int
+    sender: int
+    receiver: int
     from_disk: bool
 
 
 class Search:
-    def __init__(self, peers: Peers, folder: Path, memory: Memory, layout: str) -> None:
-        self._peers, self._folder = peers, folder
+    """Chooses the snapshot or checkpoint to resume, and plans its transfer."""
+
+    def __init__(
+        self, peers: Peers, directory: Path, memory: SnapshotDirectory, layout: str
+    ) -> None:
+        self._peers, self._directory = peers, directory
         self._snapshots = memory.contents()
-        disk.finish_replacing(folder)
-        checkpoints, broken = disk.contents(folder)
-        self._checkpoints = {each.stamp: each for each in checkpoints}
-        rounds = Rounds(folder) if peers.rank == 0 else None
-        facts = {each.stamp: each.facts for each in self._snapshots.values()}
-        facts.update({each.stamp: each.facts for each in checkpoints})
+        disk.finish_replacing(directory)
+        checkpoints, broken = disk.contents(directory)
+        self._checkpoints = {each.save_id: each for each in checkpoints}
+        rounds = Rounds(directory) if peers.rank == 0 else None
+        metadata = {each.save_id: each.metadata for each in self._snapshots.values()}
+        metadata.update({each.save_id: each.metadata for each in checkpoints})
         held = list(self._snapshots), list(self._checkpoints)
-        self._views: list[_View] = peers.gather(
-            _View(memory.id, *held, broken, rounds, layout, facts)
+        self._inventories: list[_Inventory] = peers.all_gather(
+            _Inventory(memory.id, *held, broken, rounds, layout, metadata)
         )
-        self.layout = max(view.layout for view in self._views)
-        self._facts = {stamp: each for view in self._views for stamp, each in view.facts.items()}
-        assert self._views[0].rounds
-        self._rounds = self._views[0].rounds
+        self.layout = max(inventory.layout for inventory in self._inventories)
+        self._metadata = {
+            save_id: each
+            for inventory in self._inventories
+            for save_id, each in inventory.metadata.items()
+        }
+        assert self._inventories[0].rounds
+        self._rounds = self._inventories[0].rounds
         self._rounds.check_turn()
-        self.memory_ids = [view.memory_id for view in self._views]
-        self._stamps = {stamp for view in self._views for stamp, _ in view.snapshots}
-        self._stamps |= {stamp for view in self._views for stamp in view.checkpoints}
-        self._plan: list[_Delivery] = []
-        self.stamp = self._choose()
-        self.facts = self._facts[self.stamp] if self.stamp else {}
+        self.memory_ids = [inventory.memory_id for inventory in self._inventories]
+        self._save_ids = {
+            save_id for inventory in self._inventories for save_id, _ in inventory.snapshots
+        }
+        self._save_ids |= {
+            save_id for inventory in self._inventories for save_id in inventory.checkpoints
+        }
+        self._plan: list[_Transfer] = []
+        self.save_id = self._choose()
+        self.metadata = self._metadata[self.save_id] if self.save_id else {}
 
     @property
     def source(self) -> str:
-        """The farthest that any rank has to go."""
-        if any(delivery.from_disk for delivery in self._plan):
+        """The slowest place from which any rank has to read."""
+        if any(transfer.from_disk for transfer in self._plan):
             return "disk"
-        return "peer" if any(each.holder != each.taker for each in self._plan) else "memory"
+        return "peer" if any(each.sender != each.receiver for each in self._plan) else "memory"
 
     def checkpoint_age(self) -> float:
-        """Seconds since the newest that counts was written; very many if there is none."""
-        counted = [c for s, c in self._checkpoints.items() if not self._rounds.is_void(*s[:2])]
+        """Returns the age of the newest valid checkpoint in seconds, or a very large number."""
+        counted = [c for s, c in self._checkpoints.items() if not self._rounds.is_stale(*s[:2])]
         return max(time.time() - max((each.written() for each in counted), default=0), 0)
 
     def files_in_use(self) -> set[Path]:
-        return {label.path for label in self._snapshots.values() if label.stamp == self.stamp}
+        return {
+            header.path for header in self._snapshots.values() if header.save_id == self.save_id
+        }
 
     def take_over(self) -> int:
-        """Returns the number of this round."""
-        seen = [stamp.round for stamp in self._stamps]
-        seen += [round_ for view in self._views for round_, _, _ in view.broken]
-        step = self.stamp.step if self.stamp else 0
+        """Records that this round now uses the directory. Returns the number of this round."""
+        seen = [save_id.round for save_id in self._save_ids]
+        seen += [round_ for inventory in self._inventories for round_, _, _ in inventory.broken]
+        step = self.save_id.step if self.save_id else 0
         return self._rounds.take_over(seen, step, record=self._peers.rank == 0)
 
     def fetch(self, *, common: bool) -> Iterator[tuple[int, Any]]:
-        """Each piece, after the rank that saved it. Run it to its end, as it also serves others."""
-        assert self.stamp
+        """Yields each piece with the rank that saved it.
+
+        Exhaust it, because it also sends pieces.
+        """
+        assert self.save_id
         rank = self._peers.rank
-        for piece, holder, taker, from_disk in self._plan:
-            if (piece == COMMON) != common or rank not in (holder, taker):
+        for piece, sender, receiver, from_disk in self._plan:
+            if (piece == COMMON) != common or rank not in (sender, receiver):
                 continue
             author = int(piece.partition("-")[2] or 0)
-            if rank != holder:
-                yield author, unpack(self._peers.receive(holder))
+            if rank != sender:
+                yield author, unpack(self._peers.receive(sender))
             elif from_disk:
-                value = self._checkpoints[self.stamp].load(piece)
-                if rank == taker:
+                value = self._checkpoints[self.save_id].load(piece)
+                if rank == receiver:
                     yield author, value
                 else:
-                    self._peers.send(memoryview(Packed(value).copy()), taker)
-            elif rank == taker:
-                yield author, unpack(read(self._snapshots[self.stamp, piece].path))
+                    self._peers.send(memoryview(Packed(value).copy()), receiver)
+            elif rank == receiver:
+                yield author, unpack(read(self._snapshots[self.save_id, piece].path))
             else:
-                self._peers.send(read(self._snapshots[self.stamp, piece].path), taker)
+                self._peers.send(read(self._snapshots[self.save_id, piece].path), receiver)
 
-    def _choose(self) -> Stamp | None:
-        is_void = self._rounds.is_void
+    def _choose(self) -> SaveId | None:
+        is_stale = self._rounds.is_stale
         damaged = {
             (round_, step): f"{path} is damaged: its checkpoint.json cannot be read"
-            for view in self._views
-            for round_, step, path in view.broken
-            if not is_void(round_, step)
+            for inventory in self._inventories
+            for round_, step, path in inventory.broken
+            if not is_stale(round_, step)
         }
         chosen = None
-        for stamp in sorted(self._stamps, reverse=True):
-            is_unfit = is_void(stamp.round, stamp.step) or self._facts[stamp].get("diverged")
-            if is_unfit or not (plan := self._plan_for(stamp)):
+        for save_id in sorted(self._save_ids, reverse=True):
+            is_unfit = is_stale(save_id.round, save_id.step) or self._metadata[save_id].get(
+                "diverged"
+            )
+            if is_unfit or not (plan := self._plan_for(save_id)):
                 continue
-            if not (damage := self._verify(stamp, plan)):
-                chosen, self._plan = stamp, plan
+            if not (damage := self._verify(save_id, plan)):
+                chosen, self._plan = save_id, plan
                 break
-            path = disk.path_of(self._folder, stamp)
-            damaged[stamp.round, stamp.step] = f"{path} is damaged: {damage}"
-        for when, complaint in sorted(damaged.items(), reverse=True):
+            path = disk.path_of(self._directory, save_id)
+            damaged[save_id.round, save_id.step] = f"{path} is damaged: {damage}"
+        for when, message in sorted(damaged.items(), reverse=True):
             if chosen is None or when > chosen[:2]:
-                self._peers.tell_user(complaint)
+                self._peers.log_on_rank0(message)
         if damaged and chosen is None:
             raise RuntimeError(
-                f"no checkpoint in {self._folder} is whole; move them away to start from step 0"
+                f"no checkpoint in {self._directory} is intact; move them away to start from step 0"
             )
-        self._account_for_void(chosen.step if chosen else 0)
+        self._report_skipped(chosen.step if chosen else 0)
         return chosen
 
-    def _account_for_void(self, step: int) -> None:
-        """The user may have put such a checkpoint there, and it is about to be removed."""
-        on_disk = {stamp for view in self._views for stamp in view.checkpoints}
-        for stamp in [each for each in sorted(on_disk) if self._facts[each].get("diverged")]:
-            on_disk.remove(stamp)
-            if stamp.step > step:
-                path = disk.path_of(self._folder, stamp)
-                self._peers.tell_user(f"{path} is passed over, since its weights have NaN")
-        void = [s for s in on_disk if s.step > step and self._rounds.is_void(s.round, s.step)]
-        if not void:
+    def _report_skipped(self, step: int) -> None:
+        """Reports newer checkpoints that are skipped. The user may have put them there."""
+        on_disk = {save_id for inventory in self._inventories for save_id in inventory.checkpoints}
+        for save_id in [each for each in sorted(on_disk) if self._metadata[each].get("diverged")]:
+            on_disk.remove(save_id)
+            if save_id.step > step:
+                path = disk.path_of(self._directory, save_id)
+                self._peers.log_on_rank0(f"{path} is skipped, because its weights have NaN")
+        stale = [s for s in on_disk if s.step > step and self._rounds.is_stale(s.round, s.step)]
+        if not stale:
             return
-        newest = max(void)
+        newest = max(stale)
         ended = self._rounds.ended_at(newest.round)
         text = (
-            f"{disk.path_of(self._folder, newest)} is passed over, since a later round went on "
-            f"from step {ended}; to use it, remove rounds.json beside it"
+            f"{disk.path_of(self._directory, newest)} is skipped, because a later round continued "
+            f"from step {ended}; to use it, remove rounds.json from the same directory"
         )
         if ended and not step:
             raise RuntimeError(f"{text}; to start from step 0, move it away")
-        self._peers.tell_user(text)
+        self._peers.log_on_rank0(text)
 
-    def is_alike(self, stamp: Stamp) -> bool:
-        """Whether each rank can take the place of the rank that had its number."""
-        return stamp.ranks == self._peers.size and stamp.layout in (
+    def has_same_layout(self, save_id: SaveId) -> bool:
+        """Returns whether each rank can take the place of the saved rank with its number."""
+        return save_id.ranks == self._peers.size and save_id.layout in (
             "",
             UNSHARDED,
             self.layout,
             "other",
         )
 
-    def _needs(self, stamp: Stamp, rank: int) -> list[str]:
-        is_enough = self.is_alike(stamp) and stamp.layout not in ("", "other")
-        return [COMMON, piece_of(rank)] if is_enough else stamp.pieces()
+    def _needs(self, save_id: SaveId, rank: int) -> list[str]:
+        is_enough = self.has_same_layout(save_id) and save_id.layout not in ("", "other")
+        return [COMMON, piece_of(rank)] if is_enough else save_id.pieces()
 
-    def _plan_for(self, stamp: Stamp) -> list[_Delivery]:
-        """Empty if some piece is nowhere."""
+    def _plan_for(self, save_id: SaveId) -> list[_Transfer]:
+        """Returns the transfers that restore this save, or none if a piece is missing."""
         in_memory: dict[str, list[int]] = {}
-        for rank, view in enumerate(self._views):
-            for piece in (piece for each, piece in view.snapshots if each == stamp):
+        for rank, inventory in enumerate(self._inventories):
+            for piece in (piece for each, piece in inventory.snapshots if each == save_id):
                 in_memory.setdefault(piece, []).append(rank)
-        on_disk = [rank for rank, view in enumerate(self._views) if stamp in view.checkpoints]
+        on_disk = [
+            rank
+            for rank, inventory in enumerate(self._inventories)
+            if save_id in inventory.checkpoints
+        ]
         plan = []
-        for taker in range(self._peers.size):
-            for piece in self._needs(stamp, taker):
-                if not (holders := in_memory.get(piece) or on_disk):
+        for receiver in range(self._peers.size):
+            for piece in self._needs(save_id, receiver):
+                if not (senders := in_memory.get(piece) or on_disk):
                     return []
-                holder = taker if taker in holders else holders[taker % len(holders)]
-                plan.append(_Delivery(piece, holder, taker, piece not in in_memory))
+                sender = receiver if receiver in senders else senders[receiver % len(senders)]
+                plan.append(_Transfer(piece, sender, receiver, piece not in in_memory))
         return plan
 
-    def _verify(self, stamp: Stamp, plan: list[_Delivery]) -> str:
-        """Each file is checked once, and the work is spread over those who will read it."""
+    def _verify(self, save_id: SaveId, plan: list[_Transfer]) -> str:
+        """Returns the first damage found. Each file is checked by one of the ranks that read it."""
         readers: dict[str, list[int]] = {}
-        for delivery in plan:
-            if delivery.from_disk:
-                readers.setdefault(delivery.piece, []).append(delivery.holder)
+        for transfer in plan:
+            if transfer.from_disk:
+                readers.setdefault(transfer.piece, []).append(transfer.sender)
         if not readers:
             return ""
         found = [
-            self._checkpoints[stamp].damage(piece)
+            self._checkpoints[save_id].damage(piece)
             for at, (piece, ranks) in enumerate(readers.items())
             if ranks[at % len(ranks)] == self._peers.rank
         ]
-        return next((text for each in self._peers.gather(found) for text in each if text), "")
+        return next((text for each in self._peers.all_gather(found) for text in each if text), "")

@@ -1,8 +1,8 @@
-"""Fences off a round that has been superseded but runs on, as on a node that is cut off.
+"""Fences off an old round that is still running, as on a node that has lost its network.
 
-Each start notes in FOLDER/rounds.json the step at which it took over. Whatever an earlier round
-has saved beyond that step is void. The numbers are the job's rounds, or higher in a folder that
-an earlier run has used.
+Each start records in DIRECTORY/rounds.json the step at which it took over. What an earlier round
+has saved after that step is stale. The numbers are the job's rounds, or are higher in a directory
+that an earlier run has used.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from .messages import say_once
+from .messages import log_once
 
 _VERSION = 1
 _REMEMBERED = 100  # rounds, besides those that still have a checkpoint
@@ -25,16 +25,16 @@ def check_version(document: dict[str, Any], path: Path, known: int) -> None:
 
 
 def current_job() -> tuple[str, int]:
-    """The id and round of the Paceline job, if this is one."""
+    """Returns the id and the round of the Paceline job, or an empty id and 0."""
     round_ = int(os.environ.get("PACELINE_ROUND") or 0)
     return os.environ.get("TORCHELASTIC_RUN_ID", "") if round_ else "", round_
 
 
 class Rounds:
-    """The file as it was when this was made."""
+    """The contents of rounds.json when this object was created."""
 
-    def __init__(self, folder: Path) -> None:
-        self._path = folder / "rounds.json"
+    def __init__(self, directory: Path) -> None:
+        self._path = directory / "rounds.json"
         try:
             stored = json.loads(self._path.read_bytes())
             check_version(stored, self._path, _VERSION)
@@ -44,11 +44,11 @@ class Rounds:
         except (FileNotFoundError, ValueError, KeyError, TypeError):
             self.latest, self._job, self._ended = 0, ("", 0), {}
 
-    def is_void(self, round_: int, step: int) -> bool:
+    def is_stale(self, round_: int, step: int) -> bool:
         return bool(step > self._ended.get(round_, step))
 
     def knows(self, round_: int, job: str) -> bool:
-        """Whether that round of that job has used this directory."""
+        """Returns whether that round of that job has used this directory."""
         return round_ in self._ended or (round_, job) == (self.latest, self._job[0])
 
     def ended_at(self, round_: int) -> int:
@@ -60,15 +60,23 @@ class Rounds:
             raise RuntimeError(f"this is round {round_}, but round {their_round} has taken over")
 
     def take_over(self, seen: Iterable[int], step: int, *, record: bool) -> int:
-        """Returns this round's number. `seen` are the rounds that have left something."""
+        """Starts a round and returns its number.
+
+        `seen` are the rounds that have saved something.
+        """
         earlier = {self.latest, *seen}
         job, job_round = current_job()
         self.latest = max(max(earlier) + 1, job_round)
         earlier |= set(sorted(self._ended)[-_REMEMBERED:])
         self._ended = {r: min(step, self._ended.get(r, step)) for r in sorted(earlier) if r}
         if record:
-            facts = {"round": self.latest, "job": job, "jobRound": job_round, "ended": self._ended}
-            self._write({"version": _VERSION, **facts})
+            metadata = {
+                "round": self.latest,
+                "job": job,
+                "jobRound": job_round,
+                "ended": self._ended,
+            }
+            self._write({"version": _VERSION, **metadata})
         return self.latest
 
     def _write(self, document: dict[str, Any]) -> None:
@@ -80,4 +88,4 @@ class Rounds:
         except OSError as error:
             if draft.exists():
                 draft.unlink()
-            say_once(f"cannot write {self._path}: {error.strerror}")
+            log_once(f"cannot write {self._path}: {error.strerror}")

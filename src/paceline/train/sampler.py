@@ -1,34 +1,35 @@
-"""Batches whose contents do not depend on how many ranks there are."""
+"""Gives batches whose contents do not depend on the number of ranks."""
 
 from __future__ import annotations
 
 import math
 import operator
+import random
 import sys
-from collections.abc import Callable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator, Sized
 from types import FrameType
 from typing import Any, Protocol
 
 import torch
 
 from . import experiment, loop_code, loop_source
-from .peers import place, say_once
-from .reading import Reading
-from .worker_seeds import SeededBatch
+from .messages import log_once
+from .peers import rank_and_size
+from .reading import BatchCounter
 
 
 class Listener(Protocol):
-    """The State with which a sampler is registered."""
+    """The events that a sampler sends to the State with which it is registered."""
 
     def _epochs_begin(self, sampler: Sampler) -> None: ...
     def _epoch_resumes(self, sampler: Sampler, frame: FrameType | None) -> None: ...
     def _batches_resume(self) -> None: ...
     def _epoch_ends(self) -> None: ...
     def _epochs_end(self) -> None: ...
-    def _leave(self) -> None: ...
+    def _save_on_exit(self) -> None: ...
 
 
-def _nobody() -> None:
+def _no_listener() -> None:
     return None
 
 
@@ -54,7 +55,7 @@ class Sampler:
         if self._batch < 1:
             raise ValueError(f"batch_size must be at least 1, not {batch_size}")
         if self._samples < (self._batch if drop_last else 1):
-            raise ValueError(f"{self._samples} samples make no batch of {batch_size}")
+            raise ValueError(f"{self._samples} samples are too few for a batch of {batch_size}")
         self._settings = {
             **experiment.data_settings(data),
             "batch_size": self._batch,
@@ -73,30 +74,31 @@ class Sampler:
         self._spans_epochs = False  # the last commit covered batches of two epochs
         self._stride = 1  # batches for each commit
         self._count: int | None = None  # of epochs, while the script is inside `epochs`
-        self._reading: Reading | None = None
+        self._counter: BatchCounter | None = None
         self._random_before_loader: Any = None
-        self._listener: Callable[[], Listener | None] = _nobody
+        self._listener: Callable[[], Listener | None] = _no_listener
 
     @property
     def epoch(self) -> int:
-        """The one under way, from 0."""
+        """The current epoch, counted from 0."""
         return self._epoch
 
     @property
     def weight(self) -> float:
-        """What to multiply this rank's mean loss by, for the batch that it is training on.
+        """The factor for this rank's mean loss on the batch that it is training on.
 
-        Averaged gradients are then those of the whole batch, however unevenly it was split.
+        With this factor, the averaged gradients equal those of the whole batch, even if the batch
+        was split unevenly.
         """
-        rank, size = place()
-        at = self._reading.in_hand() if self._reading else 0
+        rank, size = rank_and_size()
+        at = self._counter.uncommitted() if self._counter else 0
         rest, whole = self._starts(self._done), self._starts(0)
         start = rest[at] if at < len(rest) else whole[(at - len(rest)) % len(whole)]
         count = min(self._batch, self._samples - start)
         return len(range(rank, count, size)) * size / count
 
     def epochs(self, count: int) -> Iterator[int]:
-        """Like `range(count)`, but from the epoch under way."""
+        """Yields the numbers of `range(count)`, starting at the current epoch."""
         self._count = count
         try:
             self._tell("_epochs_begin", self)
@@ -108,25 +110,26 @@ class Sampler:
                     self._tell("_epoch_ends")
         except GeneratorExit:
             if loop_code.is_leaving_loop(sys._getframe().f_back):
-                self._tell("_leave")
+                self._tell("_save_on_exit")
             raise
         finally:
             self._count = None
         self._tell("_epochs_end")
 
     def set_epoch(self, epoch: int) -> None:
-        """As `DistributedSampler`'s. An epoch that is already done has no batches."""
+        """Sets the epoch, as in `DistributedSampler`. A finished epoch has no batches."""
         self._enter(epoch, sys._getframe().f_back)
 
     def __len__(self) -> int:
-        """Of a whole epoch, with one exception for a script that accumulates gradients.
+        """Returns the number of batches in a whole epoch, with one exception.
 
-        Such a script finds the last batch by `i + 1 == len(loader)`, and `i` starts again at 0.
-        A schedule that multiplies or divides by the length must still get that of a whole epoch.
+        A script that accumulates gradients finds the last batch by `i + 1 == len(loader)`, and `i`
+        starts at 0 in a resumed epoch. So a comparison gets the number of remaining batches. A
+        schedule that multiplies or divides by the length still gets the whole number.
         """
-        reading = self._reading if self._is_partial and self._accumulates else None
-        if reading and reading.length and loop_code.looks_for_last_batch(sys._getframe()):
-            return reading.length
+        counter = self._counter if self._is_partial and self._accumulates else None
+        if counter and counter.length and loop_code.looks_for_last_batch(sys._getframe()):
+            return counter.length
         return len(self._starts(0))
 
     def __iter__(self) -> Iterator[list[int]]:
@@ -146,10 +149,10 @@ class Sampler:
         }
 
     def load_state_dict(self, state: dict[str, int]) -> None:
-        if state["of"] != self._samples and place()[0] == 0:
-            say_once(
+        if state["of"] != self._samples and rank_and_size()[0] == 0:
+            log_once(
                 f"there were {state['of']} samples and are now {self._samples}, "
-                "so this epoch may repeat or miss some"
+                "so this epoch may repeat or miss some samples"
             )
         self._epoch, self._seed = state["epoch"], state["seed"]
         self._done = min(state["done"], self._samples)
@@ -159,8 +162,8 @@ class Sampler:
         self._accumulates = bool(state.get("accumulates"))
 
     def __getstate__(self) -> dict[str, object]:
-        """Without its State, for code that copies a DataLoader."""
-        return {**vars(self), "_listener": _nobody, "_reading": None}
+        """Leaves the State out, for code that copies a DataLoader."""
+        return {**vars(self), "_listener": _no_listener, "_counter": None}
 
     def _tell(self, event: str, *details: object) -> None:
         if listener := self._listener():
@@ -168,11 +171,11 @@ class Sampler:
 
     def _enter(self, epoch: int, frame: FrameType | None) -> None:
         self._is_behind, self._is_over, self._is_closed = epoch < self._epoch, False, False
-        if self._is_behind and place()[0] == 0:
-            say_once("the script runs again through epochs that are done; use sampler.epochs(N)")
+        if self._is_behind and rank_and_size()[0] == 0:
+            log_once("the script repeats epochs that are finished; use sampler.epochs(N)")
         if epoch > self._epoch:
             self._check_commits()
-            self._epoch, self._done, self._done_before, self._reading = epoch, 0, 0, None
+            self._epoch, self._done, self._done_before, self._counter = epoch, 0, 0, None
             self._is_resumed = self._is_partial = False
         elif self._is_resumed and not self._is_behind:
             self._tell("_epoch_resumes", self, frame)
@@ -181,19 +184,19 @@ class Sampler:
         if self._is_behind:
             return
         # An endless loop over the loader begins its next pass before the last batch is committed.
-        earlier = self._reading if self._count is None else None
+        earlier = self._counter if self._count is None else None
         if earlier and not (earlier.is_used_up and earlier.committed < earlier.length):
             earlier = None
         if self._is_over and not earlier:
             self._enter(self._epoch + 1, None)
-        rank, size = place()
+        rank, size = rank_and_size()
         epoch = earlier.epoch + 1 if earlier else self._epoch
         starts, order = self._starts(0 if earlier else self._done), self._order(epoch)
-        reading = self._reading = Reading(epoch, len(starts), earlier)
-        # A DataLoader draws a number as it starts, where an unbroken run may not have started one.
+        counter = self._counter = BatchCounter(epoch, len(starts), earlier)
+        # A DataLoader draws a number as it starts, but an uninterrupted run starts no loader here.
         if self._is_resumed and self._is_partial and not earlier:
             self._tell("_batches_resume")
-        elif self._is_resumed and self._epoch and reading.has_persistent_workers and not earlier:
+        elif self._is_resumed and self._epoch and counter.has_persistent_workers and not earlier:
             torch.set_rng_state(self._random_before_loader)
         self._is_over, seeds = not starts, (self._seed, self._samples, epoch, rank)
         whole, missed = len(self._starts(0)), ""
@@ -207,28 +210,28 @@ class Sampler:
                     "len(loader) in that test and run again. The saved state is correct"
                 )
             batch = order[start : start + self._batch]
-            reading.given += 1
-            # Every rank must take every step, so one with no share borrows a sample, at weight 0.
-            yield SeededBatch(batch[rank::size].tolist() or [int(batch[0])], (*seeds, start))
-        reading.is_exhausted = True
+            counter.given += 1
+            # Every rank must take every step, so a rank with no samples gets one at weight 0.
+            yield _SeededBatch(batch[rank::size].tolist() or [int(batch[0])], (*seeds, start))
+        counter.is_exhausted = True
 
     def _note_backward(self) -> None:
-        if self._reading:
-            self._reading.note_backward()
+        if self._counter:
+            self._counter.note_backward()
 
     def _commit(self) -> None:
-        reading = self._reading
-        count = reading.commit(self._stride) if reading else 1
+        counter = self._counter
+        count = counter.commit(self._stride) if counter else 1
         self._advance(count)
         if not self._is_over or count > self._stride:  # the last commit may cover fewer
             self._stride = count
         self._accumulates |= count > 1
         # A script that commits once for each epoch does so after its code for the epoch's end.
-        self._is_closed = bool(reading and reading.has_ended and count >= len(self._starts(0)))
+        self._is_closed = bool(counter and counter.has_ended and count >= len(self._starts(0)))
 
     def _advance(self, batches: int = 1) -> None:
         self._is_resumed = self._spans_epochs = False
-        while self._reading and self._reading.epoch > self._epoch:
+        while self._counter and self._counter.epoch > self._epoch:
             if batches <= (left := len(self._starts(self._done))):
                 break
             self._epoch, self._done, self._is_partial = self._epoch + 1, 0, False
@@ -241,7 +244,7 @@ class Sampler:
         return not (self._starts(self._done) or self._is_closed)
 
     def _steps_left(self) -> int:
-        """While the script is inside `epochs`."""
+        """Returns the number of commits until `epochs` ends."""
         left = 0 if self._is_closed else len(self._starts(self._done))
         if (later := (self._count or 0) - self._epoch - 1) < 0:
             return 0
@@ -250,11 +253,11 @@ class Sampler:
         )
 
     def _check_commits(self) -> None:
-        """Not for a few, which a loader may have fetched for a script that cut its epoch short."""
+        """Warns if many batches were not committed. A few may just have been prefetched."""
         left = len(self._starts(self._done))
-        given = self._reading.length if self._reading and self._reading.is_exhausted else 0
-        if given and 2 * left >= given - 1 and left > self._stride and place()[0] == 0:
-            say_once(
+        given = self._counter.length if self._counter and self._counter.is_exhausted else 0
+        if given and 2 * left >= given - 1 and left > self._stride and rank_and_size()[0] == 0:
+            log_once(
                 "an epoch's batches were not all committed, so a restart would repeat samples; "
                 "register the sampler with the State, and commit once for each batch"
             )
@@ -265,5 +268,31 @@ class Sampler:
     def _order(self, epoch: int) -> torch.Tensor:
         if not self._shuffle:
             return torch.arange(self._samples, device="cpu")
-        dice = torch.Generator().manual_seed(self._seed + epoch)
-        return torch.randperm(self._samples, generator=dice, device="cpu")
+        generator = torch.Generator().manual_seed(self._seed + epoch)
+        return torch.randperm(self._samples, generator=generator, device="cpu")
+
+
+class _SeededBatch(list[int]):
+    """The indices of a batch. Unpickling them seeds the DataLoader worker that loads the batch.
+
+    This makes random augmentation the same after a restart. A worker's generators cannot be saved,
+    because the worker is some batches ahead of training.
+    """
+
+    def __init__(self, indices: Iterable[int] = (), seed: object = 0) -> None:
+        """`seed` is any value with a stable `repr`."""
+        super().__init__(indices)
+        self._seed = seed
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _seed_worker, (list(self), self._seed)
+
+
+def _seed_worker(indices: list[int], seed: object) -> list[int]:
+    if torch.utils.data.get_worker_info() is not None:
+        generator = random.Random(repr(seed))
+        random.seed(generator.getrandbits(64))
+        torch.default_generator.manual_seed(generator.getrandbits(63))
+        if "numpy" in sys.modules:
+            sys.modules["numpy"].random.seed([generator.getrandbits(32), generator.getrandbits(32)])
+    return indices

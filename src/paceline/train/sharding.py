@@ -1,7 +1,7 @@
-"""Tensors that are sharded over ranks, as FSDP's are, saved by one layout and loaded by another.
+"""Saves sharded tensors, such as those of FSDP, in one layout and loads them in another.
 
-In the common piece such a tensor is {"sharded": key, "shape": …, "dtype": …}. Each rank's own
-piece has {key: {"offset": …, "tensor": …}}.
+In the common piece such a tensor is {"sharded": key, "shape": …, "dtype": …}. Each rank's own piece
+has {key: {"offset": …, "tensor": …}}.
 """
 
 from __future__ import annotations
@@ -14,12 +14,12 @@ from typing import Any
 
 import torch
 
-Trail = tuple[Any, ...]  # the keys that lead to a value
+KeyPath = tuple[Any, ...]  # the keys that lead to a value
 _MARKER = {"sharded", "shape", "dtype"}
 
 
 def _library() -> Any:
-    """None until the script has imported it, which takes long and which DDP does without."""
+    """Returns the DTensor module, or None if the script has not imported it. It is slow to load."""
     return sys.modules.get("torch.distributed.tensor")
 
 
@@ -33,20 +33,20 @@ def is_marker(value: object) -> bool:
 
 def mapped(
     value: Any,
-    change: Callable[[Any, Trail], Any],
+    change: Callable[[Any, KeyPath], Any],
     other: Callable[[Any], Any] = lambda value: value,
-    trail: Trail = (),
+    key_path: KeyPath = (),
 ) -> Any:
-    """A copy of nested dicts, lists and tuples. `change` is for tensors and markers."""
+    """Copies nested dicts, lists and tuples. It calls `change` for tensors and markers."""
     if isinstance(value, torch.Tensor) or is_marker(value):
-        return change(value, trail)
+        return change(value, key_path)
     if isinstance(value, dict):
-        result = copy.copy(value)  # a module's has its versions in an attribute
+        result = copy.copy(value)  # a module's state has its versions in an attribute
         for key, inner in value.items():
-            result[key] = mapped(inner, change, other, (*trail, key))
+            result[key] = mapped(inner, change, other, (*key_path, key))
         return result
     if type(value) in (list, tuple):
-        return type(value)(mapped(v, change, other, (*trail, at)) for at, v in enumerate(value))
+        return type(value)(mapped(v, change, other, (*key_path, at)) for at, v in enumerate(value))
     return other(value)
 
 
@@ -57,7 +57,7 @@ def layout(tensors: list[Any]) -> str:
 
 
 def _region(shape: Any, like: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """The shape and offset of this rank's part of a tensor that is sharded as `like` is."""
+    """Returns the shape and offset of this rank's part of a tensor that is sharded like `like`."""
     from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
     size, offset = compute_local_shape_and_global_offset(shape, like.device_mesh, like.placements)
@@ -65,13 +65,13 @@ def _region(shape: Any, like: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
 
 
 def split(state: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The common piece and this rank's own."""
+    """Splits a state into the common piece and this rank's shards."""
     own: dict[str, Any] = {}
 
-    def take(tensor: Any, trail: Trail) -> Any:
+    def take(tensor: Any, key_path: KeyPath) -> Any:
         if not is_sharded(tensor):
             return tensor
-        key = "/".join(map(str, trail))
+        key = "/".join(map(str, key_path))
         if any(placement.is_partial() for placement in tensor.placements):
             raise ValueError(f"{key} is a partial sum, and cannot be saved until it is reduced")
         offset, ranks = _region(tensor.shape, tensor)[1], tensor.device_mesh.size()
@@ -90,7 +90,7 @@ class Assembly:
         self._filled: dict[str, dict[tuple[int, ...], int]] = {}
 
     def make(self, saved: Any, like: Any) -> Any:
-        """For a marker or a whole tensor. It is sharded as `like` is, which may be not at all."""
+        """Creates the tensor for a marker or a whole saved tensor, with the sharding of `like`."""
         shape, dtype = (
             (saved["shape"], saved["dtype"]) if is_marker(saved) else (saved.shape, saved.dtype)
         )

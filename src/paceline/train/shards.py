@@ -1,4 +1,4 @@
-"""Data that trainers share out among themselves as they go. See `docs/guides/shards.md`."""
+"""Hands out shards of data to trainers as they ask for them."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from . import desk
+from .messages import log
 
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.02, 1.0
 # A job has one count of its progress, and steps say more than shards do.
@@ -24,19 +25,21 @@ _trained: set[str] = set()  # the queues of which this process has done a shard
 
 
 class ShardError(RuntimeError):
-    """The queue cannot go on."""
+    """The queue cannot continue."""
 
 
 class Shards:
-    """Yields this trainer's part of `data`, pass after pass. A shard is done when the loop asks
-    for the next one; if its trainer is lost before that, another gets it.
+    """Yields this trainer's part of `data`, for each pass.
 
-    `data` is a pattern for files, or a sequence such as a list or a range, and must be the same for
-    all trainers. With `size`, a shard is a slice of so many items, and otherwise one item.
+    A shard is done when the loop asks for the next shard. If its trainer is lost before that,
+    another trainer gets the shard.
 
-    A model in memory ends with its round, so a new round does every shard again. It goes on
-    instead after `load_state_dict`, or with `durable`, which says that the script has stored the
-    work on a shard by the time that it asks for the next.
+    `data` is a file pattern, or a sequence such as a list or a range, and must be the same for all
+    trainers. With `size`, a shard is a slice of that many items. Otherwise it is one item.
+
+    A model in memory is lost with its round, so a new round does every shard again. The queue
+    continues instead after `load_state_dict`, or with `durable`. That option says that the script
+    stores the work on a shard before it asks for the next shard.
     """
 
     def __init__(
@@ -54,17 +57,17 @@ class Shards:
         _require_whole("passes", passes, 1)
         _require_whole("max_failures", max_failures, 0)
         if not re.fullmatch(r"[A-Za-z0-9_.-]{1,40}", name):
-            raise ValueError(f"name has at most 40 letters, digits, _, . and -; not {name!r}")
+            raise ValueError(f"name must be 1 to 40 letters, digits, _, . or -, not {name!r}")
         self._pass = 0
         self._items, self._size, self._name = _items(data), size, name
         self._count = -(-len(self._items) // (size or 1))
         self._failure: str | None = None
-        self._heard = 0
+        self._last_discard = 0
         self._has_shard = False
         self._position = 0
         self._loaded: int | None = None
-        self._mark = os.urandom(6).hex()
-        self._terms: dict[str, Any] = {
+        self._id = os.urandom(6).hex()
+        self._settings: dict[str, Any] = {
             "name": name,
             "count": self._count,
             "digest": _digest(self._items, size),
@@ -77,39 +80,45 @@ class Shards:
 
     @property
     def current_pass(self) -> int:
-        """Of the shard in hand, from 1."""
+        """The pass of the current shard, counted from 1."""
         return self._pass
 
     def __iter__(self) -> Iterator[Any]:
-        return self._from_queue() if desk.is_open() else self._by_rank()
+        return self._from_queue() if desk.is_available() else self._by_rank()
 
-    def fail(self, why: object = "the script gave it up") -> None:
-        """The shard in hand is not done, and is to be tried again. The loop goes on."""
+    def fail(self, why: object = "the script marked it as failed") -> None:
+        """Marks the current shard as failed, so that it is tried again. The loop continues."""
         self._failure = str(why)[:1000]
 
     def may_save(self, seconds: float = 600) -> bool:
-        """True for one trainer only, until that one has gone or has not asked for `seconds`.
+        """Returns True for only one trainer, until it is gone or has not asked for `seconds`.
 
-        Never for a trainer that has not trained on a shard.
+        A trainer that has not trained on a shard never gets True.
         """
         seconds = _seconds("seconds", seconds)
         trained = self._name in _trained or (self._has_shard and self._failure is None)
-        if not desk.is_open():
-            return trained and _place()[0] == 0
-        holder = f"{self._mark}{os.getpid():x}"  # the child of a fork is someone else
-        answer = self._insist(
+        if not desk.is_available():
+            return trained and _rank_and_size()[0] == 0
+        holder = f"{self._id}{os.getpid():x}"  # the child of a fork is someone else
+        answer = self._ask_until(
             "chosen", verb="save", holder=holder, seconds=seconds, trained=trained
         )
         return trained and bool(answer["chosen"])
 
     def state_dict(self) -> dict[str, Any]:
-        """How far the queue is, to be saved with the model. The shard in hand is not done."""
-        return {"position": self._position, "digest": self._terms["digest"]}
+        """Returns the queue's position, to be saved with the model.
+
+        The current shard is not done.
+        """
+        return {"position": self._position, "digest": self._settings["digest"]}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Every trainer calls it before its loop, where the model has come from a checkpoint."""
-        if state["digest"] != self._terms["digest"]:
-            raise ShardError(f"the saved position of the queue {self._name!r} is of other data")
+        """Resumes the queue.
+
+        Every trainer that has loaded a checkpoint calls it before its loop.
+        """
+        if state["digest"] != self._settings["digest"]:
+            raise ShardError(f"the saved position of the queue {self._name!r} is for other data")
         _require_whole("position", state["position"], 0)
         self._position = self._loaded = state["position"]
 
@@ -123,16 +132,18 @@ class Shards:
         while True:
             failure = self._failure if ticket else None
             question = {"holder": holder, "ticket": ticket, "failure": failure}
-            answer = self._insist("shard", "over", verb="next", position=self._loaded, **question)
+            answer = self._ask_until(
+                "shard", "over", verb="next", position=self._loaded, **question
+            )
             self._position = answer.get("position", 0)
             if answer.get("repeated") and self._loaded is None:
-                _say(
+                log(
                     f"the queue {self._name!r} starts over, because the model that was trained on "
-                    f"its {answer['repeated']} done shards has ended with the last round; if that "
+                    f"its {answer['repeated']} done shards was lost with the last round; if that "
                     "work is saved, use Shards.load_state_dict or Shards(durable=True)"
                 )
             if answer["refused"]:
-                _say(f"{self._label(number)} took too long, and has been given to another trainer")
+                log(f"{self._label(number)} took too long, and has been given to another trainer")
             if self._name == "default" and not script_reports_progress:
                 desk.tell("progress", step=answer["step"], total=answer["total"])
             if "shard" not in answer:
@@ -147,33 +158,33 @@ class Shards:
         if answer["hopeless"]:
             raise ShardError(f"every shard has failed in pass {answer['pass']}")
         if not ticket:
-            _say(f"all shards of the queue {self._name!r} are done; this trainer got none")
+            log(f"all shards of the queue {self._name!r} are done; this trainer got none")
 
-    def _insist(self, *awaited: str, **question: Any) -> dict[str, Any]:
+    def _ask_until(self, *awaited: str, **question: Any) -> dict[str, Any]:
         """Asks until the answer has one of the `awaited` fields."""
         pause, troubled = _FIRST_PAUSE_SECONDS, False
         while True:
             try:
-                answer = desk.ask("shards", **self._terms, **question, heard=self._heard)
-            except desk.DeskError as error:
+                answer = desk.ask("shards", **self._settings, **question, heard=self._last_discard)
+            except desk.SupervisorError as error:
                 raise ShardError(str(error)) from None
             for each in answer.get("discards", ()):
-                self._heard = each["number"]
+                self._last_discard = each["number"]
                 self._discarded(each["shard"], each["in_pass"], each["why"])
             if any(field in answer for field in awaited):
                 return dict(answer)
             if "trouble" in answer and not troubled:
-                _say(f"waiting for the shard queue: {answer['trouble']}")
+                log(f"waiting for the shard queue: {answer['trouble']}")
                 troubled = True
             time.sleep(pause)
             pause = min(1.5 * pause, _LONGEST_PAUSE_SECONDS)
 
     def _leave(self, holder: str) -> None:
-        """From a thread, as neither an exit nor an exception may wait for the controller."""
+        """Returns the current shard to the queue, in a thread, so that an exit does not wait."""
 
         def leave() -> None:
-            with contextlib.suppress(desk.DeskError):
-                desk.ask("shards", **self._terms, verb="leave", holder=holder)
+            with contextlib.suppress(desk.SupervisorError):
+                desk.ask("shards", **self._settings, verb="leave", holder=holder)
 
         if not sys.is_finalizing():
             with contextlib.suppress(RuntimeError):  # no new threads once the main one has ended
@@ -181,16 +192,16 @@ class Shards:
                 thread.join(_LONGEST_PAUSE_SECONDS)
 
     def _by_rank(self) -> Iterator[Any]:
-        """With nobody to ask, each rank takes a fixed part."""
-        rank, ranks = _place()
-        for done in range(self._terms["passes"]):
+        """Gives each rank a fixed part of the shards, for a run without Paceline."""
+        rank, ranks = _rank_and_size()
+        for done in range(self._settings["passes"]):
             self._pass = done + 1
             for number in range(rank, self._count, ranks):
-                # A rank does not know how far the others are, so only a lone one has a position.
+                # A rank does not know how far the others are, so only a single rank has a position.
                 self._position = done * self._count + number if ranks == 1 else 0
                 if done * self._count + number < (self._loaded or 0):
                     continue
-                for _ in range(self._terms["max_failures"] + 1):
+                for _ in range(self._settings["max_failures"] + 1):
                     yield from self._hand_out(number)
                     if self._failure is None:
                         break
@@ -214,7 +225,7 @@ class Shards:
         return f"shard {number}" + (f" ({str(shard)[:200]})" if named else "")
 
     def _discarded(self, number: int, in_pass: int, why: str) -> None:
-        _say(f"{self._label(number)} is discarded from pass {in_pass}: {why}")
+        log(f"{self._label(number)} is discarded from pass {in_pass}: {why}")
 
 
 def _items(data: Any) -> Sequence[Any]:
@@ -226,7 +237,7 @@ def _items(data: Any) -> Sequence[Any]:
             return files
         raise FileNotFoundError(f"no file matches {pattern}")
     if isinstance(data, Mapping) or not (hasattr(data, "__len__") and hasattr(data, "__getitem__")):
-        raise TypeError(f"data must have an order, as a list has; a {type(data).__name__} has none")
+        raise TypeError(f"data must have an order, like a list; a {type(data).__name__} has none")
     if not len(data):
         raise ValueError("data is empty")
     items: Sequence[Any] = data[:] if isinstance(data, list) else data  # it may be shuffled later
@@ -234,15 +245,15 @@ def _items(data: Any) -> Sequence[Any]:
 
 
 def _digest(items: Sequence[Any], size: int | None) -> str:
-    """Of what is sure to read alike in every process: names and numbers."""
+    """Hashes the names and numbers among the items, which are equal in every process."""
     names: Any = repr(items) if isinstance(items, range) else len(items)
     if isinstance(items, (list, tuple)):
         names = [str(i) if isinstance(i, (str, int, range, os.PathLike)) else None for i in items]
     return hashlib.sha256(json.dumps([names, size]).encode()).hexdigest()[:16]
 
 
-def _place() -> tuple[int, int]:
-    for names in desk.PLACES:
+def _rank_and_size() -> tuple[int, int]:
+    for names in desk.RANK_VARIABLES:
         with contextlib.suppress(KeyError, ValueError):
             rank, ranks = (int(os.environ[name]) for name in names)
             if 0 <= rank < ranks:
@@ -259,7 +270,3 @@ def _seconds(name: str, value: Any) -> float:
     if not isinstance(value, (int, float)) or not value > 0:
         raise ValueError(f"{name} must be a number above 0, not {value!r}")
     return float(min(value, 2**31))
-
-
-def _say(text: str) -> None:
-    print(f"paceline.train: {text}", file=sys.stderr, flush=True)

@@ -1,4 +1,4 @@
-"""What a snapshot or a checkpoint is known by."""
+"""Identifies a snapshot or a checkpoint, and names its pieces."""
 
 from __future__ import annotations
 
@@ -6,15 +6,15 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 # The piece that every rank needs. With sharded tensors, or much that differs between the ranks,
-# there is also one for each rank.
+# there is also a piece for each rank.
 COMMON = "state"
 UNSHARDED = "own"  # the layout of such pieces where no tensor is sharded
-# What a manifest or a label says besides the stamp. docs/guides/train.md lists the names.
-Facts = dict[str, Any]
+# The other fields of a checkpoint's manifest or a snapshot's header. The manual lists them.
+Metadata = dict[str, Any]
 
 
-class Stamp(NamedTuple):
-    """The greater is the newer."""
+class SaveId(NamedTuple):
+    """Identifies one save. A newer save compares greater. The field names are stored."""
 
     round: int
     step: int
@@ -26,9 +26,9 @@ class Stamp(NamedTuple):
         return [COMMON, *(piece_of(rank) for rank in range(self.ranks if self.layout else 0))]
 
 
-def stamp_in(stored: Mapping[str, Any]) -> Stamp:
+def parse_save_id(stored: Mapping[str, Any]) -> SaveId:
     serial = stored.get("serial", 0)
-    return Stamp(stored["round"], stored["step"], serial, stored["ranks"], stored["layout"])
+    return SaveId(stored["round"], stored["step"], serial, stored["ranks"], stored["layout"])
 
 
 def piece_of(rank: int) -> str:

@@ -1,4 +1,4 @@
-"""What a script registers, kept safe through crashes, planned stops and changes of size."""
+"""Keeps the objects that a script registers through crashes, planned stops and resizes."""
 
 from __future__ import annotations
 
@@ -13,26 +13,26 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
-from . import desk, disk, folds, leaving, loop_code, randomness, repeating, stopping
+from . import desk, disk, leaving, loop_code, randomness, stopping
 from . import experiment as experiments
-from .cadence import Cadence
-from .holdings import GRADIENTS, Holdings, is_scheduler
+from .by_rank import ResizeRules
+from .cadence import SaveSchedule
+from .holdings import GRADIENTS, Registry, is_scheduler
 from .last_commit import LastCommit
 from .loading import Restored, restore
-from .messages import say
-from .ownership import Ownership
+from .messages import log
+from .ownership import DirectoryLock
 from .peers import Peers
 from .progress import Progress
-from .replay import Planner, Replay
-from .resizing import ResizeRules
+from .replay import EpochStart, LastStep, Planner, Replay, copy_metrics
 from .restoring import Search
 from .rounds import Rounds, current_job
 from .sampler import Sampler
 from .saving import Content, Saver
 from .write_out import write_out_all
 
-_PLACES = {"memory": "memory", "peer": "the memory of a peer"}
-_MAX_POSTPONED = 1024  # commits, in case what looks like accumulation is none
+_SOURCE_NAMES = {"memory": "memory", "peer": "the memory of a peer"}
+_MAX_POSTPONED = 1024  # commits, in case accumulation was detected by mistake
 
 _open: weakref.WeakValueDictionary[Path, State] = weakref.WeakValueDictionary()
 
@@ -40,20 +40,20 @@ _open: weakref.WeakValueDictionary[Path, State] = weakref.WeakValueDictionary()
 class State:
     """Restores `objects` if anything was saved, and from then on saves them as steps are committed.
 
-    Every rank makes one, after `init_process_group`, and makes the same calls on it.
+    Every rank creates a State, after `init_process_group`, and makes the same calls on it.
 
     folder: where checkpoints go. On a cluster, a volume that all pods share.
     total: the last step, if known. `Sampler.epochs` works it out.
     keep: how many checkpoints to keep, besides those of `save`.
     every: seconds between checkpoints. By default 30, or more if they are slow to write.
     experiment: settings that tell this experiment from others, besides those that State can see.
-    accept_changes: go on from the saved state although settings differ.
+    accept_changes: resume the saved state although settings differ.
     rank0_on_resize: the names of objects of which every rank may get rank 0's at another size.
     objects: each has `state_dict` and `load_state_dict`, or is a dict.
     """
 
-    _is_unsaved = False  # there are commits of which `_leave` must make a checkpoint
-    _owner: Ownership | None = None
+    _is_unsaved = False  # there are commits of which `_save_on_exit` must make a checkpoint
+    _lock: DirectoryLock | None = None
 
     def __init__(
         self,
@@ -69,13 +69,13 @@ class State:
         **objects: Any,
     ) -> None:
         _check_arguments(folder, total, keep, experiment)
-        self._pid, self._holdings = os.getpid(), Holdings(objects)
-        rules = ResizeRules(self._holdings, rank0_on_resize)
+        self._pid, self._registry = os.getpid(), Registry(objects)
+        rules = ResizeRules(self._registry, rank0_on_resize)
         desk.declare_resumable()
         self._peers = Peers()
-        self._cadence = Cadence(self._peers, every)
-        self._folder = Path(folder).resolve()
-        self._folder.mkdir(parents=True, exist_ok=True)
+        self._schedule = SaveSchedule(self._peers, every)
+        self._directory = Path(folder).resolve()
+        self._directory.mkdir(parents=True, exist_ok=True)
         self._step = 0
         self._total: int | None = None if total is None else int(total)
         self._has_total, self._accepts = total is not None, accept_changes
@@ -83,21 +83,21 @@ class State:
         self._saved_modules: dict[str, Any] = {}
         self._random: dict[str, Any] | None = None
         self._metrics: Mapping[str, Any] = {}
-        self._repeated_step: repeating.LastStep | None = None
+        self._repeated_step: LastStep | None = None
         self._replay: Replay | None = None
         self._kept: tuple[int, Path] | None = None  # the last checkpoint that the script asked for
-        self._repeated_start: repeating.EpochStart | None = None
-        self._postponed, self._is_displaced = 0, False
-        self._saver = Saver(self._folder, keep, self._peers, self._holdings, rules)
-        seen = self._holdings.settings()
+        self._repeated_start: EpochStart | None = None
+        self._postponed, self._is_replaced = 0, False
+        self._saver = Saver(self._directory, keep, self._peers, self._registry, rules)
+        seen = self._registry.settings()
         settings = {f"{name}.{key}": seen[name][key] for name in seen for key in seen[name]}
         settings.update(experiment or {})
-        description = self._peers.gather(experiments.describe(settings, self._peers.size))[0]
+        description = self._peers.all_gather(experiments.describe(settings, self._peers.size))[0]
 
-        if earlier := _open.get(self._folder):
-            earlier._leave()
-            earlier._is_displaced = True
-        self._owner = self._peers.on_first(self._take_folder)
+        if earlier := _open.get(self._directory):
+            earlier._save_on_exit()
+            earlier._is_replaced = True
+        self._lock = self._peers.run_on_rank0(self._lock_directory)
         try:
             self._start(description)
         except BaseException:
@@ -105,32 +105,34 @@ class State:
             raise
 
     def _start(self, description: dict[str, Any]) -> None:
-        search = Search(self._peers, self._folder, self._saver.memory, self._holdings.layout())
-        if search.stamp:
+        search = Search(self._peers, self._directory, self._saver.memory, self._registry.layout())
+        if search.save_id:
             self._restore(search, description)
         else:
-            folds.check(None, description, self._folder, "state", self._accepts)
-            self._peers.tell_user(f"starting at step 0, as nothing is saved in {self._folder}")
+            experiments.check(None, description, self._directory, "state", self._accepts)
+            self._peers.log_on_rank0(
+                f"starting at step 0, because nothing is saved in {self._directory}"
+            )
         self._first_step = self._step
         if self._total is not None:
             self._refuse_if_repeated(self._total - self._step)
-        self._saver.begin(search, self._cadence, description)
-        self._progress = Progress(self._step, self._holdings.parameters())
-        self._last = LastCommit(self._holdings)
+        self._saver.begin(search, self._schedule, description)
+        self._progress = Progress(self._step, self._registry.parameters())
+        self._last = LastCommit(self._registry)
         self._last.gradients = self._restored.gradients if self._restored else {}
-        self._planner = Planner(self._holdings, self._last)
+        self._planner = Planner(self._registry, self._last)
         weakref.finalize(self, self._last.close)
-        for sampler in self._holdings.samplers:
+        for sampler in self._registry.samplers:
             sampler._listener = weakref.ref(self)
-        _open[self._folder] = self
-        stopping.listen()
+        _open[self._directory] = self
+        stopping.install_handler()
         self._finish_if_done()
         if self._restored and (self._total is None or self._step < self._total):
             self._begin_replay(self._restored)
 
     @property
     def step(self) -> int:
-        """How many steps have been committed, in this round and before."""
+        """The number of steps that have been committed, in this round and before."""
         return self._step
 
     @property
@@ -140,9 +142,9 @@ class State:
 
     def commit(self, **metrics: Any) -> None:
         """Ends a step. After a planned stop it saves, and raises SystemExit on every rank."""
-        if self._is_displaced:
-            self._take_back()
-        samplers = self._holdings.samplers
+        if self._is_replaced:
+            self._reclaim_directory()
+        samplers = self._registry.samplers
         for sampler in samplers:
             sampler._commit()
         if self._repeated_step:
@@ -157,7 +159,7 @@ class State:
         if self._replay:
             self._step += 1
             return
-        leaving.note_outcome(self._folder, self._step, is_written=True)
+        leaving.note_outcome(self._directory, self._step, is_written=True)
         for sampler in samplers:
             sampler._accumulates |= self._last.is_accumulating
             if sampler._count is not None and not self._has_total:
@@ -166,23 +168,23 @@ class State:
         # would count the batches of its accumulation from 0 again.
         ending = [each for each in samplers if each._awaits_epoch_end()]
         can_wait = any(each._count is not None or not self._postponed for each in ending)
-        is_early = can_wait or (self._last.is_accumulating and self._postponed < _MAX_POSTPONED)
+        must_wait = can_wait or (self._last.is_accumulating and self._postponed < _MAX_POSTPONED)
         may_repeat = ending or self._planner.has_code_after_commit
         self._metrics, self._is_unsaved = (
-            repeating.copy_metrics(metrics) if may_repeat else {},
+            copy_metrics(metrics) if may_repeat else {},
             True,
         )
-        self._reach(self._step + 1, metrics, is_early=is_early)
+        self._advance_to(self._step + 1, metrics, must_wait=must_wait)
 
     def save(self, *, keep: bool = True) -> Path | None:
         """Writes a checkpoint and waits for it. Returns its path, or None after a warning.
 
         The checkpoint is never pruned, unless `keep` is false.
         """
-        if self._is_displaced:
-            self._take_back()
-        samplers = self._holdings.samplers
-        *are_past, is_at_end = self._peers.highest(
+        if self._is_replaced:
+            self._reclaim_directory()
+        samplers = self._registry.samplers
+        *are_past, is_at_end = self._peers.all_max(
             [*map(self._is_past_epoch_end, samplers), self._awaits_epoch_end()]
         )
         closing = [each for each, is_past in zip(samplers, are_past) if is_past]
@@ -192,20 +194,20 @@ class State:
             path = self._write(kept=True) if keep else self._write_unless_kept()
             is_refused = self._saver.has_diverged and not keep
             # If no commit follows, this was the last checkpoint.
-            leaving.note_outcome(self._folder, self._step, is_written=bool(path) or is_refused)
+            leaving.note_outcome(self._directory, self._step, is_written=bool(path) or is_refused)
             return path
         finally:
             for sampler in closing:
                 sampler._is_closed = False
             # The script may have more to do at this epoch's end, which the next save must have.
             if closing or is_at_end:
-                self._cadence.hurry()
+                self._schedule.make_due()
                 self._postponed = max(self._postponed, 1)
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         # The names of this module may be gone as Python ends. `_at_exit` has saved by then.
         if not is_finalizing() and getattr(self, "_pid", 0) == os.getpid():
-            self._leave()
+            self._save_on_exit()
             self._release()
 
     # Saving
@@ -213,8 +215,8 @@ class State:
     def _capture(self) -> Content:
         if self._replay:
             return self._replay.content()
-        states = self._holdings.states()
-        is_closed = any(each._is_closed for each in self._holdings.samplers)
+        states = self._registry.states()
+        is_closed = any(each._is_closed for each in self._registry.samplers)
         if gradients := self._last.current_gradients(with_uncommitted=is_closed):
             states[GRADIENTS] = gradients
         return Content(self._step, states, self._record(randomness.capture()))
@@ -230,65 +232,67 @@ class State:
 
     def _write(self, *, kept: bool) -> Path | None:
         self._saved_modules.clear()
-        stamp = self._saver.snapshot(self._capture, to_disk=True, writing=False, kept=kept)
+        save_id = self._saver.snapshot(self._capture, to_disk=True, writing=False, kept=kept)
         self._saver.await_checkpoint()
-        if stamp is None or self._saver.written != stamp.step:
+        if save_id is None or self._saver.written != save_id.step:
             return None
-        leaving.note_outcome(self._folder, self._step, is_written=True)
-        path = disk.path_of(self._folder, stamp)
-        self._kept = (stamp.step, path) if kept else None
+        leaving.note_outcome(self._directory, self._step, is_written=True)
+        path = disk.path_of(self._directory, save_id)
+        self._kept = (save_id.step, path) if kept else None
         return path
 
     def _write_unless_kept(self) -> Path | None:
-        """A checkpoint of the same step would take the place of the script's own."""
+        """Writes a checkpoint, unless it would replace the script's own checkpoint of this step."""
         if self._kept and self._kept[0] == self._step:
             self._snapshot(to_disk=False, writing=False)
             return self._kept[1]
         return self._write(kept=False)
 
-    def _reach(self, step: int, metrics: Mapping[str, Any], *, is_early: bool = False) -> None:
+    def _advance_to(
+        self, step: int, metrics: Mapping[str, Any], *, must_wait: bool = False
+    ) -> None:
         self._step, self._random, self._repeated_start = step, None, None
         self._saved_modules.clear()
         self._progress.note(step, self._total, metrics)
-        is_in_epochs = any(each._count is not None for each in self._holdings.samplers)
+        is_in_epochs = any(each._count is not None for each in self._registry.samplers)
         if step == self._total and (self._has_total or not is_in_epochs):
             self._finish_if_done()
-        elif self._cadence.is_due() or self._postponed:
-            self._confer(is_early=is_early)
+        elif self._schedule.is_due() or self._postponed:
+            self._sync_and_act(must_wait=must_wait)
 
-    def _confer(self, *, is_early: bool) -> None:
-        stopping.listen()
+    def _sync_and_act(self, *, must_wait: bool) -> None:
+        stopping.install_handler()
         writer = self._saver.writer
-        verdict = self._cadence.confer(
-            writing=writer.is_busy, write_seconds=writer.seconds, is_early=is_early
+        decision = self._schedule.sync(
+            writing=writer.is_busy, write_seconds=writer.seconds, must_wait=must_wait
         )
-        wants_snapshot = verdict.snapshot and self._saver.memory_lasts
-        if verdict.is_early:
-            if verdict.stop and self._awaits_epoch_end() and self._saver.memory_lasts:
+        wants_snapshot = decision.snapshot and self._saver.memory_lasts
+        if decision.must_wait:
+            if decision.stop and self._awaits_epoch_end() and self._saver.memory_lasts:
                 # The code at the end of the epoch may take longer than the grace period.
-                self._snapshot(to_disk=False, writing=verdict.writing)
-            is_wanted = verdict.stop or verdict.checkpoint or wants_snapshot
+                self._snapshot(to_disk=False, writing=decision.writing)
+            is_wanted = decision.stop or decision.checkpoint or wants_snapshot
             self._postponed = self._postponed + 1 if is_wanted else 0
             return
         self._postponed = 0
-        if verdict.stop:
+        if decision.stop:
             self._progress.note(self._step, self._total, {}, now=True)
-            self._stop(writing=verdict.writing)
-        to_disk = verdict.checkpoint and not (self._kept and self._kept[0] == self._step)
+            self._stop(writing=decision.writing)
+        to_disk = decision.checkpoint and not (self._kept and self._kept[0] == self._step)
         if to_disk or wants_snapshot:
-            self._snapshot(to_disk=to_disk, writing=verdict.writing)
+            self._snapshot(to_disk=to_disk, writing=decision.writing)
 
     def _awaits_epoch_end(self) -> bool:
-        return any(each._awaits_epoch_end() for each in self._holdings.samplers)
+        return any(each._awaits_epoch_end() for each in self._registry.samplers)
 
     def _stop(self, *, writing: bool) -> None:
         if writing:
             # The grace period may end before that checkpoint and this one are both written.
             self._snapshot(to_disk=False, writing=True)
         if path := self._write_unless_kept():
-            self._peers.tell_user(f"stopping as asked; step {self._step} is saved in {path}")
+            self._peers.log_on_rank0(f"stopping as asked; step {self._step} is saved in {path}")
         self._is_unsaved = False
-        stopping.leave()
+        stopping.exit_stopped()
 
     def _expect(self, steps: int) -> None:
         self._refuse_if_repeated(steps)
@@ -301,16 +305,16 @@ class State:
         self._progress.note(self._step, self._total, {}, now=True)
         self._is_unsaved = False
         is_saved = self._saver.written == self._step or self._write_unless_kept()
-        stopping.stop_listening()
+        stopping.restore_handler()
         if is_saved and not self._saver.has_diverged:
             self._saver.free()
         elif not self._saver.has_diverged:
-            raise RuntimeError(leaving.complaint(self._folder, self._step))
-        if self._peers.highest([stopping.is_asked()])[0]:
-            stopping.leave()
+            raise RuntimeError(leaving.unsaved_message(self._directory, self._step))
+        if self._peers.all_max([stopping.is_received()])[0]:
+            stopping.exit_stopped()
 
-    def _leave(self) -> None:
-        """Saves the last commit, for a script that may commit no more. It waits for no rank."""
+    def _save_on_exit(self) -> None:
+        """Saves the last commit of a script that may not commit again. It waits for no rank."""
         if not self._is_unsaved:
             return
         self._is_unsaved, saver = False, self._saver
@@ -322,68 +326,68 @@ class State:
         else:
             is_written = self._save_last_commit()
         if is_written is not None:
-            leaving.note_outcome(self._folder, self._step, is_written=is_written)
+            leaving.note_outcome(self._directory, self._step, is_written=is_written)
         if all(each is self or not each._is_unsaved for each in _open.values()):
-            stopping.stop_listening()
+            stopping.restore_handler()
 
     def _save_last_commit(self) -> bool | None:
-        """Whether it was written, or None if that state is gone."""
+        """Returns whether the checkpoint was written, or None if that state no longer exists."""
         try:
             if (states := self._last.states()) is not None:
                 record = self._record(randomness.made_portable(self._last.random), is_exiting=True)
                 content = Content(self._step, states, record)
-                return leaving.save_alone(self._saver, content)
-        except Exception as error:  # nobody could catch it here
-            say(f"cannot save step {self._step}: {error!r}")
+                return leaving.save_without_peers(self._saver, content)
+        except Exception as error:  # the script cannot catch an error here
+            log(f"cannot save step {self._step}: {error!r}")
             return False
-        self._peers.tell_user(
-            f"step {self._step} is not saved, as the state has changed since its commit; "
+        self._peers.log_on_rank0(
+            f"step {self._step} is not saved, because the state has changed since its commit; "
             "call state.save() to keep the state as it is now"
         )
         return None
 
     def _is_past_epoch_end(self, sampler: Sampler) -> bool:
-        """Whether the script seems to have run its code at the end of the epoch."""
-        has_ended = bool(sampler._reading and sampler._reading.has_ended)
+        """Returns whether the script seems to have run its code at the end of the epoch."""
+        has_ended = bool(sampler._counter and sampler._counter.has_ended)
         is_at_end = not sampler._is_closed and (has_ended or sampler._awaits_epoch_end())
         if not is_at_end or self._step <= self._first_step:
             return False
-        has_scheduler = any(map(is_scheduler, self._holdings.objects.values()))
+        has_scheduler = any(map(is_scheduler, self._registry.objects.values()))
         return self._last.has_schedule_changed() or (has_ended and not has_scheduler)
 
     # The directory
 
-    def _take_folder(self) -> Ownership:
-        owner = Ownership(self._folder)
+    def _lock_directory(self) -> DirectoryLock:
+        lock = DirectoryLock(self._directory)
         # Another job may be between two rounds, with its newest state only in memory.
-        if owner.earlier.get("memory") and owner.earlier.get("job") != current_job()[0]:
+        if lock.earlier.get("memory") and lock.earlier.get("job") != current_job()[0]:
             with contextlib.suppress(OSError):
-                write_out_all(Path(owner.earlier["memory"]))
-        return owner
+                write_out_all(Path(lock.earlier["memory"]))
+        return lock
 
     def _release(self) -> None:
-        if self._owner:
-            self._owner.release()
+        if self._lock:
+            self._lock.release()
 
-    def _take_back(self) -> None:
-        """From a later State of this process, if that one has only read the directory."""
-        later, rounds = _open.get(self._folder), Rounds(self._folder)
+    def _reclaim_directory(self) -> None:
+        """Takes the directory back from a later State of this process that has only read it."""
+        later, rounds = _open.get(self._directory), Rounds(self._directory)
         is_used = later is not None and later is not self and later._step > later._first_step
         is_used |= any(
-            each.stamp.round > self._saver.round and each.stamp.step > self._step
-            for each in disk.contents(self._folder)[0]
+            each.save_id.round > self._saver.round and each.save_id.step > self._step
+            for each in disk.contents(self._directory)[0]
         )
-        if self._peers.highest([is_used])[0]:
+        if self._peers.all_max([is_used])[0]:
             raise RuntimeError(
-                f"a later State of this script has trained in {self._folder}; "
+                f"a later State of this script has trained in {self._directory}; "
                 "give each State a directory of its own"
             )
         if later:
-            later._is_displaced = True
-        self._owner = self._peers.on_first(lambda: Ownership(self._folder))
+            later._is_replaced = True
+        self._lock = self._peers.run_on_rank0(lambda: DirectoryLock(self._directory))
         round_ = rounds.take_over([self._saver.round], self._step, record=self._peers.rank == 0)
-        self._saver.round = self._peers.gather(round_)[0]
-        _open[self._folder], self._is_displaced = self, False
+        self._saver.round = self._peers.all_gather(round_)[0]
+        _open[self._directory], self._is_replaced = self, False
 
     def _refuse_if_repeated(self, steps_left: int) -> None:
         is_idle = steps_left <= 0 and self._step <= self._first_step
@@ -393,36 +397,37 @@ class State:
     # Resuming
 
     def _restore(self, search: Search, description: dict[str, Any]) -> None:
-        assert search.stamp
-        saver, step = self._saver, search.stamp.step
-        self._restored = restore(search, self._holdings, saver, description, accept=self._accepts)
+        assert search.save_id
+        saver, step = self._saver, search.save_id.step
+        self._restored = restore(search, self._registry, saver, description, accept=self._accepts)
         self._step, self._random = step, self._restored.random
         self._metrics, self._saved_modules = self._restored.metrics, self._restored.modules
         self._set_random()
         saver.written = step if search.source == "disk" else -1
-        if search.source != "disk" and self._peers.rank == 0:  # the others may not share its folder
-            self._cadence.count_from(search.checkpoint_age())
-        where = _PLACES.get(search.source) or disk.path_of(self._folder, search.stamp)
-        self._peers.tell_user(f"resumed at step {step} from {where}")
+        if search.source != "disk" and self._peers.rank == 0:  # others may not see its directory
+            self._schedule.count_from(search.checkpoint_age())
+        where = _SOURCE_NAMES.get(search.source) or disk.path_of(self._directory, search.save_id)
+        self._peers.log_on_rank0(f"resumed at step {step} from {where}")
         # This is a barrier too: no rank may free or overwrite what another is still reading.
         start = self._restored.replay["step"] if self._restored.replay else -1
-        if sum(self._peers.highest([start, -start])):  # the ranks have different plans
+        if sum(self._peers.all_max([start, -start])):  # the ranks have different plans
             self._restored = self._restored._replace(replay=None)
 
     def _begin_replay(self, restored: Restored) -> None:
+        """Takes the step and the small objects back, if the saved state has a plan for a replay."""
         plan, others = restored.replay, dict(restored.others)
         restored.others.clear()
         if plan:
-            self._replay = Replay(self._holdings, self._capture(), plan)
+            self._replay = Replay(self._registry, self._capture(), plan)
             self._step, others = plan["step"], {**others, **plan["before"]}
-            self._peers.tell_user(
+            self._peers.log_on_rank0(
                 f"repeating the loop from step {self._step} to restore its position; "
                 f"training then continues with the saved state of step {self._replay.step}"
             )
         self._last.note_restored(others)
 
     def _set_random(self) -> None:
-        """Again as a loader starts, since it then draws a number that an unbroken run would not."""
+        """Restores the generators. A loader draws a number as it starts, so it calls this again."""
         if self._random:
             randomness.restore(self._random)
 
@@ -436,12 +441,10 @@ class State:
             return
         self._set_random()
         if sampler._awaits_epoch_end() and loop_code.uses_last_batch(frame):
-            self._repeated_step = repeating.LastStep(self._holdings, self._capture())
+            self._repeated_step = LastStep(self._registry, self._capture())
             sampler._done, self._step = sampler._done_before, self._step - 1
         if sampler._is_partial:
-            self._repeated_start = repeating.EpochStart(
-                self._holdings, self._last, self._saved_modules
-            )
+            self._repeated_start = EpochStart(self._registry, self._last, self._saved_modules)
 
     def _batches_resume(self) -> None:
         if self._repeated_start:
@@ -453,7 +456,7 @@ class State:
         self._planner.note_epoch_end()
         if self._postponed:
             self._metrics = {}
-            self._confer(is_early=self._last.is_accumulating)
+            self._sync_and_act(must_wait=self._last.is_accumulating)
 
     def _epochs_end(self) -> None:
         self._planner.note_epoch_end()
@@ -463,19 +466,19 @@ class State:
         if not self._has_total:
             self._metrics = {}
             # The batches that were left over may have had an optimizer's step and no commit.
-            if self._peers.highest([self._last.have_weights_changed()])[0]:
+            if self._peers.all_max([self._last.have_weights_changed()])[0]:
                 self._saver.await_checkpoint()
                 self._saver.written = -1
             self._expect(0)
 
 
-def _check_arguments(folder: Any, total: Any, keep: Any, experiment: Any) -> None:
+def _check_arguments(directory: Any, total: Any, keep: Any, experiment: Any) -> None:
     if not isinstance(keep, int) or keep < 1:
         raise ValueError(f"keep must be at least 1, not {keep!r}")
     if total is not None and not (isinstance(total, numbers.Integral) and int(total) >= 0):
         raise ValueError(f"total must be a whole number of steps, not {total!r}")
-    if "://" in os.fspath(folder):
-        raise ValueError(f"{folder} is not a folder; mount the store, and name that path")
+    if "://" in os.fspath(directory):
+        raise ValueError(f"{directory} is not a directory; mount the storage and give its path")
     if experiment is not None and not isinstance(experiment, Mapping):
         raise TypeError(f"experiment must be a dict of settings, not {experiment!r}")
 
@@ -484,7 +487,7 @@ def _at_exit() -> None:
     if not stopping.has_crashed():
         for state in list(_open.values()):
             if state._pid == os.getpid():
-                state._leave()
+                state._save_on_exit()
         leaving.fail_if_unwritten()
 
 

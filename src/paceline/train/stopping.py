@@ -1,4 +1,4 @@
-"""SIGTERM only sets a flag. The ranks act on it together, between two steps."""
+"""Handles SIGTERM by setting a flag. The ranks act on that flag together, between two steps."""
 
 from __future__ import annotations
 
@@ -12,42 +12,42 @@ from typing import Any, NoReturn
 # Not 0: ranks that stop for another pod's sake must not look as if they had finished.
 EXIT_CODE = 128 + signal.SIGTERM
 
-_asked = False
+_received = False
 _earlier: Any = signal.SIG_DFL
-_is_listening = False
+_is_installed = False
 
 
-def is_asked() -> bool:
-    return _asked
+def is_received() -> bool:
+    return _received
 
 
-def listen() -> None:
-    global _earlier, _is_listening
+def install_handler() -> None:
+    global _earlier, _is_installed
     if _is_main_thread() and signal.getsignal(signal.SIGTERM) is not _note:
         replaced = signal.signal(signal.SIGTERM, _note) or signal.SIG_DFL
-        # One that has come since, as Lightning's does, is of no use once training is over.
-        _earlier, _is_listening = _earlier if _is_listening else replaced, True
+        # A handler that was installed later, such as Lightning's, is of no use after training.
+        _earlier, _is_installed = _earlier if _is_installed else replaced, True
 
 
-def stop_listening() -> None:
-    global _is_listening
-    _is_listening = False
+def restore_handler() -> None:
+    global _is_installed
+    _is_installed = False
     if _is_main_thread() and signal.getsignal(signal.SIGTERM) is _note:
         signal.signal(signal.SIGTERM, _earlier)
 
 
-def leave() -> NoReturn:
+def exit_stopped() -> NoReturn:
     raise SystemExit(EXIT_CODE)
 
 
 def has_crashed() -> bool:
-    """For exit handlers: whether an exception is ending the script."""
+    """Returns whether an exception is ending the script. It is for exit handlers."""
     return hasattr(sys, "last_value") and not hasattr(sys, "ps1")
 
 
 def _note(*_: object) -> None:
-    global _asked
-    _asked = True
+    global _received
+    _received = True
 
 
 def _is_main_thread() -> bool:
@@ -55,13 +55,13 @@ def _is_main_thread() -> bool:
 
 
 def _at_exit() -> None:
-    """The survivor of a failure has nothing to save, and the next round is waiting for it."""
+    """Ends a crashed rank that has got SIGTERM, because the next round is waiting for it."""
     if has_crashed():
-        stop_listening()
-        if _asked and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+        restore_handler()
+        if _received and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
             os.kill(os.getpid(), signal.SIGTERM)
 
 
 atexit.register(_at_exit)
-# A pool of processes ends its workers with SIGTERM, and would wait for ever.
-os.register_at_fork(after_in_child=stop_listening)
+# A pool of processes ends its workers with SIGTERM, and would wait forever.
+os.register_at_fork(after_in_child=restore_handler)

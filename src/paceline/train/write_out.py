@@ -1,7 +1,7 @@
 """Turns the newest snapshot into a checkpoint, before its memory is freed.
 
 The supervisor and the local controller run this once the ranks are gone, so it needs only the
-standard library. Each pod writes the pieces that it has, and the last one publishes the checkpoint.
+standard library. Each pod writes the pieces that it has, and the last pod publishes the checkpoint.
 """
 
 from __future__ import annotations
@@ -15,80 +15,82 @@ from pathlib import Path
 
 from . import checksums, disk, snapshot_files
 from .rounds import Rounds
-from .snapshot_files import Label
+from .snapshot_files import Header
 
 
 def write_out(memory: Path) -> Path | None:
-    """`memory` holds the snapshots of one State. Returns the checkpoint, if this call made it."""
+    """Writes the newest snapshot of one State. Returns the checkpoint, if this call made it."""
     found = [
-        label
-        for label in snapshot_files.labels(memory)
-        if label.version == snapshot_files.VERSION and not label.facts.get("diverged")
+        header
+        for header in snapshot_files.headers(memory)
+        if header.version == snapshot_files.VERSION and not header.metadata.get("diverged")
     ]
     if not found:
         return None
-    folder = Path(os.readlink(memory / "folder"))
-    # A crash may have left the newest with only some ranks, so the one before is tried as well.
-    for stamp in sorted({label.stamp for label in found}, reverse=True):
-        pieces = [label for label in found if label.stamp == stamp]
-        if not _is_wanted(folder, pieces[0]):
+    directory = Path(os.readlink(memory / "folder"))
+    # A crash may have left the newest with only some ranks, so the older save is tried too.
+    for save_id in sorted({header.save_id for header in found}, reverse=True):
+        pieces = [header for header in found if header.save_id == save_id]
+        if not _is_wanted(directory, pieces[0]):
             continue
-        draft = disk.Draft(folder, stamp, "snapshot")
+        draft = disk.Draft(directory, save_id, "snapshot")
         draft.path.mkdir(exist_ok=True)
         with (draft.path / "lock").open("a") as lock:
             with contextlib.suppress(OSError):  # without locks, two pods write the same bytes
                 fcntl.flock(lock, fcntl.LOCK_EX)
-            if not _is_wanted(folder, pieces[0]):
+            if not _is_wanted(directory, pieces[0]):
                 draft.discard()
                 continue
             try:
-                for label in pieces:
-                    _add(draft, label)
+                for header in pieces:
+                    _add(draft, header)
             except OSError:
                 draft.discard()  # the disk may be full
                 raise
-            facts = {**pieces[0].facts, "kept": False}
-            if draft.seal(facts.copy):
+            metadata = {**pieces[0].metadata, "kept": False}
+            if draft.write_manifest(metadata.copy):
                 (draft.path / "lock").unlink()
                 path = draft.publish()
-                for earlier in folder.glob("step-*.snapshot"):
+                for earlier in directory.glob("step-*.snapshot"):
                     if earlier.name < path.name:
                         shutil.rmtree(earlier, ignore_errors=True)
                 return path
     return None
 
 
-def _is_wanted(folder: Path, label: Label) -> bool:
-    stamp, rounds = label.stamp, Rounds(folder)
+def _is_wanted(directory: Path, header: Header) -> bool:
+    save_id, rounds = header.save_id, Rounds(directory)
     # Otherwise the user has removed the directory since, and it may be another run's by now.
-    if not rounds.knows(stamp.round, label.facts["job"]) or rounds.is_void(*stamp[:2]):
+    if not rounds.knows(save_id.round, header.metadata["job"]) or rounds.is_stale(*save_id[:2]):
         return False
-    usable = [each for each in disk.contents(folder)[0] if not rounds.is_void(*each.stamp[:2])]
+    usable = [
+        each for each in disk.contents(directory)[0] if not rounds.is_stale(*each.save_id[:2])
+    ]
     is_behind = any(
-        each.stamp[:2] >= stamp[:2] and not each.facts.get("diverged") for each in usable
+        each.save_id[:2] >= save_id[:2] and not each.metadata.get("diverged") for each in usable
     )
-    return not (is_behind or disk.path_of(folder, stamp).exists())
+    return not (is_behind or disk.path_of(directory, save_id).exists())
 
 
-def _add(draft: disk.Draft, label: Label) -> None:
-    if draft.has(label.piece):
+def _add(draft: disk.Draft, header: Header) -> None:
+    if draft.has(header.piece):
         return
-    path = draft.path / f"{label.piece}.{os.urandom(4).hex()}"
+    path = draft.path / f"{header.piece}.{os.urandom(4).hex()}"
     try:
         with contextlib.suppress(ValueError, struct.error):
-            snapshot_files.convert(label.path, path)
+            snapshot_files.convert(header.path, path)
             # A rank that still runs may have started to write the next snapshot into this file.
-            if snapshot_files.label_of(label.path) == label:
+            if snapshot_files.read_header(header.path) == header:
                 checksums.sync(path)
                 noted = checksums.checksum(path)
-                path.replace(draft.path / f"{label.piece}.pt")
-                draft.note(label.piece, noted)
+                path.replace(draft.path / f"{header.piece}.pt")
+                draft.note(header.piece, noted)
     finally:
         path.unlink(missing_ok=True)
 
 
 def write_out_all(root: Path) -> tuple[list[str], bool]:
-    """For every State of a job. Returns what to tell the user, and whether nothing has failed."""
+    """Writes the snapshots of a job. Returns messages, and whether all have succeeded."""
     told, is_done = [], True
     for link in root.glob("*/folder"):
         try:

@@ -46,7 +46,7 @@ def test_a_failing_shard_is_tried_again_and_then_discarded_aloud(capsys):
         ([1], {"size": 0}, "size must be a whole number of at least 1"),
         ([1], {"passes": "2"}, "passes must be a whole number"),
         ([1], {"timeout": float("nan")}, "timeout must be a number above 0"),
-        ([1], {"name": "a b"}, "name has at most"),
+        ([1], {"name": "a b"}, "name must be 1 to 40"),
     ],
 )
 def test_wrong_arguments_are_named(data, options, said):
