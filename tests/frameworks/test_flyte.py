@@ -96,7 +96,7 @@ def test_a_binary_template_and_bare_messages_of_both_versions_convert(convert):
 def test_binary_that_is_no_whole_task_is_refused(convert, saved):
     (saved / "cut.pb").write_bytes((saved / "mpi.pb").read_bytes()[:-40])
     for name in ("cut.pb", "bare-1.pb"):
-        problem = "not a whole Flyte TaskSpec or TaskTemplate; a bare message needs --task-type"
+        problem = "not a complete Flyte TaskSpec or TaskTemplate; a bare message needs --task-type"
         assert f"{name}: {problem}" in convert([name], code=2)
 
 

@@ -1,4 +1,4 @@
-"""Turns users' documents into native objects and the data that comes with them. Pure."""
+"""Converts users' documents into native objects, with the data that comes with them. No I/O."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from difflib import get_close_matches
@@ -12,20 +12,20 @@ from paceline.api.manifest import API_VERSION, KIND, Job
 from paceline.api.queues import KINDS
 from paceline.errors import FieldError, InputError
 from paceline.formats.bundle import Bundle, Problems, located
-from paceline.formats.flyte.placeholders import are_left, read_converted
+from paceline.formats.flyte.placeholders import has_unfilled_placeholders, read_converted
 
 _MAX_PROBLEMS = 20
 _Reader = Callable[[Document, Bundle], None]
 _ET, _TRAINER = "kai.alibabacloud.com/v1alpha1", "trainer.kubeflow.org/v1alpha1"
 _PAI = "training.pai.ai/v1alpha1"
-# Each with the model whose ValidationError it may raise. By name, as importing all would slow every
-# command that reads a file.
+# Each reader, with the model whose ValidationError it may raise. They are named and not imported,
+# because importing all of them would slow every command that reads a file.
 _READERS = {
     (API_VERSION, KIND): ("native:read", "native:Job"),
     (API_VERSION, "ScaleRequest"): ("requests:read", "requests:ScaleRequest"),
-    (_ET, "ScaleOut"): ("requests:read", "et_operator:ScaleOut"),
-    (_ET, "ScaleIn"): ("requests:read", "et_operator:ScaleIn"),
-    (_ET, "TrainingJob"): ("et_job:read", "et_job:TrainingJob"),
+    (_ET, "ScaleOut"): ("requests:read", "et_operator.scale:ScaleOut"),
+    (_ET, "ScaleIn"): ("requests:read", "et_operator.scale:ScaleIn"),
+    (_ET, "TrainingJob"): ("et_operator.job:read", "et_operator.job:TrainingJob"),
     ("paddlepaddle.org/v1", "TrainingJob"): ("edl:read", "edl:TrainingJob"),
     ("kubeflow.org/v1", "PyTorchJob"): ("kubeflow.pytorch:read", "kubeflow.pytorch:PyTorchJob"),
     ("kubeflow.org/v1", "TFJob"): ("kubeflow.tensorflow:read", "kubeflow.tensorflow:TFJob"),
@@ -46,7 +46,7 @@ _READERS = {
     ),
     **{(API_VERSION, kind): ("queues:read", f"queues:{kind}") for kind in KINDS},
     **{
-        (f"kueue.x-k8s.io/{version}", kind): (f"kueue_objects:{read}", f"kueue_objects:{kind}")
+        (f"kueue.x-k8s.io/{version}", kind): (f"kueue.objects:{read}", f"kueue.objects:{kind}")
         for version in ("v1beta1", "v1beta2")
         for kind, read in [
             ("ClusterQueue", "read_cluster_queue"),
@@ -60,8 +60,8 @@ _READERS = {
         "queues:read_kubernetes_class",
         "queues:KubernetesClass",
     ),
-    ("v1", "Secret"): ("data:read", "data:DataObject"),
-    ("v1", "ConfigMap"): ("data:read", "data:DataObject"),
+    ("v1", "Secret"): ("companions:read_data", "companions:DataObject"),
+    ("v1", "ConfigMap"): ("companions:read_data", "companions:DataObject"),
 }
 
 
@@ -71,7 +71,7 @@ def read_bundle(
     placeholders: Mapping[str, str] | None = None,
     task_type: str | None = None,
 ) -> Bundle:
-    """Raises an InputError that lists every problem found, in any document."""
+    """Reads all documents. Raises an InputError that lists every problem found."""
     bundle = Bundle(command, list(_flatten(documents)), placeholders or {}, task_type)
     found: list[str] = []
     for document in bundle.documents:
@@ -103,7 +103,7 @@ def _reader(document: Document) -> tuple[_Reader, type[BaseModel]]:
     value = document.value
     if isinstance(value, dict) and "kind" not in value and _named("flyte.forms:is_task")(document):
         return _named("flyte.task:read"), Job
-    if are_left(document):
+    if has_unfilled_placeholders(document):
         return read_converted, Job
     if not isinstance(value, dict):
         raise FieldError((), f"not a manifest; it should begin with apiVersion: {API_VERSION}")
@@ -114,7 +114,7 @@ def _reader(document: Document) -> tuple[_Reader, type[BaseModel]]:
             raise FieldError((field,), f"this field is required; write {field}: {ours}")
     version, kind = value["apiVersion"], value["kind"]
     if (version, kind) not in _READERS:
-        _named("refusals:check")(version, kind, _READERS)
+        _named("unsupported:check")(version, kind, _READERS)
     read, model = _READERS.get((version, kind), ("companions:read", "companions:Companion"))
     return _named(read), _named(model)
 

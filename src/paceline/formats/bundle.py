@@ -1,4 +1,4 @@
-"""All that a set of files holds."""
+"""Holds everything that was read from a set of files, and locates errors in those files."""
 
 import contextlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -22,22 +22,22 @@ class Bundle:
     task_type: str | None = None  # of a Flyte plugin's message that comes without its task
     jobs: list[tuple[Job, Document]] = field(default_factory=list)
     requests: list[tuple[ScaleRequest, Document]] = field(default_factory=list)
-    # Queues and their like: each with the document to blame, and the one that was written.
+    # Queues, flavors and classes, each with the document for errors and the original document.
     sharing: list[tuple[Sharing, Document, Document]] = field(default_factory=list)
     data: dict[str, dict[str, str]] = field(default_factory=dict)  # see `Submission.data`
     sources: list[Document] = field(default_factory=list)  # of `data`, and `companions`
     companions: list[Document] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     unfilled: list[str] = field(default_factory=list)  # a job may be shown with these, but not run
-    runtimes: list[str] = field(default_factory=list)  # as KIND/NAME; they only serve TrainJobs
-    lacking: list[str] = field(default_factory=list)  # for each job whose runtime is not here, why
+    runtimes: list[str] = field(default_factory=list)  # as KIND/NAME; only TrainJobs use them
+    lacking: list[str] = field(default_factory=list)  # a message for each such TrainJob
 
     def warn(self, document: Document, warnings: Iterable[FieldError]) -> None:
         self.warnings += [document.locate(each.path, each.problem) for each in warnings]
 
 
 class Problems(InputError):
-    """Each of them begins with its file and line."""
+    """A list of errors, each of which begins with its file and line."""
 
     def __init__(self, found: list[str]) -> None:
         super().__init__("\n".join(found))
@@ -46,7 +46,7 @@ class Problems(InputError):
 
 @contextlib.contextmanager
 def located(document: Document, model: type[BaseModel] = Job) -> Iterator[None]:
-    """Turns errors about the fields of a document, which is a `model`, into Problems."""
+    """Converts errors about the fields of a document, which is a `model`, into Problems."""
     try:
         yield
     except FieldError as error:

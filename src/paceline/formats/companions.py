@@ -1,8 +1,18 @@
-"""Objects that come with a job and are not ours to understand, such as a Service."""
+"""Reads the objects that come with a job: Secrets, ConfigMaps, and others such as a Service."""
+
+import base64
+import binascii
+from typing import Annotated, Any
+
+from pydantic import Field
 
 from paceline.api.documents import Document
+from paceline.api.model import Model, matching
 from paceline.api.pod import View
+from paceline.errors import FieldError
 from paceline.formats.bundle import Bundle
+
+_Key = Annotated[str, matching(r"(?!\.\.?$)[-\w.]{1,253}", "use letters, digits, -, _ and dots")]
 
 
 class _Metadata(View):
@@ -11,6 +21,8 @@ class _Metadata(View):
 
 
 class Companion(View):
+    """An object that Paceline passes on to the cluster without reading it."""
+
     api_version: str
     kind: str
     metadata: _Metadata
@@ -20,3 +32,38 @@ def read(document: Document, bundle: Bundle) -> None:
     Companion.model_validate(document.value)
     bundle.sources.append(document)
     bundle.companions.append(document)
+
+
+class DataObject(Model):
+    api_version: str
+    kind: str
+    metadata: _Metadata
+    type: str = ""
+    immutable: bool = False
+    # Checked below, where a message does not repeat the value.
+    data: dict[_Key, Any] = Field(default_factory=dict)
+    string_data: dict[_Key, Any] = Field(default_factory=dict)
+    binary_data: dict[_Key, Any] = Field(default_factory=dict)
+
+
+def read_data(document: Document, bundle: Bundle) -> None:
+    source = DataObject.model_validate(document.value)
+    entries = {}
+    for field, values, encoded in [
+        ("data", source.data, source.kind == "Secret"),
+        ("binaryData", source.binary_data, True),
+        ("stringData", source.string_data, False),
+    ]:
+        for key, value in values.items():
+            if not isinstance(value, str):
+                raise FieldError((field, key), "must be text; put it in quotes")
+            try:
+                raw = value.encode()
+                raw = base64.b64decode(raw.replace(b"\n", b""), validate=True) if encoded else raw
+            except binascii.Error:
+                raise FieldError(
+                    (field, key), "not base64; plain text goes in stringData"
+                ) from None
+            entries[key] = base64.b64encode(raw).decode()
+    bundle.data[f"{source.kind}/{source.metadata.name}"] = entries
+    bundle.sources.append(document)

@@ -1,4 +1,4 @@
-"""Paddle EDL's TrainingJob."""
+"""Reads the TrainingJob of Paddle EDL."""
 
 import math
 import re
@@ -52,7 +52,7 @@ class _Trainer(_Role):
 
 
 class _Spec(Foreign):
-    """Go writes 0 and an empty string for what is not set."""
+    """The spec of a TrainingJob. Go writes 0 or an empty string for a field that is not set."""
 
     image: str = ""
     port: int = Field(default=0, ge=0, le=65_000)
@@ -64,7 +64,7 @@ class _Spec(Foreign):
     volumes: list[Json] = Field(default_factory=list)
     volume_mounts: list[Json] = Field(default_factory=list, alias="VolumeMounts")
     node_selector: dict[str, str] = Field(default_factory=dict, alias="NodeSelector")
-    # As EDL's first type had them, which named just one secret.
+    # The spellings of EDL's first version, which named just one Secret.
     older_host_network: bool = Field(default=False, alias="hostNetwork")
     image_pull_secrets: Annotated[list[Json], BeforeValidator(_listed)] = Field(
         default_factory=list
@@ -83,35 +83,43 @@ def read(document: Document, bundle: Bundle) -> None:
     source = TrainingJob.model_validate(document.value)
     spec, job = source.spec, Translation.of(source, "paddle")
     trainer, pserver = spec.trainer, spec.pserver
-    elastic = _most(trainer, "trainer") > trainer.min_instance
+    elastic = _max_size(trainer, "trainer") > trainer.min_instance
     if elastic and not spec.fault_tolerant:
         problem = "is above min-instance, which needs fault_tolerant: true"
         raise FieldError(("spec", "trainer", "max-instance"), problem)
     if trainer.passes and spec.passes not in (0, trainer.passes):
-        raise FieldError(("spec", "passes"), f"is not {trainer.passes}, as trainer.passes is")
+        raise FieldError(
+            ("spec", "passes"), f"differs from trainer.passes, which is {trainer.passes}"
+        )
     _add_role(job, spec, "worker", "trainer", trainer)
     if pserver.min_instance:
         _add_role(job, spec, "ps", "pserver", pserver)
     elif pserver.max_instance:
-        job.idle(pserver, ("spec", "pserver"), "max_instance", "min-instance is 0, so none runs")
-    if elastic and _most(pserver, "pserver") > pserver.min_instance > 0:
+        job.warn_ignored(
+            pserver, ("spec", "pserver"), "max_instance", "min-instance is 0, so no pserver runs"
+        )
+    if elastic and _max_size(pserver, "pserver") > pserver.min_instance > 0:
         job.put("roles.ps.maxReplicas", pserver.min_instance)
-        job.idle(pserver, ("spec", "pserver"), "max_instance", "only trainers are autoscaled")
+        job.warn_ignored(
+            pserver, ("spec", "pserver"), "max_instance", "only trainers are autoscaled"
+        )
     job.put("autoscale", elastic)
-    # There, the job fails once as many trainers have failed as it began with.
+    # Under EDL, the job fails once as many trainers have failed as it began with.
     job.put("runPolicy.backoffLimit", trainer.min_instance - 1 if spec.fault_tolerant else 0)
     if passes := trainer.passes or spec.passes:
         at = ("spec", "trainer", "passes") if trainer.passes else ("spec", "passes")
         job.put("shards.passes", passes, at)
-    why = "Paceline's controller plays the master, which so has no pod"
-    job.idle(spec.master, ("spec", "master"), "resources", why)
+    why = "Paceline's controller does the master's work, so there is no master pod"
+    job.warn_ignored(spec.master, ("spec", "master"), "resources", why)
     for name, part in [("master", spec.master), ("pserver", pserver), ("trainer", trainer)]:
-        job.idle(part, ("spec", name), "replica_spec", "EDL's controller wrote it, as a record")
-    kueue.follow_labels(job)
+        job.warn_ignored(
+            part, ("spec", name), "replica_spec", "it is only a record that EDL's controller wrote"
+        )
+    kueue.apply_labels(job)
     job.add_to(bundle, document)
 
 
-def _most(role: _Role, name: str) -> int:
+def _max_size(role: _Role, name: str) -> int:
     if 0 < role.max_instance < role.min_instance:
         problem = f"is below min-instance, which is {role.min_instance}"
         raise FieldError(("spec", name, "max-instance"), problem)
@@ -147,7 +155,7 @@ def _add_role(job: Translation, spec: _Spec, ours: str, theirs: str, role: _Role
     }
     native = {
         "replicas": role.min_instance,
-        "maxReplicas": _most(role, theirs),
+        "maxReplicas": _max_size(role, theirs),
         # Without a shell in between, a Python script can restart warm.
         "command": line.split() if _NEEDS_NO_SHELL.fullmatch(line) else ["sh", "-c", line],
         "env": _variables(spec)
@@ -191,13 +199,13 @@ def _resources(role: _Role, at: Path) -> Json:
 
 
 def _etcd(endpoint: str) -> dict[str, str]:
-    """The shard queue needs none. But one that is named is the user's own, for the script."""
+    """Returns the variables for an etcd of the user's own. The shard queue needs no etcd."""
     host = _ETCD_HOST.match(endpoint)
     return {"ETCD_ENDPOINT": endpoint, "ETCD_IP": host[1]} if host and endpoint else {}
 
 
 def _variables(spec: _Spec) -> dict[str, str]:
-    """Those that the framework does not set by itself."""
+    """Returns the environment variables that the framework does not set by itself."""
     trainer, asked = spec.trainer, _resources(spec.trainer, ("spec", "trainer"))
     amounts = asked.get("limits", {}) | asked.get("requests", {})
     gpus, cpus = (math.ceil(parse_quantity(amounts.get(name, 0))) for name in (GPU, "cpu"))

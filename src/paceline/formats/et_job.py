@@ -1,4 +1,4 @@
-"""et-operator's TrainingJob."""
+"""Reads the TrainingJob of et-operator."""
 
 import re
 from typing import Literal
@@ -51,7 +51,7 @@ def read(document: Document, bundle: Bundle) -> None:
     job = Translation.of(source, "horovod")
     job.put("roles", {}, _AT)
     launcher = _role(job, "launcher", specs.launcher, f"{JOB}-launcher")
-    launcher.only_one()
+    launcher.require_one_replica()
     worker = _role(job, "worker", specs.worker, f"{JOB}-worker-{INDEX}")
     if _FIXED_GROUP.search(launcher.line) and "horovodrun" not in launcher.line:
         job.put("framework", "mpi")
@@ -64,14 +64,16 @@ def read(document: Document, bundle: Bundle) -> None:
     _retry(job, spec, launcher, worker)
     job.put("runPolicy.cleanPodPolicy", spec.clean_pod_policy or "Running")
     job.put("runPolicy.suspend", job.metadata.get("annotations", {}).get(_SUSPENDED) == "true")
-    job.idle(spec, ("spec",), "launcher_attach_mode", "both ssh and kubexec.sh reach the workers")
-    kueue.follow_labels(job)
+    job.warn_ignored(
+        spec, ("spec",), "launcher_attach_mode", "both ssh and kubexec.sh reach the workers"
+    )
+    kueue.apply_labels(job)
     job.add_to(bundle, document)
 
 
 def _role(job: Translation, name: str, spec: ReplicaSpec, host: str) -> Role:
     role = Role(job, name, spec, (*_AT, name))
-    role.run_in("")
+    role.choose_main_container("")
     labels = {"training-job-name": JOB, "training-job-role": name, "replica-index": INDEX}
     role.label({"group-name": "kai.alibabacloud.com"} | labels)
     role.put("knownAs.host", host)
@@ -80,13 +82,13 @@ def _role(job: Translation, name: str, spec: ReplicaSpec, host: str) -> Role:
 
 def _retry(job: Translation, spec: _Spec, launcher: Role, worker: Role) -> None:
     def ours(theirs: RestartPolicy | None) -> RestartPolicy:
-        # Their Always replaces a pod, and does not run a job again that has succeeded.
+        # et-operator's Always replaces a pod, and does not run a job again that has succeeded.
         return "OnFailure" if theirs == "Always" else theirs or "Never"
 
     whole = ours(spec.restart_policy) != "Never"
     for role in (launcher, worker):
         role.restart("OnFailure" if whole else ours(role.source.restart_policy))
-    # They replace workers without limit, and only a restart of the whole job counts.
+    # et-operator replaces workers without limit, and only a restart of the whole job counts.
     restarts = whole or ours(launcher.source.restart_policy) != "Never"
     default = _RETRIES if restarts else -1
     limit = default if spec.backoff_limit is None else spec.backoff_limit

@@ -1,4 +1,4 @@
-"""et-operator's ScaleOut and ScaleIn, as spellings of a ScaleRequest."""
+"""Converts et-operator's ScaleOut and ScaleIn into a ScaleRequest, and its status back."""
 
 from pydantic import Field
 
@@ -9,7 +9,7 @@ from paceline.errors import FieldError
 from paceline.formats.foreign import Foreign, Source
 from paceline.json_types import Json
 
-OURS = "asScaleRequest"  # the field of their status that holds our own
+NATIVE_STATUS = "asScaleRequest"  # the field of their status that holds our own
 
 _CONDITIONS = {"Succeeded": "ScaleSucceeded", "Failed": "ScaleFailed"}
 
@@ -60,8 +60,8 @@ KINDS: dict[str, type[ScaleOut | ScaleIn]] = {"ScaleOut": ScaleOut, "ScaleIn": S
 
 
 def translate(source: ScaleOut | ScaleIn) -> tuple[ScaleRequest, list[FieldError]]:
-    """Raises FieldError, or returns warnings too."""
-    spec, warnings = source.spec, list(source.unread())
+    """Returns the ScaleRequest and warnings. Raises FieldError."""
+    spec, warnings = source.spec, list(source.unknown_fields())
     change: Json
     if isinstance(spec, _OutSpec):
         change = {"add": spec.to_add.count}
@@ -81,7 +81,7 @@ def translate(source: ScaleOut | ScaleIn) -> tuple[ScaleRequest, list[FieldError
         "spec": {
             "job": spec.selector.name,
             **change,
-            # Theirs names a file for sh, which need not be executable, and perhaps its arguments.
+            # `script` is a file for sh, which need not be executable, and perhaps its arguments.
             "script": f"sh {spec.script.strip()}" if spec.script.strip() else None,
             "env": {variable.name: variable.value for variable in spec.env},
             "timeoutSeconds": spec.timeout,
@@ -108,5 +108,5 @@ def status_for(kind: str, status: RequestStatus) -> Json:
         "conditions": conditions,
         **{key: native[key] for key in ("message", "startTime", "completionTime") if key in native},
         **({"addPods": native["added"]} if way == "Out" else {"toDeletePods": native["removed"]}),
-        OURS: native,
+        NATIVE_STATUS: native,
     }

@@ -1,4 +1,4 @@
-"""What the readers of other systems' files have in common."""
+"""Provides the base models and the job builder for readers of other systems' files."""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -31,7 +31,7 @@ _LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
 def in_any_case(
     given: Mapping[str, T], known: list[str], fold: Callable[[str], str] = str.lower
 ) -> dict[str, T]:
-    """With each key that is known spelled as it is known."""
+    """Returns `given` with each known key in its known spelling."""
     spellings = {fold(name): name for name in known}
     found: dict[str, str] = {}
     for key in given:
@@ -41,7 +41,7 @@ def in_any_case(
 
 
 class Foreign(View):
-    """Fields are found in any letter case, as Go finds them. `unread` lists the unknown ones."""
+    """A model whose fields match in any letter case, as in Go. It keeps unknown fields."""
 
     @validator(mode="before")
     @classmethod
@@ -52,7 +52,7 @@ class Foreign(View):
 
 
 class Source(Foreign):
-    """A whole object."""
+    """A whole object of another system, with its kind and metadata."""
 
     api_version: str
     kind: str
@@ -70,36 +70,36 @@ class Source(Foreign):
             kept["annotations"] = {key: text for key, text in notes.items() if key != _LAST_APPLIED}
         return kept
 
-    def unread(self) -> Iterator[FieldError]:
-        yield from unread(self, ())
+    def unknown_fields(self) -> Iterator[FieldError]:
+        yield from unknown_fields(self, ())
         for key in in_any_case(self.metadata, list(_METADATA)):
             if key == "finalizers":
-                why = "a job has none, and `paceline delete` waits until its replicas have gone"
+                why = "a job has none, and `paceline delete` waits until its replicas have ended"
                 yield FieldError(("metadata", key), f"changes nothing: {why}")
             elif key not in (*_METADATA, *_FROM_A_SERVER):
                 yield _unknown(("metadata", key), list(_METADATA))
 
 
-def unread(value: object, at: Path) -> Iterator[FieldError]:
+def unknown_fields(value: object, at: Path) -> Iterator[FieldError]:
     if isinstance(value, BaseModel):
         fields = {field.alias or name: name for name, field in type(value).model_fields.items()}
         yield from (_unknown((*at, key), list(fields)) for key in value.model_extra or ())
         value = {alias: getattr(value, name) for alias, name in fields.items()}
     if isinstance(value, (dict, list)):
         for key, inner in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from unread(inner, (*at, key))
+            yield from unknown_fields(inner, (*at, key))
 
 
 def _unknown(path: Path, known: list[str]) -> FieldError:
-    folded = {name.lower(): name for name in known}
-    close = get_close_matches(str(path[-1]).lower(), list(folded), 1)
-    hint = f"; did you mean {folded[close[0]]}?" if close else ""
+    normalized = {name.lower(): name for name in known}
+    close = get_close_matches(str(path[-1]).lower(), list(normalized), 1)
+    hint = f"; did you mean {normalized[close[0]]}?" if close else ""
     return FieldError(path, f"unknown field, which changes nothing{hint}")
 
 
 @dataclass
 class Translation:
-    """A native job in the making. It knows where each field came from, to say so in errors."""
+    """A native job that is being built. It remembers each field's origin, for errors."""
 
     metadata: Json
     warnings: list[FieldError] = field(default_factory=list)
@@ -108,10 +108,10 @@ class Translation:
 
     @classmethod
     def of(cls, source: Source, framework: str) -> "Translation":
-        return cls(source.kept_metadata(), list(source.unread()), {"framework": framework})
+        return cls(source.kept_metadata(), list(source.unknown_fields()), {"framework": framework})
 
     def put(self, path: str, value: object, origin: Path | None = None) -> None:
-        """`path` is below `spec`, with dots. None leaves the field as it is."""
+        """Sets the field at the dotted `path` below `spec`. None leaves the field as it is."""
         if value is None:
             return
         *parents, last = keys = path.split(".")
@@ -125,15 +125,15 @@ class Translation:
     def warn(self, at: Path, problem: str) -> None:
         self.warnings.append(FieldError(at, problem))
 
-    def idle(self, model: BaseModel, at: Path, names: str, why: str) -> None:
-        """Warns of each of the fields in `names` that is given."""
+    def warn_ignored(self, model: BaseModel, at: Path, names: str, why: str) -> None:
+        """Warns that each given field in `names` has no effect."""
         for name in filter(model.model_fields_set.__contains__, names.split()):
             self.warn(
                 (*at, type(model).model_fields[name].alias or name), f"changes nothing: {why}"
             )
 
     def limit_retries(self, limit: int | None, origin: Path) -> None:
-        """The smallest that is stated wins."""
+        """Lowers `backoffLimit` to `limit`, so that the smallest stated limit wins."""
         known = self.spec.get("runPolicy", {}).get("backoffLimit", -1)
         if limit is not None and (known < 0 or limit < known):
             self.put("runPolicy.backoffLimit", limit, origin)

@@ -1,4 +1,4 @@
-"""The labels by which a job of any kind speaks to Kueue."""
+"""Applies Kueue's labels, which a job of any kind may have. `objects` reads Kueue's own kinds."""
 
 from collections.abc import Mapping
 
@@ -20,7 +20,7 @@ def check_manager(managed_by: str | None, at: Path) -> None:
 
 
 def with_labels(job: Job, labels: Mapping[str, str]) -> Job:
-    """A native job as it is scheduled. To pass its labels over would let it past its quota."""
+    """Returns the job with its labels' queue and class, so that its quota applies."""
     spec = job.spec
     queue, named = labels.get(QUEUE_LABEL), labels.get(_CLASS)
     if not (queue or named):
@@ -28,12 +28,12 @@ def with_labels(job: Job, labels: Mapping[str, str]) -> Job:
     return job.with_spec(queue=spec.queue or queue, priority_class=spec.priority_class or named)
 
 
-def follow_labels(job: Translation) -> None:
-    """Call it once the job has its `runPolicy`."""
+def apply_labels(job: Translation) -> None:
+    """Applies the labels to a job that is being built. Call it after `runPolicy` is set."""
     labels, at = job.metadata.get("labels", {}), ("metadata", "labels")
     if queue := labels.get(QUEUE_LABEL):
         job.put("queue", queue, (*at, QUEUE_LABEL))
-        # Such a job is written suspended so that it waits for its admission, which is ours to give.
+        # Such a job is suspended only to wait for its admission, which Paceline now grants.
         job.put("runPolicy.suspend", False)
     job.put("priorityClass", labels.get(_CLASS) or None, (*at, _CLASS))
     if (limit := labels.get(_TIME_LIMIT)) is not None:

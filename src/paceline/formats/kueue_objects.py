@@ -1,4 +1,4 @@
-"""Kueue's queues, cohorts, flavors and priority classes, in v1beta1 and v1beta2."""
+"""Reads Kueue's queues, cohorts, flavors and priority classes, in v1beta1 and v1beta2."""
 
 from typing import Any, Literal
 
@@ -19,7 +19,7 @@ _SPEC = ("spec",)
 _NO_NAMESPACE = {
     "matchExpressions": [{"key": "kubernetes.io/metadata.name", "operator": "DoesNotExist"}]
 }
-_NO_FAIR_SHARING = "jobs go by priority and age, not by their queue's past or present share"
+_NO_FAIR_SHARING = "jobs are ordered by priority and age, not by their queue's share"
 
 
 class _Quota(Foreign):
@@ -116,7 +116,7 @@ def read_cluster_queue(document: Document, bundle: Bundle) -> None:
     source = ClusterQueue.model_validate(document.value)
     spec, queue = source.spec, begin(source)
     if spec.cohort and spec.cohort_name not in ("", spec.cohort):
-        raise FieldError(("spec", "cohort"), "is another than cohortName; remove one")
+        raise FieldError(("spec", "cohort"), "differs from cohortName; remove one")
     named_in = "cohort" if document.value["apiVersion"].endswith("1") else "cohortName"
     _put_shares(queue, spec, spec.cohort_name or spec.cohort, named_in)
     queue.put("otherResources", "Refused")
@@ -130,9 +130,9 @@ def read_cluster_queue(document: Document, bundle: Bundle) -> None:
     queue.put("preemption.toBorrow", preemption.borrow_within_cohort.policy, at)
     queue.put("preemption.toBorrowUpTo", preemption.borrow_within_cohort.max_priority_threshold)
     _put_fungibility(queue, spec.flavor_fungibility)
-    queue.idle(spec, _SPEC, "admission_scope", _NO_FAIR_SHARING)
+    queue.warn_ignored(spec, _SPEC, "admission_scope", _NO_FAIR_SHARING)
     why = "no check is run, so a job starts once it has quota and fits"
-    queue.idle(spec, _SPEC, "admission_checks admission_checks_strategy", why)
+    queue.warn_ignored(spec, _SPEC, "admission_checks admission_checks_strategy", why)
     add("Queue", queue, document, bundle)
 
 
@@ -150,7 +150,7 @@ def read_local_queue(document: Document, bundle: Bundle) -> None:
     alias = begin(source)
     alias.put("queue", source.spec.cluster_queue, ("spec", "clusterQueue"))
     alias.put("stopPolicy", source.spec.stop_policy)
-    alias.idle(source.spec, _SPEC, "fair_sharing", _NO_FAIR_SHARING)
+    alias.warn_ignored(source.spec, _SPEC, "fair_sharing", _NO_FAIR_SHARING)
     add("QueueAlias", alias, document, bundle)
 
 
@@ -160,7 +160,7 @@ def read_flavor(document: Document, bundle: Bundle) -> None:
     flavor.put("nodeLabels", spec.node_labels)
     flavor.put("nodeTaints", spec.node_taints)
     flavor.put("tolerations", spec.tolerations)
-    flavor.idle(spec, _SPEC, "topology_name", "pods are placed with no regard to racks or blocks")
+    flavor.warn_ignored(spec, _SPEC, "topology_name", "placement ignores racks and blocks")
     add("Flavor", flavor, document, bundle)
 
 
@@ -177,20 +177,20 @@ def _put_fungibility(queue: Translation, given: _Fungibility) -> None:
     for name, word in searches.items():
         queue.put(name, word if word == "TryNextFlavor" else "MayStopSearch")
     why = "between flavors, borrowing comes before preempting"
-    queue.idle(given, ("spec", "flavorFungibility"), "preference", why)
+    queue.warn_ignored(given, ("spec", "flavorFungibility"), "preference", why)
 
 
 def _put_shares(queue: Translation, spec: _Shares, cohort: str, named_in: str) -> None:
-    """The groups need no keeping: flavors that have the same resources are one."""
+    """Sets the cohort and the quotas. Groups are implied by flavors with the same resources."""
     queue.put("cohort", cohort or None)
     queue.origins["spec", "cohort"] = ("spec", named_in)
-    queue.idle(spec, _SPEC, "fair_sharing", _NO_FAIR_SHARING)
+    queue.warn_ignored(spec, _SPEC, "fair_sharing", _NO_FAIR_SHARING)
     flavors: list[Json] = []
     covered: set[str] = set()
     for number, group in enumerate(spec.resource_groups):
         at: Path = ("spec", "resourceGroups", number)
         if twice := covered.intersection(group.covered_resources):
-            problem = f"{min(twice)} is in an earlier group too; merge the two"
+            problem = f"{min(twice)} is in an earlier group too; merge the two groups"
             raise FieldError((*at, "coveredResources"), problem)
         covered.update(group.covered_resources)
         for position, flavor in enumerate(group.flavors):

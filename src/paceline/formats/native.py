@@ -1,4 +1,4 @@
-"""Our own manifest."""
+"""Reads Paceline's own job manifest."""
 
 from paceline.api.documents import Document
 from paceline.api.manifest import Job

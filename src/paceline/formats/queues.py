@@ -1,4 +1,4 @@
-"""Our own queues, flavors and priority classes, and Kubernetes' PriorityClass."""
+"""Reads Paceline's queues, flavors and priority classes, and Kubernetes' PriorityClass."""
 
 from typing import Literal
 
@@ -38,12 +38,12 @@ def read_kubernetes_class(document: Document, bundle: Bundle) -> None:
     made.put("globalDefault", source.global_default)
     made.put("description", source.description)
     if source.preemption_policy == "Never":
-        made.warn(("preemptionPolicy",), "applies to pods alone: a queue says whom jobs displace")
+        made.warn(("preemptionPolicy",), "applies only to pods; a job's queue sets preemption")
     add("PriorityClass", made, document, bundle)
 
 
 def begin(source: Source) -> Translation:
-    return Translation(source.kept_metadata(), list(source.unread()))
+    return Translation(source.kept_metadata(), list(source.unknown_fields()))
 
 
 def add(kind: str, made: Translation, document: Document, bundle: Bundle) -> None:

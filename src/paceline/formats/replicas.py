@@ -1,4 +1,4 @@
-"""The replica specs of Kubeflow's kinds, which other operators have taken over, as roles."""
+"""Converts the replica specs of Kubeflow's kinds, which other operators also use, into roles."""
 
 import copy
 from typing import Annotated, Any
@@ -30,7 +30,7 @@ class ReplicaSpec(Foreign):
 
 
 class Role:
-    """One role of a translation, which the format then goes on to shape."""
+    """One role of a job that is being built."""
 
     def __init__(self, job: Translation, name: str, source: ReplicaSpec, at: Path) -> None:
         self.name, self.source, self.at, self._job = name, source, at, job
@@ -58,7 +58,7 @@ class Role:
     def put(self, path: str, value: Any, origin: Path | None = None) -> None:
         self._job.put(f"roles.{self.name}.{path}", value, origin or self.at)
 
-    def only_one(self) -> None:
+    def require_one_replica(self) -> None:
         if self.source.replicas != 1:
             raise FieldError((*self.at, "replicas"), f"must be 1, not {self.source.replicas}")
 
@@ -66,8 +66,8 @@ class Role:
         self._labels |= labels
         self.put("knownAs.labels", self._labels)
 
-    def run_in(self, container: str) -> None:
-        """The container of that name is the main one, or else the first."""
+    def choose_main_container(self, container: str) -> None:
+        """Makes the container of that name the main container, or else the first container."""
         names = [each.name for each in self._containers]
         self._main_at = names.index(container) if container in names else 0
         if len(names) > 1:
@@ -76,7 +76,7 @@ class Role:
     def restart(self, policy: RestartPolicy) -> None:
         self.put("restartPolicy", policy, (*self.at, "restartPolicy"))
         if self._own_policy not in (None, "", policy, self.source.restart_policy):
-            problem = f"changes nothing: the role's restartPolicy, here {policy}, goes before it"
+            problem = f"changes nothing: the role's restartPolicy, {policy}, overrides it"
             self._job.warn((*self.at, "template", "spec", "restartPolicy"), problem)
 
     def resize_within(self, least: int, most: int, origin: Path) -> None:
@@ -91,7 +91,7 @@ class Role:
         self.put("maxReplicas", most, origin)
 
     def set_variable(self, name: str, value: str) -> None:
-        """Unless the template sets it."""
+        """Sets an environment variable, unless the template sets it."""
         if all(variable.name != name for variable in self.main.env):
             container = self._template["spec"]["containers"][self._main_at]
             container["env"] = [*(container.get("env") or []), {"name": name, "value": value}]

@@ -1,4 +1,4 @@
-"""Scale requests in any spelling: in users' files, and as a cluster stores them."""
+"""Reads scale requests of every kind, from users' files and as a cluster stores them."""
 
 import contextlib
 from typing import Any
@@ -27,7 +27,7 @@ def read(document: Document, bundle: Bundle) -> None:
 
 
 def request_in(stored: Json) -> ScaleRequest:
-    """Raises FieldError."""
+    """Returns the request of a stored object. Raises FieldError."""
     metadata = stored["metadata"]
     written = {key: stored.get(key) for key in ("apiVersion", "kind", "spec")} | {
         "metadata": {key: metadata.get(key) for key in ("name", "namespace", "labels")}
@@ -39,17 +39,17 @@ def request_in(stored: Json) -> ScaleRequest:
 
 
 def job_in(stored: Json) -> str:
-    """The name of its job, even if it is invalid otherwise."""
+    """Returns the name of the request's job, even if the request is otherwise invalid."""
     spec = stored.get("spec", {})
     native = stored["kind"] == REQUEST_KIND
     return str(spec.get("job", "") if native else spec.get("selector", {}).get("name", ""))
 
 
 def status_in(stored: Json) -> RequestStatus | None:
-    """None if we have written none."""
+    """Returns the status that Paceline has written, or None."""
     status = stored.get("status")
     if status and stored["kind"] != REQUEST_KIND:
-        status = status.get(et_operator.OURS)
+        status = status.get(et_operator.NATIVE_STATUS)
     with contextlib.suppress(ValidationError):
         return RequestStatus.load(status) if status else None
     return None
@@ -62,6 +62,6 @@ def status_for(stored: Json, status: RequestStatus) -> Json:
 
 
 def age_of(stored: Json) -> tuple[str, int]:
-    """Sorts the oldest first."""
+    """Returns a key that sorts the oldest request first."""
     metadata, noted = stored["metadata"], stored.get("status", {}).get(_ARRIVAL)
     return metadata["creationTimestamp"], noted or int(metadata["resourceVersion"])

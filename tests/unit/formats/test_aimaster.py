@@ -221,7 +221,7 @@ def test_a_mistake_is_named(document, words):
         (aimaster(None, extraArgs="--verbose"), "--verbose changes nothing"),
         (with_replica("--enable-job-restrat"), "did you mean --enable-job-restart?"),
         (aimaster(None, serviceAccountName="a"), "serviceAccountName: changes nothing"),
-        (aimaster(POLICY, {"Worker": replica(), "AIMaster": replica()}), "takes its place"),
+        (aimaster(POLICY, {"Worker": replica(), "AIMaster": replica()}), "replica overrides it"),
         (aimaster({"executionMode": "Async"}), "only ranks that do not talk"),
     ],
 )

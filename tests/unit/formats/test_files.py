@@ -33,7 +33,7 @@ def test_a_list_from_a_server_holds_jobs_and_companions():
         (named("ray.io/v1", "RayJob"), "RayJob (ray.io/v1) is not supported; write a PacelineJob"),
         (named("kubeflow.org/v1", "PyTorhJob"), "did you mean PyTorchJob?"),
         (named("kubeflow.org/v1", "pytorchjob"), "did you mean PyTorchJob?"),
-        (named("kueue.x-k8s.io/v1beta2", "Topology"), "apply this one with kubectl"),
+        (named("kueue.x-k8s.io/v1beta2", "Topology"), "apply this object with kubectl"),
         (named("kustomize.config.k8s.io/v1beta1", "Kustomization"), "pipe `kubectl kustomize"),
         (named("v1", "Service") | {"metadata": {}}, "metadata.name: this field is required"),
     ],

@@ -322,11 +322,11 @@ def test_every_spelling_and_wrapping_gives_the_same_job():
             "container.dataConfig.enabled",
             "mount a volume",
         ),
-        (in_pod({"name": "a"}), "k8sPod.podSpec.containers", "none is the primary one"),
+        (in_pod({"name": "a"}), "k8sPod.podSpec.containers", "the primary container"),
         (
             in_pod({"name": "primary"}, {"name": "pytorch"}),
             "k8sPod.podSpec.containers[1].name",
-            "rename this one",
+            "rename this container",
         ),
         (in_pod({"args": "a b"}), "k8sPod.podSpec.containers[0].args", "must be a list"),
     ],

@@ -278,20 +278,24 @@ def test_what_changes_nothing_draws_one_warning(own, job, said):
     ("own", "job", "said"),
     [
         (runtime({"flux": {}}), {}, "runtime spec.mlPolicy.flux: Flux is not supported"),
-        (runtime({"torch": {}, "jax": {}}), {}, "runtime spec.mlPolicy.jax: cannot go with torch"),
+        (
+            runtime({"torch": {}, "jax": {}}),
+            {},
+            "runtime spec.mlPolicy.jax: cannot be combined with torch",
+        ),
         (runtime({"numNodes": "2"}), {}, "runtime spec.mlPolicy.numNodes: must be a whole"),
         (runtime({"mpi": {}}), {}, f"runtime {JOBS}: needs a job called launcher"),
         (runtime({}, [step() | {"replicas": 2}]), {}, f"runtime {JOBS}[0].replicas: must be 1"),
-        (runtime({}, [step(), step("ps", None)]), {}, f"runtime {JOBS}[1]: ps would run beside"),
+        (runtime({}, [step(), step("ps", None)]), {}, f"runtime {JOBS}[1]: ps would run during"),
         (
             runtime({}, [step(), step("x", "model-initializer", after={"node": "Complete"})]),
             {},
-            f"runtime {JOBS}[1]: x would run beside or after node",
+            f"runtime {JOBS}[1]: x would run during or after node",
         ),
         (
             runtime({}, [step(after={"x": "Complete"})]),
             {},
-            f"runtime {JOBS}[0].dependsOn[0].name: no job above this one is called x",
+            f"runtime {JOBS}[0].dependsOn[0].name: no earlier job is called x",
         ),
         (
             runtime({}, [step("x", "model-initializer", parallelism=2), step()]),

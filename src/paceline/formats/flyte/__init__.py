@@ -1,1 +1,1 @@
-"""Flyte's tasks for its Kubeflow plugins."""
+"""Reads the tasks of Flyte's Kubeflow plugins."""

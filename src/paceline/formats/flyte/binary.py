@@ -1,4 +1,4 @@
-"""Tasks in protobuf's binary form, which only the package flyteidl can read."""
+"""Reads tasks in protobuf's binary form, which needs the package flyteidl."""
 
 import json
 import re
@@ -23,7 +23,7 @@ def is_binary(source: str, data: bytes) -> bool:
 
 
 def read_document(source: str, data: bytes, task_type: str | None) -> Document:
-    """The same as JSON would give. Nothing in the bytes names their message, so each is tried."""
+    """Converts the bytes into a document. They do not name their type, so each type is tried."""
     if len(data) > MAX_BYTES:
         raise InputError(f"{source}: larger than the limit of {MAX_BYTES >> 20} MiB")
     try:
@@ -35,8 +35,8 @@ def read_document(source: str, data: bytes, task_type: str | None) -> Document:
         ) from None
     if not found:
         hint = f" or {_MESSAGES[task_type]}" if task_type else "; a bare message needs --task-type"
-        raise InputError(f"{source}: not a whole Flyte TaskSpec or TaskTemplate{hint}")
-    # By way of JSON, whose reader applies our limits, and makes 80 of a Struct's 80.0.
+        raise InputError(f"{source}: not a complete Flyte TaskSpec or TaskTemplate{hint}")
+    # The JSON reader applies our limits, and converts a Struct's 80.0 into 80.
     return read_documents(source, json.dumps(found).encode())[0]
 
 
@@ -49,7 +49,7 @@ def _template(data: bytes) -> dict[str, Any]:
 
 
 def _plugin_message(data: bytes, task_type: str) -> dict[str, Any]:
-    """Version 1 has messages where version 0 has numbers, so only one of them finds a role."""
+    """Parses either version. Version 1 has messages where version 0 has numbers."""
     newer = _parsed(data, f"plugins.kubeflow.{task_type}", _MESSAGES[task_type])
     if any(key.endswith("Replicas") for key in newer):
         return newer

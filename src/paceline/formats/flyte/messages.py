@@ -1,4 +1,4 @@
-"""Flyte's messages, in the JSON form of protobuf."""
+"""Defines Flyte's messages, in the JSON form of protobuf."""
 
 import math
 import re
@@ -14,8 +14,8 @@ from paceline.formats.foreign import Foreign, in_any_case
 from paceline.json_types import Json
 
 
-def folded(key: str) -> str:
-    """The same for all spellings of a field's name."""
+def normalized(key: str) -> str:
+    """Returns a key that is the same for all spellings of a field's name."""
     return key.replace("_", "").lower()
 
 
@@ -24,7 +24,7 @@ def field_names(model: type[BaseModel]) -> list[str]:
 
 
 def _whole(value: Any) -> Any:
-    """Protobuf takes a number in quotes, and keeps those of `custom` as floats."""
+    """Converts a whole number that protobuf has written as a string or as a float."""
     if isinstance(value, str) and re.fullmatch(r"-?[0-9]{1,18}(\.0+)?", value):
         return int(value.partition(".")[0])
     return int(value) if isinstance(value, float) and value.is_integer() else value
@@ -83,7 +83,7 @@ class Message(Foreign):
     @validator(mode="before")
     @classmethod
     def _in_snake_case_too(cls, data: Any) -> Any:
-        return in_any_case(data, field_names(cls), folded) if isinstance(data, dict) else data
+        return in_any_case(data, field_names(cls), normalized) if isinstance(data, dict) else data
 
 
 class ResourceEntry(Message):
@@ -193,7 +193,7 @@ class TaskMetadata(Message):
     discoverable: bool = False
     pod_template_name: str = ""
     metadata: PodMetadata = Field(default_factory=PodMetadata)
-    # These speak to Flyte's catalogue, console and scheduler, and flytekit always writes some.
+    # These are for Flyte's catalogue, console and scheduler, and flytekit always writes some.
     runtime: Any = None
     discovery_version: Any = None
     deprecated_error_message: Any = None

@@ -1,4 +1,4 @@
-"""Fills the likes of `{{.outputPrefix}}`, which Flyte would fill when it launches a task."""
+"""Fills placeholders such as `{{.outputPrefix}}`, which Flyte fills when it launches a task."""
 
 import re
 from collections.abc import Collection
@@ -9,20 +9,20 @@ from paceline.api.manifest import KIND
 from paceline.formats import native
 from paceline.formats.bundle import Bundle
 
-# On a converted job, the names that are still to fill. In any other such text is only text.
+# On a converted job, the names that are not filled yet. In any other job, such text is literal.
 ANNOTATION = "paceline.dev/placeholders"
 _PLACEHOLDER = re.compile(r"\{\{\s*[.$]([\w.-]+)\s*\}\}")
 _FIELDS = ("command", "args", "worker_spec_command")
 
 
 def _key(name: str) -> str:
-    """Letter case counts only in the name of an input."""
+    """Returns the name in lower case, except for the name of an input."""
     first, dot, rest = name.partition(".")
     return first.lower() + dot + rest
 
 
-class Filling:
-    """Of one document."""
+class PlaceholderValues:
+    """Fills the placeholders of one document, and remembers those that have no value."""
 
     def __init__(self, bundle: Bundle, only: Collection[str] | None = None) -> None:
         self._values = {_key(name): text for name, text in bundle.placeholders.items()}
@@ -56,8 +56,8 @@ class Filling:
             bundle.unfilled.append(document.locate(at, problem))
 
 
-def are_left(document: Document) -> bool:
-    """In a job that `convert` has printed."""
+def has_unfilled_placeholders(document: Document) -> bool:
+    """Returns whether this is a job that `convert` has printed with unfilled placeholders."""
     try:
         names = document.value["metadata"]["annotations"][ANNOTATION]
     except (KeyError, TypeError):
@@ -67,8 +67,8 @@ def are_left(document: Document) -> bool:
 
 def read_converted(document: Document, bundle: Bundle) -> None:
     notes = dict(document.value["metadata"]["annotations"])
-    filling = Filling(bundle, only=notes.pop(ANNOTATION).split(","))
-    job = filling.fill(document.value)
-    job["metadata"]["annotations"] = notes | filling.annotations()
+    values = PlaceholderValues(bundle, only=notes.pop(ANNOTATION).split(","))
+    job = values.fill(document.value)
+    job["metadata"]["annotations"] = notes | values.annotations()
     native.read(document.translated(job, {}), bundle)
-    filling.report(document, bundle)
+    values.report(document, bundle)

@@ -1,12 +1,12 @@
-"""Makes of a plugin's message the spec of the Kubeflow object that Flyte would create."""
+"""Converts a plugin's message into the spec of the Kubeflow object that Flyte would create."""
 
 from paceline.api.documents import Path
 from paceline.api.model import load
 from paceline.errors import FieldError
 from paceline.formats.flyte import messages
-from paceline.formats.flyte.messages import CommonReplicaSpec, ReplicaSpec, Task, folded
+from paceline.formats.flyte.messages import CommonReplicaSpec, ReplicaSpec, Task, normalized
 from paceline.formats.flyte.pods import BasePod
-from paceline.formats.foreign import Translation, unread
+from paceline.formats.foreign import Translation, unknown_fields
 
 _CUSTOM = ("custom",)
 _ELASTIC = (*_CUSTOM, "elasticConfig")
@@ -21,7 +21,7 @@ _RENDEZVOUS_BACKENDS = ("c10d", "static")
 
 
 class Plugin:
-    """`job` is the Kubeflow object. `variables` are for every replica."""
+    """Builds the Kubeflow object in `job`. `variables` are for every replica."""
 
     def __init__(self, task: Task, job: Translation, command: list[str]) -> None:
         self._task, self._job, self._pod = task, job, BasePod(task)
@@ -29,13 +29,13 @@ class Plugin:
         self._command = self._command or command
         self._message = _load(task)
         self.variables: dict[str, str] = {}
-        job.warnings += unread(self._message, _CUSTOM)
+        job.warnings += unknown_fields(self._message, _CUSTOM)
         job.origins["spec",] = _CUSTOM
         job.put(_REPLICA_SPECS[task.type], {}, _CUSTOM)
-        self._follow_run_policy()
+        self._apply_run_policy()
         {"pytorch": self._pytorch, "tensorflow": self._tensorflow, "mpi": self._mpi}[task.type]()
 
-    def _follow_run_policy(self) -> None:
+    def _apply_run_policy(self) -> None:
         policy = getattr(self._message, "run_policy", None)
         # Protobuf cannot tell a zero from a field that is not set.
         given = policy.dump() if isinstance(policy, messages.RunPolicy) else {}
@@ -63,7 +63,7 @@ class Plugin:
         self._job.put("elasticPolicy", policy, _ELASTIC)
         self._job.origins["spec", "elasticPolicy", "nProcPerNode"] = (*_ELASTIC, "nprocPerNode")
         if (backend := elastic.rdzv_backend or "c10d") not in _RENDEZVOUS_BACKENDS:
-            problem = f"no {backend} server is started, so the workers meet through c10d"
+            problem = f"no {backend} server is started, so the workers use c10d"
             self._job.warn((*_ELASTIC, "rdzvBackend"), problem)
             backend = "c10d"
         # flytekit starts an elastic agent inside its own process, where we cannot take it over.
@@ -89,7 +89,7 @@ class Plugin:
         self._add("Worker", required=True, line=line)
 
     def _role(self, name: str) -> tuple[CommonReplicaSpec, Path, Path]:
-        """With where it is, and where its count is."""
+        """Returns a role's spec, the path of that spec, and the path of its count."""
         fields = type(self._message).model_fields
         wanted = (f"{name.lower()}_replicas", *_COUNTS.get(name, ()))
         if (field := next(filter(fields.__contains__, wanted), None)) is None:
@@ -139,10 +139,10 @@ def _load(task: Task) -> messages.Message:
     if (version := task.task_type_version) > 1:
         raise FieldError(("taskTypeVersion",), f"must be 0 or 1, not {version}")
     model, other = (messages.PLUGINS[task.type][each] for each in (version, 1 - version))
-    # Flyte passes over such a field, and runs a job that lacks the role.
-    strays = {*map(folded, other.model_fields)} - {*map(folded, model.model_fields)}
+    # Flyte ignores such a field, and runs a job that lacks the role.
+    misplaced = {*map(normalized, other.model_fields)} - {*map(normalized, model.model_fields)}
     for key in task.custom:
-        if folded(key) in strays:
+        if normalized(key) in misplaced:
             problem = f"belongs to taskTypeVersion {1 - version}, and this task has {version}"
             raise FieldError((*_CUSTOM, key), problem)
     return load(model, task.custom, _CUSTOM)

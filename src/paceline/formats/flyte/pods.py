@@ -1,4 +1,4 @@
-"""The pod from which each of a task's roles starts."""
+"""Builds the pod template from which each of a task's roles starts."""
 
 import copy
 
@@ -15,11 +15,11 @@ _POD_SPEC = ("k8sPod", "podSpec")
 class BasePod:
     def __init__(self, task: Task) -> None:
         if task.container and task.pod:
-            raise FieldError(("k8sPod",), "a task has a container or this, not both; remove one")
+            raise FieldError(("k8sPod",), "a task has container or k8sPod, not both; remove one")
         self._at = ("k8sPod",) if task.pod else ("container",)
         target = task.pod or task.container or Container()
         if target.data_config.enabled:
-            problem = "nothing here copies inputs and outputs; turn it off, and mount a volume"
+            problem = "Paceline does not copy inputs and outputs; turn it off, and mount a volume"
             raise FieldError((*self._at, "dataConfig", "enabled"), problem)
         if isinstance(target, Container):
             self._template: Json = {"spec": {"containers": [_container(target)]}}
@@ -36,7 +36,7 @@ class BasePod:
         main = spec["containers"][self._main_at]
         for at, other in enumerate(spec["containers"]):
             if other is not main and other.get("name") == task.type:
-                problem = "the primary container is given this name; rename this one"
+                problem = "the primary container is given this name; rename this container"
                 raise FieldError((*_POD_SPEC, "containers", at, "name"), problem)
         main["name"] = task.type
         if account := task.security_context.run_as.service_account:
@@ -50,7 +50,7 @@ class BasePod:
 
     @property
     def origins(self) -> dict[Path, Path]:
-        """Below a template."""
+        """The origin in the task of each path below a template."""
         if self._at == ("k8sPod",):
             return {(): self._at, ("spec",): _POD_SPEC}
         return {(): self._at, ("spec", "containers", 0): self._at}
@@ -82,7 +82,9 @@ def _primary(pod_spec: Json, name: str) -> int:
         return names.index(name)
     if len(names) == 1 and not name:
         return 0
-    problem = f"none is the primary one, {name}" if name else "set config.primary_container_name"
+    problem = (
+        f"the primary container {name} is missing" if name else "set config.primary_container_name"
+    )
     raise FieldError((*_POD_SPEC, "containers"), f"has {', '.join(names) or 'none'}; {problem}")
 
 

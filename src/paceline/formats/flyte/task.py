@@ -1,4 +1,4 @@
-"""A task template, as the Kubeflow object that Flyte would create, and what Flyte adds to that."""
+"""Reads a task template as the Kubeflow object that Flyte would create, with Flyte's additions."""
 
 import re
 from unicodedata import normalize
@@ -8,9 +8,9 @@ from paceline.api.manifest import MOST_RETRIES, Job, KnownAs
 from paceline.formats.bundle import Bundle, located
 from paceline.formats.flyte import forms
 from paceline.formats.flyte.messages import Task
-from paceline.formats.flyte.placeholders import Filling
+from paceline.formats.flyte.placeholders import PlaceholderValues
 from paceline.formats.flyte.plugins import Plugin
-from paceline.formats.foreign import JOB, Translation, unread
+from paceline.formats.foreign import JOB, Translation, unknown_fields
 from paceline.formats.kubeflow import common, mpi, pytorch, tensorflow
 
 _KINDS = {
@@ -24,17 +24,17 @@ _LONGEST_NAME = 44  # leaves room in a host name for a role and an index
 def read(document: Document, bundle: Bundle) -> None:
     document = forms.template_in(document)
     if forms.is_bare(document):
-        document = forms.around_message(document, bundle.task_type)
+        document = forms.wrap_message(document, bundle.task_type)
     with located(document, Task):
-        filling = Filling(bundle)
-        task = Task.model_validate(filling.fill(document.value))
-        job = Translation({}, list(unread(task, ())), origins={("metadata",): ("id",)})
-        plugin = Plugin(task, job, filling.fill(bundle.command or [], ("container", "command")))
-    _warn_of_platform(task, job)
+        values = PlaceholderValues(bundle)
+        task = Task.model_validate(values.fill(document.value))
+        job = Translation({}, list(unknown_fields(task, ())), origins={("metadata",): ("id",)})
+        plugin = Plugin(task, job, values.fill(bundle.command or [], ("container", "command")))
+    _warn_about_platform(task, job)
     bundle.warn(document, job.warnings)
     given = task.metadata.metadata
     metadata = {"name": _name(task), "labels": given.labels}
-    metadata["annotations"] = given.annotations | filling.annotations()
+    metadata["annotations"] = given.annotations | values.annotations()
     kind, reader = _KINDS[task.type]
     made = {"apiVersion": f"{common.GROUP}/v1", "kind": kind, "metadata": metadata}
     with located(theirs := document.translated(made | {"spec": job.spec}, job.origins)):
@@ -42,17 +42,17 @@ def read(document: Document, bundle: Bundle) -> None:
     ours, source = bundle.jobs.pop()
     ours = _with_variables(ours, _variables(task) | plugin.variables)
     bundle.jobs.append((_with_retries(ours, task.metadata.retries.retries), source))
-    filling.report(document, bundle)
+    values.report(document, bundle)
 
 
 def _name(task: Task) -> str:
-    """The end of a long name is kept, which is where the function is named."""
+    """Returns the job's name. It keeps the end of a long name, which names the function."""
     letters = normalize("NFKD", task.id.name).encode("ascii", "ignore").decode().lower()
     words = re.sub(r"[^a-z0-9]+", "-", letters).rstrip("-")
     return words[-_LONGEST_NAME:].lstrip("0123456789-") or task.type
 
 
-def _warn_of_platform(task: Task, job: Translation) -> None:
+def _warn_about_platform(task: Task, job: Translation) -> None:
     security, container = task.security_context, task.container
     for given, at, why in [
         (task.metadata.discoverable, "metadata.discoverable", "no result is cached"),
@@ -93,11 +93,11 @@ def _with_variables(job: Job, variables: dict[str, str]) -> Job:
 
 
 def _with_retries(job: Job, retries: int) -> Job:
-    """Flyte would create the job again, each time with the whole of its own backoffLimit."""
+    """Adds Flyte's retries. Each of them would create the job again, with a full backoffLimit."""
     if not retries:
         return job
     final = [name for name, role in job.spec.roles.items() if role.restart_policy == "Never"]
-    # Without a limit, a failure of a role that is never restarted would be retried for ever.
+    # Without a limit, a failure of a role that is never restarted would be retried forever.
     own = job.spec.run_policy.backoff_limit or 0
     own = 0 if len(final) == len(job.spec.roles) or (final and own < 0) else own
     for name in final:

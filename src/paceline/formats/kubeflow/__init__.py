@@ -1,1 +1,1 @@
-"""Kubeflow's kinds."""
+"""Reads the job kinds of Kubeflow's Training Operator and MPI Operator."""

@@ -1,9 +1,9 @@
-"""AIMaster: `aimasterSpec` or a replica of that name, on a job of any of Kubeflow's kinds."""
+"""Reads AIMaster's `aimasterSpec` or replica, on a job of any of Kubeflow's kinds."""
 
 from paceline.api.documents import Path
 from paceline.errors import FieldError
 from paceline.formats.foreign import JOB, Foreign, Translation
-from paceline.formats.kubeflow.aimaster_status import PLAYED, ROLE
+from paceline.formats.kubeflow.aimaster_status import READY_ANNOTATION, ROLE
 from paceline.formats.kubeflow.monitor_policy import Policy, Settings
 from paceline.formats.replicas import ReplicaSpec, Restart, Role
 from paceline.frameworks.helpers import variable_for
@@ -16,7 +16,7 @@ _POD_FINALIZER = "training.pai.io/preempt-protector"
 _ADDRESS = "DEEPRECMASTER_ADDR"
 _PORT, _PORT_NAME = 2222, "tfjob-port"
 _SPEC = ("spec", "aimasterSpec")
-_WATCHES = ("hangTimeoutSeconds", "finishTimeoutSeconds", "maxSameError", "maxFailureRate")
+_MONITOR_FIELDS = ("hangTimeoutSeconds", "finishTimeoutSeconds", "maxSameError", "maxFailureRate")
 
 
 class Spec(Foreign):
@@ -28,38 +28,38 @@ class Spec(Foreign):
     extra_args: str = ""
 
 
-def follow(
+def apply(
     job: Translation, kind: str, spec: Spec | None, replica: ReplicaSpec | None, at: Path
 ) -> None:
-    """Call it once the roles that train are complete. `at` is where `replica` was written."""
+    """Adds AIMaster to a job whose training roles are complete. `at` is the path of `replica`."""
     training = dict(job.spec["roles"])
     if replica and replica.replicas:
         if spec:
-            job.warn(_SPEC, f"changes nothing: the {REPLICA} replica takes its place")
+            job.warn(_SPEC, f"changes nothing: the {REPLICA} replica overrides it")
         settings, helper = _from_replica(job, replica, at)
     elif spec and spec.enabled:
         settings, helper = _from_spec(job, kind, spec)
     else:
         if spec:
             names = "image service_account_name restart_policy job_monitor_policy extra_args"
-            job.idle(spec, _SPEC, names, "enabled is false")
+            job.warn_ignored(spec, _SPEC, names, "enabled is false")
         else:
-            _follow_annotation(job, has_policy=False)
+            _apply_annotation(job, has_policy=False)
         return
-    job.metadata["annotations"] = job.metadata.get("annotations", {}) | PLAYED
+    job.metadata["annotations"] = job.metadata.get("annotations", {}) | READY_ANNOTATION
     if settings.exist:
-        settings.follow(training)
+        settings.apply(training)
         for name in training:
             job.put(f"roles.{name}.knownAs.finalizer", _POD_FINALIZER)
-    _follow_annotation(job, has_policy=settings.exist)
+    _apply_annotation(job, has_policy=settings.exist)
     if helper:
-        _introduce(job, helper, training)
+        _publish_address(job, helper, training)
 
 
 def _from_replica(job: Translation, replica: ReplicaSpec, at: Path) -> tuple[Settings, Role | None]:
     helper = Role(job, ROLE, replica, at)
-    helper.only_one()
-    helper.run_in(ROLE)
+    helper.require_one_replica()
+    helper.choose_main_container(ROLE)
     own = replica.template["spec"].get("restartPolicy")
     helper.restart(replica.restart_policy or own or "Never")
     settings = Settings(job, None, at)
@@ -72,8 +72,8 @@ def _from_spec(job: Translation, kind: str, spec: Spec) -> tuple[Settings, Role 
     settings = Settings(job, policy, (*_SPEC, "jobMonitorPolicy") if policy else _SPEC)
     settings.read_flags(extra, (*_SPEC, "extraArgs"), passed_on=bool(spec.image))
     if not spec.image:
-        why = "with no image, Paceline's own monitor is all the AIMaster there is"
-        job.idle(spec, _SPEC, "service_account_name restart_policy", why)
+        why = "with no image, Paceline's monitor runs instead of an AIMaster pod"
+        job.warn_ignored(spec, _SPEC, "service_account_name restart_policy", why)
         return settings, None
     container = {
         "name": ROLE,
@@ -96,14 +96,16 @@ def _from_spec(job: Translation, kind: str, spec: Spec) -> tuple[Settings, Role 
     return settings, helper
 
 
-def _follow_annotation(job: Translation, *, has_policy: bool) -> None:
-    """It reaches only `monitor`, which can change while the job runs."""
+def _apply_annotation(job: Translation, *, has_policy: bool) -> None:
+    """Applies the monitoring annotation. It changes only `monitor`, which may change live."""
     at = ("metadata", "annotations", MONITORING)
     written = job.metadata.get("annotations", {}).get(MONITORING)
     if written is None and has_policy:
         job.metadata["annotations"][MONITORING] = "true"
     elif has_policy and str(written).lower() == "false":
-        if off := [name for name in _WATCHES if job.spec["monitor"].pop(name, None) is not None]:
+        if off := [
+            name for name in _MONITOR_FIELDS if job.spec["monitor"].pop(name, None) is not None
+        ]:
             job.warn(at, f"turns off what the policy has set: {', '.join(off)}")
     elif str(written).lower() == "true" and not has_policy:
         job.put("monitor.maxSameError", Policy().max_num_of_same_error, at)
@@ -111,7 +113,7 @@ def _follow_annotation(job: Translation, *, has_policy: bool) -> None:
         raise FieldError(at, 'must be "true" or "false"')
 
 
-def _introduce(job: Translation, helper: Role, training: dict[str, Json]) -> None:
+def _publish_address(job: Translation, helper: Role, training: dict[str, Json]) -> None:
     helper.put("helper", True)
     helper.put("knownAs.host", host := f"{JOB}-{ROLE}")
     helper.label({"group-name": GROUP, "job-name": JOB, "replica-type": ROLE})

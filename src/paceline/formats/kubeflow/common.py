@@ -1,4 +1,4 @@
-"""What all kinds of the Training Operator and the MPI Operator share."""
+"""Reads the fields that all kinds of the Training Operator and the MPI Operator share."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -29,7 +29,7 @@ class SchedulingPolicy(Foreign):
 
 
 class _Limits(Foreign):
-    """The first operators of v1 had these in `spec` itself, and many files still do."""
+    """The limits that the first operators of v1 had directly in `spec`, as many files still do."""
 
     clean_pod_policy: Clean = None
     ttl_seconds_after_finished: Number | None = None
@@ -49,7 +49,7 @@ class Spec(_Limits):
 
 
 def run_policy(spec: Spec) -> RunPolicy:
-    """With the fields that stand beside it."""
+    """Returns the run policy, merged with the limits that are directly in `spec`."""
     older = {
         name: each for name in _Limits.model_fields if (each := getattr(spec, name)) is not None
     }
@@ -73,16 +73,21 @@ def begin(source: Source, spec: Spec, framework: str) -> Translation:
     job.put("runPolicy.startDeadlineSeconds", scheduling.schedule_timeout_seconds or None)
     job.put("queue", scheduling.queue or None, (*scheduling_at, "queue"))
     job.put("priorityClass", scheduling.priority_class or None, (*scheduling_at, "priorityClass"))
-    job.idle(policy, _POLICY, "managed_by", "Paceline runs the job")
-    job.idle(scheduling, scheduling_at, "min_available min_resources", "a job starts as a whole")
-    kueue.follow_labels(job)
+    job.warn_ignored(policy, _POLICY, "managed_by", "Paceline runs the job")
+    job.warn_ignored(
+        scheduling,
+        scheduling_at,
+        "min_available min_resources",
+        "all replicas of a job start together",
+    )
+    kueue.apply_labels(job)
     return job
 
 
 def roles(
     job: Translation, field: str, specs: Replicas, names: Mapping[str, str], operator: str
 ) -> dict[str, Role]:
-    """`names` are ours, by theirs. The result is by theirs, without the roles that are empty."""
+    """Adds the roles. `names` maps Kubeflow's names to ours. Returns roles by Kubeflow's names."""
     at, found = ("spec", field), {}
     job.put("roles", {}, at)
     try:
@@ -108,13 +113,13 @@ def end(job: Translation, spec: Spec, document: Document, bundle: Bundle) -> Non
     name, field = next(f for f in type(spec).model_fields.items() if "_replica_specs" in f[0])
     replica = in_any_case(getattr(spec, name), [aimaster.REPLICA]).get(aimaster.REPLICA)
     at = ("spec", field.alias or name, aimaster.REPLICA)
-    aimaster.follow(job, document.value["kind"], spec.aimaster_spec, replica, at)
+    aimaster.apply(job, document.value["kind"], spec.aimaster_spec, replica, at)
     if job.spec["runPolicy"]["backoffLimit"] < 0 and "monitor" not in job.spec:
-        # Nobody has asked for retries without end, under which a bug would loop for ever.
+        # Nobody has asked for retries without end, which would repeat a bug forever.
         job.put("monitor.failFast", True)
     job.add_to(bundle, document)
 
 
-def lead(role: Role) -> None:
-    """Clients look for this label to find the log that matters."""
+def mark_master(role: Role) -> None:
+    """Labels the role's first replica as the master, whose log clients show."""
     role.put("knownAs.labelsOfFirst", {LABEL + "job-role": "master"})

@@ -1,4 +1,4 @@
-"""The `elasticPolicy` of a PyTorchJob or a PaddleJob."""
+"""Reads the `elasticPolicy` of a PyTorchJob or a PaddleJob."""
 
 from typing import Any
 
@@ -17,10 +17,10 @@ class Policy(Foreign):
     metrics: Any = None
 
 
-def follow(job: Translation, policy: Policy, worker: Role | None, others: int = 0) -> None:
-    """The policy's sizes count `others` too."""
+def apply(job: Translation, policy: Policy, worker: Role | None, others: int = 0) -> None:
+    """Applies the policy. Its sizes include `others` replicas besides the workers."""
     if worker is None:
-        raise FieldError(AT, "needs the role Worker; add it, or remove this")
+        raise FieldError(AT, "needs the role Worker; add it, or remove this policy")
     if policy.min_replicas or policy.max_replicas:
         least = policy.min_replicas or policy.max_replicas
         most = policy.max_replicas or policy.min_replicas
@@ -31,10 +31,15 @@ def follow(job: Translation, policy: Policy, worker: Role | None, others: int = 
         worker.resize_within(max(least - others, 1), max(most - others, 1), AT)
     job.limit_retries(policy.max_restarts, (*AT, "maxRestarts"))
     if policy.metrics:
-        job.idle(policy, AT, "metrics", "no autoscaler is made; point yours at the PacelineJob")
+        job.warn_ignored(
+            policy, AT, "metrics", "no autoscaler is created; let yours scale the PacelineJob"
+        )
 
 
 def restart(role: Role, default: RestartPolicy, *, retried: bool) -> None:
-    """A launcher uses its own retries inside its pod, whatever the pod's policy."""
+    """Sets the restart policy.
+
+    With `retried`, the launcher retries whatever the pod's policy is.
+    """
     policy = role.source.restart_policy or default
     role.restart("OnFailure" if retried and policy in ("Never", "ExitCode") else policy)

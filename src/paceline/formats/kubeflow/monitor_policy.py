@@ -1,4 +1,4 @@
-"""AIMaster's `jobMonitorPolicy`, as fields or as flags, and the `spec.monitor` that it means."""
+"""Converts AIMaster's `jobMonitorPolicy`, given as fields or as flags, into `spec.monitor`."""
 
 import contextlib
 from difflib import get_close_matches
@@ -13,7 +13,7 @@ from paceline.errors import FieldError
 from paceline.formats.foreign import Foreign, Translation
 from paceline.json_types import Json
 
-# The operator's flag comes first, and then the one that PAI-DLC documents.
+# The operator's flag comes first, and then the flag that PAI-DLC documents.
 _FLAGS = {
     "executionMode": ("execution-mode", "job-execution-mode"),
     "enableJobRestart": ("enable-job-restart",),
@@ -34,7 +34,7 @@ _FLAGS = {
     "faultTolerantPolicy": ("fault-tolerant-policy",),
 }
 _FIELDS = {flag: field for field, flags in _FLAGS.items() for flag in flags}
-_TRUTHS = {"true": True, "1": True, "false": False, "0": False}
+_BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
 _SHARED_VOLUMES = ("nfs", "persistentVolumeClaim", "csi", "hostPath")  # the likeliest first
 
 
@@ -43,7 +43,7 @@ def _mode(value: Any) -> Any:
 
 
 def _rate(value: Any) -> float | None:
-    """Text upstream, but people leave the quotes out."""
+    """Parses a rate. AIMaster wants a string, but people leave the quotes out."""
     with contextlib.suppress(TypeError, ValueError):
         rate = -1.0 if value == "" else float(value)
         if not isinstance(value, bool) and (rate == -1 or 0 <= rate <= 1):
@@ -65,7 +65,7 @@ class Policy(Foreign):
     fault_tolerant_policy: Literal["OnFailure", "ExitCodeAndErrorMsg", "Never"] = "OnFailure"
 
     def flags(self) -> list[str]:
-        """As the operator would hand them to an AIMaster."""
+        """Returns the flags that AIMaster's operator would pass to an AIMaster."""
         given = self.model_dump(by_alias=True, exclude_unset=True, exclude_none=True)
         return [
             f"--{flags[0]}={str(value).lower() if isinstance(value, bool) else value}"
@@ -75,7 +75,7 @@ class Policy(Foreign):
 
 
 class Settings:
-    """A policy, and where each part of it was written."""
+    """A policy, and the path at which each part of it was written."""
 
     def __init__(self, job: Translation, policy: Policy | None, at: Path) -> None:
         self._job, self._at = job, at
@@ -84,7 +84,7 @@ class Settings:
         self.exist = policy is not None
 
     def read_flags(self, words: list[str], at: Path, *, passed_on: bool) -> None:
-        """Later ones win. `passed_on`: an AIMaster of the user's gets them, and may know more."""
+        """Reads flags; a later flag wins. With `passed_on`, the user's AIMaster may know more."""
         for position, word in enumerate(words):
             if not word.startswith("--"):
                 continue
@@ -97,13 +97,13 @@ class Settings:
                 self._origins[field], self.exist = at, True
             elif close := get_close_matches(flag, list(_FIELDS), 1, cutoff=0.85):
                 self._job.warn(
-                    at, f"--{flag} is no flag of the monitor; did you mean --{close[0]}?"
+                    at, f"--{flag} is not a flag of the monitor; did you mean --{close[0]}?"
                 )
             elif not passed_on:
-                self._job.warn(at, f"--{flag} changes nothing: it is no flag of the monitor")
+                self._job.warn(at, f"--{flag} changes nothing: it is not a flag of the monitor")
 
-    def follow(self, roles: dict[str, Json]) -> None:
-        """`roles` are those that train, as they stand in the native job."""
+    def apply(self, roles: dict[str, Json]) -> None:
+        """Sets `spec.monitor`. `roles` are the training roles of the native job."""
         given = {field: value for field, value in self._given.items() if value is not None}
         policy = load(Policy, given, self._at)
         is_sync, restarts = policy.execution_mode == "Sync", policy.enable_job_restart
@@ -120,20 +120,23 @@ class Settings:
             ),
         ]:
             if not given.get(switch):
-                self._idle(field, f"{switch} is not true")
+                self._warn_ignored(field, f"{switch} is not true")
             elif not value:
-                self._idle(switch, "it is for executionMode Sync")
+                self._warn_ignored(switch, "it is for executionMode Sync")
             else:
                 self._put(ours, policy.dump()[field], field)
         if policy.max_num_of_same_error >= 0:
             self._put("maxSameError", policy.max_num_of_same_error, "maxNumOfSameError")
         self._put("maxFailureRate", policy.max_tolerated_failure_rate, "maxToleratedFailureRate")
         if policy.enable_log_direct_to_nas:
-            self._put("logFolder", self._log_folder(roles), "enableLogDirectToNas")
+            self._put("logFolder", self._log_directory(roles), "enableLogDirectToNas")
         self._retry(policy, roles)
 
     def _retry(self, policy: Policy, roles: dict[str, Json]) -> None:
-        """Such files say Never to keep the kubelet out of it, as the AIMaster does the retrying."""
+        """Sets the restart policies.
+
+        Such files say Never, because the AIMaster does the retries.
+        """
         retries = policy.enable_job_restart or policy.execution_mode == "Async"
         theirs = policy.fault_tolerant_policy.removesuffix("AndErrorMsg")
         for role in roles.values() if retries else ():
@@ -145,11 +148,11 @@ class Settings:
             )
             self._job.warn(self._origins.get("enableJobRestart", self._at), problem)
 
-    def _log_folder(self, roles: dict[str, Json]) -> str:
-        first, *rest = map(_shared_folders, roles.values())
-        for folder in first:
-            if all(folder in other for other in rest):
-                return f"{folder.rstrip('/')}/logs"
+    def _log_directory(self, roles: dict[str, Json]) -> str:
+        first, *rest = map(_shared_directories, roles.values())
+        for directory in first:
+            if all(directory in other for other in rest):
+                return f"{directory.rstrip('/')}/logs"
         problem = "no NFS, claim, CSI or host volume is mounted at one path in every replica"
         self._job.warn(self._origins["enableLogDirectToNas"], f"{problem}, so logs go to ./logs")
         return "logs"
@@ -157,7 +160,7 @@ class Settings:
     def _put(self, ours: str, value: object, field: str) -> None:
         self._job.put(f"monitor.{ours}", value, self._origins.get(field, self._at))
 
-    def _idle(self, field: str, why: str) -> None:
+    def _warn_ignored(self, field: str, why: str) -> None:
         if field in self._given:
             named = "" if self._origins[field][-1] == field else f"--{_FLAGS[field][0]} "
             self._job.warn(self._origins[field], f"{named}changes nothing: {why}")
@@ -166,7 +169,7 @@ class Settings:
 def _value(field: str, flag: str, text: str, at: Path) -> object:
     value: object = text
     if field.startswith("enable"):
-        value = _TRUTHS.get(text.lower(), text)
+        value = _BOOLEANS.get(text.lower(), text)
     elif text.isascii() and text.removeprefix("-").isdecimal() and len(text) < 20:
         value = int(text)
     try:
@@ -176,8 +179,8 @@ def _value(field: str, flag: str, text: str, at: Path) -> object:
     return value
 
 
-def _shared_folders(role: Json) -> list[str]:
-    """The template has been checked, but for the kinds of volume that only a cluster knows."""
+def _shared_directories(role: Json) -> list[str]:
+    """Returns the mount paths of the role's writable volumes that other pods can share."""
     spec, name = role["template"]["spec"], role.get("mainContainer")
     main = next((c for c in spec["containers"] if c.get("name") == name), spec["containers"][0])
     mounts = [m for m in main.get("volumeMounts") or () if not m.get("readOnly")]

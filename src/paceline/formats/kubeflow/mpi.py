@@ -1,4 +1,4 @@
-"""MPIJob, of the Training Operator (v1) and of the MPI Operator (v2beta1)."""
+"""Reads the MPIJob of the Training Operator (v1) and of the MPI Operator (v2beta1)."""
 
 import math
 import re
@@ -49,7 +49,7 @@ def read_v1(document: Document, bundle: Bundle) -> None:
     job = common.begin(source, spec, "mpi")
     launcher, _ = _roles(job, spec, "mpijob-controller", spec.main_container, "Never")
     launcher.put("knownAs.host", f"{JOB}-launcher")
-    common.lead(launcher)
+    common.mark_master(launcher)
     resources = launcher.main.resources
     if any("gpu" in name and str(n) != "0" for name, n in resources.limits.items()):
         _give_slots(job, launcher, spec)
@@ -72,9 +72,13 @@ def read_v2beta1(document: Document, bundle: Bundle) -> None:
     job.put("mpi.implementation", spec.mpi_implementation or None, ("spec", "mpiImplementation"))
     job.put("mpi.sshAuthMountPath", spec.ssh_auth_mount_path or None, ("spec", "sshAuthMountPath"))
     if spec.launcher_creation_policy == "AtStartup":
-        job.idle(spec, ("spec",), "launcher_creation_policy", "its command waits for the workers")
+        job.warn_ignored(
+            spec, ("spec",), "launcher_creation_policy", "its command waits for the workers"
+        )
     if spec.run_launcher_as_worker and not _give_slots(job, launcher, spec):
-        job.idle(spec, ("spec",), "run_launcher_as_worker", "elastic Horovod uses only workers")
+        job.warn_ignored(
+            spec, ("spec",), "run_launcher_as_worker", "elastic Horovod uses only workers"
+        )
     common.end(job, spec, document, bundle)
 
 
@@ -84,24 +88,24 @@ def _roles(
     roles = common.roles(job, _FIELD, spec.mpi_replica_specs, _ROLES, operator)
     if (launcher := roles.get("Launcher")) is None:
         raise FieldError(("spec", _FIELD), "needs the role Launcher; add it")
-    launcher.only_one()
-    launcher.run_in(container)
+    launcher.require_one_replica()
+    launcher.choose_main_container(container)
     launcher.restart(policy := launcher.source.restart_policy or default)
     if (worker := roles.get("Worker")) is None:
         launcher.put("processes", spec.slots_per_worker, _SLOTS)
         return launcher, None
-    worker.run_in(container)
+    worker.choose_main_container(container)
     worker.put("processes", spec.slots_per_worker, _SLOTS)
-    # There, a rank's death shows as the launcher's failure. Here it is the worker's.
+    # Under Kubeflow a rank's death is the launcher's failure. Here it is the worker's failure.
     own = worker.source.restart_policy
     worker.restart(own if own and own != "Never" else policy)
     if "--host-discovery-script" in launcher.line:
         job.put("framework", "horovod")
-        _follow_horovodrun(launcher, worker, spec.slots_per_worker)
+        _apply_horovodrun_flags(launcher, worker, spec.slots_per_worker)
     return launcher, worker
 
 
-def _follow_horovodrun(launcher: Role, worker: Role, slots: int) -> None:
+def _apply_horovodrun_flags(launcher: Role, worker: Role, slots: int) -> None:
     def flag(names: str) -> int | None:
         found = re.search(rf"\s(?:{names})[=\s]+([0-9]{{1,9}})\b", launcher.line)
         return int(found[1]) if found else None

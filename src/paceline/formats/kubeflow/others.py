@@ -1,4 +1,4 @@
-"""PaddleJob, XGBoostJob and JAXJob."""
+"""Reads PaddleJob, XGBoostJob and JAXJob."""
 
 from paceline.api.documents import Document
 from paceline.errors import FieldError
@@ -38,12 +38,12 @@ def read_paddle(document: Document, bundle: Bundle) -> None:
     job, names = common.begin(source, source.spec, "paddle"), {"Master": "ps", "Worker": "worker"}
     roles = common.roles(job, "paddleReplicaSpecs", specs, names, "paddlejob-controller")
     for role in roles.values():
-        role.run_in("paddle")
+        role.choose_main_container("paddle")
         elastic.restart(role, "OnFailure", retried=bool(policy and policy.max_restarts))
     if master := roles.get("Master"):
-        common.lead(master)
+        common.mark_master(master)
     if policy:
-        elastic.follow(job, policy, roles.get("Worker"))
+        elastic.apply(job, policy, roles.get("Worker"))
     common.end(job, source.spec, document, bundle)
 
 
@@ -54,10 +54,10 @@ def read_xgboost(document: Document, bundle: Bundle) -> None:
     roles = common.roles(job, "xgbReplicaSpecs", specs, names, "xgboostjob-controller")
     if "Master" not in roles:
         raise FieldError(("spec", "xgbReplicaSpecs"), "needs the role Master; add it")
-    roles["Master"].only_one()
-    common.lead(roles["Master"])
+    roles["Master"].require_one_replica()
+    common.mark_master(roles["Master"])
     for role in roles.values():
-        role.run_in("xgboost")
+        role.choose_main_container("xgboost")
         role.restart(role.source.restart_policy or "Never")
     job.put("successPolicy", "Leader")
     common.end(job, source.spec, document, bundle)
@@ -67,6 +67,6 @@ def read_jax(document: Document, bundle: Bundle) -> None:
     source = JAXJob.model_validate(document.value)
     job, specs = common.begin(source, source.spec, "jax"), source.spec.jax_replica_specs
     roles = common.roles(job, "jaxReplicaSpecs", specs, {"Worker": "worker"}, "jaxjob-controller")
-    roles["Worker"].run_in("jax")
+    roles["Worker"].choose_main_container("jax")
     roles["Worker"].restart(roles["Worker"].source.restart_policy or "Never")
     common.end(job, source.spec, document, bundle)

@@ -1,4 +1,4 @@
-"""PyTorchJob."""
+"""Reads a PyTorchJob."""
 
 import re
 from typing import Any
@@ -50,22 +50,22 @@ def read(document: Document, bundle: Bundle) -> None:
     roles = common.roles(job, "pytorchReplicaSpecs", specs, _ROLES, "pytorchjob-controller")
     processes, at = _processes(spec)
     for role in roles.values():
-        role.run_in("pytorch")
+        role.choose_main_container("pytorch")
         retried = bool(policy and policy.max_restarts) or bool(_OWN_RETRIES.search(role.line))
         elastic.restart(role, "OnFailure", retried=retried)
-        wire_torchrun(job, role, processes, at)
+        configure_torchrun(job, role, processes, at)
     if master := roles.get("Master"):
-        master.only_one()
-        common.lead(master)
+        master.require_one_replica()
+        common.mark_master(master)
         job.put("successPolicy", "Leader")
     if policy:
-        elastic.follow(job, policy, roles.get("Worker"), others=int(bool(master)))
-        job.idle(policy, elastic.AT, _RENDEZVOUS, "Paceline holds the rendezvous")
+        elastic.apply(job, policy, roles.get("Worker"), others=int(bool(master)))
+        job.warn_ignored(policy, elastic.AT, _RENDEZVOUS, "Paceline provides the rendezvous")
     common.end(job, spec, document, bundle)
 
 
-def wire_torchrun(job: Translation, role: Role, processes: str, origin: Path) -> None:
-    """`processes` is a value for --nproc-per-node."""
+def configure_torchrun(job: Translation, role: Role, processes: str, origin: Path) -> None:
+    """Sets torchrun's environment variables. `processes` is a value for --nproc-per-node."""
     role.set_variable("PET_NPROC_PER_NODE", processes)
     role.put("knownAs.env", dict(_ALIASES))
     job.origins["spec", "roles", role.name, "processes"] = origin
@@ -80,7 +80,9 @@ def _processes(spec: _Spec) -> tuple[str, Path]:
     given = "" if spec.nproc_per_node is None else str(spec.nproc_per_node)
     if older := spec.elastic_policy and spec.elastic_policy.n_proc_per_node:
         if given not in ("", "auto", str(older)):
-            raise FieldError(at, f"is {given}, but elasticPolicy.nProcPerNode is {older}; drop one")
+            raise FieldError(
+                at, f"is {given}, but elasticPolicy.nProcPerNode is {older}; remove one"
+            )
         return str(older), (*elastic.AT, "nProcPerNode")
     if not re.fullmatch(r"|auto|cpu|gpu|[1-9][0-9]{0,3}", given):
         raise FieldError(at, f"must be auto, cpu, gpu or a number from 1 up, not {given[:40]!r}")

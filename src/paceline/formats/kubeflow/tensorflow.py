@@ -1,4 +1,4 @@
-"""TFJob."""
+"""Reads a TFJob."""
 
 from typing import Literal
 
@@ -27,19 +27,19 @@ def read(document: Document, bundle: Bundle) -> None:
     job = common.begin(source, spec, "tensorflow")
     roles = common.roles(job, "tfReplicaSpecs", spec.tf_replica_specs, _ROLES, "tfjob-controller")
     for role in roles.values():
-        role.run_in("tensorflow")
+        role.choose_main_container("tensorflow")
         role.restart(role.source.restart_policy or "Never")
         role.put("port", role.port_named("tfjob-port"), (*role.at, "template"))
     chief, worker = roles.get("Chief") or roles.get("Master"), roles.get("Worker")
     if leader := chief or worker:
-        common.lead(leader)
+        common.mark_master(leader)
     if spec.success_policy and chief:
-        job.idle(spec, ("spec",), "success_policy", f"the exit of the {chief.name} decides")
+        job.warn_ignored(spec, ("spec",), "success_policy", f"the exit of the {chief.name} decides")
     elif spec.success_policy:
         job.put("successPolicy", "AllWorkers", ("spec", "successPolicy"))
     if spec.enable_dynamic_worker and worker:
         job.put("tensorflow.dynamicWorkers", True, at := ("spec", "enableDynamicWorker"))
         worker.resize_within(1, UNLIMITED, at)
     elif spec.enable_dynamic_worker:
-        job.idle(spec, ("spec",), "enable_dynamic_worker", "the job has no Worker")
+        job.warn_ignored(spec, ("spec",), "enable_dynamic_worker", "the job has no Worker")
     common.end(job, spec, document, bundle)

@@ -1,1 +1,1 @@
-"""Other systems' kinds as a cluster stores them: their job, their status, and edits to them."""
+"""Supports other systems' kinds on a cluster: reads them, writes their status, and edits them."""

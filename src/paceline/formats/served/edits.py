@@ -1,4 +1,4 @@
-"""Says in an object's own fields what has been asked of its job. Each result is a merge patch."""
+"""Builds merge patches that write changes of a job into the object that owns the job."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,11 +9,12 @@ from paceline.api.status import Status
 from paceline.formats.kubeflow.aimaster_status import RESTART
 from paceline.formats.served.kinds import EDL, TRAINER, Kind
 from paceline.formats.served.reading import RECORD, read
-from paceline.formats.served.shapes import EDL_ROLES, their_roles
+from paceline.formats.served.shapes import EDL_ROLES, foreign_role_names
 from paceline.json_types import Json
 
 
 def merged(under: Json, patch: Json) -> Json:
+    """Returns the result of a JSON merge patch."""
     result = dict(under)
     for key, value in patch.items():
         if isinstance(value, dict):
@@ -35,8 +36,11 @@ def asking(
     *,
     suspend: bool,
 ) -> Json:
-    """`job` is what `written` reads as. What the kind cannot say is left out, and so is an edit
-    that would change more than was asked, such as a range that follows from the size."""
+    """Returns the patch that gives `written` these sizes and this suspension.
+
+    `job` is the result of reading `written`. The patch omits what the kind cannot express, and any
+    edit that would change more than was asked, such as a range that follows from the size.
+    """
     tries: list[tuple[Sequence[str], Any, Job]] = []
     if kind.suspend and suspend != job.spec.run_policy.suspend:
         value = str(suspend).lower() if kind.suspend[0] == "metadata" else suspend
@@ -54,13 +58,13 @@ def asking(
 
 
 def answering_restart(stored: Json) -> Json:
-    """Empty unless it has AIMaster's signal to restart, which this uses up."""
+    """Returns the patch that clears AIMaster's restart annotation, or an empty patch."""
     signals = (stored["metadata"].get("annotations") or {}).get(RESTART, "").lower() == "true"
     return {"metadata": {"annotations": {RESTART: "false"}}} if signals else {}
 
 
 def recording(kind: Kind, stored: Json, job: Job, status: Status) -> Json:
-    """EDL's controller notes in each role what it runs it as."""
+    """Returns the patch that records each role's workload, as EDL's controller does."""
     patch: Json = {}
     for name, role in job.spec.roles.items() if kind.group == EDL and status.roles else ():
         theirs, pod, size = EDL_ROLES[name], pod_of(job, name), status.roles[name].desired
@@ -80,14 +84,14 @@ def recording(kind: Kind, stored: Json, job: Job, status: Status) -> Json:
 
 
 def _size_at(kind: Kind, job: Job, role: str) -> Sequence[str]:
-    """et-operator's `replicas` is only the size to start with, and EDL has just a range."""
-    if kind.roles and (theirs := their_roles(job).get(role)):
+    """Returns the path of a role's size. EDL and et-operator have no field for a current size."""
+    if kind.roles and (theirs := foreign_role_names(job).get(role)):
         return "spec", kind.roles, theirs, "replicas"
     return kind.workers if (kind.group, role) == (TRAINER, "worker") else ()
 
 
 def _setting(under: object, path: Sequence[str], value: Any) -> Json:
-    """With each key in the letter case in which it is there already."""
+    """Returns a patch that sets `path`, with each key in the letter case that the object uses."""
     there = under if isinstance(under, dict) else {}
     key = next((each for each in there if each.lower() == path[0].lower()), path[0])
     return {key: _setting(there.get(key), path[1:], value) if path[1:] else value}

@@ -1,4 +1,4 @@
-"""The kinds that the operator can serve, and where each keeps the fields that commands change."""
+"""Lists the kinds that the operator can reconcile, and the fields that commands change."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -82,12 +82,12 @@ def kind_named(group: str, name: object) -> Kind | None:
 
 
 def kind_of(obj: dict[str, Any]) -> Kind | None:
-    """Of an object, or of a reference to one."""
+    """Returns the kind of an object, or of a reference to an object."""
     return kind_named(str(obj.get("apiVersion")).partition("/")[0], obj.get("kind"))
 
 
 def owner_of(job: dict[str, Any]) -> tuple[Kind, str] | None:
-    """The kind and the uid of the namesake that a stored PacelineJob was made for."""
+    """Returns the kind and the uid of the object that owns a stored PacelineJob, or None."""
     for each in job["metadata"].get("ownerReferences", ()):
         if each.get("controller") and each["name"] == job["metadata"]["name"]:
             return (kind, each["uid"]) if (kind := kind_of(each)) else None

@@ -1,4 +1,4 @@
-"""Reads a stored object with the reader of its files."""
+"""Reads an object that a cluster stores, with the reader for files of its kind."""
 
 import re
 from dataclasses import dataclass, field
@@ -21,7 +21,7 @@ from paceline.formats.served.kinds import (
 )
 from paceline.json_types import Json
 
-RECORD = "replicaSpec"  # in each of EDL's roles, and the controller's to write
+RECORD = "replicaSpec"  # in each of EDL's roles, where the controller writes it
 _OWN, _RUNTIME = "job", "runtime"  # in place of the names of files
 
 
@@ -35,13 +35,13 @@ class Reading:
     document: Document | None = None
 
     def blame(self, error: FieldError) -> str:
-        """What is wrong with the native job, by the field that it came from."""
+        """Describes an error in the native job by the field of the object that caused it."""
         assert self.document
         return _plain(self.document.locate(error.path, error.problem))
 
 
 def as_written(stored: Json) -> Json:
-    """Without what the server and the operator have added."""
+    """Returns the object without what the API server and the operator have added."""
     kind, metadata, spec = kind_of(stored), stored["metadata"], stored.get("spec") or {}
     assert kind
     if kind.group == EDL:
@@ -62,7 +62,7 @@ def as_written(stored: Json) -> Json:
 
 
 def read(written: Json, runtime: Json | None = None) -> Reading:
-    """`runtime` is the one that a TrainJob names, if the cluster has it."""
+    """Converts an object. `runtime` is the runtime that a TrainJob names, if the cluster has it."""
     sources = {_OWN: written} | ({_RUNTIME: runtime} if runtime else {})
     try:
         documents = [Document(name, check_depth(value), {(): 1}) for name, value in sources.items()]
@@ -72,7 +72,7 @@ def read(written: Json, runtime: Json | None = None) -> Reading:
     if not bundle.jobs:
         wanted = runtime_named(written)
         assert wanted
-        problem = f"there is no {wanted[0].name} {wanted[1]}; the job starts once there is"
+        problem = f"there is no {wanted[0].name} {wanted[1]}; the job starts when it exists"
         return Reading(problem=f"spec.runtimeRef: {problem}", lacks_runtime=True)
     ((job, document),) = bundle.jobs
     warnings, companions = map(_plain, bundle.warnings), [each.value for each in bundle.companions]
@@ -92,7 +92,7 @@ def runtime_named(written: Json) -> tuple[Kind, str] | None:
 
 
 def is_anothers(stored: Json) -> bool:
-    """MultiKueue runs such a job on another cluster, and writes its status here."""
+    """Returns whether MultiKueue runs this job on another cluster, and writes its status here."""
     spec = stored.get("spec") or {}
     places = (each for each in (spec, spec.get("runPolicy")) if isinstance(each, dict))
     return any(each.get("managedBy") == MULTI_KUEUE for each in places)

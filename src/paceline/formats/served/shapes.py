@@ -1,4 +1,4 @@
-"""A job's status as each format words it."""
+"""Converts a job's status into the status of each other system."""
 
 import contextlib
 from collections.abc import Sequence
@@ -35,12 +35,14 @@ _EDL_PHASES = {
 
 @dataclass(frozen=True)
 class Scene:
+    """Everything from which another system's status is computed."""
+
     kind: Kind
-    job: Job | None  # None until there is one; `status` then says why
+    job: Job | None  # None until the job exists; `status` then says why
     status: Status
     created: float
     earlier: Json = field(default_factory=dict)  # the result last time
-    objection: str = ""  # why the latest edit has not been followed
+    objection: str = ""  # why the latest edit has not been applied
     scaler: str = ""  # the scale request under way, as KIND:NAMESPACE/NAME
 
     @property
@@ -60,7 +62,7 @@ def shaped(scene: Scene) -> Json:
 
 
 def status_as_written(view: Json) -> Json:
-    """Of a job as commands show it, in the shape of the format that it was converted from."""
+    """Returns a job's status in the format from which the job was converted."""
     with contextlib.suppress(FieldError):  # it is invalid, or is a scale request
         if kind := _origin_of(job := load(Job, view)):
             created = datetime.fromisoformat(view["metadata"]["creationTimestamp"]).timestamp()
@@ -69,7 +71,7 @@ def status_as_written(view: Json) -> Json:
 
 
 def _origin_of(job: Job) -> Kind | None:
-    """The kind that a job was converted from, as its pods' labels tell."""
+    """Returns the kind from which a job was converted, judging by its pods' labels."""
     labels = {k: v for role in job.spec.roles for k, v in labels_of(job, (role, 0)).items()}
     if operator := labels.get(_OPERATOR):
         wanted = operator.partition("-")[0].removesuffix("job") + "job"
@@ -79,8 +81,8 @@ def _origin_of(job: Job) -> Kind | None:
     return next((kind for kind in JOB_KINDS if kind.group in groups), None)
 
 
-def their_roles(job: Job | None) -> dict[str, str]:
-    """The keys of `replicaStatuses`, by our names."""
+def foreign_role_names(job: Job | None) -> dict[str, str]:
+    """Returns the key in `replicaStatuses` of each role."""
     found = {}
     for name in job.spec.roles if job else ():
         labels = labels_of(job, (name, 0)) if job else {}
@@ -90,8 +92,11 @@ def their_roles(job: Job | None) -> dict[str, str]:
 
 
 def _conditions(scene: Scene, state: str | None, milestones: Sequence[str] = ()) -> list[Json]:
-    """Clients take the last, or the newest that is true, for the job's state. So a true one is
-    always of a type that they know, and comes last."""
+    """Returns the conditions, with the current state last.
+
+    Clients take the last condition, or the newest true condition, for the job's state. So a true
+    condition always has a type that they know.
+    """
     status, earlier = scene.status, {c["type"]: c for c in scene.earlier.get("conditions", ())}
     now = max((each.last_transition_time for each in status.conditions), default=scene.created)
 
@@ -133,13 +138,13 @@ def _reason(kind: Kind, state: str) -> str:
 
 def _job_status(scene: Scene, state: str | None, milestones: Sequence[str] = ()) -> Json:
     status, job, replicas = scene.status, scene.job, {}
-    for name, theirs in their_roles(job).items():
+    for name, theirs in foreign_role_names(job).items():
         assert job
         role, labels = scene.role(name), sorted(labels_of(job, (name, 1)).items())
         selector = ",".join(f"{k}={v}" for k, v in labels if not k.endswith(_OF_ONE_POD))
         counts = {"active": role.active, "succeeded": role.succeeded, "failed": role.failed}
         replicas[theirs] = counts | {"selector": selector}
-    # Flyte gives up on a job that goes a minute without a start time, even in a queue.
+    # Flyte fails a job that has no start time after a minute, even in a queue.
     waits = job is not None and status.phase is not Phase.SUSPENDED
     times = {
         "startTime": status.start_time or (scene.created if waits else None),
@@ -180,7 +185,7 @@ def _et_operator(scene: Scene) -> Json:
 
 
 def _trainer(scene: Scene) -> Json:
-    """Its counts are of batch Jobs, and a role stands for one."""
+    """Returns the status of a TrainJob. It counts batch Jobs, and each role stands for one."""
     phase, job, jobs = scene.status.phase, scene.job, []
     states = _STATES | {Phase.SCALING: "Restarting", Phase.SUCCEEDED: "Complete"}
     for name in job.spec.roles if job else ():
@@ -205,7 +210,7 @@ def _edl(scene: Scene) -> Json:
         theirs.upper(): scene.role(name) for name, theirs in EDL_ROLES.items() if name in roles
     }
     if "worker" in roles and roles["worker"].restart_policy != "Never":
-        # The controller plays a fault-tolerant job's master, so that is up before anything else.
+        # The controller does the work of a fault-tolerant job's master, which is always up.
         master = RoleStatus(1, int(phase in ("creating", "running")), int(phase == "succeeded"))
         parts = {"MASTER": master} | parts
     return {

@@ -1,1 +1,1 @@
-"""Kubeflow Trainer: a TrainJob, laid over its runtime."""
+"""Reads the kinds of Kubeflow Trainer: a TrainJob, and the runtime that it overrides."""

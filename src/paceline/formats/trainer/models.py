@@ -1,4 +1,4 @@
-"""The fields of a TrainJob, of its runtime, and of the JobSet that the runtime describes."""
+"""Defines the fields of a TrainJob, of its runtime, and of the runtime's JobSet."""
 
 from typing import Annotated, Any, Literal
 

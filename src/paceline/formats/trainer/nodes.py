@@ -1,4 +1,4 @@
-"""The nodes of a TrainJob as roles: how many, with how many ranks, and under which names."""
+"""Converts the nodes of a TrainJob into roles, with their sizes, ranks and host names."""
 
 import math
 import re
@@ -8,7 +8,7 @@ from paceline.api.documents import Path
 from paceline.api.quantities import parse_quantity
 from paceline.errors import FieldError
 from paceline.formats.foreign import INDEX, JOB, Translation
-from paceline.formats.kubeflow.pytorch import wire_torchrun
+from paceline.formats.kubeflow.pytorch import configure_torchrun
 from paceline.formats.replicas import ReplicaSpec, Role
 from paceline.formats.trainer import models, steps
 from paceline.formats.trainer.overlay import TRAINER
@@ -43,10 +43,10 @@ def _role(
     pod = step.pod
     _keep_index(pod)
     if step is runtime.trainer:
-        steps.fold_in(job, runtime, size)
+        steps.add_init_containers(job, runtime, size)
     pod.value["spec"].pop("restartPolicy", None)
     role = Role(job, name, ReplicaSpec(replicas=size, template=pod.value), step.spec_at)
-    role.run_in(pod.main.name)
+    role.choose_main_container(pod.main.name)
     subdomain = runtime.job_set.network.subdomain or JOB
     host_at = (*JOB_SET, "network", "subdomain") if subdomain != JOB else (*step.at, "name")
     role.put("knownAs.host", f"{JOB}-{step.name}-0-{INDEX}.{subdomain}", host_at)
@@ -54,7 +54,7 @@ def _role(
     role.label({_JOB_SET_LABEL + key: value for key, value in labels.items()} | {_INDEX_KEY: INDEX})
     at = ("spec", "roles", name)
     job.origins |= {(*at, "template", *path): origin for path, origin in pod.origins.items()}
-    # What is said of the role as a whole, or of its command, is best mended in the TrainJob.
+    # An error about the whole role, or about its command, is best fixed in the TrainJob.
     job.origins[at] = TRAINER
     if step is runtime.trainer and (trainer.command or trainer.args):
         job.origins |= {(*at, "template", key): pod.origin((key,)) for key in pod.value}
@@ -63,7 +63,7 @@ def _role(
 
 
 def _keep_index(pod: Pod) -> None:
-    """A batch Job gives its pods' index as a variable and an annotation. We have only the label."""
+    """Provides the pod's index where a batch Job would: as a variable and as an annotation."""
     for field in CONTAINERS:
         for at, container in enumerate(pod.value["spec"].get(field, ())):
             variables = container.get("env", ())
@@ -111,16 +111,16 @@ def _torch(
     settings = {"PET_NNODES": nodes, "PET_NPROC_PER_NODE": processes, "PET_NODE_RANK": INDEX}
     _set_for_torchrun(pod, settings, at)
     role = _role(job, trainer, runtime, runtime.trainer, "worker", size)
-    wire_torchrun(job, role, given if given.isdecimal() else "auto", at)
+    configure_torchrun(job, role, given if given.isdecimal() else "auto", at)
     if given != "auto" and (own := _OWN_COUNT.search(role.line)) and own[1] != given:
-        job.warn(at, f"changes nothing: the command's own --nproc-per-node {own[1]} goes before it")
+        job.warn(at, f"changes nothing: the command's own --nproc-per-node {own[1]} overrides it")
     if torch.elastic_policy:
         role.resize_within(least, most, _ELASTIC)
         job.limit_retries(elastic.max_restarts, (*_ELASTIC, "maxRestarts"))
 
 
 def _set_for_torchrun(pod: Pod, settings: dict[str, str], origin: Path) -> None:
-    """In the template, and first, so that a command or a variable can say $(PET_NNODES)."""
+    """Puts the variables first in the template, so that later text can use $(PET_NNODES)."""
     main = pod.get(pod.main_at)
     for at, variable in enumerate(pod.main.env):
         if variable.name in (*settings, "PET_MASTER_ADDR", "PET_MASTER_PORT"):

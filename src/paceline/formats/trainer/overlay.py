@@ -1,12 +1,12 @@
-"""Lays a TrainJob's patches, trainer and initializers over the pod templates of its runtime."""
+"""Applies a TrainJob's patches, trainer and initializers to the pod templates of its runtime."""
 
 from paceline.api.documents import Path
 from paceline.api.model import load
 from paceline.api.pod import PodTemplate, Requirements
 from paceline.errors import FieldError
-from paceline.formats.foreign import Translation, unread
+from paceline.formats.foreign import Translation, unknown_fields
 from paceline.formats.trainer import models
-from paceline.formats.trainer.runtimes import Runtime, Step, note_labels
+from paceline.formats.trainer.runtimes import Runtime, Step, warn_about_labels
 from paceline.json_types import Json
 
 TRAINER: Path = ("spec", "trainer")
@@ -14,7 +14,7 @@ RESOURCES: Path = (*TRAINER, "resourcesPerNode")
 _NOT_PATCHABLE = "a patch changes only labels, annotations and pod templates"
 
 
-def lay_over(job: Translation, spec: models.Spec, runtime: Runtime) -> None:
+def apply_to_runtime(job: Translation, spec: models.Spec, runtime: Runtime) -> None:
     _apply_overrides(spec, runtime)
     for position, patch in enumerate(spec.runtime_patches):
         at = ("spec", "runtimePatches", position, "trainingRuntimeSpec", "template", "spec")
@@ -36,14 +36,14 @@ def _step(runtime: Runtime, name: str, at: Path) -> Step:
 def _apply_patch(job: Translation, patch: models.ReplicatedJob, at: Path, runtime: Runtime) -> None:
     spec, spec_at = patch.template.spec, (*at, "template", "spec")
     _step(runtime, patch.name, at).pod.patch(spec.template, (*spec_at, "template"))
-    note_labels(job, patch, at)
-    job.idle(patch, at, "replicas depends_on group_name", _NOT_PATCHABLE)
+    warn_about_labels(job, patch, at)
+    job.warn_ignored(patch, at, "replicas depends_on group_name", _NOT_PATCHABLE)
     others = [name for name in models.JobSpec.model_fields if name != "template"]
-    job.idle(spec, spec_at, " ".join(others), _NOT_PATCHABLE)
+    job.warn_ignored(spec, spec_at, " ".join(others), _NOT_PATCHABLE)
 
 
 def _apply_overrides(spec: models.Spec, runtime: Runtime) -> None:
-    """The spellings of Trainer 2.0 and 2.1."""
+    """Applies the overrides, as Trainer 2.0 and 2.1 spell them."""
     for position, written in enumerate(spec.pod_spec_overrides):
         older = load(models.Override, written, at := ("spec", "podSpecOverrides", position))
         fields = older.model_extra or {}
@@ -63,7 +63,7 @@ def _apply_overrides(spec: models.Spec, runtime: Runtime) -> None:
 def _apply_trainer(job: Translation, trainer: models.Trainer, runtime: Runtime) -> None:
     runtime.trainer.pod.patch_main({"command": trainer.command, "args": trainer.args}, TRAINER)
     asked = load(Requirements, trainer.resources_per_node, RESOURCES)
-    job.warnings += [each for each in unread(asked, RESOURCES) if each.path[-1] != "claims"]
+    job.warnings += [each for each in unknown_fields(asked, RESOURCES) if each.path[-1] != "claims"]
     mpi = runtime.policy.mpi
     for step in runtime.running:
         step.pod.patch_main({"image": trainer.image or None, "env": trainer.env}, TRAINER)

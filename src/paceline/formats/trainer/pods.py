@@ -1,4 +1,4 @@
-"""A pod template that is put together from several places, and knows where each part came from."""
+"""Builds a pod template from several sources, and remembers the origin of each part."""
 
 from typing import Any
 
@@ -16,7 +16,7 @@ _KEYS = dict.fromkeys(
 
 
 def _plain(value: Any) -> Any:
-    """A copy without empty fields."""
+    """Returns a copy without the fields that are None."""
     if isinstance(value, dict):
         return {key: _plain(inner) for key, inner in value.items() if inner is not None}
     return [_plain(each) for each in value] if isinstance(value, list) else value
@@ -24,7 +24,7 @@ def _plain(value: Any) -> Any:
 
 class Pod:
     def __init__(self, template: Json, at: Path, main: str) -> None:
-        """`main` names the container that matters; failing that, it is the first."""
+        """`main` names the main container. If there is no such container, the first is used."""
         names = [each.name for each in load(PodTemplate, template, at).spec.containers]
         if not names:
             raise FieldError(at, "has no container; add spec.containers")
@@ -52,7 +52,7 @@ class Pod:
         self.origins[path] = origin
 
     def insert(self, path: Path, value: Json, origin: Path, place: int | None = None) -> Path:
-        """Into the list at `path`, by default at its end."""
+        """Inserts a value into the list at `path`, by default at its end."""
         items, depth = self.get(path[:-1]).setdefault(path[-1], []), len(path)
         place = len(items) if place is None else place
         before = {at: self.origin((*path, at)) for at in range(place, len(items))}
@@ -76,7 +76,7 @@ class Pod:
         self.merge(self.main_at, fields, origin)
 
     def merge(self, path: Path, patch: Json, origin: Path) -> None:
-        """As Kubernetes applies a strategic patch."""
+        """Applies a strategic merge patch, as Kubernetes does."""
         for key, value in _plain(patch).items():
             here, there = (*path, key), (*origin, key)
             if isinstance(value, dict) and isinstance(self.get(path).get(key), dict):

@@ -1,4 +1,4 @@
-"""Reads a runtime, and finds the one that a TrainJob names."""
+"""Reads a runtime, and finds the runtime that a TrainJob names."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -10,8 +10,9 @@ from paceline.api.model import load
 from paceline.errors import FieldError
 from paceline.formats.bundle import Bundle
 from paceline.formats.foreign import Translation
-from paceline.formats.trainer import models, stock
+from paceline.formats.trainer import models
 from paceline.formats.trainer.pods import Pod
+from paceline.json_types import Json
 
 INITIALIZERS = ("dataset-initializer", "model-initializer")
 IN_RUNTIME = "(runtime)"  # begins a path that is not the TrainJob's
@@ -22,12 +23,22 @@ _OF_A_BATCH_JOB = (
     "backoff_limit_per_index max_failed_indexes pod_failure_policy pod_replacement_policy "
     "success_policy ttl_seconds_after_finished suspend"
 )
-NO_BATCH_JOB = "no batch Job is made"
+NO_BATCH_JOB = "no batch Job is created"
+# The nodes need no sshd, so any image with MPI works.
+_MPI = {"mpi": {"runLauncherAsNode": True}}
+# The ClusterTrainingRuntimes that come with Trainer: each mlPolicy, and any default image.
+_BUILT_IN: dict[str, tuple[Json, str | None]] = {
+    "torch-distributed": ({"torch": {}}, "pytorch/pytorch:2.13.0-cuda13.0-cudnn9-runtime"),
+    "jax-distributed": ({"jax": {}}, None),
+    "xgboost-distributed": ({"xgboost": {}}, None),
+    "deepspeed-distributed": (_MPI, None),
+    "mlx-distributed": (_MPI, None),
+}
 
 
 @dataclass(frozen=True)
-class Joined(Document):
-    """A TrainJob, whose errors may lie in its runtime. A stock one has no document."""
+class TrainJobDocument(Document):
+    """A TrainJob whose errors may be in its runtime. A built-in runtime has no document."""
 
     runtime: Document | None = None
 
@@ -77,7 +88,9 @@ class Runtime:
             raise FieldError((*ML_POLICY, "flux"), problem)
         given = [name for name in _FRAMEWORKS if getattr(self.policy, name)]
         if len(given) > 1:
-            raise FieldError((*ML_POLICY, given[1]), f"cannot go with {given[0]}; remove one")
+            raise FieldError(
+                (*ML_POLICY, given[1]), f"cannot be combined with {given[0]}; remove one"
+            )
         return _FRAMEWORKS[given[0]] if given else "generic"
 
     def _add(self, step: Step) -> None:
@@ -88,7 +101,7 @@ class Runtime:
             raise FieldError((*step.at, "replicas"), problem)
         for position, needed in enumerate(step.source.depends_on):
             if needed.name not in self.steps:
-                problem = f"no job above this one is called {needed.name}"
+                problem = f"no earlier job is called {needed.name}"
                 raise FieldError((*step.at, "dependsOn", position, "name"), problem)
         self.steps[step.name] = step
 
@@ -101,7 +114,7 @@ class Runtime:
         return self.steps[name]
 
     def _before(self) -> list[Step]:
-        """The other steps, in their order. All must be over when the training starts."""
+        """Returns the other steps in order. All must have ended when the training starts."""
         awaited: set[str] = set()
         others = []
         for step in reversed(self.steps.values()):
@@ -109,7 +122,7 @@ class Runtime:
                 follows = any(self.steps[d.name] in self.running for d in step.source.depends_on)
                 if follows or not (step.name in awaited or step.source.step in INITIALIZERS):
                     problem = (
-                        f"{step.name} would run beside or after {self.trainer.name}, which is not "
+                        f"{step.name} would run during or after {self.trainer.name}, which is not "
                         "supported; make it a job of its own, or have the trainer depend on it "
                         "with status: Complete"
                     )
@@ -126,14 +139,16 @@ def _check_single(step: Step) -> None:
         if (count := getattr(step.spec, field)) not in (None, 1):
             raise FieldError((*step.spec_at, field), f"must be 1, not {count}: {why}")
     if len(step.pod.get(at := ("spec", "containers"))) > 1:
-        raise FieldError(step.pod.origin(at), f"must be only one: {why}; make the others steps")
+        raise FieldError(
+            step.pod.origin(at), f"must be only one: {why}; make each other container a step"
+        )
 
 
 def read(document: Document, bundle: Bundle) -> None:
     source = models.TrainingRuntime.model_validate(document.value)
     name, _ = identity = _identity(source)
-    namesakes = [each for each in _documents(bundle) if name in str(each.value.get("metadata"))]
-    for other, earlier in _candidates(namesakes):
+    same_name = [each for each in _documents(bundle) if name in str(each.value.get("metadata"))]
+    for other, earlier in _candidates(same_name):
         if other is document:
             break
         is_same = (earlier.kind, _identity(earlier)) == (source.kind, identity)
@@ -142,11 +157,11 @@ def read(document: Document, bundle: Bundle) -> None:
             raise FieldError(("metadata", "name"), f"also the name of the runtime at {first}")
     notes = Translation({})
     try:
-        _note_idle(notes, Runtime(source))
+        _warn_ignored_fields(notes, Runtime(source))
     except FieldError as error:
         raise FieldError(error.path[1:], error.problem) from None
-    bundle.warn(document, source.unread())
-    bundle.warn(Joined(document.source, None, runtime=document), notes.warnings)
+    bundle.warn(document, source.unknown_fields())
+    bundle.warn(TrainJobDocument(document.source, None, runtime=document), notes.warnings)
     bundle.runtimes.append(f"{source.kind.lower()}/{name}")
 
 
@@ -165,7 +180,7 @@ def _documents(bundle: Bundle) -> list[Document]:
 
 
 def _candidates(documents: list[Document]) -> list[tuple[Document, models.TrainingRuntime]]:
-    """Without those that are wrong, as each is reported when its own turn comes."""
+    """Returns the valid runtimes. An invalid runtime is reported when it is read itself."""
     found = []
     for document in documents:
         try:
@@ -179,7 +194,7 @@ def _candidates(documents: list[Document]) -> list[tuple[Document, models.Traini
 def find(
     bundle: Bundle, wanted: models.RuntimeRef, namespace: str | None
 ) -> tuple[Document | None, Runtime] | str:
-    """Or else why there is none; "" if that is a fault which the runtime's reader reports."""
+    """Returns the runtime, or why it is missing. That is "" if the runtime's reader reports it."""
     candidates = _candidates(documents := _documents(bundle))
     named = [pair for pair in candidates if _identity(pair[1])[0] == wanted.name]
     # Where either has no namespace, the command line may yet give it the other's.
@@ -196,13 +211,13 @@ def find(
             return ""
     if len(candidates) < len(documents):
         return ""
-    if wanted.name in stock.NAMES and wanted.kind == "ClusterTrainingRuntime":
-        return None, Runtime(load(models.TrainingRuntime, stock.runtime(wanted.name)))
+    if wanted.name in _BUILT_IN and wanted.kind == "ClusterTrainingRuntime":
+        return None, Runtime(load(models.TrainingRuntime, _built_in_runtime(wanted.name)))
     return _missing(wanted, [source for _, source in candidates])
 
 
 def _missing(wanted: models.RuntimeRef, sources: list[models.TrainingRuntime]) -> str:
-    kinds = dict.fromkeys(stock.NAMES, "ClusterTrainingRuntime")
+    kinds = dict.fromkeys(_BUILT_IN, "ClusterTrainingRuntime")
     kinds |= {_identity(source)[0]: source.kind for source in sources}
     problem = (
         f"the {wanted.kind} {wanted.name} is not in the files, and is not looked up on a cluster; "
@@ -211,52 +226,62 @@ def _missing(wanted: models.RuntimeRef, sources: list[models.TrainingRuntime]) -
     )
     for close in get_close_matches(wanted.name, list(kinds), 1, cutoff=0.8):
         if (close, kinds[close]) == (wanted.name, wanted.kind):
-            return f"{problem}; the one in the files is in another namespace"
+            return f"{problem}; the runtime in the files is in another namespace"
         return f"{problem}; did you mean the {kinds[close]} {close}?"
     return problem
 
 
-def note_labels(notes: Translation, job: models.ReplicatedJob, at: Path) -> None:
+def warn_about_labels(notes: Translation, job: models.ReplicatedJob, at: Path) -> None:
     metadata = job.template.metadata
     if metadata.annotations or metadata.labels.keys() - {models.STEP_LABEL}:
         problem = f"changes nothing: {NO_BATCH_JOB}; put labels and annotations on the pod template"
         notes.warn((*at, "template", "metadata"), problem)
 
 
-def _note_idle(notes: Translation, runtime: Runtime) -> None:
+def _warn_ignored_fields(notes: Translation, runtime: Runtime) -> None:
     job_set, torch = runtime.job_set, runtime.policy.torch
     if runtime.spec.pod_group_policy.volcano:
         problem = "its settings change nothing: the PodGroup has only a size, a queue and a class"
         notes.warn((IN_RUNTIME, "spec", "podGroupPolicy", "volcano"), problem)
     if torch and torch.elastic_policy:
-        why = "no autoscaler is made; point yours at the PacelineJob"
-        notes.idle(torch.elastic_policy, (*ML_POLICY, "torch", "elasticPolicy"), "metrics", why)
-    notes.idle(job_set, JOB_SET, "startup_policy coordinator managed_by", "no JobSet is made")
-    notes.idle(job_set, JOB_SET, "suspend", "the TrainJob's own decides")
+        why = "no autoscaler is created; let yours scale the PacelineJob"
+        notes.warn_ignored(
+            torch.elastic_policy, (*ML_POLICY, "torch", "elasticPolicy"), "metrics", why
+        )
+    notes.warn_ignored(
+        job_set, JOB_SET, "startup_policy coordinator managed_by", "no JobSet is created"
+    )
+    notes.warn_ignored(job_set, JOB_SET, "suspend", "only the TrainJob's suspend applies")
     why = "every failure restarts all nodes"
-    notes.idle(job_set.failure_policy, (*JOB_SET, "failurePolicy"), "rules restart_strategy", why)
+    notes.warn_ignored(
+        job_set.failure_policy, (*JOB_SET, "failurePolicy"), "rules restart_strategy", why
+    )
     for name in ("enable_dns_hostnames", "publish_not_ready_addresses"):
         if not getattr(job_set.network, name):
-            notes.idle(job_set.network, (*JOB_SET, "network"), name, "host names always resolve")
+            notes.warn_ignored(
+                job_set.network, (*JOB_SET, "network"), name, "host names always resolve"
+            )
     success, trainer = job_set.success_policy, runtime.trainer.name
     targets = set(success.target_replicated_jobs or runtime.steps)
     if trainer not in targets or (success.operator == "Any" and len(targets) > 1):
-        notes.idle(job_set, JOB_SET, "success_policy", f"the job succeeds when {trainer} has")
+        notes.warn_ignored(
+            job_set, JOB_SET, "success_policy", f"the job succeeds when {trainer} succeeds"
+        )
     for step in runtime.steps.values():
-        _note_step(notes, step, runtime)
+        _warn_about_step(notes, step, runtime)
 
 
-def _note_step(notes: Translation, step: Step, runtime: Runtime) -> None:
+def _warn_about_step(notes: Translation, step: Step, runtime: Runtime) -> None:
     spec, at = step.spec, step.spec_at
-    note_labels(notes, step.source, step.at)
-    notes.idle(spec, at, _OF_A_BATCH_JOB, NO_BATCH_JOB)
+    warn_about_labels(notes, step.source, step.at)
+    notes.warn_ignored(spec, at, _OF_A_BATCH_JOB, NO_BATCH_JOB)
     if step.source.group_name not in ("", "default"):
-        notes.idle(step.source, step.at, "group_name", "no JobSet is made")
+        notes.warn_ignored(step.source, step.at, "group_name", "no JobSet is created")
     if spec.completion_mode != "Indexed":
-        notes.idle(spec, at, "completion_mode", "every node has an index")
+        notes.warn_ignored(spec, at, "completion_mode", "every node has an index")
     if step is not runtime.trainer:
-        why = f"the limits of {runtime.trainer.name} are those of the whole job"
-        notes.idle(spec, at, "backoff_limit active_deadline_seconds", why)
+        why = f"the limits of {runtime.trainer.name} apply to the whole job"
+        notes.warn_ignored(spec, at, "backoff_limit active_deadline_seconds", why)
     if step.pod.value["spec"].get("restartPolicy") not in (None, "OnFailure"):
         problem = "changes nothing: a failure is retried in its pod, up to backoffLimit"
         notes.warn((*at, "template", "spec", "restartPolicy"), problem)
@@ -264,4 +289,19 @@ def _note_step(notes: Translation, step: Step, runtime: Runtime) -> None:
     size = (runtime.policy.num_nodes or spec.parallelism or 1) if is_nodes else 1
     for name in ("parallelism", "completions"):
         if getattr(spec, name) not in (None, size):
-            notes.idle(spec, at, name, "numNodes sets the size")
+            notes.warn_ignored(spec, at, name, "numNodes sets the size")
+
+
+def _built_in_runtime(name: str) -> Json:
+    policy, image = _BUILT_IN[name]
+    pod = {"spec": {"containers": [{"name": "node", "image": image}]}}
+    jobs = [
+        {"name": each, "template": {"spec": {"template": pod}}}
+        for each in (("launcher", "node") if "mpi" in policy else ("node",))
+    ]
+    return {
+        "apiVersion": models.GROUP_VERSION,
+        "kind": "ClusterTrainingRuntime",
+        "metadata": {"name": name},
+        "spec": {"mlPolicy": policy, "template": {"spec": {"replicatedJobs": jobs}}},
+    }

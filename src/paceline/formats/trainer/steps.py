@@ -1,4 +1,4 @@
-"""What a JobSet does before the training: its earlier steps, and its volume claims."""
+"""Converts what a JobSet does before the training: its earlier steps and its volume claims."""
 
 from itertools import count
 
@@ -15,7 +15,7 @@ from paceline.formats.trainer.runtimes import JOB_SET, Runtime, Step
 _INIT: Path = ("spec", "initContainers")
 
 
-def fold_in(job: Translation, runtime: Runtime, pods: int) -> None:
+def add_init_containers(job: Translation, runtime: Runtime, pods: int) -> None:
     """Makes the earlier steps the first init containers of the trainer, which has `pods` pods."""
     trainer, places = runtime.trainer.pod, count()
     for step in runtime.before:
@@ -44,10 +44,10 @@ def _share_settings(job: Translation, step: Step, trainer: Step) -> None:
     pod, theirs = step.pod, trainer.pod.value["spec"]
     for at, volume in enumerate(pod.value["spec"].get("volumes", ())):
         origin = pod.origin(("spec", "volumes", at))
-        namesakes = [each for each in theirs.get("volumes", ()) if each["name"] == volume["name"]]
-        if not namesakes:
+        same_name = [each for each in theirs.get("volumes", ()) if each["name"] == volume["name"]]
+        if not same_name:
             trainer.pod.insert(("spec", "volumes"), volume, origin)
-        elif namesakes[0] != volume:
+        elif same_name[0] != volume:
             problem = f"differs from another volume {volume['name']} in the pod of {trainer.name}"
             raise FieldError(origin, f"{problem}, where this step runs; rename one")
     problem = f"changes nothing: {step.name} runs in the pod of {trainer.name}; set it there"
@@ -61,7 +61,7 @@ def _share_settings(job: Translation, step: Step, trainer: Step) -> None:
 
 
 def claim_volumes(job: Translation, runtime: Runtime, document: Document, bundle: Bundle) -> None:
-    """Each claim is a companion of the job, and a volume of the pods that mount it."""
+    """Adds each claim as a companion of the job, and as a volume of the pods that mount it."""
     for position, policy in enumerate(runtime.job_set.volume_claim_policies):
         for n, claim in enumerate(policy.templates):
             at = (*JOB_SET, "volumeClaimPolicies", position, "templates", n)

@@ -1,4 +1,4 @@
-"""TrainJob."""
+"""Reads a TrainJob."""
 
 from paceline.api.documents import Document
 from paceline.api.manifest import MOST_RETRIES, Metadata
@@ -16,19 +16,19 @@ def read(document: Document, bundle: Bundle) -> None:
     metadata = load(Metadata, source.kept_metadata(), ("metadata",))
     found = runtimes.find(bundle, spec.runtime_ref, metadata.namespace)
     if isinstance(found, str):
-        bundle.warn(document, source.unread())
+        bundle.warn(document, source.unknown_fields())
         if found:
             bundle.lacking.append(document.locate(("spec", "runtimeRef", "name"), found))
         return
     runtime_document, runtime = found
-    joined = runtimes.Joined(
+    joined = runtimes.TrainJobDocument(
         document.source, document.value, document.lines, document.origins, runtime_document
     )
     with located(joined):
         job = Translation.of(source, runtime.framework)
         _set_run_policy(job, spec, runtime)
         _add_labels(job, spec, runtime)
-        overlay.lay_over(job, spec, runtime)
+        overlay.apply_to_runtime(job, spec, runtime)
         steps.claim_volumes(job, runtime, joined, bundle)
         nodes.add_roles(job, spec.trainer, runtime)
         job.add_to(bundle, joined)
@@ -49,12 +49,12 @@ def _set_run_policy(job: Translation, spec: models.Spec, runtime: runtimes.Runti
         runtime.spec.pod_group_policy.model_fields_set & {"coscheduling", "volcano"}
     ):
         job.put("podGroup", name.title())
-    job.idle(spec, ("spec",), "managed_by", "Paceline runs the job")
-    kueue.follow_labels(job)
+    job.warn_ignored(spec, ("spec",), "managed_by", "Paceline runs the job")
+    kueue.apply_labels(job)
 
 
 def _add_labels(job: Translation, spec: models.Spec, runtime: runtimes.Runtime) -> None:
-    """Those of the JobSet go to the job, which takes its place."""
+    """Gives the job the labels and annotations of the JobSet that it replaces."""
     patches = [patch.training_runtime_spec.template.metadata for patch in spec.runtime_patches]
     for field in ("labels", "annotations"):
         merged: dict[str, str] = {}
