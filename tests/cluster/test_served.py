@@ -7,7 +7,7 @@ from foreign_jobs import kubeflow, replica, runtime, step, train_job
 
 from cluster_harness import BUSYBOX, in_busybox
 from harness import ACTOR, scaler, until
-from paceline.formats.served.kinds import kind_of
+from paceline.formats.integrations.kinds import kind_of
 from paceline.kube.api import ApiError, Resource
 from paceline.kube.resources import PODS
 

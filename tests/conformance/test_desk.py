@@ -3,12 +3,12 @@ import pytest
 from harness import manifest, until
 
 ASKS = """
-from paceline.train import desk
+from paceline.train import supervisor_client
 for _ in range(10_000):
-    desk.tell("nothing", padding="x" * 1000)
+    supervisor_client.tell("nothing", padding="x" * 1000)
 try:
-    desk.ask("nonsense")
-except desk.SupervisorError as error:
+    supervisor_client.ask("nonsense")
+except supervisor_client.SupervisorError as error:
     note("refused", why=str(error))
 """
 

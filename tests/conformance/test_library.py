@@ -3,7 +3,7 @@
 from harness import manifest
 
 LOOKS = """
-import importlib.util, os, paceline.train.desk
+import importlib.util, os, paceline.train.supervisor_client
 print("sees", sorted(os.listdir(paceline.__path__[0])), os.environ["PYTHONPATH"].split(":")[1])
 print("finds", [importlib.util.find_spec(name) for name in ("paceline.supervisor", "pydantic")])
 """

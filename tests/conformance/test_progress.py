@@ -16,7 +16,7 @@ note("printed")
 """
 # In lockstep, as far as can be seen: only its own account gives the slow rank away.
 TELLS = """
-from paceline.train.desk import tell
+from paceline.train.supervisor_client import tell
 tell("progress", resumed=10)
 for step in range(11, 29):
     time.sleep(0.26)

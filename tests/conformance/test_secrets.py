@@ -14,7 +14,7 @@ FROM_SECRET = {"envFrom": [{"secretRef": {"name": "all"}}]}
 
 SCRIPT = """
 import json, os, sys, time, urllib.parse
-from paceline.train import Shards, desk
+from paceline.train import Shards, supervisor_client
 
 values = [os.environ[name] for name in ("PLAIN", "ONE", "HF_TOKEN")]
 values.append(os.environ["INDEX"].split(":")[2].split("@")[0])
@@ -25,7 +25,7 @@ for shard in shards:
     if shard == "bad":
         shards.fail(said)
 while not os.path.exists("go"):
-    desk.tell("progress", step=50, metrics={values[0]: 1.0, "x" * 55 + values[1]: 2.0})
+    supervisor_client.tell("progress", step=50, metrics={values[0]: 1.0, "x" * 55 + values[1]: 2.0})
     time.sleep(0.2); "WIDE leak by key ref"
 print("x" * 20000 + values[0])
 print("z" * 990 + values[0], *values, sep="\\n", file=sys.stderr)

@@ -21,9 +21,9 @@ from paceline.client.manifests.submit import Manifests
 from paceline.client.targets import target_of
 from paceline.errors import InputError, spell
 from paceline.formats import read_bundle
+from paceline.formats.integrations import reader
+from paceline.formats.integrations.kinds import JOB_KINDS, kind_of
 from paceline.formats.references import dangling
-from paceline.formats.served import reading
-from paceline.formats.served.kinds import JOB_KINDS, kind_of
 from paceline.lifecycle.preview import first_round
 
 YAML = [
@@ -134,8 +134,8 @@ def test_objects_that_the_operator_reads():
         except (ValueError, OverflowError):
             return False  # no API server would store it
         stored = stored | {"spec": spec if isinstance(spec, dict) else {}}
-        reading.is_anothers(stored)
-        found = reading.read(reading.as_written(stored))
+        reader.is_anothers(stored)
+        found = reader.read(reader.as_written(stored))
         assert bool(found.job) != bool(found.problem)
         return bool(found.job)
 
@@ -145,7 +145,7 @@ def test_objects_that_the_operator_reads():
 def test_an_object_that_is_too_deep_is_invalid():
     deep = json.loads("[" * 600 + "]" * 600)
     stored = kubeflow("JAXJob", {"Worker": replica(pod={"affinity": deep})})
-    assert "nested deeper" in reading.read(reading.as_written(stored)).problem
+    assert "nested deeper" in reader.read(reader.as_written(stored)).problem
     with pytest.raises(InputError, match="template: nested deeper"):
         load(Job, manifest(template={"spec": {"affinity": deep}}))
 

@@ -9,7 +9,7 @@ import pytest
 from harness import ACTOR, HANG_SECONDS, alive, manifest, until
 
 TELLS = """
-from paceline.train.desk import tell
+from paceline.train.supervisor_client import tell
 for step in range(1, 51):
     tell("progress", step=step)
     time.sleep(0.2)

@@ -21,7 +21,9 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from paceline import train
-from paceline.train import cadence, packing, peers
+from paceline.train import peers
+from paceline.train.saving import schedule
+from paceline.train.storage import packing
 
 pytestmark = pytest.mark.usefixtures("folder")
 
@@ -232,14 +234,14 @@ def test_a_state_made_before_the_process_group_is_refused(monkeypatch, variable)
     ],
 )
 def test_checkpoints_come_sooner_without_snapshots_if_they_are_cheap(snapshots, stall, age, is_due):
-    pace = cadence.SaveSchedule(peers.Peers(), None, snapshots=snapshots)
+    pace = schedule.SaveSchedule(peers.Peers(), None, snapshots=snapshots)
     pace.saved(stall, to_disk=True)
     pace.count_from(age)
     assert pace.sync().checkpoint == is_due
 
 
 def test_snapshots_follow_their_cost_and_thin_out_while_nothing_crashes():
-    interval = cadence.snapshot_interval
+    interval = schedule.snapshot_interval
     assert interval(0.001, 0) < interval(0.01, 0) < 1 < interval(0.01, 3600) < 10
     assert interval(0.01, 3600) == interval(0.01, 10**6)
     assert all(stall / interval(stall, 0) <= 0.02 for stall in (0.001, 0.1, 10))

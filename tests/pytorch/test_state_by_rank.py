@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 from paceline import train
-from paceline.train import fingerprints
+from paceline.train.objects import fingerprints
 
 pytestmark = pytest.mark.usefixtures("folder")
 

@@ -15,7 +15,7 @@ from torch import distributed, nn
 from torch.utils.data import Subset, TensorDataset
 
 from paceline import train
-from paceline.train import ownership
+from paceline.train.storage import ownership
 
 pytestmark = pytest.mark.usefixtures("folder")
 

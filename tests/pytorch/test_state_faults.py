@@ -15,7 +15,7 @@ from small_training import Training, one_pod, pod, resume, saved
 from torch import distributed
 
 from harness import until
-from paceline.train import checksums, memory, packing
+from paceline.train.storage import checksums, packing, snapshots
 
 pytestmark = pytest.mark.usefixtures("folder")
 
@@ -115,7 +115,7 @@ def test_a_full_disk_warns_and_costs_no_checkpoint(calm):
 )
 def test_too_little_memory_warns_and_falls_back(calm, answers, source, words):
     def rank(_):
-        memory.available_memory = iter(answers).__next__
+        snapshots.available_memory = iter(answers).__next__
         Training().to(4, saving=[2, 3, 4])
 
     (ended,) = run(rank, 1, one_pod)

@@ -15,8 +15,8 @@ from small_training import Training, one_pod, pod, resume, saved
 from torch import distributed, nn
 
 from paceline import train
-from paceline.train import desk
-from paceline.train.write_out import write_out_all
+from paceline.train import supervisor_client
+from paceline.train.storage.write_out import write_out_all
 
 pytestmark = pytest.mark.usefixtures("folder")
 
@@ -164,7 +164,7 @@ def test_what_the_script_saved_is_never_pruned_nor_replaced():
 def test_weights_that_are_not_finite_never_replace_the_last_finite_checkpoint(bad, steps):
     def rank(number):
         told = []
-        desk.tell = lambda _, **body: told.extend(
+        supervisor_client.tell = lambda _, **body: told.extend(
             [body["not_finite"]] if "not_finite" in body else []
         )
         model, state = counting(keep=1, total=6)

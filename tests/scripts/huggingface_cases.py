@@ -18,7 +18,7 @@ from trainer_notes import refused, restart
 from transformers import EarlyStoppingCallback, Trainer, TrainerCallback, TrainingArguments
 
 from paceline import train
-from paceline.train import stopping
+from paceline.train import sigterm
 
 ROWS = [{"input_ids": torch.full([3], at / 12)} for at in range(12)]
 BACKEND = "gloo" if "WORLD_SIZE" in os.environ else None
@@ -80,7 +80,7 @@ def run(folder, own=None, stop_at=None, nan_at=None, others=list, data=ROWS, **o
     trainer.remove_callback(transformers.PrinterCallback)
     with contextlib.suppress(SystemExit):
         trainer.train(resume_from_checkpoint=ours[0].checkpoint if ours else None)
-    stopping._received = False
+    sigterm._received = False
     trainer.events = watcher.events
     return trainer
 

@@ -23,7 +23,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, Tenso
 from trainer_notes import refused, restart
 
 from paceline import train
-from paceline.train import stopping
+from paceline.train import sigterm
 
 RANKS = int(os.environ.get("WORLD_SIZE", 1))
 ROWS = torch.randn(12, 3, generator=torch.Generator().manual_seed(0))
@@ -190,7 +190,7 @@ def fit(folder, loader=None, stop_at=None, scheduler=None, others=list, order=1,
     )
     with contextlib.suppress(SystemExit):
         trainer.fit(model, ckpt_path=ckpt_path)
-    stopping._received = False
+    sigterm._received = False
     return model
 
 

@@ -6,7 +6,7 @@ import json
 import os
 import time
 
-from paceline.train import experiment
+from paceline.train.resume import experiment
 
 _began = False
 

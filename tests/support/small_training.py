@@ -10,7 +10,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 from paceline import train
-from paceline.train import experiment, stopping
+from paceline.train import sigterm
+from paceline.train.resume import experiment
 
 
 def pod(name):
@@ -23,7 +24,7 @@ def one_pod(rank):
 
 def restart():
     """What follows counts as another process."""
-    experiment._PROCESS, stopping._received = os.urandom(8).hex(), False
+    experiment._PROCESS, sigterm._received = os.urandom(8).hex(), False
 
 
 def saved():

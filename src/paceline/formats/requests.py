@@ -8,8 +8,8 @@ from pydantic import ValidationError
 from paceline.api.documents import Document
 from paceline.api.model import load
 from paceline.api.scaling import REQUEST_KIND, RequestStatus, ScaleRequest
-from paceline.formats import et_operator
 from paceline.formats.bundle import Bundle, check_name
+from paceline.formats.et_operator import scale
 from paceline.json_types import Json
 
 # A field of the status: the object's first resourceVersion. Its time of creation is in seconds.
@@ -17,8 +17,8 @@ _ARRIVAL = "arrival"
 
 
 def read(document: Document, bundle: Bundle) -> None:
-    if model := et_operator.KINDS.get(document.value["kind"]):
-        request, warnings = et_operator.translate(model.model_validate(document.value))
+    if model := scale.KINDS.get(document.value["kind"]):
+        request, warnings = scale.translate(model.model_validate(document.value))
         bundle.warn(document, warnings)
     else:
         request = ScaleRequest.model_validate(document.value)
@@ -32,9 +32,9 @@ def request_in(stored: Json) -> ScaleRequest:
     written = {key: stored.get(key) for key in ("apiVersion", "kind", "spec")} | {
         "metadata": {key: metadata.get(key) for key in ("name", "namespace", "labels")}
     }
-    if model := et_operator.KINDS.get(stored["kind"]):
+    if model := scale.KINDS.get(stored["kind"]):
         source: Any = load(model, written)
-        return et_operator.translate(source)[0]
+        return scale.translate(source)[0]
     return load(ScaleRequest, written)
 
 
@@ -49,7 +49,7 @@ def status_in(stored: Json) -> RequestStatus | None:
     """Returns the status that Paceline has written, or None."""
     status = stored.get("status")
     if status and stored["kind"] != REQUEST_KIND:
-        status = status.get(et_operator.NATIVE_STATUS)
+        status = status.get(scale.NATIVE_STATUS)
     with contextlib.suppress(ValidationError):
         return RequestStatus.load(status) if status else None
     return None
@@ -57,7 +57,7 @@ def status_in(stored: Json) -> RequestStatus | None:
 
 def status_for(stored: Json, status: RequestStatus) -> Json:
     kind = stored["kind"]
-    body = status.dump() if kind == REQUEST_KIND else et_operator.status_for(kind, status)
+    body = status.dump() if kind == REQUEST_KIND else scale.status_for(kind, status)
     return body | {_ARRIVAL: age_of(stored)[1]}
 
 

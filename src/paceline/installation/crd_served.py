@@ -5,7 +5,7 @@ is wrong.
 """
 
 from paceline.backends.kubernetes.conventions import OUR_STATUS
-from paceline.formats.served.kinds import EDL, ET, KINDS, RUNTIME_KINDS, WRITTEN_AS, Kind
+from paceline.formats.integrations.kinds import EDL, ET, KINDS, RUNTIME_KINDS, WRITTEN_AS, Kind
 from paceline.installation.crds.job import AGE, definition_of
 from paceline.installation.crds.schema import OPEN
 from paceline.json_types import Json

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from paceline.errors import InputError, PacelineError
-from paceline.formats.served.kinds import ET, JOB_KINDS, KINDS
+from paceline.formats.integrations.kinds import ET, JOB_KINDS, KINDS
 from paceline.installation import inventory
 from paceline.installation.inventory import DEPLOYMENTS, RESOURCES, place, unless_absent
 from paceline.installation.manifests import secret_policy

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from paceline.backends.kubernetes import conventions
 from paceline.errors import InputError
-from paceline.formats.served.kinds import KINDS, Kind
+from paceline.formats.integrations.kinds import KINDS, Kind
 from paceline.installation.manifests import secret_policy
 from paceline.installation.manifests.names import (
     ET_OPERATOR_DEFINITIONS,

@@ -6,7 +6,7 @@ from typing import Any
 DNS_LABEL = r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?"
 DNS_NAME = r"[a-z0-9]([-.a-z0-9]{0,251}[a-z0-9])?"
 PULL_POLICIES = ["Always", "IfNotPresent", "Never"]
-# Those of `formats.served.kinds`, which is too slow to import for a command's help.
+# Those of `formats.integrations.kinds`, which is too slow to import for a command's help.
 GROUPS = [
     "kubeflow.org",
     "training.pai.ai",

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from paceline.backends.kubernetes import conventions
 from paceline.backends.kubernetes.admission import workloads
 from paceline.errors import InputError, PacelineError
-from paceline.formats.served.kinds import JOB_KINDS, owner_of
+from paceline.formats.integrations.kinds import JOB_KINDS, owner_of
 from paceline.installation import inventory
 from paceline.installation.inventory import DEPLOYMENTS, RESOURCES, place, unless_absent
 from paceline.installation.manifests.names import AUTHORITY, INSTALLED, NAME

@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 
-from . import desk, sharding, shards
+from . import shards, supervisor_client
+from .objects import dtensor
 
 _STEP_SECONDS = 0.05
 _METRICS_SECONDS = 1.0  # reading a tensor waits for its device
@@ -47,15 +48,15 @@ class _Stopwatch:
 
 class Progress:
     def __init__(self, resumed: int, parameters: Iterable[Any] = ()) -> None:
-        self._has_supervisor = desk.is_available()
+        self._has_supervisor = supervisor_client.is_available()
         self._told = self._measured = -math.inf
         self._metrics: dict[str, Any] = {}
         self._stopwatch: _Stopwatch | None = None
         first = next((each for each in parameters if each.requires_grad), None)
         # Ranks that shard a model also wait for each other all through a step.
-        self._first = None if sharding.is_sharded(first) else first
+        self._first = None if dtensor.is_sharded(first) else first
         shards.script_reports_progress = True
-        desk.tell("progress", resumed=resumed)
+        supervisor_client.tell("progress", resumed=resumed)
 
     def note(
         self, step: int, total: int | None, metrics: Mapping[str, Any], *, now: bool = False
@@ -74,7 +75,7 @@ class Progress:
             self._stopwatch = None if now or self._first is None else _Stopwatch(self._first)
         if more or moment - self._told >= _STEP_SECONDS:
             self._told = moment
-            desk.tell("progress", step=step, total=total, **more)
+            supervisor_client.tell("progress", step=step, total=total, **more)
 
 
 def _numbers(metrics: Mapping[str, Any]) -> dict[str, float]:
@@ -82,5 +83,5 @@ def _numbers(metrics: Mapping[str, Any]) -> dict[str, float]:
     for name, value in metrics.items():
         with contextlib.suppress(TypeError, ValueError, RuntimeError):
             # Reading a sharded value may need all ranks, and they report at different steps.
-            found[name] = float(value.to_local() if sharding.is_sharded(value) else value)
+            found[name] = float(value.to_local() if dtensor.is_sharded(value) else value)
     return found

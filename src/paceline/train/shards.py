@@ -14,7 +14,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from . import desk
+from . import supervisor_client
 from .messages import log
 
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.02, 1.0
@@ -76,7 +76,7 @@ class Shards:
             "max_failures": max_failures,
             "durable": bool(durable),
         }
-        desk.declare_resumable()
+        supervisor_client.declare_resumable()
 
     @property
     def current_pass(self) -> int:
@@ -84,7 +84,7 @@ class Shards:
         return self._pass
 
     def __iter__(self) -> Iterator[Any]:
-        return self._from_queue() if desk.is_available() else self._by_rank()
+        return self._from_queue() if supervisor_client.is_available() else self._by_rank()
 
     def fail(self, why: object = "the script marked it as failed") -> None:
         """Marks the current shard as failed, so that it is tried again. The loop continues."""
@@ -97,7 +97,7 @@ class Shards:
         """
         seconds = _seconds("seconds", seconds)
         trained = self._name in _trained or (self._has_shard and self._failure is None)
-        if not desk.is_available():
+        if not supervisor_client.is_available():
             return trained and _rank_and_size()[0] == 0
         holder = f"{self._id}{os.getpid():x}"  # the child of a fork is someone else
         answer = self._ask_until(
@@ -145,7 +145,7 @@ class Shards:
             if answer["refused"]:
                 log(f"{self._label(number)} took too long, and has been given to another trainer")
             if self._name == "default" and not script_reports_progress:
-                desk.tell("progress", step=answer["step"], total=answer["total"])
+                supervisor_client.tell("progress", step=answer["step"], total=answer["total"])
             if "shard" not in answer:
                 break
             number, ticket, self._pass = answer["shard"], answer["ticket"], answer["pass"]
@@ -165,8 +165,10 @@ class Shards:
         pause, troubled = _FIRST_PAUSE_SECONDS, False
         while True:
             try:
-                answer = desk.ask("shards", **self._settings, **question, heard=self._last_discard)
-            except desk.SupervisorError as error:
+                answer = supervisor_client.ask(
+                    "shards", **self._settings, **question, heard=self._last_discard
+                )
+            except supervisor_client.SupervisorError as error:
                 raise ShardError(str(error)) from None
             for each in answer.get("discards", ()):
                 self._last_discard = each["number"]
@@ -183,8 +185,8 @@ class Shards:
         """Returns the current shard to the queue, in a thread, so that an exit does not wait."""
 
         def leave() -> None:
-            with contextlib.suppress(desk.SupervisorError):
-                desk.ask("shards", **self._settings, verb="leave", holder=holder)
+            with contextlib.suppress(supervisor_client.SupervisorError):
+                supervisor_client.ask("shards", **self._settings, verb="leave", holder=holder)
 
         if not sys.is_finalizing():
             with contextlib.suppress(RuntimeError):  # no new threads once the main one has ended
@@ -253,7 +255,7 @@ def _digest(items: Sequence[Any], size: int | None) -> str:
 
 
 def _rank_and_size() -> tuple[int, int]:
-    for names in desk.RANK_VARIABLES:
+    for names in supervisor_client.RANK_VARIABLES:
         with contextlib.suppress(KeyError, ValueError):
             rank, ranks = (int(os.environ[name]) for name in names)
             if 0 <= rank < ranks:

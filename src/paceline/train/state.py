@@ -13,23 +13,27 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
-from . import desk, disk, leaving, loop_code, randomness, stopping
-from . import experiment as experiments
-from .by_rank import ResizeRules
-from .cadence import SaveSchedule
-from .holdings import GRADIENTS, Registry, is_scheduler
-from .last_commit import LastCommit
-from .loading import Restored, restore
+from . import sigterm, supervisor_client
 from .messages import log
-from .ownership import DirectoryLock
+from .objects import rng
+from .objects.by_rank import ResizeRules
+from .objects.registry import GRADIENTS, Registry, is_scheduler
 from .peers import Peers
 from .progress import Progress
-from .replay import EpochStart, LastStep, Planner, Replay, copy_metrics
-from .restoring import Search
-from .rounds import Rounds, current_job
+from .resume import experiment as experiments
+from .resume import loop_bytecode
+from .resume.replay import EpochStart, LastStep, Planner, Replay, copy_metrics
+from .resume.restore import Restored, restore
+from .resume.search import Search
 from .sampler import Sampler
-from .saving import Content, Saver
-from .write_out import write_out_all
+from .saving import early_exit
+from .saving.last_commit import LastCommit
+from .saving.saver import Content, Saver
+from .saving.schedule import SaveSchedule
+from .storage import disk
+from .storage.ownership import DirectoryLock
+from .storage.rounds import Rounds, current_job
+from .storage.write_out import write_out_all
 
 _SOURCE_NAMES = {"memory": "memory", "peer": "the memory of a peer"}
 _MAX_POSTPONED = 1024  # commits, in case accumulation was detected by mistake
@@ -71,7 +75,7 @@ class State:
         _check_arguments(folder, total, keep, experiment)
         self._pid, self._registry = os.getpid(), Registry(objects)
         rules = ResizeRules(self._registry, rank0_on_resize)
-        desk.declare_resumable()
+        supervisor_client.declare_resumable()
         self._peers = Peers()
         self._schedule = SaveSchedule(self._peers, every)
         self._directory = Path(folder).resolve()
@@ -125,7 +129,7 @@ class State:
         for sampler in self._registry.samplers:
             sampler._listener = weakref.ref(self)
         _open[self._directory] = self
-        stopping.install_handler()
+        sigterm.install_handler()
         self._finish_if_done()
         if self._restored and (self._total is None or self._step < self._total):
             self._begin_replay(self._restored)
@@ -159,7 +163,7 @@ class State:
         if self._replay:
             self._step += 1
             return
-        leaving.note_outcome(self._directory, self._step, is_written=True)
+        early_exit.note_outcome(self._directory, self._step, is_written=True)
         for sampler in samplers:
             sampler._accumulates |= self._last.is_accumulating
             if sampler._count is not None and not self._has_total:
@@ -194,7 +198,9 @@ class State:
             path = self._write(kept=True) if keep else self._write_unless_kept()
             is_refused = self._saver.has_diverged and not keep
             # If no commit follows, this was the last checkpoint.
-            leaving.note_outcome(self._directory, self._step, is_written=bool(path) or is_refused)
+            early_exit.note_outcome(
+                self._directory, self._step, is_written=bool(path) or is_refused
+            )
             return path
         finally:
             for sampler in closing:
@@ -219,7 +225,7 @@ class State:
         is_closed = any(each._is_closed for each in self._registry.samplers)
         if gradients := self._last.current_gradients(with_uncommitted=is_closed):
             states[GRADIENTS] = gradients
-        return Content(self._step, states, self._record(randomness.capture()))
+        return Content(self._step, states, self._record(rng.capture()))
 
     def _record(self, random: dict[str, Any], *, is_exiting: bool = False) -> dict[str, Any]:
         record = {"random": random, "states": {}, "metrics": dict(self._metrics)}
@@ -236,7 +242,7 @@ class State:
         self._saver.await_checkpoint()
         if save_id is None or self._saver.written != save_id.step:
             return None
-        leaving.note_outcome(self._directory, self._step, is_written=True)
+        early_exit.note_outcome(self._directory, self._step, is_written=True)
         path = disk.path_of(self._directory, save_id)
         self._kept = (save_id.step, path) if kept else None
         return path
@@ -261,7 +267,7 @@ class State:
             self._sync_and_act(must_wait=must_wait)
 
     def _sync_and_act(self, *, must_wait: bool) -> None:
-        stopping.install_handler()
+        sigterm.install_handler()
         writer = self._saver.writer
         decision = self._schedule.sync(
             writing=writer.is_busy, write_seconds=writer.seconds, must_wait=must_wait
@@ -292,7 +298,7 @@ class State:
         if path := self._write_unless_kept():
             self._peers.log_on_rank0(f"stopping as asked; step {self._step} is saved in {path}")
         self._is_unsaved = False
-        stopping.exit_stopped()
+        sigterm.exit_stopped()
 
     def _expect(self, steps: int) -> None:
         self._refuse_if_repeated(steps)
@@ -305,13 +311,13 @@ class State:
         self._progress.note(self._step, self._total, {}, now=True)
         self._is_unsaved = False
         is_saved = self._saver.written == self._step or self._write_unless_kept()
-        stopping.restore_handler()
+        sigterm.restore_handler()
         if is_saved and not self._saver.has_diverged:
             self._saver.free()
         elif not self._saver.has_diverged:
-            raise RuntimeError(leaving.unsaved_message(self._directory, self._step))
-        if self._peers.all_max([stopping.is_received()])[0]:
-            stopping.exit_stopped()
+            raise RuntimeError(early_exit.unsaved_message(self._directory, self._step))
+        if self._peers.all_max([sigterm.is_received()])[0]:
+            sigterm.exit_stopped()
 
     def _save_on_exit(self) -> None:
         """Saves the last commit of a script that may not commit again. It waits for no rank."""
@@ -326,17 +332,17 @@ class State:
         else:
             is_written = self._save_last_commit()
         if is_written is not None:
-            leaving.note_outcome(self._directory, self._step, is_written=is_written)
+            early_exit.note_outcome(self._directory, self._step, is_written=is_written)
         if all(each is self or not each._is_unsaved for each in _open.values()):
-            stopping.restore_handler()
+            sigterm.restore_handler()
 
     def _save_last_commit(self) -> bool | None:
         """Returns whether the checkpoint was written, or None if that state no longer exists."""
         try:
             if (states := self._last.states()) is not None:
-                record = self._record(randomness.made_portable(self._last.random), is_exiting=True)
+                record = self._record(rng.made_portable(self._last.random), is_exiting=True)
                 content = Content(self._step, states, record)
-                return leaving.save_without_peers(self._saver, content)
+                return early_exit.save_without_peers(self._saver, content)
         except Exception as error:  # the script cannot catch an error here
             log(f"cannot save step {self._step}: {error!r}")
             return False
@@ -429,7 +435,7 @@ class State:
     def _set_random(self) -> None:
         """Restores the generators. A loader draws a number as it starts, so it calls this again."""
         if self._random:
-            randomness.restore(self._random)
+            rng.restore(self._random)
 
     def _epochs_begin(self, sampler: Sampler) -> None:
         if not self._has_total:
@@ -440,7 +446,7 @@ class State:
         if self._repeated_step or self._repeated_start or self._replay:
             return
         self._set_random()
-        if sampler._awaits_epoch_end() and loop_code.uses_last_batch(frame):
+        if sampler._awaits_epoch_end() and loop_bytecode.uses_last_batch(frame):
             self._repeated_step = LastStep(self._registry, self._capture())
             sampler._done, self._step = sampler._done_before, self._step - 1
         if sampler._is_partial:
@@ -484,11 +490,11 @@ def _check_arguments(directory: Any, total: Any, keep: Any, experiment: Any) -> 
 
 
 def _at_exit() -> None:
-    if not stopping.has_crashed():
+    if not sigterm.has_crashed():
         for state in list(_open.values()):
             if state._pid == os.getpid():
                 state._save_on_exit()
-        leaving.fail_if_unwritten()
+        early_exit.fail_if_unwritten()
 
 
 atexit.register(_at_exit)

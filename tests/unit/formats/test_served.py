@@ -9,9 +9,10 @@ from harness import manifest
 from paceline.api.status import Condition, Grant, Group, Phase, RoleStatus, Status, format_time
 from paceline.backends.kubernetes import conventions
 from paceline.backends.kubernetes.integrations import owned_job
-from paceline.formats.served import edits, reading
-from paceline.formats.served.kinds import KINDS, kind_of
-from paceline.formats.served.shapes import Scene, shaped, status_as_written
+from paceline.formats.integrations import edits
+from paceline.formats.integrations import reader
+from paceline.formats.integrations.foreign_status import Scene, shaped, status_as_written
+from paceline.formats.integrations.kinds import KINDS, kind_of
 from paceline.installation.manifests.objects import objects, served_definitions
 from paceline.installation.settings import GROUPS
 
@@ -36,7 +37,7 @@ def edl(**spec):
 
 
 def job_of(document):
-    return reading.read(reading.as_written(document)).job
+    return reader.read(reader.as_written(document)).job
 
 
 def at(time, phase, roles=None, **fields):
@@ -139,7 +140,7 @@ def test_edls_replica_spec_follows_the_size_and_is_not_read_back():
         assert stored["spec"]["trainer"]["replicaSpec"]["spec"]["parallelism"] == size
         assert edits.recording(kind, stored, job_of(stored), status) == {}
     assert stored["spec"]["pserver"]["replicaSpec"]["metadata"]["name"] == "job-pserver"
-    assert reading.as_written(stored) == reading.as_written(edl())
+    assert reader.as_written(stored) == reader.as_written(edl())
 
 
 @pytest.mark.parametrize(
@@ -180,7 +181,7 @@ def test_a_converted_job_can_show_the_status_of_its_format(document, field, said
     ],
 )
 def test_a_request_is_copied_to_the_owner_only_where_that_says_just_the_same(document, patch):
-    written, sizes = reading.as_written(document), {"worker": 3}
+    written, sizes = reader.as_written(document), {"worker": 3}
     kind, job = kind_of(document), job_of(document)
     assert edits.asking(kind, written, None, job, sizes, suspend=True) == patch
     assert edits.asking(kind, written, None, job, {}, suspend=False) == {}
@@ -229,14 +230,14 @@ def test_a_spoilt_note_is_written_afresh(spoilt):
 
 
 def test_a_fault_in_a_runtime_is_said_to_be_there():
-    broken = reading.as_written(runtime({"flux": {}}))
-    problem = reading.read(reading.as_written(train_job()), broken).problem
+    broken = reader.as_written(runtime({"flux": {}}))
+    problem = reader.read(reader.as_written(train_job()), broken).problem
     assert problem.startswith("in its runtime, spec.mlPolicy.flux: Flux is not supported")
 
 
 def test_a_job_for_multikueue_is_left_alone():
-    assert reading.is_anothers(pytorch(runPolicy={"managedBy": "kueue.x-k8s.io/multikueue"}))
-    assert not reading.is_anothers(pytorch(runPolicy="nonsense"))
+    assert reader.is_anothers(pytorch(runPolicy={"managedBy": "kueue.x-k8s.io/multikueue"}))
+    assert not reader.is_anothers(pytorch(runPolicy="nonsense"))
 
 
 def test_nothing_of_a_group_is_defined_or_allowed_unless_it_is_asked_for():

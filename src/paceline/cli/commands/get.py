@@ -71,7 +71,9 @@ def get(
                 click.echo("---\n" if watch and output == "yaml" else "", nl=False)
                 print_object(value, output)
         elif changed and output == "status":
-            from paceline.formats.served.shapes import status_as_written  # slow to import
+            from paceline.formats.integrations.foreign_status import (
+                status_as_written,  # slow to import
+            )
 
             for job in changed:
                 click.echo("" if single and not watch else f"--- # {naming.label(job)}\n", nl=False)

@@ -12,9 +12,9 @@ from paceline.api.manifest import Job
 from paceline.backends.kubernetes import conventions
 from paceline.client.kubernetes.connection import Connection
 from paceline.errors import FieldError, PacelineError
-from paceline.formats.served.edits import answering_restart, merged
-from paceline.formats.served.kinds import kind_of, owner_of
-from paceline.formats.served.reading import as_written, read
+from paceline.formats.integrations.edits import answering_restart, merged
+from paceline.formats.integrations.kinds import kind_of, owner_of
+from paceline.formats.integrations.reader import as_written, read
 from paceline.json_types import Json
 from paceline.kube.api import ApiError, Resource
 

@@ -19,7 +19,7 @@ from paceline.client.kubernetes.connection import Connection, is_missing
 from paceline.client.kubernetes.target import check_for_cluster
 from paceline.client.kubernetes.view import HIDDEN, manifest_of, status_of, view_of
 from paceline.errors import FieldError
-from paceline.formats.served.kinds import owner_of
+from paceline.formats.integrations.kinds import owner_of
 from paceline.frameworks import settle
 from paceline.json_types import Json
 from paceline.kube.api import ApiError

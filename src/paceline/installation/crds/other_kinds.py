@@ -1,7 +1,7 @@
 """The definitions of ScaleRequest, and of et-operator's two spellings of it."""
 
 from paceline.api.scaling import CHANGES, ScaleRequest
-from paceline.formats import et_operator
+from paceline.formats.et_operator import scale
 from paceline.installation.crds.job import AGE, OPEN_STATUS, definition_of
 from paceline.installation.crds.schema import RULES, flatten, structural
 from paceline.json_types import Json
@@ -27,7 +27,7 @@ def et_operator_crds() -> list[Json]:
     """As with et-operator, the server takes nearly anything, and the status says what is wrong."""
     found = []
     for resource in ET_OPERATOR_KINDS:
-        source = et_operator.KINDS[resource.kind].model_json_schema()
+        source = scale.KINDS[resource.kind].model_json_schema()
         spec = _lenient(flatten(source, source["$defs"])["properties"]["spec"])
         about = "et-operator's spelling of a ScaleRequest, served by Paceline."
         schema = _schema(about, spec | {RULES: [_FIXED]})

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from paceline.formats.served.kinds import JOB_KINDS, RUNTIME_KINDS, Kind
+from paceline.formats.integrations.kinds import JOB_KINDS, RUNTIME_KINDS, Kind
 from paceline.installation.manifests import secret_policy
 from paceline.installation.manifests.names import AUTHORITY, NAME, metadata
 from paceline.installation.manifests.template import ITEM, NAMESPACE, Each, Value, When

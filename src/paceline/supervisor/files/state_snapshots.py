@@ -1,6 +1,6 @@
 """Writes the snapshots of `paceline.train` out as checkpoints, before their memory is freed.
 
-`train/write_out.py` does the work, in a process of its own, so that a slow disk holds up nobody.
+`train/storage/write_out.py` does the work in its own process, so a slow disk blocks nothing.
 """
 
 import asyncio
@@ -18,7 +18,8 @@ from ..process.children import Children, Streams
 from ..tasks import background
 
 _PROGRAM = (
-    "import sys; sys.path.append(sys.argv[1]); from train.write_out import main; main(sys.argv[2])"
+    "import sys; sys.path.append(sys.argv[1]); "
+    "from train.storage.write_out import main; main(sys.argv[2])"
 )
 _PATIENCE_SECONDS = 5.0
 

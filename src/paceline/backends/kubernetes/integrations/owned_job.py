@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from paceline.api.manifest import FROZEN_IN_SPEC, Job
 from paceline.backends.kubernetes import conventions
-from paceline.formats.served.edits import merged
+from paceline.formats.integrations.edits import merged
 from paceline.json_types import Json
 
 _VERSION = 1

@@ -15,9 +15,10 @@ from paceline.backends.kubernetes.conventions import OUR_STATUS
 from paceline.backends.kubernetes.events import Events
 from paceline.backends.kubernetes.integrations import owned_job
 from paceline.errors import FieldError
-from paceline.formats.served import edits, reading
-from paceline.formats.served.kinds import Kind, owner_of
-from paceline.formats.served.shapes import Scene, shaped
+from paceline.formats.integrations import edits
+from paceline.formats.integrations import reader
+from paceline.formats.integrations.foreign_status import Scene, shaped
+from paceline.formats.integrations.kinds import Kind, owner_of
 from paceline.json_types import Json
 from paceline.kube.api import Api, ApiError, Resource
 from paceline.kube.cache import Cache
@@ -56,12 +57,12 @@ class ForeignJob:
         self._place: tuple[str, str] = metadata["namespace"], metadata["name"]
         self._created = job_object.creation_time(obj)
         self._source: tuple[Json, Json | None] = {}, None  # of `_reading`
-        self._reading = reading.Reading()
+        self._reading = reader.Reading()
         self._echo = ""  # the resourceVersion after our own latest edit
 
     async def reconcile(self, job: Json | None) -> float | None:
         """Returns the seconds until a retry, or None. `job` is the job of the same name."""
-        if job_object.is_deleting(self.obj) or reading.is_anothers(self.obj):
+        if job_object.is_deleting(self.obj) or reader.is_anothers(self.obj):
             return None
         if job and self._owns(job) and not job_object.is_deleting(job):
             await self._sync(job)
@@ -82,9 +83,9 @@ class ForeignJob:
     def _owns(self, job: Json) -> bool:
         return owner_of(job) == (self._kind, self._uid) or job["metadata"]["uid"] == self._job_uid
 
-    def _read(self, runtime: Json | None) -> reading.Reading:
-        if (source := (reading.as_written(self.obj), runtime)) != self._source:
-            self._source, self._reading = source, reading.read(*source)
+    def _read(self, runtime: Json | None) -> reader.Reading:
+        if (source := (reader.as_written(self.obj), runtime)) != self._source:
+            self._source, self._reading = source, reader.read(*source)
         return self._reading
 
     async def _delete_if_job_is_gone(self) -> None:
@@ -96,9 +97,9 @@ class ForeignJob:
     async def _create_job(self, same_name: Json | None) -> Status | None:
         """Creates the job, or returns a status that says why it cannot."""
         runtime = None
-        if wanted := reading.runtime_named(reading.as_written(self.obj)):
+        if wanted := reader.runtime_named(reader.as_written(self.obj)):
             runtime = await self._api.find(Resource(*wanted[0].resource), self._place[0], wanted[1])
-        found = self._read(runtime := runtime and reading.as_written(runtime))
+        found = self._read(runtime := runtime and reader.as_written(runtime))
         if found.lacks_runtime:
             return Status(reason="NoSuchRuntime", message=found.problem)
         if found.job is None:
@@ -179,7 +180,7 @@ class ForeignJob:
 
     async def _write_status(self, scene: Scene, job: Json | None) -> None:
         obj, before = self.obj, self.obj.get("status", {})
-        if reading.as_written(obj) != self._source[0]:
+        if reader.as_written(obj) != self._source[0]:
             return  # it was edited during this reconcile, which starts another
         ours = {
             "version": 1,

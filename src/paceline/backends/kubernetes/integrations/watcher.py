@@ -8,7 +8,7 @@ from paceline.backends.kubernetes import conventions, job_object
 from paceline.backends.kubernetes.events import Events
 from paceline.backends.kubernetes.integrations.reconciler import Dependencies, ForeignJob
 from paceline.controller.workqueue import WorkQueue
-from paceline.formats.served.kinds import JOB_KINDS, Kind, kind_of
+from paceline.formats.integrations.kinds import JOB_KINDS, Kind, kind_of
 from paceline.json_types import Json
 from paceline.kube.api import Api, ApiError, Resource
 from paceline.kube.cache import Cache

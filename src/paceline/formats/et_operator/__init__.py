@@ -1,0 +1,1 @@
+"""Reads the kinds of et-operator."""

@@ -1,0 +1,354 @@
+"""Resumes the Hugging Face Trainer, which still writes and reads its own kind of checkpoint."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import shutil
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from transformers import TrainerCallback
+from transformers.trainer_utils import has_length
+
+from .. import sigterm, supervisor_client
+from ..objects import finite
+from ..patching import MethodPatch
+from ..peers import Peers
+from ..progress import Progress
+from ..resume import experiment
+from ..saving.schedule import SaveSchedule
+from ..storage.rounds import current_job
+from . import settings
+from .checkpoints import Checkpoint, CheckpointStore, private_directory, publish
+from .data import DataPosition
+
+Method = Callable[..., Any]
+
+
+class HuggingFaceCallback(TrainerCallback):  # type: ignore[misc]
+    """Saves on a planned stop and in between, finds where to resume, and reports progress.
+
+    Create it before the Trainer: after a change of size it adjusts `args` to keep the global batch.
+    With `keep_batch`, it refuses a size at which it cannot. `every` is the seconds between
+    checkpoints, which by default follows their cost. `accept_changes` is as for `State`.
+    """
+
+    def __init__(
+        self,
+        args: Any,
+        /,
+        *,
+        every: float | None = None,
+        keep_batch: bool = True,
+        accept_changes: bool = False,
+    ) -> None:
+        if args.save_only_model:
+            raise ValueError("training cannot resume with save_only_model; turn that off")
+        self._batch = settings.global_batch(args)
+        self._peers = peers = Peers()  # after `world_size`, which makes the process group
+        self._schedule = SaveSchedule(peers, every, snapshots=False)
+        self._directory, self._accept = Path(args.output_dir), accept_changes
+        self._descriptions = {"args": experiment.describe(settings.of_arguments(args), peers.size)}
+        self._patches: list[MethodPatch] = []
+        self._metrics: dict[str, Any] = {}
+        self._store = peers.run_on_rank0(lambda: CheckpointStore(self._directory))
+        found = peers.run_on_rank0(lambda: self._store and self._store.newest())
+        self._found: Checkpoint | None = peers.all_gather(found)[0]
+        self._checkpoint = str(self._found.path) if self._found else None
+        self._is_finished = self._is_epoch_over = self._has_diverged = False
+        self._saved_step = -1  # of the checkpoint that has all that has happened
+        self._saved_stop = ""  # what that checkpoint says of a stop
+        self._changed: list[str] = []  # arguments whose change the user has accepted
+        if self._found:
+            self._check_arguments(args, self._found, keep_batch)
+        else:
+            experiment.check(
+                None, self._descriptions["args"], self._directory, "args", accept_changes
+            )
+        supervisor_client.declare_resumable()
+
+    @property
+    def checkpoint(self) -> str | None:
+        """The newest intact checkpoint, for `trainer.train(resume_from_checkpoint=…)`."""
+        return self._checkpoint
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        if state.is_hyper_param_search:
+            raise RuntimeError("HuggingFaceCallback does not support a hyperparameter search")
+        if self._checkpoint and not state.global_step:
+            raise RuntimeError(
+                f"training would start from step 0, although {self._checkpoint} exists; "
+                "call trainer.train(resume_from_checkpoint=callback.checkpoint)"
+            )
+        peers, found = self._peers, self._found
+        self._trainer = trainer = _calling_trainer(self)
+        self._descriptions["trainer"] = experiment.describe(
+            settings.of_trainer(trainer), peers.size
+        )
+        self._position = DataPosition(parts["train_dataloader"], peers.rank, peers.size)
+        self._finite_check = finite.FiniteCheck(trainer.model.named_parameters())
+        self._is_finished, self._saved_step = state.global_step >= state.max_steps, -1
+        if found and found.step != state.global_step:  # the script has named another
+            found = None
+        saved = found.manifest.get("experiment", {}).get("trainer") if found else None
+        now = self._descriptions["trainer"]
+        checked = experiment.check(saved, now, self._directory, "trainer", self._accept)
+        if found:
+            self._resume(found, args, state)
+        if self._is_finished and checked.if_finished:
+            raise checked.if_finished
+        if self._store:
+            self._store.take_over(state.global_step)
+        self._undo_patches()
+        # No hook of a callback comes after the evaluation and the save that follow a step.
+        self._patches = [
+            MethodPatch(trainer, "_maybe_log_save_evaluate", self._after_step),
+            MethodPatch(trainer, "_save_checkpoint", self._save_as_asked),
+            MethodPatch(trainer, "_load_rng_state", self._load_random),
+            MethodPatch(trainer, "get_batch_samples", self._next_batches),
+        ]
+        if state.global_step < state.max_steps and (state.epoch or 0) > 1 and _is_stream(trainer):
+            self._patches.append(MethodPatch(trainer, "_run_epoch", self._resume_stream))
+        self._progress = Progress(state.global_step, parts["model"].parameters())
+        sigterm.install_handler()
+
+    def on_log(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        self._metrics.update(parts.get("logs") or {})
+
+    def on_epoch_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._is_epoch_over = False
+        self._position.begin_epoch()
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._is_epoch_over = True
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._undo_patches()
+        sigterm.restore_handler()
+        if self._peers.all_max([sigterm.is_received()])[0]:
+            sigterm.exit_stopped()
+
+    def _undo_patches(self) -> None:
+        while self._patches:
+            self._patches.pop().end()
+
+    def _check_arguments(self, args: Any, found: Checkpoint, keep_batch: bool) -> None:
+        now = self._descriptions["args"]
+        saved = found.manifest.get("experiment", {}).get("args") or settings.without_manifest(
+            found.path, now
+        )
+        self._changed = changed = experiment.check(
+            saved, now, self._directory, "args", self._accept
+        )[0]
+        batch = found.manifest.get("batch", self._batch)
+        if batch != self._batch and not set(changed) & set(settings.BATCH):
+            self._peers.log_on_rank0(settings.keep_batch(args, batch, exactly=keep_batch))
+            self._batch = batch
+
+    def _resume(self, found: Checkpoint, args: Any, state: Any) -> None:
+        trainer = self._trainer
+        stopped = found.manifest.get("stopped")
+        self._is_finished |= bool(stopped) and stopped in ("early", current_job()[0])
+        for callback in trainer.callback_handler.callbacks:  # such as the patience that is left
+            kept = state.stateful_callbacks.get(type(callback).__name__)
+            if isinstance(kept, dict):
+                vars(callback).update(kept.get("attributes", {}))
+        is_within_epoch = bool(state.epoch % 1) and not args.ignore_data_skip
+        self._position.load(found.path, is_within_epoch=is_within_epoch)
+        if "learning_rate" in self._changed:
+            _rescale_rates(trainer, args.learning_rate)
+        args.eval_on_start, self._saved_step = False, found.step
+        self._peers.log_on_rank0(f"resumed at step {found.step} from {found.path}")
+
+    def _resume_stream(self, run: Method, **named: Any) -> None:
+        """Resumes a stream in its saved pass. The Trainer would assume the first pass."""
+        epoch, share = divmod(self._trainer.state.epoch, 1)
+        if named["epoch"] < epoch:
+            return
+        if named["epoch"] == epoch and not self._trainer.args.ignore_data_skip:
+            done = round(share * named["steps_in_epoch"])
+            named.update(epochs_trained=named["epoch"], steps_trained_in_current_epoch=done)
+        run(**named)
+
+    def _load_random(self, load: Method, checkpoint: str) -> None:
+        if not self._position.is_restored:
+            load(checkpoint)
+
+    def _next_batches(self, take: Method, *arguments: Any, **named: Any) -> Any:
+        if not self._is_finished:
+            return take(*arguments, **named)
+        self._trainer.control.should_training_stop = True  # it would look only after a step
+        return [], None
+
+    def _after_step(self, act: Method, *arguments: Any, **named: Any) -> None:
+        """Stops or saves if that is due. The Trainer calls it after each step and each epoch."""
+        trainer = self._trainer
+        step, total = trainer.state.global_step, trainer.state.max_steps
+        if self._is_finished:
+            return
+        is_outdated = self._saved_step == step and trainer.control.should_evaluate
+        self._saved_step = -1 if is_outdated else self._saved_step
+        act(*arguments, **named)
+        control = trainer.control
+        is_last = control.should_training_stop or step >= total
+        self._progress.note(step, total, self._metrics, now=is_last)
+        self._metrics = {}
+        # A run that resumed from an epoch's last step would skip the evaluation at its end.
+        is_closing = is_last or control.should_epoch_stop or not trainer.state.epoch % 1
+        if self._is_epoch_over and is_last:
+            self._save_extra(is_last=True)
+        elif not _is_stream(trainer) if self._is_epoch_over else not is_closing:
+            decision = self._schedule.sync() if self._schedule.is_due() else None
+            if is_outdated or (decision and (decision.stop or decision.checkpoint)):
+                self._save_extra()
+            if decision and decision.stop:
+                self._progress.note(step, total, {}, now=True)
+                if self._saved_step == step:
+                    where = self._checkpoint
+                    self._peers.log_on_rank0(f"stopping as asked; step {step} is saved in {where}")
+                sigterm.exit_stopped()
+
+    def _save_as_asked(self, save: Method, *arguments: Any, **named: Any) -> None:
+        args, began, is_finite = self._trainer.args, time.monotonic(), self._is_finite()
+        self._check_turn()
+        with _overridden(args, **({} if is_finite else {"save_total_limit": None})):
+            save(*arguments, **named)
+        path = self._directory / f"checkpoint-{self._trainer.state.global_step}"
+        self._position.save(path)
+        self._peers.barrier()
+        self._run_on_all(
+            lambda: self._write_manifest(path, finite=is_finite, extra=False),
+            f"cannot finish {path}",
+        )
+        self._note_saved(path if is_finite else None, began)
+
+    def _save_extra(self, *, is_last: bool = False) -> None:
+        trainer, began = self._trainer, time.monotonic()
+        step, drafts = trainer.state.global_step, private_directory(self._directory) / "drafts"
+        if self._saved_step == step and self._saved_stop == self._why_stopped():
+            return
+        if not self._is_finite():
+            self._schedule.saved(0, to_disk=True)
+            return
+        self._check_turn()
+        draft, path = drafts / f"checkpoint-{step}", self._directory / f"_checkpoint-{step}"
+
+        def write() -> None:
+            # So that it neither rotates, nor is pushed, nor counts as the best checkpoint.
+            apart = {"save_total_limit": None, "push_to_hub": False, "save_strategy": "no"}
+            elsewhere = MethodPatch(trainer, "_get_output_dir", lambda *_, **__: str(drafts))
+            try:
+                with _overridden(trainer.args, **apart):
+                    type(trainer)._save_checkpoint(trainer, trainer.model_wrapped, None)
+            finally:
+                elsewhere.end()
+            self._position.save(draft)
+
+        def finish() -> None:
+            self._write_manifest(draft, finite=True, extra=True)
+            if trainer.args.should_save:
+                publish(draft, self._directory)
+
+        failure = f"cannot write {path}"
+        is_written = self._run_on_all(write, failure, is_last) and self._run_on_all(
+            finish, failure, is_last
+        )
+        if trainer.args.should_save:
+            shutil.rmtree(drafts, ignore_errors=True)
+        self._note_saved(path if is_written else None, began)
+
+    def _write_manifest(self, path: Path, **metadata: bool) -> None:
+        if self._store:
+            more = {"batch": self._batch, "stopped": self._why_stopped()}
+            self._store.write_manifest(path, {**metadata, **more, "experiment": self._descriptions})
+
+    def _note_saved(self, path: Path | None, began: float) -> None:
+        state = self._trainer.state
+        if self._store:
+            self._store.prune(state.best_model_checkpoint)
+        if path:
+            self._checkpoint, self._saved_step = str(path), state.global_step
+            self._saved_stop = self._why_stopped()
+        self._peers.barrier()  # or an exit would cut rank 0 short
+        self._schedule.saved(time.monotonic() - began, to_disk=True)
+
+    def _why_stopped(self) -> str:
+        """Returns "early" for a permanent stop, or the job's id for a stop in this job only."""
+        trainer = self._trainer
+        if not trainer.control.should_training_stop:
+            return ""
+        for each in trainer.callback_handler.callbacks:
+            if getattr(each, "early_stopping_patience_counter", -1) >= getattr(
+                each, "early_stopping_patience", 0
+            ):
+                return "early"
+        return current_job()[0] if trainer.state.global_step < trainer.state.max_steps else ""
+
+    def _is_finite(self) -> bool:
+        step = self._trainer.state.global_step
+        mine = self._finite_check.check(self._trainer.model.named_parameters()).unhealthy
+        unhealthy = [name for each in self._peers.all_gather(mine[:1]) for name in each]
+        if unhealthy and not self._has_diverged:
+            self._has_diverged = True
+            supervisor_client.tell("progress", not_finite={"step": step, "what": unhealthy[0]})
+            self._peers.log_on_rank0(
+                f"{unhealthy[0]} is not finite at step {step}; the last finite checkpoint is kept"
+            )
+        return not unhealthy
+
+    def _check_turn(self) -> None:
+        if self._peers.all_max([bool(self._store and self._store.is_superseded())])[0]:
+            raise RuntimeError(f"another run has taken over {self._directory}")
+
+    def _run_on_all(self, work: Callable[[], None], failure: str, is_fatal: bool = False) -> bool:
+        """Runs `work`, and returns whether it succeeded on every rank."""
+        problem = ""
+        try:
+            work()
+        except Exception as error:  # each file format has its own error for a full disk
+            problem = str(error) or type(error).__name__
+        if not (problem := max(self._peers.all_gather(problem))):
+            return True
+        if is_fatal:
+            raise RuntimeError(f"{failure}, so the finished training is not saved: {problem}")
+        self._peers.log_on_rank0(f"{failure}: {problem}; earlier checkpoints are kept")
+        return False
+
+
+def _is_stream(trainer: Any) -> bool:
+    """Returns whether the data has no length. The end of its pass is then known only afterwards."""
+    return not has_length(trainer.callback_handler.train_dataloader)
+
+
+def _calling_trainer(callback: object) -> Any:
+    """Finds the Trainer on the call stack, because a callback is not given the Trainer."""
+    frame = inspect.currentframe()
+    while frame:
+        handler = getattr(frame.f_locals.get("self"), "callback_handler", None)
+        if callback in getattr(handler, "callbacks", ()):
+            return frame.f_locals["self"]
+        frame = frame.f_back
+    raise RuntimeError("HuggingFaceCallback must be one of a Trainer's callbacks")
+
+
+@contextlib.contextmanager
+def _overridden(args: Any, **values: Any) -> Iterator[None]:
+    earlier = {name: getattr(args, name) for name in values}
+    vars(args).update(values)
+    try:
+        yield
+    finally:
+        vars(args).update(earlier)
+
+
+def _rescale_rates(trainer: Any, wanted: float) -> None:
+    """Applies an accepted new learning rate, which the checkpoint has overwritten."""
+    groups = trainer.optimizer.param_groups
+    if earlier := groups[0].get("initial_lr"):
+        for group in groups:
+            group["lr"] *= wanted / earlier
+            group["initial_lr"] *= wanted / earlier
+        trainer.lr_scheduler.base_lrs = [group["initial_lr"] for group in groups]

@@ -1,0 +1,1 @@
+"""Reads the objects that a script registers: their states, tensors and generators."""

@@ -1,0 +1,1 @@
+"""Finds the saved state, checks that it belongs to this run, and restores the script's position."""

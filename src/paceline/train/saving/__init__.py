@@ -1,0 +1,1 @@
+"""Decides when to save, and collects the state of all ranks."""
