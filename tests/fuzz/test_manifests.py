@@ -21,9 +21,9 @@ from paceline.client.manifests.submit import Manifests
 from paceline.client.targets import target_of
 from paceline.errors import InputError, spell
 from paceline.formats import read_bundle
+from paceline.formats.bundle import missing_references
 from paceline.formats.integrations import reader
 from paceline.formats.integrations.kinds import JOB_KINDS, kind_of
-from paceline.formats.references import dangling
 from paceline.lifecycle.preview import first_round
 
 YAML = [
@@ -37,7 +37,7 @@ YAML = [
 
 def work_with(bundle):
     """As `validate`, `convert` and `apply --dry-run` do."""
-    dangling(bundle)
+    missing_references(bundle)
     for context in ("cluster", ""):
         with contextlib.suppress(InputError):
             Manifests(bundle, {"cwd": "/"}, target_of(context, None), len)
@@ -134,7 +134,7 @@ def test_objects_that_the_operator_reads():
         except (ValueError, OverflowError):
             return False  # no API server would store it
         stored = stored | {"spec": spec if isinstance(spec, dict) else {}}
-        reader.is_anothers(stored)
+        reader.is_managed_elsewhere(stored)
         found = reader.read(reader.as_written(stored))
         assert bool(found.job) != bool(found.problem)
         return bool(found.job)

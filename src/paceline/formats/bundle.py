@@ -9,9 +9,11 @@ from pydantic import BaseModel, ValidationError
 from paceline.api.documents import Document
 from paceline.api.manifest import Job, Manifest
 from paceline.api.model import problems
-from paceline.api.queues import Sharing
+from paceline.api.queues import PriorityClass, Queue, QueueAlias, Sharing
 from paceline.api.scaling import ScaleRequest
 from paceline.errors import FieldError, InputError
+
+_NOT_IN_FILES = "is not in the file, so it must exist already"
 
 
 @dataclass
@@ -30,7 +32,7 @@ class Bundle:
     warnings: list[str] = field(default_factory=list)
     unfilled: list[str] = field(default_factory=list)  # a job may be shown with these, but not run
     runtimes: list[str] = field(default_factory=list)  # as KIND/NAME; only TrainJobs use them
-    lacking: list[str] = field(default_factory=list)  # a message for each such TrainJob
+    missing_runtimes: list[str] = field(default_factory=list)  # a message for each such TrainJob
 
     def warn(self, document: Document, warnings: Iterable[FieldError]) -> None:
         self.warnings += [document.locate(each.path, each.problem) for each in warnings]
@@ -63,3 +65,20 @@ def check_name(new: Manifest, earlier: Sequence[tuple[Manifest, Document]], noun
             raise FieldError(
                 ("metadata", "name"), f"also the name of the {noun} at {first}; rename one"
             )
+
+
+def missing_references(bundle: Bundle) -> Iterator[str]:
+    """Yields a warning for each object that the files refer to and do not contain."""
+
+    def names(*kinds: type) -> set[str]:
+        return {each.name for each, _, _ in bundle.sharing if isinstance(each, kinds)}
+
+    yield from bundle.missing_runtimes
+    for job, document in bundle.jobs:
+        if (queue := job.spec.queue) and queue not in names(Queue, QueueAlias):
+            yield document.locate(("spec", "queue"), f"the queue {queue} {_NOT_IN_FILES}")
+        if (name := job.spec.priority_class) and name not in names(PriorityClass):
+            yield document.locate(("spec", "priorityClass"), f"the class {name} {_NOT_IN_FILES}")
+    for alias, document, _ in bundle.sharing:
+        if isinstance(alias, QueueAlias) and (queue := alias.spec.queue) not in names(Queue):
+            yield document.locate(("spec", "queue"), f"the queue {queue} {_NOT_IN_FILES}")

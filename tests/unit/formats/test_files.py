@@ -9,7 +9,7 @@ from paceline.api.documents import read_documents, to_yaml
 from paceline.client.manifests.reading import read_files
 from paceline.errors import InputError
 from paceline.formats import read_bundle
-from paceline.formats.references import dangling
+from paceline.formats.bundle import missing_references
 
 KUEUE = "kueue.x-k8s.io/v1beta2"
 JOB = kubeflow("JAXJob", {"Worker": replica()})
@@ -55,7 +55,8 @@ def test_empty_metadata_is_unset_and_finalizers_are_left_behind():
 def test_what_is_referred_to_and_not_in_the_file_is_named():
     def said(*documents):
         return [
-            each.split(": ", 2)[2].partition(" is not")[0] for each in dangling(read(*documents))
+            each.split(": ", 2)[2].partition(" is not")[0]
+            for each in missing_references(read(*documents))
         ]
 
     labels = {f"kueue.x-k8s.io/{key}": "other" for key in ("queue-name", "priority-class")}

@@ -9,9 +9,12 @@ from harness import manifest
 from paceline.api.status import Condition, Grant, Group, Phase, RoleStatus, Status, format_time
 from paceline.backends.kubernetes import conventions
 from paceline.backends.kubernetes.integrations import owned_job
-from paceline.formats.integrations import edits
-from paceline.formats.integrations import reader
-from paceline.formats.integrations.foreign_status import Scene, shaped, status_as_written
+from paceline.formats.integrations import edits, reader
+from paceline.formats.integrations.foreign_status import (
+    StatusInput,
+    convert_status,
+    status_as_written,
+)
 from paceline.formats.integrations.kinds import KINDS, kind_of
 from paceline.installation.manifests.objects import objects, served_definitions
 from paceline.installation.settings import GROUPS
@@ -48,7 +51,7 @@ def at(time, phase, roles=None, **fields):
 
 
 def shape(document, status, **more):
-    return shaped(Scene(kind_of(document), job_of(document), status, 1, **more))
+    return convert_status(StatusInput(kind_of(document), job_of(document), status, 1, **more))
 
 
 def test_a_kubeflow_client_finds_the_state_in_the_last_condition_and_in_the_newest_true_one():
@@ -136,9 +139,9 @@ def test_edls_replica_spec_follows_the_size_and_is_not_read_back():
     stored, kind = edl(), kind_of(edl())
     for size in (2, 3):
         status = at(2, Phase.RUNNING, {"worker": (size,), "ps": (1,)})
-        stored = edits.merged(stored, edits.recording(kind, stored, job_of(stored), status))
+        stored = edits.merge_patch(stored, edits.edl_patch(kind, stored, job_of(stored), status))
         assert stored["spec"]["trainer"]["replicaSpec"]["spec"]["parallelism"] == size
-        assert edits.recording(kind, stored, job_of(stored), status) == {}
+        assert edits.edl_patch(kind, stored, job_of(stored), status) == {}
     assert stored["spec"]["pserver"]["replicaSpec"]["metadata"]["name"] == "job-pserver"
     assert reader.as_written(stored) == reader.as_written(edl())
 
@@ -183,18 +186,18 @@ def test_a_converted_job_can_show_the_status_of_its_format(document, field, said
 def test_a_request_is_copied_to_the_owner_only_where_that_says_just_the_same(document, patch):
     written, sizes = reader.as_written(document), {"worker": 3}
     kind, job = kind_of(document), job_of(document)
-    assert edits.asking(kind, written, None, job, sizes, suspend=True) == patch
-    assert edits.asking(kind, written, None, job, {}, suspend=False) == {}
+    assert edits.spec_patch(kind, written, None, job, sizes, suspend=True) == patch
+    assert edits.spec_patch(kind, written, None, job, {}, suspend=False) == {}
 
 
 def child_of(document):
-    owner = edits.merged(document, {"metadata": {"uid": "1"}})
+    owner = edits.merge_patch(document, {"metadata": {"uid": "1"}})
     made = owned_job.create(owner, job_of(document), None)
-    return edits.merged(made, {"metadata": {"resourceVersion": "1"}})
+    return edits.merge_patch(made, {"metadata": {"resourceVersion": "1"}})
 
 
 def followed(child, document, echo=False):
-    child = edits.merged(child, owned_job.update_patch(child, job_of(document), echo=echo))
+    child = edits.merge_patch(child, owned_job.update_patch(child, job_of(document), echo=echo))
     assert owned_job.update_patch(child, job_of(document), echo=False) == {}
     return child
 
@@ -204,7 +207,7 @@ def test_only_what_the_owner_changes_flows_down():
     child = child_of(pytorch(metadata=notes, runPolicy={"activeDeadlineSeconds": 9}, **ELASTIC))
     assert conventions.VACANT not in child["metadata"]["annotations"]
     asked = {"priority": 5, "scale": {"worker": 4}, "runPolicy": {"suspend": True}}
-    child = edits.merged(child, {"spec": asked})
+    child = edits.merge_patch(child, {"spec": asked})
     child["metadata"]["annotations"][conventions.RESTART] = "2"
 
     notes = {"annotations": {"new": "y", conventions.RESTART: "1"}}
@@ -225,7 +228,7 @@ def test_only_what_the_owner_changes_flows_down():
 )
 def test_a_spoilt_note_is_written_afresh(spoilt):
     child = child_of(pytorch())
-    edited = edits.merged(child, {"metadata": {"annotations": {conventions.SERVED: spoilt}}})
+    edited = edits.merge_patch(child, {"metadata": {"annotations": {conventions.SERVED: spoilt}}})
     assert followed(edited, pytorch()) == child
 
 
@@ -236,8 +239,10 @@ def test_a_fault_in_a_runtime_is_said_to_be_there():
 
 
 def test_a_job_for_multikueue_is_left_alone():
-    assert reader.is_anothers(pytorch(runPolicy={"managedBy": "kueue.x-k8s.io/multikueue"}))
-    assert not reader.is_anothers(pytorch(runPolicy="nonsense"))
+    assert reader.is_managed_elsewhere(
+        pytorch(runPolicy={"managedBy": "kueue.x-k8s.io/multikueue"})
+    )
+    assert not reader.is_managed_elsewhere(pytorch(runPolicy="nonsense"))
 
 
 def test_nothing_of_a_group_is_defined_or_allowed_unless_it_is_asked_for():

@@ -80,8 +80,10 @@ def test_a_namespaced_runtime_is_the_one_in_the_jobs_namespace():
     reference = {"name": "own", "kind": "TrainingRuntime"}
     job = train_job(metadata={"namespace": "b"}, runtimeRef=reference)
     assert converted(of("a", 2), of(None, 3), of("b", 4), job).roles["worker"].replicas == 4
-    assert "in another namespace" in read(of("a", 2), job).lacking[0]
-    assert "did you mean the TrainingRuntime own?" in read(of("a", 2), train_job()).lacking[0]
+    assert "in another namespace" in read(of("a", 2), job).missing_runtimes[0]
+    assert (
+        "did you mean the TrainingRuntime own?" in read(of("a", 2), train_job()).missing_runtimes[0]
+    )
 
 
 def test_the_trainer_is_laid_over_the_container_called_node():

@@ -14,7 +14,7 @@ from paceline.client.manifests.submit import Manifests
 from paceline.client.naming import label, request_warnings
 from paceline.client.targets import Target
 from paceline.errors import InputError
-from paceline.formats.references import dangling
+from paceline.formats.bundle import missing_references
 
 
 @click.command()
@@ -88,7 +88,7 @@ def validate(
         target,
         warn,
     )
-    for text in dangling(bundle):
+    for text in missing_references(bundle):
         warn(text)
     shared = (queues.label(each.dump()) for each in files.queue_objects)
     for name in (*bundle.runtimes, *shared, *(job.name for job in files.jobs)):
@@ -111,8 +111,8 @@ def convert(output: str, **reading: Any) -> None:
     paceline convert -f scale-out.yaml
     """
     bundle = read_files(**reading, to_run=False)
-    if bundle.lacking:
-        raise InputError("\n".join(bundle.lacking))
+    if bundle.missing_runtimes:
+        raise InputError("\n".join(bundle.missing_runtimes))
     for text in bundle.warnings:
         warn(text)
     items = [source.value for source in bundle.sources]

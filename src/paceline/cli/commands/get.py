@@ -154,9 +154,9 @@ def _news(batch: list[Change], shown: dict[str, Row], wide: bool, everywhere: bo
 def _with_aimaster(job: Job) -> Job:
     if "aimaster" not in job["metadata"].get("annotations", {}) or naming.is_request(job):
         return job
-    from paceline.formats.kubeflow.aimaster_status import shown  # slow to import
+    from paceline.formats.kubeflow.aimaster_status import with_aimaster_status  # slow to import
 
-    return shown(job)
+    return with_aimaster_status(job)
 
 
 def row_of(obj: Job, wide: bool, with_namespace: bool) -> dict[str, str]:

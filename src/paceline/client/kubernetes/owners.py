@@ -12,7 +12,7 @@ from paceline.api.manifest import Job
 from paceline.backends.kubernetes import conventions
 from paceline.client.kubernetes.connection import Connection
 from paceline.errors import FieldError, PacelineError
-from paceline.formats.integrations.edits import answering_restart, merged
+from paceline.formats.integrations.edits import merge_patch, restart_patch
 from paceline.formats.integrations.kinds import kind_of, owner_of
 from paceline.formats.integrations.reader import as_written, read
 from paceline.json_types import Json
@@ -120,7 +120,7 @@ def _stored(source: Json) -> Json:
     spec = next(value for key, value in source.items() if key.lower() == "spec")
     stored = {"apiVersion": source["apiVersion"], "kind": source["kind"], "metadata": metadata}
     # The command restarts the job by itself, so the operator must not as well.
-    return merged(stored, answering_restart(stored)) | {"spec": spec}
+    return merge_patch(stored, restart_patch(stored)) | {"spec": spec}
 
 
 def _resource(obj: Json) -> Resource:

@@ -35,7 +35,7 @@ def read_files(
     documents = [document for each in filenames for document in _given(each, task_type)]
     documents = overridden(documents, overrides)
     bundle = read_bundle(documents, _split(command), _values(placeholders), task_type)
-    if not (bundle.jobs or bundle.requests or bundle.sharing or bundle.lacking):
+    if not (bundle.jobs or bundle.requests or bundle.sharing or bundle.missing_runtimes):
         empty = f"{', '.join(map(_name_of, filenames))}: no job in it"
         if not bundle.runtimes:
             held = "".join(f", only {label_of(each)}" for each in bundle.companions[:1])
@@ -44,7 +44,7 @@ def read_files(
         if to_run:
             raise InputError(empty)
         bundle.warnings.append(empty)
-    if to_run and (missing := bundle.lacking + bundle.unfilled):
+    if to_run and (missing := bundle.missing_runtimes + bundle.unfilled):
         raise InputError("\n".join(missing))
     bundle.warnings += bundle.unfilled
     for at, (job, document) in enumerate(bundle.jobs if image else ()):

@@ -116,8 +116,8 @@ def names_in(
     bundle = read_files(
         filenames, command=None, image=None, placeholders=(), task_type=None, to_run=False
     )
-    if bundle.lacking:
-        raise InputError("\n".join(bundle.lacking))
+    if bundle.missing_runtimes:
+        raise InputError("\n".join(bundle.missing_runtimes))
     found, shared = [], [(new, blamed) for new, blamed, _ in bundle.sharing]
     for manifest, document in (*bundle.requests, *bundle.jobs, *shared):
         with located([document]):

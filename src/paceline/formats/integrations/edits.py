@@ -13,13 +13,13 @@ from paceline.formats.kubeflow.aimaster_status import RESTART
 from paceline.json_types import Json
 
 
-def merged(under: Json, patch: Json) -> Json:
+def merge_patch(under: Json, patch: Json) -> Json:
     """Returns the result of a JSON merge patch."""
     result = dict(under)
     for key, value in patch.items():
         if isinstance(value, dict):
             inner = result.get(key)
-            result[key] = merged(inner if isinstance(inner, dict) else {}, value)
+            result[key] = merge_patch(inner if isinstance(inner, dict) else {}, value)
         elif value is None:
             result.pop(key, None)
         else:
@@ -27,7 +27,7 @@ def merged(under: Json, patch: Json) -> Json:
     return result
 
 
-def asking(
+def spec_patch(
     kind: Kind,
     written: Json,
     runtime: Json | None,
@@ -52,18 +52,18 @@ def asking(
     patch: Json = {}
     for path, value, meant in tries:
         edit = _setting(written, path, value)
-        if (result := read(merged(written, edit), runtime).job) and result.spec == meant.spec:
-            patch = merged(patch, edit)
+        if (result := read(merge_patch(written, edit), runtime).job) and result.spec == meant.spec:
+            patch = merge_patch(patch, edit)
     return patch
 
 
-def answering_restart(stored: Json) -> Json:
+def restart_patch(stored: Json) -> Json:
     """Returns the patch that clears AIMaster's restart annotation, or an empty patch."""
     signals = (stored["metadata"].get("annotations") or {}).get(RESTART, "").lower() == "true"
     return {"metadata": {"annotations": {RESTART: "false"}}} if signals else {}
 
 
-def recording(kind: Kind, stored: Json, job: Job, status: Status) -> Json:
+def edl_patch(kind: Kind, stored: Json, job: Job, status: Status) -> Json:
     """Returns the patch that records each role's workload, as EDL's controller does."""
     patch: Json = {}
     for name, role in job.spec.roles.items() if kind.group == EDL and status.roles else ():
@@ -76,10 +76,12 @@ def recording(kind: Kind, stored: Json, job: Job, status: Status) -> Json:
             "spec": {"parallelism" if theirs == "trainer" else "replicas": size},
         }
         edit = _setting(
-            stored, ("spec", theirs), {RECORD: merged(record, {"spec": {"template": template}})}
+            stored,
+            ("spec", theirs),
+            {RECORD: merge_patch(record, {"spec": {"template": template}})},
         )
-        if merged(stored, edit) != stored:
-            patch = merged(patch, edit)
+        if merge_patch(stored, edit) != stored:
+            patch = merge_patch(patch, edit)
     return patch
 
 

@@ -34,7 +34,7 @@ _EDL_PHASES = {
 
 
 @dataclass(frozen=True)
-class Scene:
+class StatusInput:
     """Everything from which another system's status is computed."""
 
     kind: Kind
@@ -42,12 +42,12 @@ class Scene:
     status: Status
     created: float
     earlier: Json = field(default_factory=dict)  # the result last time
-    objection: str = ""  # why the latest edit has not been applied
+    edit_error: str = ""  # why the latest edit has not been applied
     scaler: str = ""  # the scale request under way, as KIND:NAMESPACE/NAME
 
     @property
     def message(self) -> str:
-        return "; ".join(filter(None, [self.objection, self.status.message]))
+        return "; ".join(filter(None, [self.edit_error, self.status.message]))
 
     def role(self, name: str) -> RoleStatus:
         role = self.status.roles.get(name, RoleStatus())
@@ -57,8 +57,10 @@ class Scene:
         return role
 
 
-def shaped(scene: Scene) -> Json:
-    return {TRAINER: _trainer, ET: _et_operator, EDL: _edl}.get(scene.kind.group, _kubeflow)(scene)
+def convert_status(inputs: StatusInput) -> Json:
+    return {TRAINER: _trainer, ET: _et_operator, EDL: _edl}.get(inputs.kind.group, _kubeflow)(
+        inputs
+    )
 
 
 def status_as_written(view: Json) -> Json:
@@ -66,7 +68,7 @@ def status_as_written(view: Json) -> Json:
     with contextlib.suppress(FieldError):  # it is invalid, or is a scale request
         if kind := _origin_of(job := load(Job, view)):
             created = datetime.fromisoformat(view["metadata"]["creationTimestamp"]).timestamp()
-            return shaped(Scene(kind, job, Status.load(view["status"]), created))
+            return convert_status(StatusInput(kind, job, Status.load(view["status"]), created))
     return dict(view["status"])
 
 
@@ -91,20 +93,22 @@ def foreign_role_names(job: Job | None) -> dict[str, str]:
     return found
 
 
-def _conditions(scene: Scene, state: str | None, milestones: Sequence[str] = ()) -> list[Json]:
+def _conditions(
+    inputs: StatusInput, state: str | None, milestones: Sequence[str] = ()
+) -> list[Json]:
     """Returns the conditions, with the current state last.
 
     Clients take the last condition, or the newest true condition, for the job's state. So a true
     condition always has a type that they know.
     """
-    status, earlier = scene.status, {c["type"]: c for c in scene.earlier.get("conditions", ())}
-    now = max((each.last_transition_time for each in status.conditions), default=scene.created)
+    status, earlier = inputs.status, {c["type"]: c for c in inputs.earlier.get("conditions", ())}
+    now = max((each.last_transition_time for each in status.conditions), default=inputs.created)
 
     def condition(name: str, holds: bool, message: str, reason: str = "") -> Json:
         old, value = earlier.get(name, {}), str(holds)
         since = old["lastTransitionTime"] if old.get("status") == value else format_time(now)
-        since = format_time(scene.created) if name == "Created" else since
-        said = {"reason": reason or _reason(scene.kind, name), "message": message}
+        since = format_time(inputs.created) if name == "Created" else since
+        said = {"reason": reason or _reason(inputs.kind, name), "message": message}
         times = {"lastTransitionTime": since, "lastUpdateTime": since}
         return {"type": name, "status": value, **said, **times}
 
@@ -116,16 +120,16 @@ def _conditions(scene: Scene, state: str | None, milestones: Sequence[str] = ())
             name,
             False,
             "",
-            _reason(scene.kind, ended if name == "Suspended" else state or "Created"),
+            _reason(inputs.kind, ended if name == "Suspended" else state or "Created"),
         )
         for name, old in earlier.items()
         if name in ("Running", "Restarting", "Scaling", "Suspended") and name != state
     ]
-    if scene.objection:
-        over.append(condition("Accepted", False, scene.objection, "Invalid"))
-    if scene.job is None:
+    if inputs.edit_error:
+        over.append(condition("Accepted", False, inputs.edit_error, "Invalid"))
+    if inputs.job is None:
         failed = status.phase is Phase.FAILED
-        reason = f"{scene.kind.name}FailedValidation" if failed else status.reason
+        reason = f"{inputs.kind.name}FailedValidation" if failed else status.reason
         return [condition("Failed" if failed else "Created", failed, status.message, reason)]
     begun = [condition("Created", True, "" if state else status.message)]
     begun += [condition(name, True, "") for name in milestones]
@@ -136,36 +140,36 @@ def _reason(kind: Kind, state: str) -> str:
     return _TRAINER_REASONS.get(state, state) if kind.group == TRAINER else kind.name + state
 
 
-def _job_status(scene: Scene, state: str | None, milestones: Sequence[str] = ()) -> Json:
-    status, job, replicas = scene.status, scene.job, {}
+def _job_status(inputs: StatusInput, state: str | None, milestones: Sequence[str] = ()) -> Json:
+    status, job, replicas = inputs.status, inputs.job, {}
     for name, theirs in foreign_role_names(job).items():
         assert job
-        role, labels = scene.role(name), sorted(labels_of(job, (name, 1)).items())
+        role, labels = inputs.role(name), sorted(labels_of(job, (name, 1)).items())
         selector = ",".join(f"{k}={v}" for k, v in labels if not k.endswith(_OF_ONE_POD))
         counts = {"active": role.active, "succeeded": role.succeeded, "failed": role.failed}
         replicas[theirs] = counts | {"selector": selector}
     # Flyte fails a job that has no start time after a minute, even in a queue.
     waits = job is not None and status.phase is not Phase.SUSPENDED
     times = {
-        "startTime": status.start_time or (scene.created if waits else None),
+        "startTime": status.start_time or (inputs.created if waits else None),
         "completionTime": status.completion_time,
     }
     return {
-        "conditions": _conditions(scene, state, milestones),
+        "conditions": _conditions(inputs, state, milestones),
         "replicaStatuses": replicas,
         **{name: format_time(when) for name, when in times.items() if when is not None},
     }
 
 
-def _kubeflow(scene: Scene) -> Json:
-    state = (_STATES | {Phase.SCALING: "Restarting"}).get(scene.status.phase)
-    aimaster = scene.job and aimaster_status.status_of(scene.job, scene.status)
-    return _job_status(scene, state) | ({"aimaster": aimaster} if aimaster else {})
+def _kubeflow(inputs: StatusInput) -> Json:
+    state = (_STATES | {Phase.SCALING: "Restarting"}).get(inputs.status.phase)
+    aimaster = inputs.job and aimaster_status.status_of(inputs.job, inputs.status)
+    return _job_status(inputs, state) | ({"aimaster": aimaster} if aimaster else {})
 
 
-def _et_operator(scene: Scene) -> Json:
-    status, job, group = scene.status, scene.job, scene.status.group
-    scaling = scene.scaler and status.phase is Phase.RUNNING
+def _et_operator(inputs: StatusInput) -> Json:
+    status, job, group = inputs.status, inputs.job, inputs.status.group
+    scaling = inputs.scaler and status.phase is Phase.RUNNING
     state = "Scaling" if scaling else _STATES.get(status.phase)
     milestones = ["WorkersCreated", "WorkersReady", "LauncherCreated"] if status.round else []
 
@@ -175,24 +179,24 @@ def _et_operator(scene: Scene) -> Json:
     running = (
         group.present - group.standing("held", "retired") if group and group.running else set()
     )
-    return _job_status(scene, state, milestones) | {
+    return _job_status(inputs, state, milestones) | {
         "phase": state or "Created",
         "restartCount": max(status.round - 1, 0),
         "targetWorkers": workers(status.grant.slots()),
         "currentWorkers": workers(running - from_ranges(group.finished if group else {})),
-        **({"currentScaler": scene.scaler} if scene.scaler else {}),
+        **({"currentScaler": inputs.scaler} if inputs.scaler else {}),
     }
 
 
-def _trainer(scene: Scene) -> Json:
+def _trainer(inputs: StatusInput) -> Json:
     """Returns the status of a TrainJob. It counts batch Jobs, and each role stands for one."""
-    phase, job, jobs = scene.status.phase, scene.job, []
+    phase, job, jobs = inputs.status.phase, inputs.job, []
     states = _STATES | {Phase.SCALING: "Restarting", Phase.SUCCEEDED: "Complete"}
     for name in job.spec.roles if job else ():
         assert job
-        role = scene.role(name)
+        role = inputs.role(name)
         facts = {
-            "active": not scene.status.final and scene.status.replicas > 0,
+            "active": not inputs.status.final and inputs.status.replicas > 0,
             "ready": role.active > 0 and role.active + role.succeeded >= role.desired,
             "succeeded": phase is Phase.SUCCEEDED,
             "failed": phase is Phase.FAILED,
@@ -200,14 +204,14 @@ def _trainer(scene: Scene) -> Json:
         }
         counts = {key: int(holds) for key, holds in facts.items()}
         jobs.append({"name": labels_of(job, (name, 0)).get(_STEP, name), **counts})
-    return {"conditions": _conditions(scene, states.get(phase)), "jobsStatus": jobs}
+    return {"conditions": _conditions(inputs, states.get(phase)), "jobsStatus": jobs}
 
 
-def _edl(scene: Scene) -> Json:
-    status, roles = scene.status, scene.job.spec.roles if scene.job else {}
+def _edl(inputs: StatusInput) -> Json:
+    status, roles = inputs.status, inputs.job.spec.roles if inputs.job else {}
     phase = _EDL_PHASES.get(status.phase, "creating")
     parts = {
-        theirs.upper(): scene.role(name) for name, theirs in EDL_ROLES.items() if name in roles
+        theirs.upper(): inputs.role(name) for name, theirs in EDL_ROLES.items() if name in roles
     }
     if "worker" in roles and roles["worker"].restart_policy != "Never":
         # The controller does the work of a fault-tolerant job's master, which is always up.
@@ -215,7 +219,7 @@ def _edl(scene: Scene) -> Json:
         parts = {"MASTER": master} | parts
     return {
         "phase": phase,
-        "reason": scene.message,
+        "reason": inputs.message,
         "scale_status": {},
         "replica_statuses": [
             {"training_resource_type": name, **_edl_states(role, phase)}

@@ -26,7 +26,7 @@ _OWN, _RUNTIME = "job", "runtime"  # in place of the names of files
 
 
 @dataclass(frozen=True)
-class Reading:
+class ReadResult:
     job: Job | None = None
     problem: str = ""  # why there is no job
     lacks_runtime: bool = False
@@ -34,7 +34,7 @@ class Reading:
     companions: list[Json] = field(default_factory=list)
     document: Document | None = None
 
-    def blame(self, error: FieldError) -> str:
+    def describe_error(self, error: FieldError) -> str:
         """Describes an error in the native job by the field of the object that caused it."""
         assert self.document
         return _plain(self.document.locate(error.path, error.problem))
@@ -61,22 +61,22 @@ def as_written(stored: Json) -> Json:
     return head | {"metadata": kept, "spec": spec}
 
 
-def read(written: Json, runtime: Json | None = None) -> Reading:
+def read(written: Json, runtime: Json | None = None) -> ReadResult:
     """Converts an object. `runtime` is the runtime that a TrainJob names, if the cluster has it."""
     sources = {_OWN: written} | ({_RUNTIME: runtime} if runtime else {})
     try:
         documents = [Document(name, check_depth(value), {(): 1}) for name, value in sources.items()]
         bundle = read_bundle(documents)
     except InputError as error:
-        return Reading(problem="; ".join(map(_plain, str(error).splitlines())))
+        return ReadResult(problem="; ".join(map(_plain, str(error).splitlines())))
     if not bundle.jobs:
         wanted = runtime_named(written)
         assert wanted
         problem = f"there is no {wanted[0].name} {wanted[1]}; the job starts when it exists"
-        return Reading(problem=f"spec.runtimeRef: {problem}", lacks_runtime=True)
+        return ReadResult(problem=f"spec.runtimeRef: {problem}", lacks_runtime=True)
     ((job, document),) = bundle.jobs
     warnings, companions = map(_plain, bundle.warnings), [each.value for each in bundle.companions]
-    return Reading(job, warnings=list(warnings), companions=companions, document=document)
+    return ReadResult(job, warnings=list(warnings), companions=companions, document=document)
 
 
 def runtime_named(written: Json) -> tuple[Kind, str] | None:
@@ -91,7 +91,7 @@ def runtime_named(written: Json) -> tuple[Kind, str] | None:
     return next(kind for kind in RUNTIME_KINDS if kind.name == wanted.kind), wanted.name
 
 
-def is_anothers(stored: Json) -> bool:
+def is_managed_elsewhere(stored: Json) -> bool:
     """Returns whether MultiKueue runs this job on another cluster, and writes its status here."""
     spec = stored.get("spec") or {}
     places = (each for each in (spec, spec.get("runPolicy")) if isinstance(each, dict))

@@ -15,7 +15,7 @@ def status_of(job: Job, status: Status) -> Json | None:
     return _block(job.dump() | {"status": status.dump()})
 
 
-def shown(view: Json) -> Json:
+def with_aimaster_status(view: Json) -> Json:
     """Returns the job that `get` shows, with `status.aimaster` added."""
     block = _block(view)
     return view | {"status": view["status"] | {"aimaster": block}} if block else view

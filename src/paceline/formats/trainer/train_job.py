@@ -18,7 +18,7 @@ def read(document: Document, bundle: Bundle) -> None:
     if isinstance(found, str):
         bundle.warn(document, source.unknown_fields())
         if found:
-            bundle.lacking.append(document.locate(("spec", "runtimeRef", "name"), found))
+            bundle.missing_runtimes.append(document.locate(("spec", "runtimeRef", "name"), found))
         return
     runtime_document, runtime = found
     joined = runtimes.TrainJobDocument(

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from paceline.api.manifest import FROZEN_IN_SPEC, Job
 from paceline.backends.kubernetes import conventions
-from paceline.formats.integrations.edits import merged
+from paceline.formats.integrations.edits import merge_patch
 from paceline.json_types import Json
 
 _VERSION = 1
@@ -47,7 +47,7 @@ def create(owner: Json, job: Job, runtime: Json | None) -> Json:
         | LastApplied(_digests(live), runtime).annotation(),
         "ownerReferences": [reference | {"controller": True, "blockOwnerDeletion": True}],
     }
-    return merged(stored, conventions.scale_patch(stored, conventions.sizes(stored)))
+    return merge_patch(stored, conventions.scale_patch(stored, conventions.sizes(stored)))
 
 
 def update_patch(stored: Json, job: Job, *, echo: bool) -> Json:
@@ -66,7 +66,7 @@ def update_patch(stored: Json, job: Job, *, echo: bool) -> Json:
         spec["roles"] = changed
     if echo:
         spec.get("runPolicy", {}).pop("suspend", None)
-        sizes = conventions.scale_patch(merged(stored, patch), conventions.sizes(stored))
+        sizes = conventions.scale_patch(merge_patch(stored, patch), conventions.sizes(stored))
         patch = _joined(patch, sizes)
     metadata = {
         "annotations": LastApplied(_digests(live), note.runtime).annotation(),
@@ -107,6 +107,6 @@ def _changes(given: object, live: Json) -> Json:
 
 
 def _joined(one: Json, other: Json) -> Json:
-    """Combines two merge patches. Unlike `merged`, it keeps their nulls."""
+    """Combines two merge patches. Unlike `merge_patch`, it keeps their nulls."""
     both = (key for key in other if isinstance(one.get(key), dict))
     return one | other | {key: _joined(one[key], other[key]) for key in both}

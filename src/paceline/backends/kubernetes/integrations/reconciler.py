@@ -15,9 +15,8 @@ from paceline.backends.kubernetes.conventions import OUR_STATUS
 from paceline.backends.kubernetes.events import Events
 from paceline.backends.kubernetes.integrations import owned_job
 from paceline.errors import FieldError
-from paceline.formats.integrations import edits
-from paceline.formats.integrations import reader
-from paceline.formats.integrations.foreign_status import Scene, shaped
+from paceline.formats.integrations import edits, reader
+from paceline.formats.integrations.foreign_status import StatusInput, convert_status
 from paceline.formats.integrations.kinds import Kind, owner_of
 from paceline.json_types import Json
 from paceline.kube.api import Api, ApiError, Resource
@@ -37,7 +36,7 @@ class Dependencies:
     api: Api
     jobs: Cache[Json]
     events: Events
-    scaler: Callable[[Json], str]  # of a job, for `Scene.scaler`
+    scaler: Callable[[Json], str]  # of a job, for `StatusInput.scaler`
 
 
 @dataclass(frozen=True)
@@ -57,19 +56,19 @@ class ForeignJob:
         self._place: tuple[str, str] = metadata["namespace"], metadata["name"]
         self._created = job_object.creation_time(obj)
         self._source: tuple[Json, Json | None] = {}, None  # of `_reading`
-        self._reading = reader.Reading()
+        self._reading = reader.ReadResult()
         self._echo = ""  # the resourceVersion after our own latest edit
 
     async def reconcile(self, job: Json | None) -> float | None:
         """Returns the seconds until a retry, or None. `job` is the job of the same name."""
-        if job_object.is_deleting(self.obj) or reader.is_anothers(self.obj):
+        if job_object.is_deleting(self.obj) or reader.is_managed_elsewhere(self.obj):
             return None
         if job and self._owns(job) and not job_object.is_deleting(job):
             await self._sync(job)
         elif self._job_uid or (job and self._owns(job)):
             await self._delete_if_job_is_gone()
         elif status := await self._create_job(job):
-            await self._write_status(Scene(self._kind, None, status, self._created), None)
+            await self._write_status(StatusInput(self._kind, None, status, self._created), None)
             needs_runtime = self._reading.lacks_runtime or self._source[1]
             return _RETRY_SECONDS if needs_runtime or status.reason == "Refused" else None
         return None
@@ -83,7 +82,7 @@ class ForeignJob:
     def _owns(self, job: Json) -> bool:
         return owner_of(job) == (self._kind, self._uid) or job["metadata"]["uid"] == self._job_uid
 
-    def _read(self, runtime: Json | None) -> reader.Reading:
+    def _read(self, runtime: Json | None) -> reader.ReadResult:
         if (source := (reader.as_written(self.obj), runtime)) != self._source:
             self._source, self._reading = source, reader.read(*source)
         return self._reading
@@ -115,7 +114,7 @@ class ForeignJob:
                 await self._claim(claim)
             self._deps.jobs.put(await self._api.create(JOBS, new))
         except FieldError as error:
-            return without_valid_spec(Status(), found.blame(error), self._created)
+            return without_valid_spec(Status(), found.describe_error(error), self._created)
         except ApiError as error:
             if error.code not in _REFUSALS:
                 raise
@@ -140,33 +139,33 @@ class ForeignJob:
             return  # it is from a newer Paceline, or was edited, and says so itself
         job = job.with_metadata(annotations=obj["metadata"].get("annotations", {}))
         found = self._read(owned_job.LastApplied.on(obj).runtime)
-        objection = found.problem
+        edit_error = found.problem
         if found.job:
             if path := job.frozen_change(found.job):
-                objection = found.blame(FieldError(path, _FROZEN))
+                edit_error = found.describe_error(FieldError(path, _FROZEN))
             try:
                 if await self._copy_edits(obj, found.job, job, status):
                     return
             except ApiError as error:
                 if error.code not in _REFUSALS:
                     raise
-                objection = f"the cluster refuses the change: {error}"
-        scene = Scene(self._kind, job, status, self._created, scaler=self._deps.scaler(obj))
-        await self._write_status(replace(scene, objection=objection), obj)
+                edit_error = f"the cluster refuses the change: {error}"
+        inputs = StatusInput(self._kind, job, status, self._created, scaler=self._deps.scaler(obj))
+        await self._write_status(replace(inputs, edit_error=edit_error), obj)
 
     async def _copy_edits(self, obj: Json, wanted: Job, job: Job, status: Status) -> bool:
         """Copies the owner's edits to the job, or else the job's back. True if there was one."""
         version = self.obj["metadata"]["resourceVersion"]
         if patch := owned_job.update_patch(obj, wanted, echo=self._echo == version):
             return await self._patch_job(obj, patch)
-        if patch := edits.answering_restart(self.obj):
+        if patch := edits.restart_patch(self.obj):
             # The same token again, after a crash between the two writes, restarts nothing.
             token = {conventions.RESTART: f"{self._uid}-{version}"}
             await self._patch_job(obj, {"metadata": {"annotations": token}})
         else:
             sizes, suspend = conventions.sizes(obj), job.spec.run_policy.suspend
-            patch = edits.asking(self._kind, *self._source, wanted, sizes, suspend=suspend)
-            patch = patch or edits.recording(self._kind, self.obj, job, status)
+            patch = edits.spec_patch(self._kind, *self._source, wanted, sizes, suspend=suspend)
+            patch = patch or edits.edl_patch(self._kind, self.obj, job, status)
         if not patch:
             return False
         patch.setdefault("metadata", {})["resourceVersion"] = version
@@ -178,33 +177,33 @@ class ForeignJob:
         self._deps.jobs.put(patched := await self._api.patch(JOBS, *self._place, patch))
         return bool(patched["metadata"]["resourceVersion"] != obj["metadata"]["resourceVersion"])
 
-    async def _write_status(self, scene: Scene, job: Json | None) -> None:
+    async def _write_status(self, inputs: StatusInput, job: Json | None) -> None:
         obj, before = self.obj, self.obj.get("status", {})
         if reader.as_written(obj) != self._source[0]:
             return  # it was edited during this reconcile, which starts another
         ours = {
             "version": 1,
-            "phase": scene.status.phase.value,
-            "message": scene.message,
+            "phase": inputs.status.phase.value,
+            "message": inputs.message,
             "warnings": self._reading.warnings[:_MAX_WARNINGS],
         }
         if job:
             ours |= {"ownUid": self._uid, "jobUid": job["metadata"]["uid"]}
             ours |= {"jobGeneration": job["metadata"]["generation"]}
             ours |= {k: v for k, v in job.get("status", {}).items() if k in ("workers", "selector")}
-        body = shaped(replace(scene, earlier=before))
+        body = convert_status(replace(inputs, earlier=before))
         body |= {"observedGeneration": obj["metadata"]["generation"], OUR_STATUS: ours}
         if body != before:
             new = obj | {"status": body}
             self._cache.put(await self._api.replace(self._resource, new, "status"))
-            self._add_events(before.get(OUR_STATUS, {}), ours, scene)
+            self._add_events(before.get(OUR_STATUS, {}), ours, inputs)
 
-    def _add_events(self, old: Json, new: Json, scene: Scene) -> None:
-        status = scene.status
+    def _add_events(self, old: Json, new: Json, inputs: StatusInput) -> None:
+        status = inputs.status
         said = [(True, "Ignored", w) for w in new["warnings"] if w not in old.get("warnings", ())]
-        if scene.objection and not old.get("message", "").startswith(scene.objection):
-            said.append((True, "Invalid", scene.objection))
-        if scene.job is None and status.message != old.get("message"):
+        if inputs.edit_error and not old.get("message", "").startswith(inputs.edit_error):
+            said.append((True, "Invalid", inputs.edit_error))
+        if inputs.job is None and status.message != old.get("message"):
             said.append((True, status.reason, status.message))
         elif new["phase"] != old.get("phase") and status.message:
             said.append((status.phase is Phase.FAILED, new["phase"], status.message))
