@@ -131,7 +131,9 @@ class State:
         _open[self._directory] = self
         sigterm.install_handler()
         self._finish_if_done()
-        if self._restored and (self._total is None or self._step < self._total):
+        if not self._restored:
+            self._last.note_first_start()
+        elif self._total is None or self._step < self._total:
             self._begin_replay(self._restored)
 
     @property

@@ -167,6 +167,13 @@ class LastCommit:
         """Takes the restored states as copies. Asking a loader for its state may start workers."""
         self.copies = {name: _Copy(state, is_plain=False) for name, state in states.items()}
 
+    def note_first_start(self) -> None:
+        """Copies the dicts, schedulers and scalers, whose states are read with no side effect."""
+        for name, value in self._others.items():
+            if type(value) is dict or is_scheduler(value) or type(value).__name__ == "GradScaler":
+                with contextlib.suppress(Exception):  # the script may fill a dict only later
+                    self.copies[name] = _Copy(state_of(value), is_plain=False)
+
     def note_gradients(self) -> None:
         self._gradient_versions = _versions(list(self.gradients.values()))
 
