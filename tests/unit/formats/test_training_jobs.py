@@ -197,7 +197,7 @@ def test_a_field_that_changes_nothing_is_reported(job, said):
         (edl({"max-instance": 3}), "max-instance: is above min-instance, which needs fault_tol"),
         (edl({"max-instance": 1}), "spec.trainer.max-instance: is below min-instance"),
         (edl({"entrypoint": " "}), "spec.trainer.entrypoint: is empty"),
-        (edl({"passes": 2}, passes=3), "spec.passes: is not 2"),
+        (edl({"passes": 2}, passes=3), "spec.passes: differs from trainer.passes, which is 2"),
         (edl({"resources": {"limits": {"cpu": "x"}}}), "spec.trainer.resources.limits.cpu: "),
         (edl(VolumeMounts=[{"name": "v"}]), "spec.VolumeMounts[0].mountPath: this field is req"),
     ],
