@@ -153,7 +153,7 @@ def test_the_wheel_runs_a_job_whose_pytorch_is_in_another_environment(site):
     assert not the_user_can(ours / "bin/python", "-c", "import torch")
     assert not the_user_can(theirs / "bin/python", "-c", "import paceline")
     # With only the dependencies that the wheel names.
-    for module in ("cli.main", "backends.kubernetes.operator", "client.cluster.client"):
+    for module in ("cli.main", "backends.kubernetes.operator", "client.kubernetes.client"):
         checked(ours / "bin/python", "-c", f"import paceline.{module}", cwd="/", **AS_USER)
     run_the_main_job(site, theirs, ours)
 
