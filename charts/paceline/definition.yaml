@@ -92,8 +92,8 @@ spec:
             properties:
               framework:
                 type: string
-                description: How ranks are wired together, such as pytorch or generic.
-                  The default is pytorch.
+                description: How the ranks connect, such as pytorch or generic. The
+                  default is pytorch.
               roles:
                 type: object
                 description: The kinds of participant, by name. Most jobs have only
@@ -117,7 +117,7 @@ spec:
                       maximum: 100000
                     maxReplicas:
                       type: integer
-                      description: The most that it can be scaled to. Unset means
+                      description: The most replicas that it can have. Unset means
                         replicas.
                       minimum: 1
                       maximum: 100000
@@ -136,8 +136,8 @@ spec:
                         pattern: ^(?:[^\0]*)$
                     env:
                       type: object
-                      description: Environment variables by name, laid over the main
-                        container's.
+                      description: Environment variables by name, which override the
+                        main container's.
                       maxProperties: 10000
                       additionalProperties:
                         type: string
@@ -145,11 +145,11 @@ spec:
                       x-kubernetes-validations:
                       - rule: '!self.exists(name, !name.matches("^(?:[^=\\0\\s]+)$"))'
                         messageExpression: 'self.map(name, !name.matches("^(?:[^=\\0\\s]+)$"),
-                          "\"%s\" is not allowed: %s".format([name, "a variable''s
-                          name has no spaces and no ="]))[0]'
+                          "\"%s\" is not allowed: %s".format([name, "an environment
+                          variable''s name has no spaces and no ="]))[0]'
                     workingDir:
                       type: string
-                      description: The folder that ranks start in.
+                      description: The ranks' working directory.
                       pattern: ^(?:[^\0]*)$
                     image:
                       type: string
@@ -175,8 +175,8 @@ spec:
                       - ExitCode
                     template:
                       type: object
-                      description: A whole pod template. The role's other fields are
-                        laid over it.
+                      description: A whole pod template. The role's other fields override
+                        it.
                       additionalProperties:
                         x-kubernetes-preserve-unknown-fields: true
                     mainContainer:
@@ -185,14 +185,14 @@ spec:
                         the ranks.
                     port:
                       type: integer
-                      description: At which peers reach a pod, where the framework
-                        gives each replica a port.
+                      description: The port at which peers reach a pod, if the framework
+                        uses such a port.
                       minimum: 1
                       maximum: 65535
                     knownAs:
                       type: object
-                      description: The names, labels and variables by which another
-                        system knows a replica.
+                      description: The host name, labels and environment that another
+                        system gives a replica.
                       properties:
                         host:
                           type: string
@@ -200,18 +200,18 @@ spec:
                           pattern: ^(?:([a-z]|\$\(PACELINE_(JOB|ROLE)\))([-a-z0-9]|\$\(PACELINE_(JOB|ROLE|INDEX)\))*(\.([a-z]|\$\(PACELINE_(JOB|ROLE)\))([-a-z0-9]|\$\(PACELINE_(JOB|ROLE|INDEX)\))*)?)$
                         labels:
                           type: object
-                          description: Further labels of each pod.
+                          description: Extra labels of each pod.
                           additionalProperties:
                             type: string
                         labelsOfFirst:
                           type: object
-                          description: And those of the pod with index 0 alone.
+                          description: Extra labels of only the pod with index 0.
                           additionalProperties:
                             type: string
                         env:
                           type: object
-                          description: 'Further variables, made of the framework''s,
-                            such as {NODE: $(GROUP_RANK)}.'
+                          description: Extra environment variables, which can refer
+                            to those of the framework.
                           maxProperties: 100
                           additionalProperties:
                             type: string
@@ -219,8 +219,8 @@ spec:
                           x-kubernetes-validations:
                           - rule: '!self.exists(name, !name.matches("^(?:[^=\\0\\s]+)$"))'
                             messageExpression: 'self.map(name, !name.matches("^(?:[^=\\0\\s]+)$"),
-                              "\"%s\" is not allowed: %s".format([name, "a variable''s
-                              name has no spaces and no ="]))[0]'
+                              "\"%s\" is not allowed: %s".format([name, "an environment
+                              variable''s name has no spaces and no ="]))[0]'
                         finalizer:
                           type: string
                           description: Also holds each pod until its result has been
@@ -228,8 +228,8 @@ spec:
                           pattern: ^(?:[a-z0-9.-]{1,253}/[-\w.]{1,63})$
                     helper:
                       type: boolean
-                      description: It starts first, takes no part in training, and
-                        lasts until the job ends.
+                      description: A helper role starts first, does not train, and
+                        runs until the job ends.
                   x-kubernetes-validations:
                   - rule: self.?minReplicas.orValue(self.?replicas.orValue(1)) <=
                       self.?replicas.orValue(1)
@@ -323,7 +323,7 @@ spec:
                   dynamicWorkers:
                     type: boolean
                     description: Workers know only the servers and themselves, so
-                      they can come and go. The default is false.
+                      they can join and leave. The default is false.
               mpi:
                 type: object
                 description: 'For framework: mpi or horovod.'
@@ -351,8 +351,8 @@ spec:
                 properties:
                   passes:
                     type: integer
-                    description: How often the data is gone through, whatever the
-                      script says.
+                    description: The number of passes over the data. It overrides
+                      the script.
                     minimum: 1
                     maximum: 2147483647
               runPolicy:
@@ -361,7 +361,7 @@ spec:
                 properties:
                   backoffLimit:
                     type: integer
-                    description: How many failures are forgiven; -1 for all. Unset
+                    description: How many failures are retried; -1 for all. Unset
                       means none, or 3 for a script that uses paceline.train.
                     minimum: -1
                     maximum: 2147483647
@@ -389,8 +389,8 @@ spec:
                     maximum: 2147483647
                   cleanPodPolicy:
                     type: string
-                    description: 'Which replicas go when the job ends: those still
-                      running, none or all. The default is Running.'
+                    description: 'Which replicas are deleted when the job ends: Running,
+                      None or All. The default is Running.'
                     enum:
                     - Running
                     - None
@@ -418,7 +418,7 @@ spec:
                   restartScope:
                     type: string
                     description: 'What restarts after a failure: every replica, or
-                      only the one that failed. Unset means the framework''s own way.'
+                      only the one that failed. Unset means the framework''s default.'
                     enum:
                     - Group
                     - Replica
@@ -439,13 +439,14 @@ spec:
                     maximum: 1
                   maxSameError:
                     type: integer
-                    description: How often the same error is forgiven without progress.
+                    description: How often the same error is retried without progress.
                     minimum: 0
                     maximum: 2147483647
                   failFast:
                     type: boolean
-                    description: Gives up on an exception that repeats without progress.
-                      Unset means only on a slip in the code, such as a NameError.
+                    description: Fails the job on an exception that repeats without
+                      progress. Unset means only on a programming error, such as a
+                      NameError.
                   nodeFailureLimit:
                     type: integer
                     description: A node is avoided after this many failures on it.
@@ -454,7 +455,7 @@ spec:
                     maximum: 2147483647
                   logFolder:
                     type: string
-                    description: A shared folder to which each replica also writes
+                    description: A shared directory to which each replica also writes
                       its output.
                     pattern: ^(?:[^\0]+)$
                   progressPattern:
@@ -466,7 +467,7 @@ spec:
                   rules:
                     type: array
                     description: Your own causes of failure, tried before the built-in
-                      ones.
+                      causes.
                     maxItems: 100
                     items:
                       type: object
@@ -489,16 +490,16 @@ spec:
                           maxLength: 1000
                         retry:
                           type: boolean
-                          description: Whether another try can help. Unset leaves
-                            it to restartPolicy.
+                          description: Whether a retry can help. Unset leaves it to
+                            restartPolicy.
               queue:
                 type: string
                 description: The Queue, or Kueue's LocalQueue, whose quota the job
                   uses.
               priority:
                 type: integer
-                description: Higher jobs go first, and may displace. The default is
-                  0.
+                description: A higher priority starts first, and may preempt. The
+                  default is 0.
                 minimum: -2147483648
                 maximum: 2147483647
               priorityClass:
@@ -1039,8 +1040,8 @@ spec:
                 x-kubernetes-validations:
                 - rule: '!self.exists(name, !name.matches("^(?:[^=\\0\\s]+)$"))'
                   messageExpression: 'self.map(name, !name.matches("^(?:[^=\\0\\s]+)$"),
-                    "\"%s\" is not allowed: %s".format([name, "a variable''s name
-                    has no spaces and no ="]))[0]'
+                    "\"%s\" is not allowed: %s".format([name, "an environment variable''s
+                    name has no spaces and no ="]))[0]'
               timeoutSeconds:
                 type: integer
                 description: Limits the wait for new replicas, and each try of the
@@ -1114,15 +1115,15 @@ spec:
     schema:
       openAPIV3Schema:
         type: object
-        description: A quota, and who gets it.
+        description: A quota, and the rules for using it.
         properties:
           spec:
             type: object
-            description: A quota, and who gets it.
+            description: A quota, and the rules for using it.
             properties:
               quota:
                 type: object
-                description: 'What its jobs may use in all, like {nvidia.com/gpu:
+                description: 'The total that its jobs may use, like {nvidia.com/gpu:
                   4}.'
                 additionalProperties:
                   x-kubernetes-preserve-unknown-fields: true
@@ -1153,7 +1154,7 @@ spec:
                   properties:
                     quota:
                       type: object
-                      description: What its jobs may use in all.
+                      description: The total that its jobs may use.
                       additionalProperties:
                         x-kubernetes-preserve-unknown-fields: true
                         pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]{1,2}|[numkMGTPE]|[KMGTPE]i)?$
@@ -1179,7 +1180,7 @@ spec:
                       maxLength: 253
               otherResources:
                 type: string
-                description: What becomes of a request for a resource with no quota.
+                description: How a request for a resource with no quota is treated.
                   The default is Unlimited.
                 enum:
                 - Unlimited
@@ -1191,15 +1192,15 @@ spec:
                 maxLength: 253
               order:
                 type: string
-                description: Under Strict, no job passes one that is ahead of it.
+                description: Under Strict, no job starts before a job ahead of it.
                   The default is BestEffort.
                 enum:
                 - BestEffort
                 - Strict
               stopPolicy:
                 type: string
-                description: Hold admits nothing more. HoldAndDrain also sends running
-                  jobs back to wait. The default is None.
+                description: Hold admits nothing more. HoldAndDrain also requeues
+                  running jobs. The default is None.
                 enum:
                 - None
                 - Hold
@@ -1235,11 +1236,11 @@ spec:
                             type: string
               preemption:
                 type: object
-                description: Whom a waiting job may displace.
+                description: Which jobs a waiting job may preempt.
                 properties:
                   withinQueue:
                     type: string
-                    description: Which of the queue's own jobs must make room. The
+                    description: Which of the queue's own jobs can be preempted. The
                       default is LowerPriority.
                     enum:
                     - Never
@@ -1247,34 +1248,34 @@ spec:
                     - LowerOrNewerEqualPriority
                   reclaim:
                     type: string
-                    description: Which borrowers must give its quota back. The default
-                      is Any.
+                    description: Which borrowing jobs are preempted to reclaim quota.
+                      The default is Any.
                     enum:
                     - Never
                     - LowerPriority
                     - Any
                   toBorrow:
                     type: string
-                    description: Which borrowers must make room for a job that borrows
-                      too. The default is Never.
+                    description: Which borrowing jobs are preempted for a job that
+                      also borrows. The default is Never.
                     enum:
                     - Never
                     - LowerPriority
                   toBorrowUpTo:
                     type: integer
-                    description: The highest priority of a job that toBorrow displaces.
+                    description: The highest priority of a job that toBorrow preempts.
                     minimum: -2147483648
                     maximum: 2147483647
               whenCanBorrow:
                 type: string
-                description: Whether a flavor that it must borrow will do. The default
-                  is MayStopSearch.
+                description: Whether to accept a flavor that needs borrowing. The
+                  default is MayStopSearch.
                 enum:
                 - MayStopSearch
                 - TryNextFlavor
               whenCanPreempt:
                 type: string
-                description: Whether a flavor for which others must go will do. The
+                description: Whether to accept a flavor that needs preemption. The
                   default is TryNextFlavor.
                 enum:
                 - MayStopSearch
@@ -1338,8 +1339,8 @@ spec:
                 maxLength: 253
               stopPolicy:
                 type: string
-                description: Hold admits nothing more. HoldAndDrain also sends running
-                  jobs back to wait. The default is None.
+                description: Hold admits nothing more. HoldAndDrain also requeues
+                  running jobs. The default is None.
                 enum:
                 - None
                 - Hold

@@ -1,8 +1,8 @@
-"""Errors whose text is meant for the user, who never sees them as a traceback."""
+"""Errors whose text is for the user, who never sees them as a traceback."""
 
 
 class PacelineError(Exception):
-    """Something could not be done, through no fault of the request."""
+    """An operation failed although the request was valid."""
 
     exit_code = 1
 

@@ -1,4 +1,4 @@
-"""Where local state lives. Clients and the controller both find each other through this."""
+"""Locates the local state, through which clients and the controller find each other."""
 
 import contextlib
 import os
@@ -19,7 +19,7 @@ VERSION_MISMATCH = (
 class Home:
     """One user's state on one host.
 
-    Hosts that share a home folder over NFS each get their own, since processes and locks mean
+    Hosts that share a home directory over NFS each get their own, since processes and locks mean
     nothing elsewhere. Sockets need a short path and a local disk, so they are under /tmp.
     """
 
@@ -31,13 +31,13 @@ class Home:
             os.makedirs(self.root, 0o700, exist_ok=True)
             os.makedirs(os.path.dirname(self.state), 0o700, exist_ok=True)
             _make_private(self.state)
-            # The path is part of the name because a copy of the folder has the same id.
+            # The path is part of the name because a copy of the directory has the same id.
             where = zlib.crc32(os.fsencode(os.path.realpath(self.state)))
             self.runtime = f"/tmp/paceline-{os.geteuid()}-{self._id()}{where:08x}"
         except OSError as error:
             raise InputError(
                 f"cannot keep state in {self.root}: {error.strerror}; "
-                "set PACELINE_HOME to a folder of your own"
+                "set PACELINE_HOME to a directory that you own"
             ) from None
         self.database = os.path.join(self.state, "state.db")
         self.controller_log = os.path.join(self.state, "controller.log")
@@ -67,7 +67,7 @@ class Home:
         return os.path.join(self.job_folder(uid), "code")
 
     def _id(self) -> str:
-        """Random, so that nobody can claim the runtime folder before us."""
+        """Random, so that nobody can claim the runtime directory before us."""
         link = os.path.join(self.state, "id")
         # A symbolic link appears whole or not at all, also on NFS.
         with contextlib.suppress(FileNotFoundError):
@@ -89,6 +89,6 @@ def _make_private(folder: str) -> None:
     # Where NFS squashes root, what root makes belongs to nobody.
     squashed = os.geteuid() == 0 and status.st_uid == 65534 and not folder.startswith("/tmp/")
     if not stat.S_ISDIR(status.st_mode) or (status.st_uid != os.geteuid() and not squashed):
-        raise PermissionError(0, f"{folder} is not a folder that belongs to you")
+        raise PermissionError(0, f"{folder} is not a directory that belongs to you")
     if status.st_mode & 0o077:
         os.chmod(folder, 0o700)

@@ -126,7 +126,10 @@ def test_what_the_model_refuses_is_refused_with_the_reason(kubectl):
         (job("role", roles={"Worker": {}}), '"Worker" is not allowed: use at most 20'),
         (job("no-roles", roles={}), "spec.roles"),
         (job("many-roles", roles={f"r{at}": {} for at in range(33)}), "at most 32"),
-        (job("variable", {"env": {"A=B": ""}}), "a variable's name has no spaces and no ="),
+        (
+            job("variable", {"env": {"A=B": ""}}),
+            "an environment variable's name has no spaces and no =",
+        ),
         (job("number", {"env": {"A": 1}}), "must be of type string"),
         (job("nul", {"command": ["a\0"]}), "command[0]"),
         (job("low", {"minReplicas": 2}), "replicas is 1, outside 2 to 1; lower it or raise"),

@@ -68,7 +68,7 @@ def test_a_job_from_submission_to_deletion(user, client):
     # A handle stands for its own job, and never for a later one of the same name.
     again = client.submit(file, name="one", overrides={"spec.runPolicy.suspend": True})
     assert next(each for each in everything if each.deleted).uid == job.uid
-    with pytest.raises(paceline.NotFoundError, match="another has its name"):
+    with pytest.raises(paceline.NotFoundError, match="another job has its name"):
         client.suspend(job)
     client.delete(job)
     assert client.wait("one", "Suspended", timeout=TIMEOUT).uid == again.uid

@@ -64,7 +64,7 @@ def test_the_culprit_is_named_from_the_first_hang_until_after_the_replicas_have_
     user.reaches("Running", round=5)
     evicted = why(user)
     assert (evicted["cause"]["kind"], evicted["cause"]["index"]) == ("Eviction", 1)
-    assert "spent no retry" in evicted["action"]
+    assert "used no retry" in evicted["action"]
 
     fault(rank := random.randrange(8), "raise ValueError('\\x1b[31mno labels')")
     assert run.wait(120) == 1
@@ -76,6 +76,6 @@ def test_the_culprit_is_named_from_the_first_hang_until_after_the_replicas_have_
     assert last["earlier"][0]["stacks"] == asleep["stacks"]
     for shown in (text, user.printed().rpartition("job failed after")[2]):
         assert "in obey" in shown and "ValueError: no labels" in shown and "\x1b" not in shown
-        assert "gave up: failure 4; backoffLimit is 3" in shown
+        assert "failed the job: failure 4; backoffLimit is 3" in shown
     assert len(text.splitlines()) < 20
     assert "no ranks run" in user("stacks", "job", code=1).stderr

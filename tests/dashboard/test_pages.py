@@ -55,7 +55,7 @@ def test_a_live_job_is_killed_recovers_and_is_steered(user, page):
     os.kill(user.ranks(1, 2)[1]["pid"], signal.SIGKILL)
     expect(page.locator(".incidents li")).to_contain_text([re.compile("failure.*round 1.*SIGKILL")])
     expect(why).to_contain_text("worker-1, rank 1")
-    expect(why).to_contain_text("went on with round 2")
+    expect(why).to_contain_text("continued with round 2")
     expect(phase).to_have_text("Running")
     expect(figure(page, "Failures")).to_contain_text("1")
     expect(page.locator('[data-track="worker-1"] .sign.failure')).to_have_count(1)

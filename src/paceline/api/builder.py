@@ -82,7 +82,7 @@ class JobBuilder:
         return self._for(role, {"env": {name: value}})
 
     def request(self, resource: str, amount: str | float, *, role: str | None = None) -> Self:
-        """Asks for so much of a resource in each replica, as `request("memory", "4Gi")`."""
+        """Requests a resource for each replica, as in `request("memory", "4Gi")`."""
         return self._for(role, {"resources": {resource: amount}})
 
     def node_selector(self, key: str, value: str, *, role: str | None = None) -> Self:
@@ -104,7 +104,7 @@ class JobBuilder:
         return self._with({"spec": {"queue": name}})
 
     def suspend(self, suspended: bool = True) -> Self:
-        """Has the job wait until it is resumed."""
+        """Makes the job wait until it is resumed."""
         return self._with({"spec": {"runPolicy": {"suspend": suspended}}})
 
     def uid(self, uid: str) -> Self:
@@ -113,7 +113,7 @@ class JobBuilder:
         return self._with({"metadata": {"uid": uid}})
 
     def active(self, role: str, replicas: int) -> Self:
-        """For tests: has the status say that so many of a role's replicas are running."""
+        """For tests: sets the number of a role's running replicas in the status."""
         self._check_role(role)
         if type(replicas) is not int or replicas < 0:
             raise ValueError(f"active: takes a whole number from 0 up, not {replicas!r}")
@@ -131,7 +131,7 @@ class JobBuilder:
         return self._with({"conditions": {type: fields | {"lastTransitionTime": format_time(0)}}})
 
     def clone(self) -> Self:
-        """An equal builder."""
+        """Returns an equal builder."""
         return self._with({})
 
     @property

@@ -1,6 +1,5 @@
 """Reads YAML and JSON the way that kubectl does, and remembers the line of every field."""
 
-import codecs
 import json
 import math
 import re
@@ -31,12 +30,6 @@ _FLOAT = re.compile(r"[-+]?(\.[0-9]+|[0-9]+(\.[0-9]*)?)([eE][-+]?[0-9]+)?")
 _SURROGATES = re.compile(r"\\\\|(\\u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w)")
 _TAG = "tag:yaml.org,2002:"
 _TAGS = ("!", "str", "int", "float", "bool", "null", "map", "seq")
-_ENCODINGS = [
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-]
 
 
 @dataclass(frozen=True)
@@ -128,18 +121,17 @@ def _syntax_error(source: str, text: str, error: yaml.MarkedYAMLError) -> str:
         fix = f"remove the comment that begins with {comment[1]}, as JSON has none"
     elif odd := re.search(r"(?m)^ *+-? *+(?:[\w./-]++:)?([^\S\x00-\x7f])", before):
         line = text.count("\n", 0, odd.start())
-        fix = f"replace the unusual space {odd[1]!a}, as web pages have, with a plain one"
+        fix = (
+            f"replace the unusual space {odd[1]!a}, which web pages often have, with a plain space"
+        )
     elif error.context_mark and error.context_mark.line != line:
         fix = f"see what begins on line {error.context_mark.line + 1}; {fix}"
     return f"{source}:{line + 1}: not valid YAML or JSON: {error.problem}; {fix}"
 
 
 def _decode(source: str, data: bytes) -> str:
-    unmarked = {(False, True): "utf-16-le", (True, False): "utf-16-be"}
-    encoding = unmarked.get((data[:1] == b"\0", data[1:2] == b"\0"), "utf-8-sig")
-    encoding = next((name for mark, name in _ENCODINGS if data.startswith(mark)), encoding)
     try:
-        text = data.decode(encoding)
+        text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise InputError(f"{source}:{line}: not UTF-8 or UTF-16 text; save it as UTF-8") from None

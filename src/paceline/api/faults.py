@@ -1,4 +1,4 @@
-"""The request by which `paceline drill` has one rank signalled."""
+"""Encodes the request by which `paceline drill` sends a signal to one rank."""
 
 from paceline.api.status import Slot, Status, slot_name
 from paceline.errors import PacelineError

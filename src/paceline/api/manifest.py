@@ -84,14 +84,14 @@ class KnownAs(Model):
         ]
         | None
     ) = Field(default=None, description="A pod's host name, which resolves in its namespace.")
-    labels: dict[str, str] = Field(default_factory=dict, description="Further labels of each pod.")
+    labels: dict[str, str] = Field(default_factory=dict, description="Extra labels of each pod.")
     labels_of_first: dict[str, str] = Field(
-        default_factory=dict, description="And those of the pod with index 0 alone."
+        default_factory=dict, description="Extra labels of only the pod with index 0."
     )
     env: dict[VariableName, Text] = Field(
         default_factory=dict,
         max_length=100,
-        description="Further variables, made of the framework's, such as {NODE: $(GROUP_RANK)}.",
+        description="Extra environment variables, which can refer to those of the framework.",
     )
     finalizer: (
         Annotated[str, matching(r"[a-z0-9.-]{1,253}/[-\w.]{1,63}", "write it as DOMAIN/NAME")]
@@ -105,7 +105,7 @@ class Role(Model):
         default=None, description="The fewest replicas that it runs with. Unset means replicas."
     )
     max_replicas: Count | None = Field(
-        default=None, description="The most that it can be scaled to. Unset means replicas."
+        default=None, description="The most replicas that it can have. Unset means replicas."
     )
     processes: int = Field(default=1, ge=1, le=1024, description="Ranks in each replica.")
     command: Annotated[list[Text], Field(min_length=1)] | None = Field(
@@ -115,9 +115,9 @@ class Role(Model):
     env: dict[VariableName, Text] = Field(
         default_factory=dict,
         max_length=_MAX_VARIABLES,
-        description="Environment variables by name, laid over the main container's.",
+        description="Environment variables by name, which override the main container's.",
     )
-    working_dir: Text | None = Field(default=None, description="The folder that ranks start in.")
+    working_dir: Text | None = Field(default=None, description="The ranks' working directory.")
     image: str | None = Field(
         default=None, description="The main container's image. Not used locally."
     )
@@ -132,7 +132,7 @@ class Role(Model):
     )
     template: Annotated[dict[str, Any], AfterValidator(check_depth)] = Field(
         default_factory=dict,
-        description="A whole pod template. The role's other fields are laid over it.",
+        description="A whole pod template. The role's other fields override it.",
     )
     main_container: str | None = Field(
         default=None, description="The name of the template's container that runs the ranks."
@@ -141,15 +141,15 @@ class Role(Model):
         default=None,
         ge=1,
         le=65535,
-        description="At which peers reach a pod, where the framework gives each replica a port.",
+        description="The port at which peers reach a pod, if the framework uses such a port.",
     )
     known_as: KnownAs | None = Field(
         default=None,
-        description="The names, labels and variables by which another system knows a replica.",
+        description="The host name, labels and environment that another system gives a replica.",
     )
     helper: bool | None = Field(
         default=None,
-        description="It starts first, takes no part in training, and lasts until the job ends.",
+        description="A helper role starts first, does not train, and runs until the job ends.",
     )
 
     @property
@@ -185,7 +185,7 @@ class Role(Model):
 class RunPolicy(Model):
     backoff_limit: Annotated[int, Field(ge=-1, le=MOST_RETRIES)] | None = Field(
         default=None,
-        description="How many failures are forgiven; -1 for all. "
+        description="How many failures are retried; -1 for all. "
         "Unset means none, or 3 for a script that uses paceline.train.",
     )
     grace_period_seconds: Seconds = Field(
@@ -202,7 +202,7 @@ class RunPolicy(Model):
     )
     clean_pod_policy: CleanPolicy = Field(
         default="Running",
-        description="Which replicas go when the job ends: those still running, none or all.",
+        description="Which replicas are deleted when the job ends: Running, None or All.",
     )
     suspend: bool = Field(
         default=False, description="Stops the job and frees its resources until set to false."
@@ -212,7 +212,7 @@ class RunPolicy(Model):
 class TensorFlow(Model):
     dynamic_workers: bool = Field(
         default=False,
-        description="Workers know only the servers and themselves, so they can come and go.",
+        description="Workers know only the servers and themselves, so they can join and leave.",
     )
 
 
@@ -233,13 +233,13 @@ class Mpi(Model):
 
 class Shards(Model):
     passes: Annotated[int, Field(ge=1, le=2**31 - 1)] | None = Field(
-        default=None, description="How often the data is gone through, whatever the script says."
+        default=None, description="The number of passes over the data. It overrides the script."
     )
 
 
 class Spec(Model):
     framework: str = Field(
-        default="pytorch", description="How ranks are wired together, such as pytorch or generic."
+        default="pytorch", description="How the ranks connect, such as pytorch or generic."
     )
     roles: dict[Annotated[str, _label(20)], Role] = Field(
         min_length=1,
@@ -262,7 +262,10 @@ class Spec(Model):
         default=None, description="The Queue, or Kueue's LocalQueue, whose quota the job uses."
     )
     priority: int = Field(
-        default=0, ge=-(2**31), le=2**31 - 1, description="Higher jobs go first, and may displace."
+        default=0,
+        ge=-(2**31),
+        le=2**31 - 1,
+        description="A higher priority starts first, and may preempt.",
     )
     priority_class: str | None = Field(
         default=None, description="A PriorityClass, whose value takes the place of priority."

@@ -1,4 +1,4 @@
-"""The base of every model that users write, and the wording of what they got wrong."""
+"""The base of every model that users write, and the messages for invalid fields."""
 
 import json
 import re
@@ -96,7 +96,9 @@ def check_depth(value: dict[str, Any]) -> dict[str, Any]:
 
 
 Text = Annotated[str, matching(r"[^\0]*", "a process cannot be given a NUL character")]
-VariableName = Annotated[str, matching(r"[^=\0\s]+", "a variable's name has no spaces and no =")]
+VariableName = Annotated[
+    str, matching(r"[^=\0\s]+", "an environment variable's name has no spaces and no =")
+]
 Quantity = Annotated[str | int | float, BeforeValidator(_check_quantity)]
 Resources = Annotated[dict[str, Quantity], AfterValidator(_check_devices)]
 

@@ -13,7 +13,7 @@ _Pattern = Annotated[str, Field(min_length=1, max_length=1000)]
 _Kind = Annotated[
     str, matching(r"[A-Za-z][A-Za-z0-9]{0,62}", "use one word of letters and digits, like BadData")
 ]
-_Folder = Annotated[str, matching(r"[^\0]+", "name a folder")]
+_Directory = Annotated[str, matching(r"[^\0]+", "name a directory")]
 
 
 class Rule(Model):
@@ -25,7 +25,7 @@ class Rule(Model):
         default=None, description="What to try, for `paceline why`."
     )
     retry: bool | None = Field(
-        default=None, description="Whether another try can help. Unset leaves it to restartPolicy."
+        default=None, description="Whether a retry can help. Unset leaves it to restartPolicy."
     )
 
 
@@ -40,7 +40,7 @@ class Monitor(Model):
     restart_scope: Literal["Group", "Replica"] | None = Field(
         default=None,
         description="What restarts after a failure: every replica, or only the one that failed. "
-        "Unset means the framework's own way.",
+        "Unset means the framework's default.",
     )
     job_restart: bool = Field(
         default=True, description="Whether a failure may restart the whole group."
@@ -52,19 +52,19 @@ class Monitor(Model):
         default=None, description="Fails the job once a greater share of its replicas has failed."
     )
     max_same_error: Limit | None = Field(
-        default=None, description="How often the same error is forgiven without progress."
+        default=None, description="How often the same error is retried without progress."
     )
     fail_fast: bool | None = Field(
         default=None,
-        description="Gives up on an exception that repeats without progress. "
-        "Unset means only on a slip in the code, such as a NameError.",
+        description="Fails the job on an exception that repeats without progress. "
+        "Unset means only on a programming error, such as a NameError.",
     )
     node_failure_limit: Limit | None = Field(
         default=None,
         description="A node is avoided after this many failures on it. Unset means 2; 0, never.",
     )
-    log_folder: _Folder | None = Field(
-        default=None, description="A shared folder to which each replica also writes its output."
+    log_folder: _Directory | None = Field(
+        default=None, description="A shared directory to which each replica also writes its output."
     )
     progress_pattern: Annotated[_Pattern, AfterValidator(patterns.check_progress)] | None = Field(
         default=None, description="A regular expression that finds the step in a line of output."
@@ -72,11 +72,11 @@ class Monitor(Model):
     rules: Annotated[list[Rule], AfterValidator(patterns.check_together)] = Field(
         default_factory=list,
         max_length=100,
-        description="Your own causes of failure, tried before the built-in ones.",
+        description="Your own causes of failure, tried before the built-in causes.",
     )
 
     @model_serializer(mode="wrap")
     def _without_defaults(self, write: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        """So that a job that asks for none of this still suits an earlier release's CRD."""
+        """Leaves out two defaults, because served jobs have stored digests of this form."""
         defaults: list[tuple[str, Any]] = [("jobRestart", True), ("rules", [])]
         return {key: value for key, value in write(self).items() if (key, value) not in defaults}

@@ -1,4 +1,4 @@
-"""Lays a role's short fields over its pod template."""
+"""Merges a role's short fields into its pod template."""
 
 from dataclasses import dataclass
 from decimal import Decimal

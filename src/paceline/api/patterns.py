@@ -1,8 +1,9 @@
-"""Users' regular expressions, none of which may stall the controller, as it serves every job.
+"""Checks users' regular expressions, so that no pattern can stall the controller.
 
-Python's engine can take years over one line, so rules use Rust's, which pydantic brings. Its time
-is linear in the text, and its syntax the same but for look-around and back-references. A progress
-pattern is only compiled here: supervisors run it, under a timer.
+Python's engine can take exponential time, so rules use Rust's engine, which pydantic brings. Its
+time is linear in the text and in the pattern's size, and pydantic exposes no limit on that size.
+RE2 has such a limit, but it refuses counts above 1,000 and its classes match only ASCII, so stored
+rules would change their meaning. A progress pattern is only compiled here: supervisors run it.
 """
 
 import re

@@ -24,7 +24,7 @@ Priority = Annotated[int, Field(ge=-(2**31), le=2**31 - 1)]
 Amounts = dict[str, Quantity]
 Stop = Literal["None", "Hold", "HoldAndDrain"]
 _Search = Literal["MayStopSearch", "TryNextFlavor"]
-_STOP = "Hold admits nothing more. HoldAndDrain also sends running jobs back to wait."
+_STOP = "Hold admits nothing more. HoldAndDrain also requeues running jobs."
 
 
 class _Resources(Model):
@@ -67,7 +67,7 @@ class Selector(Model):
 
 
 class Share(Model):
-    quota: Amounts = Field(default_factory=dict, description="What its jobs may use in all.")
+    quota: Amounts = Field(default_factory=dict, description="The total that its jobs may use.")
     borrowing_limit: Amounts = Field(
         default_factory=dict, description="The most that it may borrow. Unset means no limit."
     )
@@ -80,7 +80,7 @@ class Share(Model):
         limits = {"borrowingLimit": self.borrowing_limit, "lendingLimit": self.lending_limit}
         for field, amounts in limits.items():
             for name in amounts.keys() - self.quota.keys():
-                raise FieldError((field, name), "has no quota; add one, which may be 0")
+                raise FieldError((field, name), "has no quota; add a quota, which may be 0")
         for name, amount in self.lending_limit.items():
             if parse_quantity(amount) > parse_quantity(self.quota[name]):
                 problem = f"is more than the quota, which is {self.quota[name]}"
@@ -94,16 +94,17 @@ class FlavorShare(Share):
 
 class Preemption(Model):
     within_queue: Literal["Never", "LowerPriority", "LowerOrNewerEqualPriority"] = Field(
-        default="LowerPriority", description="Which of the queue's own jobs must make room."
+        default="LowerPriority", description="Which of the queue's own jobs can be preempted."
     )
     reclaim: Literal["Never", "LowerPriority", "Any"] = Field(
-        default="Any", description="Which borrowers must give its quota back."
+        default="Any", description="Which borrowing jobs are preempted to reclaim quota."
     )
     to_borrow: Literal["Never", "LowerPriority"] = Field(
-        default="Never", description="Which borrowers must make room for a job that borrows too."
+        default="Never",
+        description="Which borrowing jobs are preempted for a job that also borrows.",
     )
     to_borrow_up_to: Priority | None = Field(
-        default=None, description="The highest priority of a job that toBorrow displaces."
+        default=None, description="The highest priority of a job that toBorrow preempts."
     )
 
     @validator(mode="after")
@@ -115,32 +116,33 @@ class Preemption(Model):
 
 class QueueSpec(Share):
     quota: Annotated[Amounts, AfterValidator(_can_be_asked_for)] = Field(
-        default_factory=dict, description="What its jobs may use in all, like {nvidia.com/gpu: 4}."
+        default_factory=dict,
+        description="The total that its jobs may use, like {nvidia.com/gpu: 4}.",
     )
     flavors: list[FlavorShare] = Field(
         default_factory=list, max_length=256, description="Quotas by kind of node, tried in order."
     )
     other_resources: Literal["Unlimited", "Refused"] = Field(
-        default="Unlimited", description="What becomes of a request for a resource with no quota."
+        default="Unlimited", description="How a request for a resource with no quota is treated."
     )
     cohort: Name | None = Field(
         default=None, description="Queues of one cohort borrow each other's unused quota."
     )
     order: Literal["BestEffort", "Strict"] = Field(
-        default="BestEffort", description="Under Strict, no job passes one that is ahead of it."
+        default="BestEffort", description="Under Strict, no job starts before a job ahead of it."
     )
     stop_policy: Stop = Field(default="None", description=_STOP)
     namespace_selector: Selector | None = Field(
         default=None, description="The namespaces whose jobs it admits. Unset means all."
     )
     preemption: Preemption = Field(
-        default_factory=Preemption, description="Whom a waiting job may displace."
+        default_factory=Preemption, description="Which jobs a waiting job may preempt."
     )
     when_can_borrow: _Search = Field(
-        default="MayStopSearch", description="Whether a flavor that it must borrow will do."
+        default="MayStopSearch", description="Whether to accept a flavor that needs borrowing."
     )
     when_can_preempt: _Search = Field(
-        default="TryNextFlavor", description="Whether a flavor for which others must go will do."
+        default="TryNextFlavor", description="Whether to accept a flavor that needs preemption."
     )
 
     @property
@@ -163,7 +165,7 @@ class QueueSpec(Share):
                     raise FieldError(("flavors", at, "quota"), problem)
         limited = any(each.borrowing_limit or each.lending_limit for each in self.shares.values())
         if limited and not self.cohort:
-            raise FieldError(("cohort",), "a limit on borrowing or lending needs one; add it")
+            raise FieldError(("cohort",), "a limit on borrowing or lending needs a cohort; add it")
         return self
 
 
@@ -227,7 +229,9 @@ class _Shared(Manifest):
 
 class Queue(_Shared):
     kind: Literal["Queue"]
-    spec: QueueSpec = Field(default_factory=QueueSpec, description="A quota, and who gets it.")
+    spec: QueueSpec = Field(
+        default_factory=QueueSpec, description="A quota, and the rules for using it."
+    )
 
 
 class QueueAlias(_Shared):

@@ -1,4 +1,4 @@
-"""What may be asked of a job, and what submitting one does. The same on every back end. Pure."""
+"""Decides what a submit or a scale request may do, in the same way on every back end. Pure."""
 
 import contextlib
 import re
@@ -19,7 +19,7 @@ Old = TypeVar("Old")
 Mode = Literal["apply", "replace", "run"]
 Result = Literal["created", "replaced", "configured", "unchanged"]
 
-FROZEN = "cannot change on a job that exists; `apply --replace` starts the job afresh"
+FROZEN = "cannot change on a job that exists; `apply --replace` starts the job from the beginning"
 _NAME_LETTERS = "bcdfghjklmnpqrstvwxz2456789"  # no vowels, so no words
 _FINAL = (Phase.SUCCEEDED, Phase.FAILED)
 
@@ -69,7 +69,7 @@ def blaming(position: int) -> Iterator[None]:
 
 
 def named(job: M, entropy: bytes) -> M:
-    """With its namespace spelled out, and a name made from `generateName` if it has none."""
+    """Fills in the namespace, and makes a name from `generateName` if there is none."""
     letters = "".join(_NAME_LETTERS[byte % len(_NAME_LETTERS)] for byte in entropy[-5:])
     return job.with_metadata(name=job.metadata.name or job.name + letters, namespace=job.namespace)
 
@@ -93,7 +93,7 @@ def result_of(job: Job, standing: Standing | None, mode: Mode) -> tuple[Result, 
             f"choose another name, or end it with `paceline delete {job.name}`",
         )
     if standing.job is None:
-        problem = f"the job {job.name} exists and is invalid; `apply --replace` starts it afresh"
+        problem = f"the job {job.name} exists and is invalid; `apply --replace` creates it again"
         raise FieldError(("metadata", "name"), problem)
     if path := standing.job.frozen_change(job):
         raise FieldError(path, FROZEN)
@@ -104,21 +104,21 @@ def result_of(job: Job, standing: Standing | None, mode: Mode) -> tuple[Result, 
 def result_of_filing(
     request: ScaleRequest, existing: Filed | None, mode: Mode
 ) -> tuple[Result, list[str]]:
-    """The same for a scale request."""
+    """Returns what applying a scale request would do, and warnings. Raises FieldError."""
     if existing is None or mode == "replace":
         return "replaced" if existing else "created", []
     if request.spec != existing.request.spec:
         raise FieldError(
             ("metadata", "name"),
             "another scale request has this name, and a request cannot be changed; "
-            "rename this one, use generateName, or `apply --replace`",
+            "rename this request, use generateName, or `apply --replace`",
         )
-    again = f"it has {existing.status.phase}; `apply --replace` carries it out again"
+    again = f"it has {existing.status.phase}; `apply --replace` runs it again"
     return "unchanged", [again] if existing.status.final else []
 
 
 def surviving_sizes(sizes: dict[str, int], old: Job, new: Job) -> dict[str, int]:
-    """A scale request lasts until its role's `replicas` next changes."""
+    """Returns the requested sizes of the roles whose `replicas` has not changed."""
     before, after = old.spec.roles, new.spec.roles
     return {name: n for name, n in sizes.items() if after[name].replicas == before[name].replicas}
 
@@ -145,7 +145,7 @@ def role_named(job: Job, role_name: str | None) -> str:
 
 
 def role_to_scale(job: Job, role_name: str | None, replicas: int) -> str:
-    """Raises InputError unless that role may have that size."""
+    """Returns the role's name. Raises InputError unless the role may have that size."""
     role_name = role_named(job, role_name)
     if job.spec.autoscale:
         raise InputError(f"{job.name} has autoscale: true, so the scheduler picks its size")
@@ -159,7 +159,7 @@ def role_to_scale(job: Job, role_name: str | None, replicas: int) -> str:
 
 
 def index_named(job_name: str, role_name: str, name: str) -> int | None:
-    """A replica goes by ROLE-INDEX, by the name of its host in any turn, and by its pod's."""
+    """Returns the index in a replica's name: ROLE-INDEX, its host name or its pod's name."""
     stem = rf"(?:{re.escape(job_name)}-)?{re.escape(role_name)}"
     form = stem + r"-(0|[1-9][0-9]{0,8})(?:-[0-9]+|-[a-z2-7]{6})?"
     return int(found[1]) if (found := re.fullmatch(form, name)) else None

@@ -1,4 +1,4 @@
-"""`completion`, and what the shell is offered. An offer never fails, and never takes long."""
+"""Offers completions to a shell. A completer never fails, and never takes long."""
 
 import contextlib
 import os

@@ -98,7 +98,7 @@ class _LazyGroup(click.Group):
 @click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__, prog_name="paceline")
 def _paceline() -> None:
-    """Runs distributed training jobs, and keeps them training while workers die, join and leave.
+    """Runs distributed training jobs, and keeps them training while workers fail, join and leave.
 
     \b
     Start with:

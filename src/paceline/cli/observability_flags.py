@@ -1,11 +1,11 @@
-"""Metrics, logs and the webhook, as flags of `controller start`, `operator` and `install`."""
+"""Flags for metrics, logs and the webhook in `controller start`, `operator` and `install`."""
 
 import re
 
 import click
 
 from paceline.cli import options
-from paceline.errors import InputError, PacelineError
+from paceline.errors import InputError
 from paceline.json_types import Json
 
 _MAX_URL_CHARACTERS = 8192
@@ -13,7 +13,7 @@ _MAX_URL_CHARACTERS = 8192
 log_format = click.option(
     "--log-format",
     type=click.Choice(["text", "json"]),
-    help="Of the controller's own log.  [default: text]",
+    help="The format of the controller's log.  [default: text]",
 )
 
 
@@ -26,7 +26,7 @@ local_flags = options.together(
     click.option(
         "--webhook-file",
         metavar="FILE",
-        help="Holds the URL to tell when a job ends or hangs. - is standard input, '' is off.",
+        help="A file with the URL to notify when a job ends or hangs. - is stdin; '' is off.",
     ),
     log_format,
 )
@@ -36,19 +36,19 @@ cluster_flags = options.together(
     click.option(
         "--metrics-secret",
         metavar="NAME",
-        help="A Secret beside the operator, whose key token opens /metrics on port 8080.",
+        help="A Secret in the operator's namespace. Its key token protects /metrics on port 8080.",
     ),
     click.option(
         "--webhook-secret",
         metavar="NAME",
-        help="A Secret beside the operator, whose key url is told when a job ends or hangs.",
+        help="A Secret in the operator's namespace. Its key url is the webhook to notify.",
     ),
     log_format,
 )
 
 
 def take_settings(given: Json) -> Json:
-    """Takes the values of `local_flags` out of a command's, and words those that were given."""
+    """Removes the values of `local_flags` from `given`, and returns them as settings."""
     settings = {}
     if form := given.pop("log_format"):
         settings["logFormat"] = form
@@ -60,20 +60,15 @@ def take_settings(given: Json) -> Json:
 
 
 def take_chart_values(given: Json) -> Json:
-    """Likewise, for `cluster_flags`."""
+    """Removes the values of `cluster_flags` from `given`, and returns them as chart values."""
     from paceline.installation.settings import DNS_NAME
 
     values = {"logFormat": given.pop("log_format") or ""}
     for use in ("metrics", "webhook"):
         values[f"{use}Secret"] = name = given.pop(f"{use}_secret") or ""
         if name and not re.fullmatch(DNS_NAME, name):
-            raise InputError(f"--{use}-secret takes the name of a Secret, not what it holds")
+            raise InputError(f"--{use}-secret takes the name of a Secret, not its value")
     return values
-
-
-def check_obeyed(settings: Json, state: Json) -> None:
-    if settings and "logFormat" not in state:
-        raise PacelineError("the controller is of an earlier version; run `controller stop`")
 
 
 def describe(state: Json) -> None:

@@ -1,4 +1,4 @@
-"""Flags that several commands share, and the client that they lead to."""
+"""Flags that several commands share."""
 
 import functools
 from collections.abc import Callable
@@ -19,7 +19,7 @@ NAME_OR_SELECTOR = "give either a job's name or -l SELECTOR"
 
 
 def together(*flags: Callable[[Any], Any]) -> Callable[[F], F]:
-    """One decorator for several, which the help lists in this order."""
+    """Combines several option decorators. The help lists the options in this order."""
 
     def add(command: F) -> F:
         for flag in reversed(flags):
@@ -88,7 +88,7 @@ reading_flags = together(
         multiple=True,
         metavar="FILE",
         shell_complete=completion.files,
-        help="A manifest, a folder of them, or - for standard input.",
+        help="A manifest, a directory of manifests, or - for standard input.",
     ),
     click.option("--image", help="The image of every role. Not used locally."),
     click.option("--command", metavar="LINE", help="The command of each role that has none."),
@@ -129,7 +129,7 @@ manifest_flags = together(
         "--workdir",
         metavar="DIR",
         shell_complete=completion.folders,
-        help="The folder to run in. A cluster is sent a copy, of at most 768 KiB compressed.",
+        help="The directory to run in. A cluster gets a copy, of at most 768 KiB compressed.",
     ),
 )
 

@@ -24,7 +24,7 @@ flags = options.together(
     click.option(
         "--autoscaler",
         type=click.Choice(["learning", "edl"]),
-        help="How autoscaled jobs share what is idle.  [default: learning]",
+        help="How autoscaled jobs share idle capacity.  [default: learning]",
     ),
     click.option(
         "--max-load",
@@ -40,7 +40,7 @@ cluster_flags = options.together(
     click.option(
         "--quota-only",
         is_flag=True,
-        help="Admit jobs without looking at nodes, so that pending pods can summon more.",
+        help="Admit jobs by quota alone, so that pending pods can make a cluster add nodes.",
     ),
     click.option(
         "--placement-timeout",

@@ -1,4 +1,4 @@
-"""The jobs that a command is about: one by its name, or several by their labels."""
+"""Selects the jobs for a command, by name or by labels, and works on them in parallel."""
 
 import queue
 import threading
@@ -34,7 +34,7 @@ def chosen(
     live: bool = False,
     maybe_none: bool = False,
 ) -> list[Job]:
-    """With `live`, a selector passes over the jobs that have finished."""
+    """Returns the selected jobs. With `live`, a selector skips finished jobs."""
     if (name is None) == (selector is None):
         raise InputError(options.NAME_OR_SELECTOR)
     if name is not None:
@@ -49,9 +49,9 @@ def chosen(
 
 
 def each(jobs: Sequence[Job], work: Callable[[Job], T]) -> Iterator[tuple[Job, T]]:
-    """Works on several at once, and gives the results in order.
+    """Runs `work` on several jobs at once, and yields the results in order.
 
-    One job's error does not keep the others from their turn. The gravest is raised at the end.
+    An error does not stop the other jobs. The command then exits with the highest exit code.
     """
     if len(jobs) == 1:
         yield jobs[0], work(jobs[0])

@@ -1,1 +1,1 @@
-"""How the command line reaches jobs and their logs. All but `cluster` is quick to import."""
+"""Reaches jobs on any back end. `base.py` and `targets.py` state what a back end provides."""

@@ -1,4 +1,4 @@
-"""The calls that the commands are made of. Jobs are the plain dicts that `get -o json` prints."""
+"""The `Client` protocol that every back end implements, and helpers for its jobs."""
 
 import copy
 import threading
@@ -24,7 +24,7 @@ NO_STATUS_YET = "WaitingForOperator"  # the reason of a job on a cluster that ha
 
 
 def backoff_limit(job: Job) -> int:
-    """How many failures the job is forgiven; -1 for all."""
+    """Returns how many failures are retried, or -1 for no limit."""
     default = job["status"].get("defaultBackoffLimit", 0)
     return int(job["spec"]["runPolicy"].get("backoffLimit", default))
 
@@ -39,7 +39,7 @@ def seconds_of(stamp: str) -> float:
 
 
 def is_over(job: Job) -> bool:
-    """Finished, with no process left."""
+    """Returns whether the job has finished and has no replica left."""
     return job["status"]["phase"] in FINAL and not job["status"]["replicas"]
 
 
@@ -170,7 +170,7 @@ class Client(Protocol):
 
 
 def in_namespace(client: Client, namespace: str) -> Client:
-    """It shares the connection."""
+    """Returns a client for another namespace that shares the connection."""
     other = copy.copy(client)
     other.namespace = namespace
     return other

@@ -1,4 +1,4 @@
-"""Follows jobs over time: their output, and the wait for a phase."""
+"""Follows a job over time: reads its output, or waits for a phase."""
 
 import contextlib
 import time
@@ -45,10 +45,10 @@ def wait_for(client: Client, job: Job, phase: str, deadline: float) -> Job:
 
 
 def same_job(client: Client, job: Job) -> Job:
-    """As it is now. A later job of the same name is not taken for it."""
+    """Reads the job again. Raises NotFoundError if another job has taken its name."""
     name = job["metadata"]["name"]
     if (found := client.get(name))["metadata"]["uid"] != job["metadata"]["uid"]:
-        raise NotFoundError(f"the job {name!r} was deleted, and another has its name now")
+        raise NotFoundError(f"the job {name!r} was deleted, and another job has its name now")
     return found
 
 
@@ -74,7 +74,7 @@ class Output:
         self._watcher = Watcher(client, job) if follow else None
 
     def read(self) -> Iterator[Record]:
-        """What has come since the last call. Call it until it has `ended`."""
+        """Returns the output since the previous call. Call it until `ended` is true."""
         watcher = self._watcher
         while watcher and watcher.advance(0):
             pass

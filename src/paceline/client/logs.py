@@ -1,4 +1,4 @@
-"""Reads a job's log files, in order of time, while they are being written and rotated."""
+"""Reads a job's log files in time order while they grow and rotate, and joins their lines."""
 
 import contextlib
 import heapq
@@ -73,7 +73,7 @@ class LogReader:
         self._lives: dict[str, _IncarnationLog] = {}
 
     def read(self) -> Iterator[Record]:
-        """All that has been written since the last call."""
+        """Returns all that has been written since the previous call."""
         sizes: dict[str, dict[int, int]] = {}
         with contextlib.suppress(FileNotFoundError):
             for name in filter(None, map(NAME.fullmatch, os.listdir(self._folder))):
@@ -89,14 +89,16 @@ class LogReader:
 
 
 class LineJoiner:
+    """Joins pieces of output into lines, as a terminal would show them."""
+
     def __init__(self, *, cut: int | None = None) -> None:
-        """A line loses what is beyond `cut` bytes. Without that, a huge one comes in several."""
+        """Cuts each line at `cut` bytes. Without `cut`, a huge line is split instead."""
         self.unended: dict[tuple[str, str, str], Record] = {}
         self._cut = cut
         self._round = 0
 
     def add(self, record: Record) -> list[Record]:
-        """The lines that have ended with it."""
+        """Adds a piece, and returns the lines that it completes."""
         ended = []
         if record.round > self._round and not record.source.startswith("@"):
             self._round = record.round

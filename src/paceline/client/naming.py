@@ -1,4 +1,4 @@
-"""Finds the job or the scale request that a name on the command line stands for."""
+"""Finds the job or the scale request that a name on the command line refers to."""
 
 import contextlib
 import re
@@ -24,25 +24,25 @@ def is_job_kind(name: str) -> bool:
 
 
 def job_named(name: str) -> str:
-    """Without the `job/` that those who know kubectl put before it."""
+    """Removes a prefix such as `job/`, which users of kubectl write."""
     kind, slash, rest = name.partition("/")
     return rest if slash and is_job_kind(kind) else name
 
 
 def label(found: Job) -> str:
-    """The name by which a command finds it again."""
+    """Returns the name by which a command finds this job or request."""
     return ("scalerequest/" if is_request(found) else "") + str(found["metadata"]["name"])
 
 
 def request_warnings(found: Job) -> list[str]:
-    """Why a request that has just been filed will come to nothing, if that is known."""
+    """Returns why a new scale request will have no effect, if that is known."""
     status = found["status"]
     doomed = status["phase"] == "Failed" or status["reason"] in ("NoSuchJob", NO_STATUS_YET)
     return [status["message"]] if is_request(found) and doomed else []
 
 
 def find(client: Client, name: str) -> Job:
-    """A bare name is a job's before it is a request's. `scalerequest/NAME` leaves no doubt."""
+    """Returns the job with this name, or else the request. `scalerequest/NAME` means a request."""
     kind, slash, rest = name.partition("/")
     if slash and is_request_kind(kind):
         if found := _requests(client, rest):
@@ -61,7 +61,7 @@ def find(client: Client, name: str) -> Job:
 
 
 def refresh(client: Client, request: Job) -> Job | None:
-    """The request as it is now; None once it is deleted."""
+    """Reads the request again. Returns None if it has been deleted."""
     metadata = request["metadata"]
     found = client.list_scale_requests(metadata["name"])
     return next((each for each in found if each["metadata"]["uid"] == metadata["uid"]), None)

@@ -70,7 +70,7 @@ class Client:
     ) -> Job:
         """Starts the one job of a builder, a dict or a file, or of several, and returns at once.
 
-        A finished job of the same name is replaced, and a live one only with `replace`.
+        A finished job of the same name is replaced, and an unfinished job only with `replace`.
         """
         import shlex
 
@@ -107,11 +107,11 @@ class Client:
         return job_of(item["job"])
 
     def get(self, job: str | Job) -> Job:
-        """The job as it is now."""
+        """Returns the job as it is now."""
         return job_of(self._find(job)[1])
 
     def list(self, selector: str = "", *, all_namespaces: bool = False) -> builtins.list[Job]:
-        """The jobs whose labels match, as with `-l`; oldest first."""
+        """Returns the jobs whose labels match, as with `-l`; oldest first."""
         selects = parse_selector(selector)
         found = self._in(self.namespace).list_jobs(all_namespaces=all_namespaces)
         return [job_of(each) for each in found if selects(each)]
@@ -119,9 +119,9 @@ class Client:
     def watch(
         self, job: str | Job | None = None, *, selector: str = "", all_namespaces: bool = False
     ) -> Iterator[Job]:
-        """The job now and after each change, until it has finished or is deleted.
+        """Yields the job now and after each change, until it has finished or is deleted.
 
-        Without a job, the same for all whose labels match, also those to come; that never ends.
+        Without a job, it yields all jobs whose labels match, new jobs included, and never ends.
         """
         if job is None:
             listings = self._in(self.namespace).listings(None, all_namespaces=all_namespaces)
@@ -140,7 +140,7 @@ class Client:
         rank: int | None = None,
         round: int | None = None,
     ) -> Iterator[LogLine]:
-        """The output of every round so far or, with `follow`, until the job has ended."""
+        """Yields the output of every round so far or, with `follow`, until the job has ended."""
         backend, found = self._find(job)
         output = following.Output(backend, found, follow=follow, role=role, rank=rank, round_=round)
         return output.lines()
@@ -148,34 +148,34 @@ class Client:
     def wait(
         self, job: str | Job, phase: Phase = "Succeeded", *, timeout: float | None = None
     ) -> Job:
-        """Raises JobFailedError as soon as the phase cannot be reached, or WaitTimeoutError."""
+        """Waits for a phase. Raises JobFailedError once it is unreachable, or WaitTimeoutError."""
         if phase not in following.PHASES:
-            raise InputError(f"{phase!r} is no phase; use one of {', '.join(following.PHASES)}")
+            raise InputError(f"{phase!r} is not a phase; use one of {', '.join(following.PHASES)}")
         deadline = following.deadline_after(timeout)
         return job_of(following.wait_for(*self._find(job), phase, deadline))
 
     def why(self, job: str | Job) -> Explanation:
-        """Why the job waits, hangs or has failed. The cause's kind is "Healthy" if all is well."""
+        """Explains why the job waits, hangs or has failed. Otherwise the cause is "Healthy"."""
         from paceline.client.why import explain
 
         return explanation_of(explain(*self._find(job)))
 
     def scale(self, job: str | Job, replicas: int, *, role: str | None = None) -> Job:
-        """Asks for a size, of the only role or else of `worker`."""
+        """Requests a size for a role. The default is the only role, or else `worker`."""
         if type(replicas) is not int:
             raise InputError(f"replicas is a whole number, not {replicas!r}")
         return self._send(job, Scale(replicas, role))
 
     def suspend(self, job: str | Job) -> Job:
-        """Has the job stop its ranks and free what it holds, until it is resumed."""
+        """Stops the job's ranks and frees its resources, until it is resumed."""
         return self._send(job, Suspend())
 
     def resume(self, job: str | Job) -> Job:
-        """Has a suspended job start again."""
+        """Lets a suspended job start again."""
         return self._send(job, Resume())
 
     def restart(self, job: str | Job) -> Job:
-        """Has the job start a new round, which costs no retry."""
+        """Starts a new round, which costs no retry."""
         return self._send(job, Restart())
 
     def delete(self, job: str | Job, *, force: bool = False) -> None:
@@ -205,7 +205,7 @@ class Client:
 
     def _in(self, namespace: str) -> base.Client:
         if self._closed:
-            raise PacelineError("this client has been closed; make a new one")
+            raise PacelineError("this client has been closed; make a new client")
         if namespace == self.namespace:
             return self._backend
         return base.in_namespace(self._backend, namespace)

@@ -1,4 +1,4 @@
-"""Puts the arguments of `paceline.Client` where a message names the flags of a command.
+"""Replaces command-line flags in messages by the arguments of `paceline.Client`.
 
 Only Paceline's own phrases are matched, as a message may also quote the flags of a job's command.
 """

@@ -1,4 +1,4 @@
-"""Who uses what and who waits for what, as plain data; and queues and their like by name."""
+"""Finds queue objects by name, and sums up the use of queues and the jobs that wait."""
 
 import re
 
@@ -15,7 +15,7 @@ _KINDS = {
 
 
 def kind_named(word: str) -> str | None:
-    """Also in the plural, and by kubectl's or Kueue's name for it."""
+    """Returns the kind for a word, which may be a plural or kubectl's or Kueue's name."""
     word = word.lower().removeprefix("paceline")
     return next((kind for kind, form in _KINDS.items() if re.fullmatch(form, word)), None)
 
@@ -25,7 +25,7 @@ def label(obj: Json) -> str:
 
 
 def find(client: Client, name: str) -> Json | None:
-    """What KIND/NAME stands for. None if the name is of another form."""
+    """Returns the object that KIND/NAME refers to, or None if the name has another form."""
     word, slash, rest = name.partition("/")
     if not slash or (kind := kind_named(word)) is None:
         return None
@@ -36,7 +36,7 @@ def find(client: Client, name: str) -> Json | None:
 
 
 def overview(client: Client, *, all_namespaces: bool = False) -> Json:
-    """`queues` are all of them. `waiting` and `running` are the namespace's jobs, in order."""
+    """Returns all `queues`, and the namespace's `waiting` and `running` jobs in order."""
     jobs = client.list_jobs(all_namespaces=all_namespaces, unfinished=True)
     jobs = [job for job in jobs if job["status"]["phase"] not in FINAL]
     board = client.queue_status(jobs)

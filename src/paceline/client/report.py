@@ -1,4 +1,4 @@
-"""Where a job's time went, as the plain data that `paceline report -o json` prints."""
+"""Computes where a job's time went, as the data that `paceline report -o json` prints."""
 
 import time
 from collections.abc import Iterator
@@ -42,7 +42,7 @@ def job_and_history(client: Client, name: str) -> tuple[Job, Json | None]:
 
 
 def assemble(job: Job, record: Json | None, now: float) -> Json:
-    """`job` was read after `record`."""
+    """Returns the report. `job` must have been read after `record`."""
     metadata, status = job["metadata"], Status.load(job["status"])
     created = seconds_of(metadata["creationTimestamp"])
     history = _history(status, record, created)
@@ -104,13 +104,10 @@ def _timeline(listed: list[Stretch]) -> list[Json]:
 
 def _notes(history: History, status: Status, unrecorded: bool) -> Iterator[str]:
     if unrecorded:
-        yield (
-            "No history was kept of some of this job's time, as under an earlier release; "
-            "goodput leaves that time out."
-        )
+        yield ("No history was recorded for some of this job's time; goodput leaves that time out.")
     if history.rate is None and history.rounds:
         yield (
-            "No rate of steps was seen, so all the time in which ranks ran counts as training; "
+            "No step rate was seen, so all the time in which ranks ran counts as training; "
             "spec.monitor.progressPattern can tell how to find the steps."
         )
     if again := [str(each.number) for each in history.rounds if each.started_over_from is not None]:

@@ -1,4 +1,4 @@
-"""Makes a job of a torchrun command line. Raises InputError or TorchrunError."""
+"""Makes a job from a torchrun command line. Raises InputError or TorchrunError."""
 
 import importlib.util
 import os
@@ -67,7 +67,7 @@ def role_on_cluster(
                     f"{target} is hidden or outside --workdir {workdir}, so it is not sent"
                 )
     elif is_file and not os.path.isabs(target) and os.path.exists(target):
-        warn(f"{target} is taken from the image; to send the one that is here, add --workdir .")
+        warn(f"{target} is taken from the image; to send the local file, add --workdir .")
     return _role(call, call.processes(0, 0), "python") | {"image": image}
 
 
@@ -131,10 +131,12 @@ def _check_present(call: Torchrun, folder: str) -> None:
 
 
 def _python() -> str:
-    """The user's own, which need not be ours."""
+    """Returns the user's interpreter, which may differ from ours."""
     if chosen := os.environ.get("PYTHON_EXEC"):
         if not shutil.which(chosen):
-            raise InputError(f"PYTHON_EXEC names {chosen}, which was not found; mend or unset it")
+            raise InputError(
+                f"PYTHON_EXEC names {chosen}, which was not found; correct or unset it"
+            )
         return chosen
     # `.venv/bin/paceline`, like `.venv/bin/torchrun`, means that environment, active or not.
     found = shutil.which("paceline")

@@ -1,4 +1,4 @@
-"""Label selectors, as kubectl writes them."""
+"""Parses label selectors in kubectl's syntax."""
 
 import re
 from collections.abc import Callable
@@ -15,7 +15,7 @@ _TERM = re.compile(
 
 
 def parse_selector(text: str) -> Selects:
-    """Only no text at all selects everything: a blank term is likely a variable left unset."""
+    """Returns a test for objects. A blank selector is refused, as it may be an unset variable."""
     terms = []
     for term in map(str.strip, re.split(r",(?![^(]*\))", text) if text else ()):
         if not term and text.strip(", \t"):

@@ -1,4 +1,4 @@
-"""Watches a job from a thread, so that the caller can do other things and give up in time."""
+"""Watches jobs: from a thread, or as a sequence of changes."""
 
 import contextlib
 import queue
@@ -14,6 +14,8 @@ Change = tuple[Job, bool]  # with whether it has been deleted
 
 
 class Watcher:
+    """Watches one job from a thread, so that the caller can do other work and can time out."""
+
     def __init__(self, client: Client, job: Job) -> None:
         self.job = job
         self.deleted = False
@@ -34,7 +36,7 @@ class Watcher:
         return False
 
     def close(self) -> None:
-        """Lets the thread and its connection go, which a program that lives long must do."""
+        """Ends the thread and its connection. A long-running program must call this."""
         self._stop.set()
 
     def _watch(self, client: Client) -> None:
@@ -46,7 +48,7 @@ class Watcher:
 
 
 def changes_of(client: Client, job: Job) -> Iterator[Change]:
-    """As it is, and then each change until it is deleted."""
+    """Yields the job as it is, and then each change until it is deleted."""
     yield job, False
     for update in client.watch(job):
         if update["deleted"] or update["job"] != job:
@@ -54,7 +56,7 @@ def changes_of(client: Client, job: Job) -> Iterator[Change]:
 
 
 def changes_in(listings: Iterable[list[Job]], selects: Selects) -> Iterator[list[Change]]:
-    """For each listing, what differs from the one before."""
+    """Yields, for each listing, how it differs from the previous listing."""
     seen: dict[str, Job] = {}
     for jobs in listings:
         present = {job["metadata"]["uid"]: job for job in jobs}

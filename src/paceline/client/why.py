@@ -1,11 +1,10 @@
-"""The answers of `why` and `stacks`, as plain data. See `docs/start/troubleshooting.md`."""
+"""Computes the answers of `why` and `stacks` as plain data. `docs/why.md` describes them."""
 
 import re
 import time
 
 from paceline.api.commands import DumpStacks
 from paceline.client.base import FINAL, NO_STATUS_YET, Client, Job, failures_so_far, seconds_of
-from paceline.diagnosis import causes
 from paceline.diagnosis.causes import ADVICE, HANG, NOT_FINITE, STARTED_OVER, WAITS
 from paceline.errors import NotFoundError, PacelineError
 from paceline.json_types import Json
@@ -14,14 +13,6 @@ HEALTHY = "Healthy"
 _VERSION = 1
 _ON_REQUEST = ("Cancelled", "Deleted")
 _NO_INCIDENTS = (*_ON_REQUEST, "Invalid", "DeadlineExceeded", "StartDeadlineExceeded")
-# An earlier release stored no cause.
-_BY_REASON = {
-    "Error": causes.EXIT,
-    "Killed": causes.SIGNAL,
-    "OOMKilled": causes.OUT_OF_MEMORY,
-    "Evicted": causes.EVICTION,
-    "ReplicaLost": causes.NODE_LOSS,
-}
 # A record is written just after the status that it belongs to.
 _RECORD_SECONDS, _FRESH_SECONDS, _STACKS_SECONDS, _POLL_SECONDS = 3.0, 20.0, 20.0, 0.05
 
@@ -61,7 +52,7 @@ def explain(client: Client, job: Job) -> Json:
 
 
 def live_stacks(client: Client, job: Job) -> Json:
-    """Has the job's supervisors take them now, and waits for that."""
+    """Asks the job's supervisors for the ranks' stacks, and waits for them."""
     name = job["metadata"]["name"]
     earlier = _record(client, job, "stacks").get("request", "")
     _require_ranks(job)
@@ -69,7 +60,7 @@ def live_stacks(client: Client, job: Job) -> Json:
     deadline, pause = time.monotonic() + _STACKS_SECONDS, _POLL_SECONDS
     while (record := _record(client, job, "stacks")).get("request", "") == earlier:
         if time.monotonic() > deadline:
-            raise PacelineError(f"no stacks came from {name}; is its controller older than this?")
+            raise PacelineError(f"{name} sent no stack traces in {_STACKS_SECONDS:g} s; try again")
         time.sleep(pause := min(pause * 1.3, 0.5))
         if (job := client.get(name))["status"]["phase"] in (*FINAL, "Suspended", "Queued"):
             _require_ranks(job)
@@ -78,7 +69,7 @@ def live_stacks(client: Client, job: Job) -> Json:
 
 
 def _warnings(progress: Json) -> list[Json]:
-    """What has harmed the training without stopping it."""
+    """Returns the problems that have harmed the training without stopping it."""
     found = {STARTED_OVER: progress.get("startedOver"), NOT_FINITE: progress.get("notFinite")}
     return [
         {"kind": kind, "message": each["message"], "advice": ADVICE[kind]}
@@ -104,7 +95,7 @@ def _record(client: Client, job: Job, name: str) -> Json:
 
 
 def _of_wait(status: Json) -> Json | None:
-    """What keeps the job from running, or has ended it, if that is no incident."""
+    """Explains what blocks or has ended the job, unless that is an incident."""
     phase, reason, message = status["phase"], status["reason"], status["message"]
     sign = next((sign for sign in WAITS if re.search(sign.pattern, message)), None)
     if phase in FINAL:
@@ -121,7 +112,7 @@ def _of_wait(status: Json) -> Json | None:
     who = re.search(r"waiting for ([a-z][-a-z0-9]*)-(\d+):", message)
     source = {"message": message} | ({"role": who[1], "index": int(who[2])} if who else {})
     advice = (sign and sign.advice) or ADVICE.get(kind) or ADVICE.get(phase, "")
-    action = "keeps trying, and spends no retry on it" if sign and phase not in FINAL else ""
+    action = "keeps trying, and uses no retry for it" if sign and phase not in FINAL else ""
     return {"cause": _cause(kind, source), "advice": advice, "action": action}
 
 
@@ -143,8 +134,7 @@ def _of_suspicion(client: Client, job: Job, suspicion: Json) -> Json:
 
 
 def _of_incident(client: Client, job: Job, incident: Json) -> Json:
-    reason: str = incident["reason"]
-    kind: str = incident.get("cause") or _BY_REASON.get(reason, reason)
+    kind: str = incident.get("cause") or incident["reason"]
     answer = {"cause": _cause(kind, incident), "action": _action(job, incident)}
     answer["advice"] = ADVICE.get(kind, "")
     if incident["kind"] == "resize":
@@ -165,7 +155,7 @@ def _of_incident(client: Client, job: Job, incident: Json) -> Json:
 
 
 def _kept_incidents(client: Client, job: Job, latest: str) -> list[Json]:
-    """Oldest first, and none that is later than the status which we have."""
+    """Returns the recorded incidents up to the time `latest`, oldest first."""
     is_fresh = time.time() - seconds_of(latest) < _FRESH_SECONDS
     deadline = time.monotonic() + _RECORD_SECONDS * is_fresh
     while True:
@@ -179,13 +169,13 @@ def _action(job: Job, incident: Json) -> str:
     status = job["status"]
     if status["phase"] == "Failed":
         refusal = status["message"].removeprefix(incident["message"]).strip()
-        return f"gave up: {refusal[1:-1]}" if refusal.startswith("(") else "gave up"
+        return f"failed the job: {refusal[1:-1]}" if refusal.startswith("(") else "failed the job"
     if status["round"] > incident["round"]:
-        done = f"went on with round {status['round']}"
+        done = f"continued with round {status['round']}"
     elif "group" in status or status["phase"] == "Succeeded":
-        done = "went on in the same round"
+        done = "continued in the same round"
     else:
         done = "is starting the next round"
     if incident["kind"] != "failure":
-        return f"{done}, and spent no retry"
+        return f"{done}, and used no retry"
     return f"{done} ({failures_so_far(job, status['counts']['failures'])})"

@@ -1,1 +1,1 @@
-"""The web page of `paceline dashboard`, and the server that tells it what a `Client` knows."""
+"""The web page of `paceline dashboard`, and its server."""

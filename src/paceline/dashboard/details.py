@@ -1,4 +1,4 @@
-"""What the page shows of one job, and of the queues."""
+"""Computes what the page shows of one job, and of the queues."""
 
 import contextlib
 import shlex

@@ -1,4 +1,4 @@
-"""Whoever can steer jobs can stop other people's work, so every request is checked here."""
+"""Checks every request, because anyone who can control jobs can stop other people's work."""
 
 import hmac
 import re
@@ -33,7 +33,7 @@ def matches(given: str, token: str) -> bool:
 
 
 def guard(token: str) -> Middleware:
-    """The token comes in a header. A cookie would go to every other port of this host too."""
+    """Requires the token in a header. A browser would send a cookie to every port of this host."""
 
     @web.middleware
     async def check(

@@ -1,4 +1,4 @@
-"""The requests that the page makes. They are no public interface: scripts use the client."""
+"""Answers the requests of the page. They are not a public interface: scripts use the client."""
 
 import asyncio
 import threading
@@ -118,7 +118,7 @@ class Routes:
         if namespace == self._client.namespace:
             return self._client
         if not self._everywhere:
-            raise NotFoundError(f"{name} is of another namespace; start the dashboard with -A")
+            raise NotFoundError(f"{name} is in another namespace; start the dashboard with -A")
         return in_namespace(self._client, namespace)
 
     async def _find(self, request: web.Request, uid: str | None) -> Job:
@@ -161,7 +161,7 @@ def _answering(
 
 
 async def _in_thread(work: Callable[[], T]) -> T:
-    """Not in a pool: a deletion may take minutes, and must hold up neither a page nor Ctrl-C."""
+    """Runs the work in its own thread, so that a slow deletion blocks neither a page nor Ctrl-C."""
     future: Future[T] = Future()
 
     def run() -> None:

@@ -1,4 +1,4 @@
-"""The little that the list shows of each job, numbered so that a page can ask for changes."""
+"""Keeps each job's row of the list, with revisions so that a page can ask for changes."""
 
 import os
 from collections import OrderedDict
@@ -11,7 +11,7 @@ _REMOVALS_KEPT = 4096
 
 
 def row_of(job: Job, queue: str | None = None) -> Json:
-    """`queue` is the queue in which the scheduler has it, which the job need not name."""
+    """Returns the job's row. `queue` is the queue that the scheduler uses for it."""
     metadata, status = job["metadata"], job["status"]
     roles, progress = status["roles"].values(), status.get("progress", {})
     is_current = status["phase"] == "Running" and progress.get("round") == status["round"]

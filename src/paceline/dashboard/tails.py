@@ -1,4 +1,4 @@
-"""The end of each rank's output in each round, kept while a page looks at it."""
+"""Keeps the end of each rank's output in each round, while a page shows it."""
 
 import heapq
 import itertools

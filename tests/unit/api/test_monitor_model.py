@@ -19,7 +19,7 @@ from paceline.errors import FieldError
         ({"maxFailureRate": 30}, ("maxFailureRate",), "at most 1"),
         ({"maxFailureRate": float("nan")}, ("maxFailureRate",), "must be at"),
         ({"restartScope": "replica"}, ("restartScope",), "did you mean Replica?"),
-        ({"logFolder": ""}, ("logFolder",), "name a folder"),
+        ({"logFolder": ""}, ("logFolder",), "name a directory"),
     ],
 )
 def test_a_mistake_is_named(written, path, words):

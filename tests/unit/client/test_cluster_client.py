@@ -181,7 +181,7 @@ def test_a_watch_takes_the_incidents_that_it_has_missed_from_the_history():
 
 
 def test_a_job_with_no_status_says_why_and_can_be_stopped():
-    assert "no operator has picked it up" in view_of(stored())["status"]["message"]
+    assert "no operator has seen it" in view_of(stored())["status"]["message"]
     status = view_of(stored({conventions.STOP: "grace"}))["status"]
     assert (status["phase"], status["reason"]) == ("Failed", "Cancelled")
 

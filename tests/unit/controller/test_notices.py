@@ -15,7 +15,7 @@ from paceline.api.manifest import Job
 from paceline.api.status import Group, Incident, Phase, Status
 from paceline.api.submission import Requests
 from paceline.controller.observability import logs, notices
-from paceline.controller.observability.exposition import Histogram, family
+from paceline.controller.observability.metrics import Histogram, family
 from paceline.controller.observability.observer import Observer
 from paceline.controller.recorders.base import StatusChange
 from paceline.frameworks import plan_of

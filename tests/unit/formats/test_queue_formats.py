@@ -123,7 +123,7 @@ def test_what_changes_nothing_is_named():
         (ours("QueueAlias", "q"), "spec.queue: this field is required"),
         (
             cluster_queue(resourceGroups=[group(("a", {"cpu": 1}), borrowingLimit=1)]),
-            "spec.cohortName: a limit on borrowing or lending needs one",
+            "spec.cohortName: a limit on borrowing or lending needs a cohort",
         ),
         (
             cluster_queue(

@@ -274,7 +274,7 @@ def test_a_job_from_before_there_were_histories_is_not_guessed_at():
     assert booked(job.report()) == {"unrecorded": 35, "training": 30}
     report = job.finish()
     assert (booked(report), report["goodputPercent"]) == ({"unrecorded": 65}, None)
-    assert len(report["incidents"]) == 1 and "earlier release" in report["notes"][0]
+    assert len(report["incidents"]) == 1 and "No history was recorded" in report["notes"][0]
 
 
 def test_a_record_of_a_newer_format_is_refused():

@@ -151,7 +151,7 @@ def pollux_with(old, new):
         ("--plot plot.png", {}, "end its name with .svg"),
         ("--fault-speedup nan", {}, "above 0"),
         ("--fault-speedup 10", {}, "give one with --faults"),
-        ("--plot p.svg", {"p.svg/file": ""}, "p.svg: is a folder"),
+        ("--plot p.svg", {"p.svg/file": ""}, "p.svg: is a directory"),
         ("--faults f.json", {"f.json": '[{"node_id": "x"}]'}, "f.json: event 0 needs"),
         (".", {}, "holds no workloads"),
         ("w.yaml", {"w.yaml": ""}, "this has 0"),

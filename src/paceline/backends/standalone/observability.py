@@ -93,7 +93,9 @@ class LocalObserver(Observer):
 
     async def _listen(self, host: str, port: int) -> None:
         # In a thread, because decisions must not wait for a slow import.
-        await asyncio.to_thread(importlib.import_module, "aiohttp.web")
+        await asyncio.to_thread(
+            importlib.import_module, "paceline.controller.observability.scraping"
+        )
         from paceline.controller.observability import scraping
 
         try:

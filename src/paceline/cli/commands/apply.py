@@ -1,4 +1,4 @@
-"""`apply`, `validate` and `convert`."""
+"""The commands `apply`, `validate` and `convert`."""
 
 from typing import Any
 
@@ -20,7 +20,7 @@ from paceline.formats.bundle import missing_references
 @click.command()
 @options.manifest_flags
 @options.ignore_resources
-@click.option("--replace", is_flag=True, help="First delete what has the same name, logs and all.")
+@click.option("--replace", is_flag=True, help="First delete an existing job and its logs.")
 @click.option("--dry-run", is_flag=True, help="Show what would run, and change nothing.")
 @options.output
 @options.target
@@ -77,7 +77,7 @@ def validate(
     target: Target,
     **reading: Any,
 ) -> None:
-    """Check a file without running anything. It needs neither controller nor cluster.
+    """Check a file without running anything. It needs no controller or cluster.
 
     \b
     paceline validate -f job.yaml
@@ -105,7 +105,7 @@ def validate(
 @options.reading_flags
 @click.option("-o", "--output", type=click.Choice(["json", "yaml"]), default="yaml")
 def convert(output: str, **reading: Any) -> None:
-    """Print what a file holds as native objects. It needs neither controller nor cluster.
+    """Print what a file holds as native objects. It needs no controller or cluster.
 
     \b
     paceline convert -f scale-out.yaml

@@ -1,4 +1,4 @@
-"""`scale`, `suspend`, `resume` and `restart`."""
+"""The commands `scale`, `suspend`, `resume` and `restart`."""
 
 from collections.abc import Callable
 from typing import Any
@@ -37,7 +37,7 @@ def _for_each(
     "--remove",
     multiple=True,
     metavar="REPLICA,...",
-    help="Remove these, named like worker-1 or by their pods. Can be repeated.",
+    help="Remove these replicas, named like worker-1 or by their pods. Can be repeated.",
 )
 @click.option("--role", help="[default: the only role, or else worker]")
 @options.target
@@ -72,7 +72,7 @@ def scale(
 
 
 def _remove(client: Backend, name: str, role: str | None, names: list[str]) -> None:
-    """Manifests a scale request. That would skip an unknown name, so the names are checked here."""
+    """Creates a scale request. A request skips unknown names, so they are checked here."""
     from paceline.api import manifest, rules  # slow to import
     from paceline.api.model import load
     from paceline.api.status import Status, slot_name
@@ -105,7 +105,7 @@ def _remove(client: Backend, name: str, role: str | None, names: list[str]) -> N
 @selection.name_or_selector
 @options.target
 def suspend(**which: Any) -> None:
-    """Stop a job's ranks and free what it holds, until it is resumed.
+    """Stop a job's ranks and free its resources, until it is resumed.
 
     \b
     paceline suspend digits

@@ -1,4 +1,4 @@
-"""`controller start`, `stop` and `status`."""
+"""The commands `controller start`, `controller stop` and `controller status`."""
 
 import contextlib
 import time
@@ -19,7 +19,7 @@ _STOP_SECONDS = 30
 def _refuse_context(_: click.Context, __: click.Parameter, name: str | None) -> None:
     if name:
         raise InputError(
-            f"the controller is this machine's, and the context {name} has an operator instead; "
+            f"this command is for the local controller, and the context {name} has an operator; "
             "drop --context, or unset PACELINE_CONTEXT"
         )
 
@@ -45,7 +45,7 @@ _only_here = click.option(
 @click.group()
 @_only_here
 def controller() -> None:
-    """The local controller. Any command starts it on demand, and then it leaves when idle.
+    """Manage the local controller. Commands start it on demand, and it exits when it is idle.
 
     \b
     paceline controller status
@@ -57,26 +57,26 @@ def controller() -> None:
 @click.option(
     "--capacity",
     metavar="NAME=AMOUNT,...",
-    help="What jobs may use in all. It is remembered; '' goes back to only the GPUs found.",
+    help="The total resources for jobs. '' restores the default, which is the detected GPUs.",
 )
 @click.option(
     "--keep-jobs",
     type=click.IntRange(1, 10**9),
     metavar="COUNT",
-    help="How many finished jobs are kept; the earliest are deleted.  [default: 20000]",
+    help="How many finished jobs are kept; the oldest are deleted.  [default: 20000]",
 )
 @click.option(
     "--keep-logs",
     metavar="BYTES",
     callback=_read_bytes,
-    help="How much output finished jobs keep in all; the earliest lose theirs.  [default: 10Gi]",
+    help="The total size of finished jobs' logs; the oldest logs are deleted.  [default: 10Gi]",
 )
 @scheduler_flags.flags
 @observability_flags.local_flags
 def start(
     capacity: str | None, keep_jobs: int | None, keep_logs: int | None, **chosen: Any
 ) -> None:
-    """Start it, and have it stay. Each setting is remembered.
+    """Start the controller, and keep it running when it is idle. Settings are remembered.
 
     \b
     paceline controller start --capacity cpu=8,nvidia.com/gpu=4
@@ -84,7 +84,7 @@ def start(
     if capacity:
         from paceline.backends.local.machine import parse_capacity
 
-        parse_capacity(capacity)  # so that a slip starts nothing
+        parse_capacity(capacity)  # so that a typing error starts nothing
     told = observability_flags.take_settings(chosen)
     limits = {"jobs": keep_jobs, "log_bytes": keep_logs}
     keeping = {name: limit for name, limit in limits.items() if limit is not None}
@@ -95,16 +95,13 @@ def start(
         observing=told,
         keeping=keeping,
     )
-    if keeping and "keepJobs" not in state:
-        raise PacelineError("the controller is of an earlier version; run `controller stop` first")
-    observability_flags.check_obeyed(told, state)
     _describe(state)
 
 
 @controller.command()
 @_only_here
 def stop() -> None:
-    """Stop it. Running jobs go on training, and the next controller adopts them.
+    """Stop the controller. Running jobs go on training, and the next controller adopts them.
 
     \b
     paceline controller stop
@@ -125,14 +122,14 @@ def stop() -> None:
             time.sleep(0.01)
     click.echo("stopped")
     if stopped["replicas"]:
-        warn("jobs are still running; none will recover until a command starts it again")
+        warn("jobs are still running; they cannot recover until a command starts the controller")
 
 
 @controller.command()
 @_only_here
 @options.output
 def status(output: str | None) -> None:
-    """Say whether it is running, without starting it.
+    """Say whether the controller is running, without starting it.
 
     \b
     paceline controller status -o json

@@ -1,4 +1,4 @@
-"""`dashboard`."""
+"""The command `dashboard`."""
 
 import os
 import sys
@@ -28,7 +28,7 @@ def dashboard(
     all_namespaces: bool,
     target: Target,
 ) -> None:
-    """Watch and steer jobs in a web page, until Ctrl-C.
+    """Watch and control jobs in a web page, until Ctrl-C.
 
     \b
     paceline dashboard
@@ -47,7 +47,7 @@ def dashboard(
 
         def announce(address: str) -> None:
             click.echo(address)
-            click.echo("Whoever has this address can steer your jobs. Ctrl-C stops.", err=True)
+            click.echo("Anyone with this address can control your jobs. Ctrl-C stops.", err=True)
             if not no_open and _has_a_browser():
                 threading.Thread(target=_open, args=(address, private), daemon=True).start()
 
@@ -57,13 +57,13 @@ def dashboard(
 
 
 def _has_a_browser() -> bool:
-    """Without a desktop, Python would start a text browser in the user's terminal."""
+    """Returns False without a desktop, where Python would start a text browser."""
     named = any(map(os.environ.get, ("BROWSER", "DISPLAY", "WAYLAND_DISPLAY")))
     return sys.stdout.isatty() and (named or sys.platform == "darwin")
 
 
 def _open(address: str, folder: str) -> None:
-    """Through a file, because other users can read a browser's command line."""
+    """Opens the address through a file, because other users can read a command line."""
     import webbrowser
     from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""`delete`."""
+"""The command `delete`."""
 
 import click
 
@@ -36,7 +36,7 @@ def delete(
 ) -> None:
     """Stop jobs and remove them with their logs. Returns when no process is left.
 
-    A scale request that is deleted before it has changed the size is given up.
+    A scale request that is deleted before it has changed the size is cancelled.
 
     \b
     paceline delete digits
@@ -51,7 +51,7 @@ def delete(
         raise InputError("give either names, -l SELECTOR or -f FILE")
     if selector is not None:
         jobs = selection.chosen(client, None, selector, maybe_none=True)
-        # Those that wait go first, or they would start in the room that the others leave.
+        # Queued jobs go first, or they would start with the capacity that the others free.
         jobs.sort(key=lambda job: job.phase != "Queued")
         for job, _ in selection.each(jobs, lambda job: client.delete(job, force=force)):
             click.echo(f"{job.name} deleted")
@@ -67,7 +67,7 @@ def delete(
 def _delete_files(
     client: Client, filenames: tuple[str, ...], namespace: str | None, force: bool
 ) -> None:
-    """What has gone already is no error, so that a deletion that was cut short can be repeated."""
+    """Deletes what the files name. A missing object only warns, so this is safe to repeat."""
     from paceline.client.manifests.submit import names_in  # slow to import
 
     for where, name in names_in(filenames, namespace, warn):

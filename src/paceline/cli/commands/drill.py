@@ -1,4 +1,4 @@
-"""`drill`."""
+"""The command `drill`."""
 
 import os
 import signal
@@ -22,7 +22,7 @@ _EXIT_CODES = {"safe": 0, "unsafe": 1, "unknown": 3}
 # By what a trial's outcome or message holds.
 _ADVICE = {
     "started-over": "Save checkpoints as it trains, and load the latest when it starts. "
-    "If it does, but seldom, give a longer --train-seconds.",
+    "If it saves rarely, give a longer --train-seconds.",
     "lost-state": "Save and load the weights, the optimizer, the learning rate scheduler and the "
     "position in the data, as paceline.train does.",
     "no step was seen": "Print lines like `step 120`, or give --progress-pattern. "
@@ -68,7 +68,7 @@ def drill(
 ) -> None:
     """Find out whether a script survives a kill, a freeze, a preemption and a resize.
 
-    It takes what `run` takes, and really runs the script, so give that a fresh folder for its
+    It takes what `run` takes, and really runs the script, so give it a new directory for its
     checkpoints. Exits 0 if the script is safe, 1 if it is not, and 3 if the drill cannot tell.
 
     \b
@@ -110,7 +110,7 @@ def drill(
 
 
 def _require_free(launch: Launch, manifest: Job) -> None:
-    """`run` would replace a finished job, with its logs."""
+    """Refuses a name that is taken, because `run` would replace a finished job and its logs."""
     wanted = manifest["metadata"]
     client = launch.client
     client.namespace = wanted.get("namespace") or client.namespace

@@ -1,4 +1,4 @@
-"""`exec`."""
+"""The command `exec`."""
 
 import os
 import sys
@@ -13,7 +13,7 @@ from paceline.errors import InputError
 
 
 class _CommandComesLast(click.Command):
-    """From its first word on, flags are the command's: `ls -la` must not be taken for our -l."""
+    """Stops parsing at the user's command, so that `ls -la` is not read as our flag -l."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         options_ = (each for each in self.get_params(ctx) if isinstance(each, click.Option))
@@ -35,7 +35,7 @@ class _CommandComesLast(click.Command):
 @selection.selector_option
 @click.option("--replica", help="Like worker-1.  [default: the first]")
 @click.option("--role", help="The first replica of this role.")
-@click.option("-T", "--no-tty", is_flag=True, help="Give it no terminal, even if there is one.")
+@click.option("-T", "--no-tty", is_flag=True, help="Do not allocate a terminal.")
 # What kubectl must be asked for is the default here.
 @click.option("-i", "--stdin", is_flag=True, hidden=True, expose_value=False)
 @click.option("-t", "--tty", is_flag=True, hidden=True, expose_value=False)
@@ -48,7 +48,7 @@ def exec(
     no_tty: bool,
     target: Target,
 ) -> None:
-    """Run a command, or a shell, in a replica, with its variables and in its folder.
+    """Run a command, or a shell, in a replica, with the replica's environment and directory.
 
     It exits with the command's code.
 

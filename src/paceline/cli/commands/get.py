@@ -1,4 +1,4 @@
-"""`get`."""
+"""The command `get`."""
 
 import time
 from collections.abc import Iterator
@@ -29,11 +29,11 @@ _STALE_SECONDS = 60  # a job whose steps have stopped has no rate to show
     "-o",
     "--output",
     type=click.Choice(["json", "yaml", "wide", "name", "status"]),
-    help="With status, only that, in the shape of the format that the job was written in.",
+    help="status prints only the status, in the format in which the job was written.",
 )
 @options.selector("Only jobs with these labels")
 @click.option("-A", "--all-namespaces", is_flag=True, help="In every namespace.")
-@click.option("-w", "--watch", is_flag=True, help="Go on to print each job that changes.")
+@click.option("-w", "--watch", is_flag=True, help="Keep running, and print each job that changes.")
 @options.target
 def get(
     words: tuple[str, ...],
@@ -90,17 +90,17 @@ def get(
 
 
 def _name_in(words: tuple[str, ...]) -> str | None:
-    """As for kubectl, KIND NAME is KIND/NAME."""
+    """Returns the name in the arguments. As for kubectl, KIND NAME means KIND/NAME."""
     kinds = (naming.is_job_kind, naming.is_request_kind, kind_named)
     if len(words) > 2 or (len(words) == 2 and not any(is_kind(words[0]) for is_kind in kinds)):
-        raise InputError("get takes one name; give none for all jobs, or -l SELECTOR for some")
+        raise InputError("get takes one name; leave it out for all jobs, or use -l SELECTOR")
     return "/".join(words) if words else None
 
 
 def _changes(
     client: Client, name: str | None, selects: Selects, everywhere: bool, brief: bool
 ) -> tuple[str, bool, Iterator[list[Change]]]:
-    """What they are called, whether one is meant, and how they are now and later."""
+    """Returns the plural noun, whether one object is meant, and the batches of changes."""
 
     def requests(only: str | None) -> Iterator[list[Job]]:
         while True:
@@ -138,7 +138,7 @@ def _changes(
 
 
 def _news(batch: list[Change], shown: dict[str, Row], wide: bool, everywhere: bool) -> list[Row]:
-    """Much of what changes in a status does not show in its row."""
+    """Returns the rows that have changed. Many changes of a status do not show in its row."""
     rows = []
     for job, deleted in batch:
         row, uid = row_of(job, wide, everywhere), job["metadata"]["uid"]

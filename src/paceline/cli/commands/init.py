@@ -1,4 +1,4 @@
-"""`init`."""
+"""The commands `init`, `schema` and `completion`, which write files to start with."""
 
 import json
 import os
@@ -12,7 +12,7 @@ from paceline.cli.output.terminal import print_object
 from paceline.errors import InputError
 
 _STARTER = """\
-# Run it from the folder that the command's paths begin in:  paceline run -f {file}
+# Paths in the command are relative to the directory where you run:  paceline run -f {file}
 # `paceline schema` prints what an editor needs to complete and check this file.
 apiVersion: paceline.dev/v1
 kind: PacelineJob
@@ -52,14 +52,14 @@ _GREETING = ["echo", "Hello from rank $(RANK) of $(WORLD_SIZE)"]
 def init(filename: str, name: str | None, command: tuple[str, ...]) -> None:
     """Write a starter manifest. It never overwrites a file.
 
-    SCRIPT is a .py file, or any other command. With none, the job's ranks only say hello.
+    SCRIPT is a .py file, or any other command. Without it, the ranks only print a greeting.
 
     \b
     paceline init train.py --epochs 3
     """
     is_script = bool(command) and command[0].endswith(".py")
     if is_script and not os.path.isfile(command[0]):
-        raise InputError(f"there is no script {command[0]}; give its path from this folder")
+        raise InputError(f"there is no script {command[0]}; give its path from this directory")
     python = "python" if shutil.which("python") else "python3"
     words = [python, *command] if is_script else list(command) or _GREETING
     text = _STARTER.format(
@@ -76,7 +76,7 @@ def init(filename: str, name: str | None, command: tuple[str, ...]) -> None:
             file.write(text)
     except FileExistsError:
         raise InputError(
-            f"{filename} exists already; name another with -f before the script"
+            f"{filename} exists already; name another file with -f before the script"
         ) from None
     except OSError as error:
         raise InputError(f"cannot write {filename}: {error.strerror}") from None
@@ -93,7 +93,7 @@ def _name_for(command: tuple[str, ...]) -> str:
 
 
 def _scalar(text: str) -> str:
-    """In quotes, unless every reader of YAML would take it for this text."""
+    """Returns the text as YAML, in quotes unless every parser would read it as this text."""
     is_plain = re.fullmatch(r"(--?)?[A-Za-z][-\w./=]*", text, re.ASCII)
     is_a_value = re.fullmatch(r"(?i)y|n|yes|no|on|off|true|false|null", text)
     if is_plain and not is_a_value:
@@ -134,7 +134,7 @@ def completion(ctx: click.Context, shell: str) -> None:
 def schema() -> None:
     """Print a JSON Schema of Paceline's own kinds, for editors.
 
-    Rules between fields are beyond it: `paceline validate` has the last word.
+    It cannot express rules between fields; `paceline validate` checks those too.
 
     \b
     paceline schema > paceline.schema.json

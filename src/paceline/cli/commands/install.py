@@ -1,4 +1,4 @@
-"""`install` and `uninstall`."""
+"""The commands `install` and `uninstall`."""
 
 import re
 from collections.abc import Awaitable, Callable
@@ -53,7 +53,7 @@ def _resources_flag(kind: str) -> Callable[[options.F], options.F]:
         f"--{kind}",
         multiple=True,
         metavar="NAME=AMOUNT,...",
-        help=f"Of each operator pod, laid over the default.  [default: {usual}]",
+        help=f"For each operator pod; merged with the default.  [default: {usual}]",
     )
 
 
@@ -75,7 +75,7 @@ def _resources_flag(kind: str) -> Callable[[options.F], options.F]:
 @click.option(
     "--et-operator-kinds/--no-et-operator-kinds",
     default=True,
-    help="Define ScaleOut and ScaleIn, unless someone else has.  [default: yes]",
+    help="Define ScaleOut and ScaleIn, unless they exist already.  [default: yes]",
 )
 @click.option(
     "--serve",
@@ -89,7 +89,7 @@ def _resources_flag(kind: str) -> Callable[[options.F], options.F]:
     type=click.IntRange(1, 100),
     default=_DEFAULTS["replicas"],
     show_default=True,
-    help="Operator pods. One leads, and the others stand by.",
+    help="The number of operator pods. One is the leader; the others are on standby.",
 )
 @click.option(
     "--node-selector", multiple=True, metavar="KEY=VALUE,...", help="Where the operator may run."
@@ -126,7 +126,7 @@ def install(
 ) -> None:
     """Install Paceline in a cluster, or upgrade it. Running jobs go on.
 
-    Give every setting each time: one that is left out goes back to its default.
+    Give every setting each time: a setting that is left out goes back to its default.
 
     \b
     paceline install --context prod --image registry.example.com/paceline:0.1.0
@@ -169,7 +169,7 @@ def install(
 
 
 @click.command()
-@click.option("--delete-jobs", is_flag=True, help="Even if there are jobs that have not finished.")
+@click.option("--delete-jobs", is_flag=True, help="Also delete jobs that have not finished.")
 # For the chart's hook. Only this flag makes the command use the credentials of its own pod.
 @click.option("--after-helm", is_flag=True, hidden=True)
 @_cluster_flags

@@ -1,4 +1,4 @@
-"""`logs`."""
+"""The command `logs`."""
 
 import sys
 import time
@@ -19,7 +19,7 @@ from paceline.client.watcher import POLL_SECONDS
 
 @click.command()
 @selection.name_or_selector
-@click.option("-f", "--follow", is_flag=True, help="Go on until the job has ended.")
+@click.option("-f", "--follow", is_flag=True, help="Keep printing until the job has ended.")
 @click.option("--role", help="Only this role.")
 @click.option("--rank", type=click.IntRange(0), help="Only this rank, without a prefix.")
 @click.option("--round", "round_", type=click.IntRange(1), help="Only this round.")
@@ -70,7 +70,7 @@ def logs(
 
 
 def _last(records: Iterable[Record], count: int) -> Iterable[Record]:
-    """The last lines. One that is still being written counts, and is left open for its rest."""
+    """Returns the last lines. An unfinished line counts, and stays open for its remainder."""
     joiner, lines = LineJoiner(), deque[Record](maxlen=count)
     for record in records:
         lines.extend(line._replace(complete=True) for line in joiner.add(record))

@@ -1,4 +1,4 @@
-"""`operator`."""
+"""The command `operator`."""
 
 import os
 from typing import Any

@@ -1,4 +1,4 @@
-"""`queue`, and the listing of queues and their like."""
+"""The command `queue`, and the listing of queue objects for `get`."""
 
 import time
 from collections.abc import Callable
@@ -21,7 +21,7 @@ _NO_QUEUE = "(none)"
 @click.option("-A", "--all-namespaces", is_flag=True, help="Show the jobs of every namespace.")
 @options.target
 def queue(output: str | None, all_namespaces: bool, target: Target) -> None:
-    """Show use against quota, and who waits for what.
+    """Show the use and quota of each queue, and why jobs wait.
 
     \b
     paceline queue
@@ -62,7 +62,7 @@ def _uses(standing: Json) -> list[Row]:
 
 
 def _rounded(amount: str) -> str:
-    """The memory and disk of nodes come in odd numbers of bytes."""
+    """Rounds a large number of bytes to GiB, because nodes report exact numbers."""
     gibibytes = int(amount) / 2**30 if amount.isdecimal() else 0
     return f"{gibibytes:.1f}Gi" if gibibytes >= 1 else amount
 
@@ -94,7 +94,7 @@ def show(
     everywhere: bool,
     watch: bool,
 ) -> bool:
-    """For `get`. False unless `name` is KIND or KIND/NAME of a queue or one of its like."""
+    """Prints queue objects for `get`. Returns False if `name` is not such a KIND or KIND/NAME."""
     word, slash, _ = name.partition("/")
     if (kind := queues.kind_named(word)) is None:
         return False
@@ -103,7 +103,7 @@ def show(
     if watch:
         raise InputError(f"-w is for jobs and scale requests, not for {word}")
     if output == "status":
-        raise InputError("-o status is for jobs; `paceline queue` shows how queues stand")
+        raise InputError("-o status is for jobs; `paceline queue` shows the status of queues")
     one = queues.find(client, name)
     found = (
         [one]
@@ -154,6 +154,6 @@ def _pairs(values: Json) -> str:
 
 
 def _print_table(rows: list[Row]) -> None:
-    """Without the columns that are empty throughout."""
+    """Prints the rows, without the columns that are always empty."""
     titles = [title for title in rows[0] if any(row[title] for row in rows)]
     Table().print([{title: row[title] for title in titles} for row in rows])

@@ -1,4 +1,4 @@
-"""`report`."""
+"""The command `report`."""
 
 import textwrap
 from collections.abc import Iterator

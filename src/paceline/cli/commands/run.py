@@ -1,4 +1,4 @@
-"""`run`."""
+"""The command `run`."""
 
 import os
 import sys
@@ -18,7 +18,7 @@ from paceline.client.targets import Target
 @click.option("--name", help="[default: the script's name, made unique]")
 @click.option("-d", "--detach", is_flag=True, help="Print the job's name and leave it running.")
 @click.option("--queue", metavar="NAME", help="The queue whose quota the job uses.")
-@click.option("--priority", type=int, help="Higher jobs go first, and may displace others.")
+@click.option("--priority", type=int, help="A higher priority starts first, and may preempt.")
 @options.manifest_flags
 @options.ignore_resources
 @options.target
@@ -48,11 +48,11 @@ def run(
     torchrun's flags, with hyphens or underscores:
       --nproc-per-node N      Ranks in each replica, or auto, cpu or gpu.
       --nnodes N | MIN:MAX    Replicas, here or as pods. The job starts with MIN.
-      --max-restarts N        Failures forgiven; -1 for no limit.
+      --max-restarts N        Retries after failures; -1 for no limit.
                               [default: 0, or 3 with paceline.train]
       -m, --module            SCRIPT is a module.
       --no-python             SCRIPT is a command.
-    The others are accepted, with a note where one has no meaning here.
+    The others are accepted, with a warning if a flag has no effect here.
     """
     launch = prepare(torchrun_flags, name=name, target=target, **given)
     client, spec = launch.client, launch.manifest["spec"]

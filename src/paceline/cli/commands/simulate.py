@@ -1,4 +1,4 @@
-"""`simulate`."""
+"""The command `simulate`."""
 
 import math
 from pathlib import Path
@@ -44,7 +44,7 @@ def simulate(
 ) -> None:
     """Replay a workload through the scheduler, and compare policies.
 
-    WORKLOAD is a workload file, a CSV or a folder of Pollux's traces, or one that comes with
+    WORKLOAD is a workload file, a CSV or a directory of Pollux's traces, or a workload built into
     Paceline: mixed (the default), edl-training or edl-service.
 
     \b
@@ -65,9 +65,9 @@ def simulate(
     if plot and plot.suffix.lower() != ".svg":
         raise InputError(f"--plot {plot}: the plot is an SVG, so end its name with .svg")
     if plot and not plot.parent.is_dir():
-        raise InputError(f"--plot {plot}: there is no folder {plot.parent}")
+        raise InputError(f"--plot {plot}: there is no directory {plot.parent}")
     if plot and plot.is_dir():
-        raise InputError(f"--plot {plot}: is a folder")
+        raise InputError(f"--plot {plot}: is a directory")
     chosen = policies_named([n.strip() for each in policies or _POLICIES for n in each.split(",")])
     workloads = [w for each in (*sources, *filenames) or ["mixed"] for w in read_workloads(each)]
     trace = read_faults(faults, fault_speedup) if faults else []

@@ -1,4 +1,4 @@
-"""`top`."""
+"""The command `top`."""
 
 import contextlib
 import os
@@ -43,9 +43,9 @@ def top(
     all_namespaces: bool,
     target: Target,
 ) -> None:
-    """Show jobs, their pace and their latest metrics on one screen, live. q leaves.
+    """Show jobs, their speed and their latest metrics on one live screen. Press q to quit.
 
-    Without a terminal, it prints that once.
+    Without a terminal, it prints the screen once.
 
     \b
     paceline top
@@ -122,7 +122,7 @@ def _wants_to_leave() -> bool:
 
 @contextlib.contextmanager
 def _screen() -> Iterator[None]:
-    """However we end or pause, the terminal is left as it was found."""
+    """Switches to the alternate screen, and restores the terminal on any exit or pause."""
     modes = termios.tcgetattr(0) if os.isatty(0) else None
 
     def enter() -> None:

@@ -1,4 +1,4 @@
-"""`wait`."""
+"""The command `wait`."""
 
 import time
 from typing import cast

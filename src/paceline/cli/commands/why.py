@@ -1,4 +1,4 @@
-"""`why` and `stacks`."""
+"""The commands `why` and `stacks`."""
 
 import shlex
 import time
@@ -72,7 +72,7 @@ def stacks(
         answer = live_stacks(backend_of(client), job.raw)
         of = "" if name else f"{job.name}: "
         if missing := ", ".join(answer["unanswered"]):
-            warn(f"{of}no stacks from {missing}: unwrapped, older or out of touch")
+            warn(f"{of}no stacks from {missing}: no supervisor there, or it cannot be reached")
         elif not answer["groups"]:
             warn(f"{of}no rank was found among the job's processes")
         return answer
@@ -126,7 +126,7 @@ def _others(answer: Json) -> str:
 
 
 def _most_relevant(groups: list[Json]) -> list[Json]:
-    """The culprit's comes first, and the largest last."""
+    """Returns a few groups of stacks: the culprit's group first, and the largest last."""
     return groups if len(groups) <= _GROUPS else [*groups[: _GROUPS - 1], groups[-1]]
 
 
@@ -154,7 +154,7 @@ def _frame_lines(frames: list[Json]) -> list[str]:
 
 
 def _spans(numbers: list[int]) -> str:
-    """Like 0-4,6."""
+    """Formats numbers as ranges, such as 0-4,6."""
     present = set(numbers)
     starts = sorted(n for n in present if n - 1 not in present)
     ends = sorted(n for n in present if n + 1 not in present)

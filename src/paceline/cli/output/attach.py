@@ -1,4 +1,4 @@
-"""The foreground of `run`: the job's output, a line for each incident, and a summary."""
+"""Shows a job for `run`: its output, a line for each incident, and a summary."""
 
 import os
 import signal
@@ -29,7 +29,7 @@ _NOTABLE_AFTER_THE_END_SECONDS = 10.0
 
 
 class Interruptions:
-    """Ctrl-C stops the job, and a second one ends its grace period, and a third stops waiting."""
+    """Handles Ctrl-C: the first stops the job, the second kills it, the third stops waiting."""
 
     def __init__(self, client: Client) -> None:
         self.signals: list[int] = []
@@ -86,7 +86,7 @@ class Attachment:
         except OSError as error:
             if not self._stops.signals:
                 raise PacelineError(
-                    f"cannot pass on the output ({error.strerror}); {self._name} is left running"
+                    f"cannot write the output ({error.strerror}); {self._name} is left running"
                 ) from None
         # The same Ctrl-C has ended whatever read our output, but the job must still be stopped.
         silence(1, 2)
@@ -152,7 +152,7 @@ class Attachment:
         if self._stops.signals:
             wait = "stopping the job; Ctrl-C again ends the grace period"
         elif status["phase"] in FINAL:
-            wait = "the job has ended; waiting for its replicas to go"
+            wait = "the job has ended; waiting for its replicas to exit"
         elif status["reason"] == NO_STATUS_YET:
             wait = ""  # as a rule for a moment only; the client says so if it lasts
         elif status["phase"] in ("Queued", "Suspended"):

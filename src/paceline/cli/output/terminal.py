@@ -1,4 +1,4 @@
-"""What the commands print: tables, objects, colour, and a job's text without its control codes."""
+"""Prints tables, objects and warnings, and removes control codes from a job's text."""
 
 import json
 import os
@@ -22,7 +22,7 @@ _COLOURS = {
 
 
 def plain(text: str) -> str:
-    """Text from a job, made safe for one line of a terminal."""
+    """Returns a job's text without anything that could control the terminal or end the line."""
     return _CONTROLS.sub(" ", _SEQUENCES.sub("", text))
 
 
@@ -31,7 +31,7 @@ def is_screen(*, err: bool = False) -> bool:
 
 
 def paint(text: str, colour: str | None = None, *, err: bool = False) -> str:
-    """Bold, if it is given no colour."""
+    """Colours the text on a terminal. Without a colour, it makes the text bold."""
     if os.environ.get("NO_COLOR") or not is_screen(err=err):
         return text
     return click.style(text, fg=colour) if colour else click.style(text, bold=True)
@@ -74,14 +74,14 @@ def duration(seconds: float) -> str:
 
 
 class Table:
-    """Columns never narrow, so that the rows of a watch stay below one another."""
+    """Formats rows in columns that never shrink, so that the rows of a watch stay aligned."""
 
     def __init__(self, **least_widths: int) -> None:
         self._widths = least_widths
         self._has_header = False
 
     def lines(self, rows: Sequence[Row]) -> list[str]:
-        """The first call gives the header too."""
+        """Returns the formatted rows, after the header on the first call."""
         rows = [{title: plain(text) for title, text in row.items()} for row in rows]
         for title in rows[0]:
             widest = max(len(row[title]) for row in rows)

@@ -1,1 +1,1 @@
-"""Tries a job against faults. `docs/start/drill.md` describes it."""
+"""Tests whether a job survives faults. `docs/drill.md` describes it."""

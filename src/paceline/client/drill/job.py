@@ -1,4 +1,4 @@
-"""The job under a drill: how it differs from the user's, and waiting for it to do something."""
+"""Prepares the job of a drill, and waits for conditions on it."""
 
 import contextlib
 import math
@@ -20,11 +20,11 @@ _LIMITS = ("maxJobRestarts", "maxSameError", "maxFailureRate")
 
 
 class Interrupted(Exception):
-    """By a signal."""
+    """A signal has interrupted the drill."""
 
 
 class TrialAborted(Exception):
-    """What was waited for has not come. The text says what happened instead."""
+    """The expected event did not come. The text says what happened instead."""
 
     def __init__(self, why: str, outcome: Outcome = "unknown") -> None:
         super().__init__(why)
@@ -32,7 +32,7 @@ class TrialAborted(Exception):
 
 
 def drill_manifest(job: Job, name: str | None, pattern: str | None) -> Job:
-    """The job under a name of its own, and with room for our faults wherever it forgives any."""
+    """Returns the job with a unique name, and with unlimited retries unless it forbids retries."""
     metadata, spec = dict(job["metadata"]), job["spec"]
     stem = metadata.pop("generateName", "") or metadata["name"]
     metadata["name"] = name or f"{stem[:_NAME_CHARACTERS].rstrip('-')}-drill-{os.urandom(3).hex()}"
@@ -101,7 +101,7 @@ class DrillJob:
             raise
 
     def wait(self, condition: Callable[[], object], timeout: float, lack: str) -> None:
-        """Raises TrialAborted. Time in a queue does not count."""
+        """Waits for the condition, or raises TrialAborted. Time in a queue does not count."""
         deadline = time.monotonic() + timeout
         while not condition():
             status = self.status
@@ -126,12 +126,12 @@ class DrillJob:
             self.read_output()
 
     def read_output(self, *, last: bool = False) -> None:
-        """Often, because only the latest part of a log is kept, and a pod's log goes with it."""
+        """Reads new output. Call it often, because logs rotate and are deleted with pods."""
         self.results.read(self._read_log(last))
 
     @contextlib.contextmanager
     def hang_timeout(self, seconds: int) -> Iterator[None]:
-        """Only for a while, since the script's own pauses may be longer."""
+        """Sets a hang timeout only inside the block, as the script's own pauses may be longer."""
         self.amend({"hangTimeoutSeconds": seconds})
         try:
             yield

@@ -1,4 +1,4 @@
-"""What a script's own losses say about a restart, where its state cannot be seen. Pure."""
+"""Compares a script's losses before and after a restart, if its state cannot be seen. Pure."""
 
 import math
 from itertools import pairwise
@@ -44,5 +44,5 @@ def compare_losses(earlier: Losses, new: Losses) -> Comparison:
 
 
 def _is_same(loss: float, other: float) -> bool:
-    """To so many digits that it is no chance."""
+    """Returns whether the losses are equal in too many digits for that to be chance."""
     return loss == other and float(f"{loss:.{_DIGITS - 1}g}") != loss

@@ -1,4 +1,4 @@
-"""Lets a job train, brings a fault upon it, and follows it until it trains again."""
+"""Lets a job train, injects a fault, and follows the job until it trains again."""
 
 import contextlib
 import math
@@ -138,7 +138,7 @@ class Drill:
         return bool(max(seconds / TRAIN_SECONDS, share / _SHARE) >= stretch)
 
     def _wait(self, condition: Callable[[], object], failures: int, lack: str = "no step") -> None:
-        """Also gives up once there have been more than `failures`."""
+        """Waits for the condition. Raises TrialAborted after more than `failures` failures."""
         drill_job = self._job
 
         def has_failed() -> bool:
@@ -149,7 +149,7 @@ class Drill:
             raise TrialAborted(f"it failed by itself: {drill_job.status['incident']['message']}")
 
     def _recover(self, before: Json, failures: int) -> None:
-        """Until it has made two steps, since one may be only a word on where it starts."""
+        """Waits for two steps, because the first may only report where the script starts."""
         drill_job = self._job
         since = seconds_of(drill_job.status["incident"]["time"])
 
@@ -192,7 +192,9 @@ class Drill:
         self.frozen = False
         if has_effect():
             return None
-        why = "the others went on without it, so no hang timeout would notice it"
+        why = (
+            "the other ranks continued without the frozen rank, so no hang timeout would notice it"
+        )
         return Trial("freeze", "went-on", why, None, 0, before["step"], drill_job.progress["step"])
 
     def _preempt(self, has_effect: Callable[[], bool]) -> None:
@@ -207,7 +209,9 @@ class Drill:
         job = self._job.send_command(Scale(other, role))
         if shortfall := job["status"]["grant"].get("shortfall"):
             self._job.send_command(Scale(size, role))
-            return Trial("resize", "skipped", f"there is no room for {other} replicas: {shortfall}")
+            return Trial(
+                "resize", "skipped", f"there is no capacity for {other} replicas: {shortfall}"
+            )
         self._await_effect(has_effect, job["spec"]["runPolicy"].get("gracePeriodSeconds", 0))
         return None
 
@@ -218,7 +222,7 @@ class Drill:
         self._job.send_command(InjectFault(next(iter(self._job.roles)), name))
 
     def _resizing(self) -> list[tuple[str, int, int]]:
-        """Each elastic role, with its size and another: smaller if that can be."""
+        """Returns each elastic role with its size and another size, smaller if possible."""
         found = []
         for name, role in self._job.roles.items():
             written: int = role.get("replicas", 1)

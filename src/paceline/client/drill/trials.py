@@ -1,4 +1,4 @@
-"""What came of one fault, judged from `status.progress` before it and after it. Pure."""
+"""Judges the outcome of one fault from `status.progress` before and after it. Pure."""
 
 import math
 from collections.abc import Sequence
@@ -30,7 +30,7 @@ class Trial:
 
 @dataclass(frozen=True)
 class Comparison:
-    """Of the results before and after a restart."""
+    """The comparison of the results before and after a restart."""
 
     compared: tuple[str, ...] = ()
     lost: str = ""  # what shows that a part of the state is gone
@@ -38,7 +38,7 @@ class Comparison:
 
 
 def with_results(trial: Trial, comparison: Comparison) -> Trial:
-    """For a trial whose step counter has resumed."""
+    """Adds the comparison of results to a trial whose step counter has resumed."""
     if why := comparison.lost or comparison.doubt:
         said = f"it went on with step {trial.step_after}, but {why}"
         trial = replace(trial, outcome="lost-state" if comparison.lost else "unknown", message=said)
@@ -46,7 +46,7 @@ def with_results(trial: Trial, comparison: Comparison) -> Trial:
 
 
 def judge(fault: str, at: float, origin: Json, before: Json, after: Json) -> Trial:
-    """For a fault at the time `at` that ended a round. `origin` is of the job's first round."""
+    """Judges a fault at the time `at` that ended a round. `origin` is from the first round."""
     last, first, stride = before["step"], after["firstStep"], before.get("stride", 1)
     if before.get("epochSteps") and after.get("epochSteps"):
         # At another size an epoch has another number of steps.
@@ -70,7 +70,7 @@ def judge(fault: str, at: float, origin: Json, before: Json, after: Json) -> Tri
 def judge_in_round(
     fault: str, origin: Json, before: Json, after: Json, *, has_peers: bool
 ) -> Trial:
-    """Where a replica comes and goes by itself. The job's step is then that of the furthest."""
+    """Judges a fault after which only one replica restarted. The job's step is the highest step."""
     last, now = before["step"], after["step"]
     # Its first step is not known, so it has to be further than it could have come from the start.
     reach = before.get("rate", math.inf) * (seconds_of(after["time"]) - seconds_of(before["time"]))

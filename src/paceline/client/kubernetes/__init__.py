@@ -1,1 +1,1 @@
-"""The commands' way to jobs on a cluster: the Kubernetes API alone, with the user's own rights."""
+"""Reaches jobs on a cluster through the Kubernetes API alone, with the user's own rights."""

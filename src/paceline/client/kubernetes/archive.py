@@ -1,4 +1,4 @@
-"""Packs a folder of code small enough for a Secret. The same files always give the same bytes."""
+"""Packs a directory of code for a Secret. The same files always give the same bytes."""
 
 import gzip
 import hashlib
@@ -28,7 +28,7 @@ class Archive:
 
 
 def pack(folder: str) -> Archive:
-    """Leaves out hidden files, __pycache__ and virtual environments. Links are followed."""
+    """Packs all but hidden files, __pycache__ and virtual environments. It follows links."""
     try:
         return _pack(folder)
     except OSError as error:
@@ -45,7 +45,7 @@ def _pack(folder: str) -> Archive:
             raise _refusal(folder, f"has over {_MAX_ENTRIES:,} files{where}")
     sizes = {name: each.st_size for name, each in entries.items() if stat.S_ISREG(each.st_mode)}
     if not sizes:
-        raise InputError(f"--workdir {folder}: there is no file in it, other than hidden ones")
+        raise InputError(f"--workdir {folder}: there is no file in it, other than hidden files")
     if sum(sizes.values()) > _MAX_UNPACKED_BYTES:
         raise _too_large(folder, f"{_MAX_UNPACKED_BYTES >> 20} MiB before compression", sizes)
     plain = io.BytesIO()

@@ -168,7 +168,7 @@ class ClusterClient:
                     observed_at, said = self._loop.time(), False
                 elif self._loop.time() > observed_at + commands.OPERATOR_SECONDS and not said:
                     what = f"the latest change to {name}" if "status" in stored else name
-                    self._connection.warn(f"no operator has picked up {what}; {NO_OPERATOR}")
+                    self._connection.warn(f"no operator has seen {what}; {NO_OPERATOR}")
                     said = True
 
     async def _incidents(self, job: Job, after: int) -> list[Json]:

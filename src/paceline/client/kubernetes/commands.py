@@ -1,4 +1,4 @@
-"""What users can ask of a job that exists on a cluster."""
+"""Sends commands to a job on a cluster, and deletes jobs."""
 
 import asyncio
 import contextlib
@@ -82,7 +82,7 @@ async def _patch(connection: Connection, job: Job, make_patch: Callable[[Json], 
 async def until_observed(
     connection: Connection, stored: Json, shows: Callable[[Json], bool] = is_observed
 ) -> Json:
-    """The job once the operator has answered a change, or with a warning that it has not."""
+    """Returns the job once the operator has seen a change, or warns that it has not."""
     pause, clock = 0.02, asyncio.get_running_loop().time
     deadline = clock() + OPERATOR_SECONDS
     latest = stored
@@ -90,7 +90,7 @@ async def until_observed(
         while not shows(latest):
             if clock() > deadline:
                 name = stored["metadata"]["name"]
-                connection.warn(f"no operator has taken up the change to {name}; {NO_OPERATOR}")
+                connection.warn(f"no operator has seen the change to {name}; {NO_OPERATOR}")
                 break
             await asyncio.sleep(pause := min(pause * 1.5, 0.5))
             latest = await connection.read_again(stored)
@@ -120,6 +120,6 @@ async def delete(connection: Connection, job: Job, *, force: bool = False) -> No
             if speak_at and clock() > speak_at:
                 speak_at = None
                 connection.warn(
-                    f"still waiting for the pods of {name} to go; "
-                    f"if that outlasts their grace period, {NO_OPERATOR}"
+                    f"still waiting for the pods of {name} to terminate; "
+                    f"if that takes longer than their grace period, {NO_OPERATOR}"
                 )

@@ -1,4 +1,4 @@
-"""One cluster as a user meets it: its jobs by name, and its refusals in plain words."""
+"""Finds and watches the jobs of one cluster, and explains the errors of its API."""
 
 import asyncio
 import contextlib
@@ -37,7 +37,7 @@ class Connection:
             raise
 
     async def read_again(self, job: Job) -> Json:
-        """Never takes a later job of the same name for this one."""
+        """Returns the stored object with the job's uid, or raises NotFoundError."""
         namespace, name, uid = (job["metadata"][key] for key in ("namespace", "name", "uid"))
         stored = await self.find(namespace, name)
         if stored is None or stored["metadata"]["uid"] != uid:
@@ -56,7 +56,7 @@ class Connection:
         return conventions.record_in(found)
 
     async def namespace_problem(self, namespace: str) -> str:
-        """Says so if the namespace is known not to exist. Few users may ask."""
+        """Returns a message if the namespace does not exist and the user may know that."""
         try:
             await self.api.get(NAMESPACES, None, namespace)
         except ApiError as error:
@@ -67,9 +67,9 @@ class Connection:
     async def changes(
         self, namespace: str | None, name: str | None
     ) -> AsyncGenerator[tuple[Cache[Json], Change | None], None]:
-        """Each change to the jobs, and a None whenever all have been told and now and then after.
+        """Yields each change, and None periodically while no change is pending.
 
-        It outlasts an outage, and says so.
+        It continues after an outage, and warns about the outage.
         """
         queue: asyncio.Queue[Change] = asyncio.Queue()
         cache: Cache[Json] = Cache(
@@ -131,5 +131,5 @@ class Connection:
 
 
 def is_missing(error: ApiError) -> bool:
-    """The object is not there, though its kind is known."""
+    """Returns whether the error is about a missing object of a known kind."""
     return error.code == 404 and "name" in error.details

@@ -1,4 +1,4 @@
-"""`paceline exec` in a pod, through the API server's WebSocket."""
+"""Runs the command of `paceline exec` in a pod, through the API server's WebSocket."""
 
 import asyncio
 import contextlib
@@ -71,7 +71,7 @@ async def run_in_pod(connection: Connection, request: ExecRequest) -> int:
 
 
 async def find_pod(api: Api, request: ExecRequest) -> Json:
-    """A pod's status can trail its ranks, and until it has caught up the kubelet lets nobody in."""
+    """Returns the pod once its status says that it runs. The kubelet refuses exec until then."""
     metadata = request.job["metadata"]
     selector = f"{conventions.UID}={metadata['uid']},{conventions.STANDING}=member"
     deadline = time.monotonic() + _TRAILING_SECONDS
@@ -108,7 +108,7 @@ def _main(pod: Json) -> Json:
 
 
 def _command(container: Json, request: ExecRequest) -> list[str]:
-    """A container that has no supervisor has all of its variables already."""
+    """Returns the command, wrapped to get a rank's environment if the pod has a supervisor."""
     command = list(request.command) or _SHELL
     told = next((e for e in container.get("env", ()) if e["name"] == IDENTITY_VARIABLE), None)
     if told is None:
@@ -156,7 +156,7 @@ def _exit_code(status: Json) -> int:
 def _forward_input(
     socket: aiohttp.ClientWebSocketResponse, loop: asyncio.AbstractEventLoop
 ) -> None:
-    """In a thread, as a loop cannot wait for a file. Each part is sent before the next is read."""
+    """Sends standard input. It runs in a thread, because an event loop cannot wait for a file."""
 
     def send(*message: int, data: bytes = b"") -> None:
         asyncio.run_coroutine_threadsafe(socket.send_bytes(bytes(message) + data), loop).result()
@@ -169,7 +169,7 @@ def _forward_input(
 
 
 async def _forward_size(socket: aiohttp.ClientWebSocketResponse) -> None:
-    """By looking, since only the main thread can handle the signal."""
+    """Sends the terminal's size. It polls, because only the main thread can handle SIGWINCH."""
     told = None
     with contextlib.suppress(OSError, aiohttp.ClientError):
         while True:

@@ -1,4 +1,4 @@
-"""Gathers a job's output from its pods as they come and go, and from its record once they have."""
+"""Reads a job's output from its pods, and from the stored tails of pods that are gone."""
 
 import asyncio
 import contextlib
@@ -63,7 +63,7 @@ def _slim(pod: Json) -> _Pod:
 
 
 def _failed_init_container(pod: Json) -> Json | None:
-    """Its output stands for the replica's. The record lacks it if the container has a Secret."""
+    """Returns the status of a failed init container, whose output is shown for the replica."""
     sidecars = {c["name"] for c in pod["spec"].get("initContainers", ()) if "restartPolicy" in c}
     for each in pod.get("status", {}).get("initContainerStatuses", ()):
         if each["name"] not in sidecars and each["state"].get("terminated", {}).get("exitCode"):
@@ -164,7 +164,7 @@ class PodLogReader:
             await self._use_stored_tail(name)
 
     async def _use_stored_tail(self, name: str) -> None:
-        """If the record has its tail, which means that its replica has ended or is lost."""
+        """Stops reading a pod if its tail is stored, as the replica has then ended or is lost."""
         with contextlib.suppress(PacelineError):  # the last sweep tries again, and reports it
             await self._fall_back(only=name)
 

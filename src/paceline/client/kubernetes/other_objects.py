@@ -1,4 +1,7 @@
-"""Applies the objects that come in the same files as a job."""
+"""Applies the Secrets and other objects that come in the same files as a job.
+
+The rights of `paceline-editor` are enough, although that role may neither get nor patch a Secret.
+"""
 
 from collections.abc import Sequence
 
@@ -20,7 +23,7 @@ async def apply(api: Api, objects: Sequence[Json], *, dry_run: bool) -> None:
         if (version, kind) not in resources:
             raise InputError(
                 f"{kind} {name}: the cluster has no kind {kind} in {version}; "
-                "install its CustomResourceDefinition first, or mend the spelling"
+                "install its CustomResourceDefinition first, or correct the spelling"
             )
         if (version, kind) == (SECRETS.group_version, SECRETS.kind):
             await _apply_secret(api, obj, dry_run=dry_run)
@@ -29,7 +32,7 @@ async def apply(api: Api, objects: Sequence[Json], *, dry_run: bool) -> None:
 
 
 async def _apply_secret(api: Api, secret: Json, *, dry_run: bool) -> None:
-    """One that comes in a job's file. It becomes a job's own only if it is new, or was so."""
+    """Applies a Secret, and labels it as a job's own if it is new or had that label."""
     metadata = secret["metadata"]
     labels = (metadata.get("labels") or {}) | {conventions.APPLIED_WITH_JOB: "true"}
     marked = secret | {"metadata": metadata | {"labels": labels}}
@@ -46,7 +49,7 @@ async def _apply_secret(api: Api, secret: Json, *, dry_run: bool) -> None:
 
 
 async def put_secret(api: Api, secret: Json, *, dry_run: bool = False) -> None:
-    """Replaces it whole, or creates it. In that order, since a full quota refuses any creation."""
+    """Replaces a Secret, or else creates it. A full quota would refuse the creation."""
     try:
         await api.replace(SECRETS, secret, dry_run=dry_run)
     except ApiError as error:

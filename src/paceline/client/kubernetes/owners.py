@@ -1,6 +1,6 @@
-"""Commands on a job that a served object owns, such as a PyTorchJob.
+"""Acts on a job that a foreign object, such as a PyTorchJob, owns.
 
-A size or a suspension is asked of the job, and the operator copies it to the owner.
+A size or a suspension is set on the job, and the operator copies it to the owner.
 """
 
 import asyncio
@@ -23,7 +23,7 @@ _JOB_SECONDS = 30
 
 
 async def find(connection: Connection, job: Json) -> Json | None:
-    """Raises ApiError if the user may not read it."""
+    """Returns the job's owner. Raises ApiError if the user may not read it."""
     if (owner := owner_of(job)) is None:
         return None
     kind, uid = owner
@@ -37,7 +37,7 @@ async def find(connection: Connection, job: Json) -> Json | None:
 
 
 async def until_copied(connection: Connection, job: Json) -> None:
-    """Waits until the owner shows what this version of the job was asked, if it can be seen."""
+    """Waits until the owner shows this version of the job, if the user can read the owner."""
     with contextlib.suppress(ApiError):
         async for _ in _polls(_COPY_SECONDS):
             if (owner := await find(connection, job)) is None:
@@ -45,11 +45,13 @@ async def until_copied(connection: Connection, job: Json) -> None:
             ours = owner.get("status", {}).get(conventions.OUR_STATUS, {})
             if ours.get("jobGeneration", 0) >= job["metadata"]["generation"]:
                 return
-        connection.warn(f"{_label(job)} does not show this; see whether its kind is still served")
+        connection.warn(
+            f"{_label(job)} does not show this change; check that its kind is still served"
+        )
 
 
 async def delete(connection: Connection, job: Json) -> None:
-    """Call it once the job is being deleted. The operator does this too, for who may not."""
+    """Deletes the owner of a deleted job. The operator does it for users without that right."""
     with contextlib.suppress(ApiError):
         if owner := await find(connection, job):
             uid = owner["metadata"]["uid"]
@@ -57,7 +59,7 @@ async def delete(connection: Connection, job: Json) -> None:
 
 
 def source_for(job: Json, documents: Sequence[Json]) -> Json | None:
-    """The document in the user's files that is a new version of the job's owner."""
+    """Returns the document in the user's files that is a new version of the job's owner."""
     owner, (namespace, name) = owner_of(job), _place(job)
     for each in documents:
         if owner and isinstance(each, dict) and kind_of(each) == owner[0]:
@@ -70,7 +72,7 @@ def source_for(job: Json, documents: Sequence[Json]) -> Json | None:
 async def update(
     connection: Connection, job: Json, source: Json | None, result: rules.Result, *, dry_run: bool
 ) -> rules.Result:
-    """`result` is what applying the file to the job itself would have done."""
+    """Updates the owner. `result` is what applying the file to the job would have done."""
     if source is None or (owner := await find(connection, job)) is None:
         if result == "unchanged":
             return result
@@ -92,13 +94,13 @@ async def update(
 
 
 def is_only_source(source: Json, job: Job) -> bool:
-    """Whether no flag and no other document has had a part in the job."""
+    """Returns whether no flag and no other document has changed the job."""
     alone = read(as_written(_stored(source))).job
     return alone is not None and alone.spec == job.spec
 
 
 async def create(connection: Connection, source: Json, *, dry_run: bool = False) -> Json:
-    """Returns its job, but in a dry run."""
+    """Creates the owner and returns its job. A dry run returns the owner."""
     owner = await connection.api.create(_resource(source), _stored(source), dry_run=dry_run)
     if dry_run:
         return owner
@@ -110,7 +112,7 @@ async def create(connection: Connection, source: Json, *, dry_run: bool = False)
 
 
 def replacement_warning(job: Json) -> str:
-    return f"{_label(job)} goes with the job that it replaces; the new one is a plain PacelineJob"
+    return f"{_label(job)} is deleted with the old job; the new job is a plain PacelineJob"
 
 
 def _stored(source: Json) -> Json:

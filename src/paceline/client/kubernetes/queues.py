@@ -1,4 +1,4 @@
-"""Queues and their like on a cluster, and what its operator says of them."""
+"""Applies and lists queue objects on a cluster, and reads their status."""
 
 import asyncio
 import contextlib
@@ -32,7 +32,7 @@ _PUBLISH_SECONDS = 3.0  # how long the operator may take to publish a change
 async def apply(
     connection: Connection, entries: list[Json], others: list[Json], *, dry_run: bool
 ) -> list[Json]:
-    """The server tries every write before any is made. `others` came in the same files."""
+    """Applies queue objects after a dry run of all of them. `others` came in the same files."""
     api = connection.api
     namespaces = [obj for obj in others if obj["kind"] == NAMESPACES.kind]
     await other_objects.apply(api, namespaces, dry_run=dry_run)
@@ -45,7 +45,7 @@ async def apply(
 
 
 async def _target(api: Api, native: Json, written: Json) -> tuple[Resource, Json]:
-    """An object of a kind that the cluster has is for whoever serves that kind."""
+    """Returns the object as written if the cluster serves its kind, or else the native object."""
     version, kind = written["apiVersion"], written["kind"]
     for served in [version, *KUEUE_VERSIONS] if version in KUEUE_VERSIONS else [version]:
         for each in await api.discover(served) if version != native["apiVersion"] else ():
@@ -99,7 +99,7 @@ def _view(stored: Json) -> Json:
 
 
 async def warnings_for(connection: Connection, job: Job) -> list[str]:
-    """About the queue and the class that a job names, as far as this user may know."""
+    """Returns warnings about a job's queue and priority class, if the user can list them."""
     api, namespace = connection.api, job.namespace
     if not (job.spec.queue or job.spec.priority_class):
         return []
@@ -114,7 +114,10 @@ async def warnings_for(connection: Connection, job: Job) -> list[str]:
 
 
 async def status(connection: Connection, jobs: list[Json]) -> Json:
-    """`jobs` are the unfinished ones, oldest first. The oldest of a namespace has its record."""
+    """Returns the operator's view of the queues and of `jobs`, which are given oldest first.
+
+    The operator writes that view to a record of the oldest unfinished job in each namespace.
+    """
     oldest = {job["metadata"]["namespace"]: job for job in reversed(jobs)}
     in_line = {
         job["metadata"]["uid"]

@@ -1,4 +1,4 @@
-"""Scale requests on a cluster. Whatever the spelling, what is filed and shown is the native one."""
+"""Applies, lists and deletes scale requests on a cluster, always in the native format."""
 
 import asyncio
 import contextlib
@@ -18,7 +18,7 @@ from paceline.kube.api import ApiError
 from paceline.kube.resources import REQUEST_KINDS, SCALE_REQUESTS, served_requests
 
 _NO_STATUS_YET = RequestStatus(
-    reason=NO_STATUS_YET, message=f"no operator has picked it up; {NO_OPERATOR}"
+    reason=NO_STATUS_YET, message=f"no operator has seen it; {NO_OPERATOR}"
 )
 
 
@@ -68,7 +68,7 @@ async def _apply_one(
 
 
 async def _answered(connection: Connection, stored: Json) -> Json:
-    """Once the operator has had its first say, which may be a refusal."""
+    """Returns the request after the operator's first answer, which may be a refusal."""
     place = stored["metadata"]["namespace"], stored["metadata"]["name"]
     pause, clock = 0.02, asyncio.get_running_loop().time
     deadline = clock() + OPERATOR_SECONDS

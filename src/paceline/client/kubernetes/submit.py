@@ -1,4 +1,4 @@
-"""Creating and updating jobs on a cluster. The server tries every write before any is made."""
+"""Creates and updates jobs on a cluster, after a server-side dry run of every write."""
 
 import contextlib
 import functools
@@ -134,7 +134,7 @@ def _plan(new_job: _NewJob, existing: Json | None, mode: rules.Mode) -> _Step:
     if result != "replaced" and new_job.code not in (None, code):
         raise FieldError((), f"the code in --workdir {rules.FROZEN}")
     if result == "replaced" and code and not new_job.code:
-        warnings.append("the job that it replaces had code from --workdir, and this one has none")
+        warnings.append("the job that it replaces had code from --workdir, and this job has none")
     return _Step(new_job, existing, result, warnings)
 
 
@@ -195,7 +195,7 @@ def _updated(existing: Json, job: Job) -> Json:
 
 
 def _sized(stored: Json, overrides: dict[str, int]) -> Json:
-    """With `spec.scale` filled in, without which `kubectl scale` has nothing to read."""
+    """Fills in `spec.scale`, which `kubectl scale` reads."""
     patch = conventions.scale_patch(stored, conventions.sizes(stored) | overrides)
     stored["metadata"]["annotations"] |= patch["metadata"]["annotations"]
     stored["spec"] |= patch["spec"]
@@ -204,7 +204,7 @@ def _sized(stored: Json, overrides: dict[str, int]) -> Json:
 
 @contextlib.contextmanager
 def _unless_taken() -> Iterator[None]:
-    """The server finds a name taken only after all its other checks."""
+    """Ignores a name conflict, which the server reports only after all other checks pass."""
     try:
         yield
     except ApiError as error:

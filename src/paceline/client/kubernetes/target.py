@@ -1,4 +1,4 @@
-"""Whether a valid job can run on a cluster at all. It needs no cluster."""
+"""The `Target` for a Kubernetes cluster."""
 
 import contextlib
 from collections.abc import Sequence

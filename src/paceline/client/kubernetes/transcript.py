@@ -1,4 +1,4 @@
-"""One pod's output, put together from readings that overlap. Pure."""
+"""Assembles one pod's output from reads that overlap. Pure."""
 
 import functools
 import itertools
@@ -30,12 +30,12 @@ def _parse(line: bytes) -> _Line | None:
 
 
 def _prefix_of(text: bytes) -> str:
-    """The same for a line and for its copy in a tail, where what is not UTF-8 was replaced."""
+    """Returns a key that is equal for a line and for its copy in a stored tail."""
     return text[:_RECENT_BYTES].decode(errors="replace")[: _RECENT_BYTES // 4 - 1]
 
 
 class Transcript:
-    """A line is known by its time, and by how many lines of that same time came before it."""
+    """Identifies a line by its time, and by the number of earlier lines with that time."""
 
     def __init__(self, role: str, index: str) -> None:
         self.role, self.replica = role, f"{role}-{index}"

@@ -1,4 +1,4 @@
-"""Turns a job as a cluster stores it into the job that commands show, the same as a local one."""
+"""Converts a PacelineJob object into the job that commands show, as for a local job."""
 
 import contextlib
 
@@ -24,7 +24,7 @@ HIDDEN = (
     conventions.SERVED,
     "kubectl.kubernetes.io/last-applied-configuration",
 )
-NO_OPERATOR = "see whether Paceline's operator is running and watches this namespace"
+NO_OPERATOR = "check that Paceline's operator is running and watches this namespace"
 
 
 def _written(stored: Json) -> Json:
@@ -47,7 +47,7 @@ def _written(stored: Json) -> Json:
 
 
 def manifest_of(stored: Json) -> manifest.Job | None:
-    """Settled; None if it is invalid."""
+    """Returns the job with its defaults filled in, or None if it is invalid."""
     with contextlib.suppress(FieldError):
         return settle(load(manifest.Job, _written(stored)))[0]
     return None
@@ -65,12 +65,12 @@ def _initial_status(stored: Json) -> Status:
         # An operator can only agree, and Ctrl-C must not wait for one that may never come.
         return Status(Phase.FAILED, "Cancelled", "stopped on request", roles=roles)
     return Status(
-        reason=NO_STATUS_YET, message=f"no operator has picked it up; {NO_OPERATOR}", roles=roles
+        reason=NO_STATUS_YET, message=f"no operator has seen it; {NO_OPERATOR}", roles=roles
     )
 
 
 def is_observed(stored: Json) -> bool:
-    """Whether the status reflects the latest spec, or nothing more is owed to it."""
+    """Returns whether the status reflects the latest spec, or the job has finished."""
     if not (status := stored.get("status")):
         return False
     current = status.get("observedGeneration", 0) >= stored["metadata"]["generation"]

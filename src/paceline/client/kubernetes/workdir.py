@@ -1,4 +1,4 @@
-"""The Secret that carries a job's code. It is made before the job, and then handed to it."""
+"""Stores a job's code in a Secret, which is created first and then owned by the job."""
 
 import base64
 import contextlib
@@ -30,7 +30,7 @@ def secret_of(job: Job, archive: Archive) -> Json:
 
 @contextlib.asynccontextmanager
 async def with_secret(connection: Connection, job: Job, secret: Json) -> AsyncIterator[None]:
-    """Create the job within. However that ends, the Secret is not left without an owner."""
+    """Creates the Secret, and gives it an owner when the block that creates the job ends."""
     try:
         await _store(connection, secret, owners=[])
         yield
@@ -53,7 +53,7 @@ async def _set_owner(connection: Connection, job: Job, secret: Json) -> None:
 
 
 async def _store(connection: Connection, secret: Json, owners: list[Json]) -> None:
-    """One of that name has the same code. It may be a replaced job's, and about to be collected."""
+    """Writes the Secret. A Secret with that name has the same code, perhaps of a replaced job."""
     api, metadata = connection.api, secret["metadata"] | {"ownerReferences": owners}
     try:
         await other_objects.put_secret(api, secret | {"metadata": metadata})

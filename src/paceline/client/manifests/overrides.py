@@ -1,4 +1,4 @@
-"""`--set PATH=VALUE`: changes to the jobs of a file as they are written, before they are read."""
+"""Applies `--set PATH=VALUE` to the jobs of a file, before they are parsed as jobs."""
 
 import json
 import re
@@ -48,7 +48,7 @@ class Override:
 
 
 def overridden(documents: Sequence[Document], overrides: Sequence[Override]) -> list[Document]:
-    """Every job is changed; where there is none, the one document."""
+    """Changes every job, or the only document if there is no job."""
     if not overrides:
         return list(documents)
     documents = [part for document in documents for part in _parts(document)]
@@ -99,14 +99,16 @@ def _path(text: str) -> Path:
         if path and (path[-1] in _NAMED or (path[-1] == "resources" and is_resource)):
             return (*path, rest.replace("\\.", "."))
         if not (step := _STEP.match(text, at)):
-            raise InputError(f"--set: {text!r} is no path; write one like spec.roles.worker.env.LR")
+            raise InputError(
+                f"--set: {text!r} is not a path; write it like spec.roles.worker.env.LR"
+            )
         path += [re.sub(r"\\(.)", r"\1", step[1]), *map(int, re.findall(r"\d+", step[2]))]
         at = step.end()
     return tuple(path)
 
 
 def _set(node: Any, at: Path, rest: Path, value: Any) -> tuple[Any, Path]:
-    """A changed copy, as YAML's aliases share their parts; and the path that was changed."""
+    """Returns a changed copy, because YAML aliases share values, and the path that changed."""
     if not rest:
         return _fitted(value, at, node), at
     key, rest = rest[0], rest[1:]
@@ -116,7 +118,9 @@ def _set(node: Any, at: Path, rest: Path, value: Any) -> tuple[Any, Path]:
     if isinstance(node, list):
         return _set_item(list(node), at, key, rest, value)
     if not isinstance(node, dict | None) or isinstance(key, int):
-        raise ValueError(f"{spell(at)} is {'no list' if isinstance(key, int) else 'no mapping'}")
+        raise ValueError(
+            f"{spell(at)} is {'not a list' if isinstance(key, int) else 'not a mapping'}"
+        )
     node = dict(node or {})
     if key not in node and not (at and at[-1] in (*_NAMED, *_TEXT_WITHIN)):
         key = next((each for each in node if each.lower() == key.lower()), key)
@@ -133,7 +137,7 @@ def _is_ours(at: Path) -> bool:
 def _set_item(
     items: list[Any], at: Path, key: str | int, rest: Path, value: Any
 ) -> tuple[Any, Path]:
-    """By its place, or by its name, as Kubernetes' containers and variables have one."""
+    """Sets a list item by position, or by name as for containers and environment variables."""
     names = [each.get("name") if isinstance(each, dict) else None for each in items]
     if isinstance(key, str) and at[-1:] == ("env",) and not rest:
         place = names.index(key) if key in names else len(items)

@@ -1,4 +1,4 @@
-"""Reads manifests, from files or from Python, with what the flags add to them."""
+"""Reads manifests from files or from Python, and adds what the flags give."""
 
 import json
 import os
@@ -28,8 +28,11 @@ def read_files(
     overrides: Sequence[Override] = (),
     to_run: bool = True,
 ) -> Bundle:
-    """Unless the jobs are `to_run`, a placeholder that is not filled only draws a warning, and a
-    job that lacks its runtime is left to the caller. A dict or a builder may stand for a file."""
+    """Returns the objects in the files. A dict or a builder can replace a file.
+
+    If `to_run` is false, an unfilled placeholder is only a warning, and the caller must handle a
+    job that lacks its runtime.
+    """
     if not filenames:
         raise InputError("name a manifest with -f FILE")
     documents = [document for each in filenames for document in _given(each, task_type)]
@@ -88,7 +91,9 @@ def _name_of(source: object) -> str:
 
 def _given(source: object, task_type: str | None) -> Iterator[Document]:
     if isinstance(source, str) and "\n" in source:
-        raise InputError("a manifest's text is no file name; pass a path, a dict or a JobBuilder")
+        raise InputError(
+            "this is the text of a manifest, not a file name; pass a path, a dict or a JobBuilder"
+        )
     if isinstance(source, str | os.PathLike):
         return _read(_name_of(source), task_type)
     from paceline.api.builder import JobBuilder

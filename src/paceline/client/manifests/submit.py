@@ -1,4 +1,4 @@
-"""Checks what a set of manifests holds against where it is to run, and submits it."""
+"""Validates the objects of a set of manifests for a target, and submits them."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
@@ -29,7 +29,7 @@ class Manifests:
         target: Target,
         warn: Warn,
     ) -> None:
-        """Raises InputError unless every document is right, and gives the warnings."""
+        """Raises InputError unless every document is valid, and reports the warnings."""
         namespace = target.namespace
         self.requests = [_placed_request(namespace, *each) for each in bundle.requests]
         self._request_documents = [document for _, document in bundle.requests]
@@ -55,19 +55,19 @@ class Manifests:
             warn(text)
 
     def only_job(self, verb: str, name: str | None) -> Json:
-        """For whoever takes exactly one. Its name is not checked until it is revised."""
+        """Returns the only job, or raises InputError. `revise` checks its name."""
         if self.requests or len(self.jobs) != 1:
             held = "a scale request" if self.requests else len(self.jobs)
             raise InputError(f"{verb} takes one job, and this holds {held}; use `paceline apply`")
         return (self.jobs[0] if name is None else self.jobs[0].with_metadata(name=name)).dump()
 
     def revise(self, manifest: Json) -> None:
-        """Puts this in place of the only job. Raises FieldError."""
+        """Replaces the only job. Raises FieldError."""
         if manifest != self.jobs[0].dump():
             self.jobs = [load(Job, manifest)]
 
     def submit(self, client: Client, mode: Mode, *, dry_run: bool = False) -> list[Json]:
-        """Queues go first, or a job would start before its quota is known."""
+        """Applies the queue objects and then the jobs, so that no job starts without its quota."""
         if self.queue_objects:
             # Nothing can be tried in a namespace that is yet to be made.
             kinds = [each["kind"] for each in self.submission.get("objects", ())]
@@ -101,7 +101,7 @@ class Manifests:
     def apply_scale_requests(
         self, client: Client, mode: Mode, *, dry_run: bool = False
     ) -> list[Json]:
-        """The same for the scale requests."""
+        """Applies the scale requests, and returns their results."""
         manifests = [request.dump() for request in self.requests]
         with located(self._request_documents):
             return (
@@ -112,7 +112,7 @@ class Manifests:
 def names_in(
     filenames: Sequence[str], namespace: str | None, warn: Callable[[str], None]
 ) -> list[tuple[str | None, str]]:
-    """The namespace and the name of each scale request, job and queue, in the order to delete."""
+    """Returns the namespace and name of each request, job and queue, in the order of deletion."""
     bundle = read_files(
         filenames, command=None, image=None, placeholders=(), task_type=None, to_run=False
     )

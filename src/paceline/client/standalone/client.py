@@ -1,4 +1,4 @@
-"""The `Client` for jobs on this machine."""
+"""The `Client` for jobs of the standalone controller."""
 
 import contextlib
 import os

@@ -1,4 +1,4 @@
-"""What `paceline exec` asks of a back end, and how it is done on this machine."""
+"""Runs the command of `paceline exec` in a replica on this machine."""
 
 import contextlib
 import fcntl
@@ -63,7 +63,7 @@ def _lives(folder: str, *, wait: bool = False) -> bool:
 
 
 def _end_with_replica(folder: str, child: "subprocess.Popen[bytes]") -> None:
-    """As in a pod. The replica's GPUs may be another job's from now on."""
+    """Kills the command when the replica ends, because its GPUs may go to another job."""
     _lives(folder, wait=True)
     with contextlib.suppress(psutil.Error):
         root = psutil.Process(child.pid)
@@ -75,7 +75,7 @@ def _end_with_replica(folder: str, child: "subprocess.Popen[bytes]") -> None:
 
 @contextlib.contextmanager
 def _terminal_kept() -> Iterator[None]:
-    """A shell or an editor that is killed leaves the terminal in its own modes."""
+    """Restores the terminal's modes, which a killed shell or editor leaves changed."""
     modes = None
     with contextlib.suppress(OSError, termios.error):
         modes = termios.tcgetattr(0) if os.tcgetpgrp(0) == os.getpgrp() and os.isatty(1) else None

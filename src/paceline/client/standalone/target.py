@@ -1,4 +1,4 @@
-"""What a job inherits from the command that submits it."""
+"""The `Target` for this machine, where a job inherits its submitter's environment."""
 
 import contextlib
 import os
@@ -41,7 +41,9 @@ class LocalTarget:
         try:
             cwd = os.path.realpath(workdir) if workdir else os.getcwd()
         except FileNotFoundError:
-            raise InputError("the current folder has been removed; change to another") from None
+            raise InputError(
+                "the current directory has been removed; change to another directory"
+            ) from None
         env = {name: value for name, value in os.environ.items() if name}
         umask = os.umask(0o077)  # which is what another thread's file gets meanwhile
         os.umask(umask)

@@ -1,4 +1,4 @@
-"""Requests to the local controller, which is started whenever none answers."""
+"""Sends requests to the standalone controller, and starts it if it is not running."""
 
 import contextlib
 import json
@@ -56,12 +56,14 @@ class Transport:
         self.home = home
 
     def call(self, name: str, /, *, start: bool = True, **arguments: Any) -> Json:
-        """Every call is safe to make twice, so one that a crash cuts off is made again."""
+        """Returns the reply. Every call is safe to repeat, so it retries if the controller dies."""
         for attempt in range(_TRIES):
             for result in self.stream(name, start=start, **arguments):
                 return result
             time.sleep(0.05 * attempt)
-        raise PacelineError(f"the controller keeps hanging up; see {self.home.controller_log}")
+        raise PacelineError(
+            f"the controller keeps closing the connection; see {self.home.controller_log}"
+        )
 
     def stream(
         self,
@@ -102,7 +104,8 @@ class Transport:
         if not (os.path.exists(sys.executable) and os.path.exists(__file__)):
             raise PacelineError(
                 "no controller is running, and this command cannot start one, because the "
-                "installation that it runs from is gone; run `paceline get` from another"
+                "installation that it runs from is gone; run `paceline get` from another "
+                "installation"
             )
         env = {name: os.environ[name] for name in (*_KEPT, *_KEPT_FOR_LOADER) if name in os.environ}
         if "PYTHONPATH" in env:

@@ -1,16 +1,21 @@
-"""What is counted. No label holds a word of a job's author, who so cannot multiply the series."""
+"""Counts what the controller does, for Prometheus.
+
+No label holds text from a job, so a job's author cannot multiply the number of series.
+"""
 
 import asyncio
 import contextlib
 import time
+from bisect import bisect_left
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import get_args
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import accumulate
+from types import SimpleNamespace
+from typing import Literal, get_args
 
 from paceline import __version__
 from paceline.api.history import Activity, History
 from paceline.api.status import Kind, Phase, Status
-from paceline.controller.observability.exposition import Histogram, Labels, family
 from paceline.lifecycle.booking import add_up, stretches
 from paceline.scheduling.model import Standing
 
@@ -19,8 +24,44 @@ _RECONCILE_BOUNDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25,
 _ACTIVITIES = [each for each in get_args(Activity) if each != "unrecorded"]
 
 
+Labels = dict[str, str]
+
+
+class Histogram:
+    """Counts observations. The library's own class would slow the start of the controller."""
+
+    def __init__(self, bounds: Sequence[float]) -> None:
+        self.bounds, self.counts, self.sum = bounds, [0] * (len(bounds) + 1), 0.0
+
+    def observe(self, value: float) -> None:
+        self.counts[bisect_left(self.bounds, value)] += 1
+        self.sum += value
+
+
+def family(
+    name: str,
+    kind: Literal["counter", "gauge", "histogram"],
+    meaning: str,
+    series: Iterable[tuple[Labels, float | Histogram]],
+) -> str:
+    """Returns one metric family in the Prometheus text format."""
+    from prometheus_client import core, generate_latest  # slow to import
+
+    series = list(series)
+    names = list(series[0][0]) if series else []
+    metric = getattr(core, f"{kind.title()}MetricFamily")(f"paceline_{name}", meaning, labels=names)
+    for labels, value in series:
+        if isinstance(value, Histogram):
+            bounds = [*(str(float(bound)) for bound in value.bounds), "+Inf"]
+            buckets = list(zip(bounds, accumulate(value.counts), strict=True))
+            metric.add_metric(labels.values(), buckets, value.sum)
+        else:
+            metric.add_metric(labels.values(), value)
+    return generate_latest(SimpleNamespace(collect=lambda: [metric])).decode()
+
+
 def identity(*, leads: bool) -> str:
-    """All that an operator which stands by has to say."""
+    """Returns the metrics that a standby operator also serves."""
     return family("build_info", "gauge", "Always 1.", [({"version": __version__}, 1)]) + family(
         "leader", "gauge", "Whether this process decides about jobs.", [({}, int(leads))]
     )

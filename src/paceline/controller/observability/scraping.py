@@ -4,8 +4,7 @@ import hmac
 from collections.abc import Awaitable, Callable
 
 from aiohttp import web
-
-from paceline.controller.observability.exposition import CONTENT_TYPE
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4 as CONTENT_TYPE
 
 _NO_TOKEN = "no token has been set; see `paceline install --metrics-secret`\n"
 

@@ -42,7 +42,7 @@ function askToScale(job, refresh) {
   function show() {
     const { least, most, desired } = roles[role.selectedIndex];
     Object.assign(replicas, { min: least, max: most, value: desired });
-    fill(hint, `From ${least} to ${most}. Training goes on until new replicas are warm.`);
+    fill(hint, `From ${least} to ${most}. Training continues until new replicas are warm.`);
   }
   show();
   const fields = [roles.length > 1 && h("label", {}, "Role", role), h("label", {}, "Replicas", replicas), hint];
@@ -71,7 +71,7 @@ export function actionsBar(refresh) {
   const button = (title, onclick, kind) => h("button", { onclick, class: kind }, title);
   const scale = button("Scale", () => askToScale(job, refresh));
   const suspend = button("Suspend", () =>
-    confirmed("Suspend", "Its ranks stop, and what it holds is freed until it is resumed.", "suspended"));
+    confirmed("Suspend", "Its ranks stop, and its resources are freed until it is resumed.", "suspended"));
   const resume = button("Resume", () => tell(job, "resume", "resumed").catch((error) => toast(error.message)), "primary");
   const restart = button("Restart", () =>
     confirmed("Restart", "Its ranks stop, and a new round runs the code that is on disk now. It costs no retry.", "restarted"));

@@ -16,7 +16,7 @@ if (given) {
 async function request(path, options) {
   const headers = { Authorization: `Bearer ${localStorage.getItem(KEY)}` };
   const response = await fetch(`api/${path}`, { ...options, headers }).catch(() => {
-    throw new Error("paceline dashboard does not answer; see whether it still runs");
+    throw new Error("paceline dashboard does not answer; check that it is still running");
   });
   const body = await response.json().catch(() => ({ error: response.statusText }));
   if (!response.ok) throw Object.assign(new Error(body.error), { status: response.status });

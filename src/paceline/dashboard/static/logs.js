@@ -79,7 +79,7 @@ export function logsPanel(job, signal) {
     draw(unended, answer.unended, (all) => all.map(line));
     const isEmpty = !lines.firstChild && !unended.firstChild;
     const isFiltered = search.value || source.value || round.value;
-    setText(state, answer.behind ? "Reading on…" : !isEmpty ? "" : isFiltered ? "No line matches." : "No output yet.");
+    setText(state, answer.behind ? "Loading more…" : !isEmpty ? "" : isFiltered ? "No line matches." : "No output yet.");
     toEnd();
     return answer.behind ? 0 : undefined;
   });
