@@ -209,7 +209,7 @@ def test_our_own_writes_never_move_a_cache_backwards(play):
 
 
 def candidate(api, namespace, identity):
-    return Lease(api, namespace, "leader", identity, duration=3, renew=0.4, give_up=2)
+    return Lease(api, namespace, "leader", identity, duration=3, renew=0.4, renew_deadline=2)
 
 
 def test_a_standby_waits_for_a_live_leader_and_follows_one_that_releases(play):

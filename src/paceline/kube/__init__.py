@@ -1,1 +1,1 @@
-"""A client for the Kubernetes API, for the operator and the command line. It knows no job."""
+"""A Kubernetes API client for the operator and the command line. It knows nothing about jobs."""

@@ -1,7 +1,7 @@
 """Requests to the Kubernetes API. Objects are plain decoded JSON.
 
 A request whose connection breaks is sent once more, so a write can conflict with its own first
-copy. Callers handle that as they must handle a write that timed out: by looking again.
+copy. Callers handle that as they handle a write that timed out: they read the object again.
 """
 
 import asyncio
@@ -20,7 +20,7 @@ import aiohttp
 
 from paceline.json_types import Json
 from paceline.kube.credentials import load_credentials
-from paceline.kube.wire import ApiError, Request, Wire
+from paceline.kube.transport import ApiError, Request, Transport
 
 __all__ = ["Api", "ApiError", "Json", "Resource"]
 
@@ -28,7 +28,7 @@ __all__ = ["Api", "ApiError", "Json", "Resource"]
 _TIMEOUT = 15.0
 _PAGE_TIMEOUT = 60.0
 _PAGE_ITEMS = 500
-_MAX_DEPTH = 100  # more than a manifest may have, so one that is cut there is still refused
+_MAX_DEPTH = 100  # deeper than a valid manifest, so a manifest that is cut here is still refused
 _TOKEN = re.compile(rb'"(?:[^"\\]|\\.)*+"|[\[\]{}]')
 _MANAGER = "paceline"
 _PATCH_TYPES = {
@@ -57,20 +57,20 @@ class Resource:
 
 
 class Api:
-    """Each has its own connections and its own rate limit. Every failure is an ApiError."""
+    """A client with its own connections and its own rate limit. Every failure is an ApiError."""
 
-    def __init__(self, wire: Wire) -> None:
-        self._wire = wire
-        self.namespace = wire.credentials.namespace
-        self.server = wire.credentials.server
+    def __init__(self, transport: Transport) -> None:
+        self._transport = transport
+        self.namespace = transport.credentials.namespace
+        self.server = transport.credentials.server
 
     @classmethod
     async def connect(cls, context: str | None, *, rate: float | None = 200) -> Self:
-        """With no context, as this pod's service account. `rate` is in requests a second."""
-        return cls(Wire(context, await load_credentials(context), rate))
+        """Connects to a context, or as this pod's service account. `rate` is per second."""
+        return cls(Transport(context, await load_credentials(context), rate))
 
     async def close(self) -> None:
-        await self._wire.close()
+        await self._transport.close()
 
     async def get(
         self, resource: Resource, namespace: str | None, name: str, *, timeout: float | None = None
@@ -80,7 +80,7 @@ class Api:
     async def find(
         self, resource: Resource, namespace: str | None, name: str, *, timeout: float | None = None
     ) -> Json | None:
-        """None if there is none."""
+        """Returns the object, or None if it does not exist."""
         try:
             return await self.get(resource, namespace, name, timeout=timeout)
         except ApiError as error:
@@ -89,7 +89,7 @@ class Api:
             return None
 
     async def discover(self, group_version: str) -> builtins.list[Json]:
-        """The kinds of an API group, without subresources. Anyone may ask."""
+        """Returns the kinds of an API group, without subresources. It needs no permission."""
         try:
             found = await self._call("GET", Resource(group_version, "", "").path(None), {}, None)
         except ApiError as error:
@@ -126,7 +126,7 @@ class Api:
         fields: str = "",
         timeout: float | None = None,
     ) -> AsyncGenerator[tuple[builtins.list[Json], str], None]:
-        """The latest state, a page at a time, with the version from which to watch."""
+        """Yields the objects a page at a time, with the version from which to watch."""
         query = _query(labelSelector=selector, fieldSelector=fields, limit=_PAGE_ITEMS)
         while True:
             page = await self._call(
@@ -149,7 +149,7 @@ class Api:
         seconds: float = 60,
         opened: Callable[[], None] = lambda: None,
     ) -> AsyncGenerator[tuple[str, Json], None]:
-        """Each event's type and object, bookmarks too, for about `seconds`."""
+        """Yields the type and object of each event, including bookmarks, for about `seconds`."""
         lasts = max(round(seconds * random.uniform(0.75, 1.25)), 1)
         query = _query(
             watch=True,
@@ -159,12 +159,12 @@ class Api:
             labelSelector=selector,
             fieldSelector=fields,
         )
-        # A stream that outlives the time asked for has stalled, though its connection may be well.
+        # A stream that lasts longer than requested has stalled, even if its connection is alive.
         overdue = lasts + min(lasts, 5)
         deadline = asyncio.get_running_loop().time() + overdue
         request = Request("GET", resource.path(namespace), query, min(overdue, _TIMEOUT))
         async with (
-            self._wire.open(request) as response,
+            self._transport.open(request) as response,
             aclosing(_lines(response, deadline=deadline)) as lines,
         ):
             opened()
@@ -183,13 +183,13 @@ class Api:
         dry_run: bool = False,
         timeout: float | None = None,
     ) -> Json:
-        """Unless `strict`, the server drops a field that it does not know."""
+        """Creates an object. Unless `strict`, the server drops fields that it does not know."""
         path = resource.path(self._namespace_of(obj))
         query = _writing(dry_run) | _query(fieldValidation=strict and "Strict")
         return await self._call("POST", path, query, timeout, resource.typed(obj))
 
     async def add(self, resource: Resource, obj: Json) -> Json | None:
-        """Creates it strictly. None if one of that name is there already."""
+        """Creates an object strictly. Returns None if an object of that name exists."""
         try:
             return await self.create(resource, obj, strict=True)
         except ApiError as error:
@@ -227,7 +227,7 @@ class Api:
     async def apply(
         self, resource: Resource, obj: Json, *, dry_run: bool = False, timeout: float | None = None
     ) -> Json:
-        """Server-side, taking over any field that another manager has set."""
+        """Applies an object on the server, and takes over fields that another manager has set."""
         path = resource.path(self._namespace_of(obj), obj["metadata"]["name"])
         query = _writing(dry_run) | _query(force=True)
         return await self._call("PATCH", path, query, timeout, resource.typed(obj), "apply")
@@ -244,7 +244,7 @@ class Api:
         dry_run: bool = False,
         timeout: float | None = None,
     ) -> Json:
-        """Returns the object or, for some kinds, a Status. Another `uid` is a conflict (409)."""
+        """Returns the object, or for some kinds a Status. A wrong `uid` is a conflict (409)."""
         options = {
             "preconditions": uid and {"uid": uid},
             "gracePeriodSeconds": grace,
@@ -264,10 +264,10 @@ class Api:
         since_time: str | None = None,
         timeout: float | None = None,
     ) -> AsyncGenerator[bytes, None]:
-        """Lines of a timestamp, a space and the text. Each has its newline, but perhaps the last.
+        """Yields lines of a timestamp, a space and the text. Only the last may lack its newline.
 
-        `since_time` is in RFC 3339, and counts in whole seconds. `timeout` is for the log to
-        begin and, unless following, for each further part of it.
+        `since_time` is in RFC 3339, and counts in whole seconds. `timeout` limits the wait for the
+        start of the log and, unless following, for each further part.
         """
         query = _query(
             container=container,
@@ -279,8 +279,8 @@ class Api:
         path = Resource("v1", "pods", "Pod").path(namespace, pod, "log")
         request = Request("GET", path, query, timeout or _TIMEOUT)
         async with (
-            self._wire.open(request) as response,
-            aclosing(_lines(response, patience=None if follow else request.timeout)) as lines,
+            self._transport.open(request) as response,
+            aclosing(_lines(response, read_timeout=None if follow else request.timeout)) as lines,
         ):
             async for line in lines:
                 yield line
@@ -288,7 +288,7 @@ class Api:
     def socket(
         self, path: str, query: Sequence[tuple[str, str]], protocols: Sequence[str]
     ) -> AbstractAsyncContextManager[aiohttp.ClientWebSocketResponse]:
-        return self._wire.socket(path, query, protocols, _TIMEOUT)
+        return self._transport.socket(path, query, protocols, _TIMEOUT)
 
     def _namespace_of(self, obj: Json) -> str:
         return str(obj["metadata"].get("namespace") or self.namespace)
@@ -310,7 +310,7 @@ class Api:
             None if body is None else _encode(body),
             _PATCH_TYPES.get(patch_type, "application/json"),
         )
-        async with self._wire.open(request) as response, asyncio.timeout(request.timeout):
+        async with self._transport.open(request) as response, asyncio.timeout(request.timeout):
             return self._decode(await response.read())
 
     def _decode(self, data: bytes) -> Json:
@@ -323,7 +323,7 @@ class Api:
 
 
 def _parse(data: bytes) -> object:
-    """One object that is nested deeper than Python reads must not hide all others of its kind."""
+    """Parses JSON. It cuts an object that is too deep for Python, so that a list still loads."""
     with contextlib.suppress(RecursionError):
         return json.loads(data)
     kept, depth, at = [], 0, 0
@@ -339,7 +339,7 @@ def _parse(data: bytes) -> object:
 
 
 def _encode(body: object) -> bytes:
-    """An apply is parsed as YAML, which takes neither surrogate pairs nor bare control codes."""
+    """Encodes JSON that is also valid YAML, with no surrogate pairs or bare control codes."""
     text = json.dumps(body, ensure_ascii=False)
     text = re.sub("[\x7f-\x9f\u2028\u2029\ufffe\uffff]", lambda c: f"\\u{ord(c[0]):04x}", text)
     return text.encode(errors="replace")
@@ -361,12 +361,12 @@ async def _lines(
     response: aiohttp.ClientResponse,
     *,
     deadline: float | None = None,
-    patience: float | None = None,
+    read_timeout: float | None = None,
 ) -> AsyncGenerator[bytes, None]:
-    """Lines of any length: aiohttp's own limit is less than the largest legal object."""
+    """Yields lines of any length. aiohttp's own limit is less than the largest legal object."""
     begun: list[bytes] = []
     while True:
-        async with asyncio.timeout_at(deadline) if deadline else asyncio.timeout(patience):
+        async with asyncio.timeout_at(deadline) if deadline else asyncio.timeout(read_timeout):
             chunk = await response.content.readany()
         if not chunk:
             break

@@ -1,7 +1,7 @@
-"""A watched copy of the objects of one kind, which only ever moves forwards.
+"""A watched cache of the objects of one kind. It never goes back to an older version.
 
 Resource versions are compared as numbers. Within one kind they are the store's revisions, so they
-order the writes to different objects as well as those to one.
+order the writes to different objects as well as the writes to one object.
 """
 
 import asyncio
@@ -25,7 +25,7 @@ _log = logging.getLogger(__name__)
 
 @dataclass
 class _Scope:
-    """One list and watch: of a namespace, or of them all."""
+    """One list and watch, of one namespace or of all namespaces."""
 
     namespace: str | None
     version: int = 0  # every change up to this one has been seen, deletions too
@@ -49,10 +49,10 @@ class _View(Generic[T]):
         self._kind, self._on_change, self._slim = kind, on_change, slim
         self.entries: dict[str, _Entry[T]] = {}
 
-    def digest(self, scope: _Scope, obj: Json) -> _Entry[T] | None:
-        """None if it is no news, or cannot be read."""
+    def entry_for(self, scope: _Scope, obj: Json) -> _Entry[T] | None:
+        """Returns a new entry, or None if this version is known or cannot be read."""
         metadata, version = obj["metadata"], _version(obj)
-        if (held := self.entries.get(metadata["uid"])) and held.version >= version:
+        if (cached := self.entries.get(metadata["uid"])) and cached.version >= version:
             return None
         try:
             return _Entry(scope, version, self._slim(obj))
@@ -62,24 +62,24 @@ class _View(Generic[T]):
             return None
 
     def replace(self, scope: _Scope, found: dict[str, _Entry[T] | None]) -> None:
-        for uid, held in list(self.entries.items()):
-            if held.scope is scope and uid not in found:
+        for uid, cached in list(self.entries.items()):
+            if cached.scope is scope and uid not in found:
                 self.remove(uid, scope.version)
         for uid, entry in found.items():
             self.store(uid, entry)
 
     def store(self, uid: str, entry: _Entry[T] | None) -> None:
-        held = self.entries.get(uid)
-        if entry and (held is None or held.version < entry.version):
+        cached = self.entries.get(uid)
+        if entry and (cached is None or cached.version < entry.version):
             self.entries[uid] = entry
-            self._announce(held.view if held else None, entry.view)
+            self._notify(cached.view if cached else None, entry.view)
 
     def remove(self, uid: str, version: int) -> None:
-        if (held := self.entries.get(uid)) and held.version <= version:
+        if (cached := self.entries.get(uid)) and cached.version <= version:
             del self.entries[uid]
-            self._announce(held.view, None)
+            self._notify(cached.view, None)
 
-    def _announce(self, old: T | None, new: T | None) -> None:
+    def _notify(self, old: T | None, new: T | None) -> None:
         try:
             self._on_change(old, new)
         except Exception:
@@ -114,12 +114,12 @@ class Cache(Generic[T]):
     def share(
         self, on_change: Callable[[U | None, U | None], None], slim: Callable[[Json], U]
     ) -> None:
-        """Before `run`: saves another reader of the same objects a list and a watch of its own."""
+        """Adds a reader that uses the same list and watch. Call it before `run`."""
         self._views.append(_View(self._resource.kind, on_change, slim))
 
     @property
     def error(self) -> ApiError | None:
-        """Why it may be out of date, if it is known to be."""
+        """Why the cache may be out of date, or None."""
         return next((scope.error for scope in self._scopes.values() if scope.error), None)
 
     def get(self, uid: str) -> T | None:
@@ -130,20 +130,20 @@ class Cache(Generic[T]):
         return [entry.view for entry in self._own.entries.values()]
 
     def put(self, obj: Json) -> None:
-        """Records the answer to a write of ours, to an object that the selector matches."""
+        """Records the response to our own write. The object must match the selector."""
         metadata = obj["metadata"]
         scope = self._scopes.get("") or self._scopes.get(metadata.get("namespace"))
         # If the watch has got that far, the entry is this or newer, or has been deleted since.
         if scope and "uid" in metadata and _version(obj) > scope.version:
-            self._take(scope, obj)
+            self._store(scope, obj)
 
     async def run(self) -> None:
-        """Never returns, and raises only for a fault of our own."""
+        """Lists and watches until it is cancelled. It retries after every ApiError."""
         async with asyncio.TaskGroup() as tasks:
             for scope in self._scopes.values():
-                tasks.create_task(self._follow(scope))
+                tasks.create_task(self._list_and_watch(scope))
 
-    async def _follow(self, scope: _Scope) -> None:
+    async def _list_and_watch(self, scope: _Scope) -> None:
         pause, must_list = 0.0, True
         while True:
             began = time.monotonic()
@@ -159,7 +159,7 @@ class Cache(Generic[T]):
                     if scope.error is None or scope.error.message != error.message:
                         _log.warning("cannot watch %s: %s", self._resource.plural, error)
                     scope.error = error
-            # However a try ended, a run of short ones must not hammer the server.
+            # Attempts that end quickly must not overload the server, whatever ended them.
             if time.monotonic() - began > _LONGEST_PAUSE:
                 pause = 0.0
             await asyncio.sleep(pause * random.uniform(0.5, 1))
@@ -172,10 +172,10 @@ class Cache(Generic[T]):
         )
         async for items, version in pages:
             for view, entries in found.items():
-                entries |= {obj["metadata"]["uid"]: view.digest(scope, obj) for obj in items}
+                entries |= {obj["metadata"]["uid"]: view.entry_for(scope, obj) for obj in items}
             listed_at = int(version)
         if listed_at < scope.version:
-            problem = "the cluster's state has gone back in time; if it was restored, restart this"
+            problem = "the cluster's state is older than before; after a restore, restart Paceline"
             raise ApiError(0, "Stale", problem)
         scope.version, scope.listed, scope.error = listed_at, True, None
         for view, entries in found.items():
@@ -205,11 +205,11 @@ class Cache(Generic[T]):
                     for view in self._views:
                         view.remove(obj["metadata"]["uid"], version)
                 elif kind != "BOOKMARK":
-                    self._take(scope, obj)
+                    self._store(scope, obj)
 
-    def _take(self, scope: _Scope, obj: Json) -> None:
+    def _store(self, scope: _Scope, obj: Json) -> None:
         for view in self._views:
-            view.store(obj["metadata"]["uid"], view.digest(scope, obj))
+            view.store(obj["metadata"]["uid"], view.entry_for(scope, obj))
 
 
 def _version(obj: Json) -> int:

@@ -1,4 +1,4 @@
-"""Where the API server is and how to be known to it: from a kubeconfig, or from inside a pod."""
+"""Loads the API server's address and our credentials, from a kubeconfig or inside a pod."""
 
 import contextlib
 import ipaddress
@@ -29,10 +29,10 @@ class Credentials:
     proxy: str | None = field(default=None, repr=False)
 
     def renewed(self, fresh: "Credentials") -> "Credentials":
-        """Stays with this server, whatever has been done to the kubeconfig meanwhile."""
+        """Returns fresh credentials, unless the kubeconfig now names another server."""
         if fresh.server != self.server:
             return replace(self, renew_at=math.inf)
-        # Connections are kept by TLS context, so a mere new token should not bring a new one.
+        # Connections are pooled by TLS context, so a new token alone must not change the context.
         tls = self.tls if fresh.authorization else fresh.tls
         return replace(self, tls=tls, authorization=fresh.authorization, renew_at=fresh.renew_at)
 
@@ -64,7 +64,7 @@ async def _of_context(context: str) -> Credentials:
             f"cannot use the context {context}: there is no kubeconfig at {paths}; "
             "set KUBECONFIG to the right file"
         )
-    # Takes most of a second, which a pod is spared.
+    # This import takes most of a second, and a pod does not need it.
     from kubernetes_asyncio.client import Configuration
     from kubernetes_asyncio.config import kube_config
 
@@ -79,7 +79,7 @@ async def _of_context(context: str) -> Credentials:
     except OSError as error:
         raise InputError(f"cannot read the kubeconfig {paths}: {error.strerror}") from None
     except Exception:
-        # The parser's complaint would quote the file, which holds keys.
+        # The parser's message would quote the file, which holds keys.
         raise InputError(f"{paths} is not a valid kubeconfig; try `kubectl config view`") from None
     if context not in contexts:
         known = ", ".join(map(str, contexts)) or "none"
@@ -95,7 +95,8 @@ async def _of_context(context: str) -> Credentials:
             f"cannot get the credentials of the context {context}: {error}"
         ) from None
     finally:
-        # Otherwise copies of private keys stay in /tmp unless the process ends in good order.
+        # Otherwise copies of private keys stay in /tmp if the process is killed. The library has no
+        # public way to delete them, which is why its version has an upper bound.
         kube_config._cleanup_temp_files()
     if not found.host or not found.host.startswith(("https://", "http://")):
         raise InputError(f"the context {context} in {paths} has no server, such as https://HOST")

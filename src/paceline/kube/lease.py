@@ -1,8 +1,8 @@
 """Leader election by a Lease.
 
-Clocks are never compared between machines. A candidate takes a Lease that it has itself seen
-unchanged for the whole duration, and a leader gives up sooner than that after it began its last
-good renewal. The times in the object are for people to read.
+Clocks are never compared between machines. A candidate takes a Lease that it has seen unchanged
+for the whole duration. A leader stops leading sooner than that after it began its last successful
+renewal. The times in the object are only for people to read.
 """
 
 import asyncio
@@ -22,10 +22,10 @@ _log = logging.getLogger(__name__)
 
 
 class Lease:
-    """Give it an `Api` of its own, so that other requests cannot hold up a renewal.
+    """One candidate. Give it its own `Api`, so that other requests cannot delay a renewal.
 
-    A missing Lease may have been deleted under a leader who has not noticed, so it is waited out
-    for `give_up` seconds. One that exists and has no holder is taken at once.
+    A missing Lease may have been deleted while a leader held it, so a candidate first waits for
+    `renew_deadline` seconds. A Lease that exists and has no holder is taken at once.
     """
 
     def __init__(
@@ -37,24 +37,24 @@ class Lease:
         *,
         duration: float = 10,
         renew: float = 2,
-        give_up: float = 7,
+        renew_deadline: float = 7,
     ) -> None:
         self._api, self._namespace, self._name, self._identity = api, namespace, name, identity
-        self._duration, self._renew, self._give_up = duration, renew, give_up
+        self._duration, self._renew, self._renew_deadline = duration, renew, renew_deadline
         self._object: Json = {}
-        self._proven = -math.inf  # when the last good write was begun
+        self._renewed_at = -math.inf  # when the last successful write began
 
     @property
     def held(self) -> bool:
-        """Right even in a process that has just been thawed, before `hold` has had its turn."""
-        return time.monotonic() < self._proven + self._give_up
+        """Whether this process leads. It is right even just after the process was frozen."""
+        return time.monotonic() < self._renewed_at + self._renew_deadline
 
     async def acquire(self, *, never_held: bool = False) -> int:
-        """Returns the term: the version of the winning write, so it outlives the object.
+        """Waits to lead, and returns the term: the resource version of the winning write.
 
-        A missing Lease may have been deleted under its holder, unless it was `never_held`.
+        With `never_held`, nobody has led before, so a missing Lease is taken at once.
         """
-        seen, since, complaint = None, 0.0, ""
+        seen, since, logged = None, 0.0, ""
         while True:
             try:
                 lease = await self._read()
@@ -62,42 +62,44 @@ class Lease:
                 if version != seen:
                     seen, since = version, time.monotonic()
                 never_held &= not version
-                if never_held or time.monotonic() >= since + self._patience(lease):
+                if never_held or time.monotonic() >= since + self._seconds_to_wait(lease):
                     await self._take(lease)
                     return int(self._object["metadata"]["resourceVersion"])
             except ApiError as error:
-                if error.code != 409 and error.message != complaint:
-                    _log.warning("cannot stand for leader: %s", complaint := error.message)
+                if error.code != 409 and error.message != logged:
+                    _log.warning("cannot acquire the lease: %s", logged := error.message)
             await asyncio.sleep(min(_POLL_SECONDS, self._renew))
 
     async def hold(self) -> None:
-        """Renews. Returns when another leads, or could soon."""
+        """Keeps renewing the Lease. Returns when another process leads, or soon could."""
         pause = self._renew
         while self.held:
             try:
-                async with asyncio.timeout(self._proven + self._give_up - time.monotonic()):
+                async with asyncio.timeout(
+                    self._renewed_at + self._renew_deadline - time.monotonic()
+                ):
                     await asyncio.sleep(pause)
                     if not (self.held and await self._update({"renewTime": _now()})):
                         break
-                pause = max(self._proven + self._renew - time.monotonic(), 0)
+                pause = max(self._renewed_at + self._renew - time.monotonic(), 0)
             except TimeoutError:
                 break
             except ApiError as error:
                 _log.warning("cannot renew the lease: %s", error)
                 pause = self._renew / 8
-        self._proven = -math.inf
+        self._renewed_at = -math.inf
 
     async def release(self) -> None:
-        """Call it once `hold` has been cancelled, and nothing more will be done as leader."""
+        """Frees the Lease. Call it after `hold` is cancelled and all work as leader has ended."""
         if self._object:
-            with contextlib.suppress(ApiError):  # then it runs out instead
+            with contextlib.suppress(ApiError):  # the Lease then expires instead
                 await self._update({"holderIdentity": ""})
-        self._object, self._proven = {}, -math.inf
+        self._object, self._renewed_at = {}, -math.inf
 
-    def _patience(self, lease: Json) -> float:
+    def _seconds_to_wait(self, lease: Json) -> float:
         spec = lease.get("spec", {})
         if "resourceVersion" not in lease["metadata"]:
-            return self._give_up
+            return self._renew_deadline
         # Our own name means an earlier process in this pod, which has therefore ended.
         if spec.get("holderIdentity", "") in ("", self._identity):
             return 0
@@ -118,7 +120,7 @@ class Lease:
         await self._write(lease | {"spec": spec})
 
     async def _update(self, changes: Json) -> bool:
-        """False if it is no longer ours."""
+        """Updates the Lease. Returns False if another process holds it."""
         ours = self._object["spec"]
         try:
             await self._write(self._object | {"spec": ours | changes})
@@ -134,14 +136,14 @@ class Lease:
         return True
 
     async def _write(self, lease: Json) -> None:
-        # On a busy server one slow write is likelier to succeed than several hasty ones, and a
-        # leader that gave up would add its successor's list of every pod to the load.
-        began, patience = time.monotonic(), 2 * self._renew
+        # On a busy server one slow write succeeds more often than several short attempts, and a
+        # new leader would add to the load by listing every pod.
+        began, timeout = time.monotonic(), 2 * self._renew
         if "resourceVersion" in lease["metadata"]:
-            self._object = await self._api.replace(LEASES, lease, timeout=patience)
+            self._object = await self._api.replace(LEASES, lease, timeout=timeout)
         else:
-            self._object = await self._api.create(LEASES, lease, timeout=patience)
-        self._proven = began
+            self._object = await self._api.create(LEASES, lease, timeout=timeout)
+        self._renewed_at = began
 
 
 def _now() -> str:

@@ -37,12 +37,12 @@ DEFINITIONS = Resource(
     namespaced=False,
 )
 
-# Of every definition that we install. Unlike a label, it can be seen without a right to them.
+# The category of every CRD that we install. Unlike a label, it is visible with no permission.
 CATEGORY = "paceline"
 
 
 async def served_workloads(api: Api) -> Resource | None:
-    """The kind by which a real Kueue is asked for admission, if one is installed."""
+    """Returns Kueue's Workload kind, or None if Kueue is not installed."""
     for version in KUEUE_VERSIONS:
         if any(each["name"] == "workloads" for each in await api.discover(version)):
             return Resource(version, "workloads", "Workload")
@@ -50,7 +50,7 @@ async def served_workloads(api: Api) -> Resource | None:
 
 
 async def served_requests(api: Api) -> list[Resource]:
-    """Another project's kinds are ours to serve only while nobody else defines any of its group."""
+    """Returns the kinds of scale request that we serve. et-operator's own CRDs are not ours."""
     native = await api.discover(SCALE_REQUESTS.group_version)
     foreign = await api.discover(ET_OPERATOR_KINDS[0].group_version)
     if not all(CATEGORY in each.get("categories", ()) for each in foreign):

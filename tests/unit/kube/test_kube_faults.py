@@ -229,7 +229,7 @@ def test_a_request_on_a_stalled_connection_that_breaks_is_sent_again(play):
 
 def test_a_leader_whose_renewals_stall_gives_up_before_its_lease_ends(play):
     async def scenario(server, api):
-        lease = Lease(api, "n", "leader", "me", duration=3600, renew=2, give_up=4)
+        lease = Lease(api, "n", "leader", "me", duration=3600, renew=2, renew_deadline=4)
         began = time.monotonic()
         acquiring = asyncio.create_task(lease.acquire())
         await server.answer(pod("leader", "1"))

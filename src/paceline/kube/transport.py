@@ -1,4 +1,4 @@
-"""HTTP to the API server: connections, credentials, the rate limit, and what is tried again."""
+"""HTTP to the API server: connections, credentials, the rate limit and retries."""
 
 import asyncio
 import contextlib
@@ -16,10 +16,10 @@ import aiohttp
 from paceline.errors import PacelineError
 from paceline.kube.credentials import Credentials, load_credentials
 
-# Less than the 90 s after which the API server hangs up.
+# Less than the 90 s after which the API server closes an idle connection.
 _IDLE_SECONDS = 80
-# With these the kernel finds a peer dead in seconds, whether the connection is in use, idle or a
-# watch. Left alone it takes a quarter of an hour. Not every system has all of them.
+# With these options the kernel detects a dead peer in seconds, on busy, idle and watch connections.
+# By default it takes 15 minutes. Not every system has all of the options.
 _TCP_OPTIONS = {
     "TCP_USER_TIMEOUT": 3000,
     "TCP_KEEPIDLE": 5,
@@ -30,7 +30,7 @@ _TCP_OPTIONS = {
 
 
 class ApiError(PacelineError):
-    """`code` is the HTTP status, or 0 if there was no answer; then a write may have been made."""
+    """A failed request. With `code` 0 there was no answer, and a write may have been made."""
 
     def __init__(
         self, code: int, reason: str, message: str, details: dict[str, Any] | None = None
@@ -51,13 +51,13 @@ class Request:
     method: str
     path: str
     query: Mapping[str, str]
-    timeout: float  # for the answer to begin, with every try
+    timeout: float  # until the response begins, including retries
     body: bytes | None = None
     content_type: str = "application/json"
 
 
 class _RateLimit:
-    """A token bucket that holds two seconds' worth, and serves in order of arrival."""
+    """A token bucket that holds the tokens of two seconds, and serves in order of arrival."""
 
     def __init__(self, rate: float) -> None:
         self._rate, self._tokens, self._at = rate, 2 * rate, time.monotonic()
@@ -85,13 +85,13 @@ def _session() -> aiohttp.ClientSession:
     )
     return aiohttp.ClientSession(
         connector=connector,
-        timeout=aiohttp.ClientTimeout(),  # none, in place of five minutes; we keep our own
+        timeout=aiohttp.ClientTimeout(),  # none; each request has its own timeout
         cookie_jar=aiohttp.DummyCookieJar(),
         headers={"User-Agent": "paceline", "Accept": "application/json, */*"},
     )
 
 
-class Wire:
+class Transport:
     def __init__(self, context: str | None, credentials: Credentials, rate: float | None) -> None:
         self._context, self.credentials = context, credentials
         self._limit = _RateLimit(rate) if rate else None
@@ -105,7 +105,7 @@ class Wire:
 
     @contextlib.asynccontextmanager
     async def open(self, request: Request) -> AsyncIterator[aiohttp.ClientResponse]:
-        """Gives a successful response. A timeout or a broken line within becomes an ApiError."""
+        """Yields a successful response. A timeout or a broken connection becomes an ApiError."""
         if self._limit:
             await self._limit.wait()
         if time.monotonic() >= self.credentials.renew_at:
@@ -118,8 +118,8 @@ class Wire:
                 async with self._connections() as session:
                     async with asyncio.timeout(deadline - time.monotonic()):
                         response = await self._send(session, credentials, request)
-                        refusal = None if response.status < 300 else await _refusal(response)
-                    if refusal is None:
+                        failure = None if response.status < 300 else await _error_of(response)
+                    if failure is None:
                         answered = True
                         async with response:
                             yield response
@@ -131,22 +131,22 @@ class Wire:
                     raise self._unreachable(error) from None
                 resent = True
                 continue
-            if refusal.code == 401 and not renewed:
+            if failure.code == 401 and not renewed:
                 renewed = True
                 await self._renew(credentials)
                 continue
-            if refusal.code == 429 or "Retry-After" in response.headers:
+            if failure.code == 429 or "Retry-After" in response.headers:
                 asked = response.headers.get("Retry-After", "")
                 pause = max(int(asked), 0.1) if asked.isdecimal() else 1.0
             if not pause or time.monotonic() + pause >= deadline:
-                raise refusal
+                raise failure
             await asyncio.sleep(pause)
 
     @contextlib.asynccontextmanager
     async def socket(
         self, path: str, query: Sequence[tuple[str, str]], protocols: Sequence[str], timeout: float
     ) -> AsyncIterator[aiohttp.ClientWebSocketResponse]:
-        """A WebSocket. It is never tried twice, as opening one may start a command."""
+        """Opens a WebSocket. It never retries, because opening one may start a command."""
         given = self.credentials
         try:
             async with asyncio.timeout(timeout):
@@ -168,7 +168,7 @@ class Wire:
 
     @contextlib.asynccontextmanager
     async def _connections(self) -> AsyncIterator[aiohttp.ClientSession]:
-        """What killed one connection has usually killed the idle ones, so all are given up."""
+        """Yields the session. After a failure it replaces it, since idle connections died too."""
         session = self._session
         self._users[session] += 1
         try:
@@ -216,7 +216,7 @@ class Wire:
         cause = getattr(error, "os_error", None) or error
         if isinstance(error, aiohttp.ClientConnectorCertificateError):
             why = getattr(error.certificate_error, "verify_message", "")
-            why = f"its certificate is not to be trusted: {why}"
+            why = f"its certificate is not trusted: {why}"
         elif isinstance(cause, socket.gaierror | ssl.SSLError):
             why = cause.strerror or str(cause)
         elif isinstance(cause, OSError) and cause.errno:
@@ -229,7 +229,7 @@ class Wire:
         return ApiError(0, reason, f"cannot reach the cluster at {self.credentials.server}: {why}")
 
 
-async def _refusal(response: aiohttp.ClientResponse) -> ApiError:
+async def _error_of(response: aiohttp.ClientResponse) -> ApiError:
     async with response:
         body = await response.read()
     with contextlib.suppress(ValueError):
