@@ -12,8 +12,8 @@ from pathlib import Path
 from statistics import fmean
 
 from paceline.errors import InputError
-from paceline.simulation.contenders import policies_named
-from paceline.simulation.figures import figures_of
+from paceline.simulation.metrics import metrics_of
+from paceline.simulation.policies import policies_named
 from paceline.simulation.replay import replay
 from paceline.simulation.traces import read_pollux
 from paceline.simulation.workload import Workload
@@ -44,7 +44,7 @@ def main() -> None:
     print("|---" * (len(deals) + 3) + "|")
     first: list[float] = []
     for name, policy in policies.items():
-        tables = [[figures_of(replay(each, policy)) for each in deal] for deal in deals]
+        tables = [[metrics_of(replay(each, policy)) for each in deal] for deal in deals]
         means = [fmean(each["meanCompletionSeconds"] for each in table) for table in tables]
         means.append(fmean(means))
         cells = [f"{each:.0f}" for each in means]

@@ -13,7 +13,16 @@ from decimal import Decimal
 
 from paceline.api.model import GPU
 from paceline.api.plan import RolePlan
-from paceline.scheduling.model import Claim, Node, Pace, Preemption, Queue, Quota, Settings, Site
+from paceline.scheduling.model import (
+    Claim,
+    ClusterResources,
+    JobProgress,
+    Node,
+    Preemption,
+    Queue,
+    Quota,
+    Settings,
+)
 from paceline.scheduling.scheduler import schedule
 
 _JOBS = _NODES = 1000
@@ -22,11 +31,11 @@ _QUEUES = 10
 _SETTINGS = Settings()
 
 
-def _site(nodes: int) -> Site:
+def _site(nodes: int) -> ClusterResources:
     amounts = {GPU: Decimal(8), "cpu": Decimal(96), "memory": Decimal(2**40)}
     quota = {"": {GPU: Quota(Decimal(8 * nodes // _QUEUES))}}
     queue = Queue([quota], cohort="all", preemption=Preemption("LowerPriority", "Any"))
-    return Site(
+    return ClusterResources(
         nodes=[Node(f"node-{n}", amounts) for n in range(nodes)],
         queues={f"queue-{n}": queue for n in range(_QUEUES)},
     )
@@ -46,12 +55,12 @@ def _claims(count: int) -> list[Claim]:
     return claims
 
 
-def _running(claims: list[Claim], site: Site, now: float) -> list[Claim]:
+def _running(claims: list[Claim], cluster: ClusterResources, now: float) -> list[Claim]:
     """Returns the jobs after one pass, with placed replicas and reported progress."""
-    outcome, after = schedule(claims, site, _SETTINGS, now), []
+    result, after = schedule(claims, cluster, _SETTINGS, now), []
     for claim in claims:
-        grant = outcome.grants[claim.key]
-        slots, nodes = grant.slots(), {**claim.nodes, **outcome.nodes.get(claim.key, {})}
+        grant = result.grants[claim.key]
+        slots, nodes = grant.slots(), {**claim.nodes, **result.nodes.get(claim.key, {})}
         rate = (1 - claim.created / 1000) * len(slots) ** 0.8
         after.append(
             replace(
@@ -60,32 +69,32 @@ def _running(claims: list[Claim], site: Site, now: float) -> list[Claim]:
                 alive=dict.fromkeys(slots, ()),
                 nodes={slot: nodes[slot] for slot in slots},
                 training_since=(grant.resized or grant.admitted) if slots else None,
-                pace=Pace(rate, 100, 1e5) if slots else None,
+                progress=JobProgress(rate, 100, 1e5) if slots else None,
             )
         )
     return after
 
 
-def _cases(jobs: int, nodes: int) -> dict[str, tuple[list[Claim], Site, float]]:
-    site = _site(nodes)
+def _cases(jobs: int, nodes: int) -> dict[str, tuple[list[Claim], ClusterResources, float]]:
+    cluster = _site(nodes)
     new = settled = _claims(jobs)
     for now in range(1, 400, 100):
-        settled = _running(settled, site, now)
+        settled = _running(settled, cluster, now)
     urgent = [
         replace(claim, key=f"urgent-{n}", priority=3, created=400)
         for n, claim in enumerate(new[: jobs // 20])
     ]
     return {
-        "all jobs are new": (new, site, 1),
-        "the cluster is full": (settled, site, 400),
-        "the cluster is full, and 5% urgent jobs arrive": (settled + urgent, site, 400),
+        "all jobs are new": (new, cluster, 1),
+        "the cluster is full": (settled, cluster, 400),
+        "the cluster is full, and 5% urgent jobs arrive": (settled + urgent, cluster, 400),
     }
 
 
-def _seconds(claims: list[Claim], site: Site, now: float) -> float:
+def _seconds(claims: list[Claim], cluster: ClusterResources, now: float) -> float:
     gc.collect()
     start = time.process_time()
-    schedule(claims, site, _SETTINGS, now)
+    schedule(claims, cluster, _SETTINGS, now)
     return time.process_time() - start
 
 

@@ -244,62 +244,62 @@ spec:
                     fieldPath: .maxReplicas
                   - rule: '[dyn(self).?processes.orValue(1)] == [dyn(oldSelf).?processes.orValue(1)]'
                     message: cannot change on a job that exists; `paceline apply --replace`
-                      starts the job afresh
+                      starts the job again
                     fieldPath: .processes
                     reason: FieldValueForbidden
                   - rule: '[dyn(self).?command.orValue(null)] == [dyn(oldSelf).?command.orValue(null)]'
                     message: cannot change on a job that exists; `paceline apply --replace`
-                      starts the job afresh
+                      starts the job again
                     fieldPath: .command
                     reason: FieldValueForbidden
                   - rule: '[dyn(self).?env.orValue({})] == [dyn(oldSelf).?env.orValue({})]'
                     message: cannot change on a job that exists; `paceline apply --replace`
-                      starts the job afresh
+                      starts the job again
                     fieldPath: .env
                     reason: FieldValueForbidden
                   - rule: '[dyn(self).?workingDir.orValue(null)] == [dyn(oldSelf).?workingDir.orValue(null)]'
                     message: cannot change on a job that exists; `paceline apply --replace`
-                      starts the job afresh
+                      starts the job again
                     fieldPath: .workingDir
                     reason: FieldValueForbidden
                   - rule: '[dyn(self).?image.orValue(null)] == [dyn(oldSelf).?image.orValue(null)]'
                     message: cannot change on a job that exists; `paceline apply --replace`
-                      starts the job afresh
+                      starts the job again
                     fieldPath: .image
                     reason: FieldValueForbidden
                   - rule: '[dyn(self).?resources.orValue({})] == [dyn(oldSelf).?resources.orValue({})]'
                     message: cannot change on a job that exists; `paceline apply --replace`
-                      starts the job afresh
+                      starts the job again
                     fieldPath: .resources
                     reason: FieldValueForbidden
                   - rule: '[dyn(self).?restartPolicy.orValue("OnFailure")] == [dyn(oldSelf).?restartPolicy.orValue("OnFailure")]'
                     message: cannot change on a job that exists; `paceline apply --replace`
-                      starts the job afresh
+                      starts the job again
                     fieldPath: .restartPolicy
                     reason: FieldValueForbidden
                   - rule: '[dyn(self).?template.orValue({})] == [dyn(oldSelf).?template.orValue({})]'
                     message: cannot change on a job that exists; `paceline apply --replace`
-                      starts the job afresh
+                      starts the job again
                     fieldPath: .template
                     reason: FieldValueForbidden
                   - rule: '[dyn(self).?mainContainer.orValue(null)] == [dyn(oldSelf).?mainContainer.orValue(null)]'
                     message: cannot change on a job that exists; `paceline apply --replace`
-                      starts the job afresh
+                      starts the job again
                     fieldPath: .mainContainer
                     reason: FieldValueForbidden
                   - rule: '[dyn(self).?port.orValue(null)] == [dyn(oldSelf).?port.orValue(null)]'
                     message: cannot change on a job that exists; `paceline apply --replace`
-                      starts the job afresh
+                      starts the job again
                     fieldPath: .port
                     reason: FieldValueForbidden
                   - rule: '[dyn(self).?knownAs.orValue(null)] == [dyn(oldSelf).?knownAs.orValue(null)]'
                     message: cannot change on a job that exists; `paceline apply --replace`
-                      starts the job afresh
+                      starts the job again
                     fieldPath: .knownAs
                     reason: FieldValueForbidden
                   - rule: '[dyn(self).?helper.orValue(null)] == [dyn(oldSelf).?helper.orValue(null)]'
                     message: cannot change on a job that exists; `paceline apply --replace`
-                      starts the job afresh
+                      starts the job again
                     fieldPath: .helper
                     reason: FieldValueForbidden
                 x-kubernetes-validations:
@@ -530,38 +530,38 @@ spec:
             x-kubernetes-validations:
             - rule: '[dyn(self).?framework.orValue("pytorch")] == [dyn(oldSelf).?framework.orValue("pytorch")]'
               message: cannot change on a job that exists; `paceline apply --replace`
-                starts the job afresh
+                starts the job again
               fieldPath: .framework
               reason: FieldValueForbidden
             - rule: '[dyn(self).?successPolicy.orValue(null)] == [dyn(oldSelf).?successPolicy.orValue(null)]'
               message: cannot change on a job that exists; `paceline apply --replace`
-                starts the job afresh
+                starts the job again
               fieldPath: .successPolicy
               reason: FieldValueForbidden
             - rule: '[dyn(self).?tensorflow.orValue(null)] == [dyn(oldSelf).?tensorflow.orValue(null)]'
               message: cannot change on a job that exists; `paceline apply --replace`
-                starts the job afresh
+                starts the job again
               fieldPath: .tensorflow
               reason: FieldValueForbidden
             - rule: '[dyn(self).?mpi.orValue(null)] == [dyn(oldSelf).?mpi.orValue(null)]'
               message: cannot change on a job that exists; `paceline apply --replace`
-                starts the job afresh
+                starts the job again
               fieldPath: .mpi
               reason: FieldValueForbidden
             - rule: '[dyn(self).?queue.orValue(null)] == [dyn(oldSelf).?queue.orValue(null)]'
               message: cannot change on a job that exists; `paceline apply --replace`
-                starts the job afresh
+                starts the job again
               fieldPath: .queue
               reason: FieldValueForbidden
             - rule: '[dyn(self).?warmStart.orValue(true)] == [dyn(oldSelf).?warmStart.orValue(true)]'
               message: cannot change on a job that exists; `paceline apply --replace`
-                starts the job afresh
+                starts the job again
               fieldPath: .warmStart
               reason: FieldValueForbidden
             - rule: size(self.roles) == size(oldSelf.roles) && self.roles.all(r, r
                 in oldSelf.roles)
               message: the set of roles cannot change on a job that exists; `paceline
-                apply --replace` starts the job afresh
+                apply --replace` starts the job again
               fieldPath: .roles
               reason: FieldValueForbidden
             - rule: '!has(self.scale) || !self.scale.exists(name, !(has(oldSelf.scale)
@@ -653,8 +653,8 @@ spec:
                 x-kubernetes-preserve-unknown-fields: true
                 properties:
                   failures:
-                    description: Incidents that were the job's own fault. Only these
-                      spend backoffLimit.
+                    description: Incidents that the job caused. They count against
+                      backoffLimit.
                     type: integer
                   disruptions:
                     description: Evictions, lost nodes, suspensions and restarts on
@@ -686,7 +686,7 @@ spec:
                 description: Replicas that exist, whatever they are doing.
                 type: integer
               incident:
-                description: The latest thing that ended a round or a replica.
+                description: The latest incident that ended a round or a replica.
                 type: object
                 x-kubernetes-preserve-unknown-fields: true
                 properties:
@@ -730,32 +730,32 @@ spec:
                       says so.
                     type: boolean
               defaultBackoffLimit:
-                description: The failures that are forgiven if the spec does not say.
+                description: The failures that are retried if the spec sets no limit.
                   Absent means none.
                 type: integer
               sizeFallback:
-                description: Set while the job stays away from a size at which its
-                  script cannot start.
+                description: Set while the job avoids a size at which its script cannot
+                  start.
                 type: object
                 x-kubernetes-preserve-unknown-fields: true
                 properties:
                   asked:
-                    description: The operator's own notes. Not a public interface.
+                    description: Internal state of the operator. Not a public interface.
                     x-kubernetes-preserve-unknown-fields: true
                   restart:
-                    description: The operator's own notes. Not a public interface.
+                    description: Internal state of the operator. Not a public interface.
                     x-kubernetes-preserve-unknown-fields: true
                   minReplicas:
-                    description: The operator's own notes. Not a public interface.
+                    description: Internal state of the operator. Not a public interface.
                     x-kubernetes-preserve-unknown-fields: true
                   maxReplicas:
-                    description: The operator's own notes. Not a public interface.
+                    description: Internal state of the operator. Not a public interface.
                     x-kubernetes-preserve-unknown-fields: true
                   message:
                     description: Which size, and why, in a sentence.
                     type: string
               avoidedNodes:
-                description: Nodes that new pods stay off, because the job kept failing
+                description: Nodes that new pods avoid, because the job kept failing
                   there.
                 type: array
                 items:
@@ -798,10 +798,10 @@ spec:
                     description: The steps between two reports.
                     type: integer
                   rate:
-                    description: Steps a second, lately.
+                    description: Recent steps per second.
                     type: number
                   replicas:
-                    description: How many replicas made that rate.
+                    description: The number of replicas at that rate.
                     type: integer
                   resumedStep:
                     description: The step from which the script says that it has resumed.
@@ -834,10 +834,10 @@ spec:
                           description: How many times as long as its peers it takes.
                           type: number
                         message:
-                          description: Which, and by how much, in a sentence.
+                          description: Which rank, and by how much, in a sentence.
                           type: string
                   startedOver:
-                    description: The latest round that began the training anew, instead
+                    description: The latest round that trained from the start instead
                       of resuming.
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
@@ -870,16 +870,16 @@ spec:
                         description: What it is, in a sentence.
                         type: string
                   firstEpoch:
-                    description: The operator's own notes. Not a public interface.
+                    description: Internal state of the operator. Not a public interface.
                     x-kubernetes-preserve-unknown-fields: true
                   weight:
-                    description: The operator's own notes. Not a public interface.
+                    description: Internal state of the operator. Not a public interface.
                     x-kubernetes-preserve-unknown-fields: true
                   baseline:
-                    description: The operator's own notes. Not a public interface.
+                    description: Internal state of the operator. Not a public interface.
                     x-kubernetes-preserve-unknown-fields: true
                   firstStage:
-                    description: The operator's own notes. Not a public interface.
+                    description: Internal state of the operator. Not a public interface.
                     x-kubernetes-preserve-unknown-fields: true
               shards:
                 description: The job's shard queues, by name.
@@ -898,7 +898,7 @@ spec:
                       description: The shards of one pass.
                       type: integer
                     done:
-                      description: Those that are done in this pass.
+                      description: The shards that are done in this pass.
                       type: integer
                     finished:
                       description: Whether the last pass is over.
@@ -908,16 +908,16 @@ spec:
                         too often.
                       type: integer
                     lastDiscarded:
-                      description: The latest of those, and why.
+                      description: The latest discarded shard, and why.
                       type: string
               grant:
-                description: The operator's own notes. Not a public interface.
+                description: Internal state of the operator. Not a public interface.
                 x-kubernetes-preserve-unknown-fields: true
               group:
-                description: The operator's own notes. Not a public interface.
+                description: Internal state of the operator. Not a public interface.
                 x-kubernetes-preserve-unknown-fields: true
               ledger:
-                description: The operator's own notes. Not a public interface.
+                description: Internal state of the operator. Not a public interface.
                 x-kubernetes-preserve-unknown-fields: true
               observedGeneration:
                 description: The metadata.generation that this status reflects.
@@ -1059,8 +1059,8 @@ spec:
                 is)'
               message: give one of add, remove, removeNames, replicas
             - rule: self == oldSelf
-              message: a scale request cannot be changed; give the new one another
-                name, or delete this
+              message: a scale request cannot be changed; use another name, or delete
+                this request
           status:
             type: object
             description: Only the operator writes it.

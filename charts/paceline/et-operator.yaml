@@ -44,7 +44,7 @@ spec:
     schema:
       openAPIV3Schema:
         type: object
-        description: et-operator's spelling of a ScaleRequest, served by Paceline.
+        description: et-operator's form of a ScaleRequest, served by Paceline.
         required:
         - spec
         properties:
@@ -78,8 +78,8 @@ spec:
                     type: integer
             x-kubernetes-validations:
             - rule: self == oldSelf
-              message: a scale request cannot be changed; give the new one another
-                name, or delete this
+              message: a scale request cannot be changed; use another name, or delete
+                this request
           status:
             type: object
             description: Only the operator writes it.
@@ -130,7 +130,7 @@ spec:
     schema:
       openAPIV3Schema:
         type: object
-        description: et-operator's spelling of a ScaleRequest, served by Paceline.
+        description: et-operator's form of a ScaleRequest, served by Paceline.
         required:
         - spec
         properties:
@@ -168,8 +168,8 @@ spec:
                       type: string
             x-kubernetes-validations:
             - rule: self == oldSelf
-              message: a scale request cannot be changed; give the new one another
-                name, or delete this
+              message: a scale request cannot be changed; use another name, or delete
+                this request
           status:
             type: object
             description: Only the operator writes it.

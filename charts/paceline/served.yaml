@@ -63,7 +63,7 @@ pytorchjobs.kubeflow.org:
                       properties:
                         replicas:
                           type: integer
-            status:
+            status: &id001
               type: object
               description: Only the operator writes it.
               x-kubernetes-preserve-unknown-fields: true
@@ -131,10 +131,7 @@ tfjobs.kubeflow.org:
                       properties:
                         replicas:
                           type: integer
-            status:
-              type: object
-              description: Only the operator writes it.
-              x-kubernetes-preserve-unknown-fields: true
+            status: *id001
 mpijobs.kubeflow.org:
   apiVersion: apiextensions.k8s.io/v1
   kind: CustomResourceDefinition
@@ -199,13 +196,11 @@ mpijobs.kubeflow.org:
                       properties:
                         replicas:
                           type: integer
-            status:
-              type: object
-              description: Only the operator writes it.
-              x-kubernetes-preserve-unknown-fields: true
+            status: *id001
             writtenAs:
               type: string
-              description: The version that it was created in, whose defaults it has.
+              description: The API version in which the object was created. It has
+                that version's defaults.
               default: v1
     - name: v2beta1
       served: true
@@ -250,13 +245,11 @@ mpijobs.kubeflow.org:
                       properties:
                         replicas:
                           type: integer
-            status:
-              type: object
-              description: Only the operator writes it.
-              x-kubernetes-preserve-unknown-fields: true
+            status: *id001
             writtenAs:
               type: string
-              description: The version that it was created in, whose defaults it has.
+              description: The API version in which the object was created. It has
+                that version's defaults.
               default: v2beta1
 paddlejobs.kubeflow.org:
   apiVersion: apiextensions.k8s.io/v1
@@ -322,10 +315,7 @@ paddlejobs.kubeflow.org:
                       properties:
                         replicas:
                           type: integer
-            status:
-              type: object
-              description: Only the operator writes it.
-              x-kubernetes-preserve-unknown-fields: true
+            status: *id001
 xgboostjobs.kubeflow.org:
   apiVersion: apiextensions.k8s.io/v1
   kind: CustomResourceDefinition
@@ -390,10 +380,7 @@ xgboostjobs.kubeflow.org:
                       properties:
                         replicas:
                           type: integer
-            status:
-              type: object
-              description: Only the operator writes it.
-              x-kubernetes-preserve-unknown-fields: true
+            status: *id001
 jaxjobs.kubeflow.org:
   apiVersion: apiextensions.k8s.io/v1
   kind: CustomResourceDefinition
@@ -458,10 +445,7 @@ jaxjobs.kubeflow.org:
                       properties:
                         replicas:
                           type: integer
-            status:
-              type: object
-              description: Only the operator writes it.
-              x-kubernetes-preserve-unknown-fields: true
+            status: *id001
 tfjobs.training.pai.ai:
   apiVersion: apiextensions.k8s.io/v1
   kind: CustomResourceDefinition
@@ -526,10 +510,7 @@ tfjobs.training.pai.ai:
                       properties:
                         replicas:
                           type: integer
-            status:
-              type: object
-              description: Only the operator writes it.
-              x-kubernetes-preserve-unknown-fields: true
+            status: *id001
 trainjobs.trainer.kubeflow.org:
   apiVersion: apiextensions.k8s.io/v1
   kind: CustomResourceDefinition
@@ -590,10 +571,7 @@ trainjobs.trainer.kubeflow.org:
                   properties:
                     numNodes:
                       type: integer
-            status:
-              type: object
-              description: Only the operator writes it.
-              x-kubernetes-preserve-unknown-fields: true
+            status: *id001
 trainingjobs.kai.alibabacloud.com:
   apiVersion: apiextensions.k8s.io/v1
   kind: CustomResourceDefinition
@@ -658,10 +636,7 @@ trainingjobs.kai.alibabacloud.com:
                       properties:
                         replicas:
                           type: integer
-            status:
-              type: object
-              description: Only the operator writes it.
-              x-kubernetes-preserve-unknown-fields: true
+            status: *id001
 trainingjobs.paddlepaddle.org:
   apiVersion: apiextensions.k8s.io/v1
   kind: CustomResourceDefinition
@@ -713,10 +688,7 @@ trainingjobs.paddlepaddle.org:
             spec:
               type: object
               x-kubernetes-preserve-unknown-fields: true
-            status:
-              type: object
-              description: Only the operator writes it.
-              x-kubernetes-preserve-unknown-fields: true
+            status: *id001
 trainingruntimes.trainer.kubeflow.org:
   apiVersion: apiextensions.k8s.io/v1
   kind: CustomResourceDefinition
@@ -758,10 +730,7 @@ trainingruntimes.trainer.kubeflow.org:
             spec:
               type: object
               x-kubernetes-preserve-unknown-fields: true
-            status:
-              type: object
-              description: Only the operator writes it.
-              x-kubernetes-preserve-unknown-fields: true
+            status: *id001
 clustertrainingruntimes.trainer.kubeflow.org:
   apiVersion: apiextensions.k8s.io/v1
   kind: CustomResourceDefinition
@@ -804,7 +773,4 @@ clustertrainingruntimes.trainer.kubeflow.org:
             spec:
               type: object
               x-kubernetes-preserve-unknown-fields: true
-            status:
-              type: object
-              description: Only the operator writes it.
-              x-kubernetes-preserve-unknown-fields: true
+            status: *id001

@@ -18,25 +18,25 @@ etOperatorKinds: true
 # API groups whose job kinds are defined and served: kubeflow.org, training.pai.ai, trainer.kubeflow.org, kai.alibabacloud.com, paddlepaddle.org.
 serve: []
 
-# Admits jobs without looking at nodes, so that pending pods can summon more.
+# Admits jobs by quota alone, so that pending pods can trigger a node autoscaler.
 quotaOnly: false
 
 # The seconds that an admitted pod may wait for a node. If 0, 300.
 placementTimeout: 0
 
-# How autoscaled jobs share what is idle: learning or edl. If empty, learning.
+# How autoscaled jobs share idle capacity: learning or edl. If empty, learning.
 autoscaler: ""
 
 # The share of the cluster that autoscaling may fill. If 0, 0.97.
 maxLoad: 0
 
-# A Secret beside the operator, whose key token opens /metrics on port 8080.
+# A Secret in the operator's namespace. Its key token protects /metrics on port 8080.
 metricsSecret: ""
 
-# A Secret beside the operator, whose key url is told when a job ends or hangs.
+# A Secret in the operator's namespace. Its key url is called when a job ends or hangs.
 webhookSecret: ""
 
-# Of the operator's log: text or json. If empty, text.
+# The log format: text or json. If empty, text.
 logFormat: ""
 
 # Operator pods. One leads, and the others stand by.
@@ -48,7 +48,7 @@ nodeSelector: {}
 # The operator's tolerations.
 tolerations: []
 
-# Of each operator pod. A limit on CPU would slow down recovery.
+# The resources of each operator pod. A limit on CPU would slow down recovery.
 resources:
   requests:
     cpu: 100m

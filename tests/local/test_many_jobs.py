@@ -9,8 +9,8 @@ from pathlib import Path
 
 from harness import ACTOR, manifest, scale_request, stop_controller, until
 from paceline.backends.standalone.daemon import MAX_LOG_BYTES
+from paceline.backends.standalone.resources import JOBS_AT_ONCE
 from paceline.backends.standalone.scale_requests import FINISHED_KEPT
-from paceline.backends.standalone.start_throttle import AT_ONCE
 from paceline.home import Home
 
 
@@ -36,11 +36,11 @@ def test_a_burst_starts_a_few_at_a_time_and_holds_up_no_recovery(owner):
     owner.reaches("Running")
     gate = {"name": "gate", "command": ["sh", "-c", "until [ -e open ]; do sleep 0.2; done"]}
     template = {"spec": {"initContainers": [gate], "containers": [{"name": "main"}]}}
-    names = [f"short-{n}" for n in range(AT_ONCE + 6)]
+    names = [f"short-{n}" for n in range(JOBS_AT_ONCE + 6)]
     applied = owner.apply(*(short(name, template=template) for name in names), flags=["-o", "json"])
     statuses = [job["status"] for job in json.loads(applied.stdout)["items"]]
-    assert [status["phase"] for status in statuses] == ["Starting"] * AT_ONCE + ["Queued"] * 6
-    assert {status["reason"] for status in statuses[AT_ONCE:]} == {"WaitingInLine"}
+    assert [status["phase"] for status in statuses] == ["Starting"] * JOBS_AT_ONCE + ["Queued"] * 6
+    assert {status["reason"] for status in statuses[JOBS_AT_ONCE:]} == {"WaitingInLine"}
     os.kill(rank["supervisor"], signal.SIGKILL)
     owner.reaches("Running", round=2)
     owner.write("open", "")

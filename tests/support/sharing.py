@@ -8,10 +8,10 @@ from decimal import Decimal
 from paceline.api.model import GPU
 from paceline.api.plan import RolePlan
 from paceline.api.status import Status, slot_name
-from paceline.scheduling.matching import admits, with_flavor
 from paceline.scheduling.model import (
-    Capacity,
+    LOCALHOST,
     Claim,
+    ClusterResources,
     Cohort,
     Constraints,
     Node,
@@ -19,8 +19,8 @@ from paceline.scheduling.model import (
     Queue,
     Quota,
     Settings,
-    Site,
 )
+from paceline.scheduling.placement.matching import node_matches, with_flavor
 from paceline.scheduling.scheduler import schedule
 
 
@@ -29,7 +29,11 @@ def amounts(gpus=0, cpus=0):
 
 
 def machine(gpus=4, cpus=0, **more):
-    return Site(Capacity(amounts(cpus=cpus), tuple(map(str, range(gpus)))), **more)
+    return ClusterResources([host(LOCALHOST, gpus, cpus)], ignores_unlisted=True, **more)
+
+
+def host(name, gpus=4, cpus=0, **more):
+    return Node(name, amounts(cpus=cpus), devices=tuple(map(str, range(gpus))), **more)
 
 
 def node(name, gpus=4, cpus=64, **more):
@@ -37,7 +41,7 @@ def node(name, gpus=4, cpus=64, **more):
 
 
 def nodes(count, gpus=4, cpus=64, **more):
-    return Site(nodes=[node(f"n{n}", gpus, cpus) for n in range(count)], **more)
+    return ClusterResources(nodes=[node(f"n{n}", gpus, cpus) for n in range(count)], **more)
 
 
 def quota(nominal, borrow=None, lend=None):
@@ -49,15 +53,14 @@ def queue(nominal, borrow=None, lend=None, preempts=(), **more):
 
 
 class Sharing:
-    def __init__(self, site, **settings):
-        self.site, self.settings = site, Settings(**settings)
+    def __init__(self, cluster, **settings):
+        self.cluster, self.settings = cluster, Settings(**settings)
         self.claims, self.now, self.binds = {}, 0.0, True
         self.evictions = Counter()
 
     def add(self, name, size=1, least=None, gpus=1, cpus=0, needs=None, **more):
         role = RolePlan(size, least or size, resources=amounts(gpus, cpus))
-        visible = self.site.machine.gpus if self.site.machine else ()
-        more = {"roles": {"worker": role}, "visible": visible, **more}
+        more = {"roles": {"worker": role}, **more}
         self.now += 1
         constraints = {"worker": needs} if needs else {}
         self.claims[name] = Claim(name, name, created=self.now, constraints=constraints, **more)
@@ -91,18 +94,19 @@ class Sharing:
 
     def step(self):
         """One pass. Granted replicas appear at once."""
-        self.outcome = schedule(list(self.claims.values()), self.site, self.settings, self.now)
+        self.result = schedule(list(self.claims.values()), self.cluster, self.settings, self.now)
         for name, claim in self.claims.items():
-            grant = self.outcome.grants[name]
+            grant = self.result.grants[name]
             if grant != claim.grant:
                 grant = Status.load(json.loads(json.dumps(Status(grant=grant).dump()))).grant
-            self.evictions[name] += bool(claim.grant.sizes and claim.wants and not grant.sizes)
+            self.evictions[name] += bool(claim.grant.sizes and claim.active and not grant.sizes)
             alive = {slot: grant.devices.get(slot_name(slot), ()) for slot in grant.slots()}
             assert all(claim.alive.get(slot, each) == each for slot, each in alive.items())
-            homes = {**claim.nodes, **(self.outcome.nodes.get(name, {}) if self.binds else {})}
+            homes = {**claim.nodes, **(self.result.nodes.get(name, {}) if self.binds else {})}
+            assert {slot_name(s): homes[s] for s, own in alive.items() if own} == grant.nodes
             unplaced = {
                 slot: claim.unplaced.get(slot, self.now)
-                for slot in ({} if self.site.machine else {**claim.alive, **alive})
+                for slot in {**claim.alive, **alive}
                 if slot not in homes
             }
             since = grant.resized or grant.admitted if grant.sizes else None
@@ -135,40 +139,38 @@ class Sharing:
     def check(self):
         """Counts the replicas that exist, by rules written apart from the scheduler's."""
         on_node, in_queue, devices = Counter(), Counter(), []
-        by_name = {each.name: each for each in self.site.nodes}
+        by_name = {each.name: each for each in self.cluster.nodes}
         for claim in self.claims.values():
             for name, size in claim.grant.sizes.items():
                 assert claim.roles[name].least <= size <= claim.roles[name].desired
             for slot, own in claim.alive.items():
-                devices += own
+                devices += [(claim.nodes[slot], device) for device in own]
                 resources = claim.roles[slot[0]].resources
                 flavors = claim.grant.flavors.get(slot[0], ())
-                if self.site.machine:
-                    assert len(own) == resources.get(GPU, 0)
-                    assert set(own) <= set(claim.visible)
-                elif slot in claim.nodes and claim.nodes[slot] in by_name:
+                if home := by_name.get(claim.nodes.get(slot)):
+                    assert len(own) == (0 if home.devices is None else resources.get(GPU, 0))
+                    assert set(own) <= set(claim.visible_devices.get(home.name, home.devices or ()))
                     needs = claim.constraints.get(slot[0], Constraints())
                     for flavor in flavors:
-                        needs = with_flavor(needs, self.site.flavors[flavor])
-                    assert admits(by_name[claim.nodes[slot]], needs)
+                        needs = with_flavor(needs, self.cluster.flavors[flavor])
+                    assert node_matches(home, needs)
                     assert claim.nodes[slot] not in claim.avoid
                 for resource, amount in resources.items():
                     on_node[claim.nodes.get(slot), resource] += amount
                     in_queue[claim.grant.queue, *(flavors or [""]), resource] += amount
         assert len(devices) == len(set(devices))
         for (name, resource), used in on_node.items():
-            if self.site.machine:
-                assert used <= self.site.machine.amounts.get(resource, used)
-            elif name in by_name:
-                assert used + by_name[name].used.get(resource, 0) <= by_name[name].amounts[resource]
+            if (home := by_name.get(name)) and not (resource == GPU and home.devices is not None):
+                unlisted = used if self.cluster.ignores_unlisted else 0
+                assert used + home.used.get(resource, 0) <= home.amounts.get(resource, unlisted)
         self._check_quotas(in_queue)
 
     def _check_quotas(self, in_queue):
         borrowed, lent = Counter(), Counter()
-        for name, each in self.site.queues.items():
+        for name, each in self.cluster.queues.items():
             root = each.cohort or name
-            for _ in self.site.cohorts:
-                root = self.site.cohorts.get(root, Cohort()).parent or root
+            for _ in self.cluster.cohorts:
+                root = self.cluster.cohorts.get(root, Cohort()).parent or root
             for flavor, quotas in (item for group in each.groups for item in group.items()):
                 for resource, own in quotas.items():
                     over = in_queue[name, flavor, resource] - own.nominal
@@ -176,5 +178,5 @@ class Sharing:
                     limit = own.nominal if own.lending_limit is None else own.lending_limit
                     borrowed[root, flavor, resource] += max(over, 0)
                     lent[root, flavor, resource] += min(max(-over, 0), limit)
-        if not any(each.groups for each in self.site.cohorts.values()):
+        if not any(each.groups for each in self.cluster.cohorts.values()):
             assert all(borrowed[key] <= lent[key] for key in borrowed)

@@ -23,7 +23,7 @@ from paceline.lifecycle.observations import Gone, Replica
 from paceline.lifecycle.population import Create, DeleteJob, Dismiss, Forget, Kill
 from paceline.lifecycle.size_fallback import with_fallback
 from paceline.protocol.messages import Exit, Report
-from paceline.scheduling.model import Capacity, Claim, Settings, Site
+from paceline.scheduling.model import Claim, ClusterResources, Node, Settings
 from paceline.scheduling.scheduler import schedule
 
 ANY = st.integers(0, 11)
@@ -83,9 +83,11 @@ class Simulation(RuleBasedStateMachine):
         before = self.status
         wants = not (before.final or self.plan.policy.suspend)
         claim = Claim(
-            "job", "job", with_fallback(self.plan, before).roles, wants=wants, grant=before.grant
+            "job", "job", with_fallback(self.plan, before).roles, active=wants, grant=before.grant
         )
-        grant = schedule([claim], Site(Capacity()), Settings(), self.now).grants["job"]
+        grant = schedule(
+            [claim], ClusterResources([Node("n", {})], ignores_unlisted=True), Settings(), self.now
+        ).grants["job"]
         decision = decide(self.plan, before, grant, self.observations(), self.now)
         self.check_step(before, decision)
         if decision.status != before:

@@ -30,7 +30,7 @@ spec:
       message: "this Secret does not belong to a job, so paceline-editor may not change or delete it; choose another name, or ask an administrator to give it the label paceline.dev/applied-with-job=true"
     - expression: "object == null || !has(object.type) || !(object.type in ['kubernetes.io/service-account-token', 'bootstrap.kubernetes.io/token'])"
       reason: Forbidden
-      message: paceline-editor may not make a Secret that is a credential of the cluster
+      message: paceline-editor may not create a Secret that is a cluster credential
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

@@ -203,6 +203,7 @@ class Grant:
     rates: dict[str, float] = field(default_factory=dict)  # that the autoscaler has seen, by size
     timeouts: int = 0  # how many times in a row its replicas have found no nodes
     not_before: Time | None = None  # and so it gets nothing more until then
+    nodes: dict[str, str] = field(default_factory=dict)  # by replica: the node of its `devices`
 
     @staticmethod
     def of(roles: Iterable[str], slots: Collection[Slot]) -> "Grant":

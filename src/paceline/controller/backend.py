@@ -11,9 +11,9 @@ reconciler never works on one job twice at the same time.
 
 import asyncio
 from abc import abstractmethod
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence, Set
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, Protocol
 
 from paceline.api.manifest import Job
 from paceline.api.plan import Plan
@@ -24,6 +24,10 @@ from paceline.lifecycle.health.liveness import LivenessLimits, ReplicaState, Sup
 from paceline.lifecycle.observations import Replica
 from paceline.lifecycle.population import Create, Dismiss, Forget, Kill
 from paceline.protocol.messages import Hello, Order, Setup, Witnesses
+from paceline.scheduling.admission.reasons import Obstacle
+from paceline.scheduling.admission.start_throttle import StartLimits
+from paceline.scheduling.catalog import Catalog
+from paceline.scheduling.model import Amounts, ClusterResources, Constraints, Devices, Settings
 
 ReplicaAction = Create | Dismiss | Kill | Forget
 
@@ -206,7 +210,10 @@ class Listener(Protocol):
 
 
 class Admitter(Protocol):
-    """Decides how many replicas each job may have, or learns that from another scheduler."""
+    """Gives each job its grant. A back end uses `AdmissionDriver` with a `ResourceProvider`."""
+
+    def track(self, job: StoredJob) -> None:
+        """Takes the latest version of a job. Its stored grant counts from now on."""
 
     def grant(self, job: StoredJob) -> Grant | None:
         """Returns the job's grant, or None if it is not known yet.
@@ -222,6 +229,87 @@ class Admitter(Protocol):
 
     def forget(self, uid: str) -> None:
         """Frees the memory that is held for a job."""
+
+
+class ExternalAdmitter(Protocol):
+    """Another scheduler, which admits some jobs in place of the built-in scheduler."""
+
+    def grant(self, job: StoredJob) -> Grant:
+        """Returns what that scheduler allows now. It enqueues the job when that changes."""
+
+    def committed(self, job: StoredJob) -> None:
+        """Takes a stored status whose actions have been started."""
+
+
+AdmitterChoice = ExternalAdmitter | Literal["builtin", "unknown"]
+
+
+@dataclass(frozen=True)
+class Demand:
+    """What a job's replicas need on this back end, beyond what the job's plan says."""
+
+    resources: Mapping[str, Amounts] = field(default_factory=dict)  # by role; replaces the plan's
+    constraints: Mapping[str, Constraints] = field(default_factory=dict)  # by role
+    visible_devices: Mapping[str, Devices] = field(default_factory=dict)  # see `Claim`
+    namespace_labels: Mapping[str, str] = field(default_factory=dict)
+    node: str = ""  # where every replica runs, if the back end has no choice of nodes
+
+
+@dataclass(frozen=True)
+class Occupancy:
+    """The replicas of a job that exist or are being created."""
+
+    devices: Mapping[Slot, Devices]  # has every such replica, also those with no device
+    nodes: Mapping[Slot, str] = field(default_factory=dict)
+    pending: Mapping[Slot, Obstacle | None] = field(default_factory=dict)  # waiting for a node
+
+
+class ResourceProvider(Protocol):
+    """Reports the nodes, the queues and what jobs use. Inherit from it to get the defaults.
+
+    It calls the driver's `request_pass` when a node changes, and `invalidate` when a queue does.
+    """
+
+    # With True, a pass runs in a thread and is followed by a rest, so that a long pass delays no
+    # restart. With False, it runs on the event loop at once, so that a short pass delays no start.
+    schedules_in_background: bool = False
+
+    @property
+    def catalog(self) -> Catalog:
+        """The queues, flavors and priority classes."""
+
+    @property
+    def settings(self) -> Settings:
+        """The scheduler's settings."""
+
+    def resources(self, counted: Set[str]) -> ClusterResources:
+        """Returns the nodes and queues. `Node.used` omits the replicas of the `counted` jobs."""
+
+    def demand(self, job: StoredJob) -> Demand:
+        """Returns what the job's replicas need. It is called in each reconcile."""
+
+    def occupancy(self, uid: str) -> Occupancy:
+        """Returns the replicas of a job, also after the job has been deleted."""
+
+    def is_ready(self) -> bool:
+        """Returns whether the nodes and queues are known, and every stored job is tracked."""
+        return True
+
+    def choose_admitter(self, job: StoredJob, grant: Grant) -> AdmitterChoice:
+        """Returns who admits the job. After "unknown", the provider must call `invalidate`."""
+        return "builtin"
+
+    def start_limits(self) -> StartLimits | None:
+        """Returns what can be started now, or None if every admitted job may start at once."""
+        return None
+
+    def assign(self, uid: str, grant: Grant, nodes: Mapping[Slot, str]) -> None:
+        """Takes a grant of the built-in scheduler, and the nodes chosen for its new replicas."""
+        return
+
+    def forget(self, job: StoredJob) -> None:
+        """Frees what is held for a job."""
+        return
 
 
 @dataclass(frozen=True)

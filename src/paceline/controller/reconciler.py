@@ -102,6 +102,7 @@ class Reconciler:
         if (job := await self._store.read(uid)) is None:
             return True
         self._runtime.track(job)
+        self._admitter.track(job)
         self._supervisors.track(job)
         if uid not in self._recorders:
             enqueue = functools.partial(self._queue.add, uid)

@@ -1,1 +1,1 @@
-"""What puts Paceline into a cluster, and takes it out again."""
+"""Installs Paceline in a cluster, and removes it."""

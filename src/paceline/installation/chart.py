@@ -1,4 +1,4 @@
-"""Usage: python -m paceline.installation.chart FOLDER.  Writes the Helm chart."""
+"""Usage: python -m paceline.installation.chart DIRECTORY.  Writes the Helm chart."""
 
 import json
 import sys
@@ -96,13 +96,13 @@ def files() -> dict[str, str]:
     }
 
 
-def write(folder: Path) -> None:
+def write(directory: Path) -> None:
     for path, text in files().items():
-        (folder / path).parent.mkdir(parents=True, exist_ok=True)
-        (folder / path).write_text(text, encoding="utf-8")
+        (directory / path).parent.mkdir(parents=True, exist_ok=True)
+        (directory / path).write_text(text, encoding="utf-8")
 
 
 if __name__ == "__main__":
     if len(sys.argv) != 2:
-        sys.exit("usage: python -m paceline.installation.chart FOLDER")
+        sys.exit("usage: python -m paceline.installation.chart DIRECTORY")
     write(Path(sys.argv[1]))

@@ -1,4 +1,4 @@
-"""A JSON Schema of the native kinds, made from the models. It is of draft 7, which editors know."""
+"""A JSON Schema of the native kinds for editors, generated from the models. It uses draft 7."""
 
 from paceline.api.manifest import API_VERSION, KIND, Job, Manifest
 from paceline.api.pod import PodTemplate
@@ -9,7 +9,7 @@ from paceline.installation.crds.schema import flatten, structural
 from paceline.json_types import Json
 
 _MODELS: dict[str, type[Manifest]] = {KIND: Job, REQUEST_KIND: ScaleRequest, **KINDS}
-# So that what `get -o yaml` prints passes, as it does `apply`.
+# `apply` accepts the output of `get -o yaml`, so the schema must accept these too.
 _ADDED = ("uid", "creationTimestamp", "deletionTimestamp", "resourceVersion", "generation")
 _IGNORED = {"description": "Written by Paceline, and ignored in a file."}
 
@@ -46,7 +46,7 @@ def _flat(source: Json) -> Json:
 
 
 def _for_editors(node: Json, *, optional: bool = False) -> Json:
-    """A field that is left empty counts as absent, so an optional one may be null."""
+    """Converts a flat schema. An optional field may be null, because null counts as absent."""
     made = {k: v for k, v in node.items() if k != "title" and (k, v) != ("default", None)}
     if rule := made.pop("patternRule", None):
         made["patternErrorMessage"] = rule

@@ -20,7 +20,7 @@ def copy_bundle(bundle: str, destination: str) -> None:
     for entry in os.scandir(bundle):
         target = os.path.join(destination, entry.name)
         if entry.is_dir():
-            _make_folder(target, 0o755)
+            _make_directory(target, 0o755)
             copy_bundle(entry.path, target)
         else:
             with open(entry.path, "rb") as source:
@@ -35,9 +35,9 @@ def unpack(archive: str, workdir: str) -> None:
     try:
         with tarfile.open(archive, "r:gz") as packed:
             for member in packed:
-                target = _place(member.name, workdir)
+                target = _target_path(member.name, workdir)
                 if member.isdir():
-                    _make_folder(target, 0o777)
+                    _make_directory(target, 0o777)
                 elif member.issym():
                     _remove(target)
                     os.symlink(member.linkname, target)
@@ -46,27 +46,29 @@ def unpack(archive: str, workdir: str) -> None:
                     assert isinstance(source, io.BufferedIOBase)
                     _write(source, target, 0o777 if member.mode & 0o100 else 0o666)
                 else:
-                    raise InputError(f"{member.name} in the archive is not a file, folder or link")
+                    raise InputError(
+                        f"{member.name} in the archive is not a file, directory or link"
+                    )
     except (tarfile.TarError, zlib.error, EOFError, KeyError) as error:
-        raise InputError(f"{archive} is not a sound .tar.gz: {error}") from None
+        raise InputError(f"{archive} is not a valid .tar.gz: {error}") from None
 
 
-def _place(name: str, workdir: str) -> str:
-    """Where a member goes. Makes the folders above it, and never passes through a link."""
+def _target_path(name: str, workdir: str) -> str:
+    """Returns where a member goes. It creates the parents, and never follows a link."""
     parts = [part for part in name.split("/") if part not in ("", ".")]
     if name.startswith("/") or ".." in parts:
-        raise InputError(f"{name} in the archive is outside the working folder")
+        raise InputError(f"{name} in the archive is outside the working directory")
     path = workdir
     for part in parts:
         if path != workdir and os.path.islink(path):
             raise InputError(f"{name} in the archive is behind a symbolic link")
-        _make_folder(path, 0o777)
+        _make_directory(path, 0o777)
         path = os.path.join(path, part)
     return path
 
 
-def _make_folder(path: str, mode: int) -> None:
-    # One that is there already, such as the volume itself, may not be ours to change.
+def _make_directory(path: str, mode: int) -> None:
+    # A directory that exists, such as the volume itself, may belong to another user.
     if not os.path.isdir(path):
         os.mkdir(path)
         # The kept bit is how a pod's fsGroup reaches new files.
@@ -91,7 +93,7 @@ def main(arguments: list[str]) -> int:
         if len(arguments) not in (1, 3):
             raise InputError("the arguments are DEST [ARCHIVE WORKDIR]")
         if arguments[0] != "-":
-            _make_folder(arguments[0], 0o755)
+            _make_directory(arguments[0], 0o755)
             copy_bundle(_BUNDLE, arguments[0])
         if arguments[1:]:
             unpack(*arguments[1:])

@@ -5,7 +5,12 @@ from collections.abc import Callable
 from paceline.errors import InputError, PacelineError
 from paceline.formats.integrations.kinds import ET, JOB_KINDS, KINDS
 from paceline.installation import inventory
-from paceline.installation.inventory import DEPLOYMENTS, RESOURCES, place, unless_absent
+from paceline.installation.inventory import (
+    DEPLOYMENTS,
+    RESOURCES,
+    namespace_and_name,
+    unless_absent,
+)
 from paceline.installation.manifests import secret_policy
 from paceline.installation.manifests.names import INSTALLED, NAME
 from paceline.installation.manifests.objects import namespace_object, objects
@@ -20,7 +25,7 @@ _STARTING = "its pods are starting"
 async def install(
     api: Api, namespace: str, chosen: Json, *, timeout: float, warn: Callable[[str], None]
 ) -> None:
-    chosen, theirs = await _without_what_others_have(api, with_defaults(chosen), warn)
+    chosen, theirs = await _without_foreign_crds(api, with_defaults(chosen), warn)
     wanted = [obj for obj in objects(namespace, chosen) if obj["metadata"]["name"] not in theirs]
     watched = chosen.get("watchNamespaces", [])
     await inventory.refuse_other_installation(api, namespace, "use `helm upgrade`")
@@ -48,39 +53,40 @@ async def install(
     await _await_operator(api, namespace, timeout, warn)
 
     # Only now, because the old operator needs its rights until the new one has taken over.
-    kept = {(obj["kind"], *place(obj)) for obj in wanted}
+    kept = {(obj["kind"], *namespace_and_name(obj)) for obj in wanted}
     for obj in await inventory.parts(api):
-        if (obj["kind"], *place(obj)) not in kept:
-            await inventory.remove(api, RESOURCES[obj["kind"]], *place(obj))
+        if (obj["kind"], *namespace_and_name(obj)) not in kept:
+            await inventory.remove(api, RESOURCES[obj["kind"]], *namespace_and_name(obj))
     if watched:
-        await _let_go_of_the_unwatched(api, watched, warn)
+        await _release_unwatched(api, watched, warn)
     for kind, found in (await inventory.served(api)).items():
         live = inventory.unfinished(found) if kind in JOB_KINDS else []
         if live and kind.group not in chosen["serve"]:
             warn(
-                f"{kind.group} is not served, so no edit or status reaches these of the kind "
-                f"{kind.name}, though their jobs go on: {inventory.listed(live)}"
+                f"{kind.group} is not served, so edits to these {kind.name} objects are "
+                f"ignored and their status is not updated, but their jobs go on: "
+                f"{inventory.format_names(live)}"
             )
 
 
-async def _without_what_others_have(
+async def _without_foreign_crds(
     api: Api, chosen: Json, warn: Callable[[str], None]
 ) -> tuple[Json, set[str]]:
-    """The settings, and the names of the definitions to leave out besides."""
+    """Returns the settings without foreign groups, and the names of other foreign CRDs."""
     groups = chosen["serve"]
     if (chosen["etOperatorKinds"] or ET in groups) and (
         found := await inventory.foreign_definitions(api)
     ):
         warn(
-            f"someone else has installed {inventory.listed(found)}, so all kinds of {ET} are "
+            f"someone else has installed {inventory.format_names(found)}, so all kinds of {ET} are "
             "left to et-operator; `paceline apply` still takes them"
         )
         chosen, groups = chosen | {"etOperatorKinds": False}, [g for g in groups if g != ET]
     kinds = [kind for kind in KINDS if kind.group in groups]
     if found := await inventory.foreign_definitions(api, [kind.definition for kind in kinds]):
         warn(
-            f"someone else has installed {inventory.listed(found)}, which Paceline so leaves alone "
-            "and does not serve; `paceline apply` still takes such files"
+            f"someone else has installed {inventory.format_names(found)}, so Paceline does "
+            "not change or serve them; `paceline apply` still takes such files"
         )
     theirs = {each["metadata"]["name"] for each in found}
     left = {kind.group for kind in kinds if kind.definition not in theirs}
@@ -91,7 +97,7 @@ async def _make_namespace(api: Api, name: str) -> None:
     found = await unless_absent(api.get(NAMESPACES, None, name))
     if found is None:
         made = namespace_object(name)
-        # Only a namespace that we made is marked, and so only such a one is ever deleted.
+        # Only a namespace that we created gets the label, and only such a namespace is deleted.
         made["metadata"]["labels"] = {INSTALLED: "true"}
         await api.apply(NAMESPACES, made)
     elif "deletionTimestamp" in found["metadata"]:
@@ -131,12 +137,12 @@ async def _await_operator(
         if _rolled_out(deployment):
             return
         why = _obstacle(deployment, await inventory.operator_pods(api, namespace))
-        if passed > 10 and why not in said:  # until then it is likely to pass by itself
+        if passed > 10 and why not in said:  # an earlier problem is likely to go away
             said.add(why)
             warn(f"still waiting for the operator: {why}")
     raise PacelineError(
         f"the operator is not ready after {timeout:g} s: {why}\n"
-        "put that right and run this command again, or undo it with `paceline uninstall`"
+        "fix that and run this command again, or undo it with `paceline uninstall`"
     )
 
 
@@ -152,12 +158,12 @@ def _obstacle(deployment: Json, pods: list[Json]) -> str:
     if refusal := _condition(deployment, "ReplicaFailure").get("message"):
         return str(refusal)
     for pod in sorted(pods, key=lambda pod: pod["metadata"]["creationTimestamp"], reverse=True):
-        if "deletionTimestamp" not in pod["metadata"] and (trouble := _trouble(pod)):
-            return f"pod {pod['metadata']['name']} {trouble}"
+        if "deletionTimestamp" not in pod["metadata"] and (problem := _pod_problem(pod)):
+            return f"pod {pod['metadata']['name']} {problem}"
     return _STARTING
 
 
-def _trouble(pod: Json) -> str | None:
+def _pod_problem(pod: Json) -> str | None:
     if _condition(pod, "Ready").get("status") == "True":
         return None
     if (scheduled := _condition(pod, "PodScheduled")).get("status") == "False":
@@ -179,12 +185,11 @@ def _condition(obj: Json, kind: str) -> Json:
     return next((condition for condition in conditions if condition["type"] == kind), {})
 
 
-async def _let_go_of_the_unwatched(
-    api: Api, watched: list[str], warn: Callable[[str], None]
-) -> None:
+async def _release_unwatched(api: Api, watched: list[str], warn: Callable[[str], None]) -> None:
     def outside(found: list[Json]) -> list[Json]:
         return [obj for obj in found if obj["metadata"]["namespace"] not in watched]
 
-    await inventory.release(api, outside(await inventory.job_pods(api)))
+    await inventory.remove_finalizers(api, outside(await inventory.job_pods(api)))
     if left := outside(inventory.unfinished(await inventory.jobs(api))):
-        warn(f"nothing looks after these jobs, in unwatched namespaces: {inventory.listed(left)}")
+        names = inventory.format_names(left)
+        warn(f"no operator manages these jobs in unwatched namespaces: {names}")

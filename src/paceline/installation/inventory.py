@@ -1,4 +1,4 @@
-"""Finds what there is of Paceline in a cluster, and takes single things away."""
+"""Finds the objects of Paceline in a cluster, and deletes single objects."""
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Iterable
@@ -24,7 +24,7 @@ _RBAC = "rbac.authorization.k8s.io/v1"
 _POLL_SECONDS = 0.25
 
 DEPLOYMENTS = Resource("apps/v1", "deployments", "Deployment")
-# In the order of removal. The bindings lead, because they disarm even an operator that runs on.
+# In the order of removal. The bindings come first, so that a running operator loses its rights.
 PARTS = [
     Resource(_RBAC, "clusterrolebindings", "ClusterRoleBinding", namespaced=False),
     Resource(_RBAC, "rolebindings", "RoleBinding"),
@@ -47,43 +47,43 @@ PARTS = [
 RESOURCES = {resource.kind: resource for resource in [*PARTS, DEFINITIONS]}
 
 
-def place(obj: Json) -> tuple[str | None, str]:
+def namespace_and_name(obj: Json) -> tuple[str | None, str]:
     return obj["metadata"].get("namespace"), obj["metadata"]["name"]
 
 
-def listed(objects: list[Json]) -> str:
-    names = sorted({"/".join(filter(None, place(obj))) for obj in objects})
+def format_names(objects: list[Json]) -> str:
+    names = sorted({"/".join(filter(None, namespace_and_name(obj))) for obj in objects})
     return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
 
 
 async def parts(api: Api) -> list[Json]:
-    """All that an installation has put anywhere, but for the definition and the namespace."""
+    """Returns the objects of an installation, except the CRDs and the namespace."""
     lists = (unless_absent(api.list(resource, None, INSTALLED)) for resource in PARTS)
     return [obj for objects in await asyncio.gather(*lists) for obj in objects or ()]
 
 
 async def refuse_other_installation(api: Api, namespace: str, with_helm: str) -> None:
-    """There is one to a cluster, since its roles and the definition belong to no namespace."""
+    """Raises InputError for another installation, because a cluster can have only one."""
     for found in await api.list(DEPLOYMENTS, None, INSTALLED, fields=f"metadata.name={NAME}"):
-        home = found["metadata"]["namespace"]
+        where = found["metadata"]["namespace"]
         if release := found["metadata"].get("annotations", {}).get("meta.helm.sh/release-name"):
             raise InputError(
-                f"Helm manages Paceline here, as the release {release} in {home}; {with_helm}"
+                f"Helm manages Paceline here, as the release {release} in {where}; {with_helm}"
             )
-        if home != namespace:
-            raise InputError(f"Paceline is installed in {home}, not {namespace}; add -n {home}")
+        if where != namespace:
+            raise InputError(f"Paceline is installed in {where}, not {namespace}; add -n {where}")
 
 
 async def foreign_definitions(
     api: Api, names: Iterable[str] = ET_OPERATOR_DEFINITIONS
 ) -> list[Json]:
-    """Those that someone else has installed, or has applied over ours."""
+    """Returns the CRDs that someone else has installed, or has applied over ours."""
     found = await asyncio.gather(*(unless_absent(api.get(DEFINITIONS, None, n)) for n in names))
     return [each for each in found if each and not conventions.is_our_definition(each)]
 
 
 async def served(api: Api) -> dict[Kind, list[Json]]:
-    """The objects of each of another system's kinds whose definition is ours."""
+    """Returns the objects of each foreign kind whose CRD we have installed."""
     labelled = await api.list(DEFINITIONS, None, INSTALLED)
     ours = {each["metadata"]["name"] for each in labelled if conventions.is_our_definition(each)}
     return {
@@ -98,7 +98,7 @@ async def jobs(api: Api) -> list[Json]:
 
 
 def unfinished(found: list[Json]) -> list[Json]:
-    """Of jobs, or of served objects."""
+    """Returns the jobs, or the served objects, that have not finished."""
 
     def phase(status: Json) -> object:
         return status.get(conventions.OUR_STATUS, status).get("phase")
@@ -115,13 +115,13 @@ async def operator_pods(api: Api, namespace: str) -> list[Json]:
     return await api.list(PODS, namespace, selector)
 
 
-async def release(api: Api, pods: list[Json]) -> None:
-    """Takes off our finalizer, and no other, where no operator will be there to do it."""
+async def remove_finalizers(api: Api, pods: list[Json]) -> None:
+    """Removes only our finalizers from pods that no operator will manage."""
     for pod in pods:
         if conventions.FINALIZER in pod["metadata"].get("finalizers", []):
             ours = conventions.finalizers(pod["metadata"].get("annotations", {}))
             patch = {"metadata": {"$deleteFromPrimitiveList/finalizers": ours}}
-            await unless_absent(api.patch(PODS, *place(pod), patch, "strategic"))
+            await unless_absent(api.patch(PODS, *namespace_and_name(pod), patch, "strategic"))
 
 
 async def remove(api: Api, resource: Resource, namespace: str | None, name: str) -> None:
@@ -138,7 +138,7 @@ async def unless_absent(request: Awaitable[T]) -> T | None:
 
 
 async def polls(seconds: float) -> AsyncIterator[float]:
-    """The time passed, at once and then at intervals, until `seconds` are up."""
+    """Yields the seconds that have passed, at once and then at intervals, up to `seconds`."""
     now = asyncio.get_running_loop().time
     began = now()
     yield 0

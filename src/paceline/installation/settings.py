@@ -1,4 +1,4 @@
-"""What can be chosen about an installation. The names are those of the chart's values."""
+"""The settings of an installation. Their names are those of the chart's values."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -59,7 +59,7 @@ SETTINGS = {
     ),
     "quotaOnly": Setting(
         False,
-        "Admits jobs without looking at nodes, so that pending pods can summon more.",
+        "Admits jobs by quota alone, so that pending pods can trigger a node autoscaler.",
         {"type": "boolean"},
     ),
     "placementTimeout": Setting(
@@ -69,7 +69,7 @@ SETTINGS = {
     ),
     "autoscaler": Setting(
         "",
-        "How autoscaled jobs share what is idle: learning or edl. If empty, learning.",
+        "How autoscaled jobs share idle capacity: learning or edl. If empty, learning.",
         {"enum": ["", "learning", "edl"]},
     ),
     "maxLoad": Setting(
@@ -79,16 +79,16 @@ SETTINGS = {
     ),
     "metricsSecret": Setting(
         "",
-        "A Secret beside the operator, whose key token opens /metrics on port 8080.",
+        "A Secret in the operator's namespace. Its key token protects /metrics on port 8080.",
         {"type": "string", "pattern": f"^({DNS_NAME})?$"},
     ),
     "webhookSecret": Setting(
         "",
-        "A Secret beside the operator, whose key url is told when a job ends or hangs.",
+        "A Secret in the operator's namespace. Its key url is called when a job ends or hangs.",
         {"type": "string", "pattern": f"^({DNS_NAME})?$"},
     ),
     "logFormat": Setting(
-        "", "Of the operator's log: text or json. If empty, text.", {"enum": ["", "text", "json"]}
+        "", "The log format: text or json. If empty, text.", {"enum": ["", "text", "json"]}
     ),
     "replicas": Setting(
         2, "Operator pods. One leads, and the others stand by.", {"type": "integer", "minimum": 1}
@@ -103,14 +103,14 @@ SETTINGS = {
     ),
     "resources": Setting(
         {"requests": {"cpu": "100m", "memory": "128Mi"}, "limits": {"memory": "1Gi"}},
-        "Of each operator pod. A limit on CPU would slow down recovery.",
+        "The resources of each operator pod. A limit on CPU would slow down recovery.",
         {"type": "object"},
     ),
 }
 
 
 def with_defaults(chosen: dict[str, Any]) -> dict[str, Any]:
-    """Lays what was chosen over the defaults as Helm does: mappings merge, and lists do not."""
+    """Merges the chosen values over the defaults as Helm does: mappings merge, lists do not."""
     return _merged({name: setting.default for name, setting in SETTINGS.items()}, chosen)
 
 

@@ -1,6 +1,6 @@
-"""Takes Paceline out of a cluster, with no help from the operator or from any node.
+"""Removes Paceline from a cluster. It needs neither the operator nor any node.
 
-Every step can be repeated, so a removal that was interrupted is finished by running it again.
+Every step can be repeated, so running it again finishes a removal that was interrupted.
 """
 
 from collections.abc import Callable
@@ -10,7 +10,12 @@ from paceline.backends.kubernetes.admission import workloads
 from paceline.errors import InputError, PacelineError
 from paceline.formats.integrations.kinds import JOB_KINDS, owner_of
 from paceline.installation import inventory
-from paceline.installation.inventory import DEPLOYMENTS, RESOURCES, place, unless_absent
+from paceline.installation.inventory import (
+    DEPLOYMENTS,
+    RESOURCES,
+    namespace_and_name,
+    unless_absent,
+)
 from paceline.installation.manifests.names import AUTHORITY, INSTALLED, NAME
 from paceline.json_types import Json
 from paceline.kube.api import Api, Resource
@@ -30,10 +35,10 @@ from paceline.kube.resources import (
     served_workloads,
 )
 
-# How long after its grace period a pod is taken to be on a node that will never confirm its end.
+# This long after its grace period, a pod's node is assumed never to confirm the pod's end.
 _OVERDUE_SECONDS = 10
-# Where any of these is left in the operator's namespace, someone else has a use for it.
-_BELONGINGS = [
+# If the operator's namespace still has any of these, someone else uses the namespace.
+_USER_KINDS = [
     PODS,
     SECRETS,
     CONFIG_MAPS,
@@ -53,17 +58,17 @@ async def uninstall(
     await inventory.refuse_other_installation(api, namespace, "run `helm uninstall` first")
     jobs, served = await inventory.jobs(api), await inventory.served(api)
     owners = [obj for kind, found in served.items() if kind in JOB_KINDS for obj in found]
-    # Where an object has a job, that knows better: its group may no longer be served.
+    # If an object has a job, the job's status counts, because its group may no longer be served.
     had = {owner[1] for job in jobs if (owner := owner_of(job))}
     jobless = [obj for obj in owners if obj["metadata"]["uid"] not in had]
     if (live := inventory.unfinished(jobs + jobless)) and not delete_jobs:
         raise InputError(
-            f"these jobs have not finished: {inventory.listed(live)}; "
+            f"these jobs have not finished: {inventory.format_names(live)}; "
             "wait for them, or add --delete-jobs"
         )
     parts = await inventory.parts(api)
     for obj in parts:
-        await inventory.remove(api, RESOURCES[obj["kind"]], *place(obj))
+        await inventory.remove(api, RESOURCES[obj["kind"]], *namespace_and_name(obj))
     await inventory.remove(api, LEASES, namespace, NAME)
     await inventory.remove(api, SECRETS, namespace, AUTHORITY)
     await _remove_jobs(api, jobs)
@@ -74,12 +79,13 @@ async def uninstall(
     for kind, found in served.items():
         if found and kind not in JOB_KINDS:
             warn(
-                f"kept the definition {kind.definition}, because it holds {inventory.listed(found)}"
-                f"; `kubectl delete crd {kind.definition}` deletes them all"
+                f"kept the definition {kind.definition}, because it holds "
+                f"{inventory.format_names(found)}; `kubectl delete crd {kind.definition}` "
+                "deletes them all"
             )
             continue
         if found:
-            warn(f"deleting every {kind.name} of {kind.group}: {inventory.listed(found)}")
+            warn(f"deleting every {kind.name} of {kind.group}: {inventory.format_names(found)}")
         kinds.insert(0, Resource(*kind.resource))
     defined = any([await _remove_definition(api, kind, timeout) for kind in kinds])
     emptied = await _remove_namespace(api, namespace, timeout, warn)
@@ -87,39 +93,39 @@ async def uninstall(
 
 
 async def clean_up_after_helm(api: Api, namespace: str, warn: Callable[[str], None]) -> None:
-    """Jobs stay, and so does whatever a later installation needs to adopt them."""
-    await inventory.release(api, await inventory.job_pods(api))
+    """Removes finalizers, but keeps the jobs and what a later installation needs for them."""
+    await inventory.remove_finalizers(api, await inventory.job_pods(api))
     await _release_workloads(api, remove=False)
     await inventory.remove(api, LEASES, namespace, NAME)
     if live := inventory.unfinished(await inventory.jobs(api)):
         warn(
-            f"nothing looks after these unfinished jobs now: {inventory.listed(live)}; install "
-            f"again in {namespace} to adopt them, or run `paceline uninstall --delete-jobs`"
+            f"no operator manages these unfinished jobs now: {inventory.format_names(live)}; "
+            f"install again in {namespace} to adopt them, or run `paceline uninstall --delete-jobs`"
         )
     else:
         await inventory.remove(api, SECRETS, namespace, AUTHORITY)
 
 
 async def _release_workloads(api: Api, *, remove: bool) -> None:
-    """Or they would hold Kueue's quota for ever."""
+    """Removes our finalizer from Workloads, which would otherwise keep Kueue's quota."""
     if kind := await served_workloads(api):
         for obj in await api.list(kind, None, conventions.UID):
-            if patch := workloads.letting_go(obj):
-                await unless_absent(api.patch(kind, *place(obj), patch))
+            if patch := workloads.finalizer_patch(obj):
+                await unless_absent(api.patch(kind, *namespace_and_name(obj), patch))
             if remove:
-                await inventory.remove(api, kind, *place(obj))
+                await inventory.remove(api, kind, *namespace_and_name(obj))
 
 
 async def _remove_jobs(api: Api, jobs: list[Json]) -> None:
-    # The garbage collector cannot be left to it: it never frees what an unknown kind owns.
+    # The garbage collector never deletes objects whose owner is of an unknown kind.
     for namespace in sorted({job["metadata"]["namespace"] for job in jobs}):
         for resource in (SERVICES, SECRETS, CONFIG_MAPS):
             for obj in await api.list(resource, namespace):
                 owners = obj["metadata"].get("ownerReferences", [])
                 if {owner["apiVersion"] for owner in owners} == {JOBS.group_version}:
-                    await inventory.remove(api, resource, *place(obj))
+                    await inventory.remove(api, resource, *namespace_and_name(obj))
     for job in jobs:
-        await inventory.remove(api, JOBS, *place(job))
+        await inventory.remove(api, JOBS, *namespace_and_name(job))
 
 
 async def _remove_pods(api: Api, namespace: str, timeout: float) -> None:
@@ -128,17 +134,17 @@ async def _remove_pods(api: Api, namespace: str, timeout: float) -> None:
         pods = await inventory.job_pods(api) + await inventory.operator_pods(api, namespace)
         if not pods:
             return
-        await inventory.release(api, pods)
+        await inventory.remove_finalizers(api, pods)
         ready = await _ready_nodes(api)
         for pod in pods:
             about = pod["metadata"]
             if "deletionTimestamp" not in about:
-                await inventory.remove(api, PODS, *place(pod))
+                await inventory.remove(api, PODS, *namespace_and_name(pod))
                 continue
             waited = passed - asked_at.setdefault(about["uid"], passed)
             overdue = waited > about.get("deletionGracePeriodSeconds", 0) + _OVERDUE_SECONDS
             if overdue or pod["spec"].get("nodeName") not in ready:
-                await unless_absent(api.delete(PODS, *place(pod), grace=0))
+                await unless_absent(api.delete(PODS, *namespace_and_name(pod), grace=0))
     raise _not_gone(pods, timeout)
 
 
@@ -168,7 +174,7 @@ async def _remove_namespace(
     found = await unless_absent(api.get(NAMESPACES, None, name))
     if not found or INSTALLED not in found["metadata"].get("labels", {}):
         return False
-    for resource in _BELONGINGS:
+    for resource in _USER_KINDS:
         for obj in await api.list(resource, name):
             if (other := obj["metadata"]["name"]) not in _PUT_IN_EVERY_NAMESPACE:
                 warn(f"kept the namespace {name}, because it holds the {resource.kind} {other}")
@@ -183,7 +189,7 @@ async def _remove_namespace(
 def _not_gone(left: list[Json], timeout: float) -> PacelineError:
     holds = sorted({name for obj in left for name in obj["metadata"].get("finalizers", [])})
     return PacelineError(
-        f"still being deleted after {timeout:g} s: {left[0]['kind']} {inventory.listed(left)}"
-        + (f", held by {', '.join(holds)}" if holds else "")
+        f"still being deleted after {timeout:g} s: {left[0]['kind']} {inventory.format_names(left)}"
+        + (f", blocked by the finalizers {', '.join(holds)}" if holds else "")
         + "; run this command again to finish"
     )

@@ -1,1 +1,1 @@
-"""Admission and sizes. Pure."""
+"""The scheduler: admission, placement and autoscaling. It is pure, with no I/O and no clock."""

@@ -1,4 +1,4 @@
-"""Looks up the names that a job gives, and words queues and flavors as the scheduler takes them."""
+"""Converts queue objects to the scheduler's model, and resolves the names that a job uses."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
@@ -9,7 +9,7 @@ from paceline.api import queues
 from paceline.api.manifest import Job
 from paceline.api.quantities import parse_quantity
 from paceline.scheduling import model
-from paceline.scheduling.model import Claim, Site
+from paceline.scheduling.model import Claim, ClusterResources
 
 _DEFAULT = "default"  # the queue, if there is one, of jobs that name none
 _NAMESPACE_NAME = "kubernetes.io/metadata.name"
@@ -19,7 +19,7 @@ class Catalog:
     def __init__(
         self, objects: Iterable[queues.Sharing], invalid: Mapping[str, str] | None = None
     ) -> None:
-        """Of two with one name the later counts. `invalid` says what is wrong with other queues."""
+        """Of two objects with one name, the later counts. `invalid` has errors by queue."""
         self.invalid = invalid or {}
         self._queues: dict[str, queues.QueueSpec] = {}
         self._aliases: dict[tuple[str, str], queues.AliasSpec] = {}
@@ -40,7 +40,7 @@ class Catalog:
                 self._queues[each.name] = each.spec
         defaults = (each.value for each in self._classes.values() if each.global_default)
         self._default_priority = min(defaults, default=0)
-        self.site = Site(
+        self.cluster = ClusterResources(
             flavors={name: _flavor(spec) for name, spec in self._flavors.items()},
             queues={name: _queue(spec) for name, spec in self._queues.items()}
             | dict.fromkeys(self.invalid, model.Queue(stop="Hold")),
@@ -48,7 +48,7 @@ class Catalog:
         )
 
     def has_queue(self, namespace: str, name: str) -> bool:
-        return (namespace, name) in self._aliases or name in self.site.queues
+        return (namespace, name) in self._aliases or name in self.cluster.queues
 
     def priority_of(self, job: Job) -> int:
         if named := self._classes.get(job.spec.priority_class or ""):
@@ -56,7 +56,7 @@ class Catalog:
         of_pods = self._classes.get(class_of_pods(job))
         return job.spec.priority or (of_pods.value if of_pods else self._default_priority)
 
-    def seat(self, claim: Claim, job: Job, labels: Mapping[str, str]) -> Claim:
+    def with_queue(self, claim: Claim, job: Job, labels: Mapping[str, str]) -> Claim:
         """Fills in a claim's queue and priority. `labels` are those of the job's namespace."""
         claim = replace(claim, priority=self.priority_of(job))
         given = job.spec.queue or _DEFAULT
@@ -64,8 +64,8 @@ class Catalog:
         name = alias.queue if alias else given
         queue = self._queues.get(name)
         selector = queue.namespace_selector if queue else None
-        barred = selector and not selector.selects({**labels, _NAMESPACE_NAME: job.namespace})
-        if not (job.spec.queue or alias) and (barred or name not in self.site.queues):
+        is_excluded = selector and not selector.selects({**labels, _NAMESPACE_NAME: job.namespace})
+        if not (job.spec.queue or alias) and (is_excluded or name not in self.cluster.queues):
             return claim
         held = ""
         if alias and alias.stop_policy != "None":
@@ -73,26 +73,26 @@ class Catalog:
         elif name in self.invalid:
             held = f"waits for the queue {name}, which is invalid: {self.invalid[name]}"
         elif alias and not queue:
-            held = f"waits for the queue {name}, which {given} stands for, to be defined"
-        elif barred:
+            held = f"waits for the queue {name}, the target of the alias {given}, to be defined"
+        elif is_excluded:
             held = f"waits for the namespaceSelector of the queue {name} to select {job.namespace}"
         drained = bool(alias and alias.stop_policy == "HoldAndDrain")
         return replace(claim, queue=name, held=held, drained=drained)
 
-    def misgivings(self, job: Job) -> Iterator[str]:
-        """About the names in a job that stand for nothing."""
+    def warnings(self, job: Job) -> Iterator[str]:
+        """Yields a warning for each queue or priority class of the job that is not defined."""
         queue, priority_class = job.spec.queue, job.spec.priority_class
         if queue and not self.has_queue(job.namespace, queue):
-            if self.site.queues:
-                yield f"there is no queue {queue}, so it waits until there is"
+            if self.cluster.queues:
+                yield f"there is no queue {queue}, so the job waits until it is defined"
             else:
-                yield f"no queue is defined, so it runs with no quota, and not in {queue}"
+                yield f"no queue is defined, so the job runs with no quota, and not in {queue}"
         if priority_class and priority_class not in self._classes:
             priority = self.priority_of(job)
             yield f"there is no priority class {priority_class}, so its priority is {priority}"
 
-    def additions(self, flavors: Iterable[str]) -> dict[str, Any]:
-        """What a pod gets with these flavors."""
+    def pod_additions(self, flavors: Iterable[str]) -> dict[str, Any]:
+        """Returns the node selector and the tolerations that these flavors add to a pod."""
         specs = [self._flavors[name] for name in flavors if name in self._flavors]
         return {
             "nodeSelector": {k: v for spec in specs for k, v in spec.node_labels.items()},

@@ -1,4 +1,4 @@
-"""What the scheduler is told, and what it answers."""
+"""The scheduler's inputs and results."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,6 +12,7 @@ Amounts = Mapping[str, Decimal]  # by resource
 Devices = tuple[str, ...]
 Labels = tuple[tuple[str, str], ...]
 PODS = "pods"  # every replica takes one, where a node or a queue counts them
+LOCALHOST = "localhost"  # the name of the node that the controller itself runs on
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class Toleration:
 
 @dataclass(frozen=True)
 class Requirement:
-    """Of a node's label, as in a pod's node affinity. The key `metadata.name` is its name."""
+    """A condition on a node's label, as in node affinity. The key `metadata.name` is its name."""
 
     key: str
     operator: str
@@ -49,27 +50,22 @@ class Constraints:
 
 @dataclass(frozen=True)
 class Node:
-    """It has none of a resource that it does not name, except that `pods` is then not limited."""
+    """A machine. It has none of a resource that `amounts` omits, but `pods` is then unlimited."""
 
     name: str
     amounts: Amounts  # allocatable
     used: Amounts = field(default_factory=dict)  # by pods that belong to no claim
     labels: Mapping[str, str] = field(default_factory=dict)
     taints: tuple[Taint, ...] = ()
-    ready: bool = True  # False while cordoned or lost: it gets nothing new
+    ready: bool = True  # False while it is cordoned or lost; it then gets no new replica
+    # The names of its GPUs, which the scheduler counts and assigns. With None, `amounts` counts
+    # the GPUs, and the node itself assigns them.
+    devices: Devices | None = None
 
 
 @dataclass(frozen=True)
-class Capacity:
-    """One machine. A resource that is not named is not limited. GPUs always are."""
-
-    amounts: Amounts = field(default_factory=dict)
-    gpus: Devices = ()
-
-
-@dataclass(frozen=True)
-class Stranger:
-    """A pod that belongs to no claim and waits for a node. Autoscaled jobs make room for it."""
+class UnmanagedPod:
+    """A pending pod that belongs to no claim. Autoscaled jobs shrink to make room for it."""
 
     amounts: Amounts
     constraints: Constraints = Constraints()
@@ -78,8 +74,8 @@ class Stranger:
 @dataclass(frozen=True)
 class Flavor:
     labels: Labels = ()  # of its nodes
-    taints: tuple[Taint, ...] = ()  # that a job must tolerate to be given it
-    tolerations: tuple[Toleration, ...] = ()  # that a job gets with it
+    taints: tuple[Taint, ...] = ()  # a job must tolerate these to get the flavor
+    tolerations: tuple[Toleration, ...] = ()  # a job gets these with the flavor
 
 
 @dataclass(frozen=True)
@@ -96,7 +92,7 @@ ResourceGroup = Mapping[str, Mapping[str, Quota]]
 
 @dataclass(frozen=True)
 class Preemption:
-    """Whom a queue's jobs may shrink or suspend. The words and the defaults are Kueue's."""
+    """Which jobs a queue's jobs may shrink or suspend. The values and defaults are Kueue's."""
 
     within_queue: Literal["Never", "LowerPriority", "LowerOrNewerEqualPriority"] = "Never"
     reclaim: Literal["Never", "LowerPriority", "Any"] = "Never"
@@ -107,8 +103,8 @@ class Preemption:
 @dataclass(frozen=True)
 class Queue:
     groups: Sequence[ResourceGroup] = ()
-    cohort: str = ""  # which needs no definition
-    strict: bool = False  # a job that does not fit holds up those behind it
+    cohort: str = ""  # a cohort needs no definition
+    strict: bool = False  # a job that does not fit blocks the jobs behind it
     stop: Literal["None", "Hold", "HoldAndDrain"] = "None"
     preemption: Preemption = Preemption()
     when_can_borrow: Literal["MayStopSearch", "TryNextFlavor"] = "MayStopSearch"
@@ -119,36 +115,36 @@ class Queue:
 @dataclass(frozen=True)
 class Cohort:
     parent: str = ""
-    groups: Sequence[ResourceGroup] = ()  # its own quota, on top of what its members lend
+    groups: Sequence[ResourceGroup] = ()  # its own quota, in addition to what its members lend
 
 
 @dataclass(frozen=True)
-class Site:
-    """What there is to share. Flavors, queues and cohorts are by name."""
+class ClusterResources:
+    """The nodes and the queues that jobs share. Flavors, queues and cohorts are by name."""
 
-    machine: Capacity | None = None  # in place of nodes; labels and taints then mean nothing
     nodes: Sequence[Node] = ()
-    strangers: Sequence[Stranger] = ()
+    unmanaged_pods: Sequence[UnmanagedPod] = ()
     flavors: Mapping[str, Flavor] = field(default_factory=dict)
     queues: Mapping[str, Queue] = field(default_factory=dict)
     cohorts: Mapping[str, Cohort] = field(default_factory=dict)
+    ignores_unlisted: bool = False  # a resource that no node lists is unlimited, and not absent
 
 
 @dataclass(frozen=True)
 class Settings:
-    quota_only: bool = False  # nodes are not looked at, so that pending pods can summon them
+    quota_only: bool = False  # ignores nodes, so that pending pods can trigger a node autoscaler
     placement_seconds: float = 300  # how long a replica may wait for a node
-    patience_seconds: float = 600  # how long a waiting job lets others pass
+    patience_seconds: float = 600  # how long later jobs may overtake a waiting job
     autoscaler: Literal["learning", "edl"] = "learning"
     max_load: float = 0.97
-    resize_seconds: float = 30  # the training that a resize is taken to cost
+    resize_seconds: float = 30  # the training time that a resize is assumed to cost
     settle_seconds: float = 15  # how long a job trains at a size before its rate counts
     # For jobs that name no queue, and for all jobs while no queue is defined.
     default_queue: Queue = Queue(preemption=Preemption("LowerPriority"))
 
 
 @dataclass(frozen=True)
-class Pace:
+class JobProgress:
     """A job's latest progress."""
 
     rate: float  # steps a second; 0 if not known
@@ -158,36 +154,37 @@ class Pace:
 
 @dataclass(frozen=True)
 class Claim:
-    """A job. One that no longer `wants` is passed too, for as long as it has replicas."""
+    """What one job asks for and holds. An inactive job has a claim as long as it has replicas."""
 
     key: str
     name: str
     roles: Mapping[str, RolePlan]  # under `autoscale`, `desired` is the most
     priority: int = 0
     created: float = 0.0
-    wants: bool = True  # False once suspended or finished
-    visible: Devices = ()  # on a machine, the GPUs that it may be given
+    active: bool = True  # False once suspended or finished
     grant: Grant = field(default_factory=Grant)  # as stored
     alive: Mapping[Slot, Devices] = field(default_factory=dict)  # replicas that are not yet gone
 
-    queue: str = ""  # a key of `Site.queues`
+    queue: str = ""  # a key of `ClusterResources.queues`
     held: str = ""  # why it may not be admitted or grow, as in "the job {held}"
-    drained: bool = False  # and for the same reason must give up what it has
+    drained: bool = False  # for the same reason, it must release what it has
 
-    nodes: Mapping[Slot, str] = field(default_factory=dict)  # of those alive that have one
-    unplaced: Mapping[Slot, float] = field(default_factory=dict)  # since when the rest have waited
-    constraints: Mapping[str, Constraints] = field(default_factory=dict)  # by role; no flavor's
+    nodes: Mapping[Slot, str] = field(default_factory=dict)  # for each replica that has a node
+    unplaced: Mapping[Slot, float] = field(default_factory=dict)  # since when each pod is pending
+    constraints: Mapping[str, Constraints] = field(default_factory=dict)  # by role; no flavors
     avoid: frozenset[str] = frozenset()  # nodes
+    # By node, the only GPUs that the job may be given there. It may use any GPU of another node.
+    visible_devices: Mapping[str, Devices] = field(default_factory=dict)
 
     autoscale: bool = False
     training_since: float | None = None  # at its granted size, in this round; None while it is not
-    pace: Pace | None = None
+    progress: JobProgress | None = None
     time_limit: float | None = None  # the seconds that it may still run, for estimates only
 
 
 @dataclass(frozen=True)
-class Use:
-    """Of one resource of one flavor, in one queue."""
+class QuotaUsage:
+    """How much one queue uses of one resource of one flavor."""
 
     flavor: str
     resource: str
@@ -200,19 +197,19 @@ class Use:
 
 
 @dataclass(frozen=True)
-class Standing:
-    """A queue, as `paceline queue` shows it. What blocks a job is its grant's `shortfall`."""
+class QueueStatus:
+    """A queue, as `paceline queue` shows it. A grant's `shortfall` says why its job waits."""
 
-    use: Sequence[Use]  # for the default queue "", what all jobs use of the whole capacity
+    use: Sequence[QuotaUsage]  # for the default queue "", what all jobs use of the whole capacity
     admitted: Sequence[str]  # keys of claims
-    waiting: Sequence[str]  # the next in line first
+    waiting: Sequence[str]  # the job that is served next comes first
 
 
 @dataclass(frozen=True)
-class Outcome:
-    grants: dict[str, Grant]  # for every claim; equal to the stored one unless there is news
+class ScheduleResult:
+    grants: dict[str, Grant]  # for every claim; equal to the claim's grant if nothing has changed
     wake: float | None = None  # when to schedule again even if nothing happens
-    # Where there is room for each granted replica that has no node yet. The count holds only if
-    # pods go there, so pass it on as a preference.
+    # The node that was chosen for each granted replica that has no node yet. The accounting is only
+    # right if the replicas go there, so pass the node on, at least as a preference.
     nodes: dict[str, dict[Slot, str]] = field(default_factory=dict)
-    queues: dict[str, Standing] = field(default_factory=dict)
+    queues: dict[str, QueueStatus] = field(default_factory=dict)

@@ -1,125 +1,151 @@
-"""Shares a machine or a cluster among jobs.
+"""Shares nodes and quotas among jobs.
 
-The caller stores the grants and has the lifecycle follow them. All that a pass must know of earlier
-ones is in those grants, so a new controller goes on where the last one stopped.
+The caller stores the grants and passes them to the lifecycle. The grants hold all that a pass must
+know about earlier passes, so a new controller continues where the last controller stopped.
 """
 
 from collections.abc import Sequence
 from dataclasses import replace
 
 from paceline.api.status import Grant, slot_name
-from paceline.scheduling.admission import Admission, rank
-from paceline.scheduling.autoscaling import autoscale
-from paceline.scheduling.books import Books, Tenant
-from paceline.scheduling.holdings import devices_of, lodge, make_whole, queue_of
-from paceline.scheduling.model import PODS, Claim, Outcome, Quota, Settings, Site, Standing, Use
-from paceline.scheduling.quotas import PRESENT, ZERO
-from paceline.scheduling.reasons import Reasons
+from paceline.scheduling.admission.admit import AdmissionPass, priority_order
+from paceline.scheduling.admission.existing import add_job, enforce_minimum, queue_of
+from paceline.scheduling.admission.quotas import PRESENT, ZERO
+from paceline.scheduling.admission.reasons import WaitReasons
+from paceline.scheduling.autoscaling.autoscaler import autoscale
+from paceline.scheduling.model import (
+    PODS,
+    Claim,
+    ClusterResources,
+    QueueStatus,
+    Quota,
+    QuotaUsage,
+    ScheduleResult,
+    Settings,
+)
+from paceline.scheduling.snapshot import Allocation, JobInfo, Snapshot
 
 _SOON_SECONDS = 0.05
 
 
-def schedule(claims: Sequence[Claim], site: Site, settings: Settings, now: float) -> Outcome:
-    books = Books(site, settings, devices_of(claims) if site.machine else ())
-    alarms: list[float] = []
-    tenants = sorted((lodge(claim, books, now, alarms) for claim in claims), key=rank)
-    for tenant in tenants:
-        if tenant.seats:
-            make_whole(tenant, books)
-    reasons = Reasons(books, tenants)
-    Admission(books, tenants, reasons, now).run()
-    autoscale(books, tenants, now, alarms)
-    for tenant in tenants:
-        if tenant.seats and (tenant.waits or any(seat.waits for seat in tenant.seats.values())):
-            tenant.note("WaitingForCapacity", reasons.awaited(tenant))
-    for tenant in tenants:
-        _drop_promises(tenant, books)
-        # Nothing else would tell when a seat that never had a replica is free.
-        if any(slot not in tenant.claim.alive for slot in tenant.leaving):
-            alarms.append(now + _SOON_SECONDS)
-    nodes = {
-        tenant.claim.key: homes
-        for tenant in ([] if site.machine else tenants)
-        if (homes := _homes(tenant))
+def schedule(
+    claims: Sequence[Claim], cluster: ClusterResources, settings: Settings, now: float
+) -> ScheduleResult:
+    snapshot = Snapshot(cluster, settings, claims)
+    wake_times: list[float] = []
+    jobs = sorted(
+        (add_job(claim, snapshot, now, wake_times) for claim in claims), key=priority_order
+    )
+    for job in jobs:
+        if job.allocations:
+            enforce_minimum(job, snapshot)
+    reasons = WaitReasons(snapshot, jobs)
+    AdmissionPass(snapshot, jobs, reasons, now).run()
+    autoscale(snapshot, jobs, now, wake_times)
+    for job in jobs:
+        if job.allocations and (
+            job.promised or any(each.promised for each in job.allocations.values())
+        ):
+            job.set_reason("WaitingForCapacity", reasons.why_promised(job))
+    for job in jobs:
+        _drop_promises(job, snapshot)
+        # No event tells when an allocation that never had a replica is free.
+        if any(slot not in job.claim.alive for slot in job.leaving):
+            wake_times.append(now + _SOON_SECONDS)
+    nodes = {job.claim.key: chosen for job in jobs if (chosen := _chosen_nodes(job))}
+    grants = {job.claim.key: _grant(job, now) for job in jobs}
+    return ScheduleResult(
+        grants, min(wake_times, default=None), nodes, _queue_statuses(snapshot, jobs)
+    )
+
+
+def never_fits(claim: Claim, cluster: ClusterResources) -> str:
+    """Returns why the job could not start even if nothing else ran, or an empty text."""
+    snapshot = Snapshot(cluster, Settings(), [claim])
+    queue = queue_of(claim, snapshot)
+    job = JobInfo(claim, queue if queue in cluster.queues else "", 0)
+    return WaitReasons(snapshot, [job]).why_never_fits(job)
+
+
+def _drop_promises(job: JobInfo, snapshot: Snapshot) -> None:
+    """Releases the allocations that are only promised. The next pass promises them again."""
+    allocations = job.allocations.values()
+    if (
+        promised := list(allocations)
+        if job.promised
+        else [each for each in allocations if each.promised]
+    ):
+        snapshot.release(job, promised)
+
+
+def _chosen_nodes(job: JobInfo) -> dict[tuple[str, int], str]:
+    placed, allocations = job.claim.nodes, job.allocations.items()
+    return {
+        slot: each.host.node.name for slot, each in allocations if each.host and slot not in placed
     }
-    grants = {tenant.claim.key: _grant(tenant, now) for tenant in tenants}
-    return Outcome(grants, min(alarms, default=None), nodes, _standings(books, tenants))
 
 
-def never_fits(claim: Claim, site: Site) -> str:
-    """Why the job could not start even if nothing else were running, if that is so."""
-    books = Books(site, Settings(), claim.visible)
-    queue = queue_of(claim, books)
-    tenant = Tenant(claim, queue if queue in site.queues else "", 0)
-    return Reasons(books, [tenant]).never(tenant)
-
-
-def _drop_promises(tenant: Tenant, books: Books) -> None:
-    """The next pass makes them again."""
-    seats = tenant.seats.values()
-    if promised := list(seats) if tenant.waits else [seat for seat in seats if seat.waits]:
-        books.vacate(tenant, promised)
-
-
-def _homes(tenant: Tenant) -> dict[tuple[str, int], str]:
-    placed, seats = tenant.claim.nodes, tenant.seats.items()
-    return {slot: seat.host.node.name for slot, seat in seats if seat.host and slot not in placed}
-
-
-def _grant(tenant: Tenant, now: float) -> Grant:
-    claim, before, seats = tenant.claim, tenant.claim.grant, tenant.seats
-    if not seats:
-        return _no_grant(tenant)
+def _grant(job: JobInfo, now: float) -> Grant:
+    claim, before, allocations = job.claim, job.claim.grant, job.allocations
+    if not allocations:
+        return _no_grant(job)
     sizes, skipped, resized = before.sizes, before.skipped, before.resized
-    if seats.keys() != tenant.granted:
-        shape = Grant.of(claim.roles, seats)
+    if allocations.keys() != job.granted:
+        shape = Grant.of(claim.roles, allocations)
         sizes, skipped, resized = shape.sizes, shape.skipped, now if before.sizes else None
+    with_devices = [each for each in allocations.values() if each.devices]
     return Grant(
         sizes=sizes,
         skipped=skipped,
-        devices={slot_name(slot): seat.devices for slot, seat in seats.items() if seat.devices},
-        shortfall=tenant.shortfall,
-        reason=tenant.reason,
-        queue=tenant.queue,
-        flavors={role: flavors for role, flavors in tenant.flavors.items() if flavors},
-        admitted=tenant.admitted,
+        devices={slot_name(each.slot): each.devices for each in with_devices},
+        nodes={slot_name(each.slot): _node_name(claim, each) for each in with_devices},
+        shortfall=job.shortfall,
+        reason=job.reason,
+        queue=job.queue,
+        flavors={role: flavors for role, flavors in job.flavors.items() if flavors},
+        admitted=job.admitted,
         resized=resized,
-        rates=tenant.rates,
-        timeouts=tenant.timeouts,
-        not_before=tenant.not_before,
+        rates=job.rates,
+        timeouts=job.timeouts,
+        not_before=job.not_before,
     )
 
 
-def _no_grant(tenant: Tenant) -> Grant:
-    before = tenant.claim.grant
-    why = before if tenant.stopping and tenant.leaving else tenant
+def _node_name(claim: Claim, allocation: Allocation) -> str:
+    host = allocation.host
+    return host.node.name if host else claim.nodes.get(allocation.slot, "")
+
+
+def _no_grant(job: JobInfo) -> Grant:
+    before = job.claim.grant
+    why = before if job.stopping and job.leaving else job
     grant = Grant(
         shortfall=why.shortfall,
         reason=why.reason,
-        rates=tenant.rates,
-        timeouts=tenant.timeouts,
-        not_before=tenant.not_before,
+        rates=job.rates,
+        timeouts=job.timeouts,
+        not_before=job.not_before,
     )
-    if not tenant.claim.wants:
-        grant = Grant(rates=tenant.rates)
-    return replace(grant, queue=before.queue, flavors=before.flavors) if tenant.leaving else grant
+    if not job.claim.active:
+        grant = Grant(rates=job.rates)
+    return replace(grant, queue=before.queue, flavors=before.flavors) if job.leaving else grant
 
 
-def _standings(books: Books, tenants: Sequence[Tenant]) -> dict[str, Standing]:
+def _queue_statuses(snapshot: Snapshot, jobs: Sequence[JobInfo]) -> dict[str, QueueStatus]:
     uses = {
-        name: [Use(*pot, each.used[PRESENT], each.quota) for pot, each in accounts.items()]
-        for name, accounts in books.quotas.accounts.items()
+        name: [QuotaUsage(*key, each.used[PRESENT], each.quota) for key, each in accounts.items()]
+        for name, accounts in snapshot.quotas.accounts.items()
     }
-    whole, ready = uses.setdefault("", []), books.floor.ready
+    whole, ready = uses.setdefault("", []), snapshot.node_index.ready
     for resource in sorted({name for host in ready for name in host.node.amounts} - {PODS}):
-        total, free = books.floor.totals(resource)
+        total, free = snapshot.node_index.totals(resource)
         total -= sum(host.node.used.get(resource, ZERO) for host in ready)
         leaving = sum(host.leaving.get(resource, ZERO) for host in ready)
         if total > 0:
-            whole.append(Use("", resource, total - free + leaving, Quota(total)))
+            whole.append(QuotaUsage("", resource, total - free + leaving, Quota(total)))
     admitted: dict[str, list[str]] = {name: [] for name in uses}
     waiting: dict[str, list[str]] = {name: [] for name in uses}
-    for tenant in sorted(tenants, key=lambda tenant: tenant.reason == "NeverFits"):
-        if tenant.claim.wants and tenant.queue in uses:
-            (admitted if tenant.seats else waiting)[tenant.queue].append(tenant.claim.key)
-    return {name: Standing(use, admitted[name], waiting[name]) for name, use in uses.items()}
+    for job in sorted(jobs, key=lambda job: job.reason == "NeverFits"):
+        if job.claim.active and job.queue in uses:
+            (admitted if job.allocations else waiting)[job.queue].append(job.claim.key)
+    return {name: QueueStatus(use, admitted[name], waiting[name]) for name, use in uses.items()}

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from html import escape
 from itertools import pairwise
 
-from paceline.simulation.figures import Trial, completions
+from paceline.simulation.metrics import Trial, completions
 from paceline.simulation.replay import Result, Sample
 
 Point = tuple[float, float]
@@ -60,7 +60,7 @@ def _finished(result: Result) -> list[Point]:
 
 
 def _binned(result: Result, end: float, value: Callable[[Sample], float]) -> list[Point]:
-    """Means over equal spans, since thousands of short dips would hide the lines."""
+    """Returns means over equal intervals, because thousands of short dips would hide the lines."""
     width, sums = end / _BINS, [0.0] * _BINS
     spans = pairwise([*(sample.time for sample in result.samples), result.end])
     for sample, (start, stop) in zip(result.samples, spans, strict=True):

@@ -12,7 +12,7 @@ from statistics import fmean
 
 from paceline.api.model import GPU
 from paceline.errors import InputError
-from paceline.simulation.workload import MAX_SECONDS, Job, Workload, between
+from paceline.simulation.workload import MAX_SECONDS, Job, Workload, interpolate
 
 Fault = tuple[float, int, bool]  # when, which node, and whether the fault begins or ends
 
@@ -68,14 +68,14 @@ def _rows(path: Path, *columns: str) -> Iterator[_Row]:
 class _Application:
     """Measured step times, by nodes, GPUs and the batch of one GPU."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, directory: Path) -> None:
+        self._directory = directory
         seen = defaultdict(list)
         common = "local_bsz", "step_time", "sync_time"
-        for row in _rows(folder / "placements.csv", "placement", *common):
+        for row in _rows(directory / "placements.csv", "placement", *common):
             digits = str(row.count("placement"))
             seen[len(digits), sum(map(int, digits)), row.count("local_bsz")].append(row)
-        for row in _rows(folder / "scalability.csv", "num_nodes", "num_replicas", *common):
+        for row in _rows(directory / "scalability.csv", "num_nodes", "num_replicas", *common):
             key = row.count("num_nodes"), row.count("num_replicas"), row.count("local_bsz")
             seen[key].append(row)
         self._times: dict[int, dict[int, dict[int, tuple[float, float]]]] = {}
@@ -85,13 +85,13 @@ class _Application:
             self._times.setdefault(nodes, {}).setdefault(gpus, {})[batch] = step, min(sync, step)
         batches = [batch for *_, batch in seen]
         self.smallest_batch = min(batches)
-        self._largest_batch = _LARGEST_BATCH.get(folder.name, max(batches))
+        self._largest_batch = _LARGEST_BATCH.get(directory.name, max(batches))
         self.speed = cache(self._speed)
         self.steps = cache(self._steps)
 
     def _steps(self, batch: int) -> float:
-        rows = list(_rows(self._folder / f"validation-{batch}.csv", "iteration"))
-        return rows[: _EPOCHS.get(self._folder.name)][-1].number("iteration", 1)
+        rows = list(_rows(self._directory / f"validation-{batch}.csv", "iteration"))
+        return rows[: _EPOCHS.get(self._directory.name)][-1].number("iteration", 1)
 
     def _speed(self, batch: int, gpus: int, nodes: int) -> float:
         local = math.ceil(batch / gpus)
@@ -100,27 +100,29 @@ class _Application:
 
         def seconds(by_batch: dict[int, tuple[float, float]]) -> float:
             whole = {n: step + (passes - 1) * (step - sync) for n, (step, sync) in by_batch.items()}
-            return between(whole, local)
+            return interpolate(whole, local)
 
         # Between two counts of nodes, what stays the same is the GPUs on each.
         by_nodes = {
-            count: between({n: seconds(each) for n, each in by_gpus.items()}, gpus / nodes * count)
+            count: interpolate(
+                {n: seconds(each) for n, each in by_gpus.items()}, gpus / nodes * count
+            )
             for count, by_gpus in self._times.items()
         }
-        return 1 / between(by_nodes, nodes)
+        return 1 / interpolate(by_nodes, nodes)
 
 
 def read_pollux(path: Path) -> list[Workload]:
-    """`path` is one workload's CSV, or a folder with some. `models` is beside it or above."""
+    """Reads one CSV workload, or a directory of them. `models` must be beside or above it."""
     files = [path]
     if path.is_dir():
-        folders = path / "pollux" / "workloads", path / "workloads", path
-        files = next(filter(None, (sorted(each.glob("*.csv")) for each in folders)), [])
+        directories = path / "pollux" / "workloads", path / "workloads", path
+        files = next(filter(None, (sorted(each.glob("*.csv")) for each in directories)), [])
         if not files:
-            raise InputError(f"{path}: holds no workloads/*.csv, as Pollux's traces do")
-    above = (folder / "models" for folder in files[0].resolve().parents[:3])
+            raise InputError(f"{path}: has no workloads/*.csv, which Pollux's traces have")
+    above = (directory / "models" for directory in files[0].resolve().parents[:3])
     if not (models := next(filter(Path.is_dir, above), None)):
-        raise InputError(f"{path}: there is no folder `models` beside it or above it")
+        raise InputError(f"{path}: there is no directory `models` beside it or above it")
     applications = {each.name: each for each in models.iterdir() if each.is_dir()}
     application = cache(_Application)
 
@@ -141,7 +143,7 @@ def read_pollux(path: Path) -> list[Workload]:
 
 
 def read_faults(path: Path, speedup: float) -> list[Fault]:
-    """The trace's servers are numbered in the order of their names."""
+    """Reads a fault trace. Its servers are numbered in the order of their names."""
     if path.is_dir():
         path = path / "fault_trace.json"
     try:

@@ -1,4 +1,4 @@
-"""What is replayed, and the file that says it. `docs/guides/simulator.md` describes each field."""
+"""A workload, and its file format. The manual's page on simulation describes each field."""
 
 import math
 from bisect import bisect_left
@@ -44,12 +44,12 @@ class Workload:
     stop_seconds: float = 0
     checkpoint_seconds: float = 300
     until: float = math.inf
-    service: Amounts | None = None  # one pod's
+    service: Amounts | None = None  # what one pod of the service needs
     load: Sequence[tuple[float, int]] = ()  # when the service changes to how many pods
 
     @property
     def resource(self) -> str:
-        """The one whose use is reported."""
+        """The resource whose use is reported."""
         asked = {name for job in self.jobs for name in job.resources}
         return min(asked, key=lambda name: (name != GPU, "/" not in name, name != "cpu", name))
 
@@ -152,8 +152,8 @@ def workload_of(name: str, value: Any) -> Workload:
     )
 
 
-def between(points: Mapping[Any, float], x: float) -> float:
-    """Straight between the points, and level beyond them."""
+def interpolate(points: Mapping[Any, float], x: float) -> float:
+    """Interpolates linearly. Beyond the points, it returns the nearest point's value."""
     xs = sorted(points)
     if (at := bisect_left(xs, x)) in (0, len(xs)):
         return points[xs[min(at, len(xs) - 1)]]
@@ -162,7 +162,7 @@ def between(points: Mapping[Any, float], x: float) -> float:
 
 
 def _speed(speeds: dict[int, float]) -> Speed:
-    return lambda size, nodes: between({0: 0.0, **speeds}, size)
+    return lambda size, nodes: interpolate({0: 0.0, **speeds}, size)
 
 
 def _amounts(resources: Mapping[str, Any]) -> dict[str, Decimal]:

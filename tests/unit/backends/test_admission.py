@@ -1,4 +1,4 @@
-"""What the scheduler is told of pods and nodes, and what its word means for a job's deadlines."""
+"""What the scheduler is told of pods and nodes, and what a grant means for a job's deadlines."""
 
 from decimal import Decimal
 
@@ -9,13 +9,9 @@ from harness import manifest
 from paceline.api.status import Grant, Phase, Status
 from paceline.api.submission import Requests
 from paceline.backends.kubernetes.admission.placement import constraints_of, demand_of, node_of
-from paceline.backends.kubernetes.admission.state import Case
-from paceline.backends.kubernetes.job_object import Owner
-from paceline.backends.kubernetes.replicas.job_pods import JobPods
 from paceline.frameworks import plan_of
 from paceline.lifecycle import decide
-from paceline.lifecycle.pods.replica import Creation, PodReplica
-from paceline.scheduling.matching import admits
+from paceline.scheduling.placement.matching import node_matches
 
 GPU = "nvidia.com/gpu"
 ADMITTED = Grant({"worker": 1})
@@ -51,7 +47,7 @@ def test_a_pod_is_counted_as_kubernetes_counts_it():
 def test_which_pods_may_use_a_tainted_node(taint, asks, pod, usable):
     spec = {"taints": [{"key": taint, "value": "present", "effect": "NoSchedule"}]}
     node = node_of({"metadata": {"name": "a", "labels": {"zone": "a"}}, "spec": spec})
-    assert admits(node, constraints_of(pod | {"containers": [container(**asks)]})) == usable
+    assert node_matches(node, constraints_of(pod | {"containers": [container(**asks)]})) == usable
 
 
 def job_and_plan(**policy):
@@ -86,16 +82,3 @@ def test_letting_go_of_unplaced_pods_puts_off_no_deadline(deadline, reason, seco
     grants = [ADMITTED, UNPLACED, ADMITTED][: seconds // 100 + 1]
     assert after(grants[:-1], **{deadline: seconds}).final is False
     assert after(grants, **{deadline: seconds}).reason == reason
-
-
-def test_a_job_that_a_resource_quota_refuses_keeps_saying_so_and_is_soon_tried_again():
-    (job, plan), slot = job_and_plan(), ("worker", 0)
-    crew = JobPods(Owner("a", "job", "uid"), None, job, plan, Status(grant=ADMITTED), "")
-    crew.replicas[slot] = PodReplica(
-        slot, 1, True, creation=Creation(refusal="exceeded quota: few")
-    )
-    case = Case(crew, {"creationTimestamp": "2026-01-01T00:00:00Z"}, None)
-    case.pods = {"worker": {"containers": []}}
-    assert list(case.claim().unplaced) == [slot]
-    grant = case.explained(UNPLACED)
-    assert (grant.shortfall.endswith("exceeded quota: few"), grant.timeouts) == (True, 0)

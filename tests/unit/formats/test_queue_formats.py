@@ -31,9 +31,9 @@ def cluster_queue(name="q", version="v1beta2", **spec):
     return kueues("ClusterQueue", name, version, spec={"namespaceSelector": {}} | spec)
 
 
-def seat(known, labels=None, template=None, **spec):
+def queued(known, labels=None, template=None, **spec):
     job = Job.model_validate(manifest(spec=spec, template=template or {}))
-    return known.seat(model.Claim("uid", "job", {}), job, labels or {})
+    return known.with_queue(model.Claim("uid", "job", {}), job, labels or {})
 
 
 @pytest.mark.parametrize(
@@ -60,7 +60,7 @@ def test_all_of_a_cluster_queue_reaches_the_scheduler(version, cohort, stops):
         "a": {"cpu": model.Quota(9, 0), "memory": model.Quota(2**30, 0)},
         "b": {"cpu": model.Quota(Decimal("0.5"), 0), "memory": model.Quota(0, 0)},
     }
-    assert catalog(written).site.queues["q"] == model.Queue(
+    assert catalog(written).cluster.queues["q"] == model.Queue(
         groups=[first, {"c": {"pods": model.Quota(3)}}],
         cohort="lab",
         strict=True,
@@ -73,18 +73,18 @@ def test_all_of_a_cluster_queue_reaches_the_scheduler(version, cohort, stops):
 
 
 def test_kueues_defaults_are_kept_and_ours_preempt():
-    site = catalog(cluster_queue(), ours("Queue", "own", quota={"cpu": 2})).site
-    assert site.queues["q"] == model.Queue([], exhaustive=True)
-    assert site.queues["own"] == model.Queue(
+    cluster = catalog(cluster_queue(), ours("Queue", "own", quota={"cpu": 2})).cluster
+    assert cluster.queues["q"] == model.Queue([], exhaustive=True)
+    assert cluster.queues["own"] == model.Queue(
         [{"": {"cpu": model.Quota(2)}}], preemption=model.Preemption("LowerPriority", "Any")
     )
 
 
 def test_a_cohort_may_have_the_name_of_one_of_its_queues():
     cohort = kueues("Cohort", "lab", spec={"parentName": "firm", "resourceGroups": [CPU]})
-    site = catalog(cohort, cluster_queue("lab", cohortName="lab")).site
-    assert site.cohorts == {"lab": model.Cohort("firm", [{"spot": {"cpu": model.Quota(4)}}])}
-    assert {name: queue.cohort for name, queue in site.queues.items()} == {"lab": "lab"}
+    cluster = catalog(cohort, cluster_queue("lab", cohortName="lab")).cluster
+    assert cluster.cohorts == {"lab": model.Cohort("firm", [{"spot": {"cpu": model.Quota(4)}}])}
+    assert {name: queue.cohort for name, queue in cluster.queues.items()} == {"lab": "lab"}
 
 
 def test_a_flavor_reaches_the_scheduler_and_the_pods():
@@ -92,10 +92,10 @@ def test_a_flavor_reaches_the_scheduler_and_the_pods():
     spec = {"nodeLabels": {"tier": "spot"}, "tolerations": [toleration]}
     spec["nodeTaints"] = [{"key": "cheap", "effect": "NoSchedule"}]
     known = catalog(kueues("ResourceFlavor", "spot", spec=spec))
-    assert known.site.flavors["spot"] == model.Flavor(
+    assert known.cluster.flavors["spot"] == model.Flavor(
         (("tier", "spot"),), (model.Taint("cheap"),), (model.Toleration("spot", "Exists"),)
     )
-    assert known.additions(["spot", ""]) == {
+    assert known.pod_additions(["spot", ""]) == {
         "nodeSelector": {"tier": "spot"},
         "tolerations": [toleration],
     }
@@ -162,9 +162,14 @@ def test_two_queues_of_one_name_are_refused():
 def test_a_name_is_an_alias_before_it_is_a_queue_and_default_takes_the_nameless():
     alias = kueues("LocalQueue", "a", spec={"clusterQueue": "b"})
     known = catalog(alias, ours("Queue", "a"), ours("Queue", "b"))
-    assert [seat(known, queue=name).queue for name in ("a", "b", "c", None)] == ["b", "b", "c", ""]
-    assert seat(catalog(ours("Queue", "default"))).queue == "default"
-    assert "which a stands for, to be defined" in seat(catalog(alias), queue="a").held
+    assert [queued(known, queue=name).queue for name in ("a", "b", "c", None)] == [
+        "b",
+        "b",
+        "c",
+        "",
+    ]
+    assert queued(catalog(ours("Queue", "default"))).queue == "default"
+    assert "the target of the alias a, to be defined" in queued(catalog(alias), queue="a").held
 
 
 @pytest.mark.parametrize(
@@ -181,15 +186,15 @@ def test_a_name_is_an_alias_before_it_is_a_queue_and_default_takes_the_nameless(
 )
 def test_a_queue_admits_the_namespaces_that_it_selects(selector, admits):
     known = catalog(cluster_queue(namespaceSelector=selector))
-    assert (seat(known, {"team": "a"}, queue="q").held == "") == admits
+    assert (queued(known, {"team": "a"}, queue="q").held == "") == admits
 
 
 @pytest.mark.parametrize("policy", ["Hold", "HoldAndDrain"])
 def test_an_alias_can_be_stopped_by_itself(policy):
     known = catalog(ours("QueueAlias", "a", queue="q", stopPolicy=policy), ours("Queue", "q"))
-    claim = seat(known, queue="a")
+    claim = queued(known, queue="a")
     assert ("on hold" in claim.held, claim.drained) == (True, policy == "HoldAndDrain")
-    assert not seat(known, queue="q").held
+    assert not queued(known, queue="q").held
 
 
 def test_priority_comes_from_the_class_then_the_number_then_the_pods_then_the_default():
@@ -200,10 +205,10 @@ def test_priority_comes_from_the_class_then_the_number_then_the_pods_then_the_de
         kueues("WorkloadPriorityClass", "urgent", value=4),
     )
     pods = {"spec": {"priorityClassName": "pods"}}
-    assert seat(known, template=pods, priority=3, priorityClass="urgent").priority == 4
-    assert seat(known, template=pods, priority=3, priorityClass="absent").priority == 3
-    assert seat(known, template=pods).priority == 2
-    assert seat(known).priority == 1
+    assert queued(known, template=pods, priority=3, priorityClass="urgent").priority == 4
+    assert queued(known, template=pods, priority=3, priorityClass="absent").priority == 3
+    assert queued(known, template=pods).priority == 2
+    assert queued(known).priority == 1
 
 
 @pytest.mark.extra

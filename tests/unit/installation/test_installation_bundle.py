@@ -106,11 +106,11 @@ def test_code_is_unpacked_for_any_user_and_can_be_unpacked_again(tmp_path):
 @pytest.mark.parametrize(
     ("members", "said"),
     [
-        (lambda outside: [("../outside/file", "new")], "outside the working folder"),
-        (lambda outside: [(f"{outside}/file", "new")], "outside the working folder"),
+        (lambda outside: [("../outside/file", "new")], "outside the working directory"),
+        (lambda outside: [(f"{outside}/file", "new")], "outside the working directory"),
         (lambda outside: [("way", link(outside)), ("way/file", "new")], "behind a symbolic link"),
-        (lambda outside: [("file", link(outside / "file", tarfile.LNKTYPE))], "not a sound"),
-        (lambda outside: [("pipe", {"type": tarfile.FIFOTYPE})], "not a file, folder or link"),
+        (lambda outside: [("file", link(outside / "file", tarfile.LNKTYPE))], "not a valid"),
+        (lambda outside: [("pipe", {"type": tarfile.FIFOTYPE})], "not a file, directory or link"),
     ],
 )
 def test_an_archive_cannot_reach_outside_its_folder(tmp_path, members, said):
@@ -136,4 +136,4 @@ def test_a_damaged_archive_is_named(tmp_path):
     packed.write_bytes(packed.read_bytes()[:20_000])
     refused = unpack(packed, tmp_path / "work")
     assert refused.returncode == 2
-    assert refused.stderr.startswith(f"error: {packed} is not a sound .tar.gz")
+    assert refused.stderr.startswith(f"error: {packed} is not a valid .tar.gz")

@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 from sharing import Sharing, amounts, machine, node, nodes, queue
 
-from paceline.scheduling.model import Pace, Site, Stranger
+from paceline.scheduling.model import ClusterResources, JobProgress, UnmanagedPod
 
 TOTAL = 10**6
 
@@ -16,7 +16,9 @@ def train(world, speeds, minutes=20, left=None):
         for name, speed in speeds.items():
             claim = world.claims[name]
             rate = speed(len(claim.alive), len(set(claim.nodes.values())))
-            world.change(name, pace=Pace(rate, TOTAL - (left or {}).get(name, TOTAL), TOTAL))
+            world.change(
+                name, progress=JobProgress(rate, TOTAL - (left or {}).get(name, TOTAL), TOTAL)
+            )
         if world.wait(20).sizes != seen[-1]:
             seen.append(world.sizes)
     return seen
@@ -28,11 +30,11 @@ def linear(size, spanned):
 
 @pytest.mark.parametrize("autoscaler", ["learning", "edl"])
 @pytest.mark.parametrize(
-    ("site", "load", "size"),
+    ("cluster", "load", "size"),
     [(machine(8), 0.97, 8), (machine(8), 0.5, 4), (nodes(25), 0.97, 97)],
 )
-def test_idle_capacity_is_filled_up_to_the_maximum_load(site, load, size, autoscaler):
-    world = Sharing(site, max_load=load, autoscaler=autoscaler)
+def test_idle_capacity_is_filled_up_to_the_maximum_load(cluster, load, size, autoscaler):
+    world = Sharing(cluster, max_load=load, autoscaler=autoscaler)
     assert world.start("job", 100, least=1, autoscale=True).sizes == {"job": size}
 
 
@@ -45,7 +47,7 @@ def test_an_equal_newcomer_gets_room_which_comes_back_afterwards(autoscaler):
 
 def test_other_peoples_pending_pods_get_room():
     world = Sharing(nodes(2)).start("job", 8, least=2, autoscale=True)
-    world.site = replace(world.site, strangers=[Stranger(amounts(3))])
+    world.cluster = replace(world.cluster, unmanaged_pods=[UnmanagedPod(amounts(3))])
     assert world.wait(60).sizes == {"job": 5}
 
 
@@ -53,7 +55,7 @@ def test_other_peoples_pending_pods_get_room():
 def test_a_service_that_takes_the_load_above_the_maximum_shrinks_a_job(autoscaler):
     world = Sharing(nodes(1, gpus=8), max_load=0.75, autoscaler=autoscaler)
     assert world.start("job", 8, least=1, autoscale=True).sizes == {"job": 6}
-    world.site = Site(nodes=[node("n0", gpus=8, used=amounts(2))])
+    world.cluster = ClusterResources(nodes=[node("n0", gpus=8, used=amounts(2))])
     assert world.wait(60).sizes == {"job": 4}
 
 
@@ -125,8 +127,8 @@ def test_a_job_is_not_resized_just_before_its_end():
 
 
 def test_a_job_that_is_slowed_by_a_second_node_ends_up_whole_on_one():
-    site = Site(nodes=[node("shared", used=amounts(2)), node("b"), node("c")])
-    world = Sharing(site, max_load=1).start("job", 10, least=1, autoscale=True)
+    cluster = ClusterResources(nodes=[node("shared", used=amounts(2)), node("b"), node("c")])
+    world = Sharing(cluster, max_load=1).start("job", 10, least=1, autoscale=True)
     seen = train(world, {"job": lambda size, spanned: size if spanned == 1 else size / 4})
     assert list(Counter(world.claims["job"].nodes.values()).values()) == [4]
     assert len(seen) <= 5
@@ -146,7 +148,7 @@ def test_a_job_takes_over_the_rates_of_one_like_it_and_of_no_other():
 
 def test_a_trial_of_a_smaller_size_waits_for_a_job_that_is_slow_to_start():
     world = Sharing(machine(8)).start("job", 8, least=1, autoscale=True)
-    assert world.change("job", pace=Pace(8, 0, TOTAL)).wait(20).sizes == {"job": 4}
+    assert world.change("job", progress=JobProgress(8, 0, TOTAL)).wait(20).sizes == {"job": 4}
     assert train(world, {"job": lambda *_: 0}, minutes=5) == [{"job": 4}]
     assert train(world, {"job": linear}, minutes=2)[-1] == {"job": 8}
 
@@ -156,9 +158,9 @@ def test_a_job_with_slow_steps_grows_with_care_and_is_looked_at_again_soon():
     train(world, {"old": linear}, minutes=6)
     assert world.start("new", 16, least=1, autoscale=True).sizes["new"] == 1
     assert world.wait(20).sizes["new"] == 4
-    assert world.wait(20).outcome.wake <= world.now + 15
+    assert world.wait(20).result.wake <= world.now + 15
     assert world.wait(180).sizes["new"] > 4  # it may never report
-    assert world.wait(80).outcome.wake > world.now + 15
+    assert world.wait(80).result.wake > world.now + 15
 
 
 def test_noise_in_the_rates_moves_nothing():

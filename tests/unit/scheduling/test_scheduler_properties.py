@@ -5,17 +5,17 @@ import random
 from dataclasses import replace
 
 import pytest
-from sharing import Sharing, amounts, machine, node, quota
+from sharing import Sharing, amounts, host, machine, node, quota
 
 from paceline.api.plan import RolePlan
 from paceline.scheduling.model import (
+    ClusterResources,
     Cohort,
     Constraints,
     Flavor,
-    Pace,
+    JobProgress,
     Preemption,
     Queue,
-    Site,
     Taint,
     Toleration,
 )
@@ -42,11 +42,11 @@ def any_queue(dice, flavors):
 
 
 def any_site(dice):
-    site = machine(dice.choice([4, 8]), dice.choice([0, 10]))
-    if dice.random() < 0.6:
-        site = Site(
+    cluster = machine(dice.choice([4, 8]), dice.choice([0, 10]))
+    if dice.random() < 0.7:
+        cluster = ClusterResources(
             nodes=[
-                node(
+                dice.choice([node, host])(
                     f"n{n}",
                     dice.choice([2, 4, 4]),
                     8,
@@ -59,7 +59,8 @@ def any_site(dice):
     flavors = dice.choice([[""], list(KINDS)])
     queues = {name: any_queue(dice, flavors) for name in "abc"[: dice.randrange(4)]}
     cohorts = dice.choice([{}, {"left": Cohort("top"), "right": Cohort("top")}])
-    return replace(site, queues=queues, flavors=KINDS, cohorts=cohorts)
+    kinds = dict.fromkeys(KINDS, Flavor()) if cluster.ignores_unlisted else KINDS
+    return replace(cluster, queues=queues, flavors=kinds, cohorts=cohorts)
 
 
 def add_any_job(world, dice, name):
@@ -69,15 +70,16 @@ def add_any_job(world, dice, name):
     if dice.random() < 0.25:
         roles["ps"] = RolePlan(pick([1, 2]), 1, resources=amounts(pick([0, 1]), 2))
     tolerant = Constraints(tolerations=(Toleration(operator="Exists"),))
-    gpus = world.site.machine.gpus if world.site.machine else ()
+    selective = Constraints((("kind", "x"),))
+    some = {each.name: each.devices[1:4] for each in world.cluster.nodes if each.devices}
     world.add(
         name,
         roles=roles,
         priority=dice.randrange(3),
-        queue=pick([*world.site.queues, *world.site.queues, ""]),
+        queue=pick([*world.cluster.queues, *world.cluster.queues, ""]),
         autoscale=dice.random() < 0.3,
-        needs=pick([None, tolerant, Constraints((("kind", "x"),))]),
-        visible=pick([gpus, gpus, gpus[1:4]]),
+        needs=None if world.cluster.ignores_unlisted else pick([None, tolerant, selective]),
+        visible_devices=pick([{}, {}, some]),
         avoid=frozenset(pick([(), (), ("n0",)])),
     )
 
@@ -93,11 +95,13 @@ def busy_world(seed):
         elif event == "end":
             del world.claims[name]
         elif event == "toggle":
-            world.change(name, wants=not world.claims[name].wants)
+            world.change(name, active=not world.claims[name].active)
         elif event == "priority":
             world.change(name, priority=dice.randrange(3))
         elif event == "pace":
-            world.change(name, pace=Pace(dice.uniform(1, 9), 10, dice.choice([None, 100000])))
+            world.change(
+                name, progress=JobProgress(dice.uniform(1, 9), 10, dice.choice([None, 100000]))
+            )
         world.now += dice.choice([20, 700]) if event == "wait" else 0
         world.step()
         for each in world.claims:
@@ -116,5 +120,5 @@ def test_limits_hold_evictions_end_and_every_job_that_fits_runs_in_the_end(seed)
     while running := [name for name, size in world.sizes.items() if size]:
         world.finish(running[0])
     for name, claim in world.claims.items():
-        if claim.wants:
+        if claim.active:
             assert claim.grant.reason == "NeverFits", world.why(name)

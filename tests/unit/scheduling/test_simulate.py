@@ -61,7 +61,9 @@ def test_the_scheduler_is_told_no_more_than_a_controller_would_know(simulate, pa
     files = {"w.yaml": f"{HEAD}resizeSeconds: 5\njobs: [{job}]"}
     means(simulate, "w.yaml", "--policy", "learning", files=files)
     assert all(settings == Settings() for _, _, settings, _ in passes)
-    timed = [now for claims, *_, now in passes for each in claims if each.pace and each.pace.rate]
+    timed = [
+        now for claims, *_, now in passes for each in claims if each.progress and each.progress.rate
+    ]
     assert min(timed) >= 5 + 2 * 50  # its start, and two steps
 
 
@@ -112,7 +114,7 @@ def test_edls_experiments(simulate, passes):
     )
     assert means(simulate, "edl-service", "--policy", "learning")["learning"]["usePercent"] >= 90
     # The use would be higher still if the service never got its room back.
-    short = [now for _, site, _, now in passes if site.strangers]
+    short = [now for _, cluster, _, now in passes if cluster.unmanaged_pods]
     assert {now // 100 for now in short} == {6, 7, 8}
     assert max(now % 100 for now in short) <= 30  # the time that a replica takes to stop
 
@@ -146,14 +148,14 @@ def pollux_with(old, new):
 @pytest.mark.parametrize(
     ("args", "files", "error"),
     [
-        ("nothing", {}, "nothing: no such file or folder, and not one of mixed"),
+        ("nothing", {}, "nothing: no such file or directory, and not one of mixed"),
         ("--policy best", {}, "no policy 'best'"),
         ("--plot plot.png", {}, "end its name with .svg"),
         ("--fault-speedup nan", {}, "above 0"),
         ("--fault-speedup 10", {}, "give one with --faults"),
         ("--plot p.svg", {"p.svg/file": ""}, "p.svg: is a directory"),
         ("--faults f.json", {"f.json": '[{"node_id": "x"}]'}, "f.json: event 0 needs"),
-        (".", {}, "holds no workloads"),
+        (".", {}, "has no workloads"),
         ("w.yaml", {"w.yaml": ""}, "this has 0"),
         ("w.yaml", {"w.yaml": f"{HEAD}jobs: [{JOB.replace('steps', 'step')}]"}, "w.yaml:3"),
         ("w.yaml", {"w.yaml": f"{HEAD}jobs: [{JOB.replace('4: 4', 'x: 4')}]"}, "not a number of"),

@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import Callable, Sequence
 
 from paceline.backends.kubernetes import job_object
-from paceline.backends.kubernetes.admission.admitter import Admission
+from paceline.backends.kubernetes.admission.resources import KubernetesResources
 from paceline.backends.kubernetes.certificate_authority import Authority
 from paceline.backends.kubernetes.events import Events
 from paceline.backends.kubernetes.integrations.watcher import Integrations
@@ -58,14 +58,22 @@ class Operator:
             queue=queue,
             job_of=jobs.get,
         )
-        self._admitter = Admission(
-            api, namespaces, site, scheduling, self._runtime, job_of=jobs.get, leads=leads
+        self._resources = KubernetesResources(
+            api,
+            namespaces,
+            site,
+            scheduling,
+            self._runtime,
+            queue,
+            job_of=jobs.get,
+            has_read_all_jobs=self._store.has_read_all,
+            leads=leads,
         )
         self._integrations = Integrations(
             api, namespaces, served, jobs, events, requests.scaler_of, leads
         )
         listener = TlsListener(site.port, authority.context)
-        backend = Backend(self._store, self._runtime, self._admitter, listener)
+        backend = Backend(self._store, self._runtime, self._resources.driver, listener)
         self._reconciler = Reconciler(queue, backend, observer, leader, leads)
 
     @property
@@ -75,7 +83,7 @@ class Operator:
 
     async def metrics(self) -> str:
         phases = [obj.get("status", {}).get("phase", "Queued") for obj in self._jobs.values()]
-        return await self._observer.metrics.text(phases, self._admitter.standings)
+        return await self._observer.metrics.text(phases, self._resources.driver.queues)
 
     async def run(self) -> None:
         """Runs until a part fails. All parts then end, because jobs would otherwise hang."""
@@ -83,7 +91,7 @@ class Operator:
             for cache in (self._jobs, self._runtime.cache):
                 tasks.create_task(cache.run())
                 await cache.synced.wait()
-            tasks.create_task(self._admitter.run(self._store.has_read_all))
+            tasks.create_task(self._resources.run())
             tasks.create_task(self._requests.run())
             tasks.create_task(self._integrations.run())
             # An order without a request's script would stop the script. Jobs must not wait long.

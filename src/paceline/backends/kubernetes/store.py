@@ -40,6 +40,7 @@ class _JobState:
 
     owner: Owner
     obj: Json  # the version that the current reconcile has read, or has written
+    created: float = 0.0
     generation: int = 0  # of the spec that was last parsed
     job: Job | None = None  # the last valid spec
     spec_error: str = ""
@@ -95,8 +96,11 @@ class CrdStore:
             return None
         requests = self._scale_requests.queue_of(obj)
         plan = with_fallback(scaling.steer(plan, requests), status)
-        created = job_object.creation_time(obj)
-        return StoredJob(uid, created, state.job, plan, status, requests, state.spec_error)
+        if not state.created:
+            # The timestamp is in whole seconds. Of two jobs that share it, the first seen is older.
+            second = job_object.creation_time(obj)
+            state.created = second + 1 - 1 / (1 + max(time.time() - second, 0))
+        return StoredJob(uid, state.created, state.job, plan, status, requests, state.spec_error)
 
     async def write_status(self, job: StoredJob, status: Status) -> None:
         state = self._state(job.uid)

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Mapping
+from dataclasses import dataclass
 from decimal import Decimal
 from pathlib import Path
 
@@ -12,10 +13,15 @@ from paceline.api.model import GPU
 from paceline.api.quantities import parse_quantity
 from paceline.backends.standalone.database import Database
 from paceline.errors import InputError
-from paceline.scheduling.model import Capacity
 
 LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
 _MAX_GPUS = 1024
+
+
+@dataclass(frozen=True)
+class Capacity:
+    amounts: Mapping[str, Decimal]  # a resource that is not named is unlimited
+    gpus: tuple[str, ...]
 
 
 def boot_id() -> str:

@@ -67,7 +67,7 @@ class Api:
             "apply_queue_objects": self._apply_queue_objects,
             "list_queue_objects": self._list_queue_objects,
             "delete_queue_object": self._delete_queue_object,
-            "queue_status": lambda _: controller.admitter.board(),
+            "queue_status": lambda _: controller.resources.queue_report(),
         }
 
     @property
@@ -125,8 +125,8 @@ class Api:
             "version": __version__,
             "stays": self.stays,
             "capacity": amounts | ({GPU: str(len(capacity.gpus))} if capacity.gpus else {}),
-            "autoscaler": self._controller.admitter.settings.autoscaler,
-            "maxLoad": self._controller.admitter.settings.max_load,
+            "autoscaler": self._controller.resources.settings.autoscaler,
+            "maxLoad": self._controller.resources.settings.max_load,
             "jobs": self._controller.store.phases().total(),
             "replicas": len(self._controller.runtime.living()),
             **self._controller.store.archive.describe(),
@@ -137,7 +137,7 @@ class Api:
         await self._controller.observer.configure(arguments.get("observing", {}))
         if arguments["capacity"] is not None:
             await self._controller.declare_capacity(arguments["capacity"])
-        self._controller.admitter.configure(arguments.get("scheduling", {}))
+        self._controller.resources.configure(arguments.get("scheduling", {}))
         self._controller.store.archive.configure(arguments.get("keeping", {}))
         self.stays = True
         return await self._status(arguments)
@@ -211,14 +211,14 @@ class Api:
         return {}
 
     async def _apply_queue_objects(self, arguments: Json) -> Json:
-        sharer = self._controller.admitter
-        return {"items": sharer.share(arguments["objects"], dry_run=arguments["dry_run"])}
+        resources = self._controller.resources
+        return {"items": resources.apply_queues(arguments["objects"], dry_run=arguments["dry_run"])}
 
     async def _list_queue_objects(self, _: Json) -> Json:
-        return {"items": self._controller.admitter.objects()}
+        return {"items": self._controller.resources.list_queues()}
 
     async def _delete_queue_object(self, arguments: Json) -> Json:
-        self._controller.admitter.unshare(arguments["uid"])
+        self._controller.resources.delete_queue(arguments["uid"])
         return {}
 
     async def _watch(

@@ -11,6 +11,7 @@ from paceline.api.scaling import Filed
 from paceline.api.status import Status, format_time
 from paceline.api.submission import Requests, Submission
 from paceline.backends.local.check import runnable
+from paceline.controller.backend import StoredJob
 from paceline.frameworks import plan_of
 from paceline.lifecycle.scaling import steer
 from paceline.lifecycle.size_fallback import with_fallback
@@ -75,6 +76,11 @@ class CachedJob:
         status = self.status
         is_stopped = status.final or self.job.spec.run_policy.suspend
         return bool(self.error or status.replicas or status.grant.sizes or not is_stopped)
+
+    def stored(self) -> StoredJob:
+        return StoredJob(
+            self.uid, self.created, self.job, self.plan, self.status, self.scale_requests
+        )
 
     def notify(self) -> None:
         self.changed.set()

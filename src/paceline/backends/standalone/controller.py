@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from paceline.backends.local.limits import RESERVED_DESCRIPTORS
 from paceline.backends.local.machine import Machine, boot_id
 from paceline.backends.local.runtime import ProcessRuntime
-from paceline.backends.standalone.admitter import Sharer
 from paceline.backends.standalone.database import Database
 from paceline.backends.standalone.observability import LocalObserver
+from paceline.backends.standalone.resources import LocalResources
 from paceline.backends.standalone.store import JobChange, SqliteStore
 from paceline.backends.standalone.unix_listener import UnixListener
 from paceline.controller.backend import Backend
@@ -30,20 +30,21 @@ class Controller:
         # Before the runtime, which from then on collects every child process.
         self.machine = Machine(database)
         self.runtime = ProcessRuntime(
-            home, database, self.machine, lambda uid: jobs[uid].submission, self._enqueue
+            home, database, self.machine, lambda uid: jobs[uid].submission, queue.add
         )
-        self.store = SqliteStore(home, database, queue, self._enqueue, self.runtime.delete_files)
+        self.store = SqliteStore(home, database, queue, self._on_job, self.runtime.delete_files)
         jobs = self.store.jobs
-        self.admitter = Sharer(database, self.machine, self.runtime, jobs, queue)
+        self.resources = LocalResources(database, self.machine, self.runtime, jobs, queue)
+        self._admitter = self.resources.driver
         leader = int(database.setting("leader") or 0) + 1
         database.set_setting("leader", str(leader))
         # Commands may use half of the reserved descriptors without keeping a supervisor out.
         listener = UnixListener(
             home.supervisor_socket, limit=BUFFER_BYTES, leave_free=RESERVED_DESCRIPTORS // 2
         )
-        backend = Backend(self.store, self.runtime, self.admitter, listener)
+        backend = Backend(self.store, self.runtime, self._admitter, listener)
         self._reconciler = Reconciler(queue, backend, self.observer, leader)
-        self._worker: asyncio.Task[None] | None = None
+        self._tasks: list[asyncio.Task[None]] = []
 
     async def start(self) -> None:
         """Adopts the stored jobs, and returns when each of them has been reconciled."""
@@ -58,14 +59,14 @@ class Controller:
         await self.runtime.adopt(stored, rebooted=rebooted)
         self.database.set_setting("boot", boot)
         self.store.refresh_scale_requests()
-        self.admitter.start()
-        self._worker = asyncio.create_task(self._reconciler.run())
+        # The admitter starts first, so that the first reconcile of each job has its grant.
+        self._tasks = [asyncio.create_task(p.run()) for p in (self._admitter, self._reconciler)]
         await self._reconciler.catch_up(list(jobs))
         await self.store.archive.open()
 
     def stop(self) -> None:
-        if self._worker:
-            self._worker.cancel()
+        for task in self._tasks:
+            task.cancel()
         self.store.archive.close()
 
     @property
@@ -85,14 +86,15 @@ class Controller:
     async def declare_capacity(self, declared: str) -> None:
         self.machine.declare(declared)
         self.database.set_setting("capacity", declared)
-        for uid in self.store.jobs:
-            self._enqueue(uid)
+        self._admitter.invalidate()
+        await self._admitter.next_pass()
         await self._reconciler.catch_up(list(self.store.jobs))
 
-    def _enqueue(self, uid: str) -> None:
-        self.admitter.note(uid)
+    def _on_job(self, uid: str) -> None:
+        """Tells the admitter at once, so that one pass sees all jobs that are saved together."""
+        self._admitter.track(self.store.jobs[uid].stored())
         self._queue.add(uid)
 
     async def _metrics(self) -> str:
         phases = self.store.phases().elements()
-        return await self.observer.metrics.text(phases, self.admitter.standings)
+        return await self.observer.metrics.text(phases, self._admitter.queues)

@@ -92,11 +92,7 @@ class SqliteStore:
         return self.jobs[uid].status.phase if uid in self.jobs else None
 
     async def read(self, uid: str) -> StoredJob | None:
-        if (cached := self.jobs.get(uid)) is None:
-            return None
-        return StoredJob(
-            uid, cached.created, cached.job, cached.plan, cached.status, cached.scale_requests
-        )
+        return self.jobs[uid].stored() if uid in self.jobs else None
 
     async def write_status(self, job: StoredJob, status: Status) -> None:
         """Never raises Conflict, because the state directory's lock allows one controller."""

@@ -25,8 +25,6 @@ from paceline.frameworks import settle
 from paceline.json_types import Json
 from paceline.lifecycle.preview import preview
 from paceline.protocol.messages import Inherited
-from paceline.scheduling.model import Site
-from paceline.scheduling.scheduler import never_fits
 from paceline.supervisor.process.init_containers import beyond_reach
 
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
@@ -143,10 +141,9 @@ def _check_unchanged(old: Submission, new: Submission) -> None:
 
 
 def _check_fit(controller: Controller, step: _Step) -> None:
-    cached, capacity = step.new, controller.machine.capacity
-    roles = cached.plan.roles
+    roles = step.new.plan.roles
     asks = any(role.resources for role in roles.values())
-    if why := asks and never_fits(controller.admitter.claim(cached), Site(capacity)):
+    if why := asks and controller.resources.why_never_fits(step.new):
         name = next(name for name, role in roles.items() if role.resources)
         raise FieldError(
             ("spec", "roles", name, "resources"),
@@ -162,7 +159,7 @@ def _warnings(controller: Controller, cached: CachedJob) -> Iterator[str]:
             f"the controller was started with a stricter {' and '.join(lost)} than yours, and the "
             "job gets that; run `paceline controller stop` first, from this shell"
         )
-    yield from controller.admitter.catalog.misgivings(cached.job)
+    yield from controller.resources.catalog.warnings(cached.job)
     if submission.ignore_resources:
         return
     if machine.problem:

@@ -51,9 +51,9 @@ def simulate(
     paceline simulate --plot mixed.svg
     """
     # Slow to import, and `paceline --help` imports every command.
-    from paceline.simulation.contenders import policies_named
-    from paceline.simulation.figures import report_of
+    from paceline.simulation.metrics import report_of
     from paceline.simulation.plot import draw
+    from paceline.simulation.policies import policies_named
     from paceline.simulation.replay import replay
     from paceline.simulation.sources import read_workloads
     from paceline.simulation.traces import read_faults

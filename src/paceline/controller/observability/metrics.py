@@ -17,7 +17,7 @@ from paceline import __version__
 from paceline.api.history import Activity, History
 from paceline.api.status import Kind, Phase, Status
 from paceline.lifecycle.booking import add_up, stretches
-from paceline.scheduling.model import Standing
+from paceline.scheduling.model import QueueStatus
 
 _RECOVERY_BOUNDS = (0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600, 1800)
 _RECONCILE_BOUNDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
@@ -101,7 +101,7 @@ class Metrics:
         self._ended[phase.value] += 1
         _book(self._ended_seconds, history, now)
 
-    async def text(self, phases: Iterable[str], queues: Mapping[str, Standing]) -> str:
+    async def text(self, phases: Iterable[str], queues: Mapping[str, QueueStatus]) -> str:
         counted = Counter(phases)
         jobs = {phase.value: counted[phase.value] for phase in Phase}
         seconds: dict[str, float] = dict.fromkeys(_ACTIVITIES, 0.0)
@@ -165,16 +165,16 @@ def _book(seconds: dict[str, float], history: History | None, now: float) -> Non
             seconds[activity] += booked.get(activity, 0)
 
 
-def _of_queues(queues: Mapping[str, Standing]) -> Iterator[str]:
+def _of_queues(queues: Mapping[str, QueueStatus]) -> Iterator[str]:
     jobs = [
         ({"queue": name, "state": state}, len(keys))
-        for name, standing in queues.items()
-        for state, keys in (("admitted", standing.admitted), ("waiting", standing.waiting))
+        for name, status in queues.items()
+        for state, keys in (("admitted", status.admitted), ("waiting", status.waiting))
     ]
     uses = [
         ({"queue": name, "flavor": use.flavor, "resource": use.resource}, use)
-        for name, standing in queues.items()
-        for use in standing.use
+        for name, status in queues.items()
+        for use in status.use
     ]
     yield family("queue_jobs", "gauge", "Jobs in each queue.", jobs)
     used = [(labels, float(use.used)) for labels, use in uses]

@@ -3,14 +3,11 @@
 from paceline.api.manifest import Job
 from paceline.installation.crds.job_rules import job_rules, role_rules, spec_rules
 from paceline.installation.crds.job_status import status_schema
-from paceline.installation.crds.schema import OPEN, RULES, flatten, structural
+from paceline.installation.crds.schema import AGE, RULES, definition_of, flatten, structural
 from paceline.json_types import Json
-from paceline.kube.api import Resource
-from paceline.kube.resources import CATEGORY, JOBS
+from paceline.kube.resources import JOBS
 
-OPEN_STATUS = {"type": "object", "description": "Only the operator writes it.", OPEN: True}
-AGE = ("Age", "date", ".metadata.creationTimestamp", False)
-# The name, type and path of each, and whether it takes `-o wide` to see it.
+# The name, type and path of each column, and whether only `-o wide` shows it.
 _COLUMNS = [
     ("Phase", "string", ".status.phase", False),
     ("Replicas", "integer", ".status.replicas", False),
@@ -31,47 +28,6 @@ def crd() -> Json:
         "labelSelectorPath": ".status.selector",
     }
     return definition_of(JOBS, _job_schema(), _COLUMNS, short_names=["pj"], scale=scale)
-
-
-def definition_of(
-    resource: Resource,
-    schema: Json,
-    columns: list[tuple[str, str, str, bool]],
-    *,
-    short_names: list[str] | None = None,
-    scale: Json | None = None,
-) -> Json:
-    group, version = resource.group_version.split("/")
-    return {
-        "apiVersion": "apiextensions.k8s.io/v1",
-        "kind": "CustomResourceDefinition",
-        "metadata": {"name": f"{resource.plural}.{group}"},
-        "spec": {
-            "group": group,
-            "scope": "Namespaced" if resource.namespaced else "Cluster",
-            "names": {
-                "kind": resource.kind,
-                "listKind": f"{resource.kind}List",
-                "plural": resource.plural,
-                "singular": resource.kind.lower(),
-                **({"shortNames": short_names} if short_names else {}),
-                "categories": [CATEGORY],
-            },
-            "versions": [
-                {
-                    "name": version,
-                    "served": True,
-                    "storage": True,
-                    "subresources": {"status": {}, **({"scale": scale} if scale else {})},
-                    "additionalPrinterColumns": [
-                        {"name": name, "type": kind, "jsonPath": path, "priority": int(wide)}
-                        for name, kind, path, wide in columns
-                    ],
-                    "schema": {"openAPIV3Schema": schema},
-                }
-            ],
-        },
-    }
 
 
 def _job_schema() -> Json:

@@ -1,17 +1,17 @@
-"""What the models check across fields and across edits, said again in CEL.
+"""The CEL rules of a job. They repeat what the models check across fields and across edits.
 
-Each function takes a flat schema. `tests/cluster/test_crd.py` holds the two to the same verdicts.
+Each function takes a flat schema. The cluster tests check that the rules and the models agree.
 """
 
 import json
 
 from paceline.api.manifest import FROZEN_IN_SPEC
-from paceline.installation.crds.schema import not_allowed, refuse_any, worded
+from paceline.installation.crds.schema import cel_format, not_allowed, refuse_any
 from paceline.json_types import Json
 
 # As in `Job.frozen_change`.
 _LIVE_IN_ROLE = ("replicas", "minReplicas", "maxReplicas")
-_FROZEN = "cannot change on a job that exists; `paceline apply --replace` starts the job afresh"
+_FROZEN = "cannot change on a job that exists; `paceline apply --replace` starts the job again"
 
 
 def job_rules(job: Json) -> list[Json]:
@@ -40,7 +40,7 @@ def role_rules(role: Json) -> list[Json]:
     in_range = [
         {
             "rule": rule,
-            "messageExpression": worded(
+            "messageExpression": cel_format(
                 f"replicas is %d, outside %d to %d; {fix}", replicas, least, most
             ),
             "fieldPath": path,
@@ -68,7 +68,7 @@ def _frozen(parent: Json, name: str) -> Json:
     # pydantic states no default where a factory makes it, and ours make empty collections.
     default = field.get("default", [] if field.get("type") == "array" else {})
     # dyn() reaches fields that have no CEL type. The list gives the comparison a known cost, which
-    # spares commands and variables a limit on their length.
+    # is why commands and environment variables need no limit on their length.
     new, old = (
         f"[dyn({side}).?{name}.orValue({json.dumps(default)})]" for side in ("self", "oldSelf")
     )
@@ -81,7 +81,7 @@ def _frozen(parent: Json, name: str) -> Json:
 
 
 def _scale_rules(spec: Json) -> list[Json]:
-    """Only an entry that changes is judged, so that a stale one stands in no edit's way."""
+    """Checks only the entries that change, so that an outdated entry blocks no edit."""
     role = spec["properties"]["roles"]["additionalProperties"]
     replicas, least, most = _sizes("self.roles[name]", role)
     size, automatic = "self.scale[name]", "self.?autoscale.orValue(false)"
@@ -89,7 +89,7 @@ def _scale_rules(spec: Json) -> list[Json]:
     refusals = [
         (
             "!(name in self.roles)",
-            worded("the job has no role %s; use `paceline scale --role`", "name"),
+            cel_format("the job has no role %s; use `paceline scale --role`", "name"),
         ),
         (
             f"name in self.roles && {automatic} && {size} != {replicas}",
@@ -97,7 +97,7 @@ def _scale_rules(spec: Json) -> list[Json]:
         ),
         (
             f"name in self.roles && !{automatic} && ({size} < {least} || {size} > {most})",
-            worded(
+            cel_format(
                 "%d is out of range: the role %s can have %d to %d replicas "
                 "(see minReplicas and maxReplicas)",
                 *(size, "name", least, most),

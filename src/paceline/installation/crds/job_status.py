@@ -1,7 +1,7 @@
-"""The schema of a job's status. It describes and hardly constrains.
+"""The schema of a job's status. It describes the fields, and constrains very little.
 
-A newer operator may run before the CRD is upgraded, and whatever it stores must come back whole.
-So there are no enums or required fields, and every object keeps the fields that it does not know.
+A newer operator may run before the CRD is upgraded, and all that it stores must be kept. So there
+are no enums or required fields, and every object keeps unknown fields.
 """
 
 from pydantic import TypeAdapter
@@ -31,7 +31,7 @@ _DESCRIPTIONS = {
     "completionTime": "When the job ended.",
     "exitCode": "Once the job has ended: 0, the exit code of the culprit, or 1.",
     "counts": "Incidents so far, by kind.",
-    "counts.failures": "Incidents that were the job's own fault. Only these spend backoffLimit.",
+    "counts.failures": "Incidents that the job caused. They count against backoffLimit.",
     "counts.disruptions": "Evictions, lost nodes, suspensions and restarts on request.",
     "counts.resizes": "Changes of size.",
     "roles": "Numbers for each role.",
@@ -40,7 +40,7 @@ _DESCRIPTIONS = {
     "roles.succeeded": "Replicas that have succeeded in the latest round.",
     "roles.failed": "Failures blamed on this role, over all rounds.",
     "replicas": "Replicas that exist, whatever they are doing.",
-    "incident": "The latest thing that ended a round or a replica.",
+    "incident": "The latest incident that ended a round or a replica.",
     "incident.kind": "failure, disruption or resize.",
     "incident.reason": "What happened, in one word.",
     "incident.message": "What happened, in a sentence.",
@@ -58,11 +58,11 @@ _DESCRIPTIONS = {
     "progress.step": "The latest step, counted over all epochs.",
     "progress.time": "When it was made.",
     "progress.total": "The step at which the training ends, if that is known.",
-    "progress.rate": "Steps a second, lately.",
-    "progress.replicas": "How many replicas made that rate.",
+    "progress.rate": "Recent steps per second.",
+    "progress.replicas": "The number of replicas at that rate.",
     "progress.metrics": "The latest values, such as loss.",
     "progress.stragglers": "Ranks that are steadily slower than their peers.",
-    "progress.stragglers.message": "Which, and by how much, in a sentence.",
+    "progress.stragglers.message": "Which rank, and by how much, in a sentence.",
     "progress.stragglers.role": "Its role.",
     "progress.stragglers.index": "Its index in that role.",
     "progress.stragglers.rank": "Its rank.",
@@ -75,7 +75,7 @@ _DESCRIPTIONS = {
     "progress.stride": "The steps between two reports.",
     "progress.resumedStep": "The step from which the script says that it has resumed.",
     "progress.earlierStep": "The furthest step of the rounds before.",
-    "progress.startedOver": "The latest round that began the training anew, instead of resuming.",
+    "progress.startedOver": "The latest round that trained from the start instead of resuming.",
     "progress.startedOver.round": "That round.",
     "progress.startedOver.time": "When it made its first step.",
     "progress.startedOver.step": "Its first step.",
@@ -84,19 +84,19 @@ _DESCRIPTIONS = {
     "progress.notFinite": "Set while a loss or a part of the state is NaN or infinite.",
     "progress.notFinite.step": "The step at which that was first seen.",
     "progress.notFinite.message": "What it is, in a sentence.",
-    "defaultBackoffLimit": "The failures that are forgiven if the spec does not say. "
+    "defaultBackoffLimit": "The failures that are retried if the spec sets no limit. "
     "Absent means none.",
-    "sizeFallback": "Set while the job stays away from a size at which its script cannot start.",
+    "sizeFallback": "Set while the job avoids a size at which its script cannot start.",
     "sizeFallback.message": "Which size, and why, in a sentence.",
     "shards": "The job's shard queues, by name.",
     "shards.currentPass": "The pass that it is in, from 1.",
     "shards.passes": "How many passes it makes.",
     "shards.total": "The shards of one pass.",
-    "shards.done": "Those that are done in this pass.",
+    "shards.done": "The shards that are done in this pass.",
     "shards.finished": "Whether the last pass is over.",
     "shards.discarded": "Shards that were left out of a pass for failing too often.",
-    "shards.lastDiscarded": "The latest of those, and why.",
-    "avoidedNodes": "Nodes that new pods stay off, because the job kept failing there.",
+    "shards.lastDiscarded": "The latest discarded shard, and why.",
+    "avoidedNodes": "Nodes that new pods avoid, because the job kept failing there.",
     "observedGeneration": "The metadata.generation that this status reflects.",
     "selector": "Selects the pods of the worker role, for the scale subresource.",
     "workers": "Replicas of the worker role, for the scale subresource.",
@@ -111,7 +111,10 @@ def status_schema() -> Json:
 
 def _field(node: Json, path: str) -> Json:
     if path not in _DESCRIPTIONS:
-        return {"description": "The operator's own notes. Not a public interface.", OPEN: True}
+        return {
+            "description": "Internal state of the operator. Not a public interface.",
+            OPEN: True,
+        }
     return {"description": _DESCRIPTIONS[path], **_shape(node, path)}
 
 

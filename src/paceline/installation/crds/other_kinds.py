@@ -1,15 +1,36 @@
-"""The definitions of ScaleRequest, and of et-operator's two spellings of it."""
+"""The CRDs of scale requests, of queues, and of the job kinds of other systems that we serve."""
 
+from paceline.api import queues
 from paceline.api.scaling import CHANGES, ScaleRequest
+from paceline.backends.kubernetes.conventions import OUR_STATUS
 from paceline.formats.et_operator import scale
-from paceline.installation.crds.job import AGE, OPEN_STATUS, definition_of
-from paceline.installation.crds.schema import RULES, flatten, structural
+from paceline.formats.integrations.kinds import EDL, ET, KINDS, RUNTIME_KINDS, WRITTEN_AS, Kind
+from paceline.installation.crds.schema import (
+    AGE,
+    OPEN,
+    OPEN_STATUS,
+    RULES,
+    definition_of,
+    flatten,
+    structural,
+)
 from paceline.json_types import Json
-from paceline.kube.resources import ET_OPERATOR_KINDS, SCALE_REQUESTS
+from paceline.kube.api import Resource
+from paceline.kube.resources import ET_OPERATOR_KINDS, SCALE_REQUESTS, SHARING_KINDS
 
-_FIXED = {
+_QUEUE_COLUMNS = {
+    "Queue": [
+        ("Cohort", "string", ".spec.cohort", False),
+        ("Running", "integer", ".status.running", False),
+        ("Waiting", "integer", ".status.waiting", False),
+        ("Problem", "string", ".status.problem", False),
+    ],
+    "QueueAlias": [("Queue", "string", ".spec.queue", False)],
+    "PriorityClass": [("Value", "integer", ".spec.value", False)],
+}
+_IMMUTABLE = {
     "rule": "self == oldSelf",
-    "message": "a scale request cannot be changed; give the new one another name, or delete this",
+    "message": "a scale request cannot be changed; use another name, or delete this request",
 }
 
 
@@ -19,18 +40,18 @@ def request_crd() -> Json:
     given = ", ".join(f"has(self.{name})" for name in CHANGES)
     one = {"rule": f"[{given}].exists_one(is, is)", "message": f"give one of {', '.join(CHANGES)}"}
     about = "Asks Paceline to resize a job, once."
-    schema = _schema(about, spec | {RULES: [one, _FIXED]})
+    schema = _schema(about, spec | {RULES: [one, _IMMUTABLE]})
     return definition_of(SCALE_REQUESTS, schema, _columns(".spec.job"), short_names=["sr"])
 
 
 def et_operator_crds() -> list[Json]:
-    """As with et-operator, the server takes nearly anything, and the status says what is wrong."""
+    """Returns CRDs that accept almost anything, as et-operator's do. The status shows errors."""
     found = []
     for resource in ET_OPERATOR_KINDS:
         source = scale.KINDS[resource.kind].model_json_schema()
         spec = _lenient(flatten(source, source["$defs"])["properties"]["spec"])
-        about = "et-operator's spelling of a ScaleRequest, served by Paceline."
-        schema = _schema(about, spec | {RULES: [_FIXED]})
+        about = "et-operator's form of a ScaleRequest, served by Paceline."
+        schema = _schema(about, spec | {RULES: [_IMMUTABLE]})
         found.append(definition_of(resource, schema, _columns(".spec.selector.name")))
     return found
 
@@ -56,3 +77,69 @@ def _columns(job: str) -> list[tuple[str, str, str, bool]]:
         AGE,
         ("Message", "string", ".status.message", False),
     ]
+
+
+def sharing_crds() -> list[Json]:
+    """Returns the CRDs of queues. The operator checks the rules that span fields."""
+    found = []
+    for resource in SHARING_KINDS:
+        source = queues.KINDS[resource.kind].model_json_schema()
+        spec = structural(flatten(source, source["$defs"])["properties"]["spec"])
+        schema = {
+            "type": "object",
+            "description": spec["description"],
+            **({"required": ["spec"]} if "spec" in source["required"] else {}),
+            "properties": {"spec": spec, "status": OPEN_STATUS},
+        }
+        made = definition_of(resource, schema, [*_QUEUE_COLUMNS.get(resource.kind, ()), AGE])
+        made["spec"]["names"]["singular"] = f"paceline{resource.kind.lower()}"
+        found.append(made)
+    return found
+
+
+def served_crds() -> list[Json]:
+    """Returns CRDs that accept any spec. The operator reads it as it reads a file."""
+    return [_definition(kind) for kind in KINDS]
+
+
+def _definition(kind: Kind) -> Json:
+    first, *others = (_in_version(kind, version) for version in kind.versions)
+    first["spec"]["versions"] += [
+        each["spec"]["versions"][0] | {"storage": False} for each in others
+    ]
+    first["spec"]["scope"] = "Namespaced" if kind.namespaced else "Cluster"
+    return first
+
+
+def _in_version(kind: Kind, version: str) -> Json:
+    fields = {
+        "spec": _open_except(kind.workers[1:]),
+        "status": OPEN_STATUS,
+    }
+    if kind.versions[1:]:
+        about = "The API version in which the object was created. It has that version's defaults."
+        fields[WRITTEN_AS] = {"type": "string", "description": about, "default": version}
+    about = f"The {kind.name} of {kind.group}, served by Paceline."
+    schema = {"type": "object", "description": about, "required": ["spec"], "properties": fields}
+    state = ".status.phase" if kind.group in (ET, EDL) else ".status.conditions[-1:].type"
+    message = ("Message", "string", f".status.{OUR_STATUS}.message", False)
+    scale_paths = {
+        "specReplicasPath": "".join(f".{key}" for key in kind.workers),
+        "statusReplicasPath": f".status.{OUR_STATUS}.workers",
+        "labelSelectorPath": f".status.{OUR_STATUS}.selector",
+    }
+    return definition_of(
+        Resource(f"{kind.group}/{version}", kind.plural, kind.name),
+        schema,
+        [AGE] if kind in RUNTIME_KINDS else [("State", "string", state, False), AGE, message],
+        short_names=list(kind.short_names),
+        scale=scale_paths if kind.workers else None,
+    )
+
+
+def _open_except(count: tuple[str, ...]) -> Json:
+    """Returns an open schema with a typed replica count. An untyped null would be refused."""
+    if not count:
+        return {"type": "object", OPEN: True}
+    inner = _open_except(count[1:]) if count[1:] else {"type": "integer"}
+    return {"type": "object", OPEN: True, "properties": {count[0]: inner}}

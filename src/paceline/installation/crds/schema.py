@@ -1,11 +1,15 @@
-"""Turns the JSON schema of a pydantic model into the structural schema that a CRD needs."""
+"""Builds a CRD, and converts a pydantic model's JSON schema to the structural schema of a CRD."""
 
 import json
 
 from paceline.json_types import Json
+from paceline.kube.api import Resource
+from paceline.kube.resources import CATEGORY
 
 OPEN = "x-kubernetes-preserve-unknown-fields"
 RULES = "x-kubernetes-validations"
+OPEN_STATUS = {"type": "object", "description": "Only the operator writes it.", OPEN: True}
+AGE = ("Age", "date", ".metadata.creationTimestamp", False)
 
 _KEPT = (
     *("type", "description", "enum", "pattern", "required", "minimum", "maximum", "multipleOf"),
@@ -14,8 +18,49 @@ _KEPT = (
 _QUANTITY = r"^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]{1,2}|[numkMGTPE]|[KMGTPE]i)?$"
 
 
+def definition_of(
+    resource: Resource,
+    schema: Json,
+    columns: list[tuple[str, str, str, bool]],
+    *,
+    short_names: list[str] | None = None,
+    scale: Json | None = None,
+) -> Json:
+    group, version = resource.group_version.split("/")
+    return {
+        "apiVersion": "apiextensions.k8s.io/v1",
+        "kind": "CustomResourceDefinition",
+        "metadata": {"name": f"{resource.plural}.{group}"},
+        "spec": {
+            "group": group,
+            "scope": "Namespaced" if resource.namespaced else "Cluster",
+            "names": {
+                "kind": resource.kind,
+                "listKind": f"{resource.kind}List",
+                "plural": resource.plural,
+                "singular": resource.kind.lower(),
+                **({"shortNames": short_names} if short_names else {}),
+                "categories": [CATEGORY],
+            },
+            "versions": [
+                {
+                    "name": version,
+                    "served": True,
+                    "storage": True,
+                    "subresources": {"status": {}, **({"scale": scale} if scale else {})},
+                    "additionalPrinterColumns": [
+                        {"name": name, "type": kind, "jsonPath": path, "priority": int(wide)}
+                        for name, kind, path, wide in columns
+                    ],
+                    "schema": {"openAPIV3Schema": schema},
+                }
+            ],
+        },
+    }
+
+
 def flatten(node: Json, definitions: Json) -> Json:
-    """Without references, and with `X | None` as X: an API server drops a null, as we do."""
+    """Resolves references, and turns `X | None` into X, because an API server drops a null."""
     node = dict(node)
     if "$ref" in node:
         return flatten(definitions[node.pop("$ref").rpartition("/")[2]] | node, definitions)
@@ -36,7 +81,7 @@ def flatten(node: Json, definitions: Json) -> Json:
 
 
 def structural(node: Json) -> Json:
-    """`node` is flat. Defaults are only described, because the code tells unset from default."""
+    """Converts a flat schema. Defaults are only described, so that unset stays unset."""
     schema = {key: node[key] for key in _KEPT if key in node}
     if node.get("default") is not None and "description" in node:
         schema["description"] += " The default is " + json.dumps(node["default"]).strip('"') + "."
@@ -67,7 +112,7 @@ def structural(node: Json) -> Json:
 
 
 def refuse_any(collection: str, wrong: str, message: str) -> Json:
-    """A rule that no `name` in a CEL collection is `wrong`. The message is about the first."""
+    """Returns a rule that no `name` in a CEL collection is `wrong`. It reports the first."""
     return {
         "rule": f"!{collection}.exists(name, {wrong})",
         "messageExpression": f"{collection}.map(name, {wrong}, {message})[0]",
@@ -75,10 +120,10 @@ def refuse_any(collection: str, wrong: str, message: str) -> Json:
 
 
 def not_allowed(text: str, node: Json) -> str:
-    """What `matching()` says of a CEL string that does not match."""
-    return worded('"%s" is not allowed: %s', text, json.dumps(node["patternRule"]))
+    """Returns the CEL message for a string that does not match, in the models' words."""
+    return cel_format('"%s" is not allowed: %s', text, json.dumps(node["patternRule"]))
 
 
-def worded(message: str, *values: str) -> str:
+def cel_format(message: str, *values: str) -> str:
     # Unlike + and string(), format() has a cost that the API server can estimate.
     return f"{json.dumps(message)}.format([{', '.join(values)}])"

@@ -1,4 +1,4 @@
-"""What the parts of an installation are called, and how they are marked."""
+"""The names and labels of an installation's objects."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ NAME = "paceline"
 AUTHORITY = "paceline-authority"
 
 INSTALLED = conventions.INSTALLED
-# All of et-operator's definitions. Where one is another's, we leave every one of them alone.
+# All of et-operator's CRDs. If someone else has installed any of them, we change none of them.
 ET_OPERATOR_DEFINITIONS = [
     f"{plural}.kai.alibabacloud.com" for plural in ("scaleouts", "scaleins", "trainingjobs")
 ]

@@ -1,9 +1,12 @@
 """The objects of an installation: the one source of both `paceline install` and the Helm chart."""
 
-from paceline.installation.crd_queues import sharing_crds
-from paceline.installation.crd_served import served_crds
 from paceline.installation.crds.job import crd
-from paceline.installation.crds.other_kinds import et_operator_crds, request_crd
+from paceline.installation.crds.other_kinds import (
+    et_operator_crds,
+    request_crd,
+    served_crds,
+    sharing_crds,
+)
 from paceline.installation.manifests import rbac, secret_policy
 from paceline.installation.manifests.names import NAME, OPERATOR_PODS, metadata
 from paceline.installation.manifests.template import (
@@ -22,7 +25,7 @@ _IMAGE = Value("image", missing="set image to the Paceline image that you have b
 
 
 def objects(namespace: str, chosen: Json) -> list[Json]:
-    """All but the namespace, in an order in which they can be applied."""
+    """Returns all objects except the namespace, in an order in which they can be applied."""
     templates = [*rbac.of_users(), *rbac.of_operator(), *operator()]
     values = with_defaults(chosen)
     foreign = et_operator_definitions() if values["etOperatorKinds"] else []
@@ -35,18 +38,18 @@ def namespace_object(name: str) -> Json:
 
 
 def definitions() -> list[Json]:
-    return [_marked(made) for made in (crd(), request_crd(), *sharing_crds())]
+    return [_with_metadata(made) for made in (crd(), request_crd(), *sharing_crds())]
 
 
 def et_operator_definitions() -> list[Json]:
-    return [_marked(made) for made in et_operator_crds()]
+    return [_with_metadata(made) for made in et_operator_crds()]
 
 
 def served_definitions() -> list[Json]:
-    return [_marked(made) for made in served_crds()]
+    return [_with_metadata(made) for made in served_crds()]
 
 
-def _marked(made: Json) -> Json:
+def _with_metadata(made: Json) -> Json:
     # Deleting a definition would delete every object of its kind.
     keep = {"annotations": {"helm.sh/resource-policy": "keep"}}
     return made | {"metadata": metadata(made["metadata"]["name"]) | keep}
@@ -66,7 +69,7 @@ def operator() -> list[Json]:
         "apiVersion": "policy/v1",
         "kind": "PodDisruptionBudget",
         "metadata": metadata(NAME, NAMESPACE),
-        # Neither a lone pod nor a broken one may hold up a drain.
+        # Neither a single pod nor a broken pod may block a drain.
         "spec": {
             "selector": {"matchLabels": OPERATOR_PODS},
             "maxUnavailable": 1,
@@ -80,7 +83,7 @@ def operator() -> list[Json]:
         "spec": {
             "replicas": Value("replicas"),
             "selector": {"matchLabels": OPERATOR_PODS},
-            # An upgrade that cannot start leaves the old operator in charge.
+            # If the new pods cannot start, the old operator keeps running.
             "strategy": {
                 "type": "RollingUpdate",
                 "rollingUpdate": {"maxUnavailable": 0, "maxSurge": "100%"},
@@ -92,7 +95,7 @@ def operator() -> list[Json]:
 
 
 def cleanup_hook() -> list[Json]:
-    """Runs once Helm has deleted the operator, which can then put no finalizer on any more pods."""
+    """Returns a Job that runs after Helm has deleted the operator, and removes finalizers."""
     name = "paceline-cleanup"
     container = {"args": ["uninstall", "--after-helm", "--namespace", NAMESPACE]}
     job = {
@@ -185,7 +188,7 @@ def _probe(path: str, *, every: int, failures: int) -> Json:
 
 
 def _pod(name: str, container: Json) -> Json:
-    """Meets the `restricted` level. It names no user, so a cluster that assigns one is free to."""
+    """Returns a pod that meets the `restricted` level. The cluster may assign its user."""
     return {
         "serviceAccountName": name,
         # Our own Service would otherwise fill the environment with PACELINE_ variables.

@@ -1,4 +1,4 @@
-"""Who may do what: the operator, the users of jobs, and the hook that follows `helm uninstall`."""
+"""The roles of the operator, of users, and of the hook that follows `helm uninstall`."""
 
 from typing import Any
 
@@ -22,9 +22,9 @@ def of_operator() -> list[Any]:
     runs_jobs = [
         _rule("pacelinejobs", "get list watch patch delete"),
         _rule("pacelinejobs/status", "update"),
-        # Some clusters demand it of whoever makes an object that holds up its owner's deletion.
+        # Some clusters require this to create an object that blocks its owner's deletion.
         _rule("pacelinejobs/finalizers", "update"),
-        # Those clusters also let only one who may delete an object give it an owner.
+        # Those clusters also require the right to delete an object in order to set its owner.
         *_of_requests("list watch patch delete"),
         *_of_requests("update", "/status"),
         _rule("pods", "get list watch create patch delete"),
@@ -84,8 +84,8 @@ def of_operator() -> list[Any]:
 
 
 def of_users() -> list[Json]:
-    """Each is enough for the command line by itself, and is also folded into the usual roles."""
-    looks = [
+    """Returns roles that are enough for the command line, and aggregate into the usual roles."""
+    reads = [
         _rule("pacelinejobs", "get list watch"),
         *_of_requests("get list watch"),
         _of_served(JOB_KINDS + RUNTIME_KINDS, "get list watch"),
@@ -94,7 +94,7 @@ def of_users() -> list[Json]:
         _rule("pods/log", "get"),
         _rule("configmaps", "get"),
     ]
-    steers = [
+    writes = [
         _rule("pacelinejobs", "create update patch delete"),
         _rule("pacelinejobs/scale", "get update patch"),
         *_of_requests("create update patch delete"),
@@ -108,24 +108,24 @@ def of_users() -> list[Json]:
         _rule("configmaps", "create patch"),
     ]
     return [
-        _role("paceline-viewer", None, looks, part_of=("view",)),
-        _role("paceline-editor", None, looks + steers, part_of=("edit", "admin")),
+        _role("paceline-viewer", None, reads, part_of=("view",)),
+        _role("paceline-editor", None, reads + writes, part_of=("edit", "admin")),
     ]
 
 
 def of_cleanup(name: str) -> list[Json]:
-    """In every namespace, since pods may be left in one that is no longer watched."""
-    holds = [_rule("pods", "list patch"), _foreign(_KUEUE, "workloads", "list patch")]
-    everywhere = _role(name, None, [_rule("pacelinejobs", "list"), *holds])
-    at_home = _role(
+    """Returns roles for all namespaces, because pods may be left in an unwatched namespace."""
+    finalizers = [_rule("pods", "list patch"), _foreign(_KUEUE, "workloads", "list patch")]
+    everywhere = _role(name, None, [_rule("pacelinejobs", "list"), *finalizers])
+    in_namespace = _role(
         name, NAMESPACE, [_rule("leases", "delete", NAME), _rule("secrets", "delete", AUTHORITY)]
     )
     return [
         _account(name),
         everywhere,
         _binding(everywhere, None, name),
-        at_home,
-        _binding(at_home, NAMESPACE, name),
+        in_namespace,
+        _binding(in_namespace, NAMESPACE, name),
     ]
 
 

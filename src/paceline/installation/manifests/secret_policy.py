@@ -1,4 +1,4 @@
-"""Confines `paceline-editor` to the Secrets of jobs, which no role can do by itself."""
+"""An admission policy that limits `paceline-editor` to the Secrets of jobs. No role can do that."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ from paceline.backends.kubernetes import conventions
 from paceline.installation.manifests.names import metadata
 
 GROUP_VERSION = "admissionregistration.k8s.io/v1"
-# No such resource exists. The right to `use` it marks those whom the policy is for.
+# No such resource exists. The right to `use` it marks the users to whom the policy applies.
 MARKER = "jobsecrets"
 _NAME = "paceline-job-secrets"
 _FILLED_IN = ["kubernetes.io/service-account-token", "bootstrap.kubernetes.io/token"]
@@ -40,7 +40,7 @@ def objects() -> list[dict[str, Any]]:
         {
             "expression": f"object == null || !has(object.type) || !(object.type in {_FILLED_IN})",
             "reason": "Forbidden",
-            "message": "paceline-editor may not make a Secret that is a credential of the cluster",
+            "message": "paceline-editor may not create a Secret that is a cluster credential",
         },
     ]
     policy = {

@@ -1,7 +1,7 @@
-"""Objects with holes in them, which can be filled here or written out for Helm to fill.
+"""Templates of objects, which can be filled here or written out for Helm to fill.
 
-A template is plain JSON data in which a Value stands for a setting, a When or an Each for some of
-a list's items, and a When also for a mapping's entry that may be absent.
+A template is plain JSON data. A Value stands for a setting. A When or an Each stands for some items
+of a list, and a When also stands for a mapping's entry that may be absent.
 """
 
 import json
@@ -69,7 +69,7 @@ def _filled(nodes: list[Any], values: dict[str, Any]) -> Iterator[Any]:
 
 
 def for_helm(templates: list[Any]) -> str:
-    """A file of a chart's `templates` folder, with a YAML document for each object."""
+    """Returns a file for a chart's `templates` directory, with a document for each object."""
     lines = [line for template in templates for line in _entry("---", template)]
     return "\n".join(lines) + "\n"
 

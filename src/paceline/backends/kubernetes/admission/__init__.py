@@ -1,1 +1,1 @@
-"""Admits the jobs of a cluster, with our scheduler, with Kueue or with a gang scheduler."""
+"""Admission on a cluster: its nodes and queues, Kueue, and gang schedulers."""

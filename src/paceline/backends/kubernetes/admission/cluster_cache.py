@@ -1,6 +1,6 @@
-"""What a cluster has to share: its nodes, the pods on them, and its queues.
+"""A watched cache of what a cluster shares: its nodes, the pods on them, and its queues.
 
-A kind that is not defined, or that the operator may not see, counts as having no objects.
+A kind that is not defined, or that the operator may not read, counts as having no objects.
 """
 
 import asyncio
@@ -31,40 +31,40 @@ _Load = defaultdict[str, defaultdict[str, Decimal]]  # by node, then by resource
 
 
 @dataclass(frozen=True, slots=True)
-class Tenant:
-    """A pod, whoever's it is."""
+class PodUsage:
+    """What one pod takes from its node. The pod need not belong to a job."""
 
     uid: str
-    job: str  # the uid of its job, if it is one of ours
+    job: str  # the uid of its PacelineJob, if it has one
     slot: Slot
     node: str
     amounts: tuple[tuple[str, Decimal], ...]
-    stranger: model.Stranger | None  # if Kubernetes has found no node for it
+    unschedulable: model.UnmanagedPod | None  # if Kubernetes has found no node for it
 
     @staticmethod
-    def of(pod: Json) -> "Tenant | None":
-        """None once it has ended."""
+    def of(pod: Json) -> "PodUsage | None":
+        """Returns None for a pod that has ended."""
         if pod.get("status", {}).get("phase") in _ENDED:
             return None
         spec, labels = pod["spec"], pod["metadata"].get("labels", {})
-        # Such a pod only keeps a node warm, and Kubernetes removes it for any of ours.
+        # A pod of negative priority is a placeholder. Kubernetes evicts it for any job's pod.
         amounts = {} if spec.get("priority", 0) < 0 else demand_of(spec)
         reasons = (each.get("reason") for each in pod.get("status", {}).get("conditions", ()))
-        waits = amounts and "nodeName" not in spec and "Unschedulable" in reasons
+        is_unschedulable = amounts and "nodeName" not in spec and "Unschedulable" in reasons
         index = labels.get(conventions.INDEX, "")
-        return Tenant(
+        return PodUsage(
             pod["metadata"]["uid"],
             labels.get(conventions.UID, ""),
             (labels.get(conventions.ROLE, ""), int(index) if index.isdecimal() else 0),
             spec.get("nodeName", ""),
-            _shared((*amounts.items(), (model.PODS, Decimal(1)))),
-            model.Stranger(amounts, constraints_of(spec)) if waits else None,
+            _interned((*amounts.items(), (model.PODS, Decimal(1)))),
+            model.UnmanagedPod(amounts, constraints_of(spec)) if is_unschedulable else None,
         )
 
 
 @dataclass(frozen=True)
-class Listed:
-    """A queue or one of its like."""
+class QueueObject:
+    """A Queue, QueueAlias, Flavor or PriorityClass, and the error if it is invalid."""
 
     name: str
     uid: str
@@ -72,7 +72,7 @@ class Listed:
     problem: str = ""
 
     @staticmethod
-    def of(obj: Json) -> "Listed":
+    def of(obj: Json) -> "QueueObject":
         metadata = obj["metadata"]
         spec = obj.get("spec")
         if obj["apiVersion"] == POD_CLASSES.group_version:
@@ -80,49 +80,51 @@ class Listed:
         named = {key: metadata.get(key) for key in ("name", "namespace")}
         manifest = QUEUES.typed({"kind": obj["kind"], "metadata": named, "spec": spec})
         try:
-            return Listed(metadata["name"], metadata["uid"], load_sharing(manifest))
+            return QueueObject(metadata["name"], metadata["uid"], load_sharing(manifest))
         except FieldError as error:
-            return Listed(metadata["name"], metadata["uid"], None, str(error))
+            return QueueObject(metadata["name"], metadata["uid"], None, str(error))
 
 
-class Survey:
+class ClusterCache:
     def __init__(
         self,
         api: Api,
         namespaces: Sequence[str],
-        ours: Cache[Any],
-        on_change: Callable[[Tenant | None], None],
+        job_pods: Cache[Any],
+        on_usage: Callable[[PodUsage | None], None],
+        on_queues: Callable[[], None],
     ) -> None:
-        """`ours` holds the jobs' pods. `on_change` is given the pod, if only that has changed."""
-        self._api, self._namespaces, self._on_change = api, namespaces, on_change
+        """`on_usage` gets the pod that has changed, or None if a node has changed."""
+        self._api, self._namespaces = api, namespaces
+        self._on_usage, self._on_queues = on_usage, on_queues
         self._catalog: Catalog | None = None
         self._labels: dict[str, dict[str, str]] = {}
         self._load: _Load = defaultdict(lambda: defaultdict(Decimal))  # by pods of no job
-        self._strangers: dict[str, model.Stranger] = {}
-        self._of_jobs: dict[str, dict[str, Tenant]] = {}
-        self.nodes = Cache(api, NODES, [], self._see_node, slim=node_of)
-        # Ours come last, so that a class of ours counts before Kubernetes' of the same name.
-        self._listed = {
-            kind: Cache(api, kind, self._scope(kind), self._see_listed, slim=Listed.of)
+        self._unschedulable: dict[str, model.UnmanagedPod] = {}
+        self._pods_by_job: dict[str, dict[str, PodUsage]] = {}
+        self.nodes = Cache(api, NODES, [], self._on_node, slim=node_of)
+        # Our kinds come last, so that our PriorityClass overrides Kubernetes' of the same name.
+        self._queue_objects = {
+            kind: Cache(api, kind, self._scope(kind), self._on_queue_object, slim=QueueObject.of)
             for kind in (POD_CLASSES, *SHARING_KINDS)
         }
-        ours.share(self._see_pod, Tenant.of)
+        job_pods.share(self._on_pod, PodUsage.of)
         others = f"!{conventions.UID}"
         self._caches: list[Cache[Any]] = [
             self.nodes,
-            *self._listed.values(),
+            *self._queue_objects.values(),
             Cache(
-                api, PODS, namespaces, self._see_pod, slim=Tenant.of, selector=others, fields=_LIVE
+                api, PODS, namespaces, self._on_pod, slim=PodUsage.of, selector=others, fields=_LIVE
             ),
-            Cache(api, NAMESPACES, [], self._see_namespace, slim=_name_and_labels),
+            Cache(api, NAMESPACES, [], self._on_namespace, slim=_name_and_labels),
         ]
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
             for cache in self._caches:
                 tasks.create_task(cache.run())
-            await self.nodes.synced.wait()  # which may be long after it was first refused
-            self._on_change(None)
+            await self.nodes.synced.wait()  # a permission may be granted much later
+            self._on_usage(None)
 
     @property
     def ready(self) -> bool:
@@ -132,24 +134,22 @@ class Survey:
         )
 
     @property
-    def sees_nodes(self) -> bool:
-        return self.nodes.synced.is_set()
-
-    @property
-    def queues(self) -> list[Listed]:
-        return self._listed[QUEUES].values()
+    def queues(self) -> list[QueueObject]:
+        return self._queue_objects[QUEUES].values()
 
     @property
     def catalog(self) -> Catalog:
         if self._catalog is None:
-            listed = (each.read for cache in self._listed.values() for each in cache.values())
+            listed = (
+                each.read for cache in self._queue_objects.values() for each in cache.values()
+            )
             invalid = {each.name: each.problem for each in self.queues if each.problem}
             self._catalog = Catalog(filter(None, listed), invalid)
         return self._catalog
 
-    async def catch_up(self) -> None:
-        """A queue that was made just before a job may reach its watch after the job does."""
-        for kind, cache in self._listed.items():
+    async def list_queues(self) -> None:
+        """Lists the queues now. A watch may deliver a new queue later than a job that uses it."""
+        for kind, cache in self._queue_objects.items():
             for namespace in self._scope(kind) or [""]:
                 with contextlib.suppress(ApiError):
                     for obj in await self._api.list(kind, namespace):
@@ -158,64 +158,64 @@ class Survey:
     def labels_of(self, namespace: str) -> dict[str, str]:
         return self._labels.get(namespace, {})
 
-    def pods_of(self, job: str) -> Collection[Tenant]:
-        return self._of_jobs.get(job, {}).values()
+    def pods_of(self, job: str) -> Collection[PodUsage]:
+        return self._pods_by_job.get(job, {}).values()
 
-    def site(self, counted: Collection[str], lost: Collection[str]) -> model.Site:
-        """The pods of the jobs that are `counted` are left to their claims."""
+    def resources(self, counted: Collection[str], lost: Collection[str]) -> model.ClusterResources:
+        """Returns the nodes and queues. `Node.used` omits the pods of the `counted` jobs."""
         load = defaultdict(self._load.default_factory, {n: a.copy() for n, a in self._load.items()})
-        strangers = list(self._strangers.values())
-        for job, pods in self._of_jobs.items():
+        unmanaged_pods = list(self._unschedulable.values())
+        for job, pods in self._pods_by_job.items():
             for pod in () if job in counted else pods.values():
                 _add(load, pod, 1)
-                strangers += filter(None, [pod.stranger])
+                unmanaged_pods += filter(None, [pod.unschedulable])
         nodes = [
             replace(node, used=dict(load[node.name]), ready=node.ready and node.name not in lost)
             for node in sorted(self.nodes.values(), key=lambda node: node.name)
         ]
-        return replace(self.catalog.site, nodes=nodes, strangers=strangers)
+        return replace(self.catalog.cluster, nodes=nodes, unmanaged_pods=unmanaged_pods)
 
     def _scope(self, kind: Resource) -> Sequence[str]:
         return self._namespaces if kind.namespaced else []
 
-    def _see_node(self, old: model.Node | None, new: model.Node | None) -> None:
+    def _on_node(self, old: model.Node | None, new: model.Node | None) -> None:
         if old != new:
-            self._on_change(None)
+            self._on_usage(None)
 
-    def _see_listed(self, old: Listed | None, new: Listed | None) -> None:
+    def _on_queue_object(self, old: QueueObject | None, new: QueueObject | None) -> None:
         if old != new:
             self._catalog = None
-            self._on_change(None)
+            self._on_queues()
 
-    def _see_namespace(self, old: _Named | None, new: _Named | None) -> None:
+    def _on_namespace(self, old: _Named | None, new: _Named | None) -> None:
         if old:
             self._labels.pop(old[0], None)
         if new:
             self._labels[new[0]] = new[1]
-        if old != new:
-            self._on_change(None)
+        if old != new and self.queues:
+            self._on_queues()
 
-    def _see_pod(self, old: Tenant | None, new: Tenant | None) -> None:
+    def _on_pod(self, old: PodUsage | None, new: PodUsage | None) -> None:
         if old == new:
             return
         if old and old.job:
-            del self._of_jobs[old.job][old.uid]
-            if not self._of_jobs[old.job]:
-                del self._of_jobs[old.job]
+            del self._pods_by_job[old.job][old.uid]
+            if not self._pods_by_job[old.job]:
+                del self._pods_by_job[old.job]
         elif old:
             _add(self._load, old, -1)
-            self._strangers.pop(old.uid, None)
+            self._unschedulable.pop(old.uid, None)
         if new and new.job:
-            self._of_jobs.setdefault(new.job, {})[new.uid] = new
+            self._pods_by_job.setdefault(new.job, {})[new.uid] = new
         elif new:
             _add(self._load, new, 1)
-            self._strangers |= {new.uid: new.stranger} if new.stranger else {}
-        self._on_change(new or old)
+            self._unschedulable |= {new.uid: new.unschedulable} if new.unschedulable else {}
+        self._on_usage(new or old)
 
 
 @functools.lru_cache(maxsize=256)
-def _shared(amounts: tuple[tuple[str, Decimal], ...]) -> tuple[tuple[str, Decimal], ...]:
-    """One copy for all the pods that ask alike."""
+def _interned(amounts: tuple[tuple[str, Decimal], ...]) -> tuple[tuple[str, Decimal], ...]:
+    """Returns one shared copy for all pods that request the same."""
     return amounts
 
 
@@ -223,7 +223,7 @@ def _name_and_labels(obj: Json) -> _Named:
     return obj["metadata"]["name"], obj["metadata"].get("labels", {})
 
 
-def _add(load: _Load, pod: Tenant, sign: int) -> None:
+def _add(load: _Load, pod: PodUsage, sign: int) -> None:
     if pod.node:
         for name, amount in pod.amounts:
             load[pod.node][name] += sign * amount

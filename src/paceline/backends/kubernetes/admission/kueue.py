@@ -1,28 +1,29 @@
-"""Defers to a real Kueue: keeps a Workload for each of its jobs, and does as Kueue says."""
+"""Lets Kueue admit jobs: keeps a Workload for each such job, and reports Kueue's answer."""
 
 import asyncio
 import contextlib
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from paceline.api.status import Grant, Phase
 from paceline.backends.kubernetes import conventions, job_object
 from paceline.backends.kubernetes.admission import workloads
-from paceline.backends.kubernetes.admission.cluster_cache import Survey
-from paceline.backends.kubernetes.admission.state import Case
-from paceline.backends.kubernetes.job_object import Owner
-from paceline.controller.claims import wants
-from paceline.controller.workqueue import WorkQueue
+from paceline.backends.kubernetes.admission.cluster_cache import ClusterCache
+from paceline.backends.kubernetes.replicas.job_pods import JobPods
+from paceline.controller.admission import AdmissionDriver
+from paceline.controller.backend import StoredJob
+from paceline.controller.claims import is_active
+from paceline.controller.workqueue import JobQueue, WorkQueue
 from paceline.json_types import Json
 from paceline.kube.api import Api, ApiError, Resource
 from paceline.kube.cache import Cache
 from paceline.kube.resources import POD_CLASSES, served_workloads
 from paceline.lifecycle.pods.refusals import brief
+from paceline.scheduling.admission.external import KueueAnswer, grant_from_kueue, has_outgrown
 from paceline.scheduling.catalog import class_of_pods
 
-KUEUE = "kueue/"  # in a grant, begins the name of a queue of Kueue's
-_RANK = "paceline.dev/priority"  # on a Workload: the job's class and priority, as last copied
+_PRIORITY = "paceline.dev/priority"  # on a Workload: the job's class or priority, as last copied
 _WORKERS = 4
 _POD_SECONDS = 0.5
 
@@ -34,26 +35,31 @@ class _Watch:
     task: asyncio.Task[None]
 
 
-class Kueue:
+class KueueAdmitter:
+    """Implements `ExternalAdmitter`."""
+
     def __init__(
         self,
         api: Api,
         namespaces: Sequence[str],
-        cases: Mapping[str, Case],
-        survey: Survey,
-        on_change: Callable[[str], None],
+        driver: AdmissionDriver,
+        cluster: ClusterCache,
+        pods: Mapping[str, JobPods],
+        pod_specs: Callable[[str], Mapping[str, Json]],
+        jobs: JobQueue,
         job_of: Callable[[str], Json | None],
         leads: Callable[[], bool],
     ) -> None:
         self.ready = False
-        self._api, self._namespaces, self._cases, self._survey = api, namespaces, cases, survey
-        self._on_change, self._job_of, self._leads = on_change, job_of, leads
+        self._api, self._namespaces, self._driver, self._cluster = api, namespaces, driver, cluster
+        self._pods, self._pod_specs = pods, pod_specs
+        self._jobs, self._job_of, self._leads = jobs, job_of, leads
         self._watch: _Watch | None = None
-        self._queue = WorkQueue(self._tend, _WORKERS)
-        # By the namespace and uid of the job.
+        self._queue = WorkQueue(self._reconcile, _WORKERS)
+        # The keys have the job's namespace too, so that a Workload elsewhere cannot admit a job.
         self._workloads: dict[str, Json] = {}
-        self._flavored: dict[str, Json] = {}  # the admission whose flavors have been read
-        self._troubles: dict[str, str] = {}
+        self._flavors_read: dict[str, Json] = {}  # the admission whose flavors have been read
+        self._errors: dict[str, str] = {}
 
     @property
     def is_installed(self) -> bool:
@@ -63,7 +69,8 @@ class Kueue:
         await self._queue.run()
 
     async def discover(self, tasks: asyncio.TaskGroup) -> None:
-        resource = await served_workloads(self._api)
+        """Starts or ends the watch of Workloads, when Kueue has been installed or removed."""
+        resource, before = await served_workloads(self._api), self._watch
         if self._watch and self._watch.resource != resource:
             self._watch.task.cancel()
             self._watch = None
@@ -73,7 +80,7 @@ class Kueue:
                 self._api,
                 resource,
                 self._namespaces,
-                self._see,
+                self._on_workload,
                 selector=conventions.UID,
                 slim=job_object.slim,
             )
@@ -81,45 +88,38 @@ class Kueue:
             while not (cache.synced.is_set() or cache.error):
                 await asyncio.sleep(0.02)
             self._watch = _Watch(resource, cache, task)
+        if self._watch is not before:
+            self._driver.invalidate()
         self.ready = True
 
-    def has(self, owner: Owner) -> bool:
-        return _key(owner) in self._workloads
+    def has_workload(self, job: StoredJob) -> bool:
+        return _key(job) in self._workloads
 
-    def tend(self, owner: Owner) -> None:
-        self._queue.add(_key(owner))
-
-    def grant_for(self, case: Case) -> Grant:
-        crew, key = case.crew, _key(case.crew.owner)
-        plan, before, workload = crew.plan, crew.status.grant, self._workloads.get(key)
-        if not wants(plan, crew.status):
+    def grant(self, job: StoredJob) -> Grant:
+        if not is_active(job):
             return Grant()
-        if self._watch and not self._watch.cache.synced.is_set():
-            return (
-                before if before.sizes else _waiting(f"waits for Kueue: {self._watch.cache.error}")
-            )
-        trouble = self._troubles.get(key)
-        if workload is None:
-            return _waiting(trouble or f"waits for Kueue to admit it from {crew.job.spec.queue}")
-        if why := workloads.obstacle(workload):
-            is_evicted = workloads.condition(workload, "Evicted").get("reason") == "Preempted"
-            return replace(_waiting(why), reason="Preempted" if is_evicted else "WaitingForQuota")
-        if _has_outgrown(case, workload):
-            return _waiting("needs more than Kueue has admitted, and asks anew")
-        admission, counts = workloads.admission(workload), workloads.counts(workload)
-        if not before.sizes and self._flavored.get(key) != admission:
-            return _waiting(trouble or "waits for Kueue's flavors to be read")
-        sizes = {name: min(role.desired, counts[name]) for name, role in plan.roles.items()}
-        slots = [
-            (name, at) for name, role in plan.roles.items() for at in role.indexes(sizes[name])
-        ]
-        grant = replace(Grant.of(plan.roles, slots), queue=KUEUE + admission["clusterQueue"])
-        if len(slots) == len(plan.desired):
-            return grant
-        lack = f"Kueue has admitted {len(slots)} of its {len(plan.desired)} replicas"
-        return replace(grant, shortfall=lack, reason="WaitingForQuota")
+        return grant_from_kueue(job.plan.roles, job.status.grant, self._answer(job))
 
-    def _see(self, old: Json | None, new: Json | None) -> None:
+    def committed(self, job: StoredJob) -> None:
+        self._queue.add(_key(job))
+
+    def _answer(self, job: StoredJob) -> KueueAnswer:
+        if self._watch and not self._watch.cache.synced.is_set():
+            return KueueAnswer(f"waits for Kueue: {self._watch.cache.error}", is_known=False)
+        error = self._errors.get(key := _key(job))
+        if (workload := self._workloads.get(key)) is None:
+            return KueueAnswer(error or f"waits for Kueue to admit it from {job.job.spec.queue}")
+        admission = workloads.admission(workload)
+        has_flavors = self._flavors_read.get(key) == admission
+        return KueueAnswer(
+            obstacle=workloads.obstacle(workload),
+            is_preempted=workloads.condition(workload, "Evicted").get("reason") == "Preempted",
+            queue=admission.get("clusterQueue", ""),
+            counts=workloads.counts(workload),
+            flavors_obstacle="" if has_flavors else error or "waits for Kueue's flavors to be read",
+        )
+
+    def _on_workload(self, old: Json | None, new: Json | None) -> None:
         workload = new or old
         assert workload
         metadata = workload["metadata"]
@@ -128,103 +128,101 @@ class Kueue:
             self._workloads[key] = new
         elif self._workloads.get(key) is old:
             del self._workloads[key]
-            self._flavored.pop(key, None)
+            self._flavors_read.pop(key, None)
+        if not (old and new):
+            self._driver.invalidate(uid)
         self._queue.add(key)
-        self._on_change(uid)
+        self._jobs.add(uid)
 
-    async def _tend(self, key: str) -> None:
-        uid, before = key.partition("/")[2], self._troubles.pop(key, None)
+    async def _reconcile(self, key: str) -> None:
+        uid, before = key.partition("/")[2], self._errors.pop(key, None)
         try:
             if self._watch and self._leads():
-                await self._step(self._watch, key, uid)
+                await self._sync(self._watch, key, uid)
         except ApiError as error:
             if error.code == 409:
-                self._queue.add_after(key, 1)  # the watch will bring what we have missed
+                self._queue.add_after(key, 1)  # the watch will bring the newer version
                 return
-            if uid in self._cases:
-                self._troubles[key] = brief(f"cannot be queued with Kueue: {error}")
+            if uid in self._driver.states:
+                self._errors[key] = brief(f"cannot be queued with Kueue: {error}")
             raise
         finally:
-            if self._troubles.get(key) != before:
-                self._on_change(uid)
+            if self._errors.get(key) != before:
+                self._jobs.add(uid)
 
-    async def _step(self, watch: _Watch, key: str, uid: str) -> None:
-        workload, case = self._workloads.get(key), self._cases.get(uid)
-        if case and case.keeper == "kueue" and workload:
-            await self._follow(watch, case, workload)
-        elif case and case.keeper == "kueue":
-            if wants(case.crew.plan, case.crew.status) and not case.holds:
-                watch.cache.put(
-                    await self._api.create(watch.resource, await self._new(watch, case))
-                )
+    async def _sync(self, watch: _Watch, key: str, uid: str) -> None:
+        workload, state = self._workloads.get(key), self._driver.states.get(uid)
+        if state and state.admitter is self and key == _key(state.job):
+            if workload:
+                await self._sync_workload(watch, state.job, workload)
+            elif is_active(state.job) and not self._driver.holds_capacity(uid):
+                new = await self._new(watch, state.job)
+                watch.cache.put(await self._api.create(watch.resource, new))
         elif workload and self._job_of(uid) is None:
-            if self._survey.pods_of(uid) or not self._survey.ready:
+            if self._cluster.pods_of(uid) or not self._cluster.ready:
                 self._queue.add_after(key, _POD_SECONDS)
             else:
                 await self._remove(watch, workload)
 
-    async def _follow(self, watch: _Watch, case: Case, workload: Json) -> None:
-        crew, status, now = case.crew, case.crew.status, time.time()
+    async def _sync_workload(self, watch: _Watch, job: StoredJob, workload: Json) -> None:
+        status, now, with_condition = job.status, time.time(), workloads.with_condition
         admission, changed = workloads.admission(workload), None
-        is_over = "deletionTimestamp" in workload["metadata"] or workloads.condition(
-            workload, "Finished"
-        )
-        if case.holds:
+        is_deleting = "deletionTimestamp" in workload["metadata"]
+        has_ended = is_deleting or workloads.condition(workload, "Finished")
+        is_too_small = admission and has_outgrown(job.plan.roles, workloads.counts(workload))
+        if self._driver.holds_capacity(job.uid):
             if status.phase is Phase.RUNNING and not workloads.condition(workload, "PodsReady"):
-                changed = workloads.noting(workload, "PodsReady", True, "Started", "it runs", now)
-        elif status.final and is_over:
-            return await self._let_go(watch, workload)
+                changed = with_condition(workload, "PodsReady", True, "Started", "it runs", now)
+        elif status.final and has_ended:
+            return await self._remove_finalizer(watch, workload)
         elif status.final:
-            changed = workloads.noting(
-                workload, "Finished", True, status.phase, status.message, now
-            )
-        elif is_over or crew.plan.policy.suspend or (admission and _has_outgrown(case, workload)):
+            changed = with_condition(workload, "Finished", True, status.phase, status.message, now)
+        elif has_ended or job.plan.policy.suspend or is_too_small:
             return await self._remove(watch, workload)
         elif admission and workloads.condition(workload, "Evicted"):
             changed = workloads.released(workload, now)
         if changed:
             return watch.cache.put(await self._api.replace(watch.resource, changed, "status"))
-        if not workloads.obstacle(workload) and self._flavored.get(_key(crew.owner)) != admission:
-            await self._read_flavors(watch, case, workload)
-        is_ranked = workload["metadata"].get("annotations", {}).get(_RANK) == _rank_note(case)
-        if not (is_ranked and (admission or workloads.asks_for(workload, crew.plan))):
-            await self._update(watch, case, workload)
+        if not workloads.obstacle(workload) and self._flavors_read.get(_key(job)) != admission:
+            await self._read_flavors(watch, job, workload)
+        has_priority = workload["metadata"].get("annotations", {}).get(_PRIORITY) == _priority(job)
+        if not (has_priority and (admission or workloads.asks_for(workload, job.plan))):
+            await self._update(watch, job, workload)
         return None
 
-    async def _read_flavors(self, watch: _Watch, case: Case, workload: Json) -> None:
+    async def _read_flavors(self, watch: _Watch, job: StoredJob, workload: Json) -> None:
         kind = Resource(watch.resource.group_version, "resourceflavors", "ResourceFlavor", False)
-        admission, owner = workloads.admission(workload), case.crew.owner
+        admission, pods = workloads.admission(workload), self._pods[job.uid]
         names = {
             n for each in admission["podSetAssignments"] for n in each.get("flavors", {}).values()
         }
         specs = {name: (await self._api.get(kind, None, name)).get("spec", {}) for name in names}
-        case.crew.additions = workloads.additions(workload, specs)
-        self._flavored[_key(owner)] = admission
-        self._on_change(owner.uid)
+        pods.additions = workloads.additions(workload, specs)
+        self._flavors_read[_key(job)] = admission
+        self._jobs.add(job.uid)
 
-    async def _new(self, watch: _Watch, case: Case) -> Json:
-        crew, version = case.crew, watch.resource.group_version
-        job, rank = crew.job, workloads.Rank(crew.job.spec.priority)
-        kueues = Resource(version, "workloadpriorityclasses", "WorkloadPriorityClass", False)
+    async def _new(self, watch: _Watch, job: StoredJob) -> Json:
+        owner, pod_specs = self._pods[job.uid].owner, self._pod_specs(job.uid)
+        spec, version = job.job.spec, watch.resource.group_version
+        priority = workloads.Priority(self._cluster.catalog.priority_of(job.job))
+        classes = Resource(version, "workloadpriorityclasses", "WorkloadPriorityClass", False)
         for kind, name in [
-            (kueues, job.spec.priority_class),
-            (POD_CLASSES, job.spec.priority_class or (not rank.value and class_of_pods(job))),
+            (classes, spec.priority_class),
+            (POD_CLASSES, spec.priority_class or (not spec.priority and class_of_pods(job.job))),
         ]:
-            with _unless_gone():
-                if name and not rank.name:
-                    value = (await self._api.get(kind, None, name)).get("value", 0)
-                    rank = workloads.Rank(value, kind.group_version.split("/")[0], kind.kind, name)
-        if not rank.name:
-            rank = workloads.Rank(self._survey.catalog.priority_of(job))
-        new = workloads.new(
-            crew.owner, job.spec.queue or "", crew.plan, case.pods, rank.fields(version)
-        )
-        new["metadata"]["annotations"] = {_RANK: _rank_note(case)}
+            if name and (found := await self._api.find(kind, None, name)):
+                group = kind.group_version.split("/")[0]
+                priority = workloads.Priority(found.get("value", 0), group, kind.kind, name)
+                break
+        new = workloads.new(owner, spec.queue or "", job.plan, pod_specs, priority.fields(version))
+        new["metadata"]["annotations"] = {_PRIORITY: _priority(job)}
         return new
 
-    async def _update(self, watch: _Watch, case: Case, workload: Json) -> None:
-        """In place, so that it keeps its age. Once it has quota, only its priority may change."""
-        new = await self._new(watch, case)
+    async def _update(self, watch: _Watch, job: StoredJob, workload: Json) -> None:
+        """Updates a Workload in place, to keep its age. With quota, only its priority changes."""
+        if job.uid not in self._pods:
+            return  # the job has been deleted while its flavors were read
+        new = await self._new(watch, job)
         spec = {"priority": new["spec"]["priority"]}
         kept = workload["spec"]
         if not workloads.admission(workload):
@@ -238,14 +236,14 @@ class Kueue:
     async def _remove(self, watch: _Watch, workload: Json) -> None:
         metadata = workload["metadata"]
         if "deletionTimestamp" in metadata:
-            return await self._let_go(watch, workload)
+            return await self._remove_finalizer(watch, workload)
         with _unless_gone():
             place = metadata["namespace"], metadata["name"]
             await self._api.delete(watch.resource, *place, uid=metadata["uid"])
         return None
 
-    async def _let_go(self, watch: _Watch, workload: Json) -> None:
-        if patch := workloads.letting_go(workload):
+    async def _remove_finalizer(self, watch: _Watch, workload: Json) -> None:
+        if patch := workloads.finalizer_patch(workload):
             metadata = workload["metadata"]
             with _unless_gone():
                 await self._api.patch(
@@ -262,19 +260,9 @@ def _unless_gone() -> Iterator[None]:
             raise
 
 
-def _key(owner: Owner) -> str:
-    return f"{owner.namespace}/{owner.uid}"
+def _key(job: StoredJob) -> str:
+    return f"{job.job.namespace}/{job.uid}"
 
 
-def _rank_note(case: Case) -> str:
-    spec = case.crew.job.spec
-    return spec.priority_class or str(spec.priority)
-
-
-def _waiting(why: str) -> Grant:
-    return Grant(shortfall=why, reason="WaitingForQuota")
-
-
-def _has_outgrown(case: Case, workload: Json) -> bool:
-    counts = workloads.counts(workload)
-    return any(counts.get(name, 0) < role.least for name, role in case.crew.plan.roles.items())
+def _priority(job: StoredJob) -> str:
+    return job.job.spec.priority_class or str(job.job.spec.priority)

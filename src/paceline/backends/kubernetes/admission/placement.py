@@ -1,4 +1,4 @@
-"""Nodes and pods as the scheduler takes them, and its answer as a pod takes it. Pure."""
+"""Converts nodes and pods to the scheduler's model, and adds its answer to a pod. It is pure."""
 
 from collections.abc import Iterable
 from decimal import Decimal
@@ -29,7 +29,7 @@ def node_of(node: Json) -> Node:
 
 
 def demand_of(pod: Json) -> dict[str, Decimal]:
-    """Of a pod's spec, as Kubernetes' scheduler counts it."""
+    """Returns the requests of a pod's spec, as the Kubernetes scheduler counts them."""
     sidecars: Amounts = {}
     stages = []
     for container in pod.get("initContainers", ()):
@@ -72,7 +72,7 @@ def constraints_of(pod: Json) -> Constraints:
         ]
     # Managed clusters taint GPU nodes with the resource's name, and their API server adds these.
     added = [_UNSCHEDULED | {"key": each} for each in sorted(demand_of(pod)) if "/" in each]
-    # A pod that names its node goes past the scheduler, which alone heeds NoSchedule.
+    # A pod that names its node bypasses the scheduler, and only the scheduler checks NoSchedule.
     added += [_UNSCHEDULED] if name else []
     return Constraints(
         tuple((key, str(value)) for key, value in pod.get("nodeSelector", {}).items()),
@@ -90,27 +90,27 @@ def _requirements(written: Iterable[Json]) -> tuple[Requirement, ...]:
     )
 
 
-def lay_over(pod: Json, additions: Json, node: str) -> None:
-    """Adds what came with its admission, and a liking for the node where room was found."""
+def apply_admission(pod: Json, additions: Json, node: str) -> None:
+    """Adds to a pod what its flavors give it, and a preference for the chosen node."""
     spec = pod["spec"]
-    for holder, key in [
+    for part, key in [
         ("metadata", "labels"),
         ("metadata", "annotations"),
         ("spec", "nodeSelector"),
     ]:
         if added := additions.get(key):
-            pod[holder][key] = added | pod[holder].get(key, {})
+            pod[part][key] = added | pod[part].get(key, {})
     for each in additions.get("tolerations", ()):
         if each not in spec.setdefault("tolerations", []):
             spec["tolerations"].append(each)
     affinity = spec.get("affinity", {})
-    has_own_ideas = (
+    has_own_placement = (
         spec.keys() & {"nodeName", "topologySpreadConstraints"}
         or affinity.keys() - {"nodeAffinity"}
         or _PREFERRED in affinity.get("nodeAffinity", {})
     )
-    asks = any(each.get("resources") for each in spec["containers"])
-    if node and asks and not has_own_ideas:
-        there = {"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node]}]}
-        liking = spec.setdefault("affinity", {}).setdefault("nodeAffinity", {})
-        liking[_PREFERRED] = [{"weight": 100, "preference": there}]
+    has_requests = any(each.get("resources") for each in spec["containers"])
+    if node and has_requests and not has_own_placement:
+        term = {"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node]}]}
+        node_affinity = spec.setdefault("affinity", {}).setdefault("nodeAffinity", {})
+        node_affinity[_PREFERRED] = [{"weight": 100, "preference": term}]

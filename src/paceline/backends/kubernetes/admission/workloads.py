@@ -1,4 +1,4 @@
-"""A job as a Workload of a real Kueue, and what Kueue's answer means. Pure."""
+"""Builds the Kueue Workload of a job, and reads Kueue's answer from it. It is pure."""
 
 import hashlib
 from collections.abc import Mapping
@@ -15,12 +15,12 @@ FINALIZER = "kueue.x-k8s.io/resource-in-use"
 JOB_UID = "kueue.x-k8s.io/job-uid"
 _OF_POD = ("nodeSelector", "affinity", "tolerations", "priorityClassName", "runtimeClassName")
 _OF_CONTAINER = ("name", "image", "restartPolicy")
-# After any other eviction it is Kueue that says when the Workload waits again.
+# After any other eviction, Kueue decides when the Workload is queued again.
 _REQUEUED_AT_ONCE = ("Preempted", "NodeFailures")
 
 
 @dataclass(frozen=True)
-class Rank:
+class Priority:
     """A priority, and the class that it comes from, if Kueue knows that class."""
 
     value: int
@@ -41,20 +41,20 @@ class Rank:
         return {"priority": self.value} | named
 
 
-def new(owner: Owner, queue: str, plan: Plan, pods: Mapping[str, Json], rank: Json) -> Json:
-    """`pods` has the spec of each role's pod."""
+def new(owner: Owner, queue: str, plan: Plan, pods: Mapping[str, Json], priority: Json) -> Json:
+    """Returns a new Workload. `pods` has the spec of each role's pod."""
     digest = hashlib.sha256(owner.uid.encode()).hexdigest()[:5]
     metadata = owner.metadata(f"pacelinejob-{owner.name}-{digest}")
     metadata["labels"][JOB_UID] = owner.uid
     pod_sets = [each | {"template": _template(pods[each["name"]])} for each in sizes(plan)]
     return {
         "metadata": metadata | {"finalizers": [FINALIZER]},
-        "spec": {"queueName": queue, "podSets": pod_sets, **rank},
+        "spec": {"queueName": queue, "podSets": pod_sets, **priority},
     }
 
 
 def sizes(plan: Plan) -> list[Json]:
-    """Kueue admits part of one pod set at most, so the role with the widest range gets that."""
+    """Returns the pod sets. Only one may have a `minCount`, so the widest range gets it."""
     roles = plan.roles
     widest = max(roles, key=lambda name: roles[name].desired - roles[name].least)
     return [
@@ -73,7 +73,7 @@ def asks_for(workload: Json, plan: Plan) -> bool:
 
 
 def _template(pod: Json) -> Json:
-    """What Kueue counts and places by, and none of the job's commands or variables."""
+    """Returns the fields that Kueue reads, with no commands or environment variables."""
     spec: Json = {key: pod[key] for key in _OF_POD if key in pod} | {"restartPolicy": "Never"}
     if "resources" in pod:
         spec["resources"] = _as_text(pod["resources"])
@@ -87,7 +87,7 @@ def _template(pod: Json) -> Json:
 
 
 def _as_text(resources: Json) -> Json:
-    """Unlike a pod, a Workload takes no number with a fraction."""
+    """Converts quantities to strings, because a Workload accepts no fractional number."""
     return {
         kind: {name: str(amount) for name, amount in resources[kind].items()}
         for kind in ("requests", "limits")
@@ -105,35 +105,35 @@ def admission(workload: Json) -> Json:
 
 
 def counts(workload: Json) -> dict[str, int]:
-    """How many replicas of each role have quota."""
+    """Returns how many replicas of each role have quota."""
     asked = {each["name"]: each["count"] for each in workload["spec"]["podSets"]}
     given = admission(workload).get("podSetAssignments", ())
     return {each["name"]: each.get("count", asked.get(each["name"], 0)) for each in given}
 
 
 def obstacle(workload: Json) -> str:
-    """Why the job may not run. It follows "the job now"."""
+    """Returns why the job may not run, in words that follow "the job", or an empty text."""
     name = f"its Workload {workload['metadata']['name']}"
     if "deletionTimestamp" in workload["metadata"] or condition(workload, "Finished"):
-        return f"waits for Kueue again, as {name} was ended"
+        return f"waits for Kueue again, because {name} has ended"
     evicted = condition(workload, "Evicted")
     if evicted and admission(workload):
-        return brief(f"waits for Kueue, which evicted it: {_words(evicted)}")
+        return brief(f"waits for Kueue, which evicted it: {_message(evicted)}")
     if workload["spec"].get("active") is False:
         return f"waits for {name} to be made active"
     if admission(workload):
         return "" if condition(workload, "Admitted") else "waits for Kueue's admission checks"
     waits = f"waits for Kueue to admit it from {workload['spec'].get('queueName')}"
     pending = condition(workload, "QuotaReserved", "False")
-    return brief(f"{waits}: {_words(pending)}") if pending else waits
+    return brief(f"{waits}: {_message(pending)}") if pending else waits
 
 
-def _words(found: Json) -> str:
+def _message(found: Json) -> str:
     return str(found.get("message") or found.get("reason"))
 
 
 def additions(workload: Json, flavors: Mapping[str, Json]) -> dict[str, Json]:
-    """What each role's pods get from their flavors, whose specs are given, and from checks."""
+    """Returns what each role's pods get from their flavors and from admission checks."""
     added: dict[str, Json] = {}
     status = workload.get("status", {})
     updates = [
@@ -152,36 +152,38 @@ def additions(workload: Json, flavors: Mapping[str, Json]) -> dict[str, Json]:
 
 
 def released(workload: Json, now: float) -> Json:
-    """An evicted Workload's quota stays taken until its job's controller has written this."""
+    """Returns an evicted Workload without its quota, which stays taken until this is written."""
     evicted = condition(workload, "Evicted")
     reason, message = evicted["reason"], evicted.get("message", "")
-    for kind, holds, why in [
+    for kind, is_true, why in [
         ("QuotaReserved", False, "Pending"),
         ("Admitted", False, "NoReservation"),
         ("PodsReady", False, "WaitForStart"),
         ("Requeued", reason in _REQUEUED_AT_ONCE, reason),
     ]:
-        workload = noting(workload, kind, holds, why, message, now)
+        workload = with_condition(workload, kind, is_true, why, message, now)
     del workload["status"]["admission"]
     return workload
 
 
-def noting(workload: Json, kind: str, holds: bool, reason: str, message: str, now: float) -> Json:
+def with_condition(
+    workload: Json, kind: str, is_true: bool, reason: str, message: str, now: float
+) -> Json:
     status = workload.get("status", {})
-    noted = {
+    new_condition = {
         "type": kind,
-        "status": str(holds),
+        "status": str(is_true),
         "reason": reason,
         "message": message,
         "lastTransitionTime": format_time(now)[:19] + "Z",
         "observedGeneration": workload["metadata"]["generation"],
     }
     others = [each for each in status.get("conditions", ()) if each["type"] != kind]
-    return workload | {"status": status | {"conditions": [*others, noted]}}
+    return workload | {"status": status | {"conditions": [*others, new_condition]}}
 
 
-def letting_go(workload: Json) -> Json | None:
-    """The merge patch that takes off our finalizer, if it is there."""
+def finalizer_patch(workload: Json) -> Json | None:
+    """Returns the merge patch that removes our finalizer, or None if it is absent."""
     metadata = workload["metadata"]
     if FINALIZER not in metadata.get("finalizers", ()):
         return None

@@ -1,6 +1,7 @@
 """The pods of one job."""
 
 import asyncio
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from paceline.api.manifest import Job
@@ -42,7 +43,7 @@ class JobPods:
     environments: dict[str, dict[str, str]] = field(default_factory=dict)  # a cache, by role
     # What each role's pods get with their flavors. None until the admitter has looked that up.
     additions: dict[str, Json] | None = None
-    rooms: dict[Slot, str] = field(default_factory=dict)  # the node that the scheduler has chosen
+    preferred_nodes: Mapping[Slot, str] = field(default_factory=dict)  # the scheduler's choice
 
     def update(self, pod: PodInfo, now: float) -> PodReplica | None:
         """Takes a new version of a pod. Returns its replica, or None if it no longer has one."""

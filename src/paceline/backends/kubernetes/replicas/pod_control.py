@@ -189,9 +189,9 @@ class PodControl:
             await self._create_shared(pods, replica)
             manifest = self._manifest(pods, replica)
             added = (pods.additions or {}).get(role, {})
-            placement.lay_over(manifest, added, pods.rooms.get(replica.slot, ""))
+            placement.apply_admission(manifest, added, pods.preferred_nodes.get(replica.slot, ""))
             if shared.gang and role in pods.plan.training:
-                pod_groups.enrol(manifest, shared.gang, pods.owner, role)
+                pod_groups.add_to_group(manifest, shared.gang, pods.owner, role)
             self._cache.put(
                 await self._create_with_exact_name(pods, replica, manifest)
                 or await self._api.add(PODS, manifest)

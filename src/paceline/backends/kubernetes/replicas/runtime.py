@@ -65,12 +65,13 @@ class PodRuntime(ReplicaRuntime):
     ) -> None:
         """`direct` is a client without a rate limit. `job_of` returns a job's object by its uid."""
         self.jobs: dict[str, JobPods] = {}
+        self.on_lost_nodes: Callable[[], None] = lambda: None  # tells the scheduler
         self.witness_nodes = WitnessNodes(installation.node)
         self.nodes = nodes = NodeMonitor(
             direct,
             installation.node,
             self._is_missed,
-            self.resync_all,
+            self._on_node_health,
             lambda: self.witness_nodes.chosen,
         )
         self.cache = Cache(
@@ -247,6 +248,10 @@ class PodRuntime(ReplicaRuntime):
         """Looks again at each pod of a job. The latest incarnation in a slot is the replica."""
         for pod in sorted(self._pods.get(uid, {}).values(), key=lambda pod: -pod.incarnation):
             self._assign(pod)
+
+    def _on_node_health(self) -> None:
+        self.resync_all()
+        self.on_lost_nodes()
 
     def resync_all(self) -> None:
         for uid in self._pods:

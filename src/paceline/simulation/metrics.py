@@ -1,4 +1,4 @@
-"""What a replay comes to, in numbers."""
+"""Computes the metrics of a replay, such as the mean completion time."""
 
 import math
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ Trial = tuple[Workload, dict[str, Result]]  # by policy
 
 
 def report_of(trials: Sequence[Trial]) -> dict[str, Any]:
-    tables = [{name: figures_of(each) for name, each in results.items()} for _, results in trials]
+    tables = [{name: metrics_of(each) for name, each in results.items()} for _, results in trials]
     workloads = [
         {"name": workload.name, "resource": workload.resource, "policies": table}
         for (workload, _), table in zip(trials, tables, strict=True)
@@ -33,7 +33,7 @@ def completions(result: Result) -> list[float]:
     return sorted(run.ended - run.job.arrives for run in result.runs if run.ended is not None)
 
 
-def figures_of(result: Result) -> dict[str, Any]:
+def metrics_of(result: Result) -> dict[str, Any]:
     times, samples = completions(result), result.samples
     runs = [run for run in result.runs if run.job.arrives <= result.end]
     waits = [(result.end if r.started is None else r.started) - r.job.arrives for r in runs]

@@ -1,64 +1,66 @@
-"""What a job's progress says of its speed at each size, seen or not."""
+"""Learns a job's speed at the sizes that it has had, and estimates its speed at other sizes."""
 
 import math
 from bisect import bisect_left
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
 
-from paceline.scheduling.model import Pace
+from paceline.scheduling.model import JobProgress
 
 Rates = dict[str, float]  # by size: the share of the job that is done each second, or else steps
 
 _MAX_SIZES = 12
-_APART = 0.48  # in doublings: between sizes that are any nearer, a slope is mostly noise
-_NEWS, _ALIKE, _UPHEAVAL = 1.1, 1.12, 10.0  # ratios of what is seen to what was expected
-# Speed is taken to go as size to a power: this one, where nothing is known.
+_MIN_DISTANCE = 0.48  # in doublings; between closer sizes, a slope is mostly noise
+_CHANGED, _SIMILAR, _OTHER_UNITS = 1.1, 1.12, 10.0  # ratios of measured to expected rates
+# Speed is modelled as size to a power. This is the power if nothing has been measured.
 PRIOR = 0.75
-# Above the largest size seen, the power is drawn toward a hopeful one, so that more gets tried.
-_HOPE, _HOPEFULNESS = 0.9, 0.3
-_FADING = 0.75  # and multiplied by this with each doubling
-_BULGE = 0.03  # between two sizes seen, the first replicas are taken to help more than the last
+# Above the largest size seen, the power is moved toward an optimistic value, so that more is tried.
+_OPTIMISTIC, _OPTIMISM = 0.9, 0.3
+_DECAY = 0.75  # the power is multiplied by this with each doubling
+_CONCAVITY = 0.03  # between two measured sizes, the first replicas help more than the last
 
 
-def rate_of(pace: Pace) -> float:
-    """Where the total is known, it does not matter that larger sizes may take fewer steps."""
-    rate = pace.rate / pace.total if pace.total else pace.rate
+def rate_of(progress: JobProgress) -> float:
+    """Returns the share of the job per second if its total is known, or else steps per second."""
+    rate = progress.rate / progress.total if progress.total else progress.rate
     return rate if 0 < rate < math.inf else 0.0
 
 
 def learn(rates: Rates, size: int, rate: float, *, first: bool) -> Rates:
-    """The same object unless there is news, since news is stored.
+    """Adds a measurement. Returns the same object for a small change, because rates are stored.
 
-    The `first` look after a resize tells of the size. A change later on tells of the job.
+    The `first` measurement after a resize describes the size. A later change describes the job.
     """
     if rates:
         expected = rates.get(str(size)) or curve_of(rates).at(size)
-        surprise = max(rate / expected, expected / rate)
+        ratio = max(rate / expected, expected / rate)
         known = str(size) in rates
-        if known and surprise < _NEWS:
+        if known and ratio < _CHANGED:
             return rates
-        if surprise > _UPHEAVAL ** (1 if known else 2):  # other units, such as a total at last
+        if ratio > _OTHER_UNITS ** (1 if known else 2):  # as when a total becomes known
             rates = {}
         elif known and not first:
             rate = math.sqrt(rate * expected)
             rates = {each: old * rate / expected for each, old in rates.items()}
     rates = rates | {str(size): rate}
-    # The smallest is always kept, or it would be tried again.
+    # The smallest size is always kept, or it would be tried again.
     smallest = min(rates, key=int)
     nearest = sorted(rates, key=lambda n: (n != smallest, abs(math.log(int(n) / size))))
     del nearest[_MAX_SIZES:]
     return {each: float(f"{rates[each]:.3g}") for each in sorted(nearest, key=int)}
 
 
-def inherit(rates: Rates, kin: Iterable[Rates]) -> Rates:
-    """A job that has been seen at one size takes the rest from one that was just as fast there."""
+def inherit(rates: Rates, similar: Iterable[Rates]) -> Rates:
+    """Completes a job's only rate with the rates of a similar job that was as fast there."""
     ((size, rate),) = rates.items()
-    alike = [each for each in kin if size in each and 1 / _ALIKE < each[size] / rate < _ALIKE]
+    alike = [
+        each for each in similar if size in each and 1 / _SIMILAR < each[size] / rate < _SIMILAR
+    ]
     return max(alike, key=len) | rates if alike else rates
 
 
 def curve_of(rates: Rates, per_node: int = 0) -> "Curve":
-    """Rates seldom change, so most passes find the curves of the last one."""
+    """Returns a cached curve. Rates seldom change, so most passes reuse the last curves."""
     return _curve(tuple(rates.items()), per_node)
 
 
@@ -71,7 +73,7 @@ class Curve:
     """A rate for every size. Its points are logarithms, of a size and of a rate."""
 
     def __init__(self, rates: Mapping[str, float], per_node: int = 0) -> None:
-        """What was seen across nodes says little of sizes within one node."""
+        """Rates that were measured across nodes say little about sizes within one node."""
         within = {size: rate for size, rate in rates.items() if int(size) <= per_node}
         if 0 < len(within) < len(rates) and str(per_node) not in within:
             rates = {**rates, str(per_node): Curve(within).at(per_node)}
@@ -82,11 +84,11 @@ class Curve:
         if points:
             first, last = points[0], points[-1]
             limit = math.log2(per_node) if within and per_node > 1 else math.inf
-            above = [each for each in points if first[0] + _APART <= each[0] <= limit]
-            below = [each for each in points if each[0] + _APART <= last[0]]
+            above = [each for each in points if first[0] + _MIN_DISTANCE <= each[0] <= limit]
+            below = [each for each in points if each[0] + _MIN_DISTANCE <= last[0]]
             self._low = _power(first, above[0]) if above else PRIOR
-            seen = _power(last, below[-1]) if below else _HOPE
-            self._high = seen + _HOPEFULNESS * (_HOPE - seen)
+            seen = _power(last, below[-1]) if below else _OPTIMISTIC
+            self._high = seen + _OPTIMISM * (_OPTIMISTIC - seen)
             self.unit = 2 ** (first[1] - PRIOR * first[0])
 
     def at(self, size: int) -> float:
@@ -100,10 +102,10 @@ class Curve:
         if x <= points[0][0]:
             return points[0][1] - self._low * (points[0][0] - x)
         if x >= points[-1][0]:
-            doublings = _FADING * (1 - math.pow(_FADING, x - points[-1][0])) / (1 - _FADING)
+            doublings = _DECAY * (1 - math.pow(_DECAY, x - points[-1][0])) / (1 - _DECAY)
             return points[-1][1] + self._high * doublings
         (x0, y0), (x1, y1) = points[(at := bisect_left(points, (x,))) - 1 : at + 1]
-        return y0 + (y1 - y0) * (x - x0) / (x1 - x0) + _BULGE * (x - x0) * (x1 - x)
+        return y0 + (y1 - y0) * (x - x0) / (x1 - x0) + _CONCAVITY * (x - x0) * (x1 - x)
 
 
 def _power(one: tuple[float, float], other: tuple[float, float]) -> float:

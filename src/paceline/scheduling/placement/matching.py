@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from paceline.scheduling.model import Constraints, Flavor, Node, Requirement, Taint, Toleration
 
 
-def admits(node: Node, constraints: Constraints) -> bool:
+def node_matches(node: Node, constraints: Constraints) -> bool:
     if any(node.labels.get(key) != value for key, value in constraints.selector):
         return False
     if constraints.terms:
@@ -15,8 +15,8 @@ def admits(node: Node, constraints: Constraints) -> bool:
     return _tolerated(node.taints, constraints.tolerations)
 
 
-def suits(flavor: Flavor, constraints: Constraints) -> bool:
-    """A flavor says nothing about the labels that it does not name."""
+def flavor_matches(flavor: Flavor, constraints: Constraints) -> bool:
+    """Returns whether a pod may use the flavor. Labels that the flavor omits do not matter."""
     labels = dict(flavor.labels)
     terms = [[each for each in term if each.key in labels] for term in constraints.terms]
     return (

@@ -1,4 +1,4 @@
-"""What each size is worth to an autoscaled job. The autoscaler seeks the largest sum."""
+"""The utility of each size for an autoscaled job. The autoscaler maximizes the sum."""
 
 import math
 from bisect import bisect_left, bisect_right, insort
@@ -6,33 +6,33 @@ from functools import cache
 from typing import NamedTuple, Protocol
 
 from paceline.api.plan import RolePlan
+from paceline.scheduling.autoscaling.rates import Curve, Rates, rate_of
 from paceline.scheduling.model import Claim
-from paceline.scheduling.rates import Curve, Rates, rate_of
 
-_URGENCY = 0.35  # 0 would seek the most work a second, and 1 would nearly serve the shortest first
-_THRIFT = 0.05  # speed must rise as size to this power, or the replicas are not worth having
+_SHORT_JOB_BIAS = 0.35  # 0 maximizes throughput; 1 is nearly shortest job first
+_MIN_SCALING_EXPONENT = 0.05  # speed must rise at least as size to this power
 _HORIZON_SECONDS = 400.0  # how long a new size is expected to last
-_LEAST_RESIZES = 2  # a resize of a job that ends soon is counted twice, since it moves others too
+_LEAST_RESIZES = 2  # a resize counts at least twice, because it moves other jobs too
 _FIRST_SECONDS = 600.0  # how long a job that gives no total is expected to run, at first
-_PROBE_COSTS = 40  # a smaller size is tried only while this many resizes' worth of time is left
+_PROBE_COSTS = 40  # a smaller size is tried only while the time left is this many resizes
 
 
 @cache
-def _ladder(per_node: int) -> list[int]:
-    """The sizes that are considered: parts of a node, and then whole nodes."""
+def _size_steps(per_node: int) -> list[int]:
+    """Returns the sizes that are considered: parts of a node, and then whole nodes."""
     counts = {*range(1, 4), *(quarter << power for quarter in (4, 5, 6, 7) for power in range(20))}
     return sorted({n for n in counts if n < per_node} | {n * per_node for n in counts})
 
 
-class Worth(Protocol):
+class Utility(Protocol):
     def of(self, size: int) -> float: ...
 
     def step(self, size: int, most: int) -> tuple[float, int] | None:
-        """The larger size that gains the most for each replica, and that gain."""
+        """Returns the best gain for each added replica, and the size that gives it."""
 
 
 class Fulfilment:
-    """EDL's rule: the next replica goes to the job that is least far from its minimum."""
+    """EDL's rule: the next replica goes to the job that is nearest to its minimum."""
 
     def __init__(self, least: int, most: int) -> None:
         self._least, self._range = least, most - least
@@ -45,8 +45,8 @@ class Fulfilment:
         return (1 - (size - self._least) / self._range, size + 1) if size < most else None
 
 
-class Terms(NamedTuple):
-    """A job's circumstances."""
+class Conditions(NamedTuple):
+    """The facts about a job on which its utility depends."""
 
     steady: int  # the size that would cost no resize, or 0
     unchanged: float  # for how many seconds it has had that size
@@ -56,31 +56,33 @@ class Terms(NamedTuple):
 
 
 class Completion:
-    """A size is worth its speed-up, and more to a job with little work left."""
+    """The utility of a size is its speed-up, with more weight for a job with little work left."""
 
-    def __init__(self, plan: RolePlan, curve: Curve, left: float, terms: Terms) -> None:
-        self._curve, self._left, self._terms = curve, left, terms
-        steady, per_node = terms.steady, terms.per_node
-        self._work = (left / curve.unit + terms.cost) * terms.weight + 1e-9
-        self._scale = math.pow(self._work, 1 - _URGENCY)
-        self._horizon = max(_HORIZON_SECONDS, terms.unchanged)
+    def __init__(self, plan: RolePlan, curve: Curve, left: float, conditions: Conditions) -> None:
+        self._curve, self._left, self._conditions = curve, left, conditions
+        steady, per_node = conditions.steady, conditions.per_node
+        self._work = (left / curve.unit + conditions.cost) * conditions.weight + 1e-9
+        self._scale = math.pow(self._work, 1 - _SHORT_JOB_BIAS)
+        self._horizon = max(_HORIZON_SECONDS, conditions.unchanged)
         self._known: dict[int, float] = {}
-        ladder = _ladder(per_node)
-        self._sizes = ladder[bisect_right(ladder, plan.least) : bisect_left(ladder, plan.desired)]
+        steps = _size_steps(per_node)
+        self._sizes = steps[bisect_right(steps, plan.least) : bisect_left(steps, plan.desired)]
         if steady and steady not in self._sizes:
             insort(self._sizes, steady)
 
     def is_long(self, size: int) -> bool:
-        """Whether there is time to earn back an experiment."""
-        return self._left / self._curve.at(size) > _PROBE_COSTS * self._terms.cost
+        """Returns whether the job will run long enough to repay the cost of an experiment."""
+        return self._left / self._curve.at(size) > _PROBE_COSTS * self._conditions.cost
 
     def of(self, size: int) -> float:
-        if (worth := self._known.get(size)) is None:
-            seconds, cost = self._left / self._curve.at(size) + 1e-9, self._terms.cost
-            if size != self._terms.steady:
+        if (utility := self._known.get(size)) is None:
+            seconds, cost = self._left / self._curve.at(size) + 1e-9, self._conditions.cost
+            if size != self._conditions.steady:
                 seconds += cost * max(seconds / self._horizon, _LEAST_RESIZES)
-            worth = self._known[size] = self._scale / ((seconds + cost) * size**_THRIFT)
-        return worth
+            utility = self._known[size] = self._scale / (
+                (seconds + cost) * size**_MIN_SCALING_EXPONENT
+            )
+        return utility
 
     def step(self, size: int, most: int) -> tuple[float, int] | None:
         if size >= most:
@@ -93,13 +95,13 @@ class Completion:
 
 
 def work_left(claim: Claim, curve: Curve, least: int, rates: Rates, now: float) -> float:
-    """In the units of the curve."""
-    pace = claim.pace
-    if pace and pace.total and rates and pace.step <= pace.total:
+    """Returns the job's remaining work, in the units of the curve."""
+    progress = claim.progress
+    if progress and progress.total and rates and progress.step <= progress.total:
         trained = now - claim.training_since if claim.training_since is not None else 0
         # A total that would have been reached by now is only an epoch's.
-        if trained * rate_of(pace) < 2:
-            return 1 - pace.step / pace.total
+        if trained * rate_of(progress) < 2:
+            return 1 - progress.step / progress.total
     # A job that has run for long is likely to run for as long again.
     age = now - claim.grant.admitted if claim.grant.admitted is not None else 0
     doublings = math.ceil(math.log2(1 + 4 * max(age, 0) / _FIRST_SECONDS))

@@ -1,4 +1,4 @@
-"""The policies that can be compared. Each is a way of setting up the one scheduler."""
+"""The policies that can be compared. Each policy is a configuration of the one scheduler."""
 
 import math
 from collections.abc import Sequence

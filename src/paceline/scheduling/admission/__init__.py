@@ -1,0 +1,1 @@
+"""Decides which jobs are admitted, within which quotas, and which jobs are preempted."""

@@ -1,0 +1,1 @@
+"""Chooses the sizes of autoscaled jobs."""

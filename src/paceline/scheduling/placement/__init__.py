@@ -1,0 +1,1 @@
+"""Finds nodes and devices for replicas."""
