@@ -21,7 +21,7 @@ from paceline.backends.kubernetes.replicas import pod_spec
 from paceline.json_types import Json
 from paceline.kube.cache import Cache
 from paceline.kube.resources import JOBS, LEASES, PODS
-from paceline.lifecycle.verdict import YOUNG_SECONDS
+from paceline.lifecycle.failures.failure_policy import FAST_FAILURE_SECONDS
 
 _NAMESPACE, _LATE = "jobs", "late"
 _BARE_PODS, _WARM_UP_PODS = 1500, 200
@@ -147,7 +147,7 @@ class _Run:
             culprit = standins[number * (len(standins) - 1) // (_FAILURES - 1)]
             times.append(await self._kubelet.recover(culprit, self._replicas))
             await self._all_run()
-            await asyncio.sleep(YOUNG_SECONDS + 1)  # or back-off would delay the next round
+            await asyncio.sleep(FAST_FAILURE_SECONDS + 1)  # or back-off would delay the next round
         self.figures["recoveries"] = times
         self.figures["recover"] = statistics.median(times)
         failures = sum(job["status"]["counts"]["failures"] for job in self._jobs.values())

@@ -27,7 +27,7 @@ from paceline.backends.standalone.cached_job import CachedJob
 from paceline.backends.standalone.database import Database
 from paceline.client.standalone.transport import Transport
 from paceline.home import Home
-from paceline.lifecycle.verdict import YOUNG_SECONDS
+from paceline.lifecycle.failures.failure_policy import FAST_FAILURE_SECONDS
 
 _BURST, _STORED = 1000, 10_000
 _BURST_SECONDS = 600
@@ -110,7 +110,7 @@ def _seconds(act: Callable[..., object], *arguments: str) -> float:
 class _Bystander:
     """A job that runs during the whole burst, and whose rank is killed at intervals."""
 
-    SECONDS_APART = YOUNG_SECONDS + 1  # or back-off would delay its restarts
+    SECONDS_APART = FAST_FAILURE_SECONDS + 1  # or back-off would delay its restarts
 
     def __init__(self, machine: _Machine) -> None:
         self._pids = machine.folder / "pids"

@@ -153,7 +153,7 @@ def test_trainers_come_and_go_while_the_server_keeps_the_model(user):
     assert not server.is_running()
     assert max(turns(job, 1)[0]) < 1e-4
     assert (user.folder / "out-job/weights.npy").exists()  # trainer 0 is still the one that saves
-    assert job.setbacks() and all("standby process" in line for line in job.setbacks())
+    assert job.join_failures() and all("standby process" in line for line in job.join_failures())
 
 
 @pytest.mark.local

@@ -7,9 +7,9 @@ from fuzz.mutation import TEXTS, spoil, spoil_text
 from fuzz.trials import fuzz
 from upgrade.releases import LAST, STORED
 
-from paceline.api.scaling import Progress, RequestStatus
+from paceline.api.scaling import RequestStatus, ScaleProgress
 from paceline.backends.kubernetes import conventions, job_object
-from paceline.lifecycle.scaling import steer
+from paceline.lifecycle.scale_requests import plan_with_request
 
 
 @pytest.fixture
@@ -27,7 +27,7 @@ def test_one_that_is_too_deep_counts_as_absent(job, name):
 
 
 def test_a_spoiled_one_still_leaves_a_plan(job):
-    scaling = Progress("uid", RequestStatus(), "script", 0, {"worker": "0-1"}, {"worker": "1"})
+    scaling = ScaleProgress("uid", RequestStatus(), "script", 0, {"worker": "0-1"}, {"worker": "1"})
     notes = job["metadata"]["annotations"] | {
         conventions.VACANT: '{"worker": "0-1,3"}',
         conventions.SCALING: json.dumps(scaling.dump()),
@@ -41,7 +41,7 @@ def test_a_spoiled_one_still_leaves_a_plan(job):
         else:
             text = spoil_text(rng, text, TEXTS)
         edited = job | {"metadata": job["metadata"] | {"annotations": notes | {name: text}}}
-        plan = steer(
+        plan = plan_with_request(
             job_object.cluster_plan(job_object.read_job(job), job_object.read_requests(edited)), []
         )
         assert 1 <= plan.roles["worker"].desired <= 2

@@ -22,10 +22,11 @@ from paceline.controller.recorders.base import Sender, StatusChange
 from paceline.controller.recorders.job_recorders import JobRecorders
 from paceline.controller.supervisors.messages import MALFORMED, read_message
 from paceline.controller.supervisors.orders import Orders
+from paceline.frameworks.contract import POD_TRAITS
 from paceline.lifecycle import decide
-from paceline.lifecycle.directives import directives
-from paceline.lifecycle.findings import of_incident
+from paceline.lifecycle.rounds.directives import directives
 from paceline.protocol.messages import encode
+from paceline.records.findings import of_incident
 
 _ENDLESS = {"policy": {"backoffLimit": -1}, "spec": {"monitor": {"hangTimeoutSeconds": 5}}}
 JOBS = [
@@ -80,7 +81,7 @@ class Subject:
         decided = StatusChange(job, plan, before, decision.status, seen, self.now)
         status = self.recorders.before_store(decided)
         self.status = Status.load(storable(status.dump(), 32 << 10))
-        orders = Orders(1, job, "uid", plan, status, seen, self.address, None)
+        orders = Orders(1, job, "uid", plan, status, seen, self.address, POD_TRAITS)
         for slot, directive in directives(plan, status, seen).items():
             storable(orders.of(slot, directive, self.address(slot), {}), 32 << 10)
         self.recorders.after_store(replace(decided, status=status))
@@ -97,8 +98,8 @@ async def converse(rng):
     subject, accepted = Subject(rng.choice(JOBS)), 0
     for _ in range(12):
         replica, group = rng.choice(list(subject.replicas.values())), subject.status.group
-        turn = group.turn(replica.slot).version if group else 0
-        probe = group.probe.id if group and group.probe else "end"
+        turn = group.attempt(replica.slot).version if group else 0
+        probe = group.stack_request.id if group and group.stack_request else "end"
         line = spoiled(rng, sound(rng, subject.status.round, subject.now, turn, probe))
         try:
             message = read_message(line)
@@ -142,7 +143,7 @@ def test_a_report_with_every_value_of_one_type_at_an_extreme(extremes):
         subject = Subject(JOBS[0])
         for stage in (1, 1, 3, 4, 0):
             for replica in list(subject.replicas.values()):
-                probe = subject.status.group and subject.status.group.probe
+                probe = subject.status.group and subject.status.group.stack_request
                 known = reports(random.Random(0), 1, subject.now, 0, probe.id if probe else "")
                 subject.hear(replica, extreme(known[stage]))
             subject.decide()

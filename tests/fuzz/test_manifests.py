@@ -24,6 +24,7 @@ from paceline.formats import read_bundle
 from paceline.formats.bundle import missing_references
 from paceline.formats.integrations import reader
 from paceline.formats.integrations.kinds import JOB_KINDS, kind_of
+from paceline.frameworks.contract import RuntimeTraits
 from paceline.lifecycle.preview import first_round
 
 YAML = [
@@ -48,7 +49,7 @@ def work_with(bundle):
         (again,) = read_documents("converted", to_yaml(job.dump()).encode())
         assert Job.model_validate(again.value).dump() == job.dump()
         if sum(role.replicas for role in job.spec.roles.values()) < 100:
-            next(first_round(job, "127.0.0.1", {}, "lo"))
+            next(first_round(job, "127.0.0.1", {}, RuntimeTraits(loopback="lo")))
 
 
 def is_accepted(data, overrides=()):

@@ -14,7 +14,7 @@ from fuzz.trials import fuzz, unstalled
 from paceline.api.model import load
 from paceline.api.monitor import Monitor
 from paceline.api.reports import REPORT
-from paceline.diagnosis.excerpts import of_trace
+from paceline.diagnosis.excerpts import shorten_trace
 from paceline.diagnosis.exits import describe, diagnose
 from paceline.diagnosis.launchers import dead_rank
 from paceline.errors import FieldError
@@ -70,7 +70,7 @@ def judge(tail, monitor=None):
     (exit_,), rules = report.exits, monitor.rules if monitor else ()
     dead_rank(exit_)
     found = diagnose(exit_, rules)
-    of_trace(found.trace)
+    shorten_trace(found.trace)
     assert len(describe(exit_, "worker-0", rules).encode()) < 1000
     return found
 

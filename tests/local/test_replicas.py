@@ -12,7 +12,7 @@ from paceline.api.status import Status
 from paceline.backends.local.runtime import ProcessRuntime
 from paceline.backends.standalone.database import Database
 from paceline.home import Home
-from paceline.lifecycle.population import Create, Dismiss, Kill
+from paceline.lifecycle.replica_actions import Create, Dismiss, Kill
 
 SLOT = "worker", 0
 

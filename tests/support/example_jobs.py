@@ -97,7 +97,7 @@ class Example:
         learned = re.findall(r"learned (\[.*\])", self.output())
         assert learned, self.output()
         assert all(json.loads(each) == pytest.approx(TRUTH, abs=1e-3) for each in learned)
-        assert not (forked and self.setbacks())
+        assert not (forked and self.join_failures())
         return status
 
     def setbacks(self):

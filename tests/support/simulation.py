@@ -18,10 +18,10 @@ from paceline.api.status import Phase, Status, from_ranges
 from paceline.api.submission import Requests
 from paceline.frameworks import plan_of
 from paceline.lifecycle import decide
-from paceline.lifecycle.directives import directives
-from paceline.lifecycle.observations import Gone, Replica
-from paceline.lifecycle.population import Create, DeleteJob, Dismiss, Forget, Kill
-from paceline.lifecycle.size_fallback import with_fallback
+from paceline.lifecycle.failures.size_fallback import with_fallback
+from paceline.lifecycle.inputs import Gone, Replica
+from paceline.lifecycle.replica_actions import Create, DeleteJob, Dismiss, Forget, Kill
+from paceline.lifecycle.rounds.directives import directives
 from paceline.protocol.messages import Exit, Report
 from paceline.scheduling.model import Claim, ClusterResources, Node, Settings
 from paceline.scheduling.scheduler import schedule
@@ -130,7 +130,9 @@ class Simulation(RuleBasedStateMachine):
             self.incarnations.add((action.slot, action.incarnation))
             node = self.node_for(action.slot)
             trouble = "no room" if node is None else ""
-            replica = Replica(*action.slot, action.incarnation, node=node or "", trouble=trouble)
+            replica = Replica(
+                *action.slot, action.incarnation, node=node or "", blocked_reason=trouble
+            )
             self.supervisors[action.slot] = Supervisor(replica)
             return
         supervisor = self.supervisors[action.slot]
@@ -155,24 +157,24 @@ class Simulation(RuleBasedStateMachine):
             supervisor.update(state="stopped", exits=(Exit(0, 0, self.now, asked=True),))
         elif report.leaving:
             supervisor.gone = Gone(Exit(None, 1, self.now))
-        elif supervisor.seen.trouble:
+        elif supervisor.seen.blocked_reason:
             return
         elif not report.ready:
             supervisor.update(ready=True, port=1)
-        elif order.verb != "prepare" and (order.round, order.turn) > (report.round, report.turn):
+        elif order.verb != "prepare" and (order.round, order.attempt) > (report.round, report.turn):
             assert not supervisor.running
             supervisor.stopping = False
             supervisor.update(
                 round=order.round,
-                turn=order.turn,
+                turn=order.attempt,
                 state="running" if order.verb == "run" else "stopped",
                 exits=(),
             )
             if self.is_helper(supervisor):
                 return
             place = order.place["first_rank"], order.place["world_size"]
-            assert (slot, order.turn) not in self.rounds_run.setdefault(order.round, {})
-            self.rounds_run[order.round][slot, order.turn] = place
+            assert (slot, order.attempt) not in self.rounds_run.setdefault(order.round, {})
+            self.rounds_run[order.round][slot, order.attempt] = place
         elif order.verb == "stop":
             supervisor.stopping = True
 
@@ -218,7 +220,7 @@ class Simulation(RuleBasedStateMachine):
             self.exits(supervisor, code)
 
     def exits(self, supervisor, code, tail=""):
-        if not code and self.plan.roles[supervisor.seen.role].conduct.serves:
+        if not code and self.plan.roles[supervisor.seen.role].policy.is_server:
             return
         state = "stopped" if code else "finished"
         supervisor.update(state=state, exits=(Exit(0, code, self.now, tail=tail),))
@@ -264,7 +266,7 @@ class Simulation(RuleBasedStateMachine):
         ending = self.status.group and self.status.group.ending
         failed = self.status.phase is Phase.FAILED or bool(ending and ending.kind is None)
         # Beyond the budget such a replica is given up, and the job goes on.
-        expendable = self.plan.roles["worker"].conduct.expendable
+        expendable = self.plan.roles["worker"].policy.optional
         assert limit < 0 or expendable or failures <= limit + failed
         if self.status.phase is Phase.FAILED:
             assert self.status.incident.kind == "failure"
@@ -284,12 +286,12 @@ class Simulation(RuleBasedStateMachine):
         else:
             assert status.phase is Phase.RUNNING
             running = {s.seen.slot for s in self.trainers()}
-            expected = with_fallback(self.plan, status).desired - status.group.standing("retired")
+            expected = with_fallback(self.plan, status).desired - status.group.dropped
             for name in self.plan.helpers:
                 expected.remove((name, 0))
-                assert status.roles[name].active != bool(status.ledger.helpers[name].outcome)
+                assert status.roles[name].active != bool(status.internal.helpers[name].outcome)
             assert status.group.finished or running - self.plan.held == expected - self.plan.held
-            awaited = {s for s in running if self.plan.roles[s[0]].conduct.awaited != "none"}
+            awaited = {s for s in running if self.plan.roles[s[0]].policy.must_succeed != "none"}
             assert awaited, "somebody runs whose end would end the job"
         self.now += 1
         decision = self.reconcile()

@@ -11,7 +11,7 @@ def request(status: Status, role: str, signal: str, token: str) -> str:
     slot = min((slot for slot in present if slot[0] == role), default=None)
     if not (status.group and slot):
         raise PacelineError(f"no replica of the role {role} is running")
-    return f"{_address(slot, status.round, status.group.turn(slot).version)}/{signal}/{token}"
+    return f"{_address(slot, status.round, status.group.attempt(slot).version)}/{signal}/{token}"
 
 
 def for_replica(requested: str, slot: Slot, round_: int, turn: int) -> Fault | None:

@@ -1,9 +1,9 @@
-"""What a job has been through, as it is kept in its record. `lifecycle/history.py` writes it."""
+"""The stored record of a job's history. `records/history.py` writes it."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import ConfigDict
+from pydantic import ConfigDict, Field
 from pydantic.alias_generators import to_camel
 
 from paceline.api.status import Kind, Ranges, Time
@@ -25,7 +25,7 @@ Activity = Literal[
 
 @dataclass(frozen=True)
 class Span:
-    """It lasts until the next. `training` stands for all the time in which ranks ran."""
+    """A period that lasts until the next span. `training` covers all time in which ranks ran."""
 
     since: Time
     activity: Activity
@@ -49,13 +49,13 @@ class Round:
     stride: int | None = None
     resumed_step: int | None = None
     earlier_step: int | None = None
-    caught_up: Time | None = None  # when it reached that
+    caught_up: Time | None = None  # when it reached `earlier_step`
     started_over_from: int | None = None  # the step that it should have resumed from
 
 
 @dataclass(frozen=True)
-class Lineup:
-    """The members of a round, until its next lineup or its end."""
+class Membership:
+    """The members of a round, until they change or the round ends."""
 
     since: Time
     round: int
@@ -64,7 +64,7 @@ class Lineup:
 
 @dataclass(frozen=True)
 class Event:
-    """An incident, and which of the job's it was."""
+    """An incident, with its number among the job's incidents."""
 
     number: int
     time: Time
@@ -101,6 +101,6 @@ class History(Stored):
     rounds: tuple[Round, ...] = ()
     incidents: tuple[Event, ...] = ()
     samples: tuple[Sample, ...] = ()
-    sample_seconds: float = 1.0  # the least time between two
-    rate: float | None = None  # the latest known; with none, steps tell nothing about time
-    lineups: tuple[Lineup, ...] = ()
+    sample_seconds: float = 1.0  # the least time between two samples
+    rate: float | None = None  # the latest known; without it, steps cannot be converted to time
+    memberships: Annotated[tuple[Membership, ...], Field(alias="lineups")] = ()

@@ -13,23 +13,24 @@ from paceline.protocol.messages import Hook
 
 
 @dataclass(frozen=True)
-class Conduct:
-    """How a role's replicas take part in a round. The default is one group of equals."""
+class RolePolicy:
+    """How a role's replicas restart and count for success. By default they form one gang."""
 
-    alone: bool = False  # a replica that fails or is lost restarts by itself, in the same round
-    transient: bool = False  # and replicas also join and leave without a new round
-    expendable: bool = False  # and one that may not be retried is given up, not the job
-    first_saves: bool = False  # but only the first saves the model, unless shards choose another
-    awaited: Literal["all", "first", "none"] = "all"  # whose success the job's success needs
-    serves: bool = False  # it never ends by itself, so it is stopped as soon as the job is done
-    essential: bool = True  # nothing trains while none of them runs
-    named: bool = False  # peers must find a replacement at its predecessor's name
+    restarts_alone: bool = False  # a failed or lost replica restarts within the same round
+    # The next three fields need `restarts_alone`.
+    dynamic: bool = False  # replicas join and leave without a new round
+    optional: bool = False  # the job continues without a replica that cannot be retried
+    first_saves_model: bool = False  # unless a shard queue chooses another replica
+    must_succeed: Literal["all", "first", "none"] = "all"  # for the job to succeed
+    is_server: bool = False  # it never exits by itself, so it is stopped when the job is done
+    essential: bool = True  # nothing trains while no replica of the role runs
+    stable_name: bool = False  # peers must find a replacement under the same host name
     duty: Literal["ranks", "launcher", "host"] = "ranks"  # see `protocol.Setup`
-    helper: bool = False  # it is no member of any round; see `lifecycle.helpers`
+    helper: bool = False  # it is not a member of any round; see `lifecycle.rounds.helper_roles`
 
     @property
     def needs_command(self) -> bool:
-        """A host has work without one: what its launcher sends it."""
+        """Whether the role must have a command. A host runs what its launcher sends."""
         return self.duty != "host"
 
 
@@ -41,8 +42,8 @@ class RolePlan:
     restart_policy: RestartPolicy = "OnFailure"
     resources: dict[str, Decimal] = field(default_factory=dict)  # of one replica
     supervised: bool = True  # False for a container that has no command to wrap
-    conduct: Conduct = Conduct()
-    port: int = 0  # the usual one, where each replica needs a port that its peers know
+    policy: RolePolicy = RolePolicy()
+    port: int = 0  # the default, if each replica needs a port that its peers know
     vacant: frozenset[int] = frozenset()  # indexes that were removed by name
 
     def indexes(self, size: int) -> list[int]:
@@ -51,22 +52,22 @@ class RolePlan:
 
 @dataclass(frozen=True)
 class Plan:
-    roles: dict[str, RolePlan]  # in the order of their ranks, and then the helpers
+    roles: dict[str, RolePlan]  # in the default order of ranks, and then the helpers
     policy: RunPolicy
     requests: Requests = field(default_factory=Requests)
     monitor: Monitor = field(default_factory=Monitor)
     invalid: str = ""  # why the back end will never be able to make its replicas
-    held: frozenset[Slot] = frozenset()  # newcomers that are started, but kept out of training
-    errand: Hook | None = None  # for the round's first replica
+    held: frozenset[Slot] = frozenset()  # new replicas that start, but do not train yet
+    hook: Hook | None = None  # a scale request's script, for the round's first replica
     falls_back: bool = False  # its sizes are held within `Status.size_fallback`
 
     @property
     def helpers(self) -> list[str]:
-        return [name for name, role in self.roles.items() if role.conduct.helper]
+        return [name for name, role in self.roles.items() if role.policy.helper]
 
     @property
     def training(self) -> dict[str, RolePlan]:
-        return {name: role for name, role in self.roles.items() if not role.conduct.helper}
+        return {name: role for name, role in self.roles.items() if not role.policy.helper}
 
     @property
     def desired(self) -> set[Slot]:

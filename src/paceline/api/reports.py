@@ -1,7 +1,7 @@
-"""Reads a supervisor's report, and cuts it down to what a decision and a status can bear.
+"""Reads a supervisor's report, and limits the size of its values.
 
-A job's own code can write one, and one decision-maker serves every job. Values are cut rather than
-refused, because a supervisor whose report is refused would only send the same again.
+A job's own code can write a report, and one controller serves every job. Values are truncated and
+not refused, because a supervisor would send a refused report again.
 """
 
 from dataclasses import replace
@@ -14,13 +14,13 @@ from paceline.protocol.messages import Exit, Frame, Report, Stack
 LAST_TIME = 1e11  # later than any clock, and still a date
 _MAX_NUMBER, _MAX_PORT = 2**31 - 1, 65535
 _NAME, _SENTENCE, _TAIL = 256, 1024, 4096  # characters
-# These are a little above what a supervisor holds itself to.
+# These limits are a little above the supervisor's own limits.
 _MAX_RANKS, _EXITS_WITH_TAIL = 1100, 16
 _FRAMES_IN_ALL, _MAX_FRAMES, _MAX_THREADS = 5000, 64, 8
 
 
-def whole_text(text: str, limit: int) -> str:
-    """No longer than `limit`, and without the halves of characters that JSON can spell."""
+def truncated(text: str, limit: int) -> str:
+    """Returns at most `limit` characters, without the lone surrogates that JSON allows."""
     text = text[:limit]
     return text if text.isascii() else text.encode(errors="replace").decode()
 
@@ -44,16 +44,16 @@ def _exit(exit_: Exit, room: int = _TAIL) -> Exit:
         code=_number(exit_.code),
         time=_time(exit_.time),
         erred=_time(exit_.erred),
-        signal=whole_text(exit_.signal, 32),
-        what=whole_text(exit_.what, _NAME),
-        tail=whole_text(exit_.tail[-room:], room),
-        printed=whole_text(exit_.printed[-room // 4 :], room),
+        signal=truncated(exit_.signal, 32),
+        what=truncated(exit_.what, _NAME),
+        tail=truncated(exit_.tail[-room:], room),
+        printed=truncated(exit_.printed[-room // 4 :], room),
     )
 
 
 def _exits(exits: tuple[Exit, ...]) -> tuple[Exit, ...]:
     if len(exits) > _MAX_RANKS:
-        # The commands of a launcher may have ended well any number of times before one fails.
+        # The commands of a launcher may succeed any number of times before one fails.
         exits = tuple(sorted(exits, key=lambda each: not each.code)[:_MAX_RANKS])
     return tuple(
         _exit(each, _TAIL if at < _EXITS_WITH_TAIL else _NAME) for at, each in enumerate(exits)
@@ -63,10 +63,10 @@ def _exits(exits: tuple[Exit, ...]) -> tuple[Exit, ...]:
 def _frames(frames: tuple[Frame, ...], room: int) -> tuple[Frame, ...]:
     return tuple(
         Frame(
-            whole_text(each.file, 2 * _NAME),
+            truncated(each.file, 2 * _NAME),
             _number(each.line),
-            whole_text(each.function, _NAME),
-            whole_text(each.code, _NAME),
+            truncated(each.function, _NAME),
+            truncated(each.code, _NAME),
         )
         for each in frames[-min(room, _MAX_FRAMES) :]
     )
@@ -81,8 +81,8 @@ def _stacks(stacks: tuple[Stack, ...]) -> tuple[Stack, ...]:
             each,
             rank=_number(each.rank),
             pid=_number(each.pid),
-            state=whole_text(each.state, 32),
-            note=whole_text(each.note, _NAME),
+            state=truncated(each.state, 32),
+            note=truncated(each.note, _NAME),
             frames=_frames(each.frames, room),
             threads=tuple(_frames(thread, _MAX_THREADS) for thread in each.threads[:threads]),
         )
@@ -93,22 +93,22 @@ def _stacks(stacks: tuple[Stack, ...]) -> tuple[Stack, ...]:
 def _bounded(report: Report) -> Report:
     errand = report.errand and replace(
         report.errand,
-        id=whole_text(report.errand.id, _NAME),
+        id=truncated(report.errand.id, _NAME),
         code=_number(report.errand.code),
-        tail=whole_text(report.errand.tail[-_TAIL:], _TAIL),
+        tail=truncated(report.errand.tail[-_TAIL:], _TAIL),
     )
     return replace(
         report,
-        waiting_for=whole_text(report.waiting_for, _SENTENCE),
-        address=whole_text(report.address, _NAME),
+        waiting_for=truncated(report.waiting_for, _SENTENCE),
+        address=truncated(report.address, _NAME),
         port=_port(report.port),
         own_port=_port(report.own_port),
         round=_number(report.round),
         turn=_number(report.turn),
         max_restarts=report.max_restarts and _number(report.max_restarts),
-        key=whole_text(report.key, _NAME),
+        key=truncated(report.key, _NAME),
         still_since=_time(report.still_since),
-        stacks_for=whole_text(report.stacks_for, _NAME),
+        stacks_for=truncated(report.stacks_for, _NAME),
         exits=report.exits and _exits(report.exits),
         broken=report.broken and _exit(report.broken),
         stacks=report.stacks and _stacks(report.stacks),

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Generic, Literal, TypeVar
 
 from paceline.api.manifest import Job, Manifest
-from paceline.api.scaling import Filed, ScaleRequest
+from paceline.api.scaling import ScaleRequest, StoredScaleRequest
 from paceline.api.status import Phase
 from paceline.errors import FieldError, InputError, NotFoundError
 from paceline.json_types import Json
@@ -102,7 +102,7 @@ def result_of(job: Job, standing: Standing | None, mode: Mode) -> tuple[Result, 
 
 
 def result_of_filing(
-    request: ScaleRequest, existing: Filed | None, mode: Mode
+    request: ScaleRequest, existing: StoredScaleRequest | None, mode: Mode
 ) -> tuple[Result, list[str]]:
     """Returns what applying a scale request would do, and warnings. Raises FieldError."""
     if existing is None or mode == "replace":

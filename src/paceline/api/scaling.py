@@ -1,4 +1,4 @@
-"""The native scale request, its status, and what a job remembers of the one that it is serving."""
+"""The native scale request, its status, and a job's progress with its current request."""
 
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal, Self
@@ -93,7 +93,7 @@ class RequestStatus(Stored):
     def final(self) -> bool:
         return self.phase in ("Succeeded", "Failed")
 
-    def noting(self, condition: str, reason: str, message: str, now: float) -> Self:
+    def with_condition(self, condition: str, reason: str, message: str, now: float) -> Self:
         noted = Condition(condition, "True", reason, message, now)
         return replace(self, reason=reason, message=message, conditions=(*self.conditions, noted))
 
@@ -107,17 +107,20 @@ class RequestStatus(Stored):
             for each in self.conditions
         )
         over = replace(self, phase=phase, conditions=conditions, completion_time=now)
-        return over.noting(phase, reason, message, now)
+        return over.with_condition(phase, reason, message, now)
 
 
 @dataclass(frozen=True)
-class Progress(Stored):
-    """Stored with the job's sizes, in one write, so that no request can change them twice."""
+class ScaleProgress(Stored):
+    """How far the job's current scale request is.
+
+    It is stored in one write with the job's sizes, so that no request can change them twice.
+    """
 
     __pydantic_config__ = ConfigDict(alias_generator=to_camel)
 
     request: str  # its uid
-    status: RequestStatus  # which the request's own is a copy of
+    status: RequestStatus  # the request's own status is a copy of this
     # The sizes change on the way into `settling`.
     stage: Literal["preparing", "script", "pausing", "settling", "failing", "over"]
     deadline: Time  # of the stage
@@ -129,8 +132,8 @@ class Progress(Stored):
 
 
 @dataclass(frozen=True)
-class Filed:
-    """A request as a back end holds it."""
+class StoredScaleRequest:
+    """A scale request as a back end stores it."""
 
     uid: str
     created: float
@@ -138,7 +141,7 @@ class Filed:
     status: RequestStatus
 
     def view(self) -> dict[str, Any]:
-        """As users see it."""
+        """Returns the object that users see."""
         view = self.request.dump()
         view["metadata"] |= {"uid": self.uid, "creationTimestamp": format_time(self.created)}
         return view | {"status": self.status.dump()}

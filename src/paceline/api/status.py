@@ -1,13 +1,18 @@
-"""A job's status: what users read, and all that the lifecycle must remember across a crash."""
+"""A job's status: what users read, and all that the lifecycle must remember across a crash.
 
+Stored keys never change. Where a field has another name than its key, an alias gives the key.
+"""
+
+import base64
 import functools
-from collections.abc import Collection, Iterable
-from dataclasses import dataclass, field
+import zlib
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from enum import StrEnum
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, ConfigDict, PlainSerializer, TypeAdapter
+from pydantic import BeforeValidator, ConfigDict, Field, PlainSerializer, TypeAdapter
 from pydantic.alias_generators import to_camel
 
 
@@ -43,13 +48,32 @@ def from_ranges(ranges: Ranges) -> set[Slot]:
     return set().union(*(_slots_of(role, text) for role, text in ranges.items()))
 
 
-@functools.lru_cache(maxsize=8)  # one decision asks for the same few many times
+@functools.lru_cache(maxsize=8)  # one decision decodes the same ranges many times
 def _slots_of(role: str, runs: str) -> frozenset[Slot]:
-    return frozenset(
-        (role, index)
-        for run in runs.split(",")
-        for index in range(int(run.partition("-")[0]), int(run.rpartition("-")[2]) + 1)
-    )
+    return frozenset((role, index) for run in runs.split(",") for index in _indexes(run))
+
+
+def to_runs(slots: Iterable[Slot]) -> tuple[str, ...]:
+    """Encodes a sequence of slots and keeps its order: ("master:0-0", "worker:0-3")."""
+    runs: list[tuple[str, int, int]] = []
+    for role, index in slots:
+        continues = runs and runs[-1][0] == role and runs[-1][2] == index - 1
+        runs.append((role, runs.pop()[1] if continues else index, index))
+    return tuple(f"{role}:{low}-{high}" for role, low, high in runs)
+
+
+def from_runs(runs: Iterable[str]) -> list[Slot]:
+    parts = (run.rpartition(":") for run in runs)
+    return [(role, index) for role, _, indexes in parts for index in _indexes(indexes)]
+
+
+def _indexes(run: str) -> range:
+    return range(int(run.partition("-")[0]), int(run.rpartition("-")[2]) + 1)
+
+
+def pack_names(names: Sequence[str]) -> str:
+    """Compresses node names. Written out, 10,000 names would fill a third of an etcd value."""
+    return base64.b64encode(zlib.compress(" ".join(names).encode())).decode()
 
 
 def slot_name(slot: Slot) -> str:
@@ -104,7 +128,17 @@ class Incident:
     exit_code: int | None = None
     cause: str | None = None  # see `diagnosis.causes`
     signature: str | None = None  # equal for errors that are the same
-    retry: bool | None = None  # what one of the user's rules says
+    retry: bool | None = None  # what a rule in `monitor.rules` says
+
+    @property
+    def slot(self) -> Slot | None:
+        """The culprit's replica, if there is a culprit."""
+        return None if self.role is None or self.index is None else (self.role, self.index)
+
+    @property
+    def error_id(self) -> str:
+        """A value that is equal for incidents with the same error."""
+        return self.signature or f"{self.reason} {self.exit_code}"
 
 
 @dataclass(frozen=True)
@@ -118,12 +152,12 @@ class Straggler:
 
 @dataclass(frozen=True)
 class StartOver:
-    """A round began the training anew, instead of resuming it."""
+    """A round started the training from the beginning and did not resume it."""
 
     round: int
     time: Time
-    step: int  # its first
-    previous_step: int  # the last of the round before
+    step: int  # the round's first step
+    previous_step: int  # the last step of the previous round
     message: str
 
 
@@ -150,7 +184,7 @@ class Baseline:
 
 @dataclass(frozen=True)
 class Progress:
-    """Of the latest round that has had steps."""
+    """The training progress of the latest round that has made steps."""
 
     round: int
     step: int
@@ -165,7 +199,7 @@ class Progress:
     rate: float | None = None  # steps a second, with this many `replicas`
     replicas: int = 0
     resumed_step: int | None = None
-    earlier_step: int | None = None  # the furthest of the rounds before
+    earlier_step: int | None = None  # the highest step of the earlier rounds
     metrics: dict[str, float] = field(default_factory=dict)
     stragglers: tuple[Straggler, ...] = ()
     started_over: StartOver | None = None  # the latest, which may be of an earlier round
@@ -173,7 +207,7 @@ class Progress:
     first_epoch: int | None = None
     weight: int | None = None  # the kind of count; see `protocol.progress.Confidence`
     baseline: Baseline | None = None
-    first_stage: Baseline | None = None  # of a job whose rounds do one piece of work after another
+    first_stage: Baseline | None = None  # if the job's rounds run several stages in sequence
 
 
 @dataclass(frozen=True)
@@ -189,11 +223,11 @@ class SizeFallback:
 
 @dataclass(frozen=True)
 class Grant:
-    """The scheduler's word. No sizes means that the job is not admitted."""
+    """What the scheduler has given a job. A job without sizes is not admitted."""
 
     sizes: dict[str, int] = field(default_factory=dict)
     devices: dict[str, tuple[str, ...]] = field(default_factory=dict)  # by replica
-    shortfall: str = ""  # why it has less than it asked for
+    shortfall: str = ""  # why the job has less than it asked for
     skipped: Ranges = field(default_factory=dict)  # holes among a role's indexes
     reason: str = ""  # the shortfall in one word, such as Preempted
     queue: str = ""  # whose quota its replicas count against, until the last has gone
@@ -202,7 +236,7 @@ class Grant:
     resized: Time | None = None
     rates: dict[str, float] = field(default_factory=dict)  # that the autoscaler has seen, by size
     timeouts: int = 0  # how many times in a row its replicas have found no nodes
-    not_before: Time | None = None  # and so it gets nothing more until then
+    not_before: Time | None = None  # the end of the back-off after such a timeout
     nodes: dict[str, str] = field(default_factory=dict)  # by replica: the node of its `devices`
 
     @staticmethod
@@ -221,7 +255,7 @@ class Grant:
 
 @dataclass(frozen=True)
 class Ending:
-    """Why a round or a turn is ending, as far as is known before every member has reported."""
+    """Why a round or an attempt is ending, as far as is known before all members report."""
 
     since: Time
     reason: str
@@ -231,27 +265,34 @@ class Ending:
     kind: Kind | None = None  # None: the job is being ended, which is no incident
 
 
-@dataclass(frozen=True)
-class Turn:
-    """One stretch of a member's work within a round. Only roles that restart alone have several."""
+class MemberState(StrEnum):
+    ACTIVE = "playing"
+    HELD = "held"  # started, but a scale request keeps it out of the training
+    ABSENT = "away"  # between two attempts, or removed from the round
+    DROPPED = "retired"  # failed and cannot be retried; the round continues without it
 
-    version: int  # of the round's membership, when it began
+
+@dataclass(frozen=True)
+class Attempt:
+    """One run of a member within a round. Only a member that restarts alone has several."""
+
+    version: int  # the round's membership version when the attempt began
     incarnation: int  # a later incarnation of the member's index is not the member
     since: Time
-    standing: Literal["playing", "held", "away", "retired"] = "playing"
-    again: bool = False  # the index has had an earlier turn in this round
-    young: int = 0  # how many in a row have died young
+    state: Annotated[MemberState, Field(alias="standing")] = MemberState.ACTIVE
+    rejoined: Annotated[bool, Field(alias="again")] = False  # it is not the index's first attempt
+    fast_failures: Annotated[int, Field(alias="young")] = 0  # in a row
     not_before: Time | None = None
     ending: Ending | None = None
 
 
 @functools.lru_cache(maxsize=8)
-def _first_turn(incarnation: int, since: float) -> Turn:
-    return Turn(0, incarnation, since)
+def _first_attempt(incarnation: int, since: float) -> Attempt:
+    return Attempt(0, incarnation, since)
 
 
 @dataclass(frozen=True)
-class Probe:
+class StackRequest:
     """The members have been asked for their ranks' stacks."""
 
     id: str
@@ -262,104 +303,136 @@ class Probe:
 class Group:
     """The open round."""
 
-    members: Ranges  # with those that are away
-    incarnation: int  # the latest that had been given out when it opened
+    members: Ranges  # including absent members that are expected back
+    incarnation: int  # the latest incarnation when the round opened
     port: int
     since: Time
     running: bool = False  # every member has started its ranks
     finished: Ranges = field(default_factory=dict)
     ending: Ending | None = None
     version: int = 0
-    turns: dict[str, Turn] = field(default_factory=dict)  # by replica, but for undisturbed ones
-    ports: dict[str, int] = field(default_factory=dict)  # by replica, where not the usual one
-    shock: Incident | None = None  # the latest that a member has had alone
-    shock_version: int = 0
-    first_finish: Time | None = None  # of a member that trains
-    probe: Probe | None = None
-    suspicion: Incident | None = None  # of a hang, only reported; its time is when silence began
+    # By replica name. A member that is in its first attempt, undisturbed, has no entry.
+    attempts: Annotated[dict[str, Attempt], Field(alias="turns")] = field(default_factory=dict)
+    ports: dict[str, int] = field(default_factory=dict)  # by replica, if not the role's port
+    # The latest incident of a member that restarts alone, and `version` at that time.
+    replica_incident: Annotated[Incident | None, Field(alias="shock")] = None
+    replica_incident_version: Annotated[int, Field(alias="shockVersion")] = 0
+    first_finish: Time | None = None  # when the first member that trains finished
+    stack_request: Annotated[StackRequest | None, Field(alias="probe")] = None
+    # It is only reported. Its time is when the ranks stopped making progress.
+    suspected_hang: Annotated[Incident | None, Field(alias="suspicion")] = None
+    rank_order: tuple[str, ...] = ()  # the slots by group rank; see `to_runs`
+    node_names: str | None = None  # one for each slot of `rank_order`; see `pack_names`
 
-    def turn(self, slot: Slot) -> Turn:
-        own = self.turns.get(slot_name(slot)) if self.turns else None
-        return own or _first_turn(self.incarnation, self.since)
-
-    def standing(self, *standings: str) -> set[Slot]:
-        named = (name.rpartition("-") for name, t in self.turns.items() if t.standing in standings)
-        return {(role, int(index)) for role, _, index in named}
+    def attempt(self, slot: Slot) -> Attempt:
+        own = self.attempts.get(slot_name(slot)) if self.attempts else None
+        return own or _first_attempt(self.incarnation, self.since)
 
     def is_leaving(self, slot: Slot) -> bool:
-        ending = self.turn(slot).ending if self.turns else None
+        """Whether a resize is removing the member."""
+        ending = self.attempt(slot).ending if self.attempts else None
         return bool(ending and ending.planned)
+
+    def nodes(self) -> dict[Slot, str]:
+        """Returns the last known node of each member that has had a node."""
+        if not self.node_names:
+            return {}
+        names = zlib.decompress(base64.b64decode(self.node_names)).decode().split(" ")
+        pairs = zip(from_runs(self.rank_order), names, strict=False)
+        return {slot: name for slot, name in pairs if name}
 
     @property
     def present(self) -> set[Slot]:
         """The members that have a replica in the round now."""
-        return from_ranges(self.members) - self.standing("away")
+        return from_ranges(self.members) - self.absent
+
+    @property
+    def held(self) -> set[Slot]:
+        return self._in_state(MemberState.HELD)
+
+    @property
+    def absent(self) -> set[Slot]:
+        return self._in_state(MemberState.ABSENT)
+
+    @property
+    def dropped(self) -> set[Slot]:
+        return self._in_state(MemberState.DROPPED)
+
+    def _in_state(self, state: MemberState) -> set[Slot]:
+        names = (name.rpartition("-") for name, it in self.attempts.items() if it.state == state)
+        return {(role, int(index)) for role, _, index in names}
 
 
 @dataclass(frozen=True)
-class Stint:
-    """How a helper has fared since the job was last admitted."""
+class HelperStatus:
+    """The state of a helper role since the job was last admitted."""
 
-    begun: bool = False  # it has run, or failed to, so training may start
-    outcome: Literal["", "succeeded", "failed"] = ""  # once it is not to run again
-    spent: int = 0  # the latest incarnation whose end has been dealt with
-    since: Time | None = None  # running
-    young: int = 0
+    started: Annotated[bool, Field(alias="begun")] = False  # or failed to; training may start
+    outcome: Literal["", "succeeded", "failed"] = ""  # set when it will not run again
+    # The latest incarnation whose exit has been handled.
+    handled_incarnation: Annotated[int, Field(alias="spent")] = 0
+    since: Time | None = None  # when it started running
+    fast_failures: Annotated[int, Field(alias="young")] = 0  # in a row
     not_before: Time | None = None
     failures: int = 0
-    mishap: str = ""
+    last_error: Annotated[str, Field(alias="mishap")] = ""
 
 
 @dataclass(frozen=True)
-class Tally:
-    """What the limits of `spec.monitor` are held against."""
+class FailureCounts:
+    """The counters that the limits of `spec.monitor` apply to."""
 
-    restarts: int = 0  # of the whole group, for failures
+    restarts: int = 0  # of the whole group, after failures
     failed: Ranges = field(default_factory=dict)
-    began: Time | None = None  # the round that has just closed
+    last_round_start: Annotated[Time | None, Field(alias="began")] = None
     step: int | None = None  # at the latest failure
-    errors: dict[str, int] = field(default_factory=dict)  # how often each has come without progress
-    bug: str = ""  # the latest of them, if it looks like one
-    bugs: int = 0  # in a row
-    strikes: tuple[tuple[str, str], ...] = ()  # the latest failures, as node and error
-    avoided_after: int = 0  # later incarnations were made to stay off `avoidedNodes`
+    errors: dict[str, int] = field(default_factory=dict)  # repeats of each error without progress
+    bug: str = ""  # the latest error, if it looks like a bug
+    bugs: int = 0  # repeats of that bug in a row
+    # The node and the error of the latest failures.
+    node_failures: Annotated[tuple[tuple[str, str], ...], Field(alias="strikes")] = ()
+    avoided_after: int = 0  # later incarnations were created to avoid `avoidedNodes`
 
 
 @dataclass(frozen=True)
 class Notice:
-    """What the webhook has yet to be told."""
+    """An event that has not been delivered to the webhook yet."""
 
     event: str
     time: Time
     round: int
     reason: str
     message: str
-    tries: int = 1  # with the one that is under way
+    tries: int = 1  # including the current try
 
 
 @dataclass(frozen=True)
-class Ledger:
-    """The lifecycle's own notes. Not a public interface."""
+class InternalStatus:
+    """The state that only the lifecycle reads. It is not a public interface."""
 
     version: Literal[1] = 1
-    incarnation: int = 0  # the latest given out
-    interlude: Phase = Phase.STARTING  # the phase until ranks run again
+    incarnation: int = 0  # the latest that was assigned
+    # The job's phase until its ranks run again.
+    pending_phase: Annotated[Phase, Field(alias="interlude")] = Phase.STARTING
     waiting_since: Time | None = None  # admitted, and not running
-    young_rounds: int = 0  # how many in a row have died young
+    fast_failures: Annotated[int, Field(alias="youngRounds")] = 0  # of rounds, in a row
     not_before: Time | None = None
     restart: str = ""  # the latest restart request that was carried out
-    stacks: str = ""  # likewise, for stacks
+    stacks: str = ""  # the latest request for stacks that was carried out
     launch: int = 1  # which of a shell line's torchrun calls the job is at
-    accounted: tuple[str, ...] = ()  # dead replicas that have been dealt with
-    setbacks: int = 0  # replicas in a row that died while joining a running job
-    setback: str = ""
+    handled_exits: Annotated[tuple[str, ...], Field(alias="accounted")] = ()  # `Replica.identity`
+    # How many replicas in a row died while they were joining a running job, and the last error.
+    join_failures: Annotated[int, Field(alias="setbacks")] = 0
+    join_failure_message: Annotated[str, Field(alias="setback")] = ""
     replace_after: Time | None = None
-    ended_alone: Ranges = field(default_factory=dict)  # were not running when the job ended
-    helpers: dict[str, Stint] = field(default_factory=dict)  # by role
-    tally: Tally = field(default_factory=Tally)
+    ended_alone: Ranges = field(default_factory=dict)  # had exited before the job ended
+    helpers: dict[str, HelperStatus] = field(default_factory=dict)  # by role
+    failure_counts: Annotated[FailureCounts, Field(alias="tally")] = field(
+        default_factory=FailureCounts
+    )
     notices: tuple[Notice, ...] | None = None
-    retried_sizes: dict[str, int] | None = None  # those that get a second try at starting
-    working_sizes: dict[str, int] | None = None  # of the latest round whose script got started
+    retried_sizes: dict[str, int] | None = None  # sizes that get a second try at starting
+    working_sizes: dict[str, int] | None = None  # of the latest round whose script started
 
 
 @dataclass(frozen=True)
@@ -387,16 +460,18 @@ class Status:
     exit_code: int | None = None
     counts: Counts = Counts()
     roles: dict[str, RoleStatus] = field(default_factory=dict)
-    replicas: int = 0  # that exist, whatever they are doing
+    replicas: int = 0  # that exist, in any state
     incident: Incident | None = None
-    default_backoff_limit: int | None = None  # see `lifecycle.retries`
+    default_backoff_limit: int | None = None  # see `lifecycle.failures.failure_policy`
     size_fallback: SizeFallback | None = None
     avoided_nodes: tuple[str, ...] | None = None
     progress: Progress | None = None
     shards: dict[str, ShardStatus] | None = None  # by queue
     grant: Grant = field(default_factory=Grant)
     group: Group | None = None
-    ledger: Ledger = field(default_factory=Ledger)
+    internal: Annotated[InternalStatus, Field(alias="ledger")] = field(
+        default_factory=InternalStatus
+    )
 
     @property
     def final(self) -> bool:
@@ -405,7 +480,10 @@ class Status:
     @property
     def is_first_start(self) -> bool:
         """Whether no round has been opened yet, so that no recovery waits for the job."""
-        return not self.group and self.ledger.interlude is Phase.STARTING
+        return not self.group and self.internal.pending_phase is Phase.STARTING
+
+    def with_internal(self, **changes: Any) -> "Status":
+        return replace(self, internal=replace(self.internal, **changes))
 
     def dump(self) -> dict[str, Any]:
         return dict(_ADAPTER.dump_python(self, mode="json", by_alias=True, exclude_none=True))

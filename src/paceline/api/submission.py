@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from paceline.api.scaling import Progress
+from paceline.api.scaling import ScaleProgress
 from paceline.api.stored import Stored
 
 
@@ -31,4 +31,4 @@ class Requests(Stored):
     rebooted: bool = False  # why it is suspended
     fault: str = ""  # the latest of a drill; see `faults.py`
     vacant: dict[str, str] = field(default_factory=dict)  # ranges of indexes, removed by name
-    scaling: Progress | None = None  # of the latest scale request
+    scaling: ScaleProgress | None = None  # of the latest scale request

@@ -10,8 +10,7 @@ from paceline.api.status import Status, format_time
 from paceline.client.base import Client, Job, seconds_of
 from paceline.errors import PacelineError
 from paceline.json_types import Json
-from paceline.lifecycle.booking import Stretch, add_up, stretches
-from paceline.lifecycle.history import fold
+from paceline.records.history import Interval, add_up, intervals, update_history
 
 PARTS: tuple[Activity, ...] = (
     "queueing",
@@ -48,8 +47,8 @@ def assemble(job: Job, record: Json | None, now: float) -> Json:
     history = _history(status, record, created)
     start = min(created, history.began)
     end = history.end or max(now, history.spans[-1].since)
-    opening = Stretch(start, history.began, history.opening, 0)
-    listed = list(stretches(history, history.spans, end))
+    opening = Interval(start, history.began, history.opening, 0)
+    listed = list(intervals(history, history.spans, end))
     booked = add_up(history.totals, [opening, *listed])
     seconds = {part: booked.get(part, 0) for part in PARTS}
     seconds["queueing"] += booked.get("suspended", 0)
@@ -88,10 +87,10 @@ def _history(status: Status, record: Json | None, created: float) -> History:
     if not status.conditions:  # no controller has looked at it yet
         end = created if status.final else None
         return History(created, "queueing", (Span(created, "queueing"),), end=end)
-    return fold(history, status)
+    return update_history(history, status)
 
 
-def _timeline(listed: list[Stretch]) -> list[Json]:
+def _timeline(listed: list[Interval]) -> list[Json]:
     entries: list[Json] = []
     for each in listed:
         if entries and entries[-1]["activity"] == each.activity:

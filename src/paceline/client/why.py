@@ -5,7 +5,7 @@ import time
 
 from paceline.api.commands import DumpStacks
 from paceline.client.base import FINAL, NO_STATUS_YET, Client, Job, failures_so_far, seconds_of
-from paceline.diagnosis.causes import ADVICE, HANG, NOT_FINITE, STARTED_OVER, WAITS
+from paceline.diagnosis.causes import ADVICE, HANG, NOT_FINITE, START_PATTERNS, STARTED_OVER
 from paceline.errors import NotFoundError, PacelineError
 from paceline.json_types import Json
 
@@ -97,7 +97,7 @@ def _record(client: Client, job: Job, name: str) -> Json:
 def _of_wait(status: Json) -> Json | None:
     """Explains what blocks or has ended the job, unless that is an incident."""
     phase, reason, message = status["phase"], status["reason"], status["message"]
-    sign = next((sign for sign in WAITS if re.search(sign.pattern, message)), None)
+    sign = next((sign for sign in START_PATTERNS if re.search(sign.pattern, message)), None)
     if phase in FINAL:
         explained = phase == "Succeeded" or ("incident" in status and reason not in _NO_INCIDENTS)
     elif phase in ("Restarting", "Scaling"):

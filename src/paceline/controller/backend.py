@@ -17,12 +17,13 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 from paceline.api.manifest import Job
 from paceline.api.plan import Plan
-from paceline.api.scaling import Filed
+from paceline.api.scaling import StoredScaleRequest
 from paceline.api.status import Grant, Phase, Slot, Status
 from paceline.api.submission import Requests
+from paceline.frameworks.contract import RuntimeTraits
 from paceline.lifecycle.health.liveness import LivenessLimits, ReplicaState, SupervisorState
-from paceline.lifecycle.observations import Replica
-from paceline.lifecycle.population import Create, Dismiss, Forget, Kill
+from paceline.lifecycle.inputs import Replica
+from paceline.lifecycle.replica_actions import Create, Dismiss, Forget, Kill
 from paceline.protocol.messages import Hello, Order, Setup, Witnesses
 from paceline.scheduling.admission.reasons import Obstacle
 from paceline.scheduling.admission.start_throttle import StartLimits
@@ -41,7 +42,9 @@ class StoredJob:
     job: Job
     plan: Plan  # the spec with the user's requests, as this back end can run it
     status: Status
-    scale_requests: Sequence[Filed] | None = ()  # oldest first; None while they are not known
+    scale_requests: (
+        Sequence[StoredScaleRequest] | None
+    ) = ()  # oldest first; None while they are not known
     spec_error: str = ""  # why the latest spec is invalid; `job` is then the last valid spec
 
 
@@ -123,7 +126,7 @@ class ReplicaRuntime(Protocol):
     """
 
     limits: LivenessLimits = LivenessLimits()
-    loopback: str | None = None  # the network interface, if all replicas share one machine
+    traits: RuntimeTraits = RuntimeTraits()
 
     @abstractmethod
     def track(self, job: StoredJob) -> None:

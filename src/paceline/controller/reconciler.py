@@ -15,9 +15,9 @@ from paceline.controller.recorders.job_recorders import JobRecorders
 from paceline.controller.stall_detector import StallDetector
 from paceline.controller.supervisors.server import SupervisorServer
 from paceline.controller.workqueue import JobQueue
-from paceline.lifecycle import Decision, decide, obstacles, scaling
-from paceline.lifecycle.observations import Replica
-from paceline.lifecycle.population import Create, DeleteJob, Forget
+from paceline.lifecycle import Decision, decide, obstacles, scale_requests
+from paceline.lifecycle.inputs import Replica
+from paceline.lifecycle.replica_actions import Create, DeleteJob, Forget
 
 _RETRY_SECONDS = 1.0
 _TRAINING = (Phase.RUNNING, Phase.RESTARTING, Phase.SCALING)
@@ -166,7 +166,7 @@ class Reconciler:
         before, pending = job.plan.requests, job.scale_requests
         if pending is None or before.delete or not (pending or before.scaling):
             return
-        requests, wake = scaling.advance(
+        requests, wake = scale_requests.advance(
             job.job,
             job.plan,
             job.status,

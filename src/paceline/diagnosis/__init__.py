@@ -1,1 +1,1 @@
-"""From evidence to cause. Pure."""
+"""Finds the cause of a failure or a slowdown, from exits, output, stacks and step times. Pure."""

@@ -1,4 +1,4 @@
-"""The causes that Paceline tells apart, how it knows them, and what to try. Only data."""
+"""The known causes of failures, the patterns that identify them, and advice for each cause."""
 
 from typing import NamedTuple
 
@@ -7,87 +7,87 @@ STARTED_OVER, NOT_FINITE = "StartedOver", "NotFinite"
 OUT_OF_MEMORY, MISSING_COMMAND = "OutOfMemory", "MissingCommand"
 EVICTION, NODE_LOSS = "Eviction", "NodeLoss"
 EARLY_EXIT, MISMATCH = "EarlyExit", "CollectiveMismatch"
-PEER_LOST = "PeerLost"  # what a victim says, so it is the cause only if no other is found
+PEER_LOST = "PeerLost"  # a secondary error; it is the cause only if no other is found
 
 
-class Sign(NamedTuple):
+class CausePattern(NamedTuple):
     kind: str
     pattern: str
-    advice: str = ""  # in place of its kind's
+    advice: str = ""  # replaces the advice for its kind
 
 
-# Searched for in a process's last error, in any case. The first that matches wins.
-SIGNS = (
-    Sign(
+# Searched for in a process's last error, ignoring case. The first that matches wins.
+ERROR_PATTERNS = (
+    CausePattern(
         "Hardware",
         r"uncorrectable (?:ECC|NVLink) error|\bXid\b.{0,40}\d|fallen off the bus|GPU is lost"
         r"|cudaErrorECCUncorrectable|CUDA_ERROR_(?:ECC|NVLINK)_UNCORRECTABLE|HW Exception"
         r"|devices?(?:\(s\))? (?:is/)?are busy or unavailable|\[Errno 5\] Input/output error",
     ),
-    Sign(
+    CausePattern(
         "GpuOutOfMemory",
         r"(?:CUDA|HIP|XPU|MPS backend)(?: error:| failure)?(?: \d+)? '?out of memory"
         r"|CUDA_ERROR_OUT_OF_MEMORY|cudaErrorMemoryAllocation|CU(?:BLAS|DNN)_STATUS_ALLOC_FAILED"
         r"|OOM when allocating.{0,200}GPU|RESOURCE_EXHAUSTED: Out of memory"
         r"|Out of memory error on GPU",
     ),
-    Sign(
+    CausePattern(
         "DiskFull",
         r"(?:out of|insufficient) shared memory|unable to (?:write to file|allocate shared memory)"
         r"|/dev/shm/.{0,200}No space left",
         "Shared memory is full. Give /dev/shm more room, as with an emptyDir of medium Memory, "
         "or use fewer DataLoader workers.",
     ),
-    Sign(
+    CausePattern(
         "DiskFull",
         r"No space left on device|Disk quota exceeded|local ephemeral storage"
         r"|ephemeral local storage|Usage of EmptyDir volume"
         r"|PytorchStreamWriter failed writing|inline_container\.cc.{0,20}unexpected pos",
     ),
-    Sign(
+    CausePattern(
         OUT_OF_MEMORY,
         r"\b(?:_Array)?MemoryError\b|std::bad_alloc|Cannot allocate memory|can't allocate memory"
         r"|DefaultCPUAllocator: not enough memory|OOM when allocating",
     ),
-    Sign(
+    CausePattern(
         OUT_OF_MEMORY,
         r"DataLoader worker \(pid \d+\) is killed by signal: Killed",
         "A DataLoader worker was killed, most likely for lack of memory. Use fewer workers or a "
         "smaller prefetch_factor, or raise the memory limit.",
     ),
-    Sign(
+    CausePattern(
         EXCEPTION,
         r"DataLoader worker \(pid.{0,200} (?:is killed by signal|exited unexpectedly)",
         "A DataLoader worker died, so look at the dataset's code and not at this traceback. With "
         "num_workers=0 the fault shows where it happens.",
     ),
-    Sign(
+    CausePattern(
         "MissingModule",
         r"ModuleNotFoundError|No module named|cannot open shared object file",
     ),
-    Sign(
+    CausePattern(
         MISSING_COMMAND,
         r"command not found|: not found\s*\Z|can't open file .*\[Errno 2\]|\Acannot start "
         r"(?!the rendezvous)|executable file not found|\Ain _execute_child: FileNotFoundError",
     ),
-    Sign(
+    CausePattern(
         EXCEPTION,
         r"\b(?:FileNotFound|NotADirectory|IsADirectory|Permission)Error: ",
         "Check that path as the rank sees it. A relative one starts from workingDir, and a pod has "
         "only its image and its volumes.",
     ),
-    Sign(
+    CausePattern(
         MISMATCH,
         r"op\.preamble\.length <= op\.nbytes|Detected mismatch between collectives",
     ),
-    # A rank that gave up waiting. The one that it waited for is to blame.
-    Sign(
+    # A rank's wait timed out. The rank that it waited for is to blame.
+    CausePattern(
         HANG,
         r"Timed out waiting \d+ms for|Application timeout caused pair closure"
         r"|Watchdog caught collective operation timeout|failed to pass monitoredBarrier"
         r"|DistStoreError: (?:Timed out|wait timeout|Socket Timeout)",
     ),
-    Sign(
+    CausePattern(
         PEER_LOST,
         r"Connection (?:reset|closed) by (?:remote )?peer|Broken pipe|Connection was likely closed"
         r"|Socket closed|connectFullMesh failed|remote process exit|ncclRemoteError"
@@ -98,7 +98,7 @@ SIGNS = (
         r"|Poll error condition|Ring Allreduce failed|Pull dense failed"
         r"|Failed to recv, got 0 bytes|DistNetworkError",
     ),
-    Sign(
+    CausePattern(
         "Nccl",
         r"NCCL error|nccl(?:System|Internal|UnhandledCuda)Error|ncclInvalid(?:Usage|Argument)"
         r"|NCCL communicator was aborted",
@@ -106,27 +106,29 @@ SIGNS = (
 )
 
 # Searched for in the message of a job that cannot start.
-WAITS = (
-    Sign(MISSING_COMMAND, r"the command .* (?:was not found|is not executable)|working folder"),
-    Sign(
+START_PATTERNS = (
+    CausePattern(
+        MISSING_COMMAND, r"the command .* (?:was not found|is not executable)|working folder"
+    ),
+    CausePattern(
         "MissingImage",
         r"the image .* cannot be pulled",
         "Check the image's name and tag, and the pod's imagePullSecrets.",
     ),
-    Sign(
+    CausePattern(
         "Unschedulable",
         r"its pod cannot be scheduled",
         "Ask for fewer resources, loosen the pod's selectors, or lower minReplicas.",
     ),
-    Sign("Quota", r"exceeded quota", "Ask for less, or have the namespace's quota raised."),
-    Sign(
+    CausePattern("Quota", r"exceeded quota", "Ask for less, or have the namespace's quota raised."),
+    CausePattern(
         "CannotStart",
         r"its (?:pod|container \S+) cannot start|is forbidden|cannot be created",
         "Mend what the message names; `kubectl describe pod` has more.",
     ),
 )
 
-# By cause, and for what is no incident by the job's reason or its phase.
+# By cause. Without an incident, by the job's reason or phase.
 ADVICE = {
     EXCEPTION: "Mend the error above. If it comes and goes, raise runPolicy.backoffLimit.",
     STARTED_OVER: "If the job had written checkpoints, suspend it and copy them now. "

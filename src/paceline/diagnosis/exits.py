@@ -1,4 +1,4 @@
-"""Tells what ended one process, and whether it caused a round to fall or only fell with it."""
+"""Finds why a process ended, and whether its exit is a cause or a result of a failure."""
 
 import re
 from collections.abc import Sequence
@@ -11,23 +11,23 @@ from weakref import WeakKeyDictionary
 from paceline.api.monitor import Rule
 from paceline.api.patterns import searcher
 from paceline.diagnosis import causes
-from paceline.diagnosis.words import Words, printable, signature
+from paceline.diagnosis.error_output import ErrorOutput, printable, signature
 from paceline.protocol.messages import Exit
 
 _MAX_DETAIL = 200
-# How a shell tells of the signal that ended its command.
+# The exit codes with which a shell reports that a signal ended its command.
 _SIGNALS = {132: "SIGILL", 135: "SIGBUS", 136: "SIGFPE", 137: "SIGKILL", 139: "SIGSEGV"}
-_REFUSAL = "paceline.train.messages.DirectoryError: "  # every round would be refused alike
+_REFUSAL = "paceline.train.messages.DirectoryError: "  # every retry would be refused too
 _NOT_STARTED = (126, 127)
 _NOT_QUOTED = "its output may hold a Secret, so it is not quoted here; see `paceline logs`"
 
 
 class Blame(IntEnum):
-    """The lowest is the culprit; among equals, the earliest."""
+    """Ranks faults as causes. The lowest value is the culprit; among equals, the earliest."""
 
     DISRUPTION = 0  # explains any exit around it
     OWN_ERROR = 1
-    FALLOUT = 2
+    SECONDARY = 2  # a result of another rank's fault
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Diagnosis:
     advice: str = ""
     trace: str = ""
     detail: str = ""  # the error, in one line
-    raised: bool = False  # its last words are a traceback
+    raised: bool = False  # its output ends with a traceback
     retry: bool | None = None
 
 
@@ -49,8 +49,8 @@ class _UserRule(NamedTuple):
     retry: bool | None
 
 
-# Each decision about a falling round looks at all of its exits again, and they may be thousands.
-# What is found lasts as long as the report that has the exit.
+# Each decision about a failing round reads all of its exits again, and there may be thousands.
+# An entry lives as long as the report that has the exit.
 _FOUND: WeakKeyDictionary[Exit, tuple[Sequence[Rule], Diagnosis]] = WeakKeyDictionary()
 
 
@@ -74,13 +74,13 @@ def describe(exit_: Exit, replica: str, rules: Sequence[Rule] = ()) -> str:
     return f"{who} {how}" + (f": {detail}" if detail else "")
 
 
-# A replica's next report brings its earlier exits anew.
+# A replica's next report repeats its earlier exits as new objects.
 @lru_cache(maxsize=2048)
 def _diagnose(exit_: Exit, rules: tuple[_UserRule, ...]) -> Diagnosis:
     if exit_.stale:
         return Diagnosis("", Blame.DISRUPTION)
-    words = Words(exit_.tail)
-    found, text = _built_in(exit_, words), f"{printable(exit_.printed)}\n{words.text}"
+    output = ErrorOutput(exit_.tail)
+    found, text = _built_in(exit_, output), f"{printable(exit_.printed)}\n{output.text}"
     if rule := next((rule for rule in rules if searcher(rule.pattern)(text)), None):
         cause = rule.kind or found.cause
         advice = found.advice if cause == found.cause else causes.ADVICE.get(cause, "")
@@ -88,21 +88,21 @@ def _diagnose(exit_: Exit, rules: tuple[_UserRule, ...]) -> Diagnosis:
     if exit_.private:
         found = replace(found, trace="", detail="" if exit_.signal else _NOT_QUOTED)
     is_victim = found.cause in (causes.PEER_LOST, causes.HANG)
-    return replace(found, blame=Blame.FALLOUT) if is_victim else found
+    return replace(found, blame=Blame.SECONDARY) if is_victim else found
 
 
-def _built_in(exit_: Exit, words: Words) -> Diagnosis:
+def _built_in(exit_: Exit, output: ErrorOutput) -> Diagnosis:
     signal = exit_.signal or _SIGNALS.get(exit_.code, "")
     # An error in native code aborts; any other signal came from outside or from a real crash.
-    spoke = signal in ("", "SIGABRT", "SIGINT") and not exit_.out_of_memory
+    output_explains = signal in ("", "SIGABRT", "SIGINT") and not exit_.out_of_memory
     crashed = bool(signal) or exit_.code == 134
-    file, function, code = words.place(crashed=crashed)
-    error = f"in {function}: {words.error}" if words.raised else words.error
-    is_refused = spoke and _REFUSAL in error
+    file, function, code = output.place(crashed=crashed)
+    error = f"in {function}: {output.error}" if output.raised else output.error
+    is_refused = output_explains and _REFUSAL in error
     if is_refused:
         cause, advice = causes.EXCEPTION, "Do as the error says, and run the job again."
-    elif spoke and (sign := _sign_in(error, words.origin)):
-        cause, advice = sign.kind, sign.advice
+    elif output_explains and (pattern := _first_match(error, output.origin)):
+        cause, advice = pattern.kind, pattern.advice
     elif exit_.out_of_memory:
         cause, advice = causes.OUT_OF_MEMORY, ""
     elif signal:
@@ -110,26 +110,28 @@ def _built_in(exit_: Exit, words: Words) -> Diagnosis:
     elif exit_.code in _NOT_STARTED:
         cause, advice = causes.MISSING_COMMAND, ""
     else:
-        cause, advice = causes.EXCEPTION if words.raised else causes.EXIT, ""
-    line = words.line if spoke else ""
+        cause, advice = causes.EXCEPTION if output.raised else causes.EXIT, ""
+    line = output.line if output_explains else ""
     return Diagnosis(
         cause,
         Blame.OWN_ERROR,
         signature(cause, signal, line, file, function, code),
         advice or causes.ADVICE[cause],
-        words.trace(crashed=crashed) or printable(exit_.printed),
-        line[:_MAX_DETAIL] if spoke or exit_.signal else words.line[:_MAX_DETAIL],
-        raised=words.raised and not signal,
+        output.trace(crashed=crashed) or printable(exit_.printed),
+        line[:_MAX_DETAIL] if output_explains or exit_.signal else output.line[:_MAX_DETAIL],
+        raised=output.raised and not signal,
         retry=False if is_refused else None,
     )
 
 
-def _sign_in(*errors: str) -> causes.Sign | None:
-    said = [error for error in errors if error]
-    return next((s for s in causes.SIGNS for e in said if _compiled(s.pattern).search(e)), None)
+def _first_match(*errors: str) -> causes.CausePattern | None:
+    texts = [error for error in errors if error]
+    return next(
+        (s for s in causes.ERROR_PATTERNS for e in texts if _compiled(s.pattern).search(e)), None
+    )
 
 
 @cache
 def _compiled(pattern: str) -> re.Pattern[str]:
-    """Late, because most controllers never see a failure."""
+    """Compiles on first use, because most controllers never see a failure."""
     return re.compile(pattern, re.IGNORECASE)

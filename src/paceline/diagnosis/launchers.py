@@ -1,4 +1,4 @@
-"""Reads from a launcher's last words what went wrong, and in which worker."""
+"""Reads from the end of a launcher's output what went wrong, and in which worker."""
 
 import re
 from dataclasses import replace
@@ -7,7 +7,7 @@ from paceline.protocol.messages import Exit
 
 _WORKER = r"\S+-worker-(?P<index>\d{1,6})(?![\w-])\S*"
 _REPORTS = (
-    # Open MPI. Of a rank that merely exits with an error it names no host.
+    # Open MPI. It names no host for a rank that only exits with an error.
     re.compile(
         rf"noticed that process rank (?P<rank>\d{{1,9}}) with PID \d+ on node\s+{_WORKER}"
         r"\s+exited\s+on\s+signal\s+(?P<signal>\d\d?)\b"
@@ -24,7 +24,7 @@ _SIGNALS = {6: "SIGABRT", 7: "SIGBUS", 8: "SIGFPE", 9: "SIGKILL", 11: "SIGSEGV",
 
 
 def dead_rank(exit_: Exit) -> tuple[int, Exit] | None:
-    """The worker's index and the rank's own exit, if the launcher said which was killed."""
+    """Returns the worker's index and the rank's exit, if the launcher names a killed rank."""
     for report in _REPORTS:
         if found := report.search(exit_.tail):
             number = int(found["signal"])
@@ -41,7 +41,7 @@ def dead_rank(exit_: Exit) -> tuple[int, Exit] | None:
 
 
 def framed_message(text: str) -> str:
-    """If `text` ends in Open MPI's messages: what the stand-in said, or how the first begins."""
+    """If `text` ends in Open MPI's messages, returns our ssh shim's error or the first one."""
     _, *parts = _RULE.split(text)
     if not parts or parts[-1]:
         return ""

@@ -1,4 +1,4 @@
-"""Finds the rank that holds the others up, from their stacks. It names none without a reason."""
+"""Compares the stacks of ranks to find the rank that the other ranks wait for."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from paceline.api.status import Slot, slot_name
+from paceline.diagnosis.error_output import printable
 from paceline.diagnosis.excerpts import is_own
-from paceline.diagnosis.words import printable
 from paceline.protocol.messages import Frame, Stack
 
 # A rank waits for its peers if its innermost frame is in such a file, or is or makes such a call.
@@ -23,20 +23,20 @@ _COLLECTIVE_LINE = re.compile(
 _MAX_NAMED = 4
 
 
-class Seen(NamedTuple):
+class RankStack(NamedTuple):
     slot: Slot
     stack: Stack
 
 
 @dataclass(frozen=True)
 class Finding:
-    odd: Seen | None
+    outlier: RankStack | None
     text: str
 
 
-def grouped(seen: Iterable[Seen]) -> list[list[Seen]]:
-    """Ranks at the same place. The smallest group comes first, as the likeliest to matter."""
-    groups: dict[object, list[Seen]] = {}
+def grouped(seen: Iterable[RankStack]) -> list[list[RankStack]]:
+    """Groups ranks with equal stacks. The smallest group, the likeliest culprit, is first."""
+    groups: dict[object, list[RankStack]] = {}
     for each in sorted(seen, key=lambda each: each.stack.rank):
         stack = each.stack
         state = stack.state if stack.state == "stopped" or not stack.frames else ""
@@ -54,12 +54,15 @@ def is_waiting(stack: Stack) -> bool:
 
 
 def has_left_script(stack: Stack) -> bool:
-    """It is in an exit handler, or waits for its threads."""
+    """Whether the rank is in an exit handler, or waits for its threads."""
     return bool(stack.frames) and stack.frames[0].function in ("_shutdown", "_exit_function")
 
 
-def odd_one_out(seen: Sequence[Seen], *, awaited: bool = False) -> Finding:
-    """`awaited` says that other ranks have given up waiting, and are not among these."""
+def find_outlier(seen: Sequence[RankStack], *, awaited: bool = False) -> Finding:
+    """Finds the rank whose stack differs, if the stacks clearly show one.
+
+    `awaited` says that other ranks timed out waiting, and are not in `seen`.
+    """
     if not seen:
         return Finding(None, "no stacks could be taken")
     waiting = [each for each in seen if is_waiting(each.stack)]
@@ -83,11 +86,11 @@ def odd_one_out(seen: Sequence[Seen], *, awaited: bool = False) -> Finding:
     if few:
         return Finding(None, f"no rank stands out: they are in {len(few) + 1} different places")
     who = "the one that was left" if len(most) == 1 else "each"
-    return Finding(None, f"no rank stands out: {who} {doing(most[0].stack)}")
+    return Finding(None, f"no rank stands out: {who} {describe_stack(most[0].stack)}")
 
 
-def doing(stack: Stack) -> str:
-    """Like `sleeps at train.py:12 in load`."""
+def describe_stack(stack: Stack) -> str:
+    """Says what a rank does, like `sleeps at train.py:12 in load`."""
     own = own_frame(stack)
     where = f" at {own.file.rpartition('/')[2]}:{own.line} in {own.function}" if own else ""
     if stack.state == "stopped":
@@ -107,7 +110,7 @@ def doing(stack: Stack) -> str:
 
 
 def own_frame(stack: Stack) -> Frame | None:
-    """The innermost that is the user's, or else the innermost."""
+    """Returns the innermost frame of the user's code, or else the innermost frame."""
     own = [frame for frame in stack.frames if is_own(frame.file)]
     return (own or stack.frames)[-1] if stack.frames else None
 
@@ -118,15 +121,15 @@ def _sleeps(stack: Stack) -> bool:
 
 
 def _collective(stack: Stack) -> str:
-    """By the name under which the user's code called it."""
+    """Returns the name under which the user's code called the collective."""
     calls = stack.frames[stack.frames.index(own_frame(stack)) + 1 :]
     names = (f.function for f in calls if not re.match(r"_|wrap|inner|decorate", f.function))
     return next(names, "a collective")
 
 
-def _named(odd: Sequence[Seen], rest: Sequence[Seen]) -> Finding:
-    first, *others = sorted(odd, key=lambda each: each.stack.rank)
-    text = f"rank {first.stack.rank} ({slot_name(first.slot)}) {doing(first.stack)}"
+def _named(outlier: Sequence[RankStack], rest: Sequence[RankStack]) -> Finding:
+    first, *others = sorted(outlier, key=lambda each: each.stack.rank)
+    text = f"rank {first.stack.rank} ({slot_name(first.slot)}) {describe_stack(first.stack)}"
     if others:
         ranks = ", ".join(str(each.stack.rank) for each in others[:_MAX_NAMED])
         more = ", ..." if others[_MAX_NAMED:] else ""
@@ -134,5 +137,5 @@ def _named(odd: Sequence[Seen], rest: Sequence[Seen]) -> Finding:
     if rest:
         most = grouped(rest)[-1]
         who = f"each of {len(most)} others" if most[1:] else f"rank {most[0].stack.rank}"
-        text += f", while {who} {doing(most[0].stack)}"
+        text += f", while {who} {describe_stack(most[0].stack)}"
     return Finding(first, text)

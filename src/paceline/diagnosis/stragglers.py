@@ -8,12 +8,12 @@ from paceline.protocol.progress import RankProgress
 
 _SLOWDOWN = 1.3
 _LEAST_SHARE = 0.1  # of a step's time, that a rank must cost its peers
-_LAG_SECONDS = 2.0  # by which one replica's news may be older than another's
+_LAG_SECONDS = 2.0  # by which the reports of two replicas may differ in age
 _MOST_NAMED = 3
 
 
 def stragglers(traces: list[tuple[Slot, RankProgress]]) -> tuple[Straggler, ...]:
-    """The slowest first. Peers are ranks of the same role."""
+    """Returns the stragglers, slowest first. Each rank is compared within its role."""
     found: list[Straggler] = []
     for role in sorted({slot[0] for slot, _ in traces}):
         peers = [each for each in traces if each[0][0] == role]
@@ -21,15 +21,15 @@ def stragglers(traces: list[tuple[Slot, RankProgress]]) -> tuple[Straggler, ...]
     return tuple(sorted(found, key=lambda each: -each.slowdown)[:_MOST_NAMED])
 
 
-def _usual(values: list[float]) -> float:
-    """The lower median, so that one of two can be slow."""
+def _lower_median(values: list[float]) -> float:
+    """With the lower median, one of two ranks can be a straggler."""
     return sorted(values)[(len(values) - 1) // 2]
 
 
 def _by_own_work(peers: list[tuple[Slot, RankProgress]]) -> Iterator[Straggler]:
-    """In lockstep all make their steps together, and the slow one is who never waits."""
+    """For synchronous training, where all steps end together and the slow rank never waits."""
     timed = [(slot, trace, trace.busy) for slot, trace in peers if trace.busy]
-    usual = _usual([busy[1] for _, _, busy in timed]) if timed else 0
+    usual = _lower_median([busy[1] for _, _, busy in timed]) if timed else 0
     for slot, trace, (least, _) in timed if usual > 0 else ():
         step = trace.seconds[0] if trace.seconds else least
         if least > _SLOWDOWN * usual and least - usual > _LEAST_SHARE * step:
@@ -37,9 +37,9 @@ def _by_own_work(peers: list[tuple[Slot, RankProgress]]) -> Iterator[Straggler]:
 
 
 def _by_steps(peers: list[tuple[Slot, RankProgress]]) -> Iterator[Straggler]:
-    """It must also have fallen behind, which a rank in lockstep cannot, however it prints."""
+    """For asynchronous training, where a slow rank also falls behind in steps."""
     timed = [(slot, trace, trace.seconds) for slot, trace in peers if trace.seconds]
-    usual = _usual([seconds[1] for _, _, seconds in timed]) if timed else 0
+    usual = _lower_median([seconds[1] for _, _, seconds in timed]) if timed else 0
     if usual <= 0:
         return
     ahead = median(t.count.step for _, t, seconds in timed if seconds[1] <= usual)

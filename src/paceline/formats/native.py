@@ -4,7 +4,7 @@ from paceline.api.documents import Document
 from paceline.api.manifest import Job
 from paceline.api.overlay import pod_of
 from paceline.formats.bundle import Bundle, check_name
-from paceline.frameworks import conduct_of, settle
+from paceline.frameworks import apply_defaults, role_policy_of
 from paceline.frameworks.helpers import without_helpers
 
 
@@ -12,9 +12,9 @@ def read(document: Document, bundle: Bundle) -> None:
     job = Job.model_validate(document.value)
     for name in without_helpers(job).spec.roles:
         pod = pod_of(job, name)
-        if bundle.command and not pod.command and conduct_of(job, name).needs_command:
+        if bundle.command and not pod.command and role_policy_of(job, name).needs_command:
             job = job.with_role(name, command=[*bundle.command, *pod.main.args])
     check_name(job, bundle.jobs, "job")
-    job, warnings = settle(job)
+    job, warnings = apply_defaults(job)
     bundle.jobs.append((job, document))
     bundle.warn(document, warnings)

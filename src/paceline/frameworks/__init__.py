@@ -1,11 +1,11 @@
-"""Per framework: its roles, and how its ranks are wired together. Pure."""
+"""Knows each framework's roles and the environment variables that its ranks need. Pure."""
 
 import re
 from dataclasses import replace
 
 from paceline.api.manifest import Job
 from paceline.api.overlay import pod_of
-from paceline.api.plan import Conduct, Plan, RolePlan
+from paceline.api.plan import Plan, RolePlan, RolePolicy
 from paceline.api.status import from_ranges
 from paceline.api.submission import Requests
 from paceline.errors import FieldError
@@ -20,7 +20,7 @@ from paceline.frameworks import (
     tensorflow,
     xgboost,
 )
-from paceline.frameworks.contract import Framework, Seat, as_equals, literal
+from paceline.frameworks.contract import Framework, ReplicaContext, default_role_policy, literal
 from paceline.protocol.messages import FrameworkEnv
 
 _REFERENCE = re.compile(r"\$\((\w+)\)")
@@ -47,17 +47,17 @@ def framework_of(job: Job, role: str = "") -> Framework:
     return FRAMEWORKS[job.spec.framework]
 
 
-def settle(job: Job) -> tuple[Job, list[FieldError]]:
-    """The job with every default made explicit, and warnings. Settling twice changes nothing."""
+def apply_defaults(job: Job) -> tuple[Job, list[FieldError]]:
+    """Checks a job, and returns it with explicit defaults and with warnings. It is idempotent."""
     helpers.check(job)
-    settled, warnings = _settle(helpers.without_helpers(job))
+    result, warnings = _framework_defaults(helpers.without_helpers(job))
     for name in helpers.helpers_of(job):
         role = job.spec.roles[name].model_copy(update={"min_replicas": 1, "max_replicas": 1})
-        settled = settled.with_spec(roles=settled.spec.roles | {name: role})
-    return settled, warnings + _doubts_on_scope(settled)
+        result = result.with_spec(roles=result.spec.roles | {name: role})
+    return result, warnings + _scope_warnings(result)
 
 
-def _settle(job: Job) -> tuple[Job, list[FieldError]]:
+def _framework_defaults(job: Job) -> tuple[Job, list[FieldError]]:
     framework = framework_of(job)
     for name, role in job.spec.roles.items():
         if framework.roles and name not in framework.roles:
@@ -72,60 +72,64 @@ def _settle(job: Job) -> tuple[Job, list[FieldError]]:
     for block in {"tensorflow", "mpi"} - {framework.settings}:
         if getattr(job.spec, block):
             raise FieldError(("spec", block), f"means nothing to {job.spec.framework}; remove it")
-    return framework.settle(job)
+    return framework.apply_defaults(job)
 
 
-def _doubts_on_scope(job: Job) -> list[FieldError]:
+def _scope_warnings(job: Job) -> list[FieldError]:
     job, name = helpers.without_helpers(job), job.spec.framework
     if job.spec.monitor.restart_scope != "Replica" or name == "generic":
         return []
-    if any(_own_conduct(job, role).alone for role in job.spec.roles):
+    if any(_framework_policy(job, role).restarts_alone for role in job.spec.roles):
         return []
     problem = f"suits only ranks that do not talk: a {name} group cannot take one back"
-    if all(_own_conduct(job, role).duty != "ranks" for role in job.spec.roles):
+    if all(_framework_policy(job, role).duty != "ranks" for role in job.spec.roles):
         problem = "changes nothing: the launcher ends with any of its ranks"
     return [FieldError(("spec", "monitor", "restartScope"), problem)]
 
 
-def conduct_of(job: Job, role: str) -> Conduct:
+def role_policy_of(job: Job, role: str) -> RolePolicy:
+    """Returns the framework's policy for a role, as changed by `spec.monitor`."""
     if job.spec.roles[role].helper:
-        return helpers.CONDUCT
-    conduct, monitor = _own_conduct(helpers.without_helpers(job), role), job.spec.monitor
-    holds_state = conduct.serves and not conduct.alone  # such as a part of the model
-    if monitor.restart_scope == "Replica" and conduct.duty == "ranks" and not conduct.alone:
-        conduct = replace(conduct, alone=True, named=bool(framework_of(job).port))
-    if monitor.max_failure_rate is not None and conduct.alone and not holds_state:
-        conduct = replace(conduct, expendable=True)
-    return conduct
+        return helpers.ROLE_POLICY
+    policy, monitor = _framework_policy(helpers.without_helpers(job), role), job.spec.monitor
+    holds_state = policy.is_server and not policy.restarts_alone  # such as a part of the model
+    if monitor.restart_scope == "Replica" and policy.duty == "ranks" and not policy.restarts_alone:
+        policy = replace(policy, restarts_alone=True, stable_name=bool(framework_of(job).port))
+    if monitor.max_failure_rate is not None and policy.restarts_alone and not holds_state:
+        policy = replace(policy, optional=True)
+    return policy
 
 
-def _own_conduct(job: Job, role: str) -> Conduct:
+def _framework_policy(job: Job, role: str) -> RolePolicy:
     framework = framework_of(job)
-    if framework.conduct:
-        return framework.conduct(job, role)
-    return as_equals(job, role, framework.roles)
+    if framework.role_policy:
+        return framework.role_policy(job, role)
+    return default_role_policy(job, role, framework.roles)
 
 
 def port_of(job: Job, role: str) -> int:
     return job.spec.roles[role].port or framework_of(job, role).port
 
 
-def wiring_of(seat: Seat) -> FrameworkEnv:
-    job, addresses = seat.job, helpers.addresses(seat)
-    if addresses and not job.spec.roles[seat.role].helper:
-        seat = replace(seat, job=helpers.without_helpers(job))
-    wiring, known = framework_of(job, seat.role).wire(seat), job.spec.roles[seat.role].known_as
-    variables = wiring["variables"] = wiring["variables"] | addresses
+def framework_env_of(context: ReplicaContext) -> FrameworkEnv:
+    """Returns the environment variables and files of one replica in one round."""
+    job, addresses = context.job, helpers.addresses(context)
+    if addresses and not job.spec.roles[context.role].helper:
+        context = replace(context, job=helpers.without_helpers(job))
+    env, known = (
+        framework_of(job, context.role).build_env(context),
+        job.spec.roles[context.role].known_as,
+    )
+    variables = env["variables"] = env["variables"] | addresses
     for name, text in known.env.items() if known else ():
-        wiring["defaults"][name] = _REFERENCE.sub(
-            lambda m: variables.get(m[1], m[0]), literal(text)
-        )
-        if any(each in wiring["volatile"] for each in _REFERENCE.findall(text)):
-            wiring["volatile"].append(name)
-    return wiring
+        env["defaults"][name] = _REFERENCE.sub(lambda m: variables.get(m[1], m[0]), literal(text))
+        if any(each in env["volatile"] for each in _REFERENCE.findall(text)):
+            env["volatile"].append(name)
+    return env
 
 
 def plan_of(job: Job, requests: Requests) -> Plan:
+    """Reduces a job and the requests made since its submission to what the lifecycle needs."""
     vacant = from_ranges(requests.vacant)
     training = helpers.without_helpers(job).spec.roles
     order = filter(training.__contains__, framework_of(job).roles or sorted(training))
@@ -140,7 +144,7 @@ def plan_of(job: Job, requests: Requests) -> Plan:
             processes=role.processes,
             restart_policy=role.restart_policy,
             resources=pod_of(job, name).resources,
-            conduct=conduct_of(job, name),
+            policy=role_policy_of(job, name),
             port=port_of(job, name),
             vacant=frozenset(index for of, index in vacant if of == name),
         )

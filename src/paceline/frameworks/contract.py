@@ -1,12 +1,25 @@
-"""What a framework module provides."""
+"""The interface between a framework module and the rest of Paceline."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from paceline.api.manifest import Job
-from paceline.api.plan import Conduct
+from paceline.api.plan import RolePolicy
 from paceline.errors import FieldError
 from paceline.protocol.messages import FrameworkEnv
+
+
+@dataclass(frozen=True)
+class RuntimeTraits:
+    """The facts about a back end's replicas that a framework's environment depends on."""
+
+    loopback: str = ""  # the loopback interface's name, if all replicas share one machine
+    containers: bool = False  # each replica has an image and a root file system of its own
+    interface: str = ""  # the network interface of a replica that has a network of its own
+    resolves_known_as: bool = False  # the host names of `knownAs` resolve
+
+
+POD_TRAITS = RuntimeTraits(containers=True, interface="eth0", resolves_known_as=True)
 
 
 @dataclass(frozen=True)
@@ -15,16 +28,16 @@ class Peer:
 
     role: str
     index: int
-    address: str  # an IP address, unless its role is `named` or runs unwrapped
-    port: int  # its own, if the framework has a `port`; the same for all of a round
-    turn: int = 0  # the membership version at which it last joined; no two turns of it are alike
-    again: bool = False  # its index has had an earlier turn in this round
-    training: bool = True  # False while it is away, held back, starting or leaving
+    address: str  # an IP address, unless its role has `stable_name` or runs unwrapped
+    port: int  # its own, if the framework has a `port`; it never changes within a round
+    attempt: int = 0  # the membership version at which it last joined
+    rejoined: bool = False  # its index has had an earlier attempt in this round
+    training: bool = True  # False while it is absent, held, starting or leaving
 
 
 @dataclass(frozen=True)
-class Seat:
-    """One replica in one round."""
+class ReplicaContext:
+    """Everything that a framework may use to build one replica's environment in one round."""
 
     job: Job
     uid: str
@@ -34,9 +47,9 @@ class Seat:
     host: str  # of the round's rendezvous
     port: int
     env: Mapping[str, str]  # the user's own
-    loopback: str | None  # the interface's name, where all replicas share one machine
-    supervised: bool = True  # whether every replica of the job is
-    # In the order of their ranks, and this one among them. Before its round they are a guess.
+    runtime: RuntimeTraits
+    supervised: bool = True  # whether every replica of the job has a supervisor
+    # In rank order, including this replica. Before the round opens, this list is a guess.
     peers: Sequence[Peer] = ()
     helpers: Mapping[str, str] = field(default_factory=dict)  # their addresses, by role
 
@@ -49,7 +62,7 @@ class Seat:
 
 
 def literal(text: str) -> str:
-    """A wiring's values are templates; this one stands for just `text`."""
+    """Escapes `text`, because the values of a framework's environment are templates."""
     return text.replace("{", "{{").replace("}", "}}")
 
 
@@ -58,33 +71,36 @@ def endpoint(address: str, port: int) -> str:
 
 
 def host_name(job: str, peer: Peer) -> str:
-    """Horovod never again uses a name under which a rank has failed, so each turn has its own."""
-    return f"{job}-{peer.role}-{peer.index}" + (f"-{peer.turn}" if peer.again else "")
+    """Returns a new name for each attempt, because Horovod never reuses a failed host."""
+    return f"{job}-{peer.role}-{peer.index}" + (f"-{peer.attempt}" if peer.rejoined else "")
 
 
-def as_equals(job: Job, role: str, order: Sequence[str]) -> Conduct:
-    """One group, which is done when all are, or under `successPolicy: Leader` when the first is."""
+def default_role_policy(job: Job, role: str, order: Sequence[str]) -> RolePolicy:
+    """One gang, in which all must succeed, or under `successPolicy: Leader` only the first."""
     if job.spec.success_policy != "Leader":
-        return Conduct()
+        return RolePolicy()
     first = next(name for name in order or sorted(job.spec.roles) if name in job.spec.roles)
-    return Conduct(awaited="first" if role == first else "none")
+    return RolePolicy(must_succeed="first" if role == first else "none")
 
 
 @dataclass(frozen=True)
 class Framework:
+    """A framework's roles, its checks of a job, and the environment that its ranks need."""
+
     roles: tuple[str, ...]  # in the order of their ranks; empty allows any
-    wire: Callable[[Seat], FrameworkEnv]
-    settle: Callable[[Job], tuple[Job, list[FieldError]]] = lambda job: (job, [])
+    build_env: Callable[[ReplicaContext], FrameworkEnv]
+    # Returns the job with the framework's defaults, and warnings. Raises FieldError.
+    apply_defaults: Callable[[Job], tuple[Job, list[FieldError]]] = lambda job: (job, [])
     takes_over_torchrun: bool = False
-    # False spares a large job the list: its wiring then gets no `Seat.peers`.
+    # If False, `ReplicaContext.peers` is empty, which saves time in a large job.
     lists_peers: bool = True
     # Tells an image's own entrypoint how many ranks to start, where that is several.
     processes_variable: str = ""
-    conduct: Callable[[Job, str], Conduct] | None = None  # of a role; by default `as_equals`
-    # Each replica then holds a port of its own: this one in a pod, and any free one locally.
+    role_policy: Callable[[Job, str], RolePolicy] | None = None  # see `default_role_policy`
+    # Each replica then holds a port of its own: this port in a pod, and any free port locally.
     port: int = 0
-    # Of a role: where its wiring's `files` go. Locally the manifest's mentions of them are moved.
-    folders: Callable[[Job, str], tuple[str, ...]] = lambda job, role: ()
+    # Where a role's `files` go. Without containers, these paths are rewritten in the manifest.
+    directories: Callable[[Job, str], tuple[str, ...]] = lambda job, role: ()
     settings: str = ""  # the block of `spec` that it reads
-    # Where pods get ssh keys of the job's own; "" if it needs none.
-    ssh_folder: Callable[[Job], str] = lambda job: ""
+    # Where pods get the job's ssh keys; "" if the job needs no keys.
+    ssh_directory: Callable[[Job], str] = lambda job: ""

@@ -1,19 +1,19 @@
 """Any command, as one group, with only the variables that every rank gets."""
 
-from paceline.frameworks.contract import Framework, Seat
+from paceline.frameworks.contract import Framework, ReplicaContext
 from paceline.protocol.messages import FrameworkEnv
 
 
 def identity(job: str, role: str, index: int) -> dict[str, str]:
-    """Also given to init containers and sidecars."""
+    """Returns the variables that name a replica. Init containers and sidecars get them too."""
     return {"PACELINE_JOB": job, "PACELINE_ROLE": role, "PACELINE_INDEX": str(index)}
 
 
-def wire(seat: Seat) -> FrameworkEnv:
-    variables = identity(seat.job.name, seat.role, seat.index)
+def build_env(context: ReplicaContext) -> FrameworkEnv:
+    variables = identity(context.job.name, context.role, context.index)
     return {
-        "variables": variables | {"PACELINE_ROUND": str(seat.round)},
-        # Or a rank that is killed takes its last lines of output with it.
+        "variables": variables | {"PACELINE_ROUND": str(context.round)},
+        # Otherwise a killed rank loses its last lines of output.
         "defaults": {"PYTHONUNBUFFERED": "1"},
         "crowded_defaults": {},
         "shell_defaults": {},
@@ -22,12 +22,12 @@ def wire(seat: Seat) -> FrameworkEnv:
     }
 
 
-def sharing_cores(seat: Seat, wiring: FrameworkEnv) -> FrameworkEnv:
-    """Where ranks share a machine, each would otherwise start a thread for every core."""
-    wiring["crowded_defaults"]["OMP_NUM_THREADS"] = "1"
-    if seat.loopback and sum(role.most for role in seat.job.spec.roles.values()) > 1:
-        wiring["defaults"]["OMP_NUM_THREADS"] = "1"
-    return wiring
+def sharing_cores(context: ReplicaContext, env: FrameworkEnv) -> FrameworkEnv:
+    """Limits ranks that share a machine to one thread. Each would use every core otherwise."""
+    env["crowded_defaults"]["OMP_NUM_THREADS"] = "1"
+    if context.runtime.loopback and sum(role.most for role in context.job.spec.roles.values()) > 1:
+        env["defaults"]["OMP_NUM_THREADS"] = "1"
+    return env
 
 
-FRAMEWORK = Framework(roles=(), wire=wire, lists_peers=False)
+FRAMEWORK = Framework(roles=(), build_env=build_env, lists_peers=False)

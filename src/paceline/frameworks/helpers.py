@@ -1,12 +1,12 @@
-"""Helper roles, of which no framework knows."""
+"""Checks helper roles and gives the ranks their addresses. The frameworks never see helpers."""
 
 from paceline.api.known_as import host_of
 from paceline.api.manifest import Job
-from paceline.api.plan import Conduct
+from paceline.api.plan import RolePolicy
 from paceline.errors import FieldError
-from paceline.frameworks.contract import Seat
+from paceline.frameworks.contract import ReplicaContext
 
-CONDUCT = Conduct(helper=True, awaited="none", essential=False, named=True)
+ROLE_POLICY = RolePolicy(helper=True, must_succeed="none", essential=False, stable_name=True)
 
 
 def helpers_of(job: Job) -> list[str]:
@@ -36,10 +36,10 @@ def variable_for(role: str) -> str:
     return "PACELINE_HELPER_" + role.upper().replace("-", "_")
 
 
-def addresses(seat: Seat) -> dict[str, str]:
-    found = {}
-    for name in helpers_of(seat.job):
-        known_as = ".".join(filter(None, host_of(seat.job, (name, 0))))
-        on_cluster = known_as or seat.helpers.get(name, seat.host)
-        found[variable_for(name)] = "127.0.0.1" if seat.loopback else on_cluster
+def addresses(context: ReplicaContext) -> dict[str, str]:
+    found, runtime = {}, context.runtime
+    for name in helpers_of(context.job):
+        known_as = ".".join(filter(None, host_of(context.job, (name, 0))))
+        address = "127.0.0.1" if runtime.loopback else context.helpers.get(name, context.host)
+        found[variable_for(name)] = known_as if known_as and runtime.resolves_known_as else address
     return found

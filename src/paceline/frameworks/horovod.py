@@ -4,68 +4,73 @@ from collections.abc import Iterator
 
 from paceline.api.manifest import Job
 from paceline.api.overlay import pod_of
-from paceline.api.plan import Conduct
+from paceline.api.plan import RolePolicy
 from paceline.errors import FieldError
 from paceline.frameworks import horovodrun, launching
-from paceline.frameworks.contract import Seat, host_name
-from paceline.frameworks.launching import FOLDER, REMOTE_SHELL, lines
+from paceline.frameworks.contract import ReplicaContext, host_name
+from paceline.frameworks.launching import DIRECTORY, REMOTE_SHELL, lines
 from paceline.protocol.messages import FrameworkEnv, IdleLauncher
 
-_EDL_FOLDER = "/etc/edl"
-_HOSTS = f"{_EDL_FOLDER}/hostfile"
+_EDL_DIRECTORY = "/etc/edl"
+_HOSTS = f"{_EDL_DIRECTORY}/hostfile"
 
 
-def wire(seat: Seat) -> FrameworkEnv:
-    wiring = launching.wire(seat, elastic=True)
-    if seat.role != "launcher":
-        return wiring
-    training = [peer for peer in seat.of_role("worker") if peer.training]
-    hosts = [(host_name(seat.job.name, peer), launching.slots(seat.job)) for peer in training]
-    wiring["files"] |= {
+def build_env(context: ReplicaContext) -> FrameworkEnv:
+    env = launching.build_env(context, elastic=True)
+    if context.role != "launcher":
+        return env
+    training = [peer for peer in context.of_role("worker") if peer.training]
+    hosts = [(host_name(context.job.name, peer), launching.slots(context.job)) for peer in training]
+    env["files"] |= {
         _HOSTS: lines("{}:{}", hosts),
-        f"{FOLDER}/hostfile": lines("{} slots={}", hosts),
-        f"{_EDL_FOLDER}/discover_hosts.sh": launching.printer(_HOSTS),
-        f"{FOLDER}/discover_hosts.sh": launching.printer(_HOSTS),
+        f"{DIRECTORY}/hostfile": lines("{} slots={}", hosts),
+        f"{_EDL_DIRECTORY}/discover_hosts.sh": launching.cat_script(_HOSTS),
+        f"{DIRECTORY}/discover_hosts.sh": launching.cat_script(_HOSTS),
     }
-    if call := horovodrun.read(pod_of(seat.job, "launcher").command):
-        interface = seat.loopback or _pod_interface(seat.job)
+    if call := horovodrun.read(pod_of(context.job, "launcher").command):
+        runtime = context.runtime
+        interface = runtime.loopback or (
+            "" if _uses_host_network(context.job) else runtime.interface
+        )
         if edit := horovodrun.fit(call, len(hosts), sum(n for _, n in hosts), interface):
-            wiring["relay"]["edit"] = edit
-    # A call inside a script's file cannot be fitted, so it may wait for more than there is.
-    wiring["relay"]["idling"] = IdleLauncher(
+            env["relay"]["edit"] = edit
+    # A call inside a script's file cannot be adjusted, so it may wait for too many workers.
+    env["relay"]["idling"] = IdleLauncher(
         program="horovodrun",
         note="horovodrun runs no rank; it waits for -np slots, and for two hosts unless it has "
         "--network-interface",
     )
-    # Given just this path, as in a pod, Horovod calls it whatever has become of PATH.
-    wiring["variables"]["OMPI_MCA_plm_rsh_agent"] = "{root}" + REMOTE_SHELL
+    # Given just this path, as in a pod, Horovod calls it whatever PATH is.
+    env["variables"]["OMPI_MCA_plm_rsh_agent"] = "{root}" + REMOTE_SHELL
     # Both are 30 seconds otherwise, in which a new replica may not have imported its libraries.
-    # Survivors that wait for it in vain abort, and the state goes with them.
-    wiring["defaults"] |= {"HOROVOD_GLOO_TIMEOUT_SECONDS": "120", "HOROVOD_START_TIMEOUT": "120"}
-    return wiring
+    # The other ranks would then time out and abort, and their state would be lost.
+    env["defaults"] |= {"HOROVOD_GLOO_TIMEOUT_SECONDS": "120", "HOROVOD_START_TIMEOUT": "120"}
+    return env
 
 
-def settle(job: Job) -> tuple[Job, list[FieldError]]:
+def apply_defaults(job: Job) -> tuple[Job, list[FieldError]]:
     if "worker" not in job.spec.roles:
         raise FieldError(("spec", "roles"), "horovod needs the role worker; add it")
     if launching.settings(job).launcher_has_slots:
         problem = "elastic Horovod runs ranks only in workers; remove it"
         raise FieldError(("spec", "mpi", "launcherHasSlots"), problem)
-    job, warnings = launching.settle(job)
+    job, warnings = launching.apply_defaults(job)
     command = " ".join(pod_of(job, "launcher").command)
     if "horovodrun" in command and "--host-discovery-script" not in command:
         problem = (
-            f"horovodrun follows the workers only with --host-discovery-script {_EDL_FOLDER}/"
+            f"horovodrun follows the workers only with --host-discovery-script {_EDL_DIRECTORY}/"
             "discover_hosts.sh; for a fixed group, use framework: mpi"
         )
         warnings.append(FieldError(("spec", "roles", "launcher"), problem))
     if call := horovodrun.read(pod_of(job, "launcher").command):
-        warnings += [FieldError(("spec", "roles", "launcher"), each) for each in _stalls(job, call)]
+        warnings += [
+            FieldError(("spec", "roles", "launcher"), each) for each in _stall_warnings(job, call)
+        ]
     return job, warnings
 
 
-def _stalls(job: Job, call: horovodrun.Call) -> Iterator[str]:
-    """How horovodrun could come to wait for workers that are not coming."""
+def _stall_warnings(job: Job, call: horovodrun.Call) -> Iterator[str]:
+    """Yields a warning for each way in which horovodrun could wait forever for workers."""
     worker = job.spec.roles["worker"]
     fewest = worker.least * launching.slots(job)
     least, ranks = horovodrun.number(call.least or call.ranks), horovodrun.number(call.ranks)
@@ -81,28 +86,33 @@ def _stalls(job: Job, call: horovodrun.Call) -> Iterator[str]:
             "horovodrun waits for -np slots at every start, and -np is lowered only if it and "
             f"--min-np are plain numbers; keep it at or below {fewest}"
         )
-    finds_interface = call.names_interface or (call.takes_interface and _pod_interface(job))
+    finds_interface = call.names_interface or (call.takes_interface and not _uses_host_network(job))
     if call.ranks and worker.least < 2 and not finds_interface:
         yield "horovodrun cannot start with a single worker without --network-interface; add it"
 
 
-def _pod_interface(job: Job) -> str:
-    """Container runtimes all give it this name. A node's own may have any."""
+def _uses_host_network(job: Job) -> bool:
+    """Whether a pod uses its node's network, whose interface may have any name."""
     specs = (role.template.get("spec") or {} for role in job.spec.roles.values())
-    return "" if any(spec.get("hostNetwork") for spec in specs) else "eth0"
+    return any(spec.get("hostNetwork") for spec in specs)
 
 
-def conduct(job: Job, role: str) -> Conduct:
+def role_policy(job: Job, role: str) -> RolePolicy:
     if role == "launcher":
-        return Conduct(duty="launcher")
-    return Conduct(
-        alone=True, transient=True, expendable=True, awaited="none", serves=True, duty="host"
+        return RolePolicy(duty="launcher")
+    return RolePolicy(
+        restarts_alone=True,
+        dynamic=True,
+        optional=True,
+        must_succeed="none",
+        is_server=True,
+        duty="host",
     )
 
 
 FRAMEWORK = launching.framework(
-    wire=wire,
-    settle=settle,
-    conduct=conduct,
-    folders=lambda job, role: (FOLDER, _EDL_FOLDER) if role == "launcher" else (),
+    build_env=build_env,
+    apply_defaults=apply_defaults,
+    role_policy=role_policy,
+    directories=lambda job, role: (DIRECTORY, _EDL_DIRECTORY) if role == "launcher" else (),
 )

@@ -1,4 +1,4 @@
-"""Fits a call of an elastic `horovodrun` to the workers that its round begins with.
+"""Adjusts a call of an elastic `horovodrun` to the workers that its round begins with.
 
 It starts no rank until it sees -np slots, whatever --min-np is, and two hosts unless it is told
 which interface to use.
@@ -56,7 +56,7 @@ def read(command: list[str]) -> Call | None:
 
 
 def fit(call: Call, hosts: int, slots: int, interface: str) -> CommandEdit | None:
-    """`slots` are those of all hosts. `interface` is "" where it is not known."""
+    """Returns the edit that the call needs. `slots` is the total; `interface` may be empty."""
     added, ranks, changes = "", r"\g<4>", []
     if call.can_be_lowered and (lower := max(slots, int(call.least))) < int(call.ranks):
         ranks = str(lower)

@@ -2,27 +2,27 @@
 
 from paceline.api.overlay import pod_of
 from paceline.frameworks import generic
-from paceline.frameworks.contract import Framework, Seat, endpoint
+from paceline.frameworks.contract import Framework, ReplicaContext, endpoint
 from paceline.protocol.messages import FrameworkEnv
 
 
-def wire(seat: Seat) -> FrameworkEnv:
-    wiring, coordinator = generic.wire(seat), endpoint(seat.host, seat.port)
-    scheme = "tcp6" if ":" in seat.host else "tcp"
+def build_env(context: ReplicaContext) -> FrameworkEnv:
+    env, coordinator = generic.build_env(context), endpoint(context.host, context.port)
+    scheme = "tcp6" if ":" in context.host else "tcp"
     of_the_round = {
         # Scripts join these two with a colon.
         "COORDINATOR_ADDRESS": coordinator.rpartition(":")[0],
-        "COORDINATOR_PORT": str(seat.port),
+        "COORDINATOR_PORT": str(context.port),
         "JAX_COORDINATOR_ADDRESS": coordinator,
-        "JAX_COORDINATOR_PORT": str(seat.port),
+        "JAX_COORDINATOR_PORT": str(context.port),
         # JAX itself reads no size or rank but a launcher's, and takes Open MPI's if this is set.
         # It looks there first, and so never asks Kubernetes about a batch Job.
         "OMPI_MCA_orte_hnp_uri": f"0.0;{scheme}://{coordinator}",
     }
-    if seat.loopback:
+    if context.runtime.loopback:
         of_the_round["JAX_COORDINATOR_BIND_ADDRESS"] = coordinator
-    wiring["volatile"] += of_the_round
-    wiring["variables"] |= of_the_round | {
+    env["volatile"] += of_the_round
+    env["variables"] |= of_the_round | {
         "NUM_PROCESSES": "{world_size}",
         "PROCESS_ID": "{rank}",
         "JAX_NUM_PROCESSES": "{world_size}",
@@ -32,16 +32,16 @@ def wire(seat: Seat) -> FrameworkEnv:
         "OMPI_COMM_WORLD_LOCAL_RANK": "{local_rank}",
     }
     # Under Open MPI, JAX would give a replica's only rank just the first of its GPUs.
-    if seat.job.spec.roles[seat.role].processes == 1 and (gpus := _gpus(seat)):
-        wiring["defaults"]["JAX_LOCAL_DEVICE_IDS"] = ",".join(map(str, range(gpus)))
-    return wiring
+    if context.job.spec.roles[context.role].processes == 1 and (gpus := _gpus(context)):
+        env["defaults"]["JAX_LOCAL_DEVICE_IDS"] = ",".join(map(str, range(gpus)))
+    return env
 
 
-def _gpus(seat: Seat) -> int:
-    resources = pod_of(seat.job, seat.role).resources
+def _gpus(context: ReplicaContext) -> int:
+    resources = pod_of(context.job, context.role).resources
     asked = sum(int(amount) for name, amount in resources.items() if name.endswith("/gpu"))
-    visible = seat.env.get("CUDA_VISIBLE_DEVICES", "")
+    visible = context.env.get("CUDA_VISIBLE_DEVICES", "")
     return asked or (len(visible.split(",")) if visible else 0)
 
 
-FRAMEWORK = Framework(roles=("worker",), wire=wire)
+FRAMEWORK = Framework(roles=("worker",), build_env=build_env)

@@ -10,7 +10,7 @@ from paceline.api.manifest import Job, Mpi
 from paceline.api.overlay import pod_of
 from paceline.errors import FieldError
 from paceline.frameworks import generic
-from paceline.frameworks.contract import Framework, Seat, literal
+from paceline.frameworks.contract import Framework, ReplicaContext, literal
 from paceline.protocol.messages import (
     ADDRESS_VARIABLE,
     MARK_VARIABLE,
@@ -21,16 +21,16 @@ from paceline.protocol.messages import (
 
 ROLES = ("launcher", "worker")
 PORT = 29022
-FOLDER = "/etc/mpi"
-REMOTE_SHELL = f"{FOLDER}/kubexec.sh"
-STAND_IN = '"{scratch}/bin/ssh"'
+DIRECTORY = "/etc/mpi"
+REMOTE_SHELL = f"{DIRECTORY}/kubexec.sh"
+SSH_SHIM = '"{scratch}/bin/ssh"'
 
 _STARTS_SSHD = re.compile(
     r"(?:^|[\s;&|(])(?:(?:\S*/s?bin/)?sshd|(?:service |/etc/init\.d/)sshd? (?:re)?start)"
     r"(?=$|[\s;&|)])"
 )
 # Horovod and Hydra copy their whole environment over that of every rank.
-_OF_ONE_REPLICA = [
+_PER_REPLICA = [
     "PACELINE_ROLE",
     "PACELINE_INDEX",
     ADDRESS_VARIABLE,
@@ -68,10 +68,12 @@ def starts_sshd(job: Job) -> bool:
     return bool(_STARTS_SSHD.search(" ".join(pod_of(job, "worker").command)))
 
 
-def ssh_folder(job: Job) -> str:
-    """Where the job's keys go on a cluster, if it needs any."""
-    folder = settings(job).ssh_auth_mount_path
-    return folder.rstrip("/") if starts_sshd(job) or folder != Mpi().ssh_auth_mount_path else ""
+def ssh_directory(job: Job) -> str:
+    """Returns where a pod gets the job's ssh keys, or an empty string if it needs none."""
+    directory = settings(job).ssh_auth_mount_path
+    return (
+        directory.rstrip("/") if starts_sshd(job) or directory != Mpi().ssh_auth_mount_path else ""
+    )
 
 
 def slots(job: Job) -> int:
@@ -82,36 +84,36 @@ def lines(form: str, hosts: Iterable[tuple[str, int]]) -> str:
     return "".join(form.format(*host) + "\n" for host in hosts)
 
 
-def printer(path: str) -> str:
+def cat_script(path: str) -> str:
     return f'#!/bin/sh\nexec cat "{{root}}{path}"\n'
 
 
-def wire(seat: Seat, *, elastic: bool, checks: str = "") -> FrameworkEnv:
-    """`checks` are shell lines that see each remote command before it is sent."""
-    wiring = generic.wire(seat)
-    withheld = [*_OF_ONE_REPLICA, *_of_workers_alone(seat.job)] if slots(seat.job) else []
-    if seat.loopback and slots(seat.job):
-        wiring["defaults"]["OMP_NUM_THREADS"] = "1"
-        launcher = pod_of(seat.job, "launcher").main
+def build_env(context: ReplicaContext, *, elastic: bool, checks: str = "") -> FrameworkEnv:
+    """Returns the shared part. The shell lines `checks` run before each remote command."""
+    env = generic.build_env(context)
+    withheld = [*_PER_REPLICA, *_worker_only_variables(context.job)] if slots(context.job) else []
+    if context.runtime.loopback and slots(context.job):
+        env["defaults"]["OMP_NUM_THREADS"] = "1"
+        launcher = pod_of(context.job, "launcher").main
         if all(variable.name != "CUDA_VISIBLE_DEVICES" for variable in launcher.env):
             withheld.append("CUDA_VISIBLE_DEVICES")
-    wiring["relay"] = RelayConfig(
+    env["relay"] = RelayConfig(
         elastic=elastic,
-        sshd=starts_sshd(seat.job),
+        sshd=starts_sshd(context.job),
         daemons=["orted", "prted", "hydra_pmi_proxy", "hydra_bstrap_proxy"],
         rank_mark="HOROVOD_RANK=",
         dropped_mark="has been removed from elastic job",
         withheld=withheld,
         rank_names=["HOROVOD_RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK"],
     )
-    if seat.role == "launcher":
-        call_back = literal(_CALL_BACK.replace("ADDRESS", shlex.quote(seat.me.address)))
-        wiring["files"] = {REMOTE_SHELL: f'#!/bin/sh\n{checks}{call_back}exec {STAND_IN} "$@"\n'}
-    return wiring
+    if context.role == "launcher":
+        call_back = literal(_CALL_BACK.replace("ADDRESS", shlex.quote(context.me.address)))
+        env["files"] = {REMOTE_SHELL: f'#!/bin/sh\n{checks}{call_back}exec {SSH_SHIM} "$@"\n'}
+    return env
 
 
-def _of_workers_alone(job: Job) -> list[str]:
-    """The launcher may have these too: as our defaults, from its image or from the submitter."""
+def _worker_only_variables(job: Job) -> list[str]:
+    """Returns the variables that only the workers set. The launcher may inherit other values."""
     worker, launcher = (
         {variable.name for variable in pod_of(job, role).main.env}
         for role in ("worker", "launcher")
@@ -119,7 +121,7 @@ def _of_workers_alone(job: Job) -> list[str]:
     return sorted(name for name in worker - launcher if not _NEEDED.fullmatch(name))
 
 
-def settle(job: Job) -> tuple[Job, list[FieldError]]:
+def apply_defaults(job: Job) -> tuple[Job, list[FieldError]]:
     roles, framework = job.spec.roles, job.spec.framework
     if "launcher" not in roles:
         problem = f"{framework} needs the role launcher, whose command starts the ranks; add it"
@@ -147,7 +149,7 @@ def settle(job: Job) -> tuple[Job, list[FieldError]]:
 
 
 def _args_as_command(job: Job, name: str) -> Job:
-    """The supervisor takes the place of the entrypoint, which only the node knows."""
+    """Makes `args` the command, because only the node knows the image's entrypoint."""
     pod = pod_of(job, name)
     if pod.main.args[0].startswith("-"):
         problem = "has args for the image's entrypoint, which is not run; name it in `command`"
@@ -159,5 +161,5 @@ def _args_as_command(job: Job, name: str) -> Job:
 
 
 framework = functools.partial(
-    Framework, roles=ROLES, port=PORT, settings="mpi", ssh_folder=ssh_folder
+    Framework, roles=ROLES, port=PORT, settings="mpi", ssh_directory=ssh_directory
 )

@@ -7,7 +7,7 @@ from paceline.api.manifest import Job
 from paceline.api.overlay import pod_of
 from paceline.errors import FieldError
 from paceline.frameworks import generic
-from paceline.frameworks.contract import Framework, Seat
+from paceline.frameworks.contract import Framework, ReplicaContext
 from paceline.protocol.commands.launchers import (
     hidden_launch,
     is_caught_in_python,
@@ -22,12 +22,12 @@ from paceline.protocol.messages import FrameworkEnv, OneMachine
 _NO_LIMIT = 2**31 - 1
 _MAX_RESTARTS = re.compile(r"\s--max[-_]restarts[=\s]+([0-9]{1,9})\s")
 _OTHER_LAUNCHER = re.compile(r"(?:^|[\s;&|/])(mpirun|horovodrun)\s")
-_OWN_WAY = re.compile(r"\s(--tpu|--autotuning)[=\s]")
+_UNSUPPORTED_FLAG = re.compile(r"\s(--tpu|--autotuning)[=\s]")
 
 
-def wire(seat: Seat) -> FrameworkEnv:
-    common = generic.wire(seat)
-    spec = seat.job.spec
+def build_env(context: ReplicaContext) -> FrameworkEnv:
+    common = generic.build_env(context)
+    spec = context.job.spec
     limit = spec.run_policy.backoff_limit or 0
     variables = {
         "RANK": "{rank}",
@@ -39,24 +39,26 @@ def wire(seat: Seat) -> FrameworkEnv:
         "LOCAL_WORLD_SIZE": "{local_size}",
         "GROUP_WORLD_SIZE": "{group_size}",
         "ROLE_WORLD_SIZE": "{world_size}",
-        "MASTER_ADDR": seat.host,
-        "MASTER_PORT": str(seat.port),
-        "TORCHELASTIC_RUN_ID": seat.uid,
+        "MASTER_ADDR": context.host,
+        "MASTER_PORT": str(context.port),
+        "TORCHELASTIC_RUN_ID": context.uid,
         # Some versions of PyTorch key the rendezvous on this, so it must differ in every round.
-        "TORCHELASTIC_RESTART_COUNT": str(seat.round - 1),
+        "TORCHELASTIC_RESTART_COUNT": str(context.round - 1),
         "TORCHELASTIC_MAX_RESTARTS": str(_NO_LIMIT if limit < 0 else limit),
         "TORCHELASTIC_USE_AGENT_STORE": "{store}",
-        "TORCHELASTIC_ERROR_FILE": f"{{scratch}}/error-{seat.round}-{{local_rank}}.json",
+        "TORCHELASTIC_ERROR_FILE": f"{{scratch}}/error-{context.round}-{{local_rank}}.json",
     }
     defaults = {
         "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1",
         "TORCHELASTIC_SIGNALS_TO_HANDLE": "SIGTERM,SIGINT,SIGHUP,SIGQUIT",
     }
-    if seat.loopback:
-        defaults |= {f"{name}_SOCKET_IFNAME": seat.loopback for name in ("GLOO", "NCCL", "TP")}
-        # For a store that a rank serves itself; see `supervisor/inside/startup/torch_startup.py`.
+    if context.runtime.loopback:
+        defaults |= {
+            f"{name}_SOCKET_IFNAME": context.runtime.loopback for name in ("GLOO", "NCCL", "TP")
+        }
+        # For a store that a rank serves itself; see `supervisor/inside/torch_startup.py`.
         defaults["PACELINE_STORE_ADDRESS"] = "127.0.0.1"
-    wiring: FrameworkEnv = {
+    env: FrameworkEnv = {
         "variables": common["variables"] | variables,
         "defaults": common["defaults"] | defaults,
         "crowded_defaults": {},
@@ -64,19 +66,19 @@ def wire(seat: Seat) -> FrameworkEnv:
         "shell_defaults": {
             "PET_NNODES": "{group_size}",
             "PET_NODE_RANK": "{group_rank}",
-            "PET_MASTER_ADDR": seat.host,
-            "PET_MASTER_PORT": str(seat.port),
+            "PET_MASTER_ADDR": context.host,
+            "PET_MASTER_PORT": str(context.port),
         },
         "volatile": [
             *common["volatile"],
             *("MASTER_PORT", "TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_ERROR_FILE"),
         ],
-        "wants_store": seat.supervised
-        and seat.env.get("TORCH_DISABLE_SHARE_RDZV_TCP_STORE") != "1",
+        "wants_store": context.supervised
+        and context.env.get("TORCH_DISABLE_SHARE_RDZV_TCP_STORE") != "1",
     }
-    if seat.loopback:
-        wiring["one_machine"] = _one_machine(seat.job, seat.role)
-    return generic.sharing_cores(seat, wiring)
+    if context.runtime.loopback:
+        env["one_machine"] = _one_machine(context.job, context.role)
+    return generic.sharing_cores(context, env)
 
 
 def _one_machine(job: Job, role: str) -> OneMachine:
@@ -86,7 +88,7 @@ def _one_machine(job: Job, role: str) -> OneMachine:
 
 
 def check_one_machine(job: Job, env: Mapping[str, str]) -> None:
-    """Raises FieldError for a local job that is one of several, as far as that shows by now.
+    """Raises FieldError for a local job whose command expects several machines.
 
     `env` is the submitter's. Calls that a shell makes, or that a config file describes, are checked
     by the supervisor.
@@ -109,7 +111,7 @@ def check_one_machine(job: Job, env: Mapping[str, str]) -> None:
                 raise FieldError(("spec", "roles", name, field), f"torchrun: {error}") from None
 
 
-def settle(job: Job) -> tuple[Job, list[FieldError]]:
+def apply_defaults(job: Job) -> tuple[Job, list[FieldError]]:
     """Moves what a launcher's command states into the fields that mean the same."""
     warnings = []
     for name in job.spec.roles:
@@ -123,20 +125,20 @@ def settle(job: Job) -> tuple[Job, list[FieldError]]:
         try:
             env = {variable.name: variable.value for variable in pod.main.env}
             if pod.command and (call := parse_command(pod.command, env)):
-                job = _absorb(job, name, call)
+                job = _adopt_flags(job, name, call)
                 warnings += [FieldError(path, note) for note in _notes(job, name, call)]
             elif pod.command:
                 for limit in _MAX_RESTARTS.findall(_launcher_flags(pod.command)):
                     job = _limit_retries(job, int(limit))
         except TorchrunError as error:
-            # A value that is filled in later is the supervisor's to read.
+            # A value that is filled in later is checked by the supervisor.
             if "$(" not in str(error):
                 raise FieldError(path, f"torchrun: {error}") from None
     return job, warnings
 
 
 def _launcher_flags(command: Sequence[str]) -> str:
-    """Text that has them all. In a shell line they cannot be told from the script's."""
+    """Returns text with the launcher's flags. For a shell line, it has the script's too."""
     if launch := parse_launch(command):
         return f" {' '.join(launch.flags())} "
     return " ".join(command) if shell_calls(command) else ""
@@ -149,13 +151,13 @@ def _not_taken_over(command: Sequence[str], processes: int) -> str:
     if hidden and (processes > 1 or not is_caught_in_python(hidden, " ".join(command))):
         return f"{hidden} where it is called like this"
     if launcher_called(command) != "torchrun" and (
-        flag := _OWN_WAY.search(_launcher_flags(command))
+        flag := _UNSUPPORTED_FLAG.search(_launcher_flags(command))
     ):
         return f"{launcher_called(command)} {flag[1]}"
     return ""
 
 
-def _absorb(job: Job, name: str, call: Torchrun) -> Job:
+def _adopt_flags(job: Job, name: str, call: Torchrun) -> Job:
     role = job.spec.roles[name]
     # auto, cpu and gpu depend on the machine.
     if call.flags.get("nproc-per-node") not in (None, "auto", "cpu", "gpu"):
@@ -189,8 +191,8 @@ def _notes(job: Job, name: str, call: Torchrun) -> list[str]:
 
 FRAMEWORK = Framework(
     roles=("master", "worker"),
-    wire=wire,
-    settle=settle,
+    build_env=build_env,
+    apply_defaults=apply_defaults,
     takes_over_torchrun=True,
     lists_peers=False,
     processes_variable="PET_NPROC_PER_NODE",

@@ -3,10 +3,10 @@
 import json
 
 from paceline.api.manifest import Job
-from paceline.api.plan import Conduct
+from paceline.api.plan import RolePolicy
 from paceline.errors import FieldError
 from paceline.frameworks import generic
-from paceline.frameworks.contract import Framework, Seat, endpoint, literal
+from paceline.frameworks.contract import Framework, ReplicaContext, endpoint, literal
 from paceline.protocol.messages import FrameworkEnv
 
 _CHIEFS = ("chief", "master")
@@ -21,64 +21,74 @@ def _has_chief(job: Job) -> bool:
     return any(name in job.spec.roles for name in _CHIEFS)
 
 
-def wire(seat: Seat) -> FrameworkEnv:
-    wiring, roles = generic.wire(seat), seat.job.spec.roles
+def build_env(context: ReplicaContext) -> FrameworkEnv:
+    env, roles = generic.build_env(context), context.job.spec.roles
     if sum(role.most for role in roles.values()) > 1:
-        wiring["variables"]["TF_CONFIG"] = literal(json.dumps(_config(seat)))
-        wiring["volatile"].append("TF_CONFIG")
+        env["variables"]["TF_CONFIG"] = literal(json.dumps(_config(context)))
+        env["volatile"].append("TF_CONFIG")
     if "ps" in roles:
-        # Or a call to a dead worker waits for it, and its work is never handed to another.
-        wiring["defaults"]["GRPC_FAIL_FAST"] = "use_caller"
-    return wiring
+        # Otherwise a call to a dead worker waits for it, and its work is never handed to another.
+        env["defaults"]["GRPC_FAIL_FAST"] = "use_caller"
+    return env
 
 
-def _config(seat: Seat) -> dict[str, object]:
+def _config(context: ReplicaContext) -> dict[str, object]:
     cluster: dict[str, list[str] | dict[str, str]] = {
         role: [endpoint(peer.address, peer.port) for peer in peers]
         for role in _ROLES
-        if (peers := seat.of_role(role))
+        if (peers := context.of_role(role))
     }
-    if _is_dynamic(seat.job):
-        index, own = seat.index, endpoint(seat.me.address, seat.me.port)
+    if _is_dynamic(context.job):
+        index, own = context.index, endpoint(context.me.address, context.me.port)
         cluster = {"ps": cluster["ps"]} if "ps" in cluster else {}
         # In a list, TensorFlow would take any address for that of task 0.
-        cluster[seat.role] = {str(index): own} if index or seat.role == "worker" else [own]
+        cluster[context.role] = {str(index): own} if index or context.role == "worker" else [own]
     else:
         # Indexes have holes after a replica has been lost or removed by name; tasks may not.
-        index = seat.of_role(seat.role).index(seat.me)
-    return {"cluster": cluster, "task": {"type": seat.role, "index": index}, "environment": "cloud"}
+        index = context.of_role(context.role).index(context.me)
+    return {
+        "cluster": cluster,
+        "task": {"type": context.role, "index": index},
+        "environment": "cloud",
+    }
 
 
-def conduct(job: Job, role: str) -> Conduct:
+def role_policy(job: Job, role: str) -> RolePolicy:
     has_servers, dynamic = "ps" in job.spec.roles, _is_dynamic(job)
     if role in _CHIEFS:
-        return Conduct()
+        return RolePolicy()
     if role == "ps":
-        # It takes its variables with it, and only a fresh start restores them from a checkpoint.
-        return Conduct(awaited="none", serves=True)
-    named = has_servers and not dynamic
+        # Its variables die with it, and only a new round restores them from a checkpoint.
+        return RolePolicy(must_succeed="none", is_server=True)
+    stable_name = has_servers and not dynamic
     if role == "evaluator":
-        return Conduct(alone=True, awaited="none", essential=False, named=named)
+        return RolePolicy(
+            restarts_alone=True, must_succeed="none", essential=False, stable_name=stable_name
+        )
     everyone, led = job.spec.success_policy == "AllWorkers", _has_chief(job)
-    return Conduct(
-        alone=has_servers or dynamic,
-        transient=dynamic,
-        expendable=dynamic,
-        awaited="all" if everyone else "none" if led else "first",
-        serves=named and led and not everyone,
+    return RolePolicy(
+        restarts_alone=has_servers or dynamic,
+        dynamic=dynamic,
+        optional=dynamic,
+        must_succeed="all" if everyone else "none" if led else "first",
+        is_server=stable_name and led and not everyone,
         # Dynamic workers only help a chief, which trains too.
         essential=not (dynamic and led),
-        named=named,
+        stable_name=stable_name,
     )
 
 
-def settle(job: Job) -> tuple[Job, list[FieldError]]:
+def apply_defaults(job: Job) -> tuple[Job, list[FieldError]]:
     _check_roles(job)
     roles, dynamic, warnings = job.spec.roles, _is_dynamic(job), []
     if dynamic and "ps" not in roles:
         problem = "without a ps role each worker knows only itself, and so trains on its own"
         warnings.append(FieldError(("spec", "tensorflow", "dynamicWorkers"), problem))
-    if job.spec.success_policy == "AllWorkers" and _has_chief(job) and conduct(job, "worker").named:
+    if (
+        job.spec.success_policy == "AllWorkers"
+        and _has_chief(job)
+        and role_policy(job, "worker").stable_name
+    ):
         problem = (
             "the workers of ParameterServerStrategy never exit, so such a job would never end; "
             "remove this unless yours do"
@@ -121,5 +131,10 @@ def _check_roles(job: Job) -> None:
 
 
 FRAMEWORK = Framework(
-    roles=_ROLES, wire=wire, settle=settle, conduct=conduct, port=2222, settings="tensorflow"
+    roles=_ROLES,
+    build_env=build_env,
+    apply_defaults=apply_defaults,
+    role_policy=role_policy,
+    port=2222,
+    settings="tensorflow",
 )

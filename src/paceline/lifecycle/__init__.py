@@ -1,23 +1,25 @@
-"""Decides what happens to a job, from what is stored and what is seen. Pure.
+"""Decides what happens to a job, from its stored status and its observed replicas. Pure.
 
-The caller stores the returned status first and carries out the actions second. Deciding again from
-either the old or the new status is always safe, so a crash between the two loses nothing.
+The caller stores the returned status first and carries out the actions second. It is always safe
+to decide again from the old or the new status, so a crash between the two steps loses nothing.
 """
 
 from dataclasses import dataclass, replace
 
 from paceline.api.plan import Plan
 from paceline.api.status import Grant, Status
-from paceline.lifecycle.description import describe
-from paceline.lifecycle.ending import follow_round
-from paceline.lifecycle.hangs import watch
-from paceline.lifecycle.helpers import follow_helpers
-from paceline.lifecycle.nodes import relent
-from paceline.lifecycle.observations import Replica, World
-from paceline.lifecycle.population import Action, tend_replicas
-from paceline.lifecycle.retries import note_default_limit
-from paceline.lifecycle.size_fallback import forget_lifted_fallback, with_fallback
-from paceline.lifecycle.starting import between_rounds, note_setbacks
+from paceline.lifecycle.desired_state import deadlines
+from paceline.lifecycle.failures.bad_nodes import release_avoided_nodes
+from paceline.lifecycle.failures.failure_policy import record_default_limit
+from paceline.lifecycle.failures.hangs import detect_hang
+from paceline.lifecycle.failures.size_fallback import forget_lifted_fallback, with_fallback
+from paceline.lifecycle.inputs import DecisionInput, Replica, Timers
+from paceline.lifecycle.replica_actions import Action, replica_actions
+from paceline.lifecycle.rounds.end import update_round
+from paceline.lifecycle.rounds.helper_roles import update_helpers
+from paceline.lifecycle.rounds.ranks import record_placement
+from paceline.lifecycle.rounds.start import between_rounds, record_join_failures
+from paceline.lifecycle.status_text import describe
 
 
 @dataclass(frozen=True)
@@ -35,18 +37,25 @@ def decide(
     now: float,
     attentive_since: float = 0.0,
 ) -> Decision:
-    plan = with_fallback(plan, status)
-    world = World(plan, {replica.slot: replica for replica in replicas}, now, [], attentive_since)
-    before = status.incident
+    """Returns the job's next status and the actions to take. It counts at most one incident.
+
+    Since `attentive_since` the controller has run without a stall or a jump of its clock.
+    """
+    stored, plan = status, with_fallback(plan, status)
+    inputs = DecisionInput(plan, {replica.slot: replica for replica in replicas}, now)
+    timers = Timers(now, attentive_since)
     status = forget_lifted_fallback(plan, replace(status, grant=grant))
-    status = note_default_limit(world, status)
+    status = record_default_limit(inputs, status)
     if status.group:
-        status = follow_round(world, status)
+        status = update_round(inputs, timers, status)
     if not status.group and not status.final:
-        status = between_rounds(world, status, may_judge=status.incident == before)
+        status = between_rounds(inputs, timers, status, status.incident == stored.incident)
     if status.group:
-        status = note_setbacks(world, status, may_judge=status.incident == before)
-        status = watch(world, status)
-    status = relent(world, follow_helpers(world, status))
-    status, actions = tend_replicas(world, status)
-    return Decision(describe(world, status), actions, min(world.alarms, default=None))
+        status = record_join_failures(inputs, timers, status, status.incident == stored.incident)
+        status = detect_hang(inputs, timers, status)
+    status = release_avoided_nodes(inputs, timers, update_helpers(inputs, status))
+    status, actions = replica_actions(inputs, timers, status)
+    status = record_placement(inputs, stored, describe(inputs, timers, status))
+    for deadline in deadlines(plan, status):
+        timers.set(deadline)
+    return Decision(status, actions, timers.earliest)

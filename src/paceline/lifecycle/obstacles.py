@@ -6,7 +6,7 @@ from paceline.api.manifest import Job
 from paceline.api.status import Condition, Phase, Status
 from paceline.api.submission import Requests
 from paceline.lifecycle import Decision
-from paceline.lifecycle.population import Create
+from paceline.lifecycle.replica_actions import Create
 
 INVALID = "Invalid"
 
@@ -18,7 +18,7 @@ def with_spec_error(status: Status, error: str) -> Status:
 
 def without_valid_spec(status: Status, error: str, now: float) -> Status:
     """Fails a job that has never had a replica. A job with replicas is left as it is."""
-    if status.final or status.ledger.incarnation:
+    if status.final or status.internal.incarnation:
         return with_spec_error(status, error)
     failed = Condition("Failed", "True", INVALID, error, now)
     return Status(Phase.FAILED, INVALID, error, (failed,), completion_time=now, exit_code=2)
@@ -26,9 +26,9 @@ def without_valid_spec(status: Status, error: str, now: float) -> Status:
 
 def without_creations(decision: Decision, before: Status) -> Decision:
     """Postpones the new replicas. The job has not failed, and its ranks go on."""
-    ledger = replace(decision.status.ledger, incarnation=before.ledger.incarnation)
+    status = decision.status.with_internal(incarnation=before.internal.incarnation)
     actions = [action for action in decision.actions if not isinstance(action, Create)]
-    return Decision(replace(decision.status, ledger=ledger), list(actions), decision.wake)
+    return Decision(status, list(actions), decision.wake)
 
 
 def after_reboot(job: Job, requests: Requests, status: Status) -> tuple[Job, Requests]:

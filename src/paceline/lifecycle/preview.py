@@ -1,4 +1,4 @@
-"""What a job's first round would be, for a dry run."""
+"""Computes the environment of a job's first round, for a dry run."""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
@@ -7,12 +7,11 @@ from paceline.api.manifest import Job
 from paceline.api.overlay import pod_of
 from paceline.api.status import Slot, slot_name
 from paceline.api.submission import Requests
-from paceline.frameworks import plan_of, wiring_of
-from paceline.frameworks.contract import Seat
+from paceline.frameworks import framework_env_of, plan_of
+from paceline.frameworks.contract import ReplicaContext, RuntimeTraits
 from paceline.json_types import Json
-from paceline.lifecycle.directives import ALONE, places
-from paceline.lifecycle.observations import World
-from paceline.lifecycle.peers import expected
+from paceline.lifecycle.inputs import DecisionInput
+from paceline.lifecycle.rounds.ranks import ALONE, expected_peers, expected_places
 from paceline.protocol.environment import fill_templates, rank_facts
 
 Variables = dict[str, str]
@@ -22,12 +21,12 @@ def preview(
     job: Job,
     host: str,
     env: Mapping[str, str],
-    loopback: str | None,
+    runtime: RuntimeTraits,
     describe: Callable[[Slot], Json],
 ) -> list[Json]:
     """Returns each replica as it would start. `describe` gives the back end's part, with `env`."""
     replicas = []
-    for slot, defaults, required, files in first_round(job, host, env, loopback):
+    for slot, defaults, required, files in first_round(job, host, env, runtime):
         replica = {"name": slot_name(slot), "processes": job.spec.roles[slot[0]].processes}
         replica |= (own := describe(slot)) | {"env": defaults | own["env"] | required}
         replicas.append(replica | ({"frameworkFiles": files} if files else {}))
@@ -35,29 +34,20 @@ def preview(
 
 
 def first_round(
-    job: Job, host: str, env: Mapping[str, str], loopback: str | None
+    job: Job, host: str, env: Mapping[str, str], runtime: RuntimeTraits
 ) -> Iterator[tuple[Slot, Variables, Variables, dict[str, str]]]:
-    """For each replica's first rank: the variables that it gets by default, those that it must
-    have, and its framework's files."""
+    """Yields each slot with its first rank's default variables, required variables and files."""
     plan = plan_of(job, Requests())
-    helpers = {
-        (name, 0): ALONE for name in plan.helpers if pod_of(job, name).command or not loopback
-    }
-    world = World(plan, {}, 0)
-    peers = [replace(peer, training=True) for peer in expected(world, lambda _: host).values()]
-    for (role, index), place in (helpers | places(world, plan.desired)).items():
-        seat = Seat(job, "UID", role, index, 1, host, 0, env, loopback, peers=peers)
-        wiring = wiring_of(seat)
-        processes = plan.roles[role].processes
+    helpers = {(n, 0): ALONE for n in plan.helpers if pod_of(job, n).command or runtime.containers}
+    inputs = DecisionInput(plan, {}, 0)
+    peers = [replace(p, training=True) for p in expected_peers(inputs, lambda _: host).values()]
+    for slot, place in (helpers | expected_places(inputs, plan.desired)).items():
+        context = ReplicaContext(job, "UID", *slot, 1, host, 0, env, runtime, peers=peers)
+        given, processes = framework_env_of(context), plan.roles[slot[0]].processes
         values = {**rank_facts(place, processes, processes, 0), "scratch": "SCRATCH"}
-        values["root"] = "SCRATCH/root" if loopback else ""
-        values["store"] = wiring["wants_store"]
-        defaults = wiring["defaults"] | (wiring["crowded_defaults"] if processes > 1 else {})
+        values["root"] = "" if runtime.containers else "SCRATCH/root"
+        values["store"] = given["wants_store"]
+        defaults = given["defaults"] | (given["crowded_defaults"] if processes > 1 else {})
         unset = {name: value for name, value in defaults.items() if name not in env}
-        files = fill_templates(wiring.get("files", {}), values)
-        yield (
-            (role, index),
-            fill_templates(unset, values),
-            fill_templates(wiring["variables"], values),
-            files,
-        )
+        files = fill_templates(given.get("files", {}), values)
+        yield slot, fill_templates(unset, values), fill_templates(given["variables"], values), files

@@ -6,7 +6,7 @@ from paceline.api.documents import read_documents
 from paceline.api.quantities import parse_quantity
 from paceline.errors import InputError
 from paceline.formats import read_bundle
-from paceline.frameworks import settle
+from paceline.frameworks import apply_defaults
 
 GOOD = """\
 apiVersion: paceline.dev/v1
@@ -125,7 +125,7 @@ def test_the_smallest_stated_retry_limit_wins(stated, flag, budget):
     text = GOOD.replace("python,", f"torchrun, --max-restarts={flag},")
     settled = job(text + ("" if stated is None else f"  runPolicy: {{backoffLimit: {stated}}}"))
     assert settled.spec.run_policy.backoff_limit == budget
-    assert settle(type(settled).model_validate(settled.dump()))[0].dump() == settled.dump()
+    assert apply_defaults(type(settled).model_validate(settled.dump()))[0].dump() == settled.dump()
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,7 @@ from paceline.client.kubernetes.commands import patch_for
 from paceline.client.kubernetes.transcript import Transcript
 from paceline.client.kubernetes.view import view_of
 from paceline.errors import InputError
-from paceline.frameworks import settle
+from paceline.frameworks import apply_defaults
 from paceline.protocol.commands.torchrun import build
 
 
@@ -141,7 +141,9 @@ def test_a_job_written_with_kubectl_looks_like_a_local_one():
     head = {"apiVersion": "paceline.dev/v1", "kind": "PacelineJob"}
     metadata = {"name": "job", "namespace": "team", "annotations": {"a": "b"}}
     written = head | {"metadata": metadata, "spec": {"roles": {"worker": role}}}
-    entry = CachedJob("u", 1767225600, settle(Job.model_validate(written))[0], Submission("/"))
+    entry = CachedJob(
+        "u", 1767225600, apply_defaults(Job.model_validate(written))[0], Submission("/")
+    )
     job = stored({"a": "b", conventions.RESTART: "token"}, **role)
     job["status"] = entry.status.dump() | {"observedGeneration": 1, "selector": "", "workers": 0}
     assert view_of(job) == entry.view()

@@ -43,7 +43,7 @@ class Loop:
         self.recorder = notices.Notices(None, lambda: soon(self.decide), "uid", *parts)
 
     def decide(self, new=None, requests=None, *, crash=False):
-        new = replace(new or self.status, ledger=self.status.ledger)
+        new = replace(new or self.status, internal=self.status.internal)
         plan = plan_of(JOB, requests or Requests())
         decided = StatusChange(JOB, plan, self.status, new, [], time.time())
         self.status = Status.load(self.recorder.before_store(decided).dump())
@@ -53,7 +53,7 @@ class Loop:
     async def rest(self):
         await asyncio.gather(*self.observer.webhook.deliveries)
         await asyncio.sleep(0)
-        assert self.status.ledger.notices is None
+        assert self.status.internal.notices is None
         return self.observer.metrics.deliveries
 
 
@@ -112,7 +112,7 @@ def test_crashes_between_storing_and_sending_spend_the_tries(hook, crashes, sent
 
 def test_a_suspicion_that_comes_and_goes_is_told_once(hook):
     suspicion = Incident("failure", "SuspectedHang", "the job seems to hang", 1)
-    suspected = replace(RUNNING, group=replace(RUNNING.group, suspicion=suspicion))
+    suspected = replace(RUNNING, group=replace(RUNNING.group, suspected_hang=suspicion))
     play(hook.url, suspected, suspected, RUNNING, suspected)
     assert hook.events("job") == ["SuspectedHang"]
 

@@ -10,12 +10,12 @@ import pytest
 
 from harness import manifest
 from paceline.api.manifest import Job
-from paceline.api.status import Group, Incident, Phase, Status, Turn
+from paceline.api.status import Attempt, Group, Incident, Phase, Status
 from paceline.controller.recorders.base import Sender, StatusChange
 from paceline.controller.recorders.shards import ShardRecorder
 from paceline.errors import PacelineError
-from paceline.lifecycle.shard_book import MAX_OPEN_SHARDS, MAX_QUEUES, Book, Request
-from paceline.lifecycle.shards import LEFT_SECONDS, Seat
+from paceline.records.shard_queue import LEFT_SECONDS, TrainerId
+from paceline.records.shards import MAX_OPEN_SHARDS, MAX_QUEUES, Request, ShardQueues
 
 JOB = Job.model_validate(manifest(replicas=4))
 RUNNING = Status(Phase.RUNNING, round=1, group=Group({"worker": "0-3"}, 4, 1, 0, running=True))
@@ -28,11 +28,11 @@ class Master:
 
     def __init__(self, job=JOB, **terms):
         self.job, self.terms = job, TERMS | terms
-        self.book, self.status, self.now, self.tickets = Book(), RUNNING, 0, {}
+        self.book, self.status, self.now, self.tickets = ShardQueues(), RUNNING, 0, {}
 
     def seat(self, index):
-        turn = self.status.group.turn(("worker", index)).version
-        return Seat("worker", index, self.status.round, turn, index)
+        turn = self.status.group.attempt(("worker", index)).version
+        return TrainerId("worker", index, self.status.round, turn, index)
 
     def ask(self, index, *, seat=None, heed=True, **fields):
         seat = seat or self.seat(index)
@@ -49,14 +49,14 @@ class Master:
 
     def restart(self, index, kind="failure", **culprit):
         group, culprit = self.status.group, {"role": "worker", "index": index} | culprit
-        turns = group.turns | {f"worker-{index}": Turn(group.version + 1, 4, 0)}
-        group = replace(group, version=group.version + 1, turns=turns)
+        turns = group.attempts | {f"worker-{index}": Attempt(group.version + 1, 4, 0)}
+        group = replace(group, version=group.version + 1, attempts=turns)
         incident = Incident(kind, "Error", "it died", 1, **culprit)
         self.status = replace(self.status, group=group, incident=incident)
-        self.book.follow(self.job, self.status)
+        self.book.release_departed(self.job, self.status)
 
     def crash(self):
-        self.book = Book.load(json.loads(json.dumps(self.book.dump())), self.now)
+        self.book = ShardQueues.load(json.loads(json.dumps(self.book.dump())), self.now)
 
     @property
     def summary(self):
@@ -162,7 +162,7 @@ def test_an_earlier_round_or_turn_gets_nothing_and_completes_nothing():
     before = master.seat(0)
     master.restart(0, "disruption")
     stored = master.book.dump()
-    for seat in (before, master.seat(1)._replace(round=0), Seat("worker", 9, 1, 0, 0)):
+    for seat in (before, master.seat(1)._replace(round=0), TrainerId("worker", 9, 1, 0, 0)):
         assert master.ask(0, seat=seat) == master.ask(0, seat=seat, verb="save") == {}
     assert master.book.dump() == stored
 
@@ -322,7 +322,7 @@ def test_a_newer_record_is_left_alone():
 def next_round(master, kind="disruption"):
     incident = Incident(kind, "Error", "it died", master.status.round, role="worker", index=0)
     master.status = replace(master.status, round=master.status.round + 1, incident=incident)
-    master.book.follow(master.job, master.status)
+    master.book.release_departed(master.job, master.status)
     master.crash()
 
 

@@ -19,7 +19,7 @@ from paceline.backends.standalone.unix_listener import UnixListener
 from paceline.controller.backend import StoredJob
 from paceline.controller.supervisors import server
 from paceline.controller.workqueue import JobQueue
-from paceline.lifecycle.population import Kill
+from paceline.lifecycle.replica_actions import Kill
 from paceline.protocol.messages import VERSION, encode
 
 STATUS = Status(round=1, group=Group({"worker": "0-1"}, 1, port=1, since=0, running=True))

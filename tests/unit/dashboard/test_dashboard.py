@@ -2,13 +2,13 @@
 
 from dataclasses import replace
 
-from paceline.api.status import Group, Incident, Phase, Status, Turn, format_time
+from paceline.api.status import Attempt, Group, Incident, MemberState, Phase, Status, format_time
 from paceline.client.logs import Record
 from paceline.client.report import assemble
 from paceline.dashboard import rows, tails
 from paceline.dashboard.details import MAX_LANES, replicas_over_time
 from paceline.dashboard.tails import Choice, Tail
-from paceline.lifecycle.history import fold
+from paceline.records.history import update_history
 
 
 def job(name, **status):
@@ -89,7 +89,7 @@ def test_a_chatty_rank_pushes_out_nobody_else_and_memory_is_bounded(monkeypatch)
 def lanes(*statuses, lineups=True):
     history = None
     for status in statuses:
-        history = fold(history, status)
+        history = update_history(history, status)
     record = history.dump()
     report = assemble(job("a", conditions=[]), None, 50) | {
         key: record[key] for key in ("rounds", "incidents")
@@ -107,12 +107,12 @@ def test_lanes_follow_holes_and_members_that_leave_within_a_round():
     group = Group({"worker": "0,2"}, 1, 1, since=10)
     whole = Status(Phase.RUNNING, round=1, group=group)
     incident = Incident("failure", "Error", "", 1, 20, "worker", 2)
-    away = replace(group, turns={"worker-2": Turn(0, 1, 10, "away")})
+    away = replace(group, attempts={"worker-2": Attempt(0, 1, 10, MemberState.ABSENT)})
     without = replace(whole, group=away, incident=incident)
-    back = replace(without, group=replace(group, turns={"worker-2": Turn(1, 2, 30)}))
+    back = replace(without, group=replace(group, attempts={"worker-2": Attempt(1, 2, 30)}))
     spans = {"worker-0": [(10, 50)], "worker-2": [(10, 20), (30, 50)]}
     assert lanes(whole, without, without, back) == (spans, [2, 1, 2], 0)
-    assert list(lanes(whole, lineups=False)[0]) == ["worker-0", "worker-1"]
+    assert list(lanes(whole, memberships=False)[0]) == ["worker-0", "worker-1"]
 
 
 def test_of_many_replicas_the_one_to_blame_has_a_lane():

@@ -7,9 +7,9 @@ import pytest
 from paceline.api.model import load
 from paceline.api.monitor import Monitor, Rule
 from paceline.diagnosis import causes
-from paceline.diagnosis.excerpts import of_trace
+from paceline.diagnosis.excerpts import shorten_trace
 from paceline.diagnosis.exits import Blame, diagnose
-from paceline.diagnosis.stacks import Seen, odd_one_out
+from paceline.diagnosis.stacks import RankStack, find_outlier
 from paceline.errors import FieldError
 from paceline.protocol.messages import Exit, Frame, Stack
 
@@ -75,7 +75,7 @@ def aborted(what):
 )
 def test_each_cause_is_told_apart_and_has_advice(exit_, cause):
     found = diagnose(exit_)
-    assert (found.cause, found.blame is Blame.FALLOUT) == (cause, cause in ("PeerLost", "Hang"))
+    assert (found.cause, found.blame is Blame.SECONDARY) == (cause, cause in ("PeerLost", "Hang"))
     assert found.advice
 
 
@@ -97,7 +97,7 @@ def test_an_excerpt_keeps_the_users_frames_however_deep_the_library_goes():
     deep = ["/env/site-packages/torch/module.py"] * 9
     head, error = "Traceback (most recent call last):", "TypeError: no"
     trace = "\n".join([head, *frames("/a/train.py", *deep, "/a/net.py", *deep), error])
-    assert of_trace(trace) == [
+    assert shorten_trace(trace) == [
         head,
         *frames("/a/train.py"),
         "  ...",
@@ -108,11 +108,18 @@ def test_an_excerpt_keeps_the_users_frames_however_deep_the_library_goes():
     ]
     head = "Current thread 0x1 (most recent call first):"
     crash = "\n".join([head, *frames(*deep, "/a/net.py")[::2]])
-    assert of_trace(crash) == [head, frames("torch/module.py")[0], "  ...", frames("/a/net.py")[0]]
+    assert shorten_trace(crash) == [
+        head,
+        frames("torch/module.py")[0],
+        "  ...",
+        frames("/a/net.py")[0],
+    ]
 
 
 def test_every_sign_leads_to_advice():
-    assert all(s.advice or causes.ADVICE[s.kind] for s in (*causes.SIGNS, *causes.WAITS))
+    assert all(
+        s.advice or causes.ADVICE[s.kind] for s in (*causes.ERROR_PATTERNS, *causes.START_PATTERNS)
+    )
 
 
 @pytest.mark.parametrize(
@@ -151,7 +158,7 @@ def test_a_users_rule_comes_first_and_may_also_name_a_victim():
     own = diagnose(raised("OSError: S3: Connection reset by peer"), rules)
     assert (own.cause, own.blame, own.retry) == ("Storage", Blame.OWN_ERROR, True)
     assert own.advice == "Ask the bucket."
-    assert diagnose(raised("RingError: 3 has gone"), rules).blame is Blame.FALLOUT
+    assert diagnose(raised("RingError: 3 has gone"), rules).blame is Blame.SECONDARY
     full = diagnose(raised("OSError: No space left on device"), rules)
     assert (full.cause, full.retry, full.advice) == ("DiskFull", False, causes.ADVICE["DiskFull"])
 
@@ -214,6 +221,6 @@ def test_a_rank_is_named_only_if_it_stands_out(ranks, odd, words):
         Stack(rank, 1, "stopped" if at.isupper() else "waiting", PLACES[at.lower()])
         for rank, at in enumerate(ranks)
     ]
-    finding = odd_one_out([Seen(("worker", stack.rank), stack) for stack in stacks])
-    assert (finding.odd and finding.odd.stack.rank) == odd
+    finding = find_outlier([RankStack(("worker", stack.rank), stack) for stack in stacks])
+    assert (finding.outlier and finding.outlier.stack.rank) == odd
     assert words in finding.text

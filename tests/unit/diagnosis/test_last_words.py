@@ -32,10 +32,14 @@ xgboost.core.XGBoostError: result.cc:83:
 @pytest.mark.parametrize(
     ("error", "aftermath", "verdict"),
     [
-        ("what():  Connection reset by peer", PADDLE_ABORTS, Blame.FALLOUT),
-        ("what():  (Fatal) Pull dense failed more than 20 times.", PADDLE_ABORTS, Blame.FALLOUT),
+        ("what():  Connection reset by peer", PADDLE_ABORTS, Blame.SECONDARY),
+        ("what():  (Fatal) Pull dense failed more than 20 times.", PADDLE_ABORTS, Blame.SECONDARY),
         ("what():  std::bad_alloc", PADDLE_ABORTS, Blame.OWN_ERROR),
-        ("XGBoostError: result.cc:83:\n\n- Poll error condition", TRACKER_IS_FREED, Blame.FALLOUT),
+        (
+            "XGBoostError: result.cc:83:\n\n- Poll error condition",
+            TRACKER_IS_FREED,
+            Blame.SECONDARY,
+        ),
         ("ValueError: no such column", TRACKER_IS_FREED, Blame.OWN_ERROR),
     ],
 )

@@ -9,6 +9,7 @@ from simulation import Rehearsal
 from paceline.api.overlay import pod_of
 from paceline.errors import InputError
 from paceline.formats.kubeflow.aimaster_status import status_of
+from paceline.frameworks.contract import POD_TRAITS, RuntimeTraits
 from paceline.lifecycle.preview import first_round
 
 MONITORING = "pai.ai/enable-error-monitoring"
@@ -143,8 +144,11 @@ def test_every_container_is_told_where_the_helper_is():
     document["spec"]["tfReplicaSpecs"]["Worker"] = worker = replica()
     worker["template"]["spec"]["containers"].append({"name": "proxy"})
     job = job_of(document)
-    for loopback, host in [(None, "job-aimaster"), ("lo", "127.0.0.1")]:
-        told = {env["DEEPRECMASTER_ADDR"] for _, env, _, _ in first_round(job, "IP", {}, loopback)}
+    for runtime, host in [
+        (POD_TRAITS, "job-aimaster"),
+        (RuntimeTraits(loopback="lo"), "127.0.0.1"),
+    ]:
+        told = {env["DEEPRECMASTER_ADDR"] for _, env, _, _ in first_round(job, "IP", {}, runtime)}
         assert told == {f"{host}:6000"}
     (told,) = job.spec.roles["worker"].pod.spec.containers[1].env
     assert (told.name, told.value) == ("DEEPRECMASTER_ADDR", "$(PACELINE_JOB)-aimaster:6000")
@@ -196,7 +200,10 @@ def test_with_no_helper_the_status_is_that_of_our_monitor():
         (aimaster(None, extraArgs="--job-hang-interval=1h"), "--job-hang-interval must be a whole"),
         (with_replica("--enable-job-restart=maybe"), "--enable-job-restart must be true or false"),
         (with_replica(replicas=2), "replicas: must be 1"),
-        (aimaster({}, None, {"annotations": {MONITORING: "on"}}), 'must be "true" or "false"'),
+        (
+            aimaster({}, None, {"annotations": {MONITORING: "on"}}),
+            'must be "true" or "false"',
+        ),
         (kubeflow("TFJob", {"AIMaster": replica()}), "has no replicas"),
     ],
 )

@@ -4,6 +4,7 @@ import pytest
 from foreign_jobs import converted, kubeflow, read, replica, sizes, warnings
 
 from paceline.errors import InputError
+from paceline.frameworks.contract import POD_TRAITS
 from paceline.lifecycle.preview import first_round
 
 TORCHRUN = ["torchrun", "train.py"]
@@ -90,7 +91,7 @@ def test_nproc_per_node_is_for_torchrun(spec, command, processes):
 
 def test_a_python_rank_gets_torchruns_settings_too():
     ((job, _),) = read(kubeflow("PyTorchJob", {"Master": replica(), "Worker": replica(2)})).jobs
-    *_, (slot, defaults, _, _) = first_round(job, "10.0.0.1", {}, None)
+    *_, (slot, defaults, _, _) = first_round(job, "10.0.0.1", {}, POD_TRAITS)
     assert slot == ("worker", 1)
     expected = {"PET_NNODES": "3", "PET_NODE_RANK": "2", "PET_MASTER_ADDR": "10.0.0.1"}
     assert defaults.items() >= expected.items()

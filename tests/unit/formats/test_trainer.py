@@ -13,6 +13,7 @@ from paceline.api.overlay import pod_of
 from paceline.cli.commands import apply
 from paceline.errors import InputError
 from paceline.formats import read_bundle
+from paceline.frameworks.contract import POD_TRAITS
 from paceline.lifecycle.preview import first_round
 
 GPUS = {"limits": {"nvidia.com/gpu": 4}}
@@ -125,7 +126,7 @@ def test_nodes_have_the_names_and_variables_of_a_job_set():
         "jobset.sigs.k8s.io/job-index": "0",
         "batch.kubernetes.io/job-completion-index": "1",
     }
-    _, (_, defaults, _, _) = first_round(job, "10.0.0.1", {}, None)
+    _, (_, defaults, _, _) = first_round(job, "10.0.0.1", {}, POD_TRAITS)
     assert (defaults["PET_MASTER_ADDR"], defaults["PET_NODE_RANK"]) == ("10.0.0.1", "1")
     assert pod_of(job, "worker").command[1:] == ["$(MASTER_ADDR):$(MASTER_PORT)", command[2]]
 
@@ -140,7 +141,7 @@ def test_an_elastic_policy_is_the_workers_range():
 
 def test_xgboost_has_a_rank_for_each_gpu():
     job = job_of(train_job("xgboost-distributed", {"numNodes": 2, "resourcesPerNode": GPUS}))
-    assert next(first_round(job, "host", {}, None))[2]["DMLC_NUM_WORKER"] == "8"
+    assert next(first_round(job, "host", {}, POD_TRAITS))[2]["DMLC_NUM_WORKER"] == "8"
 
 
 @pytest.mark.parametrize(
@@ -155,7 +156,7 @@ def test_mpi_has_a_slot_for_each_gpu_of_each_node(is_node, nodes, hosts):
     mpi = {"runLauncherAsNode": is_node, "mpiImplementation": "MPICH", "sshAuthMountPath": "/k"}
     trainer = {"numNodes": nodes, "resourcesPerNode": GPUS, "command": ["mpirun", "train"]}
     job = job_of(runtime({"mpi": mpi}, MPI), train_job(trainer=trainer))
-    files = next(first_round(job, "host", {}, None))[3]
+    files = next(first_round(job, "host", {}, POD_TRAITS))[3]
     assert files["/etc/mpi/hostfile"].split() == [f"{host}:4" for host in hosts]
     assert bool(pod_of(job, "launcher").resources) == is_node
     assert job.spec.mpi.ssh_auth_mount_path == "/k"

@@ -4,6 +4,7 @@ import pytest
 from foreign_jobs import converted, read, replica, sizes, warnings
 
 from paceline.errors import InputError
+from paceline.frameworks.contract import POD_TRAITS
 from paceline.lifecycle.preview import first_round
 
 HOROVODRUN = ["horovodrun", "--host-discovery-script", "/etc/edl/discover_hosts.sh", "train"]
@@ -114,7 +115,7 @@ def test_edls_settings_reach_the_pods_and_their_variables():
 
 def test_edls_trainers_have_their_variables_without_pservers_too():
     ((job, _),) = read(edl(pserver={})).jobs
-    _, (_, told, _, _) = first_round(job, "IP", {}, None)
+    _, (_, told, _, _) = first_round(job, "IP", {}, POD_TRAITS)
     wanted = {"PADDLE_JOB_NAME": "job", "TRAINERS": "2", "PSERVERS": "0"}
     wanted |= {"TRAINING_ROLE": "TRAINER", "PADDLE_INIT_TRAINER_ID": "1"}
     assert told.items() >= wanted.items()

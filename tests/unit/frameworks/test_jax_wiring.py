@@ -3,12 +3,14 @@ import pytest
 from harness import manifest
 from paceline.api.manifest import Job
 from paceline.frameworks import jax
-from paceline.frameworks.contract import Seat
+from paceline.frameworks.contract import POD_TRAITS, ReplicaContext, RuntimeTraits
 
 
-def wiring(host="10.0.0.1", loopback=None, user_env=None, **role):
+def wiring(host="10.0.0.1", runtime=POD_TRAITS, user_env=None, **role):
     job = Job.model_validate(manifest(framework="jax", **role))
-    return jax.wire(Seat(job, "uid", "worker", 0, 1, host, 7, user_env or {}, loopback))
+    return jax.build_env(
+        ReplicaContext(job, "uid", "worker", 0, 1, host, 7, user_env or {}, runtime)
+    )
 
 
 @pytest.mark.parametrize(("host", "address"), [("10.0.0.1", "10.0.0.1"), ("fd00::1", "[fd00::1]")])
@@ -20,7 +22,12 @@ def test_the_coordinators_address_and_port_can_be_joined_with_a_colon(host, addr
 
 def test_only_locally_is_the_coordinator_kept_to_one_address():
     assert "JAX_COORDINATOR_BIND_ADDRESS" not in wiring()["variables"]
-    assert wiring("127.0.0.1", "lo")["variables"]["JAX_COORDINATOR_BIND_ADDRESS"] == "127.0.0.1:7"
+    assert (
+        wiring("127.0.0.1", RuntimeTraits(loopback="lo"))["variables"][
+            "JAX_COORDINATOR_BIND_ADDRESS"
+        ]
+        == "127.0.0.1:7"
+    )
 
 
 @pytest.mark.parametrize(

@@ -13,13 +13,14 @@ from paceline.diagnosis.exits import describe
 from paceline.diagnosis.launchers import dead_rank
 from paceline.errors import FieldError
 from paceline.formats import read_bundle
-from paceline.frameworks import framework_of, launching, settle
-from paceline.frameworks.contract import Peer, Seat
+from paceline.frameworks import apply_defaults, framework_of, launching
+from paceline.frameworks.contract import POD_TRAITS, Peer, ReplicaContext, RuntimeTraits
 from paceline.protocol.messages import Exit
 from paceline.supervisor.relay.client import parse
 
 PEERS = [Peer("launcher", 0, "10.0.0.1", 1), *(Peer("worker", i, "10.0.1.1", 1) for i in (0, 2))]
 RULE = "-" * 74 + "\n"
+LOCAL = RuntimeTraits(loopback="lo")
 
 
 def job_of(line=("mpirun", "a.out"), launcher=None, **options):
@@ -28,9 +29,9 @@ def job_of(line=("mpirun", "a.out"), launcher=None, **options):
     return Job.model_validate(document)
 
 
-def wiring(job, peers=PEERS, loopback=None):
-    seat = Seat(job, "uid", "launcher", 0, 1, "10.0.0.1", 9, {}, loopback, peers=peers)
-    return framework_of(job).wire(seat)
+def wiring(job, peers=PEERS, runtime=POD_TRAITS):
+    context = ReplicaContext(job, "uid", "launcher", 0, 1, "10.0.0.1", 9, {}, runtime, peers=peers)
+    return framework_of(job).build_env(context)
 
 
 def with_args(*args):
@@ -64,8 +65,8 @@ def test_the_hostfile_is_in_the_stated_form_and_each_variable_names_one_in_its_o
 def test_horovod_lists_only_those_who_train_and_one_who_is_back_by_a_new_name():
     workers = [
         Peer("worker", 0, "", 1, training=False),
-        Peer("worker", 1, "", 1, turn=3, again=True),
-        Peer("worker", 2, "", 1, turn=2),
+        Peer("worker", 1, "", 1, attempt=3, rejoined=True),
+        Peer("worker", 2, "", 1, attempt=2),
     ]
     files = wiring(job_of(framework="horovod", processes=2), [PEERS[0], *workers])["files"]
     assert files["/etc/edl/hostfile"] == "job-worker-1-3:2\njob-worker-2:2\n"
@@ -73,18 +74,18 @@ def test_horovod_lists_only_those_who_train_and_one_who_is_back_by_a_new_name():
 
 
 def test_locally_the_launcher_has_no_gpus_to_forward_unless_its_role_names_them():
-    def withholds(job, loopback):
-        return "CUDA_VISIBLE_DEVICES" in wiring(job, loopback=loopback)["relay"]["withheld"]
+    def withholds(job, runtime):
+        return "CUDA_VISIBLE_DEVICES" in wiring(job, runtime=runtime)["relay"]["withheld"]
 
-    assert withholds(job_of(), "lo")
-    assert not withholds(job_of(), None)
-    assert not withholds(job_of(launcher={"env": {"CUDA_VISIBLE_DEVICES": "1"}}), "lo")
+    assert withholds(job_of(), LOCAL)
+    assert not withholds(job_of(), POD_TRAITS)
+    assert not withholds(job_of(launcher={"env": {"CUDA_VISIBLE_DEVICES": "1"}}), LOCAL)
 
 
 def test_loopback_is_not_forced_on_a_command_that_excludes_interfaces():
     job = job_of(["mpirun", "-mca", "btl_tcp_if_exclude", "lo", "a.out"])
-    assert "OMPI_MCA_btl_tcp_if_include" not in wiring(job, loopback="lo")["defaults"]
-    assert wiring(job_of(), loopback="lo")["defaults"]["OMPI_MCA_btl_tcp_if_include"] == "lo"
+    assert "OMPI_MCA_btl_tcp_if_include" not in wiring(job, runtime=LOCAL)["defaults"]
+    assert wiring(job_of(), runtime=LOCAL)["defaults"]["OMPI_MCA_btl_tcp_if_include"] == "lo"
 
 
 @pytest.mark.parametrize(
@@ -100,14 +101,14 @@ def test_loopback_is_not_forced_on_a_command_that_excludes_interfaces():
 )
 def test_what_cannot_work_is_refused(job, problem):
     with pytest.raises(FieldError, match=problem):
-        settle(job)
+        apply_defaults(job)
 
 
 def test_args_become_the_command_once():
-    job, (warning,) = settle(job_of(launcher=with_args("mpirun", "a.out")))
+    job, (warning,) = apply_defaults(job_of(launcher=with_args("mpirun", "a.out")))
     assert "without the image's entrypoint" in warning.problem
     assert job.spec.roles["launcher"].pod.spec.containers[0].command == ["mpirun", "a.out"]
-    assert settle(job) == (job, [])
+    assert apply_defaults(job) == (job, [])
 
 
 def test_the_command_flag_is_the_launchers_alone():
@@ -129,7 +130,7 @@ def test_the_command_flag_is_the_launchers_alone():
 )
 def test_a_horovodrun_that_cannot_follow_the_workers_gets_a_warning(flags, warned):
     line = ["sh", "-c", f"horovodrun {flags} python a.py"]
-    _, warnings = settle(job_of(line, framework="horovod", replicas=3, minReplicas=2))
+    _, warnings = apply_defaults(job_of(line, framework="horovod", replicas=3, minReplicas=2))
     assert [warned in each.problem for each in warnings] == [True] * bool(warned)
 
 
@@ -144,7 +145,7 @@ def test_a_horovodrun_that_cannot_follow_the_workers_gets_a_warning(flags, warne
     ],
 )
 def test_only_a_job_that_starts_sshd_gets_keys(command, starts):
-    assert launching.ssh_folder(job_of(command=command)) == ("/root/.ssh" if starts else "")
+    assert launching.ssh_directory(job_of(command=command)) == ("/root/.ssh" if starts else "")
 
 
 @pytest.mark.parametrize(
@@ -188,13 +189,13 @@ def test_the_interface_of_a_nodes_own_network_is_not_guessed():
     line = ["horovodrun", "-np", "1", "--host-discovery-script", "x", "a.py"]
     job = job_of(line, framework="horovod", template={"spec": {"hostNetwork": True}})
     assert "edit" not in wiring(job, PEERS[:2])["relay"]
-    assert any("--network-interface" in warning.problem for warning in settle(job)[1])
+    assert any("--network-interface" in warning.problem for warning in apply_defaults(job)[1])
 
 
 def test_the_launcher_goes_without_what_only_the_workers_set_unless_it_needs_that():
     needed = {"PATH", "HOME", "OMPI_ALLOW_RUN_AS_ROOT"}
     env = dict.fromkeys({"OMP_NUM_THREADS", "RATE", "BOTH", *needed}, "4")
-    relay = wiring(job_of(env=env, launcher={"env": {"BOTH": "1"}}), loopback="lo")["relay"]
+    relay = wiring(job_of(env=env, launcher={"env": {"BOTH": "1"}}), runtime=LOCAL)["relay"]
     assert env.keys() & relay["withheld"] == {"OMP_NUM_THREADS", "RATE"}
 
 
@@ -217,8 +218,8 @@ def test_the_launcher_goes_without_what_only_the_workers_set_unless_it_needs_tha
     ],
 )
 def test_the_folder_job_is_taken_only_for_a_hostfile_and_never_from_the_user(line, taken, warned):
-    job, warnings = settle(job_of(line))
-    assert ("/job" in framework_of(job).folders(job, "launcher")) == taken
+    job, warnings = apply_defaults(job_of(line))
+    assert ("/job" in framework_of(job).directories(job, "launcher")) == taken
     assert ("/job/hostfile" in wiring(job)["files"]) == taken
     assert bool(warnings) == warned
 

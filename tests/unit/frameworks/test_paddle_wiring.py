@@ -4,10 +4,10 @@ import pytest
 
 from harness import manifest
 from paceline.api.manifest import Job
-from paceline.api.plan import Conduct
+from paceline.api.plan import RolePolicy
 from paceline.errors import FieldError
-from paceline.frameworks import conduct_of, paddle, settle
-from paceline.frameworks.contract import Peer, Seat
+from paceline.frameworks import apply_defaults, paddle, role_policy_of
+from paceline.frameworks.contract import POD_TRAITS, Peer, ReplicaContext
 from paceline.protocol.environment import environment, rank_facts
 
 LAUNCH = "python -m paddle.distributed.launch"
@@ -23,18 +23,20 @@ def with_servers(line="python a.py", **options):
     return job_of(line, ("ps", "worker"), **options)
 
 
-def worker(index, address=None, **turn):
-    return Peer("worker", index, address or f"10.0.1.{index}", 7000 + index, **turn)
+def worker(index, address=None, **attempt):
+    return Peer("worker", index, address or f"10.0.1.{index}", 7000 + index, **attempt)
 
 
 def variables(job, peers, at, local_rank=0, env=None):
     """What a rank of `peers[at]` finds in its environment."""
     me, processes, env = peers[at], job.spec.roles["worker"].processes, env or {}
-    seat = Seat(job, "uid", me.role, me.index, 1, peers[0].address, 99, env, None, peers=peers)
+    context = ReplicaContext(
+        job, "uid", me.role, me.index, 1, peers[0].address, 99, env, POD_TRAITS, peers=peers
+    )
     place = {"first_rank": at * processes, "world_size": len(peers) * processes}
     place |= {"group_rank": at, "group_size": len(peers)}
     known = rank_facts(place, processes, processes, local_rank)
-    order = {"wiring": paddle.wire(seat)}
+    order = {"wiring": paddle.build_env(context)}
     return environment(env, order, known, {"scratch": ""}, python=True)
 
 
@@ -122,11 +124,11 @@ def test_servers_and_trainers_get_the_variables_of_paddle_kubeflow_and_edl():
     ("trainers", "ids", "pushes"),
     [
         ([worker(0), worker(1)], [0, 1], True),
-        ([worker(0, turn=1, again=True), worker(1)], [0, 1], False),
-        ([worker(0), worker(3, turn=2)], [0, 3], True),
+        ([worker(0, attempt=1, rejoined=True), worker(1)], [0, 1], False),
+        ([worker(0), worker(3, attempt=2)], [0, 3], True),
         ([worker(1), worker(2)], [0, 2], True),
-        ([worker(1, turn=1, again=True), worker(2)], [0, 2], False),
-        ([worker(0, turn=1), worker(1), worker(2)], [1, 0, 2], True),
+        ([worker(1, attempt=1, rejoined=True), worker(2)], [0, 2], False),
+        ([worker(0, attempt=1), worker(1), worker(2)], [1, 0, 2], True),
     ],
 )
 def test_one_trainer_is_0_and_only_in_its_first_turn_does_it_push_weights(trainers, ids, pushes):
@@ -138,12 +140,12 @@ def test_one_trainer_is_0_and_only_in_its_first_turn_does_it_push_weights(traine
 
 
 def test_only_with_servers_do_workers_come_and_go():
-    assert conduct_of(job_of(), "worker") == Conduct()
-    assert conduct_of(with_servers(), "ps") == Conduct(awaited="none", serves=True)
-    free = {"alone": True, "transient": True, "first_saves": True}
-    assert conduct_of(with_servers(), "worker") == Conduct(**free, expendable=True)
+    assert role_policy_of(job_of(), "worker") == RolePolicy()
+    assert role_policy_of(with_servers(), "ps") == RolePolicy(must_succeed="none", is_server=True)
+    free = {"restarts_alone": True, "dynamic": True, "first_saves_model": True}
+    assert role_policy_of(with_servers(), "worker") == RolePolicy(**free, optional=True)
     led = with_servers(spec={"successPolicy": "Leader"})
-    assert conduct_of(led, "worker") == Conduct(**free, awaited="first")
+    assert role_policy_of(led, "worker") == RolePolicy(**free, must_succeed="first")
 
 
 @pytest.mark.parametrize(
@@ -159,15 +161,15 @@ def test_only_with_servers_do_workers_come_and_go():
     ],
 )
 def test_with_servers_the_launcher_is_left_out(line, left):
-    job, warnings = settle(with_servers(line))
+    job, warnings = apply_defaults(with_servers(line))
     assert [role.command for role in job.spec.roles.values()] == [shlex.split(left)] * 2
     assert ["launcher is left out" in each.problem for each in warnings] == [True] * 2
-    assert settle(job) == (job, [])
+    assert apply_defaults(job) == (job, [])
 
 
 @pytest.mark.parametrize("job", [job_of(f"{LAUNCH} a.py"), with_servers("python fleetrun.py")])
 def test_other_commands_stay_as_they_are(job):
-    settled, warnings = settle(job)
+    settled, warnings = apply_defaults(job)
     assert (settled.spec.roles["worker"].command, warnings) == (
         job.spec.roles["worker"].command,
         [],
@@ -185,6 +187,6 @@ def test_other_commands_stay_as_they_are(job):
 )
 def test_what_cannot_work_is_refused(job, field, fix):
     with pytest.raises(FieldError) as refusal:
-        settle(job)
+        apply_defaults(job)
     assert refusal.value.path[-1] == field
     assert fix in refusal.value.problem

@@ -4,10 +4,10 @@ import pytest
 
 from harness import manifest
 from paceline.api.manifest import Job
-from paceline.api.plan import Conduct
+from paceline.api.plan import RolePolicy
 from paceline.errors import FieldError
-from paceline.frameworks import conduct_of, settle, tensorflow
-from paceline.frameworks.contract import Peer, Seat
+from paceline.frameworks import apply_defaults, role_policy_of, tensorflow
+from paceline.frameworks.contract import POD_TRAITS, Peer, ReplicaContext
 
 DYNAMIC = {"tensorflow": {"dynamicWorkers": True}}
 ALL_WORKERS = {"successPolicy": "AllWorkers"}
@@ -20,15 +20,19 @@ def settled(roles, spec=None):
         for name, role in roles.items()
     }
     spec = {"roles": roles, **(spec or {})}
-    return settle(Job.model_validate(manifest(framework="tensorflow", spec=spec)))
+    return apply_defaults(Job.model_validate(manifest(framework="tensorflow", spec=spec)))
 
 
 def variables(roles, me, spec=None, peers=None):
     peers = peers or [
         Peer(role, index, f"{role}{index}", 2222) for role in roles for index in range(roles[role])
     ]
-    seat = Seat(settled(roles, spec)[0], "uid", *me, 1, "host", 1, {}, None, peers=peers)
-    return {name: text.format() for name, text in tensorflow.wire(seat)["variables"].items()}
+    context = ReplicaContext(
+        settled(roles, spec)[0], "uid", *me, 1, "host", 1, {}, POD_TRAITS, peers=peers
+    )
+    return {
+        name: text.format() for name, text in tensorflow.build_env(context)["variables"].items()
+    }
 
 
 def config(*arguments, **options):
@@ -74,19 +78,27 @@ def test_with_dynamic_workers_a_task_knows_only_the_servers_and_itself(me, clust
 
 
 @pytest.mark.parametrize(
-    ("others", "spec", "conduct"),
+    ("others", "spec", "role_policy"),
     [
-        ({}, None, Conduct(awaited="first")),
-        ({}, ALL_WORKERS, Conduct()),
-        ({"master": 1}, None, Conduct(awaited="none")),
-        ({"ps": 1}, None, Conduct(alone=True, awaited="first", named=True)),
-        ({"ps": 1, "chief": 1}, None, Conduct(alone=True, awaited="none", serves=True, named=True)),
-        ({"ps": 1}, DYNAMIC | ALL_WORKERS, Conduct(alone=True, transient=True, expendable=True)),
+        ({}, None, RolePolicy(must_succeed="first")),
+        ({}, ALL_WORKERS, RolePolicy()),
+        ({"master": 1}, None, RolePolicy(must_succeed="none")),
+        ({"ps": 1}, None, RolePolicy(restarts_alone=True, must_succeed="first", stable_name=True)),
+        (
+            {"ps": 1, "chief": 1},
+            None,
+            RolePolicy(restarts_alone=True, must_succeed="none", is_server=True, stable_name=True),
+        ),
+        (
+            {"ps": 1},
+            DYNAMIC | ALL_WORKERS,
+            RolePolicy(restarts_alone=True, dynamic=True, optional=True),
+        ),
     ],
 )
-def test_how_workers_take_part(others, spec, conduct):
+def test_how_workers_take_part(others, spec, role_policy):
     job, warnings = settled({"worker": 2, **others}, spec)
-    assert (conduct_of(job, "worker"), warnings) == (conduct, [])
+    assert (role_policy_of(job, "worker"), warnings) == (role_policy, [])
 
 
 @pytest.mark.parametrize(

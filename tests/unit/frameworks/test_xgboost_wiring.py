@@ -1,7 +1,7 @@
 from harness import manifest
 from paceline.api.manifest import Job
-from paceline.frameworks import conduct_of, xgboost
-from paceline.frameworks.contract import Peer, Seat
+from paceline.frameworks import role_policy_of, xgboost
+from paceline.frameworks.contract import POD_TRAITS, Peer, ReplicaContext
 
 PEERS = [Peer("master", 0, "10.0.0.1", 0), *(Peer("worker", i, f"10.0.1.{i}", 0) for i in (0, 1))]
 
@@ -13,8 +13,10 @@ def job_of(**spec):
 
 
 def variables(peers, port=40000):
-    seat = Seat(job_of(), "uid", "master", 0, 1, "10.0.0.1", port, {}, None, peers=peers)
-    return xgboost.wire(seat)["variables"]
+    context = ReplicaContext(
+        job_of(), "uid", "master", 0, 1, "10.0.0.1", port, {}, POD_TRAITS, peers=peers
+    )
+    return xgboost.build_env(context)["variables"]
 
 
 def test_only_a_job_with_workers_lists_them():
@@ -30,7 +32,7 @@ def test_the_workers_port_is_as_fresh_as_the_masters_and_is_not_one_that_the_sys
 
 def test_the_master_alone_decides_success_only_on_request():
     def awaited(job):
-        return [conduct_of(job, role).awaited for role in ("master", "worker")]
+        return [role_policy_of(job, role).must_succeed for role in ("master", "worker")]
 
     assert awaited(job_of()) == ["all", "all"]
     assert awaited(job_of(successPolicy="Leader")) == ["first", "none"]

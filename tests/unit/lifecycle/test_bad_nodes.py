@@ -23,7 +23,7 @@ class Cluster(Rehearsal):
 
     def reconcile(self, crash=False):
         for supervisor in self.supervisors.values():
-            if supervisor.seen.trouble and not self.status.avoided_nodes:
+            if supervisor.seen.blocked_reason and not self.status.avoided_nodes:
                 supervisor.update(leaving=True)  # as the back end deletes a pod that shuns in vain
         return super().reconcile(crash)
 

@@ -8,8 +8,8 @@ from simulation import Simulation
 from paceline.api.monitor import Monitor, Rule
 from paceline.api.plan import RolePlan
 from paceline.api.status import Phase
-from paceline.lifecycle.hangs import stacks_wanted
-from paceline.lifecycle.observations import World
+from paceline.lifecycle.failures.hangs import stacks_wanted
+from paceline.lifecycle.inputs import DecisionInput
 from paceline.protocol.messages import Exit, Frame, Stack
 
 WAITS, SLEEPS = (Frame("t.py", 1, "f", "comm.Barrier()"),), (Frame("t.py", 2, "f", "sleep(9)"),)
@@ -39,7 +39,7 @@ class Job(Simulation):
 
     def asked_for(self):
         return stacks_wanted(
-            World(self.plan, {r.slot: r for r in self.observations()}, 0), self.status
+            DecisionInput(self.plan, {r.slot: r for r in self.observations()}, 0), self.status
         )
 
     def answers(self, *places):

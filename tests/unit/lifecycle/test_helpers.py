@@ -7,6 +7,7 @@ from simulation import Rehearsal
 from harness import manifest
 from paceline.errors import InputError
 from paceline.frameworks import FRAMEWORKS
+from paceline.frameworks.contract import RuntimeTraits
 from paceline.lifecycle.preview import first_round
 
 
@@ -69,7 +70,10 @@ def test_one_that_is_evicted_comes_back_under_any_policy():
 def test_no_framework_wires_it_in(framework):
     def wiring(document):
         ((job, _),) = read(document).jobs
-        return {slot: rest for slot, *rest in first_round(job, "10.0.0.1", {}, "lo")}
+        return {
+            slot: rest
+            for slot, *rest in first_round(job, "10.0.0.1", {}, RuntimeTraits(loopback="lo"))
+        }
 
     def plain():
         job = manifest(framework=framework, replicas=2)

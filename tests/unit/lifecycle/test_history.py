@@ -17,9 +17,9 @@ from paceline.api.plan import RolePlan
 from paceline.api.status import format_time
 from paceline.client.report import assemble
 from paceline.errors import PacelineError
-from paceline.lifecycle import history
-from paceline.lifecycle.progress import measure
 from paceline.protocol.progress import Confidence, RankProgress, ReplicaProgress, StepCount
+from paceline.records import history
+from paceline.records.progress import measure
 
 CREATED = 990.0
 
@@ -39,7 +39,7 @@ class Watched(Simulation):
     def reconcile(self, crash=False):
         decision = super().reconcile(crash)
         if self.recording and not crash:
-            self.history = history.fold(self.history, self.status)
+            self.history = history.update_history(self.history, self.status)
         return decision
 
     def wait(self, seconds):
@@ -118,8 +118,8 @@ class AnyJob(Watched):
         assert 0 <= (report["goodputPercent"] or 0) <= 100
         timeline = report["timeline"]
         assert [each["end"] for each in timeline[:-1]] == [each["start"] for each in timeline[1:]]
-        folded = history.fold(self.history, self.status)
-        assert history.fold(folded, self.status) == folded
+        folded = history.update_history(self.history, self.status)
+        assert history.update_history(folded, self.status) == folded
 
     def teardown(self):
         if hasattr(self, "plan"):

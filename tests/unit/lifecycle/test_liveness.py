@@ -16,7 +16,7 @@ from paceline.lifecycle.health.liveness import (
     assess,
     assess_job,
 )
-from paceline.lifecycle.observations import Gone
+from paceline.lifecycle.inputs import Gone
 from paceline.protocol.messages import Exit, Report
 
 LOCAL, CLUSTER = LivenessLimits(), PodRuntime.limits
@@ -48,7 +48,7 @@ def state(*, connected=False, report=None, reported=False, **facts):
 )
 def test_silence(limits, connected, moment, witnessed, silent, unreachable, recheck):
     replica, due = assess(state(connected=connected), limits, moment, witnessed)
-    assert (replica.silent, "kubectl logs pod" in replica.trouble) == (silent, unreachable)
+    assert (replica.silent, "kubectl logs pod" in replica.blocked_reason) == (silent, unreachable)
     assert due == recheck
 
 
@@ -75,7 +75,7 @@ def test_a_replica_that_cannot_be_seen_to_end_is_killed_and_then_lost(
 ):
     replica, _ = assess(state(connected=True, **facts), CLUSTER, Moment(5, 0))
     assert (replica.silent, replica.gone and replica.gone.lost) == (silent, lost)
-    assert (replica.fate == "was lost with its node n1") == blames_node
+    assert (replica.disruption_reason == "was lost with its node n1") == blames_node
 
 
 def test_a_witness_counts_only_against_a_replica_that_the_job_waits_for():

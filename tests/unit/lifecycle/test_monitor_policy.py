@@ -225,9 +225,10 @@ def test_a_replica_comes_back_though_the_scope_has_changed_while_it_was_away():
     job = Rehearsal(manifest(replicas=2, spec={"monitor": {"restartScope": "Replica"}}))
     job.a_replica_is_hit(1, "lost")
     job.a_report_arrives(1, crash=False)
-    assert job.status.group.standing("away")
+    assert job.status.group.absent
     roles = {
-        n: replace(r, conduct=replace(r.conduct, alone=False)) for n, r in job.plan.roles.items()
+        n: replace(r, policy=replace(r.policy, restarts_alone=False))
+        for n, r in job.plan.roles.items()
     }
     job.plan = replace(job.plan, roles=roles, monitor=Monitor())
     job.wait(40)

@@ -9,12 +9,11 @@ from unit.backends.test_cluster_objects import JOB, RUNNING, pod
 from paceline.api.status import Group, Status
 from paceline.api.submission import Requests
 from paceline.backends.kubernetes import job_object
-from paceline.lifecycle.directives import Directive
 from paceline.lifecycle.health.liveness import SupervisorState
 from paceline.lifecycle.pods.refusals import Refusals
 from paceline.lifecycle.pods.replica import Creation, PodReplica
 from paceline.lifecycle.pods.steps import JobFacts, Step, gates_to_open, next_pod_steps
-from paceline.lifecycle.rendezvous import rendezvous_addresses
+from paceline.lifecycle.rounds.directives import Directive, rendezvous_addresses
 from paceline.protocol.messages import Exit
 
 POD = pod(RUNNING)

@@ -10,15 +10,15 @@ from dataclasses import replace
 import pytest
 
 from harness import manifest, scale_request
-from paceline.api.scaling import Filed, RequestStatus, ScaleRequest
+from paceline.api.scaling import RequestStatus, ScaleRequest, StoredScaleRequest
 from paceline.api.status import Grant, Phase, Status, from_ranges
 from paceline.api.submission import Requests
 from paceline.backends.kubernetes import conventions, job_object
 from paceline.frameworks import plan_of
-from paceline.lifecycle import decide, scaling
-from paceline.lifecycle.directives import directives
-from paceline.lifecycle.observations import Gone, Replica
-from paceline.lifecycle.population import Create, Dismiss, Forget
+from paceline.lifecycle import decide, scale_requests
+from paceline.lifecycle.inputs import Gone, Replica
+from paceline.lifecycle.replica_actions import Create, Dismiss, Forget
+from paceline.lifecycle.rounds.directives import directives
 from paceline.protocol.messages import Exit, HookResult, Report
 
 
@@ -38,7 +38,9 @@ class Simulation:
 
     def file(self, name, **spec):
         request = ScaleRequest.model_validate(scale_request(name, **spec))
-        self.queue.append(Filed(name, self.now, request, scaling.pending(self.now)))
+        self.queue.append(
+            StoredScaleRequest(name, self.now, request, scale_requests.pending(self.now))
+        )
 
     def __getitem__(self, name):
         return next(filed.status for filed in self.queue if filed.uid == name)
@@ -62,20 +64,22 @@ class Simulation:
 
     def control(self):
         job, seen = self.job, list(self.replicas.values())
-        plan = scaling.steer(plan_of(job, job_object.read_requests(self.obj)), self.queue)
+        plan = scale_requests.plan_with_request(
+            plan_of(job, job_object.read_requests(self.obj)), self.queue
+        )
         grant = Grant() if plan.policy.suspend else Grant.of(plan.roles, plan.desired)
         decision = decide(plan, self.status, grant, seen, self.now)
         if decision.status != self.status:
             self.status = Status.load(decision.status.dump())
             self.written()
         self.act(plan, decision.actions, seen)
-        requests, _ = scaling.advance(job, plan, self.status, seen, self.queue, self.now)
+        requests, _ = scale_requests.advance(job, plan, self.status, seen, self.queue, self.now)
         if requests != plan.requests:
             self.patch(job_object.scaling_patch(self.obj, requests))
             self.written()
         progress = job_object.read_requests(self.obj).scaling
         for at, filed in enumerate(self.queue):
-            status = scaling.status_of(filed, self.queue, self.status, progress, self.now)
+            status = scale_requests.status_of(filed, self.queue, self.status, progress, self.now)
             if status != filed.status:
                 self.queue[at] = replace(filed, status=RequestStatus.load(status.dump()))
                 self.written()
@@ -96,7 +100,7 @@ class Simulation:
                 report = replace(report, round=directive.round, state=state)
                 self.rounds.setdefault(directive.round, set()).add(slot[1])
             first = directive.verb == "run" and slot == min(self.status.group.present)
-            if first and (errand := plan.errand) and errand["env"]["CODES"] != "silent":
+            if first and (errand := plan.hook) and errand["env"]["CODES"] != "silent":
                 self.scripts[errand["id"]] = errand["line"]
                 code = json.loads(errand["env"]["CODES"])[int(errand["id"][-1]) - 1]
                 report = replace(report, errand=HookResult(errand["id"], code))

@@ -6,7 +6,7 @@ from simulation import Rehearsal
 
 from harness import manifest
 from paceline.api.status import Phase, Progress
-from paceline.lifecycle.observations import Gone
+from paceline.lifecycle.inputs import Gone
 from paceline.protocol.messages import Exit
 
 
@@ -87,7 +87,7 @@ def test_a_job_that_cannot_do_without_a_lost_replica_waits_for_its_replacement()
     job.fails()
     assert (job.runs(), job.status.final, job.status.counts.failures) == ({}, False, 0)
     newcomer = job.supervisors["worker", 3]
-    newcomer.seen = replace(newcomer.seen, trouble="")
+    newcomer.seen = replace(newcomer.seen, blocked_reason="")
     job.wait(1)
     assert len(job.runs()) == 4
 

@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 
 from paceline.api.status import Incident, Status
-from paceline.lifecycle.progress import measure
 from paceline.protocol.progress import ReplicaProgress
+from paceline.records.progress import measure
 from paceline.supervisor.progress import parser
 from paceline.supervisor.progress.counter import Counter
 from paceline.supervisor.progress.tracker import Walker

@@ -13,8 +13,8 @@ from paceline.api.submission import Requests
 from paceline.controller.stall_detector import StallDetector
 from paceline.frameworks import plan_of
 from paceline.lifecycle import decide
-from paceline.lifecycle.observations import Replica
-from paceline.lifecycle.population import Kill
+from paceline.lifecycle.inputs import Replica
+from paceline.lifecycle.replica_actions import Kill
 from paceline.protocol.messages import Exit, Report
 
 NOW, DAY = 1e9, 86400
@@ -52,7 +52,7 @@ def test_a_survivor_gets_its_whole_time_to_stop_and_no_more(step):
 
 def test_a_back_off_does_not_outlast_a_step_back():
     replicas, status = pair(1, "stopped", "stopped"), running()
-    status = replace(status, ledger=replace(status.ledger, young_rounds=20))
+    status = replace(status, internal=replace(status.internal, fast_failures=20))
     status = decide(PLAN, status, GRANT, replicas, NOW).status
     assert decide(PLAN, status, GRANT, replicas, NOW).wake == NOW + 30
     assert (status.round, decide(PLAN, status, GRANT, replicas, NOW - DAY).status.round) == (1, 2)

@@ -8,24 +8,29 @@ from hypothesis import strategies as st
 from hypothesis.stateful import initialize, invariant, rule
 from simulation import ANY, Simulation
 
-from paceline.api.plan import Conduct, RolePlan
+from paceline.api.plan import RolePlan, RolePolicy
 from paceline.api.status import Phase
-from paceline.frameworks.helpers import CONDUCT as HELPER
+from paceline.frameworks.helpers import ROLE_POLICY as HELPER
 
-SERVER = Conduct(awaited="none", serves=True)
-ALONE = replace(SERVER, alone=True)
+SERVER = RolePolicy(must_succeed="none", is_server=True)
+ALONE = replace(SERVER, restarts_alone=True)
 SHAPES = [
-    {"chief": Conduct(), "worker": ALONE, "ps": SERVER},
-    {"ps": SERVER, "worker": Conduct(alone=True, transient=True, expendable=True)},
+    {"chief": RolePolicy(), "worker": ALONE, "ps": SERVER},
+    {"ps": SERVER, "worker": RolePolicy(restarts_alone=True, dynamic=True, optional=True)},
     {
-        "worker": Conduct(alone=True, transient=True, awaited="first"),
+        "worker": RolePolicy(restarts_alone=True, dynamic=True, must_succeed="first"),
         "ps": SERVER,
-        "evaluator": Conduct(alone=True, awaited="none", essential=False),
+        "evaluator": RolePolicy(restarts_alone=True, must_succeed="none", essential=False),
     },
-    {"worker": Conduct(alone=True), "ps": SERVER},
-    {"chief": Conduct(alone=True), "worker": Conduct(alone=True), "ps": ALONE, "aide": HELPER},
-    {"worker": Conduct(), "aide": HELPER},
-    {"launcher": Conduct(duty="launcher"), "worker": replace(ALONE, transient=True, duty="host")},
+    {"worker": RolePolicy(restarts_alone=True), "ps": SERVER},
+    {
+        "chief": RolePolicy(restarts_alone=True),
+        "worker": RolePolicy(restarts_alone=True),
+        "ps": ALONE,
+        "aide": HELPER,
+    },
+    {"worker": RolePolicy(), "aide": HELPER},
+    {"launcher": RolePolicy(duty="launcher"), "worker": replace(ALONE, dynamic=True, duty="host")},
 ]
 
 
@@ -38,18 +43,20 @@ class Job(Simulation):
         running=st.booleans(),
     )
     def create(self, shape, least, policy, limit, running):
-        roles = {name: RolePlan(1, 1, conduct=conduct) for name, conduct in shape.items()}
+        roles = {name: RolePlan(1, 1, policy=role_policy) for name, role_policy in shape.items()}
         roles["worker"] = replace(roles["worker"], desired=3, least=least, restart_policy=policy)
         self.begin(roles, limit, running)
 
-    def conduct(self, supervisor):
-        return self.plan.roles[supervisor.seen.role].conduct
+    def role_policy(self, supervisor):
+        return self.plan.roles[supervisor.seen.role].policy
 
     def check_step(self, before, decision):
         super().check_step(before, decision)
         if decision.status.phase is Phase.SUCCEEDED and not before.final:
             roles = {slot[0] for round_, slot in self.finished if round_ == before.round}
-            assert roles >= {n for n, r in self.plan.roles.items() if r.conduct.awaited != "none"}
+            assert roles >= {
+                n for n, r in self.plan.roles.items() if r.policy.must_succeed != "none"
+            }
 
     def come_to_rest(self):
         for _ in range(3):
@@ -62,7 +69,10 @@ class Job(Simulation):
         self.come_to_rest()
         before, running = self.status, self.turns_that_run()
         hit = self.pick(which)
-        if not (hit and hit.running and self.conduct(hit).alone) or before.group.finished:
+        if (
+            not (hit and hit.running and self.role_policy(hit).restarts_alone)
+            or before.group.finished
+        ):
             return
         if how == "rank":
             self.exits(hit, 137)

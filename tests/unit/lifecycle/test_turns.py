@@ -6,19 +6,19 @@ import pytest
 from simulation import Simulation
 
 from paceline.api.monitor import Monitor
-from paceline.api.plan import Conduct, RolePlan
+from paceline.api.plan import RolePlan, RolePolicy
 from paceline.api.status import Phase
-from paceline.lifecycle.observations import Gone
+from paceline.lifecycle.inputs import Gone
 from paceline.protocol.messages import Exit
 
-SERVER = RolePlan(1, 1, conduct=Conduct(awaited="none", serves=True))
-TRAINER = Conduct(alone=True, transient=True, expendable=True)
+SERVER = RolePlan(1, 1, policy=RolePolicy(must_succeed="none", is_server=True))
+TRAINER = RolePolicy(restarts_alone=True, dynamic=True, optional=True)
 
 
 class Job(Simulation):
-    def __init__(self, conduct, size, policy="Never", **others):
+    def __init__(self, role_policy, size, policy="Never", **others):
         super().__init__()
-        workers = RolePlan(size, 1, restart_policy=policy, conduct=conduct)
+        workers = RolePlan(size, 1, restart_policy=policy, policy=role_policy)
         self.begin({**others, "ps": SERVER, "worker": workers}, -1, running=True)
 
     def worker_exits(self, index, code):
@@ -55,7 +55,7 @@ def test_the_index_of_a_worker_that_was_given_up_and_removed_can_be_used_again()
 
 
 def test_nobody_waits_for_a_worker_that_fails_after_a_shrink_that_came_too_late():
-    job = Job(Conduct(alone=True), 3, "OnFailure")
+    job = Job(RolePolicy(restarts_alone=True), 3, "OnFailure")
     job.worker_exits(0, 0)
     job.scale(2)
     job.worker_exits(2, 1)
@@ -65,14 +65,14 @@ def test_nobody_waits_for_a_worker_that_fails_after_a_shrink_that_came_too_late(
 
 @pytest.mark.parametrize(("failing", "phase"), [(0, Phase.FAILED), (1, Phase.RUNNING)])
 def test_the_worker_whose_exit_decides_cannot_be_done_without(failing, phase):
-    job = Job(replace(TRAINER, awaited="first"), 2)
+    job = Job(replace(TRAINER, must_succeed="first"), 2)
     job.worker_exits(failing, 1)
     assert job.status.phase is phase
 
 
 def without_its_only_worker():
     """Its replacement has been created, and has not begun."""
-    job = Job(replace(SERVER.conduct, alone=True), 1, chief=RolePlan(1, 1))
+    job = Job(replace(SERVER.policy, restarts_alone=True), 1, chief=RolePlan(1, 1))
     lost = job.supervisors["worker", 0]
     lost.gone = Gone(Exit(None, 137, job.now), lost=True)
     job.deliver(lost)

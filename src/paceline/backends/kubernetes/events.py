@@ -12,7 +12,7 @@ from paceline.diagnosis.causes import STARTED_OVER
 from paceline.json_types import Json
 from paceline.kube.api import Api, ApiError
 from paceline.kube.resources import EVENTS
-from paceline.lifecycle.start_over import new_start_over
+from paceline.records.progress import new_start_over
 
 log = logging.getLogger(__name__)
 _BACKLOG = 1000

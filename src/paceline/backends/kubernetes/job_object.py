@@ -10,12 +10,12 @@ from paceline.api.manifest import API_VERSION, KIND, Job
 from paceline.api.model import load
 from paceline.api.overlay import pod_of
 from paceline.api.plan import Plan
-from paceline.api.scaling import Progress
+from paceline.api.scaling import ScaleProgress
 from paceline.api.status import Ranges, Status
 from paceline.api.submission import Requests
 from paceline.backends.kubernetes import conventions
 from paceline.errors import FieldError
-from paceline.frameworks import plan_of, settle
+from paceline.frameworks import apply_defaults, plan_of
 from paceline.json_types import Json
 
 _MAX_INDEXES = 100_000
@@ -76,7 +76,7 @@ def read_job(obj: Json) -> Job:
         "metadata": {field: obj["metadata"][field] for field in ("name", "namespace")},
         "spec": {field: value for field, value in obj.get("spec", {}).items() if field != "scale"},
     }
-    job, _ = settle(load(Job, manifest))
+    job, _ = apply_defaults(load(Job, manifest))
     for name, role in job.spec.roles.items():
         if not (role.image or pod_of(job, name).main.image):
             raise FieldError(("spec", "roles", name, "image"), "a cluster needs an image; add one")
@@ -116,9 +116,9 @@ def _vacant(text: str) -> Ranges:
     return {}
 
 
-def _progress(text: str) -> Progress | None:
+def _progress(text: str) -> ScaleProgress | None:
     with contextlib.suppress(ValueError, RecursionError):
-        progress = Progress.load(json.loads(text))
+        progress = ScaleProgress.load(json.loads(text))
         before, after = _checked(progress.before), _checked(progress.after)
         if progress.stage == "over" or (len(before) == 1 and before.keys() == after.keys()):
             return progress
@@ -140,7 +140,7 @@ def cluster_plan(job: Job, requests: Requests) -> Plan:
     plan = plan_of(job, requests)
     roles = dict(plan.roles)
     for name, role in roles.items():
-        if not pod_of(job, name).command and role.conduct.needs_command:
+        if not pod_of(job, name).command and role.policy.needs_command:
             # All of its pods are replaced in every round, so none is ready before the others.
             roles[name] = replace(role, supervised=False, least=role.desired)
     return replace(plan, roles=roles)

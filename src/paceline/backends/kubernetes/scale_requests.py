@@ -11,7 +11,7 @@ from pydantic import ValidationError
 
 from paceline.api import rules
 from paceline.api.manifest import KIND
-from paceline.api.scaling import Filed, RequestStatus, ScaleRequest
+from paceline.api.scaling import RequestStatus, ScaleRequest, StoredScaleRequest
 from paceline.api.status import Status
 from paceline.backends.kubernetes import job_object
 from paceline.controller.workqueue import WorkQueue
@@ -21,7 +21,7 @@ from paceline.json_types import Json
 from paceline.kube.api import Api, ApiError, Resource
 from paceline.kube.cache import Cache
 from paceline.kube.resources import SCALE_REQUESTS, served_requests
-from paceline.lifecycle.scaling import pending, refused, status_of
+from paceline.lifecycle.scale_requests import pending, refused, status_of
 
 log = logging.getLogger(__name__)
 _WORKERS = 4
@@ -118,12 +118,12 @@ class ScaleRequests:
         if key in self._seen:
             self._queue.add(key)
 
-    def queue_of(self, job: Json) -> list[Filed] | None:
+    def queue_of(self, job: Json) -> list[StoredScaleRequest] | None:
         """Returns the job's requests, oldest first, or None while they are not known."""
         if not self.synced.is_set():
             return None
         return [
-            Filed(seen.uid, seen.created, seen.request, seen.status)
+            StoredScaleRequest(seen.uid, seen.created, seen.request, seen.status)
             for seen in self._in_order(job_object.key_of(job))
             if seen.request and seen.status and seen.owner == _uid(job)
         ]

@@ -25,9 +25,10 @@ from paceline.json_types import Json
 from paceline.kube.api import Api, ApiError
 from paceline.kube.cache import Cache
 from paceline.kube.resources import JOBS
-from paceline.lifecycle import obstacles, scaling
-from paceline.lifecycle.observations import Replica
-from paceline.lifecycle.size_fallback import with_fallback
+from paceline.lifecycle import obstacles
+from paceline.lifecycle.failures.size_fallback import with_fallback
+from paceline.lifecycle.inputs import Replica
+from paceline.lifecycle.scale_requests import plan_with_request
 
 _LINGER_SECONDS = 5.0  # with a short time to live, `run` would otherwise lose the end of the output
 _PHASES = {phase.value: phase for phase in Phase}
@@ -95,7 +96,7 @@ class CrdStore:
                 await self._write_status(state, status, refused)
             return None
         requests = self._scale_requests.queue_of(obj)
-        plan = with_fallback(scaling.steer(plan, requests), status)
+        plan = with_fallback(plan_with_request(plan, requests), status)
         if not state.created:
             # The timestamp is in whole seconds. Of two jobs that share it, the first seen is older.
             second = job_object.creation_time(obj)
@@ -144,7 +145,7 @@ class CrdStore:
 
     def reconciled(self, job: StoredJob, replicas: Sequence[Replica]) -> None:
         if state := self._states.get(job.uid):
-            self._warn(state, "Blocked", {replica.trouble for replica in replicas})
+            self._warn(state, "Blocked", {replica.blocked_reason for replica in replicas})
 
     def _state(self, uid: str) -> _JobState:
         if uid not in self._states:

@@ -13,8 +13,9 @@ from paceline.api.model import GPU
 from paceline.api.quantities import parse_quantity
 from paceline.backends.standalone.database import Database
 from paceline.errors import InputError
+from paceline.frameworks.contract import RuntimeTraits
 
-LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
+TRAITS = RuntimeTraits(loopback="lo" if sys.platform == "linux" else "lo0")
 _MAX_GPUS = 1024
 
 

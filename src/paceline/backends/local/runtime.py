@@ -23,7 +23,7 @@ from paceline.api.reports import REPORT
 from paceline.api.status import Slot, slot_name
 from paceline.api.submission import Submission
 from paceline.backends.local import limits
-from paceline.backends.local.machine import LOOPBACK, Machine
+from paceline.backends.local.machine import TRAITS, Machine
 from paceline.backends.local.processes import Processes
 from paceline.backends.local.setup import ReplicaPaths, local_setup, memory_directory
 from paceline.backends.local.template import with_local_paths
@@ -32,8 +32,8 @@ from paceline.controller.backend import Authenticated, ReplicaAction, ReplicaRun
 from paceline.controller.supervisors.messages import Refusal
 from paceline.home import Home
 from paceline.lifecycle.health.liveness import ReplicaState, SupervisorState
-from paceline.lifecycle.observations import Gone, Replica, last_known
-from paceline.lifecycle.population import OVERDUE_SECONDS, Create, Dismiss, Forget, Kill
+from paceline.lifecycle.inputs import Gone, Replica, last_known
+from paceline.lifecycle.replica_actions import OVERDUE_SECONDS, Create, Dismiss, Forget, Kill
 from paceline.protocol.messages import (
     IDENTITY_VARIABLE,
     MARK_VARIABLE,
@@ -94,7 +94,7 @@ _STORED = TypeAdapter(LocalReplica)
 
 
 class ProcessRuntime(ReplicaRuntime):
-    loopback = LOOPBACK
+    traits = TRAITS
 
     def __init__(
         self,

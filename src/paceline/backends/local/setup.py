@@ -9,7 +9,7 @@ from paceline.api.status import Slot
 from paceline.api.submission import Submission
 from paceline.backends.local.check import runnable
 from paceline.backends.local.template import render, root_in
-from paceline.frameworks import conduct_of, framework_of
+from paceline.frameworks import framework_of, role_policy_of
 from paceline.home import Home
 from paceline.protocol.environment import library_dir
 from paceline.protocol.messages import MEMORY_VARIABLE, Inherited, Setup
@@ -68,7 +68,7 @@ def local_setup(
         log_prefix=paths.log_prefix,
         launcher_socket=paths.launcher_socket,
         result_file=paths.result_file,
-        duty=conduct_of(job, role).duty,
+        duty=role_policy_of(job, role).duty,
         root=root_in(scratch),
         code=paths.code,
     )

@@ -16,7 +16,7 @@ from paceline.api.overlay import pod_of
 from paceline.api.status import Slot
 from paceline.api.submission import Submission
 from paceline.errors import FieldError, spell
-from paceline.frameworks import conduct_of, framework_of
+from paceline.frameworks import framework_of, role_policy_of
 from paceline.frameworks.generic import identity
 from paceline.protocol.commands.torchrun import shell_line
 from paceline.protocol.messages import Container, Order
@@ -98,7 +98,7 @@ class _Renderer:
 
     def render(self) -> Rendering:
         spec, base = self._pod.template.spec, (*self._at, "template", "spec")
-        if not self._pod.command and conduct_of(self._job, self._role).needs_command:
+        if not self._pod.command and role_policy_of(self._job, self._role).needs_command:
             raise FieldError(
                 self._at,
                 "has no command, and an image's entrypoint is not known locally; "
@@ -237,7 +237,7 @@ class _Renderer:
                 self._ignored.append(
                     f"the volume at {inside} (--mount {inside}=DIR can replace it)"
                 )
-        folders = framework_of(self._job, self._role).folders(self._job, self._role)
+        folders = framework_of(self._job, self._role).directories(self._job, self._role)
         return mounts | {folder: root_in(self._scratch) + folder for folder in folders}
 
     def _volume(self, volume: pod.Volume, at: Path) -> str | None:

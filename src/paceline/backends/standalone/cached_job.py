@@ -7,14 +7,14 @@ from typing import Any
 
 from paceline.api.manifest import Job
 from paceline.api.plan import Plan
-from paceline.api.scaling import Filed
+from paceline.api.scaling import StoredScaleRequest
 from paceline.api.status import Status, format_time
 from paceline.api.submission import Requests, Submission
 from paceline.backends.local.check import runnable
 from paceline.controller.backend import StoredJob
 from paceline.frameworks import plan_of
-from paceline.lifecycle.scaling import steer
-from paceline.lifecycle.size_fallback import with_fallback
+from paceline.lifecycle.failures.size_fallback import with_fallback
+from paceline.lifecycle.scale_requests import plan_with_request
 
 
 @dataclass
@@ -25,7 +25,7 @@ class CachedJob:
     submission: Submission
     requests: Requests = field(default_factory=Requests)
     status: Status = field(default_factory=Status)
-    scale_requests: list[Filed] = field(default_factory=list)  # oldest first
+    scale_requests: list[StoredScaleRequest] = field(default_factory=list)  # oldest first
     error: str = ""  # why the stored status may be out of date
     deleted: bool = False
     changed: asyncio.Event = field(default_factory=asyncio.Event)  # set once, then replaced
@@ -48,7 +48,9 @@ class CachedJob:
     def key(self) -> tuple[str, str]:
         return self.job.namespace, self.job.name
 
-    def update(self, job: Job, requests: Requests, scale_requests: list[Filed]) -> None:
+    def update(
+        self, job: Job, requests: Requests, scale_requests: list[StoredScaleRequest]
+    ) -> None:
         if (job, requests, scale_requests) != (self.job, self.requests, self.scale_requests):
             self.job, self.requests, self.scale_requests = job, requests, scale_requests
             vars(self).pop("_asked_plan", None)
@@ -59,7 +61,7 @@ class CachedJob:
 
     @cached_property
     def _asked_plan(self) -> Plan:
-        plan = steer(plan_of(runnable(self.job), self.requests), self.scale_requests)
+        plan = plan_with_request(plan_of(runnable(self.job), self.requests), self.scale_requests)
         if not self.submission.ignore_resources:
             return plan
         return replace(plan, roles={n: replace(r, resources={}) for n, r in plan.roles.items()})
@@ -68,7 +70,9 @@ class CachedJob:
     def is_over(self) -> bool:
         """Whether the job has finished, holds no capacity, and has no notice left to send."""
         status = self.status
-        return status.final and not (status.replicas or status.grant.sizes or status.ledger.notices)
+        return status.final and not (
+            status.replicas or status.grant.sizes or status.internal.notices
+        )
 
     @property
     def is_active(self) -> bool:

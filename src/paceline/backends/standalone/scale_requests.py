@@ -8,9 +8,9 @@ from typing import Any
 
 from paceline.api import rules
 from paceline.api.model import load
-from paceline.api.scaling import Filed, RequestStatus, ScaleRequest
+from paceline.api.scaling import RequestStatus, ScaleRequest, StoredScaleRequest
 from paceline.backends.standalone.database import Database
-from paceline.lifecycle.scaling import pending, refused
+from paceline.lifecycle.scale_requests import pending, refused
 
 Key = tuple[str, str]  # a namespace and a name
 FINISHED_KEPT = 1000
@@ -27,28 +27,28 @@ class Filing:
 class ScaleRequests:
     def __init__(self, database: Database) -> None:
         self._database = database
-        self._filed: dict[Key, Filed] = {}  # oldest first
-        self._by_job: dict[Key, dict[str, Filed]] = {}
+        self._filed: dict[Key, StoredScaleRequest] = {}  # oldest first
+        self._by_job: dict[Key, dict[str, StoredScaleRequest]] = {}
         for uid, created, manifest, status in database.scale_requests():
             request = ScaleRequest.model_validate(manifest)
-            self._index(Filed(uid, created, request, RequestStatus.load(status)))
+            self._index(StoredScaleRequest(uid, created, request, RequestStatus.load(status)))
 
-    def all(self) -> list[Filed]:
+    def all(self) -> list[StoredScaleRequest]:
         return list(self._filed.values())
 
-    def queue_of(self, job: Key) -> list[Filed]:
+    def queue_of(self, job: Key) -> list[StoredScaleRequest]:
         return list(self._by_job.get(job, {}).values())
 
     def awaited_jobs(self) -> set[Key]:
         """Returns the jobs that have an unfinished request."""
         return {_job_of(filed) for filed in self._filed.values() if not filed.status.final}
 
-    def current(self, filed: Filed) -> Filed:
+    def current(self, filed: StoredScaleRequest) -> StoredScaleRequest:
         return self._by_job.get(_job_of(filed), {}).get(filed.uid, filed)
 
     def file(
         self, filing: Filing, exists: Callable[[Key], object]
-    ) -> list[tuple[Filed, str, list[str]]]:
+    ) -> list[tuple[StoredScaleRequest, str, list[str]]]:
         """Stores all of the requests or none. Returns each with its result and warnings."""
         steps = []
         for position, manifest in enumerate(filing.requests):
@@ -72,15 +72,15 @@ class ScaleRequests:
             self._index(filed)
         return steps
 
-    def note(self, filed: Filed, status: RequestStatus) -> None:
+    def note(self, filed: StoredScaleRequest, status: RequestStatus) -> None:
         self._save(noted := replace(filed, status=status))
         self._index(noted)
 
-    def delete(self, requests: list[Filed]) -> None:
+    def delete(self, requests: list[StoredScaleRequest]) -> None:
         self._database.delete_scale_requests([filed.uid for filed in requests])
         self._forget(requests)
 
-    def _forget(self, requests: list[Filed]) -> None:
+    def _forget(self, requests: list[StoredScaleRequest]) -> None:
         for filed in requests:
             del self._filed[_key(filed)], self._by_job[_job_of(filed)][filed.uid]
             if not self._by_job[_job_of(filed)]:
@@ -88,9 +88,9 @@ class ScaleRequests:
 
     def _step(
         self, uid: str, request: ScaleRequest, mode: rules.Mode, exists: Callable[[Key], object]
-    ) -> tuple[Filed, str, list[str]]:
+    ) -> tuple[StoredScaleRequest, str, list[str]]:
         now = time.time()
-        filed = Filed(uid, now, request, pending(now))
+        filed = StoredScaleRequest(uid, now, request, pending(now))
         existing = self._filed.get(_key(filed))
         if existing and existing.uid == uid:
             return existing, "unchanged", []
@@ -102,17 +102,17 @@ class ScaleRequests:
             filed = replace(filed, status=refused(now, "NoSuchJob", why, now))
         return filed, result, warnings
 
-    def _save(self, filed: Filed) -> None:
+    def _save(self, filed: StoredScaleRequest) -> None:
         manifest, status = filed.request.dump(), filed.status.dump()
         self._database.save_scale_request(filed.uid, filed.created, manifest, status)
 
-    def _index(self, filed: Filed) -> None:
+    def _index(self, filed: StoredScaleRequest) -> None:
         self._filed[_key(filed)] = self._by_job.setdefault(_job_of(filed), {})[filed.uid] = filed
 
 
-def _job_of(filed: Filed) -> Key:
+def _job_of(filed: StoredScaleRequest) -> Key:
     return filed.request.namespace, filed.request.spec.job
 
 
-def _key(filed: Filed) -> Key:
+def _key(filed: StoredScaleRequest) -> Key:
     return filed.request.namespace, filed.request.name

@@ -20,8 +20,8 @@ from paceline.controller.workqueue import JobQueue
 from paceline.errors import PacelineError
 from paceline.home import Home
 from paceline.json_types import Json
-from paceline.lifecycle import scaling
-from paceline.lifecycle.observations import Replica
+from paceline.lifecycle import scale_requests
+from paceline.lifecycle.inputs import Replica
 
 _WATCHER_SECONDS = 0.25
 JobChange = tuple[CachedJob, Job, Requests]
@@ -106,7 +106,7 @@ class SqliteStore:
                 self._database.sync()
                 self._on_change(job.uid)  # one more reconcile gives up its capacity
         # The token changes only between two rounds, so the ranks of one round have the same code.
-        self.code.follow(job.uid, status.ledger.restart, cached.requests.restart)
+        self.code.follow(job.uid, status.internal.restart, cached.requests.restart)
 
     async def write_requests(self, job: StoredJob, requests: Requests) -> None:
         cached = self.jobs.get(job.uid)
@@ -144,7 +144,9 @@ class SqliteStore:
     def _update_scale_requests(self, cached: CachedJob) -> None:
         pending, progress = cached.scale_requests, cached.requests.scaling
         for request in pending:
-            status = scaling.status_of(request, pending, cached.status, progress, time.time())
+            status = scale_requests.status_of(
+                request, pending, cached.status, progress, time.time()
+            )
             if status != request.status:
                 self.scale_requests.note(request, status)
         if pending != self.scale_requests.queue_of(cached.key):

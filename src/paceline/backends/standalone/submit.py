@@ -15,13 +15,13 @@ from paceline.api.status import Slot
 from paceline.api.submission import Requests, Submission
 from paceline.backends.local import limits
 from paceline.backends.local.check import check_locally, runnable
-from paceline.backends.local.machine import LOOPBACK
+from paceline.backends.local.machine import TRAITS
 from paceline.backends.local.template import render
 from paceline.backends.standalone.cached_job import CachedJob
 from paceline.backends.standalone.commands import delete
 from paceline.backends.standalone.controller import Controller
 from paceline.errors import FieldError
-from paceline.frameworks import settle
+from paceline.frameworks import apply_defaults
 from paceline.json_types import Json
 from paceline.lifecycle.preview import preview
 from paceline.protocol.messages import Inherited
@@ -106,7 +106,7 @@ def _new_job(
     controller: Controller, request: _Request, manifest: Json, uid: uuid.UUID
 ) -> CachedJob:
     submission = request.submission
-    job, _ = settle(load(Job, manifest))
+    job, _ = apply_defaults(load(Job, manifest))
     job = rules.named(job, uid.bytes)
     has_gpus = controller.machine.visible_gpus(submission.env) and not submission.ignore_resources
     for name, role in job.spec.roles.items():
@@ -203,4 +203,4 @@ def _preview(cached: CachedJob) -> list[Json]:
             "files": sorted(rendering.files),
         }
 
-    return preview(cached.job, "127.0.0.1", submission.env, LOOPBACK, describe)
+    return preview(cached.job, "127.0.0.1", submission.env, TRAITS, describe)

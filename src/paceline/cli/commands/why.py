@@ -98,7 +98,7 @@ def why_lines(job: Job, answer: Json) -> Iterator[str]:
             if cause["kind"] == answer["reason"] == "SuspectedHang"
             else f", {age} ago"
         )
-    details = excerpts.of_trace(answer["trace"])
+    details = excerpts.shorten_trace(answer["trace"])
     if len(details) == 1 and details[0].strip() in cause["message"]:
         details = []
     for group in _most_relevant(answer["stacks"]):
@@ -137,7 +137,7 @@ def _group_lines(group: Json, *, brief: bool) -> list[str]:
     lines += [f"  no stack: {group['note']}"] if group["note"] else []
     frames = group["frames"]
     if brief:
-        frames = [frames[at] for at in excerpts.telling([frame["file"] for frame in frames])]
+        frames = [frames[at] for at in excerpts.frames_to_show([frame["file"] for frame in frames])]
     lines += _frame_lines(frames)
     for thread in [] if brief else group["threads"]:
         lines += [f"  another thread of rank {group['ranks'][0]}:"]

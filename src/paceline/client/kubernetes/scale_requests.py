@@ -6,7 +6,7 @@ import os
 
 from paceline.api import rules
 from paceline.api.model import load
-from paceline.api.scaling import REQUEST_KIND, Filed, RequestStatus, ScaleRequest
+from paceline.api.scaling import REQUEST_KIND, RequestStatus, ScaleRequest, StoredScaleRequest
 from paceline.client.base import NO_STATUS_YET, seconds_of
 from paceline.client.kubernetes.commands import OPERATOR_SECONDS
 from paceline.client.kubernetes.connection import Connection, is_missing
@@ -95,14 +95,16 @@ async def _delete(connection: Connection, stored: Json, *, dry_run: bool = False
             raise
 
 
-def _filed(stored: Json) -> Filed:
+def _filed(stored: Json) -> StoredScaleRequest:
     """Raises FieldError."""
     metadata, request = stored["metadata"], formats.request_in(stored)
     created = seconds_of(metadata["creationTimestamp"])
     notes = metadata.get("annotations", {}).items()
     shown = {key: text for key, text in notes if not key.startswith("kubectl.kubernetes.io/")}
     status = formats.status_in(stored) or _NO_STATUS_YET
-    return Filed(metadata["uid"], created, request.with_metadata(annotations=shown), status)
+    return StoredScaleRequest(
+        metadata["uid"], created, request.with_metadata(annotations=shown), status
+    )
 
 
 def _view(stored: Json) -> Json:

@@ -20,7 +20,8 @@ from paceline.client.kubernetes.target import check_for_cluster
 from paceline.client.kubernetes.view import HIDDEN, manifest_of, status_of, view_of
 from paceline.errors import FieldError
 from paceline.formats.integrations.kinds import owner_of
-from paceline.frameworks import settle
+from paceline.frameworks import apply_defaults
+from paceline.frameworks.contract import POD_TRAITS
 from paceline.json_types import Json
 from paceline.kube.api import ApiError
 from paceline.kube.resources import JOBS, NAMESPACES, SECRETS
@@ -66,7 +67,7 @@ async def submit(
     if request.dry_run:
         for item, new_job in zip(items, new_jobs, strict=True):
             describe = functools.partial(_describe, new_job.job, submission.archive)
-            item["replicas"] = preview(new_job.job, "POD_IP", {}, None, describe)
+            item["replicas"] = preview(new_job.job, "POD_IP", {}, POD_TRAITS, describe)
         return items
     await other_objects.apply(api, submission.objects, dry_run=False)
     for position, new_job in enumerate(new_jobs):
@@ -77,7 +78,7 @@ async def submit(
 
 
 def _new_job(manifest: Json, submission: Submission, namespace: str) -> _NewJob:
-    job, _ = settle(load(Job, manifest))
+    job, _ = apply_defaults(load(Job, manifest))
     job = job.with_metadata(namespace=job.metadata.namespace or namespace)
     job = rules.named(job, os.urandom(5))
     check_for_cluster(job)

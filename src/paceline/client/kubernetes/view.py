@@ -8,7 +8,7 @@ from paceline.api.status import Phase, RoleStatus, Status
 from paceline.backends.kubernetes import conventions
 from paceline.client.base import NO_STATUS_YET, Job
 from paceline.errors import FieldError
-from paceline.frameworks import settle
+from paceline.frameworks import apply_defaults
 from paceline.json_types import Json
 
 # These belong to one job, and must not travel with its manifest to another.
@@ -49,7 +49,7 @@ def _written(stored: Json) -> Json:
 def manifest_of(stored: Json) -> manifest.Job | None:
     """Returns the job with its defaults filled in, or None if it is invalid."""
     with contextlib.suppress(FieldError):
-        return settle(load(manifest.Job, _written(stored)))[0]
+        return apply_defaults(load(manifest.Job, _written(stored)))[0]
     return None
 
 

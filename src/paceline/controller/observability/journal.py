@@ -11,7 +11,7 @@ from paceline.controller.observability.metrics import Metrics
 from paceline.controller.recorders.base import Recorder, StatusChange
 from paceline.diagnosis.causes import STARTED_OVER
 from paceline.json_types import Json
-from paceline.lifecycle.start_over import new_start_over
+from paceline.records.progress import new_start_over
 
 log = logging.getLogger(__name__)
 
@@ -44,9 +44,9 @@ class Journal(Recorder):
         if start_over := new_start_over(before, status):
             more = {"round": start_over.round}
             self._log(change, True, "startOver", STARTED_OVER, start_over.message, more)
-        if status.group and (it := status.group.suspicion):
+        if status.group and (it := status.group.suspected_hang):
             metrics.suspected.add(self._uid)
-            if not (before.group and before.group.suspicion):
+            if not (before.group and before.group.suspected_hang):
                 self._log(change, True, "suspicion", it.reason, it.message, {"round": it.round})
         if status.phase != before.phase or not before.conditions:
             phase, has_failed = status.phase.value, status.phase is Phase.FAILED

@@ -16,7 +16,7 @@ from typing import Literal, get_args
 from paceline import __version__
 from paceline.api.history import Activity, History
 from paceline.api.status import Kind, Phase, Status
-from paceline.lifecycle.booking import add_up, stretches
+from paceline.records.history import add_up, intervals
 from paceline.scheduling.model import QueueStatus
 
 _RECOVERY_BOUNDS = (0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600, 1800)
@@ -160,7 +160,7 @@ def _by(
 def _book(seconds: dict[str, float], history: History | None, now: float) -> None:
     if history:
         end = history.end or max(now, history.spans[-1].since)
-        booked = add_up(history.totals, stretches(history, history.spans, end))
+        booked = add_up(history.totals, intervals(history, history.spans, end))
         for activity in _ACTIVITIES:
             seconds[activity] += booked.get(activity, 0)
 

@@ -18,8 +18,8 @@ from paceline.controller.observability.webhook import Webhook
 from paceline.controller.recorders.base import Recorder, StatusChange
 from paceline.diagnosis.causes import HANG, STARTED_OVER
 from paceline.json_types import Json
-from paceline.lifecycle.hangs import SUSPECTED
-from paceline.lifecycle.start_over import new_start_over
+from paceline.lifecycle.failures.hangs import SUSPECTED
+from paceline.records.progress import new_start_over
 
 log = logging.getLogger(__name__)
 VERSION = 1
@@ -48,21 +48,21 @@ class Notices(Recorder):
 
     def before_store(self, change: StatusChange) -> Status:
         status = change.status
-        if not (self._webhook.url or status.ledger.notices):
+        if not (self._webhook.url or status.internal.notices):
             return status
         notices = [
             replace(notice, tries=tries)
-            for notice in status.ledger.notices or ()
+            for notice in status.internal.notices or ()
             # A notice that is not in `_tries` is from an earlier controller.
             if (tries := self._tries.get(self._id(notice), notice.tries + 1)) is not None
             and tries <= len(PAUSES) + 2
         ]
         notices += self._new_notices(change)
         kept = tuple(notices[-_MAX_NOTICES:]) if self._webhook.url else ()
-        return replace(status, ledger=replace(status.ledger, notices=kept or None))
+        return status.with_internal(notices=kept or None)
 
     def after_store(self, change: StatusChange) -> None:
-        notices = {self._id(notice): notice for notice in change.status.ledger.notices or ()}
+        notices = {self._id(notice): notice for notice in change.status.internal.notices or ()}
         if not (notices or self._tries):
             return
         self._stored = {id_: notice.tries for id_, notice in notices.items()}
@@ -91,9 +91,9 @@ class Notices(Recorder):
 
         if before.final or change.plan.requests.delete:
             return
-        is_new = not (before.group and before.group.suspicion)
+        is_new = not (before.group and before.group.suspected_hang)
         is_due = is_new and change.now > self._suspected + _SUSPICIONS_APART_SECONDS
-        if is_due and status.group and (it := status.group.suspicion):
+        if is_due and status.group and (it := status.group.suspected_hang):
             yield notice(SUSPECTED, it.round, it.reason, it.message)
         incident = status.incident if status.counts != before.counts else None
         if incident and HANG in (incident.reason, incident.cause):

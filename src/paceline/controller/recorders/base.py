@@ -13,7 +13,7 @@ from paceline.api.plan import Plan
 from paceline.api.status import Slot, Status
 from paceline.controller.backend import Records
 from paceline.json_types import Json
-from paceline.lifecycle.observations import Replica
+from paceline.lifecycle.inputs import Replica
 from paceline.protocol.messages import RankRequest
 
 

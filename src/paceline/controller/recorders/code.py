@@ -35,7 +35,7 @@ class CodeRecorder(Recorder):
     def after_store(self, change: StatusChange) -> None:
         status = change.status
         for token in [*self._offers]:
-            if status.final or token != status.ledger.restart:
+            if status.final or token != status.internal.restart:
                 del self._offers[token]
 
     def on_message(self, sender: Sender, message: Json) -> None:

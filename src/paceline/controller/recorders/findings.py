@@ -10,8 +10,8 @@ from paceline.controller.backend import Records
 from paceline.controller.recorders.base import Recorder, StatusChange
 from paceline.errors import PacelineError
 from paceline.json_types import Json
-from paceline.lifecycle.findings import of_incident, stack_groups
-from paceline.lifecycle.root_cause import stacks_of
+from paceline.lifecycle.failures.root_cause import stacks_of
+from paceline.records.findings import of_incident, stack_groups
 
 log = logging.getLogger(__name__)
 VERSION = 1
@@ -31,8 +31,8 @@ class FindingsRecorder(Recorder):
         counted = status.counts != before.counts and status.incident
         if counted and counted.kind != "resize":
             self._write_later("why", change)
-        probe = before.group and before.group.probe
-        if probe and not (status.group and status.group.probe == probe):
+        probe = before.group and before.group.stack_request
+        if probe and not (status.group and status.group.stack_request == probe):
             self._write_later("stacks", change)
 
     def close(self) -> None:
@@ -73,16 +73,17 @@ class FindingsRecorder(Recorder):
 
 def _stacks(change: StatusChange) -> Json:
     group, round_ = change.before.group, change.before.round
-    assert group and group.probe
+    assert group and group.stack_request
+    request = group.stack_request
     members = (r for r in change.replicas if r.slot in group.present and not r.gone)
     running = [r for r in members if r.state_in(round_) == "running"]
-    answered = [r for r in change.replicas if r.report.stacks_for == group.probe.id]
+    answered = [r for r in change.replicas if r.report.stacks_for == request.id]
     return {
-        "request": change.before.ledger.stacks,
-        "time": format_time(group.probe.since),
+        "request": change.before.internal.stacks,
+        "time": format_time(request.since),
         "round": round_,
         "groups": _fit(stack_groups(stacks_of(answered), None, limit=32)),
-        "unanswered": [r.name for r in running if r.report.stacks_for != group.probe.id][:100],
+        "unanswered": [r.name for r in running if r.report.stacks_for != request.id][:100],
     }
 
 

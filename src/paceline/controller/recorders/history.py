@@ -14,7 +14,7 @@ from paceline.api.status import Status
 from paceline.controller.backend import Records
 from paceline.controller.recorders.base import Recorder, StatusChange
 from paceline.errors import PacelineError
-from paceline.lifecycle.history import fold
+from paceline.records.history import update_history
 
 log = logging.getLogger(__name__)
 _BACKLOG = 512
@@ -57,7 +57,7 @@ class HistoryRecorder(Recorder):
     def latest(self) -> History | None:
         history = self._history
         for waiting in self._waiting:
-            history = fold(history, waiting)
+            history = update_history(history, waiting)
         return history
 
     def close(self) -> None:
@@ -90,7 +90,7 @@ class HistoryRecorder(Recorder):
                 self._history = History.load(record)
                 self._saved = _stable_part(self._history)
         while self._waiting:
-            self._history = fold(self._history, self._waiting.popleft())
+            self._history = update_history(self._history, self._waiting.popleft())
         if (history := self._history) and (stable := _stable_part(history)) != self._saved:
             await self.records.save(RECORD, history.dump())
             self._saved = stable

@@ -14,8 +14,8 @@ from paceline.api.status import Slot, Status
 from paceline.controller.backend import Records
 from paceline.controller.recorders.base import Recorder, Sender, StatusChange
 from paceline.json_types import Json
-from paceline.lifecycle.progress import measure
 from paceline.protocol.progress import MAX_STEP, RankProgress, ReplicaProgress
+from paceline.records.progress import measure
 
 _PACE = TypeAdapter(
     tuple[ReplicaProgress], config=ConfigDict(allow_inf_nan=False, defer_build=True)

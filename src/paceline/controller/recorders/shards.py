@@ -12,9 +12,9 @@ from paceline.controller.backend import Records
 from paceline.controller.recorders.base import Recorder, Sender, StatusChange
 from paceline.errors import PacelineError
 from paceline.json_types import Json
-from paceline.lifecycle.shard_book import Book, Request, shortfall
-from paceline.lifecycle.shards import Seat
 from paceline.protocol.messages import RankRequest
+from paceline.records.shard_queue import TrainerId
+from paceline.records.shards import Request, ShardQueues, shortfall
 
 _RECORD = "shards"
 _WRITE_SECONDS = 0.05  # the shortest interval; the changes in one interval share a write
@@ -27,7 +27,7 @@ class _RecordUnavailable(Exception):
 class ShardRecorder(Recorder):
     def __init__(self, records: Records, enqueue: Callable[[], None]) -> None:
         super().__init__(records, enqueue)
-        self._book: Book | None = None  # read when it is first asked for
+        self._book: ShardQueues | None = None  # read when it is first asked for
         self._latest: StatusChange | None = None
         self._lock = asyncio.Lock()
         self._stored, self._stored_at = 0, 0.0
@@ -45,19 +45,19 @@ class ShardRecorder(Recorder):
     def after_store(self, change: StatusChange) -> None:
         self._latest = change
         if self._book:
-            self._book.follow(change.job, change.status)
+            self._book.release_departed(change.job, change.status)
             self._publish(self._book)
 
     async def answer(self, sender: Sender, question: RankRequest) -> Json:
         request = _read(question)
         turn, rank = question.get("turn", 0), max(min(question["rank"], 2**31), -1)
-        seat = Seat(*sender.slot, question["round"], turn, rank)
+        trainer = TrainerId(*sender.slot, question["round"], turn, rank)
         if self._latest is None:
             return {}
         try:
             book = self._book or await self._load()
             job, status = self._latest.job, self._latest.status
-            answer = book.answer(job, status, seat, request, time.monotonic())
+            answer = book.answer(job, status, trainer, request, time.monotonic())
             await self._store(book)
         except _RecordUnavailable as error:
             return {"trouble": str(error)}
@@ -70,7 +70,7 @@ class ShardRecorder(Recorder):
         if self._status_timer:
             self._status_timer.cancel()
 
-    async def _load(self) -> Book:
+    async def _load(self) -> ShardQueues:
         async with self._lock:
             if self._book:
                 return self._book
@@ -79,16 +79,16 @@ class ShardRecorder(Recorder):
             except PacelineError as error:
                 raise _RecordUnavailable(error) from None
             try:
-                book = self._book = Book.load(stored or {}, time.monotonic())
+                book = self._book = ShardQueues.load(stored or {}, time.monotonic())
             except ValidationError:
                 problem = "is from a newer Paceline, or was edited; it is left as it is"
                 raise PacelineError(f"the record of the job's shards {problem}") from None
             assert self._latest
             self._stored = book.changes
-            book.follow(self._latest.job, self._latest.status)
+            book.release_departed(self._latest.job, self._latest.status)
             return book
 
-    async def _store(self, book: Book) -> None:
+    async def _store(self, book: ShardQueues) -> None:
         needed = book.changes
         if needed <= self._stored:
             return
@@ -107,7 +107,7 @@ class ShardRecorder(Recorder):
                 raise _RecordUnavailable(error) from None
             self._stored = changes
 
-    def _publish(self, book: Book, *, at_once: bool = False) -> bool:
+    def _publish(self, book: ShardQueues, *, at_once: bool = False) -> bool:
         """Returns whether the stored status is up to date, and asks for a write if it is not."""
         assert self._latest
         if book.summary() == (self._latest.status.shards or {}):

@@ -6,7 +6,7 @@ Unknown fields and kinds of message are accepted, because a newer supervisor may
 import json
 from typing import Any, TypeVar, cast
 
-from paceline.api.reports import REPORT, whole_text
+from paceline.api.reports import REPORT, truncated
 from paceline.protocol.messages import (
     MAX_MESSAGE_BYTES,
     VERSION,
@@ -94,7 +94,7 @@ def _step(given: Any) -> PreloadedImport:
 
 
 def _excerpt(given: Any) -> Excerpt:
-    text = whole_text(_expect(str, given["text"]), MAX_MESSAGE_BYTES)
+    text = truncated(_expect(str, given["text"]), MAX_MESSAGE_BYTES)
     return Excerpt(
         text=text, whole=_expect(bool, given["whole"]), last=_expect(bool, given["last"])
     )

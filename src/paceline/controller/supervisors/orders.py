@@ -8,14 +8,13 @@ from paceline.api import faults
 from paceline.api.manifest import Job
 from paceline.api.plan import Plan
 from paceline.api.status import Slot, Status, slot_name
-from paceline.frameworks import framework_of, wiring_of
-from paceline.frameworks.contract import Peer, Seat, host_name
-from paceline.lifecycle import peers
-from paceline.lifecycle.directives import Directive
-from paceline.lifecycle.hangs import stacks_wanted
-from paceline.lifecycle.observations import Replica, World
-from paceline.lifecycle.roster import port_in
-from paceline.lifecycle.shells import shell_order
+from paceline.frameworks import framework_env_of, framework_of
+from paceline.frameworks.contract import Peer, ReplicaContext, RuntimeTraits, host_name
+from paceline.lifecycle.failures.hangs import stacks_wanted
+from paceline.lifecycle.inputs import DecisionInput, Replica
+from paceline.lifecycle.rounds import ranks
+from paceline.lifecycle.rounds.directives import Directive, shell_order
+from paceline.lifecycle.rounds.membership import port_in
 from paceline.protocol.messages import Order, RelayHost, ShellOrder
 
 
@@ -27,14 +26,14 @@ class Orders:
     plan: Plan
     status: Status
     replicas: list[Replica]
-    address: peers.Address
-    loopback: str | None
+    address: ranks.Address
+    traits: RuntimeTraits
 
     def of(self, slot: Slot, directive: Directive, host: str, env: Mapping[str, str]) -> Order:
         """Returns one replica's order. `host` is the address of the rendezvous."""
         round_, port, helpers = directive.round, directive.port, self._helpers
         known = self._expected if directive.verb == "prepare" else self._members
-        seat = Seat(
+        context = ReplicaContext(
             self.job,
             self.uid,
             *slot,
@@ -42,7 +41,7 @@ class Orders:
             host,
             port,
             env,
-            self.loopback,
+            self.traits,
             self._supervised,
             known,
             helpers,
@@ -51,12 +50,12 @@ class Orders:
             leader=self.leader,
             verb=directive.verb,
             round=directive.round,
-            launch=self.status.ledger.launch,
+            launch=self.status.internal.launch,
             grace=directive.grace,
             hang_timeout=self.plan.monitor.hang_timeout_seconds,
             place=directive.place,
-            wiring=wiring_of(seat),
-            code=self.status.ledger.restart,
+            wiring=framework_env_of(context),
+            code=self.status.internal.restart,
         )
         if pattern := self.plan.monitor.progress_pattern:
             order["progress_pattern"] = pattern
@@ -66,29 +65,29 @@ class Orders:
             order["helps"] = True
         if directive.verb == "prepare" or slot[0] in helpers:
             return order
-        order["turn"], order["drain"] = directive.turn, directive.drain
-        if self._shells and not self._world.conduct(slot).alone:
+        order["turn"], order["drain"] = directive.attempt, directive.drain
+        if self._shells and not self._inputs.role_policy(slot).restarts_alone:
             order["shells"] = self._shells
         if self._stacks:
             order["stacks"] = self._stacks
         assert self.status.group
-        order["own_port"] = port_in(self._world, self.status.group, slot)
-        if self._world.conduct(slot).duty == "launcher":
+        order["own_port"] = port_in(self._inputs, self.status.group, slot)
+        if self._inputs.role_policy(slot).duty == "launcher":
             order["hosts"] = self._contacts()
-        if fault := faults.for_replica(self.plan.requests.fault, slot, round_, directive.turn):
+        if fault := faults.for_replica(self.plan.requests.fault, slot, round_, directive.attempt):
             order["fault"] = fault
-        if self.plan.errand and directive.verb == "run" and slot == self._runs_errands:
-            order["errand"] = self.plan.errand
+        if self.plan.hook and directive.verb == "run" and slot == self._runs_hooks:
+            order["errand"] = self.plan.hook
         return order
 
     @property
     def shared_inputs(self) -> object:
         """What all orders depend on. While it is equal, equal arguments give an equal order."""
         group, plan = self.status.group, self.plan
-        if self._lists_peers or plan.errand:
+        if self._lists_peers or plan.hook:
             return object()  # a report of any replica may change the orders
-        ledger = self.status.ledger
-        stored = ledger.launch, ledger.restart, group and group.ports, self._shells
+        internal = self.status.internal
+        stored = internal.launch, internal.restart, group and group.ports, self._shells
         return self.leader, self.job, plan, stored, self._stacks, self._helpers
 
     @cached_property
@@ -104,20 +103,20 @@ class Orders:
         return {name: self.address((name, 0)) for name in self.plan.helpers}
 
     @cached_property
-    def _world(self) -> World:
-        return World(self.plan, {replica.slot: replica for replica in self.replicas}, 0)
+    def _inputs(self) -> DecisionInput:
+        return DecisionInput(self.plan, {replica.slot: replica for replica in self.replicas}, 0)
 
     @cached_property
     def _shells(self) -> ShellOrder | None:
-        return shell_order(self._world, self.status)
+        return shell_order(self._inputs, self.status)
 
     @cached_property
     def _stacks(self) -> str:
-        return stacks_wanted(self._world, self.status)
+        return stacks_wanted(self._inputs, self.status)
 
     @cached_property
     def _peers(self) -> dict[Slot, Peer]:
-        return peers.of_round(self._world, self.status, self.address)
+        return ranks.peers_of_round(self._inputs, self.status, self.address)
 
     @cached_property
     def _members(self) -> list[Peer]:
@@ -125,12 +124,16 @@ class Orders:
 
     @cached_property
     def _expected(self) -> list[Peer]:
-        return list(peers.expected(self._world, self.address).values()) if self._lists_peers else []
+        return (
+            list(ranks.expected_peers(self._inputs, self.address).values())
+            if self._lists_peers
+            else []
+        )
 
     @cached_property
-    def _runs_errands(self) -> Slot | None:
+    def _runs_hooks(self) -> Slot | None:
         assert self.status.group
-        members = self._world.members(self.status.group).values()
+        members = self._inputs.members(self.status.group).values()
         able = (m for m in members if not m.gone and self.plan.roles[m.role].supervised)
         return next((member.slot for member in able), None)
 
@@ -144,7 +147,7 @@ class Orders:
                 port=peer.port,
                 key=member.report.key if member.state_in(self.status.round) != "idle" else "",
             )
-            for slot, member in self._world.members(self.status.group).items()
-            if self._world.conduct(slot).duty == "host"
+            for slot, member in self._inputs.members(self.status.group).items()
+            if self._inputs.role_policy(slot).duty == "host"
             for peer in [self._peers[slot]]
         ]

@@ -21,10 +21,9 @@ from paceline.controller.supervisors.messages import Message
 from paceline.controller.supervisors.orders import Orders
 from paceline.controller.supervisors.sessions import Connections, OnMessage, Session
 from paceline.controller.workqueue import JobQueue
-from paceline.lifecycle.directives import directives
 from paceline.lifecycle.health import liveness
-from paceline.lifecycle.observations import Replica
-from paceline.lifecycle.rendezvous import rendezvous_addresses
+from paceline.lifecycle.inputs import Replica
+from paceline.lifecycle.rounds.directives import directives, rendezvous_addresses
 from paceline.protocol.messages import HEARTBEAT_SECONDS, Hello, Preloads
 
 _HEARTBEAT_BATCHES = 10
@@ -119,9 +118,7 @@ class SupervisorServer:
         job = self._jobs[uid]
         job.status, job.stopping = status, _stopping(status, replicas)
         peers = functools.partial(runtime.peer_address, uid)
-        orders = Orders(
-            self._term, stored.job, uid, plan, status, replicas, peers, runtime.loopback
-        )
+        orders = Orders(self._term, stored.job, uid, plan, status, replicas, peers, runtime.traits)
         if (inputs := orders.shared_inputs) != job.order_inputs:
             job.order_inputs = inputs
             for each in job.sessions.values():
@@ -220,4 +217,4 @@ def _stopping(status: Status, replicas: list[Replica]) -> set[Slot]:
     group = status.group
     if not (group and group.ending and group.ending.grace is not None):
         return set()
-    return {each.slot for each in replicas if not each.is_settled(status.round)} & group.present
+    return {each.slot for each in replicas if not each.has_ended(status.round)} & group.present

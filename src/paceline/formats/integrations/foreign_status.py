@@ -176,9 +176,7 @@ def _et_operator(inputs: StatusInput) -> Json:
     def workers(slots: set[tuple[str, int]]) -> list[str]:
         return [host_of(job, slot)[0] for slot in sorted(slots) if job and slot[0] == "worker"]
 
-    running = (
-        group.present - group.standing("held", "retired") if group and group.running else set()
-    )
+    running = group.present - group.held - group.dropped if group and group.running else set()
     return _job_status(inputs, state, milestones) | {
         "phase": state or "Created",
         "restartCount": max(status.round - 1, 0),

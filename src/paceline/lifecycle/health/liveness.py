@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from paceline.api.status import Slot, Status
-from paceline.lifecycle.observations import Gone, Replica
+from paceline.lifecycle.inputs import Gone, Replica
 from paceline.protocol.messages import FROZEN_SECONDS, Exit, Report
 
 WITNESS_SECONDS = 10.0  # a witness must have sent a message this recently
@@ -141,8 +141,8 @@ def assess(
         gone,
         silent=is_silent,
         dismissed=state.is_dismissed,
-        fate=disruption,
-        trouble=blocked,
+        disruption_reason=disruption,
+        blocked_reason=blocked,
         node=state.node,
     )
     return replica, recheck

@@ -18,7 +18,7 @@ from typing import NamedTuple
 from paceline.lifecycle.health.liveness import ReplicaState
 from paceline.lifecycle.health.node_loss import HOLD_SECONDS
 from paceline.lifecycle.pods.replica import PodInfo
-from paceline.lifecycle.population import OVERDUE_SECONDS
+from paceline.lifecycle.replica_actions import OVERDUE_SECONDS
 
 _Job = tuple[str, str]  # a namespace and a name
 

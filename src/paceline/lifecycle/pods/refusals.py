@@ -9,8 +9,8 @@ from typing import Any
 from paceline.api.plan import Plan, RolePlan
 from paceline.api.quantities import parse_quantity
 from paceline.api.status import Phase, Slot, Status
+from paceline.lifecycle.failures.failure_policy import backoff_delay
 from paceline.lifecycle.pods.replica import PodReplica
-from paceline.lifecycle.verdict import delay
 
 QUOTA_CHECK_SECONDS = 2.0
 _LONGEST_RETRY_SECONDS = 10.0
@@ -119,7 +119,7 @@ class Refusals:
         check the quota, or None if no shortage begins.
         """
         role, group = replica.slot[0], status.group
-        has_run = (group and group.running) or status.ledger.interlude is not Phase.STARTING
+        has_run = (group and group.running) or status.internal.pending_phase is not Phase.STARTING
         # By the second refusal, the pods that were requested at the same time have been created.
         is_settled = self._retrying.get(role) is replica and replica.creation.refusals >= 2
         if self.shortage or has_run or not is_settled:
@@ -129,7 +129,7 @@ class Refusals:
         if self.shortage is None:
             return None
         self._shortages += 1
-        return QUOTA_CHECK_SECONDS + delay(self._shortages)
+        return QUOTA_CHECK_SECONDS + backoff_delay(self._shortages)
 
     def must_give_up(self, replica: PodReplica) -> bool:
         """Returns whether the replica has a pod that the job must not keep during a shortage."""
@@ -147,4 +147,4 @@ class Refusals:
         A rejection is not a failure of the job, so the job's own back-off does not apply. But a
         node can reject pods as fast as they are created.
         """
-        return delay(self._rejections.get(slot, 0))
+        return backoff_delay(self._rejections.get(slot, 0))

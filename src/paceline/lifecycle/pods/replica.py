@@ -9,8 +9,8 @@ from dataclasses import dataclass, field, replace
 
 from paceline.api.status import Slot
 from paceline.lifecycle.health.liveness import ReplicaState, SupervisorState, lost
-from paceline.lifecycle.observations import Gone
-from paceline.lifecycle.population import OVERDUE_SECONDS, Dismiss, Forget, Kill
+from paceline.lifecycle.inputs import Gone
+from paceline.lifecycle.replica_actions import OVERDUE_SECONDS, Dismiss, Forget, Kill
 from paceline.protocol.messages import Exit, Order, Report
 
 # The default of PyTorch's launchers. An unwrapped pod has no supervisor to offer a free port.

@@ -99,7 +99,7 @@ def gates_to_open(status: Status, replicas: Mapping[Slot, PodReplica]) -> list[P
         return []
     waiting = []
     for slot in group.present:
-        if group.turn(slot).version:
+        if group.attempt(slot).version:
             continue  # a replica that restarts alone does not wait for the group
         if (replica := replicas.get(slot)) is None or (pod := replica.pod) is None:
             return []

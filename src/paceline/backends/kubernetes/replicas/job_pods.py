@@ -12,7 +12,7 @@ from paceline.backends.kubernetes.job_object import Owner
 from paceline.backends.kubernetes.replicas.log_tails import LogTails
 from paceline.json_types import Json
 from paceline.lifecycle.health.liveness import SupervisorState
-from paceline.lifecycle.observations import last_known
+from paceline.lifecycle.inputs import last_known
 from paceline.lifecycle.pods.refusals import Refusals
 from paceline.lifecycle.pods.replica import PodInfo, PodReplica
 

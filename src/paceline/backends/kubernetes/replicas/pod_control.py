@@ -223,7 +223,7 @@ class PodControl:
         """Creates the Secrets, the Services and the PodGroup that the replica's pod needs."""
         owner, shared = pods.owner, pods.shared
         async with shared.lock:
-            if not shared.services and framework_of(pods.job).ssh_folder(pods.job):
+            if not shared.services and framework_of(pods.job).ssh_directory(pods.job):
                 await self._api.add(SECRETS, ssh.secret(owner))
             await self._apply_pod_group(pods)
             for service in services.services(pods.job, owner, replica.slot):

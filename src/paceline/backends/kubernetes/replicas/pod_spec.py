@@ -17,10 +17,10 @@ from paceline.backends.kubernetes.conventions import derived_name
 from paceline.backends.kubernetes.job_object import Owner
 from paceline.backends.kubernetes.replicas import secret_uses, services
 from paceline.errors import FieldError
-from paceline.frameworks import conduct_of, framework_of, port_of
+from paceline.frameworks import framework_of, port_of, role_policy_of
 from paceline.frameworks.generic import identity
 from paceline.json_types import Json
-from paceline.lifecycle.population import OVERDUE_SECONDS
+from paceline.lifecycle.replica_actions import OVERDUE_SECONDS
 from paceline.protocol import messages
 
 PORT = 8443  # on which the operator accepts supervisors
@@ -65,7 +65,7 @@ def ssh_secret_name(owner: Owner) -> str:
 
 def setup(job: Job, owner: Owner, slot: Slot) -> messages.Setup:
     """Returns the setup for a pod's supervisor. The pod's spec supplies the command."""
-    role_name, conduct = slot[0], conduct_of(job, slot[0])
+    role_name, policy = slot[0], role_policy_of(job, slot[0])
     pod = pod_of(job, role_name)
     containers = job.spec.roles[role_name].template.get("spec", {}).get("containers")
     written = {} if pod.main_at is None else containers[pod.main_at]
@@ -83,15 +83,15 @@ def setup(job: Job, owner: Owner, slot: Slot) -> messages.Setup:
         log_prefix="",
         launcher_socket=f"{_SCRATCH}/launcher",
         result_file=written.get("terminationMessagePath") or _RESULT_FILE,
-        duty=conduct.duty,
+        duty=policy.duty,
     )
     if port := port_of(job, role_name):
         result["own_port"] = port
-    if conduct.named:
+    if policy.stable_name:
         result["own_name"] = services.dns_name(job, owner, slot)
-    if keys := framework_of(job, role_name).ssh_folder(job):
+    if keys := framework_of(job, role_name).ssh_directory(job):
         result["ssh_key"] = f"{keys}/{_SSH_FILES[0]}"
-    if conduct.duty == "host":
+    if policy.duty == "host":
         result["certificate"] = relay_certificate()
     spec = job.spec.roles[role_name].template.get("spec", {})
     own = [f"{_CREDENTIALS}/{TOKEN_KEY}", *filter(None, [result.get("ssh_key")])]
@@ -177,7 +177,7 @@ class PodBuilder:
         main, installation = self._main, self._installation
         if copies := secret_uses.copies_of_sources(main):
             main["envFrom"] += copies
-        relays = conduct_of(self._job, self._slot[0]).duty != "ranks"
+        relays = role_policy_of(self._job, self._slot[0]).duty != "ranks"
         if relays and _has_confidential_role(self._job):
             self._metadata["annotations"][conventions.RELAYS_SECRETS] = "true"
         self._inject(bundle=True)
@@ -185,7 +185,7 @@ class PodBuilder:
         # Not in /dev/shm, which may be the node's own and would then never be freed.
         self._mount(main, "paceline-memory", _MEMORY, {"emptyDir": {"medium": "Memory"}})
         main["env"] += _variables({messages.MEMORY_VARIABLE: _MEMORY})
-        for at, folder in enumerate(self._framework.folders(self._job, self._slot[0])):
+        for at, folder in enumerate(self._framework.directories(self._job, self._slot[0])):
             if folder not in self._mounted():
                 self._mount(main, f"paceline-files-{at}", folder, {"emptyDir": {}})
         self._mount_ssh_keys()
@@ -317,7 +317,7 @@ class PodBuilder:
 
     def _mount_ssh_keys(self) -> None:
         """Mounts each key as a file. The image's other files and the directory's mode stay."""
-        folder = self._framework.ssh_folder(self._job)
+        folder = self._framework.ssh_directory(self._job)
         paths = {name: f"{folder}/{name}" for name in _SSH_FILES}
         if not folder or self._mounted() & {folder, *paths.values()}:
             return

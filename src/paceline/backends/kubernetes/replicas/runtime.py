@@ -22,18 +22,19 @@ from paceline.backends.kubernetes.replicas.services import dns_name
 from paceline.controller.backend import Authenticated, ReplicaAction, ReplicaRuntime, StoredJob
 from paceline.controller.supervisors.messages import Message, Refusal
 from paceline.controller.workqueue import JobQueue, WorkQueue
+from paceline.frameworks.contract import POD_TRAITS
 from paceline.json_types import Json
 from paceline.kube.api import Api
 from paceline.kube.cache import Cache
 from paceline.kube.resources import PODS, QUOTAS
 from paceline.lifecycle.health.liveness import LivenessLimits, ReplicaState
 from paceline.lifecycle.health.node_loss import HOLD_SECONDS, misses_a_member
-from paceline.lifecycle.observations import Replica
+from paceline.lifecycle.inputs import Replica
 from paceline.lifecycle.pods.predecessors import Predecessors
 from paceline.lifecycle.pods.refusals import QUOTA_CHECK_SECONDS
 from paceline.lifecycle.pods.replica import PodInfo, PodReplica
 from paceline.lifecycle.pods.steps import gates_to_open
-from paceline.lifecycle.population import Create, Dismiss
+from paceline.lifecycle.replica_actions import Create, Dismiss
 from paceline.protocol.messages import Hello, Order, Setup, Witnesses
 
 _WORKERS = 32
@@ -44,6 +45,7 @@ _REPLACED = "this replica has been replaced"
 
 
 class PodRuntime(ReplicaRuntime):
+    traits = POD_TRAITS
     limits = LivenessLimits(
         absent=60.0,
         needs_witness=True,
@@ -208,7 +210,7 @@ class PodRuntime(ReplicaRuntime):
     def peer_address(self, uid: str, slot: Slot) -> str:
         pods = self.jobs[uid]
         # An unwrapped pod is created only after its peers have been told of it.
-        if (role := pods.plan.roles[slot[0]]).conduct.named or not role.supervised:
+        if (role := pods.plan.roles[slot[0]]).policy.stable_name or not role.supervised:
             return dns_name(pods.job, pods.owner, slot)
         return self.address(uid, slot) or _NO_ADDRESS_YET
 

@@ -1,16 +1,17 @@
-"""Folds each of a job's statuses into its history.
+"""Builds a job's history from its statuses, and splits its time by activity.
 
-All times come from the status itself, and folding one twice changes nothing. So a controller that
-has been away, or a command that finds the record behind, catches up by folding the latest.
+All times come from the status, and applying a status twice changes nothing. So a restarted
+controller, or a command that reads an old record, catches up by applying the latest status.
 """
 
+import math
 import re
-from dataclasses import replace
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 
-from paceline.api.history import Activity, Event, History, Lineup, Round, Sample, Span
+from paceline.api.history import Activity, Event, History, Membership, Round, Sample, Span
 from paceline.api.status import Group, Phase, Progress, Status, from_ranges, to_ranges
 from paceline.diagnosis.causes import HANG
-from paceline.lifecycle.booking import add_up, stretches
 
 MAX_SPANS, MAX_ROUNDS, MAX_INCIDENTS, MAX_SAMPLES = 300, 100, 100, 256
 _MESSAGE_CHARACTERS = 300
@@ -25,26 +26,26 @@ _ACTIVITIES: dict[Phase, Activity] = {
 }
 
 
-def fold(history: History | None, status: Status) -> History:
-    """`status` has been through a decision, and is no older than the last that was folded."""
+def update_history(history: History | None, status: Status) -> History:
+    """Applies a decided status, which must not be older than the last status applied."""
     history = history or _begin(status)
     history = _with_span(history, status)
     history = _with_rounds(history, status)
     history = _with_incident(history, status)
-    history = _with_lineup(history, status)
+    history = _with_membership(history, status)
     if status.progress:
         history = _with_progress(history, status.progress)
     return _capped(history)
 
 
 def _changed(status: Status) -> float:
-    """When the job came into its phase. A condition changes whenever that does."""
+    """Returns when the job entered its phase. Every change of phase changes a condition."""
     times = (c.last_transition_time for c in status.conditions if c.type in (*Phase, "Admitted"))
     return status.completion_time or max(times, default=0)
 
 
 def _begin(status: Status) -> History:
-    """The job may be older than its history. Only what the status proves is booked."""
+    """Starts a history. The job may be older, so only what the status proves is recorded."""
     since, started = _changed(status), status.start_time
     if status.round > 1 or status.incident:
         return History(since, "unrecorded", (Span(since, "unrecorded"),))
@@ -83,16 +84,16 @@ def _with_rounds(history: History, status: Status) -> History:
 
 
 def _silence(round_: Round, group: Group) -> float | None:
-    """A suspected hang was one only if the round ends without having come out of it."""
+    """Returns when a hang began. A suspected hang counts only if the round never recovers."""
     if not (ending := group.ending):
-        return group.suspicion.time if group.suspicion else None
+        return group.suspected_hang.time if group.suspected_hang else None
     if ending.reason == HANG and round_.silent_since is None:
         return _before_timeout(ending.since, ending.message)
     return round_.silent_since
 
 
 def _before_timeout(noticed: float, message: str) -> float:
-    """The message names the timeout that ran out, as it was then."""
+    """Subtracts the timeout that the message names, since the spec may have changed."""
     found = re.search(r"TimeoutSeconds \((\d{1,10})\)", message)
     return noticed - (int(found[1]) if found else 0)
 
@@ -101,7 +102,7 @@ def _closed(history: History, round_: Round, status: Status) -> Round:
     incident = status.incident
     if status.phase is Phase.SUCCEEDED and status.round == round_.number:
         incident = None
-    if not (incident and incident.round == round_.number and _is_news(history, status)):
+    if not (incident and incident.round == round_.number and _has_new_incident(history, status)):
         end = status.group.since if status.group else _changed(status)
         reason = status.reason if status.final and status.round == round_.number else ""
         silent_since = None if status.phase is Phase.SUCCEEDED else round_.silent_since
@@ -116,7 +117,7 @@ def _closed(history: History, round_: Round, status: Status) -> Round:
     )
 
 
-def _is_news(history: History, status: Status) -> bool:
+def _has_new_incident(history: History, status: Status) -> bool:
     return not history.incidents or history.incidents[-1].number < _number(status)
 
 
@@ -125,24 +126,24 @@ def _number(status: Status) -> int:
 
 
 def _with_incident(history: History, status: Status) -> History:
-    if not ((it := status.incident) and _is_news(history, status)):
+    if not ((it := status.incident) and _has_new_incident(history, status)):
         return history
     what = it.kind, it.reason, it.message[:_MESSAGE_CHARACTERS], it.cause or None
     event = Event(_number(status), it.time, it.round, *what, it.role, it.index, it.rank)
     return replace(history, incidents=(*history.incidents, event))
 
 
-def _with_lineup(history: History, status: Status) -> History:
+def _with_membership(history: History, status: Status) -> History:
     if not (group := status.group):
         return history
-    members, since = to_ranges(group.present - group.standing("held")), group.since
-    if history.lineups and (last := history.lineups[-1]).round >= status.round:
+    members, since = to_ranges(group.present - group.held), group.since
+    if history.memberships and (last := history.memberships[-1]).round >= status.round:
         if last.members == members:
             return history
         incident = status.incident.time if status.incident else 0
-        since = max(last.since, incident, *(turn.since for turn in group.turns.values()))
-    lineup = Lineup(since, status.round, members)
-    return replace(history, lineups=(*history.lineups, lineup)[-MAX_SPANS:])
+        since = max(last.since, incident, *(attempt.since for attempt in group.attempts.values()))
+    membership = Membership(since, status.round, members)
+    return replace(history, memberships=(*history.memberships, membership)[-MAX_SPANS:])
 
 
 def _with_progress(history: History, progress: Progress) -> History:
@@ -189,16 +190,85 @@ def _stepped(round_: Round, progress: Progress) -> Round:
 
 
 def _capped(history: History) -> History:
-    """What is dropped stays in the totals."""
+    """Limits the size of the history. The time of dropped spans stays in the totals."""
     spans, rounds = history.spans, history.rounds[-MAX_ROUNDS:]
     orphans = (
         at for at, span in enumerate(spans[:-1], 1) if rounds and 0 < span.round < rounds[0].number
     )
     if (cut := max(len(spans) - MAX_SPANS, *orphans, 0)) > 0:
-        totals = add_up(history.totals, stretches(history, spans[:cut], spans[cut].since))
+        totals = add_up(history.totals, intervals(history, spans[:cut], spans[cut].since))
         history = replace(history, totals=totals, spans=spans[cut:])
     if len(samples := history.samples) > MAX_SAMPLES:
         # Evenly in time, so that the whole run stays in view. The first and the last are kept.
         apart = max(2 * (samples[-1].time - samples[0].time) / MAX_SAMPLES, 1)
         history = replace(history, samples=samples[::2], sample_seconds=apart)
     return replace(history, rounds=rounds, incidents=history.incidents[-MAX_INCIDENTS:])
+
+
+@dataclass(frozen=True)
+class Interval:
+    start: float
+    end: float
+    activity: Activity
+    round: int
+
+
+def intervals(history: History, spans: Iterable[Span], until: float) -> Iterator[Interval]:
+    """Splits spans into intervals of one activity. There are no gaps and no empty intervals."""
+    rounds = {each.number: each for each in history.rounds}
+    listed = list(spans)
+    for span, end in zip(listed, [*(each.since for each in listed[1:]), until], strict=True):
+        round_ = rounds.get(span.round) if span.activity == "training" else None
+        marks = _marks(round_, history.rate) if round_ else [(-math.inf, span.activity)]
+        found = []
+        for since, activity in reversed(marks):  # a later mark overrules an earlier one
+            if (start := max(since, span.since)) < end:
+                found.append(Interval(start, end, activity, span.round))
+                end = start
+        yield from reversed(found)
+
+
+def add_up(totals: dict[Activity, float], more: Iterable[Interval]) -> dict[Activity, float]:
+    totals = dict(totals)
+    for each in more:
+        totals[each.activity] = totals.get(each.activity, 0) + each.end - each.start
+    return totals
+
+
+def _marks(round_: Round, usual_rate: float | None) -> list[tuple[float, Activity]]:
+    """Returns the start of each activity of a round's ranks."""
+    marks: list[tuple[float, Activity]] = [(-math.inf, "training")]
+    if usual_rate and round_.first_step is not None:
+        return [(-math.inf, round_.opening), *_by_steps(round_, usual_rate)]
+    if usual_rate and (round_.end is None or round_.reason not in ("", "Completed")):
+        marks = [(-math.inf, round_.opening)]  # it has made no step
+    if round_.silent_since is not None:
+        marks.append((round_.silent_since, "hanging"))
+    return marks
+
+
+def _by_steps(round_: Round, usual_rate: float) -> Iterator[tuple[float, Activity]]:
+    first, began, last, ended = (
+        round_.first_step,
+        round_.first_time,
+        round_.last_step,
+        round_.last_time,
+    )
+    assert first is not None and began is not None and last is not None and ended is not None
+    rate = (last - first) / (ended - began) if last > first and ended > began else usual_rate
+    stride, resumed, earlier = round_.stride or 1, round_.resumed_step, round_.earlier_step
+    # Some unreported steps came before the first reported step.
+    start = resumed if resumed is not None and resumed < first else first - min(stride, first or 1)
+    if earlier is not None and start < earlier:
+        yield began - (first - start) / rate, "repeated"
+        if first >= earlier:
+            yield began - (first - earlier) / rate, "training"
+        elif round_.caught_up is not None:
+            yield round_.caught_up, "training"
+    else:
+        yield began - (first - start) / rate, "training"
+    # The next step was due, and never came.
+    if round_.silent_since is not None:
+        yield min(max(round_.silent_since, ended), ended + stride / rate), "hanging"
+    elif round_.broke:
+        yield ended + stride / rate, "recovering"

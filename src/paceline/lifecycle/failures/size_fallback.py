@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from paceline.api.plan import Plan
 from paceline.api.status import Group, Incident, SizeFallback, Status, from_ranges
-from paceline.lifecycle.limits import is_circumstantial
-from paceline.lifecycle.observations import World
+from paceline.lifecycle.failures.failure_policy import is_transient
+from paceline.lifecycle.inputs import DecisionInput, Timers
 
 REVERTED = "ResizeReverted"
 # A script that shows no steps is taken to have started once its round has lasted this long.
@@ -16,7 +16,7 @@ Sizes = dict[str, int]
 
 
 def with_fallback(plan: Plan, status: Status) -> Plan:
-    """The plan within the fallback's bounds, until the user asks for another size or a restart."""
+    """Limits the plan to the fallback's bounds, until the user resizes or restarts the job."""
     fallback = status.size_fallback
     if plan.falls_back or not fallback:
         return plan
@@ -36,48 +36,47 @@ def forget_lifted_fallback(plan: Plan, status: Status) -> Status:
     return replace(status, size_fallback=None) if is_lifted else status
 
 
-def awaits_grant(world: World, status: Status) -> bool:
+def awaits_grant(inputs: DecisionInput, status: Status) -> bool:
     """Whether the plan or the grant is still that of the size which has just failed."""
     if not (fallback := status.size_fallback):
         return False
-    roles, sizes = world.plan.roles, status.grant.sizes
+    roles, sizes = inputs.plan.roles, status.grant.sizes
     too_few = any(roles[name].least < least for name, least in fallback.min_replicas.items())
     return too_few or any(sizes.get(name, 0) > n for name, n in fallback.max_replicas.items())
 
 
-def follow_sizes(
-    world: World, status: Status, group: Group, incident: Incident
+def check_size(
+    inputs: DecisionInput, timers: Timers, status: Status, group: Group, incident: Incident
 ) -> tuple[Status, Incident]:
-    """Notes whether the size of the round that `incident` has ended works.
+    """Records whether the size of the round that `incident` has ended works.
 
     If it does not, the job falls back, and the incident counts as a resize, not as a failure.
     """
-    sizes, worked = _sizes(world, group), status.ledger.working_sizes
-    has_started = _has_started(world, status, group)
+    sizes, worked = _sizes(inputs, group), status.internal.working_sizes
+    has_started = _has_started(inputs, status, group)
     if worked and worked != sizes and not has_started and _may_be_about_size(incident):
-        if is_circumstantial(incident) and status.ledger.retried_sizes != sizes:
+        if is_transient(incident) and status.internal.retried_sizes != sizes:
             return _try_again(status, sizes, incident)
-        status = replace(status, ledger=replace(status.ledger, retried_sizes=None))
-        return _fall_back(world, status, sizes, worked, incident)
-    # Without steps, all that speaks for a size is that the script did not fail at it.
+        timers.requeue()  # the scheduler must get the new bounds
+        return _fall_back(inputs, status.with_internal(retried_sizes=None), sizes, worked, incident)
+    # Without steps, a size counts as working if the script did not fail at that size.
     ran = group.running and incident.kind != "failure" and not (worked and status.progress)
     if has_started or ran:
-        ledger = replace(status.ledger, working_sizes=sizes, retried_sizes=None)
-        status = replace(status, ledger=ledger)
+        status = status.with_internal(working_sizes=sizes, retried_sizes=None)
     return status, incident
 
 
 def _try_again(status: Status, sizes: Sizes, failure: Incident) -> tuple[Status, Incident]:
-    """An error that may pass by itself should not keep the job from a size for good."""
+    """Allows a second try, so that a transient error does not rule out a size."""
     message = f"trying once more to start with {_replicas(sizes)}, after {failure.message}"
     incident = replace(failure, kind="resize", reason="Resized", message=message, cause=None)
-    return replace(status, ledger=replace(status.ledger, retried_sizes=sizes)), incident
+    return status.with_internal(retried_sizes=sizes), incident
 
 
 def _fall_back(
-    world: World, status: Status, failed: Sizes, worked: Sizes, failure: Incident
+    inputs: DecisionInput, status: Status, failed: Sizes, worked: Sizes, failure: Incident
 ) -> tuple[Status, Incident]:
-    plan = world.plan
+    plan = inputs.plan
     known = status.size_fallback or SizeFallback(_desired(plan), plan.requests.restart)
     too_few = {name: size for name, size in worked.items() if failed.get(name, 0) < size}
     too_many = {name: size for name, size in worked.items() if failed.get(name, 0) > size}
@@ -91,14 +90,13 @@ def _fall_back(
         max_replicas=known.max_replicas | too_many,
         message=message,
     )
-    world.again()  # the scheduler has yet to hear of the new bounds
     incident = replace(failure, kind="resize", reason=REVERTED, message=message, cause=None)
     return replace(status, size_fallback=fallback), incident
 
 
-def _has_started(world: World, status: Status, group: Group) -> bool:
+def _has_started(inputs: DecisionInput, status: Status, group: Group) -> bool:
     if (progress := status.progress) is None:
-        ended = group.ending.since if group.ending else world.now
+        ended = group.ending.since if group.ending else inputs.now
         return group.running and ended - group.since >= _STARTUP_SECONDS
     # Many scripts print the step that they begin with before they have made it.
     has_stepped = progress.step > progress.first_step or progress.resumed_step is not None
@@ -111,10 +109,10 @@ def _may_be_about_size(incident: Incident) -> bool:
     return incident.kind == "failure" and not is_killed
 
 
-def _sizes(world: World, group: Group) -> Sizes:
-    """The sizes of the roles whose resize starts the script again."""
+def _sizes(inputs: DecisionInput, group: Group) -> Sizes:
+    """Returns the sizes of the roles whose resize starts the script again."""
     members = from_ranges(group.members)
-    return dict(Counter(slot[0] for slot in members if not world.conduct(slot).transient))
+    return dict(Counter(slot[0] for slot in members if not inputs.role_policy(slot).dynamic))
 
 
 def _desired(plan: Plan) -> Sizes:

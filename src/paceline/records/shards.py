@@ -1,4 +1,4 @@
-"""A job's shard queues, as they are stored, and their answers to `train/shards.py`."""
+"""Holds a job's shard queues, and answers the requests of `train/shards.py`."""
 
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
@@ -9,10 +9,10 @@ from paceline.api.manifest import Job
 from paceline.api.status import ShardStatus, Status, from_ranges
 from paceline.errors import PacelineError
 from paceline.json_types import Json
-from paceline.lifecycle.shards import Queue, Seat, Terms
+from paceline.records.shard_queue import QueueSettings, ShardQueue, TrainerId
 
 DEFAULT_QUEUE = "default"
-# With these, the record fits into a ConfigMap.
+# With these limits, the record fits into a ConfigMap.
 MAX_QUEUES, MAX_OPEN_SHARDS = 16, 4096
 
 _Word = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,40}$")]
@@ -20,7 +20,7 @@ _Seconds = Annotated[float, Field(gt=0, le=2**31)]
 
 
 class Request(BaseModel):
-    """Each holds all that is needed to make its queue, since any may be the first."""
+    """A trainer's request. Any request may be the first, so each can create its queue."""
 
     model_config = ConfigDict(strict=True, frozen=True, defer_build=True)
 
@@ -42,19 +42,19 @@ class Request(BaseModel):
 
 
 @dataclass
-class Book:
+class ShardQueues:
     version: Literal[1] = 1
-    queues: dict[str, Queue] = field(default_factory=dict)
+    queues: dict[str, ShardQueue] = field(default_factory=dict)
 
     @staticmethod
-    def load(stored: Json, now: float) -> "Book":
-        book = _ADAPTER.validate_python(stored)
-        for queue in book.queues.values():
+    def load(stored: Json, now: float) -> "ShardQueues":
+        loaded = _ADAPTER.validate_python(stored)
+        for queue in loaded.queues.values():
             queue.restart_clocks(now)
-        return book
+        return loaded
 
     def dump(self) -> Json:
-        return dict(_ADAPTER.dump_python(self, mode="json"))
+        return dict(_ADAPTER.dump_python(self, mode="json", by_alias=True))
 
     @property
     def changes(self) -> int:
@@ -63,50 +63,57 @@ class Book:
     def summary(self) -> dict[str, ShardStatus]:
         return {name: queue.summary() for name, queue in self.queues.items()}
 
-    def follow(self, job: Job, status: Status) -> None:
+    def release_departed(self, job: Job, status: Status) -> None:
+        """Ends the leases of the trainers that no longer run."""
         finished = from_ranges(status.group.finished) if status.group else set()
         working = status.group.present - finished if status.group else set()
 
-        def stays(seat: Seat) -> bool:
-            return seat[:2] in working and _is_latest(seat, status)
+        def stays(trainer: TrainerId) -> bool:
+            return trainer[:2] in working and _is_latest(trainer, status)
 
-        def is_lost(seat: Seat) -> bool:
-            return not (seat[:2] in working | finished and _is_latest(seat, status))
+        def is_lost(trainer: TrainerId) -> bool:
+            return not (trainer[:2] in working | finished and _is_latest(trainer, status))
 
         for queue in self.queues.values():
-            queue.release(stays, lambda seat: _fault(seat, job, status))
-            queue.miss_finisher(is_lost)
+            queue.release(stays, lambda trainer: _fault(trainer, job, status))
+            queue.check_finisher(is_lost)
 
-    def answer(self, job: Job, status: Status, seat: Seat, request: Request, now: float) -> Json:
-        """With neither `shard`, `over` nor `chosen`, the trainer is to ask the same again."""
-        if not _is_latest(seat, status) or not status.group or seat[:2] not in status.group.present:
+    def answer(
+        self, job: Job, status: Status, trainer: TrainerId, request: Request, now: float
+    ) -> Json:
+        """Answers a request. Without `shard`, `over` or `chosen`, the trainer asks again."""
+        if (
+            not _is_latest(trainer, status)
+            or not status.group
+            or trainer[:2] not in status.group.present
+        ):
             return {}  # it is about to be killed
         queue, holder = self._queue(job, request), request.holder
         if request.verb == "save":
-            chosen = request.trained and queue.may_save(holder, seat, request.seconds, now)
+            chosen = request.trained and queue.may_save(holder, trainer, request.seconds, now)
             return {"chosen": chosen}
         if request.verb == "leave":
             queue.leave(holder, now)
             return {}
         answer: Json = {"refused": not queue.report(holder, request.ticket, request.failure)}
-        if repeated := _begin_round(queue, seat, request):
+        if repeated := _begin_round(queue, trainer, request):
             answer["repeated"] = repeated
         if not request.ticket:
             queue.repeat_last_shard()
         open_shards = sum(len(each.leases) + len(each.retries) for each in self.queues.values())
         # Where trainers outnumber the limit, only the first of them are served.
         crowded = open_shards >= MAX_OPEN_SHARDS and queue.fresh < queue.count and queue.leases
-        if (holder in queue.leases or not crowded) and (lease := queue.take(holder, seat, now)):
+        if (holder in queue.leases or not crowded) and (lease := queue.take(holder, trainer, now)):
             answer |= {"shard": lease.shard, "ticket": lease.ticket}
-        elif queue.over or queue.hopeless:
-            answer |= {"over": True, "hopeless": queue.hopeless}
-        return answer | queue.news(request.heard)
+        elif queue.over or queue.all_discarded:
+            answer |= {"over": True, "hopeless": queue.all_discarded}
+        return answer | queue.progress(request.heard)
 
-    def _queue(self, job: Job, request: Request) -> Queue:
+    def _queue(self, job: Job, request: Request) -> ShardQueue:
         name = request.name
         if name not in self.queues and len(self.queues) >= MAX_QUEUES:
             raise PacelineError(f"a job can have {MAX_QUEUES} shard queues; for epochs, use passes")
-        queue = self.queues.setdefault(name, Queue(request.count, request.digest, changes=1))
+        queue = self.queues.setdefault(name, ShardQueue(request.count, request.digest, changes=1))
         if (queue.count, queue.digest) != (request.count, request.digest):
             found = f"{request.count}" + " other ones" * (request.count == queue.count)
             raise PacelineError(
@@ -115,47 +122,57 @@ class Book:
                 "or give other data another name="
             )
         written = job.spec.shards.passes if job.spec.shards and name == DEFAULT_QUEUE else None
-        queue.agree(Terms(written or request.passes, request.timeout, request.max_failures))
+        queue.configure(
+            QueueSettings(written or request.passes, request.timeout, request.max_failures)
+        )
         return queue
 
 
-_ADAPTER = TypeAdapter(Book)
+_ADAPTER = TypeAdapter(ShardQueues)
 
 
-def _begin_round(queue: Queue, seat: Seat, request: Request) -> int:
-    """A model lasts as long as its round, also on parameter servers, and so does a done shard.
+def _begin_round(queue: ShardQueue, trainer: TrainerId, request: Request) -> int:
+    """Rewinds the queue in a new round, and returns how many shards must be done again.
 
-    Returns how many shards are to be done again.
+    A model is lost with its round, also on parameter servers, and so is the work on its shards.
     """
-    if queue.round == seat.round:
+    if queue.round == trainer.round:
         return 0
     is_this_rounds = not queue.round  # a record that names no round
-    before, queue.round = queue.step, seat.round
+    before, queue.round = queue.step, trainer.round
     queue.changes += 1
     if request.position is not None or not (request.durable or is_this_rounds):
-        queue.go_back(request.position)
+        queue.rewind(request.position)
     return max(before - queue.step, 0)
 
 
-def _is_latest(seat: Seat, status: Status) -> bool:
-    turn = status.group.turn((seat.role, seat.at)).version if status.group else None
-    return (seat.round, seat.turn) == (status.round, turn)
+def _is_latest(trainer: TrainerId, status: Status) -> bool:
+    attempt = (
+        status.group.attempt((trainer.role, trainer.replica_index)).version
+        if status.group
+        else None
+    )
+    return (trainer.round, trainer.attempt) == (status.round, attempt)
 
 
-def _fault(seat: Seat, job: Job, status: Status) -> str | None:
-    """A turn ends in the same decision that stores its incident."""
+def _fault(trainer: TrainerId, job: Job, status: Status) -> str | None:
+    """Returns the message of the trainer's failure, if the latest incident is that failure."""
     incident = status.incident
     if not incident or incident.kind != "failure":
         return None
-    if (incident.role, incident.index, incident.round) != (seat.role, seat.at, seat.round):
+    if (incident.role, incident.index, incident.round) != (
+        trainer.role,
+        trainer.replica_index,
+        trainer.round,
+    ):
         return None
     # Frameworks with one process a replica may number their trainers in a way of their own.
-    several = job.spec.roles[seat.role].processes > 1 and seat.rank >= 0
-    return None if several and incident.rank not in (None, seat.rank) else incident.message
+    several = job.spec.roles[trainer.role].processes > 1 and trainer.rank >= 0
+    return None if several and incident.rank not in (None, trainer.rank) else incident.message
 
 
 def shortfall(queues: dict[str, ShardStatus]) -> str:
-    """What a job that has succeeded has not trained on, to go after its message."""
+    """Returns a suffix for the message of a succeeded job, about shards that were not done."""
     discarded = sum(each.discarded for each in queues.values())
     counted = "a shard was" if discarded == 1 else f"{discarded} shards were"
     notes = [f"{counted} discarded"] if discarded else []

@@ -1,4 +1,4 @@
-"""Finds the error in what a process printed last, and tells when two errors are the same."""
+"""Finds the error in what a process printed last, and recognizes equal errors."""
 
 import hashlib
 import re
@@ -20,13 +20,13 @@ _CRASH_REPORT = re.compile(
 )
 # These follow the real error and would hide it: what a destructor raises, as that of XGBoost's
 # tracker does, and Paddle's report of an abort.
-_AFTERMATH = re.compile(
+_AFTER_THE_ERROR = re.compile(
     r"^Exception ignored (?:in|while).*\nTraceback.*\n(?: .*\n)*.*"
     r"|^-+\nC\+\+ Traceback.*\n-+\n(?:\d.*\n|No stack.*\n)*\n-+\nError Message Summary:\n-+\n"
     r"FatalError: `Process abort signal`.*(?:\n  \[.*)*",
     re.M,
 )
-# Nor are these any process's last words: a progress bar, Python's warnings and PyTorch's.
+# Progress bars and the warnings of Python and PyTorch are not errors either.
 _BAR = re.compile(r"^.{0,200}?\d%\|[^|\n]*\| *\S+ \[[^\]\n]*\] *", re.M)
 _WARNING = re.compile(
     r"^\S+:\d+: \w*Warning: .*\n?(?:  .*\n?)?|^(?:\[rank\d+\]:)?\[W\d* .*\n?", re.M
@@ -44,11 +44,11 @@ _CHANGING = re.compile(
 
 
 def printable(text: str) -> str:
-    """Lines with no control codes."""
+    """Returns the text without control codes, except for line breaks."""
     return _CONTROL.sub("", text.replace("\r\n", "\n").replace("\r", "\n").replace("\t", "    "))
 
 
-class Words:
+class ErrorOutput:
     """The end of a process's output."""
 
     def __init__(self, tail: str) -> None:
@@ -56,7 +56,7 @@ class Words:
         crash = _CRASH_REPORT.search(self.text)
         self._crash = _OUR_FRAME.sub("", crash[0]).strip() if crash else ""
         own = _WARNING.sub("", _CRASH_REPORT.sub("", self.text))
-        self._own = _AFTERMATH.sub("", own).strip("\n")
+        self._own = _AFTER_THE_ERROR.sub("", own).strip("\n")
         starts = [found.start() for found in _ERROR_LINE.finditer(self._own)]
         raised = [found.start(1) for found in _RAISED.finditer(self._own)]
         self.raised = bool(raised)
@@ -71,7 +71,7 @@ class Words:
     def origin(self) -> str:
         """The exception that the last one was raised `from`, if any."""
         before = self._own[: max(self._own.rfind(_TRACEBACK), 0)].rstrip()
-        return Words(before.removesuffix(_CAUSED)).error if before.endswith(_CAUSED) else ""
+        return ErrorOutput(before.removesuffix(_CAUSED)).error if before.endswith(_CAUSED) else ""
 
     @property
     def line(self) -> str:
@@ -81,22 +81,22 @@ class Words:
         return framed_message(self.error) or self.error.rpartition("\n")[2].strip()
 
     def trace(self, *, crashed: bool) -> str:
-        """What a person should read: the last traceback, or the stack of a crash."""
+        """Returns the last traceback, or the stack of a crash."""
         start = self._own.rfind(_TRACEBACK, 0, self._at)
         if crashed and self._crash:
             explained = self._at is not None and "Aborted" in self._crash.partition("\n")[0]
             return f"{self.line}\n{self._crash}" if explained else self._crash
-        # With no traceback, more than the end is only whatever the program has logged.
+        # Without a traceback, the earlier lines are only the program's ordinary log.
         lines = self._own[max(start, 0) :].rstrip().split("\n")
         return "\n".join(lines if self._at is not None else lines[-_PLAIN_LINES:])
 
     def place(self, *, crashed: bool) -> tuple[str, str, str]:
-        """The file, function and code of the innermost frame. A crash lists that one first."""
+        """Returns the innermost frame's file, function and code. A crash lists it first."""
         frames = _FRAME.findall(self._crash)[:1] if crashed else _FRAME.findall(self._own)[-1:]
         return frames[0] if frames else ("", "", "")
 
 
 def signature(*parts: str) -> str:
-    """Equal for errors that differ only in addresses, ids, times and numbers."""
+    """Returns a hash that ignores addresses, ids, times and numbers."""
     text = re.sub(r"#(?:\W*#)+", "#", _CHANGING.sub("#", " ".join(" | ".join(parts).split())))
     return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:12]

@@ -1,4 +1,4 @@
-"""What is kept of an incident besides its line in the status: the error, the stacks, the advice."""
+"""Collects the details of an incident: the traceback, the stacks and the advice."""
 
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -7,17 +7,16 @@ from paceline.api.plan import Plan
 from paceline.api.status import Incident, format_time
 from paceline.diagnosis.causes import ADVICE, HANG
 from paceline.diagnosis.exits import Blame
-from paceline.diagnosis.stacks import Seen, doing, grouped
+from paceline.diagnosis.stacks import RankStack, describe_stack, grouped
 from paceline.json_types import Json
-from paceline.lifecycle.evidence import all_evidence, stopped_in_error
-from paceline.lifecycle.observations import Replica
-from paceline.lifecycle.root_cause import stacks_of
+from paceline.lifecycle.failures.root_cause import all_evidence, stacks_of, stopped_in_error
+from paceline.lifecycle.inputs import Replica
 
 _MAX_TRACE = 4096
 
 
 def of_incident(plan: Plan, incident: Incident, replicas: list[Replica]) -> Json:
-    """`replicas` are those that it was judged by."""
+    """Returns the incident's record. `replicas` are those of the decision that counted it."""
     replicas = [each for each in replicas if each.role not in plan.helpers]
     members = [each for each in replicas if each.report.round == incident.round]
     rules = plan.monitor.rules
@@ -31,19 +30,19 @@ def of_incident(plan: Plan, incident: Incident, replicas: list[Replica]) -> Json
         "message": incident.message,
         "trace": own.trace[-_MAX_TRACE:] if own else "",
         "advice": own.advice if own else ADVICE.get(incident.cause or "", ""),
-        "victims": sum(e.blame is Blame.FALLOUT for e in others),
+        "victims": sum(e.blame is Blame.SECONDARY for e in others),
         "alike": sum(e.incident.signature == incident.signature for e in others),
         "stacks": stack_groups(stacks_of(members), incident.rank, limit=8) if hung else [],
     }
 
 
-def stack_groups(seen: Sequence[Seen], first: int | None, limit: int) -> list[Json]:
-    """Beyond `limit`, the groups between the smallest and the largest keep only their ranks."""
+def stack_groups(seen: Sequence[RankStack], first: int | None, limit: int) -> list[Json]:
+    """Groups equal stacks. Only `limit` groups, including the largest, keep their frames."""
     groups = sorted(grouped(seen), key=lambda group: all(s.stack.rank != first for s in group))
     return [_group(g, at < limit - 1 or g is groups[-1]) for at, g in enumerate(groups[:1000])]
 
 
-def _group(members: list[Seen], whole: bool) -> Json:
+def _group(members: list[RankStack], whole: bool) -> Json:
     stack = members[0].stack
     replicas: dict[str, list[int]] = {}
     for role, index in dict.fromkeys(each.slot for each in members):
@@ -52,7 +51,7 @@ def _group(members: list[Seen], whole: bool) -> Json:
         "ranks": [each.stack.rank for each in members],
         "replicas": replicas,
         "state": stack.state,
-        "summary": doing(stack),
+        "summary": describe_stack(stack),
         "note": stack.note if whole else "left out, among so many",
         "frames": [asdict(frame) for frame in stack.frames] if whole else [],
         "threads": [list(map(asdict, each)) for each in stack.threads] if whole else [],

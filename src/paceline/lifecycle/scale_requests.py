@@ -1,11 +1,12 @@
 """Serves a job's scale requests, one at a time and oldest first.
 
-Until a request has its newcomers warm and its script done, it only `steer`s the plan, so giving it
-up leaves nothing to undo. Then one write changes the sizes and notes that it has. The next request
-begins only once the last one's own status shows its end, so none is ever taken for new again.
+Until its new replicas are warm and its script has succeeded, a request changes only the plan, so
+a failed request leaves nothing to undo. Then one write changes the sizes and records that change.
+The next request begins only when the previous request's own status is final, so no request is
+served twice.
 
-The caller has the lifecycle decide, calls `advance`, stores what that returns, and starts over.
-`status_of` follows from what is stored, so it can be copied to the request at any time.
+The caller runs `decide`, calls `advance`, stores the result, and repeats. `status_of` depends only
+on stored data, so its result can be copied to the request at any time.
 """
 
 import shlex
@@ -17,50 +18,52 @@ from typing import Any
 from paceline.api import rules
 from paceline.api.manifest import Job
 from paceline.api.plan import Plan
-from paceline.api.scaling import Filed, Progress, RequestStatus
+from paceline.api.scaling import RequestStatus, ScaleProgress, StoredScaleRequest
 from paceline.api.status import Grant, Phase, Slot, Status, from_ranges, slot_name, to_ranges
 from paceline.api.submission import Requests
 from paceline.errors import InputError
 from paceline.frameworks import plan_of
 from paceline.frameworks.contract import host_name
-from paceline.lifecycle import peers
-from paceline.lifecycle.observations import Replica, World
-from paceline.lifecycle.population import OVERDUE_SECONDS
-from paceline.lifecycle.roster import active, is_finishing, saves_the_model
-from paceline.lifecycle.size_fallback import REVERTED
-from paceline.lifecycle.verdict import delay
-from paceline.lifecycle.wishes import waiting_for
+from paceline.lifecycle.desired_state import waiting_for
+from paceline.lifecycle.failures.failure_policy import backoff_delay
+from paceline.lifecycle.failures.size_fallback import REVERTED
+from paceline.lifecycle.inputs import DecisionInput, Replica, Timers
+from paceline.lifecycle.replica_actions import OVERDUE_SECONDS
+from paceline.lifecycle.rounds.membership import active, is_finishing, saves_the_model
+from paceline.lifecycle.rounds.ranks import peers_of_round
 from paceline.protocol.messages import Hook
 
 _TENTATIVE = ("preparing", "script", "pausing")
-_MAX_OUTPUT = 300  # characters of a script's, in a message
+_MAX_OUTPUT = 300  # characters of a script's output in a message
 _MAX_NAMES = 8
 
-Vet = Callable[[Job, dict[str, int]], None]  # raises InputError for sizes that a back end refuses
+CheckSizes = Callable[
+    [Job, dict[str, int]], None
+]  # raises InputError for sizes that a back end refuses
 
 
-def steer(plan: Plan, queue: Sequence[Filed] | None) -> Plan:
-    """With the newcomers and the script of the request under way. `queue` is None if not known."""
+def plan_with_request(plan: Plan, queue: Sequence[StoredScaleRequest] | None) -> Plan:
+    """Adds the current request's new replicas and script. `queue` is None if it is not known."""
     progress = plan.requests.scaling
     if not progress or progress.stage not in _TENTATIVE:
         return plan
-    filed = _holder(progress, queue or ())
+    stored = _current(progress, queue or ())
     (name,), before, after = progress.before, *map(from_ranges, (progress.before, progress.after))
-    if (queue is not None and not filed) or _slots(plan, name) != before:
+    if (queue is not None and not stored) or _slots(plan, name) != before:
         return plan
     if held := frozenset(after - before):
         role = plan.roles[name]
         role = replace(role, desired=len(after), vacant=role.vacant - {index for _, index in held})
         plan = replace(plan, roles=plan.roles | {name: role}, held=held)
-    if filed and progress.stage == "script":
-        spec = filed.request.spec
-        errand = Hook(
-            id=_errand_id(progress),
+    if stored and progress.stage == "script":
+        spec = stored.request.spec
+        hook = Hook(
+            id=_hook_id(progress),
             line=f"{(spec.script or '').strip()} {shlex.quote(progress.hosts)}",
             env=spec.env,
             timeout=spec.timeout_seconds,
         )
-        plan = replace(plan, errand=errand)
+        plan = replace(plan, hook=hook)
     return plan
 
 
@@ -69,48 +72,55 @@ def advance(
     plan: Plan,
     status: Status,
     replicas: list[Replica],
-    queue: Sequence[Filed],
+    queue: Sequence[StoredScaleRequest],
     now: float,
     *,
-    vet: Vet = lambda job, sizes: None,
+    vet: CheckSizes = lambda job, sizes: None,
 ) -> tuple[Requests, float | None]:
-    """What to store, and when to look again."""
-    world = World(plan, {replica.slot: replica for replica in replicas}, now)
-    requests = plan.requests
-    if requests.scaling and (filed := _holder(requests.scaling, queue)):
-        requests = _Serving(job, world, status, filed, vet).go_on(requests.scaling)
+    """Takes the current request one step further. Returns what to store and when to call again."""
+    inputs = DecisionInput(plan, {replica.slot: replica for replica in replicas}, now)
+    timers, requests = Timers(now), plan.requests
+    if requests.scaling and (stored := _current(requests.scaling, queue)):
+        requests = _RequestHandler(job, inputs, timers, status, stored, vet).resume(
+            requests.scaling
+        )
     elif requests.scaling:
         requests = replace(requests, scaling=None)
     elif not status.final:
-        filed = next((each for each in queue if not each.status.final), None)
-        # One that has begun, and whose progress has been lost, may have resized the job already.
-        if filed and filed.status.phase == "Pending":
-            requests = _Serving(job, world, status, filed, vet).begin()
-    return requests, min(world.alarms, default=None)
+        stored = next((each for each in queue if not each.status.final), None)
+        # A request that began and whose progress was lost may have resized the job already.
+        if stored and stored.status.phase == "Pending":
+            requests = _RequestHandler(job, inputs, timers, status, stored, vet).begin()
+    return requests, timers.earliest
 
 
 def status_of(
-    filed: Filed, queue: Sequence[Filed], job: Status, progress: Progress | None, now: float
+    stored: StoredScaleRequest,
+    queue: Sequence[StoredScaleRequest],
+    job: Status,
+    progress: ScaleProgress | None,
+    now: float,
 ) -> RequestStatus:
-    name = filed.request.spec.job
-    if filed.status.final:
-        return filed.status
-    if progress and progress.request == filed.uid:
+    """Returns the status that a request should have now."""
+    name = stored.request.spec.job
+    if stored.status.final:
+        return stored.status
+    if progress and progress.request == stored.uid:
         return progress.status
-    if filed.status.phase == "Scaling":
+    if stored.status.phase == "Scaling":
         why = f"{name} has lost its record of this request, which may or may not have resized it"
-        return filed.status.ended("Failed", "Interrupted", why, now)
+        return stored.status.ended("Failed", "Interrupted", why, now)
     if job.final:
-        return refused(filed.created, "JobEnded", f"{name} has {job.phase}", now)
+        return refused(stored.created, "JobEnded", f"{name} has {job.phase}", now)
     waiting = [each for each in queue if not each.status.final]
-    ahead = (progress and _holder(progress, waiting)) or waiting[0]
-    if ahead.uid != filed.uid:
-        return pending(filed.created, "Queued", f"waiting for the request {ahead.request.name}")
-    return pending(filed.created, "WaitingForJob", f"waiting for {name} to be training")
+    ahead = (progress and _current(progress, waiting)) or waiting[0]
+    if ahead.uid != stored.uid:
+        return pending(stored.created, "Queued", f"waiting for the request {ahead.request.name}")
+    return pending(stored.created, "WaitingForJob", f"waiting for {name} to be training")
 
 
 def pending(created: float, reason: str = "Created", message: str = "") -> RequestStatus:
-    status = RequestStatus().noting("Created", "Created", "the request is stored", created)
+    status = RequestStatus().with_condition("Created", "Created", "the request is stored", created)
     return replace(status, reason=reason, message=message)
 
 
@@ -118,8 +128,10 @@ def refused(created: float, reason: str, message: str, now: float) -> RequestSta
     return pending(created).ended("Failed", reason, message, now)
 
 
-def _holder(progress: Progress, queue: Sequence[Filed]) -> Filed | None:
-    """None once it has been deleted, or shows its end."""
+def _current(
+    progress: ScaleProgress, queue: Sequence[StoredScaleRequest]
+) -> StoredScaleRequest | None:
+    """Returns the request that `progress` is about, unless it is deleted or final."""
     return next((f for f in queue if f.uid == progress.request and not f.status.final), None)
 
 
@@ -127,7 +139,7 @@ def _slots(plan: Plan, role: str) -> set[Slot]:
     return {slot for slot in plan.desired if slot[0] == role}
 
 
-def _errand_id(progress: Progress) -> str:
+def _hook_id(progress: ScaleProgress) -> str:
     return f"{progress.request}.{progress.tries}"
 
 
@@ -140,11 +152,23 @@ class _Refusal(Exception):
     """Its arguments are the reason and the message."""
 
 
-class _Serving:
-    def __init__(self, job: Job, world: World, status: Status, filed: Filed, vet: Vet) -> None:
-        self._job, self._world, self._status, self._filed = job, world, status, filed
-        self._vet = vet
-        self._spec, self._requests, self._now = filed.request.spec, world.plan.requests, world.now
+class _RequestHandler:
+    def __init__(
+        self,
+        job: Job,
+        inputs: DecisionInput,
+        timers: Timers,
+        status: Status,
+        stored: StoredScaleRequest,
+        vet: CheckSizes,
+    ) -> None:
+        self._job, self._inputs, self._status, self._stored = job, inputs, status, stored
+        self._timers, self._check_sizes = timers, vet
+        self._spec, self._requests, self._now = (
+            stored.request.spec,
+            inputs.plan.requests,
+            inputs.now,
+        )
         self._script = (self._spec.script or "").strip()
 
     def begin(self) -> Requests:
@@ -159,12 +183,12 @@ class _Serving:
                 )
                 raise _Refusal("Finishing", problem)
         except _Refusal as refusal:
-            status = refused(self._filed.created, refusal.args[0], refusal.args[1], self._now)
-            return self._store(Progress(self._filed.uid, status, "over", self._now, {}, {}))
-        if not self._may_go_on(grows=after > before):
+            status = refused(self._stored.created, refusal.args[0], refusal.args[1], self._now)
+            return self._store(ScaleProgress(self._stored.uid, status, "over", self._now, {}, {}))
+        if not self._may_proceed(grows=after > before):
             return self._requests
         status = replace(
-            pending(self._filed.created),
+            pending(self._stored.created),
             phase="Scaling",
             start_time=self._now,
             added=self._names(after - before),
@@ -172,25 +196,25 @@ class _Serving:
         )
         moved = [slot_name(slot) for slot in sorted(before ^ after)]
         plan = f"{'adding' if after > before else 'removing'} {_listed(moved) or 'nothing'}{remark}"
-        status = status.noting("Scaling", "Scaling", plan, self._now)
+        status = status.with_condition("Scaling", "Scaling", plan, self._now)
         deadline = self._now + self._spec.timeout_seconds
         sets = to_ranges(before), to_ranges(after)
-        return self._store(Progress(self._filed.uid, status, "preparing", deadline, *sets))
+        return self._store(ScaleProgress(self._stored.uid, status, "preparing", deadline, *sets))
 
-    def go_on(self, progress: Progress) -> Requests:
+    def resume(self, progress: ScaleProgress) -> Requests:
         if progress.stage == "over":
             return self._requests
         if progress.stage == "failing":
             # A decision has passed, so whoever sees the failure finds the job at its old size.
-            said = progress.status
-            failed = said.ended("Failed", said.reason, said.message, self._now)
+            last = progress.status
+            failed = last.ended("Failed", last.reason, last.message, self._now)
             return self._store(progress, stage="over", status=failed)
         (role,), before, after = (
             progress.before,
             *map(from_ranges, (progress.before, progress.after)),
         )
         if progress.stage == "settling":
-            return self._settle(progress, role, before, after)
+            return self._await_resize(progress, role, before, after)
         try:
             if self._status.final:
                 raise _Refusal("JobEnded", f"{self._job.name} has {self._status.phase}")
@@ -204,7 +228,7 @@ class _Serving:
         except _Refusal as refusal:
             status = replace(progress.status, reason=refusal.args[0], message=refusal.args[1])
             return self._store(progress, stage="failing", status=status)
-        if self._world.reached(progress.deadline):
+        if self._timers.wait_until(progress.deadline):
             deadline = self._now + self._spec.timeout_seconds
             return self._store(progress, stage="preparing", deadline=deadline)
         return self._requests
@@ -216,16 +240,16 @@ class _Serving:
             raise _Refusal("NoSuchRole", str(error)) from None
 
     def _asked(self, role: str) -> set[Slot]:
-        """The role's replicas by the stored sizes."""
+        """Returns the role's replicas by the stored sizes."""
         return _slots(plan_of(self._job, self._requests), role)
 
     def _at_size(self, role: str, before: set[Slot], size: int) -> set[Slot]:
-        """Any that were given up go first. Holes are filled last, to stay below maxReplicas."""
-        retired = self._status.group.standing("retired") if self._status.group else set()
+        """Removes dropped replicas first. Fills holes last, to stay below maxReplicas."""
+        dropped = self._status.group.dropped if self._status.group else set()
         top = max(before)[1] + 1
         indexes = chain(range(top, self._job.spec.roles[role].most), range(top))
         fresh = ((role, index) for index in indexes if (role, index) not in before)
-        kept = sorted(before, key=lambda slot: (slot in retired, slot))
+        kept = sorted(before, key=lambda slot: (slot in dropped, slot))
         return set(islice(chain(kept, fresh), size))
 
     def _target(self, role: str, before: set[Slot]) -> tuple[set[Slot], str]:
@@ -240,7 +264,7 @@ class _Serving:
         if after == before:
             known = _listed(self._names(before))
             raise _Refusal("NoSuchReplica", f"there is no replica {unknown}; there are {known}")
-        if saves_the_model(self._world, self._status, first := min(before)) and first not in after:
+        if saves_the_model(self._inputs, self._status, first := min(before)) and first not in after:
             why = f"{slot_name(first)} is the first trainer, and no other would save the model"
             raise _Refusal("SavesTheModel", f"{why}; remove another replica")
         return after, unknown and f"; skipped {unknown}, which {self._job.name} does not have"
@@ -248,30 +272,30 @@ class _Serving:
     def _check(self, role: str, size: int) -> None:
         try:
             rules.role_to_scale(self._job, role, size)
-            self._vet(self._job, self._requests.sizes | {role: size})
+            self._check_sizes(self._job, self._requests.sizes | {role: size})
         except InputError as error:
             reason = "Autoscaled" if self._job.spec.autoscale else "OutOfRange"
             raise _Refusal(reason, str(error)) from None
-        name, first = next(iter(self._world.plan.roles.items()))
+        name, first = next(iter(self._inputs.plan.roles.items()))
         if self._script and not first.supervised:
             raise _Refusal("NoCommand", f"no script can run in {name}, which has no `command`")
 
     def _is_too_late(self, *, grows: bool) -> bool:
-        group, conduct = self._status.group, self._world.plan.roles[self._role()].conduct
-        finishing = group and not group.ending and is_finishing(self._world, group)
-        return bool(finishing) and (grows or not conduct.transient)
+        group, policy = self._status.group, self._inputs.plan.roles[self._role()].policy
+        finishing = group and not group.ending and is_finishing(self._inputs, group)
+        return bool(finishing) and (grows or not policy.dynamic)
 
-    def _may_go_on(self, *, grows: bool) -> bool:
+    def _may_proceed(self, *, grows: bool) -> bool:
         group, phase = self._status.group, self._status.phase
         if self._is_too_late(grows=grows):
             return False
         if phase is Phase.RESTARTING:
-            # The replica to be removed may be the very one that keeps the job from training.
+            # The replica to be removed may be the replica that keeps the job from training.
             return not (grows or self._script)
         return phase is Phase.RUNNING and bool(group and not group.ending)
 
-    def _prepare(self, progress: Progress, before: set[Slot], after: set[Slot]) -> Requests:
-        if self._may_go_on(grows=after > before) and all(map(self._is_warm, after - before)):
+    def _prepare(self, progress: ScaleProgress, before: set[Slot], after: set[Slot]) -> Requests:
+        if self._may_proceed(grows=after > before) and all(map(self._is_warm, after - before)):
             if not self._script or before == after:
                 return self._commit(progress)
             status = replace(progress.status, reason="RunningScript")
@@ -279,37 +303,39 @@ class _Serving:
                 progress,
                 stage="script",
                 status=status,
-                # The supervisor keeps the time. This is for when no supervisor answers.
+                # The supervisor enforces the timeout. This applies if no supervisor answers.
                 deadline=self._now + self._spec.timeout_seconds + 3 * OVERDUE_SECONDS,
                 tries=progress.tries + 1,
                 hosts=self._hosts(before ^ after),
             )
-        if self._world.reached(progress.deadline):
+        if self._timers.wait_until(progress.deadline):
             job = self._status
             why = f"{self._job.name} is {job.phase}: {job.message}"
             if job.phase is Phase.RUNNING and after > before:
-                why = job.grant.shortfall or waiting_for(self._world, job)
+                why = job.grant.shortfall or waiting_for(self._inputs, job)
             raise _Refusal("TimedOut", f"gave up after {self._spec.timeout_seconds} s: {why}")
         return self._requests
 
     def _is_warm(self, slot: Slot) -> bool:
-        group, conduct = self._status.group, self._world.conduct(slot)
+        group, policy = self._status.group, self._inputs.role_policy(slot)
         assert group
-        if conduct.transient and conduct.duty == "host":
+        if policy.dynamic and policy.duty == "host":
             # Only as a member of the round does it have a name, and can the script reach it.
-            member = self._world.members(group).get(slot)
+            member = self._inputs.members(group).get(slot)
             runs = member and not member.gone and member.state_in(self._status.round) == "running"
-            return bool(runs) and not group.turn(slot).ending
-        return slot in self._world.replicas and self._world.replicas[slot].usable
+            return bool(runs) and not group.attempt(slot).ending
+        return slot in self._inputs.replicas and self._inputs.replicas[slot].usable
 
-    def _await_script(self, progress: Progress) -> Requests:
-        outcomes = (replica.report.errand for replica in self._world.replicas.values())
-        outcome = next((o for o in outcomes if o and o.id == _errand_id(progress)), None)
-        if outcome is None and not self._world.reached(progress.deadline):
+    def _await_script(self, progress: ScaleProgress) -> Requests:
+        outcomes = (replica.report.errand for replica in self._inputs.replicas.values())
+        outcome = next((o for o in outcomes if o and o.id == _hook_id(progress)), None)
+        if outcome is None and not self._timers.wait_until(progress.deadline):
             return self._requests
         if outcome and not (outcome.code or outcome.timed_out):
             done = f"the script succeeded with {_listed(progress.hosts.split(','))}"
-            status = progress.status.noting("ScriptExecuted", "ScriptExecuted", done, self._now)
+            status = progress.status.with_condition(
+                "ScriptExecuted", "ScriptExecuted", done, self._now
+            )
             return self._commit(replace(progress, status=status))
         reason, why = "TimedOut", f"the script did not end within {self._spec.timeout_seconds} s"
         if outcome and not outcome.timed_out:
@@ -320,40 +346,40 @@ class _Serving:
         if progress.tries > self._spec.backoff_limit:
             raise _Refusal(reason, why)
         status = replace(progress.status, reason="BackOff", message=why)
-        deadline = self._now + delay(progress.tries + 1)
+        deadline = self._now + backoff_delay(progress.tries + 1)
         return self._store(progress, stage="pausing", status=status, deadline=deadline)
 
-    def _commit(self, progress: Progress) -> Requests:
+    def _commit(self, progress: ScaleProgress) -> Requests:
         grant = Grant.of(progress.after, from_ranges(progress.after))
         vacant = {r: text for r, text in self._requests.vacant.items() if r not in progress.after}
-        # Leavers get the grace period to drain, and again to stop.
-        patience = self._spec.timeout_seconds + 2 * self._world.plan.policy.grace_period_seconds
+        # Removed replicas get the grace period to drain, and again to stop.
+        timeout = self._spec.timeout_seconds + 2 * self._inputs.plan.policy.grace_period_seconds
         status = replace(progress.status, reason="Resizing", message=_intent(progress))
         return replace(
-            self._store(progress, stage="settling", status=status, deadline=self._now + patience),
+            self._store(progress, stage="settling", status=status, deadline=self._now + timeout),
             sizes=self._requests.sizes | grant.sizes,
             vacant=vacant | grant.skipped,
         )
 
-    def _settle(
-        self, progress: Progress, role: str, before: set[Slot], after: set[Slot]
+    def _await_resize(
+        self, progress: ScaleProgress, role: str, before: set[Slot], after: set[Slot]
     ) -> Requests:
-        """The size has changed for good, so all that is left is to say when that shows."""
-        status, replicas = self._status, self._world.replicas
-        if status.size_fallback and self._world.plan.falls_back:
+        """Ends the request when the job runs at its new size, which is already stored."""
+        status, replicas = self._status, self._inputs.replicas
+        if status.size_fallback and self._inputs.plan.falls_back:
             why = f"{self._job.name} {status.size_fallback.message}"
             failed = progress.status.ended("Failed", REVERTED, why, self._now)
             return self._store(progress, stage="over", status=failed)
-        shows = (
+        is_visible = (
             status.phase is Phase.RUNNING
-            and after - before <= active(self._world, status)
+            and after - before <= active(self._inputs, status)
             and all(replicas[slot].gone for slot in (before - after) & replicas.keys())
         )
-        moot = status.final or self._world.plan.policy.suspend or self._asked(role) != after
-        if not (shows or moot or self._world.reached(progress.deadline)):
+        is_obsolete = status.final or self._inputs.plan.policy.suspend or self._asked(role) != after
+        if not (is_visible or is_obsolete or self._timers.wait_until(progress.deadline)):
             return self._requests
         message = f"resized {role} from {len(before)} to {len(after)} by {_intent(progress)}"
-        message += "" if shows else f"; {self._job.name} is {status.phase}: {status.message}"
+        message += "" if is_visible else f"; {self._job.name} is {status.phase}: {status.message}"
         ended = progress.status.ended("Succeeded", "Resized", message, self._now)
         return self._store(progress, stage="over", status=ended)
 
@@ -361,18 +387,18 @@ class _Serving:
         return tuple(f"{self._job.name}-{slot_name(slot)}" for slot in sorted(slots))
 
     def _hosts(self, slots: set[Slot]) -> str:
-        """A launcher's hosts are named as in its hostfile."""
-        known = peers.of_round(self._world, self._status, lambda slot: "")
+        """Returns the script's argument. A launcher's hosts are named as in its hostfile."""
+        known = peers_of_round(self._inputs, self._status, lambda slot: "")
         entries = []
         for slot, name in zip(sorted(slots), self._names(slots), strict=True):
-            if slot in known and self._world.conduct(slot).duty == "host":
+            if slot in known and self._inputs.role_policy(slot).duty == "host":
                 name = host_name(self._job.name, known[slot])
-            entries.append(f"{name}:{self._world.plan.roles[slot[0]].processes}")
+            entries.append(f"{name}:{self._inputs.plan.roles[slot[0]].processes}")
         return ",".join(entries)
 
-    def _store(self, progress: Progress, **changes: Any) -> Requests:
+    def _store(self, progress: ScaleProgress, **changes: Any) -> Requests:
         return replace(self._requests, scaling=replace(progress, **changes))
 
 
-def _intent(progress: Progress) -> str:
+def _intent(progress: ScaleProgress) -> str:
     return next(each.message for each in progress.status.conditions if each.type == "Scaling")

@@ -1,0 +1,131 @@
+"""Decides which replicas to create, dismiss, kill and forget."""
+
+from dataclasses import dataclass
+
+from paceline.api.status import Group, Slot, Status, from_ranges, slot_name
+from paceline.lifecycle.desired_state import desired_slots, grace
+from paceline.lifecycle.failures.bad_nodes import must_move
+from paceline.lifecycle.inputs import DecisionInput, Timers
+from paceline.lifecycle.rounds.helper_roles import (
+    desired_helpers,
+    helper_status,
+    helpers_have_started,
+)
+from paceline.lifecycle.rounds.stop import drain_seconds
+
+# A replica is killed this long after the end of its grace period.
+OVERDUE_SECONDS = 10.0
+
+
+@dataclass(frozen=True)
+class Create:
+    """Starts a replica."""
+
+    slot: Slot
+    incarnation: int
+    devices: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Dismiss:
+    """Tells the replica to exit, and kills it if it is still there after `within` seconds."""
+
+    slot: Slot
+    within: float
+
+
+@dataclass(frozen=True)
+class Kill:
+    """Kills every process of a replica at once."""
+
+    slot: Slot
+
+
+@dataclass(frozen=True)
+class Forget:
+    """Removes what is left of a replica that has gone, except for its log."""
+
+    slot: Slot
+
+
+@dataclass(frozen=True)
+class DeleteJob:
+    """Removes the job from the store."""
+
+
+Action = Create | Dismiss | Kill | Forget | DeleteJob
+
+
+def replica_actions(
+    inputs: DecisionInput, timers: Timers, status: Status
+) -> tuple[Status, list[Action]]:
+    """Returns the actions, and the status with the incarnation of any new replicas."""
+    internal, helpers = status.internal, desired_helpers(inputs, status)
+    target = (
+        desired_slots(inputs, status) if helpers_have_started(inputs, status) else set()
+    ) | helpers
+    members = inputs.members(status.group) if status.group else {}
+    kept = _kept(inputs, status)
+    suspects = inputs.replicas.items() if status.avoided_nodes else ()
+    moving = {slot for slot, replica in suspects if must_move(status, replica)}
+    staying = (target - moving) | helpers
+    overdue = _overdue(inputs, timers, status)
+    actions: list[Action] = []
+    for slot, replica in inputs.replicas.items():
+        if replica.gone:
+            actions += [] if slot in members or slot in kept else [Forget(slot)]
+        elif replica.silent or slot in overdue:
+            actions.append(Kill(slot))
+        elif slot not in members and slot not in staying and not replica.dismissed:
+            actions.append(Dismiss(slot, grace(inputs) + OVERDUE_SECONDS))
+    backing_off = {
+        slot
+        for slot in helpers
+        if not timers.wait_for_backoff(helper_status(status, slot[0]).not_before)
+    }
+    missing = inputs.sorted_slots(target - set(members) - set(inputs.replicas) - backing_off)
+    terminating = status.group and status.group.ending and status.group.ending.kind is None
+    not_before = internal.replace_after if status.group else internal.not_before
+    if missing and not terminating and timers.wait_for_backoff(not_before):
+        incarnation = internal.incarnation + 1
+        status = status.with_internal(incarnation=incarnation)
+        devices = status.grant.devices
+        actions += [Create(slot, incarnation, devices.get(slot_name(slot), ())) for slot in missing]
+    if _has_expired(inputs, timers, status) and all(
+        replica.gone for replica in inputs.replicas.values()
+    ):
+        actions = [DeleteJob()]
+    return status, actions
+
+
+def _kept(inputs: DecisionInput, status: Status) -> set[Slot]:
+    """Returns the replicas whose files outlive the job. Their processes never do."""
+    policy = inputs.plan.policy.clean_pod_policy
+    if not status.final or policy == "All":
+        return set()
+    return set(inputs.replicas) if policy == "None" else from_ranges(status.internal.ended_alone)
+
+
+def _overdue(inputs: DecisionInput, timers: Timers, status: Status) -> set[Slot]:
+    """Returns the members that were told to stop too long ago."""
+    if not (group := status.group) or not (group.ending or group.attempts):
+        return set()
+    late = {s for s, member in inputs.members(group).items() if not member.has_ended(status.round)}
+    if group.attempts:
+        return {slot for slot in late if _is_overdue(inputs, timers, group, slot)}
+    # Without attempts, all members were told at the same time.
+    return late if late and _is_overdue(inputs, timers, group, next(iter(late))) else set()
+
+
+def _is_overdue(inputs: DecisionInput, timers: Timers, group: Group, slot: Slot) -> bool:
+    endings = (group.ending, group.attempt(slot).ending)
+    stops = [(each.since, each.grace) for each in endings if each and each.grace is not None]
+    beyond = drain_seconds(inputs, group, slot) + OVERDUE_SECONDS
+    return any(timers.wait_for_replica(since, allowed + beyond) for since, allowed in stops)
+
+
+def _has_expired(inputs: DecisionInput, timers: Timers, status: Status) -> bool:
+    lifetime = 0 if inputs.plan.requests.delete else inputs.plan.policy.ttl_seconds_after_finished
+    if status.completion_time is None or lifetime is None:
+        return False
+    return lifetime == 0 or timers.wait_until(status.completion_time + lifetime)
