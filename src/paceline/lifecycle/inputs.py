@@ -33,7 +33,8 @@ class Replica:
     dismissed: bool = False  # it has been told to exit
     disruption_reason: str = ""  # if the back end knows it: "was evicted from node-1"
     blocked_reason: str = ""  # why the back end cannot start or reach the replica
-    node: str = ""  # empty until it is scheduled, or if there is no choice of nodes
+    node: str = ""  # empty until it is scheduled
+    pinned: bool = False  # a replacement would run on the same node
 
     @property
     def slot(self) -> Slot:

@@ -1,5 +1,7 @@
 """Moving off a node on which a job keeps failing."""
 
+from dataclasses import replace
+
 import pytest
 from simulation import Rehearsal
 
@@ -50,6 +52,15 @@ def test_a_limit_of_0_turns_it_off():
     for _ in range(4):
         job.fails()
     assert (job.places(), job.status.avoided_nodes) == ("ab", None)
+
+
+def test_the_only_node_that_a_replica_can_have_is_never_avoided():
+    job = Cluster("a")
+    for _ in range(4):
+        job.supervisors["worker", 0].seen = replace(job.supervisors["worker", 0].seen, pinned=True)
+        job.fails("worker-0")
+        assert not job.status.internal.failure_counts.node_failures
+    assert job.status.counts.failures == 4
 
 
 def test_an_error_that_follows_the_replica_clears_the_node():

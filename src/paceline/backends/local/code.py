@@ -35,10 +35,10 @@ class LocalCode:
     def load(self, uids: Iterable[str]) -> None:
         """Reads the snapshots of these jobs, and removes what a crash has left behind."""
         for uid in uids:
-            for name in _names_in(folder := self._home.code_folder(uid)):
+            for name in _names_in(directory := self._home.code_folder(uid)):
                 if not name.startswith(CURRENT):
                     with contextlib.suppress(Damaged):
-                        self._hold(uid, name, Snapshot(f"{folder}/{name}").root)
+                        self._hold(uid, name, Snapshot(f"{directory}/{name}").root)
         self._unused = {name.removesuffix(".bytecode") for name in _names_in(self._objects.folder)}
         self._remove_unused()
 
@@ -60,18 +60,18 @@ class LocalCode:
         name = snapshot.generation(token)
         if name not in self._roots.get(uid, {}):
             with _explained():
-                folder = f"{self._home.code_folder(uid)}/{name}"
-                snapshot.attach(folder, taken, self._objects, exempt=self._state)
+                directory = f"{self._home.code_folder(uid)}/{name}"
+                snapshot.attach(directory, taken, self._objects, exempt=self._state)
                 self._hold(uid, name, taken.root)
 
     def follow(self, uid: str, token: str, wanted: str) -> None:
         """Makes the snapshot of `token` current, and removes all others except that of `wanted`."""
-        name, folder = snapshot.generation(token), self._home.code_folder(uid)
+        name, directory = snapshot.generation(token), self._home.code_folder(uid)
         if self._current.get(uid) != name and name in self._roots.get(uid, {}):
-            snapshot.make_current(folder, name)
+            snapshot.make_current(directory, name)
             self._current[uid] = name
         for old in self._roots.get(uid, {}).keys() - {name, snapshot.generation(wanted)}:
-            shutil.rmtree(f"{folder}/{old}", ignore_errors=True)
+            shutil.rmtree(f"{directory}/{old}", ignore_errors=True)
             self._release(FOLDER + self._roots[uid].pop(old))
             self._remove_unused()
 
@@ -138,9 +138,9 @@ class Taker:
         return self.taken[places]
 
 
-def _names_in(folder: str) -> list[str]:
+def _names_in(directory: str) -> list[str]:
     try:
-        return os.listdir(folder)
+        return os.listdir(directory)
     except FileNotFoundError:
         return []
 

@@ -46,6 +46,7 @@ from paceline.protocol.messages import (
     Setup,
     rank_socket,
 )
+from paceline.scheduling.model import LOCALHOST
 from paceline.supervisor.files.state_snapshots import SnapshotKeeper
 from paceline.supervisor.process.group import failed_to_start, signal_name
 
@@ -159,6 +160,8 @@ class ProcessRuntime(ReplicaRuntime):
                 each.incarnation,
                 each.supervisor,
                 running_since=None if each.gone else each.tracked_since,
+                node=LOCALHOST,
+                is_pinned=True,
                 report=each.report if each.gone else None,
                 gone=each.gone,
                 is_dismissed=each.dismissed,
@@ -200,7 +203,7 @@ class ProcessRuntime(ReplicaRuntime):
             raise Refusal("this replica has been replaced")
         if not hmac.compare_digest(hello["token"].encode(), replica.token.encode()):
             raise Refusal("wrong credential")
-        return Authenticated(replica.supervisor, "", lambda message: not replica.gone)
+        return Authenticated(replica.supervisor, LOCALHOST, lambda message: not replica.gone)
 
     def setup(self, uid: str, slot: Slot) -> Setup:
         replica, submission = self._replicas[uid][slot], self._submission_of(uid)

@@ -93,7 +93,7 @@ class _Renderer:
         self._pod = pod_of(job, role)
         self._at: Path = ("spec", "roles", role)
         self._files: dict[str, str] = {}
-        self._folders: list[str] = []
+        self._directories: list[str] = []
         self._ignored = [spell(path) for path in _ignored_fields(self._pod.template, ())]
 
     def render(self) -> Rendering:
@@ -118,7 +118,7 @@ class _Renderer:
             else:
                 self._ignored.append(f"the container {container.name} (it has no command)")
         main = self._container(self._pod.main, (*base, "containers", self._pod.main_at or 0))
-        return Rendering(main, helpers, self._files, self._folders, self._warnings())
+        return Rendering(main, helpers, self._files, self._directories, self._warnings())
 
     def main_mounts(self) -> dict[str, str]:
         return self._mounts(self._pod.main, self._at)
@@ -229,41 +229,43 @@ class _Renderer:
                 self._ignored = [each for each in self._ignored if not each.startswith(prefix)]
             elif volume.empty_dir is not None and inside in _SYSTEM_DIRECTORIES:
                 continue
-            elif folder := self._volume(volume, (*self._at, "template", "spec", "volumes", number)):
-                mounts[inside] = _below(folder, mount.sub_path, here)
+            elif directory := self._volume(
+                volume, (*self._at, "template", "spec", "volumes", number)
+            ):
+                mounts[inside] = _below(directory, mount.sub_path, here)
                 if volume.empty_dir is not None:
-                    self._folders.append(mounts[inside])
+                    self._directories.append(mounts[inside])
             else:
                 self._ignored.append(
                     f"the volume at {inside} (--mount {inside}=DIR can replace it)"
                 )
         folders = framework_of(self._job, self._role).directories(self._job, self._role)
-        return mounts | {folder: root_in(self._scratch) + folder for folder in folders}
+        return mounts | {directory: root_in(self._scratch) + directory for directory in folders}
 
     def _volume(self, volume: pod.Volume, at: Path) -> str | None:
         if volume.host_path:
             return volume.host_path.path
-        folder = os.path.join(self._scratch, "volumes", volume.name)
+        directory = os.path.join(self._scratch, "volumes", volume.name)
         if source := volume.secret or volume.config_map:
             kind, name = (
                 "Secret" if volume.secret else "ConfigMap",
                 source.secret_name or source.name,
             )
             data = self._data(kind, name, source.optional, at)
-            self._folders.append(folder)
+            self._directories.append(directory)
             for item in source.items or [pod.Item(key=key, path=key) for key in data]:
                 if item.key in data:
-                    self._files[_below(folder, item.path, at)] = data[item.key]
+                    self._files[_below(directory, item.path, at)] = data[item.key]
                 elif not source.optional:
                     raise FieldError(at, f"the {kind} {name} has no key {item.key}")
-            return folder
-        return folder if volume.empty_dir is not None else None
+            return directory
+        return directory if volume.empty_dir is not None else None
 
 
-def _below(folder: str, relative: str, at: Path) -> str:
+def _below(directory: str, relative: str, at: Path) -> str:
     if relative.startswith("/") or ".." in relative.split("/"):
         raise FieldError(at, f"{relative} must be a relative path without ..")
-    return os.path.normpath(os.path.join(folder, relative))
+    return os.path.normpath(os.path.join(directory, relative))
 
 
 def _text(encoded: str) -> str:

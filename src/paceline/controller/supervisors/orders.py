@@ -59,8 +59,8 @@ class Orders:
         )
         if pattern := self.plan.monitor.progress_pattern:
             order["progress_pattern"] = pattern
-        if folder := self.plan.monitor.log_folder:
-            order["mirror"] = f"{folder}/{self.job.name}-{self.uid[:8]}/{slot_name(slot)}"
+        if directory := self.plan.monitor.log_folder:
+            order["mirror"] = f"{directory}/{self.job.name}-{self.uid[:8]}/{slot_name(slot)}"
         if slot[0] in helpers:
             order["helps"] = True
         if directive.verb == "prepare" or slot[0] in helpers:

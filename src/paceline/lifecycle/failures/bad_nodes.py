@@ -21,7 +21,9 @@ _CAPACITY_WAIT_SECONDS = 15.0
 def record_node_failure(inputs: DecisionInput, status: Status, incident: Incident) -> Status:
     """Counts a failure against the culprit's node, and updates `avoidedNodes`."""
     replica = inputs.replicas.get(incident.slot) if incident.slot else None
-    if not (replica and replica.node and _limit(inputs)) or incident.cause == PEER_LOST:
+    if not (replica and replica.node) or replica.pinned:
+        return status
+    if not _limit(inputs) or incident.cause == PEER_LOST:
         return status
     failures = [*status.internal.failure_counts.node_failures, (replica.node, incident.error_id)]
     bad = _bad_nodes(inputs, failures)

@@ -60,12 +60,12 @@ class ReplicaState(NamedTuple):
     is_dismissed: bool = False
     disruption_reason: str = ""  # such as "was evicted from node-1"
     blocked_reason: str = ""  # why it cannot start
+    is_pinned: bool = False  # a replacement would run on the same node
     # The rest matters only where a kill may have no effect, as on a node that does not answer.
     is_killed: bool = False
     has_exited: bool = False  # its processes have ended, even if `gone` is not set yet
     exit_deadline: float = math.inf  # by when it must have ended
     node_is_lost: bool = False
-    is_pinned: bool = False  # a replacement would run on the same node
 
 
 class Moment(NamedTuple):
@@ -144,6 +144,7 @@ def assess(
         disruption_reason=disruption,
         blocked_reason=blocked,
         node=state.node,
+        pinned=state.is_pinned,
     )
     return replica, recheck
 

@@ -69,9 +69,11 @@ def setup(job: Job, owner: Owner, slot: Slot) -> messages.Setup:
     pod = pod_of(job, role_name)
     containers = job.spec.roles[role_name].template.get("spec", {}).get("containers")
     written = {} if pod.main_at is None else containers[pod.main_at]
-    folder = "." if posixpath.isabs(pod.main.working_dir) else pod.main.working_dir
+    directory = "." if posixpath.isabs(pod.main.working_dir) else pod.main.working_dir
     result = messages.Setup(
-        main=messages.Container(name=pod.main.name, command=[], env={}, cwd=folder, sidecar=False),
+        main=messages.Container(
+            name=pod.main.name, command=[], env={}, cwd=directory, sidecar=False
+        ),
         helpers=[],
         processes=job.spec.roles[role_name].processes,
         warm=job.spec.warm_start,
@@ -185,9 +187,9 @@ class PodBuilder:
         # Not in /dev/shm, which may be the node's own and would then never be freed.
         self._mount(main, "paceline-memory", _MEMORY, {"emptyDir": {"medium": "Memory"}})
         main["env"] += _variables({messages.MEMORY_VARIABLE: _MEMORY})
-        for at, folder in enumerate(self._framework.directories(self._job, self._slot[0])):
-            if folder not in self._mounted():
-                self._mount(main, f"paceline-files-{at}", folder, {"emptyDir": {}})
+        for at, directory in enumerate(self._framework.directories(self._job, self._slot[0])):
+            if directory not in self._mounted():
+                self._mount(main, f"paceline-files-{at}", directory, {"emptyDir": {}})
         self._mount_ssh_keys()
         sources = [
             {"secret": {"name": credential_name(self._owner, credential)}},
@@ -267,7 +269,7 @@ class PodBuilder:
             "finalizers": [*theirs, *conventions.finalizers(notes)],
         }
 
-    def _apply_role_fields(self, folder: str) -> None:
+    def _apply_role_fields(self, directory: str) -> None:
         main, role = self._main, self._role
         env = [each for each in main.get("env", []) if each["name"] not in role.env]
         known = [*identity("", "", 0), *(each["name"] for each in env), *role.env]
@@ -280,8 +282,8 @@ class PodBuilder:
         if role.image:
             main["image"] = role.image
         main.pop("workingDir", None)
-        if posixpath.isabs(folder):
-            main["workingDir"] = folder
+        if posixpath.isabs(directory):
+            main["workingDir"] = directory
         if self._workdir:
             main["workingDir"] = _WORKDIR
         for name, amount in role.resources.items():
@@ -317,13 +319,13 @@ class PodBuilder:
 
     def _mount_ssh_keys(self) -> None:
         """Mounts each key as a file. The image's other files and the directory's mode stay."""
-        folder = self._framework.ssh_directory(self._job)
-        paths = {name: f"{folder}/{name}" for name in _SSH_FILES}
-        if not folder or self._mounted() & {folder, *paths.values()}:
+        directory = self._framework.ssh_directory(self._job)
+        paths = {name: f"{directory}/{name}" for name in _SSH_FILES}
+        if not directory or self._mounted() & {directory, *paths.values()}:
             return
         # The files belong to root. ssh requires mode 0600 only of a key that its own user owns.
         contexts = self._spec.get("securityContext", {}) | self._main.get("securityContext", {})
-        is_root = contexts.get("runAsUser", 0 if folder.startswith("/root/") else None) == 0
+        is_root = contexts.get("runAsUser", 0 if directory.startswith("/root/") else None) == 0
         keys = {
             "secretName": ssh_secret_name(self._owner),
             "defaultMode": 0o600 if is_root else 0o644,
