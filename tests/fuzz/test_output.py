@@ -19,8 +19,8 @@ from paceline.diagnosis.exits import describe, diagnose
 from paceline.diagnosis.launchers import dead_rank
 from paceline.errors import FieldError
 from paceline.protocol.messages import Exit, Report
-from paceline.supervisor.output.error_tail import last_printed, last_words
-from paceline.supervisor.progress.tracker import Tracker
+from paceline.supervisor.output.error_tail import error_tail, stdout_tail
+from paceline.supervisor.progress.tracker import ProgressTracker
 
 PIECES = [*TEXTS, "\r", "999999999999999", ",000", "/0", "e999", "-worker-1", "Error", "  "]
 PATTERNS = [r"step (?P<step>\d+)/(?P<total>\d+) loss (?P<loss>\S+)", r"(?i)bad (data|file)\b.{0,9}"]
@@ -53,10 +53,10 @@ def track(output, pattern=""):
     link = SimpleNamespace(publish=lambda _, pace: sent.append(pace), is_congested=False)
 
     async def listen():
-        tracker = Tracker(link, warnings.append)
-        tracker.follow({"progress_pattern": pattern})
+        tracker = ProgressTracker(link, warnings.append)
+        tracker.on_order({"progress_pattern": pattern})
         tracker.begin(1)
-        tracker.printed("0", "out", encoded(output))
+        tracker.on_output("0", "out", encoded(output))
         tracker.end()
 
     asyncio.run(listen())
@@ -89,9 +89,11 @@ def test_step_lines():
 def test_tracebacks():
     def trial(rng):
         text = spoil_text(rng, rng.choice(ERRORS), PIECES, 4000)
-        stream = SimpleNamespace(tail=encoded(text), heard=time.time(), erred=time.time())
-        last_printed([stream, stream])
-        assert judge(rng.choice([text, last_words([stream])])).cause
+        stream = SimpleNamespace(
+            tail=encoded(text), last_output=time.time(), traceback_time=time.time()
+        )
+        stdout_tail([stream, stream])
+        assert judge(rng.choice([text, error_tail([stream])])).cause
 
     fuzz(300, trial)
 

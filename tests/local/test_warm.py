@@ -266,7 +266,7 @@ def test_a_credential_that_the_script_sets_is_taught_to_nobody():
     for module, given in [("numpy", {}), ("torch", {"HF_TOKEN": "hf_" + "x1" * 17}), ("jax", {})]:
         plan.learn({"module": module, "given": given}, doubtful=False)
     assert len(plan.steps) == 3
-    assert plan.lessons() == [{"module": "numpy", "given": {}}]
+    assert plan.shareable_steps() == [{"module": "numpy", "given": {}}]
 
 
 def test_generated_scripts_and_libraries_see_the_same_warm_as_cold():

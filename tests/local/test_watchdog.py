@@ -12,7 +12,7 @@ import pytest
 
 from harness import until
 from paceline.supervisor.hangs import stacks, watchdog
-from paceline.supervisor.output.error_tail import erred, last_words, words_at_exit
+from paceline.supervisor.output.error_tail import error_at_exit, error_tail, unhandled_error_time
 
 PROGRAM = """import threading, time
 def 待つ():
@@ -84,8 +84,8 @@ def test_a_process_whose_stack_keeps_changing_notices_nothing():
 def test_silent_ranks_are_still_only_if_they_do_nothing_or_stay_on_a_line(
     monkeypatch, program, idle, same_place, motion
 ):
-    times = {"LOOK_SECONDS": 0.1, "_STACKS_SECONDS": 0, "IDLE_SECONDS": idle}
-    for name, seconds in (times | {"SAME_PLACE_SECONDS": same_place}).items():
+    times = {"SAMPLE_SECONDS": 0.1, "_STACKS_SECONDS": 0, "IDLE_SECONDS": idle}
+    for name, seconds in (times | {"SAME_LINE_SECONDS": same_place}).items():
         monkeypatch.setattr(watchdog, name, seconds)
     motions, began = [], time.monotonic()
 
@@ -105,15 +105,17 @@ def test_silent_ranks_are_still_only_if_they_do_nothing_or_stay_on_a_line(
     assert motion in motions[4:]
 
 
-def capture(text="", heard=100.0, erred=0.0):
-    return SimpleNamespace(tail=text.encode(), heard=heard, erred=erred)
+def capture(text="", last_output=100.0, traceback_time=0.0):
+    return SimpleNamespace(
+        tail=text.encode(), last_output=last_output, traceback_time=unhandled_error_time
+    )
 
 
 def test_an_error_is_not_lost_among_what_follows_it():
     error = 'Traceback (most recent call last):\n  File "t.py", line 1, in f\nKeyError: 7\n'
     frames = "".join(f"frame #{n}: c10::Error + 0x{n} (in libc10.so)\n" for n in range(200))
     for aftermath in (frames, "wandb: syncing a file\n" * 900, "\r45% done" * 2000):
-        words = last_words([capture(), capture(error + aftermath, erred=99.5)])
+        words = error_tail([capture(), capture(error + aftermath, traceback_time=99.5)])
         assert error in words
         assert len(words) < 4096
 
@@ -121,19 +123,28 @@ def test_an_error_is_not_lost_among_what_follows_it():
 def test_a_deep_traceback_keeps_the_users_frames():
     inner = '[rank1]:   File "/env/site-packages/torch/a.py", line 1, in f\n[rank1]:     g()\n' * 99
     own = '[rank1]: Traceback (most recent call last):\n[rank1]:   File "t.py", line 1, in f\n'
-    words = last_words([capture(), capture(f"{own}{inner}[rank1]: KeyError: 7\n", erred=99.5)])
+    words = error_tail(
+        [capture(), capture(f"{own}{inner}[rank1]: KeyError: 7\n", traceback_time=99.5)]
+    )
     assert words.startswith(own) and words.endswith("g()\n[rank1]: KeyError: 7\n")
 
 
 def test_what_was_said_long_before_an_exit_does_not_explain_it():
     now = time.time()
     handled = capture("Traceback (most recent call last):\nBrokenPipeError\n", now - 30, now - 30)
-    assert words_at_exit([capture("step 9\n", now), handled], 3) == ""
-    assert "BrokenPipeError" in words_at_exit([capture("", 0), handled], 3)
-    assert "BrokenPipeError" in words_at_exit([capture("uploading\n", now), handled], 1)
+    assert error_at_exit([capture("step 9\n", now), handled], 3) == ""
+    assert "BrokenPipeError" in error_at_exit([capture("", 0), handled], 3)
+    assert "BrokenPipeError" in error_at_exit([capture("uploading\n", now), handled], 1)
 
 
 def test_a_traceback_that_was_followed_by_more_work_had_been_handled():
-    assert erred([capture(heard=50), capture(heard=92, erred=90)]) == 90
-    assert not erred([capture(heard=95), capture(heard=90, erred=90)])
-    assert not erred([capture(heard=50), capture(heard=200, erred=90)])
+    assert (
+        unhandled_error_time([capture(last_output=50), capture(last_output=92, traceback_time=90)])
+        == 90
+    )
+    assert not unhandled_error_time(
+        [capture(last_output=95), capture(last_output=90, traceback_time=90)]
+    )
+    assert not unhandled_error_time(
+        [capture(last_output=50), capture(last_output=200, traceback_time=90)]
+    )

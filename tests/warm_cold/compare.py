@@ -38,7 +38,7 @@ class Side:
         work, volatile = str(folder / "work"), ["PACELINE_ROUND"]
         self.slot = WarmSlot(children, self, work, volatile, lambda: None) if warm else None
 
-    def say_once(self, text: str) -> None:
+    def note_once(self, text: str) -> None:
         self.said.append(text)
 
     @contextlib.contextmanager

@@ -49,11 +49,14 @@ class Hello(TypedDict):
     token: str
 
 
-class PodIdentity(TypedDict):
-    hosts: list[str]  # of the operator, tried in turn
+class TlsEndpoint(TypedDict):
+    hosts: list[str]  # of the controller, tried in turn
     port: int
     authority_file: str
     token_file: str
+
+
+class PodIdentity(TlsEndpoint):
     interpreter: list[str]  # the command that runs our own Python
 
 

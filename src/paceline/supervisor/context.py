@@ -5,9 +5,8 @@ from dataclasses import dataclass
 
 from paceline.protocol.messages import Order, Preloads, Setup
 
-from .launch.ports import Rendezvous
+from .launch.ports import Rendezvous, ReservedPort
 from .output.capture import Output
-from .own_port import OwnPort
 from .process.children import Children
 
 
@@ -17,12 +16,12 @@ class Context:
     children: Children
     output: Output
     rendezvous: Rendezvous
-    teach: Callable[[Preloads], None]
-    taught: Callable[[], Preloads]
+    publish_preloads: Callable[[Preloads], None]
+    preloads: Callable[[], Preloads]
     interpreter: list[str]  # the command that runs our own Python
     address: str  # at which peers reach this replica
     report: Callable[..., None]  # changes fields of the `Report`
     order: Callable[[], Order]  # the latest
     next_order: Callable[[], Awaitable[None]]  # until one comes after the call
-    own_port: OwnPort
-    is_leaving: Callable[[], bool]  # the replica itself has been told to go
+    own_port: ReservedPort
+    is_terminating: Callable[[], bool]  # the replica itself has been told to go

@@ -8,17 +8,17 @@ from typing import Any
 
 from paceline.protocol.messages import HEARTBEAT_SECONDS, RankRequest, encode
 
-from .platform.base import Habitat
+from .platform.base import Platform
 
 _FLUSH_SECONDS = 1.0
 
 
-class Link:
-    def __init__(self, habitat: Habitat, receive: Callable[[dict[str, Any]], None]) -> None:
-        self._habitat = habitat
+class ControllerClient:
+    def __init__(self, platform: Platform, receive: Callable[[dict[str, Any]], None]) -> None:
+        self._platform = platform
         self._receive = receive
         self._latest: dict[str, Any] = {}
-        self._questions: dict[int, RankRequest] = {}
+        self._requests: dict[int, RankRequest] = {}
         self._writer: asyncio.StreamWriter | None = None
 
     @property
@@ -32,31 +32,31 @@ class Link:
             self._send({kind: state})
 
     @contextlib.contextmanager
-    def asking(self, question: RankRequest) -> Iterator[None]:
+    def pending_request(self, request: RankRequest) -> Iterator[None]:
         """Likewise, for as long as the block lasts."""
-        self._questions[question["id"]] = question
-        self._send({"question": question})
+        self._requests[request["id"]] = request
+        self._send({"question": request})
         try:
             yield
         finally:
-            del self._questions[question["id"]]
+            del self._requests[request["id"]]
 
-    async def keep_up(self) -> None:
+    async def stay_connected(self) -> None:
         while True:
             try:
-                await self._converse()
+                await self._run_connection()
             except (OSError, ValueError) as error:
-                await asyncio.sleep(self._habitat.lost(error))
+                await asyncio.sleep(self._platform.connector.on_error(error))
 
-    async def beat(self) -> None:
+    async def send_heartbeats(self) -> None:
         while True:
             await asyncio.sleep(HEARTBEAT_SECONDS)
             if self._writer and not self._writer.transport.get_write_buffer_size():
-                self._send(self._habitat.news())
+                self._send(self._platform.heartbeat())
 
     async def flush(self) -> None:
         if writer := self._writer:
-            self._send(self._habitat.news(last=True))
+            self._send(self._platform.heartbeat(last=True))
             writer.close()
             with contextlib.suppress(OSError):
                 await asyncio.wait_for(writer.wait_closed(), _FLUSH_SECONDS)
@@ -65,18 +65,22 @@ class Link:
         if self._writer and not self._writer.is_closing():
             self._writer.write(encode(message))
 
-    async def _converse(self) -> None:
+    async def _run_connection(self) -> None:
         """Ends only by raising."""
-        (reader, self._writer), hello = await self._habitat.connect()
+        connector = self._platform.connector
+        connection = await connector.connect()
+        self._writer = connection.writer
         try:
-            self._send({"hello": hello})
+            self._send({"hello": connection.hello})
             for kind, state in self._latest.items():
                 self._send({kind: state})
-            for question in self._questions.values():
-                self._send({"question": question})
-            self._send(self._habitat.news(first=True))
-            while line := await asyncio.wait_for(reader.readline(), self._habitat.patience):
-                self._habitat.reached()
+            for request in self._requests.values():
+                self._send({"question": request})
+            self._send(self._platform.heartbeat(first=True))
+            while line := await asyncio.wait_for(
+                connection.reader.readline(), connector.read_timeout
+            ):
+                connector.on_message()
                 self._receive(json.loads(line))
             raise ConnectionError("it hung up")
         finally:

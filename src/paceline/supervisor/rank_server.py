@@ -27,7 +27,7 @@ from paceline.protocol.messages import (
     rank_socket,
 )
 
-from .controller_client import Link
+from .controller_client import ControllerClient
 from .masking.redaction import masked_body
 from .tasks import unless
 
@@ -36,20 +36,20 @@ _PROMPT_SECONDS = 0.5
 Listener = Callable[[int, int, Any], None]  # rank, round and body, none of them to be trusted
 
 
-class Desk:
-    def __init__(self, link: Link) -> None:
+class RankServer:
+    def __init__(self, client: ControllerClient) -> None:
         self.listeners: dict[str, Listener] = {}
         self.turn = 0
-        self._link = link
+        self._client = client
         self._numbers = itertools.count(1)
         self._waiting: dict[int, asyncio.Future[RankResponse]] = {}
-        self._asked: dict[int, float] = {}
+        self._sent_at: dict[int, float] = {}
         self._path = ""
 
     @property
-    def keeps_waiting(self) -> bool:
+    def delays_a_rank(self) -> bool:
         """Whether a rank is held up by the controller, which is no hang of its own."""
-        return any(time.monotonic() > since + _PROMPT_SECONDS for since in self._asked.values())
+        return any(time.monotonic() > since + _PROMPT_SECONDS for since in self._sent_at.values())
 
     async def open(self, setup: Setup) -> None:
         self._path = rank_socket(setup["launcher_socket"])
@@ -64,13 +64,13 @@ class Desk:
         with contextlib.suppress(OSError):
             os.unlink(self._path)
 
-    def answered(self, answer: RankResponse) -> None:
-        if (waiting := self._waiting.get(answer["id"])) and not waiting.done():
-            waiting.set_result(answer)
+    def on_response(self, response: RankResponse) -> None:
+        if (waiting := self._waiting.get(response["id"])) and not waiting.done():
+            waiting.set_result(response)
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        faults = OSError, ValueError, LookupError, TypeError, ArithmeticError, RecursionError
-        with contextlib.closing(writer), contextlib.suppress(*faults):
+        errors = OSError, ValueError, LookupError, TypeError, ArithmeticError, RecursionError
+        with contextlib.closing(writer), contextlib.suppress(*errors):
             while line := await reader.readline():
                 message = json.loads(line)
                 rank, round_ = int(message["rank"]), int(message["round"])
@@ -81,28 +81,30 @@ class Desk:
                     await writer.drain()
                 elif "ask" in message:
                     number, topic = next(self._numbers), str(message["ask"])
-                    question = RankRequest(
+                    request = RankRequest(
                         id=number, topic=topic, rank=rank, round=round_, body=body
                     )
-                    question["turn"] = self.turn
-                    if (answer := await self._put(question, reader)) is None:
+                    request["turn"] = self.turn
+                    if (response := await self._forward(request, reader)) is None:
                         return
-                    writer.write(encode(dict(answer)))
+                    writer.write(encode(dict(response)))
                     await writer.drain()
                 elif listener := self.listeners.get(message["tell"]):
                     listener(rank, round_, body)
                 # Lines that are already here would otherwise keep the supervisor from its work.
                 await asyncio.sleep(0)
 
-    async def _put(self, question: RankRequest, asker: asyncio.StreamReader) -> RankResponse | None:
+    async def _forward(
+        self, request: RankRequest, reader: asyncio.StreamReader
+    ) -> RankResponse | None:
         """None if the asker has gone."""
-        answer = self._waiting[question["id"]] = asyncio.Future()
-        self._asked[question["id"]] = time.monotonic()
-        gone = asyncio.ensure_future(asker.read(1))
+        response = self._waiting[request["id"]] = asyncio.Future()
+        self._sent_at[request["id"]] = time.monotonic()
+        gone = asyncio.ensure_future(reader.read(1))
         try:
-            with self._link.asking(question):
-                return answer.result() if await unless(gone, answer) else None
+            with self._client.pending_request(request):
+                return response.result() if await unless(gone, response) else None
         finally:
-            del self._waiting[question["id"]], self._asked[question["id"]]
+            del self._waiting[request["id"]], self._sent_at[request["id"]]
             gone.cancel()
             await asyncio.gather(gone, return_exceptions=True)

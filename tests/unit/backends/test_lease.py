@@ -16,7 +16,7 @@ from paceline.backends.kubernetes.node_health.witnesses import NodeAddress, Witn
 from paceline.lifecycle.health.node_loss import HOLD_SECONDS
 from paceline.lifecycle.pods.predecessors import Predecessors
 from paceline.protocol.messages import FROZEN_SECONDS, HEARTBEAT_SECONDS, LEASE_SECONDS, Exit
-from paceline.supervisor.fencing.lease import Lease, Reach
+from paceline.supervisor.fencing.lease import Lease, Reachability
 
 JOB = "default", "job"
 POD = pod(RUNNING)
@@ -28,11 +28,11 @@ def test_witnesses_keep_a_lease_but_only_the_operator_revives_one():
     lease = Lease(0)
     for now in range(3, 100, 3):
         lease.note_supervisor(now)
-        lease.vouch(now)
+        lease.extend_by_witness(now)
         assert lease.holds(now + 2)
     assert not lease.holds(99 + LEASE_SECONDS)
-    lease.vouch(100)
-    lease.vouch(105)
+    lease.extend_by_witness(100)
+    lease.extend_by_witness(105)
     assert not lease.holds(104.5)
     lease.renew(100, 110)  # an answer from before the cut, delivered after it
     assert not lease.holds(110)
@@ -43,7 +43,7 @@ def test_witnesses_keep_a_lease_but_only_the_operator_revives_one():
 def test_the_ranks_of_a_frozen_supervisor_pause_when_the_operator_gives_it_up():
     lease, now = Lease(0), 0
     while lease.holds(now) and now < 100:
-        lease.vouch(now)
+        lease.extend_by_witness(now)
         now += 1
     assert now == FROZEN_SECONDS
 
@@ -65,8 +65,8 @@ def test_no_side_of_a_partition_goes_on_without_the_leader_and_a_majority(count)
     for sides in itertools.product([False, True], repeat=count):
         for own in range(count):
             side = {f"n{n}" for n in range(count) if sides[n] == sides[own]}
-            reach = Reach(("api", 443), ("operator", 8443))
-            reach.follow(chosen.for_pod_on(f"n{own}"))
+            reach = Reachability(("api", 443), ("operator", 8443))
+            reach.set_witnesses(chosen.for_pod_on(f"n{own}"))
             assert is_vouched_for(reach, lambda _: "accepted")
             # Rules on its own node refuse the rest.
             goes_on = is_vouched_for(
@@ -78,8 +78,8 @@ def test_no_side_of_a_partition_goes_on_without_the_leader_and_a_majority(count)
 
 @pytest.mark.parametrize("allowed", [{"operator"}, {"operator", "api"}])
 def test_behind_a_network_policy_an_absent_control_plane_is_told_from_a_cut(allowed):
-    reach = Reach(("api", 443), ("operator", 8443))
-    reach.follow(witnesses(3, leader=0).for_pod_on("n1"))
+    reach = Reachability(("api", 443), ("operator", 8443))
+    reach.set_witnesses(witnesses(3, leader=0).for_pod_on("n1"))
     assert is_vouched_for(reach, lambda t: t.kind in allowed and "accepted")
     assert is_vouched_for(reach, lambda t: t.kind in allowed and "refused")
     assert not is_vouched_for(reach, lambda _: None)
@@ -131,8 +131,8 @@ def cut(monkeypatch, at, *, has_witness, reaches_api=False, new_leader=False, si
             if now < at and not new_leader and not now % HEARTBEAT_SECONDS:
                 watch.note_message("node-1")
                 lease.renew(now, now)
-            if (now < at or reaches_api) and now >= lease.ask_at:
-                lease.vouch(now)
+            if (now < at or reaches_api) and now >= lease.probe_at:
+                lease.extend_by_witness(now)
             paused = paused if lease.holds(now) else min(paused, now)
             if "node-1" in watch.lost:
                 fenced = min(fenced, now)

@@ -6,18 +6,20 @@ import pytest
 
 from paceline.diagnosis.stragglers import stragglers
 from paceline.protocol.progress import Confidence, StepCount
-from paceline.supervisor.progress.tracker import Walker
+from paceline.supervisor.progress.tracker import StepHistory
 
 
 def named(seconds, *, ranks=4, busy=None, stride=lambda rank: 1, lasting=60):
     """`seconds` and `busy` give the times of a rank's step."""
     traces = []
     for rank in range(ranks):
-        walker, now, step = Walker(rank), 0.0, 0
+        step_history, now, step = StepHistory(rank), 0.0, 0
         while (now := now + seconds(rank, step := step + 1)) < lasting:
             if step % stride(rank) == 0:
-                walker.add(StepCount(step, None, Confidence.NAMED), now, busy and busy(rank, step))
-        traces.append((("worker", rank), walker.trace()))
+                step_history.add(
+                    StepCount(step, None, Confidence.NAMED), now, busy and busy(rank, step)
+                )
+        traces.append((("worker", rank), step_history.progress()))
     return [(each.rank, each.slowdown) for each in stragglers(traces)]
 
 

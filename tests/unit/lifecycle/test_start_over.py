@@ -8,26 +8,26 @@ from paceline.api.status import Incident, Status
 from paceline.protocol.progress import ReplicaProgress
 from paceline.records.progress import measure
 from paceline.supervisor.progress import parser
-from paceline.supervisor.progress.counter import Counter
-from paceline.supervisor.progress.tracker import Walker
+from paceline.supervisor.progress.parser import StepCounter
+from paceline.supervisor.progress.tracker import StepHistory
 
 
 def after(*rounds, ended_well=()):
     """The progress after rounds that each print some lines, or tell some steps."""
-    status, counter = Status(), Counter()
+    status, counter = Status(), StepCounter()
     for number, output in enumerate(rounds, 1):
         counter.restart()
-        walker = Walker(0)
+        step_history = StepHistory(0)
         for at, each in enumerate(output):
             if isinstance(each, dict):
-                walker.told(each, 1000.0 * number + at)
+                step_history.on_rank_progress(each, 1000.0 * number + at)
             elif count := counter.add(parser.read(each)):
-                walker.add(count, 1000.0 * number + at)
+                step_history.add(count, 1000.0 * number + at)
         incident = Incident("disruption", "Evicted", "", round=number - 1)
         status = replace(
             status, round=number, incident=None if number - 1 in ended_well else incident
         )
-        paces = {("worker", 0): ReplicaProgress(number, (walker.trace(),))}
+        paces = {("worker", 0): ReplicaProgress(number, (step_history.progress(),))}
         status = replace(status, progress=measure(status, paces))
         assert measure(status, paces) == status.progress
         status = Status.load(status.dump())

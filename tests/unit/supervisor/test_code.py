@@ -9,11 +9,11 @@ import pytest
 from paceline.controller.recorders import code as recorder_module
 from paceline.controller.recorders.base import Sender
 from paceline.controller.recorders.code import CodeRecorder
-from paceline.supervisor.inside.startup.pinned_commands import may_have_written, reach
+from paceline.supervisor.inside.startup.pinned_commands import may_have_written, write_targets
 from paceline.supervisor.inside.startup.pinned_snapshot import UNKNOWN, Snapshot, read_object
 from paceline.supervisor.pinning import shared_code
 from paceline.supervisor.pinning import snapshot as code_snapshot
-from paceline.supervisor.pinning.search_paths import places_of
+from paceline.supervisor.pinning.search_paths import search_paths_of
 from paceline.supervisor.pinning.shared_code import SharedCode, volumes_in
 
 
@@ -36,7 +36,7 @@ from paceline.supervisor.pinning.shared_code import SharedCode, volumes_in
 )
 def test_whether_a_command_may_have_changed_a_file(command, writes):
     path = "/home/me/project/config.py"
-    assert may_have_written(reach(command), path, is_new=False, kept_date=False) == writes
+    assert may_have_written(write_targets(command), path, is_new=False, kept_date=False) == writes
 
 
 def sources_in(folder):
@@ -48,11 +48,11 @@ def sources_in(folder):
 
 
 def test_a_data_set_is_hardly_looked_at_and_new_results_change_no_copy(tmp_path):
-    work, objects = tmp_path / "work", code_snapshot.Objects(str(tmp_path / "objects"))
+    work, objects = tmp_path / "work", code_snapshot.ObjectStore(str(tmp_path / "objects"))
     for name in ("train.py", "src/models/kv_cache/net.py", *(f"data/{n}.jpg" for n in range(999))):
         (work / name).parent.mkdir(parents=True, exist_ok=True)
         (work / name).write_text(name)
-    places = places_of(["python", "train.py"], {"PATH": ""}, str(work))
+    places = search_paths_of(["python", "train.py"], {"PATH": ""}, str(work))
     first = code_snapshot.take(places, objects)
     code_snapshot.attach(str(tmp_path / "job"), first, objects)
     assert sorted(sources_in(tmp_path / "job")) == ["net.py", "train.py"]
@@ -109,7 +109,7 @@ class Cluster:
         context = SimpleNamespace(setup={"main": main}, order=lambda: order, report=report)
         code = SharedCode(context, SimpleNamespace(publish=publish), f"{self.folder}/{name}")
         code._ask = lambda body: self.recorder.answer(pod.sender, {"body": body})
-        await code.follow(order)
+        await code.on_order(order)
         self.pods.append(pod)
         return sources_in(self.folder / name / "current")
 

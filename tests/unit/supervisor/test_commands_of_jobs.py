@@ -14,7 +14,7 @@ from paceline.protocol.commands.launchers import (
 )
 from paceline.protocol.commands.python import PythonCommand, parse_python
 from paceline.protocol.commands.torchrun import parse_command, scan_flags
-from paceline.supervisor.launch.translation import among
+from paceline.supervisor.launch.translation import map_devices
 
 
 @pytest.mark.parametrize(
@@ -133,9 +133,9 @@ def test_calls_that_our_stand_in_would_miss(line, hidden_in_a_line, escapes_from
     ],
 )
 def test_a_launcher_chooses_among_the_replicas_own_gpus(granted, chosen, visible):
-    assert among(granted, chosen) == visible
+    assert map_devices(granted, chosen) == visible
 
 
 def test_a_launcher_cannot_choose_more_gpus_than_the_replica_has():
     with pytest.raises(ValueError, match="GPUs 0,1,2 are asked for, but this replica has 2"):
-        among("4,5", "0,1,2")
+        map_devices("4,5", "0,1,2")

@@ -48,14 +48,14 @@ async def supervise(folder):
         fencing = Fencing(
             children, [sys.executable], lambda: addresses, lambda: None, lambda: defeats.append(1)
         )
-        fencing.follow({"lease": time.monotonic() - LEASE_SECONDS})
+        fencing.on_message({"lease": time.monotonic() - LEASE_SECONDS})
         await until(lambda: fencing.is_paused)
         await until(lambda: {p.status() for p in below("echo step")} == {psutil.STATUS_STOPPED})
         paused = log.read_text()
         await asyncio.get_running_loop().sock_accept(api)  # a witness, which comes too late
         assert fencing.is_paused and log.read_text() == paused
 
-        fencing.follow({"lease": time.monotonic()})
+        fencing.on_message({"lease": time.monotonic()})
         await until(lambda: not fencing.is_paused and log.read_text() != paused)
         (sleeper,) = (p for p in below("sleep 999") if p.status() == psutil.STATUS_STOPPED)
         (guard,) = below("guard import")

@@ -12,7 +12,7 @@ from paceline.api.status import Status
 from paceline.controller.recorders.base import Sender, StatusChange
 from paceline.controller.recorders.progress import ProgressRecorder
 from paceline.supervisor.output import mirror
-from paceline.supervisor.progress.tracker import Tracker
+from paceline.supervisor.progress.tracker import ProgressTracker
 
 
 class Wire:
@@ -33,13 +33,13 @@ class Wire:
 
 def tracked(*chunks, told=(), round_=1, **order):
     async def play():
-        tracker = Tracker(wire, wire.warnings.append)
-        tracker.follow(order)
+        tracker = ProgressTracker(wire, wire.warnings.append)
+        tracker.on_order(order)
         tracker.begin(round_)
         for chunk in chunks:
-            tracker.printed("0", "out", chunk)
+            tracker.on_output("0", "out", chunk)
         for body in told:
-            tracker.told(0, round_, body)
+            tracker.on_rank_progress(0, round_, body)
         tracker.end()
 
     wire = Wire()
@@ -83,11 +83,11 @@ def test_a_pattern_that_backtracks_for_ever_is_dropped():
 
 def test_many_steps_make_few_messages_and_none_while_the_controller_is_stalled():
     async def play():
-        tracker = Tracker(wire, print)
+        tracker = ProgressTracker(wire, print)
         tracker.begin(1)
         wire.is_congested = True
         for step in range(1, 200):
-            tracker.told(0, 1, {"step": step})
+            tracker.on_rank_progress(0, 1, {"step": step})
             await asyncio.sleep(0.001)
         assert wire.sent == []
         wire.is_congested = False

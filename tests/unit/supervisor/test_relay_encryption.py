@@ -34,7 +34,7 @@ class Network:
 
     async def _serve(self, reader, writer):
         with contextlib.closing(Channel(reader, writer)) as channel, contextlib.suppress(*BROKEN):
-            await channel.admit(KEY, self._context)
+            await channel.authenticate_as_host(KEY, self._context)
             self.commands.append(json.loads((await channel.receive())[1])["line"])
             channel.send(Kind.OUTPUT, b"the output")
             channel.send(Kind.EXIT, b"\0")
@@ -69,7 +69,7 @@ async def stand_in(folder, port):
 async def supervisor(_folder, port):
     with contextlib.closing(Channel(*await asyncio.open_connection("127.0.0.1", port))) as channel:
         with contextlib.suppress(*BROKEN):
-            await channel.introduce(KEY)
+            await channel.authenticate_as_launcher(KEY)
             channel.send(Kind.RUN, json.dumps({"line": LINE}).encode())
             return (await channel.receive())[1]
         return b""

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from paceline.supervisor.progress import parser
-from paceline.supervisor.progress.counter import Counter
+from paceline.supervisor.progress.parser import StepCounter
 
 BAR = "━" * 20
 
@@ -18,7 +18,7 @@ def bar(step, total, label="", rate="9.50it/s", end=""):
 
 
 def counted(lines, counter=None):
-    counter = counter or Counter()
+    counter = counter or StepCounter()
     return [count for line in lines if (count := counter.add(parser.read(line)))]
 
 
@@ -122,7 +122,7 @@ def test_lightning_is_counted_through_its_resets_and_validations():
     [["step: 5000"], [bar(n, 900) for n in (1, 450, 900)], ["Step 1/2: data", "Step 2/2: model"]],
 )
 def test_what_counted_before_the_training_gives_way_to_it(before):
-    counter = Counter()
+    counter = StepCounter()
     assert last([*before, *(f"step {n} loss 0.5" for n in (1, 2, 3))], counter) == (3, None)
     assert counter.false_starts == 1
 
@@ -133,14 +133,14 @@ def test_one_stray_number_is_got_over():
 
 
 def test_steps_that_run_on_through_epochs_are_not_multiplied_also_after_a_restart():
-    counter = Counter()
+    counter = StepCounter()
     assert last(["epoch 1/4 step 90/400", "epoch 2/4 step 110/400"], counter) == (110, 400)
     counter.restart()
     assert last(["epoch 3/4 step 210/400"], counter) == (210, 400)
 
 
 def test_epochs_of_unknown_length_are_learned_and_so_is_their_first_number():
-    counter = Counter()
+    counter = StepCounter()
     assert last([f"epoch {e} iter {n}" for e in (0, 1) for n in (10, 20, 30)], counter)[0] == 60
     counter.restart()
     assert last(["epoch 2 iter 10"], counter)[0] == 70
@@ -153,9 +153,9 @@ def test_epochs_with_no_number_add_up_but_cannot_be_compared_between_rounds():
 
 def test_a_pattern_names_the_step_the_total_and_metrics():
     pattern = re.compile(r"seen (\d[\d,]*) of (?P<total>\d+), ppl (?P<ppl>\S+) acc (?P<acc>\S+)")
-    reading = parser.read_own(pattern, "seen 1,200 of 5000, ppl 12.5 acc nan")
+    reading = parser.read_with_pattern(pattern, "seen 1,200 of 5000, ppl 12.5 acc nan")
     assert (reading.step, reading.total, reading.metrics) == (1200, 5000, {"ppl": 12.5})
-    assert parser.read_own(re.compile(r"at (\S+)"), "at home") is None
+    assert parser.read_with_pattern(re.compile(r"at (\S+)"), "at home") is None
 
 
 _WORDS = [

@@ -9,16 +9,16 @@ import pytest
 
 from paceline.protocol.messages import ADDRESS_VARIABLE, Exit, Report
 from paceline.supervisor.output.capture import Output
-from paceline.supervisor.platform.pod import Pod
+from paceline.supervisor.platform.pod import PodPlatform
 
 
 @pytest.fixture
 def result_of(monkeypatch, tmp_path):
     monkeypatch.setenv(ADDRESS_VARIABLE, "127.0.0.1")
-    pod = Pod({"pod": {"interpreter": [], "hosts": ["127.0.0.1"]}})
+    pod = PodPlatform({"hello": {}, "pod": {"interpreter": [], "hosts": ["127.0.0.1"]}})
 
     def result_of(*exits):
-        pod.keep_result({"result_file": tmp_path / "result"}, Report(exits=exits))
+        pod.save_result({"result_file": tmp_path / "result"}, Report(exits=exits))
         return json.loads((tmp_path / "result").read_bytes()[:4096])  # as the kubelet cuts it
 
     return result_of
@@ -47,5 +47,5 @@ def test_redirected_output_is_a_sign_of_life_whatever_its_date(tmp_path, skew):
             log.write(b"step\n")
             os.utime(log.fileno(), (0, time.time() + skew))
             assert 0 <= output.quiet_seconds() < 1000
-            output.last_heard -= 1000
+            output.last_activity -= 1000
             assert 1000 <= output.quiet_seconds() < 2000

@@ -13,16 +13,16 @@ from paceline.backends.local.check import runnable
 from paceline.backends.local.template import render
 from paceline.errors import PacelineError
 from paceline.home import Home
-from paceline.supervisor.inside.startup.pinned_snapshot import CURRENT, FOLDER, Damaged, Snapshot
+from paceline.supervisor.inside.startup.pinned_snapshot import CURRENT, DIRECTORY, Damaged, Snapshot
 from paceline.supervisor.pinning import snapshot
-from paceline.supervisor.pinning.search_paths import places_of
-from paceline.supervisor.pinning.snapshot import Objects, Places, Taken
+from paceline.supervisor.pinning.search_paths import search_paths_of
+from paceline.supervisor.pinning.snapshot import ObjectStore, SearchPaths, SnapshotRef
 
 
 class LocalCode:
     def __init__(self, home: Home) -> None:
         self._home = home
-        self._objects = Objects(os.path.join(home.state, "code"))
+        self._objects = ObjectStore(os.path.join(home.state, "code"))
         # The files in a replica's scratch directory, such as a ConfigMap's, belong to the job.
         self._state = f"{os.path.realpath(home.state)}/"
         self._roots: dict[str, dict[str, str]] = {}  # by job, and then by generation
@@ -39,7 +39,9 @@ class LocalCode:
                 if not name.startswith(CURRENT):
                     with contextlib.suppress(Damaged):
                         self._hold(uid, name, Snapshot(f"{directory}/{name}").root)
-        self._unused = {name.removesuffix(".bytecode") for name in _names_in(self._objects.folder)}
+        self._unused = {
+            name.removesuffix(".bytecode") for name in _names_in(self._objects.directory)
+        }
         self._remove_unused()
 
     @contextlib.contextmanager
@@ -51,11 +53,11 @@ class LocalCode:
         finally:
             self._takers -= 1
             for taken in taker.taken.values():
-                self._acquire(FOLDER + taken.root)
-                self._release(FOLDER + taken.root)
+                self._acquire(DIRECTORY + taken.root)
+                self._release(DIRECTORY + taken.root)
             self._remove_unused()
 
-    def attach(self, uid: str, token: str, taken: Taken) -> None:
+    def attach(self, uid: str, token: str, taken: SnapshotRef) -> None:
         """Gives a snapshot to a job. A repeated request keeps the snapshot of the first request."""
         name = snapshot.generation(token)
         if name not in self._roots.get(uid, {}):
@@ -72,22 +74,22 @@ class LocalCode:
             self._current[uid] = name
         for old in self._roots.get(uid, {}).keys() - {name, snapshot.generation(wanted)}:
             shutil.rmtree(f"{directory}/{old}", ignore_errors=True)
-            self._release(FOLDER + self._roots[uid].pop(old))
+            self._release(DIRECTORY + self._roots[uid].pop(old))
             self._remove_unused()
 
     def drop(self, uid: str) -> None:
         shutil.rmtree(self._home.code_folder(uid), ignore_errors=True)
         self._current.pop(uid, None)
         for root in self._roots.pop(uid, {}).values():
-            self._release(FOLDER + root)
+            self._release(DIRECTORY + root)
         self._remove_unused()
 
     def _hold(self, uid: str, name: str, root: str) -> None:
-        self._acquire(FOLDER + root)
+        self._acquire(DIRECTORY + root)
         self._roots.setdefault(uid, {})[name] = root
 
     def _acquire(self, entry: str) -> None:
-        if not self._users[entry] and entry.startswith(FOLDER):
+        if not self._users[entry] and entry.startswith(DIRECTORY):
             self._inside[entry] = []
             with contextlib.suppress(Damaged):  # the job reports this when it reads the file
                 self._inside[entry] = self._objects.inside(entry)
@@ -99,7 +101,7 @@ class LocalCode:
         self._users[entry] -= 1
         if not self._users[entry]:
             del self._users[entry]
-            self._unused.add(entry.removeprefix(FOLDER))
+            self._unused.add(entry.removeprefix(DIRECTORY))
             for inner in self._inside.pop(entry, ()):
                 self._release(inner)
 
@@ -107,27 +109,27 @@ class LocalCode:
         """Removes unused objects, unless a snapshot is being taken that may need them."""
         while self._unused and not self._takers:
             name = self._unused.pop()
-            if name not in self._users and FOLDER + name not in self._users:
-                shutil.rmtree(f"{self._objects.folder}/{name}.bytecode", ignore_errors=True)
+            if name not in self._users and DIRECTORY + name not in self._users:
+                shutil.rmtree(f"{self._objects.directory}/{name}.bytecode", ignore_errors=True)
                 with contextlib.suppress(OSError):
-                    os.unlink(f"{self._objects.folder}/{name}")
+                    os.unlink(f"{self._objects.directory}/{name}")
 
 
 class Taker:
     """Takes the snapshots for the jobs of one request, which mostly have the same code."""
 
-    def __init__(self, objects: Objects, state: str) -> None:
-        self.taken: dict[Places, Taken] = {}
+    def __init__(self, objects: ObjectStore, state: str) -> None:
+        self.taken: dict[SearchPaths, SnapshotRef] = {}
         self._objects, self._state = objects, state
 
-    async def take(self, jobs: list[tuple[Job, Submission]]) -> list[Taken]:
+    async def take(self, jobs: list[tuple[Job, Submission]]) -> list[SnapshotRef]:
         with _explained():
             return await asyncio.to_thread(lambda: [self._take(*each) for each in jobs])
 
-    def _take(self, job: Job, submission: Submission) -> Taken:
+    def _take(self, job: Job, submission: Submission) -> SnapshotRef:
         renderings = (render(job, r, 0, submission, "/scratch") for r in runnable(job).spec.roles)
         places = snapshot.merged(
-            places_of(each["command"], submission.env | each["env"], each["cwd"])
+            search_paths_of(each["command"], submission.env | each["env"], each["cwd"])
             for rendering in renderings
             for each in (rendering.main, *rendering.helpers)
         )

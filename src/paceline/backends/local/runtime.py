@@ -47,7 +47,7 @@ from paceline.protocol.messages import (
     rank_socket,
 )
 from paceline.scheduling.model import LOCALHOST
-from paceline.supervisor.files.state_snapshots import SnapshotKeeper
+from paceline.supervisor.files.state_snapshots import SnapshotCleaner
 from paceline.supervisor.process.group import failed_to_start, signal_name
 
 _WHAT = "the supervisor"
@@ -109,7 +109,7 @@ class ProcessRuntime(ReplicaRuntime):
         self._home, self._database, self._machine = home, database, machine
         self._submission_of, self._on_change = submission_of, on_change
         self._processes = Processes()
-        self._snapshots = SnapshotKeeper(self._processes.run)
+        self._snapshots = SnapshotCleaner(self._processes.run)
         self._jobs: dict[str, Job] = {}
         self._replicas: dict[str, dict[Slot, LocalReplica]] = {}
         self._kill_timers: dict[str, asyncio.TimerHandle] = {}  # by mark

@@ -25,7 +25,7 @@ from paceline.frameworks import apply_defaults
 from paceline.json_types import Json
 from paceline.lifecycle.preview import preview
 from paceline.protocol.messages import Inherited
-from paceline.supervisor.process.init_containers import beyond_reach
+from paceline.supervisor.process.children import unattainable_settings
 
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
 
@@ -154,7 +154,7 @@ def _check_fit(controller: Controller, step: _Step) -> None:
 def _warnings(controller: Controller, cached: CachedJob) -> Iterator[str]:
     """Yields each way in which the job will not get what its submitter expects."""
     machine, submission = controller.machine, cached.submission
-    if lost := beyond_reach(cast(Inherited, submission.inherited)):
+    if lost := unattainable_settings(cast(Inherited, submission.inherited)):
         yield (
             f"the controller was started with a stricter {' and '.join(lost)} than yours, and the "
             "job gets that; run `paceline controller stop` first, from this shell"

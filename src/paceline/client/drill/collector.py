@@ -64,7 +64,9 @@ class Collector:
             lives.setdefault((record.round, step["life"]), []).append(step)
 
     def _read_loss(self, record: Record, line: str) -> None:
-        reading = parser.read_own(self._pattern, line) if self._pattern else parser.read(line)
+        reading = (
+            parser.read_with_pattern(self._pattern, line) if self._pattern else parser.read(line)
+        )
         if reading and reading.step is not None and "loss" in reading.metrics:
             losses = self._losses[record.replica, record.source].setdefault(record.round, {})
             losses[reading.epoch or 0, reading.step] = reading.metrics["loss"]

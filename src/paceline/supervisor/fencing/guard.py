@@ -9,31 +9,62 @@ import errno
 import json
 import os
 import select
+import signal
 import socket
 import sys
 import time
 from dataclasses import dataclass, field
 
-from ..freezing import Freezer
-from .lease import Answer, Lease, Reach, Target
+from ..process import procfs
+from .lease import Lease, ProbeResult, Reachability, Target
 
 PAUSED, RESUMED = b"paused\n", b"resumed\n"
 _TRY_SECONDS = 0.4
-_PATIENCE_SECONDS = 2.5
-_SURVEY_TRIES = 3
+_TIMEOUT_SECONDS = 2.5
+_DISCOVERY_TRIES = 3
 _REFREEZE_SECONDS = 0.2
-_ANSWERS: dict[int, Answer] = {0: "accepted", errno.ECONNREFUSED: "refused"}
+_ANSWERS: dict[int, ProbeResult] = {0: "accepted", errno.ECONNREFUSED: "refused"}
+
+
+class Freezer:
+    def __init__(self, root: int) -> None:
+        self._root = root
+        self._stopped: dict[int, None] = {}  # by us, in order
+
+    def pause(self) -> list[int]:
+        """May be repeated. Returns the processes, parents first."""
+        seen: set[int] = set()
+        # A process may fork until its signal arrives.
+        while not seen.issuperset(found := self._processes()):
+            for pid in found:
+                if pid not in seen and procfs.stat(pid)[:1] != ["T"]:
+                    self._stopped[pid] = None
+                    procfs.send_signal([pid], signal.SIGSTOP)
+            seen.update(found)
+        return found
+
+    def resume(self) -> None:
+        """One that somebody else had stopped stays so."""
+        procfs.send_signal(reversed(self._stopped), signal.SIGCONT)
+        self._stopped.clear()
+
+    def kill(self) -> None:
+        """Children first: the kernel continues a stopped group that loses its parent."""
+        procfs.send_signal(reversed(self.pause()), signal.SIGKILL)
+
+    def _processes(self) -> list[int]:
+        return [pid for pid in procfs.descendants(self._root) if pid != os.getpid()]
 
 
 @dataclass
-class _Try:
+class _Probe:
     """Connections that were begun at one time."""
 
     began: float
     open: dict[socket.socket, Target] = field(default_factory=dict)
-    answers: dict[Target, Answer] = field(default_factory=dict)
+    answers: dict[Target, ProbeResult] = field(default_factory=dict)
 
-    def ask(self, target: Target) -> None:
+    def connect(self, target: Target) -> None:
         family = socket.AF_INET6 if ":" in target.host else socket.AF_INET
         try:
             # Never a name: DNS may be away too, and a lookup would block.
@@ -44,17 +75,17 @@ class _Try:
         connection.setblocking(False)
         self.open[connection] = target
         if (code := connection.connect_ex((target.host, target.port))) != errno.EINPROGRESS:
-            self._settle(connection, code)
+            self._record(connection, code)
 
     def collect(self) -> None:
         for connection in select.select([], list(self.open), [], 0)[1]:
-            self._settle(connection, connection.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR))
+            self._record(connection, connection.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR))
 
     def close(self) -> None:
         for connection in self.open:
             connection.close()
 
-    def _settle(self, connection: socket.socket, code: int) -> None:
+    def _record(self, connection: socket.socket, code: int) -> None:
         target = self.open.pop(connection)
         connection.close()
         if code in _ANSWERS:
@@ -62,12 +93,14 @@ class _Try:
 
 
 class Guard:
-    def __init__(self, lease: Lease, reach: Reach, freezer: Freezer) -> None:
-        self._lease, self._reach, self._freezer = lease, reach, freezer
-        self._tries: list[_Try] = []
+    def __init__(self, lease: Lease, reachability: Reachability, freezer: Freezer) -> None:
+        self._lease, self._reachability, self._freezer = lease, reachability, freezer
+        self._probes: list[_Probe] = []
         self._count = 0  # of tries since witnesses became needed
         self._next_try = 0.0
-        self._surveys = _SURVEY_TRIES  # tries left to learn which witnesses this pod can reach
+        self._discovery_tries = (
+            _DISCOVERY_TRIES  # tries left to learn which witnesses this pod can reach
+        )
         self._unread = b""
         self._is_paused = False
 
@@ -76,8 +109,8 @@ class Guard:
         while self._read():
             self._collect()
             self._enforce()
-            self._ask()
-            connections = [each for attempt in self._tries for each in attempt.open]
+            self._probe()
+            connections = [each for attempt in self._probes for each in attempt.open]
             select.select([0], connections, [], max(self._wake() - time.monotonic(), 0))
 
     def _read(self) -> bool:
@@ -90,18 +123,18 @@ class Guard:
                 if "lease" in message:
                     self._lease.renew(message["lease"], now)
                 if "witnesses" in message:
-                    self._reach.follow(message["witnesses"])
-                    self._surveys = _SURVEY_TRIES
+                    self._reachability.set_witnesses(message["witnesses"])
+                    self._discovery_tries = _DISCOVERY_TRIES
         return True
 
     def _collect(self) -> None:
-        for attempt in list(self._tries):
+        for attempt in list(self._probes):
             attempt.collect()
-            if self._reach.is_proven_by(attempt.answers):
-                self._lease.vouch(attempt.began)
-            if not attempt.open or time.monotonic() > attempt.began + _PATIENCE_SECONDS:
+            if self._reachability.is_proven_by(attempt.answers):
+                self._lease.extend_by_witness(attempt.began)
+            if not attempt.open or time.monotonic() > attempt.began + _TIMEOUT_SECONDS:
                 attempt.close()
-                self._tries.remove(attempt)
+                self._probes.remove(attempt)
 
     def _enforce(self) -> None:
         was_paused, self._is_paused = self._is_paused, not self._lease.holds(time.monotonic())
@@ -112,31 +145,34 @@ class Guard:
         if self._is_paused != was_paused:
             os.write(1, PAUSED if self._is_paused else RESUMED)
 
-    def _ask(self) -> None:
+    def _probe(self) -> None:
         now = time.monotonic()
-        is_needed = now >= self._lease.ask_at
+        is_needed = now >= self._lease.probe_at
         self._count = self._count if is_needed else 0
-        self._surveys = 0 if self._reach.knows_all else self._surveys
-        if now < self._next_try or not (is_needed or self._surveys):
+        self._discovery_tries = 0 if self._reachability.knows_all else self._discovery_tries
+        if now < self._next_try or not (is_needed or self._discovery_tries):
             return
-        self._tries.append(attempt := _Try(now))
-        for target in self._reach.targets(
-            self._count if is_needed else _SURVEY_TRIES + 1 - self._surveys
+        self._probes.append(attempt := _Probe(now))
+        for target in self._reachability.targets(
+            self._count if is_needed else _DISCOVERY_TRIES + 1 - self._discovery_tries
         ):
-            attempt.ask(target)
+            attempt.connect(target)
         self._next_try, self._count = now + _TRY_SECONDS, self._count + is_needed
-        self._surveys -= not is_needed
+        self._discovery_tries -= not is_needed
 
     def _wake(self) -> float:
-        if any(not attempt.open for attempt in self._tries):
+        if any(not attempt.open for attempt in self._probes):
             return 0  # it was answered at once
         if self._is_paused:
             return time.monotonic() + _REFREEZE_SECONDS
-        return min(self._lease.end, max(self._next_try, 0 if self._surveys else self._lease.ask_at))
+        return min(
+            self._lease.end,
+            max(self._next_try, 0 if self._discovery_tries else self._lease.probe_at),
+        )
 
 
 def main() -> None:
     given = json.loads(sys.argv[1])
     api, operator = given["api"], given["operator"]
-    reach = Reach(api and (api[0], api[1]), (operator[0], operator[1]))
-    Guard(Lease(given["lease"]), reach, Freezer(os.getppid())).run()
+    reachability = Reachability(api and (api[0], api[1]), (operator[0], operator[1]))
+    Guard(Lease(given["lease"]), reachability, Freezer(os.getppid())).run()

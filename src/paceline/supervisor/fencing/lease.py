@@ -19,11 +19,11 @@ from paceline.protocol.messages import (
 )
 
 # The operator's renewal is overdue by then, and there is still time for several tries.
-_ASK_AFTER_SECONDS = HEARTBEAT_SECONDS + 0.4
+_PROBE_AFTER_SECONDS = HEARTBEAT_SECONDS + 0.4
 # A Service picks a pod for each connection. One pick could be a standby on our own node.
 _SERVICE_TRIES = 8
 
-Answer = Literal["accepted", "refused"]
+ProbeResult = Literal["accepted", "refused"]
 
 
 class Target(NamedTuple):
@@ -33,7 +33,7 @@ class Target(NamedTuple):
     number: int = 0  # tells apart several tries of one address
 
 
-Answers = Mapping[Target, Answer]
+Answers = Mapping[Target, ProbeResult]
 
 
 class Lease:
@@ -49,7 +49,7 @@ class Lease:
         self._renewed = max(self._renewed, stamp)
         self._has_lapsed &= now >= stamp + LEASE_SECONDS
 
-    def vouch(self, asked: float) -> None:
+    def extend_by_witness(self, asked: float) -> None:
         """Witnesses cannot revive a lease. Only the operator knows whether we were replaced."""
         if asked < self.end:
             self._renewed = max(self._renewed, asked)
@@ -65,16 +65,16 @@ class Lease:
         return min(self._renewed + LEASE_SECONDS, self._supervised + FROZEN_SECONDS)
 
     @property
-    def ask_at(self) -> float:
+    def probe_at(self) -> float:
         """When witnesses are needed."""
-        return math.inf if self._has_lapsed else self._renewed + _ASK_AFTER_SECONDS
+        return math.inf if self._has_lapsed else self._renewed + _PROBE_AFTER_SECONDS
 
     def holds(self, now: float) -> bool:
         self._has_lapsed = now >= self.end
         return not self._has_lapsed
 
 
-class Reach:
+class Reachability:
     """Whom to ask, and which answers show that this pod is not cut off.
 
     Only an accepted connection is proof, since a refusal may come from a rule on our own node. But
@@ -88,7 +88,7 @@ class Reach:
         self._witnesses: Witnesses | None = None
         self._knows_api = self._knows_nodes = False
 
-    def follow(self, witnesses: Witnesses) -> None:
+    def set_witnesses(self, witnesses: Witnesses) -> None:
         self._knows_nodes &= witnesses == self._witnesses
         self._witnesses = witnesses
 

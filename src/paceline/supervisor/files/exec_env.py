@@ -12,21 +12,23 @@ import os
 from paceline.protocol.environment import replica_environment, startup_dir, without_startup
 from paceline.protocol.messages import ADDRESS_VARIABLE, RANK_SOCKET_VARIABLE, Order, Setup
 
+from .replica_files import write_atomically
+
 VERSION = 1
 FILE, LOCK = "entrance.json", "entrance.lock"
 
 
-class Entrance:
+class ExecEnvFile:
     """No job fails for the lack of it."""
 
     def __init__(self, setup: Setup, order: Order) -> None:
         self._setup, self._written = setup, ""
-        self.follow(order)
+        self.on_order(order)
         with contextlib.suppress(OSError):
             lock = os.open(os.path.join(setup["scratch"], LOCK), os.O_RDWR | os.O_CREAT, 0o600)
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
-    def follow(self, order: Order) -> None:
+    def on_order(self, order: Order) -> None:
         env = replica_environment(self._setup, order)
         env.pop(RANK_SOCKET_VARIABLE, None)  # a visitor's steps and shards are not the job's
         # A visitor gets the files that are on disk, and what a visitor writes is not the job's.
@@ -41,10 +43,6 @@ class Entrance:
         text = json.dumps({"version": VERSION, "cwd": self._setup["main"]["cwd"], "env": env})
         if text == self._written:
             return
-        path = os.path.join(self._setup["scratch"], FILE)
         with contextlib.suppress(OSError):
-            flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
-            with open(os.open(f"{path}.new", flags, 0o600), "w") as file:
-                file.write(text)
-            os.replace(f"{path}.new", path)
+            write_atomically(os.path.join(self._setup["scratch"], FILE), text)
             self._written = text

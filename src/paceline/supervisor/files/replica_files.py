@@ -1,27 +1,66 @@
 """The files of a wiring, such as a hostfile, which are read while they change."""
 
+import base64
+import contextlib
 import os
 
-from paceline.protocol.environment import fill_templates, path_facts
+from paceline.protocol.environment import fill_templates, library_dir, path_facts
 from paceline.protocol.messages import FrameworkEnv, Setup
 
+from ..paths import PACKAGE_DIR
 
-class LiveFiles:
+
+class FrameworkFiles:
     def __init__(self, setup: Setup) -> None:
-        self._folders = path_facts(setup)
+        self._directories = path_facts(setup)
         self._written: dict[str, str] = {}
 
     def update(self, wiring: FrameworkEnv) -> None:
         """Raises OSError."""
-        for path, text in fill_templates(wiring.get("files", {}), self._folders).items():
+        for path, text in fill_templates(wiring.get("files", {}), self._directories).items():
             if self._written.get(path) != text:
-                _replace(self._folders["root"] + path, text)
+                whole_path = self._directories["root"] + path
+                os.makedirs(os.path.dirname(whole_path), exist_ok=True)
+                write_atomically(whole_path, text, 0o755 if text.startswith("#!") else 0o644)
                 self._written[path] = text
 
 
-def _replace(path: str, text: str) -> None:
-    os.makedirs(os.path.dirname(path), exist_ok=True)
-    with open(path + ".new", "w") as file:
+def link_train_package(setup: Setup) -> None:
+    package = os.path.join(library_dir(setup), "paceline")
+    # Most jobs never import it, so none fails to start for the lack of it.
+    with contextlib.suppress(OSError):
+        os.makedirs(package, exist_ok=True)
+        os.symlink(f"{PACKAGE_DIR}/train", os.path.join(package, "train"))
+
+
+def write_setup_files(setup: Setup) -> None:
+    for directory in setup["folders"]:
+        os.makedirs(directory, exist_ok=True)
+    for path, content in setup["files"].items():
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o700), "wb") as file:
+            file.write(base64.b64decode(content))
+
+
+def write_atomically(path: str, text: str, mode: int = 0o600) -> None:
+    """Replaces a file so that no reader sees a part of it. Raises OSError."""
+    with open(os.open(f"{path}.new", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:
         file.write(text)
-        os.fchmod(file.fileno(), 0o755 if text.startswith("#!") else 0o644)
-    os.replace(path + ".new", path)
+        os.fchmod(file.fileno(), mode)
+    os.replace(f"{path}.new", path)
+
+
+def write_shell_script(path: str, body: str) -> None:
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    write_atomically(path, f"#!/bin/sh\n{body}", 0o700)
+
+
+def exec_next_on_path(assignment: str = "") -> str:
+    """Returns shell code that runs the next program on PATH that has the script's own name."""
+    return f"""set -f; IFS=:
+for directory in $PATH; do
+  real=$directory/${{0##*/}}
+  [ -f "$real" ] && [ -x "$real" ] && ! [ "$real" -ef "$0" ] && {assignment} exec "$real" "$@"
+done
+echo "${{0##*/}}: not found" >&2; exit 127
+"""

@@ -21,7 +21,7 @@ _PROGRAM = (
     "import sys; sys.path.append(sys.argv[1]); "
     "from train.storage.write_out import main; main(sys.argv[2])"
 )
-_PATIENCE_SECONDS = 5.0
+_TIMEOUT_SECONDS = 5.0
 
 
 def _has_snapshots(memory: str) -> bool:
@@ -32,7 +32,7 @@ def _command(interpreter: list[str], memory: str) -> list[str]:
     return [*interpreter, "-c", _PROGRAM, PACKAGE_DIR, memory]
 
 
-class Snapshots:
+class SnapshotWriter:
     """Those of a replica that is leaving. On a cluster their memory goes with its pod."""
 
     def __init__(
@@ -46,7 +46,7 @@ class Snapshots:
         """Ranks that are slow to stop may use up the grace period, and leave no time after it."""
 
         async def wait_and_write() -> None:
-            await asyncio.sleep(min(grace / 2, _PATIENCE_SECONDS))
+            await asyncio.sleep(min(grace / 2, _TIMEOUT_SECONDS))
             await self.write_out()
 
         background(wait_and_write())
@@ -69,7 +69,7 @@ class Snapshots:
                 self._say(line)
 
 
-class SnapshotKeeper:
+class SnapshotCleaner:
     """For the local controller, which frees a job's memory, also after a supervisor was killed."""
 
     def __init__(self, run: Callable[[list[str]], Awaitable[int]]) -> None:

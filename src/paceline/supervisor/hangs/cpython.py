@@ -16,7 +16,7 @@ _MAX_THREADS, _MAX_DEPTH, _MAX_TEXT, _MAX_TABLE = 256, 2000, 512, 1 << 20
 _ATTEMPTS = 5  # a process that runs may change a stack while we read it
 _BYTES_AT = 32  # where the content of a bytes object begins
 _IN_C = 3  # the lowest `owner` of a frame that only marks a call from C
-Place = tuple[str, int, str]  # file, line, function
+Location = tuple[str, int, str]  # file, line, function
 
 
 class UnreadableError(Exception):
@@ -54,7 +54,7 @@ _PUBLISHED = {
 }
 
 
-def read_stacks(pid: int) -> list[list[Place]]:
+def read_stacks(pid: int) -> list[list[Location]]:
     """One for each thread, the main one first. Each ends with its innermost frame."""
     try:
         with open(f"/proc/{pid}/mem", "rb", buffering=0) as memory:
@@ -107,13 +107,13 @@ class _Reader:
         self._at = self._layout(runtime)
         self.interpreter = self._word(runtime + self._at.interpreter)
 
-    def stacks(self) -> list[list[Place]]:
+    def stacks(self) -> list[list[Location]]:
         threads: list[int] = []
         thread = self._word(self.interpreter + self._at.threads)
         while thread and len(threads) < _MAX_THREADS:
             threads.append(thread)
             thread = self._word(thread + self._at.next)
-        return [self._patiently(thread) for thread in reversed(threads)]
+        return [self._stack_with_retries(thread) for thread in reversed(threads)]
 
     def _layout(self, runtime: int) -> _Layout:
         if self._minor in _LAYOUTS:
@@ -122,28 +122,30 @@ class _Reader:
         if self._minor not in _PUBLISHED or table[2]:
             kind = "a free-threaded " if self._minor in _PUBLISHED else ""
             raise UnreadableError(f"Paceline cannot read {kind}Python 3.{self._minor}")
-        head, threads, next_, frame, *rest = (table[place] for place in _PUBLISHED[self._minor])
+        head, threads, next_, frame, *rest = (
+            table[location] for location in _PUBLISHED[self._minor]
+        )
         return _Layout(head + 8, threads, next_, (frame,), *rest)
 
-    def _patiently(self, thread: int) -> list[Place]:
+    def _stack_with_retries(self, thread: int) -> list[Location]:
         for _ in range(_ATTEMPTS):
             with contextlib.suppress(OSError, ValueError, OverflowError, IndexError):
                 return self._stack(thread)
         return []
 
-    def _stack(self, thread: int) -> list[Place]:
-        at, frame, places = self._at, thread, []
+    def _stack(self, thread: int) -> list[Location]:
+        at, frame, locations = self._at, thread, []
         for offset in at.frame:
             frame = self._word(frame + offset)
         for _ in range(_MAX_DEPTH):
             if not frame:
                 break
             if at.owner is None or self._read(frame + at.owner, 1)[0] < _IN_C:
-                places.append(self._place(frame))
+                locations.append(self._location(frame))
             frame = self._word(frame + at.back)
-        return places[::-1]
+        return locations[::-1]
 
-    def _place(self, frame: int) -> Place:
+    def _location(self, frame: int) -> Location:
         at = self._at
         code = self._word(frame + at.code) & ~3  # the low bits are flags
         if at.bytecode:
@@ -152,7 +154,7 @@ class _Reader:
             offset = self._integer(frame + at.instruction) * (2 if self._minor == 10 else 1)
         table = self._word(code + at.lines)
         table_bytes = self._read(table + _BYTES_AT, self._word(table + 16))
-        line = self._integer(code + at.first_line) + _lines_on(table_bytes, offset, self._minor)
+        line = self._integer(code + at.first_line) + _line_offset(table_bytes, offset, self._minor)
         return self._text(self._word(code + at.file)), line, self._text(self._word(code + at.name))
 
     def _text(self, address: int) -> str:
@@ -177,7 +179,7 @@ class _Reader:
 
 
 @lru_cache(maxsize=256)
-def _lines_on(table: bytes, offset: int, minor: int) -> int:
+def _line_offset(table: bytes, offset: int, minor: int) -> int:
     """How far below its function's first line the instruction at `offset` is."""
     line = end = 0
     if minor <= 10:

@@ -1,7 +1,6 @@
 """Finds a replica's ranks among its processes, and tells what each is doing."""
 
 import contextlib
-import glob
 import itertools
 import os
 import threading
@@ -11,11 +10,12 @@ from typing import NamedTuple
 
 from paceline.protocol.messages import Frame, Stack
 
+from ..context import Context
 from ..masking.redaction import masked
 from ..paths import LAUNCHER_SHIM, SSH_SHIM, SUPERVISOR_DIR
 from ..pinning.installer import running_version
 from ..process import procfs
-from .cpython import Place, UnreadableError, read_stacks
+from .cpython import Location, UnreadableError, read_stacks
 
 _STATES = {"R": "running", "D": "blocked", "T": "stopped", "t": "traced", "Z": "exiting"}
 _MAX_FRAMES, _MAX_THREADS, _MAX_THREAD_FRAMES = 40, 8, 8
@@ -30,34 +30,38 @@ class Process(NamedTuple):
     pid: int
 
 
-class Pulse(NamedTuple):
+class Activity(NamedTuple):
     state: str
     busy: float = 0.0  # seconds of processor time, in all threads
     wakeups: int = 0  # of the main thread
 
 
-def find_ranks(started: dict[int, int], rank_names: Sequence[str]) -> list[Process]:
-    """`started` has our own, by id. Those of a launcher have their rank in one of `rank_names`."""
+def find_ranks(context: Context) -> list[Process]:
+    """Finds the ranks that the supervisor has started, and those that a launcher has started."""
+    started, relay = context.children.ranks, context.order()["wiring"].get("relay")
+    rank_names = relay.get("rank_names", []) if relay else []
     found = [Process(rank, pid) for leader, rank in started.items() for pid in _workers_of(leader)]
     if rank_names:
         found += _launched(os.getpid(), rank_names, set(started))
     return sorted(found)
 
 
-def pulse(pid: int) -> Pulse:
-    fields = _read(pid, "stat").rpartition(")")[2].split()
+def activity_of(pid: int) -> Activity:
+    fields = procfs.stat(pid)
     if len(fields) < 13:
-        return Pulse("unknown")
-    waits = "sleeping" if fields[0] == "S" and "nanosleep" in _read(pid, "wchan") else "waiting"
-    switches = _read(pid, "status").partition("\nvoluntary_ctxt_switches:")[2].split()[:1]
+        return Activity("unknown")
+    waits = (
+        "sleeping" if fields[0] == "S" and "nanosleep" in procfs.read(pid, "wchan") else "waiting"
+    )
+    switches = procfs.read(pid, "status").partition("\nvoluntary_ctxt_switches:")[2].split()[:1]
     busy = (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
-    return Pulse(_STATES.get(fields[0], waits), busy, sum(map(int, switches)))
+    return Activity(_STATES.get(fields[0], waits), busy, sum(map(int, switches)))
 
 
 def take(ranks: list[Process]) -> tuple[Stack, ...]:
     """In a thread, since a process that is stuck in the kernel can hold up whoever reads it."""
     stuck = "its memory cannot be read now"
-    stacks = [Stack(rank, pid, pulse(pid).state, note=stuck) for rank, pid in ranks]
+    stacks = [Stack(rank, pid, activity_of(pid).state, note=stuck) for rank, pid in ranks]
 
     def read() -> None:
         try:
@@ -82,8 +86,8 @@ def _shortened(frame: Frame) -> Frame:
 def _filled(stack: Stack, room: int) -> Stack:
     if not os.path.isdir("/proc/self"):
         return replace(stack, note="stacks can be read only on Linux")
-    if not _is_python(stack.pid):
-        name = _read(stack.pid, "comm").strip()
+    if not procfs.is_python(stack.pid):
+        name = procfs.read(stack.pid, "comm").strip()
         return replace(stack, note=f"{name} is not Python" if name else "it has ended")
     try:
         main, *others = [_trimmed(each) for each in read_stacks(stack.pid) or [[]]]
@@ -94,46 +98,48 @@ def _filled(stack: Stack, room: int) -> Stack:
     others = others[: min((room - len(main)) // _MAX_THREAD_FRAMES, _MAX_THREADS)]
     return replace(
         stack,
-        frames=tuple(Frame(*place, _source(stack.pid, place)) for place in main),
-        threads=tuple(tuple(Frame(*place) for place in each) for each in others),
+        frames=tuple(Frame(*location, _source(stack.pid, location)) for location in main),
+        threads=tuple(tuple(Frame(*location) for location in each) for each in others),
         note="" if main else "its main thread is not in Python code",
     )
 
 
-def _trimmed(places: list[Place]) -> list[Place]:
-    return [place for place in places if not place[0].startswith(f"{SUPERVISOR_DIR}/")]
+def _trimmed(locations: list[Location]) -> list[Location]:
+    return [location for location in locations if not location[0].startswith(f"{SUPERVISOR_DIR}/")]
 
 
-def _source(pid: int, place: Place) -> str:
-    path = running_version(pid, os.path.join(f"/proc/{pid}/cwd", place[0]))
+def _source(pid: int, location: Location) -> str:
+    path = running_version(pid, os.path.join(f"/proc/{pid}/cwd", location[0]))
     with contextlib.suppress(OSError, ValueError):
         if os.path.isfile(path):
             with open(path, errors="replace") as file:
-                code = next(itertools.islice(file, place[1] - 1, None), "").strip()
+                code = next(itertools.islice(file, location[1] - 1, None), "").strip()
             return code[:_MAX_READ]
     return ""
 
 
 def _workers_of(leader: int) -> list[int]:
     """A rank may be a shell or another wrapper, around the process that does its work."""
-    if _is_python(leader):
+    if procfs.is_python(leader):
         return [leader]
     pythons, others, queue = [], [], [leader]
     for pid in queue:
-        if not _is_python(pid):
+        if not procfs.is_python(pid):
             others += [] if procfs.is_shell(pid) else [pid]
-            queue += _children(pid)
+            queue += procfs.children_of(pid)
         elif _is_ours(pid):
             return []  # it has called a launcher, whose ranks are known by themselves
         else:
             pythons.append(pid)
-    stopped = [pid for pid in queue if pulse(pid).state == "stopped"]
+    stopped = [pid for pid in queue if activity_of(pid).state == "stopped"]
     return pythons or stopped[:1] or others[:1] or [leader]
 
 
 def _launched(parent: int, names: Sequence[str], known: set[int]) -> Iterator[Process]:
-    for pid in set(_children(parent)) - known:
-        variables = dict(each.partition("=")[::2] for each in _read(pid, "environ").split("\0"))
+    for pid in set(procfs.children_of(parent)) - known:
+        variables = dict(
+            each.partition("=")[::2] for each in procfs.read(pid, "environ").split("\0")
+        )
         rank = next((variables[name] for name in names if name in variables), "")
         if rank.isdecimal():
             yield from (
@@ -143,25 +149,5 @@ def _launched(parent: int, names: Sequence[str], known: set[int]) -> Iterator[Pr
             yield from _launched(pid, names, known)
 
 
-def _children(pid: int) -> list[int]:
-    listings = glob.glob(f"/proc/{pid}/task/*/children")
-    if not listings:  # not every kernel has them
-        return [child for child, _ in procfs.family().get(pid, ())]
-    names = (listing.removeprefix(f"/proc/{pid}/") for listing in listings)
-    return [int(child) for name in names for child in _read(pid, name).split()]
-
-
-def _is_python(pid: int) -> bool:
-    with contextlib.suppress(OSError):
-        return os.path.basename(os.readlink(f"/proc/{pid}/exe")).startswith("python")
-    return _read(pid, "comm").startswith("python")
-
-
 def _is_ours(pid: int) -> bool:
     return not {LAUNCHER_SHIM, SSH_SHIM}.isdisjoint(procfs.command_of(pid))
-
-
-def _read(pid: int, name: str) -> str:
-    with contextlib.suppress(OSError), open(f"/proc/{pid}/{name}", errors="replace") as file:
-        return file.read()
-    return ""

@@ -8,31 +8,31 @@ import time
 from collections.abc import Callable
 from typing import Literal
 
-from paceline.protocol.messages import Order, Stack
+from paceline.protocol.messages import Order
 
 from ..context import Context
 from ..tasks import background
 from . import stacks
 
 _RECHECK_SECONDS = 0.25
-LOOK_SECONDS = 2.5
+SAMPLE_SECONDS = 2.5
 # Silent ranks are `still` after this long with no work done, or this long on one line. Work proves
 # little, because ranks that wait for a GPU's collective spin.
-IDLE_SECONDS, SAME_PLACE_SECONDS = 60.0, 300.0
+IDLE_SECONDS, SAME_LINE_SECONDS = 60.0, 300.0
 _STACKS_SECONDS = 20.0
 _IDLE_SHARE = 0.1  # of a core; a library's threads are never quite at rest
 _PAUSES = 3  # a job that has come back from a pause is allowed this many of that length
 
 
 class Watchdog:
-    def __init__(self, context: Context, is_excused: Callable[[], bool]) -> None:
+    def __init__(self, context: Context, is_held_up: Callable[[], bool]) -> None:
         """`is_excused` says that a rank is held up through no fault of the job's."""
-        self._context, self._is_excused = context, is_excused
+        self._context, self._is_held_up = context, is_held_up
         self._answered = ""
-        self._pulses: dict[int, stacks.Pulse] = {}
-        self._places: list[object] = []
+        self._activity: dict[int, stacks.Activity] = {}
+        self._locations: list[object] = []
         self._longest_pause = self._quiet = 0.0
-        self._worked = self._moved = self._sampled = self._looked = time.monotonic()
+        self._worked_at = self._moved_at = self._stacks_at = self._sampled_at = time.monotonic()
         self._task: asyncio.Task[None] | None = None
 
     def start(self) -> None:
@@ -43,59 +43,57 @@ class Watchdog:
         if self._task:
             self._task.cancel()
 
-    def follow(self, order: Order) -> None:
+    def on_order(self, order: Order) -> None:
         """Before the order is carried out, as it may be one to stop."""
         if (wanted := order.get("stacks", "")) != self._answered:
             self._answered = wanted
-            self._context.report(stacks=self._take() if wanted else (), stacks_for=wanted)
+            taken = stacks.take(stacks.find_ranks(self._context)) if wanted else ()
+            self._context.report(stacks=taken, stacks_for=wanted)
 
     async def _watch(self) -> None:
         context, since = self._context, 0.0
         while True:
-            eager = context.order()["hang_timeout"]
-            await asyncio.sleep(_RECHECK_SECONDS if eager else LOOK_SECONDS)
-            if self._is_excused():
-                context.output.last_heard = time.monotonic()
+            has_timeout = context.order()["hang_timeout"]
+            await asyncio.sleep(_RECHECK_SECONDS if has_timeout else SAMPLE_SECONDS)
+            if self._is_held_up():
+                context.output.last_activity = time.monotonic()
             timeout, quiet = context.order()["hang_timeout"], context.output.quiet_seconds()
             context.report(silent=bool(timeout and quiet > timeout))
-            if not eager or time.monotonic() >= self._looked + LOOK_SECONDS:
-                motion = self._look(quiet)
+            if not has_timeout or time.monotonic() >= self._sampled_at + SAMPLE_SECONDS:
+                motion = self._sample(quiet)
                 since = 0.0 if motion == "moving" else since or time.time() - quiet
                 context.report(motion=motion, still_since=since)
 
-    def _look(self, quiet: float) -> Literal["moving", "still", "stopped"]:
-        now, before = time.monotonic(), self._pulses
-        elapsed, self._looked = now - self._looked, now
-        spoke = quiet < elapsed
-        if spoke:
+    def _sample(self, quiet: float) -> Literal["moving", "still", "stopped"]:
+        now, before = time.monotonic(), self._activity
+        elapsed, self._sampled_at = now - self._sampled_at, now
+        had_output = quiet < elapsed
+        if had_output:
             self._longest_pause = max(self._longest_pause, self._quiet)
-            self._worked = self._moved = self._sampled = now
+            self._worked_at = self._moved_at = self._stacks_at = now
         self._quiet = quiet
-        self._pulses = {} if spoke else {pid: stacks.pulse(pid) for _, pid in self._ranks()}
-        pairs = [(before.get(pid), pulse) for pid, pulse in self._pulses.items()]
+        self._activity = (
+            {}
+            if had_output
+            else {pid: stacks.activity_of(pid) for _, pid in stacks.find_ranks(self._context)}
+        )
+        pairs = [(before.get(pid), activity) for pid, activity in self._activity.items()]
         if any(old and old.state == new.state == "stopped" for old, new in pairs):
             return "stopped"
         if not all(old and _is_idle(old, new, elapsed) for old, new in pairs):
-            self._worked = now
-        if now >= self._sampled + _STACKS_SECONDS:
+            self._worked_at = now
+        if now >= self._stacks_at + _STACKS_SECONDS:
+            taken = stacks.take(stacks.find_ranks(self._context))
             # Of another program we cannot tell where it is, so there only idleness counts.
-            places: list[object] = [stack.frames or now for stack in self._take()]
-            self._moved = self._moved if places == self._places else now
-            self._places, self._sampled = places, now
+            locations: list[object] = [stack.frames or now for stack in taken]
+            self._moved_at = self._moved_at if locations == self._locations else now
+            self._locations, self._stacks_at = locations, now
         if not pairs and self._context.setup.get("duty") != "launcher":
             return "moving"  # we cannot see its ranks, so we cannot tell
-        still = now > min(self._worked + IDLE_SECONDS, self._moved + SAME_PLACE_SECONDS)
+        still = now > min(self._worked_at + IDLE_SECONDS, self._moved_at + SAME_LINE_SECONDS)
         return "still" if still and quiet > _PAUSES * self._longest_pause else "moving"
 
-    def _ranks(self) -> list[stacks.Process]:
-        relay = self._context.order()["wiring"].get("relay")
-        names = relay.get("rank_names", []) if relay else []
-        return stacks.find_ranks(self._context.children.ranks, names)
 
-    def _take(self) -> tuple[Stack, ...]:
-        return stacks.take(self._ranks())
-
-
-def _is_idle(old: stacks.Pulse, new: stacks.Pulse, elapsed: float) -> bool:
-    rests = new.wakeups == old.wakeups and new.busy - old.busy <= _IDLE_SHARE * elapsed
-    return rests and new.state != "unknown"
+def _is_idle(old: stacks.Activity, new: stacks.Activity, elapsed: float) -> bool:
+    is_idle = new.wakeups == old.wakeups and new.busy - old.busy <= _IDLE_SHARE * elapsed
+    return is_idle and new.state != "unknown"

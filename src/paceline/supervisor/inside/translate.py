@@ -11,14 +11,13 @@ def _main() -> None:
         del sys.path[0]
     package = sys.modules["_paceline"] = type(sys)("_paceline")
     package.__path__ = [__file__.rpartition("/")[0]]
-    handover = __import__("_paceline.launchers.request").launchers.request.Handover(
-        int(sys.argv[1])
-    )
-    launcher = __import__(f"_paceline.launchers.{_MODULES[handover.launcher]}", fromlist=["run"])
-    if handover.as_module and not safe_path:
+    launchers = __import__("_paceline.launchers.request").launchers
+    request = launchers.request.TranslationRequest(int(sys.argv[1]))
+    launcher = __import__(f"_paceline.launchers.{_MODULES[request.launcher]}", fromlist=["run"])
+    if request.as_module and not safe_path:
         sys.path.insert(0, "")
-    sys.argv[:] = [handover.launcher, *handover.arguments]
-    launcher.run(handover)
+    sys.argv[:] = [request.launcher, *request.arguments]
+    launcher.run(request)
 
 
 _main()

@@ -5,6 +5,8 @@ import contextlib
 import os
 import shlex
 import socket
+import struct
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import cast
@@ -19,30 +21,22 @@ from paceline.protocol.commands.launchers import (
 from paceline.protocol.commands.torchrun import shell_line
 from paceline.protocol.messages import Container, Setup
 
-from ..callers import peer_of
+from ..files.replica_files import exec_next_on_path, write_shell_script
 from ..paths import LAUNCHER_SHIM
-from ..process.child_channel import Line
+from ..process.child_channel import ChildChannel
 from ..tasks import background
 from .program import Program
 
 # With this, a Python that starts as a launcher becomes the stand-in: `inside/torch_startup.py`.
-_STAND_IN_VARIABLE = "PACELINE_STAND_IN"
+_SHIM_VARIABLE = "PACELINE_STAND_IN"
 _MAX_SCRIPT_CHARACTERS = 1 << 18
-# For accelerate's other commands: the next program of this name on PATH.
-_PASS_ON = """set -f; IFS=:
-for folder in $PATH; do
-  real=$folder/${0##*/}
-  [ -f "$real" ] && [ -x "$real" ] && ! [ "$real" -ef "$0" ] && exec "$real" "$@"
-done
-echo "${0##*/}: not found" >&2; exit 127
-"""
 
 
 @dataclass
 class Call:
     container: Container
     streams: dict[str, int]
-    line: Line
+    channel: ChildChannel
     pid: int  # the stand-in's, or 0
     hung_up: asyncio.Future[None] = field(default_factory=asyncio.Future)
     answered: bool = False
@@ -57,7 +51,7 @@ class Call:
         with contextlib.suppress(OSError):
             launch = parse_launch(self.container["command"])
             said = {"error": error, "name": launch.launcher if launch else "torchrun"}
-            self.line.send({"code": code, **(said if error else {})})
+            self.channel.send({"code": code, **(said if error else {})})
 
 
 def intercept(
@@ -68,19 +62,16 @@ def intercept(
     `in_python` also catches a launcher that is not looked for on PATH, as its Python starts.
     """
     words = [*interpreter, LAUNCHER_SHIM, setup["launcher_socket"]]
-    stand_in = shlex.join(words)
-    folder = _folder(setup)
-    os.makedirs(folder, exist_ok=True)
+    shim = shlex.join(words)
+    directory = _directory(setup)
     functions = {}
     for name, _, verb in (spelling.partition(" ") for spelling in ON_PATH):
-        body = f'{stand_in} {name} "$@"'
+        body = f'{shim} {name} "$@"'
         text = f"exec {body}\n"
-        if verb:
-            text = f'[ "$1" = {verb} ] && {text}{_PASS_ON}'
+        if verb:  # accelerate's other commands go to the real program
+            text = f'[ "$1" = {verb} ] && {text}{exec_next_on_path()}'
             body = f'if [ "${{1-}}" = {verb} ]; then {body}; else command {name} "$@"; fi'
-        with open(os.path.join(folder, name), "w") as script:
-            script.write(f"#!/bin/sh\n{text}")
-            os.fchmod(script.fileno(), 0o700)
+        write_shell_script(f"{directory}/{name}", text)
         if name.isidentifier():  # bash as sh refuses to start with a function of any other name
             functions[_function(name)] = f"() {{ {body}; }}"
     command = list(program.command)
@@ -88,18 +79,18 @@ def intercept(
         # PATH cannot catch a full path or `python -m`, so in a line that we can read we step in.
         for offset in reversed(shell_calls(command)):
             text = command[position]
-            command[position] = f"{text[:offset]}{stand_in} {text[offset:]}"
+            command[position] = f"{text[:offset]}{shim} {text[offset:]}"
     env = {
         **program.env,
-        "PATH": os.pathsep.join([folder, *os.get_exec_path(program.env)]),
+        "PATH": os.pathsep.join([directory, *os.get_exec_path(program.env)]),
         # Activating an environment puts the real one first on PATH; a function still wins.
         **functions,
-        **({_STAND_IN_VARIABLE: "\n".join(words)} if in_python else {}),
+        **({_SHIM_VARIABLE: "\n".join(words)} if in_python else {}),
     }
     return replace(program, command=command, env=env)
 
 
-def escapes(program: Program, *, in_python: bool) -> list[str]:
+def interception_warnings(program: Program, *, in_python: bool) -> list[str]:
     """A warning for each script that the command names, and whose launcher we cannot take over."""
     warnings = []
     for name in dict.fromkeys(" ".join(program.command).replace(";", " ").split()):
@@ -122,11 +113,11 @@ def _function(name: str) -> str:
     return f"BASH_FUNC_{name}%%"
 
 
-def _folder(setup: Setup) -> str:
+def _directory(setup: Setup) -> str:
     return os.path.join(setup["scratch"], "bin")
 
 
-def take_calls(setup: Setup, on_call: Callable[[Call], None]) -> None:
+def accept_calls(setup: Setup, on_call: Callable[[Call], None]) -> None:
     listener = socket.socket(socket.AF_UNIX)
     with contextlib.suppress(FileNotFoundError):
         os.unlink(setup["launcher_socket"])
@@ -137,34 +128,42 @@ def take_calls(setup: Setup, on_call: Callable[[Call], None]) -> None:
     async def accept() -> None:
         while True:
             connection, _ = await asyncio.get_running_loop().sock_accept(listener)
-            background(_converse(connection, setup, on_call))
+            background(_serve_connection(connection, setup, on_call))
 
     background(accept())
 
 
-async def _converse(
+async def _serve_connection(
     connection: socket.socket, setup: Setup, on_call: Callable[[Call], None]
 ) -> None:
     loop, readable = asyncio.get_running_loop(), asyncio.Event()
     loop.add_reader(connection, readable.set)
     await readable.wait()
     loop.remove_reader(connection)
-    pid, line, call = peer_of(connection), Line(connection), None
+    pid, channel, call = _peer_of(connection), ChildChannel(connection), None
     with contextlib.suppress(ConnectionError), contextlib.ExitStack() as cleanup:
-        cleanup.callback(line.close)
+        cleanup.callback(channel.close)
         fds = socket.recv_fds(connection, 1, 3)[1]
         for fd in fds:
             cleanup.callback(os.close, fd)
-        container = cast(Container, await line.receive())
+        container = cast(Container, await channel.receive())
         env = container["env"]
-        env.pop(_STAND_IN_VARIABLE, None)
+        env.pop(_SHIM_VARIABLE, None)
         for spelling in ON_PATH:
             env.pop(_function(spelling.split()[0]), None)
-        env["PATH"] = os.pathsep.join(f for f in os.get_exec_path(env) if f != _folder(setup))
+        env["PATH"] = os.pathsep.join(f for f in os.get_exec_path(env) if f != _directory(setup))
         streams = dict(zip(("stdin", "stdout", "stderr"), fds, strict=True))
-        call = Call(container, streams, line, pid)
+        call = Call(container, streams, channel, pid)
         on_call(call)
-        await line.receive()
+        await channel.receive()
     if call:
         call.streams.clear()
         call.hung_up.set_result(None)
+
+
+def _peer_of(connection: socket.socket) -> int:
+    """Returns the id of the process at the other end, or 0 where the system does not give it."""
+    if sys.platform != "linux":
+        return 0
+    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+    return int(struct.unpack("3i", credentials)[0])

@@ -17,8 +17,8 @@ from collections.abc import Iterator
 
 from paceline.protocol.messages import Order
 
-from ..callers import ancestors
 from ..context import Context
+from ..process import procfs
 
 _PIDFD_GETFD = 438  # the number of this system call on every architecture that trains models
 _NETLINK_SOCK_DIAG, _SOCK_DIAG_BY_FAMILY, _DUMP_REQUEST, _LISTENING = 4, 20, 0x301, 1 << 10
@@ -32,7 +32,7 @@ _LEAST_SECONDS, _MOST_SECONDS = 0.05, 2.0
 _ENDPOINT = re.compile(r"127\.0\.0\.1:(\d+)")
 
 
-async def confine_servers(context: Context) -> None:
+async def keep_servers_on_loopback(context: Context) -> None:
     """Looks often while a round is young, since that is when servers start."""
     if sys.platform != "linux" or context.address != "127.0.0.1":
         return
@@ -52,7 +52,7 @@ async def confine_servers(context: Context) -> None:
                 _confine(inode)
         except OSError as error:
             why = f"cannot keep the job's servers on the loopback interface: {error.strerror}"
-            context.output.say_once(why)
+            context.output.note_once(why)
             return
         seen |= found.keys()
         pause = min(max((time.monotonic() - since) / 200, _LEAST_SECONDS), _MOST_SECONDS)
@@ -93,20 +93,14 @@ def _messages(kernel: socket.socket) -> Iterator[bytes]:
 
 def _confine(inode: int) -> None:
     """Does nothing to a socket that no process of this replica holds."""
-    for pid in (int(name) for name in os.listdir("/proc") if name.isdecimal()):
-        if ancestors(pid) is None:
+    for pid in procfs.all_pids():
+        if procfs.ancestors(pid) is None:
             continue
         with contextlib.suppress(FileNotFoundError, ProcessLookupError):
             for fd in os.listdir(f"/proc/{pid}/fd"):
-                if _target(pid, fd) == f"socket:[{inode}]":
+                if procfs.read_link(pid, f"fd/{fd}") == f"socket:[{inode}]":
                     return _bind_to_loopback(pid, int(fd), inode)
     return None
-
-
-def _target(pid: int, fd: str) -> str:
-    with contextlib.suppress(OSError):
-        return os.readlink(f"/proc/{pid}/fd/{fd}")
-    return ""
 
 
 def _bind_to_loopback(pid: int, fd: int, inode: int) -> None:

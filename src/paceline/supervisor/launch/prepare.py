@@ -10,29 +10,31 @@ from paceline.protocol.commands.torchrun import TorchrunError
 from paceline.protocol.messages import Exit
 
 from ..context import Context
-from ..spanning import refusal_of
+from ..relay.command import Command
+from ..relay.host import Host
+from ..relay.launcher import Launcher
 from ..tasks import background
-from .interception import escapes, intercept
-from .loopback import confine_servers
-from .program import resolve
+from .interception import intercept, interception_warnings
+from .loopback import keep_servers_on_loopback
+from .program import multi_node_error, resolve
 from .ranks import Ranks
 from .shell import Shell
 from .translation import Translator
 
 _RECHECK_SECONDS = 0.25
 _IMPORTING = "it is importing the script's libraries"
+_REPLACED = "its command starts sshd, so it is not run here: the supervisor takes its place"
 
 
 async def prepare_ranks(context: Context) -> Ranks | Shell | Exit:
     """An Exit says why the replica gives up."""
     setup = context.setup
-    if not setup[
-        "takes_over_torchrun"
-    ]:  # PyTorch's store is given a loopback socket from the start
-        background(confine_servers(context))
+    # PyTorch's store is given a loopback socket from the start.
+    if not setup["takes_over_torchrun"]:
+        background(keep_servers_on_loopback(context))
     try:
-        while obstacle := (program := resolve(setup["main"], setup)).obstacle():
-            context.report(waiting_for=obstacle)
+        while error_text := (program := resolve(setup["main"], setup)).start_error():
+            context.report(waiting_for=error_text)
             await asyncio.sleep(_RECHECK_SECONDS)
         plain = program.torchrun or parse_python(program.command)
         calls_torchrun = always_calls_launcher(program.command)
@@ -43,8 +45,8 @@ async def prepare_ranks(context: Context) -> Ranks | Shell | Exit:
             program = ended
         elif setup["takes_over_torchrun"] and not plain:
             runs_once = calls_torchrun or program.processes == 1
-            for warning in escapes(program, in_python=runs_once):
-                context.output.say_once(warning)
+            for warning in interception_warnings(program, in_python=runs_once):
+                context.output.note_once(warning)
             program = intercept(program, setup, context.interpreter, in_python=runs_once)
             if runs_once:
                 shell = Shell(context, program, calls_torchrun=calls_torchrun)
@@ -53,9 +55,23 @@ async def prepare_ranks(context: Context) -> Ranks | Shell | Exit:
                 return shell
     except TorchrunError as error:
         return Exit(None, 2, time.time(), what="the supervisor", tail=str(error))
-    if why := refusal_of(context, program, setup["main"]["env"]):
+    if why := multi_node_error(context, program, setup["main"]["env"]):
         return Exit(None, 2, time.time(), what=launcher_called(setup["main"]["command"]), tail=why)
     context.report(waiting_for=_IMPORTING, max_restarts=program.max_restarts)
     ranks = Ranks(context, program)
     await ranks.prepare(context.order())
     return ranks
+
+
+async def prepare_relay(context: Context) -> Launcher | Host:
+    setup = context.setup
+    if setup.get("duty") == "host":
+        if context.order()["wiring"]["relay"]["sshd"] and "ssh_key" not in setup:
+            context.output.note_once(_REPLACED)
+            return Host(context, None)
+        if not setup["main"]["command"]:
+            return Host(context, None)
+    command = Command(context)
+    work = (Host if setup.get("duty") == "host" else Launcher)(context, command)
+    await command.wait_until_startable()
+    return work

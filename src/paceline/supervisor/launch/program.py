@@ -8,10 +8,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from paceline.protocol.commands.launchers import LauncherCall, parse_launch
-from paceline.protocol.commands.multi_node import NodeOptions
+from paceline.protocol.commands.multi_node import (
+    NodeOptions,
+    check_nodes,
+    check_started_once,
+    node_options,
+)
 from paceline.protocol.commands.python import parse_python
-from paceline.protocol.commands.torchrun import Torchrun, parse_command
+from paceline.protocol.commands.torchrun import Torchrun, TorchrunError, parse_command
 from paceline.protocol.messages import Container, FrameworkEnv, Setup
+
+from ..context import Context
 
 _REFERENCE = re.compile(r"\$?\$\(\w+\)|\$\{local_rank\}")
 # With the manifest's own variables, so whatever still names one of these was escaped.
@@ -42,7 +49,7 @@ class Program:
         command = self.by_rank[local_rank] if self.by_rank else self.command
         return [_REFERENCE.sub(lambda m: values.get(m[0], m[0]), word) for word in command]
 
-    def obstacle(self) -> str:
+    def start_error(self) -> str:
         """Why it cannot be started at all, if that is so."""
         if not os.path.isdir(self.cwd):
             return f"the working folder {self.cwd} does not exist"
@@ -74,8 +81,8 @@ def resolve(container: Container, setup: Setup) -> Program:
 def _which(name: str, env: dict[str, str], cwd: str) -> str | None:
     if "/" in name:
         return shutil.which(os.path.join(cwd, name))
-    folders = (os.path.join(cwd, folder) for folder in os.get_exec_path(env))
-    return shutil.which(name, path=os.pathsep.join(folders))
+    directories = (os.path.join(cwd, directory) for directory in os.get_exec_path(env))
+    return shutil.which(name, path=os.pathsep.join(directories))
 
 
 def python_of(launcher: str, env: dict[str, str], cwd: str) -> str:
@@ -88,3 +95,21 @@ def python_of(launcher: str, env: dict[str, str], cwd: str) -> str:
         if beside := shutil.which("python", path=os.path.dirname(real)):
             return beside
     return "python3" if not _which("python", env, cwd) and _which("python3", env, cwd) else "python"
+
+
+def multi_node_error(context: Context, program: Program, env: Mapping[str, str]) -> str:
+    """`env` holds the variables of the call that are the user's own."""
+    order = context.order()
+    job = order["wiring"].get("one_machine")
+    nodes = node_options(program.torchrun, env) if program.torchrun else program.nodes
+    if not job or not nodes:
+        return ""
+    # Every round has a first replica, and that replica's refusal ends the round for all.
+    index = int(order["wiring"]["variables"]["PACELINE_INDEX"])
+    own_ranks = (0, index) if order["place"]["group_rank"] == 0 else None
+    try:
+        check_started_once(env)
+        check_nodes(nodes, job, own_ranks)
+    except TorchrunError as error:
+        return str(error)
+    return ""

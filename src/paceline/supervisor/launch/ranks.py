@@ -11,11 +11,10 @@ from paceline.protocol.environment import environment, fill_templates, rank_fact
 from paceline.protocol.messages import Exit, Order
 
 from ..context import Context
-from ..output.capture import Capture
-from ..output.error_tail import Heard
+from ..output.capture import Capture, RedirectedOutput
+from ..output.error_tail import OutputTail
 from ..process.children import Child
 from ..process.group import Group, Round, failed_to_start
-from ..redirected import Redirected
 from ..tasks import unless
 from ..warm.pool import WarmPool
 from ..warm.slot import WarmSlot, why_cold
@@ -67,8 +66,8 @@ class Ranks:
             group.record(failed_to_start(error, None, "the rendezvous"))
             return False
         if may_start:
-            asking = asyncio.ensure_future(may_start())
-            if not await unless(round_.stopped, asking) or not asking.result():
+            pending_request = asyncio.ensure_future(may_start())
+            if not await unless(round_.stopped, pending_request) or not pending_request.result():
                 return False
         # Once for all ranks: the first may have failed by the time that the last one starts.
         for capture in self.shell_output if "stderr" in self.redirects else ():
@@ -129,7 +128,7 @@ class Ranks:
                     sink(stream, data)
                 slot.early_output.clear()
             elif self._context.setup["warm"] and order["round"] > 1:
-                output.say_once(f"ranks start cold: {self._why_cold}")
+                output.note_once(f"ranks start cold: {self._why_cold}")
             try:
                 command, cwd = self._command(order, local, env), self.program.cwd
                 child = child or self._context.children.spawn(command, env, cwd, streams)
@@ -139,9 +138,9 @@ class Ranks:
                 on_stdout = order["wiring"].get("errors_on_stdout")
                 group.add(child, [err, out] if on_stdout else [out, errors], rank)
 
-    def _errors(self, rank: int, own: Capture) -> Heard:
+    def _errors(self, rank: int, own: Capture) -> OutputTail:
         fd = self.redirects.get("stderr")
-        return own if fd is None else Redirected(rank, fd, self.shell_output)
+        return own if fd is None else RedirectedOutput(rank, fd, self.shell_output)
 
     async def _start_store(self, order: Order, control: int, code: str) -> Child | None:
         assert self._python
@@ -159,5 +158,5 @@ class Ranks:
                     command, env, self.program.cwd, streams
                 )
             except OSError as error:
-                output.say_once(f"cannot start the rendezvous store: {error.strerror}")
+                output.note_once(f"cannot start the rendezvous store: {error.strerror}")
                 return None

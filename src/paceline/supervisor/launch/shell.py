@@ -21,12 +21,11 @@ from ..context import Context
 from ..masking.redaction import learn_credentials
 from ..pinning.shell_scripts import ShellScripts
 from ..process.group import Round
-from ..spanning import refusal_of
 from ..tasks import background, unless
 from ..warm.pool import WarmPool
 from ..warm.slot import why_cold
-from .interception import Call, take_calls
-from .program import Program, resolve
+from .interception import Call, accept_calls
+from .program import Program, multi_node_error, resolve
 from .ranks import Ranks
 from .shell_run import ShellRun
 from .translation import Translator
@@ -56,10 +55,10 @@ class Shell:
         self._last: Order | None = None  # of the last round that the shell ran in
         self._restarts = 0  # of the pending call's ranks alone
         self._failed_here = False
-        self._withheld: list[Exit] = []  # of the last call's ranks, if the shell got its failure
+        self._unreported: list[Exit] = []  # of the last call's ranks, if the shell got its failure
         self._report = ShellReport()
-        self._tell()
-        take_calls(context.setup, self._on_call)
+        self._update()
+        accept_calls(context.setup, self._on_call)
 
     async def prepare(self, order: Order) -> None:
         """Warms up for the call that other replicas have made, without running the shell."""
@@ -68,33 +67,33 @@ class Shell:
 
     async def run(self, round_: Round) -> State:
         order, context = round_.order, self._context
-        self._calls_torchrun |= context.taught()["launcher"]
-        if self._goes_on(order):
+        self._calls_torchrun |= context.preloads()["launcher"]
+        if self._continues(order):
             assert self._last
             self._restarts = self._restarts + 1 if order["launch"] == self._last["launch"] else 0
-            self._tell(alive_in=order["round"])
+            self._update(alive_in=order["round"])
         elif not await unless(round_.stopped, self._start(order)):
             return "stopped"
         assert self._run
         self._last, self._failed_here = order, False
         if not self._calls_torchrun:
             round_.running()
-        state = await self._follow(round_, self._run)
+        state = await self._serve_calls(round_, self._run)
         context.report(waiting_for="")
         if state != "stopped":  # other replicas may have a further call to make
-            self._keep(order, order["launch"] + 1)
+            self._keep_for_next_round(order, order["launch"] + 1)
         return state
 
     def close(self) -> None:
         self._pool.close()
 
-    async def leave(self, grace: float) -> None:
+    async def terminate(self, grace: float) -> None:
         """Lets a shell that waits in the stand-in run its traps, as it may to save results."""
         if self._run:
             self._run.stop(grace)
             await self._run.wait()
 
-    def _goes_on(self, order: Order) -> bool:
+    def _continues(self, order: Order) -> bool:
         run, last = self._run, self._last
         if not run or not last or run.ending or order["place"] != last["place"]:
             return False
@@ -109,9 +108,9 @@ class Shell:
         context = self._context
         if self._run:
             context.report(waiting_for="the shell of the last round is running its traps")
-            await self.leave(order["grace"])
+            await self.terminate(order["grace"])
             self._run = None
-        self._tell(alive_in=0)
+        self._update(alive_in=0)
         await self._wait_for_scripts()
         await self._wait_for_peers("ended")
         context.rendezvous.release()
@@ -119,75 +118,75 @@ class Shell:
             launcher = launcher_called(context.setup["main"]["command"])
             context.report(waiting_for=f"its command is on its way to {launcher}")
         elif context.setup["warm"] and order["round"] > 1:
-            context.output.say_once(f"ranks start cold: {why_cold(None, self._program.cwd)}")
-        self._restarts, self._withheld = 0, []
+            context.output.note_once(f"ranks start cold: {why_cold(None, self._program.cwd)}")
+        self._restarts, self._unreported = 0, []
         self._run = ShellRun(context, self._program, order, is_rank=not self._calls_torchrun)
-        self._tell(alive_in=order["round"])
+        self._update(alive_in=order["round"])
 
     async def _wait_for_scripts(self) -> None:
         """Waiting loses nothing, while a failure would spend the job's retries."""
         context, program = self._context, self._program
         with contextlib.suppress(OSError):  # which starting the shell then reports
-            while why := ShellScripts(context.setup, program.command, program.cwd).obstacle():
+            while why := ShellScripts(context.setup, program.command, program.cwd).start_error():
                 context.report(waiting_for=why)
                 await asyncio.sleep(_RECHECK_SECONDS)
 
-    async def _follow(self, round_: Round, run: ShellRun) -> State:
+    async def _serve_calls(self, round_: Round, run: ShellRun) -> State:
         answered = False
         while await unless(round_.stopped, run.call_or_exit()):
-            if run.refusal:
-                round_.record(run.refusal)
+            if run.fatal_error:
+                round_.record(run.fatal_error)
                 return await self._end(round_, run)
             if not run.pending:
-                return await self._conclude(round_, run)
+                return await self._wait_for_exit(round_, run)
             if answered:
                 return "between"
             call, ranks = run.pending
             has_trained = await self._train(round_, call, ranks)
-            if self._withheld and not round_.stopped.done():
-                self._hand_over(run)
+            if self._unreported and not round_.stopped.done():
+                self._return_failure(run)
                 answered = True
                 continue
-            self._report_withheld(round_)
+            self._report_exits(round_)
             if not has_trained and not call.hung_up.done():
                 limit = ranks.program.max_restarts or 0
                 if limit >= 0 and self._restarts >= limit:
                     return await self._end(round_, run)
-                self._keep(round_.order, round_.order["launch"])
+                self._keep_for_next_round(round_.order, round_.order["launch"])
                 return "stopped"
             self._pool.finish()
             run.answer(0)
             answered = True
         round_.include(run)
-        return await self._conclude(round_, run)
+        return await self._wait_for_exit(round_, run)
 
     async def _train(self, round_: Round, call: Call, ranks: Ranks) -> bool:
         """Whether the ranks have succeeded, here and in the other replicas."""
         number, context = round_.order["round"], self._context
 
         async def all_have_called() -> bool:
-            self._tell(called_in=number)
+            self._update(called_in=number)
             return await unless(call.hung_up, self._wait_for_peers("called"))
 
         def on_exit(exit_: Exit) -> None:
             is_failure = exit_.code and not exit_.asked and not exit_.stale
-            if self._withheld or (is_failure and self._is_last_try(round_, ranks)):
+            if self._unreported or (is_failure and self._is_last_try(round_, ranks)):
                 assert ranks.group
-                self._withheld.append(exit_)
+                self._unreported.append(exit_)
                 ranks.group.stop(round_.order["grace"])
             else:
                 round_.record(exit_)
 
-        self._withheld = []
+        self._unreported = []
         context.output.redirects = call.streams
         context.report(max_restarts=ranks.program.max_restarts)
         if not await ranks.run(round_, all_have_called, on_exit):
             exits = ranks.group.exits if ranks.group else []
             self._failed_here = any(each.code and not each.asked for each in exits)
             if call.hung_up.done():
-                self._tell(trained_in=number)
+                self._update(trained_in=number)
             return False
-        self._tell(trained_in=number)
+        self._update(trained_in=number)
         if not self._is_pending("trained"):
             return True
         return await unless(round_.stopped, unless(call.hung_up, self._wait_for_peers("trained")))
@@ -199,18 +198,18 @@ class Shell:
             return False
         return "shells" in order and order["shells"].get("sees_failure", False)
 
-    def _hand_over(self, run: ShellRun) -> None:
-        first = self._withheld[0]
-        self._context.output.say_once(
+    def _return_failure(self, run: ShellRun) -> None:
+        first = self._unreported[0]
+        self._context.output.note_once(
             f"rank {first.rank} failed with code {first.code} in round {self._context.output.round}"
             "; the job has no retry for that, so the call returns this code to the shell"
         )
-        self._tell(failed_calls=self._report.failed_calls + 1)
+        self._update(failed_calls=self._report.failed_calls + 1)
         run.answer(first.code)
 
-    def _report_withheld(self, round_: Round) -> None:
-        while self._withheld:
-            round_.record(self._withheld.pop(0))
+    def _report_exits(self, round_: Round) -> None:
+        while self._unreported:
+            round_.record(self._unreported.pop(0))
 
     async def _end(self, round_: Round, run: ShellRun) -> State:
         """The ranks have gone. The traps get the job's whole grace period, even after a failure."""
@@ -218,18 +217,17 @@ class Shell:
         run.stop(0 if is_forced else round_.order["grace"])
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(run.wait(), _TRAPS_SECONDS)
-            self._tell(alive_in=0)
+            self._update(alive_in=0)
         return "stopped"
 
-    async def _conclude(self, round_: Round, run: ShellRun) -> State:
+    async def _wait_for_exit(self, round_: Round, run: ShellRun) -> State:
         await run.wait()
-        self._tell(alive_in=0)
+        self._update(alive_in=0)
         assert run.exit
         succeeded = run.exit.code == 0 and not run.exit.asked
-        if (
-            self._withheld and not run.exit.asked
-        ):  # whatever the shell says, no call has made up for it
-            self._report_withheld(round_)
+        # Whatever the shell's exit code is, no later call has succeeded.
+        if self._unreported and not run.exit.asked:
+            self._report_exits(round_)
             return "stopped"
         if run.overlapped and succeeded:  # a bare `wait` hides that a call was refused
             round_.record(Exit(None, 2, time.time(), what="the shell", tail=_OVERLAP))
@@ -237,10 +235,10 @@ class Shell:
         round_.record(run.exit)
         return "finished" if succeeded else "stopped"
 
-    def _keep(self, order: Order, launch: int) -> None:
-        self._tell(kept_for=order["round"] + 1, kept_launch=launch)
+    def _keep_for_next_round(self, order: Order, launch: int) -> None:
+        self._update(kept_for=order["round"] + 1, kept_launch=launch)
 
-    def _tell(self, **changes: int) -> None:
+    def _update(self, **changes: int) -> None:
         self._report = replace(self._report, **changes)
         self._context.report(shell=self._report)
 
@@ -257,7 +255,7 @@ class Shell:
                     context.report(waiting_for=why)
                     await context.next_order()
         except TimeoutError:
-            context.output.say_once(f"going on after {limit} s, although {why}")
+            context.output.note_once(f"going on after {limit} s, although {why}")
         context.report(waiting_for="")
 
     def _on_call(self, call: Call) -> None:
@@ -266,7 +264,7 @@ class Shell:
         if run is None:
             return call.answer(2, "the shell that made this call has ended")
         if run.ending:
-            return run.turn_away(call)
+            return run.reject_late_call(call)
         if run.latest and not run.latest.over():
             run.overlapped = True
             return call.answer(2, _OVERLAP)
@@ -274,13 +272,13 @@ class Shell:
             program = resolve(call.container, self._context.setup)
         except TorchrunError as error:
             return call.answer(2, str(error))
-        if obstacle := program.obstacle():
-            return call.answer(127, obstacle)
+        if error_text := program.start_error():
+            return call.answer(127, error_text)
         run.latest = call
-        background(self._take(run, call, program))
+        background(self._accept(run, call, program))
         return None
 
-    async def _take(self, run: ShellRun, call: Call, program: Program) -> None:
+    async def _accept(self, run: ShellRun, call: Call, program: Program) -> None:
         if program.launch:
             work = asyncio.ensure_future(self._translator.translate(program, call.streams))
             if not await unless(call.hung_up, work):
@@ -290,10 +288,10 @@ class Shell:
             program = result
         if run.ending or call.over():
             return None
-        if why := refusal_of(self._context, program, run.own_variables(program.env)):
+        if why := multi_node_error(self._context, program, run.own_variables(program.env)):
             return run.refuse(launcher_called(call.container["command"]), why)
         for note in program.notes:
-            self._context.output.say_once(f"torchrun's {note}")
+            self._context.output.note_once(f"torchrun's {note}")
         self._calls_torchrun = True
         run.take(call, ranks := Ranks(self._context, program, self._pool))
         # As under `timeout 1h torchrun`: the ranks go when their launcher is killed.

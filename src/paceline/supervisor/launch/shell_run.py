@@ -1,7 +1,6 @@
 """One run of a shell, from its top to its exit, with the calls of launchers that it makes."""
 
 import asyncio
-import contextlib
 import os
 import signal
 import stat
@@ -12,9 +11,9 @@ from paceline.protocol.commands.launchers import always_calls_launcher
 from paceline.protocol.environment import environment, rank_facts
 from paceline.protocol.messages import Exit, Order
 
-from .. import callers
 from ..context import Context
 from ..output.capture import Capture
+from ..process import procfs
 from ..process.children import Child
 from ..process.group import Group, failed_to_start
 from ..tasks import background
@@ -30,10 +29,10 @@ _MAX_LATE_CALLS = 8  # more of them, from a shell that was told to end, are a lo
 class _ShellGroup(Group):
     """Gives each process one SIGTERM, because a second would run or interrupt its trap again."""
 
-    told: frozenset[int] = frozenset()
+    signalled: frozenset[int] = frozenset()
 
     def _terminate(self, child: Child) -> None:
-        if child.pid in self.told:
+        if child.pid in self.signalled:
             self._shells.add(child)
         else:
             super()._terminate(child)
@@ -43,7 +42,7 @@ class ShellRun:
     def __init__(self, context: Context, program: Program, order: Order, *, is_rank: bool) -> None:
         """Starts the shell. It `is_rank` unless it is known to call a launcher."""
         self.pending: tuple[Call, Ranks] | None = None
-        self.refusal: Exit | None = None  # why the shell must not go on
+        self.fatal_error: Exit | None = None  # why the shell must not go on
         self.latest: Call | None = None  # which is under way, unless it has been answered
         self.overlapped = self.ending = False
         self.output: list[Capture] = []
@@ -83,7 +82,7 @@ class ShellRun:
         while True:
             if self.pending and self.pending[0].hung_up.done():
                 self.answer(0)
-            if self.pending or self.refusal or self.exit:
+            if self.pending or self.fatal_error or self.exit:
                 return
             self._changed.clear()
             await self._changed.wait()
@@ -109,10 +108,10 @@ class ShellRun:
 
     def refuse(self, launcher: str, why: str) -> None:
         """Fails the round. An exit code alone would be lost on a shell without `set -e`."""
-        self.refusal = Exit(None, 2, time.time(), what=launcher, tail=why)
+        self.fatal_error = Exit(None, 2, time.time(), what=launcher, tail=why)
         self._changed.set()
 
-    def turn_away(self, call: Call) -> None:
+    def reject_late_call(self, call: Call) -> None:
         """For a call that comes after the shell was told to end."""
         call.answer(TERMINATED)
         self._late_calls += 1
@@ -125,13 +124,13 @@ class ShellRun:
         if self.exit:
             return
         call = None if was_ending or not self.latest or self.latest.over() else self.latest
-        waiting = (call and callers.ancestors(call.pid)) or []
+        waiting = (call and procfs.ancestors(call.pid)) or []
         self._group.stop(grace)
         # Before the call returns, or a nested script or a subshell would go on to its next line.
         for pid in waiting:
             if pid != self._pid:
-                self._group.told |= {pid}
-                _terminate(pid)
+                self._group.signalled |= {pid}
+                procfs.send_signal([pid], signal.SIGTERM)
         if call:
             background(self._fail(call, waiting))
 
@@ -140,12 +139,7 @@ class ShellRun:
         output = call.streams.get("stdout")
         if waiting and output is not None and stat.S_ISFIFO(os.fstat(output).st_mode):
             await asyncio.wait([call.hung_up], timeout=_TRAP_SECONDS)
-            survivors = [pid for pid in waiting if callers.parent_of(pid)]
-            if not call.over() and (last := callers.end_of_pipeline(call.pid, survivors)):
-                _terminate(last)
+            survivors = [pid for pid in waiting if procfs.parent_of(pid)]
+            if not call.over() and (last := procfs.end_of_pipeline(call.pid, survivors)):
+                procfs.send_signal([last], signal.SIGTERM)
         call.answer(TERMINATED)
-
-
-def _terminate(pid: int) -> None:
-    with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.kill(pid, signal.SIGTERM)

@@ -16,9 +16,9 @@ from paceline.protocol.environment import environment, rank_facts
 from paceline.protocol.messages import Exit
 
 from ..context import Context
-from ..output.error_tail import last_words
+from ..output.error_tail import error_tail
 from ..paths import TRANSLATE
-from ..process.child_channel import Line
+from ..process.child_channel import ChildChannel
 from ..process.group import failed_to_start, signal_name
 from .program import Program, python_of
 
@@ -27,7 +27,7 @@ _MAX_CONFIG_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
-class _Known:
+class _CachedAnswer:
     """An answer, with all that it depends on. The script's own arguments are not part of that."""
 
     python: Program
@@ -41,7 +41,7 @@ class Translator:
 
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._known: _Known | None = None
+        self._cached: _CachedAnswer | None = None
 
     async def translate(
         self, program: Program, redirects: Mapping[str, int] | None = None
@@ -61,7 +61,7 @@ class Translator:
         interpreter = launch.python or [python_of(command[0], program.env, program.cwd)]
         python = Program([*interpreter], env, program.cwd, 1)
         head = command[: len(command) - len(words)]
-        answer = self._recall(python, command)
+        answer = self._cached_answer(python, command)
         if answer is None:
             request = {
                 "launcher": launch.launcher,
@@ -70,16 +70,16 @@ class Translator:
                 "processes": planned,
                 "replicas": known["group_size"],
             }
-            if isinstance(asked := await _ask(context, python, request, redirects), Exit):
+            if isinstance(asked := await _run_launcher(context, python, request, redirects), Exit):
                 return asked
             answer = asked
             if "declined" not in answer:
                 flags = [*head, *words[: len(words) - answer["own_arguments"]]]
-                self._known = _Known(python, flags, _configs(python, flags), answer)
+                self._cached = _CachedAnswer(python, flags, _configs(python, flags), answer)
         return _program(context, program, answer)
 
-    def _recall(self, python: Program, command: list[str]) -> dict[str, Any] | None:
-        known = self._known
+    def _cached_answer(self, python: Program, command: list[str]) -> dict[str, Any] | None:
+        known = self._cached
         if not known or (known.python, known.words) != (python, command[: len(known.words)]):
             return None
         if known.configs != _configs(python, known.words):
@@ -110,17 +110,17 @@ def _program(context: Context, program: Program, answer: dict[str, Any]) -> Prog
     launch = program.launch
     assert launch
     if why := answer.get("declined"):
-        context.output.say_once(
+        context.output.note_once(
             f"Paceline cannot take over from {launch.launcher}: {why}. It runs as it is, once in "
             "each replica, and resizing is off: keep the role's size fixed"
         )
         return Program(program.command, program.env, program.cwd, 1)
     for note in answer["notes"]:
-        context.output.say_once(f"{launch.launcher}: {note}")
+        context.output.note_once(f"{launch.launcher}: {note}")
     env = dict(answer["env"])
     if _VISIBLE in program.env:
         try:
-            env[_VISIBLE] = among(program.env[_VISIBLE], env.get(_VISIBLE))
+            env[_VISIBLE] = map_devices(program.env[_VISIBLE], env.get(_VISIBLE))
         except ValueError as error:
             return Exit(None, 2, time.time(), what=launch.launcher, tail=str(error))
     # The script's arguments go on as written, because `$(RANK)` is filled in anew for each rank.
@@ -141,7 +141,7 @@ def _program(context: Context, program: Program, answer: dict[str, Any]) -> Prog
     )
 
 
-def among(granted: str, chosen: str | None) -> str:
+def map_devices(granted: str, chosen: str | None) -> str:
     """A launcher numbers the machine's GPUs from 0, but this replica may use only its own."""
     if not granted or chosen is None or chosen == granted:
         return granted
@@ -156,11 +156,11 @@ def among(granted: str, chosen: str | None) -> str:
     )
 
 
-async def _ask(
+async def _run_launcher(
     context: Context, python: Program, request: dict[str, Any], redirects: Mapping[str, int] | None
 ) -> dict[str, Any] | Exit:
     output, what = context.output, request["launcher"]
-    line, theirs = Line.pair()
+    channel, theirs = ChildChannel.pair()
     try:
         with theirs, output.open(output.sink("@launcher")) as (streams, out, err):
             command = [*python.command, TRANSLATE, str(theirs.fileno())]
@@ -169,18 +169,18 @@ async def _ask(
                 command, python.env, python.cwd, streams, [theirs.fileno()]
             )
     except OSError as error:
-        line.close()
+        channel.close()
         return failed_to_start(error, None, what)
     try:
-        line.send(request)
-        return await line.receive()
+        channel.send(request)
+        return await channel.receive()
     except ConnectionError:
         status = await child.ended
     finally:
         child.kill_group()
-        line.close()
+        channel.close()
         out.drain()
         err.drain()
     if status < 0:
         return Exit(None, 128 - status, time.time(), signal_name(-status), what=what)
-    return Exit(None, status, time.time(), what=what, tail=last_words([err]))
+    return Exit(None, status, time.time(), what=what, tail=error_tail([err]))

@@ -49,13 +49,13 @@ class Tail:
 
 
 def learn_secrets(setup: Setup) -> None:
-    told, env = setup.get("secrets", {}), setup["main"]["env"]
+    named, env = setup.get("secrets", {}), setup["main"]["env"]
     for name in [name for name in env if name.startswith(COPY_PREFIX)]:
         _in_variables.add(env.pop(name))
         os.environ.pop(name, None)
-    _in_variables.update(env[name] for name in told.get("variables", ()) if name in env)
-    _paths.update(told.get("paths", ()))
-    add_secrets(os.fsdecode(base64.b64decode(value)) for value in told.get("values", ()))
+    _in_variables.update(env[name] for name in named.get("variables", ()) if name in env)
+    _paths.update(named.get("paths", ()))
+    add_secrets(os.fsdecode(base64.b64decode(value)) for value in named.get("values", ()))
     for container in (setup["main"], *setup["helpers"]):
         learn_credentials(container["env"], container["command"])
 

@@ -3,23 +3,26 @@
 import asyncio
 import contextlib
 import os
+import re
+import stat
 import termios
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from paceline.protocol.messages import Order, Setup
 
-from ..controller_client import Link
-from ..masking.redaction import Tail
+from ..controller_client import ControllerClient
+from ..masking.redaction import MARGIN_BYTES, Tail, masked_data
 from ..platform.base import Log
 from ..process.children import Streams
-from ..progress.tracker import Tracker
+from ..progress.tracker import ProgressTracker
 from .mirror import Mirror
 
 TAIL_BYTES = 32 << 10  # `last_words` picks from these
 _CHUNK_BYTES = 1 << 16
 _DRAIN_CHUNKS = 32  # more than a pipe holds, and an end to reading from a writer that never stops
+_MARKED = re.compile(rb"\[rank(\d+)\]: .*\n")
 
 
 class Capture(Tail):
@@ -28,7 +31,9 @@ class Capture(Tail):
     def __init__(self, terminal: list[int] | None, sink: Callable[[bytes], None]) -> None:
         super().__init__(TAIL_BYTES)
         self._sink = sink
-        self.heard = self.erred = 0.0  # when it last printed anything, and a traceback
+        self.last_output = self.traceback_time = (
+            0.0  # when it last printed anything, and a traceback
+        )
         self._fd, self.writer = _open_terminal(terminal) or os.pipe()
         status = os.fstat(self.writer)
         self.identity = (status.st_dev, status.st_ino)
@@ -49,9 +54,9 @@ class Capture(Tail):
             data = b""
         if data:
             self.append(data)
-            self.heard = time.time()
+            self.last_output = time.time()
             if b"Traceback (most" in data:
-                self.erred = self.heard
+                self.traceback_time = self.last_output
             self._sink(data)
         else:
             asyncio.get_running_loop().remove_reader(self._fd)
@@ -75,17 +80,17 @@ def _open_terminal(size: list[int] | None) -> tuple[int, int] | None:
 
 
 class Output:
-    def __init__(self, log: Log, setup: Setup, link: Link) -> None:
+    def __init__(self, log: Log, setup: Setup, client: ControllerClient) -> None:
         inherited = setup["inherited"]
         self.log = log
-        self.steps = Tracker(link, self.say_once)
-        self.mirror = Mirror(setup["main"]["cwd"], self.say_once)
+        self.steps = ProgressTracker(client, self.note_once)
+        self.mirror = Mirror(setup["main"]["cwd"], self.note_once)
         self.round = 0
-        self.last_heard = time.monotonic()
+        self.last_activity = time.monotonic()
         self.redirects: dict[str, int] = {}
         self._stamps: list[tuple[int, int]] = []  # of those, when last looked at
         self._terminal = inherited.get("terminal")
-        self._said: set[str] = set()
+        self._noted: set[str] = set()
         self._null = os.open(os.devnull, os.O_RDONLY)
         self._input = self._null
         with contextlib.suppress(OSError, KeyError):
@@ -93,13 +98,13 @@ class Output:
             self._input = os.open(inherited["stdin"], os.O_RDONLY | os.O_NONBLOCK)
             os.set_blocking(self._input, True)
 
-    def follow(self, order: Order) -> None:
-        self.steps.follow(order)
+    def on_order(self, order: Order) -> None:
+        self.steps.on_order(order)
         self.mirror.prefix = order.get("mirror", "")
 
-    def told(self, rank: int, round_: int, body: Any) -> None:
-        if self.steps.told(rank, round_, body):
-            self.last_heard = time.monotonic()
+    def on_rank_progress(self, rank: int, round_: int, body: Any) -> None:
+        if self.steps.on_rank_progress(rank, round_, body):
+            self.last_activity = time.monotonic()
 
     def quiet_seconds(self) -> float:
         """How long no rank has told of a step or printed, to us or where a shell sent it."""
@@ -107,19 +112,19 @@ class Output:
         # Only whether they have changed: a file is dated by a clock that may be stepped, or remote.
         stamps = [(each.st_mtime_ns, each.st_size) for each in map(os.fstat, outputs)]
         if stamps != self._stamps:
-            self._stamps, self.last_heard = stamps, time.monotonic()
-        return time.monotonic() - self.last_heard
+            self._stamps, self.last_activity = stamps, time.monotonic()
+        return time.monotonic() - self.last_activity
 
-    def say_once(self, text: str) -> None:
-        if text not in self._said:
-            self._said.add(text)
+    def note_once(self, text: str) -> None:
+        if text not in self._noted:
+            self._noted.add(text)
             self.log.note(self.round, text)
 
     def sink(self, source: str, *, progress: bool = True) -> Callable[[str, bytes], None]:
         def write(stream: str, data: bytes) -> None:
             if progress:
-                self.last_heard = time.monotonic()
-                self.steps.printed(source, stream, data)
+                self.last_activity = time.monotonic()
+                self.steps.on_output(source, stream, data)
             self.log.write(self.round, source, stream, data)
             self.mirror.write(self.round, source, data)
 
@@ -138,3 +143,37 @@ class Output:
         finally:
             os.close(out.writer)
             os.close(err.writer)
+
+
+class RedirectedOutput:
+    def __init__(self, rank: int, fd: int, shell: Sequence[Capture]) -> None:
+        """A file is read back. What goes into a pipe may come out in the `shell`'s own streams."""
+        self.tail = b""
+        self.last_output = self.traceback_time = 0.0
+        self._rank, self._shell = rank, shell
+        self._path, self._start = "", 0
+        with contextlib.suppress(OSError):
+            if stat.S_ISREG((status := os.fstat(fd)).st_mode):
+                self._path, self._start = os.readlink(f"/proc/self/fd/{fd}"), status.st_size
+
+    def drain(self) -> None:
+        text = self._read()
+        marked = list(_MARKED.finditer(text))
+        own = b"".join(line[0] for line in marked if line[1] == b"%d" % self._rank)
+        self.tail, self.last_output = own if marked else text, time.time()
+        self.traceback_time = self.traceback_time or (
+            self.last_output if b"Traceback (most" in own else 0
+        )
+
+    def _read(self) -> bytes:
+        if not self._path:
+            for capture in self._shell:
+                capture.drain()
+            return b"".join(
+                each.tail for each in sorted(self._shell, key=lambda each: each.last_output)
+            )
+        with contextlib.suppress(OSError), open(self._path, "rb") as file:
+            size = 2 * TAIL_BYTES + MARGIN_BYTES
+            file.seek(max(self._start, file.seek(0, os.SEEK_END) - size))
+            return masked_data(file.read(size))[-2 * TAIL_BYTES :]
+        return b""

@@ -21,59 +21,70 @@ _OUTPUT_SECONDS, _ERRORS_SECONDS = 1.0, 10.0
 _EXIT_SECONDS = 60.0  # what was said longer before an exit does not explain it
 
 
-class Heard(Protocol):
+class OutputTail(Protocol):
     """One stream of a process."""
 
     @property
     def tail(self) -> bytes: ...
     @property
-    def heard(self) -> float: ...
+    def last_output(self) -> float: ...
     @property
-    def erred(self) -> float: ...
+    def traceback_time(self) -> float: ...
     def drain(self) -> None: ...
 
 
-def last_words(captures: Sequence[Heard]) -> str:
+def error_tail(captures: Sequence[OutputTail]) -> str:
     """The last of `captures` is where errors go as a rule."""
     captures = _errors_last(captures)
     text = _DEEP_CRASH.sub(r"\1", _NOISE.sub("", _shown(captures[-1].tail)))
     if len(text) > _KEPT:  # or a trainer's many layers would push the user's own frames out
         text = _LIBRARY_CALLS.sub(r"  ...\n\1", text)
-    ends = [found.end() for found in _TRACEBACK.finditer(text)] if erred(captures) else []
+    ends = (
+        [found.end() for found in _TRACEBACK.finditer(text)]
+        if unhandled_error_time(captures)
+        else []
+    )
     if ends and len(text) - ends[-1] > _KEPT // 2:
         error, rest = text[: ends[-1] + _KEPT_AFTER_ERROR], text[-_KEPT_AFTER_ERROR:]
         return f"{error[_KEPT_AFTER_ERROR - _KEPT :]}\n...\n{rest}"
     return text[-_KEPT:]
 
 
-def words_at_exit(captures: Sequence[Heard], code: int) -> str:
+def error_at_exit(captures: Sequence[OutputTail], code: int) -> str:
     """Nothing, if the process had long moved on. Only a traceback's code outlasts a slow exit."""
     *others, errors = _errors_last(captures)
-    since = max([time.time() - _EXIT_SECONDS, *(o.heard - _ERRORS_SECONDS for o in others)])
-    is_old = errors.heard < since and not (code == 1 and errors.erred)
-    return "" if is_old else last_words(captures)
+    since = max([time.time() - _EXIT_SECONDS, *(o.last_output - _ERRORS_SECONDS for o in others)])
+    is_old = errors.last_output < since and not (code == 1 and errors.traceback_time)
+    return "" if is_old else error_tail(captures)
 
 
-def last_printed(captures: Sequence[Heard]) -> str:
+def stdout_tail(captures: Sequence[OutputTail]) -> str:
     """Of the standard output, where a script often says why it is about to exit."""
-    is_recent = captures[1:] and captures[0].heard > time.time() - _EXIT_SECONDS
+    is_recent = captures[1:] and captures[0].last_output > time.time() - _EXIT_SECONDS
     lines = _shown(captures[0].tail[-4 * _MAX_PRINTED :]).rstrip().split("\n") if is_recent else []
     return "\n".join(lines[-3:])[-_MAX_PRINTED:]
 
 
-def erred(captures: Sequence[Heard]) -> float:
+def unhandled_error_time(captures: Sequence[OutputTail]) -> float:
     """When the process printed a traceback that it has not got over; 0 if it has none."""
     *others, errors = _errors_last(captures)
-    if errors.heard > errors.erred + _ERRORS_SECONDS:
+    if errors.last_output > errors.traceback_time + _ERRORS_SECONDS:
         return 0
-    return 0 if any(o.heard > errors.erred + _OUTPUT_SECONDS for o in others) else errors.erred
+    return (
+        0
+        if any(o.last_output > errors.traceback_time + _OUTPUT_SECONDS for o in others)
+        else errors.traceback_time
+    )
 
 
-def _errors_last(captures: Sequence[Heard]) -> Sequence[Heard]:
+def _errors_last(captures: Sequence[OutputTail]) -> Sequence[OutputTail]:
     """After `2>&1`, or through a logger, a traceback comes on the standard output."""
     first, last = captures[0], captures[-1]
-    is_final = first.erred and first.heard <= first.erred + _OUTPUT_SECONDS
-    is_alone = last.erred < first.erred - _ERRORS_SECONDS and last.heard < first.erred
+    is_final = first.traceback_time and first.last_output <= first.traceback_time + _OUTPUT_SECONDS
+    is_alone = (
+        last.traceback_time < first.traceback_time - _ERRORS_SECONDS
+        and last.last_output < first.traceback_time
+    )
     return captures[::-1] if is_final and is_alone else captures
 
 

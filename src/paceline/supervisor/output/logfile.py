@@ -71,14 +71,14 @@ class LogFile:
 
 def _trim_earlier_lives(prefix: str) -> bool:
     """Returns whether anything had to go."""
-    folder, life = os.path.split(prefix)
+    directory, life = os.path.split(prefix)
     replica = life.rpartition(".")[0]
     room, trimmed = FILES_KEPT * FILE_BYTES, False
     with contextlib.suppress(OSError):
-        names = (NAME.fullmatch(n) for n in os.listdir(folder) if n.startswith(f"{replica}."))
+        names = (NAME.fullmatch(n) for n in os.listdir(directory) if n.startswith(f"{replica}."))
         files = [(int(n["incarnation"]), int(n["number"]), n[0]) for n in names if n]
         for count, (*_, name) in enumerate(sorted(files, reverse=True), 1):
-            path = os.path.join(folder, name)
+            path = os.path.join(directory, name)
             # A file ends a little beyond its limit, and a whole life is to fit.
             room -= min(os.path.getsize(path), FILE_BYTES)
             if room < 0 or count > EARLIER_FILES_KEPT:
@@ -87,24 +87,26 @@ def _trim_earlier_lives(prefix: str) -> bool:
     return trimmed
 
 
-def _logs_in(folder: str) -> list[str]:
+def _logs_in(directory: str) -> list[str]:
     try:
-        return [os.path.join(folder, name) for name in os.listdir(folder) if NAME.fullmatch(name)]
+        return [
+            os.path.join(directory, name) for name in os.listdir(directory) if NAME.fullmatch(name)
+        ]
     except OSError:
         return []
 
 
-def bytes_in(folder: str) -> int:
+def bytes_in(directory: str) -> int:
     total = 0
-    for path in _logs_in(folder):
+    for path in _logs_in(directory):
         with contextlib.suppress(OSError):
             total += os.path.getsize(path)
     return total
 
 
-def discard(folder: str, why: str) -> None:
+def discard(directory: str, why: str) -> None:
     """Leaves one line in place of all of a finished job's logs."""
-    paths = sorted(_logs_in(folder))
+    paths = sorted(_logs_in(directory))
     for path in paths:
         with contextlib.suppress(OSError):
             os.unlink(path)

@@ -50,14 +50,14 @@ class Mirror:
         broken: dict[str, float] = {}  # the folder, and when to try it again
         while entry := self._queue.get():
             path, data = entry
-            folder = os.path.dirname(path)
+            directory = os.path.dirname(path)
             try:
-                if time.monotonic() >= broken.get(folder, 0):
+                if time.monotonic() >= broken.get(directory, 0):
                     _append(files, path, data)
             except OSError as error:
-                broken = {folder: time.monotonic() + _RETRY_SECONDS}
+                broken = {directory: time.monotonic() + _RETRY_SECONDS}
                 _close(files)
-                text = f"cannot write to logFolder {folder}: {error.strerror}; training goes on"
+                text = f"cannot write to logFolder {directory}: {error.strerror}; training goes on"
                 self._loop.call_soon_threadsafe(self._warn, text)
             self._taken += len(data) + _ENTRY_BYTES
             # NFS shows other machines what has been written only once the file is closed.

@@ -11,32 +11,24 @@ from paceline.protocol.environment import startup_dir
 from paceline.protocol.messages import ADDRESS_VARIABLE, Order, rank_socket
 
 from ..context import Context
-from ..controller_client import Link
-from ..inside.startup.pinned_commands import NEW, is_python, reach, shell_script, statements
+from ..controller_client import ControllerClient
+from ..files.replica_files import exec_next_on_path, write_shell_script
+from ..inside.startup.pinned_commands import NEW, is_python, shell_script, statements, write_targets
 from ..inside.startup.pinned_journal import Journal
 from ..inside.startup.pinned_snapshot import CURRENT, Damaged, Snapshot, is_file, read
 from ..paths import BOOT, STARTUP_FILES, SUPERVISOR_DIR
-from ..rank_server import Desk
+from ..rank_server import RankServer
 from .search_paths import changed_files, used_files
 from .shared_code import SharedCode
-from .shell_scripts import ShellScripts, code_folder
-from .snapshot import point
-
-_STAND_IN = """#!/bin/sh
-set -f; IFS=:
-for folder in $PATH; do
-  real=$folder/${0##*/}
-  [ -f "$real" ] && [ -x "$real" ] && ! [ "$real" -ef "$0" ] && SET exec "$real" "$@"
-done
-echo "${0##*/}: not found" >&2; exit 127
-"""
+from .shell_scripts import ShellScripts, code_dir
+from .snapshot import replace_symlink
 
 
-class Code:
-    def __init__(self, context: Context, link: Link, desk: Desk) -> None:
-        self._context, self._link = context, link
-        self._folder = startup_dir(context.setup)
-        self._code = code_folder(context.setup)
+class CodePinning:
+    def __init__(self, context: Context, client: ControllerClient, rank_server: RankServer) -> None:
+        self._context, self._client = context, client
+        self._directory = startup_dir(context.setup)
+        self._code = code_dir(context.setup)
         self._shared: SharedCode | None = None
         self._is_installed = False
 
@@ -46,47 +38,45 @@ class Code:
             self._install()
             self._is_installed = True
         with contextlib.suppress(OSError):
-            point(f"{self._folder}/round", f"{order['round']}-{order.get('turn', 0)}")
+            replace_symlink(f"{self._directory}/round", f"{order['round']}-{order.get('turn', 0)}")
         if self._shared:
-            await self._shared.follow(order)
+            await self._shared.on_order(order)
 
     def _install(self) -> None:
         """The files are copied, so that the job keeps them if Paceline is upgraded or removed."""
         setup = self._context.setup
-        shutil.rmtree(self._folder, ignore_errors=True)
-        os.makedirs(self._folder)
+        shutil.rmtree(self._directory, ignore_errors=True)
+        os.makedirs(self._directory)
         for name in os.listdir(STARTUP_FILES):
             if name.endswith(".py") and name != "__init__.py":
-                shutil.copy2(os.path.join(STARTUP_FILES, name), self._folder)
+                shutil.copy2(os.path.join(STARTUP_FILES, name), self._directory)
         with contextlib.suppress(OSError):  # which only saves each replica the compiling
-            os.mkdir(cache := f"{self._folder}/__pycache__")
+            os.mkdir(cache := f"{self._directory}/__pycache__")
             for name in os.listdir(f"{STARTUP_FILES}/__pycache__"):
                 if name.startswith("pinned_"):
                     shutil.copy(f"{STARTUP_FILES}/__pycache__/{name}", cache)
-        os.symlink(self._code, f"{self._folder}/code")
-        os.symlink(rank_socket(setup["launcher_socket"]), f"{self._folder}/desk")
+        os.symlink(self._code, f"{self._directory}/code")
+        os.symlink(rank_socket(setup["launcher_socket"]), f"{self._directory}/desk")
         for helper in setup["helpers"]:
             theirs = helper["env"].get("PYTHONPATH")
-            helper["env"]["PYTHONPATH"] = ":".join(filter(None, [self._folder, theirs]))
-        self._stand_in_for_python()
+            helper["env"]["PYTHONPATH"] = ":".join(filter(None, [self._directory, theirs]))
+        self._install_python_shim()
         self._context.children.before_spawn = self._before_spawn
         if "code" not in setup and ADDRESS_VARIABLE in os.environ:
-            self._shared = SharedCode(self._context, self._link, self._code)
+            self._shared = SharedCode(self._context, self._client, self._code)
 
-    def _stand_in_for_python(self) -> None:
+    def _install_python_shim(self) -> None:
         """A shell that sets PYTHONPATH would drop our folder, so its `python` puts it back."""
         main = self._context.setup["main"]
         lines = statements(ShellScripts(self._context.setup, main["command"], main["cwd"]).text)
         if parse_python(main["command"] or [""]) or not any("PYTHONPATH" in s for s in lines):
             return
         names = {word for line in lines for word in line if is_python(word) and "/" not in word}
-        os.mkdir(programs := f"{self._folder}/bin")
-        ours = shlex.quote(self._folder)
+        programs = f"{self._directory}/bin"
+        ours = shlex.quote(self._directory)
         setting = f"PYTHONPATH={ours}${{PYTHONPATH:+:${{PYTHONPATH#{ours}:}}}}"
         for name in names:
-            with open(f"{programs}/{name}", "w") as script:
-                script.write(_STAND_IN.replace("SET", setting))
-                os.fchmod(script.fileno(), 0o700)
+            write_shell_script(f"{programs}/{name}", exec_next_on_path(setting))
             # Activating an environment puts the real one first on PATH; a function still wins.
             if name.isidentifier():
                 main["env"][f"BASH_FUNC_{name}%%"] = f'() {{ {setting} command {name} "$@"; }}'
@@ -106,7 +96,7 @@ class Code:
             (scripts.text, scripts.command()) if scripts else (" ".join(command), command)
         )
         for path in scripts.changed if scripts else ():
-            self._context.output.say_once(
+            self._context.output.note_once(
                 f"{path} has changed on disk; the job runs the script that it was submitted with. "
                 "`paceline restart` takes the new script"
             )
@@ -114,9 +104,11 @@ class Code:
             self._refuse_if_changed(command[0], text, why)
 
         if not python:
-            is_unseen = why or self._folder not in env.get("PYTHONPATH", "")
+            is_unseen = why or self._directory not in env.get("PYTHONPATH", "")
             with contextlib.suppress(OSError):
-                Journal(current).add("began", self._folder, *reach(text), *[NEW] * bool(is_unseen))
+                Journal(current).add(
+                    "began", self._directory, *write_targets(text), *[NEW] * bool(is_unseen)
+                )
         return submitted
 
     def _refuse_if_changed(self, program: str, text: str, why: str) -> None:

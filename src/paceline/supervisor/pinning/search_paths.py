@@ -15,7 +15,7 @@ from ..inside.startup.pinned_commands import (
     text_of,
 )
 from ..inside.startup.pinned_snapshot import Snapshot, read, read_object
-from .snapshot import Places, name_of
+from .snapshot import SearchPaths, name_of
 
 _MARKS_OF_PROJECT = (".git", "pyproject.toml", "setup.py")
 _MAX_WORDS = 2000
@@ -25,7 +25,7 @@ _NAMES_MODULES = re.compile(r"from\s+\S+\s+import\s+\([^)]*|(?:from|import)\s.*|
 _VARIABLE = re.compile(r"\$(\w+)|\$\{(\w+)\}")
 
 
-def places_of(command: Sequence[str], env: Mapping[str, str], cwd: str) -> Places:
+def search_paths_of(command: Sequence[str], env: Mapping[str, str], cwd: str) -> SearchPaths:
     known = {**env, "PWD": cwd}
     text = _VARIABLE.sub(lambda m: known.get(m[1] or m[2], m[0]), text_of(list(command), cwd))
     text = re.sub(r"(?<![\w/])~/", lambda _: known.get("HOME", "~") + "/", text)
@@ -35,7 +35,7 @@ def places_of(command: Sequence[str], env: Mapping[str, str], cwd: str) -> Place
     for line in lines:
         for at, word in enumerate(line[:-1]):
             if word in ("cd", "pushd"):
-                bases += _folders(os.path.join(base, line[at + 1]) for base in bases)
+                bases += _directories(os.path.join(base, line[at + 1]) for base in bases)
                 del bases[_MAX_BASES:]
     paths = [os.path.join(base, word) for base in bases for word in words if "\0" not in word]
     files = [path for path in dict.fromkeys(paths) if _is_source(path)]
@@ -46,7 +46,7 @@ def places_of(command: Sequence[str], env: Mapping[str, str], cwd: str) -> Place
         *(os.path.dirname(os.path.realpath(file)) for file in files),
         *bases,
         *(os.path.join(base, entry) for base in bases for entry in searched if entry),
-        *(folder for file in files for folder in _added_to_path(file, cwd)),
+        *(directory for file in files for directory in _added_to_path(file, cwd)),
         *(each for name in {*programs, "python"} for each in _editable(name, env, cwd)),
     ]
     projects = filter(None, (_project_of(root) for root in roots[: len(files) + 1]))
@@ -56,10 +56,10 @@ def places_of(command: Sequence[str], env: Mapping[str, str], cwd: str) -> Place
     files += [root for root in roots if _is_source(root)]
     # A script under an `etc` belongs to an installation, like conda's, and follows its upgrades.
     files += [path for path in scripts_of(list(command), cwd, shell_script) if "/etc/" not in path]
-    return Places(tuple(files), _folders([*roots, *scripts]), _folders(projects))
+    return SearchPaths(tuple(files), _directories([*roots, *scripts]), _directories(projects))
 
 
-def _folders(paths: Iterator[str] | list[str]) -> tuple[str, ...]:
+def _directories(paths: Iterator[str] | list[str]) -> tuple[str, ...]:
     return tuple(path for path in dict.fromkeys(paths) if os.path.isdir(path))
 
 
@@ -91,12 +91,12 @@ def _added_to_path(script: str, cwd: str) -> Iterator[str]:
         yield f"{here}/.."
 
 
-def _project_of(folder: str) -> str:
-    folder = os.path.realpath(folder)
-    while folder != "/":
-        if any(os.path.exists(os.path.join(folder, mark)) for mark in _MARKS_OF_PROJECT):
-            return folder
-        folder = os.path.dirname(folder)
+def _project_of(directory: str) -> str:
+    directory = os.path.realpath(directory)
+    while directory != "/":
+        if any(os.path.exists(os.path.join(directory, mark)) for mark in _MARKS_OF_PROJECT):
+            return directory
+        directory = os.path.dirname(directory)
     return ""
 
 

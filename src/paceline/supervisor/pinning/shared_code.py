@@ -15,11 +15,11 @@ from typing import Any
 from paceline.protocol.messages import MAX_MESSAGE_BYTES, Order, encode, rank_socket
 
 from ..context import Context
-from ..controller_client import Link
+from ..controller_client import ControllerClient
 from ..inside.startup.pinned_commands import text_of
-from ..inside.startup.pinned_snapshot import FOLDER, Snapshot, read, read_object
-from .search_paths import changed_files, places_of, used_files
-from .snapshot import Objects, Taken, attach, generation, make_current, take
+from ..inside.startup.pinned_snapshot import DIRECTORY, Snapshot, read, read_object
+from .search_paths import changed_files, search_paths_of, used_files
+from .snapshot import ObjectStore, SnapshotRef, attach, generation, make_current, take
 
 _MAX_PACK_BYTES = 3 << 20
 _MAX_SOURCE_BYTES = 8 << 20
@@ -43,13 +43,13 @@ def volumes_in(mountinfo: str) -> tuple[str, ...]:
 
 
 class SharedCode:
-    def __init__(self, context: Context, link: Link, folder: str) -> None:
-        self._context, self._link, self._folder = context, link, folder
-        self._objects = Objects(f"{folder}/objects")
+    def __init__(self, context: Context, client: ControllerClient, directory: str) -> None:
+        self._context, self._client, self._directory = context, client, directory
+        self._objects = ObjectStore(f"{directory}/objects")
         self._volumes = volumes_in(os.fsdecode(read("/proc/self/mountinfo")))
         self._token: str | None = None
 
-    async def follow(self, order: Order) -> None:
+    async def on_order(self, order: Order) -> None:
         """Returns once the snapshot that the order names is in place."""
         while self._volumes and (token := order.get("code")) != self._token and token is not None:
             try:
@@ -62,8 +62,10 @@ class SharedCode:
 
     async def _obtain(self, token: str, order: Order) -> bool:
         main = self._context.setup["main"]
-        places = await asyncio.to_thread(places_of, main["command"], main["env"], main["cwd"])
-        paths = (*places.files, *places.roots, *places.folders)
+        search_paths = await asyncio.to_thread(
+            search_paths_of, main["command"], main["env"], main["cwd"]
+        )
+        paths = (*search_paths.files, *search_paths.roots, *search_paths.directories)
         if not any(self._is_on_volume(f"{os.path.realpath(path)}/") for path in paths):
             self._token = token
             return True
@@ -76,13 +78,13 @@ class SharedCode:
                 )
                 return False
             offer = await asyncio.to_thread(self._take, token)
-            self._link.publish("code", offer)
+            self._client.publish("code", offer)
             # Another replica may have been quicker.
             if "pack" not in (answer := await self._ask({"token": token})):
                 return False
         await asyncio.to_thread(self._unpack, token, answer["pack"])
         if took or order["place"]["group_rank"] < _KEEPERS:
-            self._link.publish("code", answer)
+            self._client.publish("code", answer)
         self._context.report(waiting_for="")
         self._token = token
         return True
@@ -92,22 +94,22 @@ class SharedCode:
 
     def _take(self, token: str) -> dict[str, Any]:
         main, limit = self._context.setup["main"], _MAX_SOURCE_BYTES
-        places = places_of(main["command"], main["env"], main["cwd"])
+        search_paths = search_paths_of(main["command"], main["env"], main["cwd"])
         while True:
-            taken = take(places, self._objects, max_bytes=limit, wanted=self._is_on_volume)
+            taken = take(search_paths, self._objects, max_bytes=limit, wanted=self._is_on_volume)
             if len(pack := self._pack(taken)) <= _MAX_PACK_BYTES:
                 break
             limit //= 2
-        attach(draft := f"{self._folder}/draft", taken, self._objects)
+        attach(draft := f"{self._directory}/draft", taken, self._objects)
         used = used_files(Snapshot(draft), text_of(main["command"], main["cwd"]))
         return {"token": token, "pack": pack, "used": dict([*used.items()][:_MAX_USED_FILES])}
 
-    def _pack(self, taken: Taken) -> str:
-        entries = [FOLDER + taken.root]
+    def _pack(self, taken: SnapshotRef) -> str:
+        entries = [DIRECTORY + taken.root]
         for entry in entries:
             entries += self._objects.inside(entry)
-        names = dict.fromkeys(entry.removeprefix(FOLDER) for entry in entries)
-        objects = [read_object(self._objects.folder, name).decode("latin-1") for name in names]
+        names = dict.fromkeys(entry.removeprefix(DIRECTORY) for entry in entries)
+        objects = [read_object(self._objects.directory, name).decode("latin-1") for name in names]
         body = json.dumps({"root": taken.root, "time": taken.time, "objects": objects})
         return base64.b64encode(zlib.compress(body.encode())).decode()
 
@@ -115,9 +117,9 @@ class SharedCode:
         body = json.loads(zlib.decompress(base64.b64decode(pack)))
         for content in body["objects"]:
             self._objects.add(content.encode("latin-1"))
-        name, taken = generation(token), Taken(body["root"], body["time"])
-        attach(f"{self._folder}/{name}", taken, self._objects, volumes=self._volumes)
-        make_current(self._folder, name)
+        name, taken = generation(token), SnapshotRef(body["root"], body["time"])
+        attach(f"{self._directory}/{name}", taken, self._objects, volumes=self._volumes)
+        make_current(self._directory, name)
 
     async def _ask(self, body: dict[str, str]) -> dict[str, Any]:
         """As a rank would, so that the question waits while the operator is away."""

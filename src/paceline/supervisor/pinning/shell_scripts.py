@@ -9,7 +9,12 @@ from collections.abc import Sequence
 from paceline.protocol.commands.torchrun import shell_line
 from paceline.protocol.messages import Setup
 
-from ..inside.startup.pinned_commands import reach, scripts_of, shell_script, without_comments
+from ..inside.startup.pinned_commands import (
+    scripts_of,
+    shell_script,
+    without_comments,
+    write_targets,
+)
 from ..inside.startup.pinned_journal import Journal
 from ..inside.startup.pinned_snapshot import CURRENT, Damaged, Snapshot, is_file, read_object, write
 
@@ -18,7 +23,7 @@ _SHELLS = ("sh", "bash", "dash", "ash")
 _OWN_NAME = re.compile(r"(?<=\$\{)BASH_SOURCE(?:\[0\]|(?![\w\[]))|(?<=\$)BASH_SOURCE\b")
 
 
-def code_folder(setup: Setup) -> str:
+def code_dir(setup: Setup) -> str:
     return setup.get("code") or f"{setup['scratch']}/code"
 
 
@@ -28,7 +33,7 @@ class ShellScripts:
     def __init__(self, setup: Setup, command: Sequence[str], cwd: str) -> None:
         """Raises OSError if the job's copy is damaged."""
         self._command, self._cwd = list(command), cwd
-        self._current, self._scratch = f"{code_folder(setup)}/{CURRENT}", setup["scratch"]
+        self._current, self._scratch = f"{code_dir(setup)}/{CURRENT}", setup["scratch"]
         self.changed: dict[str, str] = {}  # the submitted text, by the real path
         try:
             self._snapshot = Snapshot(self._current) if os.path.exists(self._current) else None
@@ -36,11 +41,11 @@ class ShellScripts:
         except Damaged as damage:
             raise OSError(0, str(damage), command[0]) from None
         self.text = "\n".join([" ".join(command), *map(without_comments, texts)])
-        written = reach(self.text) if self.changed else set()
+        written = write_targets(self.text) if self.changed else set()
         for path in [path for path in self.changed if os.path.basename(path) in written]:
             del self.changed[path]  # the command makes it anew, as another job of a sweep has
 
-    def obstacle(self) -> str:
+    def start_error(self) -> str:
         """Why the command cannot run as it was submitted, if that is so."""
         own = self._own_script()
         for path in self.changed:
@@ -54,7 +59,7 @@ class ShellScripts:
 
     def command(self) -> list[str]:
         """One that runs the submitted script under its own name. Raises OSError."""
-        if why := self.obstacle():
+        if why := self.start_error():
             raise OSError(0, why, self._command[0])
         if not (own := self._own_script()):
             return self._command

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from ..inside.startup import pinned_snapshot as stored
-from ..inside.startup.pinned_snapshot import FOLDER, LINK, PARTIAL, UNKNOWN
+from ..inside.startup.pinned_snapshot import DIRECTORY, LINK, PARTIAL, UNKNOWN
 from ..paths import PACKAGE_DIR
 
 OURS = os.path.realpath(PACKAGE_DIR)
@@ -31,10 +31,10 @@ _IMPORTABLE, _NEAR_CODE, _OTHER = range(3)
 
 
 @dataclass(frozen=True)
-class Places:
+class SearchPaths:
     files: tuple[str, ...]
     roots: tuple[str, ...]  # folders that are on a search path
-    folders: tuple[str, ...]  # others that may hold code
+    directories: tuple[str, ...]  # others that may hold code
 
 
 @dataclass
@@ -50,9 +50,9 @@ class _Budget:
 
 
 @dataclass
-class _Folder:
+class _Directory:
     entries: dict[str, str] = field(default_factory=lambda: {PARTIAL: UNKNOWN})
-    folders: dict[str, "_Folder"] = field(default_factory=dict)
+    directories: dict[str, "_Directory"] = field(default_factory=dict)
     is_listed: bool = False
 
 
@@ -60,17 +60,17 @@ def name_of(data: bytes) -> str:
     return f"{hashlib.sha256(data).hexdigest()[:40]}-{len(data)}"
 
 
-class Objects:
+class ObjectStore:
     """A folder of files that are named by their content."""
 
-    def __init__(self, folder: str) -> None:
-        self.folder = folder
+    def __init__(self, directory: str) -> None:
+        self.directory = directory
         self._known: dict[tuple[int, ...], str] = {}
 
     def add(self, data: bytes) -> str:
         name = name_of(data)
         if not self._has(name):
-            stored.write(f"{self.folder}/{name}", data)
+            stored.write(f"{self.directory}/{name}", data)
         return name
 
     def add_file(self, path: str) -> str:
@@ -94,48 +94,55 @@ class Objects:
 
     def inside(self, entry: str) -> list[str]:
         """The entries of a folder that are objects themselves."""
-        if not entry.startswith(FOLDER):
+        if not entry.startswith(DIRECTORY):
             return []
-        tree = stored.decode(stored.read_object(self.folder, entry[1:]))
-        return [each for each in tree.values() if each.startswith(FOLDER) or stored.is_file(each)]
+        tree = stored.decode(stored.read_object(self.directory, entry[1:]))
+        return [
+            each for each in tree.values() if each.startswith(DIRECTORY) or stored.is_file(each)
+        ]
 
     def _has(self, name: str) -> bool:
         with contextlib.suppress(FileNotFoundError):
-            return str(os.path.getsize(f"{self.folder}/{name}")) == name.rpartition("-")[2]
+            return str(os.path.getsize(f"{self.directory}/{name}")) == name.rpartition("-")[2]
         return False
 
 
 @dataclass(frozen=True)
-class Taken:
+class SnapshotRef:
     root: str
     time: float
 
 
 def take(
-    places: Places,
-    objects: Objects,
+    search_paths: SearchPaths,
+    objects: ObjectStore,
     *,
     max_bytes: int = 256 << 20,
     wanted: Callable[[str], bool] = lambda _: True,
-) -> Taken:
+) -> SnapshotRef:
     """Raises OSError."""
     began = time.time()
-    return Taken(_Search(objects, max_bytes, wanted).run(places), began)
+    return SnapshotRef(_Search(objects, max_bytes, wanted).run(search_paths), began)
 
 
 def attach(
-    folder: str, taken: Taken, objects: Objects, *, exempt: str = "", volumes: Iterable[str] = ()
+    directory: str,
+    taken: SnapshotRef,
+    objects: ObjectStore,
+    *,
+    exempt: str = "",
+    volumes: Iterable[str] = (),
 ) -> None:
     """Makes the folder in which one job's processes find the snapshot, and keep their notes."""
     header = {
         "version": stored.VERSION,
-        "objects": objects.folder,
+        "objects": objects.directory,
         "root": taken.root,
         "time": repr(taken.time),
         "exempt": os.pathsep.join([f"{OURS}/", exempt]),
         "volumes": os.pathsep.join(volumes),
     }
-    stored.write(f"{folder}/{stored.HEADER}", stored.encode(header))
+    stored.write(f"{directory}/{stored.HEADER}", stored.encode(header))
 
 
 def generation(token: str) -> str:
@@ -144,10 +151,10 @@ def generation(token: str) -> str:
 
 
 def make_current(code: str, name: str) -> None:
-    point(f"{code}/{stored.CURRENT}", name)
+    replace_symlink(f"{code}/{stored.CURRENT}", name)
 
 
-def point(link: str, target: str) -> None:
+def replace_symlink(link: str, target: str) -> None:
     draft = f"{link}.new"
     with contextlib.suppress(FileNotFoundError):
         os.unlink(draft)
@@ -156,30 +163,33 @@ def point(link: str, target: str) -> None:
 
 
 class _Search:
-    def __init__(self, objects: Objects, max_bytes: int, wanted: Callable[[str], bool]) -> None:
+    def __init__(self, objects: ObjectStore, max_bytes: int, wanted: Callable[[str], bool]) -> None:
         self._objects, self._wanted = objects, wanted
-        self._top = _Folder()
+        self._top = _Directory()
         self._queue: list[tuple[int, int, int, str]] = []
         self._order = itertools.count()
         self._budget = _Budget(200_000, 30_000, max_bytes, time.monotonic() + 20)
 
-    def run(self, places: Places) -> str:
-        for path in places.files:
+    def run(self, search_paths: SearchPaths) -> str:
+        for path in search_paths.files:
             self._add_file(self._resolve(path))
-        for kind, folders in ((_IMPORTABLE, places.roots), (_NEAR_CODE, places.folders)):
-            for folder in folders:
-                self._push(kind, 0, self._resolve(folder))
-        self._work_off(_IMPORTABLE)
+        for kind, directories in (
+            (_IMPORTABLE, search_paths.roots),
+            (_NEAR_CODE, search_paths.directories),
+        ):
+            for directory in directories:
+                self._push(kind, 0, self._resolve(directory))
+        self._drain_queue(_IMPORTABLE)
         size = min(self._budget.size, 32 << 20)
         self._budget = _Budget(20_000, 2_000, size, time.monotonic() + 2)
-        self._work_off(_OTHER)
+        self._drain_queue(_OTHER)
         entry = self._store(self._top)
-        return entry[1:] if entry.startswith(FOLDER) else self._store_tree(self._top.entries)
+        return entry[1:] if entry.startswith(DIRECTORY) else self._store_tree(self._top.entries)
 
-    def _work_off(self, last_kind: int) -> None:
+    def _drain_queue(self, last_kind: int) -> None:
         while self._queue and self._queue[0][0] <= last_kind and not self._budget.is_spent:
             kind, depth, _, path = heapq.heappop(self._queue)
-            if not self._folder(path).is_listed:
+            if not self._directory(path).is_listed:
                 self._list(path, kind, depth)
 
     def _push(self, kind: int, depth: int, path: str) -> None:
@@ -190,11 +200,11 @@ class _Search:
         is_system = path.startswith((f"{OURS}/", "/proc/", "/sys/", "/dev/"))
         return not (is_system or stored.is_library(path)) and self._wanted(path)
 
-    def _folder(self, path: str) -> _Folder:
-        folder = self._top
+    def _directory(self, path: str) -> _Directory:
+        directory = self._top
         for name in filter(None, path.split("/")):
-            folder = folder.folders.setdefault(name, _Folder())
-        return folder
+            directory = directory.directories.setdefault(name, _Directory())
+        return directory
 
     def _resolve(self, path: str, links: int = 0) -> str:
         """The real path. Notes the links on the way, which may point elsewhere later."""
@@ -204,7 +214,7 @@ class _Search:
             if links < 40 and os.path.islink(step):
                 target = os.readlink(step)
                 if self._is_users(step):
-                    self._folder(real).entries[name] = LINK + target
+                    self._directory(real).entries[name] = LINK + target
                 step = self._resolve(os.path.join(f"{real}/", target), links := links + 8)
             real = step
         return real
@@ -213,15 +223,15 @@ class _Search:
         parent, name = os.path.split(path)
         if not self._is_users(path) or not os.path.isfile(path):
             return
-        if name not in (entries := self._folder(parent).entries):
+        if name not in (entries := self._directory(parent).entries):
             entry = UNKNOWN if self._budget.is_spent else self._objects.add_file(path)
             entries[name] = entry
             self._budget.files -= 1
             self._budget.size -= int(entry.rpartition("-")[2]) if entry != UNKNOWN else 0
 
     def _list(self, path: str, kind: int, depth: int) -> None:
-        folder = self._folder(path)
-        folder.is_listed = True
+        directory = self._directory(path)
+        directory.is_listed = True
         try:
             entries, is_whole = self._entries(path, is_root=kind == _IMPORTABLE)
         except (FileNotFoundError, NotADirectoryError, PermissionError):
@@ -231,20 +241,20 @@ class _Search:
         has_code = any(each.name.endswith(".py") for each in entries)
         for each in sorted(entries, key=lambda each: each.name):
             inner = f"{path}/{each.name}"
-            if each.name == "__pycache__" or not (each.name.endswith(".py") or _is_folder(each)):
+            if each.name == "__pycache__" or not (each.name.endswith(".py") or _is_dir(each)):
                 continue
-            if each.name in _SKIPPED or (_is_folder(each) and stored.is_hidden(each.name)):
-                folder.entries.setdefault(each.name, UNKNOWN)
-            elif not _is_folder(each):
+            if each.name in _SKIPPED or (_is_dir(each) and stored.is_hidden(each.name)):
+                directory.entries.setdefault(each.name, UNKNOWN)
+            elif not _is_dir(each):
                 self._add_file(self._resolve(inner) if each.is_symlink() else inner)
             else:
                 is_package = kind == _IMPORTABLE and os.path.exists(f"{inner}/__init__.py")
                 rank = _IMPORTABLE if is_package else _NEAR_CODE if has_code else _OTHER
                 real = self._resolve(inner) if each.is_symlink() else inner
-                self._folder(real)
+                self._directory(real)
                 self._push(rank, depth + 1, real)
         if is_whole:
-            del folder.entries[PARTIAL]
+            del directory.entries[PARTIAL]
 
     def _entries(self, path: str, *, is_root: bool) -> tuple[list[os.DirEntry[str]], bool]:
         found: list[os.DirEntry[str]] = []
@@ -258,25 +268,25 @@ class _Search:
                 found.append(each)
         return found, True
 
-    def _store(self, folder: _Folder) -> str:
+    def _store(self, directory: _Directory) -> str:
         """Leaves out folders without code, so that a new folder of results changes no object."""
-        inner = {name: self._store(each) for name, each in folder.folders.items()}
-        default = UNKNOWN if PARTIAL in folder.entries else stored.ABSENT
+        inner = {name: self._store(each) for name, each in directory.directories.items()}
+        default = UNKNOWN if PARTIAL in directory.entries else stored.ABSENT
         entries = {name: entry for name, entry in inner.items() if entry != default}
-        entries |= folder.entries
-        return FOLDER + self._store_tree(entries) if entries.keys() - {PARTIAL} else default
+        entries |= directory.entries
+        return DIRECTORY + self._store_tree(entries) if entries.keys() - {PARTIAL} else default
 
     def _store_tree(self, entries: dict[str, str]) -> str:
         return self._objects.add(stored.encode(entries))
 
 
-def _is_folder(entry: os.DirEntry[str]) -> bool:
+def _is_dir(entry: os.DirEntry[str]) -> bool:
     with contextlib.suppress(OSError):
         return entry.is_dir()
     return False
 
 
-def merged(places: Iterable[Places]) -> Places:
-    parts = zip(*((each.files, each.roots, each.folders) for each in places), strict=True)
-    files, roots, folders = (tuple(dict.fromkeys(itertools.chain(*part))) for part in parts)
-    return Places(files, roots, folders)
+def merged(search_paths: Iterable[SearchPaths]) -> SearchPaths:
+    parts = zip(*((each.files, each.roots, each.directories) for each in search_paths), strict=True)
+    files, roots, directories = (tuple(dict.fromkeys(itertools.chain(*part))) for part in parts)
+    return SearchPaths(files, roots, directories)

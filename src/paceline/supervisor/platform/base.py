@@ -1,78 +1,73 @@
-"""All that depends on where the supervisor lives. This is the case of a local process."""
+"""Defines what a supervisor needs from the place where it runs."""
 
 import asyncio
-import contextlib
-import json
-import os
-import sys
-from dataclasses import asdict
+from dataclasses import dataclass
 from typing import Any, Protocol
 
-from paceline.protocol.messages import MAX_MESSAGE_BYTES, Hello, Identity, Report, Setup
+from paceline.protocol.messages import Hello, Report, Setup
 
-from ..output.logfile import LogFile
 
-Connection = tuple[asyncio.StreamReader, asyncio.StreamWriter]
+@dataclass
+class Connection:
+    reader: asyncio.StreamReader
+    writer: asyncio.StreamWriter
+    hello: Hello  # the first message to send
+
+
+class Connector(Protocol):
+    """Opens connections to the controller."""
+
+    read_timeout: float | None  # after this much silence, the supervisor connects again
+
+    async def connect(self) -> Connection:
+        """Makes one attempt. Raises OSError."""
+
+    def on_message(self) -> None:
+        """Notes that the controller has answered."""
+        return
+
+    def on_error(self, error: Exception) -> float:
+        """Notes a failed or broken connection. Returns the seconds to wait before the next."""
 
 
 class Log(Protocol):
+    """Stores a replica's output. `source` is a rank, or `@` and a name."""
+
     def write(self, round_: int, source: str, stream: str, data: bytes) -> None: ...
     def note(self, round_: int, text: str) -> None: ...
 
 
-class Habitat:
-    address = "127.0.0.1"
-    # How long the controller may be silent before the connection is made anew.
-    patience: float | None = None
+class Platform(Protocol):
+    """Holds everything that differs between a local process and a pod."""
 
-    def __init__(self, identity: Identity) -> None:
-        self._identity = identity
-        self.interpreter = [sys.executable, "-I", "-S"]
+    address: str  # at which peers reach this replica
+    interpreter: list[str]  # the command that runs the supervisor's own Python
+    connector: Connector
 
-    async def connect(self) -> tuple[Connection, Hello]:
-        path = self._identity["address"]
-        connection = await asyncio.open_unix_connection(path, limit=MAX_MESSAGE_BYTES)
-        return connection, self._identity["hello"]
+    def open_log(self, setup: Setup) -> Log: ...
 
-    def reached(self) -> None:
-        """The controller has answered."""
+    def save_result(self, setup: Setup, report: Report) -> None:
+        """Stores the last report for a controller that is down until after the supervisor exits."""
 
-    def refused(self, why: str) -> None:
-        """The controller has answered that we must go."""
+    def finish(self, report: Report, signal_number: int) -> int:
+        """Flushes the log, and returns the supervisor's exit code."""
 
-    def lost(self, error: Exception) -> float:
-        """Returns how long to wait before connecting again."""
-        return 0.1
+    def complete(self, setup: Setup) -> Setup:
+        """Adds the parts of the setup that the controller does not send."""
+        return setup
 
-    def news(self, *, first: bool = False, last: bool = False) -> dict[str, Any]:
-        """What a heartbeat carries. `first` and `last` are those of a connection."""
+    def heartbeat(self, *, first: bool = False, last: bool = False) -> dict[str, Any]:
+        """Returns the next heartbeat message, which may be a connection's first or last."""
         return {}
 
     def first_witnesses(self) -> dict[str, Any]:
-        """The addresses that a lease's guard can ask without being told of any."""
+        """Returns the addresses that the lease's guard can probe before the operator names any."""
         return {}
 
     def note(self, text: str) -> None:
-        """Says something about the link, in the replica's log."""
-
-    def complete(self, setup: Setup) -> Setup:
-        return setup
-
-    def open_log(self, setup: Setup) -> Log:
-        return LogFile(setup["log_prefix"])
+        """Logs a change of the connection or the lease, on a platform that has a lease."""
+        return
 
     def out_of_memory_kills(self) -> int:
-        """A count that rises with each, where the replica has a memory limit of its own."""
-        return 0
-
-    def keep_result(self, setup: Setup, report: Report) -> None:
-        """For a controller that is away until after we have gone."""
-        path = setup["result_file"]
-        with contextlib.suppress(OSError):
-            with open(path + ".new", "w") as file:
-                json.dump(asdict(report), file)
-            os.replace(path + ".new", path)
-
-    def farewell(self, report: Report, signal_number: int) -> int:
-        """Returns our exit code. 0 tells the controller that we have left no process behind."""
+        """Counts the kills by the kernel, where the replica has a memory limit of its own."""
         return 0

@@ -9,13 +9,13 @@ from typing import Any
 from paceline.protocol.messages import MAX_MESSAGE_BYTES, encode
 
 
-class Line:
+class ChildChannel:
     def __init__(self, connection: socket.socket) -> None:
         self._socket = connection
         self._buffer = b""
 
     @classmethod
-    def pair(cls) -> tuple["Line", socket.socket]:
+    def pair(cls) -> tuple["ChildChannel", socket.socket]:
         ours, theirs = socket.socketpair()
         return cls(ours), theirs
 

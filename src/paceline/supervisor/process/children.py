@@ -6,12 +6,17 @@ import ctypes
 import errno
 import fcntl
 import os
+import resource
 import signal
 import subprocess
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
+
+from paceline.protocol.messages import Inherited
+
+from . import procfs
 
 _PR_SET_CHILD_SUBREAPER = 36
 
@@ -34,7 +39,7 @@ class Child:
     """The leader of a process group. `ended` gets its exit code, or minus its signal."""
 
     pid: int
-    lifeline: int
+    kill_pipe: int
     ended: asyncio.Future[int] = field(default_factory=asyncio.Future)
     popen: subprocess.Popen[bytes] | None = None
 
@@ -42,27 +47,21 @@ class Child:
         if not self.ended.done():
             os.kill(self.pid, number)
 
-    def program(self) -> str:
-        """The name of the file that it is running now, where the system tells."""
-        with contextlib.suppress(OSError):
-            return os.path.basename(os.readlink(f"/proc/{self.pid}/exe"))
-        return ""
-
     def kill_group(self) -> None:
-        if self.lifeline >= 0:
+        if self.kill_pipe >= 0:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self.pid, signal.SIGKILL)
             self.signal(signal.SIGKILL)
-            os.close(self.lifeline)
-            self.lifeline = -1
+            os.close(self.kill_pipe)
+            self.kill_pipe = -1
 
 
-def _arm(lifeline: int, group: int) -> None:
+def _kill_on_close(kill_pipe: int, group: int) -> None:
     """Has the kernel kill `group` when our end of this pipe closes, as it does if we are killed."""
     if sys.platform == "linux":
-        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -group)
-        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
-        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+        fcntl.fcntl(kill_pipe, fcntl.F_SETOWN, -group)
+        fcntl.fcntl(kill_pipe, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(kill_pipe, fcntl.F_SETFL, os.O_ASYNC)
 
 
 class Children:
@@ -70,7 +69,7 @@ class Children:
         self.out_of_memory_kills = out_of_memory_kills
         self.adopts_orphans = become_subreaper()
         self.ranks: dict[int, int] = {}  # of those that are one, by process id
-        self.refusal = ""  # why nothing may be started any more
+        self.fatal_error = ""  # why nothing may be started any more
         # It returns the command to run, and may raise OSError.
         self.before_spawn: Callable[[Sequence[str], Mapping[str, str], str], Sequence[str]] = (
             lambda command, *_: command
@@ -88,8 +87,8 @@ class Children:
         keep: Sequence[int] = (),
     ) -> Child:
         """Raises OSError if the command cannot be started."""
-        if self.refusal:
-            raise OSError(errno.ECANCELED, self.refusal, command[0])
+        if self.fatal_error:
+            raise OSError(errno.ECANCELED, self.fatal_error, command[0])
         command = self.before_spawn(command, env, cwd)
         theirs, ours = os.pipe()
         try:
@@ -103,7 +102,7 @@ class Children:
                 pass_fds=[theirs, *keep],
                 process_group=0,
             )
-            _arm(theirs, popen.pid)
+            _kill_on_close(theirs, popen.pid)
         except BaseException:
             os.close(ours)
             raise
@@ -116,14 +115,14 @@ class Children:
         """Takes on an orphan of a warm parent. It must be sent the returned descriptor."""
         os.setpgid(pid, pid)
         theirs, ours = os.pipe()
-        _arm(theirs, pid)
+        _kill_on_close(theirs, pid)
         child = self._living[pid] = Child(pid, ours)
         return child, theirs
 
-    def heirs(self, leader: Child) -> list[Child]:
+    def adopt_orphans(self, leader: Child) -> list[Child]:
         """Takes on the orphans that are left in a process group."""
         found = []
-        for pid in _own_children() if self.adopts_orphans else ():
+        for pid in procfs.own_children() if self.adopts_orphans else ():
             with contextlib.suppress(ProcessLookupError):
                 if pid not in self._living and os.getpgid(pid) == leader.pid:
                     found.append(self._living.setdefault(pid, Child(pid, -1)))
@@ -132,19 +131,17 @@ class Children:
     def strays(self) -> set[int]:
         """Our children outside the process group of any that we started and that still lives."""
         found = set()
-        for pid in _own_children() if self.adopts_orphans else ():
+        for pid in procfs.own_children() if self.adopts_orphans else ():
             with contextlib.suppress(ProcessLookupError):
                 if pid not in self._living and os.getpgid(pid) not in self._living:
                     found.add(pid)
         return found
 
-    async def kill_strays(self, spared: frozenset[int] = frozenset()) -> None:
+    async def kill_strays(self, ignored: frozenset[int] = frozenset()) -> None:
         """Returns once they are really gone. Each death may hand us further orphans."""
-        while doomed := self.strays() - spared:
+        while strays := self.strays() - ignored:
             self._reaped.clear()
-            for pid in doomed:
-                with contextlib.suppress(ProcessLookupError, PermissionError):
-                    os.kill(pid, signal.SIGKILL)
+            procfs.send_signal(strays, signal.SIGKILL)
             await self._reaped.wait()
 
     async def kill_all(self) -> None:
@@ -168,14 +165,31 @@ class Children:
         self._reaped.set()
 
 
-def _own_children() -> list[int]:
-    me = os.getpid()
-    with contextlib.suppress(FileNotFoundError), open(f"/proc/{me}/task/{me}/children") as listing:
-        return [int(pid) for pid in listing.read().split()]
-    # Not every kernel has that file.
-    found = []
-    for name in filter(str.isdigit, os.listdir("/proc")):
-        with contextlib.suppress(OSError), open(f"/proc/{name}/stat", "rb") as stat:
-            if stat.read().rpartition(b")")[2].split()[1:2] == [b"%d" % me]:
-                found.append(int(name))
-    return found
+def apply_inherited(inherited: Inherited) -> None:
+    """Takes on the submitter's settings, as far as we may, for all that we start."""
+    os.umask(inherited.get("umask", 0o022))
+    if "cpus" in inherited and hasattr(os, "sched_setaffinity"):
+        with contextlib.suppress(OSError):
+            os.sched_setaffinity(0, inherited["cpus"])
+    with contextlib.suppress(OSError, KeyError):
+        os.setpriority(os.PRIO_PROCESS, 0, inherited["nice"])
+    for name, soft in inherited.get("limits", {}).items():
+        with contextlib.suppress(OSError, ValueError, AttributeError):
+            limit = getattr(resource, name)
+            hard = resource.getrlimit(limit)[1]
+            resource.setrlimit(limit, (hard if _exceeds(soft, hard) else soft, hard))
+
+
+def unattainable_settings(inherited: Inherited) -> list[str]:
+    """The submitter's settings that no child of this process can have."""
+    found = [
+        name
+        for name, soft in inherited.get("limits", {}).items()
+        if _exceeds(soft, resource.getrlimit(getattr(resource, name))[1])
+    ]
+    nice = os.getpriority(os.PRIO_PROCESS, 0)
+    return found + ["niceness"] * (inherited.get("nice", nice) < nice and os.geteuid() != 0)
+
+
+def _exceeds(soft: int, hard: int) -> bool:
+    return hard != resource.RLIM_INFINITY and (soft == resource.RLIM_INFINITY or soft > hard)

@@ -12,16 +12,15 @@ from ..hangs import stacks
 _SIGNALS = {"KILL": signal.SIGKILL, "STOP": signal.SIGSTOP, "CONT": signal.SIGCONT}
 
 
-class Faults:
+class FaultInjector:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._done = ""
 
-    def follow(self, order: Order) -> None:
+    def on_order(self, order: Order) -> None:
         if (fault := order.get("fault")) and fault["id"] != self._done:
-            self._done, relay = fault["id"], order["wiring"].get("relay")
-            names = relay.get("rank_names", []) if relay else []
-            for rank in stacks.find_ranks(self._context.children.ranks, names)[:1]:
+            self._done = fault["id"]
+            for rank in stacks.find_ranks(self._context)[:1]:
                 with contextlib.suppress(OSError, KeyError):
                     os.kill(rank.pid, _SIGNALS[fault["signal"]])
                     note = f"the drill sends SIG{fault['signal']} to rank {rank.rank}"

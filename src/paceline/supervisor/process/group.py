@@ -9,8 +9,15 @@ from typing import Protocol
 from paceline.protocol.commands.torchrun import SHELLS
 from paceline.protocol.messages import Exit, Order
 
-from ..output.error_tail import Heard, erred, last_printed, last_words, words_at_exit
+from ..output.error_tail import (
+    OutputTail,
+    error_at_exit,
+    error_tail,
+    stdout_tail,
+    unhandled_error_time,
+)
 from ..tasks import background
+from . import procfs
 from .children import Child, Children
 
 _DRAIN_SECONDS = 0.25
@@ -36,12 +43,14 @@ class Group:
         self.stale: set[int | None] = set()
         self._children = children
         self._on_exit = on_exit
-        self._members: dict[Child, Sequence[Heard]] = {}
-        self._said: dict[Child, tuple[float, str]] = {}  # errors from before we asked for a stop
+        self._members: dict[Child, Sequence[OutputTail]] = {}
+        self._earlier_errors: dict[
+            Child, tuple[float, str]
+        ] = {}  # errors from before we asked for a stop
         self._shells: set[Child] = set()  # that have been told to stop
-        self._heirs: list[Child] = []
+        self._orphans: list[Child] = []
         self._watchers: list[asyncio.Task[None]] = []
-        self._spared = frozenset(children.strays())  # left by something that came before us
+        self._earlier_strays = frozenset(children.strays())  # left by something that came before us
         self._earlier_kills = children.out_of_memory_kills()
         self._sent: set[int] = set()
         self._deadline: asyncio.TimerHandle | None = None
@@ -51,7 +60,7 @@ class Group:
         return all(exit_.code == 0 and not exit_.asked for exit_ in self.exits)
 
     def add(
-        self, child: Child, captures: Sequence[Heard], rank: int | None, what: str = ""
+        self, child: Child, captures: Sequence[OutputTail], rank: int | None, what: str = ""
     ) -> None:
         """The last of `captures` is where the process would have said why it failed."""
         self._members[child] = captures
@@ -71,8 +80,8 @@ class Group:
             for child, captures in self._members.items():
                 self._terminate(child)
                 captures[-1].drain()
-                if not child.ended.done() and (when := erred(captures)):
-                    self._said[child] = when, last_words(captures)
+                if not child.ended.done() and (when := unhandled_error_time(captures)):
+                    self._earlier_errors[child] = when, error_tail(captures)
         loop = asyncio.get_running_loop()
         if self._deadline is None or loop.time() + grace < self._deadline.when():
             self._deadline = loop.call_later(grace, self._kill)
@@ -84,43 +93,42 @@ class Group:
     async def wait(self) -> None:
         """Until every member has ended and nothing that they started is left."""
         await self.ended()
-        await self._children.kill_strays(self._spared)
+        await self._children.kill_strays(self._earlier_strays)
 
     def _terminate(self, child: Child) -> None:
-        if child.program() in (*SHELLS, "busybox"):
+        if not child.ended.done() and procfs.is_shell(child.pid):
             self._shells.add(child)
         child.signal(signal.SIGTERM)
 
-    async def _pass_on(self, leader: Child, ended: Child) -> None:
+    async def _forward_stop(self, leader: Child, ended: Child) -> None:
         """A shell dies of SIGTERM at once and tells nobody, but the trainer is what it ran."""
         if ended in self._shells:
-            heirs = self._children.heirs(leader)
-            self._heirs += heirs
+            orphans = self._children.adopt_orphans(leader)
+            self._orphans += orphans
             # In `python train.py | tee log`, tee must live to take the trainer's last words.
-            trainers = [
-                h for h in heirs if h.program().startswith("python") or h.program() in SHELLS
-            ]
-            for heir in trainers or heirs:
-                self._terminate(heir)
-            for heir in trainers or heirs:
-                await heir.ended
-                await self._pass_on(leader, heir)
-            if heirs:
-                await asyncio.wait([heir.ended for heir in heirs], timeout=_DRAIN_SECONDS)
+            programs = {orphan: procfs.program_of(orphan.pid) for orphan in orphans}
+            trainers = [h for h, p in programs.items() if p.startswith("python") or p in SHELLS]
+            for orphan in trainers or orphans:
+                self._terminate(orphan)
+            for orphan in trainers or orphans:
+                await orphan.ended
+                await self._forward_stop(leader, orphan)
+            if orphans:
+                await asyncio.wait([orphan.ended for orphan in orphans], timeout=_DRAIN_SECONDS)
 
     def _kill(self) -> None:
         self._sent.add(signal.SIGKILL)
         for child in self._members:
             child.kill_group()
-        for heir in self._heirs:
-            heir.signal(signal.SIGKILL)
+        for orphan in self._orphans:
+            orphan.signal(signal.SIGKILL)
 
     async def _watch(
-        self, child: Child, captures: Sequence[Heard], rank: int | None, what: str
+        self, child: Child, captures: Sequence[OutputTail], rank: int | None, what: str
     ) -> None:
         status = await child.ended
         self._children.ranks.pop(child.pid, None)
-        await self._pass_on(child, child)
+        await self._forward_stop(child, child)
         child.kill_group()
         for capture in captures:
             capture.drain()
@@ -128,9 +136,9 @@ class Group:
         asked = bool(self._sent) and (status >= 0 or -status in self._sent)
         # A shell tells of the signal that ended its command by its own code.
         killed = status in (-signal.SIGKILL, 128 + signal.SIGKILL) and not asked
-        when, tail = self._said.get(child, (0.0, "")) if asked else (0.0, "")
+        when, tail = self._earlier_errors.get(child, (0.0, "")) if asked else (0.0, "")
         if status and not asked:
-            when, tail = erred(captures), words_at_exit(captures, status)
+            when, tail = unhandled_error_time(captures), error_at_exit(captures, status)
         self.record(
             Exit(
                 rank=rank,
@@ -142,7 +150,7 @@ class Group:
                 what=what,
                 tail=tail,
                 erred=when,
-                printed=last_printed(captures) if status > 0 and not asked else "",
+                printed=stdout_tail(captures) if status > 0 and not asked else "",
                 out_of_memory=killed and self._children.out_of_memory_kills() > self._earlier_kills,
             )
         )
@@ -176,3 +184,30 @@ class Round:
             self.stopped.set_result(None)
         for group in self._groups:
             group.stop(self._grace)
+
+
+class GracePeriod:
+    def __init__(self) -> None:
+        self.over: asyncio.Future[None] = asyncio.Future()
+        self._grace = float("inf")
+        self._started = False
+        self._timer: asyncio.TimerHandle | None = None
+
+    def stop(self, grace: float) -> None:
+        """As `Group.stop`, so that a round can shorten it."""
+        self._grace = min(grace, self._grace)
+        if self._started:
+            self._run_out_in(grace)
+
+    def start(self, usual: float) -> None:
+        self._started = True
+        self._run_out_in(min(usual, self._grace))
+
+    def _run_out_in(self, seconds: float) -> None:
+        loop = asyncio.get_running_loop()
+        if self._timer is None or loop.time() + seconds < self._timer.when():
+            self._timer = loop.call_later(seconds, self._end)
+
+    def _end(self) -> None:
+        if not self.over.done():
+            self.over.set_result(None)

@@ -13,36 +13,36 @@ from .group import failed_to_start
 _TAIL_CHARACTERS = 1000
 
 
-class Errands:
+class HookRunner:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._latest = ""
         self._task: asyncio.Task[None] | None = None
 
-    def follow(self, order: Order) -> None:
+    def on_order(self, order: Order) -> None:
         """One that is withdrawn is ended. It runs again if it comes back with no outcome yet."""
-        errand = order.get("errand")
-        if errand and errand["id"] == self._latest:
+        hook = order.get("errand")
+        if hook and hook["id"] == self._latest:
             return
         if self._task and self._task.cancel():
             self._latest = ""
-        if errand:
-            self._latest, self._task = errand["id"], background(self._run(errand, order))
+        if hook:
+            self._latest, self._task = hook["id"], background(self._run(hook, order))
 
-    async def _run(self, errand: Hook, order: Order) -> None:
+    async def _run(self, hook: Hook, order: Order) -> None:
         context, setup = self._context, self._context.setup
-        env = replica_environment(setup, order) | errand["env"]
-        command, output = ["/bin/sh", "-c", errand["line"]], context.output
-        learn_credentials(errand["env"], command)
+        env = replica_environment(setup, order) | hook["env"]
+        command, output = ["/bin/sh", "-c", hook["line"]], context.output
+        learn_credentials(hook["env"], command)
         with output.open(output.sink("@script", progress=False)) as (streams, out, err):
             try:
                 child = context.children.spawn(command, env, setup["main"]["cwd"], streams)
             except OSError as error:
                 failure = failed_to_start(error, None)
-                context.report(errand=HookResult(errand["id"], failure.code, tail=failure.tail))
+                context.report(errand=HookResult(hook["id"], failure.code, tail=failure.tail))
                 return
         try:
-            _, late = await asyncio.wait([child.ended], timeout=errand["timeout"])
+            _, late = await asyncio.wait([child.ended], timeout=hook["timeout"])
         finally:
             child.kill_group()
         status = await asyncio.shield(child.ended)
@@ -50,4 +50,4 @@ class Errands:
         err.drain()
         tail = (err.tail or out.tail).decode(errors="replace")[-_TAIL_CHARACTERS:]
         code = status if status >= 0 else 128 - status
-        context.report(errand=HookResult(errand["id"], code, bool(late), tail))
+        context.report(errand=HookResult(hook["id"], code, bool(late), tail))

@@ -1,39 +1,106 @@
-"""What /proc tells of the processes below a supervisor. Without it, nothing is found."""
+"""Reads facts about processes from Linux's /proc. On other systems it finds no processes."""
 
 import contextlib
+import glob
 import os
-import signal
 from collections import defaultdict
-from collections.abc import Collection, Iterator
-from typing import NamedTuple
+from collections.abc import Collection, Iterable, Iterator
 
 from paceline.protocol.commands.torchrun import SHELLS
 
-_NAME_CHARACTERS = 15  # all that the kernel keeps
-_LISTENING = "0A"
-_SSH_PORTS = (22, 2222)
+_NAME_CHARACTERS = 15  # the kernel keeps no more of a process's name
 
 
-class _Listener(NamedTuple):
-    port: int
-    uid: int
+def read(pid: int, name: str) -> str:
+    """Returns the text of /proc/PID/NAME, or "" if the file cannot be read."""
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/{name}", "rb") as file:
+        return file.read().decode(errors="replace")
+    return ""
 
 
-def family() -> dict[int, list[tuple[int, str]]]:
-    """The id and name of each living process, by its parent."""
-    found = defaultdict(list)
-    for pid in filter(str.isdigit, os.listdir("/proc") if os.path.isdir("/proc") else ()):
-        with contextlib.suppress(OSError, ValueError), open(f"/proc/{pid}/stat", "rb") as stat:
-            head, _, rest = stat.read().decode(errors="replace").rpartition(")")
-            state, parent = rest.split()[:2]
-            if state != "Z":
-                found[int(parent)].append((int(pid), head.partition("(")[2]))
-    return found
+def read_link(pid: int, name: str) -> str:
+    with contextlib.suppress(OSError):
+        return os.readlink(f"/proc/{pid}/{name}")
+    return ""
+
+
+def all_pids() -> list[int]:
+    with contextlib.suppress(FileNotFoundError):
+        return [int(name) for name in os.listdir("/proc") if name.isdecimal()]
+    return []
+
+
+def stat(pid: int) -> list[str]:
+    """Returns the fields that follow the process's name: its state, its parent, and so on."""
+    return read(pid, "stat").rpartition(")")[2].split()
+
+
+def command_of(pid: int) -> list[str]:
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/cmdline", "rb") as file:
+        return os.fsdecode(file.read()).split("\0")
+    return []
+
+
+def program_of(pid: int) -> str:
+    return os.path.basename(read_link(pid, "exe"))
+
+
+def is_shell(pid: int) -> bool:
+    return program_of(pid) in (*SHELLS, "busybox")
+
+
+def is_python(pid: int) -> bool:
+    return (program_of(pid) or read(pid, "comm")).startswith("python")
+
+
+def parent_of(pid: int) -> int:
+    """Returns 0 for a process that has ended."""
+    fields = stat(pid)
+    return int(fields[1]) if fields[1:] and fields[0] != "Z" else 0
+
+
+def ancestors(pid: int) -> list[int] | None:
+    """Lists the processes between this process and `pid`, or returns None if `pid` is not below."""
+    found: list[int] = []
+    while (pid := parent_of(pid)) > 0:
+        if pid == os.getpid():
+            return found
+        found.insert(0, pid)
+    return None
+
+
+def own_children() -> list[int]:
+    """Lists the children of this process, including children that have not been reaped."""
+    me = os.getpid()
+    if os.path.exists(f"/proc/{me}/task/{me}/children"):  # not every kernel has this file
+        return [int(pid) for pid in read(me, f"task/{me}/children").split()]
+    return [pid for pid in all_pids() if stat(pid)[1:2] == [str(me)]]
+
+
+def children_of(pid: int) -> list[int]:
+    if listings := glob.glob("task/*/children", root_dir=f"/proc/{pid}"):
+        return [int(child) for name in listings for child in read(pid, name).split()]
+    return [child for child, _ in _by_parent().get(pid, ())]
+
+
+def descendants(root: int = 0) -> dict[int, str]:
+    """Maps each process below `root`, or below this process, to its name. Parents come first."""
+    children = _by_parent()
+    found = list(children.get(root or os.getpid(), ()))
+    for pid, _ in found:
+        found.extend(children.get(pid, ()))
+    return dict(found)
+
+
+def running(programs: Collection[str]) -> list[int]:
+    """Lists the descendants of this process that run one of the programs."""
+    names = {name[:_NAME_CHARACTERS] for name in programs}
+    return [pid for pid, name in descendants().items() if name in names]
 
 
 def ranks_below(daemons: Collection[str]) -> set[int]:
-    """What our launcher's daemons have started, looking through shells."""
-    below, names = family(), {name[:_NAME_CHARACTERS] for name in daemons}
+    """Finds the processes that a launcher's daemons have started, directly or through shells."""
+    below, names = _by_parent(), {name[:_NAME_CHARACTERS] for name in daemons}
 
     def search(parent: int, *, found_daemon: bool) -> Iterator[int]:
         for pid, name in below.get(parent, ()):
@@ -45,78 +112,35 @@ def ranks_below(daemons: Collection[str]) -> set[int]:
     return set(search(os.getpid(), found_daemon=False))
 
 
-def is_shell(pid: int) -> bool:
-    with contextlib.suppress(OSError):
-        return os.path.basename(os.readlink(f"/proc/{pid}/exe")) in (*SHELLS, "busybox")
-    return False
+def end_of_pipeline(pid: int, shells: Collection[int]) -> int:
+    """Finds `b` in `torchrun | a | b`. The shell takes the exit code of that process."""
+    readers = {_pipe(child, 0): child for child in all_pids() if parent_of(child) in shells}
+    # After `exec > >(tee log)`, that pipe is no part of a pipeline, and the traps print to it.
+    for shared in ("", *(_pipe(shell, 1) for shell in shells)):
+        readers.pop(shared, None)
+    last = 0
+    while reader := readers.pop(_pipe(last or pid, 1), 0):
+        last = reader
+    return last
 
 
-def descendants() -> list[tuple[int, str]]:
-    below = family()
-    found = list(below.get(os.getpid(), ()))
-    for pid, _ in found:
-        found.extend(below.get(pid, ()))
-    return found
-
-
-def running(programs: Collection[str]) -> list[int]:
-    """Those of our descendants that run one of these."""
-    names = {name[:_NAME_CHARACTERS] for name in programs}
-    return [pid for pid, name in descendants() if name in names]
-
-
-def terminate(pids: Collection[int]) -> None:
+def send_signal(pids: Iterable[int], number: int) -> None:
+    """Skips a process that has ended, or that belongs to another user."""
     for pid in pids:
         with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.kill(pid, signal.SIGTERM)
+            os.kill(pid, number)
 
 
-def command_of(pid: int) -> list[str]:
-    with contextlib.suppress(OSError), open(f"/proc/{pid}/cmdline", "rb") as file:
-        return os.fsdecode(file.read()).split("\0")
-    return []
+def _pipe(pid: int, fd: int) -> str:
+    target = read_link(pid, f"fd/{fd}")
+    return target if target.startswith("pipe:") else ""
 
 
-def sshd_port(own_port: int) -> int:
-    """On which an sshd below us listens; 0 if none does."""
-    listeners, is_hidden = _listeners(), False
-    for pid in running(["sshd"]):
-        held = _held_by(pid)
-        is_hidden |= held is None
-        for link in held or ():
-            if link in listeners:
-                return listeners[link].port
-    if not is_hidden:
-        return 0
-    # A file capability, which lets it bind port 22 without root, hides its descriptors even from
-    # its own user. So it has that user's listener which nobody else is seen to have.
-    taken = {link for each in family().values() for pid, _ in each for link in _held_by(pid) or ()}
-    ports = {
-        port for link, (port, uid) in listeners.items() if uid == os.getuid() and link not in taken
-    }
-    return min(ports - {own_port}, key=lambda port: (port not in _SSH_PORTS, port), default=0)
-
-
-def _held_by(pid: int) -> list[str] | None:
-    """What its descriptors refer to; None if we may not know."""
-    links = []
-    try:
-        for fd in os.listdir(f"/proc/{pid}/fd"):
-            with contextlib.suppress(FileNotFoundError):
-                links.append(os.readlink(f"/proc/{pid}/fd/{fd}"))
-    except PermissionError:
-        return None
-    except OSError:
-        return []
-    return links
-
-
-def _listeners() -> dict[str, _Listener]:
-    found = {}
-    for table in ("/proc/net/tcp", "/proc/net/tcp6"):
-        with contextlib.suppress(OSError), open(table) as lines:
-            for fields in map(str.split, lines):
-                if fields[3] == _LISTENING:
-                    port = int(fields[1].rpartition(":")[2], 16)
-                    found[f"socket:[{fields[9]}]"] = _Listener(port, int(fields[7]))
+def _by_parent() -> dict[int, list[tuple[int, str]]]:
+    found = defaultdict(list)
+    for pid in all_pids():
+        head, _, rest = read(pid, "stat").rpartition(")")
+        fields = rest.split()
+        if fields[1:] and fields[0] != "Z":
+            found[int(fields[1])].append((pid, head.partition("(")[2]))
     return found

@@ -27,14 +27,13 @@ from paceline.protocol.progress import (
     StepCount,
 )
 
-from ..controller_client import Link
+from ..controller_client import ControllerClient
 from ..masking.redaction import masked_progress
 from . import parser
-from .counter import Counter
-from .parser import first_not_finite
+from .parser import StepCounter, first_not_finite
 
 _READ_SECONDS, _SEND_SECONDS = 0.1, 1.0
-_REST = 30  # after each reading, so many times as long as it took
+_PAUSE_FACTOR = 30  # after each reading, so many times as long as it took
 _PATTERN_SECONDS = 0.2  # of CPU time, for one reading of one rank
 _QUEUE_BYTES = 64 << 10
 _LINE_BYTES = 1 << 10
@@ -48,21 +47,21 @@ _WORTH_READING = re.compile(
 _LEAST_SAMPLES, _MOST_SAMPLES, _SAMPLE_SECONDS = 16, 120, 0.25
 
 
-def _whole(value: Any) -> int | None:
+def _as_step(value: Any) -> int | None:
     is_number = isinstance(value, int | float) and not isinstance(value, bool)
     return int(value) if is_number and 0 <= value <= MAX_STEP else None
 
 
-def _real(value: Any) -> bool:
+def _is_finite(value: Any) -> bool:
     return isinstance(value, int | float) and abs(value) < 1e300 and math.isfinite(value)
 
 
-def _step_and_name(told: Any) -> tuple[int, str] | None:
-    step = _whole(told.get("step")) if isinstance(told, dict) else None
-    return None if step is None else (step, str(told.get("what", "the state"))[:200])
+def _step_and_name(reported: Any) -> tuple[int, str] | None:
+    step = _as_step(reported.get("step")) if isinstance(reported, dict) else None
+    return None if step is None else (step, str(reported.get("what", "the state"))[:200])
 
 
-class Walker:
+class StepHistory:
     """Keeps a `RankProgress` up to date."""
 
     def __init__(self, rank: int | None) -> None:
@@ -81,26 +80,26 @@ class Walker:
     def has_begun(self) -> bool:
         return self._latest is not None
 
-    def told(self, body: dict[str, Any], time: float) -> None:
+    def on_rank_progress(self, body: dict[str, Any], time: float) -> None:
         """Whatever is not a fit number is left out."""
-        if (resumed := _whole(body.get("resumed"))) is not None:
+        if (resumed := _as_step(body.get("resumed"))) is not None:
             self._resumed = resumed
         if "not_finite" in body:
             self._bad_state = _step_and_name(body["not_finite"])
-        if (step := _whole(body.get("step"))) is None or step == self._resumed:
+        if (step := _as_step(body.get("step"))) is None or step == self._resumed:
             return
         given = body["metrics"] if isinstance(body.get("metrics"), dict) else {}
-        fit = ((name, value) for name, value in given.items() if _real(value))
+        fit = ((name, value) for name, value in given.items() if _is_finite(value))
         metrics = {name[:64]: float(value) for name, value in itertools.islice(fit, MAX_METRICS)}
         bad = first_not_finite({k[:64]: v for k, v in given.items() if isinstance(v, float)})
         if self._latest and not (metrics or bad):
             metrics, bad = self._latest[0].metrics, self._latest[0].not_finite
-        total, epoch, epochs = (_whole(body.get(k)) or None for k in ("total", "epoch", "epochs"))
+        total, epoch, epochs = (_as_step(body.get(k)) or None for k in ("total", "epoch", "epochs"))
         count = StepCount(
             step, total, Confidence.TOLD, epoch, epochs, metrics=metrics, not_finite=bad
         )
         busy = body.get("busy")
-        self.add(count, time, busy if _real(busy) and busy is not None and busy >= 0 else None)
+        self.add(count, time, busy if _is_finite(busy) and busy is not None and busy >= 0 else None)
 
     def add(self, count: StepCount, time: float, busy: float | None = None) -> None:
         since = self._bad_metric or (count.step, count.not_finite)
@@ -120,14 +119,14 @@ class Walker:
             if busy is not None:
                 self._busy.append(busy)
 
-    def trace(self) -> RankProgress | None:
+    def progress(self) -> RankProgress | None:
         if self._latest is None:
             return None
         (count, time), (first_step, first_time) = self._latest, self._first
-        gait = self._stride, self._resumed, self._seconds(), self._own_work()
+        speed = self._stride, self._resumed, self._seconds(), self._busy_seconds()
         bad = self._bad_state or self._bad_metric
         return RankProgress(
-            self._rank, count, time, first_step, first_time, *gait, self._first_epoch, bad
+            self._rank, count, time, first_step, first_time, *speed, self._first_epoch, bad
         )
 
     def _seconds(self) -> Bounds | None:
@@ -139,7 +138,7 @@ class Walker:
         low, high = sorted([each[len(each) // 2], (ended - began) / (last - first)])
         return low, high
 
-    def _own_work(self) -> Bounds | None:
+    def _busy_seconds(self) -> Bounds | None:
         if len(self._busy) < _LEAST_SAMPLES:
             return None
         each = sorted(self._busy)
@@ -147,7 +146,7 @@ class Walker:
 
 
 @contextlib.contextmanager
-def _limited(seconds: float) -> Iterator[None]:
+def _cpu_time_limit(seconds: float) -> Iterator[None]:
     """Raises TimeoutError in the block. `re` looks for signals as it backtracks."""
 
     def interrupt(*_: object) -> None:
@@ -164,12 +163,12 @@ def _limited(seconds: float) -> Iterator[None]:
 class _Source:
     def __init__(self, name: str) -> None:
         self.rank = int(name) if name.isdecimal() else None
-        self.counter = Counter()
+        self.counter = StepCounter()
         self.restart()
 
     def restart(self) -> None:
         self.counter.restart()
-        self.walker = Walker(self.rank)
+        self.history = StepHistory(self.rank)
         self._queue: deque[tuple[float, str, bytes]] = deque()
         self._size = 0
         self._unended: dict[str, bytes] = {}
@@ -202,24 +201,24 @@ class _Source:
         false_starts = self.counter.false_starts
         if count := self.counter.add(reading):
             if self.counter.false_starts != false_starts:
-                self.walker = Walker(self.rank)
-            self.walker.add(count, when)
+                self.history = StepHistory(self.rank)
+            self.history.add(count, when)
 
 
-class Tracker:
-    def __init__(self, link: Link, warn: Callable[[str], None]) -> None:
-        self._link, self._warn = link, warn
+class ProgressTracker:
+    def __init__(self, client: ControllerClient, warn: Callable[[str], None]) -> None:
+        self._client, self._warn = client, warn
         self._round = 0  # while its ranks run
         self._trains = True
         self._pattern = ""
         self._refused = ""
         self._sources: dict[str, _Source] = {}
-        self._told: dict[int, Walker] = {}
+        self._reported: dict[int, StepHistory] = {}
         self._timer: asyncio.TimerHandle | None = None
         self._read_after = self._send_after = 0.0
-        self._owed = False  # there is news that has not been sent
+        self._has_unsent = False  # there is news that has not been sent
 
-    def follow(self, order: Order) -> None:
+    def on_order(self, order: Order) -> None:
         self._trains = not order.get("helps")
         if (pattern := order.get("progress_pattern", "")) != self._pattern:
             self._pattern = pattern
@@ -230,7 +229,7 @@ class Tracker:
         if self._timer:
             self._timer.cancel()
             self._timer = None
-        self._told.clear()
+        self._reported.clear()
         for source in self._sources.values():
             source.restart()
 
@@ -240,42 +239,42 @@ class Tracker:
         self._send()
         self._round = 0
 
-    def printed(self, source: str, stream: str, data: bytes) -> None:
-        if self._round and not any(walker.has_begun for walker in self._told.values()):
+    def on_output(self, source: str, stream: str, data: bytes) -> None:
+        if self._round and not any(history.has_begun for history in self._reported.values()):
             if source not in self._sources:
                 self._sources[source] = _Source(source)
             self._sources[source].put(stream, data)
-            self._wake(self._read_after)
+            self._schedule(self._read_after)
 
-    def told(self, rank: int, round_: int, body: Any) -> bool:
+    def on_rank_progress(self, rank: int, round_: int, body: Any) -> bool:
         """Whether it counts as a sign of life."""
         if not (self._round and round_ == self._round and isinstance(body, dict)):
             return False
-        if rank not in self._told and len(self._told) < _MAX_RANKS:
-            self._told[rank] = Walker(rank if 0 <= rank < 2**31 else None)
-        if walker := self._told.get(rank):
-            walker.told(body, time.time())
-            self._wake(self._send_after)
+        if rank not in self._reported and len(self._reported) < _MAX_RANKS:
+            self._reported[rank] = StepHistory(rank if 0 <= rank < 2**31 else None)
+        if history := self._reported.get(rank):
+            history.on_rank_progress(body, time.time())
+            self._schedule(self._send_after)
         return True
 
-    def _wake(self, when: float) -> None:
+    def _schedule(self, when: float) -> None:
         if self._timer is None:
             loop = asyncio.get_running_loop()
-            self._timer = loop.call_at(max(when, loop.time() + _READ_SECONDS), self._attend)
+            self._timer = loop.call_at(max(when, loop.time() + _READ_SECONDS), self._on_timer)
 
-    def _attend(self) -> None:
+    def _on_timer(self) -> None:
         self._timer, began = None, time.thread_time()
         if not self._round:
             return
-        changed = self._read() or bool(self._told) or self._owed
+        changed = self._read() or bool(self._reported) or self._has_unsent
         now = asyncio.get_running_loop().time()
         # What a stalled controller has not taken yet would only hold up the next report.
-        self._owed = changed and (now < self._send_after or self._link.is_congested)
-        if changed and not self._owed and self._send():
+        self._has_unsent = changed and (now < self._send_after or self._client.is_congested)
+        if changed and not self._has_unsent and self._send():
             self._send_after = now + _SEND_SECONDS
-        self._read_after = now + _REST * (time.thread_time() - began)
-        if self._owed:
-            self._wake(self._read_after)
+        self._read_after = now + _PAUSE_FACTOR * (time.thread_time() - began)
+        if self._has_unsent:
+            self._schedule(self._read_after)
 
     def _read(self) -> bool:
         """Whether there was anything to read."""
@@ -283,38 +282,35 @@ class Tracker:
         for source in self._sources.values():
             lines = source.lines(bool if self._pattern else _WORTH_READING.search)
             texts = [text for _, text in lines]
-            readings = self._read_own(texts) if self._pattern else map(parser.read, texts)
+            readings = self._read_with_pattern(texts) if self._pattern else map(parser.read, texts)
             for (when, _), reading in zip(lines, readings, strict=False):
                 if reading:
                     source.add(reading, when)
                     some = True
         return some
 
-    def _read_own(self, lines: list[str]) -> list[parser.Reading | None]:
+    def _read_with_pattern(self, lines: list[str]) -> list[parser.Reading | None]:
         if not lines or self._pattern == self._refused:
             return []
         try:
-            with _limited(_PATTERN_SECONDS):
+            with _cpu_time_limit(_PATTERN_SECONDS):
                 pattern = re.compile(self._pattern)
-                return [parser.read_own(pattern, line) for line in lines]
+                return [parser.read_with_pattern(pattern, line) for line in lines]
         except TimeoutError:
             why = "it takes too long on this output; avoid one repetition inside another"
-        except (
-            re.error,
-            RecursionError,
-            OverflowError,
-        ) as error:  # the controller's Python differs
+        # The controller has compiled the pattern, but its Python may be another version.
+        except (re.error, RecursionError, OverflowError) as error:
             why = str(error)
         self._refused = self._pattern
         self._warn(f"progressPattern is no longer used: {why}")
         return []
 
     def _send(self) -> bool:
-        told = [walker for walker in self._told.values() if walker.has_begun]
-        walkers = told or [source.walker for source in self._sources.values()]
-        traces = tuple(filter(None, (walker.trace() for walker in walkers)))
-        if traces:
-            self._link.publish(
-                "progress", masked_progress(asdict(ReplicaProgress(self._round, traces)))
+        reported = [history for history in self._reported.values() if history.has_begun]
+        histories = reported or [source.history for source in self._sources.values()]
+        ranks = tuple(filter(None, (history.progress() for history in histories)))
+        if ranks:
+            self._client.publish(
+                "progress", masked_progress(asdict(ReplicaProgress(self._round, ranks)))
             )
-        return bool(traces)
+        return bool(ranks)

@@ -21,7 +21,7 @@ class Channel:
         self._is_encrypted = False
         wire.keep_alive(writer.get_extra_info("socket"))
 
-    async def admit(self, key: str, context: ssl.SSLContext | None) -> None:
+    async def authenticate_as_host(self, key: str, context: ssl.SSLContext | None) -> None:
         """As a host. A caller without the key costs a fixed number of bytes and seconds."""
         challenge = os.urandom(TOKEN_BYTES)
         self._writer.write(GREETING + challenge)
@@ -42,7 +42,7 @@ class Channel:
                 raise ConnectionError("wrong key")
             self._is_encrypted = True
 
-    async def introduce(self, key: str) -> None:
+    async def authenticate_as_launcher(self, key: str) -> None:
         """As a launcher."""
         challenge, with_tls = os.urandom(TOKEN_BYTES), tls.offers_tls(key)
         greeting = await self._reader.readexactly(len(GREETING) + TOKEN_BYTES)

@@ -15,11 +15,11 @@ import threading
 import time
 
 from . import tls, wire
-from .wire import GREETING, HEADER, TOKEN_BYTES, Directory, Entry, Kind, Request
+from .wire import GREETING, HEADER, TOKEN_BYTES, HostEntry, HostTable, Kind, Request
 
 _FAILED = 255  # as ssh
 _WITH_VALUE = frozenset("BbcDEeFIiJLlmOoPpQRSWw")
-_PASSED_ON = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
+_FORWARDED = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
 # A host may be listed a moment before its key has come.
 _KEY_SECONDS = 30.0
 _CONNECT_SECONDS = 20.0
@@ -29,38 +29,38 @@ class Failure(Exception):
     """Its text is for the user."""
 
 
-def main(directory_file: str, arguments: list[str]) -> int:
+def main(table_file: str, arguments: list[str]) -> int:
     # Or our socket could get the number of a standard stream that the caller has closed.
     while (null := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(null, True)
     try:
-        return _call(directory_file, arguments)
+        return _call(table_file, arguments)
     except Failure as failure:
         print(f"paceline: ssh: {failure}", file=sys.stderr, flush=True)
         return _FAILED
 
 
-def _call(directory_file: str, arguments: list[str]) -> int:
+def _call(table_file: str, arguments: list[str]) -> int:
     if arguments[:1] == ["--rank"]:
         _, rank, name, *words = arguments
-        directory, flags = _look_up(directory_file, name), ""
-        env = {**os.environ, **_all_devices(directory)}
+        table, flags = _look_up(table_file, name), ""
+        env = {**os.environ, **_all_devices(table)}
         request = Request(rank=int(rank), command=words, env=env, cwd=os.getcwd())
     else:
         name, words, flags = parse(arguments)
         label = name.partition(".")[0]
-        directory = _look_up(directory_file, label)
-        if label in directory["hosts"] or name.endswith((".svc", ".cluster.local")):
+        table = _look_up(table_file, label)
+        if label in table["hosts"] or name.endswith((".svc", ".cluster.local")):
             name = label
         request = Request(line=" ".join(words) or 'exec "$0"')
-    host = directory["hosts"].get(name)
-    real = _real_ssh(os.path.join(os.path.dirname(directory_file), "bin"))
+    host = table["hosts"].get(name)
+    real = _real_ssh(os.path.join(os.path.dirname(table_file), "bin"))
     if host is None:
-        if real and "line" in request and not _is_like(name, directory):
-            _become(real, arguments)
-        known = ", ".join(directory["hosts"]) or "none"
+        if real and "line" in request and not _looks_like_job_host(name, table):
+            _exec(real, arguments)
+        known = ", ".join(table["hosts"]) or "none"
         raise Failure(f"{name or 'nothing'} is not a host of this job, which has {known}")
-    if real and directory["ssh_key"] and host["facts"] and host["facts"]["sshd_port"]:
+    if real and table["ssh_key"] and host["facts"] and host["facts"]["sshd_port"]:
         options = {
             "HostName": host["address"],
             "Port": host["facts"]["sshd_port"],
@@ -71,7 +71,7 @@ def _call(directory_file: str, arguments: list[str]) -> int:
             "LogLevel": "ERROR",
         }
         ours = [f"-o{option}={value}" for option, value in options.items()]
-        _become(real, [*ours, "-i", directory["ssh_key"], *arguments])
+        _exec(real, [*ours, "-i", table["ssh_key"], *arguments])
     try:
         return _Call(host).run(request, with_input="n" not in flags)
     except (OSError, EOFError) as error:
@@ -98,47 +98,47 @@ def parse(arguments: list[str]) -> tuple[str, list[str], str]:
     return name, rest, flags
 
 
-def _look_up(directory_file: str, name: str) -> Directory:
+def _look_up(table_file: str, name: str) -> HostTable:
     deadline = time.monotonic() + _KEY_SECONDS
     while True:
         try:
-            with open(directory_file) as file:
-                directory: Directory = json.load(file)
+            with open(table_file) as file:
+                table: HostTable = json.load(file)
         except FileNotFoundError:
             raise Failure("the job's first round has not begun") from None
-        if name not in directory["hosts"] or directory["hosts"][name]["key"]:
-            return directory
+        if name not in table["hosts"] or table["hosts"][name]["key"]:
+            return table
         if time.monotonic() > deadline:
             raise Failure(f"{name} is not taking commands; `paceline get` may say why")
         time.sleep(0.05)
 
 
-def _is_like(name: str, directory: Directory) -> bool:
+def _looks_like_job_host(name: str, table: HostTable) -> bool:
     """A host that has left, or never was, should not be looked for in the world outside."""
-    stems = {known.rstrip("0123456789-") for known in directory["hosts"]}
+    stems = {known.rstrip("0123456789-") for known in table["hosts"]}
     return name.rstrip("0123456789-") in stems
 
 
-def _all_devices(directory: Directory) -> dict[str, str]:
+def _all_devices(table: HostTable) -> dict[str, str]:
     """Ranks that are told that they share one machine pick their GPU from all of its."""
-    each = [host["facts"]["devices"] for host in directory["hosts"].values() if host["facts"]]
+    each = [host["facts"]["devices"] for host in table["hosts"].values() if host["facts"]]
     devices = dict.fromkeys(one for listed in each if listed for one in listed.split(","))
     return {"CUDA_VISIBLE_DEVICES": ",".join(devices)} if devices else {}
 
 
-def _real_ssh(own_folder: str) -> str | None:
-    folders = (each for each in os.get_exec_path() if os.path.abspath(each) != own_folder)
-    paths = (os.path.join(folder, "ssh") for folder in folders)
+def _real_ssh(own_dir: str) -> str | None:
+    directories = (each for each in os.get_exec_path() if os.path.abspath(each) != own_dir)
+    paths = (os.path.join(directory, "ssh") for directory in directories)
     return next((path for path in paths if os.path.isfile(path) and os.access(path, os.X_OK)), None)
 
 
-def _become(program: str, arguments: list[str]) -> None:
+def _exec(program: str, arguments: list[str]) -> None:
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     os.execv(program, [program, *arguments])
 
 
 class _Call:
-    def __init__(self, host: Entry) -> None:
+    def __init__(self, host: HostEntry) -> None:
         plain = socket.create_connection((host["address"], host["port"]), _CONNECT_SECONDS)
         self._connection: socket.socket | tls.DuplexClient = plain
         # One thread sends, as a signal's handler must not write into the middle of another frame.
@@ -157,9 +157,9 @@ class _Call:
     def run(self, request: Request, *, with_input: bool) -> int:
         self._send(Kind.RUN, json.dumps(request).encode())
         threading.Thread(target=self._keep_sending, daemon=True).start()
-        for name in _PASSED_ON:
+        for name in _FORWARDED:
             if signal.getsignal(signal.Signals[name]) is not signal.SIG_IGN:
-                signal.signal(signal.Signals[name], self._pass_on)
+                signal.signal(signal.Signals[name], self._forward_signal)
         if with_input:
             threading.Thread(target=self._feed, daemon=True).start()
         else:
@@ -192,7 +192,7 @@ class _Call:
             while True:
                 self._connection.sendall(self._unsent.get())
 
-    def _pass_on(self, number: int, _frame: object) -> None:
+    def _forward_signal(self, number: int, _frame: object) -> None:
         self._send(Kind.SIGNAL, signal.Signals(number).name.encode())
 
     def _feed(self) -> None:
@@ -206,7 +206,7 @@ class _Call:
 
 def _leave_signals_to_main_thread() -> None:
     """Or a signal could come to this thread, and the main one would sleep through it."""
-    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.Signals[name] for name in _PASSED_ON])
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.Signals[name] for name in _FORWARDED])
 
 
 def _write(fd: int, data: bytes) -> bool:

@@ -24,9 +24,9 @@ class Command(Tail):
         self._context = context
         self._program = Program(main["command"], main["env"], main["cwd"], 1)
 
-    async def become_startable(self) -> None:
-        while obstacle := self._program.obstacle():
-            self._context.report(waiting_for=obstacle)
+    async def wait_until_startable(self) -> None:
+        while error_text := self._program.start_error():
+            self._context.report(waiting_for=error_text)
             await asyncio.sleep(_RECHECK_SECONDS)
 
     def start(self, group: Group, order: Order, withheld: Collection[str] = ()) -> None:
@@ -37,7 +37,7 @@ class Command(Tail):
             line, done = re.subn(edit["pattern"], edit["replacement"], "\0".join(command), count=1)
             command = line.split("\0")
             if done:
-                context.output.say_once(edit["note"])
+                context.output.note_once(edit["note"])
         env = {name: value for name, value in env.items() if name not in withheld}
         leads = context.setup.get("duty") == "launcher"
         log = context.output.sink("@command", progress=leads)

@@ -15,17 +15,17 @@ from paceline.protocol.messages import Exit
 from ..context import Context
 from ..masking.redaction import known_secrets
 from ..process import procfs
-from ..process.group import Group, Round
+from ..process.group import GracePeriod, Group, Round
 from ..tasks import unless
 from . import tls
 from .channel import BROKEN, Channel
 from .command import Command
-from .countdown import Countdown
 from .session import Session
-from .wire import Facts, Kind
+from .sshd import sshd_port
+from .wire import HostInfo, Kind
 
 _RECHECK_SECONDS = 0.05
-_MAX_STRANGERS = 256  # callers that have yet to prove themselves; the oldest makes way
+_MAX_UNAUTHENTICATED = 256  # callers that have yet to prove themselves; the oldest makes way
 # A launcher that goes on for longer after a rank has died did not fail because of it.
 _SUSPICION_SECONDS = 60.0
 _NOT_STARTED = (126, 127)
@@ -36,14 +36,14 @@ class Host:
         self._context, self._command = context, command
 
     async def run(self, round_: Round) -> bool:
-        await _Turn(self._context, round_).play(self._command)
+        await _Attempt(self._context, round_).run(self._command)
         return False  # success is the launcher's to tell
 
     def close(self) -> None:
         """Nothing outlives a turn."""
 
 
-class _Turn:
+class _Attempt:
     def __init__(self, context: Context, round_: Round) -> None:
         self._context, self._round = context, round_
         self._relay = round_.order["wiring"]["relay"]
@@ -51,18 +51,18 @@ class _Turn:
         self._key = tls.new_key(self._certificate)
         self._tls: ssl.SSLContext | None = None
         self._env = replica_environment(context.setup, round_.order)
-        self._facts = Facts(devices=self._env.get("CUDA_VISIBLE_DEVICES"), sshd_port=0)
+        self._facts = HostInfo(devices=self._env.get("CUDA_VISIBLE_DEVICES"), sshd_port=0)
         self._own = Group(context.children, self._on_own_exit)
-        self._countdown = Countdown()
+        self._grace_period = GracePeriod()
         self._sessions: set[Session] = set()
         self._watchers: set[Channel] = set()
-        self._strangers: list[Channel] = []
+        self._unauthenticated: list[Channel] = []
         self._suspect: Exit | None = None
         self._stopping = False
 
-    async def play(self, command: Command | None) -> None:
+    async def run(self, command: Command | None) -> None:
         context, round_ = self._context, self._round
-        round_.include(self._countdown)
+        round_.include(self._grace_period)
         server = None
         if command:
             command.start(self._own, round_.order)
@@ -81,7 +81,7 @@ class _Turn:
         # An elastic launcher's commands come through us in any case.
         if self._relay["sshd"] and not self._relay["elastic"] and "ssh_key" in self._context.setup:
             self._context.report(waiting_for="its sshd is not listening yet")
-            while not (port := procfs.sshd_port(self._context.own_port.number)):
+            while not (port := sshd_port(self._context.own_port.number)):
                 await asyncio.sleep(4 * _RECHECK_SECONDS)
             self._facts["sshd_port"] = port
             self._context.report(waiting_for="")
@@ -91,15 +91,19 @@ class _Turn:
         try:
             if self._certificate:
                 self._tls = tls.server_context(self._certificate, self._context.setup["scratch"])
-            return await asyncio.start_server(self._converse, address, port, reuse_port=True)
+            return await asyncio.start_server(
+                self._serve_connection, address, port, reuse_port=True
+            )
         except OSError as error:
             self._round.record(Exit(None, 2, time.time(), what="the relay", tail=str(error)))
             return None
 
-    async def _converse(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    async def _serve_connection(
+        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+    ) -> None:
         channel = Channel(reader, writer)
         with contextlib.closing(channel), contextlib.suppress(*BROKEN, ValueError):
-            await self._admit(channel)
+            await self._authenticate(channel)
             kind, body = await channel.receive_after_secrets()
             if self._stopping:
                 return
@@ -112,14 +116,14 @@ class _Turn:
                 channel.send(Kind.FACTS, json.dumps(self._facts).encode())
                 await channel.receive()
 
-    async def _admit(self, channel: Channel) -> None:
-        self._strangers.append(channel)
-        if len(self._strangers) > _MAX_STRANGERS:
-            self._strangers[-_MAX_STRANGERS - 1].close()
+    async def _authenticate(self, channel: Channel) -> None:
+        self._unauthenticated.append(channel)
+        if len(self._unauthenticated) > _MAX_UNAUTHENTICATED:
+            self._unauthenticated[-_MAX_UNAUTHENTICATED - 1].close()
         try:
-            await channel.admit(self._key, self._tls)
+            await channel.authenticate_as_host(self._key, self._tls)
         finally:
-            self._strangers.remove(channel)
+            self._unauthenticated.remove(channel)
 
     async def _run(self, session: Session) -> None:
         self._sessions.add(session)
@@ -128,7 +132,7 @@ class _Turn:
         except ValueError:  # a NUL, which no command can be given
             self._sessions.remove(session)
             raise
-        await session.attend()
+        await session.serve()
 
     def _on_own_exit(self, exit_: Exit) -> None:
         if exit_.code and not exit_.asked:
@@ -149,19 +153,19 @@ class _Turn:
         elif not exit_.asked and (exit_.signal or exit_.code in _NOT_STARTED):
             daemons = (name for name in relay["daemons"] if name in re.findall(r"\w+", line))
             if daemon := next(daemons, ""):
-                self._suspect_of(replace(exit_, what=daemon))
+                self._note_suspect(replace(exit_, what=daemon))
 
     def _on_lost_rank(self, exit_: Exit) -> None:
         if not self._relay["elastic"]:
             if not exit_.asked:
-                self._suspect_of(exit_)
+                self._note_suspect(exit_)
         elif exit_.asked:
             # The launcher has given up on this name, and only a new turn brings another.
             self._round.stop(self._context.order()["grace"])
         elif self._relay["dropped_mark"] not in exit_.tail:
             self._fail(exit_)
 
-    def _suspect_of(self, exit_: Exit) -> None:
+    def _note_suspect(self, exit_: Exit) -> None:
         """It is told only if the round ends, since the launcher's exit decides about that."""
         if not self._suspect or exit_.time > self._suspect.time + _SUSPICION_SECONDS:
             self._suspect = exit_
@@ -175,7 +179,7 @@ class _Turn:
         loop, context = asyncio.get_running_loop(), self._context
         began = loop.time()
         while any(self._relay["rank_mark"] in s.request.get("line", "") for s in self._sessions):
-            if context.is_leaving() or loop.time() >= began + context.order().get("drain", 0):
+            if context.is_terminating() or loop.time() >= began + context.order().get("drain", 0):
                 return
             await asyncio.sleep(_RECHECK_SECONDS)
 
@@ -185,8 +189,8 @@ class _Turn:
             self._round.record(self._suspect)
         for watcher in self._watchers:
             watcher.send(Kind.STOPPING)
-        grace, over = self._context.order()["grace"], self._countdown.over
-        self._countdown.start(grace)
+        grace, over = self._context.order()["grace"], self._grace_period.over
+        self._grace_period.start(grace)
         await unless(over, self._stop_ranks_of_daemons())
         groups = [self._own, *(session.group for session in self._sessions)]
         for group in groups:
@@ -196,13 +200,13 @@ class _Turn:
             group.stop(0)
         for group in groups:
             await group.wait()
-        for channel in (*self._watchers, *self._strangers):
+        for channel in (*self._watchers, *self._unauthenticated):
             channel.close()
 
     async def _stop_ranks_of_daemons(self) -> None:
         """A daemon that is told to stop gives its ranks a second at most, so they hear first."""
         ranks = procfs.ranks_below(self._relay["daemons"])
-        procfs.terminate(ranks)
+        procfs.send_signal(ranks, signal.SIGTERM)
         # Not only for our own ranks: the loss of a daemon would be fatal to those of other hosts.
         while ranks and procfs.running(self._relay["daemons"]):
             await asyncio.sleep(_RECHECK_SECONDS)

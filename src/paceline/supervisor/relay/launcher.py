@@ -5,37 +5,42 @@ import contextlib
 import json
 import os
 import shlex
+import signal
 import ssl
+import time
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
-from paceline.protocol.messages import Exit, RelayHost
+from paceline.protocol.messages import Exit, IdleLauncher, RelayHost
 
 from ..context import Context
+from ..files.replica_files import write_atomically, write_shell_script
+from ..hangs import stacks
 from ..masking.redaction import known_secrets
 from ..paths import SSH_SHIM
 from ..process import procfs
-from ..process.group import Group, Round
+from ..process.group import GracePeriod, Group, Round
 from ..tasks import background, unless
 from .channel import BROKEN, Channel
 from .command import Command
-from .countdown import Countdown
-from .idling import tell_of_idling
-from .wire import HANDSHAKE_SECONDS, Directory, Entry, Facts, Kind
+from .wire import HANDSHAKE_SECONDS, HostEntry, HostInfo, HostTable, Kind
 
 _RETRY_SECONDS = 0.25
 _RECHECK_SECONDS = 0.05
+_SAMPLE_SECONDS, _IDLE_SAMPLES = 2.0, 2
+_IDLE_SHARE = 0.1  # of a core; one that takes more is still importing
 
 
 class Launcher:
     def __init__(self, context: Context, command: Command) -> None:
         self._context, self._command = context, command
-        self._directory = os.path.join(context.setup["scratch"], "hosts.json")
-        self._install_stand_in()
+        self._table_file = os.path.join(context.setup["scratch"], "hosts.json")
+        self._install_ssh_shim()
 
     async def run(self, round_: Round) -> bool:
         context, relay = self._context, round_.order["wiring"]["relay"]
-        hosts, countdown = _Hosts(context, self._directory), Countdown()
-        round_.include(countdown)
+        hosts, grace_period = _Hosts(context, self._table_file), GracePeriod()
+        round_.include(grace_period)
 
         def record(exit_: Exit) -> None:
             # Ranks that are told to stop may all exit with 0, and then so does their launcher.
@@ -52,10 +57,10 @@ class Launcher:
                 self._command.start(group, context.order(), relay["withheld"])
                 round_.running()
                 if idling := relay.get("idling"):
-                    telling = tell_of_idling(context, idling, self._starts_rank)
-                    cleanup.callback(background(telling).cancel)
+                    reporting = _report_idle_launcher(context, idling, self._starts_rank)
+                    cleanup.callback(background(reporting).cancel)
                 if not await unless(round_.stopped, group.ended()):
-                    await self._stop(group, hosts, countdown)
+                    await self._stop(group, hosts, grace_period)
                 await group.wait()
         context.report(waiting_for="")
         return bool(exits) and not exits[0].code and not exits[0].asked
@@ -67,34 +72,31 @@ class Launcher:
         mark = self._context.order()["wiring"]["relay"]["rank_mark"]
         return _is_remote_shell(pid) or any(mark in word for word in procfs.command_of(pid))
 
-    async def _stop(self, group: Group, hosts: "_Hosts", countdown: Countdown) -> None:
+    async def _stop(self, group: Group, hosts: "_Hosts", grace_period: GracePeriod) -> None:
         """The ranks go first: a launcher that is told to stop gives them no time to save."""
         grace = self._context.order()["grace"]
-        countdown.start(grace)
-        await unless(countdown.over, self._stop_own_ranks())
-        await unless(countdown.over, hosts.all_stopped())
+        grace_period.start(grace)
+        await unless(grace_period.over, self._stop_own_ranks())
+        await unless(grace_period.over, hosts.all_stopped())
         group.stop(grace)
-        await unless(countdown.over, group.ended())
+        await unless(grace_period.over, group.ended())
         group.stop(0)
 
     async def _stop_own_ranks(self) -> None:
         starters = self._context.order()["wiring"]["relay"].get("starters", [])
         ranks = [pid for pid in procfs.ranks_below(starters) if not _is_remote_shell(pid)]
-        procfs.terminate(ranks)
+        procfs.send_signal(ranks, signal.SIGTERM)
         while ranks and procfs.running(starters):
             await asyncio.sleep(_RECHECK_SECONDS)
 
-    def _install_stand_in(self) -> None:
+    def _install_ssh_shim(self) -> None:
         setup = self._context.setup
-        folder = os.path.join(setup["scratch"], "bin")
-        os.makedirs(folder, exist_ok=True)
-        stand_in = shlex.join([*self._context.interpreter, SSH_SHIM, self._directory])
-        with open(os.path.join(folder, "ssh"), "w") as script:
-            script.write(f'#!/bin/sh\nexec {stand_in} "$@"\n')
-            os.fchmod(script.fileno(), 0o700)
+        directory = os.path.join(setup["scratch"], "bin")
+        shim = shlex.join([*self._context.interpreter, SSH_SHIM, self._table_file])
+        write_shell_script(f"{directory}/ssh", f'exec {shim} "$@"\n')
         # In the setup itself, so that the scripts of scale requests find it too.
         env = setup["main"]["env"]
-        env["PATH"] = os.pathsep.join([folder, *os.get_exec_path(env)])
+        env["PATH"] = os.pathsep.join([directory, *os.get_exec_path(env)])
 
 
 def _is_remote_shell(pid: int) -> bool:
@@ -106,8 +108,8 @@ def _is_remote_shell(pid: int) -> bool:
 @dataclass(eq=False)
 class _Watched:
     contact: RelayHost
-    facts: Facts | None = None
-    trouble: str = ""
+    facts: HostInfo | None = None
+    error: str = ""
     task: asyncio.Task[None] | None = None
     gone: asyncio.Event = field(default_factory=asyncio.Event)
 
@@ -115,19 +117,19 @@ class _Watched:
 class _Hosts:
     """Keeps a connection to each host of a round, and the stand-ins' directory of them."""
 
-    def __init__(self, context: Context, directory: str) -> None:
+    def __init__(self, context: Context, table_file: str) -> None:
         self.one_stopped = False
-        self._context, self._directory = context, directory
+        self._context, self._table_file = context, table_file
         self._known: dict[str, _Watched] = {}
         self._changed = asyncio.Event()
         self._round = context.order()["round"]
-        self._follow()
-        self._following = background(self._follow_orders())
+        self._sync_hosts()
+        self._syncing = background(self._sync_on_orders())
 
     async def reach_all(self) -> None:
         while missing := [each for each in self._known.values() if not each.facts]:
             # A host that has not given us a key says by itself what it waits for.
-            self._context.report(waiting_for=next((m.trouble for m in missing if m.trouble), ""))
+            self._context.report(waiting_for=next((m.error for m in missing if m.error), ""))
             self._changed.clear()
             await self._changed.wait()
         self._context.report(waiting_for="")
@@ -137,17 +139,17 @@ class _Hosts:
             await host.gone.wait()
 
     def close(self) -> None:
-        self._following.cancel()
+        self._syncing.cancel()
         for name in list(self._known):
             self._forget(name)
         self._publish()
 
-    async def _follow_orders(self) -> None:
+    async def _sync_on_orders(self) -> None:
         while True:
-            self._follow()
+            self._sync_hosts()
             await self._context.next_order()
 
-    def _follow(self) -> None:
+    def _sync_hosts(self) -> None:
         order = self._context.order()
         if order["round"] != self._round or "hosts" not in order:
             return
@@ -174,25 +176,25 @@ class _Hosts:
         contact = host.contact
         while not host.facts:
             try:
-                await self._attend(host)
+                await self._connect(host)
             except BROKEN as error:
                 number = getattr(error, "errno", None)
                 why = os.strerror(number) if number else "no answer"
                 why = f"TLS failed: {error.reason}" if isinstance(error, ssl.SSLError) else why
                 where = f"{contact['address']}, port {contact['port']}"
-                host.trouble = f"it cannot reach {contact['replica']} at {where} ({why})"
+                host.error = f"it cannot reach {contact['replica']} at {where} ({why})"
                 self._changed.set()
             if not host.facts:
                 await asyncio.sleep(_RETRY_SECONDS)
         host.gone.set()
 
-    async def _attend(self, host: _Watched) -> None:
+    async def _connect(self, host: _Watched) -> None:
         contact = host.contact
         with contextlib.ExitStack() as cleanup:
             async with asyncio.timeout(HANDSHAKE_SECONDS):
                 streams = await asyncio.open_connection(contact["address"], contact["port"])
                 channel = cleanup.enter_context(contextlib.closing(Channel(*streams)))
-                await channel.introduce(contact["key"])
+                await channel.authenticate_as_launcher(contact["key"])
                 # Launchers copy their variables to the ranks, but not their files.
                 channel.send_secrets(known_secrets(only_variables=True))
                 channel.send(Kind.WATCH)
@@ -205,17 +207,37 @@ class _Hosts:
     def _publish(self) -> None:
         self._changed.set()
         hosts = {
-            name: Entry(address=c["address"], port=c["port"], key=c["key"], facts=host.facts)
+            name: HostEntry(address=c["address"], port=c["port"], key=c["key"], facts=host.facts)
             for name, host in self._known.items()
             for c in [host.contact]
         }
         # A resize must know when a host's ranks have gone, which its own sshd would not tell.
         elastic = self._context.order()["wiring"]["relay"]["elastic"]
         ssh_key = "" if elastic else self._context.setup.get("ssh_key", "")
-        draft = self._directory + ".new"
         try:
-            with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:
-                json.dump(Directory(hosts=hosts, ssh_key=ssh_key), file)
-            os.replace(draft, self._directory)
+            write_atomically(self._table_file, json.dumps(HostTable(hosts=hosts, ssh_key=ssh_key)))
         except OSError as error:
-            self._context.output.say_once(f"cannot update {self._directory}: {error.strerror}")
+            self._context.output.note_once(f"cannot update {self._table_file}: {error.strerror}")
+
+
+async def _report_idle_launcher(
+    context: Context, idling: IdleLauncher, starts_rank: Callable[[int], bool]
+) -> None:
+    before: dict[int, float] = {}
+    samples, sampled_at = 0, time.monotonic()
+    while True:
+        await asyncio.sleep(_SAMPLE_SECONDS)
+        below = list(procfs.descendants())
+        launchers = [pid for pid in below if _is_launcher(pid, idling)]
+        busy, now = {pid: stacks.activity_of(pid).busy for pid in launchers}, time.monotonic()
+        is_idle = busy.keys() == before.keys() and all(
+            busy[pid] - before[pid] < _IDLE_SHARE * (now - sampled_at) for pid in busy
+        )
+        samples = samples + 1 if launchers and is_idle and not any(map(starts_rank, below)) else 0
+        before, sampled_at = busy, now
+        context.report(waiting_for=idling["note"] if samples >= _IDLE_SAMPLES else "")
+
+
+def _is_launcher(pid: int, idling: IdleLauncher) -> bool:
+    """An interpreter comes first among the words of a script."""
+    return idling["program"] in map(os.path.basename, procfs.command_of(pid)[:2])

@@ -19,7 +19,7 @@ from ..tasks import background
 from .channel import BROKEN, Channel
 from .wire import Kind, Request
 
-_BASH_TELLS = re.compile(r"^\S*bash: line \d+: +\d+ ")
+_BASH_PREFIX = re.compile(r"^\S*bash: line \d+: +\d+ ")
 
 
 def _shell() -> list[str]:
@@ -32,14 +32,14 @@ def _shell() -> list[str]:
     return ["/bin/sh"]
 
 
-class _Tap(Capture):
+class _ForwardedOutput(Capture):
     """Reads no faster than the launcher does."""
 
     def __init__(self, channel: Channel, kind: Kind) -> None:
-        super().__init__(None, self._pass_on)
+        super().__init__(None, self._forward)
         self._channel, self._kind = channel, kind
 
-    def _pass_on(self, data: bytes) -> None:
+    def _forward(self, data: bytes) -> None:
         self._channel.send(self._kind, data)
         if self._channel.is_congested() and asyncio.get_running_loop().remove_reader(self._fd):
             background(self._resume())
@@ -61,7 +61,7 @@ class Session:
     ) -> None:
         self.channel, self.request = channel, request
         self.ended: asyncio.Future[None] = asyncio.Future()
-        self.group = Group(context.children, self._note)
+        self.group = Group(context.children, self._on_group_exit)
         self._context, self._on_exit = context, on_exit
         self._earlier_kills = context.children.out_of_memory_kills()
         self._child: Child | None = None
@@ -72,7 +72,10 @@ class Session:
         request, context = self.request, self._context
         command = request.get("command") or [*_shell(), "-c", request["line"]]
         cwd = request.get("cwd") or context.setup["main"]["cwd"]
-        out, err = _Tap(self.channel, Kind.OUTPUT), _Tap(self.channel, Kind.ERRORS)
+        out, err = (
+            _ForwardedOutput(self.channel, Kind.OUTPUT),
+            _ForwardedOutput(self.channel, Kind.ERRORS),
+        )
         reader, self._input = os.pipe()
         os.set_blocking(self._input, False)
         streams = Streams(reader, out.writer, err.writer)
@@ -90,7 +93,7 @@ class Session:
             for fd in streams:
                 os.close(fd)
 
-    async def attend(self) -> None:
+    async def serve(self) -> None:
         """Until the launcher's end has gone. The command then goes too."""
         with contextlib.suppress(*BROKEN):
             while True:
@@ -137,12 +140,12 @@ class Session:
             os.close(self._input)
             self._input = -1
 
-    def _note(self, exit_: Exit) -> None:
+    def _on_group_exit(self, exit_: Exit) -> None:
         if "line" in self.request and not exit_.signal and 128 < exit_.code < 128 + signal.NSIG:
             # That is how the shell tells of a signal that ended its command.
             kills = self._context.children.out_of_memory_kills() - self._earlier_kills
             before, _, last = exit_.tail.rstrip().rpartition("\n")
-            last = _BASH_TELLS.sub("", last)
+            last = _BASH_PREFIX.sub("", last)
             is_the_shells = last.startswith(signal.strsignal(exit_.code - 128) or "\n")
             exit_ = replace(
                 exit_,

@@ -34,11 +34,11 @@ def check_certificate(key: str, connection: ssl.SSLObject) -> None:
 
 
 @cache
-def server_context(certificate: str, folder: str) -> ssl.SSLContext:
+def server_context(certificate: str, directory: str) -> ssl.SSLContext:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.minimum_version = ssl.TLSVersion.TLSv1_3
     context.num_tickets = 0
-    with tempfile.NamedTemporaryFile(buffering=0, dir=folder) as file:  # ssl reads only files
+    with tempfile.NamedTemporaryFile(buffering=0, dir=directory) as file:  # ssl reads only files
         file.write(certificate.encode())
         context.load_cert_chain(file.name)
     return context

@@ -54,22 +54,22 @@ class Request(TypedDict):
     cwd: NotRequired[str]
 
 
-class Facts(TypedDict):
+class HostInfo(TypedDict):
     devices: str | None  # its CUDA_VISIBLE_DEVICES
     sshd_port: int
 
 
-class Entry(TypedDict):
+class HostEntry(TypedDict):
     address: str
     port: int
     key: str
-    facts: Facts | None  # once the host has answered
+    facts: HostInfo | None  # once the host has answered
 
 
-class Directory(TypedDict):
+class HostTable(TypedDict):
     """What a launcher's supervisor tells its stand-ins, in a file that only its user can read."""
 
-    hosts: dict[str, Entry]
+    hosts: dict[str, HostEntry]
     ssh_key: str  # where a host's own sshd is to be used
 
 

@@ -11,7 +11,7 @@ from ..masking.redaction import masked
 
 _MAX_STEPS = 1000
 # The first time may have been an edit of the script; a second shows a value that keeps changing.
-_MAX_STRIKES = 2
+_MAX_MISMATCHES = 2
 
 
 class PreloadPlan:
@@ -19,7 +19,7 @@ class PreloadPlan:
         self.steps: list[dict[str, Any]] = []
         self.banned: set[str] = set()
         self.scan = True  # whether the imports with which the script begins come first
-        self._strikes: Counter[str] = Counter()
+        self._mismatches: Counter[str] = Counter()
         self._latest: dict[str, dict[str, Any]] = {}  # by module
         self._learning = True
 
@@ -52,20 +52,20 @@ class PreloadPlan:
     def discard(self, module: str) -> bool:
         """A rank has found that the plan does not hold. Returns whether `module` is now banned."""
         self.steps, self.scan, self._learning = [], False, True
-        self._strikes[module] += 1
-        if self._strikes[module] >= _MAX_STRIKES:
+        self._mismatches[module] += 1
+        if self._mismatches[module] >= _MAX_MISMATCHES:
             self.banned.add(module)
         return module in self.banned
 
-    def lessons(self) -> list[PreloadedImport]:
+    def shareable_steps(self) -> list[PreloadedImport]:
         """As much as may leave this replica, and holds in another."""
         return [
             PreloadedImport(module=step["module"], given=step["given"])
-            for step in takewhile(_may_be_taught, self.steps)
+            for step in takewhile(_is_shareable, self.steps)
         ]
 
 
-def _may_be_taught(step: dict[str, Any]) -> bool:
+def _is_shareable(step: dict[str, Any]) -> bool:
     values = step["given"].items()
     secret = any(v and (masked(v) != v or is_credential(name, v)) for name, v in values)
     return not secret and not step.get("folder")

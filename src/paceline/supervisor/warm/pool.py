@@ -29,7 +29,7 @@ class WarmPool:
         self._context, self._in_shell = context, in_shell
         self._slots: dict[_Key, list[WarmSlot]] = {}  # the current script's come last
         self._finished: set[_Key] = set()
-        self._called: PreloadedCommand | None = None
+        self._command: PreloadedCommand | None = None
 
     def slots(self, program: Program, order: Order, env: Mapping[str, str]) -> list[WarmSlot]:
         """One for each local rank of a Python program. `env` is that of its first rank."""
@@ -44,14 +44,16 @@ class WarmPool:
         self._slots[key] = slots
         while len(slots) > program.processes:
             slots.pop().close()
-        taught, volatile = context.taught()["imports"], order["wiring"]["volatile"]
+        shared, volatile = context.preloads()["imports"], order["wiring"]["volatile"]
         for local in range(len(slots), program.processes):
-            slot = WarmSlot(context.children, context.output, program.cwd, volatile, self._teach)
-            slot.steps = list(taught[local]) if local < len(taught) else []
+            slot = WarmSlot(
+                context.children, context.output, program.cwd, volatile, self._publish_preloads
+            )
+            slot.steps = list(shared[local]) if local < len(shared) else []
             slots.append(slot)
         if self._in_shell:
-            self._called = self._lesson(program, python)
-            self._teach()
+            self._command = self._shareable_command(program, python)
+            self._publish_preloads()
         return slots
 
     def finish(self) -> None:
@@ -64,20 +66,22 @@ class WarmPool:
 
     def expected(self) -> Program | None:
         """What the shells of other replicas have started, so that a new one can warm up first."""
-        setup, called = self._context.setup, self._context.taught().get("call")
-        if not called:
+        setup, shared = self._context.setup, self._context.preloads().get("call")
+        if not shared:
             return None
-        env = {name: v.replace(_SCRATCH, setup["scratch"]) for name, v in called["env"].items()}
+        env = {name: v.replace(_SCRATCH, setup["scratch"]) for name, v in shared["env"].items()}
         env = setup["main"]["env"] | env
-        program = Program(called["command"], env, called["cwd"], called["processes"])
-        return None if program.obstacle() else program
+        program = Program(shared["command"], env, shared["cwd"], shared["processes"])
+        return None if program.start_error() else program
 
     def _close(self, key: _Key) -> None:
         self._finished.discard(key)
         for slot in self._slots.pop(key):
             slot.close()
 
-    def _lesson(self, program: Program, python: PythonCommand) -> PreloadedCommand | None:
+    def _shareable_command(
+        self, program: Program, python: PythonCommand
+    ) -> PreloadedCommand | None:
         setup = self._context.setup
         env = {
             name: value.replace(setup["scratch"], _SCRATCH)
@@ -95,12 +99,12 @@ class WarmPool:
             command=command, cwd=program.cwd, env=env, processes=program.processes
         )
 
-    def _teach(self) -> None:
+    def _publish_preloads(self) -> None:
         slots = next(reversed(self._slots.values()), [])
-        lessons = Preloads(launcher=self._in_shell, imports=[list(slot.steps) for slot in slots])
-        if self._called:
-            lessons["call"] = self._called
-        self._context.teach(lessons)
+        preloads = Preloads(launcher=self._in_shell, imports=[list(slot.steps) for slot in slots])
+        if self._command:
+            preloads["call"] = self._command
+        self._context.publish_preloads(preloads)
 
 
 def _read_at_start(env: Mapping[str, str]) -> dict[str, str]:

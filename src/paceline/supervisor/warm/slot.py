@@ -14,7 +14,7 @@ from paceline.protocol.messages import PreloadedImport
 
 from ..output.capture import Output
 from ..paths import BOOT
-from ..process.child_channel import Line
+from ..process.child_channel import ChildChannel
 from ..process.children import Child, Children, Streams
 from ..tasks import background
 from .plan import PreloadPlan
@@ -47,13 +47,13 @@ def why_cold(python: PythonCommand | None, cwd: str) -> str:
 @dataclass
 class _Parent:
     child: Child
-    line: Line
+    channel: ChildChannel
     python: PythonCommand
     env: Mapping[str, str]
     scanned: bool = False
     loaded: int = 0
     forks: bool = False
-    standby: tuple[int, Line] | None = None
+    standby: tuple[int, ChildChannel] | None = None
     checked: float | None = None  # when it was last found up to date, if since `prepare`
 
     def runs(self, python: PythonCommand) -> bool:
@@ -77,12 +77,12 @@ class WarmSlot:
         output: Output,
         cwd: str,
         volatile: list[str],
-        on_lesson: Callable[[], None],
+        on_plan_change: Callable[[], None],
     ) -> None:
         self.early_output: list[tuple[str, bytes]] = []
         self._children, self._output, self._cwd = children, output, cwd
         self._volatile = volatile
-        self._on_lesson = on_lesson
+        self._on_plan_change = on_plan_change
         self._python = PythonCommand((), "", "", ())
         self._env: Mapping[str, str] = {}
         self._parent: _Parent | None = None
@@ -97,7 +97,7 @@ class WarmSlot:
     @property
     def steps(self) -> list[PreloadedImport]:
         """What one replica can teach another."""
-        return self._plan.lessons()
+        return self._plan.shareable_steps()
 
     @steps.setter
     def steps(self, steps: list[PreloadedImport]) -> None:
@@ -115,7 +115,7 @@ class WarmSlot:
             await asyncio.shield(self._work)
         if self._parent:
             self._parent.checked = None
-        await asyncio.shield(self._tend())
+        await asyncio.shield(self._start_update())
 
     def launch(
         self,
@@ -140,21 +140,21 @@ class WarmSlot:
         try:
             with contextlib.ExitStack() as cleanup:
                 if parent.standby:
-                    (pid, line), parent.standby = parent.standby, None
-                    child, lifeline = self._children.adopt(pid)
-                    cleanup.callback(os.close, lifeline)
-                    line.send(go, [*streams, lifeline])
+                    (pid, channel), parent.standby = parent.standby, None
+                    child, kill_pipe = self._children.adopt(pid)
+                    cleanup.callback(os.close, kill_pipe)
+                    channel.send(go, [*streams, kill_pipe])
                 else:
-                    self._parent, child, line = None, parent.child, parent.line
-                    line.send(go, streams)
+                    self._parent, child, channel = None, parent.child, parent.channel
+                    channel.send(go, streams)
         except OSError:
-            line.close()
+            channel.close()
             return None
         self._launched = True
         if not code:
             self._plan.begin_rank()
-        self._tend_when_quiet()
-        background(self._listen(line, on_stale))
+        self._update_when_quiet()
+        background(self._listen(channel, on_stale))
         return child
 
     def close(self) -> None:
@@ -162,14 +162,14 @@ class WarmSlot:
         self._cancel_timer()
         self._discard()
 
-    def _tend(self) -> asyncio.Task[None]:
+    def _start_update(self) -> asyncio.Task[None]:
         if self._work is None or self._work.done():
             self._work = background(self._bring_up_to_date())
         return self._work
 
-    def _tend_when_quiet(self) -> None:
+    def _update_when_quiet(self) -> None:
         self._cancel_timer()
-        self._timer = asyncio.get_running_loop().call_later(_QUIET_SECONDS, self._tend)
+        self._timer = asyncio.get_running_loop().call_later(_QUIET_SECONDS, self._start_update)
 
     def _cancel_timer(self) -> None:
         if self._timer:
@@ -181,10 +181,10 @@ class WarmSlot:
             parent.drop_standby()
             parent.child.kill_group()
             if self._work is None or self._work.done() or self._work is asyncio.current_task():
-                parent.line.close()
+                parent.channel.close()
 
     def _go_cold(self, why: str) -> None:
-        self._output.say_once(f"ranks start cold: {why}")
+        self._output.note_once(f"ranks start cold: {why}")
         self.close()
 
     async def _bring_up_to_date(self) -> None:
@@ -209,16 +209,16 @@ class WarmSlot:
                 if parent is self._parent:
                     self._discard()
                     self._crashes += 1
-                parent.line.close()
+                parent.channel.close()
                 if self._crashes >= _MAX_CRASHES:
-                    said = b"".join(data for _, data in self.early_output).strip()
-                    last = said.rpartition(b"\n")[2].decode(errors="replace")
+                    output = b"".join(data for _, data in self.early_output).strip()
+                    last = output.rpartition(b"\n")[2].decode(errors="replace")
                     self._go_cold("the warm parent keeps dying" + (f" ({last})" if last else ""))
         return None
 
     def _spawn(self) -> _Parent:
         python = self._python
-        line, theirs = Line.pair()
+        channel, theirs = ChildChannel.pair()
         ours = {
             "PACELINE_WARM_FD": str(theirs.fileno()),
             "PACELINE_WARM_INTERPRETER": "\n".join(python.interpreter),
@@ -228,7 +228,7 @@ class WarmSlot:
         with theirs, self._output.open(self._keep_early_output) as (streams, _, _):
             env = {**self._env, **ours}
             child = self._children.spawn(command, env, self._cwd, streams, [theirs.fileno()])
-        return _Parent(child, line, python, self._env)
+        return _Parent(child, channel, python, self._env)
 
     def _keep_early_output(self, stream: str, data: bytes) -> None:
         """What imports print is shown once. Later ones have been printed by a rank already."""
@@ -241,8 +241,8 @@ class WarmSlot:
         began, changed = time.monotonic(), sorted(parent.changes(self._env))
         unwatched = [n for n in changed if n not in self._volatile and not _WIRING.fullmatch(n)]
         request = {"changed": changed, "unwatched": unwatched, "arguments": self._python.arguments}
-        parent.line.send({"check": request})
-        if (await parent.line.receive())["outdated"]:
+        parent.channel.send({"check": request})
+        if (await parent.channel.receive())["outdated"]:
             self._discard()
         parent.checked = began
 
@@ -256,13 +256,13 @@ class WarmSlot:
             "volatile": self._volatile,
             "fork": self._children.adopts_orphans,
         }
-        parent.line.send({"load": request})
-        answer = await parent.line.receive()
+        parent.channel.send({"load": request})
+        answer = await parent.channel.receive()
         if "rejected" in answer:
             self._discard()
             self._plan.reject(answer["rejected"], parent.loaded + answer["step"] if steps else 0)
-            self._say_afresh(answer["rejected"], answer["why"])
-            self._on_lesson()
+            self._note_not_preloaded(answer["rejected"], answer["why"])
+            self._on_plan_change()
             self._rejections += 1
             if self._rejections > _MAX_REJECTIONS:
                 self._go_cold("too many of the script's imports cannot be made ahead of time")
@@ -273,49 +273,49 @@ class WarmSlot:
             parent.scanned, parent.loaded = True, parent.loaded + len(steps)
             parent.forks = self._children.adopts_orphans and not answer["unforkable"]
             if answer["unforkable"]:
-                self._output.say_once(
+                self._output.note_once(
                     f"ranks restart from a standby process, not a fork: {answer['unforkable']}"
                 )
 
     async def _fork(self, parent: _Parent) -> None:
         parent.drop_standby()
-        line, theirs = Line.pair()
+        channel, theirs = ChildChannel.pair()
         with contextlib.ExitStack() as on_error:
-            on_error.callback(line.close)
+            on_error.callback(channel.close)
             with theirs:
-                parent.line.send({"fork": True}, [theirs.fileno()])
-            await parent.line.receive()
-            parent.standby = (await line.receive())["pid"], line
+                parent.channel.send({"fork": True}, [theirs.fileno()])
+            await parent.channel.receive()
+            parent.standby = (await channel.receive())["pid"], channel
             on_error.pop_all()
 
-    def _say_afresh(self, module: str, why: str) -> None:
+    def _note_not_preloaded(self, module: str, why: str) -> None:
         """Once for each reason, which may hold for hundreds of modules."""
         if why and why not in self._reasons:
             self._reasons.add(why)
-            self._output.say_once(f"{module} is imported afresh in every round: {why}")
+            self._output.note_once(f"{module} is imported afresh in every round: {why}")
 
-    async def _listen(self, line: Line, on_stale: Callable[[], None]) -> None:
-        with contextlib.suppress(ConnectionError), contextlib.closing(line):
+    async def _listen(self, channel: ChildChannel, on_stale: Callable[[], None]) -> None:
+        with contextlib.suppress(ConnectionError), contextlib.closing(channel):
             while True:
-                self._hear(await line.receive(), on_stale)
+                self._on_message(await channel.receive(), on_stale)
 
-    def _hear(self, message: dict[str, Any], on_stale: Callable[[], None]) -> None:
+    def _on_message(self, message: dict[str, Any], on_stale: Callable[[], None]) -> None:
         if "importing" in message:
             self._cancel_timer()
             return
         if "stale" in message:
             module, why = message["stale"], message["why"]
             what = f"{module} preloaded" if module else "preloaded libraries"
-            self._output.say_once(f"starting over without {what}: {why}")
+            self._output.note_once(f"starting over without {what}: {why}")
             self._discard()
             if module and self._plan.discard(module):
-                self._say_afresh(module, why)
-            self._on_lesson()
+                self._note_not_preloaded(module, why)
+            self._on_plan_change()
             if not message["alone"]:
                 on_stale()
         elif module := message.get("unfit"):
             self._plan.banned.add(module)
-            self._say_afresh(module, message["why"])
+            self._note_not_preloaded(module, message["why"])
         elif (step := message.get("imported")) and self._plan.learn(step, message["doubtful"]):
-            self._on_lesson()
-        self._tend_when_quiet()
+            self._on_plan_change()
+        self._update_when_quiet()

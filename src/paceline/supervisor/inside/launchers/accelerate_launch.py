@@ -8,7 +8,7 @@ import os
 import sys
 from typing import Any, Callable, NoReturn
 
-from .request import LOGS, Handover
+from .request import LOGS, TranslationRequest
 
 _THROUGH_TORCHRUN = ("multi_gpu_launcher", "deepspeed_launcher")
 _ELSEWHERE = {
@@ -19,9 +19,9 @@ _ELSEWHERE = {
 
 
 class _Takeover:
-    def __init__(self, handover: Handover) -> None:
-        self._handover = handover
-        self._launch = handover.load(
+    def __init__(self, request: TranslationRequest) -> None:
+        self._request = request
+        self._launch = request.load(
             "accelerate.commands.launch",
             *("launch_command_parser", "launch_command", "default_config_file"),
             *("simple_launcher", "prepare_simple_launcher_cmd_env", *_THROUGH_TORCHRUN),
@@ -36,8 +36,8 @@ class _Takeover:
         for name in _THROUGH_TORCHRUN:
             setattr(launch, name, functools.partial(self._distributed, getattr(launch, name)))
         for name, why in _ELSEWHERE.items():
-            setattr(launch, name, lambda *_, why=why: self._handover.decline(why))
-        self._handover.load("torch.distributed.run", "run").run = self._torchrun
+            setattr(launch, name, lambda *_, why=why: self._request.decline(why))
+        self._request.load("torch.distributed.run", "run").run = self._torchrun
         launch.launch_command(self._args)
 
     def _simple(self, args: Any) -> NoReturn:
@@ -45,7 +45,7 @@ class _Takeover:
         # On CPUs it leaves further ranks to mpirun. Otherwise it has settled for one device.
         count = self._make_local(args, several=on_cpu or bool(args.mpirun_hostfile))
         if args.mpirun_hostfile:
-            self._handover.notes.append("mpirun is not used: Paceline starts the ranks")
+            self._request.notes.append("mpirun is not used: Paceline starts the ranks")
             args.mpirun_hostfile = None
         command, env = self._launch.prepare_simple_launcher_cmd_env(args)
         self._start(args, command, count, env, on_cpu)
@@ -62,29 +62,29 @@ class _Takeover:
         self._start(theirs, command, int(theirs.nproc_per_node), dict(os.environ), on_cpu)
 
     def _make_local(self, args: Any, *, several: bool) -> int:
-        handover, machines = self._handover, max(int(args.num_machines), 1)
+        request, machines = self._request, max(int(args.num_machines), 1)
         if not several:
             asked = 1
         elif self._has_total:
             asked = int(args.num_processes) // machines
         else:  # its default is this machine's number of devices, in older versions even if 0
             asked = max(int(args.num_processes), 1)
-        if asked < 1 and handover.processes == 1:
+        if asked < 1 and request.processes == 1:
             sys.exit(
-                f"{handover.launcher}: num_processes is {args.num_processes}, which is fewer than "
+                f"{request.launcher}: num_processes is {args.num_processes}, which is fewer than "
                 f"num_machines, {machines}; it counts the processes of all machines"
             )
-        args.num_processes = handover.count(asked, machines)
+        args.num_processes = request.count(asked, machines)
         rank = None if args.machine_rank is None else int(args.machine_rank)
-        handover.nodes = machines, rank, str(args.main_process_ip or "")
-        handover.max_restarts = int(args.max_restarts) or None  # 0 is also its default
+        request.nodes = machines, rank, str(args.main_process_ip or "")
+        request.max_restarts = int(args.max_restarts) or None  # 0 is also its default
         if args.main_process_ip or args.main_process_port:
-            handover.notes.append(
+            request.notes.append(
                 "main_process_ip and main_process_port have no meaning here: "
                 "Paceline runs the rendezvous itself"
             )
         if getattr(args, "log_dir", None) or getattr(args, "tee", "0") != "0":
-            handover.notes.append(f"--log_dir or --tee {LOGS}")
+            request.notes.append(f"--log_dir or --tee {LOGS}")
         args.num_machines, args.machine_rank = 1, 0
         args.main_process_ip, args.main_process_port = None, 0
         return int(args.num_processes)
@@ -95,7 +95,7 @@ class _Takeover:
         if on_cpu:
             # Or each rank would train by itself, and believe that it is the only one.
             env["ACCELERATE_USE_CPU"] = "True"
-        self._handover.start([command] * count, args.training_script_args, env)
+        self._request.start([command] * count, args.training_script_args, env)
 
 
 def _has_only_cpus() -> bool:
@@ -105,5 +105,5 @@ def _has_only_cpus() -> bool:
     return device.type == "cpu" and not importlib.util.find_spec("torch_xla")
 
 
-def run(handover: Handover) -> None:
-    _Takeover(handover).run()
+def run(request: TranslationRequest) -> None:
+    _Takeover(request).run()

@@ -12,7 +12,7 @@ import sys
 from types import SimpleNamespace
 from typing import Any
 
-from .request import LOGS, Handover
+from .request import LOGS, TranslationRequest
 
 _PLACED = {"CROSS_RANK": "{group_rank}", "CROSS_SIZE": "{group_size}"}
 _LAUNCHER = "deepspeed.launcher.launch"
@@ -25,32 +25,32 @@ _MEANINGLESS = {
 
 
 class _Takeover:
-    def __init__(self, handover: Handover) -> None:
-        self._handover = handover
-        self._runner = handover.load(
+    def __init__(self, request: TranslationRequest) -> None:
+        self._request = request
+        self._runner = request.load(
             "deepspeed.launcher.runner",
             *("parse_args", "fetch_hostfile", "parse_inclusion_exclusion", "subprocess"),
             *("get_accelerator", "DEEPSPEED_ENVIRONMENT_PATHS", "DEEPSPEED_ENVIRONMENT_NAME"),
         )
-        self._launcher = handover.load(_LAUNCHER, "main", "subprocess")
+        self._launcher = request.load(_LAUNCHER, "main", "subprocess")
         self._args = self._runner.parse_args()
         self._read_hostfile = self._runner.fetch_hostfile
         self._filter = self._runner.parse_inclusion_exclusion
         self._machines = max(self._args.num_nodes, 0)
         self._commands: list[list[str]] = []
         rank = getattr(self._args, "node_rank", -1)
-        handover.nodes = max(self._machines, 1), rank if rank >= 0 else None, self._args.master_addr
+        request.nodes = max(self._machines, 1), rank if rank >= 0 else None, self._args.master_addr
 
     def run(self) -> None:
         args, runner = self._args, self._runner
         if args.autotuning:
-            self._handover.decline("--autotuning starts jobs of its own")
+            self._request.decline("--autotuning starts jobs of its own")
         for flag, (unset, why) in _MEANINGLESS.items():
             if getattr(args, flag, unset) != unset:
-                self._handover.notes.append(f"--{flag} {why}")
+                self._request.notes.append(f"--{flag} {why}")
                 setattr(args, flag, unset)
         if args.master_addr:
-            self._handover.notes.append(
+            self._request.notes.append(
                 "--master_addr has no meaning here: Paceline runs the rendezvous itself"
             )
         args.master_addr, args.launcher, args.num_nodes = "127.0.0.1", "pdsh", -1
@@ -78,9 +78,9 @@ class _Takeover:
             sys.exit("deepspeed: --exclude leaves no device to train on")
         slots = list(range(args.num_gpus)) if args.num_gpus > 0 else next(iter(hosts.values()))
         self._machines = self._machines or len(hosts)
-        _, rank, address = self._handover.nodes
-        self._handover.nodes = self._machines, rank, address or list(hosts)[-1]
-        count = self._handover.count(len(slots), self._machines)
+        _, rank, address = self._request.nodes
+        self._request.nodes = self._machines, rank, address or list(hosts)[-1]
+        count = self._request.count(len(slots), self._machines)
         args.num_gpus = -1
         return {"localhost": slots[:count] if count <= len(slots) else list(range(count))}
 
@@ -97,10 +97,10 @@ class _Takeover:
             found["PYTHONPATH"] = os.pathsep.join(
                 filter(None, [os.getcwd(), env.get("PYTHONPATH")])
             )
-        for folder in self._runner.DEEPSPEED_ENVIRONMENT_PATHS:
-            path = os.path.join(folder, self._runner.DEEPSPEED_ENVIRONMENT_NAME)
+        for directory in self._runner.DEEPSPEED_ENVIRONMENT_PATHS:
+            path = os.path.join(directory, self._runner.DEEPSPEED_ENVIRONMENT_NAME)
             if os.path.isfile(path):
-                self._handover.notes.append(f"the ranks get the variables in {path}")
+                self._request.notes.append(f"the ranks get the variables in {path}")
                 with open(path) as file:
                     pairs = [line.split("=", 1) for line in file if "=" in line.partition("#")[0]]
                 found.update({name.strip(): _unquoted(value.strip()) for name, value in pairs})
@@ -109,7 +109,7 @@ class _Takeover:
     def _rank(self, command: list[str], env: dict[str, str], **_: Any) -> SimpleNamespace:
         self._commands.append(list(command))
         if len(self._commands) == int(env["LOCAL_SIZE"]):
-            self._handover.start(self._commands, self._args.user_args, env, _PLACED)
+            self._request.start(self._commands, self._args.user_args, env, _PLACED)
         return SimpleNamespace(pid=0)
 
 
@@ -118,5 +118,5 @@ def _unquoted(value: str) -> str:
     return value[1:-1] if len(value) > 1 and value[0] == value[-1] in "'\"" else value
 
 
-def run(handover: Handover) -> None:
-    _Takeover(handover).run()
+def run(request: TranslationRequest) -> None:
+    _Takeover(request).run()

@@ -14,15 +14,15 @@ from ..channel import Channel, flush_output
 LOGS = "has no meaning here: Paceline keeps each rank's output; see `paceline logs`"
 
 
-class Handover:
+class TranslationRequest:
     def __init__(self, fd: int) -> None:
         self._channel = Channel(fd)
-        request, _ = self._channel.receive()
-        self.launcher: str = request["launcher"]
-        self.arguments: list[str] = request["arguments"]
-        self.as_module: bool = request["as_module"]
-        self.processes: int = request["processes"]
-        self.replicas: int = request["replicas"]
+        message, _ = self._channel.receive()
+        self.launcher: str = message["launcher"]
+        self.arguments: list[str] = message["arguments"]
+        self.as_module: bool = message["as_module"]
+        self.processes: int = message["processes"]
+        self.replicas: int = message["replicas"]
         self.notes: list[str] = []
         # What the call says: how many machines, which of them this is, and the address of one.
         self.nodes: tuple[int, int | None, str] = (1, None, "")

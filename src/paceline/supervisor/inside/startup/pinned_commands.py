@@ -40,30 +40,30 @@ def text_of(command: list[str], cwd: str) -> str:
 
 def scripts_of(command: list[str], cwd: str, load: Callable[[str], str]) -> dict[str, str]:
     """The text of each shell script that the command names, or that those name, by its path."""
-    texts, folders, seen, found = [" ".join(command)], [cwd], set(), {}
+    texts, directories, seen, found = [" ".join(command)], [cwd], set(), {}
     for text in texts:
         for line in statements(without_comments(text)):
             if line[0] in _READERS or line[0] in _COPIERS:
                 continue  # it names a script, but does not run it
-            if line[0] in ("cd", "pushd") and line[1:] and len(folders) < _MAX_SCRIPTS:
-                folders.append(os.path.join(cwd, line[-1]))
-            for path in (path for word in line for path in _meanings(word, folders)):
+            if line[0] in ("cd", "pushd") and line[1:] and len(directories) < _MAX_SCRIPTS:
+                directories.append(os.path.join(cwd, line[-1]))
+            for path in (path for word in line for path in _meanings(word, directories)):
                 if path not in seen and len(texts) < _MAX_SCRIPTS:
                     seen.add(path)
                     if script := load(path):
                         found[path] = script
                         texts.append(script)
-                        folders.append(os.path.dirname(path))
+                        directories.append(os.path.dirname(path))
     return found
 
 
-def _meanings(word: str, folders: list[str]) -> list[str]:
+def _meanings(word: str, directories: list[str]) -> list[str]:
     """In `$DIR/env.sh` and `$(dirname $0)/env.sh`, the folder is most likely one that we know."""
-    plain = os.path.join(folders[0], word.lstrip("/") if word.startswith("//") else word)
+    plain = os.path.join(directories[0], word.lstrip("/") if word.startswith("//") else word)
     if not word.endswith(_SHELL_ENDINGS) or os.path.isfile(plain):
         return [plain]
     rest = word.partition("/")[2] if word.startswith(("$", "/")) else word
-    return [plain, *(os.path.join(folder, rest) for folder in folders)]
+    return [plain, *(os.path.join(directory, rest) for directory in directories)]
 
 
 def shell_script(path: str, data: bytes | None = None) -> str:
@@ -94,7 +94,7 @@ def is_python(word: str) -> bool:
     return word.rpartition("/")[2].rstrip("0123456789.") == "python"
 
 
-def reach(text: str) -> set[str]:
+def write_targets(text: str) -> set[str]:
     """Names of files and folders that it may write, and some of ANY, COPIES and NEW."""
     found: set[str] = set()
     named: set[str] = set()
@@ -128,10 +128,10 @@ def reach(text: str) -> set[str]:
     return found | named if edits else found
 
 
-def may_have_written(reached: set[str], path: str, *, is_new: bool, kept_date: bool) -> bool:
+def may_have_written(targets: set[str], path: str, *, is_new: bool, kept_date: bool) -> bool:
     """`kept_date` says that the file was put there with an older date, as no editor does."""
-    *folders, name = path.split("/")
-    if not reached.isdisjoint((ANY, name, "*.py")) or (is_new and NEW in reached):
+    *directories, name = path.split("/")
+    if not targets.isdisjoint((ANY, name, "*.py")) or (is_new and NEW in targets):
         return True
-    into = ("./", *(folder + "/" for folder in folders[-3:] if folder))
-    return COPIES in reached and (kept_date or not reached.isdisjoint(into))
+    into = ("./", *(directory + "/" for directory in directories[-3:] if directory))
+    return COPIES in targets and (kept_date or not targets.isdisjoint(into))

@@ -160,15 +160,19 @@ class Imports:
 
     def _spec(self, finder: Any, fullname: str, spec: Any) -> Any:
         """`spec` is what the disk offers. Files may have come and gone since the snapshot."""
-        folder = f"{finder.path}/"
-        if is_library(folder) or folder.startswith(_STANDARD) or not (sources := self._current()):
+        directory = f"{finder.path}/"
+        if (
+            is_library(directory)
+            or directory.startswith(_STANDARD)
+            or not (sources := self._current())
+        ):
             return spec
         loader = dict(finder._loaders).get(".py")
         origin = spec.origin if spec and spec.loader else None
         if loader is None or (origin and not origin.endswith((".py", ".pyc"))):
             return spec
         base = os.path.join(finder.path, fullname.rpartition(".")[2])
-        may_be_new = os.path.abspath(folder) in self.scanned
+        may_be_new = os.path.abspath(directory) in self.scanned
         for path, locations in ((f"{base}/__init__.py", [base]), (f"{base}.py", None)):
             if sources.exists(path, may_be_new=may_be_new) or (
                 origin == path and self._takes_new(sources, fullname, base, path)
@@ -181,7 +185,7 @@ class Imports:
                 )  # fmt: skip
         if origin and origin.endswith(".pyc"):
             return spec
-        if not (sources.had_folder(base) or (spec and not origin)):
+        if not (sources.had_dir(base) or (spec and not origin)):
             return None
         namespace = type(sys.__spec__)(fullname, None)
         namespace.submodule_search_locations = [base]
@@ -193,11 +197,13 @@ class Imports:
             return False
         self._asking.add(thread)
         try:
-            is_old = sources.had_folder(base) or _is_provided(fullname)
+            is_old = sources.had_dir(base) or _is_provided(fullname)
         finally:
             self._asking.discard(thread)
         if is_old:
-            sources.say(f"{path} is newer than the job, so the job does not import it. {RESTART}")
+            sources.warn_once(
+                f"{path} is newer than the job, so the job does not import it. {RESTART}"
+            )
         return not is_old
 
     def _open(self, original: Any, /, *arguments: Any, **options: Any) -> Any:
@@ -223,20 +229,22 @@ class Imports:
     def _listdir(self, original: Any, /, *arguments: Any, **options: Any) -> Any:
         """Some packages import every module that is in their folder."""
         is_path = arguments and isinstance(arguments[0], (str, os.PathLike))
-        folder = os.fsdecode(arguments[0]) if is_path else ""
-        sources = self._current() if folder and not is_library(f"{folder}/") else None
-        tree = sources.snapshot.tree(sources.find(folder)[1]) if sources else {}
+        directory = os.fsdecode(arguments[0]) if is_path else ""
+        sources = self._current() if directory and not is_library(f"{directory}/") else None
+        tree = sources.snapshot.tree(sources.find(directory)[1]) if sources else {}
         if not sources or not is_file(tree.get("__init__.py", "")):
             return original(*arguments, **options)
-        is_removed = not os.path.lexists(folder) and not sources.journal.has_written(
-            f"{sources.find(folder)[0]}/__init__.py"
+        is_removed = not os.path.lexists(directory) and not sources.journal.has_written(
+            f"{sources.find(directory)[0]}/__init__.py"
         )
         names = [] if is_removed else original(*arguments, **options)
         return [
             name
             for name in dict.fromkeys([*names, *(n for n in tree if is_file(tree[n]))])
             if (name in names and not name.endswith(".py"))
-            or sources.exists(f"{folder}/{name}", may_be_new=os.path.isdir(f"{folder}/{name}"))
+            or sources.exists(
+                f"{directory}/{name}", may_be_new=os.path.isdir(f"{directory}/{name}")
+            )
         ]
 
     def _path_hook(self, path: str) -> Any:
@@ -246,7 +254,7 @@ class Imports:
             source = self._source(path, to_run=True) if _is_script(path) else None
             if source and source.differs:
                 return _Script(path, os.path.dirname(self.real_path(path)), source.data)
-        elif not is_library(path) and (sources := self._current()) and sources.had_folder(path):
+        elif not is_library(path) and (sources := self._current()) and sources.had_dir(path):
             return _Finder(path, *machinery._get_supported_file_loaders())  # type: ignore[attr-defined]
         raise ImportError("not a folder of the job's code", path=path)
 
@@ -260,15 +268,15 @@ class _Script:
 
     __spec__ = None
 
-    def __init__(self, path: str, folder: str, source: bytes) -> None:
-        self._path, self._folder, self._source = path, folder, source
+    def __init__(self, path: str, directory: str, source: bytes) -> None:
+        self._path, self._directory, self._source = path, directory, source
         self._runpy = sys.modules.pop("runpy", None)
         sys.modules["runpy"] = self  # type: ignore[assignment]
 
     def _run_module_as_main(self, *_: object) -> None:
         del sys.modules["runpy"], sys.path_importer_cache[self._path]
         sys.modules.update({"runpy": self._runpy} if self._runpy else {})
-        sys.path[:1] = [] if getattr(sys.flags, "safe_path", False) else [self._folder]
+        sys.path[:1] = [] if getattr(sys.flags, "safe_path", False) else [self._directory]
         main = vars(sys.modules["__main__"])
         main.update(__file__=self._path, __cached__=None)
         main["__loader__"] = _Loader("__main__", self._path)

@@ -22,8 +22,8 @@ _FOREVER = float("inf")
 
 
 class _Command:
-    def __init__(self, began: float, reached: set[str]) -> None:
-        self.reached, self.periods = reached, [[began, _FOREVER]]
+    def __init__(self, began: float, targets: set[str]) -> None:
+        self.targets, self.periods = targets, [[began, _FOREVER]]
 
     def pause(self, now: float) -> None:
         self.periods[-1][1] = min(self.periods[-1][1], now)
@@ -34,8 +34,8 @@ class _Command:
 
 
 class Journal:
-    def __init__(self, folder: str) -> None:
-        self._path = f"{folder}/journal"
+    def __init__(self, directory: str) -> None:
+        self._path = f"{directory}/journal"
         self._offset = 0
         self._written: set[str] = set()
         self._commands: list[_Command] = []
@@ -74,7 +74,7 @@ class Journal:
         return any(
             began - _TICK_SECONDS <= changed <= ended
             for command in self._commands
-            if may_have_written(command.reached, path, is_new=is_new, kept_date=kept_date)
+            if may_have_written(command.targets, path, is_new=is_new, kept_date=kept_date)
             for began, ended in command.periods
         )
 
@@ -87,13 +87,13 @@ class Journal:
         for line in lines:
             offset += len(line) + len(_END)
             try:
-                kind, when, key, *reached = os.fsdecode(line).split("\0")
-                self._take(kind, float(when), key, set(reached))
+                kind, when, key, *targets = os.fsdecode(line).split("\0")
+                self._take(kind, float(when), key, set(targets))
             except ValueError:  # a full disk has cut it short
                 continue
         self._offset = offset
 
-    def _take(self, kind: str, when: float, key: str, reached: set[str]) -> None:
+    def _take(self, kind: str, when: float, key: str, targets: set[str]) -> None:
         command = self._latest.get(key)
         if kind == "wrote":
             self._written.add(key)
@@ -102,5 +102,5 @@ class Journal:
         elif command:
             command.pause(when)
         if kind == "began":
-            self._commands.append(_Command(when, reached))
+            self._commands.append(_Command(when, targets))
             self._latest[key] = self._commands[-1]

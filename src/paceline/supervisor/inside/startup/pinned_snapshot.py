@@ -17,7 +17,7 @@ import os
 
 VERSION = "1"
 HEADER, CURRENT = "snapshot", "current"
-FOLDER, LINK, UNKNOWN, ABSENT = "/", "@", "?", ""
+DIRECTORY, LINK, UNKNOWN, ABSENT = "/", "@", "?", ""
 PARTIAL = "."
 _MAX_LINKS = 40
 # Libraries generate code into these folders, and jobs share it.
@@ -93,18 +93,18 @@ def is_cache(path: str) -> bool:
     return any(is_hidden(name) or name.endswith("cache") for name in path.split("/"))
 
 
-def is_hidden(folder: str) -> bool:
+def is_hidden(directory: str) -> bool:
     """Whether a folder of this name is not searched for code."""
-    return folder.startswith((".", *_CACHES))
+    return directory.startswith((".", *_CACHES))
 
 
 class Snapshot:
-    def __init__(self, folder: str) -> None:
-        path = f"{folder}/{HEADER}"
+    def __init__(self, directory: str) -> None:
+        path = f"{directory}/{HEADER}"
         header = decode(read(path)) if os.path.exists(path) else {}
         if header.get("version") != VERSION:
             raise Damaged(path)
-        self.folder, self.objects, self.root = folder, header["objects"], header["root"]
+        self.directory, self.objects, self.root = directory, header["objects"], header["root"]
         self.time = float(header["time"])
         self.exempt = tuple(filter(None, header["exempt"].split(os.pathsep)))
         # On a cluster only these matter. The job's other pods write to them too.
@@ -112,7 +112,7 @@ class Snapshot:
         self._trees: dict[str, dict[str, str]] = {}
 
     def tree(self, entry: str) -> dict[str, str]:
-        if not entry.startswith(FOLDER):
+        if not entry.startswith(DIRECTORY):
             return {} if entry == ABSENT else {PARTIAL: UNKNOWN}
         if entry not in self._trees:
             self._trees[entry] = decode(read_object(self.objects, entry[1:]))
@@ -121,13 +121,13 @@ class Snapshot:
     def find(self, path: str, is_moved: Callable[[str], bool] | None = None) -> tuple[str, str]:
         """The real path and its entry, by the links as they were, except those that `is_moved`."""
         whole = path if path.startswith("/") else os.path.join(os.getcwd(), path)
-        left, trail, links = whole.split("/")[::-1], [("", FOLDER + self.root)], 0
+        left, trail, links = whole.split("/")[::-1], [("", DIRECTORY + self.root)], 0
         while left:
-            name, (folder, entry) = left.pop(), trail[-1]
+            name, (directory, entry) = left.pop(), trail[-1]
             if name in ("", ".", ".."):
                 del trail[max(len(trail) - (name == ".."), 1) :]
                 continue
-            here, tree = f"{folder}/{name}", self.tree(entry)
+            here, tree = f"{directory}/{name}", self.tree(entry)
             entry = tree.get(name, UNKNOWN if PARTIAL in tree else ABSENT)
             if entry.startswith(LINK) and is_moved and is_moved(here):
                 entry = UNKNOWN
@@ -144,16 +144,16 @@ class Snapshot:
 
     def own_copy(self, path: str) -> str:
         """Where the job keeps a file that it came to later, or that its command has changed."""
-        return f"{self.folder}/files{path}.copy"
+        return f"{self.directory}/files{path}.copy"
 
-    def files(self, folder: str = "", entry: str = "") -> dict[str, str]:
+    def files(self, directory: str = "", entry: str = "") -> dict[str, str]:
         """The object of each file of source code, by its path."""
         found = {}
-        for name, inner in self.tree(entry or FOLDER + self.root).items():
-            if inner.startswith(FOLDER):
-                found.update(self.files(f"{folder}/{name}", inner))
+        for name, inner in self.tree(entry or DIRECTORY + self.root).items():
+            if inner.startswith(DIRECTORY):
+                found.update(self.files(f"{directory}/{name}", inner))
             elif is_file(inner):
-                found[f"{folder}/{name}"] = inner
+                found[f"{directory}/{name}"] = inner
         return found
 
 

@@ -8,7 +8,7 @@ from .pinned_journal import Journal
 from .pinned_snapshot import (
     ABSENT,
     CURRENT,
-    FOLDER,
+    DIRECTORY,
     LINK,
     Snapshot,
     is_cache,
@@ -21,7 +21,7 @@ from .pinned_snapshot import (
 
 _STANDARD = os.path.dirname(os.__file__) + "/"
 RESTART = "`paceline restart` takes the new code"
-_DESK_SECONDS = 5
+_SOCKET_TIMEOUT_SECONDS = 5
 
 
 class Source:
@@ -32,8 +32,8 @@ class Source:
 
 
 class Sources:
-    def __init__(self, folder: str) -> None:
-        self.snapshot, self.journal = Snapshot(folder), Journal(folder)
+    def __init__(self, directory: str) -> None:
+        self.snapshot, self.journal = Snapshot(directory), Journal(directory)
         self._elsewhere: dict[tuple[str, bytes | None], bool] = {}
 
     def covers(self, path: str) -> bool:
@@ -59,19 +59,25 @@ class Sources:
             return None
         if on_disk is not None and self.journal.explains(real, is_new=not is_file(entry)):
             if data is not None:
-                self.say(f"{real} was changed while the job's own command ran, so the job uses it")
+                self.warn_once(
+                    f"{real} was changed while the job's own command ran, so the job uses it"
+                )
             return self._keep(own, on_disk, replace=True)
         if data is not None:
             if self._was_written_elsewhere(real, on_disk):
                 return None
             how = "has been removed" if on_disk is None else "has changed on disk"
-            self.say(f"{real} {how}; the job runs the code that it was submitted with. {RESTART}")
+            self.warn_once(
+                f"{real} {how}; the job runs the code that it was submitted with. {RESTART}"
+            )
             return Source(data, copy, differs=True, name=name)
         if on_disk is None or self._was_written_elsewhere(real, on_disk):
             return None
         if os.stat(real).st_ctime > self.snapshot.time:
             # Another job or a download may have put it there, so it is no reason to stop.
-            self.say(f"{real} is newer than the job, which uses it as it is now and keeps a copy")
+            self.warn_once(
+                f"{real} is newer than the job, which uses it as it is now and keeps a copy"
+            )
         return self._keep(own, on_disk, replace=False)
 
     def exists(self, path: str, *, may_be_new: bool) -> bool:
@@ -88,21 +94,21 @@ class Sources:
             return True
         return self.journal.explains(real, is_new=True)
 
-    def had_folder(self, path: str) -> bool:
-        return self.find(path)[1].startswith(FOLDER)
+    def had_dir(self, path: str) -> bool:
+        return self.find(path)[1].startswith(DIRECTORY)
 
     def note_write(self, path: str) -> None:
-        folder, name = os.path.split(path)
-        for real in {f"{self.find(folder)[0]}/{name}", self.find(path)[0]}:
+        directory, name = os.path.split(path)
+        for real in {f"{self.find(directory)[0]}/{name}", self.find(path)[0]}:
             if not self.covers(real) or not self.journal.note_write(real):
                 continue
             if self.snapshot.volumes and not is_cache(real):
                 self._ask({"wrote": real})
 
-    def say(self, text: str) -> None:
+    def warn_once(self, text: str) -> None:
         """Once in a round, however many processes have it to say."""
         said = int.from_bytes(os.fsencode(text), "big") % (2**61 - 1)
-        mark = f"{self.snapshot.folder}/said-{setting('round')}-{said}"
+        mark = f"{self.snapshot.directory}/said-{setting('round')}-{said}"
         try:
             os.close(os.open(mark, os.O_CREAT | os.O_EXCL, 0o600))
             os.write(2, os.fsencode(f"paceline: {text}.\n"))
@@ -119,8 +125,8 @@ class Sources:
 
     def _has_moved(self, link: str) -> bool:
         """Whether the job itself has pointed a link elsewhere."""
-        folder, name = os.path.split(link)
-        was = self.snapshot.tree(self.snapshot.find(folder)[1]).get(name)
+        directory, name = os.path.split(link)
+        was = self.snapshot.tree(self.snapshot.find(directory)[1]).get(name)
         if os.path.islink(link) and was == LINK + os.readlink(link):
             return False
         return self.journal.has_written(link) or self.journal.explains(link, is_new=True)
@@ -139,7 +145,7 @@ class Sources:
 
         connection = _socket.socket(_socket.AF_UNIX)
         try:
-            connection.settimeout(_DESK_SECONDS)
+            connection.settimeout(_SOCKET_TIMEOUT_SECONDS)
             connection.connect(setting("desk"))
             question = {"ask": "code", "rank": -1, "round": 0, "body": body}
             connection.sendall(json.dumps(question).encode() + b"\n")

@@ -8,7 +8,7 @@ import io
 import os
 import sys
 
-from .pinned_commands import NEW, reach, text_of
+from .pinned_commands import NEW, text_of, write_targets
 from .pinned_imports import Imports, Replacement, update_pathlib, watch
 from .pinned_snapshot import is_library
 from .pinned_sources import Current, setting
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 _WRITING = os.O_WRONLY | os.O_RDWR
 # Of programs that name no Python file. A data loader may start one for each sample.
 _MAX_PROGRAMS = 100
-_MAX_FOLDERS = 20
+_MAX_DIRS = 20
 
 
 class Writes:
@@ -108,7 +108,7 @@ class Writes:
         if (always or path.endswith((".py", ".sh"))) and (sources := self._current()):
             within = os.getcwd() if dir_fd is None else os.readlink(f"/proc/self/fd/{dir_fd}")
             path = os.path.join(within, path).rstrip("/")
-            if not is_library(path) and not path.startswith(sources.snapshot.folder):
+            if not is_library(path) and not path.startswith(sources.snapshot.directory):
                 sources.note_write(path)
 
     def _scanned(self, path: Any = None) -> None:
@@ -118,14 +118,14 @@ class Writes:
 
     def _begin(self, command: Any, cwd: Any, env: Any = None) -> str:
         words = [command] if isinstance(command, (str, bytes, os.PathLike)) else command
-        reached = reach(text_of(list(map(os.fsdecode, words)), os.fsdecode(cwd or ".")))
+        targets = write_targets(text_of(list(map(os.fsdecode, words)), os.fsdecode(cwd or ".")))
         if env is not None and "/pinned-code" not in str(env.get("PYTHONPATH")):
-            reached.add(NEW)  # what a Python among them writes is not seen
-        self._programs += reached == {NEW}
-        if not reached or (reached == {NEW} and self._programs > _MAX_PROGRAMS):
+            targets.add(NEW)  # what a Python among them writes is not seen
+        self._programs += targets == {NEW}
+        if not targets or (targets == {NEW} and self._programs > _MAX_PROGRAMS):
             return ""
         key = os.urandom(8).hex()
-        self._note("began", key, *reached)
+        self._note("began", key, *targets)
         return key
 
     def _audited(self, event: str, *arguments: Any) -> None:
@@ -167,8 +167,8 @@ def _program_of(pid: int) -> str:
     return os.path.basename(os.readlink(f"/proc/{pid}/exe"))
 
 
-def _holds_code(folder: str) -> bool:
-    for count, (_, _, names) in enumerate(os.walk(folder)):
-        if count == _MAX_FOLDERS or any(name.endswith(".py") for name in names):
-            return count < _MAX_FOLDERS
+def _holds_code(directory: str) -> bool:
+    for count, (_, _, names) in enumerate(os.walk(directory)):
+        if count == _MAX_DIRS or any(name.endswith(".py") for name in names):
+            return count < _MAX_DIRS
     return False

@@ -9,7 +9,7 @@ import os
 import sys
 
 _STORE_VARIABLE = "PACELINE_STORE_ADDRESS"
-_STAND_IN_VARIABLE = "PACELINE_STAND_IN"
+_SHIM_VARIABLE = "PACELINE_STAND_IN"
 # Each launcher's program or module, and the first argument that makes it a launcher.
 _PROGRAMS = {
     **dict.fromkeys(["torchrun", "accelerate-launch", "deepspeed", "deepspeed.pt"], ""),
@@ -23,23 +23,23 @@ _MODULES = {
 
 
 def install() -> None:
-    if stand_in := os.environ.get(_STAND_IN_VARIABLE):
-        _hand_over_launcher(stand_in.split("\n"))
+    if shim := os.environ.get(_SHIM_VARIABLE):
+        _exec_shim(shim.split("\n"))
     if address := os.environ.get(_STORE_VARIABLE):
         sys.meta_path.insert(0, _StoreFinder(address))
 
 
-def _hand_over_launcher(stand_in: list[str]) -> None:
+def _exec_shim(shim: list[str]) -> None:
     """For the calls that PATH does not lead to the stand-in: a full path, and `python -m`."""
     program, *arguments = getattr(sys, "argv", None) or [""]
     verbs = ("", *arguments[:1])
     if _PROGRAMS.get(os.path.basename(program)) in verbs:
-        os.execv(stand_in[0], [*stand_in, program, *arguments])
+        os.execv(shim[0], [*shim, program, *arguments])
     if program == "-m":
         whole = _command_line()
         head = whole[1 : len(whole) - len(arguments)]
         if head and _MODULES.get(head[-1]) in verbs:
-            os.execv(stand_in[0], [*stand_in, sys.executable, *head, *arguments])
+            os.execv(shim[0], [*shim, sys.executable, *head, *arguments])
 
 
 def _command_line() -> list[str]:

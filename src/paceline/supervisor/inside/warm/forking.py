@@ -30,7 +30,7 @@ def holds_gpu_memory() -> bool:
     return bool(cuda and cuda.is_initialized())
 
 
-def objection(channel: int) -> str | None:
+def why_unforkable(channel: int) -> str | None:
     """Why forks of this process would not be sound."""
     for fd in descriptors():
         if os.path.realpath(f"/proc/self/fd/{fd}").startswith(_DEVICES):

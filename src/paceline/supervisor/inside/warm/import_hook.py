@@ -17,11 +17,11 @@ from ..channel import Channel
 from . import import_report, libraries, settings, variables
 from .importlib_patch import machinery, replace_in_importlib
 from .recorder import Recorder
-from .script_changes import Alterations
+from .script_changes import ScriptChanges
 from .stage import Stage, in_order
 
 
-class Gate:
+class ImportHook:
     def __init__(
         self,
         channel: Channel,
@@ -33,23 +33,23 @@ class Gate:
         self.checking = True
         self._banned = banned
         self._start_over = start_over
-        self._alterations = Alterations(recorder.watch, recorder.conditions)
+        self._script_changes = ScriptChanges(recorder.watch, recorder.conditions)
         self._hidden = {name: stage for stage in recorder.stages for name in stage.modules}
         self._attributes: dict[Stage, list[tuple[dict[str, Any], str, Any]]] = {
             stage: [] for stage in recorder.stages
         }
         self._patching = [each for each in in_order(recorder.stages) if each.patches]
-        self._guards: dict[int, _Guard] = {}
+        self._submodules: dict[int, _HiddenSubmodules] = {}
         self._lock = _thread.RLock()
         self._importing: set[int] = set()
-        self._afresh: list[str] = []  # packages in which a banned import is under way
+        self._not_preloaded: list[str] = []  # packages in which a banned import is under way
         self._pid = os.getpid()
         self._hide(recorder.stages)
         recorder.watch.patches()  # our own, which a standby can look at before its round
 
     def open(self, main: ModuleType) -> None:
         """Call with the rank's environment in place, right before its script runs."""
-        self._alterations.begin(settings.folder())
+        self._script_changes.begin(settings.directory())
         if "__mp_main__" in self._hidden:
             self._hidden["__mp_main__"].modules["__mp_main__"] = main
         original = machinery._find_and_load
@@ -61,11 +61,11 @@ class Gate:
             if under_way is None:
                 if name not in self._banned:
                     return original(name, import_)
-                self._afresh.append(package := libraries.package_of(name))
+                self._not_preloaded.append(package := libraries.package_of(name))
                 try:
                     return original(name, import_)
                 finally:
-                    self._afresh.remove(package)
+                    self._not_preloaded.remove(package)
             try:
                 return original(name, import_)
             finally:
@@ -89,15 +89,15 @@ class Gate:
                     self._hidden.pop(name, None)
                 for package, name, module in attributes:
                     package.setdefault(name, module)
-                    self._guards[id(package)].release(name)
+                    self._submodules[id(package)].release(name)
             env, path, writes = variables.snapshot(), sys.path[:], {}
             for segment in in_order(stages):
-                if self.checking and (why := segment.objection(env)):
+                if self.checking and (why := segment.why_stale(env)):
                     self._start_over(self.channel, segment.stage.name, why)
                 segment.redo()
                 variables.apply(segment.writes, env)
                 writes.update(segment.writes)
-            self._alterations.note_library(writes, path)
+            self._script_changes.note_library(writes, path)
 
     def _take_hidden(self, wanted: Stage) -> dict[Stage, list[tuple[dict[str, Any], str, Any]]]:
         taken, waiting = {}, [wanted]
@@ -109,21 +109,21 @@ class Gate:
 
     def _check(self, wanted: Stage, stages: Collection[Stage]) -> None:
         if _thread.get_ident() in self._importing:
-            self._alterations.note_import()
+            self._script_changes.note_import()
         else:
-            self._alterations.note_script()
-        given, conditions = self._alterations.given(), settings.conditions()
-        if why := self._alterations.obstacle(conditions):
+            self._script_changes.note_script()
+        given, conditions = self._script_changes.given(), settings.conditions()
+        if why := self._script_changes.why_not_preloadable(conditions):
             self._start_over(self.channel, wanted.name, why)
-        listing = None if self._alterations.search_order else libraries.Listing()
+        listing = None if self._script_changes.search_order else libraries.Listing()
         for stage in stages:
-            why = stage.objection(given, conditions, listing)
+            why = stage.why_stale(given, conditions, listing)
             if why := why or self._reordered(stage, wanted, stages):
                 self._start_over(self.channel, stage.name, why)
 
     def _reordered(self, stage: Stage, wanted: Stage, together: Collection[Stage]) -> str | None:
         """One library may have used another's patch, so it matters which comes first."""
-        for patch in filter(stage.may_use, self._alterations.by_imports):
+        for patch in filter(stage.may_use, self._script_changes.by_imports):
             return f"another import has replaced {patch.name}"
         for segment in self._patching:
             if segment.stage in together:
@@ -147,42 +147,42 @@ class Gate:
             # Left in place, `from package import submodule` would get past the gate.
             apart = self._hidden.get(package) is not stage and isinstance(owner, ModuleType)
             if apart and last in known and known[last] is sys.modules.get(name):
-                if id(known) not in self._guards:
-                    self._guards[id(known)] = _Guard(known, self.reveal)
-                self._guards[id(known)].hold(last, stage)
+                if id(known) not in self._submodules:
+                    self._submodules[id(known)] = _HiddenSubmodules(known, self.reveal)
+                self._submodules[id(known)].hold(last, stage)
                 self._attributes[stage].append((known, last, known.pop(last)))
         for name, stage in self._hidden.items():
             stage.modules[name] = sys.modules.pop(name, stage.modules[name])
 
-    def _begin_import(self, name: str) -> import_report.Import | None:
+    def _begin_import(self, name: str) -> import_report.ImportReport | None:
         thread = _thread.get_ident()
         if thread in self._importing or name in sys.modules or os.getpid() != self._pid:
             return None
-        if not self.checking or libraries.package_of(name) in self._afresh:
+        if not self.checking or libraries.package_of(name) in self._not_preloaded:
             return None
         self._importing.add(thread)
         under_way = None
         try:
             if libraries.may_preload(name, self._banned):
-                under_way = import_report.Import(name, self.channel, self._alterations)
+                under_way = import_report.ImportReport(name, self.channel, self._script_changes)
             elif "." not in name and libraries.is_library(name):
-                self._pass_over(name)
+                self._note_other_library(name)
         finally:
             if under_way is None:
                 self._importing.discard(thread)
         return under_way
 
-    def _pass_over(self, name: str) -> None:
+    def _note_other_library(self, name: str) -> None:
         """A framework may import this library too, and must not if the script's import differs."""
-        self._alterations.note_script()
-        if self._alterations.obstacle(settings.conditions()):
-            import_report.tell(self.channel, unfit=name, why="")
+        self._script_changes.note_script()
+        if self._script_changes.why_not_preloadable(settings.conditions()):
+            import_report.try_send(self.channel, unfit=name, why="")
 
     def _forget_lock(self) -> None:
         self._lock = _thread.RLock()
 
 
-class _Guard:
+class _HiddenSubmodules:
     """Reveals a package's hidden submodules to code that reaches for them without importing."""
 
     def __init__(self, package: dict[str, Any], reveal: Callable[[Stage], None]) -> None:

@@ -9,22 +9,22 @@ from typing import Any
 
 from ..channel import Channel
 from . import libraries, native, settings, variables
-from .script_changes import Alterations
+from .script_changes import ScriptChanges
 
 
-class Import:
+class ImportReport:
     """One import of a framework or a standard module, which is under way in a rank."""
 
-    def __init__(self, name: str, channel: Channel, alterations: Alterations) -> None:
-        self._name, self._channel, self._alterations = name, channel, alterations
-        alterations.note_script()
-        self._obstacle = alterations.obstacle(settings.conditions())
-        self._given, self._folder = alterations.given(), alterations.folder()
+    def __init__(self, name: str, channel: Channel, script_changes: ScriptChanges) -> None:
+        self._name, self._channel, self._script_changes = name, channel, script_changes
+        script_changes.note_script()
+        self._why_not_preloadable = script_changes.why_not_preloadable(settings.conditions())
+        self._given, self._directory = script_changes.given(), script_changes.directory()
         self._env, self._path, self._loaded = variables.snapshot(), sys.path[:], set(sys.modules)
         self._mapped = native.mapped() if self._given else set()
         self._reads = variables.Reads()
         self._collecting = gc.isenabled()
-        tell(channel, importing=name)
+        try_send(channel, importing=name)
         gc.disable()  # libraries make much that lasts and little garbage
         if self._given:
             self._reads.__enter__()
@@ -36,20 +36,22 @@ class Import:
             gc.enable()
         modules = {name: sys.modules.get(name) for name in sys.modules.keys() - self._loaded}
         writes = variables.difference(self._env, variables.snapshot())
-        self._alterations.note_library(writes, self._path)
-        self._alterations.note_modules(modules)
+        self._script_changes.note_library(writes, self._path)
+        self._script_changes.note_modules(modules)
         if not loaded:
-            tell(self._channel, imported=None)
-        elif why := self._obstacle or self._found_by_script(modules):
+            try_send(self._channel, imported=None)
+        elif why := self._why_not_preloadable or self._found_by_script(modules):
             is_quick = libraries.is_standard_module(self._name)
-            tell(self._channel, unfit=self._name, why="" if is_quick else why)
+            try_send(self._channel, unfit=self._name, why="" if is_quick else why)
         else:
-            step = {"module": self._name, "given": self._given, "folder": self._folder}
-            altered = sorted(self._alterations.values)
-            tell(self._channel, imported={**step, "altered": altered}, doubtful=self._doubtful())
+            step = {"module": self._name, "given": self._given, "folder": self._directory}
+            altered = sorted(self._script_changes.values)
+            try_send(
+                self._channel, imported={**step, "altered": altered}, doubtful=self._doubtful()
+            )
 
     def _found_by_script(self, modules: dict[str, Any]) -> str | None:
-        added = self._alterations.path()
+        added = self._script_changes.path()
         for name, module in modules.items() if added else ():
             found = "." not in name and PathFinder.find_spec(name, added)
             if found and found.origin and found.origin == libraries.origin(module):
@@ -58,7 +60,7 @@ class Import:
 
     def _doubtful(self) -> bool:
         """Whether it has used something that the script may choose differently in each round."""
-        if self._folder is not None:
+        if self._directory is not None:
             return True
         if not self._given:
             return False
@@ -68,7 +70,7 @@ class Import:
         return any(native.may_read(files, name) for name in self._given)
 
 
-def tell(channel: Channel, **message: Any) -> None:
+def try_send(channel: Channel, **message: Any) -> None:
     try:  # noqa: SIM105 - contextlib would be loaded for this alone
         channel.send(**message)
     except OSError:  # the script closed our descriptor; it only loses the lesson

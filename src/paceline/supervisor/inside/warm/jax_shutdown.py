@@ -9,10 +9,10 @@ import sys
 from ..channel import flush_output
 from .libraries import namespace
 
-_PATIENCE_SECONDS = 1.0
+_TIMEOUT_SECONDS = 1.0
 
 
-def cut_short(error: BaseException) -> None:
+def limit_wait(error: BaseException) -> None:
     """JAX's exit handler waits five minutes for every rank to call it, and then aborts them all."""
     state = namespace(sys.modules.get("jax._src.distributed")).get("global_state")
     if not (code := _exit_code(error)) or state is None or not getattr(state, "client", None):
@@ -22,7 +22,7 @@ def cut_short(error: BaseException) -> None:
 
     def watch() -> None:
         begun.acquire()
-        if not ended.acquire(timeout=_PATIENCE_SECONDS):
+        if not ended.acquire(timeout=_TIMEOUT_SECONDS):
             flush_output()
             os._exit(code)
 

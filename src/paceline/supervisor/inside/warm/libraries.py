@@ -34,7 +34,7 @@ _COMPANIONS = frozenset(
 # Standard modules whose import is itself the action.
 _ACTIONS = frozenset({"this", "antigravity", "idlelib", "readline", "rlcompleter", "__main__"})
 _STDLIB = os.path.dirname(os.__file__) + os.sep
-_STDLIB_FOLDERS = (_STDLIB, *(entry + os.sep for entry in sys.path if "lib-dynload" in entry))
+_STDLIB_DIRS = (_STDLIB, *(entry + os.sep for entry in sys.path if "lib-dynload" in entry))
 
 
 def is_installed(path: str) -> bool:
@@ -42,7 +42,7 @@ def is_installed(path: str) -> bool:
 
 
 def is_standard(path: str) -> bool:
-    return path.startswith(_STDLIB_FOLDERS) and "-packages/" not in path
+    return path.startswith(_STDLIB_DIRS) and "-packages/" not in path
 
 
 def namespace(module: object) -> dict[str, Any]:

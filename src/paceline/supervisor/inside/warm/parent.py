@@ -11,7 +11,7 @@ from typing import Any
 
 from ..channel import Channel, flush_output
 from . import forking, libraries, native, settings, variables
-from .import_hook import Gate
+from .import_hook import ImportHook
 from .rank import FD_VARIABLE, Program
 from .scan import Scan
 from .stage import in_order
@@ -39,7 +39,7 @@ class Parent:
         self._code = os.path.realpath(self._code_link)
         self._scanned: list[dict[str, Any]] | None = None
 
-    def serve(self) -> tuple[Gate, dict[str, Any], list[int]]:
+    def serve(self) -> tuple[ImportHook, dict[str, Any], list[int]]:
         """Returns only in a process that is to be a rank."""
         while True:
             message, fds = self._channel.receive()
@@ -48,17 +48,17 @@ class Parent:
             elif "check" in message:
                 self._channel.send(outdated=self._outdated(**message["check"]))
             elif "go" in message:
-                return self.gate(), message["go"], fds
+                return self.import_hook(), message["go"], fds
             elif standby := self._fork(fds[0]):
                 self._channel = standby
-                self._recorder.identity.renew()
-                gate = self.gate()
+                self._recorder.unique_values.renew()
+                import_hook = self.import_hook()
                 standby.send(pid=os.getpid())
                 message, fds = standby.receive()
-                return gate, message["go"], fds
+                return import_hook, message["go"], fds
 
-    def gate(self) -> Gate:
-        return Gate(self._channel, self._recorder, self._banned, self._program.start_over)
+    def import_hook(self) -> ImportHook:
+        return ImportHook(self._channel, self._recorder, self._banned, self._program.start_over)
 
     def _outdated(self, changed: list[str], unwatched: list[str], arguments: list[str]) -> bool:
         """Whether a new parent would differ, now that these variables have other values."""
@@ -130,13 +130,13 @@ class Parent:
         flush_output()
         self._channel.send(
             pid=os.getpid(),
-            unforkable=self._objection() if request["fork"] else None,
+            unforkable=self._why_unforkable() if request["fork"] else None,
         )
 
-    def _objection(self) -> str | None:
+    def _why_unforkable(self) -> str | None:
         if self._may_be_seeded:
             return "code that Python runs at its start may have seeded a random generator"
-        return forking.objection(self._channel.fd)
+        return forking.why_unforkable(self._channel.fd)
 
     def _import(self, name: str, step: dict[str, Any], volatile: list[str]) -> None:
         wanted, home = dict(self._baseline), os.getcwd()
@@ -193,6 +193,6 @@ def main(safe_path: bool) -> None:
     program = Program(safe_path)
     parent = Parent(Channel(int(fd)), program)
     if starting_over:
-        program.run(parent.gate(), None, [])
+        program.run(parent.import_hook(), None, [])
     else:
         program.run(*parent.serve())

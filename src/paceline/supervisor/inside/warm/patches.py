@@ -49,7 +49,7 @@ def _version_reader() -> Callable[[dict[str, Any]], Any] | None:
 _view_version = _version_reader()
 
 
-class Space:
+class Namespace:
     """The attributes of one module or class, and what they were when last looked at."""
 
     __slots__ = ("attributes", "copy", "module", "name", "owner")
@@ -97,7 +97,7 @@ class Space:
 
 
 class Patch:
-    def __init__(self, space: Space, key: str, old: object, new: object) -> None:
+    def __init__(self, space: Namespace, key: str, old: object, new: object) -> None:
         self.space, self.key, self.old, self.new = space, key, old, new
         self.name = f"{space.name}.{key}"
 
@@ -109,7 +109,7 @@ class Patch:
         return self.space.attributes.get(self.key, _ABSENT) is self.old
 
 
-class Watch:
+class PatchDetector:
     def __init__(self) -> None:
         self._batches: list[_Batch] = []
         self._watched: set[int] = set()
@@ -136,12 +136,12 @@ class Watch:
 class _Batch:
     SIZE = 128
 
-    def __init__(self, spaces: list[Space]) -> None:
+    def __init__(self, spaces: list[Namespace]) -> None:
         self._spaces = spaces
         self._views = [_view_version(each.attributes) for each in spaces] if _view_version else []
         self._versions = b"".join(self._views)
 
-    def changed(self) -> list[Space]:
+    def changed(self) -> list[Namespace]:
         if not self._views:
             return self._spaces
         before, self._versions = self._versions, b"".join(self._views)
@@ -151,7 +151,7 @@ class _Batch:
         return [space for at, space in enumerate(self._spaces) if old[at] != new[at]]
 
 
-def _spaces(name: str, module: object, watched: set[int]) -> Iterator[Space]:
+def _spaces(name: str, module: object, watched: set[int]) -> Iterator[Namespace]:
     """A module, and the public classes that it defines."""
     attributes = namespace(module)
     if id(attributes) in watched or type(attributes) is not dict or not attributes:
@@ -159,10 +159,10 @@ def _spaces(name: str, module: object, watched: set[int]) -> Iterator[Space]:
     if name in ("__main__", "__mp_main__") or "_frozen_importlib" in name or "_bootstrap" in name:
         return
     watched.add(id(attributes))
-    yield Space(name, module, attributes)
+    yield Namespace(name, module, attributes)
     for key, value in list(attributes.items()) if "._" not in name else ():
         if issubclass(type(value), type) and key[:1] != "_" and value.__flags__ & _HEAP_TYPE:
             (own,) = gc.get_referents(type.__dict__["__dict__"].__get__(value))
             if own.get("__module__") == name and id(own) not in watched:
                 watched.add(id(own))
-                yield Space(f"{name}.{key}", value, own)
+                yield Namespace(f"{name}.{key}", value, own)

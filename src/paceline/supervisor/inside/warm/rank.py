@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 
 from ..channel import Channel, flush_output
 from . import forking, jax_shutdown, variables
-from .import_hook import Gate
+from .import_hook import ImportHook
 from .recorder import Recorder
 
 FD_VARIABLE = "PACELINE_WARM_FD"
@@ -30,33 +30,33 @@ class Program:
         script = self.mode == "script"
         self._cwd = os.getcwd()
         if not safe_path:
-            folder = os.path.dirname(_real_path(self.target)) if script else self._cwd
-            sys.path.insert(0, "" if self.mode == "-c" else folder)
+            directory = os.path.dirname(_real_path(self.target)) if script else self._cwd
+            sys.path.insert(0, "" if self.mode == "-c" else directory)
         # Whatever an import does to these belongs to that import, not to the rank's start.
         self._env = variables.snapshot()
         self._pid = os.getpid()
         self._writes: int | None = None
         self.recorder = Recorder()
 
-    def run(self, gate: Gate, go: dict[str, Any] | None, fds: list[int]) -> None:
+    def run(self, import_hook: ImportHook, go: dict[str, Any] | None, fds: list[int]) -> None:
         if go:
-            self._take_over(gate, go, fds)
+            self._take_over(import_hook, go, fds)
         main = sys.modules["__main__"] = ModuleType("__main__")
         vars(main).update(__builtins__=builtins, __annotations__={}, __loader__=BuiltinImporter)
-        self._begin_watching(gate.channel)
+        self._begin_watching(import_hook.channel)
         if go and go["recheck"] and (file := self.recorder.stamps.changed()):
-            self.start_over(gate.channel, "", f"{file} has changed")
-        gate.open(main)
+            self.start_over(import_hook.channel, "", f"{file} has changed")
+        import_hook.open(main)
         try:
             self._execute(vars(main))
         except BaseException as error:
-            jax_shutdown.cut_short(error)
+            jax_shutdown.limit_wait(error)
             if not isinstance(error, SystemExit):
                 _leave_out_our_frames()
             raise
         finally:
             # The work is done; an import in an exit handler is no reason to do it again.
-            gate.checking = False
+            import_hook.checking = False
 
     def start_over(self, channel: Channel, module: str, why: str) -> NoReturn:
         """Gives up the warm start, because `module` is not what a cold start would get."""
@@ -73,7 +73,7 @@ class Program:
         os.execve(self._boot[0], self._boot, {**self._env, **ours})
 
     def _begin_watching(self, channel: Channel) -> None:
-        self.recorder.actions.saw_change_outside()
+        self.recorder.side_effects.saw_change_outside()
         self._writes = _scripts_writes(channel)
 
     def _has_acted(self, channel: Channel) -> bool:
@@ -81,7 +81,7 @@ class Program:
         return (
             os.getpid() != self._pid
             or forking.holds_socket(channel.fd)
-            or self.recorder.actions.saw_change_outside()
+            or self.recorder.side_effects.saw_change_outside()
             or self._writes is None
             or self._writes != _scripts_writes(channel)
         )
@@ -95,7 +95,7 @@ class Program:
             how = [] if script else [self.mode]
             sys.orig_argv = [*interpreter, *how, self.target, *arguments]
 
-    def _take_over(self, gate: Gate, go: dict[str, Any], fds: list[int]) -> None:
+    def _take_over(self, import_hook: ImportHook, go: dict[str, Any], fds: list[int]) -> None:
         flush_output()
         for standard, fd in enumerate(fds[:3]):  # any further one only has to stay open
             os.dup2(fd, standard)
@@ -105,7 +105,7 @@ class Program:
         variables.apply(variables.difference(variables.snapshot(), self._env))
         self._pid = os.getpid()
         if go["code"]:
-            self.mode, self.target, gate.checking = "-c", go["code"], False
+            self.mode, self.target, import_hook.checking = "-c", go["code"], False
 
     def _execute(self, main: dict[str, Any]) -> None:
         if self.mode == "-m":

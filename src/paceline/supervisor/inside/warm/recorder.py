@@ -13,11 +13,11 @@ from typing import Any
 from . import libraries, native, settings, variables
 from .importlib_patch import machinery, replace_in_importlib
 from .libraries import package_of
-from .patches import Watch
-from .side_effects import Actions
+from .patches import PatchDetector
+from .side_effects import SideEffects
 from .stage import Segment, Stage
 from .stamps import Stamps, content
-from .unique_values import Identity
+from .unique_values import UniqueValues
 
 _NOT_DATA = ("/proc/", "/sys/", "/dev/")
 # They draw ids of links and pauses between retries, so it is enough for a rank to draw as much.
@@ -28,9 +28,9 @@ class Recorder:
     def __init__(self) -> None:
         self.stages: list[Stage] = []
         self.owners: dict[str, Stage] = {}  # by module
-        self.actions = Actions()
-        self.watch = Watch()
-        self.identity = Identity(lambda: self._importing[-1] if self._importing else "")
+        self.side_effects = SideEffects()
+        self.watch = PatchDetector()
+        self.unique_values = UniqueValues(lambda: self._importing[-1] if self._importing else "")
         self.stamps = Stamps(entry for entry in sys.path if entry.endswith("-packages"))
         self.conditions = settings.conditions()  # as each library has them at first
         self.problem: str | None = None  # why the latest import must not be kept
@@ -52,28 +52,31 @@ class Recorder:
         """Imports `name`, and lets whatever that raises escape."""
         first, began, mapped = len(self.stages), time.time_ns(), native.mapped()
         self._given, self._state = given, _State()
-        self.conditions[settings.FOLDER] = settings.folder()
+        self.conditions[settings.DIRECTORY] = settings.directory()
         arguments, watched = sys.argv, _Arguments(sys.argv, self._read_arguments)
         finder, restore = _Misses(self._missed), self._hook_importlib()
         sys.argv = watched
         sys.meta_path.append(finder)
         self._state.lists["meta_path"].append(finder)
-        self.identity.watch()
-        self.actions.on_read = self._opened
-        self.actions.on_temporary_folder = lambda: self.identity.note("a temporary folder")
+        self.unique_values.watch()
+        self.side_effects.on_read = self._opened
+        self.side_effects.on_temporary_dir = lambda: self.unique_values.note("a temporary folder")
         try:
             with self._reads:
                 __import__(name)
         finally:
-            self.actions.on_read, self.actions.on_temporary_folder = lambda _: None, lambda: None
-            self.actions.watch_sockets()
+            self.side_effects.on_read, self.side_effects.on_temporary_dir = (
+                lambda _: None,
+                lambda: None,
+            )
+            self.side_effects.watch_sockets()
             sys.meta_path[:] = [each for each in sys.meta_path if each is not finder]
             sys.argv = arguments
             restore()
-            originals = self.identity.unwatch(sys.modules)
+            originals = self.unique_values.unwatch(sys.modules)
         if watched[:] != arguments:
             self.problem = "it changes sys.argv"
-        self.problem = self.problem or self.identity.problem
+        self.problem = self.problem or self.unique_values.problem
         stages = self.stages[first:]
         mapped = native.mapped() - mapped
         for stage in stages:
@@ -130,7 +133,7 @@ class Recorder:
             stage = Stage(name, self._given, self.conditions.copy())
             if not outer or name in settings.HOLDERS or not libraries.is_standard_module(name):
                 if self._recording:
-                    self._cut()
+                    self._end_segment()
                 self._recording.append(stage)
             stage.began = self._segments
             self._open.append(stage)
@@ -150,7 +153,7 @@ class Recorder:
         if stage is None:
             return
         if self._recording[-1] is stage:
-            self._cut()
+            self._end_segment()
             self._recording.pop()
         self._open.pop()
         if self._open:
@@ -158,12 +161,12 @@ class Recorder:
         self.stages.append(stage)
         stage.ended = self._segments
         self.watch.add(stage.modules)
-        self.identity.watch()
+        self.unique_values.watch()
         for module in stage.modules.values():
             if type(module).__name__ == "_LazyModule":
                 self._lazy.append((vars(module), set(vars(module))))
 
-    def _cut(self) -> None:
+    def _end_segment(self) -> None:
         """Ends a segment of the stage that is being recorded."""
         stage, before = self._recording[-1], self._state
         names, bulk = self._reads.take()
@@ -180,7 +183,7 @@ class Recorder:
         segment.patches = [
             patch
             for patch in self.watch.patches()
-            if not patch.deletes and not self.identity.is_wrapper(patch.new)
+            if not patch.deletes and not self.unique_values.is_wrapper(patch.new)
         ]
         for name in settings.changed(before.generators, after.generators):
             if package_of(stage.name) in _HARMLESS_DRAWS:
@@ -194,10 +197,10 @@ class Recorder:
         if len(self._recording) == 1 and not self._importing:  # it may restore what it changes
             for name in settings.changed(self.conditions, conditions):
                 self.problem = self.problem or f"it changes {name}"
-        self._claim_strays(stage)
+        self._claim_inserted_modules(stage)
         self._reads.take()  # our own
 
-    def _claim_strays(self, stage: Stage) -> None:
+    def _claim_inserted_modules(self, stage: Stage) -> None:
         """Modules that were put into `sys.modules` by hand, as `os.path` is."""
         for name in sorted(sys.modules.keys() - self._known - set(self._importing)):
             near = "multiprocessing" if name == "__mp_main__" else name.rpartition(".")[0]
@@ -248,7 +251,7 @@ class Recorder:
             self._recording[-1].arguments = sys.argv[:]
 
     def _opened(self, file: Any) -> None:
-        path = os.path.join(settings.folder(), os.fsdecode(file))
+        path = os.path.join(settings.directory(), os.fsdecode(file))
         is_code = libraries.is_installed(path) or path.endswith(".py") or path in sys.path
         if self._recording and not is_code and not path.startswith(_NOT_DATA):
             data = self._recording[-1].data

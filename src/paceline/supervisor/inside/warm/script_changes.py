@@ -6,11 +6,11 @@ import sys
 from typing import Any
 
 from . import libraries, settings, variables
-from .patches import Patch, Watch
+from .patches import Patch, PatchDetector
 
 
-class Alterations:
-    def __init__(self, watch: Watch, conditions: dict[str, Any]) -> None:
+class ScriptChanges:
+    def __init__(self, watch: PatchDetector, conditions: dict[str, Any]) -> None:
         self.values: set[str] = set()  # names of `settings.values`
         self.by_imports: list[Patch] = []  # which no hidden library has seen
         self.search_order = False  # whether the script has changed it
@@ -20,11 +20,11 @@ class Alterations:
         self._patches: dict[str, Patch] = {}
         self._env: dict[str, str] = {}
         self._values: dict[str, Any] = {}
-        self._folder = ""
+        self._directory = ""
         self._path: list[str] = []
 
-    def begin(self, folder: str) -> None:
-        self._env, self._folder, self._path = variables.snapshot(), folder, sys.path[:]
+    def begin(self, directory: str) -> None:
+        self._env, self._directory, self._path = variables.snapshot(), directory, sys.path[:]
         self._values, self._search_order = settings.values(), libraries.search_order()
 
     def note_script(self) -> None:
@@ -55,19 +55,19 @@ class Alterations:
     def given(self) -> variables.Changes:
         return variables.difference(self._env, variables.snapshot())
 
-    def folder(self) -> str | None:
-        now = settings.folder()
-        return None if now == self._folder else now
+    def directory(self) -> str | None:
+        now = settings.directory()
+        return None if now == self._directory else now
 
     def path(self) -> list[str]:
         return [entry for entry in sys.path if entry not in self._path]
 
-    def obstacle(self, conditions: dict[str, Any]) -> str | None:
+    def why_not_preloadable(self, conditions: dict[str, Any]) -> str | None:
         """What an import would see now, and the warm parent cannot show it."""
         self._patches = {name: each for name, each in self._patches.items() if not each.is_undone()}
         for name in self._patches:
             return f"the script has replaced {name} before the import"
         for name in settings.changed(self._conditions, conditions):
-            if name != settings.FOLDER:
+            if name != settings.DIRECTORY:
                 return f"the script has changed {name} before the import"
         return None

@@ -10,7 +10,7 @@ from typing import Any
 
 from .libraries import is_loading, namespace
 
-FOLDER = "the working folder"
+DIRECTORY = "the working folder"
 # Standard modules that hold some of this state, which must be noted before anyone changes it.
 HOLDERS = frozenset({"random", "logging", "decimal", "warnings"})
 _RANDOM, _NUMPY = "the generator of random", "NumPy's generator"
@@ -61,7 +61,10 @@ def words_drawn(generator: str, before: Any) -> int:
 
 def conditions() -> dict[str, Any]:
     """What any import may depend on, with no way for us to see whether it does."""
-    state: dict[str, Any] = {FOLDER: folder(), "the locale": _locale.setlocale(_locale.LC_ALL)}
+    state: dict[str, Any] = {
+        DIRECTORY: directory(),
+        "the locale": _locale.setlocale(_locale.LC_ALL),
+    }
     filters = namespace(sys.modules.get("warnings")).get("filters", ())
     # Libraries turn their own kinds of warning into errors; only a broad filter stops an import.
     state["which warnings are errors"] = [
@@ -145,7 +148,7 @@ def changed(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
     return [name for name, value in before.items() if after.get(name, value) != value]
 
 
-def folder() -> str:
+def directory() -> str:
     try:
         return os.getcwd()
     except OSError:  # it has been removed

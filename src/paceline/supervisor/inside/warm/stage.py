@@ -53,7 +53,7 @@ class Stage:
             return False
         return module in ("os", "builtins") or any(module in each.modules for each in self.needs)
 
-    def objection(
+    def why_stale(
         self,
         given: variables.Changes,
         conditions: dict[str, Any],
@@ -105,7 +105,7 @@ class Segment:
     def __bool__(self) -> bool:
         return any((self.reads, self.writes, self.values, self.edits, self.patches, self.words))
 
-    def objection(self, env: dict[str, str]) -> str | None:
+    def why_stale(self, env: dict[str, str]) -> str | None:
         for name, value in self.reads.items():
             if env.get(name) != value:
                 return f"{name} has changed since it was imported"

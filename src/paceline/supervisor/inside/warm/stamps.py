@@ -33,17 +33,17 @@ def content(path: str) -> object:
         return found
 
 
-def _listing(folder: str) -> set[str]:
+def _listing(directory: str) -> set[str]:
     try:
-        return set(os.listdir(folder)) - {"__pycache__"}
+        return set(os.listdir(directory)) - {"__pycache__"}
     except OSError:
         return set()
 
 
 class Stamps:
-    def __init__(self, folders: Iterable[str]) -> None:
+    def __init__(self, directories: Iterable[str]) -> None:
         """The listing of `folders` changes when a package is installed, upgraded or removed."""
-        self._listings = {folder: _listing(folder) for folder in folders}
+        self._listings = {directory: _listing(directory) for directory in directories}
         self._files: dict[str, Stamp] = {}
         self.contents: dict[str, object] = {}  # of files that are not code
 
@@ -55,9 +55,9 @@ class Stamps:
             self._files.setdefault(path, _UNSETTLED if unsettled else found)
 
     def changed(self) -> str | None:
-        for folder, names in self._listings.items():
-            if _listing(folder) != names:
-                return folder
+        for directory, names in self._listings.items():
+            if _listing(directory) != names:
+                return directory
         for path, known in self.contents.items():
             if content(path) != known:
                 return path

@@ -24,7 +24,7 @@ _UNDERSTOOD = (
 )
 
 
-class Identity:
+class UniqueValues:
     def __init__(self, importing: Callable[[], str]) -> None:
         self.problem: str | None = None
         self._importing = importing
