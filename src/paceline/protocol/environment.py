@@ -1,4 +1,4 @@
-"""Turns a framework's wiring into the variables of one process. Pure."""
+"""Builds the environment of one process from the templates in a `FrameworkEnv`."""
 
 from collections.abc import Mapping
 
@@ -8,7 +8,7 @@ _STARTUP = "pinned-code"
 
 
 def rank_facts(place: Place, planned: int, actual: int, local_rank: int) -> dict[str, int]:
-    """Where a process stands. `actual` differs from `planned` when only torchrun's flags tell."""
+    """Gives a rank's numbers. `actual` is not `planned` where torchrun's flags set the count."""
     first_rank, world_size = place["first_rank"], place["world_size"]
     if actual != planned:
         # torchrun demands the same number of ranks on every node, so each can work this out alone.
@@ -57,12 +57,12 @@ def library_dir(setup: Setup) -> str:
 
 
 def startup_dir(setup: Setup) -> str:
-    """Holds our `sitecustomize`, which must come before any of the user's."""
+    """Returns the directory of our `sitecustomize`, which must come before the user's own."""
     return f"{setup['scratch']}/{_STARTUP}"
 
 
 def without_startup(path: str) -> str:
-    """A job that submits another passes its own folder on."""
+    """Removes our directory from a PYTHONPATH that a job has inherited from another job."""
     return ":".join(entry for entry in path.split(":") if not entry.endswith(f"/{_STARTUP}"))
 
 
@@ -77,6 +77,6 @@ def _with_library(env: dict[str, str], setup: Setup, wiring: FrameworkEnv) -> di
 
 
 def replica_environment(setup: Setup, order: Order) -> dict[str, str]:
-    """For a command that runs once in the replica, and is not a rank."""
+    """Builds the environment of a command that runs once in the replica and is not a rank."""
     known = rank_facts(order["place"], setup["processes"], setup["processes"], 0)
     return environment(setup["main"]["env"], order, known, setup, python=False)

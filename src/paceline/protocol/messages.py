@@ -1,19 +1,19 @@
-"""What a supervisor and its controller say to each other: one JSON object a line.
+"""Defines the messages between a supervisor and its controller: one JSON object a line.
 
 Jobs outlive upgrades, so fields may be added, with a default, but never changed within a VERSION.
 Every message carries whole state, so that repeating one is harmless and only the last matters.
 
-    supervisor: {"hello": Hello}, then {"report": Report}, {"lessons": Lessons} or {} (heartbeat)
-    controller: {"setup": Setup}, then {"order": Order} or {"lessons": Lessons}; or {"refused": why}
+    supervisor: {"hello": Hello}, then {"report": Report}, {"lessons": Preloads} or {} (heartbeat)
+    controller: {"setup": Setup}, then {"order": Order}, {"lessons": Preloads} or {"refused": why}
 
-A supervisor whose ranks make steps also sends {"progress": pace.Pace}, about once a second.
+A supervisor whose ranks make steps also sends {"progress": ReplicaProgress}, about once a second.
 
 On a cluster the operator sends heartbeats too, and {"dismissed": true} in place of a signal. The
 supervisor also sends {"output": Excerpt}, the one message that adds to those before it. Each of
 its heartbeats has {"lease": the time on its own clock}, which the operator sends back to renew the
 lease of its ranks. The operator also sends {"witnesses": Witnesses}. See `lease.py`.
 
-For its ranks, a supervisor sends {"question": Question} until it has the {"answer": Answer}.
+For its ranks, a supervisor sends {"question": RankRequest} until it gets {"answer": RankResponse}.
 """
 
 import json
@@ -24,8 +24,8 @@ VERSION = 1
 MAX_MESSAGE_BYTES = 4 << 20
 HEARTBEAT_SECONDS = 2.0
 LEASE_SECONDS = 5.0
-FROZEN_SECONDS = 30.0  # after which a pod's supervisor that says nothing is replaced
-TAIL_CHARACTERS = 16 << 10  # of a pod's output, that outlive it
+FROZEN_SECONDS = 30.0  # after which a pod's silent supervisor is replaced
+TAIL_CHARACTERS = 16 << 10  # of a pod's output, which the operator keeps
 SERVER_NAME = "operator.paceline"  # in the operator's certificate, whatever its address
 
 # The supervisor's only input: JSON of `Identity`. It is never passed on to the job.
@@ -34,7 +34,7 @@ IDENTITY_VARIABLE = "PACELINE_SUPERVISOR"
 MARK_VARIABLE = "PACELINE_REPLICA_MARK"
 ADDRESS_VARIABLE = "PACELINE_POD_IP"
 RANK_SOCKET_VARIABLE = "PACELINE_SOCKET"
-# A folder in memory that outlives the ranks, for the snapshots of `paceline.train`.
+# A directory in memory that outlives the ranks, for the snapshots of `paceline.train`.
 MEMORY_VARIABLE = "PACELINE_MEMORY"
 # kube-proxy's health port, then the kubelet's, which logs every connection.
 NODE_PORTS = (10256, 10250)
@@ -69,7 +69,7 @@ class Identity(TypedDict):
 class Witnesses(TypedDict):
     """Addresses of other nodes. A pod that reaches enough of them is not cut off."""
 
-    leader: str  # the operator's node, which must be one; empty if that is the pod's own
+    leader: str  # the operator's node, which must be reached; empty if that is the pod's own node
     nodes: list[str]
     quorum: int  # of `nodes`
 
@@ -86,7 +86,7 @@ class RankRequest(TypedDict):
     rank: int  # as the asker has it, or -1
     round: int
     body: Any
-    turn: NotRequired[int]  # the replica's, when it was first put
+    turn: NotRequired[int]  # the replica's, when the request was first sent
 
 
 class RankResponse(TypedDict):
@@ -119,13 +119,13 @@ class Secrets(TypedDict, total=False):
 
     values: list[str]  # in base64
     variables: list[str]
-    paths: list[str]  # of files and folders
+    paths: list[str]  # of files and directories
 
 
 class Setup(TypedDict):
     """All that stays the same for the life of a replica.
 
-    In a pod, the supervisor's own arguments, environment and folder complete `main`.
+    In a pod, the supervisor's own arguments, environment and directory complete `main`.
     """
 
     main: Container
@@ -167,10 +167,10 @@ class CommandEdit(TypedDict):
 
 
 class IdleLauncher(TypedDict):
-    """A launcher that may wait for long before it starts any rank."""
+    """A launcher that may wait for a long time before it starts any rank."""
 
     program: str
-    note: str  # for the job's status, while it does
+    note: str  # for the job's status, while the launcher waits
 
 
 class RelayConfig(TypedDict):
@@ -180,7 +180,7 @@ class RelayConfig(TypedDict):
     sshd: bool  # a host's own command starts one
     daemons: list[str]  # programs whose children are ranks
     rank_mark: str  # in a remote command that is itself a rank
-    dropped_mark: str  # in the last words of a rank that its launcher has let go
+    dropped_mark: str  # in the last output of a rank that its launcher has dropped
     withheld: list[str]  # variables that the launcher's command would copy over those of the hosts
     starters: NotRequired[list[str]]  # programs whose children in the launcher itself are ranks
     edit: NotRequired[CommandEdit]
@@ -189,14 +189,14 @@ class RelayConfig(TypedDict):
 
 
 class OneMachine(TypedDict):
-    """Of a local job, to tell a launcher's call for its replicas from one for other machines."""
+    """Lets a local job tell a launcher's call for its replicas from a call for other machines."""
 
     replicas: int  # the most that the job may have
     elastic_nodes: bool  # a range of nodes in the call says nothing, as under a cluster's operator
 
 
 class FrameworkEnv(TypedDict):
-    """A framework's variables. Values are templates over the facts in `environment.facts`."""
+    """A framework's environment variables and files. Values are templates over `rank_facts`."""
 
     variables: dict[str, str]
     defaults: dict[str, str]  # unless the user has set them
@@ -211,7 +211,7 @@ class FrameworkEnv(TypedDict):
 
 
 class RelayHost(TypedDict):
-    """How a launcher reaches one host. `key` is empty while the controller does not know it."""
+    """How a launcher reaches one host. `key` is empty until the controller knows the key."""
 
     name: str  # as the hostfile has it
     replica: str  # like worker-1
@@ -248,7 +248,7 @@ class ShellOrder(TypedDict):
 
 
 class Order(TypedDict):
-    """`prepare` names the round and the place that the replica will most likely get."""
+    """What a replica must do now. `prepare` names its most likely next round and place."""
 
     leader: int
     verb: Literal["prepare", "run", "stop"]
@@ -260,7 +260,7 @@ class Order(TypedDict):
     wiring: FrameworkEnv
     # Within a round, a replica that restarts alone runs again for each higher number.
     turn: NotRequired[int]
-    own_port: NotRequired[int]  # the one that its peers were told, which may be a predecessor's
+    own_port: NotRequired[int]  # the port that its peers were told, which may be a predecessor's
     drain: NotRequired[float]  # with `stop`: how long a host's commands get to end by themselves
     hosts: NotRequired[list[RelayHost]]  # for a launcher
     shells: NotRequired[ShellOrder]
@@ -268,7 +268,7 @@ class Order(TypedDict):
     fault: NotRequired[Fault]
     stacks: NotRequired[str]  # take the ranks' stacks first, once for each value
     progress_pattern: NotRequired[str]
-    helps: NotRequired[bool]  # it does not train, whatever it prints
+    helps: NotRequired[bool]  # the replica does not train, whatever it prints
     mirror: NotRequired[str]  # how the paths of its files in `logFolder` begin
     code: NotRequired[str]  # names the snapshot of the code; each `restart` changes it
 
@@ -290,7 +290,7 @@ class PreloadedCommand(TypedDict):
 
 
 class Preloads(TypedDict):
-    """What a replica has learned that lets a new one of its role warm up before it has run."""
+    """What a replica's ranks have imported, so that a new replica of the role can preload it."""
 
     launcher: bool
     call: NotRequired[PreloadedCommand]
@@ -306,11 +306,11 @@ class Exit:
     time: float
     signal: str = ""
     asked: bool = False
-    stale: bool = False  # it gave up its warm start, too late to start over alone
+    stale: bool = False  # its warm start proved stale, too late to start again alone
     what: str = ""  # for a process that is not a rank
     tail: str = ""
     out_of_memory: bool = False
-    erred: float = 0.0  # when it printed the traceback in `tail`, which even an asked exit may have
+    erred: float = 0.0  # when it printed the traceback in `tail`; also for an asked exit
     printed: str = ""  # the end of its standard output, which is shown but never judged
     private: bool = False  # `tail` may hold a Secret that nobody could mask: never quote it
 
@@ -337,7 +337,7 @@ class Stack:
 
 @dataclass(frozen=True)
 class HookResult:
-    """Of the latest errand."""
+    """How the latest hook ended."""
 
     id: str
     code: int
@@ -347,7 +347,7 @@ class HookResult:
 
 @dataclass(frozen=True)
 class ShellReport:
-    """How far a command that may call a launcher has come, by the numbers of rounds."""
+    """The progress of a command that may call a launcher. The values are numbers of rounds."""
 
     alive_in: int = 0  # the last round of the shell that lives now, if one does
     called_in: int = 0  # its ranks were ready to start
@@ -369,11 +369,11 @@ class Report:
     exits: tuple[Exit, ...] = ()
     silent: bool = False
     leaving: bool = False
-    broken: Exit | None = None  # why the replica gave up outside any round
+    broken: Exit | None = None  # why the replica failed outside any round
     turn: int = 0
     own_port: int = 0
     key: str = ""  # a host's, for this turn; it is never stored
-    errand: HookResult | None = None
+    errand: HookResult | None = None  # a field's name is its key on the wire
     motion: Literal["moving", "still", "stopped"] = "moving"
     still_since: float = 0.0
     stacks: tuple[Stack, ...] = ()
@@ -384,12 +384,12 @@ class Report:
     shell: ShellReport | None = None
 
     def kept(self) -> "Report":
-        """As much of it as may be stored."""
+        """Returns the part of the report that may be stored."""
         return replace(self, key="", errand=None, stacks=(), stacks_for="")
 
 
 def rank_socket(launcher_socket: str) -> str:
-    """Beside it, and no longer, for the path of a socket has a low limit."""
+    """Returns the path of the ranks' socket. It is no longer than the launcher's, which fits."""
     return "desk".join(launcher_socket.rsplit("launcher", 1))
 
 
@@ -401,7 +401,7 @@ def encode(message: dict[str, Any]) -> bytes:
 
 
 def last_lines(text: str) -> str:
-    """As many whole lines as a tail may hold; of one that is too long, its beginning."""
+    """Returns the last whole lines that fit in a tail, or the start of a line that is too long."""
     if len(text) <= TAIL_CHARACTERS:
         return text
     kept = text[-TAIL_CHARACTERS - 1 :].partition("\n")[2]

@@ -1,4 +1,4 @@
-"""How far each of a replica's ranks is, and how fast it goes, as the controller is told."""
+"""Defines how a supervisor reports the position and the speed of its ranks."""
 
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -9,7 +9,7 @@ MAX_METRICS = 16
 
 
 class Confidence(IntEnum):
-    """How sure it is that a count is the training's."""
+    """How certain it is that a count is the training's."""
 
     EPOCHS = 0
     BAR = 1  # with no label
@@ -21,7 +21,7 @@ class Confidence(IntEnum):
 
 @dataclass(frozen=True)
 class StepCount:
-    """Where the training is, in steps over all of its epochs."""
+    """The position of the training, in steps over all of its epochs."""
 
     step: int
     total: int | None
@@ -31,12 +31,12 @@ class StepCount:
     epoch_steps: int | None = None  # where the output counts within an epoch
     metrics: dict[str, float] = field(default_factory=dict)
     anchored: bool = True  # a later round would give the same step the same number
-    not_finite: str = ""  # see `Reading`
+    not_finite: str = ""  # the name of a metric that is NaN or infinite
 
 
 @dataclass(frozen=True)
 class RankProgress:
-    """One rank in one round. Fields may be added, with a default, but never changed."""
+    """The progress of one rank in one round. Fields may be added, but never changed."""
 
     rank: int | None
     count: StepCount
@@ -45,10 +45,10 @@ class RankProgress:
     first_time: float
     stride: int = 0  # the steps between its last two reports
     resumed: int | None = None
-    seconds: Bounds | None = None  # that a step takes
-    busy: Bounds | None = None  # of those, on its own work
+    seconds: Bounds | None = None  # for each step
+    busy: Bounds | None = None  # of those seconds, the part spent on the rank's own work
     first_epoch: int | None = None
-    not_finite: tuple[int, str] | None = None  # since which step, and what
+    not_finite: tuple[int, str] | None = None  # since which step, and which value
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Started by path, in isolated mode, so that nothing in the job's environment can affect it."""
+"""Runs the supervisor. It is started in isolated mode, so the job's environment has no effect."""
 
 import os
 import sys

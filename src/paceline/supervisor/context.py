@@ -1,4 +1,4 @@
-"""What the parts of one supervisor share."""
+"""Holds what the parts of one supervisor share."""
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
@@ -22,6 +22,6 @@ class Context:
     address: str  # at which peers reach this replica
     report: Callable[..., None]  # changes fields of the `Report`
     order: Callable[[], Order]  # the latest
-    next_order: Callable[[], Awaitable[None]]  # until one comes after the call
+    next_order: Callable[[], Awaitable[None]]  # waits for an order that arrives after the call
     own_port: ReservedPort
-    is_terminating: Callable[[], bool]  # the replica itself has been told to go
+    is_terminating: Callable[[], bool]  # whether the replica itself has been told to exit

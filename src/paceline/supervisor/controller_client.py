@@ -1,4 +1,4 @@
-"""The supervisor's connection to its controller. Losing it disturbs nothing: it is made again."""
+"""Keeps the supervisor connected to its controller. A lost connection does not affect the ranks."""
 
 import asyncio
 import contextlib
@@ -14,6 +14,8 @@ _FLUSH_SECONDS = 1.0
 
 
 class ControllerClient:
+    """Sends the replica's state and the ranks' requests, and receives the controller's messages."""
+
     def __init__(self, platform: Platform, receive: Callable[[dict[str, Any]], None]) -> None:
         self._platform = platform
         self._receive = receive
@@ -26,14 +28,14 @@ class ControllerClient:
         return bool(self._writer and self._writer.transport.get_write_buffer_size())
 
     def publish(self, kind: str, state: Any) -> None:
-        """Sends now if possible, and again on every new connection."""
+        """Sends a changed state now if possible, and again on every new connection."""
         if self._latest.get(kind) != state:
             self._latest[kind] = state
             self._send({kind: state})
 
     @contextlib.contextmanager
     def pending_request(self, request: RankRequest) -> Iterator[None]:
-        """Likewise, for as long as the block lasts."""
+        """Sends a request now if possible, and again on every new connection within the block."""
         self._requests[request["id"]] = request
         self._send({"question": request})
         try:
@@ -66,7 +68,7 @@ class ControllerClient:
             self._writer.write(encode(message))
 
     async def _run_connection(self) -> None:
-        """Ends only by raising."""
+        """Connects and handles messages, until the connection fails and this raises."""
         connector = self._platform.connector
         connection = await connector.connect()
         self._writer = connection.writer

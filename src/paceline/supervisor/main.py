@@ -1,4 +1,4 @@
-"""The supervisor proper: it follows the controller's orders and reports what came of them."""
+"""Runs the supervisor's main loop, which carries out the controller's orders and reports back."""
 
 import asyncio
 import contextlib
@@ -54,6 +54,8 @@ Work = Ranks | Shell | Launcher | Host
 
 
 class Supervisor:
+    """Carries out the orders for one replica, from its first order until it exits."""
+
     def __init__(self, platform: Platform) -> None:
         self._platform = platform
         self._client = ControllerClient(platform, self._receive)
@@ -81,7 +83,7 @@ class Supervisor:
     async def run(self) -> int:
         loop = asyncio.get_running_loop()
         signal.pthread_sigmask(signal.SIG_SETMASK, [])
-        # Handling a signal also undoes, for the ranks, its having been ignored by whoever ran us.
+        # A handler also keeps the ranks from inheriting a signal that our parent has ignored.
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT):
             loop.add_signal_handler(number, self._terminate, number)
         background(self._client.stay_connected())
@@ -178,7 +180,7 @@ class Supervisor:
         self._order_handlers.append(handler)
 
     async def _wait_for_dns(self, name: str) -> None:
-        """Asked as late as can be, since DNS remembers for a while that it knew no such name."""
+        """Waits until the name resolves. Call it late, because DNS caches a negative answer."""
         self._update(waiting_for=f"its name {name} is not in the cluster's DNS yet")
         while True:
             with contextlib.suppress(OSError):
@@ -190,7 +192,7 @@ class Supervisor:
     async def _run_rounds(self, context: Context, work: Work) -> None:
         while not self._terminating.done():
             order = self._latest_order()
-            if self._fencing.is_paused:  # so the order may be one that a cut has held up
+            if self._fencing.is_paused:  # so the order may be old, delayed by the partition
                 await unless(self._terminating, asyncio.sleep(_RECHECK_SECONDS))
             elif order["verb"] == "prepare" or not self._is_new(order):
                 await unless(self._terminating, self._wait_for_order())
@@ -312,6 +314,6 @@ def main() -> None:
         code = await Supervisor(
             (PodPlatform if "pod" in identity else LocalPlatform)(identity)
         ).run()
-        os._exit(code)  # nothing is left to tidy, and the controller is waiting to see us go
+        os._exit(code)  # nothing is left to clean up, and the controller is waiting for our exit
 
     asyncio.run(run())

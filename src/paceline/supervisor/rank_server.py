@@ -1,12 +1,12 @@
-"""Where code inside the ranks speaks to Paceline: a Unix socket, with one JSON object a line.
+"""Serves the Unix socket on which the ranks send messages to Paceline, one JSON object a line.
 
-A script may have another release of `paceline.train` than we are, so this only ever grows.
+A script may use another release of `paceline.train`, so this format may only be extended.
 
     rank: {"tell": TOPIC, "rank": N, "round": N, "body": …}, which gets no reply
-    rank: {"ask": TOPIC, "rank": N, "round": N, "body": …}, then desk: {"body": …} or {"error": why}
+    rank: {"ask": TOPIC, "rank": N, "round": N, "body": …}, answered by {"body": …} or {"error": …}
 
 The supervisor answers the topics that it has a listener for, and the controller answers the rest.
-A question waits while the controller is away, and is put again on each new connection.
+A request waits while the controller is down, and is sent again on each new connection.
 """
 
 import asyncio
@@ -33,7 +33,7 @@ from .tasks import unless
 
 _MAX_LINE_BYTES = 1 << 20
 _PROMPT_SECONDS = 0.5
-Listener = Callable[[int, int, Any], None]  # rank, round and body, none of them to be trusted
+Listener = Callable[[int, int, Any], None]  # rank, round and body, all untrusted
 
 
 class RankServer:
@@ -48,13 +48,13 @@ class RankServer:
 
     @property
     def delays_a_rank(self) -> bool:
-        """Whether a rank is held up by the controller, which is no hang of its own."""
+        """Says whether a rank is waiting for the controller, which does not count as a hang."""
         return any(time.monotonic() > since + _PROMPT_SECONDS for since in self._sent_at.values())
 
     async def open(self, setup: Setup) -> None:
         self._path = rank_socket(setup["launcher_socket"])
-        self.close()  # that of a container's earlier life
-        # Most jobs never come here, and one that does is told that nobody answers.
+        self.close()  # the socket from before a restart of the container
+        # Most jobs never connect, so no job fails to start for the lack of this socket.
         with contextlib.suppress(OSError):
             await asyncio.start_unix_server(self._serve, self._path, limit=_MAX_LINE_BYTES)
             os.chmod(self._path, 0o600)
@@ -97,7 +97,7 @@ class RankServer:
     async def _forward(
         self, request: RankRequest, reader: asyncio.StreamReader
     ) -> RankResponse | None:
-        """None if the asker has gone."""
+        """Sends a request to the controller. Returns None if the rank disconnects first."""
         response = self._waiting[request["id"]] = asyncio.Future()
         self._sent_at[request["id"]] = time.monotonic()
         gone = asyncio.ensure_future(reader.read(1))

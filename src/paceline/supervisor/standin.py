@@ -1,7 +1,7 @@
-"""Usage: standin.py SOCKET COMMAND...  What a shell line runs in place of a launcher.
+"""Runs in place of torchrun or another launcher. Usage: standin.py SOCKET COMMAND...
 
-It hands its command line, environment and output to the supervisor, which runs the ranks, and
-it exits with the result.
+This shim hands its command line, environment and streams to the supervisor, which runs the ranks.
+It exits with their result. The file's path must not change; see `paths.py`.
 """
 
 import json

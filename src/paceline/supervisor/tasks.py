@@ -1,4 +1,4 @@
-"""Background tasks whose failure is never silent."""
+"""Runs background tasks, and never lets one fail silently."""
 
 import asyncio
 import os
@@ -20,13 +20,13 @@ def background(work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
 def _finished(task: asyncio.Task[None]) -> None:
     _running.discard(task)
     if not task.cancelled() and (error := task.exception()):
-        # A supervisor that limps on would leave its job hanging; a dead one is replaced.
+        # A half-working supervisor would leave its job hanging; a dead supervisor is replaced.
         traceback.print_exception(error)
         os._exit(OWN_FAULT_EXIT_CODE)
 
 
 async def unless(interruption: asyncio.Future[Any], work: Awaitable[object]) -> bool:
-    """Whether `work` was done with no interruption. Otherwise it is cancelled."""
+    """Awaits `work`, or cancels it when `interruption` is done. Returns whether it completed."""
     task = asyncio.ensure_future(work)
     try:
         await asyncio.wait([task, interruption], return_when=asyncio.FIRST_COMPLETED)

@@ -1,4 +1,4 @@
-"""Finds the calls of PyTorch's launchers in a command, a shell line or a script. Pure."""
+"""Finds the calls of PyTorch's launchers in a command, a shell line or a script."""
 
 import re
 from collections.abc import Sequence
@@ -40,7 +40,7 @@ _CALL = re.compile(
 )
 _BRANCH = re.compile(r"\|\||(?:^|[\s;&|({])(?:if|case)\s")
 _HELP = re.compile(r"\s+(?:-h|--help)\b")
-# Wherever they stand, these do not come to our stand-in by way of PATH.
+# These spellings do not search PATH, so they do not reach the shim.
 _OFF_PATH = re.compile(
     rf"(?:\w\s+run(?:\s+-\S+(?:\s+[^\s-]\S*)??)*\s+|/bin/)(?P<call>{_any_of(*_PROGRAMS)})['\"]?\s"
     r"|/bin/(?P<quoted>accelerate)['\"]\s+launch\s"
@@ -51,14 +51,14 @@ _REPLACES_PYTHONPATH = re.compile(r"(?m)^[^#\n]*\bPYTHONPATH=(?![^\n]*\$\{?PYTHO
 
 @dataclass(frozen=True)
 class LauncherCall:
-    """A call of a launcher that is left to read its own flags."""
+    """A call of Accelerate or DeepSpeed. The launcher itself parses the flags."""
 
     launcher: str
     arguments: tuple[str, ...]
     python: tuple[str, ...] = ()  # the interpreter, where the command line names one
 
     def flags(self) -> list[str]:
-        """The words before the script, as far as that shows without knowing each flag."""
+        """Returns the words before the script, as far as is possible without knowing each flag."""
         found, takes_value = [], False
         for word in self.arguments:
             if not word.startswith("-") and (not takes_value or word.endswith((".py", ".sh"))):
@@ -82,13 +82,13 @@ def parse_launch(command: Sequence[str]) -> LauncherCall | None:
 
 
 def shell_calls(command: Sequence[str]) -> list[int]:
-    """The offsets at which the command's shell line calls a launcher, in any spelling."""
+    """Returns the offsets at which the command's shell line calls a launcher."""
     position = shell_line(command)
     return [] if position is None else [call.start("call") for call in _calls(command[position])]
 
 
 def always_calls_launcher(command: Sequence[str]) -> bool:
-    """Whether a shell line is sure to call a launcher, and so is no rank itself."""
+    """Says whether a shell line is certain to call a launcher, and so is not a rank itself."""
     position = shell_line(command)
     if position is None or not _calls(command[position]):
         return False
@@ -97,7 +97,7 @@ def always_calls_launcher(command: Sequence[str]) -> bool:
 
 
 def launcher_called(command: Sequence[str]) -> str:
-    """The launcher that the command is, or that its shell line calls first; else torchrun."""
+    """Names the launcher that the command or its shell line calls first. Defaults to torchrun."""
     position = shell_line(command)
     calls = [] if position is None else _calls(command[position])
     launch = parse_launch(calls[0]["call"].split() if calls else command)
@@ -105,14 +105,14 @@ def launcher_called(command: Sequence[str]) -> str:
 
 
 def escaping_call(script: str) -> str:
-    """A call in a script's file that does not look for its launcher on PATH, where we wait."""
+    """Finds a call in a script that does not search PATH for its launcher, and misses the shim."""
     calls = (" ".join(call["call"].split()) for call in _calls(script))
     off_path = _OFF_PATH.search(re.sub(r"(?m)^\s*#.*", "", script))
     return next((call for call in calls if call not in ON_PATH), _spelling(off_path))
 
 
 def hidden_launch(command: Sequence[str]) -> str:
-    """A call of accelerate or deepspeed that is neither the command nor one that we step into."""
+    """Finds a call of Accelerate or DeepSpeed in the command that the shim cannot intercept."""
     if parse_launch(command):
         return ""
     words = list(command)
@@ -124,7 +124,7 @@ def hidden_launch(command: Sequence[str]) -> str:
 
 
 def is_caught_in_python(call: str, text: str) -> bool:
-    """Whether a call that misses PATH is caught as its Python starts, by way of our PYTHONPATH."""
+    """Says whether our `sitecustomize` intercepts a call that does not search PATH."""
     return "deepspeed.launcher.launch" not in call and not _REPLACES_PYTHONPATH.search(text)
 
 

@@ -1,4 +1,4 @@
-"""Recognises a command that is one of several, each on a machine of its own. Pure.
+"""Recognizes a command that is started once on each of several machines.
 
 Paceline does not join bare machines. Each would train its own copy of the model, often into the
 same directory, and every one would succeed.
@@ -22,7 +22,7 @@ _HARM = "Paceline does not join several machines, and each would train its own c
 
 @dataclass(frozen=True)
 class NodeOptions:
-    """What a launcher's call says about machines."""
+    """What a launcher's call says about its nodes."""
 
     least: int = 1
     most: int = 1
@@ -31,7 +31,7 @@ class NodeOptions:
 
 
 def node_options(call: Torchrun, env: Mapping[str, str]) -> NodeOptions:
-    """A value that is no number says nothing: it may be a reference that is filled in later."""
+    """Reads the options. It skips a value that is no number, which may be a `$(REFERENCE)`."""
 
     def given(flag: str) -> str:
         return call.flags.get(flag, env.get("PET_" + flag.upper().replace("-", "_"), ""))
@@ -106,7 +106,7 @@ def _above(env: Mapping[str, str], limit: int, *names: str) -> str:
 
 
 def _is_for_other_machines(endpoint: str) -> bool:
-    """This machine's own name counts too, because that is what the first node's call has."""
+    """Says whether an address is not loopback. The first node's call names that node itself."""
     host = endpoint.strip()
     if host.startswith("["):
         host = host[1:].partition("]")[0]

@@ -1,4 +1,4 @@
-"""Recognises a command as a run of Python, which is what a warm start needs. Pure."""
+"""Recognizes a command that runs Python, which is what a warm start needs."""
 
 import re
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ class PythonCommand:
 
 
 def parse_python(command: Sequence[str]) -> PythonCommand | None:
-    """None also for a flag that we do not know to be harmless."""
+    """Returns None for another program, and for a flag that is not known to be harmless."""
     if not re.fullmatch(r"python[\d.]*", command[0].rpartition("/")[2]):
         return None
     at = 1

@@ -1,4 +1,4 @@
-"""Reads torchrun command lines. Pure, so that `run`, validation and the stand-in all agree."""
+"""Parses torchrun's command lines."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -43,7 +43,7 @@ class Torchrun:
     legacy: bool = False  # torch.distributed.launch
 
     def program(self, python: str) -> list[str]:
-        """The command of one rank. torchrun's `${local_rank}` is left for the caller to fill."""
+        """Returns one rank's command. torchrun's `${local_rank}` is left for the caller to fill."""
         script, *arguments = self.target
         if self.legacy and "use-env" not in self.flags:
             arguments.insert(0, "--local-rank=${local_rank}")
@@ -88,7 +88,7 @@ def _number(flag: str, text: str, least: int, alternatives: str = "") -> int:
 def scan_flags(
     arguments: Sequence[str], own: Mapping[str, bool] | None = None
 ) -> tuple[list[tuple[str, str]], list[str]]:
-    """The flags before the script, by long name, and the rest.
+    """Splits off the flags before the script. Returns them by their long names, and the rest.
 
     `own` maps the spellings of the caller's flags to whether each is a switch; those keep their
     spelling. As under torchrun, its flags may have underscores, or be cut to a unique prefix.
@@ -116,7 +116,7 @@ def scan_flags(
 
 
 def build(given: Mapping[str, str], target: Sequence[str], env: Mapping[str, str]) -> Torchrun:
-    """As under torchrun, `PET_*` variables are defaults."""
+    """Makes a call from its flags. As under torchrun, `PET_*` variables give the defaults."""
     flags = {}
     for flag in sorted(_HONOURED):
         value = env.get("PET_" + flag.upper().replace("-", "_"), "")
@@ -148,7 +148,7 @@ def _long_flag(spelled: str, own: Mapping[str, bool]) -> str:
 
 
 def parse_command(command: Sequence[str], env: Mapping[str, str]) -> Torchrun | None:
-    """The torchrun call that `command` is, if it is one."""
+    """Returns the torchrun call that `command` is, or None for another command."""
     if command[0].rpartition("/")[2] == "torchrun":
         return _parse_arguments(command[1:], env)
     python = parse_python(command)
@@ -159,7 +159,7 @@ def parse_command(command: Sequence[str], env: Mapping[str, str]) -> Torchrun | 
 
 
 def shell_line(command: Sequence[str]) -> int | None:
-    """Where in `command` the text for `sh -c` stands, if it is such a command."""
+    """Returns the position of the text in a command like `sh -c TEXT`, or None."""
     if command and command[0].rpartition("/")[2] in SHELLS:
         for position, word in enumerate(command[1:-1], 1):
             if re.fullmatch(r"-[a-z]*c[a-z]*", word):

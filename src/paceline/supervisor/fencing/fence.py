@@ -1,4 +1,4 @@
-"""The supervisor's side of a pod's lease: it runs the guard, and passes renewals on to it."""
+"""Runs the guard of a pod's lease, and forwards the lease's renewals to the guard."""
 
 import asyncio
 import contextlib
@@ -21,7 +21,7 @@ _RESTART_SECONDS = 0.1
 
 
 class Fencing:
-    """It does nothing until it is granted a lease, which a local controller never does."""
+    """Does nothing until a lease is granted. A local controller never grants a lease."""
 
     def __init__(
         self,
@@ -47,7 +47,7 @@ class Fencing:
                 self._task = background(self._keep_guard_running())
 
     def kill(self) -> None:
-        """Ends all below us with no SIGTERM, whose handler might save, and starts no more."""
+        """Kills all descendants without SIGTERM, whose handler might save, and starts no more."""
         self.close()
         self._children.fatal_error = "this replica may have been replaced"
         Freezer(os.getpid()).kill()
@@ -62,13 +62,13 @@ class Fencing:
                 os.write(self._pipe, encode(message))
 
     async def _keep_guard_running(self) -> None:
-        """A script may well kill it by mistake, with `pkill python`."""
+        """Restarts the guard, which a script may kill by mistake with `pkill python`."""
         stamp = self._latest["lease"]
         while not self.is_paused:
             with contextlib.suppress(OSError):
                 await self._run_guard(stamp)
             await asyncio.sleep(_RESTART_SECONDS)
-            # What witnesses had said went with it. Its successor gets the time to ask them again.
+            # The witnesses' answers are lost, so the next guard gets the time to probe them again.
             stamp = time.monotonic() - LEASE_SECONDS / 2
         self._on_failure()
 

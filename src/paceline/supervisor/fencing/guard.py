@@ -1,4 +1,4 @@
-"""The process that holds a pod's lease, and pauses all else below the supervisor when it lapses.
+"""Holds a pod's lease, and pauses the supervisor's other descendants when the lease expires.
 
 It is a process of its own because the supervisor may be frozen, or stuck on a volume that the same
 network cut has taken away. It reads one JSON object a line from the supervisor, and writes a line,
@@ -27,12 +27,14 @@ _ANSWERS: dict[int, ProbeResult] = {0: "accepted", errno.ECONNREFUSED: "refused"
 
 
 class Freezer:
+    """Pauses, continues or kills all descendants of a process, in any group or session."""
+
     def __init__(self, root: int) -> None:
         self._root = root
         self._stopped: dict[int, None] = {}  # by us, in order
 
     def pause(self) -> list[int]:
-        """May be repeated. Returns the processes, parents first."""
+        """Stops every descendant, and returns them with parents first. May be repeated."""
         seen: set[int] = set()
         # A process may fork until its signal arrives.
         while not seen.issuperset(found := self._processes()):
@@ -44,12 +46,12 @@ class Freezer:
         return found
 
     def resume(self) -> None:
-        """One that somebody else had stopped stays so."""
+        """Continues the processes, except for any that something else had stopped."""
         procfs.send_signal(reversed(self._stopped), signal.SIGCONT)
         self._stopped.clear()
 
     def kill(self) -> None:
-        """Children first: the kernel continues a stopped group that loses its parent."""
+        """Kills children first: the kernel continues a stopped group that loses its parent."""
         procfs.send_signal(reversed(self.pause()), signal.SIGKILL)
 
     def _processes(self) -> list[int]:
@@ -58,7 +60,7 @@ class Freezer:
 
 @dataclass
 class _Probe:
-    """Connections that were begun at one time."""
+    """Connections to witnesses that were begun at one time."""
 
     began: float
     open: dict[socket.socket, Target] = field(default_factory=dict)
@@ -105,7 +107,7 @@ class Guard:
         self._is_paused = False
 
     def run(self) -> None:
-        """Returns when the supervisor has gone."""
+        """Runs until the supervisor has exited."""
         while self._read():
             self._collect()
             self._enforce()

@@ -1,8 +1,8 @@
-"""For how long the ranks of a pod may run. Pure: the caller gives every time, from one clock.
+"""Decides for how long the ranks of a pod may run. The caller gives every time, from one clock.
 
 A replica that is cut off cannot hear that it has been replaced, so it must stop by itself. Its
 ranks run on a lease of LEASE_SECONDS, and the operator lets a successor start only after that. The
-operator renews the lease. While the operator is away, witnesses renew it: they show that the
+operator renews the lease. While the operator is down, witnesses renew it: they show that the
 network still works. The module `predecessors` has the operator's half of the argument.
 """
 
@@ -42,20 +42,20 @@ class Lease:
         self._has_lapsed = False
 
     def renew(self, stamp: float, now: float) -> None:
-        """`stamp` is when the heartbeat that the operator has answered was sent.
+        """Renews from `stamp`, the time of the heartbeat that the operator has answered.
 
-        So an answer that was held up in the network for the length of a cut counts for nothing.
+        So an answer that a network partition has delayed does not extend the lease.
         """
         self._renewed = max(self._renewed, stamp)
         self._has_lapsed &= now >= stamp + LEASE_SECONDS
 
     def extend_by_witness(self, asked: float) -> None:
-        """Witnesses cannot revive a lease. Only the operator knows whether we were replaced."""
+        """Extends a lease that has not expired. Only the operator can revive an expired lease."""
         if asked < self.end:
             self._renewed = max(self._renewed, asked)
 
     def note_supervisor(self, now: float) -> None:
-        """The operator replaces a frozen supervisor, which could not hear of that either."""
+        """Notes that the supervisor is alive. The operator replaces a frozen supervisor too."""
         self._supervised = now
 
     @property
@@ -66,7 +66,7 @@ class Lease:
 
     @property
     def probe_at(self) -> float:
-        """When witnesses are needed."""
+        """Returns the time from which witnesses are needed."""
         return math.inf if self._has_lapsed else self._renewed + _PROBE_AFTER_SECONDS
 
     def holds(self, now: float) -> bool:
@@ -75,7 +75,7 @@ class Lease:
 
 
 class Reachability:
-    """Whom to ask, and which answers show that this pod is not cut off.
+    """Chooses the witnesses to probe, and decides whether their answers prove a working network.
 
     Only an accepted connection is proof, since a refusal may come from a rule on our own node. But
     a NetworkPolicy may hide the witnesses at all times, and an absent operator must not pause that
@@ -93,7 +93,7 @@ class Reachability:
         self._witnesses = witnesses
 
     def targets(self, tries: int) -> Iterator[Target]:
-        """Most often the API server answers the first try, and nobody else is troubled."""
+        """Yields what to probe. The first try asks only the API server, which usually answers."""
         if self._api:
             yield self._api
         if tries and self._witnesses:
@@ -104,7 +104,7 @@ class Reachability:
 
     @property
     def knows_all(self) -> bool:
-        """Whether each kind of witness has answered before."""
+        """Says whether each kind of witness has answered before."""
         return (self._knows_api or not self._api) and (self._knows_nodes or not self._witnesses)
 
     def is_proven_by(self, answers: Answers) -> bool:
@@ -118,7 +118,7 @@ class Reachability:
         return bool(api) if self._knows_api else all(each in answers for each in self._operator)
 
     def _nodes_answer(self, answers: Answers) -> bool:
-        """With the leader's among them, so that nodes which are cut off together do not count."""
+        """Requires a quorum and the leader's node, since several nodes may be cut off together."""
         if (witnesses := self._witnesses) is None:
             return False
         up = {t.host for t, answer in answers.items() if (t.kind, answer) == ("node", "accepted")}

@@ -1,7 +1,7 @@
-"""Keeps a replica's variables and folder in a file, for `paceline exec`.
+"""Keeps a replica's environment and working directory in a file, for `paceline exec`.
 
 The file is JSON: `version`, `cwd` and `env`. In a pod `env` is only what differs from the
-container's own, so that no Secret is written down. The lock beside it is held while we live.
+container's own, so that no Secret is written down. The supervisor holds the lock beside it.
 """
 
 import contextlib
@@ -19,7 +19,7 @@ FILE, LOCK = "entrance.json", "entrance.lock"
 
 
 class ExecEnvFile:
-    """No job fails for the lack of it."""
+    """Keeps the file up to date. A failure to write it does not affect the job."""
 
     def __init__(self, setup: Setup, order: Order) -> None:
         self._setup, self._written = setup, ""
@@ -30,8 +30,8 @@ class ExecEnvFile:
 
     def on_order(self, order: Order) -> None:
         env = replica_environment(self._setup, order)
-        env.pop(RANK_SOCKET_VARIABLE, None)  # a visitor's steps and shards are not the job's
-        # A visitor gets the files that are on disk, and what a visitor writes is not the job's.
+        env.pop(RANK_SOCKET_VARIABLE, None)  # the steps and shards of `exec` are not the job's
+        # A command under `exec` gets the files that are on disk, and its writes are not the job's.
         ours = startup_dir(self._setup)
         env = {k: v for k, v in env.items() if not (k.startswith("BASH_FUNC_") and ours in v)}
         if "PYTHONPATH" in env:

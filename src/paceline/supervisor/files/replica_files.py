@@ -1,4 +1,4 @@
-"""The files of a wiring, such as a hostfile, which are read while they change."""
+"""Writes the files that a replica's processes read: the setup's, the framework's and the shims."""
 
 import base64
 import contextlib
@@ -16,7 +16,7 @@ class FrameworkFiles:
         self._written: dict[str, str] = {}
 
     def update(self, wiring: FrameworkEnv) -> None:
-        """Raises OSError."""
+        """Rewrites the files that have changed, such as a hostfile. Raises OSError."""
         for path, text in fill_templates(wiring.get("files", {}), self._directories).items():
             if self._written.get(path) != text:
                 whole_path = self._directories["root"] + path
@@ -26,6 +26,11 @@ class FrameworkFiles:
 
 
 def link_train_package(setup: Setup) -> None:
+    """Makes `paceline.train`, and nothing else, importable in interpreters without Paceline.
+
+    The directory on their path holds `paceline/` without an `__init__.py`. Python takes such a
+    directory only if no real package has that name, so the user's own Paceline wins.
+    """
     package = os.path.join(library_dir(setup), "paceline")
     # Most jobs never import it, so none fails to start for the lack of it.
     with contextlib.suppress(OSError):

@@ -33,7 +33,7 @@ def _command(interpreter: list[str], memory: str) -> list[str]:
 
 
 class SnapshotWriter:
-    """Those of a replica that is leaving. On a cluster their memory goes with its pod."""
+    """Writes out the snapshots of a replica that is exiting, before its memory is lost."""
 
     def __init__(
         self, setup: Setup, interpreter: list[str], children: Children, say: Callable[[str], None]
@@ -43,7 +43,7 @@ class SnapshotWriter:
         self._one_at_a_time = asyncio.Lock()
 
     def write_out_soon(self, grace: float) -> None:
-        """Ranks that are slow to stop may use up the grace period, and leave no time after it."""
+        """Writes after a short wait, because slow ranks may use up the whole grace period."""
 
         async def wait_and_write() -> None:
             await asyncio.sleep(min(grace / 2, _TIMEOUT_SECONDS))
@@ -70,7 +70,7 @@ class SnapshotWriter:
 
 
 class SnapshotCleaner:
-    """For the local controller, which frees a job's memory, also after a supervisor was killed."""
+    """Frees a job's memory for the local controller, also after a supervisor was killed."""
 
     def __init__(self, run: Callable[[list[str]], Awaitable[int]]) -> None:
         """`run` gives a command's exit status."""
@@ -80,7 +80,7 @@ class SnapshotCleaner:
     def free(
         self, memory: str, is_in_use: Callable[[], bool], *, even_if_unwritten: bool = False
     ) -> None:
-        """A snapshot that cannot be written is kept, as the job may be resumed from it."""
+        """Writes out and deletes the snapshots. It keeps a snapshot that it cannot write."""
         earlier = self._tasks.get(memory)
 
         async def write_and_free() -> None:

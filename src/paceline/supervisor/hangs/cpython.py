@@ -20,7 +20,7 @@ Location = tuple[str, int, str]  # file, line, function
 
 
 class UnreadableError(Exception):
-    """Says why, for the user."""
+    """The stacks cannot be read. The text gives the user the reason."""
 
 
 class _Layout(NamedTuple):
@@ -47,7 +47,7 @@ _LAYOUTS = {
     11: _Layout(48, 16, 8, (56, 8), 48, 32, 56, 69, 112, 120, 136, 72, 184),
     12: _Layout(48, 72, 8, (56, 0), 8, 0, 56, 70, 112, 120, 136, 68, 192),
 }
-# Later ones begin their runtime with a table of offsets, and these are the places in that.
+# Later versions begin their runtime with a table of offsets. These are indexes into that table.
 _PUBLISHED = {
     13: (5, 9, 21, 23, 29, 30, 31, 33, 35, 36, 38, 39, 43),
     14: (5, 9, 24, 26, 32, 33, 34, 36, 40, 41, 43, 44, 48),
@@ -55,7 +55,7 @@ _PUBLISHED = {
 
 
 def read_stacks(pid: int) -> list[list[Location]]:
-    """One for each thread, the main one first. Each ends with its innermost frame."""
+    """Returns each thread's stack, the main thread's first. The innermost frame comes last."""
     try:
         with open(f"/proc/{pid}/mem", "rb", buffering=0) as memory:
             for runtime, minor in _runtimes(pid):
@@ -70,7 +70,7 @@ def read_stacks(pid: int) -> list[list[Location]]:
 
 
 def _runtimes(pid: int) -> Iterator[tuple[int, int]]:
-    """The address of each `_PyRuntime` in the process, with its minor version."""
+    """Yields the address of each `_PyRuntime` in the process, with its minor version."""
     with open(f"/proc/{pid}/maps", errors="surrogateescape") as maps:
         mapped = [line.rstrip("\n").split(None, 5) for line in maps if "python3." in line]
     for span, _, offset, _, _, path in mapped:
@@ -83,7 +83,7 @@ def _runtimes(pid: int) -> Iterator[tuple[int, int]]:
 
 
 def _symbol(file: str) -> tuple[int, bool] | None:
-    """Where an ELF file has `_PyRuntime`, and whether that is relative to where it is loaded."""
+    """Returns the address of `_PyRuntime` in an ELF file, and whether the address is relative."""
     with open(file, "rb") as elf:
         head = elf.read(64)
         if head[:6] != b"\x7fELF\x02\x01":
@@ -180,7 +180,7 @@ class _Reader:
 
 @lru_cache(maxsize=256)
 def _line_offset(table: bytes, offset: int, minor: int) -> int:
-    """How far below its function's first line the instruction at `offset` is."""
+    """Counts the lines from a function's first line to the instruction at `offset`."""
     line = end = 0
     if minor <= 10:
         for size, step in struct.iter_unpack("Bb", table):

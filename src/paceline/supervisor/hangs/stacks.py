@@ -1,4 +1,4 @@
-"""Finds a replica's ranks among its processes, and tells what each is doing."""
+"""Finds a replica's ranks among its processes, and reports what each rank is doing."""
 
 import contextlib
 import itertools
@@ -59,7 +59,7 @@ def activity_of(pid: int) -> Activity:
 
 
 def take(ranks: list[Process]) -> tuple[Stack, ...]:
-    """In a thread, since a process that is stuck in the kernel can hold up whoever reads it."""
+    """Reads the stacks in a thread, since a process stuck in the kernel blocks its reader."""
     stuck = "its memory cannot be read now"
     stacks = [Stack(rank, pid, activity_of(pid).state, note=stuck) for rank, pid in ranks]
 
@@ -78,7 +78,7 @@ def take(ranks: list[Process]) -> tuple[Stack, ...]:
 
 
 def _shortened(frame: Frame) -> Frame:
-    """The whole report is masked later, but a value that has been cut could be missed there."""
+    """Masks and cuts a long line. The report is masked later, but a cut value could be missed."""
     is_long = len(frame.code) > _MAX_CODE
     return replace(frame, code=masked(frame.code)[:_MAX_CODE]) if is_long else frame
 
@@ -119,7 +119,7 @@ def _source(pid: int, location: Location) -> str:
 
 
 def _workers_of(leader: int) -> list[int]:
-    """A rank may be a shell or another wrapper, around the process that does its work."""
+    """Finds the processes that do a rank's work. The rank itself may be a shell or a wrapper."""
     if procfs.is_python(leader):
         return [leader]
     pythons, others, queue = [], [], [leader]

@@ -1,6 +1,6 @@
-"""Watches the ranks of one round for signs of life, and takes their stacks when asked.
+"""Watches the ranks of one round for activity, and takes their stacks when asked.
 
-It only reports. Whether the job as a whole hangs is for the controller to say.
+It only reports. The controller decides whether the job as a whole hangs.
 """
 
 import asyncio
@@ -26,7 +26,7 @@ _PAUSES = 3  # a job that has come back from a pause is allowed this many of tha
 
 class Watchdog:
     def __init__(self, context: Context, is_held_up: Callable[[], bool]) -> None:
-        """`is_excused` says that a rank is held up through no fault of the job's."""
+        """`is_held_up` says that a rank is waiting for Paceline, and not for the job."""
         self._context, self._is_held_up = context, is_held_up
         self._answered = ""
         self._activity: dict[int, stacks.Activity] = {}
@@ -36,7 +36,7 @@ class Watchdog:
         self._task: asyncio.Task[None] | None = None
 
     def start(self) -> None:
-        """Once the ranks run."""
+        """Starts watching. Call it once the ranks run."""
         self._task = self._task or background(self._watch())
 
     def close(self) -> None:
@@ -44,7 +44,7 @@ class Watchdog:
             self._task.cancel()
 
     def on_order(self, order: Order) -> None:
-        """Before the order is carried out, as it may be one to stop."""
+        """Takes any stacks that the order asks for, before the order can stop the ranks."""
         if (wanted := order.get("stacks", "")) != self._answered:
             self._answered = wanted
             taken = stacks.take(stacks.find_ranks(self._context)) if wanted else ()
@@ -84,7 +84,7 @@ class Watchdog:
             self._worked_at = now
         if now >= self._stacks_at + _STACKS_SECONDS:
             taken = stacks.take(stacks.find_ranks(self._context))
-            # Of another program we cannot tell where it is, so there only idleness counts.
+            # Without a stack we cannot tell where a rank is, so there only idleness counts.
             locations: list[object] = [stack.frames or now for stack in taken]
             self._moved_at = self._moved_at if locations == self._locations else now
             self._locations, self._stacks_at = locations, now

@@ -1,4 +1,4 @@
-"""Usage: python boot.py (script | -m | -c) TARGET ARGS...  Becomes a warm parent."""
+"""Becomes a warm parent. Usage: python boot.py (script | -m | -c) TARGET ARGS..."""
 
 import sys
 

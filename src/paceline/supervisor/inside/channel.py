@@ -1,4 +1,4 @@
-"""The line to the supervisor: JSON messages, some with descriptors attached."""
+"""Exchanges JSON messages and file descriptors with the supervisor."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ class Channel:
             self.writes += 1
 
     def receive(self) -> tuple[dict[str, Any], list[int]]:
-        """Exits when the supervisor hangs up. It never sends twice without an answer between."""
+        """Returns the next message, or exits on a disconnect. Only one message is ever pending."""
         connection = _socket.socket(fileno=self.fd)
         connection.settimeout(None)  # a library may have set a default one
         data, fds = b"", []

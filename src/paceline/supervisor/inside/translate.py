@@ -1,4 +1,4 @@
-"""Usage: python translate.py FD  Runs a launcher, and answers on FD in place of starting ranks."""
+"""Runs a launcher, and answers on FD in place of starting ranks. Usage: python translate.py FD"""
 
 import sys
 

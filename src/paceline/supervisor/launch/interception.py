@@ -1,4 +1,4 @@
-"""Puts our stand-in wherever a shell would find a launcher, and takes its calls."""
+"""Puts the shim wherever a shell would find a launcher, and accepts the shim's calls."""
 
 import asyncio
 import contextlib
@@ -27,17 +27,19 @@ from ..process.child_channel import ChildChannel
 from ..tasks import background
 from .program import Program
 
-# With this, a Python that starts as a launcher becomes the stand-in: `inside/torch_startup.py`.
+# With this set, a Python that starts as a launcher runs the shim; see `torch_startup.py`.
 _SHIM_VARIABLE = "PACELINE_STAND_IN"
 _MAX_SCRIPT_CHARACTERS = 1 << 18
 
 
 @dataclass
 class Call:
+    """One call of the shim, which waits until the call is answered."""
+
     container: Container
     streams: dict[str, int]
     channel: ChildChannel
-    pid: int  # the stand-in's, or 0
+    pid: int  # the shim's, or 0
     hung_up: asyncio.Future[None] = field(default_factory=asyncio.Future)
     answered: bool = False
 
@@ -57,7 +59,7 @@ class Call:
 def intercept(
     program: Program, setup: Setup, interpreter: list[str], *, in_python: bool
 ) -> Program:
-    """The same program, but any launcher that it runs is our stand-in.
+    """Changes a program so that any launcher that it runs is the shim.
 
     `in_python` also catches a launcher that is not looked for on PATH, as its Python starts.
     """
@@ -76,14 +78,14 @@ def intercept(
             functions[_function(name)] = f"() {{ {body}; }}"
     command = list(program.command)
     if (position := shell_line(command)) is not None:
-        # PATH cannot catch a full path or `python -m`, so in a line that we can read we step in.
+        # PATH cannot catch a full path or `python -m`, so a readable shell line is edited.
         for offset in reversed(shell_calls(command)):
             text = command[position]
             command[position] = f"{text[:offset]}{shim} {text[offset:]}"
     env = {
         **program.env,
         "PATH": os.pathsep.join([directory, *os.get_exec_path(program.env)]),
-        # Activating an environment puts the real one first on PATH; a function still wins.
+        # Activating an environment puts the real launcher first on PATH; a function still wins.
         **functions,
         **({_SHIM_VARIABLE: "\n".join(words)} if in_python else {}),
     }
@@ -91,7 +93,7 @@ def intercept(
 
 
 def interception_warnings(program: Program, *, in_python: bool) -> list[str]:
-    """A warning for each script that the command names, and whose launcher we cannot take over."""
+    """Returns a warning for each script of the command whose launcher cannot be intercepted."""
     warnings = []
     for name in dict.fromkeys(" ".join(program.command).replace(";", " ").split()):
         path = os.path.join(program.cwd, name)

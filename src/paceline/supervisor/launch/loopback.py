@@ -1,4 +1,4 @@
-"""Keeps the servers of a local job from the network, where their framework has no such setting.
+"""Keeps the servers of a local job off the network, where their framework has no such setting.
 
 TensorFlow, Paddle and LightGBM listen on every interface at the ports that we give them. Linux lets
 us take a copy of a descendant's socket and bind it to the loopback interface afterwards.
@@ -33,7 +33,7 @@ _ENDPOINT = re.compile(r"127\.0\.0\.1:(\d+)")
 
 
 async def keep_servers_on_loopback(context: Context) -> None:
-    """Looks often while a round is young, since that is when servers start."""
+    """Checks often at the start of a round, since that is when servers start."""
     if sys.platform != "linux" or context.address != "127.0.0.1":
         return
     seen: set[int] = set()
@@ -68,7 +68,7 @@ def _ports(order: Order) -> set[int]:
 
 
 def _open_listeners() -> Iterator[tuple[int, int]]:
-    """The port and inode of each TCP socket that listens on every interface."""
+    """Yields the port and inode of each TCP socket that listens on every interface."""
     for family in (socket.AF_INET, socket.AF_INET6):
         with socket.socket(socket.AF_NETLINK, socket.SOCK_DGRAM, _NETLINK_SOCK_DIAG) as kernel:
             body = struct.pack("=BBxxI48x", family, socket.IPPROTO_TCP, _LISTENING)
@@ -92,7 +92,7 @@ def _messages(kernel: socket.socket) -> Iterator[bytes]:
 
 
 def _confine(inode: int) -> None:
-    """Does nothing to a socket that no process of this replica holds."""
+    """Binds a socket to the loopback interface, if a process of this replica holds the socket."""
     for pid in procfs.all_pids():
         if procfs.ancestors(pid) is None:
             continue

@@ -1,4 +1,4 @@
-"""The port that this replica offers for the next round, and the store that is served on it."""
+"""Reserves a replica's ports: one for the rendezvous of the next round, and one for its ranks."""
 
 import asyncio
 import contextlib
@@ -26,6 +26,8 @@ def _bound(host: str, port: int) -> socket.socket:
 
 
 class Rendezvous:
+    """Offers a port for the next round, and serves PyTorch's store on the current round's port."""
+
     def __init__(self, host: str) -> None:
         self._host = host
         self._offer = _bound(host, 0)
@@ -39,7 +41,7 @@ class Rendezvous:
         return int(self._offer.getsockname()[1])
 
     def listen_early(self) -> None:
-        """A rank that finds the port closed backs off for half a second; in the queue it waits."""
+        """Lets ranks wait in the queue. A rank that finds the port closed sleeps for 0.5 s."""
         self._offer.listen(socket.SOMAXCONN)
 
     def begin_round(self, hosting: bool) -> None:
@@ -58,12 +60,12 @@ class Rendezvous:
         self._listener = self._serving = None
 
     def listen(self) -> None:
-        """Raises OSError if the port was released and has been taken since."""
+        """Listens on the round's port. Raises OSError if the port was released and is now taken."""
         self._listener = self._listener or _bound(self._host, self._port)
         self._listener.listen(socket.SOMAXCONN)
 
     def serve(self, start: StartServer) -> None:
-        """The server costs an import of PyTorch, so it starts only when a rank first connects."""
+        """Starts the store only when a rank connects, because the store must import PyTorch."""
         if self._listener:
             self._serving = background(self._serve(self._listener, start))
 
@@ -88,7 +90,10 @@ class Rendezvous:
 
 
 class ReservedPort:
-    """It never listens, so a server that sets either of the `_SHARING` options can."""
+    """Holds the port at which peers find this replica's ranks, so that no other job gets it.
+
+    It never listens, so a server that sets either of the `_SHARING` options can listen there.
+    """
 
     def __init__(self, host: str, wanted: int | None) -> None:
         """Holds nothing for None, and any port if `wanted` is 0 or taken."""
@@ -102,7 +107,7 @@ class ReservedPort:
                 self._hold(0, shared=False)
 
     def move_to(self, number: int) -> None:
-        """Takes over a predecessor's, on which its last connections may linger."""
+        """Takes over a predecessor's port, on which its last connections may linger."""
         if number and number != self.number:
             self.number = number
             with contextlib.suppress(OSError):  # the ranks will then say that it is taken

@@ -1,4 +1,4 @@
-"""Chooses how a replica's command is run, and gets that ready."""
+"""Chooses how a replica's command is run, and prepares that."""
 
 import asyncio
 import time
@@ -27,7 +27,7 @@ _REPLACED = "its command starts sshd, so it is not run here: the supervisor take
 
 
 async def prepare_ranks(context: Context) -> Ranks | Shell | Exit:
-    """An Exit says why the replica gives up."""
+    """Prepares a replica that runs ranks of its own. An Exit says why the replica cannot start."""
     setup = context.setup
     # PyTorch's store is given a loopback socket from the start.
     if not setup["takes_over_torchrun"]:

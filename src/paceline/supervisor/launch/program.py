@@ -1,4 +1,4 @@
-"""Works out what each rank runs, given a command that may be a call of a launcher."""
+"""Determines what each rank runs, given a command that may be a call of a launcher."""
 
 import contextlib
 import os
@@ -27,6 +27,8 @@ _FILLED_ALREADY = {"PACELINE_JOB", "PACELINE_ROLE", "PACELINE_INDEX"}
 
 @dataclass(frozen=True)
 class Program:
+    """What the ranks of this replica run, and how many ranks there are."""
+
     command: list[str]
     env: dict[str, str]
     cwd: str
@@ -37,10 +39,10 @@ class Program:
     by_rank: tuple[list[str], ...] = ()  # where each local rank has a command of its own
     placed: Mapping[str, str] = field(default_factory=dict)  # variables, as templates over `facts`
     max_restarts: int | None = None  # the call's own
-    nodes: NodeOptions | None = None  # as a launcher that has been translated has them
+    nodes: NodeOptions | None = None  # as a translated launcher has given them
 
     def command_of(self, local_rank: int, env: dict[str, str], wiring: FrameworkEnv) -> list[str]:
-        """Fills in what is known only once the round is: `$(RANK)` and its like."""
+        """Fills in the references that depend on the round, such as `$(RANK)`."""
         wired = {*wiring["variables"], *wiring["defaults"], *wiring["shell_defaults"]}
         names = (wired & env.keys()) - _FILLED_ALREADY
         values = {f"$({name})": env[name] for name in names}
@@ -50,7 +52,7 @@ class Program:
         return [_REFERENCE.sub(lambda m: values.get(m[0], m[0]), word) for word in command]
 
     def start_error(self) -> str:
-        """Why it cannot be started at all, if that is so."""
+        """Says why the program cannot be started, or returns an empty string."""
         if not os.path.isdir(self.cwd):
             return f"the working folder {self.cwd} does not exist"
         name = self.command[0]
@@ -62,7 +64,7 @@ class Program:
 
 
 def resolve(container: Container, setup: Setup) -> Program:
-    """Raises TorchrunError for a call that torchrun would refuse."""
+    """Reads a container's command. Raises TorchrunError for a call that torchrun would refuse."""
     command, env, cwd = container["command"], container["env"], container["cwd"]
     call = parse_command(command, env) if setup["takes_over_torchrun"] else None
     if call is None:
@@ -86,7 +88,7 @@ def _which(name: str, env: dict[str, str], cwd: str) -> str | None:
 
 
 def python_of(launcher: str, env: dict[str, str], cwd: str) -> str:
-    """The interpreter that the real launcher runs in."""
+    """Finds the interpreter that the real launcher runs in."""
     if real := _which(launcher, env, cwd):
         with contextlib.suppress(OSError, IndexError), open(real, errors="replace") as script:
             named = script.readline(4096).removeprefix("#!").split()[0]
@@ -98,7 +100,7 @@ def python_of(launcher: str, env: dict[str, str], cwd: str) -> str:
 
 
 def multi_node_error(context: Context, program: Program, env: Mapping[str, str]) -> str:
-    """`env` holds the variables of the call that are the user's own."""
+    """Says why a local job refuses a call for several machines. `env` is the user's own part."""
     order = context.order()
     job = order["wiring"].get("one_machine")
     nodes = node_options(program.torchrun, env) if program.torchrun else program.nodes

@@ -1,4 +1,4 @@
-"""Starts this replica's ranks for a round, warm where it can."""
+"""Starts this replica's ranks for a round, warm where possible."""
 
 import asyncio
 import contextlib
@@ -48,7 +48,7 @@ class Ranks:
         may_start: Callable[[], Awaitable[bool]] | None = None,
         on_exit: Callable[[Exit], None] | None = None,
     ) -> bool:
-        """Whether every rank ended well, and of its own accord.
+        """Runs the ranks. Returns whether every rank succeeded without being asked to stop.
 
         `may_start` is awaited when all is ready, so that the ranks can then start at once.
         `on_exit` gets the exits in place of the round.

@@ -1,6 +1,6 @@
 """Runs a command that is not Python, and so may call a launcher, once in the replica.
 
-Until it makes such a call it is an ordinary rank. Then it waits in our stand-in while the real
+Until it makes such a call it is an ordinary rank. Then it waits in our shim while the real
 ranks run. A restart ends it, and runs it again from its top, because it may be the one that decides
 whether to resume. It never starts ahead of its round, when that decision could go stale. Only the
 call's own --max-restarts keeps it waiting while just the ranks restart. A failure that the job
@@ -31,7 +31,7 @@ from .shell_run import ShellRun
 from .translation import Translator
 
 _OVERLAP = "two calls of a launcher cannot run at once in a replica; make them two jobs"
-# The controller gives up on a replica that is much later than this. Traps that need longer go on,
+# The controller replaces a replica that is much later than this. Traps that need longer go on,
 # and the next round waits for them.
 _TRAPS_SECONDS = 5.0
 _RECHECK_SECONDS = 1.0
@@ -61,7 +61,7 @@ class Shell:
         accept_calls(context.setup, self._on_call)
 
     async def prepare(self, order: Order) -> None:
-        """Warms up for the call that other replicas have made, without running the shell."""
+        """Preloads for the call that other replicas have made, without running the shell."""
         if program := self._pool.expected():
             await Ranks(self._context, program, self._pool).prepare(order)
 
@@ -88,7 +88,7 @@ class Shell:
         self._pool.close()
 
     async def terminate(self, grace: float) -> None:
-        """Lets a shell that waits in the stand-in run its traps, as it may to save results."""
+        """Stops a shell that waits in the shim. Its traps still run, and may save results."""
         if self._run:
             self._run.stop(grace)
             await self._run.wait()
@@ -124,7 +124,7 @@ class Shell:
         self._update(alive_in=order["round"])
 
     async def _wait_for_scripts(self) -> None:
-        """Waiting loses nothing, while a failure would spend the job's retries."""
+        """Waits while a script has changed, because a failure would spend the job's retries."""
         context, program = self._context, self._program
         with contextlib.suppress(OSError):  # which starting the shell then reports
             while why := ShellScripts(context.setup, program.command, program.cwd).start_error():
@@ -161,7 +161,7 @@ class Shell:
         return await self._wait_for_exit(round_, run)
 
     async def _train(self, round_: Round, call: Call, ranks: Ranks) -> bool:
-        """Whether the ranks have succeeded, here and in the other replicas."""
+        """Runs a call's ranks. Returns whether they succeeded, here and in the other replicas."""
         number, context = round_.order["round"], self._context
 
         async def all_have_called() -> bool:
@@ -192,7 +192,7 @@ class Shell:
         return await unless(round_.stopped, unless(call.hung_up, self._wait_for_peers("trained")))
 
     def _is_last_try(self, round_: Round, ranks: Ranks) -> bool:
-        """The call's own limit is looked at too, as the order may not know of it yet."""
+        """Says whether no retry is left. The order may not know the call's own limit yet."""
         order, own = self._context.order(), ranks.program.max_restarts or 0
         if round_.stopped.done() or not 0 <= own <= self._restarts:
             return False
@@ -212,7 +212,7 @@ class Shell:
             round_.record(self._unreported.pop(0))
 
     async def _end(self, round_: Round, run: ShellRun) -> State:
-        """The ranks have gone. The traps get the job's whole grace period, even after a failure."""
+        """Stops the shell after its ranks. Its traps always get the whole grace period."""
         is_forced = not self._context.order()["grace"]
         run.stop(0 if is_forced else round_.order["grace"])
         with contextlib.suppress(TimeoutError):

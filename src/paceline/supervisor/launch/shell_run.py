@@ -1,4 +1,4 @@
-"""One run of a shell, from its top to its exit, with the calls of launchers that it makes."""
+"""Represents one run of a shell, from its first line to its exit, with its calls of launchers."""
 
 import asyncio
 import os
@@ -88,7 +88,7 @@ class ShellRun:
             await self._changed.wait()
 
     def own_variables(self, env: Mapping[str, str]) -> dict[str, str]:
-        """Those of a call that are the user's, and not ones that we gave the shell."""
+        """Returns a call's environment without the defaults that we gave the shell."""
         return {name: value for name, value in env.items() if self._defaults.get(name) != value}
 
     def take(self, call: Call, ranks: Ranks) -> None:
@@ -112,14 +112,14 @@ class ShellRun:
         self._changed.set()
 
     def reject_late_call(self, call: Call) -> None:
-        """For a call that comes after the shell was told to end."""
+        """Fails a call that comes after the shell was told to end."""
         call.answer(TERMINATED)
         self._late_calls += 1
         if self._late_calls > _MAX_LATE_CALLS:
             self._group.stop(0)
 
     def stop(self, grace: float) -> None:
-        """Lets the traps run. May be called again, to shorten the grace."""
+        """Stops the shell and lets its traps run. A further call can shorten the grace period."""
         was_ending, self.ending, self.pending = self.ending, True, None
         if self.exit:
             return
@@ -135,7 +135,7 @@ class ShellRun:
             background(self._fail(call, waiting))
 
     async def _fail(self, call: Call, waiting: list[int]) -> None:
-        """A shell with a trap goes on after it, so the call must fail there even behind `| tee`."""
+        """Fails the call even behind `| tee`, because a shell with a trap outlives SIGTERM."""
         output = call.streams.get("stdout")
         if waiting and output is not None and stat.S_ISFIFO(os.fstat(output).st_mode):
             await asyncio.wait([call.hung_up], timeout=_TRAP_SECONDS)

@@ -1,4 +1,4 @@
-"""Has the real `accelerate launch` or `deepspeed` say which ranks it would start.
+"""Asks the real `accelerate launch` or `deepspeed` which ranks it would start.
 
 They have hundreds of options between them, which differ by version. So the launcher runs once, in
 the job's own interpreter, up to where it would start its first rank; see `inside/translate.py`.
@@ -37,7 +37,7 @@ class _CachedAnswer:
 
 
 class Translator:
-    """Remembers its last answer, because a launcher takes as long to start as a cold rank."""
+    """Translates calls. It caches the last answer, because a launcher starts slowly."""
 
     def __init__(self, context: Context) -> None:
         self._context = context
@@ -46,7 +46,7 @@ class Translator:
     async def translate(
         self, program: Program, redirects: Mapping[str, int] | None = None
     ) -> Program | Exit:
-        """An Exit says how the launcher ended without getting to its ranks, as after `--help`."""
+        """Returns the ranks' program, or the Exit of a launcher that ends early (`--help`)."""
         context = self._context
         launch, order, setup = program.launch, context.order(), context.setup
         assert launch
@@ -88,7 +88,7 @@ class Translator:
 
 
 def _configs(python: Program, words: list[str]) -> dict[str, bytes]:
-    """The files that a launcher may read, which a shell may write anew before each call."""
+    """Reads the launcher's possible config files, which a shell may rewrite before each call."""
     found = {}
     for name in [*(word.rpartition("=")[2] for word in words[1:-1]), *_default_configs(python.env)]:
         path = os.path.join(python.cwd, name)
@@ -142,7 +142,7 @@ def _program(context: Context, program: Program, answer: dict[str, Any]) -> Prog
 
 
 def map_devices(granted: str, chosen: str | None) -> str:
-    """A launcher numbers the machine's GPUs from 0, but this replica may use only its own."""
+    """Maps a launcher's GPU numbers, which start at 0, to the GPUs of this replica."""
     if not granted or chosen is None or chosen == granted:
         return granted
     own, wanted = granted.replace(" ", "").split(","), chosen.replace(" ", "").split(",")

@@ -1,4 +1,4 @@
-"""Tells which of a job's variables and arguments are credentials, by their names. Pure."""
+"""Decides by their names which environment variables and arguments of a job are credentials."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -27,12 +27,12 @@ def is_credential(name: str, value: str) -> bool:
     name = _spelled(name)
     if _ABOUT.search(name) or _NAMES_FILE.search(name):
         return False
-    # SORT_KEY=loss is none, so a bare KEY counts only with a value that looks generated.
+    # SORT_KEY=loss is no credential, so a bare KEY counts only with a value that looks generated.
     return bool(_CREDENTIAL.search(name)) or (name.endswith("KEY") and _looks_generated(value))
 
 
 def names_credential_file(name: str) -> bool:
-    """As AWS_WEB_IDENTITY_TOKEN_FILE does, and GOOGLE_APPLICATION_CREDENTIALS."""
+    """Recognizes names such as AWS_WEB_IDENTITY_TOKEN_FILE and GOOGLE_APPLICATION_CREDENTIALS."""
     return is_credential(_NAMES_FILE.sub("", _spelled(name)), "")
 
 
@@ -46,13 +46,13 @@ def credentials_of(env: Mapping[str, str], command: Sequence[str] = ()) -> Itera
 
 
 def credentials_in(text: str) -> Iterator[str]:
-    """Of a URL, a command line, or a file of settings such as JSON, INI or netrc."""
+    """Finds the credentials in a URL, a command line, or a file such as JSON, INI or netrc."""
     for user, password in _URL_USER.findall(text):
         if found := password or (user if _looks_generated(user) else ""):
             yield from (found, unquote(found))
     pairs = [(m["name"], m[m.lastgroup or 0]) for m in _ASSIGNMENT.finditer(text)]
     for name, value in pairs + _OPTION.findall(text):
-        # A shell line's `--token $TOKEN` only refers to one.
+        # A shell line's `--token $TOKEN` only refers to a credential.
         if is_credential(name, value) and not value.startswith("$"):
             yield value
 

@@ -1,4 +1,4 @@
-"""Replaces the values of Secrets and credentials in a text with `***`. Pure.
+"""Replaces the values of Secrets and credentials in a text with `***`.
 
 A value is also found as programs tend to quote it: escaped, encoded, line by line, or in part.
 """
@@ -13,7 +13,7 @@ from urllib.parse import quote, quote_plus
 from .credentials import credentials_in
 
 MASKED = "***"
-_LEAST, _LEAST_DISTINCT = 4, 8  # characters of a value; of one that is not there by chance
+_LEAST, _LEAST_DISTINCT = 4, 8  # characters of a value; of a value that cannot occur by chance
 _FRAGMENT = 12  # characters of a generated value, which are masked without the rest
 _MAX_ENCODED, _MAX_LINES = 16 << 10, 2000  # of one value, which bounds the work
 # Secrets hold settings too. To mask these would hide nothing, and would spoil the diagnosis.
@@ -130,7 +130,7 @@ def _encodings(value: str) -> Iterator[str]:
 
 
 def _fragments(form: str) -> Iterator[str]:
-    """For a key that someone else has cut short, or has wrapped over several lines."""
+    """Yields parts of a key, to find the key where it is cut short or wrapped over lines."""
     for run in _RUN.findall(form):
         if len(_CHANGE.findall(run)) * _CHARACTERS_PER_CHANGE >= len(run):
             yield from (run[at : at + _FRAGMENT] for at in range(len(run) - _FRAGMENT + 1))

@@ -1,4 +1,4 @@
-"""The Secrets and credentials of this replica, which are masked in all that it reports.
+"""Remembers this replica's Secrets and credentials, and masks them in all that it reports.
 
 They are kept for the whole process, so that no source of text can be wired up without them. Mask a
 text before cutting it: a small part of a value cannot be recognized.
@@ -31,7 +31,7 @@ _stamps: dict[str, tuple[int, int, int]] = {}
 
 
 class Tail:
-    """The end of a stream. It is masked only when it is read, which is seldom."""
+    """The end of a stream. It is masked only when it is read, which is rare."""
 
     def __init__(self, size: int) -> None:
         self._size, self._unmasked = size, b""
@@ -90,7 +90,7 @@ def masked_data(data: bytes) -> bytes:
 
 
 def masked_fields(fields: dict[str, Any]) -> dict[str, Any]:
-    """Of a `Report`. Its other fields are ours, and the controller acts on their exact values."""
+    """Masks the text fields of a `Report`. The controller needs the exact values of the others."""
     texts = fields.keys() & {"waiting_for", "exits", "broken", "errand", "stacks"}
     if texts:
         _read_files()
@@ -98,7 +98,7 @@ def masked_fields(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def masked_progress(progress: Any) -> Any:
-    """A `Pace` as JSON, in which all text is the script's, and so are the keys of `metrics`."""
+    """Masks a `ReplicaProgress` as JSON. Its texts and its metrics' names come from the script."""
     _read_files()
     return _masked_json(progress)
 
@@ -118,7 +118,7 @@ def _masked_json(progress: Any) -> Any:
 
 
 def masked_body(body: Any) -> Any:
-    """Of a rank's message: why a shard has failed, and a metric's name that will be cut."""
+    """Masks a rank's message: why a shard has failed, and a metric's name that will be cut."""
     match body:
         case {"failure": str(failure)}:
             return body | {"failure": masked(failure)}
@@ -149,7 +149,7 @@ def _with_masked(value: Any, *names: str) -> object:
 
 
 def _read_files() -> None:
-    """Each time, as the kubelet rewrites a mounted Secret that has changed. Old values stay."""
+    """Rereads changed files, as the kubelet rewrites a mounted Secret. Old values stay masked."""
     for path in _files():
         with contextlib.suppress(OSError):
             status = os.stat(path)

@@ -1,4 +1,4 @@
-"""Carries the job's output to its log, and the submitter's input to rank 0."""
+"""Captures the job's output for its log, and passes the submitter's input to rank 0."""
 
 import asyncio
 import contextlib
@@ -19,20 +19,20 @@ from ..process.children import Streams
 from ..progress.tracker import ProgressTracker
 from .mirror import Mirror
 
-TAIL_BYTES = 32 << 10  # `last_words` picks from these
+TAIL_BYTES = 32 << 10  # `error_tail` picks from these
 _CHUNK_BYTES = 1 << 16
 _DRAIN_CHUNKS = 32  # more than a pipe holds, and an end to reading from a writer that never stops
 _MARKED = re.compile(rb"\[rank(\d+)\]: .*\n")
 
 
 class Capture(Tail):
-    """One output stream. A terminal if the submitter's was, so that programs draw the same."""
+    """Reads one output stream. It is a terminal if the submitter's stream was a terminal."""
 
     def __init__(self, terminal: list[int] | None, sink: Callable[[bytes], None]) -> None:
         super().__init__(TAIL_BYTES)
         self._sink = sink
         self.last_output = self.traceback_time = (
-            0.0  # when it last printed anything, and a traceback
+            0.0  # when it last printed anything, and when a traceback
         )
         self._fd, self.writer = _open_terminal(terminal) or os.pipe()
         status = os.fstat(self.writer)
@@ -80,6 +80,8 @@ def _open_terminal(size: list[int] | None) -> tuple[int, int] | None:
 
 
 class Output:
+    """Sends all of a replica's output to its log, its mirror and its progress tracker."""
+
     def __init__(self, log: Log, setup: Setup, client: ControllerClient) -> None:
         inherited = setup["inherited"]
         self.log = log
@@ -88,7 +90,7 @@ class Output:
         self.round = 0
         self.last_activity = time.monotonic()
         self.redirects: dict[str, int] = {}
-        self._stamps: list[tuple[int, int]] = []  # of those, when last looked at
+        self._stamps: list[tuple[int, int]] = []  # of the redirected files, at the last check
         self._terminal = inherited.get("terminal")
         self._noted: set[str] = set()
         self._null = os.open(os.devnull, os.O_RDONLY)
@@ -107,7 +109,7 @@ class Output:
             self.last_activity = time.monotonic()
 
     def quiet_seconds(self) -> float:
-        """How long no rank has told of a step or printed, to us or where a shell sent it."""
+        """Returns the time since any rank reported a step or printed, even to a redirected file."""
         outputs = (fd for name, fd in self.redirects.items() if name != "stdin")
         # Only whether they have changed: a file is dated by a clock that may be stepped, or remote.
         stamps = [(each.st_mtime_ns, each.st_size) for each in map(os.fstat, outputs)]
@@ -134,7 +136,7 @@ class Output:
     def open(
         self, sink: Callable[[str, bytes], None], *, reads_input: bool = False
     ) -> Iterator[tuple[Streams, Capture, Capture]]:
-        """Streams for one process, which must have been handed them when the block ends."""
+        """Opens the streams of one process, which must be started within the block."""
         out = Capture(self._terminal, lambda data: sink("out", data))
         err = Capture(self._terminal, lambda data: sink("err", data))
         try:
@@ -146,8 +148,13 @@ class Output:
 
 
 class RedirectedOutput:
+    """Finds a rank's error where a shell has sent it, as in `torchrun train.py 2>&1 | tee log`.
+
+    All of the replica's ranks write there. PyTorch marks each line of a traceback with its rank.
+    """
+
     def __init__(self, rank: int, fd: int, shell: Sequence[Capture]) -> None:
-        """A file is read back. What goes into a pipe may come out in the `shell`'s own streams."""
+        """Reads a file back. What goes into a pipe may come out in the `shell`'s own streams."""
         self.tail = b""
         self.last_output = self.traceback_time = 0.0
         self._rank, self._shell = rank, shell

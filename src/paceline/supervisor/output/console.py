@@ -1,4 +1,4 @@
-"""A replica's log in a pod: standard output, as lines of `[SOURCE, round N] TEXT`."""
+"""Writes a pod's log to standard output, as lines of `[SOURCE, round N] TEXT`."""
 
 import asyncio
 import contextlib
@@ -16,12 +16,12 @@ _Key = tuple[int, str, str]
 
 
 def prefix(round_: int, source: str) -> str:
-    """`source` is a rank, or `@` and a name."""
+    """Returns the start of a log line. `source` is a rank, or `@` and a name."""
     return f"[{source[1:] if source.startswith('@') else f'rank {source}'}, round {round_}] "
 
 
 def _ready_to_cut(line: bytes) -> bytes:
-    """Other lines stay whole in a tail, and are masked only if the tail is taken."""
+    """Masks a line that may be cut. Shorter lines are masked only when the tail is taken."""
     if len(line) < TAIL_CHARACTERS // 2:
         return line
     return masked_data(line[:-1][: TAIL_CHARACTERS + MARGIN_BYTES]) + b"\n"
@@ -63,7 +63,7 @@ class Console:
             self._print(key, [text] if text.strip() else [])
 
     def take(self, *, whole: bool) -> str:
-        """The tail, or what has been added to it since the last call."""
+        """Returns the whole tail, or what has been added to it since the last call."""
         text, self._untaken = self._tail if whole else self._untaken, ""
         return masked(text) if text else ""
 

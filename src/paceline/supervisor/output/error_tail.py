@@ -1,4 +1,4 @@
-"""Picks, from the end of a process's output, the little that a report carries."""
+"""Extracts the error from the end of a process's output, short enough for a report."""
 
 import re
 import time
@@ -16,13 +16,13 @@ _DEEP_CRASH = re.compile(r"(^(?:Current thread|Stack \().*\n(?:  .*\n){12})(?:  
 _TRACEBACK = re.compile(r"^(\[rank\d+\]: |)Traceback \(most.*\n(?:\1 .*\n)*.*\n?", re.M)
 _IN_LIBRARY = r'(?:\[rank\d+\]: )?  File "[^"\n]*-packages/.*\n(?:(?:\[rank\d+\]: )?    .*\n)*'
 _LIBRARY_CALLS = re.compile(rf"^(?:{_IN_LIBRARY}){{2,}}({_IN_LIBRARY})", re.M)
-# A process that goes on printing for longer after a traceback has got over it.
+# A process that prints for longer than this after a traceback has handled the exception.
 _OUTPUT_SECONDS, _ERRORS_SECONDS = 1.0, 10.0
-_EXIT_SECONDS = 60.0  # what was said longer before an exit does not explain it
+_EXIT_SECONDS = 60.0  # output from longer before an exit does not explain the exit
 
 
 class OutputTail(Protocol):
-    """One stream of a process."""
+    """The end of one stream of a process, with the times of its last output and traceback."""
 
     @property
     def tail(self) -> bytes: ...
@@ -34,7 +34,7 @@ class OutputTail(Protocol):
 
 
 def error_tail(captures: Sequence[OutputTail]) -> str:
-    """The last of `captures` is where errors go as a rule."""
+    """Returns the end of the error output. As a rule, that is the last of `captures`."""
     captures = _errors_last(captures)
     text = _DEEP_CRASH.sub(r"\1", _NOISE.sub("", _shown(captures[-1].tail)))
     if len(text) > _KEPT:  # or a trainer's many layers would push the user's own frames out
@@ -51,7 +51,7 @@ def error_tail(captures: Sequence[OutputTail]) -> str:
 
 
 def error_at_exit(captures: Sequence[OutputTail], code: int) -> str:
-    """Nothing, if the process had long moved on. Only a traceback's code outlasts a slow exit."""
+    """Like `error_tail`, but omits old output, unless that is a traceback and the code is 1."""
     *others, errors = _errors_last(captures)
     since = max([time.time() - _EXIT_SECONDS, *(o.last_output - _ERRORS_SECONDS for o in others)])
     is_old = errors.last_output < since and not (code == 1 and errors.traceback_time)
@@ -59,14 +59,14 @@ def error_at_exit(captures: Sequence[OutputTail], code: int) -> str:
 
 
 def stdout_tail(captures: Sequence[OutputTail]) -> str:
-    """Of the standard output, where a script often says why it is about to exit."""
+    """Returns the last lines of standard output, where a script often says why it exits."""
     is_recent = captures[1:] and captures[0].last_output > time.time() - _EXIT_SECONDS
     lines = _shown(captures[0].tail[-4 * _MAX_PRINTED :]).rstrip().split("\n") if is_recent else []
     return "\n".join(lines[-3:])[-_MAX_PRINTED:]
 
 
 def unhandled_error_time(captures: Sequence[OutputTail]) -> float:
-    """When the process printed a traceback that it has not got over; 0 if it has none."""
+    """Returns when the process printed a traceback that it has not handled, or 0."""
     *others, errors = _errors_last(captures)
     if errors.last_output > errors.traceback_time + _ERRORS_SECONDS:
         return 0
@@ -78,7 +78,7 @@ def unhandled_error_time(captures: Sequence[OutputTail]) -> float:
 
 
 def _errors_last(captures: Sequence[OutputTail]) -> Sequence[OutputTail]:
-    """After `2>&1`, or through a logger, a traceback comes on the standard output."""
+    """Puts the stream with the traceback last. After `2>&1`, that is standard output."""
     first, last = captures[0], captures[-1]
     is_final = first.traceback_time and first.last_output <= first.traceback_time + _OUTPUT_SECONDS
     is_alone = (

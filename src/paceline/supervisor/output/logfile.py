@@ -1,4 +1,4 @@
-"""A replica's log: numbered files of bounded size, of which only the latest are kept.
+"""Writes a local replica's log as numbered files of bounded size, and keeps the latest files.
 
 After the header, each line is `TIME ROUND SOURCE STREAM END TEXT`. SOURCE is a rank, or `@` and a
 name; STREAM is `out` or `err`; END is `F` where the text ended a line and `P` where it goes on.
@@ -12,7 +12,7 @@ import time
 HEADER = b"paceline-log 1\n"
 FILE_BYTES = 8 << 20
 FILES_KEPT = 8
-EARLIER_FILES_KEPT = 256  # of a replica's earlier lives, which also share the bytes of one life
+EARLIER_FILES_KEPT = 256  # of a replica's earlier incarnations, which share one size limit
 NAME = re.compile(
     r"(?P<life>(?P<role>.+)-(?P<index>\d+)\.(?P<incarnation>\d+))\.(?P<number>\d+)\.log"
 )
@@ -28,7 +28,7 @@ class LogFile:
         self._has_trimmed = _trim_earlier_lives(prefix)
 
     def write(self, round_: int, source: str, stream: str, data: bytes) -> None:
-        """Never fails: a full disk costs output, not the job."""
+        """Appends output. It never fails: a full disk loses output, and the job continues."""
         if self._has_trimmed:
             self._has_trimmed = False
             self.note(
@@ -70,7 +70,7 @@ class LogFile:
 
 
 def _trim_earlier_lives(prefix: str) -> bool:
-    """Returns whether anything had to go."""
+    """Deletes the oldest logs of earlier incarnations. Returns whether it deleted any."""
     directory, life = os.path.split(prefix)
     replica = life.rpartition(".")[0]
     room, trimmed = FILES_KEPT * FILE_BYTES, False
@@ -105,7 +105,7 @@ def bytes_in(directory: str) -> int:
 
 
 def discard(directory: str, why: str) -> None:
-    """Leaves one line in place of all of a finished job's logs."""
+    """Replaces all of a finished job's logs with one line."""
     paths = sorted(_logs_in(directory))
     for path in paths:
         with contextlib.suppress(OSError):

@@ -1,4 +1,4 @@
-"""A copy of the job's output in `spec.monitor.logFolder`.
+"""Copies the job's output to `spec.monitor.logFolder`.
 
 A thread does the writing, because a shared file system may block for minutes.
 """
@@ -47,7 +47,7 @@ class Mirror:
 
     def _work(self) -> None:
         files: dict[str, int] = {}
-        broken: dict[str, float] = {}  # the folder, and when to try it again
+        broken: dict[str, float] = {}  # the directory, and when to try it again
         while entry := self._queue.get():
             path, data = entry
             directory = os.path.dirname(path)

@@ -33,7 +33,7 @@ class CodePinning:
         self._is_installed = False
 
     async def prepare(self, order: Order) -> None:
-        """Call before the replica starts any process for this order. May raise OSError at first."""
+        """Must be called before any process starts for this order. May raise OSError at first."""
         if not self._is_installed:
             self._install()
             self._is_installed = True
@@ -43,7 +43,7 @@ class CodePinning:
             await self._shared.on_order(order)
 
     def _install(self) -> None:
-        """The files are copied, so that the job keeps them if Paceline is upgraded or removed."""
+        """Copies the startup files, so that the job keeps them if Paceline is upgraded."""
         setup = self._context.setup
         shutil.rmtree(self._directory, ignore_errors=True)
         os.makedirs(self._directory)
@@ -66,7 +66,7 @@ class CodePinning:
             self._shared = SharedCode(self._context, self._client, self._code)
 
     def _install_python_shim(self) -> None:
-        """A shell that sets PYTHONPATH would drop our folder, so its `python` puts it back."""
+        """Wraps `python`, because a shell that sets PYTHONPATH would drop our directory from it."""
         main = self._context.setup["main"]
         lines = statements(ShellScripts(self._context.setup, main["command"], main["cwd"]).text)
         if parse_python(main["command"] or [""]) or not any("PYTHONPATH" in s for s in lines):
@@ -77,7 +77,7 @@ class CodePinning:
         setting = f"PYTHONPATH={ours}${{PYTHONPATH:+:${{PYTHONPATH#{ours}:}}}}"
         for name in names:
             write_shell_script(f"{programs}/{name}", exec_next_on_path(setting))
-            # Activating an environment puts the real one first on PATH; a function still wins.
+            # Activating an environment puts the real program first on PATH; a function still wins.
             if name.isidentifier():
                 main["env"][f"BASH_FUNC_{name}%%"] = f'() {{ {setting} command {name} "$@"; }}'
         main["env"]["PATH"] = os.pathsep.join([programs, *os.get_exec_path(main["env"])])
@@ -120,7 +120,7 @@ class CodePinning:
         journal = Journal(current)
         for path in changed_files(used):
             if path.endswith(".sh") or shell_script(path):
-                continue  # `ShellScripts` has seen to it
+                continue  # `ShellScripts` has checked it
             if not journal.has_written(path) and not journal.explains(path, is_new=False):
                 problem = (
                     f"{path} has changed since the job was submitted, and Paceline cannot give "
@@ -131,7 +131,7 @@ class CodePinning:
 
 
 def running_version(pid: int, path: str) -> str:
-    """Where the content is kept that a process of the job has got for a file."""
+    """Returns the path of the version of a file that a process of the job is running."""
     with contextlib.suppress(OSError, Damaged):
         variables = os.fsdecode(read(f"/proc/{pid}/environ")).split("\0")
         paths = (each[len("PYTHONPATH=") :] for each in variables if each.startswith("PYTHONPATH="))
@@ -146,7 +146,7 @@ def running_version(pid: int, path: str) -> str:
 
 
 def _why_unpinned(lines: list[list[str]]) -> str:
-    """How a Python in these statements escapes our `sitecustomize`, if one does."""
+    """Describes a Python in these statements that does not load our `sitecustomize`, if any."""
     words = [word for line in lines for word in line]
     # `PYTHONPATH=a:$PYTHONPATH` names it twice.
     resets_path = any(
@@ -159,7 +159,7 @@ def _why_unpinned(lines: list[list[str]]) -> str:
         for at in (at for at, word in enumerate(line) if is_python(word)):
             python = parse_python(line[at:])
             if python and python.target.startswith(SUPERVISOR_DIR):
-                continue  # our stand-in for a launcher
+                continue  # our shim for a launcher
             given = python.interpreter[1:] if python else ()
             flags = [flag for flag in given if flag[1:2] not in "WX"]
             if flag := next((f for f in flags if f[0] == "-" and set(f) & set("IES")), ""):

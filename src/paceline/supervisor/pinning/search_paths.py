@@ -50,7 +50,7 @@ def search_paths_of(command: Sequence[str], env: Mapping[str, str], cwd: str) ->
         *(each for name in {*programs, "python"} for each in _editable(name, env, cwd)),
     ]
     projects = filter(None, (_project_of(root) for root in roots[: len(files) + 1]))
-    # A folder as the script, or a shell script beside its Python code.
+    # The script may be a directory, or a shell script beside its Python code.
     scripts = [path for path in paths if os.path.isfile(os.path.join(path, "__main__.py"))]
     scripts += [os.path.dirname(p) for p in paths if p.endswith(".sh") and os.path.isfile(p)]
     files += [root for root in roots if _is_source(root)]
@@ -79,7 +79,7 @@ def _is_source(path: str) -> bool:
 
 
 def _added_to_path(script: str, cwd: str) -> Iterator[str]:
-    """What a script seems to put on `sys.path`. A folder too many does no harm."""
+    """Guesses what a script adds to `sys.path`. An extra directory does no harm."""
     here = os.path.dirname(script)
     if "sys.path" not in (text := _text(script)):
         return
@@ -101,7 +101,7 @@ def _project_of(directory: str) -> str:
 
 
 def _editable(program: str, env: Mapping[str, str], cwd: str) -> Iterator[str]:
-    """The sources of what is installed as editable in the environment of this program."""
+    """Yields the source paths of the editable packages in this program's environment."""
     search = os.pathsep.join(os.path.join(cwd, each) for each in os.get_exec_path(env))
     found = os.path.join(cwd, program) if "/" in program else shutil.which(program, path=search)
     if not found:
@@ -126,7 +126,7 @@ def _named_in(packages: str, name: str) -> Iterator[str]:
 
 
 def used_files(snapshot: Snapshot, command: str) -> dict[str, str]:
-    """The objects of the files that the command names, and that those files name in turn."""
+    """Finds the objects of the files that the command names, and that those files name in turn."""
     by_name: dict[str, dict[str, str]] = {}
     for path, name in snapshot.files().items():
         module = path.removesuffix(".py").removesuffix("/__init__").removesuffix("/__main__")
@@ -143,7 +143,7 @@ def used_files(snapshot: Snapshot, command: str) -> dict[str, str]:
 
 
 def changed_files(files: Mapping[str, str]) -> list[str]:
-    """Those that are no longer on disk with the content of their object."""
+    """Lists the files whose content on disk differs from their object."""
 
     def is_same(path: str) -> bool:
         with contextlib.suppress(OSError):

@@ -1,4 +1,4 @@
-"""On a cluster, keeps the code on a job's volumes as it was when the job's first replica started.
+"""Keeps the code on a cluster job's volumes as it was when the job's first replica started.
 
 Code in an image or from `--workdir` cannot change, and is left alone. One replica takes a snapshot,
 and the operator hands that snapshot to the others; see `controller/recorders/code.py`.
@@ -30,7 +30,7 @@ _NOT_VOLUMES = ("/proc/", "/sys/", "/dev/", "/.paceline", "/etc/", "/workdir/")
 
 
 def volumes_in(mountinfo: str) -> tuple[str, ...]:
-    """The mount points whose files something outside the pod can change, each with a final /."""
+    """Lists the mount points that can be changed from outside the pod, each with a final /."""
     found = []
     for line in mountinfo.splitlines():
         fields = line.split()
@@ -122,7 +122,7 @@ class SharedCode:
         make_current(self._directory, name)
 
     async def _ask(self, body: dict[str, str]) -> dict[str, Any]:
-        """As a rank would, so that the question waits while the operator is away."""
+        """Asks through the ranks' socket, so that the request waits while the operator is down."""
         path = rank_socket(self._context.setup["launcher_socket"])
         reader, writer = await asyncio.open_unix_connection(path, limit=MAX_MESSAGE_BYTES)
         try:

@@ -28,7 +28,7 @@ def code_dir(setup: Setup) -> str:
 
 
 class ShellScripts:
-    """Those that a command names, directly or in one another, as they were submitted."""
+    """The scripts that a command names, even indirectly, as they were submitted."""
 
     def __init__(self, setup: Setup, command: Sequence[str], cwd: str) -> None:
         """Raises OSError if the job's copy is damaged."""
@@ -46,7 +46,7 @@ class ShellScripts:
             del self.changed[path]  # the command makes it anew, as another job of a sweep has
 
     def start_error(self) -> str:
-        """Why the command cannot run as it was submitted, if that is so."""
+        """Says why the command cannot run as it was submitted, or returns an empty string."""
         own = self._own_script()
         for path in self.changed:
             if not own or path != own[0]:
@@ -58,7 +58,7 @@ class ShellScripts:
         return ""
 
     def command(self) -> list[str]:
-        """One that runs the submitted script under its own name. Raises OSError."""
+        """Returns a command that runs the submitted script under its own name. Raises OSError."""
         if why := self.start_error():
             raise OSError(0, why, self._command[0])
         if not (own := self._own_script()):
@@ -70,7 +70,7 @@ class ShellScripts:
         return [*shell, "-c", f'eval "$(cat {shlex.quote(copy)})"', *arguments]
 
     def _own_script(self) -> tuple[str, list[str], list[str]] | None:
-        """The changed script that the command itself is: its path, its shell, and $0 onwards."""
+        """If the command is a changed script, returns its path, its shell, and $0 onwards."""
         command = self._command
         if not self._snapshot or not self.changed or shell_line(command) is not None:
             return None

@@ -1,6 +1,6 @@
-"""Takes a snapshot of the Python files in some folders. `inside/pinned_snapshot.py` has the format.
+"""Takes a snapshot of Python files, in the format of `inside/startup/pinned_snapshot.py`.
 
-A folder may be a home directory or hold a data set, so the search has limits. It looks first where
+A directory may be a home or hold a data set, so the search has limits. It looks first where
 imports come from, and marks what it has not looked at.
 """
 
@@ -19,7 +19,7 @@ from ..paths import PACKAGE_DIR
 
 OURS = os.path.realpath(PACKAGE_DIR)
 _MAX_FILE_BYTES = 16 << 20
-_MAX_ENTRIES = 20_000  # of one folder
+_MAX_ENTRIES = 20_000  # of one directory
 _MAX_ENTRIES_WITHOUT_CODE = 300
 _MARKS_OF_ENVIRONMENT = {"pyvenv.cfg", "conda-meta"}
 _SKIPPED = {"site-packages", "dist-packages", "node_modules"}
@@ -33,7 +33,7 @@ _IMPORTABLE, _NEAR_CODE, _OTHER = range(3)
 @dataclass(frozen=True)
 class SearchPaths:
     files: tuple[str, ...]
-    roots: tuple[str, ...]  # folders that are on a search path
+    roots: tuple[str, ...]  # directories that are on a search path
     directories: tuple[str, ...]  # others that may hold code
 
 
@@ -61,7 +61,7 @@ def name_of(data: bytes) -> str:
 
 
 class ObjectStore:
-    """A folder of files that are named by their content."""
+    """A directory of files that are named by their content."""
 
     def __init__(self, directory: str) -> None:
         self.directory = directory
@@ -74,7 +74,7 @@ class ObjectStore:
         return name
 
     def add_file(self, path: str) -> str:
-        """UNKNOWN for a file that cannot be read. Raises OSError if it cannot be stored."""
+        """Returns UNKNOWN for an unreadable file. Raises OSError if the file cannot be stored."""
         try:
             status = os.stat(path)
             key = status.st_dev, status.st_ino, status.st_mtime_ns, status.st_ctime_ns
@@ -93,7 +93,7 @@ class ObjectStore:
         return name
 
     def inside(self, entry: str) -> list[str]:
-        """The entries of a folder that are objects themselves."""
+        """Lists the entries of a directory's object that are objects themselves."""
         if not entry.startswith(DIRECTORY):
             return []
         tree = stored.decode(stored.read_object(self.directory, entry[1:]))
@@ -120,7 +120,7 @@ def take(
     max_bytes: int = 256 << 20,
     wanted: Callable[[str], bool] = lambda _: True,
 ) -> SnapshotRef:
-    """Raises OSError."""
+    """Stores the Python files that are found below `search_paths`. Raises OSError."""
     began = time.time()
     return SnapshotRef(_Search(objects, max_bytes, wanted).run(search_paths), began)
 
@@ -133,7 +133,7 @@ def attach(
     exempt: str = "",
     volumes: Iterable[str] = (),
 ) -> None:
-    """Makes the folder in which one job's processes find the snapshot, and keep their notes."""
+    """Creates the directory in which one job's processes find the snapshot and their journal."""
     header = {
         "version": stored.VERSION,
         "objects": objects.directory,
@@ -146,7 +146,7 @@ def attach(
 
 
 def generation(token: str) -> str:
-    """The name of that folder, from the token of the job's latest `restart`."""
+    """Names the directory of `attach`, from the token of the job's latest `restart`."""
     return hashlib.sha256(token.encode(errors="replace")).hexdigest()[:16]
 
 
@@ -207,7 +207,7 @@ class _Search:
         return directory
 
     def _resolve(self, path: str, links: int = 0) -> str:
-        """The real path. Notes the links on the way, which may point elsewhere later."""
+        """Returns the real path. Records each link on the way, since links may change later."""
         real = ""
         for name in filter(None, path.split("/")):
             step = os.path.normpath(f"{real}/{name}").rstrip("/")
@@ -269,7 +269,7 @@ class _Search:
         return found, True
 
     def _store(self, directory: _Directory) -> str:
-        """Leaves out folders without code, so that a new folder of results changes no object."""
+        """Stores a tree without the directories that hold no code, so results change no object."""
         inner = {name: self._store(each) for name, each in directory.directories.items()}
         default = UNKNOWN if PARTIAL in directory.entries else stored.ABSENT
         entries = {name: entry for name, entry in inner.items() if entry != default}

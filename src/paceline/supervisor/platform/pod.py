@@ -1,4 +1,4 @@
-"""What is different for a supervisor that is the first process of a container."""
+"""Runs a supervisor as the first process of a pod's main container."""
 
 import contextlib
 import json
@@ -43,7 +43,7 @@ class PodPlatform(Platform):
         return output if last else {"lease": time.monotonic(), **output}
 
     def first_witnesses(self) -> dict[str, Any]:
-        """The kubelet gives every container the API server's address."""
+        """Returns the addresses of the operator, and of the API server, which the kubelet gives."""
         host, port = (os.environ.get(f"KUBERNETES_SERVICE_{x}", "") for x in ("HOST", "PORT"))
         return {
             "api": (host, int(port)) if host and port.isdecimal() else None,
@@ -54,7 +54,7 @@ class PodPlatform(Platform):
         self._console.note(self._console.round, text)
 
     def complete(self, setup: Setup) -> Setup:
-        """The kubelet has filled in the variables and the command, so no Secret passes the link."""
+        """Takes the command and environment from the kubelet, so that no Secret is ever sent."""
         main = setup["main"]
         main["command"] = sys.argv[2:]
         main["env"] = dict(os.environ)
@@ -74,7 +74,7 @@ class PodPlatform(Platform):
         return 0
 
     def save_result(self, setup: Setup, report: Report) -> None:
-        """In the container's termination message, which the pod's status then holds."""
+        """Writes the container's termination message, which the pod's status then holds."""
         faults = [exit_ for exit_ in report.exits if exit_.code and not exit_.asked][:4]
         for size in (600, 200, 0):
             exits = tuple(
@@ -88,7 +88,7 @@ class PodPlatform(Platform):
             file.write(text)
 
     def finish(self, report: Report, signal_number: int) -> int:
-        """What `kubectl get pods` shows as Completed or Error should be so."""
+        """Exits so that `kubectl get pods` shows Completed or Error correctly."""
         self._console.end_lines()
         if report.state == "finished":
             return 0

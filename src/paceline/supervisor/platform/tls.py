@@ -25,7 +25,7 @@ _Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
 
 async def _open_connection(host: str, port: int) -> _Streams:
-    """Attempts overlap, as a Service goes on sending some to a dead node for most of a minute."""
+    """Overlaps attempts, because a Service sends some to a dead node for most of a minute."""
     attempts: set[asyncio.Task[_Streams]] = set()
     failure: OSError = TimeoutError()
     try:
@@ -94,8 +94,8 @@ class TlsConnector(Connector):
             self._has_warned = True
             why = str(error) or "no answer"
             self._note(
-                f"cannot reach {self._peer} at {self._host}, port {self._endpoint['port']} ({why}); "
-                "no rank starts or recovers until it is back"
+                f"cannot reach {self._peer} at {self._host}, port {self._endpoint['port']} "
+                f"({why}); no rank starts or recovers until it is back"
             )
         if not isinstance(error, ConnectionError):  # which is what a standby answers
             self._host = next(self._hosts)

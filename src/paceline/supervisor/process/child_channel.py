@@ -1,4 +1,4 @@
-"""The supervisor's end of a socket to one of its own processes: JSON, with descriptors attached."""
+"""Exchanges JSON messages and file descriptors with one of the supervisor's own processes."""
 
 import asyncio
 import json
@@ -20,7 +20,7 @@ class ChildChannel:
         return cls(ours), theirs
 
     def send(self, message: dict[str, Any], fds: Sequence[int] = ()) -> None:
-        """Blocks, which is safe because the other end is always waiting when we send."""
+        """Sends a message. It blocks, which is safe because the other end is always waiting."""
         data = encode(message)
         self._socket.setblocking(True)
         sent = socket.send_fds(self._socket, [data], fds) if fds else 0
@@ -36,7 +36,7 @@ class ChildChannel:
             return True
 
     async def receive(self) -> dict[str, Any]:
-        """Raises ConnectionError at the end, and for anything that is not a message."""
+        """Returns the next message. Raises ConnectionError at the end, and for invalid data."""
         self._socket.setblocking(False)
         while b"\n" not in self._buffer:
             chunk = await asyncio.get_running_loop().sock_recv(self._socket, 1 << 16)

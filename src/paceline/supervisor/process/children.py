@@ -1,4 +1,4 @@
-"""The supervisor's processes: starting them, reaping them, and leaving none behind."""
+"""Starts and reaps the supervisor's processes, and leaves no process behind."""
 
 import asyncio
 import contextlib
@@ -22,7 +22,7 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 
 def become_subreaper() -> bool:
-    """Makes orphaned descendants ours instead of init's. False where the system cannot."""
+    """Makes this process adopt its orphaned descendants. Returns False where that is impossible."""
     if sys.platform != "linux":
         return False
     return bool(ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) == 0)
@@ -57,7 +57,7 @@ class Child:
 
 
 def _kill_on_close(kill_pipe: int, group: int) -> None:
-    """Has the kernel kill `group` when our end of this pipe closes, as it does if we are killed."""
+    """Makes the kernel kill `group` when our end of the pipe closes, even if we are killed."""
     if sys.platform == "linux":
         fcntl.fcntl(kill_pipe, fcntl.F_SETOWN, -group)
         fcntl.fcntl(kill_pipe, fcntl.F_SETSIG, signal.SIGKILL)
@@ -65,10 +65,12 @@ def _kill_on_close(kill_pipe: int, group: int) -> None:
 
 
 class Children:
+    """Starts and reaps all child processes. It must be the only user of `waitpid`."""
+
     def __init__(self, out_of_memory_kills: Callable[[], int]) -> None:
         self.out_of_memory_kills = out_of_memory_kills
         self.adopts_orphans = become_subreaper()
-        self.ranks: dict[int, int] = {}  # of those that are one, by process id
+        self.ranks: dict[int, int] = {}  # the rank of each child that is a rank, by process id
         self.fatal_error = ""  # why nothing may be started any more
         # It returns the command to run, and may raise OSError.
         self.before_spawn: Callable[[Sequence[str], Mapping[str, str], str], Sequence[str]] = (
@@ -112,7 +114,7 @@ class Children:
         return child
 
     def adopt(self, pid: int) -> tuple[Child, int]:
-        """Takes on an orphan of a warm parent. It must be sent the returned descriptor."""
+        """Adopts a fork of a warm parent. The caller must send the fork the returned descriptor."""
         os.setpgid(pid, pid)
         theirs, ours = os.pipe()
         _kill_on_close(theirs, pid)
@@ -120,7 +122,7 @@ class Children:
         return child, theirs
 
     def adopt_orphans(self, leader: Child) -> list[Child]:
-        """Takes on the orphans that are left in a process group."""
+        """Adopts the orphans that are left in a process group."""
         found = []
         for pid in procfs.own_children() if self.adopts_orphans else ():
             with contextlib.suppress(ProcessLookupError):
@@ -129,7 +131,7 @@ class Children:
         return found
 
     def strays(self) -> set[int]:
-        """Our children outside the process group of any that we started and that still lives."""
+        """Finds our children that are in no process group of a living child that we started."""
         found = set()
         for pid in procfs.own_children() if self.adopts_orphans else ():
             with contextlib.suppress(ProcessLookupError):
@@ -138,7 +140,7 @@ class Children:
         return found
 
     async def kill_strays(self, ignored: frozenset[int] = frozenset()) -> None:
-        """Returns once they are really gone. Each death may hand us further orphans."""
+        """Returns once the strays are gone. Each death may give us further orphans."""
         while strays := self.strays() - ignored:
             self._reaped.clear()
             procfs.send_signal(strays, signal.SIGKILL)
@@ -159,14 +161,14 @@ class Children:
                 if child := self._living.pop(waited[0], None):
                     code = os.waitstatus_to_exitcode(waited[1])
                     if child.popen:
-                        # Or Popen would later wait on an id that may belong to someone else.
+                        # Otherwise Popen would later wait on an id that may have been reused.
                         child.popen.returncode = code
                     child.ended.set_result(code)
         self._reaped.set()
 
 
 def apply_inherited(inherited: Inherited) -> None:
-    """Takes on the submitter's settings, as far as we may, for all that we start."""
+    """Applies the submitter's settings to this process and its children, as far as is allowed."""
     os.umask(inherited.get("umask", 0o022))
     if "cpus" in inherited and hasattr(os, "sched_setaffinity"):
         with contextlib.suppress(OSError):
@@ -181,7 +183,7 @@ def apply_inherited(inherited: Inherited) -> None:
 
 
 def unattainable_settings(inherited: Inherited) -> list[str]:
-    """The submitter's settings that no child of this process can have."""
+    """Lists the submitter's settings that no child of this process can have."""
     found = [
         name
         for name, soft in inherited.get("limits", {}).items()

@@ -1,4 +1,4 @@
-"""Carries out the faults that `paceline drill` orders, on a rank of this replica alone."""
+"""Sends the signals that `paceline drill` orders to the first rank of this replica."""
 
 import contextlib
 import os

@@ -1,4 +1,4 @@
-"""Processes that start and stop together, and the round that they belong to."""
+"""Groups the processes that start and stop together, and represents their round."""
 
 import asyncio
 import signal
@@ -31,13 +31,15 @@ def signal_name(number: int) -> str:
 
 
 def failed_to_start(error: OSError, rank: int | None, what: str = "") -> Exit:
-    """With the codes that a shell gives."""
+    """Describes a failed start with the exit code that a shell would give."""
     code = 127 if isinstance(error, FileNotFoundError) else 126
     tail = f"cannot start {error.filename}: {error.strerror}"
     return Exit(rank, code, time.time(), what=what, tail=tail)
 
 
 class Group:
+    """Processes that are stopped together. It records an `Exit` for each of them."""
+
     def __init__(self, children: Children, on_exit: Callable[[Exit], None] | None = None) -> None:
         self.exits: list[Exit] = []
         self.stale: set[int | None] = set()
@@ -50,7 +52,7 @@ class Group:
         self._shells: set[Child] = set()  # that have been told to stop
         self._orphans: list[Child] = []
         self._watchers: list[asyncio.Task[None]] = []
-        self._earlier_strays = frozenset(children.strays())  # left by something that came before us
+        self._earlier_strays = frozenset(children.strays())  # left by earlier groups
         self._earlier_kills = children.out_of_memory_kills()
         self._sent: set[int] = set()
         self._deadline: asyncio.TimerHandle | None = None
@@ -62,7 +64,7 @@ class Group:
     def add(
         self, child: Child, captures: Sequence[OutputTail], rank: int | None, what: str = ""
     ) -> None:
-        """The last of `captures` is where the process would have said why it failed."""
+        """Watches a process. The last of `captures` is the stream that takes its errors."""
         self._members[child] = captures
         if rank is not None:
             self._children.ranks[child.pid] = rank
@@ -74,7 +76,7 @@ class Group:
             self._on_exit(exit_)
 
     def stop(self, grace: float) -> None:
-        """May be called again, to shorten the grace."""
+        """Sends SIGTERM, and SIGKILL after `grace`. A further call can shorten the grace period."""
         if signal.SIGTERM not in self._sent:
             self._sent.add(signal.SIGTERM)
             for child, captures in self._members.items():
@@ -91,7 +93,7 @@ class Group:
             await asyncio.wait(self._watchers)
 
     async def wait(self) -> None:
-        """Until every member has ended and nothing that they started is left."""
+        """Waits until every member has ended, and kills what the members have left running."""
         await self.ended()
         await self._children.kill_strays(self._earlier_strays)
 
@@ -101,11 +103,11 @@ class Group:
         child.signal(signal.SIGTERM)
 
     async def _forward_stop(self, leader: Child, ended: Child) -> None:
-        """A shell dies of SIGTERM at once and tells nobody, but the trainer is what it ran."""
+        """Stops the children of a shell, which dies of SIGTERM without forwarding the signal."""
         if ended in self._shells:
             orphans = self._children.adopt_orphans(leader)
             self._orphans += orphans
-            # In `python train.py | tee log`, tee must live to take the trainer's last words.
+            # In `python train.py | tee log`, tee must live to receive the trainer's last output.
             programs = {orphan: procfs.program_of(orphan.pid) for orphan in orphans}
             trainers = [h for h, p in programs.items() if p.startswith("python") or p in SHELLS]
             for orphan in trainers or orphans:
@@ -134,7 +136,7 @@ class Group:
             capture.drain()
         # A signal that we never sent was on its way before we asked for anything.
         asked = bool(self._sent) and (status >= 0 or -status in self._sent)
-        # A shell tells of the signal that ended its command by its own code.
+        # A shell reports the signal that ended its command in its own exit code.
         killed = status in (-signal.SIGKILL, 128 + signal.SIGKILL) and not asked
         when, tail = self._earlier_errors.get(child, (0.0, "")) if asked else (0.0, "")
         if status and not asked:
@@ -161,7 +163,7 @@ class Stoppable(Protocol):
 
 
 class Round:
-    """One round as this replica sees it."""
+    """One round, as this replica sees it. Stopping the round stops all of its groups."""
 
     def __init__(
         self, order: Order, on_running: Callable[[], None], on_exit: Callable[[Exit], None]
@@ -187,6 +189,8 @@ class Round:
 
 
 class GracePeriod:
+    """A grace period that several steps of a stop share."""
+
     def __init__(self) -> None:
         self.over: asyncio.Future[None] = asyncio.Future()
         self._grace = float("inf")
@@ -194,7 +198,7 @@ class GracePeriod:
         self._timer: asyncio.TimerHandle | None = None
 
     def stop(self, grace: float) -> None:
-        """As `Group.stop`, so that a round can shorten it."""
+        """Shortens the grace period, as `Group.stop` does."""
         self._grace = min(grace, self._grace)
         if self._started:
             self._run_out_in(grace)

@@ -1,4 +1,4 @@
-"""Runs the controller's errands beside the ranks: the scripts of scale requests."""
+"""Runs hooks beside the ranks. A hook is the script of a scale request."""
 
 import asyncio
 
@@ -20,7 +20,7 @@ class HookRunner:
         self._task: asyncio.Task[None] | None = None
 
     def on_order(self, order: Order) -> None:
-        """One that is withdrawn is ended. It runs again if it comes back with no outcome yet."""
+        """Starts a new hook, or kills a withdrawn hook, which runs again if it is ordered again."""
         hook = order.get("errand")
         if hook and hook["id"] == self._latest:
             return

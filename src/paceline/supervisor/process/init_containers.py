@@ -1,4 +1,4 @@
-"""Init containers and sidecars: processes of the replica that are not ranks."""
+"""Runs init containers and sidecars, the processes of a replica that are not ranks."""
 
 import asyncio
 
@@ -17,7 +17,7 @@ class InitContainers:
         self._stopping = False
 
     async def start(self, container: Container) -> Exit | None:
-        """Waits for an init container. Returns the exit of one that failed."""
+        """Starts a sidecar, or runs an init container to its end. Returns the exit of a failure."""
         output = self._context.output
         what = f"{'sidecar' if container['sidecar'] else 'init container'} {container['name']}"
 

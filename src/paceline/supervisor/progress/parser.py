@@ -1,4 +1,4 @@
-"""Reads a step from one line of output. `counter.py` decides whether it is the training's."""
+"""Parses steps from lines of output, and decides which of them count the training's steps."""
 
 import contextlib
 import math
@@ -78,7 +78,7 @@ def _number(text: str | None) -> int | None:
 
 
 def first_not_finite(metrics: Mapping[str, float]) -> str:
-    """The name of a metric that shows a diverged training. A best value may begin at infinity."""
+    """Names a metric that shows a diverged training. Only the loss may not be infinite."""
     for name, value in metrics.items():
         if math.isnan(value) or (name == "loss" and math.isinf(value)):
             return name
@@ -95,7 +95,7 @@ def _with_metrics(reading: Reading, texts: dict[str, str | None]) -> Reading:
 
 
 def read_with_pattern(pattern: re.Pattern[str], line: str) -> Reading | None:
-    """By `progressPattern`. The step is the group of that name, or the first without a name."""
+    """Parses a line by `progressPattern`. The step is the group `step`, or the first unnamed."""
     if not (found := pattern.search(_CONTROL.sub("", line))):
         return None
     named = found.groupdict()
@@ -167,7 +167,7 @@ def _read_step(
 
 
 def read(line: str) -> Reading:
-    """By the common ways of printing. A line with no step may still name the epoch or the loss."""
+    """Parses a line in a common format. A line with no step may still give the epoch or loss."""
     text = _CONTROL.sub("", line)
     epoch, loss = _EPOCH.search(text), _LOSS.search(text)
     if (reading := _read_step(text, epoch, loss)) is None:
@@ -181,7 +181,7 @@ def read(line: str) -> Reading:
 
 @dataclass
 class _Series:
-    """Readings that follow one another."""
+    """A sequence of readings that belong to one counter in the script."""
 
     total: int | None
     of_epochs: bool
@@ -195,7 +195,7 @@ class _Series:
     has_loss: bool = False
 
     def advance(self, reading: Reading, step: int, epoch: int | None) -> bool:
-        """False if the reading is not this series' next."""
+        """Adds the reading. Returns False if it does not continue this series."""
         if (reading.total, reading.weight == Confidence.EPOCHS) != (self.total, self.of_epochs):
             return False
         next_epoch = epoch != self.epoch
@@ -223,7 +223,7 @@ class _Series:
 
 
 class StepCounter:
-    """What it learns of a script's ways holds for later rounds too."""
+    """Picks the training's steps from a rank's readings. What it learns holds for later rounds."""
 
     def __init__(self) -> None:
         self._first_epoch = 1

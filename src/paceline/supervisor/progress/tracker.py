@@ -1,7 +1,7 @@
-"""Gathers the ranks' steps, from their output or their own word, and passes them on.
+"""Collects the ranks' steps, from their output or their reports, and sends them to the controller.
 
 Output is only queued as it comes, and read a moment later in a small share of the supervisor's
-time. Of a flood, most is never looked at.
+time. If there is very much output, most of it is skipped.
 """
 
 import asyncio
@@ -62,7 +62,7 @@ def _step_and_name(reported: Any) -> tuple[int, str] | None:
 
 
 class StepHistory:
-    """Keeps a `RankProgress` up to date."""
+    """Collects one rank's steps in one round, and computes its `RankProgress`."""
 
     def __init__(self, rank: int | None) -> None:
         self._rank = rank
@@ -81,7 +81,7 @@ class StepHistory:
         return self._latest is not None
 
     def on_rank_progress(self, body: dict[str, Any], time: float) -> None:
-        """Whatever is not a fit number is left out."""
+        """Adds a report from `paceline.train`, without any value that is not a valid number."""
         if (resumed := _as_step(body.get("resumed"))) is not None:
             self._resumed = resumed
         if "not_finite" in body:
@@ -130,7 +130,7 @@ class StepHistory:
         )
 
     def _seconds(self) -> Bounds | None:
-        """One long save moves only the mean, and output that comes in bursts only the median."""
+        """Bounds the step time by the mean, which a long save moves, and the median."""
         if len(self._steps) < _LEAST_SAMPLES:
             return None
         each = sorted((b[0] - a[0]) / (b[1] - a[1]) for a, b in itertools.pairwise(self._steps))
@@ -147,7 +147,7 @@ class StepHistory:
 
 @contextlib.contextmanager
 def _cpu_time_limit(seconds: float) -> Iterator[None]:
-    """Raises TimeoutError in the block. `re` looks for signals as it backtracks."""
+    """Raises TimeoutError in the block after so much CPU time. It can interrupt `re`."""
 
     def interrupt(*_: object) -> None:
         raise TimeoutError
@@ -234,7 +234,7 @@ class ProgressTracker:
             source.restart()
 
     def end(self) -> None:
-        """Before the round's end is reported, so that it is judged with its last step."""
+        """Sends the last steps. Call it before the end of the round is reported."""
         self._read()
         self._send()
         self._round = 0
@@ -247,7 +247,7 @@ class ProgressTracker:
             self._schedule(self._read_after)
 
     def on_rank_progress(self, rank: int, round_: int, body: Any) -> bool:
-        """Whether it counts as a sign of life."""
+        """Takes a report from `paceline.train`. Returns whether it counts as activity."""
         if not (self._round and round_ == self._round and isinstance(body, dict)):
             return False
         if rank not in self._reported and len(self._reported) < _MAX_RANKS:
@@ -277,7 +277,7 @@ class ProgressTracker:
             self._schedule(self._read_after)
 
     def _read(self) -> bool:
-        """Whether there was anything to read."""
+        """Parses the queued output. Returns whether it held any reading."""
         some = False
         for source in self._sources.values():
             lines = source.lines(bool if self._pattern else _WORTH_READING.search)

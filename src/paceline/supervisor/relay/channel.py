@@ -1,4 +1,4 @@
-"""A supervisor's end of a relay connection."""
+"""Implements a supervisor's end of a relay connection."""
 
 import asyncio
 import hmac
@@ -12,7 +12,7 @@ from .wire import GREETING, HANDSHAKE_SECONDS, HEADER, TOKEN_BYTES, Kind
 
 # Any of these means that the connection is of no more use.
 BROKEN = (OSError, EOFError)
-_TLS_SECONDS = 60.0  # a launcher may be starting hundreds of stand-ins at once
+_TLS_SECONDS = 60.0  # a launcher may be starting hundreds of shims at once
 
 
 class Channel:
@@ -22,7 +22,7 @@ class Channel:
         wire.keep_alive(writer.get_extra_info("socket"))
 
     async def authenticate_as_host(self, key: str, context: ssl.SSLContext | None) -> None:
-        """As a host. A caller without the key costs a fixed number of bytes and seconds."""
+        """Checks the caller's key, within a fixed number of bytes and seconds."""
         challenge = os.urandom(TOKEN_BYTES)
         self._writer.write(GREETING + challenge)
         async with asyncio.timeout(HANDSHAKE_SECONDS):
@@ -43,7 +43,7 @@ class Channel:
             self._is_encrypted = True
 
     async def authenticate_as_launcher(self, key: str) -> None:
-        """As a launcher."""
+        """Proves that we have the key, and checks that the host has it too."""
         challenge, with_tls = os.urandom(TOKEN_BYTES), tls.offers_tls(key)
         greeting = await self._reader.readexactly(len(GREETING) + TOKEN_BYTES)
         self._writer.write(wire.answer(key, greeting, challenge, with_tls=with_tls))
@@ -82,6 +82,6 @@ class Channel:
         await self._writer.drain()
 
     def close(self) -> None:
-        """What has been sent is still delivered."""
+        """Closes the connection. What has been sent is still delivered."""
         if not self._writer.is_closing():  # a TLS transport that is closed twice forgets its state
             self._writer.close()

@@ -1,6 +1,6 @@
-"""The launcher's end of one remote command. It takes the arguments of ssh, or else:
+"""Runs one remote command from a launcher. It takes the arguments of ssh, or else:
 
---rank NUMBER HOST PROGRAM ARGUMENTS...   with our own environment and folder, and no shell
+--rank NUMBER HOST PROGRAM ARGUMENTS...   with our own environment and directory, and no shell
 """
 
 import contextlib
@@ -26,11 +26,11 @@ _CONNECT_SECONDS = 20.0
 
 
 class Failure(Exception):
-    """Its text is for the user."""
+    """The command cannot be run. The text gives the user the reason."""
 
 
 def main(table_file: str, arguments: list[str]) -> int:
-    # Or our socket could get the number of a standard stream that the caller has closed.
+    # Otherwise our socket could get the number of a standard stream that the caller has closed.
     while (null := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(null, True)
     try:
@@ -80,7 +80,7 @@ def _call(table_file: str, arguments: list[str]) -> int:
 
 
 def parse(arguments: list[str]) -> tuple[str, list[str], str]:
-    """The host, the command's words, and the flags. As with ssh, options may follow the host."""
+    """Returns the host, the command and the flags. As with ssh, options may follow the host."""
     rest, name, flags, options_ended = list(arguments), "", "", False
     while rest:
         if rest[0] == "--" and not options_ended:
@@ -114,13 +114,13 @@ def _look_up(table_file: str, name: str) -> HostTable:
 
 
 def _looks_like_job_host(name: str, table: HostTable) -> bool:
-    """A host that has left, or never was, should not be looked for in the world outside."""
+    """Recognizes the name of a removed or misspelled host, which must not go to the real ssh."""
     stems = {known.rstrip("0123456789-") for known in table["hosts"]}
     return name.rstrip("0123456789-") in stems
 
 
 def _all_devices(table: HostTable) -> dict[str, str]:
-    """Ranks that are told that they share one machine pick their GPU from all of its."""
+    """Gives all hosts' GPUs to ranks that are told that they share one machine."""
     each = [host["facts"]["devices"] for host in table["hosts"].values() if host["facts"]]
     devices = dict.fromkeys(one for listed in each if listed for one in listed.split(","))
     return {"CUDA_VISIBLE_DEVICES": ",".join(devices)} if devices else {}
@@ -187,7 +187,7 @@ class _Call:
 
     def _keep_sending(self) -> None:
         _leave_signals_to_main_thread()
-        # The reader finds out about a connection that has gone, after any last words.
+        # The reader notices a closed connection, after it has read any remaining output.
         with contextlib.suppress(OSError):
             while True:
                 self._connection.sendall(self._unsent.get())
@@ -205,12 +205,12 @@ class _Call:
 
 
 def _leave_signals_to_main_thread() -> None:
-    """Or a signal could come to this thread, and the main one would sleep through it."""
+    """Blocks signals here, because the main thread would sleep through a signal to this thread."""
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.Signals[name] for name in _FORWARDED])
 
 
 def _write(fd: int, data: bytes) -> bool:
-    """False if nobody reads any more."""
+    """Writes all of the data. Returns False if the reader has closed its end."""
     while data:
         try:
             data = data[os.write(fd, data) :]

@@ -1,4 +1,4 @@
-"""The manifest's own command, in a launcher or a host. It runs once, and it is not a rank."""
+"""Runs the manifest's own command in a launcher or a host. The command is not a rank."""
 
 import asyncio
 import re

@@ -1,4 +1,4 @@
-"""A replica that runs what its launcher sends it, beside any command of its own."""
+"""Runs the commands that a launcher sends to this replica, beside any command of its own."""
 
 import asyncio
 import contextlib
@@ -25,7 +25,7 @@ from .sshd import sshd_port
 from .wire import HostInfo, Kind
 
 _RECHECK_SECONDS = 0.05
-_MAX_UNAUTHENTICATED = 256  # callers that have yet to prove themselves; the oldest makes way
+_MAX_UNAUTHENTICATED = 256  # callers; the oldest is disconnected first
 # A launcher that goes on for longer after a rank has died did not fail because of it.
 _SUSPICION_SECONDS = 60.0
 _NOT_STARTED = (126, 127)
@@ -37,10 +37,10 @@ class Host:
 
     async def run(self, round_: Round) -> bool:
         await _Attempt(self._context, round_).run(self._command)
-        return False  # success is the launcher's to tell
+        return False  # only the launcher decides about success
 
     def close(self) -> None:
-        """Nothing outlives a turn."""
+        """Does nothing, since no process outlives `run`."""
 
 
 class _Attempt:
@@ -160,13 +160,13 @@ class _Attempt:
             if not exit_.asked:
                 self._note_suspect(exit_)
         elif exit_.asked:
-            # The launcher has given up on this name, and only a new turn brings another.
+            # The launcher has blacklisted this name, and only a new turn brings another name.
             self._round.stop(self._context.order()["grace"])
         elif self._relay["dropped_mark"] not in exit_.tail:
             self._fail(exit_)
 
     def _note_suspect(self, exit_: Exit) -> None:
-        """It is told only if the round ends, since the launcher's exit decides about that."""
+        """Keeps an exit to report if the round ends, which depends on the launcher's own exit."""
         if not self._suspect or exit_.time > self._suspect.time + _SUSPICION_SECONDS:
             self._suspect = exit_
 
@@ -175,7 +175,7 @@ class _Attempt:
         self._round.stop(self._context.order()["grace"])
 
     async def _drain(self) -> None:
-        """A leaver has been delisted, so its launcher lets its ranks go when they are ready."""
+        """Waits until the launcher has ended the ranks of a host that is no longer listed."""
         loop, context = asyncio.get_running_loop(), self._context
         began = loop.time()
         while any(self._relay["rank_mark"] in s.request.get("line", "") for s in self._sessions):
@@ -204,7 +204,7 @@ class _Attempt:
             channel.close()
 
     async def _stop_ranks_of_daemons(self) -> None:
-        """A daemon that is told to stop gives its ranks a second at most, so they hear first."""
+        """Signals the ranks first, because a daemon that must stop gives them a second at most."""
         ranks = procfs.ranks_below(self._relay["daemons"])
         procfs.send_signal(ranks, signal.SIGTERM)
         # Not only for our own ranks: the loss of a daemon would be fatal to those of other hosts.

@@ -1,4 +1,4 @@
-"""A replica whose command starts the ranks in other replicas, once it can reach them."""
+"""Runs a command that starts the ranks in other replicas, once those replicas can be reached."""
 
 import asyncio
 import contextlib
@@ -66,14 +66,14 @@ class Launcher:
         return bool(exits) and not exits[0].code and not exits[0].asked
 
     def close(self) -> None:
-        """Nothing outlives a round."""
+        """Does nothing, since no process outlives `run`."""
 
     def _starts_rank(self, pid: int) -> bool:
         mark = self._context.order()["wiring"]["relay"]["rank_mark"]
         return _is_remote_shell(pid) or any(mark in word for word in procfs.command_of(pid))
 
     async def _stop(self, group: Group, hosts: "_Hosts", grace_period: GracePeriod) -> None:
-        """The ranks go first: a launcher that is told to stop gives them no time to save."""
+        """Stops the ranks first, because a launcher that must stop gives them no time to save."""
         grace = self._context.order()["grace"]
         grace_period.start(grace)
         await unless(grace_period.over, self._stop_own_ranks())
@@ -100,7 +100,7 @@ class Launcher:
 
 
 def _is_remote_shell(pid: int) -> bool:
-    """It runs beside the launcher's own ranks, and its end would cut off those of a host."""
+    """Recognizes ssh or its shim, whose end would disconnect the ranks of a host."""
     words = procfs.command_of(pid)
     return not words or SSH_SHIM in words or os.path.basename(words[0]) == "ssh"
 
@@ -115,7 +115,7 @@ class _Watched:
 
 
 class _Hosts:
-    """Keeps a connection to each host of a round, and the stand-ins' directory of them."""
+    """Keeps a connection to each host of a round, and the shims' directory of them."""
 
     def __init__(self, context: Context, table_file: str) -> None:
         self.one_stopped = False
@@ -223,6 +223,7 @@ class _Hosts:
 async def _report_idle_launcher(
     context: Context, idling: IdleLauncher, starts_rank: Callable[[int], bool]
 ) -> None:
+    """Reports a launcher whose command runs, but only waits and has started no rank."""
     before: dict[int, float] = {}
     samples, sampled_at = 0, time.monotonic()
     while True:
@@ -239,5 +240,5 @@ async def _report_idle_launcher(
 
 
 def _is_launcher(pid: int, idling: IdleLauncher) -> bool:
-    """An interpreter comes first among the words of a script."""
+    """Looks at two words, because an interpreter comes before the name of a script."""
     return idling["program"] in map(os.path.basename, procfs.command_of(pid)[:2])

@@ -1,4 +1,4 @@
-"""One remote command, in its host."""
+"""Runs one remote command on its host."""
 
 import asyncio
 import contextlib
@@ -23,17 +23,17 @@ _BASH_PREFIX = re.compile(r"^\S*bash: line \d+: +\d+ ")
 
 
 def _shell() -> list[str]:
-    """sshd runs the login shell. Lines are written for sh or for bash, so no other is taken."""
+    """Chooses the login shell if that is bash, and otherwise sh. Launchers write for these two."""
     with contextlib.suppress(KeyError):
         shell = pwd.getpwuid(os.getuid()).pw_shell
         if os.path.basename(shell) == "bash" and os.access(shell, os.X_OK):
-            # Or whether it reads ~/.bashrc would depend on how the job's submitter had logged in.
+            # Otherwise ~/.bashrc would be read or not, depending on how the submitter logged in.
             return [shell, "--norc"]
     return ["/bin/sh"]
 
 
 class _ForwardedOutput(Capture):
-    """Reads no faster than the launcher does."""
+    """Sends a stream to the launcher, and reads no faster than the launcher does."""
 
     def __init__(self, channel: Channel, kind: Kind) -> None:
         super().__init__(None, self._forward)
@@ -94,7 +94,7 @@ class Session:
                 os.close(fd)
 
     async def serve(self) -> None:
-        """Until the launcher's end has gone. The command then goes too."""
+        """Forwards input and signals until the launcher disconnects, and then stops the command."""
         with contextlib.suppress(*BROKEN):
             while True:
                 kind, body = await self.channel.receive()
@@ -142,7 +142,7 @@ class Session:
 
     def _on_group_exit(self, exit_: Exit) -> None:
         if "line" in self.request and not exit_.signal and 128 < exit_.code < 128 + signal.NSIG:
-            # That is how the shell tells of a signal that ended its command.
+            # That is how a shell reports a signal that ended its command.
             kills = self._context.children.out_of_memory_kills() - self._earlier_kills
             before, _, last = exit_.tail.rstrip().rpartition("\n")
             last = _BASH_PREFIX.sub("", last)

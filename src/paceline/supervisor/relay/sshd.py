@@ -16,7 +16,7 @@ class _Listener(NamedTuple):
 
 
 def sshd_port(own_port: int) -> int:
-    """On which an sshd below us listens; 0 if none does."""
+    """Returns the port on which an sshd among our descendants listens, or 0."""
     listeners, is_hidden = _listeners(), False
     for pid in running(["sshd"]):
         held = _held_by(pid)
@@ -36,7 +36,7 @@ def sshd_port(own_port: int) -> int:
 
 
 def _held_by(pid: int) -> list[str] | None:
-    """What its descriptors refer to; None if we may not know."""
+    """Lists the targets of a process's descriptors, or returns None if they are hidden."""
     links = []
     try:
         for fd in os.listdir(f"/proc/{pid}/fd"):

@@ -1,6 +1,7 @@
-"""Usage: standin.py DIRECTORY ARGUMENTS...  What a launcher runs in place of ssh.
+"""Runs in place of ssh in a launcher. Usage: standin.py HOST_TABLE ARGUMENTS...
 
-It is started by path, in isolated mode, so that nothing in the job's environment can affect it.
+This shim is started in isolated mode, so that the job's environment cannot affect it. The file's
+path must not change; see `paths.py`.
 """
 
 import os

@@ -1,4 +1,4 @@
-"""TLS for the relay. A launcher knows its host's certificate by the fingerprint in the key."""
+"""Encrypts the relay. A launcher knows its host's certificate by the fingerprint in the key."""
 
 import hashlib
 import hmac
@@ -16,14 +16,14 @@ _CERTIFICATE = re.compile(r"-----BEGIN CERTIFICATE-----.*?-----END CERTIFICATE--
 
 
 def new_key(certificate: str) -> str:
-    """A host's, for one turn: `RANDOM.FINGERPRINT`."""
+    """Makes a host's key for one turn: `RANDOM.FINGERPRINT`."""
     found = _CERTIFICATE.search(certificate)
     suffix = "." + _fingerprint(ssl.PEM_cert_to_DER_cert(found[0])) if found else ""
     return os.urandom(32).hex() + suffix
 
 
 def offers_tls(key: str) -> bool:
-    """Only a host that has been running since before an upgrade does not."""
+    """Returns False only for a host that has been running since before an upgrade."""
     return "." in key
 
 
@@ -46,7 +46,7 @@ def server_context(certificate: str, directory: str) -> ssl.SSLContext:
 
 @cache
 def client_context() -> ssl.SSLContext:
-    """It trusts no authority. Call `check_certificate` before anything is sent."""
+    """Returns a context that trusts no authority. Call `check_certificate` before sending."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.minimum_version = ssl.TLSVersion.TLSv1_3
     context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
@@ -54,7 +54,7 @@ def client_context() -> ssl.SSLContext:
 
 
 class DuplexClient:
-    """One thread may send while another receives, which an `ssl.SSLSocket` does not allow."""
+    """A TLS client that, unlike `ssl.SSLSocket`, lets one thread send while another receives."""
 
     def __init__(self, connection: socket.socket, key: str) -> None:
         self._socket, self._lock = connection, threading.Lock()

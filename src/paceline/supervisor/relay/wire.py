@@ -1,4 +1,4 @@
-"""What a launcher and a host say to each other. It is authenticated and encrypted.
+"""Defines the authenticated, encrypted messages between a launcher and a host.
 
     host:     GREETING and a challenge
     launcher: its proof and a challenge of its own; any mistake here ends the connection
@@ -45,7 +45,7 @@ class Kind(IntEnum):
 
 
 class Request(TypedDict):
-    """Either a shell line, or a rank that its launcher has made ready to the last detail."""
+    """Either a shell line, or the complete command of a rank."""
 
     line: NotRequired[str]
     rank: NotRequired[int]
@@ -67,7 +67,7 @@ class HostEntry(TypedDict):
 
 
 class HostTable(TypedDict):
-    """What a launcher's supervisor tells its stand-ins, in a file that only its user can read."""
+    """What a launcher's supervisor tells its shims, in a file that only its user can read."""
 
     hosts: dict[str, HostEntry]
     ssh_key: str  # where a host's own sshd is to be used
@@ -91,14 +91,14 @@ def keep_alive(connection: socket.socket) -> None:
 
 
 def answer(key: str, greeting: bytes, challenge: bytes, *, with_tls: bool) -> bytes:
-    """The launcher's part of the handshake."""
+    """Returns the launcher's part of the handshake."""
     if not greeting.startswith(GREETING):
         raise ConnectionError("something else listens on its port")
     return proof(key, WITH_TLS if with_tls else WITHOUT_TLS, greeting[len(GREETING) :]) + challenge
 
 
 def confirmation(key: str, greeting: bytes) -> bytes:
-    """The launcher's first words inside TLS."""
+    """Returns the launcher's first message inside TLS."""
     return proof(key, b"inside", greeting)
 
 

@@ -1,4 +1,4 @@
-"""Which imports one local rank's warm parent makes, learned from what its ranks have imported."""
+"""Learns from a local rank's imports which modules its warm parent should preload."""
 
 from collections import Counter
 from itertools import takewhile
@@ -10,7 +10,7 @@ from ..masking.credentials import is_credential
 from ..masking.redaction import masked
 
 _MAX_STEPS = 1000
-# The first time may have been an edit of the script; a second shows a value that keeps changing.
+# The first mismatch may be an edit of the script; a second shows a value that keeps changing.
 _MAX_MISMATCHES = 2
 
 
@@ -27,9 +27,9 @@ class PreloadPlan:
         self._learning = True
 
     def learn(self, step: dict[str, Any], doubtful: bool) -> bool:
-        """Whether the plan has grown.
+        """Considers an import that a rank has made. Returns whether the plan has grown.
 
-        A `doubtful` import has used a variable or a folder that the script chose. It is preloaded,
+        A `doubtful` import has used a variable or directory that the script chose. It is preloaded,
         and what follows it too, only once two rounds in a row have chosen the same.
         """
         module = step["module"]
@@ -44,13 +44,13 @@ class PreloadPlan:
         return False
 
     def reject(self, module: str, step: int) -> None:
-        """Later steps were learned without regard to what this import does to the process."""
+        """Bans a module, and drops the later steps, which were learned with that module loaded."""
         self.banned.add(module)
         del self.steps[step:]
         self._learning = False
 
     def discard(self, module: str) -> bool:
-        """A rank has found that the plan does not hold. Returns whether `module` is now banned."""
+        """Drops a plan that a rank has found stale. Returns whether `module` is now banned."""
         self.steps, self.scan, self._learning = [], False, True
         self._mismatches[module] += 1
         if self._mismatches[module] >= _MAX_MISMATCHES:
@@ -58,7 +58,7 @@ class PreloadPlan:
         return module in self.banned
 
     def shareable_steps(self) -> list[PreloadedImport]:
-        """As much as may leave this replica, and holds in another."""
+        """Returns the steps that hold no secret and are also valid in other replicas."""
         return [
             PreloadedImport(module=step["module"], given=step["given"])
             for step in takewhile(_is_shareable, self.steps)

@@ -1,4 +1,4 @@
-"""A replica's warm parents, which outlive the shell and the call that first needed them."""
+"""Holds a replica's warm parents, which outlive the shell and the call that first needed them."""
 
 import re
 from collections.abc import Mapping
@@ -18,7 +18,7 @@ _READ_AT_START = re.compile(
     r"PYTHON\w*|PATH|HOME|LANG|TZ|VIRTUAL_ENV|CONDA_PREFIX|(?:LD|DYLD|LC|GLIBC|MALLOC|G?OMP|KMP|MKL"
     r"|OPENBLAS|CUDA|CUBLAS|CUDNN|NCCL|HIP|ROCR|GLOO|(?:PY)?TORCH|ATEN|ONEDNN|DNNL|TF|XLA)_\w+"
 )
-_SCRATCH = "<scratch>"  # in a lesson, because each replica has a scratch folder of its own
+_SCRATCH = "<scratch>"  # in what is shared, as each replica has its own scratch directory
 _Key = tuple[PythonCommand, str, frozenset[tuple[str, str]]]
 
 
@@ -32,7 +32,7 @@ class WarmPool:
         self._command: PreloadedCommand | None = None
 
     def slots(self, program: Program, order: Order, env: Mapping[str, str]) -> list[WarmSlot]:
-        """One for each local rank of a Python program. `env` is that of its first rank."""
+        """Returns a slot for each local rank of a Python program. `env` is the first rank's."""
         context, python = self._context, parse_python(program.command)
         assert python
         key = replace(python, arguments=()), program.cwd, frozenset(_read_at_start(env).items())
@@ -57,7 +57,7 @@ class WarmPool:
         return slots
 
     def finish(self) -> None:
-        """The current script has succeeded."""
+        """Notes that the current script has succeeded."""
         self._finished.update(list(self._slots)[-1:])
 
     def close(self) -> None:
@@ -65,7 +65,7 @@ class WarmPool:
             self._close(key)
 
     def expected(self) -> Program | None:
-        """What the shells of other replicas have started, so that a new one can warm up first."""
+        """Returns what the shells of other replicas have started, so that we can preload it."""
         setup, shared = self._context.setup, self._context.preloads().get("call")
         if not shared:
             return None
@@ -94,7 +94,7 @@ class WarmPool:
         if any(masked(text) != text for text in texts) or any(
             map(is_credential, env, env.values())
         ):
-            return None  # lessons pass through the controller
+            return None  # the command would pass through the controller
         return PreloadedCommand(
             command=command, cwd=program.cwd, env=env, processes=program.processes
         )

@@ -19,7 +19,7 @@ from ..process.children import Child, Children, Streams
 from ..tasks import background
 from .plan import PreloadPlan
 
-_PARENT_VERSION = 2  # as in `inside/parent.py`
+_PARENT_VERSION = 2  # as in `inside/warm/parent.py`
 # The parent catches up only once the rank has stopped importing, so as not to slow its start.
 _QUIET_SECONDS = 0.3
 _MAX_REJECTIONS = 8
@@ -66,7 +66,7 @@ class _Parent:
 
     def drop_standby(self) -> None:
         if self.standby:
-            self.standby[1].close()  # it leaves when it sees that
+            self.standby[1].close()  # the standby exits when it sees that
             self.standby = None
 
 
@@ -89,14 +89,14 @@ class WarmSlot:
         self._work: asyncio.Task[None] | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._plan = PreloadPlan()
-        self._reasons: set[str] = set()  # for imports that are made afresh
+        self._reasons: set[str] = set()  # for imports that are not preloaded
         self._rejections = self._crashes = 0
         self._cold = False
         self._launched = False
 
     @property
     def steps(self) -> list[PreloadedImport]:
-        """What one replica can teach another."""
+        """The imports that other replicas may preload too."""
         return self._plan.shareable_steps()
 
     @steps.setter
@@ -108,7 +108,7 @@ class WarmSlot:
         return bool(self._parent and self._parent.forks)
 
     async def prepare(self, python: PythonCommand, env: Mapping[str, str]) -> None:
-        """Afterwards `launch` takes no time. Safe to cancel."""
+        """Brings the parent up to date, so that `launch` takes no time. It is safe to cancel."""
         self._python, self._env = python, env
         self._cancel_timer()
         if self._work and not self._work.done():
@@ -231,7 +231,7 @@ class WarmSlot:
         return _Parent(child, channel, python, self._env)
 
     def _keep_early_output(self, stream: str, data: bytes) -> None:
-        """What imports print is shown once. Later ones have been printed by a rank already."""
+        """Keeps what the first imports print. A rank has printed the output of later imports."""
         room = _EARLY_OUTPUT_BYTES - sum(len(kept) for _, kept in self.early_output)
         if not self._launched and room > 0:
             self.early_output.append((stream, data[:room]))
@@ -289,7 +289,7 @@ class WarmSlot:
             on_error.pop_all()
 
     def _note_not_preloaded(self, module: str, why: str) -> None:
-        """Once for each reason, which may hold for hundreds of modules."""
+        """Logs each reason once, because a reason may hold for hundreds of modules."""
         if why and why not in self._reasons:
             self._reasons.add(why)
             self._output.note_once(f"{module} is imported afresh in every round: {why}")

@@ -72,7 +72,7 @@ class _Takeover:
         return {"localhost": devices} if devices else None
 
     def _one_host(self, *arguments: Any) -> dict[str, list[int]]:
-        """Every replica does what the first host would."""
+        """Picks the first host's slots, since every replica does what the first host would."""
         hosts, args = self._filter(*arguments), self._args
         if not hosts:
             sys.exit("deepspeed: --exclude leaves no device to train on")
@@ -91,7 +91,7 @@ class _Takeover:
         self._launcher.main()
 
     def _exports(self, env: dict[str, str]) -> dict[str, str]:
-        """What it would have sent along to other machines."""
+        """Returns the environment variables that deepspeed would have sent to other machines."""
         found = {}
         if self._machines > 1:
             found["PYTHONPATH"] = os.pathsep.join(
@@ -114,7 +114,7 @@ class _Takeover:
 
 
 def _unquoted(value: str) -> str:
-    """On their way to another machine, values pass through a shell."""
+    """Removes quotes, as the shell on another machine would have."""
     return value[1:-1] if len(value) > 1 and value[0] == value[-1] in "'\"" else value
 
 

@@ -1,4 +1,4 @@
-"""What the supervisor asks of a launcher, and the ways in which that can end."""
+"""Receives the supervisor's request to translate a launcher's call, and sends the answer."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class TranslationRequest:
         self.max_restarts: int | None = None
 
     def load(self, name: str, *needed: str) -> Any:
-        """A module of the launcher. Without the `needed` parts it might start ranks of its own."""
+        """Imports a launcher's module. Without the `needed` parts it might start ranks itself."""
         package = name.partition(".")[0]
         if not importlib.util.find_spec(package):
             self.decline(f"{sys.executable} has no package {package}")
@@ -40,7 +40,7 @@ class TranslationRequest:
         return module
 
     def count(self, asked: int, machines: int) -> int:
-        """How many ranks run here, if the launcher wants `asked` on each of its `machines`."""
+        """Returns how many ranks run here, if the launcher wants `asked` on each of `machines`."""
         count = self.processes if self.processes > 1 else asked
         if count != asked:
             self.notes.append(f"the role's `processes`, {count}, overrides its own count, {asked}")
@@ -58,7 +58,7 @@ class TranslationRequest:
         env: Mapping[str, str],
         placed: Mapping[str, str] | None = None,
     ) -> NoReturn:
-        """`commands` are by local rank, and end in the script's `own_arguments`."""
+        """Answers with `commands`, which are by local rank and end in the `own_arguments`."""
         self._end(
             commands=[command[: len(command) - len(own_arguments)] for command in commands],
             own_arguments=len(own_arguments),

@@ -1,4 +1,4 @@
-"""Under `paceline drill`, prints a summary of the state at each step of a PyTorch optimizer.
+"""Prints a summary of the state at each step of a PyTorch optimizer, for `paceline drill`.
 
 `client/drill/states.py` reads the lines. This file is loaded by its path while the interpreter
 starts, so it imports nothing of Paceline, and waits for the script to import PyTorch.
@@ -65,7 +65,7 @@ class Probe:
         ]
 
     def _before_forward(self, module: Any, inputs: Any) -> None:
-        """The first input since the last step stands for the batch."""
+        """Takes the checksum of the first input since the last step, which stands for the batch."""
         torch = self._torch
         if self._is_compiling() or self._batch is not None:
             return
@@ -134,5 +134,5 @@ def _spread(tensor: Any) -> Any:
 
 
 def _magnitude(tensor: Any) -> float:
-    """Not a hash, so that a value that a checkpoint has rounded is still near."""
+    """Sums a sample. Unlike a hash, the sum stays close when a checkpoint rounds the values."""
     return float(f"{_spread(tensor).abs().double().sum().item():.8g}")

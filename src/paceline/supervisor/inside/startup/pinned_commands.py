@@ -1,4 +1,4 @@
-"""Tells from the text of a command which Python files its programs may write.
+"""Guesses from the text of a command which Python files its programs may write.
 
 Writes by Python are seen directly. Those by other programs are not, and no system tells an ordinary
 user which process has changed a file. So such a change counts as the job's own if it was made while
@@ -33,13 +33,13 @@ _SHELLS = {"sh", "bash", "dash", "zsh", "ksh", "-c", "-ec", "-lc", "exec", "do",
 
 
 def text_of(command: list[str], cwd: str) -> str:
-    """The command, and the shell scripts that it names."""
+    """Returns the text of the command, and of the shell scripts that it names."""
     scripts = scripts_of(command, cwd, shell_script).values()
     return "\n".join([" ".join(command), *map(without_comments, scripts)])
 
 
 def scripts_of(command: list[str], cwd: str, load: Callable[[str], str]) -> dict[str, str]:
-    """The text of each shell script that the command names, or that those name, by its path."""
+    """Maps the path of each shell script that the command names, even indirectly, to its text."""
     texts, directories, seen, found = [" ".join(command)], [cwd], set(), {}
     for text in texts:
         for line in statements(without_comments(text)):
@@ -58,7 +58,7 @@ def scripts_of(command: list[str], cwd: str, load: Callable[[str], str]) -> dict
 
 
 def _meanings(word: str, directories: list[str]) -> list[str]:
-    """In `$DIR/env.sh` and `$(dirname $0)/env.sh`, the folder is most likely one that we know."""
+    """Guesses the paths for a word like `$DIR/env.sh`, from the directories that we know."""
     plain = os.path.join(directories[0], word.lstrip("/") if word.startswith("//") else word)
     if not word.endswith(_SHELL_ENDINGS) or os.path.isfile(plain):
         return [plain]
@@ -67,7 +67,7 @@ def _meanings(word: str, directories: list[str]) -> list[str]:
 
 
 def shell_script(path: str, data: bytes | None = None) -> str:
-    """Its text, if the file is a shell script. `data` stands for the content on disk."""
+    """Returns the file's text if it is a shell script. `data` replaces the content on disk."""
     try:
         if data is None:
             if path.endswith(".py") or not 0 < os.stat(path).st_size < _MAX_SCRIPT_BYTES:
@@ -95,7 +95,7 @@ def is_python(word: str) -> bool:
 
 
 def write_targets(text: str) -> set[str]:
-    """Names of files and folders that it may write, and some of ANY, COPIES and NEW."""
+    """Returns the names that a command may write, and some of ANY, COPIES and NEW."""
     found: set[str] = set()
     named: set[str] = set()
     edits = False
@@ -129,7 +129,7 @@ def write_targets(text: str) -> set[str]:
 
 
 def may_have_written(targets: set[str], path: str, *, is_new: bool, kept_date: bool) -> bool:
-    """`kept_date` says that the file was put there with an older date, as no editor does."""
+    """Matches a file against `write_targets`. `kept_date` says that it came with an older date."""
     *directories, name = path.split("/")
     if not targets.isdisjoint((ANY, name, "*.py")) or (is_new and NEW in targets):
         return True

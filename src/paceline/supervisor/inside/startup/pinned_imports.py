@@ -52,7 +52,7 @@ class Replacement:
 
 
 def watch(module: Any, name: str, watcher: Callable[..., None]) -> Any:
-    """Has `watcher` see the arguments of each call of a built-in function, before that call."""
+    """Shows `watcher` the arguments of each call of a built-in function, before that call."""
 
     def call(original: Any, /, *arguments: Any, **options: Any) -> Any:
         try:  # noqa: SIM105  importing contextlib would slow the start of every Python process
@@ -69,7 +69,7 @@ def watch(module: Any, name: str, watcher: Callable[..., None]) -> Any:
 
 
 def update_pathlib() -> None:
-    """Up to Python 3.10 it keeps the functions that it found, and a .pth file may load it."""
+    """Updates the functions that pathlib caches up to Python 3.10, if a .pth file has loaded it."""
     accessor = getattr(sys.modules.get("pathlib"), "_NormalAccessor", None)
     for name, value in list(vars(accessor).items()) if accessor else ():
         if type(value).__name__ in ("builtin_function_or_method", "Replacement"):
@@ -84,7 +84,7 @@ def _without_our_frames(trace: TracebackType | None) -> TracebackType | None:
 
 
 def _like_importlib(function: Any) -> Any:
-    """Under this file name, tracebacks and warnings leave the frame out, as they do importlib's."""
+    """Gives a function importlib's file name, so that tracebacks and warnings omit its frame."""
     name = machinery.PathFinder.find_spec.__code__.co_filename
     function.__code__ = function.__code__.replace(co_filename=name)
     return function
@@ -92,7 +92,7 @@ def _like_importlib(function: Any) -> Any:
 
 class Imports:
     def __init__(self, current: Current) -> None:
-        self.scanned: set[str] = set()  # folders in which the job has looked for what to import
+        self.scanned: set[str] = set()  # directories in which the job has looked for what to import
         self.on_run: Callable[[], None] = lambda: None
         self.on_import: Callable[[], None] = lambda: None
         self._current = current
@@ -130,7 +130,7 @@ class Imports:
         os.listdir = Replacement(os.listdir, self._listdir, "os")
         os.supports_fd.add(os.listdir)
         sys.path_hooks.append(self._path_hook)
-        # Folders that have been removed were looked for before we came.
+        # Directories that have been removed were looked for before we came.
         for entry, finder in list(sys.path_importer_cache.items()):
             if finder is None:
                 del sys.path_importer_cache[entry]
@@ -159,7 +159,7 @@ class Imports:
         return f"{source.copy}.bytecode/{machinery.MAGIC_NUMBER.hex()}-{sys.flags.optimize}"
 
     def _spec(self, finder: Any, fullname: str, spec: Any) -> Any:
-        """`spec` is what the disk offers. Files may have come and gone since the snapshot."""
+        """Corrects `spec`, which the disk offers, for files added or removed since the snapshot."""
         directory = f"{finder.path}/"
         if (
             is_library(directory)
@@ -192,7 +192,7 @@ class Imports:
         return namespace
 
     def _takes_new(self, sources: Sources, fullname: str, base: str, path: str) -> bool:
-        """A file that was added after the submission is imported, unless it would hide another."""
+        """Allows a file that was added after the submission, unless it hides another module."""
         if (thread := _thread.get_ident()) in self._asking:
             return False
         self._asking.add(thread)
@@ -207,7 +207,7 @@ class Imports:
         return not is_old
 
     def _open(self, original: Any, /, *arguments: Any, **options: Any) -> Any:
-        """For `exec(open(...).read())`, tracebacks, and compilers that read a function's source."""
+        """Serves `exec(open(...).read())`, tracebacks, and compilers that read source code."""
         file = arguments[0] if arguments else options.get("file", -1)
         mode = arguments[1] if len(arguments) > 1 else options.get("mode", "r")
         is_path = isinstance(file, (str, bytes, os.PathLike))
@@ -221,13 +221,13 @@ class Imports:
         return original(*arguments, **options)
 
     def _open_code(self, original: Any, path: str) -> Any:
-        """For `runpy.run_path`, by which a spawned child runs its parent's script."""
+        """Serves `runpy.run_path`, by which a spawned child runs its parent's script."""
         is_source = isinstance(path, str) and not path.endswith((".pyc", ".pth"))
         source = self._source(path, to_run=path.endswith(".py")) if is_source else None
         return original(source.copy if source else path)
 
     def _listdir(self, original: Any, /, *arguments: Any, **options: Any) -> Any:
-        """Some packages import every module that is in their folder."""
+        """Lists a package as it was, since some packages import every module in their directory."""
         is_path = arguments and isinstance(arguments[0], (str, os.PathLike))
         directory = os.fsdecode(arguments[0]) if is_path else ""
         sources = self._current() if directory and not is_library(f"{directory}/") else None
@@ -248,7 +248,7 @@ class Imports:
         ]
 
     def _path_hook(self, path: str) -> Any:
-        """Python asks about each new entry of a search path, and about the script to run."""
+        """Handles each new entry of a search path, and the script to run."""
         if os.path.abspath(path) == self._script:
             self._script = ""
             source = self._source(path, to_run=True) if _is_script(path) else None
@@ -288,7 +288,7 @@ class _Script:
 
 
 def _is_provided(fullname: str) -> bool:
-    """A folder without code does not count, although Python could import it as a namespace."""
+    """Says whether another finder has the module. A directory without code does not count."""
     parent = fullname.rpartition(".")[0]
     path = getattr(sys.modules.get(parent), "__path__", []) if parent else None
     finders = (each for each in sys.meta_path if hasattr(each, "find_spec"))

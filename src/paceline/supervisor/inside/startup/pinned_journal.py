@@ -1,9 +1,9 @@
-"""What the processes of a job have done that may have changed a Python file.
+"""Records what the processes of a job have done that may have changed a Python file.
 
 They all append to one file, whose fields are separated by NUL:
 
     wrote TIME PATH             Python has written, renamed or removed it
-    began TIME KEY REACH...     a command began; see `pinned_commands.reach`
+    began TIME KEY TARGET...    a command began; see `pinned_commands.write_targets`
     paused TIME KEY             the command waits for Python, whose writes are seen
     resumed TIME KEY
 """
@@ -50,21 +50,21 @@ class Journal:
             os.close(fd)
 
     def note_write(self, path: str) -> bool:
-        """Returns whether it is the first of this file that this process knows of."""
+        """Records a write. Returns whether this process knew of no earlier write to the file."""
         if is_first := path not in self._written:
             self.add("wrote", path)
             self._written.add(path)
         return is_first
 
     def has_written(self, path: str) -> bool:
-        """Whether Python has written the file, or moved a folder above it into place."""
+        """Says whether Python has written the file, or moved a directory above it into place."""
         self._catch_up()
         while path and path not in self._written:
             path = path.rpartition("/")[0]
         return bool(path)
 
     def explains(self, path: str, *, is_new: bool) -> bool:
-        """Whether a command of the job may have made the file's latest change."""
+        """Says whether a command of the job may have made the file's latest change."""
         self._catch_up()
         try:
             status = os.lstat(path)

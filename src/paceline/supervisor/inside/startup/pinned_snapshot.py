@@ -1,14 +1,14 @@
 """Reads a snapshot of a job's Python code.
 
 A snapshot is a tree of objects, as in git. An object is a file that is named by its content, so
-that jobs share whatever is the same. The object of a folder maps each name in it to one of these:
+that jobs share whatever is the same. A directory's object maps each name in it to one of these:
 
     OBJECT      a file of source code
-    /OBJECT     a folder
+    /OBJECT     a directory
     @TARGET     a symbolic link
     ?           something that was not looked at
 
-A name that is missing held no Python code, unless the folder has the name `PARTIAL`.
+A name that is missing held no Python code, unless the directory has the name `PARTIAL`.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ HEADER, CURRENT = "snapshot", "current"
 DIRECTORY, LINK, UNKNOWN, ABSENT = "/", "@", "?", ""
 PARTIAL = "."
 _MAX_LINKS = 40
-# Libraries generate code into these folders, and jobs share it.
+# Libraries generate code into these directories, and jobs share it.
 _CACHES = ("torchinductor", "torch_extensions", "transformers_modules", "datasets_modules")
 
 TYPE_CHECKING = False  # importing typing would slow the start of every Python process
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 
 class Damaged(SystemExit):
-    """It ends a process of the job, as a script that catches errors must not run other code."""
+    """Ends a process of the job. A script that catches errors must not continue with other code."""
 
     def __init__(self, path: str) -> None:
         super().__init__(
@@ -48,7 +48,7 @@ def decode(data: bytes) -> dict[str, str]:
 
 
 def read(path: str, offset: int = 0) -> bytes:
-    """What is really on disk. Inside a job, `open` may give the snapshot's copy."""
+    """Reads what is really on disk. Inside a job, `open` may give the snapshot's copy."""
     fd, chunks = os.open(path, os.O_RDONLY | os.O_NONBLOCK), []
     try:
         while chunk := os.pread(fd, 1 << 20, offset):
@@ -60,7 +60,7 @@ def read(path: str, offset: int = 0) -> bytes:
 
 
 def write(path: str, data: bytes, *, replace: bool = True) -> None:
-    """The file appears whole or not at all. Without `replace`, the first writer wins."""
+    """Writes a file atomically. Without `replace`, the first writer wins."""
     os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
     draft = f"{path}.{os.urandom(6).hex()}.new"
     try:
@@ -75,7 +75,7 @@ def write(path: str, data: bytes, *, replace: bool = True) -> None:
 
 
 def read_object(objects: str, name: str) -> bytes:
-    """Its name ends with its size, which shows a file that a power cut has left short."""
+    """Reads an object, and checks the size in its name, since a power cut may truncate a file."""
     try:
         data = read(f"{objects}/{name}")
     except FileNotFoundError:
@@ -94,7 +94,7 @@ def is_cache(path: str) -> bool:
 
 
 def is_hidden(directory: str) -> bool:
-    """Whether a folder of this name is not searched for code."""
+    """Says whether a directory of this name is left out of the search for code."""
     return directory.startswith((".", *_CACHES))
 
 
@@ -119,7 +119,7 @@ class Snapshot:
         return self._trees[entry]
 
     def find(self, path: str, is_moved: Callable[[str], bool] | None = None) -> tuple[str, str]:
-        """The real path and its entry, by the links as they were, except those that `is_moved`."""
+        """Returns the real path and its entry. Links count as they were, unless `is_moved`."""
         whole = path if path.startswith("/") else os.path.join(os.getcwd(), path)
         left, trail, links = whole.split("/")[::-1], [("", DIRECTORY + self.root)], 0
         while left:
@@ -143,11 +143,11 @@ class Snapshot:
         return trail[-1]
 
     def own_copy(self, path: str) -> str:
-        """Where the job keeps a file that it came to later, or that its command has changed."""
+        """Returns where the job keeps a file that it found later, or that its command changed."""
         return f"{self.directory}/files{path}.copy"
 
     def files(self, directory: str = "", entry: str = "") -> dict[str, str]:
-        """The object of each file of source code, by its path."""
+        """Maps the path of each source file to its object."""
         found = {}
         for name, inner in self.tree(entry or DIRECTORY + self.root).items():
             if inner.startswith(DIRECTORY):

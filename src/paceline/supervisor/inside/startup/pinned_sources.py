@@ -44,7 +44,7 @@ class Sources:
         return self.snapshot.find(path, self._has_moved)
 
     def get(self, path: str, *, to_run: bool) -> Source | None:
-        """None means the file on disk. Raises SystemExit if the right version is lost."""
+        """Returns None for the file on disk. Raises SystemExit if the right version is lost."""
         real, entry = self.find(path)
         if not self.covers(real) or (not is_file(entry) and (not to_run or is_cache(real))):
             return None
@@ -81,7 +81,7 @@ class Sources:
         return self._keep(own, on_disk, replace=False)
 
     def exists(self, path: str, *, may_be_new: bool) -> bool:
-        """Whether the job has this file. With `may_be_new`, also one that others have added."""
+        """Says whether the job has this file. `may_be_new` includes files that others added."""
         real, entry = self.find(path)
         is_there = os.path.isfile(real)
         if not self.covers(real) or (is_there and is_file(entry)):
@@ -106,7 +106,7 @@ class Sources:
                 self._ask({"wrote": real})
 
     def warn_once(self, text: str) -> None:
-        """Once in a round, however many processes have it to say."""
+        """Prints a warning once in a round, however many processes have the same warning."""
         said = int.from_bytes(os.fsencode(text), "big") % (2**61 - 1)
         mark = f"{self.snapshot.directory}/said-{setting('round')}-{said}"
         try:
@@ -118,13 +118,13 @@ class Sources:
     def _keep(self, own: str, data: bytes, *, replace: bool) -> Source | None:
         try:
             write(own, data, replace=replace)
-        except OSError:  # no job fails for a full state folder
+        except OSError:  # no job fails for a full state directory
             return None
         kept = read(own)
         return Source(kept, own, differs=kept != data)
 
     def _has_moved(self, link: str) -> bool:
-        """Whether the job itself has pointed a link elsewhere."""
+        """Says whether the job itself has pointed a link elsewhere."""
         directory, name = os.path.split(link)
         was = self.snapshot.tree(self.snapshot.find(directory)[1]).get(name)
         if os.path.islink(link) and was == LINK + os.readlink(link):
@@ -139,7 +139,7 @@ class Sources:
         return self._elsewhere[path, on_disk]
 
     def _ask(self, body: dict[str, str]) -> bool:
-        """The controller knows what all replicas have written. No rank waits long for it."""
+        """Asks the controller, which knows what all replicas have written. The wait is short."""
         import _socket
         import json
 
@@ -157,7 +157,7 @@ class Sources:
 
 
 class Current:
-    """The job's snapshot. `restart` replaces it under processes that live on, like warm parents."""
+    """Gives the job's snapshot, which `restart` replaces under warm parents and other processes."""
 
     def __init__(self, code: str) -> None:
         self._code, self._name = code, ""
@@ -174,7 +174,7 @@ class Current:
 
 
 def setting(name: str) -> str:
-    """From the supervisor. Reading a variable instead would count against the import under way."""
+    """Reads a setting from a link. An environment variable would count as read by an import."""
     try:
         return os.readlink(f"{os.path.dirname(__file__)}/{name}")
     except OSError:

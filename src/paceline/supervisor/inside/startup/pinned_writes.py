@@ -32,7 +32,7 @@ class Writes:
         self._life: object = None
 
     def install(self) -> None:
-        """An audit hook would be simpler, but it slows every call of `id`, and so `deepcopy`."""
+        """Wraps the functions that write. An audit hook would slow `id`, and so `deepcopy`."""
         builtins.open = watch(io, "open", self._opened)
         watch(sys, "audit", self._audited)
         watchers: dict[str, Callable[..., None]] = {
@@ -54,7 +54,7 @@ class Writes:
         atexit.register(self._resume_command)
 
     def _pause_command(self) -> None:
-        """While the user's Python runs, the shell that has started it only waits."""
+        """Notes that the shell that has started the user's Python only waits while Python runs."""
         # A warm parent may become a rank rounds after it has read the script.
         if (life := (os.getpid(), setting("round"))) != self._life:
             self._life = life
@@ -67,7 +67,7 @@ class Writes:
             self._note("resumed", self._replica)
 
     def _is_outermost(self) -> bool:
-        """Whether it is the replica's command, and not Python, that goes on when we have ended."""
+        """Says whether the replica's command, and not another Python, waits for this process."""
         pid = os.getppid()
         try:
             while not _program_of(pid).startswith(("python", "ld.so")):
@@ -82,7 +82,7 @@ class Writes:
         try:
             if sources := self._current():
                 sources.journal.add(kind, *fields)
-        except OSError:  # no job fails for a full state folder
+        except OSError:  # no job fails for a full state directory
             return
 
     # The parameters of these have the names that Python's functions give them.
@@ -129,7 +129,7 @@ class Writes:
         return key
 
     def _audited(self, event: str, *arguments: Any) -> None:
-        """`subprocess` calls `sys.audit`, so we need not import it in order to watch it."""
+        """Sees `subprocess` through its call of `sys.audit`, so we need not import it."""
         if event == "subprocess.Popen":
             frame: Any = sys._getframe()
             while frame.f_code.co_name != "_execute_child":
@@ -149,7 +149,7 @@ class Writes:
         popen._handle_exitstatus = ended
 
     def _putenv(self, original: Any, name: Any, value: Any) -> Any:
-        """A script that sets PYTHONPATH for its children would leave them with the edited code."""
+        """Keeps our directory on PYTHONPATH, or the script's children would run the edited code."""
         if os.fsdecode(name) == "PYTHONPATH" and "/pinned-code" not in os.fsdecode(value):
             value = ":".join(filter(None, [self._replica, os.fsdecode(value)]))
         return original(name, value)

@@ -1,4 +1,4 @@
-"""Python imports this as it starts, from a copy that the supervisor puts first on PYTHONPATH.
+"""Runs as Python starts, from a copy that the supervisor puts first on PYTHONPATH.
 
 It makes the process run the job's own version of its code, and then gives way to the
 `sitecustomize` that Python would have found without it. `docs/guides/code.md` describes the whole.

@@ -1,4 +1,4 @@
-"""Runs as each Python of a PyTorch job starts, also one that Paceline did not start itself.
+"""Intercepts launchers and confines PyTorch's store, as any Python of a PyTorch job starts.
 
 It is loaded by its path, so it imports nothing of ours, and little else until it is needed.
 """
@@ -30,7 +30,7 @@ def install() -> None:
 
 
 def _exec_shim(shim: list[str]) -> None:
-    """For the calls that PATH does not lead to the stand-in: a full path, and `python -m`."""
+    """Runs the shim for calls that do not search PATH: a full path, and `python -m`."""
     program, *arguments = getattr(sys, "argv", None) or [""]
     verbs = ("", *arguments[:1])
     if _PROGRAMS.get(os.path.basename(program)) in verbs:
@@ -68,7 +68,7 @@ class _StoreFinder:
 
 
 def _keep_on_address(store: type, address: str) -> None:
-    """PyTorch's server listens on every interface, unless it is given a socket."""
+    """Gives PyTorch's server a socket, because otherwise it listens on every interface."""
     real = vars(store)["__init__"]
     names = ("host_name", "port", "world_size", "is_master")
 
@@ -99,7 +99,7 @@ def _keep_on_address(store: type, address: str) -> None:
 
 
 def _listen(address: str, port: int) -> tuple[int, int] | None:
-    """The descriptor, and the port that it got."""
+    """Returns the descriptor of a listening socket, and its port."""
     import socket
 
     try:

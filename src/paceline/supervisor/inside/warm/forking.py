@@ -1,4 +1,4 @@
-"""Whether this process may be forked."""
+"""Decides whether this process may be forked, and forks it."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def holds_gpu_memory() -> bool:
 
 
 def why_unforkable(channel: int) -> str | None:
-    """Why forks of this process would not be sound."""
+    """Says why a fork of this process would not be safe, or returns None."""
     for fd in descriptors():
         if os.path.realpath(f"/proc/self/fd/{fd}").startswith(_DEVICES):
             return "an import opened an accelerator"

@@ -48,7 +48,7 @@ class ImportHook:
         recorder.watch.patches()  # our own, which a standby can look at before its round
 
     def open(self, main: ModuleType) -> None:
-        """Call with the rank's environment in place, right before its script runs."""
+        """Installs the hook. Call it just before the script, with the rank's environment set."""
         self._script_changes.begin(settings.directory())
         if "__mp_main__" in self._hidden:
             self._hidden["__mp_main__"].modules["__mp_main__"] = main
@@ -78,7 +78,7 @@ class ImportHook:
         os.register_at_fork(after_in_child=self._forget_lock)
 
     def reveal(self, wanted: Stage) -> None:
-        """Also reveals the stages that this one has imported, and no others."""
+        """Makes a stage visible, with the stages that it has imported and no others."""
         with self._lock:
             stages = self._take_hidden(wanted)
             if self.checking and stages:
@@ -122,7 +122,7 @@ class ImportHook:
                 self._start_over(self.channel, stage.name, why)
 
     def _reordered(self, stage: Stage, wanted: Stage, together: Collection[Stage]) -> str | None:
-        """One library may have used another's patch, so it matters which comes first."""
+        """Describes a changed order of imports, where one library may have used another's patch."""
         for patch in filter(stage.may_use, self._script_changes.by_imports):
             return f"another import has replaced {patch.name}"
         for segment in self._patching:
@@ -144,7 +144,7 @@ class ImportHook:
             package, _, last = name.rpartition(".")
             owner = sys.modules.get(package)
             known = libraries.namespace(owner)
-            # Left in place, `from package import submodule` would get past the gate.
+            # Left in place, `from package import submodule` would get past the import hook.
             apart = self._hidden.get(package) is not stage and isinstance(owner, ModuleType)
             if apart and last in known and known[last] is sys.modules.get(name):
                 if id(known) not in self._submodules:
@@ -173,7 +173,7 @@ class ImportHook:
         return under_way
 
     def _note_other_library(self, name: str) -> None:
-        """A framework may import this library too, and must not if the script's import differs."""
+        """Bans a library whose import by the script would differ from its import by a framework."""
         self._script_changes.note_script()
         if self._script_changes.why_not_preloadable(settings.conditions()):
             import_report.try_send(self.channel, unfit=name, why="")

@@ -1,4 +1,4 @@
-"""Tells the supervisor of the imports that a rank has had to make, so that they get preloaded."""
+"""Reports the imports that a rank had to make itself, so that the warm parent preloads them."""
 
 from __future__ import annotations
 
@@ -59,7 +59,7 @@ class ImportReport:
         return None
 
     def _doubtful(self) -> bool:
-        """Whether it has used something that the script may choose differently in each round."""
+        """Says whether the import used something that the script may change in each round."""
         if self._directory is not None:
             return True
         if not self._given:
@@ -73,5 +73,5 @@ class ImportReport:
 def try_send(channel: Channel, **message: Any) -> None:
     try:  # noqa: SIM105 - contextlib would be loaded for this alone
         channel.send(**message)
-    except OSError:  # the script closed our descriptor; it only loses the lesson
+    except OSError:  # the script closed our descriptor, so this import is not preloaded
         pass

@@ -1,4 +1,4 @@
-"""Ways to see what the import system does, without showing in tracebacks."""
+"""Hooks into the import system, without showing in tracebacks."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _PASSING_ON = ("__call__", "_open", "_open_code", "call")
 
 
 def replace_in_importlib(name: str, function: Callable[..., Any]) -> None:
-    """A finder on `sys.meta_path` would be public, but it is not told when an import ends."""
+    """Replaces a function of importlib, since a finder is not told when an import ends."""
     assert isinstance(function, FunctionType)
     # Under this file name, tracebacks and warnings pass over the frame as over importlib's own.
     file = machinery._gcd_import.__code__.co_filename
@@ -23,7 +23,7 @@ def replace_in_importlib(name: str, function: Callable[..., Any]) -> None:
 
 
 def is_called_by_pinning() -> bool:
-    """Whether our caller was called by the hooks that pin the job's code, and not by an import."""
+    """Says whether our caller was called by the hooks that pin the job's code, not by an import."""
     frame: Any = sys._getframe(2)
     while frame.f_code.co_name in _PASSING_ON and frame.f_back:
         if not str(frame.f_globals.get("__package__")).startswith("_paceline"):

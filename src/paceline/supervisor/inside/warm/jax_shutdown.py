@@ -1,4 +1,4 @@
-"""Keeps a rank that has failed from waiting, on its way out, for peers that are waiting for it."""
+"""Keeps a failed JAX rank from waiting, as it exits, for peers that are waiting for it."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _TIMEOUT_SECONDS = 1.0
 
 
 def limit_wait(error: BaseException) -> None:
-    """JAX's exit handler waits five minutes for every rank to call it, and then aborts them all."""
+    """Limits JAX's exit handler, which waits five minutes for every rank and then aborts."""
     state = namespace(sys.modules.get("jax._src.distributed")).get("global_state")
     if not (code := _exit_code(error)) or state is None or not getattr(state, "client", None):
         return

@@ -1,4 +1,4 @@
-"""Tells the libraries that may be preloaded from all other code, which each rank imports itself.
+"""Separates the libraries that may be preloaded from other code, which each rank imports itself.
 
 No check can find everything that an arbitrary import does. So only the standard library and the
 packages named here are preloaded, with whatever they import themselves.
@@ -46,7 +46,7 @@ def is_standard(path: str) -> bool:
 
 
 def namespace(module: object) -> dict[str, Any]:
-    """A module's globals, without waking one that loads itself when first touched."""
+    """Returns a module's globals, without triggering a module that loads itself lazily."""
     try:
         found: dict[str, Any] = object.__getattribute__(module, "__dict__")
     except AttributeError:
@@ -55,7 +55,7 @@ def namespace(module: object) -> dict[str, Any]:
 
 
 def find(top_level: str) -> ModuleSpec | None:
-    """What importing this name would load now, whatever is loaded already."""
+    """Finds what importing this name would load now, whatever is loaded already."""
     for finder in sys.meta_path:
         spec = finder.find_spec(top_level, None) if hasattr(finder, "find_spec") else None
         if spec:
@@ -64,13 +64,13 @@ def find(top_level: str) -> ModuleSpec | None:
 
 
 def search_order() -> list[object]:
-    """All that decides what an import finds, but for the content of folders."""
+    """Returns all that decides what an import finds, except the content of directories."""
     is_fixed = [e for e in sys.path if is_installed(f"{e}/") or not os.path.isdir(e or ".")]
     return [*sys.meta_path, *(e for e in is_fixed if os.path.exists(e))]
 
 
 class Listing:
-    """The names in the folders of `sys.path`, which tell quickly where `find` is of no use."""
+    """The names in the directories of `sys.path`, which tell quickly where `find` is of no use."""
 
     def __init__(self) -> None:
         self.own: set[str] = set()
@@ -119,7 +119,7 @@ def may_preload(name: str, banned: Collection[str]) -> bool:
 
 
 def origin(module: object) -> str | None:
-    """The file that a module was loaded from."""
+    """Returns the file that a module was loaded from."""
     spec = namespace(module).get("__spec__")
     located = isinstance(spec, ModuleSpec) and spec.has_location and spec.name != "__main__"
     return spec.origin if spec and located else None

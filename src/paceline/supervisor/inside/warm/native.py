@@ -17,7 +17,7 @@ _found: dict[tuple[str, str], bool] = {}
 
 
 def mapped() -> set[str]:
-    """The shared libraries of this process, other than Python's own."""
+    """Lists the shared libraries of this process, other than Python's own."""
     if sys.platform != "linux":
         return set()
     with open("/proc/self/maps", "rb") as maps:

@@ -1,4 +1,4 @@
-"""The warm parent: it imports libraries when told to, and forks standbys or becomes a rank."""
+"""Imports libraries when the supervisor asks, and forks standbys or becomes a rank."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _VERSION = 2
 
 
 class _Rejected(Exception):
-    """An import that must not be kept. It cannot be undone, so this parent is spoiled."""
+    """An import that must not be kept. It cannot be undone, so this parent must exit."""
 
 
 class Parent:
@@ -32,7 +32,7 @@ class Parent:
         self._banned: set[str] = set()
         self._first_bans: set[str] = set()
         self._baseline, self._first_env = variables.snapshot(), variables.snapshot()
-        # Both are from before our time: the doing of a sitecustomize or a .pth file.
+        # A sitecustomize or a .pth file may have done either of these before we started.
         self._may_be_seeded = bool(settings.generators())
         self._holds_code = getattr(sys.modules.get("_paceline_pinned"), "has_run_code", False)
         self._code_link = self._baseline.get("PYTHONPATH", "").partition(":")[0] + "/code/current"
@@ -40,7 +40,7 @@ class Parent:
         self._scanned: list[dict[str, Any]] | None = None
 
     def serve(self) -> tuple[ImportHook, dict[str, Any], list[int]]:
-        """Returns only in a process that is to be a rank."""
+        """Serves the supervisor's requests. It returns only in a process that is to be a rank."""
         while True:
             message, fds = self._channel.receive()
             if "load" in message:
@@ -61,7 +61,7 @@ class Parent:
         return ImportHook(self._channel, self._recorder, self._banned, self._program.start_over)
 
     def _outdated(self, changed: list[str], unwatched: list[str], arguments: list[str]) -> bool:
-        """Whether a new parent would differ, now that these variables have other values."""
+        """Says whether a new parent would differ, now that these variables have other values."""
         stages = self._recorder.stages
         reads = {name for stage in stages for each in stage.segments for name in each.reads}
         files = {file for stage in stages for file in stage.native} if unwatched else set()
@@ -76,7 +76,7 @@ class Parent:
         )
 
     def _new_code_differs(self) -> bool:
-        """`restart` gives the job new code, which may begin otherwise or shadow a library."""
+        """Says whether the code from a `restart` has other first imports, or shadows a library."""
         before, self._code = self._code, os.path.realpath(self._code_link)
         if before == self._code:
             return False
@@ -166,7 +166,7 @@ class Parent:
 
 
 def _on_the_way(dotted: str) -> Iterator[str]:
-    """The modules that `import` loads in turn. Each must be loaded before the next is asked for."""
+    """Yields the modules that `import` loads in turn. Load each before asking for the next."""
     name, *rest = dotted.split(".")
     yield name
     while rest:

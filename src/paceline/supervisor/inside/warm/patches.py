@@ -24,7 +24,7 @@ _HEAP_TYPE = 1 << 9  # other classes cannot be changed
 
 
 def _version_reader() -> Callable[[dict[str, Any]], Any] | None:
-    """Up to Python 3.13, a dict holds a number that grows with each change (PEP 509).
+    """Returns a reader of a dict's version, which exists up to Python 3.13 (PEP 509).
 
     Reading that is many times faster than comparing, and it makes a fork copy no pages.
     """
@@ -74,7 +74,7 @@ class Namespace:
                 yield Patch(self, key, old, new)
 
     def _counts(self, key: str, old: object, new: object) -> bool:
-        """A library changes its own private variables all the time."""
+        """Decides whether a change is a patch. A library often changes its private variables."""
         if not isinstance(key, str) or key == "__getattr__" or f"{self.name}.{key}" in _IGNORED:
             return False
         if self._is_librarys_own(old, new) or self.name.startswith(_IGNORED_MODULES):
@@ -87,7 +87,7 @@ class Namespace:
         return is_module and old is not None and "._" not in f".{self.name}.{key}"
 
     def _is_librarys_own(self, old: object, new: object) -> bool:
-        """As when PyTorch puts its profiler's hook around the `step` of an optimizer's class."""
+        """Recognizes a library's own wrapper, such as PyTorch's around an optimizer's `step`."""
         if type(new) is not FunctionType or not callable(old):
             return False
         maker = package_of(new.__globals__.get("__name__", ""))
@@ -124,7 +124,7 @@ class PatchDetector:
             self._batches.append(_Batch(spaces[start : start + _Batch.SIZE]))
 
     def patches(self) -> list[Patch]:
-        """Since the last call."""
+        """Returns the patches that were made since the last call."""
         return [
             patch
             for batch in self._batches
@@ -152,7 +152,7 @@ class _Batch:
 
 
 def _spaces(name: str, module: object, watched: set[int]) -> Iterator[Namespace]:
-    """A module, and the public classes that it defines."""
+    """Yields the namespaces of a module, and of the public classes that it defines."""
     attributes = namespace(module)
     if id(attributes) in watched or type(attributes) is not dict or not attributes:
         return

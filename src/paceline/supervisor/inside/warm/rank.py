@@ -23,7 +23,7 @@ _INSIDE = os.path.dirname(os.path.dirname(__file__))
 
 class Program:
     def __init__(self, safe_path: bool) -> None:
-        """Sets `sys.argv` and `sys.path` at once: libraries look at them while being imported."""
+        """Sets `sys.argv` and `sys.path` at once, because imports of libraries read them."""
         self._spelled = os.environ.pop(INTERPRETER_VARIABLE)
         self._boot_file, self.mode, self.target, *arguments = sys.argv
         self._set_arguments(arguments)
@@ -59,7 +59,7 @@ class Program:
             import_hook.checking = False
 
     def start_over(self, channel: Channel, module: str, why: str) -> NoReturn:
-        """Gives up the warm start, because `module` is not what a cold start would get."""
+        """Abandons the warm start, because `module` is not what a cold start would get."""
         flush_output()
         alone = not self._has_acted(channel)
         channel.send(stale=module, why=why, alone=alone)
@@ -77,7 +77,7 @@ class Program:
         self._writes = _scripts_writes(channel)
 
     def _has_acted(self, channel: Channel) -> bool:
-        """Whether anyone could tell if the script ran again from its top, in the same round."""
+        """Says whether anyone could notice if the script started again in the same round."""
         return (
             os.getpid() != self._pid
             or forking.holds_socket(channel.fd)
@@ -127,13 +127,13 @@ class Program:
 
 
 def _real_path(script: str) -> str:
-    """As it was when the job was submitted, if the job's code is pinned."""
+    """Resolves the path as it was when the job was submitted, if the job's code is pinned."""
     resolve = getattr(sys.modules.get("_paceline_pinned"), "real_path", os.path.realpath)
     return str(resolve(script))
 
 
 def _scripts_writes(channel: Channel) -> int | None:
-    """How often this process has written to anything but the channel, if the system tells."""
+    """Counts this process's writes to anything but the channel, where the system reports them."""
     try:
         with open("/proc/self/io", "rb") as counts:
             return int(counts.read().partition(b"syscw:")[2].split()[0]) - channel.writes

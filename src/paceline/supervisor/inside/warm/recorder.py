@@ -201,7 +201,7 @@ class Recorder:
         self._reads.take()  # our own
 
     def _claim_inserted_modules(self, stage: Stage) -> None:
-        """Modules that were put into `sys.modules` by hand, as `os.path` is."""
+        """Records modules that were put directly into `sys.modules`, as `os.path` is."""
         for name in sorted(sys.modules.keys() - self._known - set(self._importing)):
             near = "multiprocessing" if name == "__mp_main__" else name.rpartition(".")[0]
             owner = self.owners.get(near) if not self._is_older(near) else None
@@ -215,7 +215,7 @@ class Recorder:
                     del attributes[name]
 
     def _is_older(self, name: str) -> bool:
-        """Whether another import has finished the module, which has since gained a submodule."""
+        """Says whether another import has finished the module, which now has a new submodule."""
         return name != "multiprocessing" and self.owners.get(name) not in self._open
 
     def _complete(self, stage: Stage, mapped: set[str], originals: dict[int, object]) -> None:
@@ -280,7 +280,7 @@ class _Misses:
 
 
 class _Arguments(list[str]):
-    """Tells when more is read than the program's name."""
+    """A `sys.argv` that reports any read of more than the program's name."""
 
     def __init__(self, arguments: list[str], read: Callable[[], None]) -> None:
         super().__init__(arguments)

@@ -39,7 +39,7 @@ class Scan:
         return self
 
     def _module(self, name: str) -> None:
-        """Only read, even in a library: importing one that has no main guard would run it."""
+        """Reads a module without importing it, which would run a module that has no main guard."""
         if list(_specs(name + ".__main__"))[name.count(".") + 1 :]:
             name += ".__main__"
         if package := name.rpartition(".")[0]:
@@ -122,7 +122,7 @@ def _last_name(node: ast.AST) -> str:
 
 
 def _specs(name: str) -> Iterator[tuple[str, ModuleSpec]]:
-    """Each package on the way to a module, and the module, as far as they exist."""
+    """Yields each package on the way to a module, and the module, as far as they exist."""
     parts, search = name.split("."), None
     for depth, part in enumerate(parts, 1):
         spec = PathFinder.find_spec(part, search) if search else libraries.find(part)

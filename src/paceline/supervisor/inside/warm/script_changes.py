@@ -1,4 +1,4 @@
-"""Keeps apart what a rank's script has changed in its process and what the frameworks have."""
+"""Separates what a rank's script has changed in its process from what frameworks have changed."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class ScriptChanges:
         self._values, self._search_order = settings.values(), libraries.search_order()
 
     def note_script(self) -> None:
-        """The script has run since the last note."""
+        """Records the changes that the script has made since the last note."""
         for patch in self._watch.patches():
             if not patch.is_undone():
                 self._patches.setdefault(patch.name, patch)
@@ -37,17 +37,17 @@ class ScriptChanges:
         self.search_order |= libraries.search_order() != self._search_order
 
     def note_library(self, writes: variables.Changes, path: list[str]) -> None:
-        """A framework has been imported since the last note, when `sys.path` was `path`."""
+        """Records the import of a framework, before which `sys.path` was `path`."""
         variables.apply(writes, self._env)
         self._path += [entry for entry in sys.path if entry not in path]
         self._values, self._search_order = settings.values(), libraries.search_order()
 
     def note_import(self) -> None:
-        """A real import of a framework has run since the last note."""
+        """Records the patches of a framework's import that was not preloaded."""
         self.by_imports += self._watch.patches()
 
     def note_modules(self, modules: dict[str, Any]) -> None:
-        """A framework has been imported for real, and not only revealed."""
+        """Starts watching the modules of a framework that was not preloaded."""
         self.note_import()
         self._watch.add(modules)
         self._conditions = {**settings.conditions(), **self._conditions}
@@ -63,7 +63,7 @@ class ScriptChanges:
         return [entry for entry in sys.path if entry not in self._path]
 
     def why_not_preloadable(self, conditions: dict[str, Any]) -> str | None:
-        """What an import would see now, and the warm parent cannot show it."""
+        """Describes a change that an import would see now, and that the parent cannot repeat."""
         self._patches = {name: each for name, each in self._patches.items() if not each.is_undone()}
         for name in self._patches:
             return f"the script has replaced {name} before the import"

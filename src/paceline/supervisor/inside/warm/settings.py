@@ -1,4 +1,4 @@
-"""State of the whole process that scripts and imports both use."""
+"""Reads and restores the process-wide state that scripts and imports both use."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _JAX_OPTIONS = ("jax_enable_x64", "jax_default_prng_impl", "jax_default_matmul_p
 
 
 def generators() -> dict[str, Any]:
-    """An import that seeds one of these, or draws from it, changes all that follows."""
+    """Returns the random generators' states. An import that changes a state changes all results."""
     state: dict[str, Any] = {}
     if "getstate" in (random := _whole("random")):
         state[_RANDOM] = random["getstate"]()
@@ -36,7 +36,7 @@ def generators() -> dict[str, Any]:
 
 
 def draw(generator: str, words: int) -> None:
-    """A word has 32 bits."""
+    """Draws a number of 32-bit words from a generator."""
     if generator == _RANDOM:
         sys.modules["random"].getrandbits(32 * words)
     else:
@@ -44,7 +44,7 @@ def draw(generator: str, words: int) -> None:
 
 
 def words_drawn(generator: str, before: Any) -> int:
-    """How many words lead from the state `before` to the present one, or 0 if it is too many."""
+    """Counts the words drawn since the state `before`. Returns 0 if there are too many."""
     if generator not in (_RANDOM, _NUMPY):
         return 0
     after = generators()[generator]
@@ -60,7 +60,7 @@ def words_drawn(generator: str, before: Any) -> int:
 
 
 def conditions() -> dict[str, Any]:
-    """What any import may depend on, with no way for us to see whether it does."""
+    """Returns the state that any import may depend on, where we cannot see whether it does."""
     state: dict[str, Any] = {
         DIRECTORY: directory(),
         "the locale": _locale.setlocale(_locale.LC_ALL),
@@ -92,7 +92,7 @@ def conditions() -> dict[str, Any]:
 
 
 def values() -> dict[str, Any]:
-    """What an import may set, and what `assign` can take back and set again."""
+    """Returns the state that an import may set, and that `assign` can undo and set again."""
     state: dict[str, Any] = {name: _signal.getsignal(number) for name, number in _SIGNALS.items()}
     state[_RECURSION_LIMIT] = sys.getrecursionlimit()
     if "root" in (logging := _whole("logging")):
@@ -115,7 +115,7 @@ def assign(name: str, value: Any) -> None:
 
 
 def lists() -> dict[str, list[Any]]:
-    """The lists themselves, to which an import may add."""
+    """Returns the lists themselves, to which an import may add."""
     found: dict[str, list[Any]] = {"path": sys.path, "meta_path": sys.meta_path}
     if "filters" in (warnings := _whole("warnings")):
         found["filters"] = warnings["filters"]
@@ -156,6 +156,6 @@ def directory() -> str:
 
 
 def _whole(name: str) -> dict[str, Any]:
-    """Empty in the middle of the module's import, when PyTorch crashes if asked for a tensor."""
+    """Returns a module's globals, or nothing during its import, when asking would crash PyTorch."""
     module = sys.modules.get(name)
     return {} if module is None or is_loading(module) else namespace(module)

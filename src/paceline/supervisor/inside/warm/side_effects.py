@@ -38,14 +38,14 @@ class SideEffects:
         update_pathlib()
 
     def watch_sockets(self) -> None:
-        """Call after an import. We do not load the module, as a cold start would not have it."""
+        """Watches sockets after an import. It does not load `socket`, as a cold start would not."""
         if not self._socket and (module := sys.modules.get("socket")):
             self._socket = module
             for name in ("connect", "connect_ex", "sendto"):
                 setattr(module.socket, name, self._method(getattr(module.socket, name)))
 
     def saw_change_outside(self) -> bool:
-        """Of a file or another process, since the last call. Writes are not seen."""
+        """Says whether a file or process was changed since the last call. Writes are not seen."""
         seen, self._has_changed = self._has_changed, False
         return seen or sys.modules.get("socket", self._socket) is not self._socket
 
@@ -61,7 +61,7 @@ class SideEffects:
         self._has_changed = self._has_changed or not is_called_by_pinning()
 
     def _audited(self, event: str, *_: object) -> None:
-        """The standard library's Python code calls `sys.audit` for these."""
+        """Takes the events for which the standard library's Python code calls `sys.audit`."""
         if event == "subprocess.Popen":
             self._has_changed = True
         elif event == "tempfile.mkdtemp":

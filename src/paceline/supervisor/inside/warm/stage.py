@@ -1,4 +1,4 @@
-"""The record of an import made ahead of time: what it depended on, and what it changed."""
+"""Records a preloaded import: what it depended on, and what it changed."""
 
 from __future__ import annotations
 
@@ -40,14 +40,14 @@ class Stage:
         return self.lists_variables and variable.startswith(prefix)
 
     def may_read(self, variable: str) -> bool:
-        """Other than by name, from Python."""
+        """Says whether the import may read a variable by listing all of them, or in native code."""
         is_framework = libraries.package_of(self.name) in libraries.FRAMEWORKS
         return self.may_list(variable) or native.may_read(
             self.native, variable, is_framework=is_framework
         )
 
     def may_use(self, patch: Patch) -> bool:
-        """Whether it has imported the module that `patch` changes, or needs not import it."""
+        """Says whether it has imported the module that `patch` changes, or need not import it."""
         module = patch.space.module
         if patch.key.startswith("_") or libraries.is_standard_module(self.name):
             return False
@@ -59,7 +59,7 @@ class Stage:
         conditions: dict[str, Any],
         listing: libraries.Listing | None,
     ) -> str | None:
-        """Why importing this now might not give what we have loaded."""
+        """Says why importing this now might not give what we have loaded, or returns None."""
         for name in variables.difference(self.given, given):
             if self.may_read(name):
                 return f"{name} has changed since it was imported"
@@ -73,7 +73,7 @@ class Stage:
         return self.other_code(listing)
 
     def other_code(self, listing: libraries.Listing | None = None) -> str | None:
-        """Code that an import would now find in place of ours, as after `sys.path.insert`."""
+        """Describes code that an import would now find in place of ours, as after a path change."""
         for name, module in self.modules.items():
             if sys.modules.get(name, module) is not module:
                 return f"the script has put another {name} into sys.modules"
@@ -119,7 +119,7 @@ class Segment:
         return None
 
     def undo(self) -> None:
-        """All but `writes`: a rank's environment is set anew when it starts."""
+        """Undoes everything but `writes`, since a rank's environment is set anew when it starts."""
         for name, (before, _) in self.values.items():
             settings.assign(name, before)
         for edit in self.edits:

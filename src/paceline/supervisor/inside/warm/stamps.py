@@ -22,7 +22,7 @@ def stamp(path: str) -> Stamp:
 
 
 def content(path: str) -> object:
-    """For a file of settings, which a script may write again, unchanged, in every round."""
+    """Returns a small file's content, as a script may rewrite its settings in every round."""
     found = stamp(path)
     if found is None or found[1] > _SMALL_BYTES or not os.path.isfile(path):
         return found
@@ -42,7 +42,7 @@ def _listing(directory: str) -> set[str]:
 
 class Stamps:
     def __init__(self, directories: Iterable[str]) -> None:
-        """The listing of `folders` changes when a package is installed, upgraded or removed."""
+        """Lists `directories`, which change when a package is installed, upgraded or removed."""
         self._listings = {directory: _listing(directory) for directory in directories}
         self._files: dict[str, Stamp] = {}
         self.contents: dict[str, object] = {}  # of files that are not code

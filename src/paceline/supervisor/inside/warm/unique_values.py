@@ -1,4 +1,4 @@
-"""What imports make that is new in each process: seeds, ids and temporary folders.
+"""Tracks values that imports make and that must differ in each process, such as seeds and ids.
 
 Forks would all have the same. So each is either made again in the fork, or its import is refused.
 """
@@ -34,7 +34,7 @@ class UniqueValues:
         self._replaced: dict[tuple[str, str], tuple[object, object, object]] = {}
 
     def watch(self) -> None:
-        """Call again whenever one of the modules concerned may have been loaded."""
+        """Wraps the sources of such values. Call it again whenever their modules may be new."""
         for module, name in _SOURCES:
             self._wrap(sys.modules.get(module), name, lambda *_, **__: self.note("a random value"))
         self._wrap(os, "getpid", lambda: self._pid_askers.add(self._importing()))
@@ -63,7 +63,7 @@ class UniqueValues:
             self.problem = self.problem or f"{module} makes {what}, which all rounds would share"
 
     def renew(self) -> None:
-        """Call in a fork, while the modules are not hidden. `random` reseeds itself."""
+        """Makes the values again in a fork, before modules are hidden. `random` reseeds itself."""
         for generator in self._generators:
             generator.seed()
         for known, name in self._pids:

@@ -1,4 +1,4 @@
-"""Watching and changing the environment of this process."""
+"""Watches and changes the environment of this process."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ class Reads:
         self.bulk = False
 
     def take(self) -> tuple[set[str], bool]:
-        """What has been read since the last call."""
+        """Returns what has been read since the last call."""
         taken = self.names, self.bulk
         self.names, self.bulk = set(), False
         return taken
