@@ -14,7 +14,7 @@ from paceline.protocol import messages
 from paceline.protocol.messages import Hello, Order, encode
 
 _TRACEBACK = 'Traceback (most recent call last):\n  File "t.py", line 1, in f\nOSError: lost {}\n'
-_HANDSHAKE_SECONDS = 2.0  # as in `supervisor.pod`
+_HANDSHAKE_SECONDS = 2.0  # as in `supervisor.platform.tls`
 _IDLE = vars(messages.Report())
 _STOPPED = vars(messages.Exit(None, 143, 0, "SIGTERM", asked=True))
 

@@ -75,7 +75,7 @@ def test_the_job_is_not_running_while_the_shell_is_on_its_way_to_torchrun(user):
     user.apply(
         manifest(command=["sh", "-c", f"until [ -e go ]; do sleep 0.02; done; torchrun {SCRIPT}"])
     )
-    assert user.says("on its way to torchrun")["phase"] == "Starting"
+    assert user.says("has not called torchrun yet")["phase"] == "Starting"
     user.write("go", "")
     user.reaches("Running")
 

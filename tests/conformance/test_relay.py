@@ -202,7 +202,7 @@ def test_locally_the_supervisor_takes_the_place_of_sshd(user):
     sshd = ["sh", "-c", "touch set-up && /usr/sbin/sshd -De -f /no/such/file"]
     ran = user.run(launched(["ssh", "job-worker-0", "echo I am $PACELINE_ROLE"], command=sshd))
     assert "I am worker" in ran.stdout
-    assert "the supervisor takes its place" in ran.stderr
+    assert "the supervisor replaces sshd" in ran.stderr
     assert not (user.folder / "set-up").exists()
 
 

@@ -93,7 +93,7 @@ def test_a_slow_shell_does_not_see_what_the_ranks_of_its_own_round_have_written(
     slow = "[ $GROUP_RANK = 0 ] || until [ -e go ]; do sleep 0.02; done"
     line = f"""{slow}; {DECIDES}; torchrun {SCRIPT} 'open("ckpt", "w")' $INIT"""
     user.apply(manifest(command=["sh", "-c", line], replicas=2))
-    user.says("another replica's command is on its way")
+    user.says("another replica's command has not called its launcher")
     user.write("go", "")
     assert decisions(user, 1, 2) == ["scratch"] * 2
 

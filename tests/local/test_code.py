@@ -70,7 +70,7 @@ MODULES = [
     "app/helper", "app/late", "app/of_child", "app/package/part", "app/package/plugin",
     "app/spaced/inner", "tools/tool", "lib/on_path", "lib/sitecustomize", "settings",
 ]  # fmt: skip
-KEPT = "the job runs the code that it was submitted with. `paceline restart` takes the new code"
+KEPT = "the job runs the code that it was submitted with. Run `paceline restart`"
 
 
 def write_project(user, value):

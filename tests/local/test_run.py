@@ -58,7 +58,7 @@ def test_torchruns_flags(user):
     ]
     done = user("run", *flags, "package", *awkward)
     assert f"[rank 3] 4 {[*awkward[:-1], '1']}" in done.stdout
-    assert "--master-port has no meaning here" in done.stderr
+    assert "--master-port has no effect here" in done.stderr
     assert "standalone" not in done.stderr
     role = user.job()["spec"]["roles"]["worker"]
     assert [role[size] for size in ("minReplicas", "replicas", "maxReplicas")] == [2, 2, 4]

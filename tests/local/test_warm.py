@@ -188,8 +188,8 @@ def test_no_library_keeps_a_value_that_changes_with_every_round(user, install, l
     user.apply(manifest(command=script(user, imports)))
     assert rounds(user, 4) == [(value, False) for value in "1234"]
     said = user("logs", "job").stdout
-    assert "starting over" not in said
-    assert said.count("timm is imported afresh in every round") == ("'X'" not in imports)
+    assert "starting again without" not in said
+    assert said.count("timm is imported again in every round") == ("'X'" not in imports)
 
 
 def test_a_variable_that_native_code_reads_at_load_is_not_kept_either(user, install):
@@ -201,7 +201,7 @@ def test_a_variable_that_native_code_reads_at_load_is_not_kept_either(user, inst
     user.apply(manifest(command=script(user, imports, value)))
     cores = len(os.sched_getaffinity(0))
     assert rounds(user, 3) == [(1, False), (min(2, cores), False), (min(2, cores), False)]
-    assert "starting over" not in user("logs", "job").stdout
+    assert "starting again without" not in user("logs", "job").stdout
 
 
 def test_a_rank_that_is_already_connected_starts_over_with_its_group_at_no_cost(user, install):
@@ -309,7 +309,10 @@ def test_where_nothing_works_ranks_start_cold_and_say_why_once(user, install):
     install("timm", "VALUE = 1\nif 'boot.py' in open('/proc/self/cmdline').read(): os._exit(9)")
     user.apply(manifest(command=script(user, "import timm as lib")))
     assert rounds(user, 2) == [(1, False), (1, False)]
-    assert user("logs", "job").stdout.count("ranks start cold: the warm parent keeps dying") == 1
+    assert (
+        user("logs", "job").stdout.count("ranks start cold: the warm parent has crashed repeatedly")
+        == 1
+    )
 
 
 def test_a_killed_warm_parent_is_replaced_and_disturbs_no_rank(user, install):
@@ -353,7 +356,7 @@ def test_an_import_that_draws_after_the_scripts_seed_draws_in_every_round(
     user.apply(manifest(command=script(user, imports, f"{module}.{draw}")))
     first, *later = rounds(user, 3)
     assert later == [first, first]
-    assert user("logs", "job").stdout.count("timm is imported afresh in every round") == 1
+    assert user("logs", "job").stdout.count("timm is imported again in every round") == 1
 
 
 @pytest.mark.parametrize(
@@ -372,7 +375,7 @@ def test_shared_state_is_watched_when_python_itself_has_loaded_it(
     user.apply(manifest(command=script(user, imports, f"{module}.{value}")))
     first, *later = rounds(user, 3)
     assert later == [first, first]
-    assert user("logs", "job").stdout.count("timm is imported afresh in every round") == 1
+    assert user("logs", "job").stdout.count("timm is imported again in every round") == 1
 
 
 def test_a_seed_that_python_sets_at_its_start_holds(user, install):

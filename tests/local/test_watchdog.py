@@ -107,7 +107,7 @@ def test_silent_ranks_are_still_only_if_they_do_nothing_or_stay_on_a_line(
 
 def capture(text="", last_output=100.0, traceback_time=0.0):
     return SimpleNamespace(
-        tail=text.encode(), last_output=last_output, traceback_time=unhandled_error_time
+        tail=text.encode(), last_output=last_output, traceback_time=traceback_time
     )
 
 

@@ -102,7 +102,9 @@ class Example:
 
     def setbacks(self):
         """Every step down from a warm fork is announced."""
-        return re.findall(r".*(?:start cold|standby|afresh|starting over).*", self.output())
+        return re.findall(
+            r".*(?:start cold|standby|again in every round|starting again).*", self.output()
+        )
 
     def _until(self, condition):
         def state():

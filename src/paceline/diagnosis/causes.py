@@ -107,8 +107,10 @@ ERROR_PATTERNS = (
 
 # Searched for in the message of a job that cannot start.
 START_PATTERNS = (
+    # A supervisor of the last release says `folder`.
     CausePattern(
-        MISSING_COMMAND, r"the command .* (?:was not found|is not executable)|working folder"
+        MISSING_COMMAND,
+        r"the command .* (?:was not found|is not executable)|working (?:dir|folder)",
     ),
     CausePattern(
         "MissingImage",

@@ -84,7 +84,7 @@ class ControllerClient:
             ):
                 connector.on_message()
                 self._receive(json.loads(line))
-            raise ConnectionError("it hung up")
+            raise ConnectionError("the connection was closed")
         finally:
             self._writer.transport.abort()
             self._writer = None

@@ -284,11 +284,11 @@ class Supervisor:
 
     def _on_lease_change(self) -> None:
         if not self._fencing.is_paused:
-            self._platform.note("the operator has not replaced this replica, so its ranks go on")
+            self._platform.note("the operator has not replaced this replica, so its ranks continue")
             return
         self._platform.note(
             "pausing the ranks, because this replica seems to be cut off and may be replaced; "
-            "only the operator can let them go on"
+            "only the operator can resume them"
         )
         if self._terminating.done():
             self._terminate()

@@ -21,7 +21,7 @@ _OTHER_NODE = (
 
 def main() -> int:
     if sys.argv[-1] in ("-h", "--help") and sys.argv[-2].endswith(("torchrun", ".run")):
-        print("This is Paceline's stand-in for torchrun. `paceline run --help` lists its flags.")
+        print("Paceline replaces torchrun here. `paceline run --help` lists its flags.")
         return 0
     call = {
         "name": "torchrun",

@@ -17,9 +17,9 @@ import importlib, importlib.machinery, pkgutil, sys
 importlib.machinery.SourceFileLoader.source_to_code = lambda *_: sys.exit("compiled afresh")
 sys.path.append(sys.argv[1] + "/src")
 import paceline.supervisor as package
-for module in pkgutil.iter_modules(package.__path__):
-    if module.name != "__main__":
-        importlib.import_module(f"{package.__name__}.{module.name}")
+for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
+    if "__main__" not in module.name and ".inside." not in module.name:
+        importlib.import_module(module.name)
 import ctypes, datetime, hashlib, random, ssl
 assert "bücher".encode("idna") == b"xn--bcher-kva"
 ctypes.CDLL("libgcc_s.so.1")

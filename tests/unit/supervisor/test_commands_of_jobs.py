@@ -137,5 +137,5 @@ def test_a_launcher_chooses_among_the_replicas_own_gpus(granted, chosen, visible
 
 
 def test_a_launcher_cannot_choose_more_gpus_than_the_replica_has():
-    with pytest.raises(ValueError, match="GPUs 0,1,2 are asked for, but this replica has 2"):
+    with pytest.raises(ValueError, match="asks for the GPUs 0,1,2, but this replica has 2"):
         map_devices("4,5", "0,1,2")

@@ -23,7 +23,7 @@ def test_a_replicas_earlier_lives_share_the_room_of_one(tmp_path, monkeypatch):
     assert [text for text in texts if "gone" not in text][-4:] == ["12-0", "12-1", "12-2", "12-3"]
     assert "11-0" in texts
     assert "9-3" not in texts
-    assert any("earliest lives is gone" in text for text in texts)
+    assert any("oldest output of this replica was deleted" in text for text in texts)
     assert len(list(tmp_path.glob("worker-1.*"))) <= 2 * logfile.FILES_KEPT
     assert read(tmp_path, "worker-10") == ["another replica's"]
 

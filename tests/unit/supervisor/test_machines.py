@@ -22,13 +22,13 @@ def check(line, replicas=1, *, foreign=False):
     [
         ("--node-rank 1", 1, "it is node 1"),
         ("--nnodes 2 --node_rank=0 --master_addr localhost", 1, "it is node 0 of 2"),
-        ("--nnodes 2 --master-addr 10.0.0.1", 1, "2 nodes meet at 10.0.0.1"),
-        ("--nnodes 1:4 --rdzv-endpoint head:29400", 1, "4 nodes meet at head:29400"),
-        ("--nnodes 2 --rdzv-endpoint [fd00::1]:29400", 1, "2 nodes meet at"),
+        ("--nnodes 2 --master-addr 10.0.0.1", 1, "2 nodes connect to 10.0.0.1"),
+        ("--nnodes 1:4 --rdzv-endpoint head:29400", 1, "4 nodes connect to head:29400"),
+        ("--nnodes 2 --rdzv-endpoint [fd00::1]:29400", 1, "2 nodes connect to"),
         ("PET_NNODES=2 PET_NODE_RANK=0", 1, "it is node 0 of 2"),
-        ("PET_RDZV_ENDPOINT=head --nnodes 2", 1, "2 nodes meet at head"),
+        ("PET_RDZV_ENDPOINT=head --nnodes 2", 1, "2 nodes connect to head"),
         ("--nnodes 2 --node-rank 1", 2, "it is node 1"),
-        ("--nnodes 4 --master-addr head", 2, "4 nodes meet at head"),
+        ("--nnodes 4 --master-addr head", 2, "4 nodes connect to head"),
     ],
 )
 def test_a_call_for_several_machines_is_refused(line, replicas, sign):

@@ -59,14 +59,14 @@ def check_nodes(
     elif count > replicas and nodes.rank is not None:
         sign = f"it is node {nodes.rank} of {count}"
     elif count > replicas and _is_for_other_machines(nodes.address):
-        sign = f"{count} nodes meet at {nodes.address}"
+        sign = f"{count} nodes connect to {nodes.address}"
     else:
         return
     raise TorchrunError(
-        f"this call spans several machines: its flags, variables or config file say that {sign}. "
-        f"{_HARM}. To train on this machine alone, remove the node rank and the address, and run "
-        "the command once. To use several machines, submit the job once to Kubernetes, with "
-        "--context"
+        "this call spans several machines: its flags, environment variables or config file say "
+        f"that {sign}. {_HARM}. To train on this machine alone, remove the node rank and the "
+        "address, and run the command once. To use several machines, submit the job once to "
+        "Kubernetes, with --context"
     )
 
 

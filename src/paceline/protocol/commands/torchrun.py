@@ -71,7 +71,7 @@ class Torchrun:
 
     def notes(self) -> list[str]:
         return [
-            f"--{flag} has no meaning here: {_MEANINGLESS[flag]}"
+            f"--{flag} has no effect here: {_MEANINGLESS[flag]}"
             for flag in self.flags
             if flag in _MEANINGLESS
         ]
@@ -126,7 +126,7 @@ def build(given: Mapping[str, str], target: Sequence[str], env: Mapping[str, str
     if not target:
         raise TorchrunError("no script is named; put it after the flags")
     if "module" in flags and "no-python" in flags:
-        raise TorchrunError("--module and --no-python exclude each other; drop one")
+        raise TorchrunError("--module and --no-python cannot be used together; remove one of them")
     return Torchrun(flags, tuple(target))
 
 

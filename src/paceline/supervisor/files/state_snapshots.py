@@ -64,7 +64,7 @@ class SnapshotWriter:
                         await self._children.spawn(command, {}, "/", streams).ended
                     said = output.read().decode(errors="replace")
             except OSError as error:
-                said = f"cannot write the last snapshot out: {error}"
+                said = f"cannot save the last snapshot as a checkpoint: {error}"
             for line in filter(None, said.splitlines()):
                 self._say(line)
 

@@ -63,7 +63,7 @@ def read_stacks(pid: int) -> list[list[Location]]:
                 if reader.interpreter:
                     return reader.stacks()
     except PermissionError:
-        raise UnreadableError("the system does not let its supervisor read its memory") from None
+        raise UnreadableError("the supervisor has no permission to read its memory") from None
     except (OSError, ValueError, OverflowError, struct.error):
         raise UnreadableError("its memory could not be read") from None
     raise UnreadableError("no running CPython was found in it")

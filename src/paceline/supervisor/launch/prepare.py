@@ -23,7 +23,7 @@ from .translation import Translator
 
 _RECHECK_SECONDS = 0.25
 _IMPORTING = "it is importing the script's libraries"
-_REPLACED = "its command starts sshd, so it is not run here: the supervisor takes its place"
+_REPLACED = "its command starts sshd, so it is not run here: the supervisor replaces sshd"
 
 
 async def prepare_ranks(context: Context) -> Ranks | Shell | Exit:

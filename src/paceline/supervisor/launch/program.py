@@ -54,7 +54,7 @@ class Program:
     def start_error(self) -> str:
         """Says why the program cannot be started, or returns an empty string."""
         if not os.path.isdir(self.cwd):
-            return f"the working folder {self.cwd} does not exist"
+            return f"the working directory {self.cwd} does not exist"
         name = self.command[0]
         if _which(name, self.env, self.cwd):
             return ""

@@ -38,7 +38,7 @@ _RECHECK_SECONDS = 1.0
 # What the other shells are awaited for, and for how long. The last two limits are torchrun's.
 _WAITS: dict[ShellStage, tuple[str, float | None]] = {
     "ended": ("the shells of the last round are running their traps", None),
-    "called": ("another replica's command is on its way to its launcher", 600),
+    "called": ("another replica's command has not called its launcher yet", 600),
     "trained": ("another replica's ranks have not finished", 300),
 }
 State = Literal["stopped", "finished", "between"]
@@ -116,7 +116,7 @@ class Shell:
         context.rendezvous.release()
         if self._calls_torchrun:
             launcher = launcher_called(context.setup["main"]["command"])
-            context.report(waiting_for=f"its command is on its way to {launcher}")
+            context.report(waiting_for=f"its command has not called {launcher} yet")
         elif context.setup["warm"] and order["round"] > 1:
             context.output.note_once(f"ranks start cold: {why_cold(None, self._program.cwd)}")
         self._restarts, self._unreported = 0, []
@@ -202,7 +202,7 @@ class Shell:
         first = self._unreported[0]
         self._context.output.note_once(
             f"rank {first.rank} failed with code {first.code} in round {self._context.output.round}"
-            "; the job has no retry for that, so the call returns this code to the shell"
+            "; the job will not retry this failure, so the call returns this code to the shell"
         )
         self._update(failed_calls=self._report.failed_calls + 1)
         run.answer(first.code)
@@ -255,7 +255,7 @@ class Shell:
                     context.report(waiting_for=why)
                     await context.next_order()
         except TimeoutError:
-            context.output.note_once(f"going on after {limit} s, although {why}")
+            context.output.note_once(f"continuing after {limit} s, although {why}")
         context.report(waiting_for="")
 
     def _on_call(self, call: Call) -> None:

@@ -111,8 +111,8 @@ def _program(context: Context, program: Program, answer: dict[str, Any]) -> Prog
     assert launch
     if why := answer.get("declined"):
         context.output.note_once(
-            f"Paceline cannot take over from {launch.launcher}: {why}. It runs as it is, once in "
-            "each replica, and resizing is off: keep the role's size fixed"
+            f"Paceline cannot take over from {launch.launcher}: {why}. It runs unchanged, once "
+            "in each replica, and resizing is off: keep the role's size fixed"
         )
         return Program(program.command, program.env, program.cwd, 1)
     for note in answer["notes"]:
@@ -151,8 +151,8 @@ def map_devices(granted: str, chosen: str | None) -> str:
     if set(wanted) <= set(own):
         return ",".join(wanted)
     raise ValueError(
-        f"the GPUs {chosen} are asked for, but this replica has {len(own)} "
-        f"({_VISIBLE}={granted}); ask for fewer, or give the role more"
+        f"the command asks for the GPUs {chosen}, but this replica has {len(own)} "
+        f"({_VISIBLE}={granted}); ask for fewer GPUs, or give the role more GPUs"
     )
 
 

@@ -32,7 +32,7 @@ class LogFile:
         if self._has_trimmed:
             self._has_trimmed = False
             self.note(
-                round_, "output of this replica's earliest lives is gone, to keep its log small"
+                round_, "the oldest output of this replica was deleted, to keep its log small"
             )
         head = f"{time.time():.4f} {round_} {source} {stream} ".encode()
         lines, newline, rest = data.rpartition(b"\n")

@@ -31,7 +31,9 @@ class Mirror:
         if not self.prefix:
             return
         if self._given - self._taken > _BACKLOG_BYTES:
-            self._warn("logFolder is too slow for this much output, so some is left out there")
+            self._warn(
+                "logFolder is too slow for this much output, so some output is not copied there"
+            )
             return
         name = source[1:] if source.startswith("@") else f"rank-{source}"
         self._given += len(data) + _ENTRY_BYTES
@@ -57,7 +59,9 @@ class Mirror:
             except OSError as error:
                 broken = {directory: time.monotonic() + _RETRY_SECONDS}
                 _close(files)
-                text = f"cannot write to logFolder {directory}: {error.strerror}; training goes on"
+                text = (
+                    f"cannot write to logFolder {directory}: {error.strerror}; training continues"
+                )
                 self._loop.call_soon_threadsafe(self._warn, text)
             self._taken += len(data) + _ENTRY_BYTES
             # NFS shows other machines what has been written only once the file is closed.

@@ -98,7 +98,7 @@ class CodePinning:
         for path in scripts.changed if scripts else ():
             self._context.output.note_once(
                 f"{path} has changed on disk; the job runs the script that it was submitted with. "
-                "`paceline restart` takes the new script"
+                "Run `paceline restart` to use the new script"
             )
         if why := _why_unpinned([list(command)] if python else statements(text)):
             self._refuse_if_changed(command[0], text, why)
@@ -124,8 +124,8 @@ class CodePinning:
             if not journal.has_written(path) and not journal.explains(path, is_new=False):
                 problem = (
                     f"{path} has changed since the job was submitted, and Paceline cannot give "
-                    f"the earlier code to {why}. Undo the change, or take it with "
-                    "`paceline restart`"
+                    f"the earlier code to {why}. Undo the change, or run `paceline restart` to "
+                    "use the new code"
                 )
                 raise OSError(0, problem, program)
 

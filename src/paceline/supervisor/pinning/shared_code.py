@@ -74,7 +74,7 @@ class SharedCode:
             if changed := await asyncio.to_thread(changed_files, answer.get("used", {})):
                 self._context.report(
                     waiting_for=f"{changed[0]} has changed since the job began, and no replica "
-                    "has the earlier code any more; `paceline restart` takes the new code"
+                    "has the earlier code any more; run `paceline restart` to use the new code"
                 )
                 return False
             offer = await asyncio.to_thread(self._take, token)

@@ -52,8 +52,8 @@ class ShellScripts:
             if not own or path != own[0]:
                 return (
                     f"{path} has changed since the job was submitted, and Paceline cannot give "
-                    "the earlier script to the shell. Undo the change, or take it with "
-                    "`paceline restart`"
+                    "the earlier script to the shell. Undo the change, or run "
+                    "`paceline restart` to use the new script"
                 )
         return ""
 

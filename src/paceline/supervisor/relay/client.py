@@ -109,7 +109,7 @@ def _look_up(table_file: str, name: str) -> HostTable:
         if name not in table["hosts"] or table["hosts"][name]["key"]:
             return table
         if time.monotonic() > deadline:
-            raise Failure(f"{name} is not taking commands; `paceline get` may say why")
+            raise Failure(f"{name} is not accepting commands; `paceline get` may say why")
         time.sleep(0.05)
 
 

@@ -213,7 +213,9 @@ class WarmSlot:
                 if self._crashes >= _MAX_CRASHES:
                     output = b"".join(data for _, data in self.early_output).strip()
                     last = output.rpartition(b"\n")[2].decode(errors="replace")
-                    self._go_cold("the warm parent keeps dying" + (f" ({last})" if last else ""))
+                    self._go_cold(
+                        "the warm parent has crashed repeatedly" + (f" ({last})" if last else "")
+                    )
         return None
 
     def _spawn(self) -> _Parent:
@@ -265,7 +267,7 @@ class WarmSlot:
             self._on_plan_change()
             self._rejections += 1
             if self._rejections > _MAX_REJECTIONS:
-                self._go_cold("too many of the script's imports cannot be made ahead of time")
+                self._go_cold("too many of the script's imports cannot be preloaded")
         elif answer["pid"] != parent.child.pid:
             self._go_cold(f"{self._python.interpreter[0]} runs Python as a child process")
         else:
@@ -292,7 +294,7 @@ class WarmSlot:
         """Logs each reason once, because a reason may hold for hundreds of modules."""
         if why and why not in self._reasons:
             self._reasons.add(why)
-            self._output.note_once(f"{module} is imported afresh in every round: {why}")
+            self._output.note_once(f"{module} is imported again in every round: {why}")
 
     async def _listen(self, channel: ChildChannel, on_stale: Callable[[], None]) -> None:
         with contextlib.suppress(ConnectionError), contextlib.closing(channel):
@@ -306,7 +308,7 @@ class WarmSlot:
         if "stale" in message:
             module, why = message["stale"], message["why"]
             what = f"{module} preloaded" if module else "preloaded libraries"
-            self._output.note_once(f"starting over without {what}: {why}")
+            self._output.note_once(f"starting again without {what}: {why}")
             self._discard()
             if module and self._plan.discard(module):
                 self._note_not_preloaded(module, why)

@@ -80,7 +80,7 @@ class _Takeover:
         request.max_restarts = int(args.max_restarts) or None  # 0 is also its default
         if args.main_process_ip or args.main_process_port:
             request.notes.append(
-                "main_process_ip and main_process_port have no meaning here: "
+                "main_process_ip and main_process_port have no effect here: "
                 "Paceline runs the rendezvous itself"
             )
         if getattr(args, "log_dir", None) or getattr(args, "tee", "0") != "0":

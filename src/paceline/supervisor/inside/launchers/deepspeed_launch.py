@@ -18,9 +18,9 @@ _PLACED = {"CROSS_RANK": "{group_rank}", "CROSS_SIZE": "{group_size}"}
 _LAUNCHER = "deepspeed.launcher.launch"
 _MEANINGLESS = {
     "enable_each_rank_log": ("None", LOGS),
-    "save_pid": (False, "has no meaning here: no launcher stays running"),
-    "venv_script": (None, "has no meaning here: the ranks get the command's own environment"),
-    "elastic_training": (False, "has no meaning here: the role's sizes apply"),
+    "save_pid": (False, "has no effect here: no launcher stays running"),
+    "venv_script": (None, "has no effect here: the ranks get the command's own environment"),
+    "elastic_training": (False, "has no effect here: the role's sizes apply"),
 }
 
 
@@ -51,7 +51,7 @@ class _Takeover:
                 setattr(args, flag, unset)
         if args.master_addr:
             self._request.notes.append(
-                "--master_addr has no meaning here: Paceline runs the rendezvous itself"
+                "--master_addr has no effect here: Paceline runs the rendezvous itself"
             )
         args.master_addr, args.launcher, args.num_nodes = "127.0.0.1", "pdsh", -1
         args.no_ssh_check, args.no_ssh, args.force_multi = True, False, False
@@ -100,7 +100,7 @@ class _Takeover:
         for directory in self._runner.DEEPSPEED_ENVIRONMENT_PATHS:
             path = os.path.join(directory, self._runner.DEEPSPEED_ENVIRONMENT_NAME)
             if os.path.isfile(path):
-                self._request.notes.append(f"the ranks get the variables in {path}")
+                self._request.notes.append(f"the ranks get the environment variables in {path}")
                 with open(path) as file:
                     pairs = [line.split("=", 1) for line in file if "=" in line.partition("#")[0]]
                 found.update({name.strip(): _unquoted(value.strip()) for name, value in pairs})

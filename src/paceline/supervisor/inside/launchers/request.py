@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 from ..channel import Channel, flush_output
 
-LOGS = "has no meaning here: Paceline keeps each rank's output; see `paceline logs`"
+LOGS = "has no effect here: Paceline keeps each rank's output; see `paceline logs`"
 
 
 class TranslationRequest:

@@ -256,7 +256,7 @@ class Imports:
                 return _Script(path, os.path.dirname(self.real_path(path)), source.data)
         elif not is_library(path) and (sources := self._current()) and sources.had_dir(path):
             return _Finder(path, *machinery._get_supported_file_loaders())  # type: ignore[attr-defined]
-        raise ImportError("not a folder of the job's code", path=path)
+        raise ImportError("not a directory of the job's code", path=path)
 
 
 class _Script:

@@ -34,7 +34,7 @@ class Damaged(SystemExit):
     def __init__(self, path: str) -> None:
         super().__init__(
             f"paceline: the job's copy of its code is missing or damaged ({path}). "
-            "`paceline restart` takes the code that is on disk now"
+            "Run `paceline restart` to use the code that is on disk now"
         )
 
 

@@ -20,7 +20,7 @@ from .pinned_snapshot import (
 )
 
 _STANDARD = os.path.dirname(os.__file__) + "/"
-RESTART = "`paceline restart` takes the new code"
+RESTART = "Run `paceline restart` to use the new code"
 _SOCKET_TIMEOUT_SECONDS = 5
 
 

@@ -55,7 +55,7 @@ class ImportReport:
         for name, module in modules.items() if added else ():
             found = "." not in name and PathFinder.find_spec(name, added)
             if found and found.origin and found.origin == libraries.origin(module):
-                return f"it finds {name} in a folder that the script has put on sys.path"
+                return f"it finds {name} in a directory that the script has put on sys.path"
         return None
 
     def _doubtful(self) -> bool:

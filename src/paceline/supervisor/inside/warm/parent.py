@@ -154,7 +154,7 @@ class Parent:
             if read := set(volatile) & set(segment.reads) - set(step["given"]):
                 raise _Rejected(f"it reads {min(read)}, which changes with every round")
             if both := set(step.get("altered", ())) & set(segment.values):
-                raise _Rejected(f"it sets {min(both)}, as the script has before it")
+                raise _Rejected(f"it sets {min(both)}, which the script has already changed")
             variables.apply(segment.writes, self._baseline)
         for stage in stages:
             if banned := self._banned & set(stage.modules):
@@ -162,7 +162,7 @@ class Parent:
             if own := [file for file in stage.files() if not libraries.is_installed(file)]:
                 raise _Rejected(f"it imports {own[0]}, which is not an installed library")
         if forking.holds_gpu_memory():
-            raise _Rejected("it initialises CUDA")
+            raise _Rejected("it initializes CUDA")
 
 
 def _on_the_way(dotted: str) -> Iterator[str]:

@@ -60,7 +60,9 @@ class Recorder:
         self._state.lists["meta_path"].append(finder)
         self.unique_values.watch()
         self.side_effects.on_read = self._opened
-        self.side_effects.on_temporary_dir = lambda: self.unique_values.note("a temporary folder")
+        self.side_effects.on_temporary_dir = lambda: self.unique_values.note(
+            "a temporary directory"
+        )
         try:
             with self._reads:
                 __import__(name)
@@ -189,7 +191,7 @@ class Recorder:
             if package_of(stage.name) in _HARMLESS_DRAWS:
                 segment.words[name] = settings.words_drawn(name, before.generators[name])
             if not segment.words.get(name):
-                self.problem = self.problem or f"{stage.name} seeds {name}, or draws from it"
+                self.problem = self.problem or f"{stage.name} seeds or uses {name}"
         if segment:
             stage.segments.append(segment)
         conditions = settings.conditions()

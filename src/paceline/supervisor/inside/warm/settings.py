@@ -10,7 +10,7 @@ from typing import Any
 
 from .libraries import is_loading, namespace
 
-DIRECTORY = "the working folder"
+DIRECTORY = "the working directory"
 # Standard modules that hold some of this state, which must be noted before anyone changes it.
 HOLDERS = frozenset({"random", "logging", "decimal", "warnings"})
 _RANDOM, _NUMPY = "the generator of random", "NumPy's generator"

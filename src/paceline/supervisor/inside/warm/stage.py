@@ -112,10 +112,10 @@ class Segment:
         now = settings.values() if self.values else {}
         for name, (before, _) in self.values.items():
             if now.get(name, before) != before:
-                return f"it sets {name}, as the script has before it"
+                return f"it sets {name}, which the script has already changed"
         for patch in self.patches:
             if not patch.is_undone():
-                return f"it replaces {patch.name}, as the script has before it"
+                return f"it replaces {patch.name}, which the script has already changed"
         return None
 
     def undo(self) -> None:
