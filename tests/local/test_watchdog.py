@@ -11,7 +11,7 @@ import interpreters
 import pytest
 
 from harness import until
-from paceline.supervisor.hangs import stacks, watchdog
+from paceline.supervisor.hangs import cpython, stacks, watchdog
 from paceline.supervisor.output.error_tail import error_at_exit, error_tail, unhandled_error_time
 
 PROGRAM = """import threading, time
@@ -72,6 +72,30 @@ def test_a_process_whose_stack_keeps_changing_notices_nothing():
     assert len(depths) > 1
 
 
+def watched(monkeypatch, program, idle, same_place):
+    times = {"SAMPLE_SECONDS": 0.1, "_STACKS_SECONDS": 0, "IDLE_SECONDS": idle}
+    for name, seconds in (times | {"SAME_LINE_SECONDS": same_place}).items():
+        monkeypatch.setattr(watchdog, name, seconds)
+    motions, notes, began = [], set(), time.monotonic()
+
+    async def watch(pid):
+        context = SimpleNamespace(
+            order=lambda: {"hang_timeout": None, "wiring": {}},
+            output=SimpleNamespace(
+                quiet_seconds=lambda: time.monotonic() - began, note_once=notes.add
+            ),
+            children=SimpleNamespace(ranks={pid: 0}),
+            report=lambda motion=None, **_: motion and motions.append(motion),
+        )
+        watchdog.Watchdog(context, lambda: False).start()
+        while len(motions) < 8:
+            await asyncio.sleep(0.05)
+
+    with started(sys.executable, "-c", f"import time\nprint(flush=True)\n{program}") as process:
+        asyncio.run(watch(process.pid))
+    return motions, notes
+
+
 @pytest.mark.parametrize(
     ("program", "idle", "same_place", "motion"),
     [
@@ -84,25 +108,18 @@ def test_a_process_whose_stack_keeps_changing_notices_nothing():
 def test_silent_ranks_are_still_only_if_they_do_nothing_or_stay_on_a_line(
     monkeypatch, program, idle, same_place, motion
 ):
-    times = {"SAMPLE_SECONDS": 0.1, "_STACKS_SECONDS": 0, "IDLE_SECONDS": idle}
-    for name, seconds in (times | {"SAME_LINE_SECONDS": same_place}).items():
-        monkeypatch.setattr(watchdog, name, seconds)
-    motions, began = [], time.monotonic()
-
-    async def watch(pid):
-        context = SimpleNamespace(
-            order=lambda: {"hang_timeout": None, "wiring": {}},
-            output=SimpleNamespace(quiet_seconds=lambda: time.monotonic() - began),
-            children=SimpleNamespace(ranks={pid: 0}),
-            report=lambda motion=None, **_: motion and motions.append(motion),
-        )
-        watchdog.Watchdog(context, lambda: False).start()
-        while len(motions) < 8:
-            await asyncio.sleep(0.05)
-
-    with started(sys.executable, "-c", f"import time\nprint(flush=True)\n{program}") as process:
-        asyncio.run(watch(process.pid))
+    motions, notes = watched(monkeypatch, program, idle, same_place)
     assert motion in motions[4:]
+    assert not notes
+
+
+def test_a_python_whose_stacks_cannot_be_read_draws_a_warning(monkeypatch):
+    for table in ("_LAYOUTS", "_PUBLISHED"):  # as for a version that is newer than Paceline
+        monkeypatch.setattr(cpython, table, {})
+    motions, (note,) = watched(monkeypatch, "while True: time.sleep(0.01)", 600, 0.2)
+    assert set(motions) == {"moving"}
+    assert f"cannot read Python 3.{sys.version_info.minor}" in note
+    assert "set hangTimeoutSeconds" in note
 
 
 def capture(text="", last_output=100.0, traceback_time=0.0):

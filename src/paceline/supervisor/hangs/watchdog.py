@@ -8,9 +8,10 @@ import time
 from collections.abc import Callable
 from typing import Literal
 
-from paceline.protocol.messages import Order
+from paceline.protocol.messages import Order, Stack
 
 from ..context import Context
+from ..process.procfs import is_python
 from ..tasks import background
 from . import stacks
 
@@ -30,6 +31,7 @@ class Watchdog:
         self._context, self._is_held_up = context, is_held_up
         self._answered = ""
         self._activity: dict[int, stacks.Activity] = {}
+        self._unreadable: dict[int, str] = {}  # by process id, why the last sample had no stack
         self._locations: list[object] = []
         self._longest_pause = self._quiet = 0.0
         self._worked_at = self._moved_at = self._stacks_at = self._sampled_at = time.monotonic()
@@ -72,18 +74,15 @@ class Watchdog:
             self._longest_pause = max(self._longest_pause, self._quiet)
             self._worked_at = self._moved_at = self._stacks_at = now
         self._quiet = quiet
-        self._activity = (
-            {}
-            if had_output
-            else {pid: stacks.activity_of(pid) for _, pid in stacks.find_ranks(self._context)}
-        )
+        ranks = [] if had_output else stacks.find_ranks(self._context)
+        self._activity = {pid: stacks.activity_of(pid) for _, pid in ranks}
         pairs = [(before.get(pid), activity) for pid, activity in self._activity.items()]
         if any(old and old.state == new.state == "stopped" for old, new in pairs):
             return "stopped"
         if not all(old and _is_idle(old, new, elapsed) for old, new in pairs):
             self._worked_at = now
         if now >= self._stacks_at + _STACKS_SECONDS:
-            taken = stacks.take(stacks.find_ranks(self._context))
+            self._warn_of_unreadable(taken := stacks.take(ranks))
             # Without a stack we cannot tell where a rank is, so there only idleness counts.
             locations: list[object] = [stack.frames or now for stack in taken]
             self._moved_at = self._moved_at if locations == self._locations else now
@@ -92,6 +91,16 @@ class Watchdog:
             return "moving"  # we cannot see its ranks, so we cannot tell
         still = now > min(self._worked_at + IDLE_SECONDS, self._moved_at + SAME_LINE_SECONDS)
         return "still" if still and quiet > _PAUSES * self._longest_pause else "moving"
+
+    def _warn_of_unreadable(self, taken: tuple[Stack, ...]) -> None:
+        """Warns at the second failure, because a rank that starts or exits has no stack either."""
+        before = self._unreadable
+        self._unreadable = {s.pid: s.note for s in taken if not s.frames and is_python(s.pid)}
+        for _, why in self._unreadable.items() & before.items():
+            self._context.output.note_once(
+                f"cannot read a rank's stack trace: {why}. A rank that is stuck but still uses "
+                "the CPU will not be reported; set hangTimeoutSeconds to detect that"
+            )
 
 
 def _is_idle(old: stacks.Activity, new: stacks.Activity, elapsed: float) -> bool:
