@@ -55,7 +55,7 @@ def test_the_first_restart_is_immediate_and_later_ones_back_off_up_to_30_s(site)
         site.call(site.replica().exit, 1)
         return round(site.reaches("Running", round=next_round))
 
-    pauses = [pause_after_a_failure() for _ in range(9)]
+    pauses = [pause_after_a_failure() for _ in range(10)]
     assert pauses[0] == 0
     assert pauses == sorted(pauses)
     assert pauses[-2:] == [30, 30]
