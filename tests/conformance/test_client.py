@@ -139,7 +139,7 @@ def test_a_builder_and_a_dict_of_another_format(user, client):
     for wrong, said in [
         (manifest(replcas=2), "did you mean replicas"),
         (manifest(env={"A": {1}}), "only plain data"),
-        (base.to_yaml(), "no file name"),
+        (base.to_yaml(), "not a file name"),
         ([base, manifest()], "this holds 2"),
         (None, "not NoneType"),
     ]:
@@ -149,7 +149,7 @@ def test_a_builder_and_a_dict_of_another_format(user, client):
 
 @pytest.mark.local
 def test_the_manuals_example(user):
-    (example,) = re.findall(
+    example, *_ = re.findall(
         r"```python\n(.*?)```", (ROOT / "docs/reference/python.md").read_text(), re.S
     )
     user.write("train.py", "import os; assert os.environ['LR'] == '0.1', 'diverged'; print('done')")

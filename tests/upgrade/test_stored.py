@@ -54,7 +54,9 @@ def test_a_state_folder_shows_the_same_and_its_jobs_go_on(path, owner):
 
     for command, was in json.loads(read("shown.json")).items():
         parse = json.loads if command.endswith("json") else str.splitlines
-        assert not lost(parse(was), parse(owner(*command.split()).stdout)), command
+        changed = lost(parse(was), parse(owner(*command.split()).stdout))
+        # These sentences of `why` are not stored, and each release words them in its own way.
+        assert [each for each in changed if not each.startswith((".action:", ".advice:"))] == []
 
     # To the controller, the machine has been restarted since, so what was live is suspended.
     live = {j["metadata"]["name"]: s for j, _, s in rows if "completionTime" not in s}

@@ -249,12 +249,12 @@ class PriorityClass(_Shared):
     spec: ClassSpec = Field(description="A name for a priority.")
 
 
-Sharing = Queue | QueueAlias | Flavor | PriorityClass
-KINDS: dict[str, type[Sharing]] = {
+QueueObject = Queue | QueueAlias | Flavor | PriorityClass
+KINDS: dict[str, type[QueueObject]] = {
     model.__name__: model for model in (Queue, QueueAlias, Flavor, PriorityClass)
 }
 
 
-def load_sharing(manifest: Mapping[str, Any]) -> Sharing:
+def load_queue_object(manifest: Mapping[str, Any]) -> QueueObject:
     """Raises FieldError."""
     return load(KINDS[manifest["kind"]], manifest)

@@ -50,16 +50,16 @@ class SubmitStep(Generic[New, Old]):
 
 
 @dataclass(frozen=True)
-class Standing:
-    """The job that already has a name."""
+class ExistingJob:
+    """The stored job that has the same name as a submitted job."""
 
-    job: Job | None  # None if it is invalid, which only kubectl can bring about
+    job: Job | None  # None if it is invalid, which is possible only through kubectl
     phase: str
     leaving: bool
 
 
 @contextlib.contextmanager
-def blaming(position: int) -> Iterator[None]:
+def at_position(position: int) -> Iterator[None]:
     """Says which of a request's jobs a FieldError is about."""
     try:
         yield
@@ -79,29 +79,29 @@ def check_unique(job: Job, earlier: list[Job]) -> None:
         raise FieldError(("metadata", "name"), "two jobs have this name; rename one")
 
 
-def result_of(job: Job, standing: Standing | None, mode: Mode) -> tuple[Result, list[str]]:
-    """What submitting a settled job would do, and warnings. Raises FieldError."""
-    if standing is None:
+def result_of(job: Job, existing: ExistingJob | None, mode: Mode) -> tuple[Result, list[str]]:
+    """Returns what submitting a settled job would do, and warnings. Raises FieldError."""
+    if existing is None:
         return "created", []
-    final = standing.phase in _FINAL
-    if mode == "replace" or standing.leaving or (mode == "run" and final):
+    final = existing.phase in _FINAL
+    if mode == "replace" or existing.leaving or (mode == "run" and final):
         return "replaced", []
     if mode == "run":
         raise FieldError(
             ("metadata", "name"),
-            f"the job {job.name} is {standing.phase}; "
+            f"the job {job.name} is {existing.phase}; "
             f"choose another name, or end it with `paceline delete {job.name}`",
         )
-    if standing.job is None:
+    if existing.job is None:
         problem = f"the job {job.name} exists and is invalid; `apply --replace` creates it again"
         raise FieldError(("metadata", "name"), problem)
-    if path := standing.job.frozen_change(job):
+    if path := existing.job.frozen_change(job):
         raise FieldError(path, FROZEN)
-    warnings = [f"it has {standing.phase}; `apply --replace` runs it again"] if final else []
-    return "unchanged" if job.dump() == standing.job.dump() else "configured", warnings
+    warnings = [f"it has {existing.phase}; `apply --replace` runs it again"] if final else []
+    return "unchanged" if job.dump() == existing.job.dump() else "configured", warnings
 
 
-def result_of_filing(
+def result_of_scale_request(
     request: ScaleRequest, existing: StoredScaleRequest | None, mode: Mode
 ) -> tuple[Result, list[str]]:
     """Returns what applying a scale request would do, and warnings. Raises FieldError."""

@@ -9,7 +9,7 @@ from pydantic import BaseModel, ValidationError
 from paceline.api.documents import Document
 from paceline.api.manifest import Job, Manifest
 from paceline.api.model import problems
-from paceline.api.queues import PriorityClass, Queue, QueueAlias, Sharing
+from paceline.api.queues import PriorityClass, Queue, QueueAlias, QueueObject
 from paceline.api.scaling import ScaleRequest
 from paceline.errors import FieldError, InputError
 
@@ -25,7 +25,7 @@ class Bundle:
     jobs: list[tuple[Job, Document]] = field(default_factory=list)
     requests: list[tuple[ScaleRequest, Document]] = field(default_factory=list)
     # Queues, flavors and classes, each with the document for errors and the original document.
-    sharing: list[tuple[Sharing, Document, Document]] = field(default_factory=list)
+    sharing: list[tuple[QueueObject, Document, Document]] = field(default_factory=list)
     data: dict[str, dict[str, str]] = field(default_factory=dict)  # see `Submission.data`
     sources: list[Document] = field(default_factory=list)  # of `data`, and `companions`
     companions: list[Document] = field(default_factory=list)

@@ -10,7 +10,7 @@ from dataclasses import replace
 import psutil
 
 from paceline.api import rules
-from paceline.api.queues import QueueAlias, Sharing, load_sharing
+from paceline.api.queues import QueueAlias, QueueObject, load_queue_object
 from paceline.api.status import format_time
 from paceline.backends.local import limits
 from paceline.backends.local.machine import Machine
@@ -39,8 +39,8 @@ class LocalResources(ResourceProvider):
         queue: JobQueue,
     ) -> None:
         self._database, self._machine, self._runtime, self._jobs = database, machine, runtime, jobs
-        self._objects = {load_sharing(each).key: each for each in database.objects()}
-        self._catalog = Catalog(map(load_sharing, self._objects.values()))
+        self._objects = {load_queue_object(each).key: each for each in database.objects()}
+        self._catalog = Catalog(map(load_queue_object, self._objects.values()))
         self._settings = Settings(**json.loads(database.setting("scheduling") or "{}"))
         self.driver = AdmissionDriver(self, queue)
 
@@ -102,8 +102,8 @@ class LocalResources(ResourceProvider):
         """Creates or updates all of the objects, or none of them."""
         items = {}
         for position, manifest in enumerate(manifests):
-            with rules.blaming(position):
-                new = load_sharing(manifest)
+            with rules.at_position(position):
+                new = load_queue_object(manifest)
             items[new.key] = self._compare(new)
         if not dry_run:
             with self._database.transaction():
@@ -127,7 +127,7 @@ class LocalResources(ResourceProvider):
     def _visible_devices(self, job: CachedJob) -> dict[str, tuple[str, ...]]:
         return {LOCALHOST: self._machine.visible_gpus(job.submission.env)}
 
-    def _compare(self, new: Sharing) -> Json:
+    def _compare(self, new: QueueObject) -> Json:
         """Returns the object to store, and whether it is created, configured or unchanged."""
         if isinstance(new, QueueAlias):
             new = new.with_metadata(namespace=new.namespace)
@@ -141,5 +141,5 @@ class LocalResources(ResourceProvider):
 
     def _reload(self) -> None:
         self._database.sync()
-        self._catalog = Catalog(map(load_sharing, self._objects.values()))
+        self._catalog = Catalog(map(load_queue_object, self._objects.values()))
         self.driver.invalidate()

@@ -52,7 +52,7 @@ class ScaleRequests:
         """Stores all of the requests or none. Returns each with its result and warnings."""
         steps = []
         for position, manifest in enumerate(filing.requests):
-            with rules.blaming(position):
+            with rules.at_position(position):
                 uid = uuid.uuid5(uuid.NAMESPACE_OID, f"{filing.id}/{position}")
                 request = rules.named(load(ScaleRequest, manifest), uid.bytes)
                 steps.append(self._step(str(uid), request, filing.mode, exists))
@@ -94,7 +94,7 @@ class ScaleRequests:
         existing = self._filed.get(_key(filed))
         if existing and existing.uid == uid:
             return existing, "unchanged", []
-        result, warnings = rules.result_of_filing(request, existing, mode)
+        result, warnings = rules.result_of_scale_request(request, existing, mode)
         if existing and result == "unchanged":
             return existing, result, warnings
         if not exists(_job_of(filed)):

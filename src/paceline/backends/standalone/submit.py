@@ -80,7 +80,7 @@ async def _draft(controller: Controller, request: _Request) -> list[tuple[Cached
     drafts: dict[tuple[str, str], tuple[CachedJob, _Step]] = {}
     for position, manifest in enumerate(request.jobs):
         await asyncio.sleep(0)
-        with rules.blaming(position):
+        with rules.at_position(position):
             uid = uuid.uuid5(uuid.NAMESPACE_OID, f"{request.id}/{position}")
             cached = _new_job(controller, request, manifest, uid)
             step = _step(controller, request, cached)
@@ -96,7 +96,7 @@ def _check(
     """Plans the steps again, unless the name is still free, as other requests may have run."""
     steps: list[_Step] = []
     for position, (cached, step) in enumerate(drafts):
-        with rules.blaming(position):
+        with rules.at_position(position):
             holds = not (step.existing or controller.store.find(cached.key))
             steps.append(step if holds else _step(controller, request, cached))
     return steps
@@ -120,10 +120,10 @@ def _step(controller: Controller, request: _Request, cached: CachedJob) -> _Step
     existing = controller.store.find(cached.key)
     if existing and existing.uid == cached.uid:
         return _Step(cached, existing, "unchanged", [])
-    standing = None
+    old = None
     if existing:
-        standing = rules.Standing(existing.job, existing.status.phase, existing.requests.delete)
-    step = _Step(cached, existing, *rules.result_of(cached.job, standing, request.mode))
+        old = rules.ExistingJob(existing.job, existing.status.phase, existing.requests.delete)
+    step = _Step(cached, existing, *rules.result_of(cached.job, old, request.mode))
     if existing and step.result != "replaced":
         _check_unchanged(existing.submission, cached.submission)
         step.new = CachedJob(cached.uid, cached.created, cached.job, existing.submission)

@@ -38,7 +38,7 @@ async def apply(
     await other_objects.apply(api, namespaces, dry_run=dry_run)
     targets = []
     for position, entry in enumerate(entries):
-        with rules.blaming(position):
+        with rules.at_position(position):
             targets.append(await _target(api, entry["native"], entry["written"]))
     items = [await _apply(api, *target, dry_run=True) for target in targets]
     return items if dry_run else [await _apply(api, *target, dry_run=False) for target in targets]

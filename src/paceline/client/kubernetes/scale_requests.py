@@ -36,7 +36,7 @@ async def apply(
 ) -> list[Json]:
     items = []
     for position, manifest in enumerate(manifests):
-        with rules.blaming(position):
+        with rules.at_position(position):
             request = load(ScaleRequest, manifest)
             request = request.with_metadata(namespace=request.metadata.namespace or namespace)
             request = rules.named(request, os.urandom(5))
@@ -58,7 +58,7 @@ async def _apply_one(
     existing = None
     with contextlib.suppress(FieldError):  # an invalid one has done nothing, and can be replaced
         existing = _filed(stored) if stored else None
-    result, warnings = rules.result_of_filing(request, existing, mode)
+    result, warnings = rules.result_of_scale_request(request, existing, mode)
     if stored and result != "unchanged":
         await _delete(connection, stored, dry_run=dry_run)
     if stored is None or not (dry_run or result == "unchanged"):

@@ -58,7 +58,7 @@ async def submit(
     namespaces = [obj for obj in submission.objects if obj["kind"] == NAMESPACES.kind]
     await other_objects.apply(api, namespaces, dry_run=request.dry_run)
     for position, manifest in enumerate(request.jobs):
-        with rules.blaming(position), _as_fields():
+        with rules.at_position(position), _as_fields():
             new_job = _new_job(manifest, submission, namespace)
             rules.check_unique(new_job.job, [each.job for each in new_jobs])
             new_jobs.append(new_job)
@@ -71,7 +71,7 @@ async def submit(
         return items
     await other_objects.apply(api, submission.objects, dry_run=False)
     for position, new_job in enumerate(new_jobs):
-        with rules.blaming(position), _as_fields():
+        with rules.at_position(position), _as_fields():
             items[position] = await _submit_one(connection, new_job, mode, dry_run=False)
         items[position]["warnings"] += await queues.warnings_for(connection, new_job.job)
     return items
@@ -129,8 +129,8 @@ def _plan(new_job: _NewJob, existing: Json | None, mode: rules.Mode) -> _Step:
     if existing is None:
         return _Step(new_job, None, *rules.result_of(new_job.job, None, mode))
     leaving = "deletionTimestamp" in existing["metadata"]
-    standing = rules.Standing(manifest_of(existing), status_of(existing)["phase"], leaving)
-    result, warnings = rules.result_of(new_job.job, standing, mode)
+    old = rules.ExistingJob(manifest_of(existing), status_of(existing)["phase"], leaving)
+    result, warnings = rules.result_of(new_job.job, old, mode)
     code = existing["metadata"].get("annotations", {}).get(conventions.WORKDIR)
     if result != "replaced" and new_job.code not in (None, code):
         raise FieldError((), f"the code in --workdir {rules.FROZEN}")

@@ -7,7 +7,7 @@ from paceline.api.commands import Restart
 from paceline.api.documents import Document
 from paceline.api.manifest import Job
 from paceline.api.model import load
-from paceline.api.queues import QueueAlias, Sharing
+from paceline.api.queues import QueueAlias, QueueObject
 from paceline.api.rules import Mode
 from paceline.api.scaling import ScaleRequest
 from paceline.client.base import Client
@@ -147,7 +147,9 @@ def _placed_request(
         return request.with_metadata(namespace=namespace_of(request.metadata.namespace, namespace))
 
 
-def _placed_queue_object(namespace: str | None, new: Sharing, document: Document) -> Sharing:
+def _placed_queue_object(
+    namespace: str | None, new: QueueObject, document: Document
+) -> QueueObject:
     if not isinstance(new, QueueAlias):
         return new
     with located([document]):

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from decimal import Decimal
 from typing import Any
 
-from paceline.api.queues import Sharing, load_sharing
+from paceline.api.queues import QueueObject, load_queue_object
 from paceline.api.status import Slot
 from paceline.backends.kubernetes import conventions
 from paceline.backends.kubernetes.admission.placement import constraints_of, demand_of, node_of
@@ -68,7 +68,7 @@ class QueueObject:
 
     name: str
     uid: str
-    read: Sharing | None
+    read: QueueObject | None
     problem: str = ""
 
     @staticmethod
@@ -80,7 +80,7 @@ class QueueObject:
         named = {key: metadata.get(key) for key in ("name", "namespace")}
         manifest = QUEUES.typed({"kind": obj["kind"], "metadata": named, "spec": spec})
         try:
-            return QueueObject(metadata["name"], metadata["uid"], load_sharing(manifest))
+            return QueueObject(metadata["name"], metadata["uid"], load_queue_object(manifest))
         except FieldError as error:
             return QueueObject(metadata["name"], metadata["uid"], None, str(error))
 
