@@ -29,12 +29,12 @@ MARK = "PACELINE_TEST_MARK"
 
 
 def until(condition, what=None, timeout=TIMEOUT, pause=0.02):
-    """Returns the condition's first true value."""
-    deadline = time.monotonic() + timeout
+    """Returns the condition's first true value. In a long wait it looks less often."""
+    began = time.monotonic()
     while not (value := condition()):
-        if time.monotonic() > deadline:
+        if (waited := time.monotonic() - began) > timeout:
             raise AssertionError(f"timed out: {what() if callable(what) else what or condition}")
-        time.sleep(pause)
+        time.sleep(max(pause, min(waited / 20, 0.1)))
     return value
 
 
