@@ -67,6 +67,7 @@ def user(request, shared_home, tmp_path):
         user = ClusterUser(context, shared_home, tmp_path)
     else:
         user = User(shared_home, tmp_path)
+    user.forks = not request.node.get_closest_marker("installed_command")
     yield user
     user.leave()
 

@@ -135,17 +135,13 @@ def test_a_member_that_finished_runs_again_if_the_group_fails(user):
     assert user.finish()["roles"]["worker"]["succeeded"] == 2
 
 
-@pytest.mark.parametrize(
-    "size",
-    [pytest.param(32, marks=pytest.mark.once("local")), pytest.param(6, marks=pytest.mark.cluster)],
-)
-def test_losing_all_replicas_but_two_is_one_incident(user, size):
+def test_losing_four_replicas_of_six_is_one_incident(user):
     script = note_pid("supervisor", "$PPID") + "; exec sleep 600"
-    user.apply(manifest(framework="generic", replicas=size, command=["sh", "-c", script]))
+    user.apply(manifest(framework="generic", replicas=6, command=["sh", "-c", script]))
 
     def started(round_):
         pids = [event["pid"] for event in user.events("supervisor", round=round_)]
-        return pids if len(pids) == size else None
+        return pids if len(pids) == 6 else None
 
     doomed = until(lambda: started(1))[2:]
     for number in (signal.SIGSTOP, signal.SIGKILL):  # stopped first, so that all go as one

@@ -23,6 +23,7 @@ def two_gpus(request):
         yield owner
 
 
+@pytest.mark.once("cluster")
 def test_an_urgent_job_shrinks_a_ddp_job_which_grows_back_and_finishes(two_gpus):
     user, ddp = two_gpus, ["python", str(SCRIPTS / "ddp.py")]
     user.apply(manifest(command=ddp, replicas=2, minReplicas=1, resources={GPU: 1}))

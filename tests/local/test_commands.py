@@ -5,12 +5,14 @@ import os
 import signal
 from pathlib import Path
 
+import pytest
 import yaml
 
 from harness import ACTOR, alive, manifest, until
 from paceline.home import Home
 from paceline.supervisor.output.logfile import FILE_BYTES, FILES_KEPT
 
+pytestmark = pytest.mark.installed_command
 EXAMPLE = Path(__file__).parents[2] / "examples" / "digits" / "job.yaml"
 
 

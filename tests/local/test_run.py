@@ -10,6 +10,7 @@ import pytest
 
 from harness import ACTOR, TIMEOUT, alive, manifest, until
 
+pytestmark = pytest.mark.installed_command
 SCRIPT = ACTOR[1]
 
 

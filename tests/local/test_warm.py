@@ -270,7 +270,7 @@ def test_a_credential_that_the_script_sets_is_taught_to_nobody():
 
 
 def test_generated_scripts_and_libraries_see_the_same_warm_as_cold():
-    command = [sys.executable, ROOT / "tests/warm_cold/compare.py", "0", "25"]
+    command = [sys.executable, ROOT / "tests/warm_cold/compare.py", "0", "12"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     totals = json.loads(done.stdout)

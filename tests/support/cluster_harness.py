@@ -11,7 +11,6 @@ import json
 import os
 import subprocess
 
-import forked_command
 import psutil
 
 from bench.pods import known_inside_as, with_this_machine
@@ -89,6 +88,7 @@ def host_pid(namespace, pid, before):
 
 class ClusterUser(User):
     pause = 0.1
+    preload = ("kubernetes_asyncio.config", "paceline.client.kubernetes.client")
 
     def __init__(self, context, home, folder):
         super().__init__(home, folder)
@@ -96,13 +96,6 @@ class ClusterUser(User):
         self.env["PACELINE_CONTEXT"] = context
         self._host_pid = functools.cache(host_pid)
         self.kube.create(NAMESPACES, {"metadata": {"name": self.namespace}})
-
-    def execute(self, argv, **options):
-        return forked_command.run(argv, preload=forked_command.FOR_CLUSTERS, **options)
-
-    def __call__(self, *arguments, forked=False, **options):
-        """Every command is forked, by `execute`."""
-        return super().__call__(*arguments, **options)
 
     def kubectl(self, *arguments, code=0):
         command = ["kubectl", "--context", self.context, "-n", self.namespace, *map(str, arguments)]

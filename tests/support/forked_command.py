@@ -1,7 +1,7 @@
 """Runs `paceline` in a fork of a process that has already made the command's imports.
 
-The imports take most of the time of a command that reads a manifest or talks to a cluster, and the
-tests run about a thousand such commands. Every other command starts the installed program.
+The imports take most of a command's time, and the tests run thousands of commands. `User.start`
+and the tests of the commands themselves start the installed program, as a user does.
 """
 
 import atexit
@@ -18,7 +18,6 @@ import tempfile
 from collections import defaultdict
 from pathlib import Path
 
-FOR_CLUSTERS = ("kubernetes_asyncio.config", "paceline.client.kubernetes.client")
 _EXAMPLE = Path(__file__).parents[2] / "examples/digits/job.yaml"
 _idle_servers = defaultdict(list)
 

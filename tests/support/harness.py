@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 import uuid
+from functools import partial
 from pathlib import Path
 
 import forked_command
@@ -107,6 +108,7 @@ class User:
 
     pause = 0.02  # between two looks at a job's status
     host = LocalHost()
+    forks, preload = True, ()  # See forked_command.
 
     def __init__(self, home, folder):
         self.home, self.folder = home, folder
@@ -137,9 +139,11 @@ class User:
     def execute(self, argv, **options):
         return subprocess.run(argv, capture_output=True, text=True, errors="replace", **options)
 
-    def __call__(self, *arguments, code=0, env=None, input="", forked=False):
-        """Runs a command. With `env` it is never `forked`, since Python may have to read that."""
-        done = (forked_command.run if forked and not env else self.execute)(
+    def __call__(self, *arguments, code=0, env=None, input=""):
+        """Runs a command. A fork would not do with `env`, which Python may read at its start."""
+        is_forked = self.forks and not env
+        run = partial(forked_command.run, preload=self.preload) if is_forked else self.execute
+        done = run(
             self.argv(*arguments),
             env=self.env | (env or {}),
             cwd=self.folder,
@@ -184,10 +188,10 @@ class User:
         return self.write("job.yaml", documents)
 
     def apply(self, *documents, flags=(), **options):
-        return self("apply", "-f", self.file(documents), *flags, forked=True, **options)
+        return self("apply", "-f", self.file(documents), *flags, **options)
 
     def run(self, *documents, flags=(), **options):
-        return self("run", "-f", self.file(documents), *flags, forked=True, **options)
+        return self("run", "-f", self.file(documents), *flags, **options)
 
     def call(self, name, /, **arguments):
         """Straight to the controller, for polling: the command takes a hundred times as long."""
