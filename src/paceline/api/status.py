@@ -248,6 +248,8 @@ class Grant:
         return Grant({name: len(own) for name, own in indexes.items()}, skipped=to_ranges(holes))
 
     def slots(self) -> set[Slot]:
+        if not self.skipped:
+            return {(role, index) for role, size in self.sizes.items() for index in range(size)}
         holes = from_ranges(self.skipped)
         ends = {r: size + sum(role == r for role, _ in holes) for r, size in self.sizes.items()}
         return from_ranges({role: f"0-{end - 1}" for role, end in ends.items() if end}) - holes

@@ -42,17 +42,17 @@ def schedule(
     reasons = WaitReasons(snapshot, jobs)
     AdmissionPass(snapshot, jobs, reasons, now).run()
     autoscale(snapshot, jobs, now, wake_times)
-    for job in jobs:
-        if job.allocations and (
-            job.promised or any(each.promised for each in job.allocations.values())
-        ):
-            job.set_reason("WaitingForCapacity", reasons.why_promised(job))
-    for job in jobs:
-        _drop_promises(job, snapshot)
-        # No event tells when an allocation that never had a replica is free.
-        if any(slot not in job.claim.alive for slot in job.leaving):
-            wake_times.append(now + _SOON_SECONDS)
-    nodes = {job.claim.key: chosen for job in jobs if (chosen := _chosen_nodes(job))}
+    promises = [(job, promised) for job in jobs if job.allocations and (promised := _promised(job))]
+    for job, _ in promises:
+        job.set_reason("WaitingForCapacity", reasons.why_promised(job))
+    for job, promised in promises:
+        snapshot.release(job, promised)  # the next pass promises them again
+    # No event tells when an allocation that never had a replica is free.
+    if any(slot not in job.claim.alive for job in jobs for slot in job.leaving):
+        wake_times.append(now + _SOON_SECONDS)
+    nodes = {
+        job.claim.key: chosen for job in jobs if job.allocations and (chosen := _chosen_nodes(job))
+    }
     grants = {job.claim.key: _grant(job, now) for job in jobs}
     return ScheduleResult(
         grants, min(wake_times, default=None), nodes, _queue_statuses(snapshot, jobs)
@@ -67,15 +67,8 @@ def never_fits(claim: Claim, cluster: ClusterResources) -> str:
     return WaitReasons(snapshot, [job]).why_never_fits(job)
 
 
-def _drop_promises(job: JobInfo, snapshot: Snapshot) -> None:
-    """Releases the allocations that are only promised. The next pass promises them again."""
-    allocations = job.allocations.values()
-    if (
-        promised := list(allocations)
-        if job.promised
-        else [each for each in allocations if each.promised]
-    ):
-        snapshot.release(job, promised)
+def _promised(job: JobInfo) -> list[Allocation]:
+    return [each for each in job.allocations.values() if job.promised or each.promised]
 
 
 def _chosen_nodes(job: JobInfo) -> dict[tuple[str, int], str]:
@@ -93,12 +86,16 @@ def _grant(job: JobInfo, now: float) -> Grant:
     if allocations.keys() != job.granted:
         shape = Grant.of(claim.roles, allocations)
         sizes, skipped, resized = shape.sizes, shape.skipped, now if before.sizes else None
-    with_devices = [each for each in allocations.values() if each.devices]
+    devices, nodes = {}, {}
+    for slot, each in allocations.items():
+        if each.devices:
+            devices[name := slot_name(slot)] = each.devices
+            nodes[name] = each.host.node.name if each.host else claim.nodes.get(slot, "")
     return Grant(
         sizes=sizes,
         skipped=skipped,
-        devices={slot_name(each.slot): each.devices for each in with_devices},
-        nodes={slot_name(each.slot): _node_name(claim, each) for each in with_devices},
+        devices=devices,
+        nodes=nodes,
         shortfall=job.shortfall,
         reason=job.reason,
         queue=job.queue,
@@ -109,11 +106,6 @@ def _grant(job: JobInfo, now: float) -> Grant:
         timeouts=job.timeouts,
         not_before=job.not_before,
     )
-
-
-def _node_name(claim: Claim, allocation: Allocation) -> str:
-    host = allocation.host
-    return host.node.name if host else claim.nodes.get(allocation.slot, "")
 
 
 def _no_grant(job: JobInfo) -> Grant:

@@ -26,6 +26,7 @@ class AdmissionPass:
     def __init__(
         self, snapshot: Snapshot, jobs: Sequence[JobInfo], reasons: WaitReasons, now: float
     ):
+        """`jobs` must be sorted by `priority_order`."""
         self._snapshot, self._jobs, self._reasons, self._now = snapshot, jobs, reasons, now
         self._preemptor = Preemptor(snapshot, jobs)
         self._unfit: set[object] = set()
@@ -40,7 +41,7 @@ class AdmissionPass:
         self._place_granted()
         self._place_unmanaged_pods()
         queues: dict[str, list[JobInfo]] = {}
-        for job in sorted(filter(self._is_waiting, self._jobs), key=priority_order, reverse=True):
+        for job in reversed([job for job in self._jobs if self._is_waiting(job)]):
             queues.setdefault(job.queue, []).append(job)
         heads = [self._entry(queued[-1]) for queued in queues.values()]
         heapq.heapify(heads)
@@ -210,7 +211,7 @@ class AdmissionPass:
 
     def _place_granted(self) -> None:
         """Finds nodes for the granted replicas that have no node yet."""
-        for job in sorted((t for t in self._jobs if t.allocations), key=priority_order):
+        for job in self._jobs:
             nodes = job.claim.nodes
             if all(each.host for each in job.allocations.values()):
                 continue

@@ -69,7 +69,7 @@ def enforce_minimum(job: JobInfo, snapshot: Snapshot) -> None:
 
 
 def _add_allocations(job: JobInfo, granted: set[Slot], snapshot: Snapshot) -> None:
-    claim, node_index = job.claim, snapshot.node_index
+    claim, by_name = job.claim, snapshot.node_index.by_name
     alive, nodes = claim.alive, claim.nodes
     by_role: dict[str, list[Slot]] = {}
     for slot in sorted(granted.union(alive)):
@@ -83,7 +83,7 @@ def _add_allocations(job: JobInfo, granted: set[Slot], snapshot: Snapshot) -> No
         for slot in by_role.get(name, ()):
             kept = slot in granted and slot[1] <= top and slot[1] not in role.vacant
             if kept or slot in alive:
-                host = node_index.by_name.get(nodes.get(slot, ""))
+                host = by_name.get(nodes.get(slot, ""))
                 devices = alive.get(slot)
                 if devices is None:
                     devices = claim.grant.devices.get(slot_name(slot), ())
