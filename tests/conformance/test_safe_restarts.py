@@ -96,7 +96,7 @@ def test_a_size_at_which_the_script_cannot_start_is_taken_back_and_spends_no_ret
         until(lambda: trains(round_), user.status, pause=user.pause)  # noqa: B023
         status = user.reaches("Running", reason="Running", replicas=2)
         assert f"a batch of 8 does not suit {size} ranks" in status["message"]
-        assert "went back to 2 replicas" in user("why", "job").stdout
+        assert "returned to 2 replicas" in user("why", "job").stdout
     assert user.finish()["counts"] == {"failures": 0, "disruptions": 0, "resizes": 4}
     steps = (user.folder / "steps").read_text().splitlines()
     assert steps == [f"{step} 2" for step in range(1, len(steps) + 1)]

@@ -154,7 +154,7 @@ for name in Shards("*.py", name="second"):
     status = user.status()
     assert "AssertionError: a bad row" in status["shards"]["default"]["lastDiscarded"]
     assert status["counts"]["failures"] == 2
-    assert "the queue second was left in pass 1 of 1, with 0 of 1 shards done" in status["message"]
+    assert "the queue second stopped in pass 1 of 1, with 0 of 1 shards done" in status["message"]
 
 
 @pytest.mark.local

@@ -31,7 +31,7 @@ FAULTS = [
     ("known_to_the_user", "Throttled", "Ask for more bandwidth."),
     ("exit_after_its_victims", "Exception", "KeyError: 'label'"),
     ("exception_with_a_thread_left", "Exception", "ZeroDivisionError: empty batch"),
-    ("early_exit", "EarlyExit", "exited with code 0 while others still needed it"),
+    ("early_exit", "EarlyExit", "exited with code 0 while other ranks still needed it"),
 ]
 
 

@@ -66,7 +66,9 @@ class RequestSpec(Model):
         if not given:
             raise FieldError((), f"asks for no change; give one of {', '.join(CHANGES)}")
         if given[1:]:
-            raise FieldError((given[1],), f"cannot go with {given[0]}; give one of them")
+            raise FieldError(
+                (given[1],), f"cannot be combined with {given[0]}; give only one of them"
+            )
         return self
 
 

@@ -35,8 +35,8 @@ ERROR_PATTERNS = (
         "DiskFull",
         r"(?:out of|insufficient) shared memory|unable to (?:write to file|allocate shared memory)"
         r"|/dev/shm/.{0,200}No space left",
-        "Shared memory is full. Give /dev/shm more room, as with an emptyDir of medium Memory, "
-        "or use fewer DataLoader workers.",
+        "Shared memory is full. Make /dev/shm larger, for example with an emptyDir of medium "
+        "Memory, or use fewer DataLoader workers.",
     ),
     CausePattern(
         "DiskFull",
@@ -59,7 +59,7 @@ ERROR_PATTERNS = (
         EXCEPTION,
         r"DataLoader worker \(pid.{0,200} (?:is killed by signal|exited unexpectedly)",
         "A DataLoader worker died, so look at the dataset's code and not at this traceback. With "
-        "num_workers=0 the fault shows where it happens.",
+        "num_workers=0 the traceback shows where the fault is.",
     ),
     CausePattern(
         "MissingModule",
@@ -73,8 +73,8 @@ ERROR_PATTERNS = (
     CausePattern(
         EXCEPTION,
         r"\b(?:FileNotFound|NotADirectory|IsADirectory|Permission)Error: ",
-        "Check that path as the rank sees it. A relative one starts from workingDir, and a pod has "
-        "only its image and its volumes.",
+        "Check that path as the rank sees it. A relative path starts from workingDir, and a pod "
+        "has only its image and its volumes.",
     ),
     CausePattern(
         MISMATCH,
@@ -110,7 +110,7 @@ START_PATTERNS = (
     # A supervisor of the last release says `folder`.
     CausePattern(
         MISSING_COMMAND,
-        r"the command .* (?:was not found|is not executable)|working (?:dir|folder)",
+        r"the command .* (?:was not found|is not executable)|working (?:directory|folder)",
     ),
     CausePattern(
         "MissingImage",
@@ -120,76 +120,81 @@ START_PATTERNS = (
     CausePattern(
         "Unschedulable",
         r"its pod cannot be scheduled",
-        "Ask for fewer resources, loosen the pod's selectors, or lower minReplicas.",
+        "Request fewer resources, relax the pod's selectors, or lower minReplicas.",
     ),
-    CausePattern("Quota", r"exceeded quota", "Ask for less, or have the namespace's quota raised."),
+    CausePattern(
+        "Quota", r"exceeded quota", "Request fewer resources, or raise the namespace's quota."
+    ),
     CausePattern(
         "CannotStart",
         r"its (?:pod|container \S+) cannot start|is forbidden|cannot be created",
-        "Mend what the message names; `kubectl describe pod` has more.",
+        "Fix the problem in the message. `kubectl describe pod` shows more details.",
     ),
 )
 
 # By cause. Without an incident, by the job's reason or phase.
 ADVICE = {
-    EXCEPTION: "Mend the error above. If it comes and goes, raise runPolicy.backoffLimit.",
+    EXCEPTION: "Fix the error above. If it happens only sometimes, raise runPolicy.backoffLimit.",
     STARTED_OVER: "If the job had written checkpoints, suspend it and copy them now. "
     "`paceline drill` checks whether the script resumes.",
     NOT_FINITE: "Go back to the last finite checkpoint. Look for a bad sample, a learning rate "
     "that is too high, or an overflow in half precision.",
-    "ResizeReverted": "The job keeps the size that worked. Ask for another size, or mend the "
+    "ResizeReverted": "The job keeps the size that worked. Ask for another size, or fix the "
     "script and use `paceline restart`, which tries the new size again.",
-    EXIT: "The program chose to exit, so its output should say why.",
-    SIGNAL: "Something outside Paceline sent that signal; find out what did.",
+    EXIT: "The program exited by itself, so its output should say why.",
+    SIGNAL: "Something outside Paceline sent that signal. Find out what sent it.",
     OUT_OF_MEMORY: "Raise the memory limit, or use smaller batches or fewer DataLoader workers.",
     "GpuOutOfMemory": "Use smaller batches with gradient accumulation, mixed precision or "
-    "activation checkpointing, and see that no other process holds the GPU.",
+    "activation checkpointing. Check that no other process uses the GPU.",
     "Nccl": "Run with NCCL_DEBUG=INFO, and check NCCL_SOCKET_IFNAME, the size of /dev/shm, "
     "and that each rank has a GPU of its own.",
-    "Hardware": "Have that machine checked (dmesg, nvidia-smi -q), and keep jobs off it.",
-    "DiskFull": "Free some space or ask for more, and keep fewer checkpoints.",
-    MISSING_COMMAND: "Check the command, the working folder and PATH, or the image.",
-    "MissingModule": "Install it for the job's interpreter, or in its image, or mend PYTHONPATH.",
-    EVICTION: "The job is not at fault. Save a checkpoint on SIGTERM to lose less work.",
-    NODE_LOSS: "The job is not at fault. Have the machine checked; with minReplicas below "
-    "replicas, training goes on without it.",
-    HANG: "Look for a collective that not every rank calls, or for what that rank waits on. If "
-    "the pause is sound, raise the timeout that ended it.",
-    "Standstill": "If every rank waits in a collective, one may have skipped an earlier one, "
-    "which TORCH_DISTRIBUTED_DEBUG=DETAIL shows, or the network has failed. If the pause is sound, "
-    "raise the timeout that ended it.",
-    MISMATCH: "The ranks called different collectives, and this one only noticed. Look for one "
-    "under an `if`; TORCH_DISTRIBUTED_DEBUG=DETAIL names each rank's call.",
+    "Hardware": "Check that machine (dmesg, nvidia-smi -q), and run no jobs on it.",
+    "DiskFull": "Free some disk space or request more, and keep fewer checkpoints.",
+    MISSING_COMMAND: "Check the command, the working directory and PATH, or the image.",
+    "MissingModule": "Install it for the job's interpreter or in its image, or fix PYTHONPATH.",
+    EVICTION: "The job did not cause this. Save a checkpoint on SIGTERM to lose less work.",
+    NODE_LOSS: "The job did not cause this. Check the machine. With minReplicas below replicas, "
+    "training continues without the machine.",
+    HANG: "Look for a collective that not every rank calls, or for what that rank waits for. If "
+    "the pause is expected, raise the timeout that ended it.",
+    "Standstill": "If every rank waits in a collective, a rank may have skipped an earlier "
+    "collective, which TORCH_DISTRIBUTED_DEBUG=DETAIL shows, or the network has failed. If the "
+    "pause is expected, raise the timeout that ended it.",
+    MISMATCH: "The ranks called different collectives, and this rank only noticed it. Look for a "
+    "collective under an `if`. TORCH_DISTRIBUTED_DEBUG=DETAIL names each rank's call.",
     "WaitingForRanks": "Add workers, or give horovodrun --network-interface and an -np equal to "
     "--min-np.",
-    "SuspectedHang": "If the pause is sound, do nothing: this clears itself. Otherwise use "
-    "`paceline restart`, or set monitor.hangTimeoutSeconds.",
-    "Straggler": "Check that replica's machine, and whether it has more data than the others.",
+    "SuspectedHang": "If the pause is expected, do nothing: this warning ends by itself. Otherwise "
+    "use `paceline restart`, or set monitor.hangTimeoutSeconds.",
+    "Straggler": "Check that replica's machine, and whether it has more data than other replicas.",
     "Queued": "See `paceline queue`. Lower minReplicas or the resources, or raise the priority.",
-    "NeverFits": "Ask for less, or have the quota raised. If pending pods would summon nodes, "
-    "the operator needs --quota-only.",
-    "Held": "Only whoever keeps the queues can change that; `paceline get queues` lists them.",
-    "Drained": "It starts again once its queue's stopPolicy is None.",
-    "Preempted": "The job is not at fault, and starts again when there is room. Save a checkpoint "
-    "on SIGTERM to lose less work. With minReplicas below replicas, it can be shrunk instead.",
-    "PlacementTimeout": "It tries again by itself. Remove what kept its pods from a node, or lower "
-    "minReplicas.",
+    "NeverFits": "Request fewer resources, or raise the quota. If pending pods make the cluster "
+    "add nodes, the operator needs --quota-only.",
+    "Held": "Only the administrator of the queues can change that. `paceline get queues` lists "
+    "the queues.",
+    "Drained": "The job starts again when its queue's stopPolicy is None.",
+    "Preempted": "The job did not cause this, and starts again when there is capacity. Save a "
+    "checkpoint on SIGTERM to lose less work. With minReplicas below replicas, the job can shrink "
+    "instead.",
+    "PlacementTimeout": "The job tries again by itself. Find out why its pods could not be "
+    "scheduled, or lower minReplicas.",
     "Suspended": "Use `paceline resume`.",
-    "Invalid": "Mend the manifest; `paceline validate` checks it.",
+    "Invalid": "Fix the manifest. `paceline validate` checks it.",
     "DeadlineExceeded": "Raise runPolicy.activeDeadlineSeconds.",
-    "StartDeadlineExceeded": "Remove what it waited for, or raise runPolicy.startDeadlineSeconds.",
-    EARLY_EXIT: "Every rank must take part in every collective. Give each as many batches as the "
-    "others, and look for an early return.",
-    PEER_LOST: "Only ranks that had lost a peer were seen. Look for a fault in the network, or in "
-    "whatever that connection led to.",
+    "StartDeadlineExceeded": "Fix what the job waited for, or raise "
+    "runPolicy.startDeadlineSeconds.",
+    EARLY_EXIT: "Every rank must take part in every collective. Give every rank the same number "
+    "of batches, and look for an early return.",
+    PEER_LOST: "The only errors came from ranks that had lost a connection. Look for a fault in "
+    "the network, or at the other end of that connection.",
 }
-_CRASH = "Native code crashed. Check that its libraries were built for each other's versions."
+_CRASH = "Native code crashed. Check that the versions of its libraries are compatible."
 SIGNAL_ADVICE = {
-    "SIGKILL": "Paceline did not send it. Most often the kernel did, for lack of memory: "
-    "see `dmesg`.",
+    "SIGKILL": "Paceline did not send this signal. Most often the kernel did, because memory ran "
+    "out. See `dmesg`.",
     "SIGSEGV": _CRASH,
-    "SIGABRT": "Native code gave up; its last words should say why.",
+    "SIGABRT": "Native code aborted. The end of its output should say why.",
     "SIGFPE": _CRASH,
-    "SIGILL": "A library was built for a newer processor than this one.",
-    "SIGBUS": "Most often /dev/shm is full, or a mapped file was cut short.",
+    "SIGILL": "A library was built for a newer processor than this machine has.",
+    "SIGBUS": "Most often /dev/shm is full, or a mapped file was truncated.",
 }

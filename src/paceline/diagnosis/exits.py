@@ -65,7 +65,7 @@ def diagnose(exit_: Exit, rules: Sequence[Rule] = ()) -> Diagnosis:
 def describe(exit_: Exit, replica: str, rules: Sequence[Rule] = ()) -> str:
     who = f"{exit_.what} of {replica}" if exit_.what else f"rank {exit_.rank} ({replica})"
     if exit_.stale:
-        return f"{who} must import a library afresh"
+        return f"{who} must restart to import a library again"
     if exit_.out_of_memory:
         return f"{who} ran out of memory (OOMKilled); raise its memory limit"
     how = f"was killed by {exit_.signal}" if exit_.signal else f"exited with code {exit_.code}"
@@ -100,7 +100,7 @@ def _built_in(exit_: Exit, output: ErrorOutput) -> Diagnosis:
     error = f"in {function}: {output.error}" if output.raised else output.error
     is_refused = output_explains and _REFUSAL in error
     if is_refused:
-        cause, advice = causes.EXCEPTION, "Do as the error says, and run the job again."
+        cause, advice = causes.EXCEPTION, "Follow the error's instructions, and run the job again."
     elif output_explains and (pattern := _first_match(error, output.origin)):
         cause, advice = pattern.kind, pattern.advice
     elif exit_.out_of_memory:

@@ -84,9 +84,9 @@ def find_outlier(seen: Sequence[RankStack], *, awaited: bool = False) -> Finding
     if few and most[0].stack.frames and few[0][0].stack.frames and 2 * len(most) > len(seen):
         return _named(few[0], most)
     if few:
-        return Finding(None, f"no rank stands out: they are in {len(few) + 1} different places")
-    who = "the one that was left" if len(most) == 1 else "each"
-    return Finding(None, f"no rank stands out: {who} {describe_stack(most[0].stack)}")
+        return Finding(None, f"no clear culprit: the ranks are in {len(few) + 1} different places")
+    who = "the only remaining rank" if len(most) == 1 else "each rank"
+    return Finding(None, f"no clear culprit: {who} {describe_stack(most[0].stack)}")
 
 
 def describe_stack(stack: Stack) -> str:
@@ -105,7 +105,7 @@ def describe_stack(stack: Stack) -> str:
         verb = "sleeps"
     else:
         verbs = {"running": "is busy", "blocked": "is blocked in I/O", "waiting": "waits"}
-        verb = verbs.get(stack.state, "is" if own else "cannot be looked into")
+        verb = verbs.get(stack.state, "is" if own else "cannot be inspected")
     return " ".join(printable(verb + where).split())[:200]
 
 
@@ -133,9 +133,9 @@ def _named(outlier: Sequence[RankStack], rest: Sequence[RankStack]) -> Finding:
     if others:
         ranks = ", ".join(str(each.stack.rank) for each in others[:_MAX_NAMED])
         more = ", ..." if others[_MAX_NAMED:] else ""
-        text += f" (also apart: rank{'s' if others[1:] else ''} {ranks}{more})"
+        text += f" (also different: rank{'s' if others[1:] else ''} {ranks}{more})"
     if rest:
         most = grouped(rest)[-1]
-        who = f"each of {len(most)} others" if most[1:] else f"rank {most[0].stack.rank}"
+        who = f"each of {len(most)} other ranks" if most[1:] else f"rank {most[0].stack.rank}"
         text += f", while {who} {describe_stack(most[0].stack)}"
     return Finding(first, text)

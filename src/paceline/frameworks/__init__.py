@@ -66,12 +66,12 @@ def _framework_defaults(job: Job) -> tuple[Job, list[FieldError]]:
                 ("spec", "roles", name), f"a {job.spec.framework} job has only {known}"
             )
         if role.port and not framework.port:
-            problem = f"{job.spec.framework} takes a fresh port for each round; remove it"
+            problem = f"{job.spec.framework} uses a new port for each round; remove this field"
             raise FieldError(("spec", "roles", name, "port"), problem)
         job = job.with_role(name, min_replicas=role.least, max_replicas=role.most)
     for block in {"tensorflow", "mpi"} - {framework.settings}:
         if getattr(job.spec, block):
-            raise FieldError(("spec", block), f"means nothing to {job.spec.framework}; remove it")
+            raise FieldError(("spec", block), f"does not apply to {job.spec.framework}; remove it")
     return framework.apply_defaults(job)
 
 
@@ -81,9 +81,9 @@ def _scope_warnings(job: Job) -> list[FieldError]:
         return []
     if any(_framework_policy(job, role).restarts_alone for role in job.spec.roles):
         return []
-    problem = f"suits only ranks that do not talk: a {name} group cannot take one back"
+    problem = f"is only for ranks that do not communicate: a rank cannot rejoin a {name} group"
     if all(_framework_policy(job, role).duty != "ranks" for role in job.spec.roles):
-        problem = "changes nothing: the launcher ends with any of its ranks"
+        problem = "changes nothing: the launcher exits when any of its ranks fails"
     return [FieldError(("spec", "monitor", "restartScope"), problem)]
 
 

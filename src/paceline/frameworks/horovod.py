@@ -58,8 +58,8 @@ def apply_defaults(job: Job) -> tuple[Job, list[FieldError]]:
     command = " ".join(pod_of(job, "launcher").command)
     if "horovodrun" in command and "--host-discovery-script" not in command:
         problem = (
-            f"horovodrun follows the workers only with --host-discovery-script {_EDL_DIRECTORY}/"
-            "discover_hosts.sh; for a fixed group, use framework: mpi"
+            f"horovodrun sees added and removed workers only with --host-discovery-script "
+            f"{_EDL_DIRECTORY}/discover_hosts.sh; for a fixed group, use framework: mpi"
         )
         warnings.append(FieldError(("spec", "roles", "launcher"), problem))
     if call := horovodrun.read(pod_of(job, "launcher").command):

@@ -129,12 +129,14 @@ def apply_defaults(job: Job) -> tuple[Job, list[FieldError]]:
     launcher, at = roles["launcher"], ("spec", "roles", "launcher")
     if launcher.most != 1:
         field = "replicas" if launcher.replicas != 1 else "maxReplicas"
-        raise FieldError((*at, field), "there is only ever one launcher; remove it")
+        raise FieldError((*at, field), "a job has exactly one launcher; remove this field")
     if launcher.processes != 1 and "worker" in roles and not settings(job).launcher_has_slots:
         problem = "the launcher's command runs once; slots are the processes of the role worker"
         raise FieldError((*at, "processes"), problem)
     if job.spec.success_policy == "AllWorkers":
-        problem = f"under {framework} the launcher's exit decides; remove it"
+        problem = (
+            f"under {framework} the launcher's exit code decides the result; remove this field"
+        )
         raise FieldError(("spec", "successPolicy"), problem)
     warnings = []
     for name in roles:

@@ -38,7 +38,7 @@ echo "paceline: only the launcher can run commands in other replicas" >&2
 exit 255
 """
 _NO_DAEMONS = """case $* in *prted*--prtemca*)
-  echo "paceline: on one machine Open MPI 5 cannot tell hosts apart; name none, and no hostfile" >&2
+  echo "paceline: on one machine Open MPI 5 cannot distinguish hosts; give no host or hostfile" >&2
   exit 255
 esac
 """

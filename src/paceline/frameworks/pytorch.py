@@ -149,7 +149,7 @@ def _not_taken_over(command: Sequence[str], processes: int) -> str:
         return other[1]
     hidden = hidden_launch(command)
     if hidden and (processes > 1 or not is_caught_in_python(hidden, " ".join(command))):
-        return f"{hidden} where it is called like this"
+        return f"{hidden} when it is called in this way"
     if launcher_called(command) != "torchrun" and (
         flag := _UNSUPPORTED_FLAG.search(_launcher_flags(command))
     ):

@@ -82,7 +82,7 @@ def apply_defaults(job: Job) -> tuple[Job, list[FieldError]]:
     _check_roles(job)
     roles, dynamic, warnings = job.spec.roles, _is_dynamic(job), []
     if dynamic and "ps" not in roles:
-        problem = "without a ps role each worker knows only itself, and so trains on its own"
+        problem = "without a ps role each worker knows only itself, and so trains alone"
         warnings.append(FieldError(("spec", "tensorflow", "dynamicWorkers"), problem))
     if (
         job.spec.success_policy == "AllWorkers"
@@ -91,7 +91,7 @@ def apply_defaults(job: Job) -> tuple[Job, list[FieldError]]:
     ):
         problem = (
             "the workers of ParameterServerStrategy never exit, so such a job would never end; "
-            "remove this unless yours do"
+            "remove this unless your workers exit"
         )
         warnings.append(FieldError(("spec", "successPolicy"), problem))
     if "evaluator" in roles and roles["evaluator"].replicas > 1 and not dynamic:
@@ -103,12 +103,12 @@ def apply_defaults(job: Job) -> tuple[Job, list[FieldError]]:
 def _check_roles(job: Job) -> None:
     roles = job.spec.roles
     if all(name in roles for name in _CHIEFS):
-        problem = "master is an older name for chief, and a job has only one; remove either"
+        problem = "master is an older name for chief; remove one of the two roles"
         raise FieldError(("spec", "roles", "master"), problem)
     if "worker" not in roles:
         if not _has_chief(job):
-            raise FieldError(("spec", "roles"), "nothing here trains; add a worker or a chief")
-        problem = "the job has no worker role; add one, or remove this"
+            raise FieldError(("spec", "roles"), "no role trains; add a worker or a chief")
+        problem = "the job has no worker role; add that role, or remove this"
         if _is_dynamic(job):
             raise FieldError(("spec", "tensorflow", "dynamicWorkers"), problem)
         if job.spec.success_policy == "AllWorkers":
@@ -122,7 +122,7 @@ def _check_roles(job: Job) -> None:
             )
             raise FieldError((*at, "processes"), problem)
         if name in _CHIEFS and role.replicas > 1:
-            problem = f"is {role.replicas}, but a job has only one {name}; make the others workers"
+            problem = f"is {role.replicas}, but a job has only one {name}; use workers for the other replicas"
             raise FieldError((*at, "replicas"), problem)
         if name != "worker" and role.least != role.most:
             field = "maxReplicas" if role.most != role.replicas else "minReplicas"

@@ -79,7 +79,7 @@ def _why_not_ready(inputs: DecisionInput, status: Status, slot: Slot) -> str:
     if (replica := inputs.replicas.get(slot)) is None:
         return status.internal.join_failure_message or "it is being created"
     if replica.departing:
-        return "its predecessor has not gone yet"
+        return "the previous replica has not exited yet"
     if replica.runs_in(status.round):
         return ""
     return replica.report.waiting_for or "its supervisor is starting" * (not replica.report.ready)

@@ -179,7 +179,7 @@ class _RequestHandler:
             self._check(role, len(after))
             if self._is_too_late(grows=after > before):
                 problem = (
-                    f"some of {self._job.name} has finished, so it cannot be resized like this"
+                    f"a replica of {self._job.name} has finished, so this resize is not possible"
                 )
                 raise _Refusal("Finishing", problem)
         except _Refusal as refusal:
@@ -220,7 +220,7 @@ class _RequestHandler:
                 raise _Refusal("JobEnded", f"{self._job.name} has {self._status.phase}")
             self._check(role, len(after))
             if self._asked(role) != before:
-                raise _Refusal("Superseded", f"{self._job.name} was resized by other means")
+                raise _Refusal("Superseded", f"{self._job.name} was resized by something else")
             if progress.stage == "preparing":
                 return self._prepare(progress, before, after)
             if progress.stage == "script":
@@ -313,7 +313,7 @@ class _RequestHandler:
             why = f"{self._job.name} is {job.phase}: {job.message}"
             if job.phase is Phase.RUNNING and after > before:
                 why = job.grant.shortfall or waiting_for(self._inputs, job)
-            raise _Refusal("TimedOut", f"gave up after {self._spec.timeout_seconds} s: {why}")
+            raise _Refusal("TimedOut", f"timed out after {self._spec.timeout_seconds} s: {why}")
         return self._requests
 
     def _is_warm(self, slot: Slot) -> bool:

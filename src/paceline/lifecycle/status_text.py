@@ -47,7 +47,7 @@ def _phase(inputs: DecisionInput, timers: Timers, status: Status) -> tuple[Phase
         if ending.kind is None or not desired_slots(inputs, status):
             phase = Phase.RUNNING if runs and ending.planned else Phase.RESTARTING
             if ending.reason == COMPLETED:
-                return phase, "Finishing", f"{ending.message}; the rest are on their way out"
+                return phase, "Finishing", f"{ending.message}; the other replicas are stopping"
             return phase, "Stopping", f"stopping the ranks: {ending.message}"
         phase = Phase.SCALING if ending.kind == "resize" else Phase.RESTARTING
         return phase, ending.reason, ending.message
@@ -60,8 +60,12 @@ def _phase(inputs: DecisionInput, timers: Timers, status: Status) -> tuple[Phase
         return Phase.RUNNING, *_while_running(inputs, status)
     if inputs.plan.policy.suspend:
         if inputs.plan.requests.rebooted:
-            return Phase.SUSPENDED, "Rebooted", "the machine restarted; `paceline resume` goes on"
-        return Phase.SUSPENDED, "Suspended", "`paceline resume` goes on"
+            return (
+                Phase.SUSPENDED,
+                "Rebooted",
+                "the machine restarted; continue with `paceline resume`",
+            )
+        return Phase.SUSPENDED, "Suspended", "continue with `paceline resume`"
     if not status.grant.sizes:
         return Phase.QUEUED, status.grant.reason or "WaitingForCapacity", status.grant.shortfall
     cause = f"{status.incident.message}; " if status.incident else ""
@@ -69,7 +73,7 @@ def _phase(inputs: DecisionInput, timers: Timers, status: Status) -> tuple[Phase
         return (
             internal.pending_phase,
             "BackOff",
-            f"{cause}pausing, because rounds keep ending early",
+            f"{cause}backing off, because rounds keep ending early",
         )
     return internal.pending_phase, "WaitingForReplicas", waiting_for(inputs, status)
 
@@ -92,12 +96,12 @@ def _while_running(inputs: DecisionInput, status: Status) -> tuple[str, str]:
     if leaving := members - target:
         return "Shrinking", f"training on {size}; waiting for {slot_name(min(leaving))} to stop"
     if dropped := sorted(map(slot_name, group.dropped)):
-        return "Degraded", f"training on {size}; {', '.join(dropped[:5])} failed for good"
+        return "Degraded", f"training on {size}; {', '.join(dropped[:5])} failed permanently"
     if status.grant.shortfall:
         return "WaitingForCapacity", f"training on {size}; {status.grant.shortfall}"
     avoided = ", ".join((status.avoided_nodes or ())[:5])
     notes = [
-        avoided and f"avoiding {avoided}, where it kept failing",
+        avoided and f"avoiding {avoided}, where the job kept failing",
         helper_problem(inputs, status),
     ]
     if status.size_fallback:
@@ -111,7 +115,7 @@ def _unwrapped(inputs: DecisionInput) -> str:
     roles = " and ".join(name for name, role in inputs.plan.training.items() if not role.supervised)
     return roles and (
         f"with no command, {roles} runs unwrapped: every restart replaces its pods, and there is "
-        "no warm start, no hang timeout and no going on with fewer replicas; add `command`"
+        "no warm start, no hang timeout and no training with fewer replicas; add `command`"
     )
 
 

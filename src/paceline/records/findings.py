@@ -52,7 +52,7 @@ def _group(members: list[RankStack], whole: bool) -> Json:
         "replicas": replicas,
         "state": stack.state,
         "summary": describe_stack(stack),
-        "note": stack.note if whole else "left out, among so many",
+        "note": stack.note if whole else "not shown, because there are too many different stacks",
         "frames": [asdict(frame) for frame in stack.frames] if whole else [],
         "threads": [list(map(asdict, each)) for each in stack.threads] if whole else [],
     }

@@ -245,9 +245,9 @@ class ShardQueue:
             # The timeout doubles, or a slow shard would be revoked until it was discarded.
             allowed = self.settings.timeout * 2 ** min(lease.failures, 16)
             if lease.left and now >= lease.since + LEFT_SECONDS:
-                why = "left the loop without finishing it"
+                why = "left the loop without finishing the shard"
             elif now >= lease.since + allowed:
-                why = f"did not finish it in {allowed:g} seconds"
+                why = f"did not finish the shard in {allowed:g} seconds"
             else:
                 continue
             self.revoked = [*self.revoked, lease.ticket][-_MAX_REMEMBERED:]

@@ -115,7 +115,7 @@ class ShardQueues:
             raise PacelineError(f"a job can have {MAX_QUEUES} shard queues; for epochs, use passes")
         queue = self.queues.setdefault(name, ShardQueue(request.count, request.digest, changes=1))
         if (queue.count, queue.digest) != (request.count, request.digest):
-            found = f"{request.count}" + " other ones" * (request.count == queue.count)
+            found = f"{request.count}" + " different shards" * (request.count == queue.count)
             raise PacelineError(
                 f"the queue {name!r} began with {queue.count} shards, and this trainer has "
                 f"{found}; give all trainers the same data in the same order, "
@@ -177,7 +177,7 @@ def shortfall(queues: dict[str, ShardStatus]) -> str:
     counted = "a shard was" if discarded == 1 else f"{discarded} shards were"
     notes = [f"{counted} discarded"] if discarded else []
     notes += [
-        f"the queue {name} was left in pass {each.current_pass} of {each.passes}, "
+        f"the queue {name} stopped in pass {each.current_pass} of {each.passes}, "
         f"with {each.done} of {each.total} shards done"
         for name, each in queues.items()
         if not each.finished

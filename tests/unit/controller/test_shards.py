@@ -30,17 +30,17 @@ class Master:
         self.job, self.terms = job, TERMS | terms
         self.book, self.status, self.now, self.tickets = ShardQueues(), RUNNING, 0, {}
 
-    def seat(self, index):
+    def trainer_id(self, index):
         turn = self.status.group.attempt(("worker", index)).version
         return TrainerId("worker", index, self.status.round, turn, index)
 
-    def ask(self, index, *, seat=None, heed=True, **fields):
-        seat = seat or self.seat(index)
-        own = {"holder": f"{index}.{seat.turn}", "ticket": self.tickets.get(seat, 0)}
+    def ask(self, index, *, trainer_id=None, heed=True, **fields):
+        trainer_id = trainer_id or self.trainer_id(index)
+        own = {"holder": f"{index}.{trainer_id.attempt}", "ticket": self.tickets.get(trainer_id, 0)}
         request = Request.model_validate(self.terms | own | fields)
-        answer = self.book.answer(self.job, self.status, seat, request, self.now)
+        answer = self.book.answer(self.job, self.status, trainer_id, request, self.now)
         if heed and "ticket" in answer:
-            self.tickets[seat] = answer["ticket"]
+            self.tickets[trainer_id] = answer["ticket"]
         return answer
 
     def next(self, index, **fields):
@@ -159,11 +159,19 @@ def test_only_a_trainers_own_failure_counts_against_its_shard(kind, culprit, pro
 def test_an_earlier_round_or_turn_gets_nothing_and_completes_nothing():
     master = Master()
     master.next(0)
-    before = master.seat(0)
+    before = master.trainer_id(0)
     master.restart(0, "disruption")
     stored = master.book.dump()
-    for seat in (before, master.seat(1)._replace(round=0), TrainerId("worker", 9, 1, 0, 0)):
-        assert master.ask(0, seat=seat) == master.ask(0, seat=seat, verb="save") == {}
+    for trainer_id in (
+        before,
+        master.trainer_id(1)._replace(round=0),
+        TrainerId("worker", 9, 1, 0, 0),
+    ):
+        assert (
+            master.ask(0, trainer_id=trainer_id)
+            == master.ask(0, trainer_id=trainer_id, verb="save")
+            == {}
+        )
     assert master.book.dump() == stored
 
 
@@ -185,7 +193,10 @@ def test_one_trainer_at_a_time_is_chosen_to_save():
 def test_other_data_and_too_many_queues_are_refused():
     master = Master()
     master.next(0)
-    for change, said in [({"count": 4}, "this trainer has 4;"), ({"digest": "e"}, "3 other ones")]:
+    for change, said in [
+        ({"count": 4}, "this trainer has 4;"),
+        ({"digest": "e"}, "3 different shards"),
+    ]:
         with pytest.raises(PacelineError, match=said):
             master.ask(1, **change)
     with pytest.raises(PacelineError, match="use passes"):
@@ -213,7 +224,7 @@ def test_through_any_faults_each_shard_is_settled_once_in_each_pass(seed):
         index, event = chance.randrange(4), chance.random()
         queue = master.book.queues.get("default")
         # The successor of the trainer that did the very last shard would do that shard again.
-        if event < 0.08 and not (queue and queue.finisher == master.seat(index)):
+        if event < 0.08 and not (queue and queue.finisher == master.trainer_id(index)):
             master.restart(index, chance.choice(["failure", "disruption"]))
             in_hand.pop(index, None)
         elif event < 0.16:

@@ -86,7 +86,7 @@ def test_a_chatty_rank_pushes_out_nobody_else_and_memory_is_bounded(monkeypatch)
     assert sum(len(output.look(source=str(rank))["lines"]) for rank in range(8)) <= 6000
 
 
-def lanes(*statuses, lineups=True):
+def lanes(*statuses, memberships=True):
     history = None
     for status in statuses:
         history = update_history(history, status)
@@ -94,7 +94,7 @@ def lanes(*statuses, lineups=True):
     report = assemble(job("a", conditions=[]), None, 50) | {
         key: record[key] for key in ("rounds", "incidents")
     }
-    found = replicas_over_time(report, record["lineups"] if lineups else [])
+    found = replicas_over_time(report, record["lineups"] if memberships else [])
     second = {format_time(at): at for at in range(51)}
     spans = {
         lane["name"]: [(second[span["start"]], second[span["end"]]) for span in lane["spans"]]

@@ -199,19 +199,19 @@ PLACES = {
 @pytest.mark.parametrize(
     ("ranks", "odd", "words"),
     [
-        ("rrsr", 2, "sleeps at t.py:7 in load, while each of 3 others waits in all_reduce"),
+        ("rrsr", 2, "sleeps at t.py:7 in load, while each of 3 other ranks waits in all_reduce"),
         ("qr", 0, "waits at t.py:9 in load, while rank 1 waits in all_reduce"),
         ("rRrr", 1, "is stopped"),
         ("rrbr", 2, "waits in barrier"),
         ("iiiq", 3, "waits at t.py:9"),  # under NCCL, ranks wait where they next need a result
         ("riiq", None, "3 different places"),
-        ("rqqrrr", 1, "also apart: rank 2"),
+        ("rqqrrr", 1, "also different: rank 2"),
         ("is", 1, "sleeps"),
-        ("rrrr", None, "no rank stands out: each waits in all_reduce"),
-        ("ss", None, "no rank stands out: each sleeps"),
-        ("rb", None, "no rank stands out"),
-        ("rr-r", None, "no rank stands out"),  # nothing is known of it, which is no evidence
-        ("--", None, "no rank stands out"),
+        ("rrrr", None, "no clear culprit: each rank waits in all_reduce"),
+        ("ss", None, "no clear culprit: each rank sleeps"),
+        ("rb", None, "no clear culprit"),
+        ("rr-r", None, "no clear culprit"),  # nothing is known of it, which is no evidence
+        ("--", None, "no clear culprit"),
         ("", None, "no stacks"),
     ],
 )

@@ -229,7 +229,7 @@ def test_a_mistake_is_named(document, words):
         (with_replica("--enable-job-restrat"), "did you mean --enable-job-restart?"),
         (aimaster(None, serviceAccountName="a"), "serviceAccountName: changes nothing"),
         (aimaster(POLICY, {"Worker": replica(), "AIMaster": replica()}), "replica overrides it"),
-        (aimaster({"executionMode": "Async"}), "only ranks that do not talk"),
+        (aimaster({"executionMode": "Async"}), "ranks that do not communicate"),
     ],
 )
 def test_what_does_not_do_as_it_seems_draws_one_warning(document, words):

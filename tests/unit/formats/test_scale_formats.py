@@ -64,7 +64,7 @@ def test_et_operators_kinds_are_spellings_of_ours(theirs, ours, warning):
         ([scaler("R", toAdd={"count": 1})], 'f.yaml:4: metadata.name: "R" is not allowed'),
         ([scaler("r", toAdd={"count": 1}) | {"kind": "Scaleout."}], "did you mean ScaleOut?"),
         ([scale_request("r")], "spec: asks for no change; give one of add, remove"),
-        ([scale_request("r", add=1, remove=1)], "spec.remove: cannot go with add"),
+        ([scale_request("r", add=1, remove=1)], "spec.remove: cannot be combined with add"),
         ([scale_request("r", add=1, timeout=1)], "did you mean timeoutSeconds?"),
         ([scale_request("r", add=1), scaler("r", toAdd={"count": 1})], "also the name of the"),
     ],

@@ -91,11 +91,11 @@ def test_loopback_is_not_forced_on_a_command_that_excludes_interfaces():
 @pytest.mark.parametrize(
     ("job", "problem"),
     [
-        (job_of(launcher={"replicas": 2}), "only ever one launcher"),
+        (job_of(launcher={"replicas": 2}), "exactly one launcher"),
         (job_of(launcher={"processes": 2}), "slots are the processes of the role worker"),
         (job_of(launcher={"command": None}), "has no command"),
         (job_of(launcher=with_args("-np", "2")), "name it in `command`"),
-        (job_of(spec={"successPolicy": "AllWorkers"}), "the launcher's exit decides"),
+        (job_of(spec={"successPolicy": "AllWorkers"}), "the launcher's exit code decides"),
         (job_of(framework="horovod", spec={"mpi": {"launcherHasSlots": True}}), "only in workers"),
     ],
 )

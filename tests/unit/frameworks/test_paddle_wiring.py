@@ -163,7 +163,7 @@ def test_only_with_servers_do_workers_come_and_go():
 def test_with_servers_the_launcher_is_left_out(line, left):
     job, warnings = apply_defaults(with_servers(line))
     assert [role.command for role in job.spec.roles.values()] == [shlex.split(left)] * 2
-    assert ["launcher is left out" in each.problem for each in warnings] == [True] * 2
+    assert ["launcher is removed" in each.problem for each in warnings] == [True] * 2
     assert apply_defaults(job) == (job, [])
 
 

@@ -106,7 +106,7 @@ def test_how_workers_take_part(others, spec, role_policy):
     [
         ({"chief": 1, "master": 1}, None, "roles.master", "only one"),
         ({"chief": 2}, None, "roles.chief.replicas", "only one chief"),
-        ({"ps": 1}, None, "roles", "nothing here trains"),
+        ({"ps": 1}, None, "roles", "no role trains"),
         ({"launcher": 1}, None, "roles.launcher", "has only chief, master, worker, ps"),
         ({"chief": 1}, DYNAMIC, "tensorflow.dynamicWorkers", "no worker role"),
         ({"chief": 1}, ALL_WORKERS, "successPolicy", "no worker role"),
@@ -123,7 +123,7 @@ def test_what_cannot_work_is_refused(roles, spec, path, words):
 @pytest.mark.parametrize(
     ("roles", "spec", "words"),
     [
-        ({"worker": 2}, DYNAMIC, "trains on its own"),
+        ({"worker": 2}, DYNAMIC, "trains alone"),
         ({"chief": 1, "worker": 1, "ps": 1}, ALL_WORKERS, "never end"),
         ({"worker": 1, "evaluator": 2}, None, "more than one evaluator"),
     ],

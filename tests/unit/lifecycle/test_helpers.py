@@ -55,7 +55,7 @@ def test_its_exit_concerns_only_its_own_policy(policy, again_after, code):
     assert ("aide-0" in job.runs()) == again
     assert (status.phase, status.round, status.counts.failures) == ("Running", 1, 0)
     assert status.roles["aide"].failed == bool(code)
-    assert ("helper is down" in status.message) == bool(code and not again)
+    assert ("helper is not running" in status.message) == bool(code and not again)
 
 
 def test_one_that_is_evicted_comes_back_under_any_policy():

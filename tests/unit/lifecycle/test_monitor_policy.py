@@ -91,7 +91,7 @@ def test_within_that_share_a_replica_that_is_given_up_is_done_without():
     for name in job.runs():
         job.ends(name, 0)
     assert job.verdict == ("Succeeded", "Completed")
-    assert "worker-1 failed for good" in job.status.message
+    assert "worker-1 failed permanently" in job.status.message
 
 
 @pytest.mark.parametrize("name", ["chief-0", "ps-1"])

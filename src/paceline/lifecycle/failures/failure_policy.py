@@ -188,7 +188,7 @@ def _why_not_retry(inputs: DecisionInput, status: Status, incident: Incident) ->
     if "Never" in policies:
         return "PermanentError", "restartPolicy is Never"
     if incident.retry is False:
-        return "PermanentError", "another try cannot help"
+        return "PermanentError", "a retry cannot help"
     is_low = incident.exit_code is not None and incident.exit_code < 128
     if "ExitCode" in policies and is_low and not incident.retry:
         return "PermanentError", "restartPolicy ExitCode retries only codes of 128 and above"

@@ -105,7 +105,7 @@ def _evidence(replica: Replica, round_: int | None, rules: Sequence[Rule]) -> It
     elif gone and gone.lost:
         yield _disruption(replica, "ReplicaLost", "was lost")
     elif report.leaving or replica.dismissed or (gone and gone.exit.signal in _STOP_SIGNALS):
-        yield _disruption(replica, "Evicted", "was told to leave")
+        yield _disruption(replica, "Evicted", "was told to exit")
     elif gone:
         yield _of_exit(replica, gone.exit, rules)
     if report.round == round_:
@@ -242,8 +242,8 @@ def _explain_early_exit(inputs: DecisionInput, status: Status, victim: Incident)
     exit_, member = min(left, key=lambda pair: pair[0].time)
     return replace(
         victim,
-        message=f"rank {exit_.rank} ({slot_name(member.slot)}) exited with code 0 while others "
-        f"still needed it: {victim.message}",
+        message=f"rank {exit_.rank} ({slot_name(member.slot)}) exited with code 0 while other "
+        f"ranks still needed it: {victim.message}",
         role=member.role,
         index=member.index,
         rank=exit_.rank,

@@ -81,7 +81,7 @@ def _fall_back(
     too_few = {name: size for name, size in worked.items() if failed.get(name, 0) < size}
     too_many = {name: size for name, size in worked.items() if failed.get(name, 0) > size}
     message = (
-        f"went back to {_replicas(worked)}, because the script could not start with "
+        f"returned to {_replicas(worked)}, because the script could not start with "
         f"{_replicas(failed)}: {failure.message}"
     )
     fallback = replace(

@@ -185,13 +185,15 @@ def _complete(inputs: DecisionInput, status: Status, group: Group) -> Status:
     if group.finished != group.members:
         message = stop.success_message(required)
     if dropped := sorted(map(slot_name, group.dropped)):
-        message = f"{', '.join(dropped[:5])} failed for good, and the rest did the work"
+        message = (
+            f"{', '.join(dropped[:5])} failed permanently, and the other replicas did the work"
+        )
     if status.progress and (not_finite := status.progress.not_finite):
         message += f", but {not_finite.message}"
     shells = (each.report.shell for each in inputs.members(group).values())
     if failed := sum(shell.failed_calls for shell in shells if shell):
         calls = "1 call" if failed == 1 else f"{failed} calls"
-        message += f" in the end, but {calls} of a launcher failed before, and the shell went on"
+        message += f" in the end, but {calls} of a launcher failed earlier, and the shell continued"
     return failure_policy.finish(inputs, status, stop.COMPLETED, message, 0)
 
 

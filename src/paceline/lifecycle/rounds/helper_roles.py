@@ -47,9 +47,9 @@ def helper_problem(inputs: DecisionInput, status: Status) -> str:
     for name in inputs.plan.helpers:
         error, replica = helper_status(status, name).last_error, inputs.replicas.get((name, 0))
         if replica and replica.blocked_reason:
-            return f"its helper {replica.name} is held up: {replica.blocked_reason}"
+            return f"its helper {replica.name} is blocked: {replica.blocked_reason}"
         if error and not is_running(inputs, name):
-            return f"its helper is down: {error}"
+            return f"its helper is not running: {error}"
     return ""
 
 
