@@ -103,7 +103,8 @@ class Example:
     def setbacks(self):
         """Every step down from a warm fork is announced."""
         return re.findall(
-            r".*(?:start cold|standby|again in every round|starting again).*", self.output()
+            r".*(?:start cold|standby|library again|again in every round|starting again).*",
+            self.output(),
         )
 
     def _until(self, condition):

@@ -14,7 +14,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 from paceline.api.manifest import RunPolicy
 from paceline.api.monitor import Monitor
 from paceline.api.plan import Plan
-from paceline.api.status import Phase, Status, from_ranges
+from paceline.api.status import Phase, Status, from_ranges, from_runs
 from paceline.api.submission import Requests
 from paceline.frameworks import plan_of
 from paceline.lifecycle import decide
@@ -113,6 +113,17 @@ class Simulation(RuleBasedStateMachine):
             least = with_fallback(self.plan, after).roles["worker"].least
             assert len(from_ranges(after.group.members)) >= least
             assert not self.plan.policy.suspend
+        if group := after.group:
+            order = from_runs(group.rank_order)
+            assert len(set(order)) == len(order)
+            assert set(order) >= from_ranges(group.members), "every member has a stored rank"
+            if before.group and before.round == after.round:
+                earlier = from_runs(before.group.rank_order) or order
+                assert [s for s in order if s in earlier] == [s for s in earlier if s in order]
+            nodes = group.nodes()
+            for replica in self.observations():
+                if replica.slot in group.present and replica.runs_in(after.round):
+                    assert nodes.get(replica.slot, "") == replica.node
         if after.phase is Phase.RUNNING:
             assert any(
                 not r.gone and r.state_in(after.round) == "running" for r in self.observations()

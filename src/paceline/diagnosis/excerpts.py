@@ -29,9 +29,8 @@ def shorten_trace(trace: str) -> list[str]:
     if not frames:
         return _shorten(trace)
     step = -1 if "most recent call first" in trace else 1
-    kept = sorted(
-        range(len(frames))[::step][at] for at in frames_to_show([f[1] for f in frames[::step]])
-    )
+    shown = frames_to_show([frame[1] for frame in frames[::step]])
+    kept = sorted(range(len(frames))[::step][at] for at in shown)
     before = trace[: frames[0].start()]
     # A trace whose beginning was not kept may begin in the middle of a line.
     lines = _shorten(before) if "most recent call" in before else ["  ..."] * bool(before)

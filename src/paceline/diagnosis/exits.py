@@ -125,10 +125,8 @@ def _built_in(exit_: Exit, output: ErrorOutput) -> Diagnosis:
 
 
 def _first_match(*errors: str) -> causes.CausePattern | None:
-    texts = [error for error in errors if error]
-    return next(
-        (s for s in causes.ERROR_PATTERNS for e in texts if _compiled(s.pattern).search(e)), None
-    )
+    patterns, texts = causes.ERROR_PATTERNS, [error for error in errors if error]
+    return next((p for p in patterns for e in texts if _compiled(p.pattern).search(e)), None)
 
 
 @cache

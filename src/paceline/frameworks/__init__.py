@@ -116,10 +116,8 @@ def framework_env_of(context: ReplicaContext) -> FrameworkEnv:
     job, addresses = context.job, helpers.addresses(context)
     if addresses and not job.spec.roles[context.role].helper:
         context = replace(context, job=helpers.without_helpers(job))
-    env, known = (
-        framework_of(job, context.role).build_env(context),
-        job.spec.roles[context.role].known_as,
-    )
+    env = framework_of(job, context.role).build_env(context)
+    known = job.spec.roles[context.role].known_as
     variables = env["variables"] = env["variables"] | addresses
     for name, text in known.env.items() if known else ():
         env["defaults"][name] = _REFERENCE.sub(lambda m: variables.get(m[1], m[0]), literal(text))

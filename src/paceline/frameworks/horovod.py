@@ -28,10 +28,8 @@ def build_env(context: ReplicaContext) -> FrameworkEnv:
         f"{DIRECTORY}/discover_hosts.sh": launching.cat_script(_HOSTS),
     }
     if call := horovodrun.read(pod_of(context.job, "launcher").command):
-        runtime = context.runtime
-        interface = runtime.loopback or (
-            "" if _uses_host_network(context.job) else runtime.interface
-        )
+        own = "" if _uses_host_network(context.job) else context.runtime.interface
+        interface = context.runtime.loopback or own
         if edit := horovodrun.fit(call, len(hosts), sum(n for _, n in hosts), interface):
             env["relay"]["edit"] = edit
     # A call inside a script's file cannot be adjusted, so it may wait for too many workers.
@@ -61,10 +59,10 @@ def apply_defaults(job: Job) -> tuple[Job, list[FieldError]]:
             f"horovodrun sees added and removed workers only with --host-discovery-script "
             f"{_EDL_DIRECTORY}/discover_hosts.sh; for a fixed group, use framework: mpi"
         )
-        warnings.append(FieldError(("spec", "roles", "launcher"), problem))
+        warnings.append(FieldError(launching.LAUNCHER_PATH, problem))
     if call := horovodrun.read(pod_of(job, "launcher").command):
         warnings += [
-            FieldError(("spec", "roles", "launcher"), each) for each in _stall_warnings(job, call)
+            FieldError(launching.LAUNCHER_PATH, each) for each in _stall_warnings(job, call)
         ]
     return job, warnings
 

@@ -20,6 +20,7 @@ from paceline.protocol.messages import (
 )
 
 ROLES = ("launcher", "worker")
+LAUNCHER_PATH = ("spec", "roles", "launcher")
 PORT = 29022
 DIRECTORY = "/etc/mpi"
 REMOTE_SHELL = f"{DIRECTORY}/kubexec.sh"
@@ -70,10 +71,8 @@ def starts_sshd(job: Job) -> bool:
 
 def ssh_directory(job: Job) -> str:
     """Returns where a pod gets the job's ssh keys, or an empty string if it needs none."""
-    directory = settings(job).ssh_auth_mount_path
-    return (
-        directory.rstrip("/") if starts_sshd(job) or directory != Mpi().ssh_auth_mount_path else ""
-    )
+    path = settings(job).ssh_auth_mount_path
+    return path.rstrip("/") if starts_sshd(job) or path != Mpi().ssh_auth_mount_path else ""
 
 
 def slots(job: Job) -> int:
@@ -126,7 +125,7 @@ def apply_defaults(job: Job) -> tuple[Job, list[FieldError]]:
     if "launcher" not in roles:
         problem = f"{framework} needs the role launcher, whose command starts the ranks; add it"
         raise FieldError(("spec", "roles"), problem)
-    launcher, at = roles["launcher"], ("spec", "roles", "launcher")
+    launcher, at = roles["launcher"], LAUNCHER_PATH
     if launcher.most != 1:
         field = "replicas" if launcher.replicas != 1 else "maxReplicas"
         raise FieldError((*at, field), "a job has exactly one launcher; remove this field")
@@ -134,9 +133,7 @@ def apply_defaults(job: Job) -> tuple[Job, list[FieldError]]:
         problem = "the launcher's command runs once; slots are the processes of the role worker"
         raise FieldError((*at, "processes"), problem)
     if job.spec.success_policy == "AllWorkers":
-        problem = (
-            f"under {framework} the launcher's exit code decides the result; remove this field"
-        )
+        problem = f"under {framework} the launcher's exit code decides the result; remove it"
         raise FieldError(("spec", "successPolicy"), problem)
     warnings = []
     for name in roles:

@@ -45,9 +45,8 @@ esac
 
 
 def build_env(context: ReplicaContext) -> FrameworkEnv:
-    env = launching.build_env(
-        context, elastic=False, checks=_NO_DAEMONS if context.runtime.loopback else ""
-    )
+    checks = _NO_DAEMONS if context.runtime.loopback else ""
+    env = launching.build_env(context, elastic=False, checks=checks)
     if context.role == "launcher":
         _add_launcher_env(context, env)
     else:
@@ -59,10 +58,8 @@ def build_env(context: ReplicaContext) -> FrameworkEnv:
 
 
 def _hosts(context: ReplicaContext) -> list[tuple[str, int]]:
-    job = context.job
-    hosts = [
-        (host_name(job.name, peer), launching.slots(job)) for peer in context.of_role("worker")
-    ]
+    job, workers = context.job, context.of_role("worker")
+    hosts = [(host_name(job.name, peer), launching.slots(job)) for peer in workers]
     if launching.settings(job).launcher_has_slots or "worker" not in job.spec.roles:
         hosts.insert(0, ("localhost", job.spec.roles["launcher"].processes))
     return hosts
@@ -177,16 +174,13 @@ def _has_own_job_directory(job: Job, role: str) -> bool:
 def apply_defaults(job: Job) -> tuple[Job, list[FieldError]]:
     job, warnings = launching.apply_defaults(job)
     knows = f"{DIRECTORY}/hostfile" in " ".join(pod_of(job, "launcher").command)
-    if (
-        _wants_job_hostfile(job, "launcher")
-        and _has_own_job_directory(job, "launcher")
-        and not knows
-    ):
+    needs_hostfile = _wants_job_hostfile(job, "launcher") and not knows
+    if needs_hostfile and _has_own_job_directory(job, "launcher"):
         problem = (
             "has files of its own in /job, so it gets no /job/hostfile; "
             f"pass --hostfile {DIRECTORY}/hostfile"
         )
-        warnings.append(FieldError(("spec", "roles", "launcher"), problem))
+        warnings.append(FieldError(launching.LAUNCHER_PATH, problem))
     return job, warnings
 
 

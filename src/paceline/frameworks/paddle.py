@@ -196,9 +196,7 @@ def apply_defaults(job: Job) -> tuple[Job, list[FieldError]]:
             why = "it would start a server in every replica, and never end"
             if _LAUNCHER.search(_line(job, name)):
                 raise FieldError(path, f"run the script without Paddle's launcher: {why}")
-            warnings.append(
-                FieldError(path, f"Paddle's launcher is removed from the command: {why}")
-            )
+            warnings.append(FieldError(path, f"Paddle's launcher is removed: {why}"))
     return job, warnings
 
 

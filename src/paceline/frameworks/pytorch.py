@@ -52,11 +52,9 @@ def build_env(context: ReplicaContext) -> FrameworkEnv:
         "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1",
         "TORCHELASTIC_SIGNALS_TO_HANDLE": "SIGTERM,SIGINT,SIGHUP,SIGQUIT",
     }
-    if context.runtime.loopback:
-        defaults |= {
-            f"{name}_SOCKET_IFNAME": context.runtime.loopback for name in ("GLOO", "NCCL", "TP")
-        }
-        # For a store that a rank serves itself; see `supervisor/inside/torch_startup.py`.
+    if loopback := context.runtime.loopback:
+        defaults |= {f"{name}_SOCKET_IFNAME": loopback for name in ("GLOO", "NCCL", "TP")}
+        # For a store that a rank serves itself; see `supervisor/inside/startup/torch_startup.py`.
         defaults["PACELINE_STORE_ADDRESS"] = "127.0.0.1"
     env: FrameworkEnv = {
         "variables": common["variables"] | variables,

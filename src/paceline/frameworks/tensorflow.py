@@ -46,11 +46,8 @@ def _config(context: ReplicaContext) -> dict[str, object]:
     else:
         # Indexes have holes after a replica has been lost or removed by name; tasks may not.
         index = context.of_role(context.role).index(context.me)
-    return {
-        "cluster": cluster,
-        "task": {"type": context.role, "index": index},
-        "environment": "cloud",
-    }
+    task = {"type": context.role, "index": index}
+    return {"cluster": cluster, "task": task, "environment": "cloud"}
 
 
 def role_policy(job: Job, role: str) -> RolePolicy:
@@ -84,11 +81,8 @@ def apply_defaults(job: Job) -> tuple[Job, list[FieldError]]:
     if dynamic and "ps" not in roles:
         problem = "without a ps role each worker knows only itself, and so trains alone"
         warnings.append(FieldError(("spec", "tensorflow", "dynamicWorkers"), problem))
-    if (
-        job.spec.success_policy == "AllWorkers"
-        and _has_chief(job)
-        and role_policy(job, "worker").stable_name
-    ):
+    workers_only_serve = _has_chief(job) and "ps" in roles and not dynamic
+    if job.spec.success_policy == "AllWorkers" and workers_only_serve:
         problem = (
             "the workers of ParameterServerStrategy never exit, so such a job would never end; "
             "remove this unless your workers exit"
@@ -122,7 +116,7 @@ def _check_roles(job: Job) -> None:
             )
             raise FieldError((*at, "processes"), problem)
         if name in _CHIEFS and role.replicas > 1:
-            problem = f"is {role.replicas}, but a job has only one {name}; use workers for the other replicas"
+            problem = f"is {role.replicas}, but a job has only one {name}; use workers instead"
             raise FieldError((*at, "replicas"), problem)
         if name != "worker" and role.least != role.most:
             field = "maxReplicas" if role.most != role.replicas else "minReplicas"

@@ -61,9 +61,8 @@ def replica_actions(
 ) -> tuple[Status, list[Action]]:
     """Returns the actions, and the status with the incarnation of any new replicas."""
     internal, helpers = status.internal, desired_helpers(inputs, status)
-    target = (
-        desired_slots(inputs, status) if helpers_have_started(inputs, status) else set()
-    ) | helpers
+    trainers = desired_slots(inputs, status) if helpers_have_started(inputs, status) else set()
+    target = trainers | helpers
     members = inputs.members(status.group) if status.group else {}
     kept = _kept(inputs, status)
     suspects = inputs.replicas.items() if status.avoided_nodes else ()

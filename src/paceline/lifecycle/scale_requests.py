@@ -163,12 +163,8 @@ class _RequestHandler:
         vet: CheckSizes,
     ) -> None:
         self._job, self._inputs, self._status, self._stored = job, inputs, status, stored
-        self._timers, self._check_sizes = timers, vet
-        self._spec, self._requests, self._now = (
-            stored.request.spec,
-            inputs.plan.requests,
-            inputs.now,
-        )
+        self._timers, self._check_sizes, self._now = timers, vet, inputs.now
+        self._spec, self._requests = stored.request.spec, inputs.plan.requests
         self._script = (self._spec.script or "").strip()
 
     def begin(self) -> Requests:
@@ -178,9 +174,7 @@ class _RequestHandler:
             after, remark = self._target(role, before)
             self._check(role, len(after))
             if self._is_too_late(grows=after > before):
-                problem = (
-                    f"a replica of {self._job.name} has finished, so this resize is not possible"
-                )
+                problem = f"a replica of {self._job.name} has finished, so it is too late to resize"
                 raise _Refusal("Finishing", problem)
         except _Refusal as refusal:
             status = refused(self._stored.created, refusal.args[0], refusal.args[1], self._now)
@@ -209,10 +203,8 @@ class _RequestHandler:
             last = progress.status
             failed = last.ended("Failed", last.reason, last.message, self._now)
             return self._store(progress, stage="over", status=failed)
-        (role,), before, after = (
-            progress.before,
-            *map(from_ranges, (progress.before, progress.after)),
-        )
+        (role,) = progress.before
+        before, after = from_ranges(progress.before), from_ranges(progress.after)
         if progress.stage == "settling":
             return self._await_resize(progress, role, before, after)
         try:

@@ -14,6 +14,7 @@ from paceline.lifecycle.rounds.membership import (
 )
 from paceline.lifecycle.rounds.stop import COMPLETED
 
+_RESUME = "continue with `paceline resume`"
 _CONDITIONS = (Phase.RUNNING, Phase.RESTARTING, Phase.SUSPENDED, Phase.SUCCEEDED, Phase.FAILED)
 
 
@@ -60,21 +61,13 @@ def _phase(inputs: DecisionInput, timers: Timers, status: Status) -> tuple[Phase
         return Phase.RUNNING, *_while_running(inputs, status)
     if inputs.plan.policy.suspend:
         if inputs.plan.requests.rebooted:
-            return (
-                Phase.SUSPENDED,
-                "Rebooted",
-                "the machine restarted; continue with `paceline resume`",
-            )
-        return Phase.SUSPENDED, "Suspended", "continue with `paceline resume`"
+            return Phase.SUSPENDED, "Rebooted", f"the machine restarted; {_RESUME}"
+        return Phase.SUSPENDED, "Suspended", _RESUME
     if not status.grant.sizes:
         return Phase.QUEUED, status.grant.reason or "WaitingForCapacity", status.grant.shortfall
     cause = f"{status.incident.message}; " if status.incident else ""
     if not timers.wait_for_backoff(internal.not_before):
-        return (
-            internal.pending_phase,
-            "BackOff",
-            f"{cause}backing off, because rounds keep ending early",
-        )
+        return internal.pending_phase, "BackOff", f"{cause}backing off: rounds keep ending early"
     return internal.pending_phase, "WaitingForReplicas", waiting_for(inputs, status)
 
 

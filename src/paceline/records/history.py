@@ -248,12 +248,8 @@ def _marks(round_: Round, usual_rate: float | None) -> list[tuple[float, Activit
 
 
 def _by_steps(round_: Round, usual_rate: float) -> Iterator[tuple[float, Activity]]:
-    first, began, last, ended = (
-        round_.first_step,
-        round_.first_time,
-        round_.last_step,
-        round_.last_time,
-    )
+    first, began = round_.first_step, round_.first_time
+    last, ended = round_.last_step, round_.last_time
     assert first is not None and began is not None and last is not None and ended is not None
     rate = (last - first) / (ended - began) if last > first and ended > began else usual_rate
     stride, resumed, earlier = round_.stride or 1, round_.resumed_step, round_.earlier_step

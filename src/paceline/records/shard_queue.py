@@ -10,7 +10,7 @@ from typing import Annotated, Any, NamedTuple
 
 from pydantic import Field
 
-from paceline.api.status import ShardStatus
+from paceline.api.status import ShardStatus, Slot, slot_name
 
 # A process that has left its loop most likely exits soon, and the exit shows who was at fault.
 LEFT_SECONDS = 10.0
@@ -28,6 +28,10 @@ class TrainerId(NamedTuple):
     round: int
     attempt: int
     rank: int
+
+    @property
+    def slot(self) -> Slot:
+        return self.role, self.replica_index
 
 
 @dataclass(frozen=True)
@@ -251,9 +255,7 @@ class ShardQueue:
             else:
                 continue
             self.revoked = [*self.revoked, lease.ticket][-_MAX_REMEMBERED:]
-            return self._take_back(
-                holder, f"{lease.trainer.role}-{lease.trainer.replica_index} {why}"
-            )
+            return self._take_back(holder, f"{slot_name(lease.trainer.slot)} {why}")
         return None
 
     def _take_back(self, holder: str, failure: str | None) -> None:

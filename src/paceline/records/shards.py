@@ -69,10 +69,10 @@ class ShardQueues:
         working = status.group.present - finished if status.group else set()
 
         def stays(trainer: TrainerId) -> bool:
-            return trainer[:2] in working and _is_latest(trainer, status)
+            return trainer.slot in working and _is_latest(trainer, status)
 
         def is_lost(trainer: TrainerId) -> bool:
-            return not (trainer[:2] in working | finished and _is_latest(trainer, status))
+            return not (trainer.slot in working | finished and _is_latest(trainer, status))
 
         for queue in self.queues.values():
             queue.release(stays, lambda trainer: _fault(trainer, job, status))
@@ -82,11 +82,8 @@ class ShardQueues:
         self, job: Job, status: Status, trainer: TrainerId, request: Request, now: float
     ) -> Json:
         """Answers a request. Without `shard`, `over` or `chosen`, the trainer asks again."""
-        if (
-            not _is_latest(trainer, status)
-            or not status.group
-            or trainer[:2] not in status.group.present
-        ):
+        present = status.group.present if status.group else set()
+        if trainer.slot not in present or not _is_latest(trainer, status):
             return {}  # it is about to be killed
         queue, holder = self._queue(job, request), request.holder
         if request.verb == "save":
@@ -101,7 +98,7 @@ class ShardQueues:
         if not request.ticket:
             queue.repeat_last_shard()
         open_shards = sum(len(each.leases) + len(each.retries) for each in self.queues.values())
-        # Where trainers outnumber the limit, only the first of them are served.
+        # Where trainers outnumber the limit, only the earliest trainers are served.
         crowded = open_shards >= MAX_OPEN_SHARDS and queue.fresh < queue.count and queue.leases
         if (holder in queue.leases or not crowded) and (lease := queue.take(holder, trainer, now)):
             answer |= {"shard": lease.shard, "ticket": lease.ticket}
@@ -122,9 +119,8 @@ class ShardQueues:
                 "or give other data another name="
             )
         written = job.spec.shards.passes if job.spec.shards and name == DEFAULT_QUEUE else None
-        queue.configure(
-            QueueSettings(written or request.passes, request.timeout, request.max_failures)
-        )
+        passes = written or request.passes
+        queue.configure(QueueSettings(passes, request.timeout, request.max_failures))
         return queue
 
 
@@ -147,11 +143,7 @@ def _begin_round(queue: ShardQueue, trainer: TrainerId, request: Request) -> int
 
 
 def _is_latest(trainer: TrainerId, status: Status) -> bool:
-    attempt = (
-        status.group.attempt((trainer.role, trainer.replica_index)).version
-        if status.group
-        else None
-    )
+    attempt = status.group.attempt(trainer.slot).version if status.group else None
     return (trainer.round, trainer.attempt) == (status.round, attempt)
 
 
@@ -160,13 +152,9 @@ def _fault(trainer: TrainerId, job: Job, status: Status) -> str | None:
     incident = status.incident
     if not incident or incident.kind != "failure":
         return None
-    if (incident.role, incident.index, incident.round) != (
-        trainer.role,
-        trainer.replica_index,
-        trainer.round,
-    ):
+    if (incident.slot, incident.round) != (trainer.slot, trainer.round):
         return None
-    # Frameworks with one process a replica may number their trainers in a way of their own.
+    # Frameworks with one process a replica may number their trainers differently.
     several = job.spec.roles[trainer.role].processes > 1 and trainer.rank >= 0
     return None if several and incident.rank not in (None, trainer.rank) else incident.message
 

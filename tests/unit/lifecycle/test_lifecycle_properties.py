@@ -23,6 +23,9 @@ class Job(Simulation):
         role = RolePlan(desired=3, least=least, restart_policy=policy)
         self.begin({"worker": role}, limit, running)
 
+    def node_for(self, slot):
+        return f"node-{len(self.incarnations)}"
+
     def check_step(self, before, decision):
         super().check_step(before, decision)
         after = decision.status

@@ -185,9 +185,7 @@ def _complete(inputs: DecisionInput, status: Status, group: Group) -> Status:
     if group.finished != group.members:
         message = stop.success_message(required)
     if dropped := sorted(map(slot_name, group.dropped)):
-        message = (
-            f"{', '.join(dropped[:5])} failed permanently, and the other replicas did the work"
-        )
+        message = f"{', '.join(dropped[:5])} failed permanently; the other replicas did the work"
     if status.progress and (not_finite := status.progress.not_finite):
         message += f", but {not_finite.message}"
     shells = (each.report.shell for each in inputs.members(group).values())

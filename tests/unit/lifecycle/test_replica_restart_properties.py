@@ -50,6 +50,9 @@ class Job(Simulation):
     def role_policy(self, supervisor):
         return self.plan.roles[supervisor.seen.role].policy
 
+    def node_for(self, slot):
+        return f"node-{len(self.incarnations)}"
+
     def check_step(self, before, decision):
         super().check_step(before, decision)
         if decision.status.phase is Phase.SUCCEEDED and not before.final:
@@ -67,7 +70,7 @@ class Job(Simulation):
     @rule(which=ANY, how=st.sampled_from(["evicted", "lost", "killed", "rank"]))
     def one_that_restarts_alone_disturbs_nobody(self, which, how):
         self.come_to_rest()
-        before, running = self.status, self.turns_that_run()
+        before, running = self.status, self.running_attempts()
         hit = self.pick(which)
         if (
             not (hit and hit.running and self.role_policy(hit).restarts_alone)
@@ -84,9 +87,9 @@ class Job(Simulation):
         assert after.counts.failures == before.counts.failures + failed
         if not after.final:
             assert after.round == before.round
-            assert {slot for slot, _ in running - self.turns_that_run()} == {hit.seen.slot}
+            assert {slot for slot, _ in running - self.running_attempts()} == {hit.seen.slot}
 
-    def turns_that_run(self):
+    def running_attempts(self):
         return {(slot, s.report.turn) for slot, s in self.supervisors.items() if s.running}
 
     @rule(index=st.integers(0, 3))
@@ -121,8 +124,8 @@ class Job(Simulation):
         assert len(set(ranks)) == len(ranks)
 
 
-TestTurns = Job.TestCase
+TestReplicaRestart = Job.TestCase
 # Shrinking an example would take longer than a test may.
-TestTurns.settings = settings(
+TestReplicaRestart.settings = settings(
     max_examples=60, stateful_step_count=30, phases=[hypothesis.Phase.generate]
 )

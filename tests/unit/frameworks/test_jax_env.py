@@ -6,7 +6,7 @@ from paceline.frameworks import jax
 from paceline.frameworks.contract import POD_TRAITS, ReplicaContext, RuntimeTraits
 
 
-def wiring(host="10.0.0.1", runtime=POD_TRAITS, user_env=None, **role):
+def framework_env(host="10.0.0.1", runtime=POD_TRAITS, user_env=None, **role):
     job = Job.model_validate(manifest(framework="jax", **role))
     return jax.build_env(
         ReplicaContext(job, "uid", "worker", 0, 1, host, 7, user_env or {}, runtime)
@@ -15,15 +15,15 @@ def wiring(host="10.0.0.1", runtime=POD_TRAITS, user_env=None, **role):
 
 @pytest.mark.parametrize(("host", "address"), [("10.0.0.1", "10.0.0.1"), ("fd00::1", "[fd00::1]")])
 def test_the_coordinators_address_and_port_can_be_joined_with_a_colon(host, address):
-    variables = wiring(host)["variables"]
+    variables = framework_env(host)["variables"]
     assert (variables["COORDINATOR_ADDRESS"], variables["COORDINATOR_PORT"]) == (address, "7")
     assert variables["JAX_COORDINATOR_ADDRESS"] == f"{address}:7"
 
 
 def test_only_locally_is_the_coordinator_kept_to_one_address():
-    assert "JAX_COORDINATOR_BIND_ADDRESS" not in wiring()["variables"]
+    assert "JAX_COORDINATOR_BIND_ADDRESS" not in framework_env()["variables"]
     assert (
-        wiring("127.0.0.1", RuntimeTraits(loopback="lo"))["variables"][
+        framework_env("127.0.0.1", RuntimeTraits(loopback="lo"))["variables"][
             "JAX_COORDINATOR_BIND_ADDRESS"
         ]
         == "127.0.0.1:7"
@@ -40,4 +40,4 @@ def test_only_locally_is_the_coordinator_kept_to_one_address():
     ],
 )
 def test_a_replicas_only_rank_gets_all_of_its_gpus(options, devices):
-    assert wiring(**options)["defaults"].get("JAX_LOCAL_DEVICE_IDS") == devices
+    assert framework_env(**options)["defaults"].get("JAX_LOCAL_DEVICE_IDS") == devices

@@ -29,7 +29,7 @@ def job_of(line=("mpirun", "a.out"), launcher=None, **options):
     return Job.model_validate(document)
 
 
-def wiring(job, peers=PEERS, runtime=POD_TRAITS):
+def framework_env(job, peers=PEERS, runtime=POD_TRAITS):
     context = ReplicaContext(job, "uid", "launcher", 0, 1, "10.0.0.1", 9, {}, runtime, peers=peers)
     return framework_of(job).build_env(context)
 
@@ -50,7 +50,7 @@ def with_args(*args):
     ],
 )
 def test_the_hostfile_is_in_the_stated_form_and_each_variable_names_one_in_its_own(mpi, expected):
-    told = wiring(job_of(processes=4, spec={"mpi": mpi}))
+    told = framework_env(job_of(processes=4, spec={"mpi": mpi}))
     assert told["files"]["/etc/mpi/hostfile"] == expected
     for variable, ending in [
         ("OMPI_MCA_orte_default_hostfile", " slots=4\n"),
@@ -68,14 +68,14 @@ def test_horovod_lists_only_those_who_train_and_one_who_is_back_by_a_new_name():
         Peer("worker", 1, "", 1, attempt=3, rejoined=True),
         Peer("worker", 2, "", 1, attempt=2),
     ]
-    files = wiring(job_of(framework="horovod", processes=2), [PEERS[0], *workers])["files"]
+    files = framework_env(job_of(framework="horovod", processes=2), [PEERS[0], *workers])["files"]
     assert files["/etc/edl/hostfile"] == "job-worker-1-3:2\njob-worker-2:2\n"
     assert files["/etc/mpi/hostfile"] == "job-worker-1-3 slots=2\njob-worker-2 slots=2\n"
 
 
 def test_locally_the_launcher_has_no_gpus_to_forward_unless_its_role_names_them():
     def withholds(job, runtime):
-        return "CUDA_VISIBLE_DEVICES" in wiring(job, runtime=runtime)["relay"]["withheld"]
+        return "CUDA_VISIBLE_DEVICES" in framework_env(job, runtime=runtime)["relay"]["withheld"]
 
     assert withholds(job_of(), LOCAL)
     assert not withholds(job_of(), POD_TRAITS)
@@ -84,8 +84,8 @@ def test_locally_the_launcher_has_no_gpus_to_forward_unless_its_role_names_them(
 
 def test_loopback_is_not_forced_on_a_command_that_excludes_interfaces():
     job = job_of(["mpirun", "-mca", "btl_tcp_if_exclude", "lo", "a.out"])
-    assert "OMPI_MCA_btl_tcp_if_include" not in wiring(job, runtime=LOCAL)["defaults"]
-    assert wiring(job_of(), runtime=LOCAL)["defaults"]["OMPI_MCA_btl_tcp_if_include"] == "lo"
+    assert "OMPI_MCA_btl_tcp_if_include" not in framework_env(job, runtime=LOCAL)["defaults"]
+    assert framework_env(job_of(), runtime=LOCAL)["defaults"]["OMPI_MCA_btl_tcp_if_include"] == "lo"
 
 
 @pytest.mark.parametrize(
@@ -180,7 +180,7 @@ def test_horovodrun_is_fitted_to_the_workers_of_its_round(flags, workers, expect
 
     job = job_of(command(flags), framework="horovod", processes=2)
     line = "\0".join(command(flags))
-    if edit := wiring(job, PEERS[: 1 + workers])["relay"].get("edit"):
+    if edit := framework_env(job, PEERS[: 1 + workers])["relay"].get("edit"):
         line = re.sub(edit["pattern"], edit["replacement"], line, count=1)
     assert line.split("\0") == command(expected)
 
@@ -188,14 +188,14 @@ def test_horovodrun_is_fitted_to_the_workers_of_its_round(flags, workers, expect
 def test_the_interface_of_a_nodes_own_network_is_not_guessed():
     line = ["horovodrun", "-np", "1", "--host-discovery-script", "x", "a.py"]
     job = job_of(line, framework="horovod", template={"spec": {"hostNetwork": True}})
-    assert "edit" not in wiring(job, PEERS[:2])["relay"]
+    assert "edit" not in framework_env(job, PEERS[:2])["relay"]
     assert any("--network-interface" in warning.problem for warning in apply_defaults(job)[1])
 
 
 def test_the_launcher_goes_without_what_only_the_workers_set_unless_it_needs_that():
     needed = {"PATH", "HOME", "OMPI_ALLOW_RUN_AS_ROOT"}
     env = dict.fromkeys({"OMP_NUM_THREADS", "RATE", "BOTH", *needed}, "4")
-    relay = wiring(job_of(env=env, launcher={"env": {"BOTH": "1"}}), runtime=LOCAL)["relay"]
+    relay = framework_env(job_of(env=env, launcher={"env": {"BOTH": "1"}}), runtime=LOCAL)["relay"]
     assert env.keys() & relay["withheld"] == {"OMP_NUM_THREADS", "RATE"}
 
 
@@ -220,7 +220,7 @@ def test_the_launcher_goes_without_what_only_the_workers_set_unless_it_needs_tha
 def test_the_folder_job_is_taken_only_for_a_hostfile_and_never_from_the_user(line, taken, warned):
     job, warnings = apply_defaults(job_of(line))
     assert ("/job" in framework_of(job).directories(job, "launcher")) == taken
-    assert ("/job/hostfile" in wiring(job)["files"]) == taken
+    assert ("/job/hostfile" in framework_env(job)["files"]) == taken
     assert bool(warnings) == warned
 
 
