@@ -17,7 +17,7 @@ _NAMESPACE_NAME = "kubernetes.io/metadata.name"
 
 class Catalog:
     def __init__(
-        self, objects: Iterable[queues.Sharing], invalid: Mapping[str, str] | None = None
+        self, objects: Iterable[queues.QueueObject], invalid: Mapping[str, str] | None = None
     ) -> None:
         """Of two objects with one name, the later counts. `invalid` has errors by queue."""
         self.invalid = invalid or {}
