@@ -7,7 +7,7 @@ import time
 from paceline.api import rules
 from paceline.api.manifest import Job
 from paceline.backends.kubernetes.admission import pod_groups
-from paceline.backends.kubernetes.admission.cluster_cache import QueueObject
+from paceline.backends.kubernetes.admission.cluster_cache import StoredQueueObject
 from paceline.client.kubernetes import other_objects
 from paceline.client.kubernetes.connection import Connection, is_missing
 from paceline.errors import FieldError
@@ -94,7 +94,7 @@ async def delete(connection: Connection, view: Json) -> None:
 
 def _view(stored: Json) -> Json:
     metadata: Json = {"labels": {}} | {k: v for k, v in stored["metadata"].items() if k in _SHOWN}
-    ours = stored["apiVersion"] == QUEUES.group_version and QueueObject.of(stored).read
+    ours = stored["apiVersion"] == QUEUES.group_version and StoredQueueObject.of(stored).read
     return stored | {"metadata": metadata} | ({"spec": ours.spec.dump()} if ours else {})
 
 
@@ -106,7 +106,9 @@ async def warnings_for(connection: Connection, job: Job) -> list[str]:
     with contextlib.suppress(ApiError):
         if not (pod_groups.gang_of(job) or await served_workloads(api)):
             lists = [api.list(kind, namespace) for kind in (POD_CLASSES, *SHARING_KINDS)]
-            listed = [QueueObject.of(obj) for each in await asyncio.gather(*lists) for obj in each]
+            listed = [
+                StoredQueueObject.of(obj) for each in await asyncio.gather(*lists) for obj in each
+            ]
             invalid = {each.name: each.problem for each in listed if each.problem}
             catalog = Catalog((each.read for each in listed if each.read), invalid)
             return list(catalog.warnings(job))

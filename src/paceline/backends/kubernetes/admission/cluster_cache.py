@@ -63,7 +63,7 @@ class PodUsage:
 
 
 @dataclass(frozen=True)
-class QueueObject:
+class StoredQueueObject:
     """A Queue, QueueAlias, Flavor or PriorityClass, and the error if it is invalid."""
 
     name: str
@@ -72,7 +72,7 @@ class QueueObject:
     problem: str = ""
 
     @staticmethod
-    def of(obj: Json) -> "QueueObject":
+    def of(obj: Json) -> "StoredQueueObject":
         metadata = obj["metadata"]
         spec = obj.get("spec")
         if obj["apiVersion"] == POD_CLASSES.group_version:
@@ -80,9 +80,9 @@ class QueueObject:
         named = {key: metadata.get(key) for key in ("name", "namespace")}
         manifest = QUEUES.typed({"kind": obj["kind"], "metadata": named, "spec": spec})
         try:
-            return QueueObject(metadata["name"], metadata["uid"], load_queue_object(manifest))
+            return StoredQueueObject(metadata["name"], metadata["uid"], load_queue_object(manifest))
         except FieldError as error:
-            return QueueObject(metadata["name"], metadata["uid"], None, str(error))
+            return StoredQueueObject(metadata["name"], metadata["uid"], None, str(error))
 
 
 class ClusterCache:
@@ -105,7 +105,9 @@ class ClusterCache:
         self.nodes = Cache(api, NODES, [], self._on_node, slim=node_of)
         # Our kinds come last, so that our PriorityClass overrides Kubernetes' of the same name.
         self._queue_objects = {
-            kind: Cache(api, kind, self._scope(kind), self._on_queue_object, slim=QueueObject.of)
+            kind: Cache(
+                api, kind, self._scope(kind), self._on_queue_object, slim=StoredQueueObject.of
+            )
             for kind in (POD_CLASSES, *SHARING_KINDS)
         }
         job_pods.share(self._on_pod, PodUsage.of)
@@ -134,7 +136,7 @@ class ClusterCache:
         )
 
     @property
-    def queues(self) -> list[QueueObject]:
+    def queues(self) -> list[StoredQueueObject]:
         return self._queue_objects[QUEUES].values()
 
     @property
@@ -182,7 +184,9 @@ class ClusterCache:
         if old != new:
             self._on_usage(None)
 
-    def _on_queue_object(self, old: QueueObject | None, new: QueueObject | None) -> None:
+    def _on_queue_object(
+        self, old: StoredQueueObject | None, new: StoredQueueObject | None
+    ) -> None:
         if old != new:
             self._catalog = None
             self._on_queues()
