@@ -31,7 +31,7 @@ LAUNCHERS = {"paceline": ["paceline", "run"], "torchrun": _TORCHRUN}
 Samples = dict[tuple[str, str], list[float]]
 
 
-def _start_and_recover(name: str, run: Trial, samples: Samples) -> None:
+def start_and_recover(name: str, run: Trial, samples: Samples) -> None:
     began = time.time()
     run.launch([*LAUNCHERS[name], *TWO_RANKS])
     samples["start", name].append(run.first(bool).time - began)
@@ -69,7 +69,7 @@ def _train_in_turns(script: Path, samples: Samples) -> None:
             samples["rate", name].append((len(times) - 1) / (times[-1] - times[0]))
 
 
-def _grow(name: str, run: Trial, samples: Samples) -> None:
+def grow(name: str, run: Trial, samples: Samples) -> None:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         endpoint = f"--rdzv-endpoint=127.0.0.1:{probe.getsockname()[1]}"
     # Otherwise torchrun would wait 30 s for further nodes.
@@ -90,7 +90,7 @@ def _grow(name: str, run: Trial, samples: Samples) -> None:
     samples["grow", name].append(run.resize(3, add))
 
 
-def _footprint(run: Trial) -> dict[str, float]:
+def footprint(run: Trial) -> dict[str, float]:
     """Measures memory, idle CPU use and the time of `get` while a job is training."""
     run.launch(["paceline", "run", *TWO_RANKS])
     run.first(bool)
@@ -151,10 +151,10 @@ def main() -> int:
     )
     arguments = parser.parse_args()
     with trial(arguments.script) as run:
-        footprint = _footprint(run)  # first, so that it fills the disk cache for both
+        figures = footprint(run)  # first, so that it fills the disk cache for both
     samples: Samples = defaultdict(list)
     for number in range(arguments.runs):
-        for measure in (_start_and_recover, _grow):
+        for measure in (start_and_recover, grow):
             for name in sorted(LAUNCHERS, reverse=bool(number % 2)):
                 with trial(arguments.script) as run:
                     measure(name, run, samples)
@@ -162,7 +162,7 @@ def main() -> int:
         print(f"run {number + 1} of {arguments.runs}", flush=True)
     for (key, name), values in sorted(samples.items()):
         print(f"{key} {name}:", *(f"{value:.2f}" for value in values))
-    return 0 if _report(samples, footprint) else 1
+    return 0 if _report(samples, figures) else 1
 
 
 if __name__ == "__main__":
