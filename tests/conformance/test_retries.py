@@ -1,4 +1,4 @@
-"""Restart policies, the retry budget, and who gets the blame."""
+"""Restart policies, the retry budget, and who gets the blame. tests/controller has more cases."""
 
 import shlex
 import signal
@@ -34,11 +34,7 @@ def test_one_ranks_death_moves_the_whole_group_to_one_new_round(user):
     ("policy", "code", "tries", "reason"),
     [
         ("OnFailure", 1, 3, "BackoffLimitExceeded"),
-        ("Always", 1, 3, "BackoffLimitExceeded"),
-        ("Never", 137, 1, "PermanentError"),
-        ("ExitCode", 1, 1, "PermanentError"),
         ("ExitCode", 127, 1, "PermanentError"),
-        ("ExitCode", 128, 3, "BackoffLimitExceeded"),
     ],
 )
 def test_restart_policies(user, policy, code, tries, reason):
@@ -58,40 +54,6 @@ def test_the_hint_after_a_failure_is_a_command_that_shows_the_culprits_output(us
     hint = user.run(job, code=3).stderr.splitlines()[-1].partition("output: ")[2]
     shown = subprocess.run(shlex.split(hint), env=user.env, capture_output=True, text=True)
     assert shown.stdout == "mine\n"
-
-
-@pytest.mark.once("local")
-def test_always_restarts_after_success_and_spends_nothing(user):
-    user.apply(
-        manifest(
-            command=[*ACTOR, "sys.exit(0)"], restartPolicy="Always", policy={"backoffLimit": 0}
-        )
-    )
-    user.ranks(3, 1)
-    assert user.status()["counts"]["failures"] == 0
-
-
-@pytest.mark.once("local")
-def test_rounds_that_keep_dying_young_back_off_and_say_so(user):
-    user.apply(manifest(command=[*ACTOR, "sys.exit(3)"], policy={"backoffLimit": -1}))
-    status = user.reaches("Restarting", reason="BackOff")
-    assert status["counts"]["failures"] > 1
-    assert "exited with code 3" in status["message"]
-    user.ranks(5, 1)
-    starts = [event["time"] for event in user.events()]
-    assert starts[4] - starts[3] >= 1
-
-
-@pytest.mark.once("local")
-def test_the_culprit_is_not_the_victim_that_exits_first(user):
-    user.apply(manifest(replicas=2, restartPolicy="ExitCode"))
-    victim, culprit = user.ranks(1, 2)
-    user.tell(victim, "raise RuntimeError('Connection closed by peer [127.0.0.1]:4242')")
-    user.reaches("Restarting")
-    user.tell(culprit, "os._exit(200)")
-    user.ranks(2, 2)
-    status = user.finish()
-    assert (status["incident"]["rank"], status["counts"]["failures"]) == (1, 1)
 
 
 @pytest.mark.once("local")

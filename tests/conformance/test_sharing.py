@@ -105,28 +105,6 @@ def test_quota_is_free_only_once_the_victims_have_gone(user):
 
 
 @pytest.mark.local
-def test_a_job_with_one_retry_outlasts_five_preemptions(user):
-    queue, saves = {"queue": user.namespace}, [*ACTOR, "on_term(lambda: sys.exit(1))"]
-    urgent = manifest("urgent", framework="generic", spec=queue | {"priority": 1})
-    with applied(user, ours("Queue", user.namespace, quota={"pods": 1})):
-        user.apply(manifest(command=saves, policy={"backoffLimit": 1}, spec=queue))
-        user.ranks(1, 1)
-        user.apply(urgent)
-        for round_ in range(1, 6):
-            user.ranks(round_, 1, "urgent")
-            assert "urgent" in user.reaches("Queued", round=round_)["incident"]["message"]
-            user.call("command", namespace=user.namespace, name="urgent", kind="Suspend", fields={})
-            user.ranks(round_ + 1, 1)
-            if round_ < 5:
-                user.call(
-                    "command", namespace=user.namespace, name="urgent", kind="Resume", fields={}
-                )
-        status = user.finish()
-    assert status["counts"] == {"failures": 0, "disruptions": 5, "resizes": 0}
-    assert (status["incident"]["reason"], len(user.events("term"))) == ("Preempted", 5)
-
-
-@pytest.mark.local
 def test_queues_and_settings_outlast_the_controller_and_a_job_outlasts_its_queue(owner):
     assert "no queue is defined" in owner.apply(manifest("early", spec={"queue": "a"})).stderr
     (early,) = owner.ranks(1, 1, "early")

@@ -57,10 +57,10 @@ class FakeReplica:
         self.is_frozen = self.is_dismissed = self.ignores_sigterm = False
         self.task = asyncio.create_task(self._run(), name="supervisor")
 
-    def exit(self, code, *, asked=False):
+    def exit(self, code, *, asked=False, tail=""):
         """Ends the rank."""
         rank = self.order["place"]["first_rank"]
-        exits = [{"rank": rank, "code": code, "time": time.time(), "asked": asked}]
+        exits = [{"rank": rank, "code": code, "time": time.time(), "asked": asked, "tail": tail}]
         self._report(state="stopped" if code or asked else "finished", exits=exits)
 
     def end(self, *, lost=False):
