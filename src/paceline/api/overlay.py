@@ -1,4 +1,4 @@
-"""Merges a role's short fields into its pod template."""
+"""Computes a replica's pod from its role: the template, the short fields and `knownAs`."""
 
 from dataclasses import dataclass
 from decimal import Decimal
@@ -6,8 +6,10 @@ from decimal import Decimal
 from paceline.api.manifest import Job
 from paceline.api.pod import Container, PodTemplate, Variable
 from paceline.api.quantities import parse_quantity
+from paceline.api.status import Slot
 
 _DEFAULT_CONTAINER = "kubectl.kubernetes.io/default-container"
+_MAX_LABEL = 63
 
 
 @dataclass(frozen=True)
@@ -50,3 +52,23 @@ def pod_of(job: Job, role_name: str) -> Pod:
         "resources": main.resources.model_copy(update={"requests": requests}),
     }
     return Pod(template, main.model_copy(update=overlaid), at, named is None and len(names) > 1)
+
+
+def _filled(text: str, job: Job, slot: Slot) -> str:
+    for name, value in {"JOB": job.name, "ROLE": slot[0], "INDEX": str(slot[1])}.items():
+        text = text.replace(f"$(PACELINE_{name})", value)
+    return text
+
+
+def labels_of(job: Job, slot: Slot) -> dict[str, str]:
+    if not (known := job.spec.roles[slot[0]].known_as):
+        return {}
+    labels = known.labels | ({} if slot[1] else known.labels_of_first)
+    return {key: _filled(value, job, slot) for key, value in labels.items()}
+
+
+def host_of(job: Job, slot: Slot) -> tuple[str, str]:
+    """A host name and a subdomain, or empty text. Names that are too long for DNS are dropped."""
+    known = job.spec.roles[slot[0]].known_as
+    name, _, subdomain = _filled(known.host or "" if known else "", job, slot).partition(".")
+    return (name, subdomain) if max(len(name), len(subdomain)) <= _MAX_LABEL else ("", "")

@@ -1,7 +1,7 @@
 """Checks helper roles and gives the ranks their addresses. The frameworks never see helpers."""
 
-from paceline.api.known_as import host_of
 from paceline.api.manifest import Job
+from paceline.api.overlay import host_of
 from paceline.api.plan import RolePolicy
 from paceline.errors import FieldError
 from paceline.frameworks.contract import ReplicaContext

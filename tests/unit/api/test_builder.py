@@ -13,7 +13,7 @@ from foreign_jobs import converted, sizes
 from paceline import JobBuilder
 from paceline.api import builder
 from paceline.api.documents import read_documents
-from paceline.api.known_as import host_of
+from paceline.api.overlay import host_of
 from paceline.api.status import Status
 from paceline.formats import read_bundle
 from paceline.frameworks import FRAMEWORKS

@@ -8,8 +8,7 @@ from click.testing import CliRunner
 from foreign_jobs import converted, read, runtime, sizes, step, train_job, warnings
 
 from paceline.api.documents import read_documents, to_yaml
-from paceline.api.known_as import host_of, labels_of
-from paceline.api.overlay import pod_of
+from paceline.api.overlay import host_of, labels_of, pod_of
 from paceline.cli.commands import apply
 from paceline.errors import InputError
 from paceline.formats import read_bundle

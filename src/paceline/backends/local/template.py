@@ -10,9 +10,8 @@ from dataclasses import dataclass, field
 from pydantic import BaseModel
 
 from paceline.api import pod
-from paceline.api.known_as import host_of, labels_of
 from paceline.api.manifest import Job
-from paceline.api.overlay import pod_of
+from paceline.api.overlay import host_of, labels_of, pod_of
 from paceline.api.status import Slot
 from paceline.api.submission import Submission
 from paceline.errors import FieldError, spell

@@ -40,10 +40,7 @@ def apply(
     paceline apply -f job.yaml
     """
     files = Manifests(
-        read_files(**reading),
-        target.submission(workdir, mounts, ignore_resources),
-        target,
-        warn,
+        read_files(**reading), target.submission(workdir, mounts, ignore_resources), target, warn
     )
     client = target.connect(warn)
     mode: Mode = "replace" if replace else "apply"

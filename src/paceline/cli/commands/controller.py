@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from paceline.cli import observability_flags, options, scheduler_flags
+from paceline.cli import controller_flags, options
 from paceline.cli.output.terminal import print_object, warn
 from paceline.client.standalone.transport import NoControllerError, Transport
 from paceline.errors import InputError, PacelineError
@@ -71,8 +71,8 @@ def controller() -> None:
     callback=_read_bytes,
     help="The total size of finished jobs' logs; the oldest logs are deleted.  [default: 10Gi]",
 )
-@scheduler_flags.flags
-@observability_flags.local_flags
+@controller_flags.scheduler_flags
+@controller_flags.local_observability_flags
 def start(
     capacity: str | None, keep_jobs: int | None, keep_logs: int | None, **chosen: Any
 ) -> None:
@@ -85,13 +85,13 @@ def start(
         from paceline.backends.local.machine import parse_capacity
 
         parse_capacity(capacity)  # so that a typing error starts nothing
-    told = observability_flags.take_settings(chosen)
+    told = controller_flags.take_settings(chosen)
     limits = {"jobs": keep_jobs, "log_bytes": keep_logs}
     keeping = {name: limit for name, limit in limits.items() if limit is not None}
     state = Transport(Home()).call(
         "configure",
         capacity=capacity,
-        scheduling=scheduler_flags.settings(chosen),
+        scheduling=controller_flags.scheduler_settings(chosen),
         observing=told,
         keeping=keeping,
     )
@@ -148,4 +148,4 @@ def _describe(state: Json) -> None:
     click.echo(f"running as process {state['pid']}" + ("" if state["stays"] else ", until idle"))
     if capacity := state["capacity"]:
         click.echo("capacity: " + ",".join(f"{name}={amount}" for name, amount in capacity.items()))
-    observability_flags.describe(state)
+    controller_flags.describe(state)

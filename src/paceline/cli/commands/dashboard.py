@@ -22,12 +22,7 @@ _PORT = 7223
 @click.option("--no-open", is_flag=True, help="Only print the address, and open no browser.")
 @click.option("-A", "--all-namespaces", is_flag=True, help="Show the jobs of every namespace.")
 @options.target
-def dashboard(
-    port: int | None,
-    no_open: bool,
-    all_namespaces: bool,
-    target: Target,
-) -> None:
+def dashboard(port: int | None, no_open: bool, all_namespaces: bool, target: Target) -> None:
     """Watch and control jobs in a web page, until Ctrl-C.
 
     \b

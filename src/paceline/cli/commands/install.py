@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from paceline.cli import observability_flags, options, scheduler_flags
+from paceline.cli import controller_flags, options
 from paceline.cli.output.terminal import warn
 from paceline.errors import InputError
 from paceline.installation.settings import DNS_LABEL, DNS_NAME, GROUPS, PULL_POLICIES, with_defaults
@@ -102,8 +102,8 @@ def _resources_flag(kind: str) -> Callable[[options.F], options.F]:
 )
 @_resources_flag("requests")
 @_resources_flag("limits")
-@scheduler_flags.cluster_flags
-@observability_flags.cluster_flags
+@controller_flags.cluster_scheduler_flags
+@controller_flags.cluster_observability_flags
 @click.option("--dry-run", is_flag=True, help="Only print the objects. Needs no cluster.")
 @_cluster_flags
 def install(
@@ -148,8 +148,8 @@ def install(
         "nodeSelector": _pairs("--node-selector", node_selector, f"(?:{_WORD})?", "pool=system"),
         "tolerations": [_toleration(text) for text in toleration],
         "resources": _resources(requests, limits),
-        **observability_flags.take_chart_values(sharing),
-        **scheduler_flags.chart_values(sharing),
+        **controller_flags.take_chart_values(sharing),
+        **controller_flags.scheduler_chart_values(sharing),
     }
     if dry_run:
         from paceline.api.documents import to_yaml

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from paceline.cli import observability_flags, scheduler_flags
+from paceline.cli import controller_flags
 from paceline.errors import InputError
 from paceline.installation.settings import PULL_POLICIES
 
@@ -18,8 +18,8 @@ from paceline.installation.settings import PULL_POLICIES
 @click.option(
     "--serve", "served", multiple=True, metavar="GROUP", help="Another system's API group."
 )
-@scheduler_flags.cluster_flags
-@observability_flags.log_format
+@controller_flags.cluster_scheduler_flags
+@controller_flags.log_format
 def operator(
     image: str,
     image_pull_policy: str | None,
@@ -44,7 +44,7 @@ def operator(
             "POD_NAMESPACE set; `paceline install` makes that pod"
         )
     node = os.environ.get("NODE_NAME", "")
-    sharing = Scheduling(**scheduler_flags.settings(chosen))
+    sharing = Scheduling(**controller_flags.scheduler_settings(chosen))
     serve(
         Settings(
             pod,

@@ -23,12 +23,7 @@ _MESSAGE_WIDTH, _NOTE_WIDTH = 160, 100
 @selection.name_or_selector
 @options.output
 @options.target
-def report(
-    name: str | None,
-    selector: str | None,
-    output: str | None,
-    target: Target,
-) -> None:
+def report(name: str | None, selector: str | None, output: str | None, target: Target) -> None:
     """Show a job's rounds and incidents, and where its time went.
 
     \b

@@ -37,12 +37,7 @@ _HOME, _CLEAR_LINE, _CLEAR_BELOW = "\x1b[H", "\x1b[2K", "\x1b[J"
 @options.selector("Only jobs with these labels")
 @click.option("-A", "--all-namespaces", is_flag=True, help="In every namespace.")
 @options.target
-def top(
-    name: str | None,
-    selector: str | None,
-    all_namespaces: bool,
-    target: Target,
-) -> None:
+def top(name: str | None, selector: str | None, all_namespaces: bool, target: Target) -> None:
     """Show jobs, their speed and their latest metrics on one live screen. Press q to quit.
 
     Without a terminal, it prints the screen once.

@@ -32,11 +32,7 @@ _REQUEST_SECONDS = 0.25
 @click.option("--timeout", type=float, metavar="SECONDS", help="[default: none]")
 @options.target
 def wait(
-    name: str | None,
-    selector: str | None,
-    phase: str,
-    timeout: float | None,
-    target: Target,
+    name: str | None, selector: str | None, phase: str, timeout: float | None, target: Target
 ) -> None:
     """Wait for a job or a scale request to reach a phase. Exit 1 as soon as that cannot happen.
 

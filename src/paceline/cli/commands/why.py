@@ -23,12 +23,7 @@ _GROUPS = 3  # `why` is brief; its JSON has the rest
 @selection.name_or_selector
 @options.output
 @options.target
-def why(
-    name: str | None,
-    selector: str | None,
-    output: str | None,
-    target: Target,
-) -> None:
+def why(name: str | None, selector: str | None, output: str | None, target: Target) -> None:
     """Say why a job waits, hangs or has failed: which rank, what happened, and what to try.
 
     \b
@@ -53,12 +48,7 @@ def _print_why(job: results.Job, answer: Json) -> None:
 @selection.name_or_selector
 @options.output
 @options.target
-def stacks(
-    name: str | None,
-    selector: str | None,
-    output: str | None,
-    target: Target,
-) -> None:
+def stacks(name: str | None, selector: str | None, output: str | None, target: Target) -> None:
     """Show what every rank is doing now. Ranks at the same place are shown once.
 
     The ranks are neither signalled nor paused.

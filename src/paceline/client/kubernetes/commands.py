@@ -11,7 +11,7 @@ from paceline.backends.kubernetes import conventions
 from paceline.backends.kubernetes.job_object import read_requests
 from paceline.client.base import Job
 from paceline.client.kubernetes import owners
-from paceline.client.kubernetes.connection import Connection, is_missing
+from paceline.client.kubernetes.connection import Connection, is_missing, polls
 from paceline.client.kubernetes.view import NO_OPERATOR, is_observed, manifest_of, status_of
 from paceline.errors import NotFoundError
 from paceline.json_types import Json
@@ -83,17 +83,13 @@ async def until_observed(
     connection: Connection, stored: Json, shows: Callable[[Json], bool] = is_observed
 ) -> Json:
     """Returns the job once the operator has seen a change, or warns that it has not."""
-    pause, clock = 0.02, asyncio.get_running_loop().time
-    deadline = clock() + OPERATOR_SECONDS
     latest = stored
     with contextlib.suppress(NotFoundError):
-        while not shows(latest):
-            if clock() > deadline:
-                name = stored["metadata"]["name"]
-                connection.warn(f"no operator has seen the change to {name}; {NO_OPERATOR}")
-                break
-            await asyncio.sleep(pause := min(pause * 1.5, 0.5))
-            latest = await connection.read_again(stored)
+        async for _ in polls(OPERATOR_SECONDS):
+            if shows(latest) or shows(latest := await connection.read_again(stored)):
+                return latest
+        name = stored["metadata"]["name"]
+        connection.warn(f"no operator has seen the change to {name}; {NO_OPERATOR}")
     return latest
 
 

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import re
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from dataclasses import dataclass
 
 from paceline.api.rules import no_such_job
@@ -11,7 +11,7 @@ from paceline.backends.kubernetes import conventions
 from paceline.client.base import Job
 from paceline.errors import InputError, NotFoundError, PacelineError
 from paceline.json_types import Json
-from paceline.kube.api import Api, ApiError
+from paceline.kube.api import Api, ApiError, Resource
 from paceline.kube.cache import Cache
 from paceline.kube.resources import CONFIG_MAPS, JOBS, NAMESPACES
 
@@ -47,22 +47,24 @@ class Connection:
     async def record(self, job: Job, name: str) -> Json | None:
         metadata = job["metadata"]
         name = conventions.record_name(metadata["name"], metadata["uid"], name)
-        try:
-            found = await self.api.get(CONFIG_MAPS, metadata["namespace"], name)
-        except ApiError as error:
-            if error.code == 404:
-                return None
-            raise
-        return conventions.record_in(found)
+        found = await self.api.find(CONFIG_MAPS, metadata["namespace"], name)
+        return found and conventions.record_in(found)
 
     async def namespace_problem(self, namespace: str) -> str:
         """Returns a message if the namespace does not exist and the user may know that."""
-        try:
-            await self.api.get(NAMESPACES, None, namespace)
-        except ApiError as error:
-            if error.code == 404:
+        with contextlib.suppress(ApiError):
+            if not await self.api.find(NAMESPACES, None, namespace):
                 return self._no_namespace(namespace)
         return ""
+
+    async def delete(self, resource: Resource, obj: Json, *, dry_run: bool = False) -> None:
+        """Deletes the object with this uid, unless it is gone already."""
+        namespace, name, uid = (obj["metadata"].get(key) for key in ("namespace", "name", "uid"))
+        try:
+            await self.api.delete(resource, namespace, name, uid=uid, dry_run=dry_run)
+        except ApiError as error:
+            if not (error.code == 409 or is_missing(error)):
+                raise
 
     async def changes(
         self, namespace: str | None, name: str | None
@@ -133,3 +135,12 @@ class Connection:
 def is_missing(error: ApiError) -> bool:
     """Returns whether the error is about a missing object of a known kind."""
     return error.code == 404 and "name" in error.details
+
+
+async def polls(seconds: float) -> AsyncIterator[None]:
+    """Yields at once, and then with growing pauses until the time is over."""
+    pause, clock = 0.02, asyncio.get_running_loop().time
+    deadline = clock() + seconds
+    while clock() < deadline:
+        yield
+        await asyncio.sleep(pause := min(pause * 1.5, 0.5))

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from paceline.backends.kubernetes import conventions
 from paceline.client.base import Job
-from paceline.client.kubernetes.connection import Connection, is_missing
+from paceline.client.kubernetes.connection import Connection
 from paceline.client.kubernetes.transcript import Transcript
 from paceline.client.logs import Record
 from paceline.errors import PacelineError
@@ -231,13 +231,8 @@ class PodLogReader:
         self._say("cannot get the output of {}", lost)
 
     async def _record(self) -> dict[str, str]:
-        try:
-            name = conventions.own_name(self._job)
-            data = (await self._api.get(CONFIG_MAPS, self._namespace, name)).get("data", {})
-        except ApiError as error:
-            if is_missing(error):
-                return {}
-            raise
+        name = conventions.own_name(self._job)
+        data = (await self._api.find(CONFIG_MAPS, self._namespace, name) or {}).get("data", {})
         if data.get("version", conventions.RECORD_VERSION) != conventions.RECORD_VERSION:
             raise PacelineError(f"the ConfigMap {name} is in a newer format; upgrade Paceline")
         return dict(data)

@@ -3,14 +3,13 @@
 A size or a suspension is set on the job, and the operator copies it to the owner.
 """
 
-import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import Sequence
 
 from paceline.api import rules
 from paceline.api.manifest import Job
 from paceline.backends.kubernetes import conventions
-from paceline.client.kubernetes.connection import Connection
+from paceline.client.kubernetes.connection import Connection, polls
 from paceline.errors import FieldError, PacelineError
 from paceline.formats.integrations.edits import merge_patch, restart_patch
 from paceline.formats.integrations.kinds import kind_of, owner_of
@@ -27,19 +26,14 @@ async def find(connection: Connection, job: Json) -> Json | None:
     if (owner := owner_of(job)) is None:
         return None
     kind, uid = owner
-    try:
-        found = await connection.api.get(Resource(*kind.resource), *_place(job))
-    except ApiError as error:
-        if error.code != 404:
-            raise
-        return None
-    return found if found["metadata"]["uid"] == uid else None
+    found = await connection.api.find(Resource(*kind.resource), *_place(job))
+    return found if found and found["metadata"]["uid"] == uid else None
 
 
 async def until_copied(connection: Connection, job: Json) -> None:
     """Waits until the owner shows this version of the job, if the user can read the owner."""
     with contextlib.suppress(ApiError):
-        async for _ in _polls(_COPY_SECONDS):
+        async for _ in polls(_COPY_SECONDS):
             if (owner := await find(connection, job)) is None:
                 return
             ours = owner.get("status", {}).get(conventions.OUR_STATUS, {})
@@ -86,7 +80,7 @@ async def update(
     if as_written(tried) == as_written(owner):
         return "unchanged"
     new = tried if dry_run else await connection.api.replace(_resource(new), new)
-    async for _ in _polls(0 if dry_run else _COPY_SECONDS):
+    async for _ in polls(0 if dry_run else _COPY_SECONDS):
         status = (await find(connection, job) or {}).get("status", {})
         if status.get("observedGeneration", 0) >= new["metadata"]["generation"]:
             break
@@ -104,7 +98,7 @@ async def create(connection: Connection, source: Json, *, dry_run: bool = False)
     owner = await connection.api.create(_resource(source), _stored(source), dry_run=dry_run)
     if dry_run:
         return owner
-    async for _ in _polls(_JOB_SECONDS):
+    async for _ in polls(_JOB_SECONDS):
         if (job := await connection.find(*_place(owner))) and owner_of(job):
             return job
     kind, name = owner["kind"], owner["metadata"]["name"]
@@ -139,11 +133,3 @@ def _label(job: Json) -> str:
     owner = owner_of(job)
     assert owner
     return f"the {owner[0].name} {job['metadata']['name']} ({owner[0].group})"
-
-
-async def _polls(seconds: float) -> AsyncIterator[None]:
-    pause, clock = 0.02, asyncio.get_running_loop().time
-    deadline = clock() + seconds
-    while clock() < deadline:
-        yield
-        await asyncio.sleep(pause := min(pause * 1.5, 0.5))

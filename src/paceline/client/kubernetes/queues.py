@@ -9,7 +9,7 @@ from paceline.api.manifest import Job
 from paceline.backends.kubernetes.admission import pod_groups
 from paceline.backends.kubernetes.admission.cluster_cache import StoredQueueObject
 from paceline.client.kubernetes import other_objects
-from paceline.client.kubernetes.connection import Connection, is_missing
+from paceline.client.kubernetes.connection import Connection
 from paceline.errors import FieldError
 from paceline.json_types import Json
 from paceline.kube.api import Api, ApiError, Resource
@@ -64,12 +64,7 @@ async def _apply(api: Api, resource: Resource, obj: Json, *, dry_run: bool) -> J
         rest = {key: value for key, value in stored.items() if key not in ("metadata", "status")}
         return rest, stored["metadata"].get("labels"), stored["metadata"].get("annotations")
 
-    try:
-        old = await api.get(resource, obj["metadata"].get("namespace"), obj["metadata"]["name"])
-    except ApiError as error:
-        if not is_missing(error):
-            raise
-        old = None
+    old = await api.find(resource, obj["metadata"].get("namespace"), obj["metadata"]["name"])
     new = await api.apply(resource, obj, dry_run=dry_run)
     result = (
         "created" if old is None else "unchanged" if content(old) == content(new) else "configured"
@@ -82,14 +77,7 @@ async def views(connection: Connection, kind: str, namespace: str | None) -> lis
 
 
 async def delete(connection: Connection, view: Json) -> None:
-    metadata = view["metadata"]
-    try:
-        await connection.api.delete(
-            _KINDS[view["kind"]], metadata.get("namespace"), metadata["name"], uid=metadata["uid"]
-        )
-    except ApiError as error:
-        if not (error.code == 409 or is_missing(error)):
-            raise
+    await connection.delete(_KINDS[view["kind"]], view)
 
 
 def _view(stored: Json) -> Json:

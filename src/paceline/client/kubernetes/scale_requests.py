@@ -1,6 +1,5 @@
 """Applies, lists and deletes scale requests on a cluster, always in the native format."""
 
-import asyncio
 import contextlib
 import os
 
@@ -9,12 +8,11 @@ from paceline.api.model import load
 from paceline.api.scaling import REQUEST_KIND, RequestStatus, ScaleRequest, StoredScaleRequest
 from paceline.client.base import NO_STATUS_YET, seconds_of
 from paceline.client.kubernetes.commands import OPERATOR_SECONDS
-from paceline.client.kubernetes.connection import Connection, is_missing
+from paceline.client.kubernetes.connection import Connection, polls
 from paceline.client.kubernetes.view import NO_OPERATOR
 from paceline.errors import FieldError
 from paceline.formats import requests as formats
 from paceline.json_types import Json
-from paceline.kube.api import ApiError
 from paceline.kube.resources import REQUEST_KINDS, SCALE_REQUESTS, served_requests
 
 _NO_STATUS_YET = RequestStatus(
@@ -70,11 +68,10 @@ async def _apply_one(
 async def _answered(connection: Connection, stored: Json) -> Json:
     """Returns the request after the operator's first answer, which may be a refusal."""
     place = stored["metadata"]["namespace"], stored["metadata"]["name"]
-    pause, clock = 0.02, asyncio.get_running_loop().time
-    deadline = clock() + OPERATOR_SECONDS
-    while clock() < deadline and stored.get("status", {}).get("reason", "Created") == "Created":
-        await asyncio.sleep(pause := min(pause * 1.5, 0.5))
+    async for _ in polls(OPERATOR_SECONDS):
         stored = await connection.api.get(SCALE_REQUESTS, *place)
+        if stored.get("status", {}).get("reason", "Created") != "Created":
+            break
     return stored
 
 
@@ -86,13 +83,8 @@ async def _stored(connection: Connection, namespace: str | None, name: str | Non
 
 
 async def _delete(connection: Connection, stored: Json, *, dry_run: bool = False) -> None:
-    namespace, name, uid = (stored["metadata"][key] for key in ("namespace", "name", "uid"))
     resource = next(each for each in REQUEST_KINDS if each.kind == stored["kind"])
-    try:
-        await connection.api.delete(resource, namespace, name, uid=uid, dry_run=dry_run)
-    except ApiError as error:
-        if not (error.code == 409 or is_missing(error)):
-            raise
+    await connection.delete(resource, stored, dry_run=dry_run)
 
 
 def _filed(stored: Json) -> StoredScaleRequest:

@@ -98,7 +98,7 @@ async def _submit_one(
         try:
             if step.existing and owner_of(step.existing):
                 return await _through_owner(connection, step, step.existing, dry_run=dry_run)
-            stored = await (_dry_run if dry_run else _perform)(connection, step)
+            stored = await _write(connection, step, dry_run=dry_run)
             return step.reply(view_of(stored))
         except ApiError as error:
             tries += 1
@@ -115,7 +115,7 @@ async def _through_owner(connection: Connection, step: _Step, job: Json, *, dry_
         job = await commands.until_observed(connection, await connection.read_again(job))
     elif new_job.code or not (source and owners.is_only_source(source, new_job.job)):
         step.warnings.append(owners.replacement_warning(job))
-        job = await (_dry_run if dry_run else _perform)(connection, step)
+        job = await _write(connection, step, dry_run=dry_run)
     elif dry_run:
         with _unless_taken():
             await owners.create(connection, source, dry_run=True)
@@ -139,37 +139,34 @@ def _plan(new_job: _NewJob, existing: Json | None, mode: rules.Mode) -> _Step:
     return _Step(new_job, existing, result, warnings)
 
 
-async def _dry_run(connection: Connection, step: _Step) -> Json:
+async def _write(connection: Connection, step: _Step, *, dry_run: bool) -> Json:
     api, new_job, existing = connection.api, step.new, step.existing
     if existing and step.result == "unchanged":
         return existing
     if existing and step.result == "configured":
-        return await api.replace(JOBS, _updated(existing, new_job.job), dry_run=True)
-    if new_job.secret:
-        with _unless_taken():
-            await api.create(SECRETS, new_job.secret, dry_run=True)
-    new = _new(new_job)
-    if not existing:
-        return await api.create(JOBS, new, dry_run=True)
-    await api.delete(JOBS, new_job.job.namespace, new_job.job.name, dry_run=True)
-    with _unless_taken():
-        await api.create(JOBS, new, dry_run=True)
-    return new | {"metadata": existing["metadata"] | new["metadata"]}
-
-
-async def _perform(connection: Connection, step: _Step) -> Json:
-    api, new_job, existing = connection.api, step.new, step.existing
-    if existing and step.result == "unchanged":
-        return existing
-    if existing and step.result == "configured":
-        stored = await api.replace(JOBS, _updated(existing, new_job.job))
-        return await commands.until_observed(connection, stored)
+        stored = await api.replace(JOBS, _updated(existing, new_job.job), dry_run=dry_run)
+        return stored if dry_run else await commands.until_observed(connection, stored)
+    if dry_run:
+        return await _try_to_create(connection, new_job, existing)
     if existing:
         await commands.delete(connection, existing)
     if not new_job.secret:
         return await api.create(JOBS, _new(new_job))
     async with workdir.with_secret(connection, new_job.job, new_job.secret):
         return await api.create(JOBS, _new(new_job))
+
+
+async def _try_to_create(connection: Connection, new_job: _NewJob, existing: Json | None) -> Json:
+    api, new = connection.api, _new(new_job)
+    if new_job.secret:
+        with _unless_taken():
+            await api.create(SECRETS, new_job.secret, dry_run=True)
+    if not existing:
+        return await api.create(JOBS, new, dry_run=True)
+    await api.delete(JOBS, new_job.job.namespace, new_job.job.name, dry_run=True)
+    with _unless_taken():
+        await api.create(JOBS, new, dry_run=True)
+    return new | {"metadata": existing["metadata"] | new["metadata"]}
 
 
 def _new(new_job: _NewJob) -> Json:

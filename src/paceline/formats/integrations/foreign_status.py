@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 
-from paceline.api.known_as import host_of, labels_of
 from paceline.api.manifest import Job
 from paceline.api.model import load
+from paceline.api.overlay import host_of, labels_of
 from paceline.api.status import Phase, RoleStatus, Status, format_time, from_ranges
 from paceline.errors import FieldError
 from paceline.formats.integrations.kinds import EDL, ET, JOB_KINDS, KUBEFLOW, TRAINER, Kind

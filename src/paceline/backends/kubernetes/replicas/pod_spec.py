@@ -6,9 +6,8 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from paceline.api.known_as import labels_of
 from paceline.api.manifest import Job
-from paceline.api.overlay import pod_of
+from paceline.api.overlay import labels_of, pod_of
 from paceline.api.quantities import parse_quantity
 from paceline.api.status import Slot
 from paceline.backends.certificates import relay_certificate

@@ -1,7 +1,7 @@
 """The names by which a job's pods are found, and the Services that put them in DNS."""
 
-from paceline.api.known_as import host_of
 from paceline.api.manifest import Job
+from paceline.api.overlay import host_of
 from paceline.api.status import Slot, slot_name
 from paceline.backends.kubernetes import conventions
 from paceline.backends.kubernetes.job_object import Owner

@@ -1,4 +1,4 @@
-"""Flags for metrics, logs and the webhook in `controller start`, `operator` and `install`."""
+"""The flags that configure a controller, in `controller start`, `operator` and `install`."""
 
 import re
 
@@ -17,7 +17,7 @@ log_format = click.option(
 )
 
 
-local_flags = options.together(
+local_observability_flags = options.together(
     click.option(
         "--metrics",
         metavar="[HOST:]PORT",
@@ -32,7 +32,7 @@ local_flags = options.together(
 )
 
 
-cluster_flags = options.together(
+cluster_observability_flags = options.together(
     click.option(
         "--metrics-secret",
         metavar="NAME",
@@ -48,7 +48,7 @@ cluster_flags = options.together(
 
 
 def take_settings(given: Json) -> Json:
-    """Removes the values of `local_flags` from `given`, and returns them as settings."""
+    """Removes the local observability flags from `given`, and returns them as settings."""
     settings = {}
     if form := given.pop("log_format"):
         settings["logFormat"] = form
@@ -60,7 +60,7 @@ def take_settings(given: Json) -> Json:
 
 
 def take_chart_values(given: Json) -> Json:
-    """Removes the values of `cluster_flags` from `given`, and returns them as chart values."""
+    """Removes a cluster's observability flags from `given`, and returns them as chart values."""
     from paceline.installation.settings import DNS_NAME
 
     values = {"logFormat": given.pop("log_format") or ""}
@@ -101,3 +101,57 @@ def _url(path: str) -> str:
     if not url or len(url) > _MAX_URL_CHARACTERS:
         raise InputError(f"--webhook-file: {path} must hold one URL; give '' to turn it off")
     return str(url)
+
+
+# By each flag's parameter, its field of the scheduler's `Settings` and its name in the chart.
+_NAMES = {
+    "autoscaler": ("autoscaler", "autoscaler"),
+    "max_load": ("max_load", "maxLoad"),
+    "quota_only": ("quota_only", "quotaOnly"),
+    "placement_timeout": ("placement_seconds", "placementTimeout"),
+}
+
+
+def _refuse_nan(_: click.Context, __: click.Parameter, value: float | None) -> float | None:
+    if value != value:  # which is inside every range
+        raise click.BadParameter("must be a number")
+    return value
+
+
+scheduler_flags = options.together(
+    click.option(
+        "--autoscaler",
+        type=click.Choice(["learning", "edl"]),
+        help="How autoscaled jobs share idle capacity.  [default: learning]",
+    ),
+    click.option(
+        "--max-load",
+        type=click.FloatRange(0, 1, min_open=True),
+        callback=_refuse_nan,
+        help="The share of the capacity that autoscaling may fill.  [default: 0.97]",
+    ),
+)
+
+
+cluster_scheduler_flags = options.together(
+    scheduler_flags,
+    click.option(
+        "--quota-only",
+        is_flag=True,
+        help="Admit jobs by quota alone, so that pending pods can make a cluster add nodes.",
+    ),
+    click.option(
+        "--placement-timeout",
+        type=click.IntRange(1, 2**31 - 1),
+        metavar="SECONDS",
+        help="How long an admitted pod may wait for a node.  [default: 300]",
+    ),
+)
+
+
+def scheduler_settings(given: Json) -> Json:
+    return {_NAMES[name][0]: value for name, value in given.items() if value}
+
+
+def scheduler_chart_values(given: Json) -> Json:
+    return {_NAMES[name][1]: value for name, value in given.items() if value}
