@@ -5,12 +5,7 @@ from collections.abc import Callable
 from paceline.errors import InputError, PacelineError
 from paceline.formats.integrations.kinds import ET, JOB_KINDS, KINDS
 from paceline.installation import inventory
-from paceline.installation.inventory import (
-    DEPLOYMENTS,
-    RESOURCES,
-    namespace_and_name,
-    unless_absent,
-)
+from paceline.installation.inventory import DEPLOYMENTS, RESOURCES, key_of
 from paceline.installation.manifests import secret_policy
 from paceline.installation.manifests.names import INSTALLED, NAME
 from paceline.installation.manifests.objects import namespace_object, objects
@@ -36,12 +31,12 @@ async def install(
             "other Secrets; upgrade the cluster to Kubernetes 1.30 or newer"
         )
     for name in watched:
-        if name != namespace and not await unless_absent(api.get(NAMESPACES, None, name)):
+        if name != namespace and not await api.find(NAMESPACES, None, name):
             raise InputError(f"cannot watch {name}: there is no such namespace; create it first")
     await _make_namespace(api, namespace)
     for name in chosen.get("imagePullSecrets", []):
         for needing in dict.fromkeys([namespace, *watched]):
-            if not await unless_absent(api.get(SECRETS, needing, name)):
+            if not await api.find(SECRETS, needing, name):
                 warn(f"the pull secret {name} is not in the namespace {needing}")
 
     await _apply(api, wanted, dry_run=True)  # so that what the cluster refuses changes nothing
@@ -53,10 +48,10 @@ async def install(
     await _await_operator(api, namespace, timeout, warn)
 
     # Only now, because the old operator needs its rights until the new one has taken over.
-    kept = {(obj["kind"], *namespace_and_name(obj)) for obj in wanted}
+    kept = {(obj["kind"], *key_of(obj)) for obj in wanted}
     for obj in await inventory.parts(api):
-        if (obj["kind"], *namespace_and_name(obj)) not in kept:
-            await inventory.remove(api, RESOURCES[obj["kind"]], *namespace_and_name(obj))
+        if (obj["kind"], *key_of(obj)) not in kept:
+            await inventory.remove(api, RESOURCES[obj["kind"]], *key_of(obj))
     if watched:
         await _release_unwatched(api, watched, warn)
     for kind, found in (await inventory.served(api)).items():
@@ -65,7 +60,7 @@ async def install(
             warn(
                 f"{kind.group} is not served, so edits to these {kind.name} objects are "
                 f"ignored and their status is not updated, but their jobs go on: "
-                f"{inventory.format_names(live)}"
+                f"{inventory.names_of(live)}"
             )
 
 
@@ -78,14 +73,14 @@ async def _without_foreign_crds(
         found := await inventory.foreign_definitions(api)
     ):
         warn(
-            f"someone else has installed {inventory.format_names(found)}, so all kinds of {ET} are "
+            f"someone else has installed {inventory.names_of(found)}, so all kinds of {ET} are "
             "left to et-operator; `paceline apply` still takes them"
         )
         chosen, groups = chosen | {"etOperatorKinds": False}, [g for g in groups if g != ET]
     kinds = [kind for kind in KINDS if kind.group in groups]
     if found := await inventory.foreign_definitions(api, [kind.definition for kind in kinds]):
         warn(
-            f"someone else has installed {inventory.format_names(found)}, so Paceline does "
+            f"someone else has installed {inventory.names_of(found)}, so Paceline does "
             "not change or serve them; `paceline apply` still takes such files"
         )
     theirs = {each["metadata"]["name"] for each in found}
@@ -94,7 +89,7 @@ async def _without_foreign_crds(
 
 
 async def _make_namespace(api: Api, name: str) -> None:
-    found = await unless_absent(api.get(NAMESPACES, None, name))
+    found = await api.find(NAMESPACES, None, name)
     if found is None:
         made = namespace_object(name)
         # Only a namespace that we created gets the label, and only such a namespace is deleted.
@@ -191,5 +186,5 @@ async def _release_unwatched(api: Api, watched: list[str], warn: Callable[[str],
 
     await inventory.remove_finalizers(api, outside(await inventory.job_pods(api)))
     if left := outside(inventory.unfinished(await inventory.jobs(api))):
-        names = inventory.format_names(left)
+        names = inventory.names_of(left)
         warn(f"no operator manages these jobs in unwatched namespaces: {names}")

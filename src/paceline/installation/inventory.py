@@ -1,8 +1,7 @@
 """Finds the objects of Paceline in a cluster, and deletes single objects."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Iterable
-from typing import TypeVar
+from collections.abc import AsyncIterator, Iterable
 
 from paceline.backends.kubernetes import conventions
 from paceline.errors import InputError
@@ -15,10 +14,8 @@ from paceline.installation.manifests.names import (
     OPERATOR_PODS,
 )
 from paceline.json_types import Json
-from paceline.kube.api import Api, ApiError, Resource
+from paceline.kube.api import Api, Resource, unless_absent
 from paceline.kube.resources import DEFINITIONS, JOBS, PODS, SERVICES
-
-T = TypeVar("T")
 
 _RBAC = "rbac.authorization.k8s.io/v1"
 _POLL_SECONDS = 0.25
@@ -47,12 +44,12 @@ PARTS = [
 RESOURCES = {resource.kind: resource for resource in [*PARTS, DEFINITIONS]}
 
 
-def namespace_and_name(obj: Json) -> tuple[str | None, str]:
+def key_of(obj: Json) -> tuple[str | None, str]:
     return obj["metadata"].get("namespace"), obj["metadata"]["name"]
 
 
-def format_names(objects: list[Json]) -> str:
-    names = sorted({"/".join(filter(None, namespace_and_name(obj))) for obj in objects})
+def names_of(objects: list[Json]) -> str:
+    names = sorted({"/".join(filter(None, key_of(obj))) for obj in objects})
     return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
 
 
@@ -78,7 +75,7 @@ async def foreign_definitions(
     api: Api, names: Iterable[str] = ET_OPERATOR_DEFINITIONS
 ) -> list[Json]:
     """Returns the CRDs that someone else has installed, or has applied over ours."""
-    found = await asyncio.gather(*(unless_absent(api.get(DEFINITIONS, None, n)) for n in names))
+    found = await asyncio.gather(*(api.find(DEFINITIONS, None, n) for n in names))
     return [each for each in found if each and not conventions.is_our_definition(each)]
 
 
@@ -121,20 +118,11 @@ async def remove_finalizers(api: Api, pods: list[Json]) -> None:
         if conventions.FINALIZER in pod["metadata"].get("finalizers", []):
             ours = conventions.finalizers(pod["metadata"].get("annotations", {}))
             patch = {"metadata": {"$deleteFromPrimitiveList/finalizers": ours}}
-            await unless_absent(api.patch(PODS, *namespace_and_name(pod), patch, "strategic"))
+            await unless_absent(api.patch(PODS, *key_of(pod), patch, "strategic"))
 
 
 async def remove(api: Api, resource: Resource, namespace: str | None, name: str) -> None:
     await unless_absent(api.delete(resource, namespace, name, propagation="Background"))
-
-
-async def unless_absent(request: Awaitable[T]) -> T | None:
-    try:
-        return await request
-    except ApiError as error:
-        if error.code != 404:
-            raise
-        return None
 
 
 async def polls(seconds: float) -> AsyncIterator[float]:

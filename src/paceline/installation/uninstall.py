@@ -10,15 +10,10 @@ from paceline.backends.kubernetes.admission import workloads
 from paceline.errors import InputError, PacelineError
 from paceline.formats.integrations.kinds import JOB_KINDS, owner_of
 from paceline.installation import inventory
-from paceline.installation.inventory import (
-    DEPLOYMENTS,
-    RESOURCES,
-    namespace_and_name,
-    unless_absent,
-)
+from paceline.installation.inventory import DEPLOYMENTS, RESOURCES, key_of
 from paceline.installation.manifests.names import AUTHORITY, INSTALLED, NAME
 from paceline.json_types import Json
-from paceline.kube.api import Api, Resource
+from paceline.kube.api import Api, Resource, unless_absent
 from paceline.kube.resources import (
     CONFIG_MAPS,
     DEFINITIONS,
@@ -63,12 +58,12 @@ async def uninstall(
     jobless = [obj for obj in owners if obj["metadata"]["uid"] not in had]
     if (live := inventory.unfinished(jobs + jobless)) and not delete_jobs:
         raise InputError(
-            f"these jobs have not finished: {inventory.format_names(live)}; "
+            f"these jobs have not finished: {inventory.names_of(live)}; "
             "wait for them, or add --delete-jobs"
         )
     parts = await inventory.parts(api)
     for obj in parts:
-        await inventory.remove(api, RESOURCES[obj["kind"]], *namespace_and_name(obj))
+        await inventory.remove(api, RESOURCES[obj["kind"]], *key_of(obj))
     await inventory.remove(api, LEASES, namespace, NAME)
     await inventory.remove(api, SECRETS, namespace, AUTHORITY)
     await _remove_jobs(api, jobs)
@@ -80,12 +75,12 @@ async def uninstall(
         if found and kind not in JOB_KINDS:
             warn(
                 f"kept the definition {kind.definition}, because it holds "
-                f"{inventory.format_names(found)}; `kubectl delete crd {kind.definition}` "
+                f"{inventory.names_of(found)}; `kubectl delete crd {kind.definition}` "
                 "deletes them all"
             )
             continue
         if found:
-            warn(f"deleting every {kind.name} of {kind.group}: {inventory.format_names(found)}")
+            warn(f"deleting every {kind.name} of {kind.group}: {inventory.names_of(found)}")
         kinds.insert(0, Resource(*kind.resource))
     defined = any([await _remove_definition(api, kind, timeout) for kind in kinds])
     emptied = await _remove_namespace(api, namespace, timeout, warn)
@@ -99,7 +94,7 @@ async def clean_up_after_helm(api: Api, namespace: str, warn: Callable[[str], No
     await inventory.remove(api, LEASES, namespace, NAME)
     if live := inventory.unfinished(await inventory.jobs(api)):
         warn(
-            f"no operator manages these unfinished jobs now: {inventory.format_names(live)}; "
+            f"no operator manages these unfinished jobs now: {inventory.names_of(live)}; "
             f"install again in {namespace} to adopt them, or run `paceline uninstall --delete-jobs`"
         )
     else:
@@ -111,9 +106,9 @@ async def _release_workloads(api: Api, *, remove: bool) -> None:
     if kind := await served_workloads(api):
         for obj in await api.list(kind, None, conventions.UID):
             if patch := workloads.finalizer_patch(obj):
-                await unless_absent(api.patch(kind, *namespace_and_name(obj), patch))
+                await unless_absent(api.patch(kind, *key_of(obj), patch))
             if remove:
-                await inventory.remove(api, kind, *namespace_and_name(obj))
+                await inventory.remove(api, kind, *key_of(obj))
 
 
 async def _remove_jobs(api: Api, jobs: list[Json]) -> None:
@@ -123,9 +118,9 @@ async def _remove_jobs(api: Api, jobs: list[Json]) -> None:
             for obj in await api.list(resource, namespace):
                 owners = obj["metadata"].get("ownerReferences", [])
                 if {owner["apiVersion"] for owner in owners} == {JOBS.group_version}:
-                    await inventory.remove(api, resource, *namespace_and_name(obj))
+                    await inventory.remove(api, resource, *key_of(obj))
     for job in jobs:
-        await inventory.remove(api, JOBS, *namespace_and_name(job))
+        await inventory.remove(api, JOBS, *key_of(job))
 
 
 async def _remove_pods(api: Api, namespace: str, timeout: float) -> None:
@@ -139,12 +134,12 @@ async def _remove_pods(api: Api, namespace: str, timeout: float) -> None:
         for pod in pods:
             about = pod["metadata"]
             if "deletionTimestamp" not in about:
-                await inventory.remove(api, PODS, *namespace_and_name(pod))
+                await inventory.remove(api, PODS, *key_of(pod))
                 continue
             waited = passed - asked_at.setdefault(about["uid"], passed)
             overdue = waited > about.get("deletionGracePeriodSeconds", 0) + _OVERDUE_SECONDS
             if overdue or pod["spec"].get("nodeName") not in ready:
-                await unless_absent(api.delete(PODS, *namespace_and_name(pod), grace=0))
+                await unless_absent(api.delete(PODS, *key_of(pod), grace=0))
     raise _not_gone(pods, timeout)
 
 
@@ -162,7 +157,7 @@ async def _remove_definition(api: Api, kind: Resource, timeout: float) -> bool:
     if not await unless_absent(api.delete(DEFINITIONS, None, name)):
         return False
     async for _ in inventory.polls(timeout):
-        if not (found := await unless_absent(api.get(DEFINITIONS, None, name))):
+        if not (found := await api.find(DEFINITIONS, None, name)):
             return True
     assert found
     raise _not_gone(await unless_absent(api.list(kind, None)) or [found], timeout)
@@ -171,7 +166,7 @@ async def _remove_definition(api: Api, kind: Resource, timeout: float) -> bool:
 async def _remove_namespace(
     api: Api, name: str, timeout: float, warn: Callable[[str], None]
 ) -> bool:
-    found = await unless_absent(api.get(NAMESPACES, None, name))
+    found = await api.find(NAMESPACES, None, name)
     if not found or INSTALLED not in found["metadata"].get("labels", {}):
         return False
     for resource in _USER_KINDS:
@@ -181,7 +176,7 @@ async def _remove_namespace(
                 return False
     await inventory.remove(api, NAMESPACES, None, name)
     async for _ in inventory.polls(timeout):
-        if not await unless_absent(api.get(NAMESPACES, None, name)):
+        if not await api.find(NAMESPACES, None, name):
             return True
     raise _not_gone([found], timeout)
 
@@ -189,7 +184,7 @@ async def _remove_namespace(
 def _not_gone(left: list[Json], timeout: float) -> PacelineError:
     holds = sorted({name for obj in left for name in obj["metadata"].get("finalizers", [])})
     return PacelineError(
-        f"still being deleted after {timeout:g} s: {left[0]['kind']} {inventory.format_names(left)}"
+        f"still being deleted after {timeout:g} s: {left[0]['kind']} {inventory.names_of(left)}"
         + (f", blocked by the finalizers {', '.join(holds)}" if holds else "")
         + "; run this command again to finish"
     )

@@ -10,10 +10,10 @@ import contextlib
 import json
 import random
 import re
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, aclosing
 from dataclasses import dataclass
-from typing import Literal, Self
+from typing import Literal, Self, TypeVar
 from urllib.parse import quote
 
 import aiohttp
@@ -22,9 +22,10 @@ from paceline.json_types import Json
 from paceline.kube.credentials import load_credentials
 from paceline.kube.transport import ApiError, Request, Transport
 
-__all__ = ["Api", "ApiError", "Json", "Resource"]
+__all__ = ["Api", "ApiError", "Json", "Resource", "unless_absent"]
 
 
+T = TypeVar("T")
 _TIMEOUT = 15.0
 _PAGE_TIMEOUT = 60.0
 _PAGE_ITEMS = 500
@@ -81,35 +82,20 @@ class Api:
         self, resource: Resource, namespace: str | None, name: str, *, timeout: float | None = None
     ) -> Json | None:
         """Returns the object, or None if it does not exist."""
-        try:
-            return await self.get(resource, namespace, name, timeout=timeout)
-        except ApiError as error:
-            if error.code != 404:
-                raise
-            return None
+        return await unless_absent(self.get(resource, namespace, name, timeout=timeout))
 
     async def discover(self, group_version: str) -> builtins.list[Json]:
         """Returns the kinds of an API group, without subresources. It needs no permission."""
-        try:
-            found = await self._call("GET", Resource(group_version, "", "").path(None), {}, None)
-        except ApiError as error:
-            if error.code != 404:
-                raise
-            return []
-        return [each for each in found["resources"] if "/" not in each["name"]]
+        path = Resource(group_version, "", "").path(None)
+        found = await unless_absent(self._call("GET", path, {}, None))
+        return [each for each in found["resources"] if "/" not in each["name"]] if found else []
 
     async def list(
-        self,
-        resource: Resource,
-        namespace: str | None,
-        selector: str = "",
-        *,
-        fields: str = "",
-        timeout: float | None = None,
+        self, resource: Resource, namespace: str | None, selector: str = "", *, fields: str = ""
     ) -> builtins.list[Json]:
         restarts = 0
         while True:
-            pages = self.pages(resource, namespace, selector, fields=fields, timeout=timeout)
+            pages = self.pages(resource, namespace, selector, fields=fields)
             try:
                 return [item async for items, _ in pages for item in items]
             except ApiError as error:
@@ -118,20 +104,12 @@ class Api:
                     raise
 
     async def pages(
-        self,
-        resource: Resource,
-        namespace: str | None,
-        selector: str = "",
-        *,
-        fields: str = "",
-        timeout: float | None = None,
+        self, resource: Resource, namespace: str | None, selector: str = "", *, fields: str = ""
     ) -> AsyncGenerator[tuple[builtins.list[Json], str], None]:
         """Yields the objects a page at a time, with the version from which to watch."""
         query = _query(labelSelector=selector, fieldSelector=fields, limit=_PAGE_ITEMS)
         while True:
-            page = await self._call(
-                "GET", resource.path(namespace), query, timeout or _PAGE_TIMEOUT
-            )
+            page = await self._call("GET", resource.path(namespace), query, _PAGE_TIMEOUT)
             items = [resource.typed(item) for item in page["items"] or ()]
             yield items, page["metadata"]["resourceVersion"]
             if not (token := page["metadata"].get("continue")):
@@ -219,18 +197,15 @@ class Api:
         *,
         subresource: str = "",
         dry_run: bool = False,
-        timeout: float | None = None,
     ) -> Json:
         path = resource.path(namespace, name, subresource)
-        return await self._call("PATCH", path, _writing(dry_run), timeout, patch, kind)
+        return await self._call("PATCH", path, _writing(dry_run), None, patch, kind)
 
-    async def apply(
-        self, resource: Resource, obj: Json, *, dry_run: bool = False, timeout: float | None = None
-    ) -> Json:
+    async def apply(self, resource: Resource, obj: Json, *, dry_run: bool = False) -> Json:
         """Applies an object on the server, and takes over fields that another manager has set."""
         path = resource.path(self._namespace_of(obj), obj["metadata"]["name"])
         query = _writing(dry_run) | _query(force=True)
-        return await self._call("PATCH", path, query, timeout, resource.typed(obj), "apply")
+        return await self._call("PATCH", path, query, None, resource.typed(obj), "apply")
 
     async def delete(
         self,
@@ -242,7 +217,6 @@ class Api:
         grace: int | None = None,
         propagation: str | None = None,
         dry_run: bool = False,
-        timeout: float | None = None,
     ) -> Json:
         """Returns the object, or for some kinds a Status. A wrong `uid` is a conflict (409)."""
         options = {
@@ -251,7 +225,7 @@ class Api:
             "propagationPolicy": propagation,
             "dryRun": ["All"] if dry_run else None,
         }
-        return await self._call("DELETE", resource.path(namespace, name), {}, timeout, options)
+        return await self._call("DELETE", resource.path(namespace, name), {}, None, options)
 
     async def logs(
         self,
@@ -320,6 +294,16 @@ class Api:
         except ValueError:
             pass
         raise ApiError(0, "Unreachable", f"{self.server} does not answer as Kubernetes does")
+
+
+async def unless_absent(request: Awaitable[T]) -> T | None:
+    """Returns the request's result, or None if its object or its kind does not exist."""
+    try:
+        return await request
+    except ApiError as error:
+        if error.code != 404:
+            raise
+        return None
 
 
 def _parse(data: bytes) -> object:

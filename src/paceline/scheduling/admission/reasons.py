@@ -3,7 +3,7 @@
 Grants store these texts, so they avoid numbers and names that change often.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from decimal import Decimal
 from functools import cached_property
@@ -11,10 +11,10 @@ from functools import cached_property
 from paceline.api.model import GPU
 from paceline.api.quantities import format_quantity
 from paceline.api.status import Grant, slot_name
-from paceline.scheduling.admission.quotas import ZERO, Account
+from paceline.scheduling.admission.quotas import PLANNED, ZERO, Account
 from paceline.scheduling.model import LOCALHOST, PODS
-from paceline.scheduling.placement.node_index import NodeIndex, NodeInfo, Shape
-from paceline.scheduling.snapshot import JobInfo, Request, Snapshot
+from paceline.scheduling.placement.node_index import NodeIndex, NodeInfo
+from paceline.scheduling.snapshot import Allocation, JobInfo, Request, Snapshot
 
 AWAITING = "waits for replicas of"
 _MAX_NAMES = 5
@@ -68,11 +68,9 @@ class WaitReasons:
         if not requests:
             if queue.exhaustive:
                 covered = {key[1] for key in self._snapshot.quotas.accounts[job.queue]}
-                for role in claim.roles.values():
-                    if bare := [
-                        r for r, each in role.resources.items() if each and r not in covered
-                    ]:
-                        return f"needs {bare[0]}, for which the queue {job.queue} has no quota"
+                asked = (r for role in claim.roles.values() for r, n in role.resources.items() if n)
+                if missing := next((r for r in asked if r not in covered), None):
+                    return f"needs {missing}, for which the queue {job.queue} has no quota"
             return f"has selectors or tolerations that match no flavor of the queue {job.queue}"
         emptied = [self._on_empty(request) for request in requests]
         request = next((each for each in emptied if each.within_quota(-1)), emptied[0])
@@ -100,7 +98,9 @@ class WaitReasons:
             who = "".join(f"{slot_name(slots[0])} " for slots in request.slots.values())
         for account, amount in request.charges().items():
             if amount > account.room():
-                lent = account.room(borrow_depth=0) < account.total - account.used[0] >= amount
+                lent = (
+                    account.room(borrow_depth=0) < account.total - account.used[PLANNED] >= amount
+                )
                 why = "has lent its quota to other queues" if lent else "has too little quota left"
                 needs = f"{who}needs {_of_account(amount, account)}"
                 return "WaitingForQuota", f"{needs}, and the queue {job.queue} {why}"
@@ -119,27 +119,19 @@ class WaitReasons:
     def why_promised(self, job: JobInfo) -> str:
         """Returns the shortfall of a job whose promised capacity is still in use."""
         names = {job.claim.name} if job.leaving else set()
-        for allocation in job.allocations.values():
-            if allocation.promised:
-                for place in (
-                    allocation.host,
-                    *(account.root for account, _ in allocation.shape.charges),
-                ):
-                    names.update(self._leaving.get(place, ()))
+        for place in _places(each for each in job.allocations.values() if each.promised):
+            names.update(self._leaving.get(place, ()))
         return f"{AWAITING} {', '.join(sorted(names)[:_MAX_NAMES]) or 'other jobs'} to stop"
 
     @cached_property
-    def _leaving(self) -> dict[NodeInfo | Account | None, list[str]]:
-        leavers: dict[NodeInfo | Account | None, list[str]] = {}
+    def _leaving(self) -> dict[NodeInfo | Account, list[str]]:
+        """The names of a few jobs that are leaving each node and each quota."""
+        leaving: dict[NodeInfo | Account, list[str]] = {}
         for job in self._jobs:
-            for allocation in job.leaving.values():
-                for place in (
-                    allocation.host,
-                    *(account.root for account, _ in allocation.shape.charges),
-                ):
-                    if place and len(names := leavers.setdefault(place, [])) < _MAX_NAMES:
-                        names += {job.claim.name}.difference(names)
-        return leavers
+            for place in _places(job.leaving.values()):
+                if len(names := leaving.setdefault(place, [])) < _MAX_NAMES:
+                    names += {job.claim.name}.difference(names)
+        return leaving
 
     def _holding(self, resource: str) -> list[str]:
         if resource not in self._holders:
@@ -161,6 +153,11 @@ class WaitReasons:
         return Request(
             JobInfo(claim, queue, 0), request.slots, shapes, quota_only=request.quota_only
         )
+
+
+def _places(allocations: Iterable[Allocation]) -> Iterator[NodeInfo | Account]:
+    for each in allocations:
+        yield from filter(None, [each.host, *(account.root for account, _ in each.shape.charges)])
 
 
 def _only_node(request: Request, node_index: NodeIndex) -> NodeInfo | None:
@@ -195,12 +192,9 @@ def _against_nodes(request: Request, node_index: NodeIndex, when: str) -> str:
     if len(roles) > 1 and not (roles := list(short)[:1]):
         return f"needs {_listed(_needs(request).items())} in total, and the nodes lack room {when}"
     count, shape = len(request.slots[roles[0]]), request.shapes[roles[0]]
+    needs = _listed(shape.need[:-1] or shape.need)
     each = f" for each of {count} replicas" if count > 1 else ""
-    return f"needs {_of_shape(shape)}{each}, and the nodes that it may use lack room {when}"
-
-
-def _of_shape(shape: Shape) -> str:
-    return _listed(shape.need[:-1] or shape.need)
+    return f"needs {needs}{each}, and the nodes that it may use lack room {when}"
 
 
 def _listed(amounts: Iterable[tuple[str, Decimal]]) -> str:

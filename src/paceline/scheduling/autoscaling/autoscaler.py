@@ -142,11 +142,11 @@ class _Autoscaler:
         self, job: Candidate, count: int, first: NodeInfo | None = None
     ) -> list[Allocation]:
         allocations = job.info.in_release_order(job.info.autoscaled_role)
-        allocations = (
-            sorted(allocations, key=lambda each: each.host is not first)[:count]
-            if first
-            else allocations[:count]
-        )
+        if first:
+            allocations.sort(key=lambda each: each.host is not first)
+        return self._release(job, allocations[:count])
+
+    def _release(self, job: Candidate, allocations: list[Allocation]) -> list[Allocation]:
         self._snapshot.release(job.info, allocations)
         self._charge(job, -len(allocations))
         return allocations
@@ -213,7 +213,7 @@ class _Autoscaler:
             while allocations:
                 self._restore_replicas(donor, allocations[-1:])
                 if self._attainable(job) < size:
-                    self._remove_replica(donor, allocations[-1])
+                    self._release(donor, allocations[-1:])
                     break
                 allocations.pop()
             borrowed = any(
@@ -228,10 +228,6 @@ class _Autoscaler:
             size = alone
         if utility.of(size) > utility.of(before):
             self._enlarge(job, size)
-
-    def _remove_replica(self, job: Candidate, allocation: Allocation) -> None:
-        self._snapshot.release(job.info, [allocation])
-        self._charge(job, -1)
 
 
 def _only_node(job: Candidate) -> NodeInfo | None:

@@ -1,9 +1,8 @@
 """Lets Kueue admit jobs: keeps a Workload for each such job, and reports Kueue's answer."""
 
 import asyncio
-import contextlib
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from paceline.api.status import Grant, Phase
@@ -16,7 +15,7 @@ from paceline.controller.backend import StoredJob
 from paceline.controller.claims import is_active
 from paceline.controller.workqueue import JobQueue, WorkQueue
 from paceline.json_types import Json
-from paceline.kube.api import Api, ApiError, Resource
+from paceline.kube.api import Api, ApiError, Resource, unless_absent
 from paceline.kube.cache import Cache
 from paceline.kube.resources import POD_CLASSES, served_workloads
 from paceline.lifecycle.pods.refusals import brief
@@ -237,27 +236,14 @@ class KueueAdmitter:
         metadata = workload["metadata"]
         if "deletionTimestamp" in metadata:
             return await self._remove_finalizer(watch, workload)
-        with _unless_gone():
-            place = metadata["namespace"], metadata["name"]
-            await self._api.delete(watch.resource, *place, uid=metadata["uid"])
+        place = metadata["namespace"], metadata["name"]
+        await unless_absent(self._api.delete(watch.resource, *place, uid=metadata["uid"]))
         return None
 
     async def _remove_finalizer(self, watch: _Watch, workload: Json) -> None:
         if patch := workloads.finalizer_patch(workload):
-            metadata = workload["metadata"]
-            with _unless_gone():
-                await self._api.patch(
-                    watch.resource, metadata["namespace"], metadata["name"], patch
-                )
-
-
-@contextlib.contextmanager
-def _unless_gone() -> Iterator[None]:
-    try:
-        yield
-    except ApiError as error:
-        if error.code != 404:
-            raise
+            place = workload["metadata"]["namespace"], workload["metadata"]["name"]
+            await unless_absent(self._api.patch(watch.resource, *place, patch))
 
 
 def _key(job: StoredJob) -> str:
