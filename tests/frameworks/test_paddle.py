@@ -153,7 +153,9 @@ def test_trainers_come_and_go_while_the_server_keeps_the_model(user):
     assert not server.is_running()
     assert max(turns(job, 1)[0]) < 1e-4
     assert (user.folder / "out-job/weights.npy").exists()  # trainer 0 is still the one that saves
-    assert job.join_failures() and all("standby process" in line for line in job.join_failures())
+    assert job.warm_start_notes() and all(
+        "standby process" in line for line in job.warm_start_notes()
+    )
 
 
 @pytest.mark.local

@@ -64,7 +64,7 @@ def test_a_job_survives_a_killed_worker_and_a_resize_warm_and_all_ranks_agree(us
     assert status["counts"] == {"failures": 1, "disruptions": 0, "resizes": 1}
     assert models(job) == models(job)[:1] * 2
     assert [step for step, _ in job.steps("rank 0 of \\d: ")].count(10) == 1  # it resumed
-    assert not job.join_failures()
+    assert not job.warm_start_notes()
 
 
 @pytest.mark.local

@@ -97,10 +97,10 @@ class Example:
         learned = re.findall(r"learned (\[.*\])", self.output())
         assert learned, self.output()
         assert all(json.loads(each) == pytest.approx(TRUTH, abs=1e-3) for each in learned)
-        assert not (forked and self.join_failures())
+        assert not (forked and self.warm_start_notes())
         return status
 
-    def setbacks(self):
+    def warm_start_notes(self):
         """Every step down from a warm fork is announced."""
         return re.findall(
             r".*(?:start cold|standby|library again|again in every round|starting again).*",
