@@ -55,8 +55,8 @@ def test_a_state_folder_shows_the_same_and_its_jobs_go_on(path, owner):
     for command, was in json.loads(read("shown.json")).items():
         parse = json.loads if command.endswith("json") else str.splitlines
         changed = lost(parse(was), parse(owner(*command.split()).stdout))
-        # These sentences of `why` are not stored, and each release words them in its own way.
-        assert [each for each in changed if not each.startswith((".action:", ".advice:"))] == []
+        worded = (".action:", ".advice:", ".notes[")  # not stored; each release has its own words
+        assert [each for each in changed if not each.startswith(worded)] == []
 
     # To the controller, the machine has been restarted since, so what was live is suspended.
     live = {j["metadata"]["name"]: s for j, _, s in rows if "completionTime" not in s}

@@ -1,4 +1,4 @@
-"""Computes the answers of `why` and `stacks` as plain data. `docs/why.md` describes them."""
+"""Computes the answers of `why` and `stacks`. `docs/start/troubleshooting.md` describes them."""
 
 import re
 import time

@@ -1,1 +1,1 @@
-"""Tests whether a job survives faults. `docs/drill.md` describes it."""
+"""Tests whether a job survives faults. `docs/start/drill.md` describes it."""
