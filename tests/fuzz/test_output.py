@@ -14,9 +14,9 @@ from fuzz.trials import fuzz, unstalled
 from paceline.api.model import load
 from paceline.api.monitor import Monitor
 from paceline.api.reports import REPORT
+from paceline.diagnosis.error_output import dead_rank
 from paceline.diagnosis.excerpts import shorten_trace
 from paceline.diagnosis.exits import describe, diagnose
-from paceline.diagnosis.launchers import dead_rank
 from paceline.errors import FieldError
 from paceline.protocol.messages import Exit, Report
 from paceline.supervisor.output.error_tail import error_tail, stdout_tail

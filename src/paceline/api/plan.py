@@ -70,5 +70,10 @@ class Plan:
         return {name: role for name, role in self.roles.items() if not role.policy.helper}
 
     @property
+    def grace(self) -> float:
+        """The grace period of a planned stop."""
+        return 0 if self.requests.force else self.policy.grace_period_seconds
+
+    @property
     def desired(self) -> set[Slot]:
         return {(name, i) for name, role in self.roles.items() for i in role.indexes(role.desired)}

@@ -12,8 +12,10 @@ from datetime import UTC, datetime
 from enum import StrEnum
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, ConfigDict, Field, PlainSerializer, TypeAdapter
+from pydantic import BeforeValidator, ConfigDict, Field, PlainSerializer
 from pydantic.alias_generators import to_camel
+
+from paceline.api.stored import Stored
 
 
 def format_time(seconds: float) -> str:
@@ -344,9 +346,13 @@ class Group:
         return {slot: name for slot, name in pairs if name}
 
     @property
+    def slots(self) -> set[Slot]:
+        return from_ranges(self.members)
+
+    @property
     def present(self) -> set[Slot]:
         """The members that have a replica in the round now."""
-        return from_ranges(self.members) - self.absent
+        return self.slots - self.absent
 
     @property
     def held(self) -> set[Slot]:
@@ -449,7 +455,7 @@ class ShardStatus:
 
 
 @dataclass(frozen=True)
-class Status:
+class Status(Stored):
     __pydantic_config__ = ConfigDict(alias_generator=to_camel)
 
     phase: Phase = Phase.QUEUED
@@ -486,13 +492,3 @@ class Status:
 
     def with_internal(self, **changes: Any) -> "Status":
         return replace(self, internal=replace(self.internal, **changes))
-
-    def dump(self) -> dict[str, Any]:
-        return dict(_ADAPTER.dump_python(self, mode="json", by_alias=True, exclude_none=True))
-
-    @staticmethod
-    def load(data: dict[str, Any]) -> "Status":
-        return _ADAPTER.validate_python(data)
-
-
-_ADAPTER = TypeAdapter(Status)

@@ -96,8 +96,3 @@ def first_blocked(inputs: DecisionInput, slots: Iterable[Slot]) -> str:
     """Returns the name and the reason of the first blocked replica, or an empty string."""
     replicas = (inputs.replicas[slot] for slot in slots if slot in inputs.replicas)
     return next((f"{r.name}: {r.blocked_reason}" for r in replicas if r.blocked_reason), "")
-
-
-def grace(inputs: DecisionInput) -> float:
-    """Returns the grace period of a planned stop."""
-    return 0 if inputs.plan.requests.force else inputs.plan.policy.grace_period_seconds

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from paceline.api.status import Group, Slot, Status, from_ranges, slot_name
-from paceline.lifecycle.desired_state import desired_slots, grace
+from paceline.lifecycle.desired_state import desired_slots
 from paceline.lifecycle.failures.bad_nodes import must_move
 from paceline.lifecycle.inputs import DecisionInput, Timers
 from paceline.lifecycle.rounds.helper_roles import (
@@ -11,7 +11,7 @@ from paceline.lifecycle.rounds.helper_roles import (
     helper_status,
     helpers_have_started,
 )
-from paceline.lifecycle.rounds.stop import drain_seconds
+from paceline.lifecycle.rounds.stop import drain_seconds, stop_orders
 
 # A replica is killed this long after the end of its grace period.
 OVERDUE_SECONDS = 10.0
@@ -19,8 +19,6 @@ OVERDUE_SECONDS = 10.0
 
 @dataclass(frozen=True)
 class Create:
-    """Starts a replica."""
-
     slot: Slot
     incarnation: int
     devices: tuple[str, ...] = ()
@@ -76,12 +74,9 @@ def replica_actions(
         elif replica.silent or slot in overdue:
             actions.append(Kill(slot))
         elif slot not in members and slot not in staying and not replica.dismissed:
-            actions.append(Dismiss(slot, grace(inputs) + OVERDUE_SECONDS))
-    backing_off = {
-        slot
-        for slot in helpers
-        if not timers.wait_for_backoff(helper_status(status, slot[0]).not_before)
-    }
+            actions.append(Dismiss(slot, inputs.plan.grace + OVERDUE_SECONDS))
+    due = {slot: helper_status(status, slot[0]).not_before for slot in helpers}
+    backing_off = {slot for slot, time in due.items() if not timers.wait_for_backoff(time)}
     missing = inputs.sorted_slots(target - set(members) - set(inputs.replicas) - backing_off)
     terminating = status.group and status.group.ending and status.group.ending.kind is None
     not_before = internal.replace_after if status.group else internal.not_before
@@ -90,9 +85,7 @@ def replica_actions(
         status = status.with_internal(incarnation=incarnation)
         devices = status.grant.devices
         actions += [Create(slot, incarnation, devices.get(slot_name(slot), ())) for slot in missing]
-    if _has_expired(inputs, timers, status) and all(
-        replica.gone for replica in inputs.replicas.values()
-    ):
+    if _has_expired(inputs, timers, status) and all(r.gone for r in inputs.replicas.values()):
         actions = [DeleteJob()]
     return status, actions
 
@@ -117,9 +110,8 @@ def _overdue(inputs: DecisionInput, timers: Timers, status: Status) -> set[Slot]
 
 
 def _is_overdue(inputs: DecisionInput, timers: Timers, group: Group, slot: Slot) -> bool:
-    endings = (group.ending, group.attempt(slot).ending)
-    stops = [(each.since, each.grace) for each in endings if each and each.grace is not None]
     beyond = drain_seconds(inputs, group, slot) + OVERDUE_SECONDS
+    stops = stop_orders(group, slot)
     return any(timers.wait_for_replica(since, allowed + beyond) for since, allowed in stops)
 
 

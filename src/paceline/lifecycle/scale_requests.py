@@ -11,7 +11,7 @@ on stored data, so its result can be copied to the request at any time.
 
 import shlex
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import chain, islice
 from typing import Any
 
@@ -37,9 +37,7 @@ _TENTATIVE = ("preparing", "script", "pausing")
 _MAX_OUTPUT = 300  # characters of a script's output in a message
 _MAX_NAMES = 8
 
-CheckSizes = Callable[
-    [Job, dict[str, int]], None
-]  # raises InputError for sizes that a back end refuses
+CheckSizes = Callable[[Job, dict[str, int]], None]  # raises InputError if a back end refuses them
 
 
 def plan_with_request(plan: Plan, queue: Sequence[StoredScaleRequest] | None) -> Plan:
@@ -79,18 +77,17 @@ def advance(
 ) -> tuple[Requests, float | None]:
     """Takes the current request one step further. Returns what to store and when to call again."""
     inputs = DecisionInput(plan, {replica.slot: replica for replica in replicas}, now)
-    timers, requests = Timers(now), plan.requests
-    if requests.scaling and (stored := _current(requests.scaling, queue)):
-        requests = _RequestHandler(job, inputs, timers, status, stored, vet).resume(
-            requests.scaling
-        )
-    elif requests.scaling:
-        requests = replace(requests, scaling=None)
-    elif not status.final:
-        stored = next((each for each in queue if not each.status.final), None)
-        # A request that began and whose progress was lost may have resized the job already.
-        if stored and stored.status.phase == "Pending":
-            requests = _RequestHandler(job, inputs, timers, status, stored, vet).begin()
+    timers, requests, progress = Timers(now), plan.requests, plan.requests.scaling
+    oldest = next((each for each in queue if not each.status.final), None)
+    stored = _current(progress, queue) if progress else oldest
+    if stored is None:
+        return replace(requests, scaling=None), None
+    handler = _RequestHandler(job, inputs, timers, status, stored, vet)
+    if progress:
+        requests = handler.resume(progress)
+    # A request that began and whose progress was lost may have resized the job already.
+    elif not status.final and stored.status.phase == "Pending":
+        requests = handler.begin()
     return requests, timers.earliest
 
 
@@ -152,20 +149,18 @@ class _Refusal(Exception):
     """Its arguments are the reason and the message."""
 
 
+@dataclass
 class _RequestHandler:
-    def __init__(
-        self,
-        job: Job,
-        inputs: DecisionInput,
-        timers: Timers,
-        status: Status,
-        stored: StoredScaleRequest,
-        vet: CheckSizes,
-    ) -> None:
-        self._job, self._inputs, self._status, self._stored = job, inputs, status, stored
-        self._timers, self._check_sizes, self._now = timers, vet, inputs.now
-        self._spec, self._requests = stored.request.spec, inputs.plan.requests
-        self._script = (self._spec.script or "").strip()
+    _job: Job
+    _inputs: DecisionInput
+    _timers: Timers
+    _status: Status
+    _stored: StoredScaleRequest
+    _check_sizes: CheckSizes
+
+    def __post_init__(self) -> None:
+        self._spec, self._requests = self._stored.request.spec, self._inputs.plan.requests
+        self._script, self._now = (self._spec.script or "").strip(), self._inputs.now
 
     def begin(self) -> Requests:
         try:

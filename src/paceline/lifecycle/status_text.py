@@ -5,13 +5,8 @@ from dataclasses import replace
 from paceline.api.status import Condition, Phase, RoleStatus, Status, from_ranges, slot_name
 from paceline.lifecycle.desired_state import desired_slots, first_blocked, waiting_for
 from paceline.lifecycle.inputs import DecisionInput, Timers
+from paceline.lifecycle.rounds import membership
 from paceline.lifecycle.rounds.helper_roles import helper_problem, helper_status, is_running
-from paceline.lifecycle.rounds.membership import (
-    active,
-    idle_launcher_reason,
-    is_finishing,
-    is_stalled,
-)
 from paceline.lifecycle.rounds.stop import COMPLETED
 
 _RESUME = "continue with `paceline resume`"
@@ -28,7 +23,7 @@ def describe(inputs: DecisionInput, timers: Timers, status: Status) -> Status:
 
 
 def _roles(inputs: DecisionInput, status: Status) -> dict[str, RoleStatus]:
-    running = [role for role, _ in active(inputs, status)]
+    running = [role for role, _ in membership.active(inputs, status)]
     finished = [role for role, _ in from_ranges(status.group.finished)] if status.group else []
     roles = {}
     for name, plan in inputs.plan.training.items():
@@ -52,10 +47,10 @@ def _phase(inputs: DecisionInput, timers: Timers, status: Status) -> tuple[Phase
             return phase, "Stopping", f"stopping the ranks: {ending.message}"
         phase = Phase.SCALING if ending.kind == "resize" else Phase.RESTARTING
         return phase, ending.reason, ending.message
-    if group and group.running and is_stalled(inputs, status):
+    if group and group.running and membership.is_stalled(inputs, status):
         cause = f"{group.replica_incident.message}; " if group.replica_incident else ""
         return Phase.RESTARTING, "WaitingForReplicas", cause + waiting_for(inputs, status)
-    if group and group.running and (why := idle_launcher_reason(inputs, status)):
+    if group and group.running and (why := membership.idle_launcher_reason(inputs, status)):
         return Phase.STARTING, "WaitingForRanks", why
     if group and group.running and runs:
         return Phase.RUNNING, *_while_running(inputs, status)
@@ -80,9 +75,9 @@ def _while_running(inputs: DecisionInput, status: Status) -> tuple[str, str]:
         return "OutOfTouch", f"last seen training on {size}; {found}"
     if group.suspected_hang:
         return group.suspected_hang.reason, group.suspected_hang.message
-    if target & group.absent & from_ranges(group.members):
+    if target & group.absent & group.slots:
         return "Recovering", f"training on {size}; {waiting_for(inputs, status)}"
-    if is_finishing(inputs, group):
+    if membership.is_finishing(inputs, group):
         return "Finishing", f"{len(from_ranges(group.finished))} of {size} finished"
     if target - members:
         return "Growing", f"training on {size}; {waiting_for(inputs, status)}"
@@ -93,10 +88,8 @@ def _while_running(inputs: DecisionInput, status: Status) -> tuple[str, str]:
     if status.grant.shortfall:
         return "WaitingForCapacity", f"training on {size}; {status.grant.shortfall}"
     avoided = ", ".join((status.avoided_nodes or ())[:5])
-    notes = [
-        avoided and f"avoiding {avoided}, where the job kept failing",
-        helper_problem(inputs, status),
-    ]
+    avoiding = avoided and f"avoiding {avoided}, where the job kept failing"
+    notes = [avoiding, helper_problem(inputs, status)]
     if status.size_fallback:
         notes.append(f"it {status.size_fallback.message}")
     if status.progress and (not_finite := status.progress.not_finite):
@@ -116,11 +109,9 @@ def _conditions(inputs: DecisionInput, status: Status) -> tuple[Condition, ...]:
     known = {condition.type: condition for condition in status.conditions}
     facts = {"Admitted": bool(desired_slots(inputs, status))}
     facts |= {phase.value: status.phase is phase for phase in _CONDITIONS}
-    conditions = []
+    conditions, why_now = [], (status.reason, status.message, inputs.now)
     for name, holds in facts.items():
-        condition = Condition(
-            name, "True" if holds else "False", status.reason, status.message, inputs.now
-        )
+        condition = Condition(name, "True" if holds else "False", *why_now)
         if (old := known.get(name)) and old.status == condition.status:
             current = name == status.phase.value
             since = old.last_transition_time

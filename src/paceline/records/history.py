@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from paceline.api.history import Activity, Event, History, Membership, Round, Sample, Span
-from paceline.api.status import Group, Phase, Progress, Status, from_ranges, to_ranges
+from paceline.api.status import Group, Phase, Progress, Status, to_ranges
 from paceline.diagnosis.causes import HANG
 
 MAX_SPANS, MAX_ROUNDS, MAX_INCIDENTS, MAX_SAMPLES = 300, 100, 100, 256
@@ -73,7 +73,7 @@ def _with_rounds(history: History, status: Status) -> History:
     if rounds and rounds[-1].end is None and not (group and status.round == rounds[-1].number):
         rounds = (*rounds[:-1], _closed(history, rounds[-1], status))
     if group and not (rounds and rounds[-1].number >= status.round):
-        roles = [role for role, _ in from_ranges(group.members)]
+        roles = [role for role, _ in group.slots]
         sizes = {role: roles.count(role) for role in group.members}
         waits = (span.activity for span in reversed(history.spans) if span.activity != "training")
         opening: Activity = "recovering" if next(waits, "") == "recovering" else "starting"

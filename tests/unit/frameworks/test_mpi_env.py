@@ -9,8 +9,8 @@ import pytest
 from harness import launched
 from paceline.api.documents import read_documents, to_yaml
 from paceline.api.manifest import Job
+from paceline.diagnosis.error_output import dead_rank
 from paceline.diagnosis.exits import describe
-from paceline.diagnosis.launchers import dead_rank
 from paceline.errors import FieldError
 from paceline.formats import read_bundle
 from paceline.frameworks import apply_defaults, framework_of, launching

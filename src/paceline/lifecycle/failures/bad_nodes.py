@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
 
-from paceline.api.status import Incident, Phase, Status, from_ranges
+from paceline.api.status import Incident, Phase, Status
 from paceline.diagnosis.causes import PEER_LOST
 from paceline.diagnosis.exits import Blame
 from paceline.lifecycle.failures.root_cause import culprit
@@ -98,7 +98,7 @@ def _has_no_room(inputs: DecisionInput, timers: Timers, status: Status) -> bool:
         return False
     stuck = {s for s, r in inputs.replicas.items() if r.blocked_reason and not (r.node or r.gone)}
     granted = status.grant.slots()
-    members = from_ranges(status.group.members) if status.group else set()
+    members = status.group.slots if status.group else set()
     is_short = any(not inputs.role_policy(slot).dynamic for slot in stuck & members) or any(
         sum(slot[0] == name for slot in granted - stuck) < role.least
         for name, role in inputs.plan.roles.items()

@@ -11,9 +11,8 @@ from dataclasses import dataclass, replace
 from paceline.api.monitor import Rule
 from paceline.api.status import Ending, Group, Incident, Status, slot_name
 from paceline.diagnosis import causes
-from paceline.diagnosis.error_output import signature
+from paceline.diagnosis.error_output import dead_rank, signature
 from paceline.diagnosis.exits import Blame, Diagnosis, describe, diagnose
-from paceline.diagnosis.launchers import dead_rank
 from paceline.diagnosis.stacks import (
     RankStack,
     describe_stack,

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import replace
 
 from paceline.api.plan import Plan
-from paceline.api.status import Group, Incident, SizeFallback, Status, from_ranges
+from paceline.api.status import Group, Incident, SizeFallback, Status
 from paceline.lifecycle.failures.failure_policy import is_transient
 from paceline.lifecycle.inputs import DecisionInput, Timers
 
@@ -111,7 +111,7 @@ def _may_be_about_size(incident: Incident) -> bool:
 
 def _sizes(inputs: DecisionInput, group: Group) -> Sizes:
     """Returns the sizes of the roles whose resize starts the script again."""
-    members = from_ranges(group.members)
+    members = group.slots
     return dict(Counter(slot[0] for slot in members if not inputs.role_policy(slot).dynamic))
 
 

@@ -5,20 +5,22 @@ from typing import Literal, NamedTuple
 
 from paceline.api.plan import Plan
 from paceline.api.status import Group, Slot, Status
-from paceline.lifecycle.desired_state import desired_slots, grace
+from paceline.lifecycle.desired_state import desired_slots
 from paceline.lifecycle.failures.failure_policy import backoff_limit
 from paceline.lifecycle.inputs import DecisionInput, Replica
 from paceline.lifecycle.rounds import helper_roles
 from paceline.lifecycle.rounds.membership import required_members
 from paceline.lifecycle.rounds.ranks import ALONE, Address, expected_places, places
-from paceline.lifecycle.rounds.stop import drain_seconds
+from paceline.lifecycle.rounds.stop import drain_seconds, stop_orders
 from paceline.protocol.messages import ADDRESS_VARIABLE, Place, ShellOrder, ShellStage
+
+Verb = Literal["prepare", "run", "stop"]
 
 
 class Directive(NamedTuple):
     """The part of a supervisor's order that the lifecycle decides."""
 
-    verb: Literal["prepare", "run", "stop"]
+    verb: Verb
     round: int
     place: Place
     port: int
@@ -31,9 +33,9 @@ def directives(plan: Plan, status: Status, replicas: list[Replica]) -> dict[Slot
     """Returns a directive for each replica that is not gone."""
     inputs = DecisionInput(plan, {each.slot: each for each in replicas if not each.gone}, 0)
     found = _for_members(inputs, status.round, status.group) if status.group else {}
-    helpers, allowed = helper_roles.desired_helpers(inputs, status), grace(inputs)
+    helpers, allowed = helper_roles.desired_helpers(inputs, status), inputs.plan.grace
     for slot in inputs.replicas.keys() & {(name, 0) for name in plan.helpers}:
-        verb: Literal["run", "stop"] = "run" if slot in helpers else "stop"
+        verb: Verb = "run" if slot in helpers else "stop"
         found[slot] = Directive(verb, helper_roles.ROUND, ALONE, 0, allowed)
     if rest := [slot for slot in inputs.replicas if slot not in found]:
         expected = expected_places(inputs, desired_slots(inputs, status) or set(inputs.replicas))
@@ -48,21 +50,12 @@ def _for_members(inputs: DecisionInput, round_: int, group: Group) -> dict[Slot,
         attempt = group.attempt(slot)
         if slot in present and inputs.replicas[slot].incarnation <= attempt.incarnation:
             if terms is None or group.attempts:  # otherwise they are the same for all members
-                terms = _run_or_stop(inputs, group, slot)
-            verb, seconds, drain = terms
-            found[slot] = Directive(
-                verb, round_, place, group.port, seconds, attempt.version, drain
-            )
+                stops = [seconds for _, seconds in stop_orders(group, slot)]
+                verb: Verb = "stop" if stops else "run"
+                terms = min(stops, default=inputs.plan.grace), drain_seconds(inputs, group, slot)
+            grace, drain = terms
+            found[slot] = Directive(verb, round_, place, group.port, grace, attempt.version, drain)
     return found
-
-
-def _run_or_stop(
-    inputs: DecisionInput, group: Group, slot: Slot
-) -> tuple[Literal["run", "stop"], float, float]:
-    endings = group.ending, group.attempt(slot).ending
-    stops = [each.grace for each in endings if each and each.grace is not None]
-    allowed = min(stops, default=grace(inputs))
-    return "stop" if stops else "run", allowed, drain_seconds(inputs, group, slot)
 
 
 def rendezvous_addresses(

@@ -18,7 +18,6 @@ from paceline.api.status import (
 )
 from paceline.lifecycle.desired_state import (
     desired_slots,
-    grace,
     ready_to_join,
     resize_message,
     termination_reason,
@@ -28,13 +27,7 @@ from paceline.lifecycle.failures.failure_policy import FAST_FAILURE_SECONDS, bac
 from paceline.lifecycle.failures.root_cause import Evidence, culprit, earlier_cause, root_cause
 from paceline.lifecycle.failures.size_fallback import check_size
 from paceline.lifecycle.inputs import DecisionInput, Replica, Timers
-from paceline.lifecycle.rounds import stop
-from paceline.lifecycle.rounds.membership import (
-    idle_launcher_reason,
-    is_finishing,
-    is_stalled,
-    required_members,
-)
+from paceline.lifecycle.rounds import membership, stop
 from paceline.lifecycle.rounds.replica_restart import update_attempts
 
 _UNEXPLAINED = "Stopped", "the ranks stopped for no known reason"
@@ -50,7 +43,7 @@ def update_round(inputs: DecisionInput, timers: Timers, status: Status) -> Statu
     finished = from_ranges(group.finished)
     working = [replica for slot, replica in members.items() if slot not in finished]
     all_ended = all(replica.has_ended(round_) for replica in working)
-    if (required := required_members(inputs, group)) and required <= finished:
+    if (required := membership.required_members(inputs, group)) and required <= finished:
         if all_ended:
             return _complete(inputs, _close(inputs, status), group)
         completing = stop.after_success(inputs, timers, status, working, required)
@@ -89,7 +82,7 @@ def _record_states(
     status = replace(status, group=group)
     if group.ending or not running:
         return status
-    waits = is_stalled(inputs, status) or idle_launcher_reason(inputs, status)
+    waits = membership.is_stalled(inputs, status) or membership.idle_launcher_reason(inputs, status)
     since = (status.internal.waiting_since or inputs.now) if waits else None
     return status.with_internal(waiting_since=since)
 
@@ -98,7 +91,7 @@ def _ending(
     inputs: DecisionInput, timers: Timers, status: Status, group: Group, evidence: Evidence | None
 ) -> Ending | None:
     if group.ending and group.ending.grace is not None:
-        return replace(group.ending, grace=min(group.ending.grace, grace(inputs)))
+        return replace(group.ending, grace=min(group.ending.grace, inputs.plan.grace))
     planned = _planned_ending(inputs, timers, status, group)
     if evidence is None:
         return planned or group.ending
@@ -109,7 +102,7 @@ def _planned_ending(
     inputs: DecisionInput, timers: Timers, status: Status, group: Group
 ) -> Ending | None:
     def ending(kind: Kind | None, reason: str, message: str) -> Ending:
-        return Ending(inputs.now, reason, message, grace(inputs), planned=True, kind=kind)
+        return Ending(inputs.now, reason, message, inputs.plan.grace, planned=True, kind=kind)
 
     plan = inputs.plan
     if why := termination_reason(inputs, status):
@@ -123,9 +116,9 @@ def _planned_ending(
         return ending("disruption", "RestartRequested", "restarted on request")
     if late := _finish_timeout(inputs, timers, status, group):
         return replace(ending("failure", "Hang", late), grace=stop.failure_grace(inputs))
-    if is_finishing(inputs, group):
+    if membership.is_finishing(inputs, group):
         return None
-    members, target = from_ranges(group.members), desired_slots(inputs, status)
+    members, target = group.slots, desired_slots(inputs, status)
     changes = {slot for slot in members ^ target if not inputs.role_policy(slot).dynamic}
     new = changes - members - plan.held
     if changes & members or (group.running and ready_to_join(inputs, new)):
@@ -138,10 +131,10 @@ def _planned_ending(
 def _finish_timeout(inputs: DecisionInput, timers: Timers, status: Status, group: Group) -> str:
     """Returns a message if finishTimeoutSeconds has run out, or else an empty string."""
     timeout, first = inputs.plan.monitor.finish_timeout_seconds, group.first_finish
-    if not timeout or first is None or is_stalled(inputs, status):
+    if not timeout or first is None or membership.is_stalled(inputs, status):
         return ""
     finished = from_ranges(group.finished)
-    rest = inputs.sorted_slots(required_members(inputs, group) - finished)
+    rest = inputs.sorted_slots(membership.required_members(inputs, group) - finished)
     # A member that had to restart gets the whole timeout again.
     since = max([first, *(group.attempt(slot).since for slot in rest)])
     if not (rest and finished and timers.wait_for_replica(since, timeout)):
@@ -177,7 +170,7 @@ def _ended_alone(replica: Replica, status: Status) -> bool:
 
 
 def _complete(inputs: DecisionInput, status: Status, group: Group) -> Status:
-    required = required_members(inputs, group)
+    required = membership.required_members(inputs, group)
     if any(inputs.plan.roles[role].restart_policy == "Always" for role, _ in required):
         fast = inputs.now - group.since < FAST_FAILURE_SECONDS
         return back_off(inputs, status.with_internal(launch=1), fast=fast)

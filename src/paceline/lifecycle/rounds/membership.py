@@ -8,7 +8,7 @@ from paceline.lifecycle.inputs import DecisionInput
 
 def required_members(inputs: DecisionInput, group: Group) -> set[Slot]:
     """Returns the members that must succeed for the job to succeed."""
-    members = from_ranges(group.members) - group.held
+    members = group.slots - group.held
     if group.attempts:
         members = {slot for slot in members if not group.is_leaving(slot)}
     found: set[Slot] = set()
@@ -22,7 +22,7 @@ def saves_the_model(inputs: DecisionInput, status: Status, slot: Slot) -> bool:
     """Whether the job would end without its model if this member were removed."""
     if not (status.group and inputs.role_policy(slot).first_saves_model) or status.shards:
         return False
-    members = from_ranges(status.group.members)
+    members = status.group.slots
     return slot == min((each for each in members if each[0] == slot[0]), default=None)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from paceline.api.status import Group, Slot, Status, from_ranges, pack_names, to_ranges, to_runs
+from paceline.api.status import Group, Slot, Status, pack_names, to_ranges, to_runs
 from paceline.frameworks.contract import Peer
 from paceline.lifecycle.inputs import DecisionInput
 from paceline.lifecycle.rounds.membership import active, port_in
@@ -51,7 +51,7 @@ def peers_of_round(inputs: DecisionInput, status: Status, address: Address) -> d
     """Lists the members in rank order. A dropped member stays, so that no position changes."""
     if not (group := status.group):
         return {}
-    running, listed, peers = active(inputs, status), from_ranges(group.members) | group.dropped, {}
+    running, listed, peers = active(inputs, status), group.slots | group.dropped, {}
     for slot in filter(listed.__contains__, inputs.rank_order(group)):
         attempt, port = group.attempt(slot), port_in(inputs, group, slot)
         training = slot in running and not attempt.ending

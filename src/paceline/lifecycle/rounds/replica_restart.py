@@ -15,17 +15,12 @@ from paceline.api.status import (
     to_ranges,
 )
 from paceline.diagnosis.exits import Blame
-from paceline.lifecycle.desired_state import desired_slots, grace, ready_to_join, resize_message
+from paceline.lifecycle.desired_state import desired_slots, ready_to_join, resize_message
 from paceline.lifecycle.failures import failure_policy
 from paceline.lifecycle.failures.bad_nodes import must_move
 from paceline.lifecycle.failures.root_cause import Evidence, culprit, earlier_cause
 from paceline.lifecycle.inputs import DecisionInput, Replica, Timers
-from paceline.lifecycle.rounds.membership import (
-    is_finishing,
-    required_members,
-    saves_the_model,
-    with_ports,
-)
+from paceline.lifecycle.rounds import membership
 from paceline.lifecycle.rounds.start import clear_join_failures
 from paceline.lifecycle.rounds.stop import after_fault, failure_grace
 
@@ -51,7 +46,7 @@ class _Attempts:
             if not self._group.ending:
                 self._update_member(member, evidence)
         if not self._group.ending:
-            absent = self._group.absent & from_ranges(self._group.members)
+            absent = self._group.absent & self._group.slots
             self._join(absent & desired_slots(self._inputs, self._status))
         return self._result()
 
@@ -61,13 +56,13 @@ class _Attempts:
     def _resize(self) -> None:
         inputs, held, before = self._inputs, self._inputs.plan.held, self._staying()
         self._release_dropped()
-        members, target = from_ranges(self._group.members), desired_slots(inputs, self._result())
+        members, target = self._group.slots, desired_slots(inputs, self._result())
         for slot in members - target:
             self._scale_in(slot)
         for slot in self._group.held - held:
             if not self._group.is_leaving(slot):
                 self._amend(slot, state=MemberState.ACTIVE)
-        if self._group.running and not is_finishing(inputs, self._group):
+        if self._group.running and not membership.is_finishing(inputs, self._group):
             new = {slot for slot in target - members if inputs.role_policy(slot).dynamic}
             self._join(ready_to_join(inputs, new - held))
             # A scale request's script may need to reach new hosts before they are listed.
@@ -90,7 +85,7 @@ class _Attempts:
 
     def _staying(self) -> set[Slot]:
         group = self._group
-        members = from_ranges(group.members) - group.held
+        members = group.slots - group.held
         return {slot for slot in members if not group.is_leaving(slot)}
 
     def _scale_in(self, slot: Slot) -> None:
@@ -104,7 +99,7 @@ class _Attempts:
             self._remove(slot)
         elif not attempt.ending:
             why = "Resized", "removed by a resize"
-            self._amend(slot, ending=Ending(inputs.now, *why, grace(inputs), True, "resize"))
+            self._amend(slot, ending=Ending(inputs.now, *why, inputs.plan.grace, True, "resize"))
 
     def _culprits_first(self) -> list[tuple[Replica, Evidence | None]]:
         found = [
@@ -176,8 +171,9 @@ class _Attempts:
 
     def _can_drop(self, slot: Slot) -> bool:
         inputs, policy = self._inputs, self._inputs.role_policy(slot)
-        leads = policy.must_succeed == "first" and slot in required_members(inputs, self._group)
-        leads = leads or saves_the_model(inputs, self._result(), slot)
+        required = membership.required_members(inputs, self._group)
+        leads = policy.must_succeed == "first" and slot in required
+        leads = leads or membership.saves_the_model(inputs, self._result(), slot)
         others = sum(each[0] == slot[0] for each in self._staying() - {slot})
         return policy.optional and not leads and self._are_enough(slot, others)
 
@@ -224,15 +220,16 @@ class _Attempts:
         for slot in slots:
             name, fast = slot_name(slot), group.attempt(slot).fast_failures
             attempts[name] = replace(new, rejoined=name in group.attempts, fast_failures=fast)
-        members = to_ranges(from_ranges(group.members) | slots)
+        members = to_ranges(group.slots | slots)
         group = replace(group, members=members, version=new.version, attempts=attempts)
         # In other roles the peers already know a port, and the replacement must use that port.
-        self._group = with_ports(inputs, group, {s for s in slots if inputs.role_policy(s).dynamic})
+        dynamic = {slot for slot in slots if inputs.role_policy(slot).dynamic}
+        self._group = membership.with_ports(inputs, group, dynamic)
         self._status = clear_join_failures(self._status)
 
     def _remove(self, slot: Slot) -> None:
         """Removes a member. Its attempt stays, so that a later attempt counts as rejoined."""
-        members = to_ranges(from_ranges(self._group.members) - {slot})
+        members = to_ranges(self._group.slots - {slot})
         self._group = replace(self._group, members=members)
         self._timers.requeue()  # the slot may be desired again, and no event would tell us
 

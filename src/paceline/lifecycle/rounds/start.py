@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from paceline.api.status import Ending, Group, Incident, Phase, Status, from_ranges, to_ranges
+from paceline.api.status import Ending, Group, Incident, Phase, Status, to_ranges
 from paceline.diagnosis.exits import Blame
 from paceline.lifecycle.desired_state import desired_slots, is_unplaced, termination_reason
 from paceline.lifecycle.failures import failure_policy
@@ -61,7 +61,7 @@ def record_join_failures(
         return status
     group, failures = status.group, status.internal.join_failures + 1
     assert group
-    is_replacement = incident.slot in group.absent & from_ranges(group.members)
+    is_replacement = incident.slot in group.absent & group.slots
     if may_count and is_replacement and not group.ending and is_stalled(inputs, status):
         status = failure_policy.count_incident(inputs, status, incident)
         if failed := failure_policy.fail_unless_retried(inputs, status, incident):

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from paceline.api.status import Ending, Group, Slot, Status, slot_name
 from paceline.diagnosis.exits import Blame
-from paceline.lifecycle.desired_state import grace, termination_reason
+from paceline.lifecycle.desired_state import termination_reason
 from paceline.lifecycle.failures.root_cause import Evidence
 from paceline.lifecycle.inputs import DecisionInput, Replica, Timers
 
@@ -19,7 +19,13 @@ _DRAIN_SECONDS = 600.0
 
 def failure_grace(inputs: DecisionInput) -> float:
     """Returns the grace period of the other ranks after a failure."""
-    return min(grace(inputs), _FAILURE_GRACE_SECONDS)
+    return min(inputs.plan.grace, _FAILURE_GRACE_SECONDS)
+
+
+def stop_orders(group: Group, slot: Slot) -> list[tuple[float, float]]:
+    """Returns the time and the grace period of each order to stop that applies to a member."""
+    endings = group.ending, group.attempt(slot).ending
+    return [(each.since, each.grace) for each in endings if each and each.grace is not None]
 
 
 def drain_seconds(inputs: DecisionInput, group: Group, slot: Slot) -> float:
@@ -39,7 +45,7 @@ def after_fault(
         ending = earlier or ending
         if not timers.wait_for_replica(ending.since, _CULPRIT_WAIT_SECONDS):
             return ending
-    allowed = grace(inputs) if cause.reason == "Evicted" else failure_grace(inputs)
+    allowed = inputs.plan.grace if cause.reason == "Evicted" else failure_grace(inputs)
     return replace(ending, since=inputs.now, grace=allowed)
 
 
@@ -51,7 +57,7 @@ def after_success(
     Servers are stopped last, because members that are saving their work may need them.
     """
     assert status.group
-    earlier, allowed = status.group.ending, grace(inputs)
+    earlier, allowed = status.group.ending, inputs.plan.grace
     ending = Ending(inputs.now, COMPLETED, success_message(required), planned=True)
     if earlier and earlier.grace is not None:
         return replace(ending, since=earlier.since, grace=min(earlier.grace, allowed))
