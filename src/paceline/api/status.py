@@ -73,11 +73,6 @@ def _indexes(run: str) -> range:
     return range(int(run.partition("-")[0]), int(run.rpartition("-")[2]) + 1)
 
 
-def pack_names(names: Sequence[str]) -> str:
-    """Compresses node names. Written out, 10,000 names would fill a third of an etcd value."""
-    return base64.b64encode(zlib.compress(" ".join(names).encode())).decode()
-
-
 def slot_name(slot: Slot) -> str:
     return f"{slot[0]}-{slot[1]}"
 
@@ -326,7 +321,7 @@ class Group:
     # It is only reported. Its time is when the ranks stopped making progress.
     suspected_hang: Annotated[Incident | None, Field(alias="suspicion")] = None
     rank_order: tuple[str, ...] = ()  # the slots by group rank; see `to_runs`
-    node_names: str | None = None  # one for each slot of `rank_order`; see `pack_names`
+    node_names: str | None = None  # one for each slot of `rank_order`; see `with_placement`
 
     def attempt(self, slot: Slot) -> Attempt:
         own = self.attempts.get(slot_name(slot)) if self.attempts else None
@@ -336,6 +331,12 @@ class Group:
         """Whether a resize is removing the member."""
         ending = self.attempt(slot).ending if self.attempts else None
         return bool(ending and ending.planned)
+
+    def with_placement(self, order: Sequence[Slot], nodes: dict[Slot, str]) -> "Group":
+        """Stores the rank order and the nodes. Uncompressed, 10,000 names could take 500 KB."""
+        names = " ".join(nodes.get(slot, "") for slot in order).encode()
+        packed = base64.b64encode(zlib.compress(names)).decode() if nodes else None
+        return replace(self, rank_order=to_runs(order), node_names=packed)
 
     def nodes(self) -> dict[Slot, str]:
         """Returns the last known node of each member that has had a node."""

@@ -104,7 +104,7 @@ def test_how_workers_take_part(others, spec, role_policy):
 @pytest.mark.parametrize(
     ("roles", "spec", "path", "words"),
     [
-        ({"chief": 1, "master": 1}, None, "roles.master", "only one"),
+        ({"chief": 1, "master": 1}, None, "roles.master", "older name"),
         ({"chief": 2}, None, "roles.chief.replicas", "only one chief"),
         ({"ps": 1}, None, "roles", "no role trains"),
         ({"launcher": 1}, None, "roles.launcher", "has only chief, master, worker, ps"),

@@ -33,7 +33,8 @@ class Job(Simulation):
         return {f"{r}-{i}": each.place["first_rank"] for (r, i), each in found.items()}
 
     def store_order(self, *runs):
-        self.status = replace(self.status, group=replace(self.status.group, rank_order=runs))
+        group = self.status.group.with_placement(from_runs(runs), self.status.group.nodes())
+        self.status = replace(self.status, group=group)
 
     def rest(self):
         for _ in range(3):

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from paceline.api.status import Group, Slot, Status, pack_names, to_ranges, to_runs
+from paceline.api.status import Group, Slot, Status, to_ranges, to_runs
 from paceline.frameworks.contract import Peer
 from paceline.lifecycle.inputs import DecisionInput
 from paceline.lifecycle.rounds.membership import active, port_in
@@ -41,10 +41,9 @@ def record_placement(inputs: DecisionInput, stored: Status, status: Status) -> S
         return status
     order, known = inputs.rank_order(group), group.nodes()
     nodes = known | {slot: each.node for slot, each in inputs.members(group).items() if each.node}
-    if (runs := to_runs(order)) == group.rank_order and nodes == known:
+    if to_runs(order) == group.rank_order and nodes == known:
         return status
-    names = pack_names([nodes.get(slot, "") for slot in order]) if nodes else None
-    return replace(status, group=replace(group, rank_order=runs, node_names=names))
+    return replace(status, group=group.with_placement(order, nodes))
 
 
 def peers_of_round(inputs: DecisionInput, status: Status, address: Address) -> dict[Slot, Peer]:
