@@ -30,6 +30,7 @@ Time = Annotated[float, BeforeValidator(_parse_time), PlainSerializer(format_tim
 Kind = Literal["failure", "disruption", "resize"]
 Slot = tuple[str, int]  # a role and an index
 Ranges = dict[str, str]  # a set of slots, kept small: {"worker": "0-3,5"}
+_FEW_SLOTS = 32
 
 
 def to_ranges(slots: Iterable[Slot]) -> Ranges:
@@ -245,7 +246,8 @@ class Grant:
         return Grant({name: len(own) for name, own in indexes.items()}, skipped=to_ranges(holes))
 
     def slots(self) -> set[Slot]:
-        if not self.skipped:
+        # For a small job this is quickest. For a large job, the cache of `from_ranges` is quicker.
+        if not self.skipped and sum(self.sizes.values()) < _FEW_SLOTS:
             return {(role, index) for role, size in self.sizes.items() for index in range(size)}
         holes = from_ranges(self.skipped)
         ends = {r: size + sum(role == r for role, _ in holes) for r, size in self.sizes.items()}

@@ -1,7 +1,5 @@
 """What the spec, the requests and the grant ask for, and what the job still waits for."""
 
-from collections.abc import Iterable
-
 from paceline.api.plan import Plan
 from paceline.api.status import HelperStatus, Slot, Status, slot_name
 from paceline.lifecycle.inputs import DecisionInput
@@ -65,7 +63,7 @@ def waiting_for(inputs: DecisionInput, status: Status) -> str:
     known, unknown = status.internal.helpers, HelperStatus()
     first = [(name, 0) for name in inputs.plan.helpers if not known.get(name, unknown).started]
     slots = first or inputs.sorted_slots(desired_slots(inputs, status))
-    if blocked := first_blocked(inputs, slots):
+    if blocked := first_blocked(inputs, set(slots)):
         return f"waiting for {blocked}"
     for slot in slots:
         if why := _why_not_ready(inputs, status, slot):
@@ -92,7 +90,8 @@ def ready_to_join(inputs: DecisionInput, new: set[Slot]) -> set[Slot]:
     return set(coming) if all(each and each.usable for each in coming.values()) else set()
 
 
-def first_blocked(inputs: DecisionInput, slots: Iterable[Slot]) -> str:
+def first_blocked(inputs: DecisionInput, slots: set[Slot]) -> str:
     """Returns the name and the reason of the first blocked replica, or an empty string."""
-    replicas = (inputs.replicas[slot] for slot in slots if slot in inputs.replicas)
-    return next((f"{r.name}: {r.blocked_reason}" for r in replicas if r.blocked_reason), "")
+    blocked = {slot: each for slot, each in inputs.replicas.items() if each.blocked_reason}
+    found = (blocked[slot] for slot in inputs.sorted_slots(s for s in blocked if s in slots))
+    return next((f"{each.name}: {each.blocked_reason}" for each in found), "")

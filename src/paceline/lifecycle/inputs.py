@@ -60,7 +60,7 @@ class Replica:
         return self.report.state if self.report.round == round_ else "idle"
 
     def runs_in(self, round_: int) -> bool:
-        return not self.gone and self.state_in(round_) == "running"
+        return not self.gone and self.report.round == round_ and self.report.state == "running"
 
     def has_ended(self, round_: int) -> bool:
         """Whether the replica's ranks of that round have all exited."""

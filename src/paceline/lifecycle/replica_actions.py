@@ -77,7 +77,7 @@ def replica_actions(
             actions.append(Dismiss(slot, inputs.plan.grace + OVERDUE_SECONDS))
     due = {slot: helper_status(status, slot[0]).not_before for slot in helpers}
     backing_off = {slot for slot, time in due.items() if not timers.wait_for_backoff(time)}
-    missing = inputs.sorted_slots(target - set(members) - set(inputs.replicas) - backing_off)
+    missing = inputs.sorted_slots(target.difference(inputs.replicas, members, backing_off))
     terminating = status.group and status.group.ending and status.group.ending.kind is None
     not_before = internal.replace_after if status.group else internal.not_before
     if missing and not terminating and timers.wait_for_backoff(not_before):

@@ -71,7 +71,7 @@ def _while_running(inputs: DecisionInput, status: Status) -> tuple[str, str]:
     group, target = status.group, desired_slots(inputs, status)
     members = group.present - group.held
     size = f"{len(members)} replica{'s' if len(members) != 1 else ''}"
-    if found := first_blocked(inputs, inputs.sorted_slots(members)):
+    if found := first_blocked(inputs, members):
         return "OutOfTouch", f"last seen training on {size}; {found}"
     if group.suspected_hang:
         return group.suspected_hang.reason, group.suspected_hang.message
