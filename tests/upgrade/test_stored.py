@@ -111,3 +111,18 @@ def test_training_goes_on_from_a_checkpoint(path, tmp_path):
     # Six steps against a gradient of 1, with a momentum of a half.
     assert reached["weight"] == -sum(2 - 0.5**step for step in range(6))
     assert (reached["source"], len(set(reached["seen"]))) == ("disk", 6)
+
+
+def test_renamed_fields_of_a_status_keep_their_keys():
+    """The stored jobs have no helper, hang or single restart, so these keys are listed here."""
+    time = "2027-01-01T00:00:00.000000Z"
+    incident = {"kind": "failure", "reason": "Error", "message": "no good"}
+    turn = {"version": 1, "incarnation": 2, "since": time, "standing": "held"}
+    group = {"members": {"worker": "0"}, "incarnation": 1, "port": 1, "since": time}
+    group |= {"turns": {"worker-0": turn | {"again": True, "young": 2}}, "suspicion": incident}
+    group |= {"shock": incident, "shockVersion": 1, "probe": {"id": "1", "since": time}}
+    ledger = {"interlude": "Scaling", "youngRounds": 3, "accounted": ["worker-0.1"]}
+    ledger |= {"setbacks": 1, "setback": "why", "tally": {"began": time, "strikes": [["a", "b"]]}}
+    ledger["helpers"] = {"aide": {"begun": True, "spent": 4, "young": 1, "mishap": "why"}}
+    stored = {"group": group, "ledger": ledger}
+    assert not lost(stored, Status.load(stored).dump())
