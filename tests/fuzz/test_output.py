@@ -89,9 +89,7 @@ def test_step_lines():
 def test_tracebacks():
     def trial(rng):
         text = spoil_text(rng, rng.choice(ERRORS), PIECES, 4000)
-        stream = SimpleNamespace(
-            tail=encoded(text), last_output=time.time(), traceback_time=time.time()
-        )
+        stream = SimpleNamespace(tail=encoded(text), output_at=time.time(), error_at=time.time())
         stdout_tail([stream, stream])
         assert judge(rng.choice([text, error_tail([stream])])).cause
 

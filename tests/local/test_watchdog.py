@@ -122,17 +122,15 @@ def test_a_python_whose_stacks_cannot_be_read_draws_a_warning(monkeypatch):
     assert "set hangTimeoutSeconds" in note
 
 
-def capture(text="", last_output=100.0, traceback_time=0.0):
-    return SimpleNamespace(
-        tail=text.encode(), last_output=last_output, traceback_time=traceback_time
-    )
+def capture(text="", output_at=100.0, error_at=0.0):
+    return SimpleNamespace(tail=text.encode(), output_at=output_at, error_at=error_at)
 
 
 def test_an_error_is_not_lost_among_what_follows_it():
     error = 'Traceback (most recent call last):\n  File "t.py", line 1, in f\nKeyError: 7\n'
     frames = "".join(f"frame #{n}: c10::Error + 0x{n} (in libc10.so)\n" for n in range(200))
     for aftermath in (frames, "wandb: syncing a file\n" * 900, "\r45% done" * 2000):
-        words = error_tail([capture(), capture(error + aftermath, traceback_time=99.5)])
+        words = error_tail([capture(), capture(error + aftermath, error_at=99.5)])
         assert error in words
         assert len(words) < 4096
 
@@ -140,9 +138,7 @@ def test_an_error_is_not_lost_among_what_follows_it():
 def test_a_deep_traceback_keeps_the_users_frames():
     inner = '[rank1]:   File "/env/site-packages/torch/a.py", line 1, in f\n[rank1]:     g()\n' * 99
     own = '[rank1]: Traceback (most recent call last):\n[rank1]:   File "t.py", line 1, in f\n'
-    words = error_tail(
-        [capture(), capture(f"{own}{inner}[rank1]: KeyError: 7\n", traceback_time=99.5)]
-    )
+    words = error_tail([capture(), capture(f"{own}{inner}[rank1]: KeyError: 7\n", error_at=99.5)])
     assert words.startswith(own) and words.endswith("g()\n[rank1]: KeyError: 7\n")
 
 
@@ -155,13 +151,6 @@ def test_what_was_said_long_before_an_exit_does_not_explain_it():
 
 
 def test_a_traceback_that_was_followed_by_more_work_had_been_handled():
-    assert (
-        unhandled_error_time([capture(last_output=50), capture(last_output=92, traceback_time=90)])
-        == 90
-    )
-    assert not unhandled_error_time(
-        [capture(last_output=95), capture(last_output=90, traceback_time=90)]
-    )
-    assert not unhandled_error_time(
-        [capture(last_output=50), capture(last_output=200, traceback_time=90)]
-    )
+    assert unhandled_error_time([capture(output_at=50), capture(output_at=92, error_at=90)]) == 90
+    assert not unhandled_error_time([capture(output_at=95), capture(output_at=90, error_at=90)])
+    assert not unhandled_error_time([capture(output_at=50), capture(output_at=200, error_at=90)])

@@ -32,12 +32,7 @@ def path_facts(setup: Setup) -> dict[str, str]:
 
 
 def environment(
-    base: Mapping[str, str],
-    order: Order,
-    known: Mapping[str, int],
-    setup: Setup,
-    *,
-    python: bool,
+    base: Mapping[str, str], order: Order, known: Mapping[str, int], setup: Setup, *, python: bool
 ) -> dict[str, str]:
     wiring = order["wiring"]
     values = {**known, **path_facts(setup), "store": python and wiring["wants_store"]}

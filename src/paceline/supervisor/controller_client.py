@@ -70,18 +70,15 @@ class ControllerClient:
     async def _run_connection(self) -> None:
         """Connects and handles messages, until the connection fails and this raises."""
         connector = self._platform.connector
-        connection = await connector.connect()
-        self._writer = connection.writer
+        reader, self._writer, hello = await connector.connect()
         try:
-            self._send({"hello": connection.hello})
+            self._send({"hello": hello})
             for kind, state in self._latest.items():
                 self._send({kind: state})
             for request in self._requests.values():
                 self._send({"question": request})
             self._send(self._platform.heartbeat(first=True))
-            while line := await asyncio.wait_for(
-                connection.reader.readline(), connector.read_timeout
-            ):
+            while line := await asyncio.wait_for(reader.readline(), connector.read_timeout):
                 connector.on_message()
                 self._receive(json.loads(line))
             raise ConnectionError("the connection was closed")

@@ -39,9 +39,8 @@ from .platform.base import Platform
 from .platform.local import LocalPlatform
 from .platform.pod import PodPlatform
 from .process.children import Children, apply_inherited
-from .process.faults import FaultInjector
-from .process.group import Round
-from .process.hooks import HookRunner
+from .process.group import Round, refusal
+from .process.hooks import FaultInjector, HookRunner
 from .process.init_containers import InitContainers
 from .rank_server import RankServer
 from .relay.host import Host
@@ -132,10 +131,8 @@ class Supervisor:
                 self._update(broken=work)
             else:
                 self._update(ready=True, waiting_for="", port=context.rendezvous.offer)
-                self._order_handlers += [
-                    HookRunner(context).on_order,
-                    FaultInjector(context).on_order,
-                ]
+                self._order_handlers.append(HookRunner(context).on_order)
+                self._order_handlers.append(FaultInjector(context).on_order)
                 await self._run_rounds(context, work)
                 work.close()
                 if isinstance(work, Shell):
@@ -163,7 +160,7 @@ class Supervisor:
             relays = setup.get("duty", "ranks") != "ranks"
             work = await (prepare_relay if relays else prepare_ranks)(context)
         except OSError as error:
-            return Exit(None, 2, time.time(), what="the supervisor", tail=str(error))
+            return refusal("the supervisor", error)
         if not isinstance(work, Exit) and (name := setup.get("own_name")):
             await self._wait_for_dns(name)
         return work
@@ -311,9 +308,8 @@ def main() -> None:
     add_secrets([identity["hello"]["token"]])
 
     async def run() -> None:
-        code = await Supervisor(
-            (PodPlatform if "pod" in identity else LocalPlatform)(identity)
-        ).run()
+        platform = PodPlatform(identity) if "pod" in identity else LocalPlatform(identity)
+        code = await Supervisor(platform).run()
         os._exit(code)  # nothing is left to clean up, and the controller is waiting for our exit
 
     asyncio.run(run())

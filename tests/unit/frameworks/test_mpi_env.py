@@ -227,7 +227,7 @@ def test_the_folder_job_is_taken_only_for_a_hostfile_and_never_from_the_user(lin
 # A process that cannot be dumped hides its descriptors just as one with a file capability does.
 HIDDEN_SSHD = """
 import ctypes, os, socket
-from paceline.supervisor.relay import sshd
+from paceline.supervisor.relay import host
 
 prctl, SET_DUMPABLE, SET_NAME = ctypes.CDLL(None).prctl, 4, 15
 if os.getuid() == 0:
@@ -246,10 +246,10 @@ if not os.fork():
     os._exit(0)
 other = socket.create_server(("127.0.0.1", 0))
 ours.recv(2)
-early = sshd.sshd_port(0)
+early = host.sshd_port(0)
 ours.send(b".")
 port = int(ours.recv(5))
-print(early, sshd.sshd_port(0) == port, sshd.sshd_port(port))
+print(early, host.sshd_port(0) == port, host.sshd_port(port))
 """
 
 

@@ -12,8 +12,7 @@ import pytest
 from paceline.diagnosis.exits import describe, diagnose
 from paceline.protocol.messages import Exit
 from paceline.supervisor.masking import redaction
-from paceline.supervisor.masking.credentials import credentials_of
-from paceline.supervisor.masking.mask import Mask
+from paceline.supervisor.masking.mask import Mask, credentials_of
 
 KEY = "wJalrXUt1FEMI/K7mDENG+bPx9fiCYq3Zk4vT8hQ"
 OUT_OF_MEMORY = """Traceback (most recent call last):

@@ -21,7 +21,7 @@ from .lease import Lease, ProbeResult, Reachability, Target
 PAUSED, RESUMED = b"paused\n", b"resumed\n"
 _TRY_SECONDS = 0.4
 _TIMEOUT_SECONDS = 2.5
-_DISCOVERY_TRIES = 3
+_SCANS = 3
 _REFREEZE_SECONDS = 0.2
 _ANSWERS: dict[int, ProbeResult] = {0: "accepted", errno.ECONNREFUSED: "refused"}
 
@@ -100,9 +100,7 @@ class Guard:
         self._probes: list[_Probe] = []
         self._count = 0  # of tries since witnesses became needed
         self._next_try = 0.0
-        self._discovery_tries = (
-            _DISCOVERY_TRIES  # tries left to learn which witnesses this pod can reach
-        )
+        self._scans = _SCANS  # probes left to learn which witnesses this pod can reach
         self._unread = b""
         self._is_paused = False
 
@@ -126,7 +124,7 @@ class Guard:
                     self._lease.renew(message["lease"], now)
                 if "witnesses" in message:
                     self._reachability.set_witnesses(message["witnesses"])
-                    self._discovery_tries = _DISCOVERY_TRIES
+                    self._scans = _SCANS
         return True
 
     def _collect(self) -> None:
@@ -151,26 +149,23 @@ class Guard:
         now = time.monotonic()
         is_needed = now >= self._lease.probe_at
         self._count = self._count if is_needed else 0
-        self._discovery_tries = 0 if self._reachability.knows_all else self._discovery_tries
-        if now < self._next_try or not (is_needed or self._discovery_tries):
+        self._scans = 0 if self._reachability.knows_all else self._scans
+        if now < self._next_try or not (is_needed or self._scans):
             return
         self._probes.append(attempt := _Probe(now))
         for target in self._reachability.targets(
-            self._count if is_needed else _DISCOVERY_TRIES + 1 - self._discovery_tries
+            self._count if is_needed else _SCANS + 1 - self._scans
         ):
             attempt.connect(target)
         self._next_try, self._count = now + _TRY_SECONDS, self._count + is_needed
-        self._discovery_tries -= not is_needed
+        self._scans -= not is_needed
 
     def _wake(self) -> float:
         if any(not attempt.open for attempt in self._probes):
             return 0  # it was answered at once
         if self._is_paused:
             return time.monotonic() + _REFREEZE_SECONDS
-        return min(
-            self._lease.end,
-            max(self._next_try, 0 if self._discovery_tries else self._lease.probe_at),
-        )
+        return min(self._lease.end, max(self._next_try, 0 if self._scans else self._lease.probe_at))
 
 
 def main() -> None:

@@ -122,9 +122,7 @@ class _Reader:
         if self._minor not in _PUBLISHED or table[2]:
             kind = "a free-threaded " if self._minor in _PUBLISHED else ""
             raise UnreadableError(f"Paceline cannot read {kind}Python 3.{self._minor}")
-        head, threads, next_, frame, *rest = (
-            table[location] for location in _PUBLISHED[self._minor]
-        )
+        head, threads, next_, frame, *rest = (table[at] for at in _PUBLISHED[self._minor])
         return _Layout(head + 8, threads, next_, (frame,), *rest)
 
     def _stack_with_retries(self, thread: int) -> list[Location]:

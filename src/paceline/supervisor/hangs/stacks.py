@@ -50,9 +50,8 @@ def activity_of(pid: int) -> Activity:
     fields = procfs.stat(pid)
     if len(fields) < 13:
         return Activity("unknown")
-    waits = (
-        "sleeping" if fields[0] == "S" and "nanosleep" in procfs.read(pid, "wchan") else "waiting"
-    )
+    sleeps = fields[0] == "S" and "nanosleep" in procfs.read(pid, "wchan")
+    waits = "sleeping" if sleeps else "waiting"
     switches = procfs.read(pid, "status").partition("\nvoluntary_ctxt_switches:")[2].split()[:1]
     busy = (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
     return Activity(_STATES.get(fields[0], waits), busy, sum(map(int, switches)))
@@ -137,9 +136,7 @@ def _workers_of(leader: int) -> list[int]:
 
 def _launched(parent: int, names: Sequence[str], known: set[int]) -> Iterator[Process]:
     for pid in set(procfs.children_of(parent)) - known:
-        variables = dict(
-            each.partition("=")[::2] for each in procfs.read(pid, "environ").split("\0")
-        )
+        variables = dict(v.partition("=")[::2] for v in procfs.read(pid, "environ").split("\0"))
         rank = next((variables[name] for name in names if name in variables), "")
         if rank.isdecimal():
             yield from (

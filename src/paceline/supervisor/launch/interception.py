@@ -130,14 +130,12 @@ def accept_calls(setup: Setup, on_call: Callable[[Call], None]) -> None:
     async def accept() -> None:
         while True:
             connection, _ = await asyncio.get_running_loop().sock_accept(listener)
-            background(_serve_connection(connection, setup, on_call))
+            background(_serve(connection, setup, on_call))
 
     background(accept())
 
 
-async def _serve_connection(
-    connection: socket.socket, setup: Setup, on_call: Callable[[Call], None]
-) -> None:
+async def _serve(connection: socket.socket, setup: Setup, on_call: Callable[[Call], None]) -> None:
     loop, readable = asyncio.get_running_loop(), asyncio.Event()
     loop.add_reader(connection, readable.set)
     await readable.wait()

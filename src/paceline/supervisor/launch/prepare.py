@@ -1,7 +1,6 @@
 """Chooses how a replica's command is run, and prepares that."""
 
 import asyncio
-import time
 from dataclasses import replace
 
 from paceline.protocol.commands.launchers import always_calls_launcher, launcher_called
@@ -10,6 +9,7 @@ from paceline.protocol.commands.torchrun import TorchrunError
 from paceline.protocol.messages import Exit
 
 from ..context import Context
+from ..process.group import refusal
 from ..relay.command import Command
 from ..relay.host import Host
 from ..relay.launcher import Launcher
@@ -54,9 +54,9 @@ async def prepare_ranks(context: Context) -> Ranks | Shell | Exit:
                 await shell.prepare(context.order())
                 return shell
     except TorchrunError as error:
-        return Exit(None, 2, time.time(), what="the supervisor", tail=str(error))
+        return refusal("the supervisor", error)
     if why := multi_node_error(context, program, setup["main"]["env"]):
-        return Exit(None, 2, time.time(), what=launcher_called(setup["main"]["command"]), tail=why)
+        return refusal(launcher_called(setup["main"]["command"]), why)
     context.report(waiting_for=_IMPORTING, max_restarts=program.max_restarts)
     ranks = Ranks(context, program)
     await ranks.prepare(context.order())

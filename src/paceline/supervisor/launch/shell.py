@@ -9,7 +9,6 @@ would not retry is the shell's to handle, as under torchrun.
 
 import asyncio
 import contextlib
-import time
 from dataclasses import replace
 from typing import Literal
 
@@ -19,8 +18,8 @@ from paceline.protocol.messages import Exit, Order, ShellReport, ShellStage
 
 from ..context import Context
 from ..masking.redaction import learn_credentials
-from ..pinning.shell_scripts import ShellScripts
-from ..process.group import Round
+from ..pinning.installer import ShellScripts
+from ..process.group import Round, refusal
 from ..tasks import background, unless
 from ..warm.pool import WarmPool
 from ..warm.slot import why_cold
@@ -230,7 +229,7 @@ class Shell:
             self._report_exits(round_)
             return "stopped"
         if run.overlapped and succeeded:  # a bare `wait` hides that a call was refused
-            round_.record(Exit(None, 2, time.time(), what="the shell", tail=_OVERLAP))
+            round_.record(refusal("the shell", _OVERLAP))
             return "stopped"
         round_.record(run.exit)
         return "finished" if succeeded else "stopped"

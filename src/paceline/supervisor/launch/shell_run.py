@@ -4,7 +4,6 @@ import asyncio
 import os
 import signal
 import stat
-import time
 from collections.abc import Mapping
 
 from paceline.protocol.commands.launchers import always_calls_launcher
@@ -15,7 +14,7 @@ from ..context import Context
 from ..output.capture import Capture
 from ..process import procfs
 from ..process.children import Child
-from ..process.group import Group, failed_to_start
+from ..process.group import Group, failed_to_start, refusal
 from ..tasks import background
 from .interception import Call
 from .program import Program
@@ -54,9 +53,8 @@ class ShellRun:
         self._defaults = {name: env[name] for name in env.keys() - program.env.keys()}
         rank, what = (known["rank"], "") if is_rank else (None, "the shell")
         # A script's streams stay a rank's in every round, also once its call has become known.
-        source = (
-            "@shell" if always_calls_launcher(context.setup["main"]["command"]) else known["rank"]
-        )
+        is_wrapper = always_calls_launcher(context.setup["main"]["command"])
+        source = "@shell" if is_wrapper else known["rank"]
         sink = context.output.sink(str(source))
         with context.output.open(sink, reads_input=source == 0) as (streams, out, err):
             inputs = (os.fstat(streams.stdin), os.stat(os.devnull))
@@ -108,7 +106,7 @@ class ShellRun:
 
     def refuse(self, launcher: str, why: str) -> None:
         """Fails the round. An exit code alone would be lost on a shell without `set -e`."""
-        self.fatal_error = Exit(None, 2, time.time(), what=launcher, tail=why)
+        self.fatal_error = refusal(launcher, why)
         self._changed.set()
 
     def reject_late_call(self, call: Call) -> None:

@@ -19,7 +19,7 @@ from ..context import Context
 from ..output.error_tail import error_tail
 from ..paths import TRANSLATE
 from ..process.child_channel import ChildChannel
-from ..process.group import failed_to_start, signal_name
+from ..process.group import failed_to_start, refusal, signal_name
 from .program import Program, python_of
 
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
@@ -122,7 +122,7 @@ def _program(context: Context, program: Program, answer: dict[str, Any]) -> Prog
         try:
             env[_VISIBLE] = map_devices(program.env[_VISIBLE], env.get(_VISIBLE))
         except ValueError as error:
-            return Exit(None, 2, time.time(), what=launch.launcher, tail=str(error))
+            return refusal(launch.launcher, error)
     # The script's arguments go on as written, because `$(RANK)` is filled in anew for each rank.
     own = program.command[len(program.command) - answer["own_arguments"] :]
     commands = tuple([*command, *own] for command in answer["commands"])

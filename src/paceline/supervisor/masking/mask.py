@@ -1,4 +1,4 @@
-"""Replaces the values of Secrets and credentials in a text with `***`.
+"""Recognizes credentials, and replaces them and the values of Secrets in a text with `***`.
 
 A value is also found as programs tend to quote it: escaped, encoded, line by line, or in part.
 """
@@ -7,10 +7,8 @@ import base64
 import json
 import re
 import shlex
-from collections.abc import Iterable, Iterator
-from urllib.parse import quote, quote_plus
-
-from .credentials import credentials_in
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from urllib.parse import quote, quote_plus, unquote
 
 MASKED = "***"
 _LEAST, _LEAST_DISTINCT = 4, 8  # characters of a value; of a value that cannot occur by chance
@@ -37,6 +35,23 @@ _SHAPES = re.compile(
     r"|\b((?:hf|gh[pousr])_[A-Za-z0-9]{30,}|(?:AKIA|ASIA)[A-Z0-9]{16}\b)"
     r"|(?<![\w-])(eyJ[\w-]{8,}\.eyJ[\w-]{8,}\.[\w-]*)"
 )
+_CREDENTIAL = re.compile(
+    r"(?:TOKEN|SECRET|PASSWORD|PASSWD|PASSPHRASE|CREDENTIALS?|APIKEY|WEBHOOK)(?:_|\d|$)"
+    r"|(?:API|ACCESS|ACCOUNT|PRIVATE|SECRET|AUTH|SIGNING|ENCRYPTION|LICENSE)_?KEY"
+    r"|(?:^|_)(?:PASS|AUTH|AUTHORIZATION|PAT|DSN|COOKIE|CONNECTION_STRING)$|_PWD$"
+)
+# These say something about a credential, as in HF_TOKEN_PATH, or about a tokenizer's tokens.
+_ABOUT = re.compile(
+    r"_(?:NAME|TYPE|DIR|SOCK|LENGTH|LIMIT|COUNT|TTL|TOKEN_ID)$|(?:^|_)(?:PAD|EOS|BOS|UNK|MASK)_TOKEN"
+)
+_NAMES_FILE = re.compile(r"_(?:FILE|PATH)$")
+_ASSIGNMENT = re.compile(
+    r"""(?<![\w.-])(?P<name>[\w.-]{1,64})(?:["']?[ \t]*[=:][ \t]*|(?<=password)[ \t]+)"""
+    r"""(?=(?:"(?P<double>[^"\n]*)|'(?P<single>[^'\n]*)|(?P<bare>[^\s;&,"']{1,4096})))"""
+)
+_OPTION = re.compile(r"""(?<!\S)--([\w-]{1,64}) +["']?([^\s;&"'-][^\s;&"']*)""")
+_URL_USER = re.compile(r"://([^\s/:@]*)(?::([^\s/]*))?@")
+_LEAST_KEY = 16
 
 
 class Mask:
@@ -141,3 +156,45 @@ def _raw(value: str) -> bytes:
         return value.encode(errors="surrogateescape")
     except UnicodeEncodeError:  # half of a character, which JSON can spell
         return value.encode(errors="replace")
+
+
+def is_credential(name: str, value: str) -> bool:
+    name = _spelled(name)
+    if _ABOUT.search(name) or _NAMES_FILE.search(name):
+        return False
+    # SORT_KEY=loss is no credential, so a bare KEY counts only with a value that looks generated.
+    return bool(_CREDENTIAL.search(name)) or (name.endswith("KEY") and _looks_generated(value))
+
+
+def names_credential_file(name: str) -> bool:
+    """Recognizes names such as AWS_WEB_IDENTITY_TOKEN_FILE and GOOGLE_APPLICATION_CREDENTIALS."""
+    return is_credential(_NAMES_FILE.sub("", _spelled(name)), "")
+
+
+def credentials_of(env: Mapping[str, str], command: Sequence[str] = ()) -> Iterator[str]:
+    for name, value in env.items():
+        if is_credential(name, value):
+            yield value
+        elif "://" in value or "--" in value or "{" in value:
+            yield from credentials_in(value)
+    yield from credentials_in(" ".join(command))
+
+
+def credentials_in(text: str) -> Iterator[str]:
+    """Finds the credentials in a URL, a command line, or a file such as JSON, INI or netrc."""
+    for user, password in _URL_USER.findall(text):
+        if found := password or (user if _looks_generated(user) else ""):
+            yield from (found, unquote(found))
+    pairs = [(m["name"], m[m.lastgroup or 0]) for m in _ASSIGNMENT.finditer(text)]
+    for name, value in pairs + _OPTION.findall(text):
+        # A shell line's `--token $TOKEN` only refers to a credential.
+        if is_credential(name, value) and not value.startswith("$"):
+            yield value
+
+
+def _spelled(name: str) -> str:
+    return re.sub(r"(?<=[a-z])(?=[A-Z])|[-.]", "_", name).upper()
+
+
+def _looks_generated(value: str) -> bool:
+    return len(value) >= _LEAST_KEY and any(map(str.isdigit, value))

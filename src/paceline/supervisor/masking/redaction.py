@@ -13,8 +13,7 @@ from typing import Any
 
 from paceline.protocol.messages import Exit, Frame, HookResult, Setup, Stack
 
-from .credentials import credentials_of, names_credential_file
-from .mask import Mask
+from .mask import Mask, credentials_of, names_credential_file
 
 # A pod gets each Secret of its `envFrom` a second time under this prefix. That shows which
 # variables came from a Secret, whose keys the operator does not know.

@@ -31,9 +31,7 @@ class Capture(Tail):
     def __init__(self, terminal: list[int] | None, sink: Callable[[bytes], None]) -> None:
         super().__init__(TAIL_BYTES)
         self._sink = sink
-        self.last_output = self.traceback_time = (
-            0.0  # when it last printed anything, and when a traceback
-        )
+        self.output_at = self.error_at = 0.0  # the times of its last output and traceback
         self._fd, self.writer = _open_terminal(terminal) or os.pipe()
         status = os.fstat(self.writer)
         self.identity = (status.st_dev, status.st_ino)
@@ -54,9 +52,9 @@ class Capture(Tail):
             data = b""
         if data:
             self.append(data)
-            self.last_output = time.time()
+            self.output_at = time.time()
             if b"Traceback (most" in data:
-                self.traceback_time = self.last_output
+                self.error_at = self.output_at
             self._sink(data)
         else:
             asyncio.get_running_loop().remove_reader(self._fd)
@@ -156,7 +154,7 @@ class RedirectedOutput:
     def __init__(self, rank: int, fd: int, shell: Sequence[Capture]) -> None:
         """Reads a file back. What goes into a pipe may come out in the `shell`'s own streams."""
         self.tail = b""
-        self.last_output = self.traceback_time = 0.0
+        self.output_at = self.error_at = 0.0
         self._rank, self._shell = rank, shell
         self._path, self._start = "", 0
         with contextlib.suppress(OSError):
@@ -167,17 +165,15 @@ class RedirectedOutput:
         text = self._read()
         marked = list(_MARKED.finditer(text))
         own = b"".join(line[0] for line in marked if line[1] == b"%d" % self._rank)
-        self.tail, self.last_output = own if marked else text, time.time()
-        self.traceback_time = self.traceback_time or (
-            self.last_output if b"Traceback (most" in own else 0
-        )
+        self.tail, self.output_at = own if marked else text, time.time()
+        self.error_at = self.error_at or (self.output_at if b"Traceback (most" in own else 0)
 
     def _read(self) -> bytes:
         if not self._path:
             for capture in self._shell:
                 capture.drain()
             return b"".join(
-                each.tail for each in sorted(self._shell, key=lambda each: each.last_output)
+                each.tail for each in sorted(self._shell, key=lambda each: each.output_at)
             )
         with contextlib.suppress(OSError), open(self._path, "rb") as file:
             size = 2 * TAIL_BYTES + MARGIN_BYTES

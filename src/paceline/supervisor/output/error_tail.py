@@ -27,9 +27,9 @@ class OutputTail(Protocol):
     @property
     def tail(self) -> bytes: ...
     @property
-    def last_output(self) -> float: ...
+    def output_at(self) -> float: ...
     @property
-    def traceback_time(self) -> float: ...
+    def error_at(self) -> float: ...
     def drain(self) -> None: ...
 
 
@@ -39,11 +39,7 @@ def error_tail(captures: Sequence[OutputTail]) -> str:
     text = _DEEP_CRASH.sub(r"\1", _NOISE.sub("", _shown(captures[-1].tail)))
     if len(text) > _KEPT:  # or a trainer's many layers would push the user's own frames out
         text = _LIBRARY_CALLS.sub(r"  ...\n\1", text)
-    ends = (
-        [found.end() for found in _TRACEBACK.finditer(text)]
-        if unhandled_error_time(captures)
-        else []
-    )
+    ends = [m.end() for m in _TRACEBACK.finditer(text)] if unhandled_error_time(captures) else []
     if ends and len(text) - ends[-1] > _KEPT // 2:
         error, rest = text[: ends[-1] + _KEPT_AFTER_ERROR], text[-_KEPT_AFTER_ERROR:]
         return f"{error[_KEPT_AFTER_ERROR - _KEPT :]}\n...\n{rest}"
@@ -53,14 +49,14 @@ def error_tail(captures: Sequence[OutputTail]) -> str:
 def error_at_exit(captures: Sequence[OutputTail], code: int) -> str:
     """Like `error_tail`, but omits old output, unless that is a traceback and the code is 1."""
     *others, errors = _errors_last(captures)
-    since = max([time.time() - _EXIT_SECONDS, *(o.last_output - _ERRORS_SECONDS for o in others)])
-    is_old = errors.last_output < since and not (code == 1 and errors.traceback_time)
+    since = max([time.time() - _EXIT_SECONDS, *(o.output_at - _ERRORS_SECONDS for o in others)])
+    is_old = errors.output_at < since and not (code == 1 and errors.error_at)
     return "" if is_old else error_tail(captures)
 
 
 def stdout_tail(captures: Sequence[OutputTail]) -> str:
     """Returns the last lines of standard output, where a script often says why it exits."""
-    is_recent = captures[1:] and captures[0].last_output > time.time() - _EXIT_SECONDS
+    is_recent = captures[1:] and captures[0].output_at > time.time() - _EXIT_SECONDS
     lines = _shown(captures[0].tail[-4 * _MAX_PRINTED :]).rstrip().split("\n") if is_recent else []
     return "\n".join(lines[-3:])[-_MAX_PRINTED:]
 
@@ -68,23 +64,17 @@ def stdout_tail(captures: Sequence[OutputTail]) -> str:
 def unhandled_error_time(captures: Sequence[OutputTail]) -> float:
     """Returns when the process printed a traceback that it has not handled, or 0."""
     *others, errors = _errors_last(captures)
-    if errors.last_output > errors.traceback_time + _ERRORS_SECONDS:
+    if errors.output_at > errors.error_at + _ERRORS_SECONDS:
         return 0
-    return (
-        0
-        if any(o.last_output > errors.traceback_time + _OUTPUT_SECONDS for o in others)
-        else errors.traceback_time
-    )
+    is_handled = any(other.output_at > errors.error_at + _OUTPUT_SECONDS for other in others)
+    return 0 if is_handled else errors.error_at
 
 
 def _errors_last(captures: Sequence[OutputTail]) -> Sequence[OutputTail]:
     """Puts the stream with the traceback last. After `2>&1`, that is standard output."""
     first, last = captures[0], captures[-1]
-    is_final = first.traceback_time and first.last_output <= first.traceback_time + _OUTPUT_SECONDS
-    is_alone = (
-        last.traceback_time < first.traceback_time - _ERRORS_SECONDS
-        and last.last_output < first.traceback_time
-    )
+    is_final = first.error_at and first.output_at <= first.error_at + _OUTPUT_SECONDS
+    is_alone = last.error_at < first.error_at - _ERRORS_SECONDS and last.output_at < first.error_at
     return captures[::-1] if is_final and is_alone else captures
 
 

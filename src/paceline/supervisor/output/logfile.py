@@ -89,9 +89,7 @@ def _trim_earlier_lives(prefix: str) -> bool:
 
 def _logs_in(directory: str) -> list[str]:
     try:
-        return [
-            os.path.join(directory, name) for name in os.listdir(directory) if NAME.fullmatch(name)
-        ]
+        return [f"{directory}/{name}" for name in os.listdir(directory) if NAME.fullmatch(name)]
     except OSError:
         return []
 

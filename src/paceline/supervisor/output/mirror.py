@@ -31,9 +31,7 @@ class Mirror:
         if not self.prefix:
             return
         if self._given - self._taken > _BACKLOG_BYTES:
-            self._warn(
-                "logFolder is too slow for this much output, so some output is not copied there"
-            )
+            self._warn("logFolder is too slow, so some output is not copied there")
             return
         name = source[1:] if source.startswith("@") else f"rank-{source}"
         self._given += len(data) + _ENTRY_BYTES
@@ -59,10 +57,8 @@ class Mirror:
             except OSError as error:
                 broken = {directory: time.monotonic() + _RETRY_SECONDS}
                 _close(files)
-                text = (
-                    f"cannot write to logFolder {directory}: {error.strerror}; training continues"
-                )
-                self._loop.call_soon_threadsafe(self._warn, text)
+                text = f"cannot write to logFolder {directory}: {error.strerror}"
+                self._loop.call_soon_threadsafe(self._warn, f"{text}; training continues")
             self._taken += len(data) + _ENTRY_BYTES
             # NFS shows other machines what has been written only once the file is closed.
             if self._queue.empty() or len(files) > _OPEN_FILES:

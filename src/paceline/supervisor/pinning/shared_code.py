@@ -62,10 +62,8 @@ class SharedCode:
 
     async def _obtain(self, token: str, order: Order) -> bool:
         main = self._context.setup["main"]
-        search_paths = await asyncio.to_thread(
-            search_paths_of, main["command"], main["env"], main["cwd"]
-        )
-        paths = (*search_paths.files, *search_paths.roots, *search_paths.directories)
+        found = await asyncio.to_thread(search_paths_of, main["command"], main["env"], main["cwd"])
+        paths = (*found.files, *found.roots, *found.directories)
         if not any(self._is_on_volume(f"{os.path.realpath(path)}/") for path in paths):
             self._token = token
             return True
@@ -94,9 +92,9 @@ class SharedCode:
 
     def _take(self, token: str) -> dict[str, Any]:
         main, limit = self._context.setup["main"], _MAX_SOURCE_BYTES
-        search_paths = search_paths_of(main["command"], main["env"], main["cwd"])
+        found = search_paths_of(main["command"], main["env"], main["cwd"])
         while True:
-            taken = take(search_paths, self._objects, max_bytes=limit, wanted=self._is_on_volume)
+            taken = take(found, self._objects, max_bytes=limit, wanted=self._is_on_volume)
             if len(pack := self._pack(taken)) <= _MAX_PACK_BYTES:
                 break
             limit //= 2

@@ -97,9 +97,7 @@ class ObjectStore:
         if not entry.startswith(DIRECTORY):
             return []
         tree = stored.decode(stored.read_object(self.directory, entry[1:]))
-        return [
-            each for each in tree.values() if each.startswith(DIRECTORY) or stored.is_file(each)
-        ]
+        return [e for e in tree.values() if e.startswith(DIRECTORY) or stored.is_file(e)]
 
     def _has(self, name: str) -> bool:
         with contextlib.suppress(FileNotFoundError):
@@ -114,15 +112,15 @@ class SnapshotRef:
 
 
 def take(
-    search_paths: SearchPaths,
+    paths: SearchPaths,
     objects: ObjectStore,
     *,
     max_bytes: int = 256 << 20,
     wanted: Callable[[str], bool] = lambda _: True,
 ) -> SnapshotRef:
-    """Stores the Python files that are found below `search_paths`. Raises OSError."""
+    """Stores the Python files that are found below `paths`. Raises OSError."""
     began = time.time()
-    return SnapshotRef(_Search(objects, max_bytes, wanted).run(search_paths), began)
+    return SnapshotRef(_Search(objects, max_bytes, wanted).run(paths), began)
 
 
 def attach(
@@ -170,13 +168,10 @@ class _Search:
         self._order = itertools.count()
         self._budget = _Budget(200_000, 30_000, max_bytes, time.monotonic() + 20)
 
-    def run(self, search_paths: SearchPaths) -> str:
-        for path in search_paths.files:
+    def run(self, paths: SearchPaths) -> str:
+        for path in paths.files:
             self._add_file(self._resolve(path))
-        for kind, directories in (
-            (_IMPORTABLE, search_paths.roots),
-            (_NEAR_CODE, search_paths.directories),
-        ):
+        for kind, directories in ((_IMPORTABLE, paths.roots), (_NEAR_CODE, paths.directories)):
             for directory in directories:
                 self._push(kind, 0, self._resolve(directory))
         self._drain_queue(_IMPORTABLE)
@@ -286,7 +281,7 @@ def _is_dir(entry: os.DirEntry[str]) -> bool:
     return False
 
 
-def merged(search_paths: Iterable[SearchPaths]) -> SearchPaths:
-    parts = zip(*((each.files, each.roots, each.directories) for each in search_paths), strict=True)
+def merged(paths: Iterable[SearchPaths]) -> SearchPaths:
+    parts = zip(*((each.files, each.roots, each.directories) for each in paths), strict=True)
     files, roots, directories = (tuple(dict.fromkeys(itertools.chain(*part))) for part in parts)
     return SearchPaths(files, roots, directories)

@@ -1,14 +1,12 @@
 """Defines what a supervisor needs from the place where it runs."""
 
 import asyncio
-from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from paceline.protocol.messages import Hello, Report, Setup
 
 
-@dataclass
-class Connection:
+class Connection(NamedTuple):
     reader: asyncio.StreamReader
     writer: asyncio.StreamWriter
     hello: Hello  # the first message to send

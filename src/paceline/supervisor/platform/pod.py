@@ -9,13 +9,7 @@ import time
 from dataclasses import asdict, replace
 from typing import Any
 
-from paceline.protocol.messages import (
-    ADDRESS_VARIABLE,
-    Excerpt,
-    Identity,
-    Report,
-    Setup,
-)
+from paceline.protocol.messages import ADDRESS_VARIABLE, Excerpt, Identity, Report, Setup
 
 from ..output.console import Console
 from .base import Log, Platform

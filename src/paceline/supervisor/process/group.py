@@ -37,6 +37,11 @@ def failed_to_start(error: OSError, rank: int | None, what: str = "") -> Exit:
     return Exit(rank, code, time.time(), what=what, tail=tail)
 
 
+def refusal(what: str, why: object) -> Exit:
+    """Describes an error that no process has caused, with the exit code of a usage error."""
+    return Exit(None, 2, time.time(), what=what, tail=str(why))
+
+
 class Group:
     """Processes that are stopped together. It records an `Exit` for each of them."""
 
@@ -46,9 +51,7 @@ class Group:
         self._children = children
         self._on_exit = on_exit
         self._members: dict[Child, Sequence[OutputTail]] = {}
-        self._earlier_errors: dict[
-            Child, tuple[float, str]
-        ] = {}  # errors from before we asked for a stop
+        self._earlier_errors: dict[Child, tuple[float, str]] = {}  # from before the stop
         self._shells: set[Child] = set()  # that have been told to stop
         self._orphans: list[Child] = []
         self._watchers: list[asyncio.Task[None]] = []

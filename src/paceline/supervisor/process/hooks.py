@@ -1,19 +1,26 @@
-"""Runs hooks beside the ranks. A hook is the script of a scale request."""
+"""Carries out the one-time parts of an order: hooks, and the faults of `paceline drill`."""
 
 import asyncio
+import contextlib
+import os
+import signal
 
 from paceline.protocol.environment import replica_environment
 from paceline.protocol.messages import Hook, HookResult, Order
 
 from ..context import Context
+from ..hangs import stacks
 from ..masking.redaction import learn_credentials
 from ..tasks import background
 from .group import failed_to_start
 
 _TAIL_CHARACTERS = 1000
+_SIGNALS = {"KILL": signal.SIGKILL, "STOP": signal.SIGSTOP, "CONT": signal.SIGCONT}
 
 
 class HookRunner:
+    """Runs hooks beside the ranks. A hook is the script of a scale request."""
+
     def __init__(self, context: Context) -> None:
         self._context = context
         self._latest = ""
@@ -51,3 +58,18 @@ class HookRunner:
         tail = (err.tail or out.tail).decode(errors="replace")[-_TAIL_CHARACTERS:]
         code = status if status >= 0 else 128 - status
         context.report(errand=HookResult(hook["id"], code, bool(late), tail))
+
+
+class FaultInjector:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._done = ""
+
+    def on_order(self, order: Order) -> None:
+        if (fault := order.get("fault")) and fault["id"] != self._done:
+            self._done = fault["id"]
+            for rank in stacks.find_ranks(self._context)[:1]:
+                with contextlib.suppress(OSError, KeyError):
+                    os.kill(rank.pid, _SIGNALS[fault["signal"]])
+                    note = f"the drill sends SIG{fault['signal']} to rank {rank.rank}"
+                    self._context.output.log.note(order["round"], note)

@@ -310,7 +310,6 @@ class ProgressTracker:
         histories = reported or [source.history for source in self._sources.values()]
         ranks = tuple(filter(None, (history.progress() for history in histories)))
         if ranks:
-            self._client.publish(
-                "progress", masked_progress(asdict(ReplicaProgress(self._round, ranks)))
-            )
+            progress = asdict(ReplicaProgress(self._round, ranks))
+            self._client.publish("progress", masked_progress(progress))
         return bool(ranks)

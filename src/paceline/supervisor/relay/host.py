@@ -3,11 +3,13 @@
 import asyncio
 import contextlib
 import json
+import os
 import re
 import signal
 import ssl
 import time
 from dataclasses import replace
+from typing import NamedTuple
 
 from paceline.protocol.environment import replica_environment
 from paceline.protocol.messages import Exit
@@ -15,13 +17,13 @@ from paceline.protocol.messages import Exit
 from ..context import Context
 from ..masking.redaction import known_secrets
 from ..process import procfs
-from ..process.group import GracePeriod, Group, Round
+from ..process.group import GracePeriod, Group, Round, refusal
+from ..process.procfs import all_pids, running
 from ..tasks import unless
 from . import tls
 from .channel import BROKEN, Channel
 from .command import Command
 from .session import Session
-from .sshd import sshd_port
 from .wire import HostInfo, Kind
 
 _RECHECK_SECONDS = 0.05
@@ -29,6 +31,8 @@ _MAX_UNAUTHENTICATED = 256  # callers; the oldest is disconnected first
 # A launcher that goes on for longer after a rank has died did not fail because of it.
 _SUSPICION_SECONDS = 60.0
 _NOT_STARTED = (126, 127)
+_LISTENING = "0A"
+_SSH_PORTS = (22, 2222)
 
 
 class Host:
@@ -91,16 +95,12 @@ class _Attempt:
         try:
             if self._certificate:
                 self._tls = tls.server_context(self._certificate, self._context.setup["scratch"])
-            return await asyncio.start_server(
-                self._serve_connection, address, port, reuse_port=True
-            )
+            return await asyncio.start_server(self._serve, address, port, reuse_port=True)
         except OSError as error:
-            self._round.record(Exit(None, 2, time.time(), what="the relay", tail=str(error)))
+            self._round.record(refusal("the relay", error))
             return None
 
-    async def _serve_connection(
-        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
-    ) -> None:
+    async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         channel = Channel(reader, writer)
         with contextlib.closing(channel), contextlib.suppress(*BROKEN, ValueError):
             await self._authenticate(channel)
@@ -210,3 +210,53 @@ class _Attempt:
         # Not only for our own ranks: the loss of a daemon would be fatal to those of other hosts.
         while ranks and procfs.running(self._relay["daemons"]):
             await asyncio.sleep(_RECHECK_SECONDS)
+
+
+class _Listener(NamedTuple):
+    port: int
+    uid: int
+
+
+def sshd_port(own_port: int) -> int:
+    """Returns the port on which an sshd among our descendants listens, or 0."""
+    listeners, is_hidden = _listeners(), False
+    for pid in running(["sshd"]):
+        held = _held_by(pid)
+        is_hidden |= held is None
+        for link in held or ():
+            if link in listeners:
+                return listeners[link].port
+    if not is_hidden:
+        return 0
+    # A file capability, which lets it bind port 22 without root, hides its descriptors even from
+    # its own user. So it has that user's listener which nobody else is seen to have.
+    taken = {link for pid in all_pids() for link in _held_by(pid) or ()}
+    ports = {
+        port for link, (port, uid) in listeners.items() if uid == os.getuid() and link not in taken
+    }
+    return min(ports - {own_port}, key=lambda port: (port not in _SSH_PORTS, port), default=0)
+
+
+def _held_by(pid: int) -> list[str] | None:
+    """Lists the targets of a process's descriptors, or returns None if they are hidden."""
+    links = []
+    try:
+        for fd in os.listdir(f"/proc/{pid}/fd"):
+            with contextlib.suppress(FileNotFoundError):
+                links.append(os.readlink(f"/proc/{pid}/fd/{fd}"))
+    except PermissionError:
+        return None
+    except OSError:
+        return []
+    return links
+
+
+def _listeners() -> dict[str, _Listener]:
+    found = {}
+    for table in ("/proc/net/tcp", "/proc/net/tcp6"):
+        with contextlib.suppress(OSError), open(table) as lines:
+            for fields in map(str.split, lines):
+                if fields[3] == _LISTENING:
+                    port = int(fields[1].rpartition(":")[2], 16)
+                    found[f"socket:[{fields[9]}]"] = _Listener(port, int(fields[7]))
+    return found

@@ -6,7 +6,7 @@ from typing import Any
 
 from paceline.protocol.messages import PreloadedImport
 
-from ..masking.credentials import is_credential
+from ..masking.mask import is_credential
 from ..masking.redaction import masked
 
 _MAX_STEPS = 1000

@@ -9,7 +9,7 @@ from paceline.protocol.messages import Order, PreloadedCommand, Preloads
 
 from ..context import Context
 from ..launch.program import Program
-from ..masking.credentials import is_credential
+from ..masking.mask import is_credential
 from ..masking.redaction import masked
 from .slot import WarmSlot
 

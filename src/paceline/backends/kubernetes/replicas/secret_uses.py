@@ -4,7 +4,7 @@ import posixpath
 from collections.abc import Iterator
 
 from paceline.json_types import Json
-from paceline.supervisor.masking.credentials import credentials_of
+from paceline.supervisor.masking.mask import credentials_of
 from paceline.supervisor.masking.redaction import COPY_PREFIX
 
 _SECRETS_STORE = "secrets-store.csi.k8s.io"

@@ -160,19 +160,15 @@ class Imports:
 
     def _spec(self, finder: Any, fullname: str, spec: Any) -> Any:
         """Corrects `spec`, which the disk offers, for files added or removed since the snapshot."""
-        directory = f"{finder.path}/"
-        if (
-            is_library(directory)
-            or directory.startswith(_STANDARD)
-            or not (sources := self._current())
-        ):
+        within = f"{finder.path}/"
+        if is_library(within) or within.startswith(_STANDARD) or not (sources := self._current()):
             return spec
         loader = dict(finder._loaders).get(".py")
         origin = spec.origin if spec and spec.loader else None
         if loader is None or (origin and not origin.endswith((".py", ".pyc"))):
             return spec
         base = os.path.join(finder.path, fullname.rpartition(".")[2])
-        may_be_new = os.path.abspath(directory) in self.scanned
+        may_be_new = os.path.abspath(within) in self.scanned
         for path, locations in ((f"{base}/__init__.py", [base]), (f"{base}.py", None)):
             if sources.exists(path, may_be_new=may_be_new) or (
                 origin == path and self._takes_new(sources, fullname, base, path)
@@ -201,9 +197,7 @@ class Imports:
         finally:
             self._asking.discard(thread)
         if is_old:
-            sources.warn_once(
-                f"{path} is newer than the job, so the job does not import it. {RESTART}"
-            )
+            sources.warn(f"{path} is newer than the job, so the job does not import it. {RESTART}")
         return not is_old
 
     def _open(self, original: Any, /, *arguments: Any, **options: Any) -> Any:

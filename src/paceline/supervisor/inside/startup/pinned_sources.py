@@ -59,25 +59,19 @@ class Sources:
             return None
         if on_disk is not None and self.journal.explains(real, is_new=not is_file(entry)):
             if data is not None:
-                self.warn_once(
-                    f"{real} was changed while the job's own command ran, so the job uses it"
-                )
+                self.warn(f"{real} was changed while the job's own command ran, so the job uses it")
             return self._keep(own, on_disk, replace=True)
         if data is not None:
             if self._was_written_elsewhere(real, on_disk):
                 return None
             how = "has been removed" if on_disk is None else "has changed on disk"
-            self.warn_once(
-                f"{real} {how}; the job runs the code that it was submitted with. {RESTART}"
-            )
+            self.warn(f"{real} {how}; the job runs the code that it was submitted with. {RESTART}")
             return Source(data, copy, differs=True, name=name)
         if on_disk is None or self._was_written_elsewhere(real, on_disk):
             return None
         if os.stat(real).st_ctime > self.snapshot.time:
             # Another job or a download may have put it there, so it is no reason to stop.
-            self.warn_once(
-                f"{real} is newer than the job, which uses it as it is now and keeps a copy"
-            )
+            self.warn(f"{real} is newer than the job, which uses it as it is now and keeps a copy")
         return self._keep(own, on_disk, replace=False)
 
     def exists(self, path: str, *, may_be_new: bool) -> bool:
@@ -105,7 +99,7 @@ class Sources:
             if self.snapshot.volumes and not is_cache(real):
                 self._ask({"wrote": real})
 
-    def warn_once(self, text: str) -> None:
+    def warn(self, text: str) -> None:
         """Prints a warning once in a round, however many processes have the same warning."""
         said = int.from_bytes(os.fsencode(text), "big") % (2**61 - 1)
         mark = f"{self.snapshot.directory}/said-{setting('round')}-{said}"

@@ -14,10 +14,10 @@ from types import ModuleType
 from typing import Any
 
 from ..channel import Channel
-from . import import_report, libraries, settings, variables
+from . import libraries, settings, variables
 from .importlib_patch import machinery, replace_in_importlib
 from .recorder import Recorder
-from .script_changes import ScriptChanges
+from .script_changes import ImportReport, ScriptChanges, try_send
 from .stage import Stage, in_order
 
 
@@ -49,7 +49,7 @@ class ImportHook:
 
     def open(self, main: ModuleType) -> None:
         """Installs the hook. Call it just before the script, with the rank's environment set."""
-        self._script_changes.begin(settings.directory())
+        self._script_changes.begin(settings.cwd())
         if "__mp_main__" in self._hidden:
             self._hidden["__mp_main__"].modules["__mp_main__"] = main
         original = machinery._find_and_load
@@ -154,7 +154,7 @@ class ImportHook:
         for name, stage in self._hidden.items():
             stage.modules[name] = sys.modules.pop(name, stage.modules[name])
 
-    def _begin_import(self, name: str) -> import_report.ImportReport | None:
+    def _begin_import(self, name: str) -> ImportReport | None:
         thread = _thread.get_ident()
         if thread in self._importing or name in sys.modules or os.getpid() != self._pid:
             return None
@@ -164,7 +164,7 @@ class ImportHook:
         under_way = None
         try:
             if libraries.may_preload(name, self._banned):
-                under_way = import_report.ImportReport(name, self.channel, self._script_changes)
+                under_way = ImportReport(name, self.channel, self._script_changes)
             elif "." not in name and libraries.is_library(name):
                 self._note_other_library(name)
         finally:
@@ -176,7 +176,7 @@ class ImportHook:
         """Bans a library whose import by the script would differ from its import by a framework."""
         self._script_changes.note_script()
         if self._script_changes.why_not_preloadable(settings.conditions()):
-            import_report.try_send(self.channel, unfit=name, why="")
+            try_send(self.channel, unfit=name, why="")
 
     def _forget_lock(self) -> None:
         self._lock = _thread.RLock()

@@ -35,6 +35,12 @@ _COMPANIONS = frozenset(
 _ACTIONS = frozenset({"this", "antigravity", "idlelib", "readline", "rlcompleter", "__main__"})
 _STDLIB = os.path.dirname(os.__file__) + os.sep
 _STDLIB_DIRS = (_STDLIB, *(entry + os.sep for entry in sys.path if "lib-dynload" in entry))
+# The interpreter, the dynamic linker and the C library read these when a process starts.
+_READ_AT_START = ("PYTHON", "LD_", "DYLD_", "GLIBC_", "MALLOC_", "LC_", "LANG", "TZ", "HOME")
+# The frameworks' compiled code puts such names together, so they stand in no file as a whole.
+_BUILT_NAMES = ("OMP_", "KMP_", "MKL_", "OPENBLAS_", "FLAGS_", "GLOG_", "ONEDNN_", "DNNL_")
+_CHUNK_BYTES = 1 << 22
+_found: dict[tuple[str, str], bool] = {}
 
 
 def is_installed(path: str) -> bool:
@@ -128,3 +134,42 @@ def origin(module: object) -> str | None:
 def _top_spec(name: str) -> ModuleSpec | None:
     top_level = package_of(name)
     return namespace(sys.modules.get(top_level)).get("__spec__") or find(top_level)
+
+
+def native_files() -> set[str]:
+    """Lists the shared libraries of this process, other than Python's own."""
+    if sys.platform != "linux":
+        return set()
+    with open("/proc/self/maps", "rb") as maps:
+        lines = [line for line in maps if b" r-xp " in line and b"/" in line]
+    files = {os.fsdecode(line[line.index(b"/") : -1]) for line in lines}
+    return {file for file in files if not is_standard(file)}
+
+
+def is_read_at_start(name: str) -> bool:
+    return name.startswith(_READ_AT_START)
+
+
+def native_code_may_read(files: Collection[str], name: str, *, is_framework: bool = True) -> bool:
+    """Guesses whether compiled code reads a variable, since such reads cannot be watched."""
+    if files and (sys.platform != "linux" or (is_framework and name.startswith(_BUILT_NAMES))):
+        return True
+    for file in files:
+        if (file, name) not in _found:
+            _found[file, name] = _contains(file, os.fsencode(name) + b"\0")
+        if _found[file, name]:
+            return True
+    return False
+
+
+def _contains(file: str, needle: bytes) -> bool:
+    try:
+        with open(file, "rb") as content:
+            overlap = b""
+            while chunk := content.read(_CHUNK_BYTES):
+                if needle in overlap + chunk:
+                    return True
+                overlap = chunk[-len(needle) :]
+    except OSError:
+        return True
+    return False

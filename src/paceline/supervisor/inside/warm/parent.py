@@ -10,7 +10,7 @@ from importlib.machinery import PathFinder
 from typing import Any
 
 from ..channel import Channel, flush_output
-from . import forking, libraries, native, settings, variables
+from . import forking, libraries, settings, variables
 from .import_hook import ImportHook
 from .rank import FD_VARIABLE, Program
 from .scan import Scan
@@ -67,8 +67,8 @@ class Parent:
         files = {file for stage in stages for file in stage.native} if unwatched else set()
         return (
             not reads.isdisjoint(changed)
-            or any(native.is_read_at_start(name) for name in changed)
-            or any(native.may_read(files, name) for name in unwatched)
+            or any(libraries.is_read_at_start(name) for name in changed)
+            or any(libraries.native_code_may_read(files, name) for name in unwatched)
             or any(stage.arguments and stage.arguments[1:] != arguments for stage in stages)
             or any(stage.may_list(name) for stage in stages for name in unwatched)
             or self._new_code_differs()
@@ -129,8 +129,7 @@ class Parent:
         gc.enable()
         flush_output()
         self._channel.send(
-            pid=os.getpid(),
-            unforkable=self._why_unforkable() if request["fork"] else None,
+            pid=os.getpid(), unforkable=self._why_unforkable() if request["fork"] else None
         )
 
     def _why_unforkable(self) -> str | None:

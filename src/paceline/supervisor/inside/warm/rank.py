@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]
+import _thread
 import builtins
 import os
 import sys
@@ -11,14 +12,16 @@ from types import ModuleType, TracebackType
 from typing import Any, NoReturn
 
 from ..channel import Channel, flush_output
-from . import forking, jax_shutdown, variables
+from . import forking, variables
 from .import_hook import ImportHook
+from .libraries import namespace
 from .recorder import Recorder
 
 FD_VARIABLE = "PACELINE_WARM_FD"
 INTERPRETER_VARIABLE = "PACELINE_WARM_INTERPRETER"
 _STALE_EXIT_CODE = 75
 _INSIDE = os.path.dirname(os.path.dirname(__file__))
+_TIMEOUT_SECONDS = 1.0
 
 
 class Program:
@@ -50,7 +53,7 @@ class Program:
         try:
             self._execute(vars(main))
         except BaseException as error:
-            jax_shutdown.limit_wait(error)
+            _limit_jax_shutdown(error)
             if not isinstance(error, SystemExit):
                 _leave_out_our_frames()
             raise
@@ -151,3 +154,38 @@ def _leave_out_our_frames() -> None:
         theirs(kind, error.with_traceback(trace), trace)
 
     sys.excepthook = hook
+
+
+def _limit_jax_shutdown(error: BaseException) -> None:
+    """Limits JAX's exit handler, which waits five minutes for every rank and then aborts."""
+    state = namespace(sys.modules.get("jax._src.distributed")).get("global_state")
+    if not (code := _exit_code(error)) or state is None or not getattr(state, "client", None):
+        return
+    shut_down = state.shutdown
+    begun, ended = _thread.allocate_lock(), _thread.allocate_lock()
+
+    def watch() -> None:
+        begun.acquire()
+        if not ended.acquire(timeout=_TIMEOUT_SECONDS):
+            flush_output()
+            os._exit(code)
+
+    def watched() -> None:
+        state.shutdown = shut_down
+        begun.release()
+        try:
+            shut_down()
+        finally:
+            ended.release()
+
+    begun.acquire()
+    ended.acquire()
+    # Now, because newer Pythons start no thread in an exit handler.
+    _thread.start_new_thread(watch, ())
+    state.shutdown = watched
+
+
+def _exit_code(error: BaseException) -> int:
+    if isinstance(error, SystemExit) and isinstance(error.code, (int, type(None))):
+        return (error.code or 0) & 0xFF
+    return 130 if isinstance(error, KeyboardInterrupt) else 1

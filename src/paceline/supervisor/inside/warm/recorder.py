@@ -10,13 +10,12 @@ from collections.abc import Callable, Iterator
 from importlib.machinery import ModuleSpec
 from typing import Any
 
-from . import libraries, native, settings, variables
+from . import libraries, settings, variables
 from .importlib_patch import machinery, replace_in_importlib
 from .libraries import package_of
 from .patches import PatchDetector
 from .side_effects import SideEffects
-from .stage import Segment, Stage
-from .stamps import Stamps, content
+from .stage import Segment, Stage, Stamps, content
 from .unique_values import UniqueValues
 
 _NOT_DATA = ("/proc/", "/sys/", "/dev/")
@@ -50,9 +49,9 @@ class Recorder:
 
     def record(self, name: str, given: variables.Changes) -> list[Stage]:
         """Imports `name`, and lets whatever that raises escape."""
-        first, began, mapped = len(self.stages), time.time_ns(), native.mapped()
+        first, began, mapped = len(self.stages), time.time_ns(), libraries.native_files()
         self._given, self._state = given, _State()
-        self.conditions[settings.DIRECTORY] = settings.directory()
+        self.conditions[settings.CWD] = settings.cwd()
         arguments, watched = sys.argv, _Arguments(sys.argv, self._read_arguments)
         finder, restore = _Misses(self._missed), self._hook_importlib()
         sys.argv = watched
@@ -60,17 +59,13 @@ class Recorder:
         self._state.lists["meta_path"].append(finder)
         self.unique_values.watch()
         self.side_effects.on_read = self._opened
-        self.side_effects.on_temporary_dir = lambda: self.unique_values.note(
-            "a temporary directory"
-        )
+        self.side_effects.on_mkdtemp = lambda: self.unique_values.note("a temporary directory")
         try:
             with self._reads:
                 __import__(name)
         finally:
-            self.side_effects.on_read, self.side_effects.on_temporary_dir = (
-                lambda _: None,
-                lambda: None,
-            )
+            self.side_effects.on_read = lambda _: None
+            self.side_effects.on_mkdtemp = lambda: None
             self.side_effects.watch_sockets()
             sys.meta_path[:] = [each for each in sys.meta_path if each is not finder]
             sys.argv = arguments
@@ -80,7 +75,7 @@ class Recorder:
             self.problem = "it changes sys.argv"
         self.problem = self.problem or self.unique_values.problem
         stages = self.stages[first:]
-        mapped = native.mapped() - mapped
+        mapped = libraries.native_files() - mapped
         for stage in stages:
             self._complete(stage, mapped, {**originals, id(watched): arguments})
             self.stamps.add([*stage.files(), *stage.native], began)
@@ -253,7 +248,7 @@ class Recorder:
             self._recording[-1].arguments = sys.argv[:]
 
     def _opened(self, file: Any) -> None:
-        path = os.path.join(settings.directory(), os.fsdecode(file))
+        path = os.path.join(settings.cwd(), os.fsdecode(file))
         is_code = libraries.is_installed(path) or path.endswith(".py") or path in sys.path
         if self._recording and not is_code and not path.startswith(_NOT_DATA):
             data = self._recording[-1].data

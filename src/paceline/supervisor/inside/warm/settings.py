@@ -10,7 +10,7 @@ from typing import Any
 
 from .libraries import is_loading, namespace
 
-DIRECTORY = "the working directory"
+CWD = "the working directory"
 # Standard modules that hold some of this state, which must be noted before anyone changes it.
 HOLDERS = frozenset({"random", "logging", "decimal", "warnings"})
 _RANDOM, _NUMPY = "the generator of random", "NumPy's generator"
@@ -61,10 +61,7 @@ def words_drawn(generator: str, before: Any) -> int:
 
 def conditions() -> dict[str, Any]:
     """Returns the state that any import may depend on, where we cannot see whether it does."""
-    state: dict[str, Any] = {
-        DIRECTORY: directory(),
-        "the locale": _locale.setlocale(_locale.LC_ALL),
-    }
+    state: dict[str, Any] = {CWD: cwd(), "the locale": _locale.setlocale(_locale.LC_ALL)}
     filters = namespace(sys.modules.get("warnings")).get("filters", ())
     # Libraries turn their own kinds of warning into errors; only a broad filter stops an import.
     state["which warnings are errors"] = [
@@ -148,7 +145,7 @@ def changed(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
     return [name for name, value in before.items() if after.get(name, value) != value]
 
 
-def directory() -> str:
+def cwd() -> str:
     try:
         return os.getcwd()
     except OSError:  # it has been removed

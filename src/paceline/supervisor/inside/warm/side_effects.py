@@ -26,7 +26,7 @@ _CHANGES_OUTSIDE = (
 class SideEffects:
     def __init__(self) -> None:
         self.on_read: Callable[[Any], None] = lambda _: None
-        self.on_temporary_dir: Callable[[], None] = lambda: None
+        self.on_mkdtemp: Callable[[], None] = lambda: None
         self._has_changed = False
         self._socket: Any = None  # the module whose class we watch
         for name in _CHANGES_OUTSIDE:
@@ -65,7 +65,7 @@ class SideEffects:
         if event == "subprocess.Popen":
             self._has_changed = True
         elif event == "tempfile.mkdtemp":
-            self.on_temporary_dir()
+            self.on_mkdtemp()
 
     # The parameters of these have the names that Python's functions give them.
     def _opened(self, file: Any, mode: str = "r", *_: object, **__: object) -> None:

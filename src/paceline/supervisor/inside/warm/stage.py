@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import os
 import sys
+import time
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Optional
 
-from . import libraries, native, settings, variables
+from . import libraries, settings, variables
 from .patches import Patch
-from .stamps import content
 
 # These go through the whole environment, but only to find their own variables.
 _LISTS_ONLY_FOR = {"tqdm": "TQDM_", "fsspec": "FSSPEC_", "cpuinfo": "CPUINFO_"}
+Stamp = Optional[tuple[int, int, int]]
+_SMALL_BYTES = 1 << 16
+_UNSETTLED = (0, 0, 0)
 
 
 class Stage:
@@ -42,7 +45,7 @@ class Stage:
     def may_read(self, variable: str) -> bool:
         """Says whether the import may read a variable by listing all of them, or in native code."""
         is_framework = libraries.package_of(self.name) in libraries.FRAMEWORKS
-        return self.may_list(variable) or native.may_read(
+        return self.may_list(variable) or libraries.native_code_may_read(
             self.native, variable, is_framework=is_framework
         )
 
@@ -141,3 +144,55 @@ class Segment:
 
 def in_order(stages: Iterable[Stage]) -> list[Segment]:
     return sorted((each for stage in stages for each in stage.segments), key=lambda s: s.number)
+
+
+def stamp(path: str) -> Stamp:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    # Not the time of the last change of status, which a new hard link moves.
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def content(path: str) -> object:
+    """Returns a small file's content, as a script may rewrite its settings in every round."""
+    found = stamp(path)
+    if found is None or found[1] > _SMALL_BYTES or not os.path.isfile(path):
+        return found
+    try:
+        with open(path, "rb") as file:
+            return file.read()
+    except OSError:
+        return found
+
+
+def _listing(directory: str) -> set[str]:
+    try:
+        return set(os.listdir(directory)) - {"__pycache__"}
+    except OSError:
+        return set()
+
+
+class Stamps:
+    def __init__(self, directories: Iterable[str]) -> None:
+        """Lists `directories`, which change when a package is installed, upgraded or removed."""
+        self._listings = {directory: _listing(directory) for directory in directories}
+        self._files: dict[str, Stamp] = {}
+        self.contents: dict[str, object] = {}  # of files that are not code
+
+    def add(self, paths: Iterable[str], read_since_ns: int) -> None:
+        for path in paths:
+            found = stamp(path)
+            # Which of its two versions was read is unknown.
+            unsettled = found and read_since_ns <= found[2] <= time.time_ns()
+            self._files.setdefault(path, _UNSETTLED if unsettled else found)
+
+    def changed(self) -> str | None:
+        for directory, names in self._listings.items():
+            if _listing(directory) != names:
+                return directory
+        for path, known in self.contents.items():
+            if content(path) != known:
+                return path
+        return next((path for path, known in self._files.items() if stamp(path) != known), None)
