@@ -22,7 +22,16 @@ from paceline.formats import read_bundle
 from paceline.simulation.workload import read_workload
 
 SHOWN_ONLY = ("text", "promql", "mermaid")
-INTERNAL = ("Group", "Ending", "Turn", "Ledger", "Stint", "Tally", "Probe", "Notice")
+INTERNAL = (
+    "Group",
+    "Ending",
+    "Attempt",
+    "InternalStatus",
+    "HelperStatus",
+    "FailureCounts",
+    "StackRequest",
+    "Notice",
+)
 
 
 def blocks(*languages):

@@ -6,7 +6,7 @@ from paceline.protocol.messages import Fault
 
 
 def request(status: Status, role: str, signal: str, token: str) -> str:
-    """For the role's first replica. It names the turn, so that no later one is hit by it too."""
+    """Addresses the role's first replica and its attempt, so that no later attempt is hit."""
     present = status.group.present if status.group else set()
     slot = min((slot for slot in present if slot[0] == role), default=None)
     if not (status.group and slot):
@@ -14,12 +14,12 @@ def request(status: Status, role: str, signal: str, token: str) -> str:
     return f"{_address(slot, status.round, status.group.attempt(slot).version)}/{signal}/{token}"
 
 
-def for_replica(requested: str, slot: Slot, round_: int, turn: int) -> Fault | None:
+def for_replica(requested: str, slot: Slot, round_: int, attempt: int) -> Fault | None:
     address, _, rest = requested.partition("/")
-    if address != _address(slot, round_, turn):
+    if address != _address(slot, round_, attempt):
         return None
     return Fault(id=requested, signal=rest.partition("/")[0])
 
 
-def _address(slot: Slot, round_: int, turn: int) -> str:
-    return f"{slot_name(slot)}.{round_}.{turn}"
+def _address(slot: Slot, round_: int, attempt: int) -> str:
+    return f"{slot_name(slot)}.{round_}.{attempt}"
