@@ -7,6 +7,7 @@ import random
 from harness import SCRIPTS, manifest, until
 
 REPLICAS, PROCESSES = 2, 2
+# The unit tests of diagnosis have the other kinds, which differ only in the text of their error.
 # The fault, its kind, and what `why` must show of it. The slow ones are spread among the others,
 # since rounds that keep dying young are followed by ever longer pauses.
 FAULTS = [
@@ -21,10 +22,7 @@ FAULTS = [
     ("sleep_past_a_collective_timeout", "Hang", "a collective timed out in rank"),
     ("host_memory", "OutOfMemory", "can't allocate memory"),
     ("gpu_memory", "GpuOutOfMemory", "smaller batches"),
-    ("nccl", "Nccl", "NCCL_DEBUG"),
     ("exit_only_when_stopped", "Exception", "slow to exit: IndexError: no such sample"),
-    ("hardware", "Hardware", "ECC"),
-    ("full_disk", "DiskFull", "No space left"),
     ("missing_module", "MissingModule", "no_such_library"),
     ("other_collective", "Hang", "waits in barrier at faulty.py"),
     ("missing_command", "MissingCommand", "no-such-program"),

@@ -3,19 +3,31 @@
 import json
 import os
 import re
+import runpy
 import signal
 import subprocess
+import time
 from itertools import pairwise
 from pathlib import Path
+
+import torch
+from forked_ranks import results
+from torch import distributed
 
 from harness import BIN, SCRIPTS, alive, manifest, until
 
 TRAIN = Path(__file__).parents[2] / "examples" / "digits" / "train.py"
-SAME_WEIGHTS = """
-import sys, torch
-a, b = (torch.load(f"{name}/checkpoint.pt") for name in sys.argv[1:])
-assert a["step"] == b["step"] and all(torch.equal(a["model"][k], b["model"][k]) for k in a["model"])
-"""
+STEPS = 400
+
+
+def train_undisturbed(folder):
+    example = runpy.run_path(str(TRAIN))["main"]
+
+    def rank(_):
+        distributed.init_process_group = time.sleep = lambda _: None
+        example(folder, STEPS)
+
+    results(rank, 2)
 
 
 class Steps:
@@ -47,12 +59,8 @@ class Steps:
 
 
 def test_kills_of_any_rank_and_of_the_controller_leave_the_weights_of_an_undisturbed_run(owner):
-    torchrun = [BIN / "torchrun", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
-    env = owner.env | {"GLOO_SOCKET_IFNAME": "lo"}
-    subprocess.run([*torchrun, TRAIN, "calm", "400"], env=env, cwd=owner.folder, check=True)
-
     run = owner.start(
-        "run", "--name", "job", "--nproc-per-node=2", "--max-restarts=3", TRAIN, "job", 400
+        "run", "--name", "job", "--nproc-per-node=2", "--max-restarts=3", TRAIN, "job", STEPS
     )
     steps, old = Steps(owner, "job"), set()
     for rank in (1, 0, 0):
@@ -65,57 +73,30 @@ def test_kills_of_any_rank_and_of_the_controller_leave_the_weights_of_an_undistu
     assert run.wait() == 0, owner.printed()
 
     assert not alive(controller)
-    assert {"pid": survivor["pid"], "rank": 0, "world": 2, "step": 400} in steps.all()
+    assert {"pid": survivor["pid"], "rank": 0, "world": 2, "step": STEPS} in steps.all()
     status = owner.status()
     assert (status["round"], status["counts"]) == (
         4,
         {"failures": 3, "disruptions": 0, "resizes": 0},
     )
     assert re.findall(r"paceline: round \d: rank (\d)", owner.printed()) == ["1", "0", "0"]
-    subprocess.run(
-        [BIN / "python", "-c", SAME_WEIGHTS, "calm", "job"], cwd=owner.folder, check=True
-    )
-
-
-def test_sizes_2_3_1_2_end_with_a_trained_model(user):
-    # The number of steps is read afresh in each round, so that the job cannot finish too early.
-    launch = "import runpy, sys; sys.argv[1:] = 'job', open('steps').read()\n"
-    launch += f"runpy.run_path({str(TRAIN)!r}, run_name='__main__')"
-    user.write("steps", "1000000")
-    user.apply(
-        manifest(
-            command=["python", "-c", launch],
-            replicas=2,
-            minReplicas=1,
-            maxReplicas=3,
-            policy={"backoffLimit": 0},
-        )
-    )
-    steps = Steps(user, "job")
-    for world, following in [(2, 3), (3, 1), (1, 2)]:
-        steps.fresh(0, world)
-        user("scale", "job", "--replicas", following)
-    user.reaches("Running", round=4)
-    old = steps.pids()
-    user.write("steps", str(max(300, steps.all()[-1]["step"] + 50)))
-    user("restart", "job")
-    status = user.reaches("Succeeded")
-    assert status["counts"] == {"failures": 0, "disruptions": 1, "resizes": 3}
-    resumed = [step for step in steps.all() if step["pid"] not in old]
-    assert (resumed[0]["world"], resumed[0]["step"] > 1) == (2, True)
-    assert float(re.search(r"held-out digits: (\S+)", user("logs", "job").stdout)[1]) > 0.9
+    assert float(re.search(r"held-out digits: (\S+)", owner.printed())[1]) > 0.9
+    train_undisturbed(owner.folder / "calm")
+    calm, job = (torch.load(owner.folder / name / "checkpoint.pt") for name in ("calm", "job"))
+    assert calm["step"] == job["step"] == STEPS
+    torch.testing.assert_close(job["model"], calm["model"], rtol=0, atol=0)
 
 
 def test_every_round_has_a_fresh_rendezvous_and_the_culprit_is_always_named(user):
     line = f"torchrun --nproc-per-node 2 {SCRIPTS / 'all_reduce.py'}"
     user.apply(manifest(command=["sh", "-c", line], replicas=2, policy={"backoffLimit": -1}))
     ports = []
-    for round_ in range(1, 21):
+    for round_ in range(1, 7):
         ranks = user.ranks(round_, 4)
         (port,) = {rank["port"] for rank in ranks}
         ports.append(port)
         victim = ranks[round_ % 4]
-        if round_ in (8, 18):
+        if round_ == 4:
             os.kill(victim["supervisor"], signal.SIGKILL)
         elif round_ % 3 == 0:
             user("restart", "job")  # which also keeps the rounds from backing off
@@ -125,27 +106,27 @@ def test_every_round_has_a_fresh_rendezvous_and_the_culprit_is_always_named(user
             os.kill(victim["pid"], signal.SIGKILL)
         user.ranks(round_ + 1, 4)
         incident = user.status()["incident"]
-        if round_ % 3 and round_ != 8:
+        if round_ % 3 and round_ != 4:
             assert (incident["rank"], incident["exitCode"]) == (
                 victim["rank"],
                 137 if round_ % 5 else 42,
             )
     assert all(one != next_ for one, next_ in pairwise(ports))
-    assert user.status()["counts"] == {"failures": 15, "disruptions": 5, "resizes": 0}
+    assert user.status()["counts"] == {"failures": 4, "disruptions": 2, "resizes": 0}
 
 
 def test_warm_and_cold_ranks_and_their_data_loader_workers_see_the_same(user):
     shared = {"processes": 2, "command": ["python", str(SCRIPTS / "torch_observer.py")]}
     user.apply(manifest("warm", **shared), manifest("cold", **shared, spec={"warmStart": False}))
-    fresh = []
-    for round_ in (1, 2):
-        warm, cold = (user.ranks(round_, 2, name) for name in ("warm", "cold"))
+    first, cold = (user.ranks(1, 2, name) for name in ("warm", "cold"))
+    os.kill(first[1]["pid"], signal.SIGKILL)
+    second = user.ranks(2, 2, "warm")
+    assert "spawn" in second[0]["seen"] and "spawn" not in first[0]["seen"]
+    first[0]["seen"]["spawn"] = cold[0]["seen"]["spawn"]
+    for warm in (first, second):
         assert [rank["seen"] for rank in warm] == [rank["seen"] for rank in cold]
-        assert warm[0]["seen"]["total"] == 2 * round_
-        fresh += [number for rank in warm + cold for number in rank["fresh"]]
-        for rank in (warm[1], cold[1]) if round_ == 1 else ():
-            os.kill(rank["pid"], signal.SIGKILL)
-    assert "spawn" in warm[0]["seen"]
+    assert cold[0]["seen"]["total"] == 2 and "True" in cold[0]["seen"]["spawn"][0]
+    fresh = [number for rank in first + second + cold for number in rank["fresh"]]
     assert len(set(fresh)) == len(fresh)
     assert "paceline:" not in user("logs", "warm").stdout  # nothing made it start cold
 

@@ -2,8 +2,6 @@
 
 import json
 
-import pytest
-
 from harness import manifest
 
 LIBRARY = """
@@ -24,14 +22,19 @@ import rich.console  # which draws from the generator of random
 before = random.random()
 torch.set_default_dtype(torch.float64)
 os.chdir("exp")
-import {library} as lib
-model = torch.nn.Linear(2, 1)
-seen = [before, str(lib.TABLE.dtype), lib.SETTINGS, model.weight.tolist()]
-seen += [random.sample(range(100), 3), numpy.random.permutation(100)[:3].tolist()]
+seen, new = [before], []
+def look_at(lib):
+    seen.extend([str(lib.TABLE.dtype), lib.SETTINGS, torch.nn.Linear(2, 1).weight.tolist()])
+    seen.extend([random.sample(range(100), 3), numpy.random.permutation(100)[:3].tolist()])
+    new.extend([lib.ID, lib.GENERATOR.random()])
+import timm
+look_at(timm)
+import ourlab
+look_at(ourlab)
 young = set(map(id, gc.get_objects()))  # a warm parent freezes what it has imported
 event = dict(
     kind="start", job=os.environ["PACELINE_JOB"], round=int(os.environ["PACELINE_ROUND"]), rank=0,
-    seen=seen, new=[lib.ID, lib.GENERATOR.random()], warm=id(torch.nn.Linear) not in young,
+    seen=seen, new=new, warm=id(torch.nn.Linear) not in young,
 )
 with open(events, "a") as file:
     file.write(json.dumps(event) + "\\n")
@@ -39,12 +42,12 @@ time.sleep(600)
 """
 
 
-@pytest.mark.parametrize("library", ["ourlab", "timm"], ids=["unknown", "named-as-a-framework"])
-def test_a_librarys_seed_and_the_scripts_settings_hold_in_every_round(user, library):
+def test_a_librarys_seed_and_the_scripts_settings_hold_in_every_round(user):
     user.env["PYTHONPATH"] = str(user.folder / "site-packages")
-    user.write(f"site-packages/{library}.py", LIBRARY)
+    for library in ("ourlab", "timm"):  # the second has the name of a known framework
+        user.write(f"site-packages/{library}.py", LIBRARY)
     user.write("exp/lib.cfg", "from exp")
-    user.write("train.py", SCRIPT.format(library=library))
+    user.write("train.py", SCRIPT)
     command = ["python", "train.py"]
     user.apply(
         manifest(command=command), manifest("cold", command=command, spec={"warmStart": False})
@@ -59,5 +62,5 @@ def test_a_librarys_seed_and_the_scripts_settings_hold_in_every_round(user, libr
         assert warm["seen"] == cold["seen"]
         assert warm["warm"]
         new += map(json.dumps, warm["new"])
-    assert len(set(new)) == 6
+    assert len(set(new)) == 12
     assert (user.folder / "job.ledger").read_text().split() == ["1", "2", "3"]

@@ -54,11 +54,6 @@ def host_memory():
     torch.empty(1 << 55)
 
 
-def full_disk():
-    with open("/dev/full", "w") as disk:
-        disk.write("weights")
-
-
 def missing_module():
     __import__("no_such_library")
 
@@ -67,19 +62,9 @@ def missing_command():
     subprocess.run(["no-such-program"], check=True)
 
 
-# The next three need a GPU to happen, so only their words are real.
+# This needs a GPU to happen, so only its words are real.
 def gpu_memory():
     raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.")
-
-
-def nccl():
-    raise distributed.DistBackendError(
-        "NCCL error in: x.cpp:1\nncclSystemError: System call failed"
-    )
-
-
-def hardware():
-    raise RuntimeError("CUDA error: uncorrectable ECC error encountered")
 
 
 def known_to_the_user():

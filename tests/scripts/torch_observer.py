@@ -14,11 +14,15 @@ from torch.utils.data import DataLoader, Dataset
 
 
 class Seen(Dataset):
+    def __init__(self, round_):
+        self.round = round_
+
     def __len__(self):
         return 4
 
     def __getitem__(self, index):
-        return f"{index} {os.environ['RANK']} {os.environ['PACELINE_ROUND']} {torch.rand(1).item()}"
+        is_current = os.environ["PACELINE_ROUND"] == str(self.round)
+        return f"{index} {os.environ['RANK']} {is_current} {torch.rand(1).item()}"
 
 
 if __name__ == "__main__":
@@ -28,11 +32,13 @@ if __name__ == "__main__":
     torch.manual_seed(rank)
     total = torch.tensor([round_])
     distributed.all_reduce(total)
-    seen = {"total": total.item(), "threads": torch.get_num_threads()}
-    seen["fork"] = list(DataLoader(Seen(), batch_size=None, num_workers=2))
-    if rank == 0 and round_ == 2:
+    seen = {"total": total.item() / round_, "threads": torch.get_num_threads()}
+    seen["fork"] = list(DataLoader(Seen(round_), batch_size=None, num_workers=2))
+    if rank == 0 and (round_ == 2 or os.environ["PACELINE_JOB"] == "cold"):
         seen["spawn"] = list(
-            DataLoader(Seen(), batch_size=None, num_workers=1, multiprocessing_context="spawn")
+            DataLoader(
+                Seen(round_), batch_size=None, num_workers=1, multiprocessing_context="spawn"
+            )
         )
     event = {"kind": "start", "job": os.environ["PACELINE_JOB"], "round": round_, "rank": rank}
     with open("events", "a") as events:

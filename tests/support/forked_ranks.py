@@ -1,5 +1,7 @@
 """Runs a function as the ranks of one round. They are forks, so PyTorch is imported only once."""
 
+import gc
+import importlib
 import os
 import pickle
 import socket
@@ -10,8 +12,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-import torch._dynamo  # every optimizer imports it
 from torch import distributed
+
+# Otherwise every rank would import these. Every optimizer imports the first.
+for name in ("torch._dynamo", "torch.utils.serialization", "paceline.train.state"):
+    importlib.import_module(name)
 
 
 class Ended(NamedTuple):
@@ -48,6 +53,7 @@ def results(function, size=1, env=lambda rank: {}):
 
 def _live(function, rank, size, env, file, listener):
     code = 1
+    gc.freeze()  # a full collection would copy all of the parent's memory
     try:
         sys.stderr = file.with_suffix(".said").open("w", buffering=1)
         for name in [name for name in os.environ if name.startswith("PACELINE_")]:

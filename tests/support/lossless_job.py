@@ -1,12 +1,15 @@
 """Follows a job that runs scripts/lossless.py, and audits what it has trained on."""
 
 import json
-import subprocess
+import os
+import runpy
+import sys
 from collections import defaultdict
 
 import pytest
+from forked_ranks import results
 
-from harness import BIN, SCRIPTS, until
+from harness import SCRIPTS, until
 
 COMMAND = ["python", str(SCRIPTS / "lossless.py")]
 SAMPLES = 53
@@ -45,8 +48,12 @@ class Lossless:
         assert {epoch: sorted(ids) for epoch, ids in committed.items()} == once
         assert committed[0] != committed[1]
 
-        calm = [BIN / "python", *COMMAND[1:], str(epochs)]
-        subprocess.run(calm, cwd=user.folder, env=user.env, check=True)
+        def undisturbed(_):
+            os.chdir(user.folder)
+            sys.argv[1:] = [str(epochs)]
+            runpy.run_path(COMMAND[1])
+
+        results(undisturbed)
         expected = json.loads((user.folder / "calm-events").read_text().splitlines()[-1])["weights"]
         assert [event["weights"] for event in done] == [pytest.approx(expected, abs=1e-9)] * world
         return status
