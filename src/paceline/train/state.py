@@ -176,10 +176,8 @@ class State:
         can_wait = any(each._count is not None or not self._postponed for each in ending)
         must_wait = can_wait or (self._last.is_accumulating and self._postponed < _MAX_POSTPONED)
         may_repeat = ending or self._planner.has_code_after_commit
-        self._metrics, self._is_unsaved = (
-            copy_metrics(metrics) if may_repeat else {},
-            True,
-        )
+        self._metrics = copy_metrics(metrics) if may_repeat else {}
+        self._is_unsaved = True
         self._advance_to(self._step + 1, metrics, must_wait=must_wait)
 
     def save(self, *, keep: bool = True) -> Path | None:
@@ -388,7 +386,7 @@ class State:
         if self._peers.all_max([is_used])[0]:
             raise RuntimeError(
                 f"a later State of this script has trained in {self._directory}; "
-                "give each State a directory of its own"
+                "give each State its own directory"
             )
         if later:
             later._is_replaced = True
