@@ -61,6 +61,10 @@ def test_jobs_in_every_phase_are_adopted_whole(owner, tmp_path, old_api):
     for name, was in before.items():
         if name == "queued":  # why it waits is worded afresh
             was["status"] = {field: was["status"][field] for field in ("phase", "round", "counts")}
+        if name == "suspended":  # so is how to resume it
+            for each in (was["status"], *was["status"]["conditions"]):
+                if "paceline resume" in each.get("message", ""):
+                    del each["message"]
         assert not lost(was, owner.job(name))
     assert all(alive(rank["pid"]) for rank in ranks)
     assert "all done" in owner("logs", "succeeded").stdout
