@@ -51,7 +51,7 @@ def test_why_names_the_rank_and_the_kind_of_every_fault(user):
     for round_, (fault, kind, shown) in enumerate(FAULTS, 1):
         rank = chance.randrange(REPLICAS * PROCESSES)
         user.write("order", json.dumps([fault, rank])).rename(user.folder / f"fault-{round_}")
-        until(lambda n=round_: user.status()["counts"]["failures"] >= n, user.status)
+        until(lambda n=round_: user.status()["counts"]["failures"] >= n, user.status, pause=0.1)
         answer = json.loads(user("why", "job", "-o", "json").stdout)
         cause = answer["cause"]
         assert cause["round"] == round_, answer

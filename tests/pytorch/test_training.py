@@ -52,7 +52,7 @@ class Steps:
             ]
             return steps[14:] and steps[-1]
 
-        return until(found, self._user.status)
+        return until(found, self._user.status, pause=0.1)
 
     def pids(self):
         return {step["pid"] for step in self.all()}

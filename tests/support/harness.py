@@ -257,7 +257,8 @@ class User:
 
     def events(self, kind="start", **fields):
         log = self.folder / "events"
-        found = map(json.loads, log.read_text().split("\n")[:-1] if log.exists() else [])
+        lines = log.read_text().split("\n")[:-1] if log.exists() else []
+        found = (json.loads(line) for line in lines if kind in line)  # polls read many lines
         wanted = {"kind": kind, **fields}.items()
         return [self.seen_from_here(e) for e in found if all(e.get(k) == v for k, v in wanted)]
 

@@ -26,7 +26,9 @@ class Lossless:
         """The ranks of a round, once they have gone on for a few epochs."""
         ranks = self._user.ranks(round_, world)
         assert {(rank["world"], rank["source"]) for rank in ranks} == {(world, source)}
-        until(lambda: self.last_step(round_) > ranks[0]["resumed"] + 11, self._user.status)
+        until(
+            lambda: self.last_step(round_) > ranks[0]["resumed"] + 11, self._user.status, pause=0.2
+        )
         return ranks
 
     def lost_steps(self, round_):

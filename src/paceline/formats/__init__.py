@@ -18,35 +18,30 @@ _MAX_PROBLEMS = 20
 _Reader = Callable[[Document, Bundle], None]
 _ET, _TRAINER = "kai.alibabacloud.com/v1alpha1", "trainer.kubeflow.org/v1alpha1"
 _PAI = "training.pai.ai/v1alpha1"
-# Each reader, with the model whose ValidationError it may raise. They are named and not imported,
-# because importing all of them would slow every command that reads a file.
+_KUBEFLOW = "kubeflow.org/v1"
+# Each kind's module, its reader, and the model whose ValidationError that reader may raise. They
+# are named and not imported, because importing all of them would slow every command with a file.
 _READERS = {
-    (API_VERSION, KIND): ("native:read", "native:Job"),
-    (API_VERSION, "ScaleRequest"): ("requests:read", "requests:ScaleRequest"),
-    (_ET, "ScaleOut"): ("requests:read", "et_operator.scale:ScaleOut"),
-    (_ET, "ScaleIn"): ("requests:read", "et_operator.scale:ScaleIn"),
-    (_ET, "TrainingJob"): ("et_operator.job:read", "et_operator.job:TrainingJob"),
-    ("paddlepaddle.org/v1", "TrainingJob"): ("edl:read", "edl:TrainingJob"),
-    ("kubeflow.org/v1", "PyTorchJob"): ("kubeflow.pytorch:read", "kubeflow.pytorch:PyTorchJob"),
-    ("kubeflow.org/v1", "TFJob"): ("kubeflow.tensorflow:read", "kubeflow.tensorflow:TFJob"),
-    (_PAI, "TFJob"): ("kubeflow.tensorflow:read", "kubeflow.tensorflow:TFJob"),
-    ("kubeflow.org/v1", "PaddleJob"): ("kubeflow.others:read_paddle", "kubeflow.others:PaddleJob"),
-    ("kubeflow.org/v1", "XGBoostJob"): (
-        "kubeflow.others:read_xgboost",
-        "kubeflow.others:XGBoostJob",
-    ),
-    ("kubeflow.org/v1", "JAXJob"): ("kubeflow.others:read_jax", "kubeflow.others:JAXJob"),
-    ("kubeflow.org/v1", "MPIJob"): ("kubeflow.mpi:read_v1", "kubeflow.mpi:MPIJobV1"),
-    ("kubeflow.org/v2beta1", "MPIJob"): ("kubeflow.mpi:read_v2beta1", "kubeflow.mpi:MPIJobV2"),
-    (_TRAINER, "TrainJob"): ("trainer.train_job:read", "trainer.models:TrainJob"),
-    (_TRAINER, "TrainingRuntime"): ("trainer.runtimes:read", "trainer.models:TrainingRuntime"),
-    (_TRAINER, "ClusterTrainingRuntime"): (
-        "trainer.runtimes:read",
-        "trainer.models:TrainingRuntime",
-    ),
-    **{(API_VERSION, kind): ("queues:read", f"queues:{kind}") for kind in KINDS},
+    (API_VERSION, KIND): ("native", "read", "Job"),
+    (API_VERSION, "ScaleRequest"): ("requests", "read", "ScaleRequest"),
+    (_ET, "ScaleOut"): ("requests", "read", "scale.ScaleOut"),
+    (_ET, "ScaleIn"): ("requests", "read", "scale.ScaleIn"),
+    (_ET, "TrainingJob"): ("et_operator.job", "read", "TrainingJob"),
+    ("paddlepaddle.org/v1", "TrainingJob"): ("edl", "read", "TrainingJob"),
+    (_KUBEFLOW, "PyTorchJob"): ("kubeflow.pytorch", "read", "PyTorchJob"),
+    (_KUBEFLOW, "TFJob"): ("kubeflow.others", "read_tensorflow", "TFJob"),
+    (_PAI, "TFJob"): ("kubeflow.others", "read_tensorflow", "TFJob"),
+    (_KUBEFLOW, "PaddleJob"): ("kubeflow.others", "read_paddle", "PaddleJob"),
+    (_KUBEFLOW, "XGBoostJob"): ("kubeflow.others", "read_xgboost", "XGBoostJob"),
+    (_KUBEFLOW, "JAXJob"): ("kubeflow.others", "read_jax", "JAXJob"),
+    (_KUBEFLOW, "MPIJob"): ("kubeflow.mpi", "read_v1", "MPIJobV1"),
+    ("kubeflow.org/v2beta1", "MPIJob"): ("kubeflow.mpi", "read_v2beta1", "MPIJobV2"),
+    (_TRAINER, "TrainJob"): ("trainer.train_job", "read", "models.TrainJob"),
+    (_TRAINER, "TrainingRuntime"): ("trainer.runtimes", "read", "models.TrainingRuntime"),
+    (_TRAINER, "ClusterTrainingRuntime"): ("trainer.runtimes", "read", "models.TrainingRuntime"),
+    **{(API_VERSION, kind): ("queues", "read", kind) for kind in KINDS},
     **{
-        (f"kueue.x-k8s.io/{version}", kind): (f"kueue.objects:{read}", f"kueue.objects:{kind}")
+        (f"kueue.x-k8s.io/{version}", kind): ("kueue.objects", read, kind)
         for version in ("v1beta1", "v1beta2")
         for kind, read in [
             ("ClusterQueue", "read_cluster_queue"),
@@ -56,12 +51,9 @@ _READERS = {
             ("WorkloadPriorityClass", "read_class"),
         ]
     },
-    ("scheduling.k8s.io/v1", "PriorityClass"): (
-        "queues:read_kubernetes_class",
-        "queues:KubernetesClass",
-    ),
-    ("v1", "Secret"): ("companions:read_data", "companions:DataObject"),
-    ("v1", "ConfigMap"): ("companions:read_data", "companions:DataObject"),
+    ("scheduling.k8s.io/v1", "PriorityClass"): ("queues", "read_pod_class", "KubernetesClass"),
+    ("v1", "Secret"): ("companions", "read_data", "DataObject"),
+    ("v1", "ConfigMap"): ("companions", "read_data", "DataObject"),
 }
 
 
@@ -115,8 +107,8 @@ def _reader(document: Document) -> tuple[_Reader, type[BaseModel]]:
     version, kind = value["apiVersion"], value["kind"]
     if (version, kind) not in _READERS:
         _named("unsupported:check")(version, kind, _READERS)
-    read, model = _READERS.get((version, kind), ("companions:read", "companions:Companion"))
-    return _named(read), _named(model)
+    module, read, model = _READERS.get((version, kind), ("companions", "read", "Companion"))
+    return _named(f"{module}:{read}"), _named(f"{module}:{model}")
 
 
 def _named(name: str) -> Any:

@@ -31,7 +31,7 @@ def read(document: Document, bundle: Bundle, original: Document | None = None) -
     bundle.sharing.append((new, document, original or document))
 
 
-def read_kubernetes_class(document: Document, bundle: Bundle) -> None:
+def read_pod_class(document: Document, bundle: Bundle) -> None:
     source = KubernetesClass.model_validate(document.value)
     made = begin(source)
     made.put("value", source.value, ("value",))

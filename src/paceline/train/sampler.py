@@ -14,7 +14,7 @@ import torch
 
 from .messages import log_once
 from .peers import rank_and_size
-from .resume import experiment, loop_bytecode, loop_source
+from .resume import experiment, loop_source
 from .resume.batch_counter import BatchCounter
 
 
@@ -109,7 +109,7 @@ class Sampler:
                 if epoch + 1 < count:
                     self._tell("_epoch_ends")
         except GeneratorExit:
-            if loop_bytecode.is_leaving_loop(sys._getframe().f_back):
+            if loop_source.is_leaving_loop(sys._getframe().f_back):
                 self._tell("_save_on_exit")
             raise
         finally:
@@ -128,7 +128,7 @@ class Sampler:
         schedule that multiplies or divides by the length still gets the whole number.
         """
         counter = self._counter if self._is_partial and self._accumulates else None
-        if counter and counter.length and loop_bytecode.looks_for_last_batch(sys._getframe()):
+        if counter and counter.length and loop_source.looks_for_last_batch(sys._getframe()):
             return counter.length
         return len(self._starts(0))
 

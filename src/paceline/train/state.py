@@ -21,7 +21,7 @@ from .objects.registry import GRADIENTS, Registry, is_scheduler
 from .peers import Peers
 from .progress import Progress
 from .resume import experiment as experiments
-from .resume import loop_bytecode
+from .resume import loop_source
 from .resume.replay import EpochStart, LastStep, Planner, Replay, copy_metrics
 from .resume.restore import Restored, restore
 from .resume.search import Search
@@ -446,7 +446,7 @@ class State:
         if self._repeated_step or self._repeated_start or self._replay:
             return
         self._set_random()
-        if sampler._awaits_epoch_end() and loop_bytecode.uses_last_batch(frame):
+        if sampler._awaits_epoch_end() and loop_source.uses_last_batch(frame):
             self._repeated_step = LastStep(self._registry, self._capture())
             sampler._done, self._step = sampler._done_before, self._step - 1
         if sampler._is_partial:
