@@ -11,8 +11,8 @@ from types import SimpleNamespace
 import pytest
 from unit.backends.test_cluster_objects import RUNNING, pod
 
-from paceline.backends.kubernetes.node_health import monitor
-from paceline.backends.kubernetes.node_health.witnesses import NodeAddress, WitnessNodes
+from paceline.backends.kubernetes import node_health
+from paceline.backends.kubernetes.node_health import NodeAddress, WitnessNodes
 from paceline.lifecycle.health.node_loss import HOLD_SECONDS
 from paceline.lifecycle.pods.predecessors import Predecessors
 from paceline.protocol.messages import FROZEN_SECONDS, HEARTBEAT_SECONDS, LEASE_SECONDS, Exit
@@ -105,7 +105,7 @@ class VirtualLoop(asyncio.SelectorEventLoop):
 def cut(monkeypatch, at, *, has_witness, reaches_api=False, new_leader=False, silent=()):
     """When, after the cut, the ranks pause, the pod is fenced, and a successor may start."""
     loop = VirtualLoop()
-    monkeypatch.setattr(monitor, "time", SimpleNamespace(time=loop.time, monotonic=loop.time))
+    monkeypatch.setattr(node_health, "time", SimpleNamespace(time=loop.time, monotonic=loop.time))
 
     async def answers(node):
         if loop.now < at or node.name not in ("node-1", *silent):
@@ -121,7 +121,9 @@ def cut(monkeypatch, at, *, has_witness, reaches_api=False, new_leader=False, si
     async def play():
         everyone = dict.fromkeys(["node-1", "a", "b"], "address")
         api = SimpleNamespace(get=get)
-        watch = monitor.NodeMonitor(api, "b", lambda _: has_witness, lambda: None, lambda: everyone)
+        watch = node_health.NodeMonitor(
+            api, "b", lambda _: has_witness, lambda: None, lambda: everyone
+        )
         earlier, lease = Predecessors(watch.isolated, watch.with_quorum), Lease(0)
         task = asyncio.create_task(watch.run(lambda: [("node-1", "address"), ("b", "address")]))
         paused = fenced = math.inf
@@ -145,7 +147,7 @@ def cut(monkeypatch, at, *, has_witness, reaches_api=False, new_leader=False, si
         await asyncio.wait([task])
         return paused - at, fenced - at, now - at
 
-    monkeypatch.setattr(monitor, "_probe", answers)
+    monkeypatch.setattr(node_health, "_probe", answers)
     try:
         return loop.run_until_complete(play())
     finally:

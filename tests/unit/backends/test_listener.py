@@ -10,7 +10,7 @@ import pytest
 
 from paceline.backends.certificates import encode, issue
 from paceline.backends.kubernetes import certificate_authority
-from paceline.controller.supervisors import tls_listener, tls_transport
+from paceline.controller.supervisors import tls_listener
 from paceline.controller.supervisors.tls_listener import TlsListener
 from paceline.protocol.messages import SERVER_NAME
 
@@ -153,7 +153,7 @@ async def hears_the_end(reader):
 
 def test_of_too_many_handshakes_the_oldest_is_dropped_and_no_supervisor(tmp_path, monkeypatch):
     monkeypatch.setattr(tls_listener, "MAX_HANDSHAKES", 5)
-    monkeypatch.setattr(tls_transport, "_HANDSHAKE_SECONDS", 3600)
+    monkeypatch.setattr(tls_listener, "_HANDSHAKE_SECONDS", 3600)
 
     async def main():
         async with echoing(tmp_path) as (plain, secure):
@@ -183,7 +183,7 @@ def test_a_caller_who_does_not_shake_hands_is_dropped(tmp_path, monkeypatch, sai
     async def main():
         async with echoing(tmp_path) as (plain, secure):
             assert await is_served(*(supervisor := await secure()))
-            monkeypatch.setattr(tls_transport, "_HANDSHAKE_SECONDS", seconds)
+            monkeypatch.setattr(tls_listener, "_HANDSHAKE_SECONDS", seconds)
             reader, writer = await plain()
             writer.write(said)
             with contextlib.suppress(BrokenPipeError):

@@ -13,7 +13,7 @@ from paceline.backends.kubernetes.admission.cluster_cache import ClusterCache, P
 from paceline.backends.kubernetes.admission.kueue import KueueAdmitter
 from paceline.backends.kubernetes.admission.placement import constraints_of, demand_of
 from paceline.backends.kubernetes.admission.queue_status import QueueStatusPublisher
-from paceline.backends.kubernetes.node_health.witnesses import NodeAddress
+from paceline.backends.kubernetes.node_health import NodeAddress
 from paceline.backends.kubernetes.replicas.pod_spec import Installation, PodBuilder
 from paceline.backends.kubernetes.replicas.runtime import PodRuntime
 from paceline.controller.admission import AdmissionDriver

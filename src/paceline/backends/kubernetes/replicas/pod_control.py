@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 
 from paceline.backends.kubernetes import conventions
 from paceline.backends.kubernetes.admission import placement, pod_groups
-from paceline.backends.kubernetes.replicas import exact_names, pod_spec, services, ssh
+from paceline.backends.kubernetes.replicas import names, pod_spec
 from paceline.backends.kubernetes.replicas.job_pods import JobPods
 from paceline.frameworks import framework_of
 from paceline.json_types import Json
@@ -197,7 +197,7 @@ class PodControl:
                 or await self._api.add(PODS, manifest)
                 or await self._api.get(PODS, pods.owner.namespace, manifest["metadata"]["name"])
             )
-        except exact_names.NameInUseError as error:
+        except names.NameInUseError as error:
             replica.creation.refusal = str(error)
             return time.monotonic() + (_SERVICE_NAME_SECONDS if str(error) else _POD_NAME_SECONDS)
         except ApiError as error:
@@ -215,7 +215,7 @@ class PodControl:
         if not job or not is_served or replica.creation.exact_name_failed:
             return None
         name = conventions.exact_name(job, *replica.slot)
-        created = name and await exact_names.create_pod(self._api, manifest, name, self._lost_nodes)
+        created = name and await names.create_pod(self._api, manifest, name, self._lost_nodes)
         replica.creation.exact_name_failed = not created
         return created or None
 
@@ -224,11 +224,11 @@ class PodControl:
         owner, shared = pods.owner, pods.shared
         async with shared.lock:
             if not shared.services and framework_of(pods.job).ssh_directory(pods.job):
-                await self._api.add(SECRETS, ssh.secret(owner))
+                await self._api.add(SECRETS, pod_spec.ssh_secret(owner))
             await self._apply_pod_group(pods)
-            for service in services.services(pods.job, owner, replica.slot):
+            for service in names.services(pods.job, owner, replica.slot):
                 if (name := service["metadata"]["name"]) not in shared.services:
-                    await exact_names.create_service(self._api, service)
+                    await names.create_service(self._api, service)
                     shared.services.add(name)
             if replica.supervised and not shared.credential:
                 token = secrets.token_hex(32)

@@ -6,6 +6,9 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+
 from paceline.api.manifest import Job
 from paceline.api.overlay import labels_of, pod_of
 from paceline.api.quantities import parse_quantity
@@ -14,7 +17,7 @@ from paceline.backends.certificates import relay_certificate
 from paceline.backends.kubernetes import conventions
 from paceline.backends.kubernetes.conventions import derived_name
 from paceline.backends.kubernetes.job_object import Owner
-from paceline.backends.kubernetes.replicas import secret_uses, services
+from paceline.backends.kubernetes.replicas import names, secret_uses
 from paceline.errors import FieldError
 from paceline.frameworks import framework_of, port_of, role_policy_of
 from paceline.frameworks.generic import identity
@@ -58,8 +61,23 @@ def credential_name(owner: Owner, digest: str) -> str:
     return derived_name(owner.name, owner.uid, digest)
 
 
-def ssh_secret_name(owner: Owner) -> str:
+def _ssh_secret_name(owner: Owner) -> str:
     return derived_name(f"{owner.name}-ssh", owner.uid)
+
+
+def ssh_secret(owner: Owner) -> Json:
+    """Returns a Secret with a new key. Images expect the name id_rsa, whatever the key's type."""
+    key, text = ec.generate_private_key(ec.SECP256R1()), serialization.Encoding
+    private = key.private_bytes(
+        text.PEM, serialization.PrivateFormat.TraditionalOpenSSL, serialization.NoEncryption()
+    )
+    public = key.public_key().public_bytes(text.OpenSSH, serialization.PublicFormat.OpenSSH)
+    line = public.decode() + "\n"
+    return {
+        "metadata": owner.metadata(_ssh_secret_name(owner)),
+        "immutable": True,
+        "stringData": {"id_rsa": private.decode(), "id_rsa.pub": line, "authorized_keys": line},
+    }
 
 
 def setup(job: Job, owner: Owner, slot: Slot) -> messages.Setup:
@@ -89,7 +107,7 @@ def setup(job: Job, owner: Owner, slot: Slot) -> messages.Setup:
     if port := port_of(job, role_name):
         result["own_port"] = port
     if policy.stable_name:
-        result["own_name"] = services.dns_name(job, owner, slot)
+        result["own_name"] = names.dns_name(job, owner, slot)
     if keys := framework_of(job, role_name).ssh_directory(job):
         result["ssh_key"] = f"{keys}/{_SSH_FILES[0]}"
     if policy.duty == "host":
@@ -300,7 +318,7 @@ class PodBuilder:
         grace = self._job.spec.run_policy.grace_period_seconds + int(OVERDUE_SECONDS)
         own_grace = spec.get("terminationGracePeriodSeconds", 0)
         spec["terminationGracePeriodSeconds"] = max(grace, own_grace)
-        spec["hostname"], spec["subdomain"] = services.host(self._job, owner, self._slot)
+        spec["hostname"], spec["subdomain"] = names.host(self._job, owner, self._slot)
         if spec.get("hostNetwork"):
             spec.setdefault("dnsPolicy", "ClusterFirstWithHostNet")
         ours = identity(owner.name, *self._slot)
@@ -326,7 +344,7 @@ class PodBuilder:
         contexts = self._spec.get("securityContext", {}) | self._main.get("securityContext", {})
         is_root = contexts.get("runAsUser", 0 if directory.startswith("/root/") else None) == 0
         keys = {
-            "secretName": ssh_secret_name(self._owner),
+            "secretName": _ssh_secret_name(self._owner),
             "defaultMode": 0o600 if is_root else 0o644,
         }
         for name, path in paths.items():

@@ -11,14 +11,13 @@ from paceline.api.overlay import pod_of
 from paceline.api.status import Slot, Status
 from paceline.backends.kubernetes import conventions
 from paceline.backends.kubernetes.job_object import Owner
-from paceline.backends.kubernetes.node_health.monitor import NodeMonitor
-from paceline.backends.kubernetes.node_health.witnesses import WitnessNodes
+from paceline.backends.kubernetes.node_health import NodeMonitor, WitnessNodes
 from paceline.backends.kubernetes.replicas import pod_spec
 from paceline.backends.kubernetes.replicas.job_pods import JobPods
 from paceline.backends.kubernetes.replicas.log_tails import LogTails
+from paceline.backends.kubernetes.replicas.names import dns_name
 from paceline.backends.kubernetes.replicas.pod_control import PodControl, digest
 from paceline.backends.kubernetes.replicas.pod_info import read_pod
-from paceline.backends.kubernetes.replicas.services import dns_name
 from paceline.controller.backend import Authenticated, ReplicaAction, ReplicaRuntime, StoredJob
 from paceline.controller.supervisors.messages import Message, Refusal
 from paceline.controller.workqueue import JobQueue, WorkQueue

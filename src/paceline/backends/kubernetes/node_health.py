@@ -6,18 +6,22 @@ This module only collects the facts. `lifecycle.health.node_loss` has the rules.
 import asyncio
 import contextlib
 import errno
+import heapq
 import itertools
 import logging
 import math
 import time
+import zlib
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from datetime import datetime
+from typing import NamedTuple
 
+from paceline.json_types import Json
 from paceline.kube.api import Api, ApiError
 from paceline.kube.resources import LEASES
 from paceline.lifecycle.health import node_loss
-from paceline.protocol.messages import HEARTBEAT_SECONDS, NODE_PORTS
+from paceline.protocol.messages import HEARTBEAT_SECONDS, NODE_PORTS, Witnesses
 
 log = logging.getLogger(__name__)
 _QUIET_SECONDS = 1.5 * HEARTBEAT_SECONDS
@@ -25,6 +29,7 @@ _PROBE_SECONDS = 1.0
 _PAUSE_SECONDS = 2.0
 _FORGET_SECONDS = 120.0  # by then Kubernetes itself keeps pods off a lost node
 _OWN_ERRORS = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM, errno.EADDRNOTAVAIL)
+_WITNESS_COUNT = 5
 
 
 @dataclass
@@ -196,3 +201,55 @@ async def _probe(node: _Node) -> bool:
         return True
     await asyncio.sleep(max(deadline - time.monotonic(), 0))
     return False
+
+
+class NodeAddress(NamedTuple):
+    name: str
+    address: str
+    ready: bool
+
+    @staticmethod
+    def of(node: Json) -> "NodeAddress":
+        status = node.get("status", {})
+        inner = (a["address"] for a in status.get("addresses", ()) if a["type"] == "InternalIP")
+        conditions = {(each["type"], each["status"]) for each in status.get("conditions", ())}
+        return NodeAddress(
+            node["metadata"]["name"], next(inner, ""), ("Ready", "True") in conditions
+        )
+
+
+class WitnessNodes:
+    """The nodes that a supervisor asks when neither the operator nor the API server answers."""
+
+    def __init__(self, own_node: str) -> None:
+        self._own_node = own_node
+        self._ready: dict[str, str] = {}
+        self._chosen: dict[str, str] | None = None
+
+    def update(self, old: NodeAddress | None, new: NodeAddress | None) -> None:
+        if old != new:
+            self._chosen = None
+            if old:
+                self._ready.pop(old.name, None)
+            if new and new.ready and new.address:
+                self._ready[new.name] = new.address
+
+    @property
+    def chosen(self) -> dict[str, str]:
+        """The addresses by name. The hash gives every leader the same nodes, across racks."""
+        if self._chosen is None:
+            names = heapq.nsmallest(
+                _WITNESS_COUNT, self._ready, key=lambda n: (zlib.crc32(n.encode()), n)
+            )
+            self._chosen = {name: self._ready[name] for name in names}
+        return self._chosen
+
+    def for_pod_on(self, node: str) -> Witnesses | None:
+        """Returns a pod's witnesses. A majority must answer, and the pod's own node counts."""
+        if not (chosen := self.chosen):
+            return None
+        return Witnesses(
+            leader="" if node == self._own_node else self._ready.get(self._own_node, ""),
+            nodes=[address for name, address in chosen.items() if name != node],
+            quorum=len(chosen) // 2 + 1 - (node in chosen),
+        )

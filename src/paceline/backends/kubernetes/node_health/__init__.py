@@ -1,1 +1,0 @@
-"""Finds out which nodes of a cluster can be reached."""
