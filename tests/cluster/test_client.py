@@ -14,9 +14,11 @@ import tarfile
 import uuid
 from pathlib import Path
 
+import forked_command
 import pytest
 
-from harness import until
+from cluster_harness import ClusterUser
+from harness import TIMEOUT, until
 from paceline.backends.kubernetes import conventions
 from paceline.installation.crds.job import crd
 from paceline.installation.manifests.rbac import of_users
@@ -60,13 +62,13 @@ class Editor:
         }
 
     def __call__(self, *words, code=0, given=None):
-        done = subprocess.run(
+        done = forked_command.run(
             [PACELINE, *map(str, words), *(["-f", "-"] if given else [])],
             input=given if isinstance(given, str) else json.dumps(given, indent=1),
             env=self.env,
             cwd=self.folder,
-            capture_output=True,
-            text=True,
+            timeout=TIMEOUT,
+            preload=ClusterUser.preload,
         )
         assert done.returncode == code, done.stdout + done.stderr
         assert "Traceback" not in done.stderr and "Unclosed" not in done.stderr, done.stderr

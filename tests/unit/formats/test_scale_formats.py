@@ -110,6 +110,9 @@ class Definitions:
             raise ApiError(404, "NotFound", name)
         return self._definitions[name]
 
+    async def find(self, resource, namespace, name):
+        return self._definitions.get(name)
+
     async def discover(self, group_version):
         specs = [each["spec"] for each in self._definitions.values()]
         names = [spec["names"] for spec in specs if group_version.startswith(spec["group"])]

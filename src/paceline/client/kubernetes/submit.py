@@ -35,6 +35,7 @@ class Submission:
     archive: Archive | None
     objects: Sequence[Json] = ()  # to apply; the default namespace is the context's
     documents: Sequence[Json] = ()  # all that the files hold, as written
+    gpu_per_rank: bool = False  # A pod gets only the GPUs that its role requests.
 
 
 @dataclass(frozen=True)
