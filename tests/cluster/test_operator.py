@@ -20,7 +20,8 @@ def test_kubectl_does_all_that_its_users_expect(user):
     user.kubectl("wait", "pj/job", "--for=condition=Running", "--timeout=90s")
     assert user.kubectl("get", "pj").splitlines()[1].split()[:2] == ["job", "Running"]
     user.kubectl("scale", "pj/job", "--replicas=2")
-    user.tell(user.ranks(2, 2)[1], "1 / 0")
+    # After steps at the new size, an error is no reason to go back to the old size.
+    user.tell(user.ranks(2, 2)[1], "print('step 1'); print('step 2'); 1 / 0")
     user.ranks(3, 2)
     user.reaches("Running", round=3)
     scale = json.loads(user.kubectl("get", "pj/job", "--subresource=scale", "-o", "json"))

@@ -40,6 +40,7 @@ def test_a_worker_comes_back_at_its_address_until_the_budget_is_spent(user):
     assert [name for name in sorted(now) if now[name] != first[name]] == ["worker-0", "worker-1"]
     user.tell(first["chief-0"], CALL)
     until(lambda: user.events("called"), user.status)
+    until(lambda: user.status()["roles"]["worker"]["active"] == 2, user.status, pause=user.pause)
     status = user.reaches("Running", reason="Running")
     assert (status["round"], status["counts"]["failures"]) == (1, 2)
     assert status["roles"]["worker"] == {"desired": 2, "active": 2, "succeeded": 0, "failed": 2}

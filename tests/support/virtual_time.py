@@ -46,5 +46,6 @@ class VirtualLoop(asyncio.SelectorEventLoop):
 
     def run_forever(self):
         wall = lambda: self.now + self.wall_offset  # noqa: E731
-        with mock.patch.multiple(time, monotonic=self.time, time=wall):
+        # The reconciler paces a job by its processor time, which a garbage collection can stretch.
+        with mock.patch.multiple(time, monotonic=self.time, thread_time=self.time, time=wall):
             super().run_forever()
