@@ -284,4 +284,4 @@ def test_kubectl_explains_every_field(kubectl):
 
     fields = crd()["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"]
     assert [path for top in ("spec", "status") for path in undescribed(fields[top], top)] == []
-    assert "The default is 3." in kubectl("explain", "pj.spec.runPolicy.backoffLimit")
+    assert "failures are retried" in kubectl("explain", "pj.spec.runPolicy.backoffLimit")
