@@ -285,3 +285,5 @@ def test_kubectl_explains_every_field(kubectl):
     fields = crd()["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"]
     assert [path for top in ("spec", "status") for path in undescribed(fields[top], top)] == []
     assert "failures are retried" in kubectl("explain", "pj.spec.runPolicy.backoffLimit")
+    explained = kubectl("explain", "pj.spec.runPolicy.gracePeriodSeconds")
+    assert "The default is 30." in " ".join(explained.split())
