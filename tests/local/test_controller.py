@@ -6,6 +6,7 @@ import signal
 import sqlite3
 import stat
 import subprocess
+import sys
 from contextlib import closing
 
 import psutil
@@ -50,6 +51,37 @@ def test_status_starts_nothing_and_a_stopped_controller_leaves_jobs_training(own
     assert not alive(pid)
     assert alive(rank["pid"])
     assert "Running" in owner("get").stdout
+
+
+# The first pass of the scheduler after the file appears raises an error that nothing catches.
+_FAILING_CONTROLLER = """
+import os, runpy, sys
+from paceline.controller.admission import AdmissionDriver
+
+rest = AdmissionDriver._rest
+
+async def failing(self, seconds):
+    await rest(self, seconds)
+    if os.path.exists(sys.argv[1]):
+        os.unlink(sys.argv[1])
+        raise RuntimeError("a bug")
+
+AdmissionDriver._rest = failing
+runpy.run_module("paceline.backends.standalone")
+"""
+
+
+def test_a_controller_whose_scheduler_dies_is_replaced(owner, tmp_path):
+    owner.apply(manifest("first"))
+    stop_controller(owner.home)
+    command = [sys.executable, "-c", _FAILING_CONTROLLER, tmp_path / "fail"]
+    env = os.environ | {"PACELINE_HOME": str(owner.home)}
+    assert not subprocess.run(command, env=env, stdout=subprocess.PIPE, check=True).stdout
+    (tmp_path / "fail").touch()
+    owner.apply(manifest("second"))
+    until(lambda: owner("get").stdout.count("Running") == 2)
+    with open(Home(str(owner.home)).controller_log) as log:
+        assert "RuntimeError: a bug" in log.read()
 
 
 def test_an_idle_controller_leaves_unless_it_was_started_by_hand(owner, tmp_path):

@@ -17,6 +17,7 @@ from paceline.controller.supervisors.sessions import BUFFER_BYTES
 from paceline.controller.workqueue import JobQueue
 from paceline.home import Home
 from paceline.lifecycle.obstacles import after_reboot
+from paceline.supervisor.tasks import unless
 
 _MAX_BACK_OFF_SECONDS = 1.0  # a retry costs no other server anything
 
@@ -44,7 +45,6 @@ class Controller:
         )
         backend = Backend(self.store, self.runtime, self._admitter, listener)
         self._reconciler = Reconciler(queue, backend, self.observer, leader)
-        self._tasks: list[asyncio.Task[None]] = []
 
     async def start(self) -> None:
         """Adopts the stored jobs, and returns when each of them has been reconciled."""
@@ -59,15 +59,19 @@ class Controller:
         await self.runtime.adopt(stored, rebooted=rebooted)
         self.database.set_setting("boot", boot)
         self.store.refresh_scale_requests()
-        # The admitter starts first, so that the first reconcile of each job has its grant.
-        self._tasks = [asyncio.create_task(p.run()) for p in (self._admitter, self._reconciler)]
-        await self._reconciler.catch_up(list(jobs))
+        self._task = asyncio.create_task(self._run())
+        if not await unless(self._task, self._reconciler.catch_up(list(jobs))):
+            self._task.result()
         await self.store.archive.open()
 
     def stop(self) -> None:
-        for task in self._tasks:
-            task.cancel()
+        self._task.cancel()
         self.store.archive.close()
+
+    @property
+    def failure(self) -> BaseException | None:
+        """The error that has ended the reconciler and the admitter. Ask only before `stop`."""
+        return self._task.exception() if self._task.done() else None
 
     @property
     def busy(self) -> bool:
@@ -89,6 +93,12 @@ class Controller:
         self._admitter.invalidate()
         await self._admitter.next_pass()
         await self._reconciler.catch_up(list(self.store.jobs))
+
+    async def _run(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            # The admitter starts first, so that the first reconcile of each job has its grant.
+            tasks.create_task(self._admitter.run())
+            tasks.create_task(self._reconciler.run())
 
     def _on_job(self, uid: str) -> None:
         """Tells the admitter at once, so that one pass sees all jobs that are saved together."""

@@ -60,11 +60,11 @@ async def _serve(home: Home, database: Database, on_ready: Callable[[], object])
     on_ready()
     log.info("serving as process %d", os.getpid())
     await controller.observer.open()
-    while not (why := _reason_to_stop(home, api, sockets)):
+    while not (why := _reason_to_stop(home, controller, api, sockets)):
         _rotate(home.controller_log)
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(api.stopping.wait(), _CHECK_SECONDS)
-    log.info("leaving: %s", why)
+    log.info("leaving: %s", why, exc_info=controller.failure)
     server.close()
     controller.stop()
     if not controller.runtime.living():
@@ -82,7 +82,11 @@ def _rotate(path: str) -> None:
                 os.truncate(path, 0)
 
 
-def _reason_to_stop(home: Home, api: Api, sockets: dict[str, os.stat_result]) -> str:
+def _reason_to_stop(
+    home: Home, controller: Controller, api: Api, sockets: dict[str, os.stat_result]
+) -> str:
+    if controller.failure:
+        return "an internal error has stopped the work on jobs"
     if api.stopping.is_set():
         return "asked to"
     if api.idle_seconds > IDLE_SECONDS and (not api.stays or not os.path.exists(home.database)):
