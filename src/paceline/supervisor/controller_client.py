@@ -48,12 +48,12 @@ class ControllerClient:
             try:
                 await self._run_connection()
             except (OSError, ValueError) as error:
-                await asyncio.sleep(self._platform.connector.on_error(error))
+                await asyncio.sleep(self._platform.on_connection_error(error))
 
     async def send_heartbeats(self) -> None:
         while True:
             await asyncio.sleep(HEARTBEAT_SECONDS)
-            if self._writer and not self._writer.transport.get_write_buffer_size():
+            if self._writer and not self.is_congested:
                 self._send(self._platform.heartbeat())
 
     async def flush(self) -> None:
@@ -69,8 +69,7 @@ class ControllerClient:
 
     async def _run_connection(self) -> None:
         """Connects and handles messages, until the connection fails and this raises."""
-        connector = self._platform.connector
-        reader, self._writer, hello = await connector.connect()
+        (reader, self._writer), hello = await self._platform.connect()
         try:
             self._send({"hello": hello})
             for kind, state in self._latest.items():
@@ -78,8 +77,8 @@ class ControllerClient:
             for request in self._requests.values():
                 self._send({"question": request})
             self._send(self._platform.heartbeat(first=True))
-            while line := await asyncio.wait_for(reader.readline(), connector.read_timeout):
-                connector.on_message()
+            while line := await asyncio.wait_for(reader.readline(), self._platform.read_timeout):
+                self._platform.on_message()
                 self._receive(json.loads(line))
             raise ConnectionError("the connection was closed")
         finally:

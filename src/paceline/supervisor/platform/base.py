@@ -1,31 +1,11 @@
 """Defines what a supervisor needs from the place where it runs."""
 
 import asyncio
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 from paceline.protocol.messages import Hello, Report, Setup
 
-
-class Connection(NamedTuple):
-    reader: asyncio.StreamReader
-    writer: asyncio.StreamWriter
-    hello: Hello  # the first message to send
-
-
-class Connector(Protocol):
-    """Opens connections to the controller."""
-
-    read_timeout: float | None  # after this much silence, the supervisor connects again
-
-    async def connect(self) -> Connection:
-        """Makes one attempt. Raises OSError."""
-
-    def on_message(self) -> None:
-        """Notes that the controller has answered."""
-        return
-
-    def on_error(self, error: Exception) -> float:
-        """Notes a failed or broken connection. Returns the seconds to wait before the next."""
+StreamPair = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
 
 class Log(Protocol):
@@ -40,7 +20,18 @@ class Platform(Protocol):
 
     address: str  # at which peers reach this replica
     interpreter: list[str]  # the command that runs the supervisor's own Python
-    connector: Connector
+    read_timeout: float | None = None  # after this much silence, the supervisor connects again
+
+    async def connect(self) -> tuple[StreamPair, Hello]:
+        """Tries once to reach the controller. Also returns the first message. Raises OSError."""
+
+    def on_connection_error(self, error: Exception) -> float:
+        """Notes a failed or broken connection. Returns the seconds to wait before the next."""
+        return 0.1
+
+    def on_message(self) -> None:
+        """Notes that the controller has answered."""
+        return
 
     def open_log(self, setup: Setup) -> Log: ...
 

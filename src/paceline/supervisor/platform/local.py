@@ -10,21 +10,7 @@ from paceline.protocol.messages import MAX_MESSAGE_BYTES, Hello, Identity, Repor
 
 from ..files.replica_files import write_atomically
 from ..output.logfile import LogFile
-from .base import Connection, Connector, Log, Platform
-
-
-class UnixConnector(Connector):
-    read_timeout = None
-
-    def __init__(self, path: str, hello: Hello) -> None:
-        self._path, self._hello = path, hello
-
-    async def connect(self) -> Connection:
-        streams = await asyncio.open_unix_connection(self._path, limit=MAX_MESSAGE_BYTES)
-        return Connection(*streams, self._hello)
-
-    def on_error(self, error: Exception) -> float:
-        return 0.1
+from .base import Log, Platform, StreamPair
 
 
 class LocalPlatform(Platform):
@@ -32,7 +18,10 @@ class LocalPlatform(Platform):
 
     def __init__(self, identity: Identity) -> None:
         self.interpreter = [sys.executable, "-I", "-S"]
-        self.connector = UnixConnector(identity["address"], identity["hello"])
+        self._path, self._hello = identity["address"], identity["hello"]
+
+    async def connect(self) -> tuple[StreamPair, Hello]:
+        return await asyncio.open_unix_connection(self._path, limit=MAX_MESSAGE_BYTES), self._hello
 
     def open_log(self, setup: Setup) -> Log:
         return LogFile(setup["log_prefix"])

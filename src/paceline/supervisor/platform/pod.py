@@ -12,8 +12,8 @@ from typing import Any
 from paceline.protocol.messages import ADDRESS_VARIABLE, Excerpt, Identity, Report, Setup
 
 from ..output.console import Console
-from .base import Log, Platform
-from .tls import TlsConnector
+from .base import Log
+from .tls import TlsPlatform
 
 _RESULT_BYTES = 4096  # what the kubelet keeps of a termination message
 _MEMORY_EVENTS = ("/sys/fs/cgroup/memory.events", "/sys/fs/cgroup/memory/memory.oom_control")
@@ -23,13 +23,12 @@ def _end(text: str, size: int) -> str:
     return text[max(len(text) - size, 0) :]
 
 
-class PodPlatform(Platform):
+class PodPlatform(TlsPlatform):
     def __init__(self, identity: Identity) -> None:
-        self._pod = identity["pod"]
+        super().__init__(identity["pod"], identity["hello"])
         self._console = Console()
         self.address = os.environ[ADDRESS_VARIABLE]
-        self.interpreter = self._pod["interpreter"]
-        self.connector = TlsConnector(self._pod, identity["hello"], "the operator", self.note)
+        self.interpreter = identity["pod"]["interpreter"]
 
     def heartbeat(self, *, first: bool = False, last: bool = False) -> dict[str, Any]:
         text = self._console.take(whole=first)
@@ -41,7 +40,7 @@ class PodPlatform(Platform):
         host, port = (os.environ.get(f"KUBERNETES_SERVICE_{x}", "") for x in ("HOST", "PORT"))
         return {
             "api": (host, int(port)) if host and port.isdecimal() else None,
-            "operator": (self._pod["hosts"][0], self._pod["port"]),
+            "operator": (self._endpoint["hosts"][0], self._endpoint["port"]),
         }
 
     def note(self, text: str) -> None:

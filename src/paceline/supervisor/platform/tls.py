@@ -6,7 +6,6 @@ import itertools
 import random
 import ssl
 import time
-from collections.abc import Callable
 
 from paceline.protocol.messages import (
     HEARTBEAT_SECONDS,
@@ -16,17 +15,16 @@ from paceline.protocol.messages import (
     TlsEndpoint,
 )
 
-from .base import Connection, Connector
+from .base import Platform, StreamPair
 
 _ATTEMPTS, _ATTEMPT_SECONDS = 8, 0.25
 _HANDSHAKE_SECONDS = 2.0
 _WARN_AFTER_SECONDS = 5.0  # a change of leader takes less, and is not worth a line
-_Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
 
-async def _open_connection(host: str, port: int) -> _Streams:
+async def _open_connection(host: str, port: int) -> StreamPair:
     """Overlaps attempts, because a Service sends some to a dead node for most of a minute."""
-    attempts: set[asyncio.Task[_Streams]] = set()
+    attempts: set[asyncio.Task[StreamPair]] = set()
     failure: OSError = TimeoutError()
     try:
         for _number in range(_ATTEMPTS):
@@ -50,21 +48,18 @@ async def _open_connection(host: str, port: int) -> _Streams:
                 attempt.result()[1].close()
 
 
-class TlsConnector(Connector):
+class TlsPlatform(Platform):
     read_timeout = 3.5 * HEARTBEAT_SECONDS
 
-    def __init__(
-        self, endpoint: TlsEndpoint, hello: Hello, peer: str, note: Callable[[str], None]
-    ) -> None:
-        """`note` gets the messages for the user, which call the controller `peer`."""
-        self._endpoint, self._hello, self._peer, self._note = endpoint, hello, peer, note
+    def __init__(self, endpoint: TlsEndpoint, hello: Hello) -> None:
+        self._endpoint, self._hello = endpoint, hello
         self._hosts = itertools.cycle(endpoint["hosts"])
         self._host = next(self._hosts)
         self._trust: tuple[str, ssl.SSLContext] | None = None
         self._lost_since: float | None = None
         self._has_warned = False
 
-    async def connect(self) -> Connection:
+    async def connect(self) -> tuple[StreamPair, Hello]:
         # Read each time, because the controller may renew both while the replica runs.
         with open(self._endpoint["authority_file"]) as file:
             authority = file.read()
@@ -80,21 +75,21 @@ class TlsConnector(Connector):
         await writer.start_tls(
             self._trust[1], server_hostname=SERVER_NAME, ssl_handshake_timeout=_HANDSHAKE_SECONDS
         )
-        return Connection(reader, writer, {**self._hello, "token": token})
+        return (reader, writer), {**self._hello, "token": token}
 
     def on_message(self) -> None:
         if self._has_warned:
-            self._note(f"{self._peer} can be reached again")
+            self.note("the operator can be reached again")
         self._lost_since, self._has_warned = None, False
 
-    def on_error(self, error: Exception) -> float:
+    def on_connection_error(self, error: Exception) -> float:
         self._lost_since = self._lost_since or time.monotonic()
         lasted = time.monotonic() - self._lost_since
         if lasted > _WARN_AFTER_SECONDS and not self._has_warned:
             self._has_warned = True
             why = str(error) or "no answer"
-            self._note(
-                f"cannot reach {self._peer} at {self._host}, port {self._endpoint['port']} "
+            self.note(
+                f"cannot reach the operator at {self._host}, port {self._endpoint['port']} "
                 f"({why}); no rank starts or recovers until it is back"
             )
         if not isinstance(error, ConnectionError):  # which is what a standby answers
