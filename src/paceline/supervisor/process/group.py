@@ -176,6 +176,7 @@ class Round:
         self.record = on_exit
         self.stopped: asyncio.Future[None] = asyncio.Future()
         self._grace = float("inf")
+        self._grace_over: asyncio.Future[None] | None = None
         self._groups: list[Stoppable] = []
 
     def include(self, group: Stoppable) -> None:
@@ -184,37 +185,24 @@ class Round:
             group.stop(self._grace)
 
     def stop(self, grace: float) -> None:
+        """Stops the round. A further call can shorten the grace period."""
         self._grace = min(grace, self._grace)
-        if not self.stopped.done():
-            self.stopped.set_result(None)
+        _set_done(self.stopped)
         for group in self._groups:
             group.stop(self._grace)
+        self._end_grace_period_in(self._grace)
+
+    def start_grace_period(self, grace: float) -> asyncio.Future[None]:
+        """Starts a grace period that several steps share. Returns a future for its end."""
+        self._grace_over = asyncio.Future()
+        self._end_grace_period_in(min(grace, self._grace))
+        return self._grace_over
+
+    def _end_grace_period_in(self, seconds: float) -> None:
+        if self._grace_over:
+            asyncio.get_running_loop().call_later(seconds, _set_done, self._grace_over)
 
 
-class GracePeriod:
-    """A grace period that several steps of a stop share."""
-
-    def __init__(self) -> None:
-        self.over: asyncio.Future[None] = asyncio.Future()
-        self._grace = float("inf")
-        self._started = False
-        self._timer: asyncio.TimerHandle | None = None
-
-    def stop(self, grace: float) -> None:
-        """Shortens the grace period, as `Group.stop` does."""
-        self._grace = min(grace, self._grace)
-        if self._started:
-            self._run_out_in(grace)
-
-    def start(self, usual: float) -> None:
-        self._started = True
-        self._run_out_in(min(usual, self._grace))
-
-    def _run_out_in(self, seconds: float) -> None:
-        loop = asyncio.get_running_loop()
-        if self._timer is None or loop.time() + seconds < self._timer.when():
-            self._timer = loop.call_later(seconds, self._end)
-
-    def _end(self) -> None:
-        if not self.over.done():
-            self.over.set_result(None)
+def _set_done(future: asyncio.Future[None]) -> None:
+    if not future.done():
+        future.set_result(None)

@@ -17,7 +17,7 @@ from paceline.protocol.messages import Exit
 from ..context import Context
 from ..masking.redaction import known_secrets
 from ..process import procfs
-from ..process.group import GracePeriod, Group, Round, refusal
+from ..process.group import Group, Round, refusal
 from ..process.procfs import all_pids, running
 from ..tasks import unless
 from . import tls
@@ -57,7 +57,6 @@ class _Attempt:
         self._env = replica_environment(context.setup, round_.order)
         self._facts = HostInfo(devices=self._env.get("CUDA_VISIBLE_DEVICES"), sshd_port=0)
         self._own = Group(context.children, self._on_own_exit)
-        self._grace_period = GracePeriod()
         self._sessions: set[Session] = set()
         self._watchers: set[Channel] = set()
         self._unauthenticated: list[Channel] = []
@@ -66,7 +65,6 @@ class _Attempt:
 
     async def run(self, command: Command | None) -> None:
         context, round_ = self._context, self._round
-        round_.include(self._grace_period)
         server = None
         if command:
             command.start(self._own, round_.order)
@@ -189,8 +187,8 @@ class _Attempt:
             self._round.record(self._suspect)
         for watcher in self._watchers:
             watcher.send(Kind.STOPPING)
-        grace, over = self._context.order()["grace"], self._grace_period.over
-        self._grace_period.start(grace)
+        grace = self._context.order()["grace"]
+        over = self._round.start_grace_period(grace)
         await unless(over, self._stop_ranks_of_daemons())
         groups = [self._own, *(session.group for session in self._sessions)]
         for group in groups:

@@ -19,7 +19,7 @@ from ..hangs import stacks
 from ..masking.redaction import known_secrets
 from ..paths import SSH_SHIM
 from ..process import procfs
-from ..process.group import GracePeriod, Group, Round
+from ..process.group import Group, Round
 from ..tasks import background, unless
 from .channel import BROKEN, Channel
 from .command import Command
@@ -39,8 +39,7 @@ class Launcher:
 
     async def run(self, round_: Round) -> bool:
         context, relay = self._context, round_.order["wiring"]["relay"]
-        hosts, grace_period = _Hosts(context, self._table_file), GracePeriod()
-        round_.include(grace_period)
+        hosts = _Hosts(context, self._table_file)
 
         def record(exit_: Exit) -> None:
             # Ranks that are told to stop may all exit with 0, and then so does their launcher.
@@ -60,7 +59,7 @@ class Launcher:
                     reporting = _report_idle_launcher(context, idling, self._starts_rank)
                     cleanup.callback(background(reporting).cancel)
                 if not await unless(round_.stopped, group.ended()):
-                    await self._stop(group, hosts, grace_period)
+                    await self._stop(round_, group, hosts)
                 await group.wait()
         context.report(waiting_for="")
         return bool(exits) and not exits[0].code and not exits[0].asked
@@ -72,14 +71,14 @@ class Launcher:
         mark = self._context.order()["wiring"]["relay"]["rank_mark"]
         return _is_remote_shell(pid) or any(mark in word for word in procfs.command_of(pid))
 
-    async def _stop(self, group: Group, hosts: "_Hosts", grace_period: GracePeriod) -> None:
+    async def _stop(self, round_: Round, group: Group, hosts: "_Hosts") -> None:
         """Stops the ranks first, because a launcher that must stop gives them no time to save."""
         grace = self._context.order()["grace"]
-        grace_period.start(grace)
-        await unless(grace_period.over, self._stop_own_ranks())
-        await unless(grace_period.over, hosts.all_stopped())
+        over = round_.start_grace_period(grace)
+        await unless(over, self._stop_own_ranks())
+        await unless(over, hosts.all_stopped())
         group.stop(grace)
-        await unless(grace_period.over, group.ended())
+        await unless(over, group.ended())
         group.stop(0)
 
     async def _stop_own_ranks(self) -> None:
