@@ -2,30 +2,46 @@
 
 import asyncio
 import contextlib
+import itertools
 import json
-from collections.abc import Callable, Iterator
-from typing import Any
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
-from paceline.protocol.messages import HEARTBEAT_SECONDS, RankRequest, encode
+from paceline.protocol.messages import HEARTBEAT_SECONDS, RankRequest, RankResponse, encode
 
 from .platform.base import Platform
 
 _FLUSH_SECONDS = 1.0
+_PROMPT_SECONDS = 0.5
+
+
+class _Pending(NamedTuple):
+    request: RankRequest
+    since: float
+    response: asyncio.Future[RankResponse]
 
 
 class ControllerClient:
     """Sends the replica's state and the ranks' requests, and receives the controller's messages."""
 
     def __init__(self, platform: Platform, receive: Callable[[dict[str, Any]], None]) -> None:
+        self.turn = 0
         self._platform = platform
         self._receive = receive
         self._latest: dict[str, Any] = {}
-        self._requests: dict[int, RankRequest] = {}
+        self._numbers = itertools.count(1)
+        self._pending: dict[int, _Pending] = {}
         self._writer: asyncio.StreamWriter | None = None
 
     @property
     def is_congested(self) -> bool:
         return bool(self._writer and self._writer.transport.get_write_buffer_size())
+
+    @property
+    def delays_a_rank(self) -> bool:
+        """Says whether a rank is waiting for the controller, which does not count as a hang."""
+        return any(time.monotonic() > p.since + _PROMPT_SECONDS for p in self._pending.values())
 
     def publish(self, kind: str, state: Any) -> None:
         """Sends a changed state now if possible, and again on every new connection."""
@@ -33,15 +49,22 @@ class ControllerClient:
             self._latest[kind] = state
             self._send({kind: state})
 
-    @contextlib.contextmanager
-    def pending_request(self, request: RankRequest) -> Iterator[None]:
-        """Sends a request now if possible, and again on every new connection within the block."""
-        self._requests[request["id"]] = request
-        self._send({"question": request})
+    async def ask(self, topic: str, rank: int, round_: int, body: Any) -> RankResponse:
+        """Sends a request now if possible, and again on every new connection until its answer."""
+        number = next(self._numbers)
+        request = RankRequest(
+            id=number, topic=topic, rank=rank, round=round_, body=body, turn=self.turn
+        )
+        pending = self._pending[number] = _Pending(request, time.monotonic(), asyncio.Future())
         try:
-            yield
+            self._send({"question": request})
+            return await pending.response
         finally:
-            del self._requests[request["id"]]
+            del self._pending[number]
+
+    def on_response(self, response: RankResponse) -> None:
+        if (pending := self._pending.get(response["id"])) and not pending.response.done():
+            pending.response.set_result(response)
 
     async def stay_connected(self) -> None:
         while True:
@@ -74,8 +97,8 @@ class ControllerClient:
             self._send({"hello": hello})
             for kind, state in self._latest.items():
                 self._send({kind: state})
-            for request in self._requests.values():
-                self._send({"question": request})
+            for pending in self._pending.values():
+                self._send({"question": pending.request})
             self._send(self._platform.heartbeat(first=True))
             while line := await asyncio.wait_for(reader.readline(), self._platform.read_timeout):
                 self._platform.on_message()

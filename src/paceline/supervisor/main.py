@@ -213,9 +213,7 @@ class Supervisor:
         )
         self._round = Round(order, running, self._record)
         await unless(self._round.stopped, self._code.prepare(order))
-        watchdog = Watchdog(
-            context, lambda: self._rank_server.delays_a_rank or self._fencing.is_paused
-        )
+        watchdog = Watchdog(context, lambda: self._client.delays_a_rank or self._fencing.is_paused)
         self._order_handlers.append(watchdog.on_order)
         if isinstance(work, Shell):
             state = await work.run(self._round)
@@ -235,7 +233,7 @@ class Supervisor:
     def _begin(self, order: Order, **changes: Any) -> None:
         changes |= {"stacks": (), "stacks_for": "", "resumes": False}
         self._update(round=order["round"], turn=order.get("turn", 0), exits=(), key="", **changes)
-        self._rank_server.turn = self._report.turn
+        self._client.turn = self._report.turn
 
     def _record(self, exit_: Exit) -> None:
         if len(self._report.exits) >= _MAX_EXITS_WITH_TAIL:
@@ -265,7 +263,7 @@ class Supervisor:
             self._terminate(is_replaced="refused" in message)
         self._fencing.on_message(message)
         if "answer" in message:
-            self._rank_server.on_response(message["answer"])
+            self._client.on_response(message["answer"])
         self._setup = self._setup or message.get("setup")
         self._preloads = message.get("lessons", self._preloads)
         order: Order | None = message.get("order")

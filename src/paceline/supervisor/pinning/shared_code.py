@@ -12,7 +12,7 @@ import re
 import zlib
 from typing import Any
 
-from paceline.protocol.messages import MAX_MESSAGE_BYTES, Order, encode, rank_socket
+from paceline.protocol.messages import Order
 
 from ..context import Context
 from ..controller_client import ControllerClient
@@ -120,14 +120,7 @@ class SharedCode:
         make_current(self._directory, name)
 
     async def _ask(self, body: dict[str, str]) -> dict[str, Any]:
-        """Asks through the ranks' socket, so that the request waits while the operator is down."""
-        path = rank_socket(self._context.setup["launcher_socket"])
-        reader, writer = await asyncio.open_unix_connection(path, limit=MAX_MESSAGE_BYTES)
-        try:
-            writer.write(encode({"ask": "code", "rank": -1, "round": 0, "body": body}))
-            answer = json.loads(await reader.readline() or "{}")
-        finally:
-            writer.close()
+        answer = await self._client.ask("code", -1, 0, body)
         if "body" not in answer:
             raise OSError(answer.get("error", "the operator did not answer"))
         return dict(answer["body"])
