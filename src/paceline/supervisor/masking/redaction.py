@@ -12,6 +12,7 @@ from dataclasses import replace
 from typing import Any
 
 from paceline.protocol.messages import Exit, Frame, HookResult, Setup, Stack
+from paceline.protocol.progress import RankProgress, StepCount
 
 from .mask import Mask, credentials_of, names_credential_file
 
@@ -21,6 +22,14 @@ COPY_PREFIX = "PACELINE_MASKED_"
 MARGIN_BYTES = 8 << 10  # masked beyond a cut, for a value that lies across it
 _MAX_FILE_BYTES = 1 << 20  # as of a Secret
 _NAME_CHARACTERS = 64  # that are kept of a metric's name
+_TEXT_FIELDS = {
+    Exit: ("tail", "printed"),
+    HookResult: ("tail",),
+    Stack: ("frames", "threads", "note"),
+    Frame: ("file", "code"),
+    RankProgress: ("count", "not_finite"),
+    StepCount: ("metrics", "not_finite"),
+}
 
 _mask = Mask()
 _values: set[str] = set()
@@ -96,24 +105,10 @@ def masked_fields(fields: dict[str, Any]) -> dict[str, Any]:
     return fields | {name: _masked(fields[name]) for name in texts}
 
 
-def masked_progress(progress: Any) -> Any:
-    """Masks a `ReplicaProgress` as JSON. Its texts and its metrics' names come from the script."""
+def masked_progress(ranks: tuple[RankProgress, ...]) -> tuple[RankProgress, ...]:
+    """Masks the texts and the names of metrics, which come from the script."""
     _read_files()
-    return _masked_json(progress)
-
-
-def _masked_json(progress: Any) -> Any:
-    match progress:
-        case str():
-            return _mask.text(progress)
-        case tuple() | list():
-            return tuple(map(_masked_json, progress))
-        case {"metrics": dict(metrics), **rest}:
-            renamed = {_mask.text(name): value for name, value in metrics.items()}
-            return _masked_json(rest) | {"metrics": renamed}
-        case dict():
-            return {name: _masked_json(inner) for name, inner in progress.items()}
-    return progress
+    return tuple(map(_masked, ranks))
 
 
 def masked_body(body: Any) -> Any:
@@ -126,25 +121,17 @@ def masked_body(body: Any) -> Any:
     return body
 
 
-def _masked(value: object) -> object:
+def _masked(value: Any) -> Any:
     match value:
         case str():
             return _mask.text(value)
         case tuple():
             return tuple(map(_masked, value))
-        case Exit():
-            return _with_masked(value, "tail", "printed")
-        case HookResult():
-            return _with_masked(value, "tail")
-        case Stack():
-            return _with_masked(value, "frames", "threads", "note")
-        case Frame():
-            return _with_masked(value, "file", "code")
+        case dict():  # metrics, whose values are numbers
+            return {_mask.text(name): number for name, number in value.items()}
+    if names := _TEXT_FIELDS.get(type(value)):
+        return replace(value, **{name: _masked(getattr(value, name)) for name in names})
     return value
-
-
-def _with_masked(value: Any, *names: str) -> object:
-    return replace(value, **{name: _masked(getattr(value, name)) for name in names})
 
 
 def _read_files() -> None:

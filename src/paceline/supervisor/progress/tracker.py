@@ -310,6 +310,6 @@ class ProgressTracker:
         histories = reported or [source.history for source in self._sources.values()]
         ranks = tuple(filter(None, (history.progress() for history in histories)))
         if ranks:
-            progress = asdict(ReplicaProgress(self._round, ranks))
-            self._client.publish("progress", masked_progress(progress))
+            progress = ReplicaProgress(self._round, masked_progress(ranks))
+            self._client.publish("progress", asdict(progress))
         return bool(ranks)
