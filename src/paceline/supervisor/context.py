@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from paceline.protocol.messages import Order, Preloads, Setup
 
+from .controller_client import ControllerClient
 from .launch.ports import Rendezvous, ReservedPort
 from .output.capture import Output
 from .process.children import Children
@@ -16,7 +17,7 @@ class Context:
     children: Children
     output: Output
     rendezvous: Rendezvous
-    publish_preloads: Callable[[Preloads], None]
+    client: ControllerClient
     preloads: Callable[[], Preloads]
     interpreter: list[str]  # the command that runs our own Python
     address: str  # at which peers reach this replica

@@ -88,7 +88,7 @@ class Supervisor:
         background(self._client.stay_connected())
         background(self._client.send_heartbeats())
         if await unless(self._terminating, self._wait_for_order()) and self._setup:
-            await self._serve(self._platform.complete(self._setup), self._children)
+            await self._serve(self._platform.complete(self._setup))
         self._fencing.close()
         await self._children.kill_all()
         self._save_result()
@@ -96,11 +96,13 @@ class Supervisor:
         await self._client.flush()
         return code
 
-    async def _serve(self, setup: Setup, children: Children) -> None:
+    async def _serve(self, setup: Setup) -> None:
         learn_secrets(setup)
         apply_inherited(setup["inherited"])
         output = Output(self._platform.open_log(setup), setup, self._client)
-        snapshots = SnapshotWriter(setup, self._platform.interpreter, children, output.note_once)
+        snapshots = SnapshotWriter(
+            setup, self._platform.interpreter, self._children, output.note_once
+        )
         self._terminating.add_done_callback(lambda _: snapshots.write_out_soon(self._grace))
         output.on_order(self._latest_order())
         self._order_handlers.append(output.on_order)
@@ -109,10 +111,10 @@ class Supervisor:
         output.round = self._latest_order()["round"]
         context = Context(
             setup,
-            children,
+            self._children,
             output,
             Rendezvous(self._platform.address),
-            publish_preloads=lambda preloads: self._client.publish("lessons", preloads),
+            self._client,
             preloads=lambda: self._preloads,
             interpreter=self._platform.interpreter,
             address=self._platform.address,
@@ -122,7 +124,7 @@ class Supervisor:
             own_port=ReservedPort(self._platform.address, setup.get("own_port")),
             is_terminating=self._terminating.done,
         )
-        self._code = CodePinning(context, self._client, self._rank_server)
+        self._code = CodePinning(context)
         self._update(own_port=context.own_port.number)
         init_containers = InitContainers(context)
         preparing = asyncio.create_task(self._prepare(context, init_containers))
@@ -134,7 +136,8 @@ class Supervisor:
                 self._order_handlers.append(HookRunner(context).on_order)
                 self._order_handlers.append(FaultInjector(context).on_order)
                 await self._run_rounds(context, work)
-                work.close()
+                if isinstance(work, Ranks | Shell):
+                    work.close()
                 if isinstance(work, Shell):
                     await work.terminate(self._grace)
         await snapshots.write_out()
@@ -152,6 +155,7 @@ class Supervisor:
             await self._rank_server.open(setup)
             self._maintain_files(context)
             self._order_handlers.append(ExecEnvFile(setup, self._latest_order()).on_order)
+            self._code.install()
             await self._code.prepare(self._latest_order())
             for container in setup["helpers"]:
                 self._update(waiting_for=f"its container {container['name']} is running")

@@ -13,7 +13,6 @@ from paceline.protocol.environment import startup_dir
 from paceline.protocol.messages import ADDRESS_VARIABLE, Order, Setup, rank_socket
 
 from ..context import Context
-from ..controller_client import ControllerClient
 from ..files.replica_files import exec_next_on_path, write_shell_script
 from ..inside.startup.pinned_commands import (
     NEW,
@@ -35,7 +34,6 @@ from ..inside.startup.pinned_snapshot import (
     write,
 )
 from ..paths import BOOT, STARTUP_FILES, SUPERVISOR_DIR
-from ..rank_server import RankServer
 from .search_paths import changed_files, used_files
 from .shared_code import SharedCode
 from .snapshot import replace_symlink
@@ -46,25 +44,21 @@ _OWN_NAME = re.compile(r"(?<=\$\{)BASH_SOURCE(?:\[0\]|(?![\w\[]))|(?<=\$)BASH_SO
 
 
 class CodePinning:
-    def __init__(self, context: Context, client: ControllerClient, rank_server: RankServer) -> None:
-        self._context, self._client = context, client
+    def __init__(self, context: Context) -> None:
+        self._context = context
         self._directory = startup_dir(context.setup)
         self._code = code_dir(context.setup)
         self._shared: SharedCode | None = None
-        self._is_installed = False
 
     async def prepare(self, order: Order) -> None:
-        """Must be called before any process starts for this order. May raise OSError at first."""
-        if not self._is_installed:
-            self._install()
-            self._is_installed = True
+        """Must be called before any process starts for this order."""
         with contextlib.suppress(OSError):
             replace_symlink(f"{self._directory}/round", f"{order['round']}-{order.get('turn', 0)}")
         if self._shared:
             await self._shared.on_order(order)
 
-    def _install(self) -> None:
-        """Copies the startup files, so that the job keeps them if Paceline is upgraded."""
+    def install(self) -> None:
+        """Copies the startup files, so that the job keeps them after an upgrade. Raises OSError."""
         setup = self._context.setup
         shutil.rmtree(self._directory, ignore_errors=True)
         os.makedirs(self._directory)
@@ -84,7 +78,7 @@ class CodePinning:
         self._install_python_shim()
         self._context.children.before_spawn = self._before_spawn
         if "code" not in setup and ADDRESS_VARIABLE in os.environ:
-            self._shared = SharedCode(self._context, self._client, self._code)
+            self._shared = SharedCode(self._context, self._context.client, self._code)
 
     def _install_python_shim(self) -> None:
         """Wraps `python`, because a shell that sets PYTHONPATH would drop our directory from it."""

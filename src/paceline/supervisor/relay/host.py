@@ -43,9 +43,6 @@ class Host:
         await _Attempt(self._context, round_).run(self._command)
         return False  # only the launcher decides about success
 
-    def close(self) -> None:
-        """Does nothing, since no process outlives `run`."""
-
 
 class _Attempt:
     def __init__(self, context: Context, round_: Round) -> None:

@@ -64,9 +64,6 @@ class Launcher:
         context.report(waiting_for="")
         return bool(exits) and not exits[0].code and not exits[0].asked
 
-    def close(self) -> None:
-        """Does nothing, since no process outlives `run`."""
-
     def _starts_rank(self, pid: int) -> bool:
         mark = self._context.order()["wiring"]["relay"]["rank_mark"]
         return _is_remote_shell(pid) or any(mark in word for word in procfs.command_of(pid))

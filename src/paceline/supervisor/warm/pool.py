@@ -104,7 +104,7 @@ class WarmPool:
         preloads = Preloads(launcher=self._in_shell, imports=[list(slot.steps) for slot in slots])
         if self._command:
             preloads["call"] = self._command
-        self._context.publish_preloads(preloads)
+        self._context.client.publish("lessons", preloads)
 
 
 def _read_at_start(env: Mapping[str, str]) -> dict[str, str]:
