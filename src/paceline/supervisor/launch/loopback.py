@@ -93,9 +93,7 @@ def _messages(kernel: socket.socket) -> Iterator[bytes]:
 
 def _confine(inode: int) -> None:
     """Binds a socket to the loopback interface, if a process of this replica holds the socket."""
-    for pid in procfs.all_pids():
-        if procfs.ancestors(pid) is None:
-            continue
+    for pid in procfs.descendants():
         with contextlib.suppress(FileNotFoundError, ProcessLookupError):
             for fd in os.listdir(f"/proc/{pid}/fd"):
                 if procfs.read_link(pid, f"fd/{fd}") == f"socket:[{inode}]":

@@ -13,9 +13,9 @@ StartServer = Callable[[int, str], Awaitable[Child | None]]
 _SHARING = (socket.SO_REUSEADDR, socket.SO_REUSEPORT)
 
 
-def _bound(host: str, port: int) -> socket.socket:
+def _bound(host: str, port: int, *, reuse: bool = False) -> socket.socket:
     listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
-    if port:
+    if reuse:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     try:
         listener.bind((host, port))
@@ -61,7 +61,7 @@ class Rendezvous:
 
     def listen(self) -> None:
         """Listens on the round's port. Raises OSError if the port was released and is now taken."""
-        self._listener = self._listener or _bound(self._host, self._port)
+        self._listener = self._listener or _bound(self._host, self._port, reuse=True)
         self._listener.listen(socket.SOMAXCONN)
 
     def serve(self, start: StartServer) -> None:
@@ -114,16 +114,10 @@ class ReservedPort:
                 self._hold(number, shared=True)
 
     def _hold(self, number: int, *, shared: bool) -> None:
-        holder = socket.socket(socket.AF_INET6 if ":" in self._host else socket.AF_INET)
-        try:
-            # Otherwise set only afterwards, so that binding fails where another replica holds it.
-            holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, shared)
-            holder.bind((self._host, number))
-            for option in _SHARING:
-                holder.setsockopt(socket.SOL_SOCKET, option, 1)
-        except OSError:
-            holder.close()
-            raise
+        # Otherwise set only afterwards, so that binding fails where another replica holds it.
+        holder = _bound(self._host, number, reuse=shared)
+        for option in _SHARING:
+            holder.setsockopt(socket.SOL_SOCKET, option, 1)
         if self._holder:
             self._holder.close()
         self._holder, self.number = holder, holder.getsockname()[1]

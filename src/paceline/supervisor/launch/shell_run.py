@@ -13,7 +13,6 @@ from paceline.protocol.messages import Exit, Order
 from ..context import Context
 from ..output.capture import Capture
 from ..process import procfs
-from ..process.children import Child
 from ..process.group import Group, failed_to_start, refusal
 from ..tasks import background
 from .interception import Call
@@ -23,18 +22,6 @@ from .ranks import Ranks
 TERMINATED = 128 + signal.SIGTERM
 _TRAP_SECONDS = 0.25  # a shell that outlives SIGTERM by this long has a trap for it
 _MAX_LATE_CALLS = 8  # more of them, from a shell that was told to end, are a loop of retries
-
-
-class _ShellGroup(Group):
-    """Gives each process one SIGTERM, because a second would run or interrupt its trap again."""
-
-    signalled: frozenset[int] = frozenset()
-
-    def _terminate(self, child: Child) -> None:
-        if child.pid in self.signalled:
-            self._shells.add(child)
-        else:
-            super()._terminate(child)
 
 
 class ShellRun:
@@ -47,7 +34,7 @@ class ShellRun:
         self.output: list[Capture] = []
         self._late_calls = self._pid = 0
         self._changed = asyncio.Event()
-        self._group = _ShellGroup(context.children, lambda _: self._changed.set())
+        self._group = Group(context.children, lambda _: self._changed.set())
         known = rank_facts(order["place"], context.setup["processes"], 1, 0)
         env = environment(program.env, order, known, context.setup, python=False)
         self._defaults = {name: env[name] for name in env.keys() - program.env.keys()}
@@ -127,7 +114,7 @@ class ShellRun:
         # Before the call returns, or a nested script or a subshell would go on to its next line.
         for pid in waiting:
             if pid != self._pid:
-                self._group.signalled |= {pid}
+                self._group.signalled.add(pid)
                 procfs.send_signal([pid], signal.SIGTERM)
         if call:
             background(self._fail(call, waiting))

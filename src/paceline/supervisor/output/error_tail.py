@@ -24,12 +24,10 @@ _EXIT_SECONDS = 60.0  # output from longer before an exit does not explain the e
 class OutputTail(Protocol):
     """The end of one stream of a process, with the times of its last output and traceback."""
 
-    @property
-    def tail(self) -> bytes: ...
-    @property
-    def output_at(self) -> float: ...
-    @property
-    def error_at(self) -> float: ...
+    tail: bytes
+    output_at: float
+    error_at: float
+
     def drain(self) -> None: ...
 
 

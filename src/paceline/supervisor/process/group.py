@@ -48,6 +48,8 @@ class Group:
     def __init__(self, children: Children, on_exit: Callable[[Exit], None] | None = None) -> None:
         self.exits: list[Exit] = []
         self.stale: set[int | None] = set()
+        # The caller has sent these shells SIGTERM. A second would run or interrupt a trap again.
+        self.signalled: set[int] = set()
         self._children = children
         self._on_exit = on_exit
         self._members: dict[Child, Sequence[OutputTail]] = {}
@@ -101,6 +103,9 @@ class Group:
         await self._children.kill_strays(self._earlier_strays)
 
     def _terminate(self, child: Child) -> None:
+        if child.pid in self.signalled:
+            self._shells.add(child)
+            return
         if not child.ended.done() and procfs.is_shell(child.pid):
             self._shells.add(child)
         child.signal(signal.SIGTERM)

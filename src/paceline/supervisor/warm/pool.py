@@ -49,7 +49,7 @@ class WarmPool:
             slot = WarmSlot(
                 context.children, context.output, program.cwd, volatile, self._publish_preloads
             )
-            slot.steps = list(shared[local]) if local < len(shared) else []
+            slot.plan.steps = [dict(step) for step in shared[local]] if local < len(shared) else []
             slots.append(slot)
         if self._in_shell:
             self._command = self._shareable_command(program, python)
@@ -101,7 +101,8 @@ class WarmPool:
 
     def _publish_preloads(self) -> None:
         slots = next(reversed(self._slots.values()), [])
-        preloads = Preloads(launcher=self._in_shell, imports=[list(slot.steps) for slot in slots])
+        imports = [slot.plan.shareable_steps() for slot in slots]
+        preloads = Preloads(launcher=self._in_shell, imports=imports)
         if self._command:
             preloads["call"] = self._command
         self._context.client.publish("lessons", preloads)

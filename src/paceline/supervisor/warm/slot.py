@@ -10,7 +10,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from paceline.protocol.commands.python import PythonCommand
-from paceline.protocol.messages import PreloadedImport
 
 from ..output.capture import Output
 from ..paths import BOOT
@@ -79,6 +78,7 @@ class WarmSlot:
         volatile: list[str],
         on_plan_change: Callable[[], None],
     ) -> None:
+        self.plan = PreloadPlan()
         self.early_output: list[tuple[str, bytes]] = []
         self._children, self._output, self._cwd = children, output, cwd
         self._volatile = volatile
@@ -88,20 +88,10 @@ class WarmSlot:
         self._parent: _Parent | None = None
         self._work: asyncio.Task[None] | None = None
         self._timer: asyncio.TimerHandle | None = None
-        self._plan = PreloadPlan()
         self._reasons: set[str] = set()  # for imports that are not preloaded
         self._rejections = self._crashes = 0
         self._cold = False
         self._launched = False
-
-    @property
-    def steps(self) -> list[PreloadedImport]:
-        """The imports that other replicas may preload too."""
-        return self._plan.shareable_steps()
-
-    @steps.setter
-    def steps(self, steps: list[PreloadedImport]) -> None:
-        self._plan.steps = [dict(step) for step in steps]
 
     @property
     def forks(self) -> bool:
@@ -152,7 +142,7 @@ class WarmSlot:
             return None
         self._launched = True
         if not code:
-            self._plan.begin_rank()
+            self.plan.begin_rank()
         self._update_when_quiet()
         background(self._listen(channel, on_stale))
         return child
@@ -198,7 +188,7 @@ class WarmSlot:
             try:
                 if parent.scanned and parent.checked is None:
                     await self._check(parent)
-                elif not parent.scanned or parent.loaded < len(self._plan.steps):
+                elif not parent.scanned or parent.loaded < len(self.plan.steps):
                     await self._load(parent)
                 elif parent.forks and (not parent.standby or parent.standby[1].hung_up()):
                     await self._fork(parent)
@@ -249,12 +239,12 @@ class WarmSlot:
         parent.checked = began
 
     async def _load(self, parent: _Parent) -> None:
-        steps = self._plan.steps[parent.loaded :] if parent.scanned else []
+        steps = self.plan.steps[parent.loaded :] if parent.scanned else []
         request = {
             "version": _PARENT_VERSION,
-            "scan": self._plan.scan and not parent.scanned,
+            "scan": self.plan.scan and not parent.scanned,
             "steps": steps,
-            "banned": sorted(self._plan.banned),
+            "banned": sorted(self.plan.banned),
             "volatile": self._volatile,
             "fork": self._children.adopts_orphans,
         }
@@ -262,7 +252,7 @@ class WarmSlot:
         answer = await parent.channel.receive()
         if "rejected" in answer:
             self._discard()
-            self._plan.reject(answer["rejected"], parent.loaded + answer["step"] if steps else 0)
+            self.plan.reject(answer["rejected"], parent.loaded + answer["step"] if steps else 0)
             self._note_not_preloaded(answer["rejected"], answer["why"])
             self._on_plan_change()
             self._rejections += 1
@@ -310,14 +300,14 @@ class WarmSlot:
             what = f"{module} preloaded" if module else "preloaded libraries"
             self._output.note_once(f"starting again without {what}: {why}")
             self._discard()
-            if module and self._plan.discard(module):
+            if module and self.plan.discard(module):
                 self._note_not_preloaded(module, why)
             self._on_plan_change()
             if not message["alone"]:
                 on_stale()
         elif module := message.get("unfit"):
-            self._plan.banned.add(module)
+            self.plan.banned.add(module)
             self._note_not_preloaded(module, message["why"])
-        elif (step := message.get("imported")) and self._plan.learn(step, message["doubtful"]):
+        elif (step := message.get("imported")) and self.plan.learn(step, message["doubtful"]):
             self._on_plan_change()
         self._update_when_quiet()
