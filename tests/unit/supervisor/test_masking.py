@@ -84,7 +84,7 @@ def test_credentials_are_known_by_their_names():
 
 
 def test_a_mounted_secret_is_read_again_and_masked_before_a_tail_is_cut(tmp_path, monkeypatch):
-    for name, empty in {"_mask": Mask(), "_values": set(), "_paths": set(), "_stamps": {}}.items():
+    for name, empty in {"_mask": Mask(), "_paths": set(), "_stamps": {}}.items():
         monkeypatch.setattr(redaction, name, empty)
     main = {"env": {}, "command": []}
     redaction.learn_secrets({"main": main, "helpers": [], "secrets": {"paths": [str(tmp_path)]}})

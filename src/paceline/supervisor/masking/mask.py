@@ -56,15 +56,15 @@ _LEAST_KEY = 16
 
 class Mask:
     def __init__(self, values: Iterable[str] = ()) -> None:
-        self._known: set[str] = set()
+        self.values: set[str] = set()
         # Each form, with the pattern that it must match if it could be part of an ordinary text.
         self._forms: dict[str, re.Pattern[str] | None] = {}
         self._fragments: set[str] = set()
         self.add(values)
 
     def add(self, values: Iterable[str]) -> None:
-        for value in set(values) - self._known:
-            self._known.add(value)
+        for value in set(values) - self.values:
+            self.values.add(value)
             lines = [line.strip() for line in value.splitlines()[:_MAX_LINES]]
             long_lines = (line for line in lines if len(line) >= _LEAST_DISTINCT)
             for whole in {value, value.strip(), *credentials_in(value[:_MAX_ENCODED])}:

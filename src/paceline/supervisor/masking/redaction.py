@@ -32,7 +32,6 @@ _TEXT_FIELDS = {
 }
 
 _mask = Mask()
-_values: set[str] = set()
 _in_variables: set[str] = set()
 _paths: set[str] = set()
 _stamps: dict[str, tuple[int, int, int]] = {}
@@ -77,14 +76,12 @@ def learn_credentials(env: Mapping[str, str], command: list[str]) -> None:
 
 
 def add_secrets(values: Iterable[str]) -> None:
-    new = set(values) - _values
-    _values.update(new)
-    _mask.add(new)
+    _mask.add(values)
 
 
 def known_secrets(*, only_variables: bool = False) -> list[str]:
     _read_files()
-    return sorted(_in_variables if only_variables else _values)
+    return sorted(_in_variables if only_variables else _mask.values)
 
 
 def masked(text: str) -> str:

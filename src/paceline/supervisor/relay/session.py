@@ -60,7 +60,6 @@ class Session:
         on_exit: Callable[["Session", Exit], None],
     ) -> None:
         self.channel, self.request = channel, request
-        self.ended: asyncio.Future[None] = asyncio.Future()
         self.group = Group(context.children, self._on_group_exit)
         self._context, self._on_exit = context, on_exit
         self._earlier_kills = context.children.out_of_memory_kills()
@@ -72,10 +71,8 @@ class Session:
         request, context = self.request, self._context
         command = request.get("command") or [*_shell(), "-c", request["line"]]
         cwd = request.get("cwd") or context.setup["main"]["cwd"]
-        out, err = (
-            _ForwardedOutput(self.channel, Kind.OUTPUT),
-            _ForwardedOutput(self.channel, Kind.ERRORS),
-        )
+        out = _ForwardedOutput(self.channel, Kind.OUTPUT)
+        err = _ForwardedOutput(self.channel, Kind.ERRORS)
         reader, self._input = os.pipe()
         os.set_blocking(self._input, False)
         streams = Streams(reader, out.writer, err.writer)
@@ -107,7 +104,7 @@ class Session:
         self._signal("SIGTERM")
 
     def _signal(self, name: str) -> None:
-        if self.ended.done() or not self._child or name not in signal.Signals.__members__:
+        if self.group.exits or not self._child or name not in signal.Signals.__members__:
             return
         if name == "SIGTERM":
             self.group.stop(self._context.order()["grace"])
@@ -154,5 +151,4 @@ class Session:
                 out_of_memory=kills > 0 and exit_.code == 128 + signal.SIGKILL,
             )
         self._close_input()
-        self.ended.set_result(None)
         self._on_exit(self, exit_)
