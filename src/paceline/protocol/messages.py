@@ -142,7 +142,7 @@ class Setup(TypedDict):
     result_file: str
     # A host runs no ranks of its own accord, only the commands that a launcher sends it.
     duty: NotRequired[Literal["ranks", "launcher", "host"]]
-    root: NotRequired[str]  # what stands in for / in the paths of `Wiring.files`
+    root: NotRequired[str]  # what stands in for / in the paths of `FrameworkEnv.files`
     own_port: NotRequired[int]  # hold this port for the ranks, or any if it is 0 or taken
     own_name: NotRequired[str]  # the replica is not ready until this resolves to its address
     ssh_key: NotRequired[str]  # a file, where the job's hosts run an sshd of their own

@@ -31,7 +31,7 @@ class Fencing:
         on_change: Callable[[], None],
         on_failure: Callable[[], None],
     ) -> None:
-        """`on_defeat` is called if paused processes can never be continued."""
+        """`on_failure` is called if paused processes can never be continued."""
         self.is_paused = False
         self._children, self._interpreter, self._addresses = children, interpreter, addresses
         self._on_change, self._on_failure = on_change, on_failure

@@ -25,7 +25,7 @@ class LogFile:
         self._fd = -1
         self._size = FILE_BYTES
         self._torn = False
-        self._has_trimmed = _trim_earlier_lives(prefix)
+        self._has_trimmed = _trim_earlier_incarnations(prefix)
 
     def write(self, round_: int, source: str, stream: str, data: bytes) -> None:
         """Appends output. It never fails: a full disk loses output, and the job continues."""
@@ -69,7 +69,7 @@ class LogFile:
         self._fd, self._number, self._size = fd, number, 0
 
 
-def _trim_earlier_lives(prefix: str) -> bool:
+def _trim_earlier_incarnations(prefix: str) -> bool:
     """Deletes the oldest logs of earlier incarnations. Returns whether it deleted any."""
     directory, life = os.path.split(prefix)
     replica = life.rpartition(".")[0]
@@ -79,7 +79,7 @@ def _trim_earlier_lives(prefix: str) -> bool:
         files = [(int(n["incarnation"]), int(n["number"]), n[0]) for n in names if n]
         for count, (*_, name) in enumerate(sorted(files, reverse=True), 1):
             path = os.path.join(directory, name)
-            # A file ends a little beyond its limit, and a whole life is to fit.
+            # A file ends a little beyond its limit, and all files of one incarnation must fit.
             room -= min(os.path.getsize(path), FILE_BYTES)
             if room < 0 or count > EARLIER_FILES_KEPT:
                 os.unlink(path)

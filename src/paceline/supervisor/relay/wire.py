@@ -39,7 +39,7 @@ class Kind(IntEnum):
     ERRORS = 6
     EXIT = 7  # one byte
     WATCH = 8  # answered with FACTS, and later STOPPING; the host hangs up when its turn is over
-    FACTS = 9  # JSON of `Facts`
+    FACTS = 9  # JSON of `HostInfo`
     STOPPING = 10
     SECRET = 11  # a value to mask, since each side reports what the other has sent it
 
