@@ -1,4 +1,4 @@
-"""Whether a restarted rank went on from a state that it had before. Pure.
+"""Decides whether a restarted rank resumed from a state that it had before. Pure.
 
 The steps are those that the supervisor's `drill_probe.py` prints. The first state after a restart
 is compared with the earlier states, and no later one, so a script need not be deterministic.

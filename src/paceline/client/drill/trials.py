@@ -24,7 +24,7 @@ class Trial:
     steps_lost: int | None = None
     step_before: int | None = None
     step_after: int | None = None  # the first that was seen
-    round: int | None = None  # the new one, if training went on in it
+    round: int | None = None  # the new one, if training continued in it
     compared: tuple[str, ...] = ()  # besides the step numbers
 
 
@@ -40,7 +40,7 @@ class Comparison:
 def with_results(trial: Trial, comparison: Comparison) -> Trial:
     """Adds the comparison of results to a trial whose step counter has resumed."""
     if why := comparison.lost or comparison.doubt:
-        said = f"it went on with step {trial.step_after}, but {why}"
+        said = f"it resumed at step {trial.step_after}, but {why}"
         trial = replace(trial, outcome="lost-state" if comparison.lost else "unknown", message=said)
     return replace(trial, compared=comparison.compared)
 
@@ -63,7 +63,7 @@ def judge(fault: str, at: float, origin: Json, before: Json, after: Json) -> Tri
     if is_back and after.get("resumedStep", 0) <= origin.get("resumedStep", 0):
         said = f"it was at step {last}, and began again at step {first}"
         return Trial(fault, "started-over", said, seconds, lost, last, first)
-    said = f"it was at step {last}, and went on with {first}"
+    said = f"it was at step {last}, and resumed at step {first}"
     return Trial(fault, "resumed", said, seconds, lost, last, first)
 
 
@@ -77,7 +77,7 @@ def judge_in_round(
     if now < last or not (has_peers or now > origin["firstStep"] + _MARGIN * reach):
         why = f"a replica restarted by itself at step {last}, and was next seen at {now}"
         return Trial(fault, "unknown", why, None, None, last, now)
-    return Trial(fault, "went-on", "training went on in the same round", None, None, last, now)
+    return Trial(fault, "went-on", "training continued in the same round", None, None, last, now)
 
 
 def verdict_of(trials: Sequence[Trial]) -> Literal["safe", "unsafe", "unknown"]:
