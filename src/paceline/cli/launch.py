@@ -2,8 +2,8 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import click
 
@@ -20,7 +20,6 @@ if TYPE_CHECKING:
     from paceline.client.manifests.overrides import Override
     from paceline.client.manifests.submit import Manifests
 
-Submit = Callable[[Job, "Mode"], list[Json]]
 _FLAG_OF_FIELD = {
     "name": "--name",
     "namespace": "-n",
@@ -38,11 +37,23 @@ class Launch(NamedTuple):
     client: Client
     manifest: Job
     submission: Json
-    send: Submit
-    has_other_objects: bool = False  # objects that are not the job's own
+    files: "Manifests | None" = None  # None for a script
+
+    @property
+    def has_other_objects(self) -> bool:
+        """Whether the files hold objects that are not the job's own."""
+        files = self.files
+        return bool(files and (files.submission.get("objects") or files.queue_objects))
 
     def submit(self, manifest: Job, mode: "Mode", *, quiet: bool = False) -> Job:
-        (item,) = self.send(manifest, mode)
+        if self.files:
+            with _as_flags():
+                self.files.revise(manifest)
+            (item,) = self.files.submit(self.client, mode)
+        else:
+            submission = self.submission | {"gpu_per_rank": True}
+            with _as_flags():
+                (item,) = self.client.submit([manifest], submission, mode)
         for warning in () if quiet else item["warnings"]:
             warn(warning)
         return dict(item["job"])
@@ -75,21 +86,18 @@ def prepare(
     words: tuple[str, ...],
     filenames: tuple[str, ...],
     mounts: tuple[str, ...],
-    command: str | None,
-    image: str | None,
-    placeholders: tuple[str, ...],
-    task_type: str | None,
-    overrides: list["Override"],
     workdir: str | None,
     ignore_resources: bool,
     target: Target,
     name: str | None = None,
+    **reading: Any,
 ) -> Launch:
+    """Returns the job. `reading` holds the other values of `options.reading_flags`."""
     if filenames and (words or torchrun_flags):
         raise InputError("give either -f FILE, or torchrun's flags and a script; not both")
-    if command and not filenames:
+    if reading["command"] and not filenames:
         raise InputError("--command goes with -f FILE; without it, just name the script")
-    if (placeholders or task_type) and not filenames:
+    if (reading["placeholders"] or reading["task_type"]) and not filenames:
         raise InputError("--placeholder and --task-type go with -f FILE, for a Flyte task")
     submission = target.submission(workdir, mounts, ignore_resources)
     client = target.connect(warn)
@@ -97,38 +105,19 @@ def prepare(
         from paceline.client.manifests.reading import read_files
         from paceline.client.manifests.submit import Manifests  # slow, and a script does without it
 
-        bundle = read_files(
-            filenames,
-            command=command,
-            image=image,
-            placeholders=placeholders,
-            task_type=task_type,
-            overrides=overrides,
-        )
-        files = Manifests(bundle, submission, target, warn)
-        manifest = files.only_job("run", name)
-        more = bool(files.submission.get("objects") or files.queue_objects)
-        return Launch(client, manifest, submission, _from_files(client, files), more)
+        files = Manifests(read_files(filenames, **reading), submission, target, warn)
+        return Launch(client, files.only_job("run", name), submission, files)
     try:
         call = build(torchrun_flags, words, os.environ)
-        role = target.script_role(call, image, workdir, submission, warn)
+        role = target.script_role(call, reading["image"], workdir, submission, warn)
         manifest = script.job_of(call, role, name, client.namespace)
     except TorchrunError as error:
         raise InputError(str(error)) from None
     for note in call.notes():
         warn(note)
-    if overrides:
+    if overrides := reading["overrides"]:
         manifest = _overridden(manifest, overrides)
-    return Launch(client, manifest, submission, _from_script(client, submission))
-
-
-def _from_files(client: Client, files: "Manifests") -> Submit:
-    def submit(manifest: Job, mode: "Mode") -> list[Json]:
-        with _as_flags():
-            files.revise(manifest)
-        return files.submit(client, mode)
-
-    return submit
+    return Launch(client, manifest, submission)
 
 
 def _overridden(manifest: Job, overrides: list["Override"]) -> Job:
@@ -144,14 +133,6 @@ def _overridden(manifest: Job, overrides: list["Override"]) -> Job:
         if ours := [line for line in str(error).splitlines() if line.startswith("--set")]:
             raise InputError("\n".join(ours)) from None
     return dict(document.value)
-
-
-def _from_script(client: Client, submission: Json) -> Submit:
-    def submit(manifest: Job, mode: "Mode") -> list[Json]:
-        with _as_flags():
-            return client.submit([manifest], submission | {"gpu_per_rank": True}, mode)
-
-    return submit
 
 
 @contextlib.contextmanager
