@@ -91,7 +91,6 @@ class Client:
             command=shlex.join(command) if command else None,
             image=image,
             placeholders=[f"{key}={text}" for key, text in (placeholders or {}).items()],
-            task_type=None,
             overrides=[Override.of(path, value) for path, value in (overrides or {}).items()],
         )
         submission = self._target.submission(

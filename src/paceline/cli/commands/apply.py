@@ -39,9 +39,8 @@ def apply(
     \b
     paceline apply -f job.yaml
     """
-    files = Manifests(
-        read_files(**reading), target.submission(workdir, mounts, ignore_resources), target, warn
-    )
+    bundle = read_files(**reading)
+    files = Manifests(bundle, target.submission(workdir, mounts, ignore_resources), target, warn)
     client = target.connect(warn)
     mode: Mode = "replace" if replace else "apply"
     # Tried first, so that a request that is refused keeps the jobs from being submitted too.
@@ -68,23 +67,15 @@ def apply(
 @click.command()
 @options.manifest_flags
 @options.target
-def validate(
-    mounts: tuple[str, ...],
-    workdir: str | None,
-    target: Target,
-    **reading: Any,
-) -> None:
+def validate(mounts: tuple[str, ...], workdir: str | None, target: Target, **reading: Any) -> None:
     """Check a file without running anything. It needs no controller or cluster.
 
     \b
     paceline validate -f job.yaml
     """
-    files = Manifests(
-        bundle := read_files(**reading, to_run=False),
-        target.submission(workdir, mounts, ignore_resources=False),
-        target,
-        warn,
-    )
+    bundle = read_files(**reading, to_run=False)
+    submission = target.submission(workdir, mounts, ignore_resources=False)
+    files = Manifests(bundle, submission, target, warn)
     for text in missing_references(bundle):
         warn(text)
     shared = (queues.label(each.dump()) for each in files.queue_objects)

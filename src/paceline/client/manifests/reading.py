@@ -21,10 +21,10 @@ _SUFFIXES = (".yaml", ".yml", ".json")
 def read_files(
     filenames: Sequence[Any],
     *,
-    command: str | None,
-    image: str | None,
-    placeholders: Sequence[str],
-    task_type: str | None,
+    command: str | None = None,
+    image: str | None = None,
+    placeholders: Sequence[str] = (),
+    task_type: str | None = None,
     overrides: Sequence[Override] = (),
     to_run: bool = True,
 ) -> Bundle:

@@ -1,13 +1,14 @@
 """Validates the objects of a set of manifests for a target, and submits them."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from typing import TypeVar
 
 from paceline.api.commands import Restart
 from paceline.api.documents import Document
-from paceline.api.manifest import Job
+from paceline.api.manifest import Job, Manifest
 from paceline.api.model import load
-from paceline.api.queues import QueueAlias, QueueObject
+from paceline.api.queues import QueueAlias
 from paceline.api.rules import Mode
 from paceline.api.scaling import ScaleRequest
 from paceline.client.base import Client
@@ -18,24 +19,17 @@ from paceline.formats.bundle import Bundle
 from paceline.formats.kubeflow.aimaster_status import take_restart
 from paceline.json_types import Json
 
+M = TypeVar("M", bound=Manifest)
 _LIVE = ("Starting", "Running", "Restarting", "Scaling")
 
 
 class Manifests:
-    def __init__(
-        self,
-        bundle: Bundle,
-        submission: Json,
-        target: Target,
-        warn: Warn,
-    ) -> None:
+    def __init__(self, bundle: Bundle, submission: Json, target: Target, warn: Warn) -> None:
         """Raises InputError unless every document is valid, and reports the warnings."""
         namespace = target.namespace
-        self.requests = [_placed_request(namespace, *each) for each in bundle.requests]
+        self.requests = [_placed(new, source, namespace) for new, source in bundle.requests]
         self._request_documents = [document for _, document in bundle.requests]
-        self.queue_objects = [
-            _placed_queue_object(namespace, new, blamed) for new, blamed, _ in bundle.sharing
-        ]
+        self.queue_objects = [_placed(new, source, namespace) for new, source, _ in bundle.sharing]
         self.queue_results: list[Json] = []  # set by `submit`
         self._written = [written for _, _, written in bundle.sharing]
         self.jobs: list[Job] = []
@@ -103,22 +97,20 @@ class Manifests:
     ) -> list[Json]:
         """Applies the scale requests, and returns their results."""
         manifests = [request.dump() for request in self.requests]
+        if not manifests:
+            return []
         with located(self._request_documents):
-            return (
-                client.apply_scale_requests(manifests, mode, dry_run=dry_run) if manifests else []
-            )
+            return client.apply_scale_requests(manifests, mode, dry_run=dry_run)
 
 
 def names_in(
-    filenames: Sequence[str], namespace: str | None, warn: Callable[[str], None]
+    filenames: Sequence[str], namespace: str | None, warn: Warn
 ) -> list[tuple[str | None, str]]:
     """Returns the namespace and name of each request, job and queue, in the order of deletion."""
-    bundle = read_files(
-        filenames, command=None, image=None, placeholders=(), task_type=None, to_run=False
-    )
+    bundle = read_files(filenames, to_run=False)
     if bundle.missing_runtimes:
         raise InputError("\n".join(bundle.missing_runtimes))
-    found, shared = [], [(new, blamed) for new, blamed, _ in bundle.sharing]
+    found, shared = [], [(new, source) for new, source, _ in bundle.sharing]
     for manifest, document in (*bundle.requests, *bundle.jobs, *shared):
         with located([document]):
             if not (name := manifest.metadata.name):
@@ -140,20 +132,13 @@ def located(documents: Sequence[Document]) -> Iterator[None]:
         raise InputError(documents[error.job or 0].locate(error.path, error.problem)) from None
 
 
-def _placed_request(
-    namespace: str | None, request: ScaleRequest, document: Document
-) -> ScaleRequest:
+def _placed(manifest: M, document: Document, namespace: str | None) -> M:
+    """Puts an object into the namespace that -n names, if its kind has namespaces."""
+    if not isinstance(manifest, Job | ScaleRequest | QueueAlias):
+        return manifest
     with located([document]):
-        return request.with_metadata(namespace=namespace_of(request.metadata.namespace, namespace))
-
-
-def _placed_queue_object(
-    namespace: str | None, new: QueueObject, document: Document
-) -> QueueObject:
-    if not isinstance(new, QueueAlias):
-        return new
-    with located([document]):
-        return new.with_metadata(namespace=namespace_of(new.metadata.namespace, namespace))
+        namespace = namespace_of(manifest.metadata.namespace, namespace)
+    return manifest.with_metadata(namespace=namespace)
 
 
 def namespace_of(written: str | None, asked: str | None) -> str | None:
