@@ -30,8 +30,9 @@ def job_named(name: str) -> str:
 
 
 def label(found: Job) -> str:
-    """Returns the name by which a command finds this job or request."""
-    return ("scalerequest/" if is_request(found) else "") + str(found["metadata"]["name"])
+    """Returns the name by which a command finds this job, scale request or queue object."""
+    kind, name = found["kind"], str(found["metadata"]["name"])
+    return name if kind == "PacelineJob" else f"{kind.lower()}/{name}"
 
 
 def request_warnings(found: Job) -> list[str]:

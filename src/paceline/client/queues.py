@@ -20,10 +20,6 @@ def kind_named(word: str) -> str | None:
     return next((kind for kind, form in _KINDS.items() if re.fullmatch(form, word)), None)
 
 
-def label(obj: Json) -> str:
-    return f"{obj['kind'].lower()}/{obj['metadata']['name']}"
-
-
 def find(client: Client, name: str) -> Json | None:
     """Returns the object that KIND/NAME refers to, or None if the name has another form."""
     word, slash, rest = name.partition("/")

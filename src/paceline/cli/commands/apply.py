@@ -8,7 +8,6 @@ from paceline.api.documents import to_yaml
 from paceline.api.rules import Mode
 from paceline.cli import options
 from paceline.cli.output.terminal import print_object, warn
-from paceline.client import queues
 from paceline.client.manifests.reading import read_files
 from paceline.client.manifests.submit import Manifests
 from paceline.client.naming import label, request_warnings
@@ -44,24 +43,24 @@ def apply(
     client = target.connect(warn)
     mode: Mode = "replace" if replace else "apply"
     # Tried first, so that a request that is refused keeps the jobs from being submitted too.
-    filed = files.apply_scale_requests(client, mode, dry_run=True)
+    tried = files.apply_scale_requests(client, mode, dry_run=True)
     items = files.submit(client, mode, dry_run=dry_run)
-    items += filed if dry_run else files.apply_scale_requests(client, mode)
+    items += tried if dry_run else files.apply_scale_requests(client, mode)
     objects = [item.get("job") or item["request"] for item in items]
+    queue_objects = [item["object"] for item in files.queue_results]
+    suffix = " (dry run)" if dry_run else ""
     for item in [] if output else files.queue_results:
-        click.echo(f"{queues.label(item['object'])} {item['result']}" + " (dry run)" * dry_run)
+        click.echo(f"{label(item['object'])} {item['result']}{suffix}")
     for item, obj in zip(items, objects, strict=True):
         if not output:
-            click.echo(f"{label(obj)} {item['result']}" + (" (dry run)" if dry_run else ""))
+            click.echo(f"{label(obj)} {item['result']}{suffix}")
             for replica in item.get("replicas", ()):
                 print_object([replica], "yaml")
         for warning in item["warnings"] or ([] if dry_run else request_warnings(obj)):
             warn(f"{label(obj)}: {warning}")
     if output:
-        shared = (
-            files.queue_results if dry_run else [item["object"] for item in files.queue_results]
-        )
-        print_object({"items": shared + (items if dry_run else objects)}, output)
+        shown = files.queue_results + items if dry_run else queue_objects + objects
+        print_object({"items": shown}, output)
 
 
 @click.command()
@@ -78,7 +77,7 @@ def validate(mounts: tuple[str, ...], workdir: str | None, target: Target, **rea
     files = Manifests(bundle, submission, target, warn)
     for text in missing_references(bundle):
         warn(text)
-    shared = (queues.label(each.dump()) for each in files.queue_objects)
+    shared = (label(each.dump()) for each in files.queue_objects)
     for name in (*bundle.runtimes, *shared, *(job.name for job in files.jobs)):
         click.echo(f"{name} is valid")
     jobs = {(job.namespace, job.name) for job in files.jobs}

@@ -73,12 +73,10 @@ def _delete_files(
     for where, name in names_in(filenames, namespace, warn):
         backend = in_namespace(backend_of(client), where or client.namespace)
         try:
-            is_job = "/" not in name
-            found = (
-                backend.get(name)
-                if is_job
-                else queues.find(backend, name) or naming.find(backend, name)
-            )
+            if "/" in name:
+                found = queues.find(backend, name) or naming.find(backend, name)
+            else:
+                found = backend.get(name)
         except NotFoundError:
             warn(f"{name} does not exist")
         else:

@@ -7,7 +7,7 @@ import click
 
 from paceline.cli import options
 from paceline.cli.output.terminal import Row, Table, duration, print_object, warn
-from paceline.client import queues
+from paceline.client import naming, queues
 from paceline.client.base import Client, seconds_of
 from paceline.client.targets import Target
 from paceline.errors import InputError, NotFoundError
@@ -105,15 +105,14 @@ def show(
     if output == "status":
         raise InputError("-o status is for jobs; `paceline queue` shows the status of queues")
     one = queues.find(client, name)
-    found = (
-        [one]
-        if one
-        else list(filter(selects, client.list_queue_objects(kind, all_namespaces=everywhere)))
-    )
+    if one:
+        found = [one]
+    else:
+        found = list(filter(selects, client.list_queue_objects(kind, all_namespaces=everywhere)))
     if output in ("json", "yaml"):
         print_object(one or {"items": found}, output)
     elif found and output == "name":
-        click.echo("\n".join(map(queues.label, found)))
+        click.echo("\n".join(map(naming.label, found)))
     elif found:
         _print_table([_listed(each, everywhere) for each in found])
     else:
