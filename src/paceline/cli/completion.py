@@ -14,6 +14,9 @@ if TYPE_CHECKING:
 
 _TIMEOUT_SECONDS = 5
 
+files = click.Path().shell_complete
+directories = click.Path(file_okay=False).shell_complete
+
 
 def job_names(ctx: click.Context, _: click.Parameter, begun: str) -> list["CompletionItem"]:
     from click.shell_completion import CompletionItem
@@ -28,7 +31,7 @@ def job_names(ctx: click.Context, _: click.Parameter, begun: str) -> list["Compl
         with contextlib.suppress(Exception):
             if target.may_have_jobs():
                 client = Client(
-                    context=target.context, namespace=target.namespace, on_warning=_ignore
+                    context=target.context, namespace=target.namespace, on_warning=lambda _: None
                 )
                 offers.extend(CompletionItem(job.name, help=job.phase) for job in client.list())
 
@@ -45,19 +48,3 @@ def contexts(_: click.Context, __: click.Parameter, begun: str) -> list[str]:
         with contextlib.suppress(Exception), open(os.path.expanduser(path)) as file:
             names += [str(each["name"]) for each in yaml.safe_load(file)["contexts"]]
     return [name for name in names if name.startswith(begun)]
-
-
-def files(_: click.Context, __: click.Parameter, begun: str) -> list["CompletionItem"]:
-    from click.shell_completion import CompletionItem
-
-    return [CompletionItem(begun, type="file")]
-
-
-def folders(_: click.Context, __: click.Parameter, begun: str) -> list["CompletionItem"]:
-    from click.shell_completion import CompletionItem
-
-    return [CompletionItem(begun, type="dir")]
-
-
-def _ignore(_: str) -> None:
-    pass

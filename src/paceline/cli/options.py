@@ -128,7 +128,7 @@ manifest_flags = together(
     click.option(
         "--workdir",
         metavar="DIR",
-        shell_complete=completion.folders,
+        shell_complete=completion.directories,
         help="The directory to run in. A cluster gets a copy, of at most 768 KiB compressed.",
     ),
 )
