@@ -9,6 +9,13 @@ from paceline.errors import InputError
 from paceline.json_types import Json
 
 _MAX_URL_CHARACTERS = 8192
+# By each flag's parameter, its field of the scheduler's `Settings` and its name in the chart.
+_NAMES = {
+    "autoscaler": ("autoscaler", "autoscaler"),
+    "max_load": ("max_load", "maxLoad"),
+    "quota_only": ("quota_only", "quotaOnly"),
+    "placement_timeout": ("placement_seconds", "placementTimeout"),
+}
 
 log_format = click.option(
     "--log-format",
@@ -47,36 +54,28 @@ cluster_observability_flags = options.together(
 )
 
 
-def take_settings(given: Json) -> Json:
-    """Removes the local observability flags from `given`, and returns them as settings."""
+def observability_settings(given: Json) -> Json:
+    """Returns the local observability flags that were given, as settings."""
     settings = {}
-    if form := given.pop("log_format"):
+    if form := given["log_format"]:
         settings["logFormat"] = form
-    if (address := given.pop("metrics")) is not None:
+    if (address := given["metrics"]) is not None:
         settings["metrics"] = _address(address) if address else []
-    if (path := given.pop("webhook_file")) is not None:
+    if (path := given["webhook_file"]) is not None:
         settings["webhook"] = _url(path) if path else ""
     return settings
 
 
-def take_chart_values(given: Json) -> Json:
-    """Removes a cluster's observability flags from `given`, and returns them as chart values."""
+def chart_values(given: Json) -> Json:
+    """Returns a cluster's observability flags and scheduler flags as values of the chart."""
     from paceline.installation.settings import DNS_NAME
 
-    values = {"logFormat": given.pop("log_format") or ""}
+    values = {"logFormat": given["log_format"] or ""}
     for use in ("metrics", "webhook"):
-        values[f"{use}Secret"] = name = given.pop(f"{use}_secret") or ""
+        values[f"{use}Secret"] = name = given[f"{use}_secret"] or ""
         if name and not re.fullmatch(DNS_NAME, name):
             raise InputError(f"--{use}-secret takes the name of a Secret, not its value")
-    return values
-
-
-def describe(state: Json) -> None:
-    if metrics := state.get("metrics"):
-        said = metrics.get("problem") or f"{metrics['url']}, token in {metrics['tokenFile']}"
-        click.echo(f"metrics: {said}")
-    if state.get("webhook"):
-        click.echo("webhook: set")
+    return values | {value: given[flag] for flag, (_, value) in _NAMES.items() if given[flag]}
 
 
 def _address(text: str) -> list[str | int]:
@@ -101,15 +100,6 @@ def _url(path: str) -> str:
     if not url or len(url) > _MAX_URL_CHARACTERS:
         raise InputError(f"--webhook-file: {path} must hold one URL; give '' to turn it off")
     return str(url)
-
-
-# By each flag's parameter, its field of the scheduler's `Settings` and its name in the chart.
-_NAMES = {
-    "autoscaler": ("autoscaler", "autoscaler"),
-    "max_load": ("max_load", "maxLoad"),
-    "quota_only": ("quota_only", "quotaOnly"),
-    "placement_timeout": ("placement_seconds", "placementTimeout"),
-}
 
 
 def _refuse_nan(_: click.Context, __: click.Parameter, value: float | None) -> float | None:
@@ -150,8 +140,4 @@ cluster_scheduler_flags = options.together(
 
 
 def scheduler_settings(given: Json) -> Json:
-    return {_NAMES[name][0]: value for name, value in given.items() if value}
-
-
-def scheduler_chart_values(given: Json) -> Json:
-    return {_NAMES[name][1]: value for name, value in given.items() if value}
+    return {field: given[flag] for flag, (field, _) in _NAMES.items() if given.get(flag)}

@@ -85,14 +85,14 @@ def start(
         from paceline.backends.local.machine import parse_capacity
 
         parse_capacity(capacity)  # so that a typing error starts nothing
-    told = controller_flags.take_settings(chosen)
+    observing = controller_flags.observability_settings(chosen)
     limits = {"jobs": keep_jobs, "log_bytes": keep_logs}
     keeping = {name: limit for name, limit in limits.items() if limit is not None}
     state = Transport(Home()).call(
         "configure",
         capacity=capacity,
         scheduling=controller_flags.scheduler_settings(chosen),
-        observing=told,
+        observing=observing,
         keeping=keeping,
     )
     _describe(state)
@@ -148,4 +148,8 @@ def _describe(state: Json) -> None:
     click.echo(f"running as process {state['pid']}" + ("" if state["stays"] else ", until idle"))
     if capacity := state["capacity"]:
         click.echo("capacity: " + ",".join(f"{name}={amount}" for name, amount in capacity.items()))
-    controller_flags.describe(state)
+    if metrics := state.get("metrics"):
+        said = metrics.get("problem") or f"{metrics['url']}, token in {metrics['tokenFile']}"
+        click.echo(f"metrics: {said}")
+    if state.get("webhook"):
+        click.echo("webhook: set")

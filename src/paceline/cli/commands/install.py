@@ -122,7 +122,7 @@ def install(
     context: str | None,
     namespace: str,
     timeout: float,
-    **sharing: Any,
+    **flags: Any,
 ) -> None:
     """Install Paceline in a cluster, or upgrade it. Running jobs go on.
 
@@ -148,8 +148,7 @@ def install(
         "nodeSelector": _pairs("--node-selector", node_selector, f"(?:{_WORD})?", "pool=system"),
         "tolerations": [_toleration(text) for text in toleration],
         "resources": _resources(requests, limits),
-        **controller_flags.take_chart_values(sharing),
-        **controller_flags.scheduler_chart_values(sharing),
+        **controller_flags.chart_values(flags),
     }
     if dry_run:
         from paceline.api.documents import to_yaml
