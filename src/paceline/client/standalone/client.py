@@ -31,9 +31,7 @@ class LocalClient:
 
     def list_jobs(self, *, all_namespaces: bool = False, unfinished: bool = False) -> list[Job]:
         namespace = None if all_namespaces else self.namespace
-        return list(
-            self.transport.call("list", namespace=namespace, unfinished=unfinished)["items"]
-        )
+        return self._items("list", namespace=namespace, unfinished=unfinished)
 
     def get(self, name: str) -> Job:
         return self.transport.call("get", namespace=self.namespace, name=name)
@@ -45,29 +43,26 @@ class LocalClient:
     def listings(
         self, name: str | None, *, all_namespaces: bool = False, brief: bool = False
     ) -> Iterator[list[Job]]:
-        everything = self._listings(None if all_namespaces else self.namespace, brief)
-        while True:
-            yield next(everything) if name is None else [self.get(name)]
+        while name is not None:
+            yield [self.get(name)]
             time.sleep(_LISTING_SECONDS)
-
-    def _listings(self, namespace: str | None, brief: bool) -> Iterator[list[Job]]:
-        """Yields all jobs on each call. The controller sends only the jobs that have changed."""
+        namespace = None if all_namespaces else self.namespace
         jobs: dict[str, Job] = {}
-        mark: list[Any] = []
+        mark: list[Any] = []  # so that the controller sends only the jobs that have changed
         while True:
             reply = self.transport.call("list", namespace=namespace, since=mark, brief=brief)
             changed = {job["metadata"]["uid"]: job for job in reply["items"]}
             mark, uids = reply["mark"], reply["uids"]
             jobs = {uid: changed.get(uid) or jobs[uid] for uid in (jobs if uids is None else uids)}
             yield list(jobs.values())
+            time.sleep(_LISTING_SECONDS)
 
     def submit(
         self, jobs: list[Job], submission: Json, mode: "Mode", *, dry_run: bool = False
     ) -> list[Json]:
-        reply = self.transport.call(
+        return self._items(
             "submit", id=_token(), jobs=jobs, submission=submission, mode=mode, dry_run=dry_run
         )
-        return list(reply["items"])
 
     def send_command(self, job: Job, command: "Command") -> Job:
         kind, fields = type(command).__name__, vars(command)
@@ -85,17 +80,14 @@ class LocalClient:
 
     def list_scale_requests(self, name: str | None, *, all_namespaces: bool = False) -> list[Job]:
         namespace = None if all_namespaces else self.namespace
-        return list(
-            self.transport.call("list_scale_requests", namespace=namespace, name=name)["items"]
-        )
+        return self._items("list_scale_requests", namespace=namespace, name=name)
 
     def apply_scale_requests(
         self, requests: list[Job], mode: "Mode", *, dry_run: bool = False
     ) -> list[Json]:
-        reply = self.transport.call(
+        return self._items(
             "apply_scale_requests", id=_token(), requests=requests, mode=mode, dry_run=dry_run
         )
-        return list(reply["items"])
 
     def delete_scale_request(self, request: Job) -> None:
         self.transport.call("delete_scale_request", uid=request["metadata"]["uid"])
@@ -104,16 +96,10 @@ class LocalClient:
         self, entries: list[Job], submission: Job, *, dry_run: bool
     ) -> list[Json]:
         objects = [entry["native"] for entry in entries]
-        return list(
-            self.transport.call("apply_queue_objects", objects=objects, dry_run=dry_run)["items"]
-        )
+        return self._items("apply_queue_objects", objects=objects, dry_run=dry_run)
 
     def list_queue_objects(self, kind: str, *, all_namespaces: bool = False) -> list[Job]:
-        found = (
-            each
-            for each in self.transport.call("list_queue_objects")["items"]
-            if each["kind"] == kind
-        )
+        found = (each for each in self._items("list_queue_objects") if each["kind"] == kind)
         here = (None, self.namespace)
         return [o for o in found if all_namespaces or o["metadata"].get("namespace") in here]
 
@@ -145,6 +131,9 @@ class LocalClient:
 
     def close(self) -> None:
         """Each request has a connection of its own, so nothing is held."""
+
+    def _items(self, call: str, /, **arguments: Any) -> list[Json]:
+        return list(self.transport.call(call, **arguments)["items"])
 
 
 def _address(job: Job) -> Json:

@@ -76,10 +76,7 @@ class Transport:
     ) -> Iterator[Json]:
         """Yields results until the controller hangs up, or `stop` is set."""
         request = {"version": API_VERSION, "call": name, "arguments": arguments}
-        with (
-            self._connect(start) as connection,
-            contextlib.suppress(ConnectionError),
-        ):
+        with self._connect(start) as connection, contextlib.suppress(ConnectionError):
             connection.sendall(json.dumps(request).encode() + b"\n")
             for line in _lines(connection, stop):
                 reply = json.loads(line)
