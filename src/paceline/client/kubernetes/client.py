@@ -53,23 +53,22 @@ class ClusterClient:
             self._stop_loop()
             raise
         self._connection = Connection(api, context, warn)
-        self.namespace = namespace or self._connection.api.namespace
+        self.namespace = namespace or api.namespace
         atexit.register(self.close)
 
     def list_jobs(self, *, all_namespaces: bool = False, unfinished: bool = False) -> list[Job]:
         connection = self._connection
         stored = self._run(connection.api.list(JOBS, None if all_namespaces else self.namespace))
-        if not (stored or all_namespaces) and (
-            lack := self._run(connection.namespace_problem(self.namespace))
-        ):
-            connection.warn(lack)
+        is_empty = not (stored or all_namespaces)
+        if is_empty and (problem := self._run(connection.namespace_problem(self.namespace))):
+            connection.warn(problem)
         return _oldest_first([view_of(each) for each in stored])
 
     def get(self, name: str) -> Job:
         if stored := self._run(self._connection.find(self.namespace, name)):
             return view_of(stored)
-        lack = self._run(self._connection.namespace_problem(self.namespace))
-        raise NotFoundError(lack) if lack else rules.no_such_job(self.namespace, name)
+        problem = self._run(self._connection.namespace_problem(self.namespace))
+        raise NotFoundError(problem) if problem else rules.no_such_job(self.namespace, name)
 
     def record(self, job: Job, name: str) -> Json | None:
         return self._run(self._connection.record(job, name))
@@ -129,7 +128,7 @@ class ClusterClient:
         self._run(scale_requests.delete(self._connection, request))
 
     def apply_queue_objects(
-        self, entries: list[Job], submission: Job, *, dry_run: bool
+        self, entries: list[Json], submission: Json, *, dry_run: bool
     ) -> list[Json]:
         others = submission.get("objects", [])
         return self._run(queues.apply(self._connection, entries, others, dry_run=dry_run))
@@ -214,13 +213,11 @@ class ClusterClient:
             raise PacelineError(_CLOSED) from None
 
     def _iterate(self, source: AsyncGenerator[T, None]) -> Iterator[T]:
-        async def step() -> list[T]:
-            with contextlib.suppress(StopAsyncIteration):
-                return [await anext(source)]
-            return []
+        async def step() -> T | None:
+            return await anext(source, None)
 
-        while found := self._run(step()):
-            yield found[0]
+        while (item := self._run(step())) is not None:
+            yield item
 
     def close(self) -> None:
         """Work that Ctrl-C cut short gets the time to clean up after itself."""

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from paceline.backends.kubernetes import conventions
 from paceline.errors import InputError
 from paceline.json_types import Json
-from paceline.kube.api import Api, ApiError, Resource
+from paceline.kube.api import Api, ApiError, Resource, unless_absent
 from paceline.kube.resources import SECRETS
 
 
@@ -36,10 +36,9 @@ async def _apply_secret(api: Api, secret: Json, *, dry_run: bool) -> None:
     metadata = secret["metadata"]
     labels = (metadata.get("labels") or {}) | {conventions.APPLIED_WITH_JOB: "true"}
     marked = secret | {"metadata": metadata | {"labels": labels}}
+    namespace = metadata.get("namespace") or api.namespace
     try:
-        found = await api.find(
-            SECRETS, metadata.get("namespace") or api.namespace, metadata["name"]
-        )
+        found = await api.find(SECRETS, namespace, metadata["name"])
         is_own = not found or conventions.APPLIED_WITH_JOB in found["metadata"].get("labels", {})
         await api.apply(SECRETS, marked if is_own else secret, dry_run=dry_run)
     except ApiError as error:
@@ -50,9 +49,5 @@ async def _apply_secret(api: Api, secret: Json, *, dry_run: bool) -> None:
 
 async def put_secret(api: Api, secret: Json, *, dry_run: bool = False) -> None:
     """Replaces a Secret, or else creates it. A full quota would refuse the creation."""
-    try:
-        await api.replace(SECRETS, secret, dry_run=dry_run)
-    except ApiError as error:
-        if error.code != 404:
-            raise
+    if await unless_absent(api.replace(SECRETS, secret, dry_run=dry_run)) is None:
         await api.create(SECRETS, secret, dry_run=dry_run)

@@ -48,8 +48,7 @@ async def delete(connection: Connection, job: Json) -> None:
     """Deletes the owner of a deleted job. The operator does it for users without that right."""
     with contextlib.suppress(ApiError):
         if owner := await find(connection, job):
-            uid = owner["metadata"]["uid"]
-            await connection.api.delete(_resource(owner), *_place(job), uid=uid)
+            await connection.delete(_resource(owner), owner)
 
 
 def source_for(job: Json, documents: Sequence[Json]) -> Json | None:

@@ -24,6 +24,7 @@ HIDDEN = (
     conventions.SERVED,
     "kubectl.kubernetes.io/last-applied-configuration",
 )
+_NAMING_FIELDS = ("name", "generateName", "namespace")
 NO_OPERATOR = "check that Paceline's operator is running and watches this namespace"
 
 
@@ -34,11 +35,7 @@ def _written(stored: Json) -> Json:
         "apiVersion": manifest.API_VERSION,
         "kind": manifest.KIND,
         "metadata": {
-            **{
-                key: metadata[key]
-                for key in ("name", "generateName", "namespace")
-                if key in metadata
-            },
+            **{key: metadata[key] for key in _NAMING_FIELDS if key in metadata},
             "labels": metadata.get("labels", {}),
             "annotations": {key: text for key, text in annotations.items() if key not in HIDDEN},
         },

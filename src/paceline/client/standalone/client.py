@@ -93,7 +93,7 @@ class LocalClient:
         self.transport.call("delete_scale_request", uid=request["metadata"]["uid"])
 
     def apply_queue_objects(
-        self, entries: list[Job], submission: Job, *, dry_run: bool
+        self, entries: list[Json], submission: Json, *, dry_run: bool
     ) -> list[Json]:
         objects = [entry["native"] for entry in entries]
         return self._items("apply_queue_objects", objects=objects, dry_run=dry_run)
