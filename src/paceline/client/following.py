@@ -3,11 +3,12 @@
 import contextlib
 import time
 from collections.abc import Iterator
+from datetime import UTC, datetime
 from typing import get_args
 
 from paceline.client.base import FINAL, Client, Job, is_over
 from paceline.client.logs import LineJoiner, Record
-from paceline.client.results import JobFailedError, LogLine, Phase, job_of, moment
+from paceline.client.results import JobFailedError, LogLine, Phase, job_of
 from paceline.client.watcher import POLL_SECONDS, Watcher
 from paceline.errors import InputError, NotFoundError, WaitTimeoutError
 
@@ -19,9 +20,8 @@ _LONGEST_SECONDS = 10**9
 def deadline_after(timeout: float | None) -> float:
     if timeout is not None and not timeout >= 0:
         raise InputError(f"a timeout is a number of seconds, at least 0, not {timeout}")
-    return time.monotonic() + min(
-        _LONGEST_SECONDS if timeout is None else timeout, _LONGEST_SECONDS
-    )
+    seconds = _LONGEST_SECONDS if timeout is None else min(timeout, _LONGEST_SECONDS)
+    return time.monotonic() + seconds
 
 
 def wait_for(client: Client, job: Job, phase: str, deadline: float) -> Job:
@@ -31,15 +31,13 @@ def wait_for(client: Client, job: Job, phase: str, deadline: float) -> Job:
             status = watcher.job["status"]
             now = " ".join([f"{status['phase']}:", *status["message"].splitlines()])
             # Whoever waits for a job to rest wants its GPUs and files, so no process may be left.
-            if not (status["phase"] in _AT_REST and status["replicas"]):
-                if status["phase"] == phase:
-                    return watcher.job
-                if watcher.deleted or status["reason"] == "Deleted":
-                    raise JobFailedError(f"{name} was deleted", job_of(watcher.job, deleted=True))
-                if status["phase"] in FINAL:
-                    raise JobFailedError(f"{name} {now}", job_of(watcher.job))
-            if watcher.deleted:
+            is_stopping = status["phase"] in _AT_REST and status["replicas"]
+            if status["phase"] == phase and not is_stopping:
+                return watcher.job
+            if watcher.deleted or (status["reason"] == "Deleted" and not is_stopping):
                 raise JobFailedError(f"{name} was deleted", job_of(watcher.job, deleted=True))
+            if status["phase"] in FINAL and not is_stopping:
+                raise JobFailedError(f"{name} {now}", job_of(watcher.job))
             if not watcher.advance(max(deadline - time.monotonic(), 0)):
                 raise WaitTimeoutError(f"timed out; {name} is {now}")
 
@@ -107,5 +105,5 @@ def _line(record: Record) -> LogLine:
         role=record.role,
         replica=record.replica,
         round=record.round,
-        time=moment(record.time),
+        time=datetime.fromtimestamp(record.time, UTC),
     )

@@ -1,7 +1,7 @@
 """What `paceline.Client` returns. `docs/reference/python.md` describes it, and it is public."""
 
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
+from datetime import datetime
 from typing import Any, Literal
 
 from paceline.client.base import FINAL
@@ -153,10 +153,6 @@ def explanation_of(answer: Json) -> Explanation:
         advice=answer["advice"],
         raw=answer,
     )
-
-
-def moment(seconds: float) -> datetime:
-    return datetime.fromtimestamp(seconds, UTC)
 
 
 def _time(stamp: str | None) -> datetime | None:

@@ -15,6 +15,7 @@ from paceline.client.targets import Target
 from paceline.errors import InputError, PacelineError
 
 _REQUEST_PHASES = ("Pending", "Scaling", *FINAL)
+_ET_OPERATOR_PHASES = {"Scalesucceeded": "Succeeded", "Scalefailed": "Failed"}
 _REQUEST_SECONDS = 0.25
 
 
@@ -44,10 +45,7 @@ def wait(
     paceline wait -l sweep=lr
     paceline wait scalerequest/grow
     """
-    # With et-operator's names for a request's ends.
-    phase = {"Scalesucceeded": "Succeeded", "Scalefailed": "Failed"}.get(
-        phase.title(), phase.title()
-    )
+    phase = _ET_OPERATOR_PHASES.get(phase.title(), phase.title())
     if phase not in (*PHASES, *_REQUEST_PHASES):
         raise InputError(f"--for takes one of {', '.join(PHASES)}")
     if timeout is not None and not timeout >= 0:
