@@ -38,7 +38,7 @@ _MODULES = {
     "controller": "controller",
     "install": "install",
     "uninstall": "install",
-    "operator": "operator",
+    "operator": "install",
     "completion": "init",
 }
 

@@ -16,9 +16,8 @@ from paceline.api.rules import no_such_job
 from paceline.client.base import FINAL, Client, Job, in_namespace, is_over
 from paceline.client.why import explain, live_stacks
 from paceline.dashboard.details import details_of, queues_of
-from paceline.dashboard.feed import Feed
 from paceline.dashboard.guard import refusal
-from paceline.dashboard.rows import Rows
+from paceline.dashboard.rows import Feed, Rows
 from paceline.dashboard.tails import Choice, Tail
 from paceline.errors import InputError, NotFoundError, PacelineError, spell
 from paceline.json_types import Json
