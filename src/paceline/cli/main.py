@@ -11,34 +11,26 @@ from paceline import __version__
 from paceline.cli.output.terminal import print_error, silence
 from paceline.errors import PacelineError
 
+# The module of each command, in the order of the help.
 _MODULES = {
     "run": "run",
     "drill": "drill",
-    "apply": "apply",
-    "validate": "apply",
-    "convert": "apply",
-    "init": "init",
-    "schema": "init",
+    **dict.fromkeys(["apply", "validate", "convert"], "apply"),
+    **dict.fromkeys(["init", "schema"], "init"),
     "get": "get",
     "top": "top",
     "logs": "logs",
     "exec": "exec",
     "wait": "wait",
     "report": "report",
-    "why": "why",
-    "stacks": "why",
-    "scale": "control",
-    "suspend": "control",
-    "resume": "control",
-    "restart": "control",
+    **dict.fromkeys(["why", "stacks"], "why"),
+    **dict.fromkeys(["scale", "suspend", "resume", "restart"], "control"),
     "delete": "delete",
     "queue": "queue",
     "simulate": "simulate",
     "dashboard": "dashboard",
     "controller": "controller",
-    "install": "install",
-    "uninstall": "install",
-    "operator": "install",
+    **dict.fromkeys(["install", "uninstall", "operator"], "install"),
     "completion": "init",
 }
 
@@ -62,9 +54,8 @@ class _LazyGroup(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _MODULES:
             return None
-        command = getattr(
-            importlib.import_module(f"paceline.cli.commands.{_MODULES[cmd_name]}"), cmd_name
-        )
+        module = importlib.import_module(f"paceline.cli.commands.{_MODULES[cmd_name]}")
+        command = getattr(module, cmd_name)
         assert isinstance(command, click.Command)
         return command
 

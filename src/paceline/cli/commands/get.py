@@ -71,13 +71,11 @@ def get(
                 click.echo("---\n" if watch and output == "yaml" else "", nl=False)
                 print_object(value, output)
         elif changed and output == "status":
-            from paceline.formats.integrations.foreign_status import (
-                status_as_written,  # slow to import
-            )
+            from paceline.formats.integrations import foreign_status  # slow to import
 
             for job in changed:
                 click.echo("" if single and not watch else f"--- # {naming.label(job)}\n", nl=False)
-                print_object(status_as_written(job), "yaml")
+                print_object(foreign_status.status_as_written(job), "yaml")
         elif batch and output == "name":
             click.echo("".join(f"{naming.label(job)}\n" for job in changed), nl=False)
         elif batch and output != "status":
