@@ -18,7 +18,7 @@ class NotFoundError(InputError):
 
 
 class WaitTimeoutError(PacelineError, TimeoutError):
-    """The time for a wait has run out. The job goes on."""
+    """A wait has timed out. The job keeps running."""
 
 
 class FieldError(InputError, ValueError):

@@ -82,13 +82,13 @@ def _default_root() -> str:
     return os.environ.get("PACELINE_HOME") or os.path.join(state, "paceline")
 
 
-def _make_private(folder: str) -> None:
+def _make_private(directory: str) -> None:
     with contextlib.suppress(FileExistsError):
-        os.mkdir(folder, 0o700)
-    status = os.lstat(folder)
+        os.mkdir(directory, 0o700)
+    status = os.lstat(directory)
     # Where NFS squashes root, what root makes belongs to nobody.
-    squashed = os.geteuid() == 0 and status.st_uid == 65534 and not folder.startswith("/tmp/")
+    squashed = os.geteuid() == 0 and status.st_uid == 65534 and not directory.startswith("/tmp/")
     if not stat.S_ISDIR(status.st_mode) or (status.st_uid != os.geteuid() and not squashed):
-        raise PermissionError(0, f"{folder} is not a directory that belongs to you")
+        raise PermissionError(0, f"{directory} is not a directory that belongs to you")
     if status.st_mode & 0o077:
-        os.chmod(folder, 0o700)
+        os.chmod(directory, 0o700)

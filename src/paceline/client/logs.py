@@ -68,23 +68,23 @@ class _IncarnationLog:
 
 
 class LogReader:
-    def __init__(self, folder: str) -> None:
-        self._folder = folder
-        self._lives: dict[str, _IncarnationLog] = {}
+    def __init__(self, directory: str) -> None:
+        self._directory = directory
+        self._incarnations: dict[str, _IncarnationLog] = {}
 
     def read(self) -> Iterator[Record]:
         """Returns all that has been written since the previous call."""
         sizes: dict[str, dict[int, int]] = {}
         with contextlib.suppress(FileNotFoundError):
-            for name in filter(None, map(NAME.fullmatch, os.listdir(self._folder))):
-                life, role = name["life"], name["role"]
-                if life not in self._lives:
-                    prefix = os.path.join(self._folder, life)
-                    self._lives[life] = _IncarnationLog(prefix, role, f"{role}-{name['index']}")
+            for name in filter(None, map(NAME.fullmatch, os.listdir(self._directory))):
+                life, role, replica = name["life"], name["role"], f"{name['role']}-{name['index']}"
+                if life not in self._incarnations:
+                    prefix = os.path.join(self._directory, life)
+                    self._incarnations[life] = _IncarnationLog(prefix, role, replica)
                 with contextlib.suppress(FileNotFoundError):
-                    size = os.path.getsize(os.path.join(self._folder, name[0]))
+                    size = os.path.getsize(os.path.join(self._directory, name[0]))
                     sizes.setdefault(life, {})[int(name["number"])] = size
-        readers = [self._lives[life].read(of_life) for life, of_life in sizes.items()]
+        readers = [self._incarnations[life].read(files) for life, files in sizes.items()]
         return heapq.merge(*readers, key=lambda record: record.time)
 
 

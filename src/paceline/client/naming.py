@@ -38,8 +38,8 @@ def label(found: Job) -> str:
 def request_warnings(found: Job) -> list[str]:
     """Returns why a new scale request will have no effect, if that is known."""
     status = found["status"]
-    doomed = status["phase"] == "Failed" or status["reason"] in ("NoSuchJob", NO_STATUS_YET)
-    return [status["message"]] if is_request(found) and doomed else []
+    has_no_effect = status["phase"] == "Failed" or status["reason"] in ("NoSuchJob", NO_STATUS_YET)
+    return [status["message"]] if is_request(found) and has_no_effect else []
 
 
 def find(client: Client, name: str) -> Job:

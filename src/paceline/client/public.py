@@ -188,7 +188,7 @@ class Client:
         backend.delete(found, force=force)
 
     def close(self) -> None:
-        """Frees the connections to a cluster. Jobs go on."""
+        """Frees the connections to a cluster. Jobs keep running."""
         if not self._closed:
             self._closed = True
             self._backend.close()

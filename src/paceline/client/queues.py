@@ -35,31 +35,31 @@ def overview(client: Client, *, all_namespaces: bool = False) -> Json:
     """Returns all `queues`, and the namespace's `waiting` and `running` jobs in order."""
     jobs = client.list_jobs(all_namespaces=all_namespaces, unfinished=True)
     jobs = [job for job in jobs if job["status"]["phase"] not in FINAL]
-    board = client.queue_status(jobs)
+    queue_status = client.queue_status(jobs)
     waiting, running = [], []
     for job in jobs:
-        row = _row(job, board["jobs"].get(job["metadata"]["uid"], {}))
+        row = _row(job, queue_status["jobs"].get(job["metadata"]["uid"], {}))
         if job["status"]["grant"]["sizes"]:
             running.append({k: v for k, v in row.items() if k not in ("place", "estimatedStart")})
         elif not job["spec"]["runPolicy"]["suspend"]:
             waiting.append(row)
     waiting.sort(key=lambda row: (row["queue"], row["place"] is None, row["place"]))
-    return {"queues": board["queues"], "waiting": waiting, "running": running}
+    return {"queues": queue_status["queues"], "waiting": waiting, "running": running}
 
 
-def _row(job: Job, standing: Json) -> Json:
+def _row(job: Job, scheduled: Json) -> Json:
     metadata, status = job["metadata"], job["status"]
     grant = status["grant"]
     return {
         "namespace": metadata["namespace"],
         "name": metadata["name"],
-        "queue": standing.get("queue", grant.get("queue") or job["spec"].get("queue", "")),
-        "priority": standing.get("priority", job["spec"].get("priority", 0)),
-        "place": standing.get("place"),
+        "queue": scheduled.get("queue", grant.get("queue") or job["spec"].get("queue", "")),
+        "priority": scheduled.get("priority", job["spec"].get("priority", 0)),
+        "place": scheduled.get("place"),
         "replicas": sum(grant["sizes"].values()),
         "desired": sum(role["desired"] for role in status["roles"].values()),
         "reason": grant.get("reason") or ("" if grant["sizes"] else status["reason"]),
         "message": grant["shortfall"] or ("" if grant["sizes"] else status["message"]),
-        "estimatedStart": standing.get("estimatedStart"),
+        "estimatedStart": scheduled.get("estimatedStart"),
         "creationTimestamp": metadata["creationTimestamp"],
     }

@@ -117,9 +117,9 @@ def _check_target(call: Torchrun) -> None:
             raise InputError(f"the script {target} does not exist; leave out python")
 
 
-def _check_present(call: Torchrun, folder: str) -> None:
+def _check_present(call: Torchrun, directory: str) -> None:
     target = call.target[0]
-    path, where = os.path.join(folder, target), f" in --workdir {folder}" if folder else ""
+    path, where = os.path.join(directory, target), f" in --workdir {directory}" if directory else ""
     if "no-python" in call.flags:
         if not shutil.which(path if "/" in target else target):
             found = os.path.isfile(path) and "/" in target

@@ -97,22 +97,22 @@ def _record(client: Client, job: Job, name: str) -> Json:
 def _of_wait(status: Json) -> Json | None:
     """Explains what blocks or has ended the job, unless that is an incident."""
     phase, reason, message = status["phase"], status["reason"], status["message"]
-    sign = next((sign for sign in START_PATTERNS if re.search(sign.pattern, message)), None)
+    known = next((known for known in START_PATTERNS if re.search(known.pattern, message)), None)
     if phase in FINAL:
         explained = phase == "Succeeded" or ("incident" in status and reason not in _NO_INCIDENTS)
     elif phase in ("Restarting", "Scaling"):
-        waits = reason == "WaitingForReplicas" and sign
+        waits = reason == "WaitingForReplicas" and known
         explained = "incident" in status and not waits and "ending" not in status.get("group", {})
     else:
         explained = phase == "Running" and reason not in ("OutOfTouch", "ControllerError")
     if explained:
         return None
-    sign = sign if reason not in ("Invalid", NO_STATUS_YET) and phase != "Queued" else None
-    kind = sign.kind if sign else reason
+    known = known if reason not in ("Invalid", NO_STATUS_YET) and phase != "Queued" else None
+    kind = known.kind if known else reason
     who = re.search(r"waiting for ([a-z][-a-z0-9]*)-(\d+):", message)
     source = {"message": message} | ({"role": who[1], "index": int(who[2])} if who else {})
-    advice = (sign and sign.advice) or ADVICE.get(kind) or ADVICE.get(phase, "")
-    action = "keeps trying, and uses no retry for it" if sign and phase not in FINAL else ""
+    advice = (known and known.advice) or ADVICE.get(kind) or ADVICE.get(phase, "")
+    action = "keeps trying, and uses no retry for it" if known and phase not in FINAL else ""
     return {"cause": _cause(kind, source), "advice": advice, "action": action}
 
 

@@ -16,7 +16,7 @@ from paceline.errors import FieldError
 from paceline.json_types import Json
 
 MAX_LANES = 24
-_NEXT_IN_LINE = 3
+_WAITING_SHOWN = 3
 
 
 def details_of(client: Client, name: str) -> Json:
@@ -56,7 +56,7 @@ def replicas_over_time(report: Json, lineups: list[Json]) -> Json:
     """When each replica was a member, and how many were. Those to blame always get a lane."""
     spans: dict[Slot, list[Json]] = {}
     sizes = []
-    for span, members in _stretches(report, lineups):
+    for span, members in _memberships(report, lineups):
         sizes.append(span | {"size": len(members)})
         for slot in members:
             own = spans.setdefault(slot, [])
@@ -73,7 +73,7 @@ def replicas_over_time(report: Json, lineups: list[Json]) -> Json:
     }
 
 
-def _stretches(report: Json, lineups: list[Json]) -> Iterator[tuple[Json, set[Slot]]]:
+def _memberships(report: Json, lineups: list[Json]) -> Iterator[tuple[Json, set[Slot]]]:
     """These times are all written alike, so they compare as text."""
     for round_ in report["rounds"]:
         number, end = round_["number"], round_.get("end", report["end"])
@@ -86,19 +86,19 @@ def _stretches(report: Json, lineups: list[Json]) -> Iterator[tuple[Json, set[Sl
                 yield {"round": number, "start": start, "end": until}, slots
 
 
-def queues_of(board: Json, jobs: list[Job]) -> list[Json]:
+def queues_of(queue_status: Json, jobs: list[Job]) -> list[Json]:
     """Each queue with how full it is, and the first of `jobs` that wait in it."""
     lines: dict[str, list[Json]] = {}
     for job in jobs:
         metadata = job["metadata"]
-        if "place" in (standing := board["jobs"].get(metadata["uid"], {})):
-            entry = {field: metadata[field] for field in ("namespace", "name")} | standing
-            lines.setdefault(standing["queue"], []).append(entry)
+        if "place" in (scheduled := queue_status["jobs"].get(metadata["uid"], {})):
+            entry = {field: metadata[field] for field in ("namespace", "name")} | scheduled
+            lines.setdefault(scheduled["queue"], []).append(entry)
     return [
         queue
         | {"use": [use | {"share": _share(use)} for use in queue["use"]]}
-        | {"next": sorted(lines.get(queue["name"], []), key=lambda e: e["place"])[:_NEXT_IN_LINE]}
-        for queue in board["queues"]
+        | {"next": sorted(lines.get(queue["name"], []), key=lambda e: e["place"])[:_WAITING_SHOWN]}
+        for queue in queue_status["queues"]
     ]
 
 

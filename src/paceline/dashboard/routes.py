@@ -77,9 +77,9 @@ class Routes:
 
     async def _queues(self, _: web.Request) -> Json:
         jobs = [job for job in self._feed.jobs if job["status"]["phase"] not in FINAL]
-        board = await _in_thread(lambda: self._client.queue_status(jobs))
-        self._rows.set_queues({uid: each.get("queue", "") for uid, each in board["jobs"].items()})
-        return {"queues": queues_of(board, jobs)}
+        status = await _in_thread(lambda: self._client.queue_status(jobs))
+        self._rows.set_queues({uid: each.get("queue", "") for uid, each in status["jobs"].items()})
+        return {"queues": queues_of(status, jobs)}
 
     async def _job(self, request: web.Request) -> Json:
         client = self._client_for(request)

@@ -31,8 +31,8 @@ def listen(port: int, *, or_any: bool) -> socket.socket:
 
 
 def application(routes: Routes, token: str) -> web.Application:
-    folder = resources.files("paceline.dashboard") / "static"
-    files = {each.name: each.read_bytes() for each in folder.iterdir() if _type_of(each.name)}
+    directory = resources.files("paceline.dashboard") / "static"
+    files = {each.name: each.read_bytes() for each in directory.iterdir() if _type_of(each.name)}
 
     def file(name: str) -> web.Response:
         return web.Response(body=files[name], content_type=_type_of(name), charset="utf-8")
@@ -67,11 +67,11 @@ async def serve(routes: Routes, listener: socket.socket, announce: Callable[[str
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     runner = web.AppRunner(application(routes, token), access_log=None, shutdown_timeout=0.5)
     await runner.setup()
-    tidying = asyncio.create_task(routes.close_idle_tails())
+    closing_tails = asyncio.create_task(routes.close_idle_tails())
     try:
         await web.SockSite(runner, listener).start()
         announce(f"http://{_HOST}:{listener.getsockname()[1]}/?token={token}")
         await stop.wait()
     finally:
-        tidying.cancel()
+        closing_tails.cancel()
         await runner.cleanup()

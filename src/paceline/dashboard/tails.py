@@ -63,8 +63,8 @@ class Tail:
             epoch, _, number = cursor.partition(".")
             known = epoch == self._epoch and number.isdecimal() and len(number) < 20
             seen = int(number) if known else 0
-            heard = (reversed(own) for stream, own in self._lines.items() if choice.selects(stream))
-            fresh = itertools.takewhile(lambda e: e[0] > seen, heapq.merge(*heard, reverse=True))
+            tails = (reversed(own) for stream, own in self._lines.items() if choice.selects(stream))
+            fresh = itertools.takewhile(lambda e: e[0] > seen, heapq.merge(*tails, reverse=True))
             found = filter(choice.finds, (record for _, record in fresh))
             lines = [_shown(record) for record in itertools.islice(found, SHOWN_LINES)]
             unended = (e for e in self._joiner.unended.values() if choice.selects(_stream(e)))

@@ -49,7 +49,7 @@ def scale(
     role: str | None,
     target: Target,
 ) -> None:
-    """Grow or shrink a job. Training goes on until new replicas are warm.
+    """Grow or shrink a job. Training continues until new replicas are warm.
 
     \b
     paceline scale digits --replicas 3

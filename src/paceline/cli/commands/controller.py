@@ -101,7 +101,7 @@ def start(
 @controller.command()
 @_only_here
 def stop() -> None:
-    """Stop the controller. Running jobs go on training, and the next controller adopts them.
+    """Stop the controller. Running jobs keep training, and the next controller adopts them.
 
     \b
     paceline controller stop

@@ -57,11 +57,11 @@ def _has_a_browser() -> bool:
     return sys.stdout.isatty() and (named or sys.platform == "darwin")
 
 
-def _open(address: str, folder: str) -> None:
+def _open(address: str, directory: str) -> None:
     """Opens the address through a file, because other users can read a command line."""
     import webbrowser
     from pathlib import Path
 
-    path = Path(folder, "dashboard.html")
+    path = Path(directory, "dashboard.html")
     path.write_text(f'<!doctype html><meta http-equiv="refresh" content="0;url={address}">')
     webbrowser.open(path.as_uri())

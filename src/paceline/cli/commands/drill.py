@@ -92,17 +92,17 @@ def drill(
         launch.submit(manifest | {"spec": spec}, "apply", quiet=True)
 
     drill_job = DrillJob(launch.client, job, amend, _say, lambda: bool(signals))
-    exercise, tail = Drill(drill_job, train_seconds, timeout), []
+    runner, tail = Drill(drill_job, train_seconds, timeout), []
     try:
         _say(f"{job['metadata']['name']} submitted; waiting for its first steps")
-        trials = exercise.run(chosen)
+        trials = runner.run(chosen)
         if verdict_of(trials) != "safe":  # its logs are about to go with it
             tail = [f"  {line}" for line in drill_job.results.last_lines]
     except Interrupted:
         sys.exit(128 + signals[0])
     finally:
         # With its grace period if it can use one, or a checkpoint could be left half written.
-        launch.client.delete(job, force=exercise.frozen)
+        launch.client.delete(job, force=runner.frozen)
     for line in ["its last output:", *tail] if tail else ():
         _say(line)
     _report(trials, output)
@@ -143,7 +143,7 @@ def _say(text: str) -> None:
 def _report(trials: list[Trial], output: str | None) -> None:
     verdict = verdict_of(trials)
     found = " ".join(f"{trial.outcome} {trial.message}" for trial in trials)
-    advice = " ".join(text for sign, text in _ADVICE.items() if sign in found)
+    advice = " ".join(text for phrase, text in _ADVICE.items() if phrase in found)
     if verdict == "safe":
         compared = dict.fromkeys(each for trial in trials for each in trial.compared)
         advice = f"Compared: {', '.join(['step numbers', *compared])}."

@@ -79,7 +79,7 @@ def get(
         elif batch and output == "name":
             click.echo("".join(f"{naming.label(job)}\n" for job in changed), nl=False)
         elif batch and output != "status":
-            if rows := _news(batch, shown, output == "wide", all_namespaces):
+            if rows := _changed_rows(batch, shown, output == "wide", all_namespaces):
                 table.print(rows)
         elif not watch:
             click.echo(f"No {noun}.", err=True)
@@ -109,8 +109,8 @@ def _changes(
             )
             time.sleep(_REQUEST_SECONDS)
 
-    def lives(job: Job) -> Iterator[list[Change]]:
-        """Until it is deleted, unless another job has taken its name by then."""
+    def changes_by_name(job: Job) -> Iterator[list[Change]]:
+        """Follows the job until it is deleted, and then any job that has taken its name."""
         while True:
             for change in changes_of(client, job):
                 yield [change]
@@ -132,10 +132,12 @@ def _changes(
         raise
     if naming.is_request(found):
         return "scale requests", True, changes_in(requests(naming.label(found)), selects)
-    return "jobs", True, lives(found)
+    return "jobs", True, changes_by_name(found)
 
 
-def _news(batch: list[Change], shown: dict[str, Row], wide: bool, everywhere: bool) -> list[Row]:
+def _changed_rows(
+    batch: list[Change], shown: dict[str, Row], wide: bool, everywhere: bool
+) -> list[Row]:
     """Returns the rows that have changed. Many changes of a status do not show in its row."""
     rows = []
     for job, deleted in batch:

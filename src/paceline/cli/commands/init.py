@@ -25,7 +25,7 @@ spec:
       command: {command}
       replicas: 2  # each is a pod on a cluster, and a tree of processes on one machine
       processes: 1  # ranks in each replica
-      # minReplicas: 1  # with a range, the job can be scaled, and goes on when a replica is lost
+      # minReplicas: 1  # with a range, the job can be scaled, and survives the loss of a replica
       # maxReplicas: 4
       # image: registry.example.com/train:1  # only for a cluster
       # resources: {{nvidia.com/gpu: 1}}  # of each replica; a job that asks for no GPU gets none

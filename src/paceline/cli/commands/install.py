@@ -125,7 +125,7 @@ def install(
     timeout: float,
     **flags: Any,
 ) -> None:
-    """Install Paceline in a cluster, or upgrade it. Running jobs go on.
+    """Install Paceline in a cluster, or upgrade it. Running jobs keep running.
 
     Give every setting each time: a setting that is left out goes back to its default.
 

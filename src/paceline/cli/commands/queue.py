@@ -30,26 +30,26 @@ def queue(output: str | None, all_namespaces: bool, target: Target) -> None:
     if output:
         print_object(found, output)
         return
-    if rows := [row for each in found["queues"] for row in _uses(each)]:
+    if rows := [row for each in found["queues"] for row in _usage_rows(each)]:
         _print_table(rows)
         click.echo()
-    lacking = [*found["waiting"], *(job for job in found["running"] if job["message"])]
-    if lacking:
-        _print_table([_waiter(job, all_namespaces) for job in lacking])
+    waiting = [*found["waiting"], *(job for job in found["running"] if job["message"])]
+    if waiting:
+        _print_table([_waiting_row(job, all_namespaces) for job in waiting])
     else:
         click.echo("No job waits.")
 
 
-def _uses(standing: Json) -> list[Row]:
-    stopped = standing["problem"] or standing["stopPolicy"].replace("None", "")
+def _usage_rows(queue_status: Json) -> list[Row]:
+    stopped = queue_status["problem"] or queue_status["stopPolicy"].replace("None", "")
     head = {
-        "QUEUE": standing["name"] or _NO_QUEUE,
-        "COHORT": standing["cohort"],
-        "RUNNING": str(standing["running"]),
-        "WAITING": str(standing["waiting"]),
+        "QUEUE": queue_status["name"] or _NO_QUEUE,
+        "COHORT": queue_status["cohort"],
+        "RUNNING": str(queue_status["running"]),
+        "WAITING": str(queue_status["waiting"]),
     }
     rows = []
-    for use in standing["use"] or [{}]:
+    for use in queue_status["use"] or [{}]:
         rows.append(
             head
             | {"FLAVOR": use.get("flavor", ""), "RESOURCE": use.get("resource", "")}
@@ -67,7 +67,7 @@ def _rounded(amount: str) -> str:
     return f"{gibibytes:.1f}Gi" if gibibytes >= 1 else amount
 
 
-def _waiter(job: Json, with_namespace: bool) -> Row:
+def _waiting_row(job: Json, with_namespace: bool) -> Row:
     start, place = job.get("estimatedStart"), job.get("place")
     return {
         "QUEUE": job["queue"] or _NO_QUEUE,
@@ -114,7 +114,7 @@ def show(
     elif found and output == "name":
         click.echo("\n".join(map(naming.label, found)))
     elif found:
-        _print_table([_listed(each, everywhere) for each in found])
+        _print_table([_object_row(each, everywhere) for each in found])
     else:
         click.echo(f"No {word}.", err=True)
     return True
@@ -128,7 +128,7 @@ def _is_job(client: Client, name: str) -> bool:
     return True
 
 
-def _listed(obj: Json, with_namespace: bool) -> Row:
+def _object_row(obj: Json, with_namespace: bool) -> Row:
     metadata, spec = obj["metadata"], obj.get("spec", {})
     shares = [spec, *spec.get("flavors", ())]
     quotas = (

@@ -37,7 +37,7 @@ def wait(
 ) -> None:
     """Wait for a job or a scale request to reach a phase. Exit 1 as soon as that cannot happen.
 
-    With -l it waits for every job, and exits 1 if any did not get there.
+    With -l it waits for every job, and exits 1 if any job does not reach the phase.
 
     \b
     paceline wait digits
@@ -70,7 +70,7 @@ def wait(
 
 
 def _wait_for_request(client: Client, request: Job, phase: str, deadline: float) -> None:
-    name, trouble = naming.label(request), ""
+    name, last_error = naming.label(request), ""
     while True:
         status = request["status"]
         now = f"{status['phase']}: {plain(status['message'])}"
@@ -85,7 +85,7 @@ def _wait_for_request(client: Client, request: Job, phase: str, deadline: float)
         try:
             latest = naming.refresh(client, request)
         except PacelineError as error:
-            if trouble != (trouble := str(error)):
+            if last_error != (last_error := str(error)):
                 warn(f"{error}; trying again")
             continue
         if latest is None:

@@ -140,11 +140,12 @@ class Attachment:
         progress = self._watcher.job["status"].get("progress", {})
         # The line of the incident that led to it comes first.
         for field in () if self._watcher.incidents else ("startedOver", "notFinite"):
-            harm = progress.get(field)
-            if harm and (key := (field, harm.get("round", progress["round"]))) not in self._warned:
+            problem = progress.get(field) or {}
+            key = field, problem.get("round", progress.get("round"))
+            if problem and key not in self._warned:
                 self._warned.add(key)
                 self._printer.end_all()
-                self._printer.say(f"warning: {plain(harm['message'])}")
+                self._printer.say(f"warning: {plain(problem['message'])}")
 
     def _explain_wait(self) -> None:
         status = self._watcher.job["status"]
@@ -178,8 +179,8 @@ class Attachment:
             outcome = "was deleted"
         line = f"{self._name} {outcome or status['phase'].lower()} after {took} ({history})"
         failed = status["phase"] == "Failed" and not outcome
-        has_news = failed or (not outcome and ", but " in status["message"])
-        self._printer.say(f"{line}: {plain(status['message'])}" if has_news else line)
+        adds_message = failed or (not outcome and ", but " in status["message"])
+        self._printer.say(f"{line}: {plain(status['message'])}" if adds_message else line)
         if failed:
             from paceline.cli.commands.why import why_lines  # most runs never need it
             from paceline.client.why import explain

@@ -45,12 +45,12 @@ class Collector:
 
     def steps_in(self, round_: int) -> int | None:
         """How many steps of an optimizer have been seen. None if the job shows none."""
-        lives = [(key, seen) for each in self._steps.values() for key, seen in each.items()]
-        return max((len(seen) * (key[0] == round_) for key, seen in lives), default=None)
+        processes = [(key, seen) for each in self._steps.values() for key, seen in each.items()]
+        return max((len(seen) * (key[0] == round_) for key, seen in processes), default=None)
 
     def compare(self, round_: int) -> Comparison:
         """The start of this round with what came before."""
-        found = [self._compare_states(lives, round_) for lives in self._steps.values()]
+        found = [self._compare_states(processes, round_) for processes in self._steps.values()]
         if not any(each.compared or each.lost for each in found):
             printed = [rounds for key, rounds in self._losses.items() if key != _STATUS]
             sources = [each for each in printed if round_ in each] or [self._losses[_STATUS]]
@@ -60,8 +60,8 @@ class Collector:
     def _read_probe(self, record: Record) -> None:
         with contextlib.suppress(ValueError, KeyError):  # a kill may have cut the line
             step = json.loads(record.text[len(PREFIX) :])
-            lives = self._steps.setdefault((record.role, step["rank"], step["optimizer"]), {})
-            lives.setdefault((record.round, step["life"]), []).append(step)
+            processes = self._steps.setdefault((record.role, step["rank"], step["optimizer"]), {})
+            processes.setdefault((record.round, step["life"]), []).append(step)
 
     def _read_loss(self, record: Record, line: str) -> None:
         reading = (
@@ -72,9 +72,9 @@ class Collector:
             losses[reading.epoch or 0, reading.step] = reading.metrics["loss"]
 
     @staticmethod
-    def _compare_states(lives: dict[tuple[int, str], list[Json]], round_: int) -> Comparison:
+    def _compare_states(processes: dict[tuple[int, str], list[Json]], round_: int) -> Comparison:
         history: list[Json] = []  # the steps that the latest weights have come through
-        for (number, _), new in sorted(lives.items(), key=lambda each: each[0][0]):
+        for (number, _), new in sorted(processes.items(), key=lambda each: each[0][0]):
             comparison, kept = compare_states(history, new) if history else (Comparison(), 0)
             if number == round_:
                 return comparison

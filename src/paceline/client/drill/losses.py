@@ -10,7 +10,7 @@ Losses = dict[tuple[int, int], float]  # by epoch and step
 
 _RECENT, _LEAST = 10, 3
 _NOISES = 3  # by how many times its usual change a loss must have jumped
-_WAY_BACK = 1 / 4  # and by what share of all that training had gained
+_LOST_SHARE = 1 / 4  # and by what share of all that training had gained
 _DIGITS, _DRIFT = 4, 1e-2
 
 
@@ -29,7 +29,7 @@ def compare_losses(earlier: Losses, new: Losses) -> Comparison:
         return Comparison()
     level = median(recent[-_LEAST:])
     noise = max(abs(later - loss) for loss, later in pairwise(recent[len(recent) // 3 :]))
-    jump = max(_NOISES * noise, _WAY_BACK * (history[0] - level))
+    jump = max(_NOISES * noise, _LOST_SHARE * (history[0] - level))
     if history[0] - level > jump and after[0] - level > jump and after[1] - level > jump / 2:
         return Comparison(lost=f"its loss went back from {level:g} to {after[0]:g}")
     if len(repeated) > 1 and _is_same(*repeated[0]):

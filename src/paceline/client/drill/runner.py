@@ -58,31 +58,31 @@ class Drill:
 
     def _try_each(self, faults: Sequence[str]) -> Iterator[Trial]:
         unsure = self._train_seconds is None  # whether the script has had the time to save
-        stuck = False
+        aborted = False
         for fault in faults:
-            if stuck:
+            if aborted:
                 yield Trial(fault, "unknown", "not tried")
                 continue
             try:
                 trial = self._try(fault)
             except TrialAborted as error:
-                trial, stuck = Trial(fault, error.outcome, str(error)), True
+                trial, aborted = Trial(fault, error.outcome, str(error)), True
             if unsure and trial.outcome == "started-over":
                 self._job.say("it began again; trying once more, in case it had not saved yet")
                 try:
                     trial = self._try(fault, _RETRY_FACTOR)
                 except TrialAborted as error:
                     failed = error.outcome == "failed"
-                    trial, stuck = Trial(fault, "failed", str(error)) if failed else trial, True
+                    trial, aborted = Trial(fault, "failed", str(error)) if failed else trial, True
             unsure = unsure and trial.outcome in ("skipped", "went-on")
             yield trial
 
-    def _try(self, fault: str, stretch: int = 1) -> Trial:
+    def _try(self, fault: str, factor: int = 1) -> Trial:
         drill_job = self._job
         if fault == "resize" and not self._resizing():
             why = "its size is fixed; give a range with --nnodes MIN:MAX, or maxReplicas"
             return Trial(fault, "skipped", why)
-        self._train(stretch)
+        self._train(factor)
         before, incidents, at = drill_job.progress, drill_job.incidents, time.time()
         failures = drill_job.status["counts"]["failures"] + (fault in ("kill", "freeze"))
         drill_job.say(f"{fault}, at about step {before['step']}")
@@ -99,7 +99,7 @@ class Drill:
         trial = judge(fault, at, self._origin, drill_job.rounds[before["round"]], after)
         return replace(trial, message=trial.message + self._caveat(fault), round=after["round"])
 
-    def _train(self, stretch: int) -> None:
+    def _train(self, factor: int) -> None:
         drill_job, timeout = self._job, self._timeout
         failures = drill_job.status["counts"]["failures"]
 
@@ -116,10 +116,10 @@ class Drill:
                 ended = drill_job.status["phase"] == "Succeeded"
                 when = "before it ended" if ended else f"in {timeout:g} seconds"
                 raise TrialAborted(f"no step was seen in its output {when}") from error
-        while not self._has_trained(stretch):
+        while not self._has_trained(factor):
             advances()
 
-    def _has_trained(self, stretch: int) -> bool:
+    def _has_trained(self, factor: int) -> bool:
         progress = self._job.progress
         if not progress or self._job.status["phase"] != "Running":
             return False
@@ -135,7 +135,7 @@ class Drill:
         if self._train_seconds is not None:
             return seconds >= self._train_seconds
         share = steps / progress.get("total", math.inf)
-        return bool(max(seconds / TRAIN_SECONDS, share / _SHARE) >= stretch)
+        return bool(max(seconds / TRAIN_SECONDS, share / _SHARE) >= factor)
 
     def _wait(self, condition: Callable[[], object], failures: int, lack: str = "no step") -> None:
         """Waits for the condition. Raises TrialAborted after more than `failures` failures."""
@@ -178,7 +178,7 @@ class Drill:
         drill_job, before, seconds = self._job, self._job.progress, self._hang_seconds()
         times: list[float] = []  # of the steps that have been heard of since
 
-        def goes_on() -> bool:
+        def continues() -> bool:
             if drill_job.progress and drill_job.progress["time"] != before["time"]:
                 times.append(seconds_of(drill_job.progress["time"]))
             return bool(times) and times[-1] > times[0] + seconds + _LAG_SECONDS
@@ -186,7 +186,7 @@ class Drill:
         self.frozen = True
         self._signal("STOP")
         with drill_job.hang_timeout(seconds):
-            self._await_effect(lambda: has_effect() or goes_on(), seconds)
+            self._await_effect(lambda: has_effect() or continues(), seconds)
         if not has_effect():
             self._signal("CONT")
         self.frozen = False

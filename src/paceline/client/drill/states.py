@@ -95,12 +95,12 @@ def _fault(
     for then, now in zip(earlier[at : at + _RATE_STEPS], new, strict=False):
         if not _near(now["rates"], then["rates"], _RATE_TOLERANCE):
             return f"its learning rate is {now['rates'][0]:g} where it was {then['rates'][0]:g}"
-    if _has_lost_place([step["batch"] for step in earlier], at, [step["batch"] for step in new]):
+    if _has_lost_position([step["batch"] for step in earlier], at, [step["batch"] for step in new]):
         return "it has lost its position in the data, and repeats the batches of other steps"
     return ""
 
 
-def _has_lost_place(earlier: list[int | None], at: int, new: list[int | None]) -> bool:
+def _has_lost_position(earlier: list[int | None], at: int, new: list[int | None]) -> bool:
     """Only batches that are known from another place count, since batches may be random."""
     count = min(BATCHES, len(earlier), len(new))
     run = new[:count]

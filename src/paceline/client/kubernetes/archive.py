@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from paceline.errors import InputError
 
 MAX_BYTES = 768 << 10
-# These make the refusal of a folder of data quick.
+# These make the refusal of a directory of data quick.
 _MAX_UNPACKED_BYTES = 32 << 20
 _MAX_ENTRIES = 10_000
 _MODIFIED = 946684800  # the year 2000; tools that make zip files refuse a time before 1980
@@ -27,44 +27,46 @@ class Archive:
     files: tuple[str, ...]
 
 
-def pack(folder: str) -> Archive:
+def pack(directory: str) -> Archive:
     """Packs all but hidden files, __pycache__ and virtual environments. It follows links."""
     try:
-        return _pack(folder)
+        return _pack(directory)
     except OSError as error:
         raise InputError(f"--workdir: cannot read {error.filename}: {error.strerror}") from None
 
 
-def _pack(folder: str) -> Archive:
+def _pack(directory: str) -> Archive:
     entries: dict[str, os.stat_result] = {}
-    for name, status in _walk(folder, "", (os.path.realpath(folder),)):
+    for name, status in _walk(directory, "", (os.path.realpath(directory),)):
         entries[name] = status
         if len(entries) > _MAX_ENTRIES:
             top, count = Counter(each.split("/")[0] for each in entries).most_common(1)[0]
             where = f", most of them in {top}" if count > _MAX_ENTRIES / 2 else ""
-            raise _refusal(folder, f"has over {_MAX_ENTRIES:,} files{where}")
+            raise _refusal(directory, f"has over {_MAX_ENTRIES:,} files{where}")
     sizes = {name: each.st_size for name, each in entries.items() if stat.S_ISREG(each.st_mode)}
     if not sizes:
-        raise InputError(f"--workdir {folder}: there is no file in it, other than hidden files")
+        raise InputError(f"--workdir {directory}: there is no file in it, other than hidden files")
     if sum(sizes.values()) > _MAX_UNPACKED_BYTES:
-        raise _too_large(folder, f"{_MAX_UNPACKED_BYTES >> 20} MiB before compression", sizes)
+        raise _too_large(directory, f"{_MAX_UNPACKED_BYTES >> 20} MiB before compression", sizes)
     plain = io.BytesIO()
     with tarfile.open(fileobj=plain, mode="w") as tar:
         for name, status in entries.items():
-            _add(tar, os.path.join(folder, name), name, status.st_mode)
+            _add(tar, os.path.join(directory, name), name, status.st_mode)
     packed, whole = io.BytesIO(), plain.getbuffer()
     with gzip.GzipFile(fileobj=packed, mode="wb", mtime=0) as compressor:
         for at in range(0, len(whole), MAX_BYTES):
             if packed.tell() <= MAX_BYTES:
                 compressor.write(whole[at : at + MAX_BYTES])
     if packed.tell() > MAX_BYTES:
-        raise _too_large(folder, f"{MAX_BYTES >> 10} KiB compressed", sizes)
+        raise _too_large(directory, f"{MAX_BYTES >> 10} KiB compressed", sizes)
     return Archive(packed.getvalue(), hashlib.sha256(whole).hexdigest(), tuple(sizes))
 
 
-def _walk(folder: str, prefix: str, above: tuple[str, ...]) -> Iterator[tuple[str, os.stat_result]]:
-    for name in sorted(os.listdir(folder)):
-        path = os.path.join(folder, name)
+def _walk(
+    directory: str, prefix: str, above: tuple[str, ...]
+) -> Iterator[tuple[str, os.stat_result]]:
+    for name in sorted(os.listdir(directory)):
+        path = os.path.join(directory, name)
         if name.startswith(".") or name == "__pycache__":
             continue
         if os.path.isfile(path):
@@ -89,14 +91,15 @@ def _add(tar: tarfile.TarFile, path: str, name: str, mode: int) -> None:
     return tar.addfile(member, io.BytesIO(content))
 
 
-def _too_large(folder: str, limit: str, sizes: dict[str, int]) -> InputError:
+def _too_large(directory: str, limit: str, sizes: dict[str, int]) -> InputError:
     largest = (f"{name} ({_amount(size)})" for name, size in Counter(sizes).most_common(3))
-    return _refusal(folder, f"is over the limit of {limit}; the largest: {', '.join(largest)}")
+    return _refusal(directory, f"is over the limit of {limit}; the largest: {', '.join(largest)}")
 
 
-def _refusal(folder: str, problem: str) -> InputError:
+def _refusal(directory: str, problem: str) -> InputError:
     return InputError(
-        f"--workdir {folder} {problem}; it is meant for code, so put data in the image or a volume"
+        f"--workdir {directory} {problem}; "
+        "it is meant for code, so put data in the image or a volume"
     )
 
 

@@ -108,13 +108,13 @@ async def delete(connection: Connection, job: Job, *, force: bool = False) -> No
             return
         raise
     clock = asyncio.get_running_loop().time
-    speak_at: float | None = clock() + _SLOW_DELETION_SECONDS
+    warn_at: float | None = clock() + _SLOW_DELETION_SECONDS
     async with contextlib.aclosing(connection.changes(namespace, name)) as changes:
         async for cache, _ in changes:
             if cache.get(uid) is None:
                 return
-            if speak_at and clock() > speak_at:
-                speak_at = None
+            if warn_at and clock() > warn_at:
+                warn_at = None
                 connection.warn(
                     f"still waiting for the pods of {name} to terminate; "
                     f"if that takes longer than their grace period, {NO_OPERATOR}"

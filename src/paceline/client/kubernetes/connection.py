@@ -83,7 +83,7 @@ class Connection:
             slim=lambda stored: stored,
         )
         running = asyncio.create_task(cache.run())
-        now, troubled_since, said = asyncio.get_running_loop().time, None, False
+        now, failing_since, warned = asyncio.get_running_loop().time, None, False
         try:
             while not running.done():
                 with contextlib.suppress(TimeoutError):
@@ -93,15 +93,15 @@ class Connection:
                 if cache.synced.is_set() and queue.empty():
                     yield cache, None
                 if not (error := cache.error):
-                    troubled_since, said = None, False
+                    failing_since, warned = None, False
                     continue
-                troubled_since = troubled_since or now()
+                failing_since = failing_since or now()
                 # A server that is starting refuses everyone for a moment.
-                if now() > troubled_since + _OUTAGE_SECONDS and not said:
+                if now() > failing_since + _OUTAGE_SECONDS and not warned:
                     if error.code in (401, 403, 404):
                         raise error
                     self.warn(f"{error}; trying again")
-                    said = True
+                    warned = True
             running.result()
         finally:
             running.cancel()

@@ -78,10 +78,10 @@ async def find_pod(api: Api, request: ExecRequest) -> Json:
     while True:
         pods = await api.list(PODS, metadata["namespace"], selector)
         pods.sort(key=lambda pod: int(pod["metadata"]["labels"][conventions.INCARNATION]))
-        is_patient = time.monotonic() < deadline
+        may_wait = time.monotonic() < deadline
         found: dict[Slot, Json] = {}
         for pod in pods:
-            if _runs(pod) or (is_patient and _is_starting(pod)):
+            if _runs(pod) or (may_wait and _is_starting(pod)):
                 labels = pod["metadata"]["labels"]
                 found[labels[conventions.ROLE], int(labels[conventions.INDEX])] = pod
         if _runs(chosen := found[request.choose(found)]):
@@ -110,11 +110,11 @@ def _main(pod: Json) -> Json:
 def _command(container: Json, request: ExecRequest) -> list[str]:
     """Returns the command, wrapped to get a rank's environment if the pod has a supervisor."""
     command = list(request.command) or _SHELL
-    told = next((e for e in container.get("env", ()) if e["name"] == IDENTITY_VARIABLE), None)
-    if told is None:
+    given = next((e for e in container.get("env", ()) if e["name"] == IDENTITY_VARIABLE), None)
+    if given is None:
         return command
     mounts = {each["name"]: each["mountPath"] for each in container["volumeMounts"]}
-    interpreter = json.loads(told["value"])["pod"]["interpreter"]
+    interpreter = json.loads(given["value"])["pod"]["interpreter"]
     term = os.environ.get("TERM", "") if request.terminal else ""
     return [*interpreter, "-c", _ENTER, mounts["paceline-scratch"], term, *command]
 
@@ -170,11 +170,11 @@ def _forward_input(
 
 async def _forward_size(socket: aiohttp.ClientWebSocketResponse) -> None:
     """Sends the terminal's size. It polls, because only the main thread can handle SIGWINCH."""
-    told = None
+    sent = None
     with contextlib.suppress(OSError, aiohttp.ClientError):
         while True:
-            if (size := os.get_terminal_size(1)) != told:
-                told, text = size, json.dumps({"Width": size.columns, "Height": size.lines})
+            if (size := os.get_terminal_size(1)) != sent:
+                sent, text = size, json.dumps({"Width": size.columns, "Height": size.lines})
                 await socket.send_bytes(bytes([_RESIZE]) + text.encode())
             await asyncio.sleep(_RESIZE_SECONDS)
 

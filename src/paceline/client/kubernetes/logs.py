@@ -76,18 +76,18 @@ class _Source:
     transcript: Transcript
     pod: _Pod | None = None
     whole: bool = False  # nothing more can come of it
-    trouble: str = ""  # why the latest reading failed
+    problem: str = ""  # why the latest reading failed
     follower: asyncio.Task[None] | None = None
     changed: asyncio.Event = field(default_factory=asyncio.Event)
-    patience: asyncio.Timeout | None = None  # of the reading under way
-    hurried: bool = False
+    timeout: asyncio.Timeout | None = None  # of the reading under way
+    finishing: bool = False
 
-    def hurry(self) -> None:
+    def finish_soon(self) -> None:
         """Lets a stream finish, but no longer lets it be silent: its node may be dead."""
-        self.hurried = True
+        self.finishing = True
         self.changed.set()
-        if self.patience and not self.patience.expired():
-            self.patience.reschedule(asyncio.get_running_loop().time() + _QUIET_SECONDS)
+        if self.timeout and not self.timeout.expired():
+            self.timeout.reschedule(asyncio.get_running_loop().time() + _QUIET_SECONDS)
 
 
 class PodLogReader:
@@ -98,7 +98,7 @@ class PodLogReader:
         self._sources: dict[str, _Source] = {}  # by the life of the pod
         self._watching: asyncio.Task[None] | None = None
         self._fetches = asyncio.Semaphore(_FETCHES_AT_ONCE)
-        self._said: set[tuple[str, str]] = set()
+        self._warned: set[tuple[str, str]] = set()
 
     async def read(self, last: bool) -> Iterator[Record]:
         if last:
@@ -145,21 +145,21 @@ class PodLogReader:
         source.pod = new
         source.changed.set()
         if new is None:
-            source.hurry()
+            source.finish_soon()
         if source.follower is None:
             source.follower = asyncio.create_task(self._follow(pod.life, source))
 
     async def _follow(self, name: str, source: _Source) -> None:
         pause = 0.1
-        while not source.whole and not source.hurried:
+        while not source.whole and not source.finishing:
             source.changed.clear()
             await self._fetch(source, follow=True)
-            if source.trouble and pause == _LONGEST_PAUSE:
+            if source.problem and pause == _LONGEST_PAUSE:
                 await self._use_stored_tail(name)
             if not source.whole:
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(source.changed.wait(), pause)
-                pause = min(2 * pause, _LONGEST_PAUSE) if source.trouble else 0.5
+                pause = min(2 * pause, _LONGEST_PAUSE) if source.problem else 0.5
         if not source.whole and source.pod is None:
             await self._use_stored_tail(name)
 
@@ -172,7 +172,7 @@ class PodLogReader:
         if self._watching:
             self._watching.cancel()
         for source in self._sources.values():
-            source.hurry()
+            source.finish_soon()
         await asyncio.gather(*(each.follower for each in self._sources.values() if each.follower))
 
     async def _fetch(self, source: _Source, *, follow: bool) -> None:
@@ -188,25 +188,25 @@ class PodLogReader:
             since_time=transcript.begin(),
             timeout=_FETCH_SECONDS,
         )
-        source.trouble = ""
+        source.problem = ""
         try:
-            async with asyncio.timeout(None) as patience, contextlib.aclosing(lines):
-                source.patience = patience if follow else None
+            async with asyncio.timeout(None) as timeout, contextlib.aclosing(lines):
+                source.timeout = timeout if follow else None
                 async for line in lines:
-                    if source.hurried:
-                        source.hurry()
+                    if source.finishing:
+                        source.finish_soon()
                     # The rest of an unended line may be yet to come.
                     if (line.endswith(b"\n") or pod.ended) and not transcript.add(line, pod.prefix):
-                        source.trouble = line.decode(errors="replace").strip()
+                        source.problem = line.decode(errors="replace").strip()
         except TimeoutError:
-            source.trouble = "its node does not answer"
+            source.problem = "its node does not answer"
         except ApiError as error:
             reasons = {"Timeout": "its node does not answer", "NotFound": _GONE}
-            source.trouble = reasons.get(error.reason, error.message)
+            source.problem = reasons.get(error.reason, error.message)
         finally:
-            source.patience = None
+            source.timeout = None
         # A stream ends for many reasons. Only a reading begun after the exit is sure to have all.
-        source.whole = pod.ended and not source.trouble
+        source.whole = pod.ended and not source.problem
 
     async def _fall_back(self, only: str | None = None) -> None:
         """Takes from the record what the pods did not give, and says what may be missing."""
@@ -219,16 +219,16 @@ class PodLogReader:
                 tails[name] = tail
         cut, lost = [], []
         for name, source in self._sources.items():
-            readable = source.pod and source.pod.started and not source.trouble
+            readable = source.pod and source.pod.started and not source.problem
             if source.whole or readable or only not in (None, name):
                 continue
             if name in tails and source.transcript.end_with(tails[name]):
                 cut.append((name, source))
-            elif name not in tails and source.pod and source.trouble not in ("", _GONE):
+            elif name not in tails and source.pod and source.problem not in ("", _GONE):
                 lost.append((name, source))
             source.whole = name in tails
-        self._say("only the end of the output of {} is shown", cut)
-        self._say("cannot get the output of {}", lost)
+        self._warn("only the end of the output of {} is shown", cut)
+        self._warn("cannot get the output of {}", lost)
 
     async def _record(self) -> dict[str, str]:
         name = conventions.own_name(self._job)
@@ -237,13 +237,13 @@ class PodLogReader:
             raise PacelineError(f"the ConfigMap {name} is in a newer format; upgrade Paceline")
         return dict(data)
 
-    def _say(self, what: str, sources: list[tuple[str, _Source]]) -> None:
+    def _warn(self, what: str, sources: list[tuple[str, _Source]]) -> None:
         by_reason: dict[str, dict[str, None]] = {}
         for name, source in sources:
-            if (what, name) not in self._said:
-                self._said.add((what, name))
+            if (what, name) not in self._warned:
+                self._warned.add((what, name))
                 reason = (
-                    (source.trouble or "its main container did not start") if source.pod else _GONE
+                    (source.problem or "its main container did not start") if source.pod else _GONE
                 )
                 by_reason.setdefault(reason, {})[source.transcript.replica] = None
         for reason, replicas in by_reason.items():

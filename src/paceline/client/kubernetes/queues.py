@@ -109,7 +109,7 @@ async def status(connection: Connection, jobs: list[Json]) -> Json:
     The operator writes that view to a record of the oldest unfinished job in each namespace.
     """
     oldest = {job["metadata"]["namespace"]: job for job in reversed(jobs)}
-    in_line = {
+    queued = {
         job["metadata"]["uid"]
         for job in jobs
         if job["status"]["phase"] == "Queued" and "Kueue" not in job["status"]["message"]
@@ -120,13 +120,13 @@ async def status(connection: Connection, jobs: list[Json]) -> Json:
     while True:
         found = await asyncio.gather(*(connection.record(job, "queues") for job in oldest.values()))
         records = [each for each in found if each and each.get("version") == 1]
-        standings = {uid: each for record in records for uid, each in record["jobs"].items()}
-        placed = {uid for uid, each in standings.items() if "place" in each or uid in held}
-        if (len(records) == len(oldest) and placed == in_line) or time.monotonic() > deadline:
+        scheduled = {uid: each for record in records for uid, each in record["jobs"].items()}
+        placed = {uid for uid, each in scheduled.items() if "place" in each or uid in held}
+        if (len(records) == len(oldest) and placed == queued) or time.monotonic() > deadline:
             break
         await asyncio.sleep(0.25)
     if records:
-        return {"queues": records[0]["queues"], "jobs": standings}
+        return {"queues": records[0]["queues"], "jobs": scheduled}
     try:
         statuses = [each.get("status", {}) for each in await connection.api.list(QUEUES, None)]
     except ApiError as error:

@@ -55,7 +55,7 @@ async def _apply_one(
     stored = next(iter(await _stored(connection, request.namespace, request.name)), None)
     existing = None
     with contextlib.suppress(FieldError):  # an invalid one has done nothing, and can be replaced
-        existing = _filed(stored) if stored else None
+        existing = _parse(stored) if stored else None
     result, warnings = rules.result_of_scale_request(request, existing, mode)
     if stored and result != "unchanged":
         await _delete(connection, stored, dry_run=dry_run)
@@ -87,7 +87,7 @@ async def _delete(connection: Connection, stored: Json, *, dry_run: bool = False
     await connection.delete(resource, stored, dry_run=dry_run)
 
 
-def _filed(stored: Json) -> StoredScaleRequest:
+def _parse(stored: Json) -> StoredScaleRequest:
     """Raises FieldError."""
     metadata, request = stored["metadata"], formats.request_in(stored)
     created = seconds_of(metadata["creationTimestamp"])
@@ -101,7 +101,7 @@ def _filed(stored: Json) -> StoredScaleRequest:
 
 def _view(stored: Json) -> Json:
     with contextlib.suppress(FieldError):
-        return _filed(stored).view()
+        return _parse(stored).view()
     fields = ("name", "namespace", "uid", "creationTimestamp")
     metadata = {key: stored["metadata"][key] for key in fields}
     return {

@@ -103,8 +103,8 @@ async def _submit_one(
             return step.reply(view_of(stored))
         except ApiError as error:
             tries += 1
-            overtaken = error.code == 409 or (step.existing and is_missing(error))
-            if not overtaken or tries == commands.TRIES:
+            lost_race = error.code == 409 or (step.existing and is_missing(error))
+            if not lost_race or tries == commands.TRIES:
                 raise
 
 

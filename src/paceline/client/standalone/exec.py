@@ -30,10 +30,10 @@ def run_in_replica(home: Home, request: ExecRequest) -> int:
     running = {}
     with contextlib.suppress(FileNotFoundError):
         for name in filter(None, map(re.compile(r"(.+)-(\d+)").fullmatch, os.listdir(replicas))):
-            if _lives(folder := os.path.join(replicas, name[0])):
-                running[name[1], int(name[2])] = folder
-    folder = running[request.choose(running)]
-    with open(os.path.join(folder, exec_env.FILE)) as file:
+            if _is_running(directory := os.path.join(replicas, name[0])):
+                running[name[1], int(name[2])] = directory
+    directory = running[request.choose(running)]
+    with open(os.path.join(directory, exec_env.FILE)) as file:
         place = json.load(file)
     if place["version"] != exec_env.VERSION:
         raise PacelineError("a newer release started this job's replicas; upgrade Paceline")
@@ -48,23 +48,23 @@ def run_in_replica(home: Home, request: ExecRequest) -> int:
             signal.signal(number, lambda number, _: child.send_signal(number))
         for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGTTOU):
             signal.signal(number, signal.SIG_IGN)  # a terminal sends them to the command too
-        threading.Thread(target=_end_with_replica, args=(folder, child), daemon=True).start()
+        threading.Thread(target=_end_with_replica, args=(directory, child), daemon=True).start()
         code = child.wait()
     return code if code >= 0 else 128 - code
 
 
-def _lives(folder: str, *, wait: bool = False) -> bool:
+def _is_running(directory: str, *, wait: bool = False) -> bool:
     try:
-        with open(os.path.join(folder, exec_env.LOCK)) as lock:
+        with open(os.path.join(directory, exec_env.LOCK)) as lock:
             fcntl.flock(lock, fcntl.LOCK_SH | (0 if wait else fcntl.LOCK_NB))
     except OSError as error:
         return isinstance(error, BlockingIOError)
     return False
 
 
-def _end_with_replica(folder: str, child: "subprocess.Popen[bytes]") -> None:
+def _end_with_replica(directory: str, child: "subprocess.Popen[bytes]") -> None:
     """Kills the command when the replica ends, because its GPUs may go to another job."""
-    _lives(folder, wait=True)
+    _is_running(directory, wait=True)
     with contextlib.suppress(psutil.Error):
         root = psutil.Process(child.pid)
         root.suspend()  # or it could end, and we with it, before all that it has started

@@ -106,11 +106,11 @@ class Transport:
             )
         env = {name: os.environ[name] for name in (*_KEPT, *_KEPT_FOR_LOADER) if name in os.environ}
         if "PYTHONPATH" in env:
-            folders = env["PYTHONPATH"].split(os.pathsep)
+            directories = env["PYTHONPATH"].split(os.pathsep)
             package = os.path.abspath(os.path.join(__file__, "../../../.."))
             # It is the job's as a rule, and may shadow anything; keep it only if we are on it.
-            needed = package in map(os.path.abspath, folders)
-            env["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, folders)) if needed else ""
+            needed = package in map(os.path.abspath, directories)
+            env["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, directories)) if needed else ""
         started = subprocess.run(
             [sys.executable, "-m", "paceline.backends.standalone"],
             env=env | {"PACELINE_HOME": self.home.root},
@@ -121,5 +121,5 @@ class Transport:
             start_new_session=True,
             check=False,
         )
-        if complaint := started.stdout.decode(errors="replace").strip():
-            raise PacelineError(f"the controller did not start: {complaint}")
+        if output := started.stdout.decode(errors="replace").strip():
+            raise PacelineError(f"the controller did not start: {output}")
