@@ -116,7 +116,7 @@ def names_in(
             if not (name := manifest.metadata.name):
                 raise FieldError(("metadata",), "has no name of its own; delete it by name or -l")
             kind = "" if isinstance(manifest, Job) else f"{manifest.kind.lower()}/"
-            is_placed = isinstance(manifest, Job | ScaleRequest | QueueAlias)
+            is_placed = _has_namespace(manifest)
             where = namespace_of(manifest.metadata.namespace, namespace) if is_placed else None
         found.append((where, kind + name))
     for each in bundle.sources:
@@ -132,9 +132,13 @@ def located(documents: Sequence[Document]) -> Iterator[None]:
         raise InputError(documents[error.job or 0].locate(error.path, error.problem)) from None
 
 
+def _has_namespace(manifest: Manifest) -> bool:
+    return isinstance(manifest, Job | ScaleRequest | QueueAlias)
+
+
 def _placed(manifest: M, document: Document, namespace: str | None) -> M:
     """Puts an object into the namespace that -n names, if its kind has namespaces."""
-    if not isinstance(manifest, Job | ScaleRequest | QueueAlias):
+    if not _has_namespace(manifest):
         return manifest
     with located([document]):
         namespace = namespace_of(manifest.metadata.namespace, namespace)
