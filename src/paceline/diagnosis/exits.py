@@ -4,8 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
-from functools import cache, lru_cache
-from typing import NamedTuple
+from functools import lru_cache
 from weakref import WeakKeyDictionary
 
 from paceline.api.monitor import Rule
@@ -42,13 +41,6 @@ class Diagnosis:
     retry: bool | None = None
 
 
-class _UserRule(NamedTuple):
-    pattern: str
-    kind: str | None
-    advice: str | None
-    retry: bool | None
-
-
 # Each decision about a failing round reads all of its exits again, and there may be thousands.
 # An entry lives as long as the report that has the exit.
 _FOUND: WeakKeyDictionary[Exit, tuple[Sequence[Rule], Diagnosis]] = WeakKeyDictionary()
@@ -57,8 +49,7 @@ _FOUND: WeakKeyDictionary[Exit, tuple[Sequence[Rule], Diagnosis]] = WeakKeyDicti
 def diagnose(exit_: Exit, rules: Sequence[Rule] = ()) -> Diagnosis:
     known = _FOUND.get(exit_)
     if known is None or known[0] != rules:
-        own = tuple(_UserRule(r.pattern, r.kind, r.advice, r.retry) for r in rules)
-        known = _FOUND[exit_] = rules, _diagnose(exit_, own)
+        known = _FOUND[exit_] = rules, _diagnose(exit_, tuple(rules))
     return known[1]
 
 
@@ -76,7 +67,7 @@ def describe(exit_: Exit, replica: str, rules: Sequence[Rule] = ()) -> str:
 
 # A replica's next report repeats its earlier exits as new objects.
 @lru_cache(maxsize=2048)
-def _diagnose(exit_: Exit, rules: tuple[_UserRule, ...]) -> Diagnosis:
+def _diagnose(exit_: Exit, rules: tuple[Rule, ...]) -> Diagnosis:
     if exit_.stale:
         return Diagnosis("", Blame.DISRUPTION)
     output = ErrorOutput(exit_.tail)
@@ -126,10 +117,4 @@ def _built_in(exit_: Exit, output: ErrorOutput) -> Diagnosis:
 
 def _first_match(*errors: str) -> causes.CausePattern | None:
     patterns, texts = causes.ERROR_PATTERNS, [error for error in errors if error]
-    return next((p for p in patterns for e in texts if _compiled(p.pattern).search(e)), None)
-
-
-@cache
-def _compiled(pattern: str) -> re.Pattern[str]:
-    """Compiles on first use, because most controllers never see a failure."""
-    return re.compile(pattern, re.IGNORECASE)
+    return next((p for p in patterns for e in texts if re.search(p.pattern, e, re.I)), None)

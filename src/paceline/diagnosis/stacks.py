@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from paceline.api.status import Slot, slot_name
@@ -28,8 +27,7 @@ class RankStack(NamedTuple):
     stack: Stack
 
 
-@dataclass(frozen=True)
-class Finding:
+class Finding(NamedTuple):
     outlier: RankStack | None
     text: str
 
@@ -72,11 +70,8 @@ def find_outlier(seen: Sequence[RankStack], *, awaited: bool = False) -> Finding
         return _named(stopped, [each for each in waiting if each not in stopped])
     if absent and (awaited or waiting) and len(absent) <= max(len(waiting), 1):
         return _named(absent, waiting)
-    if (
-        asleep
-        and (awaited or len(asleep) < len(seen))
-        and (waiting or 2 * len(asleep) <= len(seen) + awaited)
-    ):
+    is_unusual = awaited or len(asleep) < len(seen)
+    if asleep and is_unusual and (waiting or 2 * len(asleep) <= len(seen) + awaited):
         return _named(asleep, waiting)
     if len(seen) == 1 and not (awaited and waiting):
         return _named(seen, [])

@@ -1,7 +1,7 @@
 """Finds the ranks that are steadily slower than their peers."""
 
 from collections.abc import Iterator
-from statistics import median
+from statistics import median, median_low
 
 from paceline.api.status import Slot, Straggler, slot_name
 from paceline.protocol.progress import RankProgress
@@ -13,7 +13,10 @@ _MOST_NAMED = 3
 
 
 def stragglers(traces: list[tuple[Slot, RankProgress]]) -> tuple[Straggler, ...]:
-    """Returns the stragglers, slowest first. Each rank is compared within its role."""
+    """Returns the stragglers, slowest first. Each rank is compared within its role.
+
+    The usual time is the lower median, so that one of two ranks can be a straggler.
+    """
     found: list[Straggler] = []
     for role in sorted({slot[0] for slot, _ in traces}):
         peers = [each for each in traces if each[0][0] == role]
@@ -21,15 +24,10 @@ def stragglers(traces: list[tuple[Slot, RankProgress]]) -> tuple[Straggler, ...]
     return tuple(sorted(found, key=lambda each: -each.slowdown)[:_MOST_NAMED])
 
 
-def _lower_median(values: list[float]) -> float:
-    """With the lower median, one of two ranks can be a straggler."""
-    return sorted(values)[(len(values) - 1) // 2]
-
-
 def _by_own_work(peers: list[tuple[Slot, RankProgress]]) -> Iterator[Straggler]:
     """For synchronous training, where all steps end together and the slow rank never waits."""
     timed = [(slot, trace, trace.busy) for slot, trace in peers if trace.busy]
-    usual = _lower_median([busy[1] for _, _, busy in timed]) if timed else 0
+    usual = median_low([busy[1] for _, _, busy in timed]) if timed else 0
     for slot, trace, (least, _) in timed if usual > 0 else ():
         step = trace.seconds[0] if trace.seconds else least
         if least > _SLOWDOWN * usual and least - usual > _LEAST_SHARE * step:
@@ -39,7 +37,7 @@ def _by_own_work(peers: list[tuple[Slot, RankProgress]]) -> Iterator[Straggler]:
 def _by_steps(peers: list[tuple[Slot, RankProgress]]) -> Iterator[Straggler]:
     """For asynchronous training, where a slow rank also falls behind in steps."""
     timed = [(slot, trace, trace.seconds) for slot, trace in peers if trace.seconds]
-    usual = _lower_median([seconds[1] for _, _, seconds in timed]) if timed else 0
+    usual = median_low([seconds[1] for _, _, seconds in timed]) if timed else 0
     if usual <= 0:
         return
     ahead = median(t.count.step for _, t, seconds in timed if seconds[1] <= usual)
