@@ -173,7 +173,7 @@ class Reconciler:
             replicas,
             pending,
             time.time(),
-            vet=self._store.check_size,
+            check_sizes=self._store.check_size,
         )
         self._wake_at(job.uid, wake)
         if requests != before:

@@ -73,7 +73,7 @@ def advance(
     queue: Sequence[StoredScaleRequest],
     now: float,
     *,
-    vet: CheckSizes = lambda job, sizes: None,
+    check_sizes: CheckSizes = lambda job, sizes: None,
 ) -> tuple[Requests, float | None]:
     """Takes the current request one step further. Returns what to store and when to call again."""
     inputs = DecisionInput(plan, {replica.slot: replica for replica in replicas}, now)
@@ -82,7 +82,7 @@ def advance(
     stored = _current(progress, queue) if progress else oldest
     if stored is None:
         return replace(requests, scaling=None), None
-    handler = _RequestHandler(job, inputs, timers, status, stored, vet)
+    handler = _RequestHandler(job, inputs, timers, status, stored, check_sizes)
     if progress:
         requests = handler.resume(progress)
     # A request that began and whose progress was lost may have resized the job already.
@@ -320,9 +320,8 @@ class _RequestHandler:
             return self._requests
         if outcome and not (outcome.code or outcome.timed_out):
             done = f"the script succeeded with {_listed(progress.hosts.split(','))}"
-            status = progress.status.with_condition(
-                "ScriptExecuted", "ScriptExecuted", done, self._now
-            )
+            reason = "ScriptExecuted"
+            status = progress.status.with_condition(reason, reason, done, self._now)
             return self._commit(replace(progress, status=status))
         reason, why = "TimedOut", f"the script did not end within {self._spec.timeout_seconds} s"
         if outcome and not outcome.timed_out:

@@ -184,15 +184,9 @@ def explain_hang(
             return left
     message = f"{incident.message}; {finding.text}"
     if not finding.outlier:
-        ran = (
-            m
-            for m in members
-            if m.report.state == "running" or any(e.asked for e in m.report.exits)
-        )
-        unanswered = [member.name for member in ran if not member.report.stacks_for]
-        return replace(
-            hang, message=message + (f"; {unanswered[0]} did not answer" if unanswered else "")
-        )
+        unanswered = [m.name for m in members if _was_running(m) and not m.report.stacks_for]
+        message += f"; {unanswered[0]} did not answer" if unanswered else ""
+        return replace(hang, message=message)
     (role, index), stack = finding.outlier
     for slow in _slow_exits(members, inputs.plan.monitor.rules) if has_left_script(stack) else ():
         if (slow.incident.role, slow.incident.rank) == (role, stack.rank):
@@ -212,6 +206,10 @@ def _members(inputs: DecisionInput, status: Status) -> list[Replica]:
     return [m for m in inputs.members(status.group).values() if m.report.round == status.round]
 
 
+def _was_running(member: Replica) -> bool:
+    return member.report.state == "running" or any(each.asked for each in member.report.exits)
+
+
 def _is_comparable(inputs: DecisionInput, seen: RankStack) -> bool:
     """The stack of a server or an evaluator always differs from the stacks of the trainers."""
     policy = inputs.role_policy(seen.slot)
@@ -222,9 +220,8 @@ def _is_comparable(inputs: DecisionInput, seen: RankStack) -> bool:
 def _explain_timeout(inputs: DecisionInput, status: Status, victim: Incident) -> Incident:
     who = f"rank {victim.rank}" if victim.rank is not None else "a rank"
     timeout = replace(victim, reason=causes.HANG, message=f"a collective timed out in {who}")
-    found = explain_hang(
-        inputs, status, replace(timeout, role=None, index=None, rank=None), awaited=True
-    )
+    unblamed = replace(timeout, role=None, index=None, rank=None)
+    found = explain_hang(inputs, status, unblamed, awaited=True)
     return found if found.role else victim
 
 

@@ -56,7 +56,10 @@ def check_size(
     has_started = _has_started(inputs, status, group)
     if worked and worked != sizes and not has_started and _may_be_about_size(incident):
         if is_transient(incident) and status.internal.retried_sizes != sizes:
-            return _try_again(status, sizes, incident)
+            # A transient error must not rule out a size.
+            message = f"trying once more to start with {_replicas(sizes)}, after {incident.message}"
+            retry = replace(incident, kind="resize", reason="Resized", message=message, cause=None)
+            return status.with_internal(retried_sizes=sizes), retry
         timers.requeue()  # the scheduler must get the new bounds
         return _fall_back(inputs, status.with_internal(retried_sizes=None), sizes, worked, incident)
     # Without steps, a size counts as working if the script did not fail at that size.
@@ -64,13 +67,6 @@ def check_size(
     if has_started or ran:
         status = status.with_internal(working_sizes=sizes, retried_sizes=None)
     return status, incident
-
-
-def _try_again(status: Status, sizes: Sizes, failure: Incident) -> tuple[Status, Incident]:
-    """Allows a second try, so that a transient error does not rule out a size."""
-    message = f"trying once more to start with {_replicas(sizes)}, after {failure.message}"
-    incident = replace(failure, kind="resize", reason="Resized", message=message, cause=None)
-    return status.with_internal(retried_sizes=sizes), incident
 
 
 def _fall_back(

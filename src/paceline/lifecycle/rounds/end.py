@@ -1,5 +1,6 @@
 """Follows an open round: finds why it must end, waits for every member, and closes it."""
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -149,11 +150,9 @@ def _close(inputs: DecisionInput, status: Status) -> Status:
     group, internal, members = status.group, status.internal, inputs.members(status.group)
     finished = from_ranges(group.finished)
     alone = finished | {slot for slot, replica in members.items() if _ended_alone(replica, status)}
+    succeeded = Counter(role for role, _ in finished)
     roles = {
-        name: replace(
-            status.roles.get(name, RoleStatus()),
-            succeeded=sum(role == name for role, _ in finished),
-        )
+        name: replace(status.roles.get(name, RoleStatus()), succeeded=succeeded[name])
         for name in inputs.plan.roles
     }
     return replace(status, group=None, roles=roles).with_internal(

@@ -6,11 +6,15 @@ from paceline.api.status import Group, Slot, Status, from_ranges, slot_name
 from paceline.lifecycle.inputs import DecisionInput
 
 
+def staying(group: Group) -> set[Slot]:
+    """Returns the members that are neither held nor being removed by a resize."""
+    members = group.slots - group.held
+    return {slot for slot in members if not group.is_leaving(slot)} if group.attempts else members
+
+
 def required_members(inputs: DecisionInput, group: Group) -> set[Slot]:
     """Returns the members that must succeed for the job to succeed."""
-    members = group.slots - group.held
-    if group.attempts:
-        members = {slot for slot in members if not group.is_leaving(slot)}
+    members = staying(group)
     found: set[Slot] = set()
     for name, role in inputs.plan.roles.items():
         if role.policy.must_succeed != "none" and (own := [s for s in members if s[0] == name]):

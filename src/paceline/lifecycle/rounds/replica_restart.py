@@ -54,7 +54,7 @@ class _Attempts:
         return replace(self._status, group=self._group)
 
     def _resize(self) -> None:
-        inputs, held, before = self._inputs, self._inputs.plan.held, self._staying()
+        inputs, held, before = self._inputs, self._inputs.plan.held, membership.staying(self._group)
         self._release_dropped()
         members, target = self._group.slots, desired_slots(inputs, self._result())
         for slot in members - target:
@@ -68,10 +68,9 @@ class _Attempts:
             # A scale request's script may need to reach new hosts before they are listed.
             hosts = {slot for slot in new & held if inputs.role_policy(slot).duty == "host"}
             self._join(hosts, MemberState.HELD)
-        if (after := self._staying()) != before:
-            resize = Incident(
-                "resize", "Resized", resize_message(self._status, len(before), len(after))
-            )
+        if (after := membership.staying(self._group)) != before:
+            message = resize_message(self._status, len(before), len(after))
+            resize = Incident("resize", "Resized", message)
             self._status = failure_policy.count_incident(inputs, self._status, resize)
 
     def _release_dropped(self) -> None:
@@ -82,11 +81,6 @@ class _Attempts:
             is_needed = not self._are_enough(slot, others)
             if self._inputs.role_policy(slot).dynamic and (slot not in granted or is_needed):
                 self._amend(slot, state=MemberState.ABSENT)
-
-    def _staying(self) -> set[Slot]:
-        group = self._group
-        members = group.slots - group.held
-        return {slot for slot in members if not group.is_leaving(slot)}
 
     def _scale_in(self, slot: Slot) -> None:
         inputs, attempt = self._inputs, self._group.attempt(slot)
@@ -174,7 +168,7 @@ class _Attempts:
         required = membership.required_members(inputs, self._group)
         leads = policy.must_succeed == "first" and slot in required
         leads = leads or membership.saves_the_model(inputs, self._result(), slot)
-        others = sum(each[0] == slot[0] for each in self._staying() - {slot})
+        others = sum(each[0] == slot[0] for each in membership.staying(self._group) - {slot})
         return policy.optional and not leads and self._are_enough(slot, others)
 
     def _are_enough(self, slot: Slot, others: int) -> bool:

@@ -63,9 +63,8 @@ def after_success(
         return replace(ending, since=earlier.since, grace=min(earlier.grace, allowed))
     if earlier and earlier.reason == COMPLETED:
         ending = earlier
-    busy = any(
-        not (inputs.role_policy(r.slot).is_server or r.has_ended(status.round)) for r in rest
-    )
+    running = (replica for replica in rest if not replica.has_ended(status.round))
+    busy = any(not inputs.role_policy(replica.slot).is_server for replica in running)
     must_stop = termination_reason(inputs, status) or inputs.plan.policy.suspend
     if busy and not must_stop and not timers.wait_for_replica(ending.since, allowed):
         return ending
