@@ -53,15 +53,10 @@ class PassResult:
             seen = {*queue.admitted, *queue.waiting}
             ahead = {key: key for key in queue.waiting}
             ahead |= {c.key: last for last, rest in self._skipped if last in seen for c in rest}
-            order = {
-                key: (
-                    self.scheduled.grants[last].reason == "NeverFits",
-                    -claim.priority,
-                    _age(claim),
-                )
-                for key, last in ahead.items()
-                if (claim := self._claims[key])
-            }
+            order = {}
+            for key, last in ahead.items():
+                claim, reason = self._claims[key], self.scheduled.grants[last].reason
+                order[key] = reason == "NeverFits", -claim.priority, _age(claim)
             queues[name] = replace(queue, waiting=sorted(order, key=order.__getitem__))
         return queues
 
@@ -88,9 +83,8 @@ class ClaimSet:
         if is_single:
             self._single[key] = claim
         else:
-            name = self._class_of[key] = repr(
-                replace(claim, key="", name="", created=0, grant=_BEHIND)
-            )
+            anonymous = replace(claim, key="", name="", created=0, grant=_BEHIND)
+            name = self._class_of[key] = repr(anonymous)
             bisect.insort(self._classes.setdefault(name, _Class()).claims, claim, key=_age)
 
     def remove(self, key: str) -> None:

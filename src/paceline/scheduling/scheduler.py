@@ -7,7 +7,7 @@ know about earlier passes, so a new controller continues where the last controll
 from collections.abc import Sequence
 from dataclasses import replace
 
-from paceline.api.status import Grant, slot_name
+from paceline.api.status import Grant, Slot, slot_name
 from paceline.scheduling.admission.admit import AdmissionPass, priority_order
 from paceline.scheduling.admission.existing import add_job, enforce_minimum, queue_of
 from paceline.scheduling.admission.quotas import PRESENT, ZERO
@@ -31,17 +31,14 @@ _SOON_SECONDS = 0.05
 def schedule(
     claims: Sequence[Claim], cluster: ClusterResources, settings: Settings, now: float
 ) -> ScheduleResult:
-    snapshot = Snapshot(cluster, settings, claims)
-    wake_times: list[float] = []
-    jobs = sorted(
-        (add_job(claim, snapshot, now, wake_times) for claim in claims), key=priority_order
-    )
+    snapshot = Snapshot(cluster, settings, claims, now)
+    jobs = sorted((add_job(claim, snapshot) for claim in claims), key=priority_order)
     for job in jobs:
         if job.allocations:
             enforce_minimum(job, snapshot)
     reasons = WaitReasons(snapshot, jobs)
-    AdmissionPass(snapshot, jobs, reasons, now).run()
-    autoscale(snapshot, jobs, now, wake_times)
+    AdmissionPass(snapshot, jobs, reasons).run()
+    autoscale(snapshot, jobs)
     promises = [(job, promised) for job in jobs if job.allocations and (promised := _promised(job))]
     for job, _ in promises:
         job.set_reason("WaitingForCapacity", reasons.why_promised(job))
@@ -49,14 +46,13 @@ def schedule(
         snapshot.release(job, promised)  # the next pass promises them again
     # No event tells when an allocation that never had a replica is free.
     if any(slot not in job.claim.alive for job in jobs for slot in job.leaving):
-        wake_times.append(now + _SOON_SECONDS)
+        snapshot.wake_times.append(now + _SOON_SECONDS)
     nodes = {
         job.claim.key: chosen for job in jobs if job.allocations and (chosen := _chosen_nodes(job))
     }
     grants = {job.claim.key: _grant(job, now) for job in jobs}
-    return ScheduleResult(
-        grants, min(wake_times, default=None), nodes, _queue_statuses(snapshot, jobs)
-    )
+    wake = min(snapshot.wake_times, default=None)
+    return ScheduleResult(grants, wake, nodes, _queue_statuses(snapshot, jobs))
 
 
 def never_fits(claim: Claim, cluster: ClusterResources) -> str:
@@ -71,7 +67,7 @@ def _promised(job: JobInfo) -> list[Allocation]:
     return [each for each in job.allocations.values() if job.promised or each.promised]
 
 
-def _chosen_nodes(job: JobInfo) -> dict[tuple[str, int], str]:
+def _chosen_nodes(job: JobInfo) -> dict[Slot, str]:
     placed, allocations = job.claim.nodes, job.allocations.items()
     return {
         slot: each.host.node.name for slot, each in allocations if each.host and slot not in placed
@@ -110,7 +106,8 @@ def _grant(job: JobInfo, now: float) -> Grant:
 
 def _no_grant(job: JobInfo) -> Grant:
     before = job.claim.grant
-    why = before if job.stopping and job.leaving else job
+    was_stopped = not before.sizes and before.reason in ("Preempted", "Drained")
+    why = before if was_stopped and job.claim.alive and job.leaving else job
     grant = Grant(
         shortfall=why.shortfall,
         reason=why.reason,

@@ -51,7 +51,6 @@ class JobInfo:
     granted: Set[Slot] = frozenset()  # before this pass
     leaving: dict[Slot, Allocation] = field(default_factory=dict)
     promised: bool = False  # a part of its minimum is only promised, so it is granted nothing yet
-    stopping: bool = False  # it was preempted or drained, and its replicas are leaving
     autoscaled_role: str = ""  # the autoscaler picks this role's size
     reason: str = ""
     shortfall: str = ""
@@ -136,10 +135,12 @@ class Snapshot:
         cluster: ClusterResources,
         settings: Settings,
         claims: Iterable[Claim],
+        now: float = 0,
         *,
         empty: bool = False,
     ) -> None:
-        self.cluster, self.settings = cluster, settings
+        self.cluster, self.settings, self.now = cluster, settings, now
+        self.wake_times: list[float] = []  # when to schedule again even if nothing happens
         self.node_index = NodeIndex(cluster, claims, empty=empty)
         self.quotas = Quotas(cluster)
         self._leaving = 0
@@ -246,10 +247,11 @@ class Snapshot:
         plan = self._plan(request, at_once=False)
         if plan and self._leaving and any(h.leaving for each in plan[1] for h, _ in each[2]):
             plan = self._plan(request, at_once=True) or plan
-        if plan is None and not request.quota_only:
-            return None
-        job = request.job
-        allocations, fresh = plan or self._plan_without_nodes(request)
+        if plan is None:
+            if not request.quota_only:
+                return None
+            plan = [], [(request.shapes[r], list(own), [], []) for r, own in request.slots.items()]
+        job, (allocations, fresh) = request.job, plan
         self.add_each(job, allocations)
         for shape, slots, layout, devices in fresh:
             hosts = (host for host, count in layout for _ in range(count))
@@ -259,9 +261,8 @@ class Snapshot:
             if not self._leaving:
                 self.add_batch(job, new)
             for allocation in new if self._leaving else ():
-                allocation.promised = allocation.slot in job.leaving or not self._is_free_now(
-                    allocation
-                )
+                is_in_use = allocation.slot in job.leaving or not self._is_free_now(allocation)
+                allocation.promised = is_in_use
                 self.add_each(job, [allocation])
             allocations += new
         return allocations
@@ -292,14 +293,11 @@ class Snapshot:
     def _is_free_now(self, allocation: Allocation) -> bool:
         """Returns whether the allocation needs nothing that a leaving replica still uses."""
         host, shape = allocation.host, allocation.shape
-        if host and not (
-            host.room(shape, at_once=True) and host.leaving_devices.isdisjoint(allocation.devices)
-        ):
+        if host and not host.leaving_devices.isdisjoint(allocation.devices):
+            return False
+        if host and not host.room(shape, at_once=True):
             return False
         return all(account.room(PRESENT) >= amount for account, amount in shape.charges)
-
-    def _plan_without_nodes(self, request: Request) -> _Plan:
-        return [], [(request.shapes[r], list(each), [], []) for r, each in request.slots.items()]
 
     def _plan(self, request: Request, *, at_once: bool) -> _Plan | None:
         roles = [role for role, slots in request.slots.items() if slots]
@@ -330,15 +328,14 @@ class Snapshot:
                     reserve(host, old.shape, 1, old.devices)
                 plan[0].append(old)
                 staying.add(slot)
-        near = list(dict.fromkeys(each.host for each in job.allocations.values() if each.host))
+        placed = () if request.on_one_node else job.allocations.values()
+        near = list(dict.fromkeys(each.host for each in placed if each.host))
         try:
             for role in roles:
                 shape = request.shapes[role]
                 if not (slots := [slot for slot in request.slots[role] if slot not in staying]):
                     continue
-                layout = node_index.find(
-                    shape, len(slots), [] if request.on_one_node else near, at_once=at_once
-                )
+                layout = node_index.find(shape, len(slots), near, at_once=at_once)
                 if layout is None or (request.on_one_node and layout[1:]):
                     return None
                 devices: list[Devices] = []  # of each replica

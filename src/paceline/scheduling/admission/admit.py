@@ -23,11 +23,9 @@ def priority_order(job: JobInfo) -> tuple[int, float, str]:
 
 
 class AdmissionPass:
-    def __init__(
-        self, snapshot: Snapshot, jobs: Sequence[JobInfo], reasons: WaitReasons, now: float
-    ):
+    def __init__(self, snapshot: Snapshot, jobs: Sequence[JobInfo], reasons: WaitReasons) -> None:
         """`jobs` must be sorted by `priority_order`."""
-        self._snapshot, self._jobs, self._reasons, self._now = snapshot, jobs, reasons, now
+        self._snapshot, self._jobs, self._reasons, self._now = snapshot, jobs, reasons, snapshot.now
         self._preemptor = Preemptor(snapshot, jobs)
         self._unfit: set[object] = set()
         self._refused: list[tuple[JobInfo, Request]] = []
@@ -227,9 +225,8 @@ class AdmissionPass:
 
     def _place_unmanaged_pods(self) -> None:
         snapshot = self._snapshot
-        kinds = Counter(
-            (tuple(s.amounts.items()), s.constraints) for s in snapshot.cluster.unmanaged_pods
-        )
+        pods = snapshot.cluster.unmanaged_pods
+        kinds = Counter((tuple(pod.amounts.items()), pod.constraints) for pod in pods)
         for (amounts, constraints), count in kinds.items():
             shape = Shape(snapshot.node_index.need_of(dict(amounts)), (), constraints)
             self._place(JobInfo(Claim("", "", {}, _HIGHEST_PRIORITY), "", self._now), shape, count)

@@ -25,7 +25,7 @@ def hold_reason(job: JobInfo, snapshot: Snapshot) -> str:
     return ""
 
 
-def add_job(claim: Claim, snapshot: Snapshot, now: float, wake_times: list[float]) -> JobInfo:
+def add_job(claim: Claim, snapshot: Snapshot) -> JobInfo:
     grant = claim.grant
     granted = grant.slots() if claim.active and grant.sizes else set()
     admitted = grant.admitted if grant.admitted is not None else claim.created
@@ -35,7 +35,7 @@ def add_job(claim: Claim, snapshot: Snapshot, now: float, wake_times: list[float
         ranges = {name: role.desired - role.least for name, role in claim.roles.items()}
         widest = "worker" if ranges.get("worker") else max(ranges, key=ranges.__getitem__)
         job.autoscaled_role = widest if ranges[widest] else ""
-    if grant.not_before is not None and now < grant.not_before:
+    if grant.not_before is not None and snapshot.now < grant.not_before:
         job.not_before = grant.not_before
     if granted or claim.alive:
         _add_allocations(job, granted, snapshot)
@@ -43,17 +43,14 @@ def add_job(claim: Claim, snapshot: Snapshot, now: float, wake_times: list[float
         snapshot.release(job, job.allocations.values())
         job.set_reason("Drained", hold_reason(job, snapshot))
     if claim.unplaced:
-        _time_out(job, snapshot, now, wake_times)
+        _time_out(job, snapshot)
     elif job.allocations and job.not_before is None and len(claim.nodes) >= len(job.allocations):
         job.timeouts = 0
     if job.not_before is not None and claim.active:
-        wake_times.append(job.not_before)
+        snapshot.wake_times.append(job.not_before)
         wait = f"{snapshot.settings.placement_seconds:g} s"
-        job.set_reason(
-            "PlacementTimeout", f"released replicas that found no node in {wait}, and will retry"
-        )
-    if not grant.sizes and claim.alive and grant.reason in ("Preempted", "Drained"):
-        job.stopping = True
+        why = f"released replicas that found no node in {wait}, and will retry"
+        job.set_reason("PlacementTimeout", why)
     return job
 
 
@@ -96,15 +93,15 @@ def _add_allocations(job: JobInfo, granted: set[Slot], snapshot: Snapshot) -> No
             snapshot.release(job, going)
 
 
-def _time_out(job: JobInfo, snapshot: Snapshot, now: float, wake_times: list[float]) -> None:
-    claim, settings = job.claim, snapshot.settings
+def _time_out(job: JobInfo, snapshot: Snapshot) -> None:
+    claim, settings, now = job.claim, snapshot.settings, snapshot.now
     allocations = [job.allocations[slot] for slot in claim.unplaced if slot in job.allocations]
     # If no pod has a node, the job blocks nobody, and its pods may trigger a node autoscaler.
     if not allocations or (settings.quota_only and not claim.nodes):
         return
     since = max(min(claim.unplaced[each.slot] for each in allocations), job.admitted)
     if now < (deadline := since + settings.placement_seconds):
-        wake_times.append(deadline)
+        snapshot.wake_times.append(deadline)
         return
     snapshot.release(job, allocations)
     pause = settings.placement_seconds / 5 * 2 ** min(job.timeouts, _MAX_DOUBLINGS)

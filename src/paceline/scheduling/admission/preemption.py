@@ -11,12 +11,12 @@ from dataclasses import dataclass, replace
 from enum import IntEnum
 from itertools import islice, takewhile
 
-from paceline.scheduling.admission.quotas import FlavorResource
 from paceline.scheduling.snapshot import Allocation, JobInfo, Request, Snapshot
 
 # After a pass has moved this many allocations with no result, it tries only the first few victims.
 _MAX_EFFORT, _FEW_VICTIMS = 2000, 2
 _SINGLE_TRIES = 8
+_Allowed = Callable[[JobInfo], bool]
 
 
 class Level(IntEnum):
@@ -29,7 +29,7 @@ class Level(IntEnum):
 class _Candidate:
     victim: JobInfo
     level: Level
-    allowed: Callable[[JobInfo], bool]  # asked for each allocation: a queue may stop borrowing
+    allowed: _Allowed  # asked for each allocation: a queue may stop borrowing
 
     @property
     def rank(self) -> tuple[Level, int]:
@@ -125,12 +125,9 @@ class Preemptor:
         large = any(amount > account.total for account, amount in charges.items())
         if at_the_top and large and snapshot.queue(queue).preemption.while_borrowing == "Never":
             max_level = Level.AUTOSCALED
-        needed = {account.key for account in charges}
-        taken = self._take(request, self._candidates(request, needed, max_level))
+        taken = self._take(request, self._candidates(request, max_level))
         if len({candidate.victim for candidate, _ in taken}) > 1 and self._effort < _MAX_EFFORT:
-            taken = self._prefer_one_victim(
-                request, taken, self._candidates(request, needed, max_level)
-            )
+            taken = self._prefer_one_victim(request, taken, self._candidates(request, max_level))
         return taken
 
     def _prefer_one_victim(
@@ -139,12 +136,7 @@ class Preemptor:
         """Replaces several victims by one, if that victim has no higher priority than they have."""
         rank = max(candidate.rank for candidate, _ in taken)
         self._undo(taken)
-        size = sum(
-            amount
-            for _, allocations in taken
-            for s in allocations
-            for _, amount in s.shape.need[:1]
-        )
+        size = sum(each.shape.need[0][1] for _, allocations in taken for each in allocations)
         peers = (
             candidate
             for candidate in islice(candidates, 256)
@@ -162,9 +154,7 @@ class Preemptor:
             self._snapshot.release(candidate.victim, allocations)
         return taken
 
-    def _candidates(
-        self, request: Request, needed: set[FlavorResource], max_level: Level
-    ) -> Iterator[_Candidate]:
+    def _candidates(self, request: Request, max_level: Level) -> Iterator[_Candidate]:
         claim, queue = request.job.claim, request.job.queue
         policy = self._snapshot.queue(queue).preemption
 
@@ -177,9 +167,7 @@ class Preemptor:
 
         for level in list(Level)[: max_level + 1]:
             borrowers = []
-            for name, reclaims, borrows in self._borrowing_queues(
-                queue, needed, request.borrow_depth
-            ):
+            for name, reclaims, borrows in self._borrowing_queues(request):
                 rule = policy.reclaim if reclaims else policy.while_borrowing
                 limit = float("inf") if rule == "Any" else claim.priority - 1
                 if not reclaims and policy.max_priority is not None:
@@ -202,14 +190,14 @@ class Preemptor:
                 continue
             yield from _as_candidates(own, level, _always)
 
-    def _borrowing_queues(
-        self, queue: str, needed: set[FlavorResource], borrow_depth: int
-    ) -> Iterator[tuple[str, bool, Callable[[JobInfo], bool]]]:
+    def _borrowing_queues(self, request: Request) -> Iterator[tuple[str, bool, _Allowed]]:
         """Yields the queues that borrow what is needed, and whether this would reclaim a loan."""
-        quotas = self._snapshot.quotas
-        mine = quotas.ancestors.get(queue)
-        for name, theirs in quotas.ancestors.items() if mine else ():
-            if name == queue or not mine or theirs[-1:] != mine[-1:]:
+        quotas, queue = self._snapshot.quotas, request.job.queue
+        if not (mine := quotas.ancestors.get(queue)):
+            return
+        needed = {account.key for account in request.charges()}
+        for name, theirs in quotas.ancestors.items():
+            if name == queue or theirs[-1:] != mine[-1:]:
                 continue
             shared = next(cohort for cohort in mine if cohort in theirs)
             levels = theirs.index(shared) + 1
@@ -220,17 +208,16 @@ class Preemptor:
 
             accounts = quotas.accounts[name]
             if any(accounts[pair].borrows(levels) for pair in needed if pair in accounts):
-                yield name, borrow_depth <= mine.index(shared), borrows
+                yield name, request.borrow_depth <= mine.index(shared), borrows
 
     def _take(self, request: Request, candidates: Iterator[_Candidate]) -> _Taken:
         snapshot = self._snapshot
         taken: _Taken = []
-        for candidate in (
-            candidates if self._effort < _MAX_EFFORT else islice(candidates, _FEW_VICTIMS)
-        ):
-            if candidate.victim.claim is not request.job.claim and (
-                allocations := self._release(candidate)
-            ):
+        if self._effort >= _MAX_EFFORT:
+            candidates = islice(candidates, _FEW_VICTIMS)
+        for candidate in candidates:
+            is_other_job = candidate.victim.claim is not request.job.claim
+            if is_other_job and (allocations := self._release(candidate)):
                 taken.append((candidate, allocations))
                 if snapshot.fits(request):
                     return self._restore_unneeded(request, taken)
@@ -244,11 +231,9 @@ class Preemptor:
             self._snapshot.release(victim, taken)
             return taken
         for name, role in victim.claim.roles.items():
-            if (name == victim.autoscaled_role) == (candidate.level is Level.AUTOSCALED):
-                allocations = (
-                    victim.in_release_order(name) if victim.size(name) > role.least else []
-                )
-                for allocation in allocations[: len(allocations) - role.least]:
+            is_of_level = (name == victim.autoscaled_role) == (candidate.level is Level.AUTOSCALED)
+            if is_of_level and (spare := victim.size(name) - role.least) > 0:
+                for allocation in victim.in_release_order(name)[:spare]:
                     if not candidate.allowed(victim):
                         break
                     self._snapshot.release(victim, [allocation])
@@ -260,13 +245,9 @@ class Preemptor:
         needed: _Taken = []
         for candidate, allocations in reversed(taken):
             victim, lost = candidate.victim, []
-            parts = (
-                [allocations]
-                if candidate.level is Level.SUSPEND
-                else [[each] for each in reversed(allocations)]
-            )
-            for part in parts:
-                if candidate.level is Level.SUSPEND or victim.allocations:
+            is_whole = candidate.level is Level.SUSPEND
+            for part in [allocations] if is_whole else [[each] for each in reversed(allocations)]:
+                if is_whole or victim.allocations:
                     snapshot.add_each(victim, part)
                     if snapshot.fits(request):
                         self._effort += len(part)
@@ -295,6 +276,6 @@ def _keys_of(job: JobInfo) -> list[tuple[Level, str | None]]:
 
 
 def _as_candidates(
-    victims: Iterable[JobInfo], level: Level, allowed: Callable[[JobInfo], bool]
+    victims: Iterable[JobInfo], level: Level, allowed: _Allowed
 ) -> Iterator[_Candidate]:
     return (_Candidate(victim, level, allowed) for victim in victims)

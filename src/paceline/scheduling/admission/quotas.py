@@ -103,9 +103,8 @@ class Quotas:
         if (ancestors[0], key) not in self._shared:
             groups = self._cluster.cohorts.get(ancestors[0], Cohort()).groups
             quota = _quotas(groups).get(key, Quota(ZERO))
-            self._shared[ancestors[0], key] = Account(
-                key, quota, self._of_cohort(ancestors[1:], key)
-            )
+            parent = self._of_cohort(ancestors[1:], key)
+            self._shared[ancestors[0], key] = Account(key, quota, parent)
         return self._shared[ancestors[0], key]
 
 

@@ -98,9 +98,8 @@ class WaitReasons:
             who = "".join(f"{slot_name(slots[0])} " for slots in request.slots.values())
         for account, amount in request.charges().items():
             if amount > account.room():
-                lent = (
-                    account.room(borrow_depth=0) < account.total - account.used[PLANNED] >= amount
-                )
+                unused = account.total - account.used[PLANNED]
+                lent = unused >= amount and account.room(borrow_depth=0) < unused
                 why = "has lent its quota to other queues" if lent else "has too little quota left"
                 needs = f"{who}needs {_of_account(amount, account)}"
                 return "WaitingForQuota", f"{needs}, and the queue {job.queue} {why}"
@@ -150,9 +149,8 @@ class WaitReasons:
             role: self._empty.shape(claim, role, queue, request.shapes[role].flavors)
             for role in request.slots
         }
-        return Request(
-            JobInfo(claim, queue, 0), request.slots, shapes, quota_only=request.quota_only
-        )
+        job = JobInfo(claim, queue, 0)
+        return Request(job, request.slots, shapes, quota_only=request.quota_only)
 
 
 def _places(allocations: Iterable[Allocation]) -> Iterator[NodeInfo | Account]:

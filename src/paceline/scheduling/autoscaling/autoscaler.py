@@ -18,11 +18,9 @@ _ROUNDS = 3  # each round redistributes the replicas for which a job found no no
 _MAX_DONORS = 16  # the jobs that may shrink for one job in one round
 
 
-def autoscale(
-    snapshot: Snapshot, infos: Sequence[JobInfo], now: float, wake_times: list[float]
-) -> None:
+def autoscale(snapshot: Snapshot, infos: Sequence[JobInfo]) -> None:
     if autoscaled := [info for info in infos if info.autoscaled_role and info.allocations]:
-        _Autoscaler(snapshot, candidates_of(autoscaled, snapshot, now, wake_times)).run()
+        _Autoscaler(snapshot, candidates_of(autoscaled, snapshot)).run()
 
 
 class _Autoscaler:
@@ -67,9 +65,7 @@ class _Autoscaler:
             new = [each for each in job.info.allocations.values() if not each.in_use]
             if job.info.claim.grant.sizes and any(each.promised for each in new):
                 for allocation in new:
-                    allocation.promised = (
-                        allocation.promised or allocation.slot[0] == job.info.autoscaled_role
-                    )
+                    allocation.promised |= allocation.slot[0] == job.info.autoscaled_role
 
     def _slope(self, job: Candidate) -> float:
         gain = job.utility.of(job.target) - job.utility.of(job.size)
@@ -111,19 +107,15 @@ class _Autoscaler:
         job = self._jobs[number]
         if job.target >= job.most:
             return None
-        step = job.utility.step(
-            job.target, min(job.most, job.target + self._affordable(job, borrow_depth))
-        )
-        if not step:
+        most = min(job.most, job.target + self._affordable(job, borrow_depth))
+        if not (step := job.utility.step(job.target, most)):
             return None
         gain, size = step
         return -job.info.claim.priority, -gain / job.weight, size > job.size, number, size
 
     def _is_over(self, job: Candidate) -> bool:
-        shape = job.shape
-        return any(self._room[resource] < 0 for resource, _ in shape.need) or any(
-            account.overdrawn for account, _ in shape.charges
-        )
+        is_overloaded = any(self._room[resource] < 0 for resource, _ in job.shape.need)
+        return is_overloaded or any(account.overdrawn for account, _ in job.shape.charges)
 
     def _shrink(self) -> None:
         """Removes replicas that do not help, or that exceed the maximum load or a quota."""
@@ -132,9 +124,7 @@ class _Autoscaler:
             if size > job.most or utility.of(job.target) > utility.of(size) or self._is_over(job):
                 self._remove_replicas(job, size - job.target)
         for job in reversed(self._jobs):
-            while job.size > job.info.claim.roles[job.info.autoscaled_role].least and self._is_over(
-                job
-            ):
+            while job.size > job.role.least and self._is_over(job):
                 self._remove_replicas(job, 1)
                 job.target = job.least = job.most = job.size
 
@@ -158,29 +148,25 @@ class _Autoscaler:
     def _attainable(self, job: Candidate) -> int:
         size = job.size
         if job.target <= job.together:
-            return next(
-                (n for n in range(job.target, size, -1) if self._one_node_request(job, n)), size
-            )
+            possible = (n for n in range(job.target, size, -1) if self._one_node_request(job, n))
+            return next(possible, size)
         low, high = size, min(job.target, size + self._affordable(job))
         if high > low and self._snapshot.fits(job.request(high)):
             return high
         while high - low > 1:
             middle = (low + high) // 2
-            low, high = (
-                (middle, high) if self._snapshot.fits(job.request(middle)) else (low, middle)
-            )
+            fits = self._snapshot.fits(job.request(middle))
+            low, high = (middle, high) if fits else (low, middle)
         return low
 
     def _one_node_request(self, job: Candidate, size: int) -> Request | None:
         """Returns a request for `size` replicas on one node: the job's own node, or another."""
-        info, more, only_node = job.info, size - job.size, _only_node(job)
+        more, only_node = size - job.size, _only_node(job)
         if more > (affordable := self._affordable(job)):
             return None
         if only_node and only_node.room(job.shape) >= more:
             request = job.request(size)
-        elif (
-            size <= affordable and job.size + size <= info.claim.roles[info.autoscaled_role].desired
-        ):
+        elif size <= affordable and job.size + size <= job.role.desired:
             # The old replicas go in a later pass, so that they can pass on their state.
             request = job.request(job.size + size, on_one_node=True)
         else:
@@ -188,9 +174,8 @@ class _Autoscaler:
         return request if self._snapshot.fits(request) else None
 
     def _enlarge(self, job: Candidate, size: int) -> None:
-        request = (
-            self._one_node_request(job, size) if job.target <= job.together else job.request(size)
-        )
+        on_one_node = job.target <= job.together
+        request = self._one_node_request(job, size) if on_one_node else job.request(size)
         assert request
         self._charge(job, len(self._snapshot.take(request) or ()))
         if request.on_one_node:

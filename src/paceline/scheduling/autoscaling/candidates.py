@@ -4,14 +4,9 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from paceline.api.plan import RolePlan
 from paceline.scheduling.admission.existing import hold_reason
-from paceline.scheduling.autoscaling.policies import (
-    Completion,
-    Conditions,
-    Fulfilment,
-    Utility,
-    work_left,
-)
+from paceline.scheduling.autoscaling.policies import Completion, Fulfilment, Utility, work_left
 from paceline.scheduling.autoscaling.rates import (
     PRIOR,
     Curve,
@@ -37,6 +32,8 @@ _SPLITS_WELL = 0.85  # of its rate on one full node, with one more replica on an
 @dataclass(eq=False, slots=True)
 class Candidate:
     info: JobInfo
+    role: RolePlan  # the autoscaled role
+    granted: int  # that role's size before this pass
     shape: Shape
     utility: Utility
     least: int  # in this pass
@@ -52,18 +49,15 @@ class Candidate:
 
     def request(self, size: int, *, on_one_node: bool = False) -> Request:
         info, role = self.info, self.info.autoscaled_role
-        return Request(
-            info, {role: info.missing_slots(role, size)}, info.shapes, on_one_node=on_one_node
-        )
+        slots = {role: info.missing_slots(role, size)}
+        return Request(info, slots, info.shapes, on_one_node=on_one_node)
 
     def precedence(self) -> tuple[bool, int]:
         borrows = any(account.borrows(1) for account, _ in self.shape.charges)
         return not borrows, self.info.claim.priority
 
 
-def candidates_of(
-    infos: Sequence[JobInfo], snapshot: Snapshot, now: float, wake_times: list[float]
-) -> list[Candidate]:
+def candidates_of(infos: Sequence[JobInfo], snapshot: Snapshot) -> list[Candidate]:
     similar: _Similar = {}
     for info in infos:
         if len(info.rates) > 1 and (kind := _similarity_key(info)):
@@ -75,29 +69,20 @@ def candidates_of(
         # A new job need not start small if its largest size fits in the idle capacity.
         has_enough_idle = idle[resource] >= amount * info.claim.roles[info.autoscaled_role].desired
         has_competitors = len(infos) > 1 and (bool(info.granted) or not has_enough_idle)
-        candidates.append(_candidate(info, snapshot, now, wake_times, similar, has_competitors))
+        candidates.append(_candidate(info, snapshot, similar, has_competitors))
     return candidates
 
 
 def _similarity_key(info: JobInfo) -> object:
     """Is equal for the runs of one sweep: what a replica needs, and the number of steps."""
-    progress = info.claim.progress
-    return (
-        (info.shapes[info.autoscaled_role].need, progress.total)
-        if progress and progress.total
-        else None
-    )
+    total = info.claim.progress.total if info.claim.progress else None
+    return (info.shapes[info.autoscaled_role].need, total) if total else None
 
 
 def _candidate(
-    info: JobInfo,
-    snapshot: Snapshot,
-    now: float,
-    wake_times: list[float],
-    similar: _Similar,
-    has_competitors: bool,
+    info: JobInfo, snapshot: Snapshot, similar: _Similar, has_competitors: bool
 ) -> Candidate:
-    claim, settings, name = info.claim, snapshot.settings, info.autoscaled_role
+    claim, settings, now, name = info.claim, snapshot.settings, snapshot.now, info.autoscaled_role
     role, grant, size = claim.roles[name], claim.grant, info.size(name)
     steady = size if grant.sizes.get(name) == size else 0
     since = claim.training_since
@@ -109,12 +94,12 @@ def _candidate(
     if settings.autoscaler == "learning" and not has_rate and now < settled + review:
         review /= _REVIEW_SETTLES  # its steps are slow, and it cannot grow until one is timed
     # All jobs use the same grid of times, so that one pass reviews them all.
-    wake_times.append(settled if now < settled else (now // review + 1) * review)
-    utility = Fulfilment(role.least, role.desired)
-    candidate = Candidate(info, info.shapes[name], utility, role.least, role.desired)
+    snapshot.wake_times.append(settled if now < settled else (now // review + 1) * review)
+    granted, utility = grant.sizes.get(name, 0), Fulfilment(role.least, role.desired)
+    candidate = Candidate(info, role, granted, info.shapes[name], utility, role.least, role.desired)
     if settings.autoscaler == "learning":
         _learn(candidate, snapshot, now - settled, similar)
-        _set_utility(candidate, snapshot, now, now - settled, has_competitors)
+        _set_utility(candidate, snapshot, now - settled, has_competitors)
     # Without patience, a job that starts slowly would be resized before it is ever measured.
     patience = _PATIENCE_SETTLES * settings.settle_seconds if info.rates and not has_rate else 0
     if steady and now < settled + patience and grant.resized is not None:
@@ -130,7 +115,7 @@ def _candidate(
 def _counts_by_node(candidate: Candidate, per_node: int) -> list[int]:
     """Returns its replicas on each node, if it spans nodes but would fit on one node."""
     claim, name = candidate.info.claim, candidate.info.autoscaled_role
-    if claim.grant.sizes.get(name, 0) > per_node:
+    if candidate.granted > per_node:
         return []
     nodes = {slot: claim.nodes.get(slot) for slot in candidate.info.granted if slot[0] == name}
     counts = Counter(filter(None, nodes.values()))
@@ -139,11 +124,8 @@ def _counts_by_node(candidate: Candidate, per_node: int) -> list[int]:
 
 def _learn(candidate: Candidate, snapshot: Snapshot, settled: float, similar: _Similar) -> None:
     """Records the job's rate. `settled` is the seconds since the rate counts, or negative."""
-    info, claim = candidate.info, candidate.info.claim
-    granted, per_node = (
-        claim.grant.sizes.get(info.autoscaled_role),
-        snapshot.node_index.per_node(candidate.shape),
-    )
+    info, claim, granted = candidate.info, candidate.info.claim, candidate.granted
+    per_node = snapshot.node_index.per_node(candidate.shape)
     trains = claim.training_since is not None and settled >= 0
     if granted and trains and claim.progress and (rate := rate_of(claim.progress)):
         # Sizes up to `per_node` mean one node. A split job measures the first size above that.
@@ -155,27 +137,24 @@ def _learn(candidate: Candidate, snapshot: Snapshot, settled: float, similar: _S
 
 
 def _set_utility(
-    candidate: Candidate, snapshot: Snapshot, now: float, settled: float, has_competitors: bool
+    candidate: Candidate, snapshot: Snapshot, settled: float, has_competitors: bool
 ) -> None:
-    info, settings = candidate.info, snapshot.settings
+    info, settings, now = candidate.info, snapshot.settings, snapshot.now
     claim, per_node = info.claim, snapshot.node_index.per_node(candidate.shape)
-    role, granted = (
-        claim.roles[info.autoscaled_role],
-        claim.grant.sizes.get(info.autoscaled_role, 0),
-    )
+    role, granted = candidate.role, candidate.granted
     steady = granted if granted == candidate.size else 0
     rates, curve = info.rates, curve_of(info.rates, per_node)
     left = work_left(claim, curve, role.least, rates, now)
     candidate.weight = snapshot.node_index.weight(candidate.shape)
-    conditions = Conditions(steady, settled, settings.resize_seconds, per_node, candidate.weight)
-    utility = candidate.utility = Completion(role, curve, left, conditions)
+    utility = candidate.utility = Completion(
+        role, curve, left, steady, settled, settings.resize_seconds, per_node, candidate.weight
+    )
     if not rates:
+        rate_due = info.admitted + _FIRST_RATE_SETTLES * settings.settle_seconds
         if has_competitors and settled < 0 and claim.grant.resized is None:
             # Many jobs end before a resize would be worth its cost.
             candidate.most, candidate.on_trial = min(max(role.least, granted), candidate.most), True
-        elif (
-            has_competitors and now < info.admitted + _FIRST_RATE_SETTLES * settings.settle_seconds
-        ):
+        elif has_competitors and now < rate_due:
             # Its steps may only be slow, and its length is a guess until it shows a rate.
             candidate.most = min(max(_MAX_GROWTH * role.least, granted), candidate.most)
         return

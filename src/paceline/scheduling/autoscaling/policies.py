@@ -2,8 +2,9 @@
 
 import math
 from bisect import bisect_left, bisect_right, insort
+from dataclasses import dataclass
 from functools import cache
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from paceline.api.plan import RolePlan
 from paceline.scheduling.autoscaling.rates import Curve, Rates, rate_of
@@ -45,43 +46,40 @@ class Fulfilment:
         return (1 - (size - self._least) / self._range, size + 1) if size < most else None
 
 
-class Conditions(NamedTuple):
-    """The facts about a job on which its utility depends."""
+@dataclass(eq=False)
+class Completion:
+    """The utility of a size is its speed-up, with more weight for a job with little work left."""
 
+    plan: RolePlan
+    curve: Curve
+    left: float  # see `work_left`
     steady: int  # the size that would cost no resize, or 0
     unchanged: float  # for how many seconds it has had that size
     cost: float  # of a resize, in seconds
     per_node: int  # replicas
     weight: float  # of one replica: its largest share of any resource
 
-
-class Completion:
-    """The utility of a size is its speed-up, with more weight for a job with little work left."""
-
-    def __init__(self, plan: RolePlan, curve: Curve, left: float, conditions: Conditions) -> None:
-        self._curve, self._left, self._conditions = curve, left, conditions
-        steady, per_node = conditions.steady, conditions.per_node
-        self._work = (left / curve.unit + conditions.cost) * conditions.weight + 1e-9
-        self._scale = math.pow(self._work, 1 - _SHORT_JOB_BIAS)
-        self._horizon = max(_HORIZON_SECONDS, conditions.unchanged)
+    def __post_init__(self) -> None:
+        work = (self.left / self.curve.unit + self.cost) * self.weight + 1e-9
+        self._scale = math.pow(work, 1 - _SHORT_JOB_BIAS)
+        self._horizon = max(_HORIZON_SECONDS, self.unchanged)
         self._known: dict[int, float] = {}
-        steps = _size_steps(per_node)
+        steps, plan = _size_steps(self.per_node), self.plan
         self._sizes = steps[bisect_right(steps, plan.least) : bisect_left(steps, plan.desired)]
-        if steady and steady not in self._sizes:
-            insort(self._sizes, steady)
+        if self.steady and self.steady not in self._sizes:
+            insort(self._sizes, self.steady)
 
     def is_long(self, size: int) -> bool:
         """Returns whether the job will run long enough to repay the cost of an experiment."""
-        return self._left / self._curve.at(size) > _PROBE_COSTS * self._conditions.cost
+        return self.left / self.curve.at(size) > _PROBE_COSTS * self.cost
 
     def of(self, size: int) -> float:
         if (utility := self._known.get(size)) is None:
-            seconds, cost = self._left / self._curve.at(size) + 1e-9, self._conditions.cost
-            if size != self._conditions.steady:
+            seconds, cost = self.left / self.curve.at(size) + 1e-9, self.cost
+            if size != self.steady:
                 seconds += cost * max(seconds / self._horizon, _LEAST_RESIZES)
-            utility = self._known[size] = self._scale / (
-                (seconds + cost) * size**_MIN_SCALING_EXPONENT
-            )
+            utility = self._scale / ((seconds + cost) * size**_MIN_SCALING_EXPONENT)
+            self._known[size] = utility
         return utility
 
     def step(self, size: int, most: int) -> tuple[float, int] | None:
