@@ -79,9 +79,8 @@ class _Replay:
     def __init__(self, workload: Workload, policy: Policy, faults: Sequence[Fault]) -> None:
         self._workload, self._policy = workload, policy
         self._resource = workload.resource
-        self._runs = [
-            SimulatedJob(job) for job in sorted(workload.jobs, key=lambda job: job.arrives)
-        ]
+        jobs = sorted(workload.jobs, key=lambda job: job.arrives)
+        self._runs = [SimulatedJob(job) for job in jobs]
         self._coming = deque(enumerate(self._runs))
         self._active: dict[str, SimulatedJob] = {}
         self._faults = deque(fault for fault in faults if fault[1] < len(workload.nodes))
@@ -124,6 +123,7 @@ class _Replay:
         return Result(self._runs, samples, self._now, self._fault_count, stuck)
 
     def _event_times(self) -> Iterable[float]:
+        demoted_after = self._policy.demoted_after
         if self._coming:
             yield self._coming[0][1].job.arrives
         yield from (events[0][0] for events in (self._faults, self._load) if events)
@@ -131,10 +131,8 @@ class _Replay:
             yield from (until for _, until in run.leaving.values())
             if run.speed:
                 yield max(run.ready, self._now) + (run.job.steps - run.step) / run.speed
-            if run.gpu_seconds < self._policy.demoted_after < math.inf and (
-                held := self._held(run)
-            ):
-                yield self._now + (self._policy.demoted_after - run.gpu_seconds) / held + 1e-3
+            if run.gpu_seconds < demoted_after < math.inf and (held := self._held(run)):
+                yield self._now + (demoted_after - run.gpu_seconds) / held + 1e-3
 
     def _held(self, run: SimulatedJob) -> float:
         return len(run.members) * float(run.job.resources.get(self._resource, 0))
@@ -258,9 +256,8 @@ class _Replay:
                 self._pods.append(name)
                 pods[name] += 1
         nodes = [replace(node, used=_times(each, pods[name])) for name, node in self._nodes.items()]
-        return ClusterResources(
-            nodes=nodes, unmanaged_pods=[UnmanagedPod(each)] * (self._pods_wanted - len(self._pods))
-        )
+        pending = [UnmanagedPod(each)] * (self._pods_wanted - len(self._pods))
+        return ClusterResources(nodes=nodes, unmanaged_pods=pending)
 
     def _used_by_jobs(self) -> dict[tuple[str, str], Decimal]:
         used: dict[tuple[str, str], Decimal] = defaultdict(Decimal)

@@ -13,9 +13,9 @@ from paceline.simulation.traces import read_pollux
 from paceline.simulation.workload import Workload, read_workload, workload_of
 
 
-def mixed(seed: int = 0) -> Json:
+def mixed() -> Json:
     """Many short jobs and a few long ones, of which some scale well and some hardly at all."""
-    rng, arrives, jobs = random.Random(seed), 0.0, []
+    rng, arrives, jobs = random.Random(0), 0.0, []
     for number in range(40):
         # Only `random` is promised to give the same numbers in every version of Python.
         gap, length, size, serial = (rng.random() for _ in range(4))
@@ -57,21 +57,16 @@ def _edl(jobs: int, replicas: int, until: int) -> Json:
     }
 
 
-def edl_training() -> Json:
-    return _edl(jobs=20, replicas=60, until=525)
-
-
 def edl_service() -> Json:
     steps = {0: 400, 100: 300, 200: 200, 300: 100, 600: 200, 700: 300, 800: 400}
     load = [{"at": at, "pods": pods} for at, pods in steps.items()]
-    return _edl(jobs=6, replicas=20, until=900) | {
-        "service": {"resources": {"cpu": 6}, "load": load}
-    }
+    service = {"resources": {"cpu": 6}, "load": load}
+    return _edl(jobs=6, replicas=20, until=900) | {"service": service}
 
 
 BUILT_IN: dict[str, Callable[[], Json]] = {
     "mixed": mixed,
-    "edl-training": edl_training,
+    "edl-training": lambda: _edl(jobs=20, replicas=60, until=525),
     "edl-service": edl_service,
 }
 
