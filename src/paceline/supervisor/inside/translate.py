@@ -13,11 +13,12 @@ def _main() -> None:
     package.__path__ = [__file__.rpartition("/")[0]]
     launchers = __import__("_paceline.launchers.request").launchers
     request = launchers.request.TranslationRequest(int(sys.argv[1]))
-    launcher = __import__(f"_paceline.launchers.{_MODULES[request.launcher]}", fromlist=["run"])
+    module = f"_paceline.launchers.{_MODULES[request.launcher]}"
+    translator = __import__(module, fromlist=["Translator"]).Translator
     if request.as_module and not safe_path:
         sys.path.insert(0, "")
     sys.argv[:] = [request.launcher, *request.arguments]
-    launcher.run(request)
+    translator(request).run()
 
 
 _main()

@@ -18,7 +18,7 @@ _ELSEWHERE = {
 }
 
 
-class _Takeover:
+class Translator:
     def __init__(self, request: TranslationRequest) -> None:
         self._request = request
         self._launch = request.load(
@@ -103,7 +103,3 @@ def _has_only_cpus() -> bool:
     # Not initialised, as that checks variables which only the ranks will have.
     device = state.__new__(state).default_device
     return device.type == "cpu" and not importlib.util.find_spec("torch_xla")
-
-
-def run(request: TranslationRequest) -> None:
-    _Takeover(request).run()

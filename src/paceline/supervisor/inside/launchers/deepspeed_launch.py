@@ -24,7 +24,7 @@ _MEANINGLESS = {
 }
 
 
-class _Takeover:
+class Translator:
     def __init__(self, request: TranslationRequest) -> None:
         self._request = request
         self._runner = request.load(
@@ -116,7 +116,3 @@ class _Takeover:
 def _unquoted(value: str) -> str:
     """Removes quotes, as the shell on another machine would have."""
     return value[1:-1] if len(value) > 1 and value[0] == value[-1] in "'\"" else value
-
-
-def run(request: TranslationRequest) -> None:
-    _Takeover(request).run()

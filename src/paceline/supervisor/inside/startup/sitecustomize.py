@@ -1,6 +1,6 @@
 """Runs as Python starts, from a copy that the supervisor puts first on PYTHONPATH.
 
-It makes the process run the job's own version of its code, and then gives way to the
+It makes the process run the job's own version of its code, and then imports the
 `sitecustomize` that Python would have found without it. `docs/guides/code.md` describes the whole.
 """
 
@@ -45,7 +45,7 @@ def _start():  # type: ignore[no-untyped-def]
             _install(here, "drill_probe")  # type: ignore[no-untyped-call]
     if __name__ == "sitecustomize":
         # If the user has none, `site` takes the error for the lack of any.
-        ours = sys.modules.pop(__name__)  # noqa: F841  Python 2 clears a module that is let go
+        ours = sys.modules.pop(__name__)  # noqa: F841  Python 2 clears an unreferenced module
         __import__(__name__)
 
 

@@ -83,10 +83,9 @@ def _keep_on_address(store: type, address: str) -> None:
             first = [changes.pop(name, given[name]) for name in names[: min(len(arguments), 2)]]
             real(self, *first, *arguments[len(first) :], **{**named, **changes})
 
-        if not given.get("is_master"):
-            return call(host_name=address if _is_this_machine(host) else host)
-        listener = _listen(address, port)
-        if listener is None:  # PyTorch then shares the server that has the port, or says why not
+        listener = _listen(address, port) if given.get("is_master") else None
+        # If the port is in use, PyTorch shares the server that has the port, or says why not.
+        if listener is None:
             return call(host_name=address if _is_this_machine(host) else host)
         try:
             return call(host_name=address, port=listener[1], master_listen_fd=listener[0])

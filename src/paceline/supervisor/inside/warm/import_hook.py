@@ -15,10 +15,11 @@ from typing import Any
 
 from ..channel import Channel
 from . import libraries, settings, variables
-from .importlib_patch import machinery, replace_in_importlib
-from .recorder import Recorder
+from .recorder import Recorder, machinery, replace_in_importlib
 from .script_changes import ImportReport, ScriptChanges, try_send
 from .stage import Stage, in_order
+
+_Attributes = list[tuple[dict[str, Any], str, Any]]  # a package's globals, a name and a submodule
 
 
 class ImportHook:
@@ -35,9 +36,7 @@ class ImportHook:
         self._start_over = start_over
         self._script_changes = ScriptChanges(recorder.watch, recorder.conditions)
         self._hidden = {name: stage for stage in recorder.stages for name in stage.modules}
-        self._attributes: dict[Stage, list[tuple[dict[str, Any], str, Any]]] = {
-            stage: [] for stage in recorder.stages
-        }
+        self._attributes: dict[Stage, _Attributes] = {stage: [] for stage in recorder.stages}
         self._patching = [each for each in in_order(recorder.stages) if each.patches]
         self._submodules: dict[int, _HiddenSubmodules] = {}
         self._lock = _thread.RLock()
@@ -99,7 +98,7 @@ class ImportHook:
                 writes.update(segment.writes)
             self._script_changes.note_library(writes, path)
 
-    def _take_hidden(self, wanted: Stage) -> dict[Stage, list[tuple[dict[str, Any], str, Any]]]:
+    def _take_hidden(self, wanted: Stage) -> dict[Stage, _Attributes]:
         taken, waiting = {}, [wanted]
         while waiting:
             if (stage := waiting.pop()) in self._attributes:
@@ -149,7 +148,7 @@ class ImportHook:
             if apart and last in known and known[last] is sys.modules.get(name):
                 if id(known) not in self._submodules:
                     self._submodules[id(known)] = _HiddenSubmodules(known, self.reveal)
-                self._submodules[id(known)].hold(last, stage)
+                self._submodules[id(known)].stages[last] = stage
                 self._attributes[stage].append((known, last, known.pop(last)))
         for name, stage in self._hidden.items():
             stage.modules[name] = sys.modules.pop(name, stage.modules[name])
@@ -188,23 +187,20 @@ class _HiddenSubmodules:
     def __init__(self, package: dict[str, Any], reveal: Callable[[Stage], None]) -> None:
         self._package = package
         self._reveal = reveal
-        self._held: dict[str, Stage] = {}
+        self.stages: dict[str, Stage] = {}  # by submodule
         self._own = package.get("__getattr__")
         package["__getattr__"] = self
 
-    def hold(self, name: str, stage: Stage) -> None:
-        self._held[name] = stage
-
     def release(self, name: str) -> None:
-        self._held.pop(name, None)
-        if not self._held and self._package.get("__getattr__") is self:
+        self.stages.pop(name, None)
+        if not self.stages and self._package.get("__getattr__") is self:
             del self._package["__getattr__"]
             if self._own:
                 self._package["__getattr__"] = self._own
 
     def __call__(self, name: str) -> Any:
-        if name in self._held:
-            self._reveal(self._held[name])
+        if name in self.stages:
+            self._reveal(self.stages[name])
         if name in self._package:
             return self._package[name]
         if self._own:

@@ -88,7 +88,7 @@ class Parent:
         )
 
     def _scan(self) -> list[dict[str, Any]]:
-        return Scan(self._first_bans).program(self._program.mode, self._program.target).steps
+        return Scan(self._first_bans).program(self._program.mode, self._program.target)
 
     def _fork(self, fd: int) -> Channel | None:
         """Forks twice, so that the standby becomes the supervisor's child and outlives us."""
@@ -114,7 +114,7 @@ class Parent:
         # Libraries make much that lasts and little garbage, so collecting meanwhile is wasted.
         gc.disable()
         for at, step in enumerate(steps):
-            for name in _on_the_way(step["module"]):
+            for name in _import_chain(step["module"]):
                 if name in sys.modules:
                     continue
                 if not (libraries.may_preload(name, self._banned) and _is_importable(name)):
@@ -164,7 +164,7 @@ class Parent:
             raise _Rejected("it initializes CUDA")
 
 
-def _on_the_way(dotted: str) -> Iterator[str]:
+def _import_chain(dotted: str) -> Iterator[str]:
     """Yields the modules that `import` loads in turn. Load each before asking for the next."""
     name, *rest = dotted.split(".")
     yield name

@@ -115,22 +115,16 @@ class PatchDetector:
         self._watched: set[int] = set()
 
     def add(self, modules: Mapping[str, object]) -> None:
-        spaces = [
-            space
-            for name, module in modules.items()
-            for space in _spaces(name, module, self._watched)
-        ]
+        spaces: list[Namespace] = []
+        for name, module in modules.items():
+            spaces += _spaces(name, module, self._watched)
         for start in range(0, len(spaces), _Batch.SIZE):
             self._batches.append(_Batch(spaces[start : start + _Batch.SIZE]))
 
     def patches(self) -> list[Patch]:
         """Returns the patches that were made since the last call."""
-        return [
-            patch
-            for batch in self._batches
-            for space in batch.changed()
-            for patch in space.patches()
-        ]
+        changed = [space for batch in self._batches for space in batch.changed()]
+        return [patch for space in changed for patch in space.patches()]
 
 
 class _Batch:

@@ -43,10 +43,11 @@ class Program:
 
     def run(self, import_hook: ImportHook, go: dict[str, Any] | None, fds: list[int]) -> None:
         if go:
-            self._take_over(import_hook, go, fds)
+            self._become_rank(import_hook, go, fds)
         main = sys.modules["__main__"] = ModuleType("__main__")
         vars(main).update(__builtins__=builtins, __annotations__={}, __loader__=BuiltinImporter)
-        self._begin_watching(import_hook.channel)
+        self.recorder.side_effects.saw_change_outside()  # only later changes are the script's
+        self._writes = _scripts_writes(import_hook.channel)
         if go and go["recheck"] and (file := self.recorder.stamps.changed()):
             self.start_over(import_hook.channel, "", f"{file} has changed")
         import_hook.open(main)
@@ -75,10 +76,6 @@ class Program:
         ours = {FD_VARIABLE: f"{channel.fd},over", INTERPRETER_VARIABLE: self._spelled}
         os.execve(self._boot[0], self._boot, {**self._env, **ours})
 
-    def _begin_watching(self, channel: Channel) -> None:
-        self.recorder.side_effects.saw_change_outside()
-        self._writes = _scripts_writes(channel)
-
     def _has_acted(self, channel: Channel) -> bool:
         """Says whether anyone could notice if the script started again in the same round."""
         return (
@@ -98,7 +95,7 @@ class Program:
             how = [] if script else [self.mode]
             sys.orig_argv = [*interpreter, *how, self.target, *arguments]
 
-    def _take_over(self, import_hook: ImportHook, go: dict[str, Any], fds: list[int]) -> None:
+    def _become_rank(self, import_hook: ImportHook, go: dict[str, Any], fds: list[int]) -> None:
         flush_output()
         for standard, fd in enumerate(fds[:3]):  # any further one only has to stay open
             os.dup2(fd, standard)

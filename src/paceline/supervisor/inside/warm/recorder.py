@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _frozen_importlib
 import _thread
 import os
 import sys
@@ -11,16 +12,24 @@ from importlib.machinery import ModuleSpec
 from typing import Any
 
 from . import libraries, settings, variables
-from .importlib_patch import machinery, replace_in_importlib
 from .libraries import package_of
 from .patches import PatchDetector
 from .side_effects import SideEffects
 from .stage import Segment, Stage, Stamps, content
 from .unique_values import UniqueValues
 
+machinery: Any = _frozen_importlib
 _NOT_DATA = ("/proc/", "/sys/", "/dev/")
 # They draw ids of links and pauses between retries, so it is enough for a rank to draw as much.
 _HARMLESS_DRAWS = ("rich", "jax")
+
+
+def replace_in_importlib(name: str, function: Callable[..., Any]) -> None:
+    """Replaces a function of importlib, since a finder is not told when an import ends."""
+    # Under this file name, tracebacks and warnings pass over the frame as over importlib's own.
+    file = machinery._gcd_import.__code__.co_filename
+    function.__code__ = function.__code__.replace(co_filename=file)
+    setattr(machinery, name, function)
 
 
 class Recorder:
@@ -245,7 +254,7 @@ class Recorder:
 
     def _read_arguments(self) -> None:
         if self._recording:
-            self._recording[-1].arguments = sys.argv[:]
+            self._recording[-1].arguments = sys.argv.copy()  # a slice would count as a read
 
     def _opened(self, file: Any) -> None:
         path = os.path.join(settings.cwd(), os.fsdecode(file))
@@ -279,15 +288,9 @@ class _Misses:
 class _Arguments(list[str]):
     """A `sys.argv` that reports any read of more than the program's name."""
 
-    def __init__(self, arguments: list[str], read: Callable[[], None]) -> None:
+    def __init__(self, arguments: list[str], note: Callable[[], None]) -> None:
         super().__init__(arguments)
-        self._read: Callable[[], None] | None = read
-
-    def _note(self) -> None:
-        read, self._read = self._read, None  # `read` itself looks
-        if read:
-            read()
-        self._read = read
+        self._note = note
 
     def __getitem__(self, index: Any) -> Any:
         if index != 0:
@@ -308,6 +311,5 @@ def _is_above(name: str, other: str) -> bool:
 
 
 def _is_copy(value: object, env: dict[str, str]) -> bool:
-    return (
-        type(value) is dict and len(value) > len(env) / 2 and len(env.keys() & value) > len(env) / 2
-    )
+    half = len(env) / 2
+    return type(value) is dict and len(value) > half and len(env.keys() & value) > half

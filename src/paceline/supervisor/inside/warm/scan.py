@@ -21,12 +21,12 @@ class _Opaque(Exception):
 
 class Scan:
     def __init__(self, banned: Collection[str]) -> None:
-        self.steps: list[dict[str, Any]] = []
+        self._steps: list[dict[str, Any]] = []
         self._banned = banned
         self._given: variables.Changes = {}
         self._visited: set[str] = set()
 
-    def program(self, mode: str, target: str) -> Scan:
+    def program(self, mode: str, target: str) -> list[dict[str, Any]]:
         try:
             if mode == "-m":
                 self._module(target)
@@ -36,7 +36,7 @@ class Scan:
                 self._file(target, "")
         except Exception:  # whatever is wrong, the rank will meet it and say so
             pass
-        return self
+        return self._steps
 
     def _module(self, name: str) -> None:
         """Reads a module without importing it, which would run a module that has no main guard."""
@@ -89,7 +89,7 @@ class Scan:
 
     def _import(self, name: str) -> None:
         if libraries.may_preload(name, self._banned):
-            self.steps.append({"module": name, "given": dict(self._given)})
+            self._steps.append({"module": name, "given": dict(self._given)})
             return
         for module, spec in _specs(name):
             if spec.origin:

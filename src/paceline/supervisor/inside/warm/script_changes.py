@@ -111,11 +111,9 @@ class ImportReport:
             is_quick = libraries.is_standard_module(self._name)
             try_send(self._channel, unfit=self._name, why="" if is_quick else why)
         else:
-            step = {"module": self._name, "given": self._given, "folder": self._directory}
-            altered = sorted(self._script_changes.values)
-            try_send(
-                self._channel, imported={**step, "altered": altered}, doubtful=self._doubtful()
-            )
+            step: dict[str, Any] = {"module": self._name, "given": self._given}
+            step.update(folder=self._directory, altered=sorted(self._script_changes.values))
+            try_send(self._channel, imported=step, doubtful=self._doubtful())
 
     def _found_by_script(self, modules: dict[str, Any]) -> str | None:
         added = self._script_changes.path()

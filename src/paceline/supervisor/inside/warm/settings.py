@@ -24,13 +24,13 @@ _JAX_OPTIONS = ("jax_enable_x64", "jax_default_prng_impl", "jax_default_matmul_p
 def generators() -> dict[str, Any]:
     """Returns the random generators' states. An import that changes a state changes all results."""
     state: dict[str, Any] = {}
-    if "getstate" in (random := _whole("random")):
+    if "getstate" in (random := _loaded("random")):
         state[_RANDOM] = random["getstate"]()
-    if "get_state" in (numpy := _whole("numpy.random")):
+    if "get_state" in (numpy := _loaded("numpy.random")):
         found = numpy["get_state"](legacy=False)
         inner = {k: v.tolist() if hasattr(v, "tolist") else v for k, v in found["state"].items()}
         state[_NUMPY] = {**found, "state": inner}
-    if "default_generator" in (torch := _whole("torch")):
+    if "default_generator" in (torch := _loaded("torch")):
         state["PyTorch's generator"] = torch["default_generator"].get_state().tolist()
     return state
 
@@ -69,21 +69,21 @@ def conditions() -> dict[str, Any]:
         for each in filters
         if each[0] == "error" and not each[1] and each[2].__module__ == "builtins"
     ]
-    if "getcontext" in (decimal := _whole("decimal")):
+    if "getcontext" in (decimal := _loaded("decimal")):
         context = decimal["getcontext"]()
         state["the decimal context"] = context.prec, context.rounding
-    if "geterr" in (numpy := _whole("numpy")):
+    if "geterr" in (numpy := _loaded("numpy")):
         raised = [kind for kind, action in numpy["geterr"]().items() if action == "raise"]
         state["NumPy's handling of errors"] = raised
-    if hasattr(core := _whole("torch").get("_C"), "_len_torch_function_stack") and core:
+    if hasattr(core := _loaded("torch").get("_C"), "_len_torch_function_stack") and core:
         state["PyTorch's default dtype"] = core.get_default_dtype()
         modes = core._len_torch_function_stack()  # `set_default_device` pushes one
         state["PyTorch's default device"] = core._get_default_device(), modes
-    if values := getattr(_whole("jax").get("config"), "_value_holders", None):
+    if values := getattr(_loaded("jax").get("config"), "_value_holders", None):
         state["JAX's configuration"] = [values[k].value for k in _JAX_OPTIONS if k in values]
-    if "_FLOATX" in (keras := _whole("keras.src.backend.config")):
+    if "_FLOATX" in (keras := _loaded("keras.src.backend.config")):
         state["Keras's default dtype"] = keras["_FLOATX"]
-    if "get_default_dtype" in (paddle := _whole("paddle")):
+    if "get_default_dtype" in (paddle := _loaded("paddle")):
         state["Paddle's default dtype"] = paddle["get_default_dtype"]()
     return state
 
@@ -92,7 +92,7 @@ def values() -> dict[str, Any]:
     """Returns the state that an import may set, and that `assign` can undo and set again."""
     state: dict[str, Any] = {name: _signal.getsignal(number) for name, number in _SIGNALS.items()}
     state[_RECURSION_LIMIT] = sys.getrecursionlimit()
-    if "root" in (logging := _whole("logging")):
+    if "root" in (logging := _loaded("logging")):
         root = logging["root"]
         state[_ROOT_LOGGER] = root, root.level, root.handlers[:]
     return state
@@ -114,7 +114,7 @@ def assign(name: str, value: Any) -> None:
 def lists() -> dict[str, list[Any]]:
     """Returns the lists themselves, to which an import may add."""
     found: dict[str, list[Any]] = {"path": sys.path, "meta_path": sys.meta_path}
-    if "filters" in (warnings := _whole("warnings")):
+    if "filters" in (warnings := _loaded("warnings")):
         found["filters"] = warnings["filters"]
     return found
 
@@ -152,7 +152,7 @@ def cwd() -> str:
         return ""
 
 
-def _whole(name: str) -> dict[str, Any]:
+def _loaded(name: str) -> dict[str, Any]:
     """Returns a module's globals, or nothing during its import, when asking would crash PyTorch."""
     module = sys.modules.get(name)
     return {} if module is None or is_loading(module) else namespace(module)

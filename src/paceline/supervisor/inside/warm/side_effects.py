@@ -14,13 +14,24 @@ from collections.abc import Callable
 from typing import Any
 
 from ..startup.pinned_imports import update_pathlib, watch
-from .importlib_patch import is_called_by_pinning
 
 _CHANGES_OUTSIDE = (
     *("mkdir", "remove", "unlink", "rename", "replace", "rmdir", "link", "symlink", "utime"),
     *("truncate", "ftruncate", "chmod", "chown", "kill", "killpg", "system", "fork"),
     *("posix_spawn", "posix_spawnp"),
 )
+# The functions by which we pass on somebody else's call, such as one of `open`.
+_PASSING_ON = ("__call__", "_open", "_open_code", "call")
+
+
+def is_called_by_pinning() -> bool:
+    """Says whether our caller was called by the hooks that pin the job's code, not by an import."""
+    frame: Any = sys._getframe(2)
+    while frame.f_code.co_name in _PASSING_ON and frame.f_back:
+        if not str(frame.f_globals.get("__package__")).startswith("_paceline"):
+            break
+        frame = frame.f_back
+    return "/pinned-code/" in frame.f_code.co_filename
 
 
 class SideEffects:

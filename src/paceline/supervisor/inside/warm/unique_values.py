@@ -11,8 +11,8 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from .importlib_patch import is_called_by_pinning
 from .libraries import namespace
+from .side_effects import is_called_by_pinning
 
 _SOURCES = (("os", "urandom"), ("random", "_urandom"), ("uuid", "uuid1"))
 # Modules whose draw is made again by `renew`, or is known to reach no result.
