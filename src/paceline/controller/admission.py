@@ -18,8 +18,7 @@ from paceline.api.status import Grant, Phase
 from paceline.controller.backend import ResourceProvider, StoredJob
 from paceline.controller.claims import AdmissionState, is_active, with_progress
 from paceline.controller.queue_report import QueueReport
-from paceline.controller.timer import MAX_SLEEP_SECONDS, Timer
-from paceline.controller.workqueue import JobQueue
+from paceline.controller.workqueue import MAX_SLEEP_SECONDS, JobQueue
 from paceline.formats import kueue
 from paceline.scheduling.admission import start_throttle
 from paceline.scheduling.admission.reasons import explain
@@ -52,7 +51,8 @@ class AdmissionDriver:
         self._due, self._passed = asyncio.Event(), asyncio.Event()
         self._is_urgent = False  # a job that asks for capacity waits for the next pass
         self._is_serving = False  # a job that waits for a pass will soon have its answer
-        self._timer, self._pass_at = Timer(), math.inf
+        self._timer: asyncio.TimerHandle | None = None
+        self._pass_at = math.inf
         self._pass_seconds = 0.0
 
     @property
@@ -155,9 +155,11 @@ class AdmissionDriver:
 
     def _pass_in(self, seconds: float) -> None:
         """Sets the timer for a pass, unless it is already set to an earlier time."""
-        if (when := asyncio.get_running_loop().time() + seconds) < self._pass_at:
-            self._pass_at = when
-            self._timer.set(seconds, self._due.set)
+        loop = asyncio.get_running_loop()
+        if (when := loop.time() + seconds) < self._pass_at:
+            if self._timer:
+                self._timer.cancel()
+            self._pass_at, self._timer = when, loop.call_at(when, self._due.set)
 
     async def _rest(self, seconds: float) -> None:
         """Returns when the next pass should begin."""

@@ -5,9 +5,10 @@ import itertools
 import logging
 from collections.abc import Awaitable, Callable
 
-from paceline.controller.timer import MAX_SLEEP_SECONDS
 from paceline.errors import PacelineError
 
+# Timers run on the monotonic clock and deadlines on the wall clock, which may be stepped.
+MAX_SLEEP_SECONDS = 60.0
 _FIRST_BACK_OFF, _LONGEST_BACK_OFF = 0.02, 30.0
 _THROTTLE_FACTOR = 4  # so that such a job takes at most a fifth of the processor
 _SHORTEST_PAUSE = 0.01

@@ -15,7 +15,7 @@ from weakref import WeakValueDictionary
 from paceline.backends.standalone.archive_table import Archived
 from paceline.backends.standalone.cached_job import CachedJob
 from paceline.backends.standalone.database import Database
-from paceline.controller.timer import MAX_SLEEP_SECONDS
+from paceline.controller.workqueue import MAX_SLEEP_SECONDS
 from paceline.home import Home
 from paceline.json_types import Json
 from paceline.supervisor.output.logfile import bytes_in, discard
