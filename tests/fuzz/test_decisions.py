@@ -85,7 +85,7 @@ class Subject:
         for slot, directive in directives(plan, status, seen).items():
             storable(orders.of(slot, directive, self.address(slot), {}), 32 << 10)
         self.recorders.after_store(replace(decided, status=status))
-        if history := self.recorders.by_topic["history"].latest():
+        if history := self.recorders.history.latest():
             storable(history.dump(), 1 << 20)
         if status.counts != before.counts:
             storable(of_incident(plan, status.incident, seen), 4 << 20)

@@ -40,7 +40,7 @@ class Loop:
         self.status, self.observer = status, Observer(url)
         soon = asyncio.get_running_loop().call_soon
         parts = self.observer.webhook, self.observer.metrics
-        self.recorder = notices.Notices(None, lambda: soon(self.decide), "uid", *parts)
+        self.recorder = notices.Notices(lambda: soon(self.decide), "uid", *parts)
 
     def decide(self, new=None, requests=None, *, crash=False):
         new = replace(new or self.status, internal=self.status.internal)

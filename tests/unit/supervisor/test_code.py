@@ -83,7 +83,7 @@ class Cluster:
         self.restart_operator()
 
     def restart_operator(self):
-        self.recorder = CodeRecorder(self, lambda: None)
+        self.recorder = CodeRecorder(self)
         for pod in self.pods:
             self.recorder.on_message(pod.sender, pod.published)
 

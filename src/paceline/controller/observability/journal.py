@@ -5,7 +5,6 @@ from collections.abc import Callable
 
 from paceline.api.history import History
 from paceline.api.status import Phase
-from paceline.controller.backend import Records
 from paceline.controller.observability.logs import fields
 from paceline.controller.observability.metrics import Metrics
 from paceline.controller.recorders.base import Recorder, StatusChange
@@ -17,15 +16,7 @@ log = logging.getLogger(__name__)
 
 
 class Journal(Recorder):
-    def __init__(
-        self,
-        records: Records,
-        enqueue: Callable[[], None],
-        uid: str,
-        metrics: Metrics,
-        history: Callable[[], History | None],
-    ) -> None:
-        super().__init__(records, enqueue)
+    def __init__(self, uid: str, metrics: Metrics, history: Callable[[], History | None]) -> None:
         self._uid, self._metrics, self._history = uid, metrics, history
         self._is_closed = False
 

@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import asdict, replace
 
 from paceline.api.status import Notice, Status, format_time
-from paceline.controller.backend import Records
 from paceline.controller.observability.logs import fields
 from paceline.controller.observability.metrics import Metrics
 from paceline.controller.observability.webhook import Webhook
@@ -31,15 +30,9 @@ _SUSPICIONS_APART_SECONDS = 600  # a very slow job is suspected and cleared agai
 
 class Notices(Recorder):
     def __init__(
-        self,
-        records: Records,
-        enqueue: Callable[[], None],
-        uid: str,
-        webhook: Webhook,
-        metrics: Metrics,
+        self, enqueue: Callable[[], None], uid: str, webhook: Webhook, metrics: Metrics
     ) -> None:
-        super().__init__(records, enqueue)
-        self._uid, self._webhook, self._metrics = uid, webhook, metrics
+        self._enqueue, self._uid, self._webhook, self._metrics = enqueue, uid, webhook, metrics
         self._tries: dict[str, int | None] = {}  # to be stored, by id; None once it is settled
         self._stored: dict[str, int] = {}
         self._changed = asyncio.Event()
@@ -143,7 +136,7 @@ class Notices(Recorder):
         self._tries[id_] = tries
         while not self._is_closed and self._stored.get(id_, tries) < tries:
             self._changed.clear()
-            self.enqueue()
+            self._enqueue()
             await self._changed.wait()
         return bool(self._webhook.url) and id_ in self._stored
 
@@ -151,7 +144,7 @@ class Notices(Recorder):
         self._tries[body["id"]] = None
         self._log(body, result, why)
         if not self._is_closed:
-            self.enqueue()
+            self._enqueue()
 
     def _log(self, body: Json, result: str, why: str) -> None:
         self._metrics.deliveries[result] += 1

@@ -7,7 +7,6 @@ from paceline.controller.observability.journal import Journal
 from paceline.controller.observability.metrics import Metrics
 from paceline.controller.observability.notices import Notices
 from paceline.controller.observability.webhook import Webhook
-from paceline.controller.recorders.history import HistoryRecorder
 from paceline.controller.recorders.job_recorders import JobRecorders
 
 
@@ -17,8 +16,6 @@ class Observer:
 
     def recorders(self, uid: str, records: Records, enqueue: Callable[[], None]) -> JobRecorders:
         recorders = JobRecorders(records, enqueue)
-        history = recorders.by_topic["history"]
-        assert isinstance(history, HistoryRecorder)
-        recorders.by_topic["journal"] = Journal(records, enqueue, uid, self.metrics, history.latest)
-        recorders.by_topic["notices"] = Notices(records, enqueue, uid, self.webhook, self.metrics)
+        recorders.by_topic["journal"] = Journal(uid, self.metrics, recorders.history.latest)
+        recorders.by_topic["notices"] = Notices(enqueue, uid, self.webhook, self.metrics)
         return recorders

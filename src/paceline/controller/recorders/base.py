@@ -4,14 +4,12 @@ A recorder has one subject. It is told of each decision and each message, keeps 
 answer the ranks. A recorder must never delay a decision.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from paceline.api.manifest import Job
 from paceline.api.plan import Plan
 from paceline.api.status import Slot, Status
-from paceline.controller.backend import Records
 from paceline.json_types import Json
 from paceline.lifecycle.inputs import Replica
 from paceline.protocol.messages import RankRequest
@@ -36,9 +34,7 @@ class StatusChange:
 
 
 class Recorder:
-    def __init__(self, records: Records, enqueue: Callable[[], None]) -> None:
-        """`enqueue` asks for a reconcile, which calls `before_store` and `after_store`."""
-        self.records, self.enqueue = records, enqueue
+    """Some recorders get an `enqueue` function, which asks for a reconcile of their job."""
 
     def before_decision(self, status: Status) -> Status:
         """Adds the recorder's part to a status from which a decision is about to be made."""

@@ -7,7 +7,6 @@ on the volume are still the job's code.
 
 import asyncio
 import contextlib
-from collections.abc import Callable
 from typing import Any
 
 from paceline.controller.backend import Records
@@ -24,8 +23,8 @@ _MAX_USED = 1000
 
 
 class CodeRecorder(Recorder):
-    def __init__(self, records: Records, enqueue: Callable[[], None]) -> None:
-        super().__init__(records, enqueue)
+    def __init__(self, records: Records) -> None:
+        self._records = records
         self._offers: dict[str, Json] = {}  # by the token of a restart
         self._offered = asyncio.Event()
         self._lock = asyncio.Lock()
@@ -85,10 +84,10 @@ class CodeRecorder(Recorder):
 
     async def _load(self) -> Json:
         if self._stored is None:
-            found = await self.records.load(_RECORD) or {}
+            found = await self._records.load(_RECORD) or {}
             self._stored = self._stored or (found if found.get("version") == VERSION else {})
         return self._stored
 
     async def _save(self, body: Json) -> None:
         self._stored = body
-        await self.records.save(_RECORD, body)
+        await self._records.save(_RECORD, body)

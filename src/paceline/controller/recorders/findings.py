@@ -3,7 +3,6 @@
 import asyncio
 import json
 import logging
-from collections.abc import Callable
 
 from paceline.api.status import format_time
 from paceline.controller.backend import Records
@@ -20,8 +19,8 @@ _RETRY_SECONDS = (1, 2, 5, 10, 30, 60)
 
 
 class FindingsRecorder(Recorder):
-    def __init__(self, records: Records, enqueue: Callable[[], None]) -> None:
-        super().__init__(records, enqueue)
+    def __init__(self, records: Records) -> None:
+        self._records = records
         self._incidents: list[Json] | None = None  # as stored, once that has been read
         self._lock = asyncio.Lock()
         self._writes: set[asyncio.Task[None]] = set()
@@ -49,7 +48,7 @@ class FindingsRecorder(Recorder):
             for pause in _RETRY_SECONDS:
                 try:
                     body = await self._why(change) if name == "why" else _stacks(change)
-                    await self.records.save(name, {"version": VERSION} | body)
+                    await self._records.save(name, {"version": VERSION} | body)
                 except PacelineError as error:
                     log.warning("%s: cannot store its record %r: %s", change.job.name, name, error)
                     await asyncio.sleep(pause if len(self._writes) < _MAX_INCIDENTS else 0)
@@ -60,7 +59,7 @@ class FindingsRecorder(Recorder):
     async def _why(self, change: StatusChange) -> Json:
         assert change.status.incident
         if self._incidents is None:
-            stored = await self.records.load("why") or {}
+            stored = await self._records.load("why") or {}
             known = stored.get("incidents") if stored.get("version") == VERSION else None
             self._incidents = known if isinstance(known, list) else []
         latest = of_incident(change.plan, change.status.incident, change.replicas)

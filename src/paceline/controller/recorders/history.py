@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import logging
 from collections import deque
-from collections.abc import Callable
 from dataclasses import replace
 
 from pydantic import ValidationError
@@ -30,8 +29,8 @@ def _stable_part(history: History | None) -> object:
 
 
 class HistoryRecorder(Recorder):
-    def __init__(self, records: Records, enqueue: Callable[[], None]) -> None:
-        super().__init__(records, enqueue)
+    def __init__(self, records: Records) -> None:
+        self._records = records
         self._name = ""  # of the job, after its first decision
         self._waiting: deque[Status] = deque(maxlen=_BACKLOG)
         self._history: History | None = None
@@ -65,7 +64,7 @@ class HistoryRecorder(Recorder):
             self._writer.cancel()
 
     async def _write(self) -> None:
-        usual = pause = self.records.seconds_between_writes / 10
+        usual = pause = self._records.seconds_between_writes / 10
         while self._waiting or _stable_part(self._history) != self._saved:
             if pause > usual:
                 await asyncio.sleep(pause)
@@ -82,7 +81,7 @@ class HistoryRecorder(Recorder):
             self._history = self._saved = None
 
     async def _catch_up(self) -> None:
-        if self._history is None and (record := await self.records.load(RECORD)):
+        if self._history is None and (record := await self._records.load(RECORD)):
             if record.get("version") != VERSION:  # from a newer Paceline, which may return
                 self._is_newer_format = True
                 return self._waiting.clear()
@@ -92,6 +91,6 @@ class HistoryRecorder(Recorder):
         while self._waiting:
             self._history = update_history(self._history, self._waiting.popleft())
         if (history := self._history) and (stable := _stable_part(history)) != self._saved:
-            await self.records.save(RECORD, history.dump())
+            await self._records.save(RECORD, history.dump())
             self._saved = stable
         return None

@@ -21,20 +21,17 @@ from paceline.protocol.messages import RankRequest, RankResponse
 log = logging.getLogger(__name__)
 _MAX_OPEN_QUESTIONS = 20_000
 
-# By the topic of the questions that each recorder answers.
-_RECORDERS: dict[str, type[Recorder]] = {
-    "progress": ProgressRecorder,
-    "history": HistoryRecorder,
-    "shards": ShardRecorder,
-    "why": FindingsRecorder,
-    "code": CodeRecorder,
-}
-
 
 class JobRecorders:
     def __init__(self, records: Records, enqueue: Callable[[], None]) -> None:
-        self.by_topic = {
-            topic: recorder(records, enqueue) for topic, recorder in _RECORDERS.items()
+        self.history = HistoryRecorder(records)
+        # By the topic of the questions that each recorder answers.
+        self.by_topic: dict[str, Recorder] = {
+            "progress": ProgressRecorder(records, enqueue),
+            "history": self.history,
+            "shards": ShardRecorder(records, enqueue),
+            "why": FindingsRecorder(records),
+            "code": CodeRecorder(records),
         }
         self._answering: set[asyncio.Task[None]] = set()
         self._has_warned = False

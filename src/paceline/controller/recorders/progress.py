@@ -34,7 +34,7 @@ def _is_valid(trace: RankProgress) -> bool:
 
 class ProgressRecorder(Recorder):
     def __init__(self, records: Records, enqueue: Callable[[], None]) -> None:
-        super().__init__(records, enqueue)
+        self._records, self._enqueue = records, enqueue
         self._round = 0  # the latest round that has had steps
         self._paces: dict[Slot, ReplicaProgress] = {}
         self._is_stored = True  # whether the status has all reported steps
@@ -66,7 +66,7 @@ class ProgressRecorder(Recorder):
 
     def after_store(self, change: StatusChange) -> None:
         if change.status.progress != change.before.progress:
-            self._due = time.monotonic() + self.records.seconds_between_writes
+            self._due = time.monotonic() + self._records.seconds_between_writes
         if not self._is_stored:
             self._is_stored = measure(change.status, self._paces) == change.status.progress
             self.close()
@@ -90,4 +90,4 @@ class ProgressRecorder(Recorder):
     def _request_write(self) -> None:
         if self._timer is None:
             delay = max(self._due - time.monotonic(), 0) + 0.001
-            self._timer = asyncio.get_running_loop().call_later(delay, self.enqueue)
+            self._timer = asyncio.get_running_loop().call_later(delay, self._enqueue)

@@ -26,7 +26,7 @@ class _RecordUnavailable(Exception):
 
 class ShardRecorder(Recorder):
     def __init__(self, records: Records, enqueue: Callable[[], None]) -> None:
-        super().__init__(records, enqueue)
+        self._records, self._enqueue = records, enqueue
         self._book: ShardQueues | None = None  # read when it is first asked for
         self._latest: StatusChange | None = None
         self._lock = asyncio.Lock()
@@ -75,7 +75,7 @@ class ShardRecorder(Recorder):
             if self._book:
                 return self._book
             try:
-                stored = await self.records.load(_RECORD)
+                stored = await self._records.load(_RECORD)
             except PacelineError as error:
                 raise _RecordUnavailable(error) from None
             try:
@@ -100,7 +100,7 @@ class ShardRecorder(Recorder):
             await asyncio.sleep(self._stored_at + _WRITE_SECONDS - time.monotonic())
             changes, self._stored_at = book.changes, time.monotonic()
             try:
-                await self.records.save(_RECORD, book.dump())
+                await self._records.save(_RECORD, book.dump())
             except PacelineError as error:
                 # Nobody has been told of these changes, and another leader may have made others.
                 self._book = None
@@ -115,14 +115,14 @@ class ShardRecorder(Recorder):
         if at_once:
             self._update_status()
         elif not self._status_timer:
-            delay = self.records.seconds_between_writes
+            delay = self._records.seconds_between_writes
             self._status_timer = asyncio.get_running_loop().call_later(delay, self._update_status)
         return False
 
     def _update_status(self) -> None:
         self.close()
         self._status_timer, self._status_due = None, True
-        self.enqueue()
+        self._enqueue()
 
 
 def _read(question: RankRequest) -> Request:
