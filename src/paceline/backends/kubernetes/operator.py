@@ -73,12 +73,9 @@ class _Service:
             operator = self._operator
             return await operator.metrics() if operator else metrics.identity(leads=False)
 
-        application = web.Application()
-        application.add_routes([scraping.route(lambda: self._settings.metrics_token, counted)])
-        application.add_routes([web.get("/healthz", alive), web.get("/readyz", ready)])
-        runner = web.AppRunner(application, access_log=None)
-        await runner.setup()
-        await web.TCPSite(runner, port=_HEALTH_PORT).start()
+        probes = web.get("/healthz", alive), web.get("/readyz", ready)
+        scrape = scraping.route(self._settings.metrics_token, counted)
+        await scraping.listen(None, _HEALTH_PORT, scrape, *probes)
 
     async def lead(self, lease: Lease) -> None:
         """Returns when leadership is lost."""

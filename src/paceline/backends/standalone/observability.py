@@ -99,8 +99,7 @@ class LocalObserver(Observer):
         from paceline.controller.observability import scraping
 
         try:
-            token = self._token()
-            route = scraping.route(lambda: token, self._text)
+            route = scraping.route(self._token(), self._text)
             self._server = await scraping.listen(host, port, route)
         except (OSError, ValueError) as error:
             why = getattr(error, "strerror", error)
