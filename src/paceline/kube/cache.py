@@ -105,17 +105,18 @@ class Cache(Generic[T]):
         watch_seconds: float = 60,
     ) -> None:
         self.synced = asyncio.Event()
-        self._api, self._resource = api, resource
+        self._api, self.resource = api, resource
         self._selector, self._fields, self._watch_seconds = selector, fields, watch_seconds
         self._scopes = {name: _Scope(name) for name in namespaces} or {"": _Scope(None)}
         self._own = _View(resource.kind, on_change, slim)
         self._views: list[_View[Any]] = [self._own]
+        self._task: asyncio.Task[None] | None = None
 
     def share(
         self, on_change: Callable[[U | None, U | None], None], slim: Callable[[Json], U]
     ) -> None:
         """Adds a reader that uses the same list and watch. Call it before `run`."""
-        self._views.append(_View(self._resource.kind, on_change, slim))
+        self._views.append(_View(self.resource.kind, on_change, slim))
 
     @property
     def error(self) -> ApiError | None:
@@ -143,6 +144,14 @@ class Cache(Generic[T]):
             for scope in self._scopes.values():
                 tasks.create_task(self._list_and_watch(scope))
 
+    def start(self, tasks: asyncio.TaskGroup) -> None:
+        """Runs the cache until `stop` is called. It is for a kind that may be uninstalled."""
+        self._task = tasks.create_task(self.run())
+
+    def stop(self) -> None:
+        if self._task:
+            self._task.cancel()
+
     async def _list_and_watch(self, scope: _Scope) -> None:
         pause, must_list = 0.0, True
         while True:
@@ -157,7 +166,7 @@ class Cache(Generic[T]):
                     must_list = True
                 else:
                     if scope.error is None or scope.error.message != error.message:
-                        _log.warning("cannot watch %s: %s", self._resource.plural, error)
+                        _log.warning("cannot watch %s: %s", self.resource.plural, error)
                     scope.error = error
             # Attempts that end quickly must not overload the server, whatever ended them.
             if time.monotonic() - began > _LONGEST_PAUSE:
@@ -167,9 +176,7 @@ class Cache(Generic[T]):
 
     async def _list(self, scope: _Scope) -> None:
         found: dict[_View[Any], dict[str, _Entry[Any] | None]] = {view: {} for view in self._views}
-        pages = self._api.pages(
-            self._resource, scope.namespace, self._selector, fields=self._fields
-        )
+        pages = self._api.pages(self.resource, scope.namespace, self._selector, fields=self._fields)
         async for items, version in pages:
             for view, entries in found.items():
                 entries |= {obj["metadata"]["uid"]: view.entry_for(scope, obj) for obj in items}
@@ -188,7 +195,7 @@ class Cache(Generic[T]):
             scope.error = None
 
         events = self._api.watch(
-            self._resource,
+            self.resource,
             scope.namespace,
             str(scope.version),
             self._selector,

@@ -82,9 +82,7 @@ class ScaleRequests:
         self.synced = asyncio.Event()
         self._api, self._namespaces = api, namespaces
         self._on_change, self._leads = on_change, leads
-        self._caches: dict[
-            str, tuple[Resource, Cache[_CachedRequest], asyncio.Task[None]]
-        ] = {}  # by kind
+        self._caches: dict[str, Cache[_CachedRequest]] = {}  # by kind
         # By the namespace and name of the job.
         self._jobs: dict[str, Json] = {}
         self._seen: dict[str, dict[str, _CachedRequest]] = {}
@@ -99,7 +97,7 @@ class ScaleRequests:
                 with contextlib.suppress(ApiError, TimeoutError):
                     self._watch(await served_requests(self._api), tasks)
                     async with asyncio.timeout(_DISCOVERY_SECONDS):
-                        for _, cache, _ in self._caches.values():
+                        for cache in self._caches.values():
                             await cache.synced.wait()
                     if not self.synced.is_set():
                         self.synced.set()
@@ -138,8 +136,8 @@ class ScaleRequests:
 
     async def is_next(self, job: Json, uid: str) -> bool:
         """Whether the request is the oldest. It asks the server, because each watch lags."""
-        for resource, cache, _ in list(self._caches.values()):
-            for obj in await self._api.list(resource, job["metadata"]["namespace"]):
+        for cache in list(self._caches.values()):
+            for obj in await self._api.list(cache.resource, job["metadata"]["namespace"]):
                 cache.put(obj)
         waiting = (
             seen.uid
@@ -158,16 +156,16 @@ class ScaleRequests:
             log.info(
                 "no longer serving %s: its definition is gone, or belongs to another operator", kind
             )
-            _, cache, task = self._caches.pop(kind)
-            task.cancel()
+            cache = self._caches.pop(kind)
+            cache.stop()
             for seen in cache.values():
                 self._on_request(seen, None)
         for resource in served:
             if resource.kind not in self._caches:
-                cache = Cache(
+                self._caches[resource.kind] = Cache(
                     self._api, resource, self._namespaces, self._on_request, slim=_CachedRequest.of
                 )
-                self._caches[resource.kind] = resource, cache, tasks.create_task(cache.run())
+                self._caches[resource.kind].start(tasks)
         if SCALE_REQUESTS not in served and not self.synced.is_set():
             log.warning("the cluster does not define ScaleRequest; run `paceline install` again")
 
@@ -241,20 +239,20 @@ class ScaleRequests:
 
     async def _bind(self, seen: _CachedRequest, job: Json) -> None:
         """Makes the job own the request, so that the request is deleted with the job."""
-        metadata, (resource, cache, _) = seen.obj["metadata"], self._caches[seen.obj["kind"]]
+        metadata, cache = seen.obj["metadata"], self._caches[seen.obj["kind"]]
         owner = job_object.Owner.of(job).reference | {"blockOwnerDeletion": True}
         patch = {
             "ownerReferences": [*metadata.get("ownerReferences", []), owner],
             "resourceVersion": metadata["resourceVersion"],
         }
         place = metadata["namespace"], metadata["name"]
-        cache.put(await self._api.patch(resource, *place, {"metadata": patch}))
+        cache.put(await self._api.patch(cache.resource, *place, {"metadata": patch}))
 
     async def _write(self, seen: _CachedRequest, status: RequestStatus) -> None:
         body = formats.status_for(seen.obj, status)
         if body != seen.obj.get("status"):
-            resource, cache, _ = self._caches[seen.obj["kind"]]
-            cache.put(await self._api.replace(resource, seen.obj | {"status": body}, "status"))
+            cache, changed = self._caches[seen.obj["kind"]], seen.obj | {"status": body}
+            cache.put(await self._api.replace(cache.resource, changed, "status"))
 
 
 def _uid(obj: Json) -> str:

@@ -3,7 +3,6 @@
 import asyncio
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 
 from paceline.api.status import Grant, Phase
 from paceline.backends.kubernetes import conventions, job_object
@@ -27,13 +26,6 @@ _WORKERS = 4
 _POD_SECONDS = 0.5
 
 
-@dataclass(frozen=True)
-class _Watch:
-    resource: Resource
-    cache: Cache[Json]
-    task: asyncio.Task[None]
-
-
 class KueueAdmitter:
     """Implements `ExternalAdmitter`."""
 
@@ -53,7 +45,7 @@ class KueueAdmitter:
         self._api, self._namespaces, self._driver, self._cluster = api, namespaces, driver, cluster
         self._pods, self._pod_specs = pods, pod_specs
         self._jobs, self._job_of, self._leads = jobs, job_of, leads
-        self._watch: _Watch | None = None
+        self._cache: Cache[Json] | None = None
         self._queue = WorkQueue(self._reconcile, _WORKERS)
         # The keys have the job's namespace too, so that a Workload elsewhere cannot admit a job.
         self._workloads: dict[str, Json] = {}
@@ -62,19 +54,19 @@ class KueueAdmitter:
 
     @property
     def is_installed(self) -> bool:
-        return self._watch is not None
+        return self._cache is not None
 
     async def run(self) -> None:
         await self._queue.run()
 
     async def discover(self, tasks: asyncio.TaskGroup) -> None:
         """Starts or ends the watch of Workloads, when Kueue has been installed or removed."""
-        resource, before = await served_workloads(self._api), self._watch
-        if self._watch and self._watch.resource != resource:
-            self._watch.task.cancel()
-            self._watch = None
+        resource, before = await served_workloads(self._api), self._cache
+        if self._cache and self._cache.resource != resource:
+            self._cache.stop()
+            self._cache = None
             self._workloads.clear()
-        if resource and not self._watch:
+        if resource and not self._cache:
             cache = Cache(
                 self._api,
                 resource,
@@ -83,11 +75,11 @@ class KueueAdmitter:
                 selector=conventions.UID,
                 slim=job_object.slim,
             )
-            task = tasks.create_task(cache.run())
+            cache.start(tasks)
             while not (cache.synced.is_set() or cache.error):
                 await asyncio.sleep(0.02)
-            self._watch = _Watch(resource, cache, task)
-        if self._watch is not before:
+            self._cache = cache
+        if self._cache is not before:
             self._driver.invalidate()
         self.ready = True
 
@@ -103,8 +95,8 @@ class KueueAdmitter:
         self._queue.add(_key(job))
 
     def _answer(self, job: StoredJob) -> KueueAnswer:
-        if self._watch and not self._watch.cache.synced.is_set():
-            return KueueAnswer(f"waits for Kueue: {self._watch.cache.error}", is_known=False)
+        if self._cache and not self._cache.synced.is_set():
+            return KueueAnswer(f"waits for Kueue: {self._cache.error}", is_known=False)
         error = self._errors.get(key := _key(job))
         if (workload := self._workloads.get(key)) is None:
             return KueueAnswer(error or f"waits for Kueue to admit it from {job.job.spec.queue}")
@@ -136,8 +128,8 @@ class KueueAdmitter:
     async def _reconcile(self, key: str) -> None:
         uid, before = key.partition("/")[2], self._errors.pop(key, None)
         try:
-            if self._watch and self._leads():
-                await self._sync(self._watch, key, uid)
+            if self._cache and self._leads():
+                await self._sync(self._cache, key, uid)
         except ApiError as error:
             if error.code == 409:
                 self._queue.add_after(key, 1)  # the watch will bring the newer version
@@ -149,21 +141,21 @@ class KueueAdmitter:
             if self._errors.get(key) != before:
                 self._jobs.add(uid)
 
-    async def _sync(self, watch: _Watch, key: str, uid: str) -> None:
+    async def _sync(self, cache: Cache[Json], key: str, uid: str) -> None:
         workload, state = self._workloads.get(key), self._driver.states.get(uid)
         if state and state.admitter is self and key == _key(state.job):
             if workload:
-                await self._sync_workload(watch, state.job, workload)
+                await self._sync_workload(cache, state.job, workload)
             elif is_active(state.job) and not self._driver.holds_capacity(uid):
-                new = await self._new(watch, state.job)
-                watch.cache.put(await self._api.create(watch.resource, new))
+                new = await self._new(cache, state.job)
+                cache.put(await self._api.create(cache.resource, new))
         elif workload and self._job_of(uid) is None:
             if self._cluster.pods_of(uid) or not self._cluster.ready:
                 self._queue.add_after(key, _POD_SECONDS)
             else:
-                await self._remove(watch, workload)
+                await self._remove(cache, workload)
 
-    async def _sync_workload(self, watch: _Watch, job: StoredJob, workload: Json) -> None:
+    async def _sync_workload(self, cache: Cache[Json], job: StoredJob, workload: Json) -> None:
         status, now, with_condition = job.status, time.time(), workloads.with_condition
         admission, changed = workloads.admission(workload), None
         is_deleting = "deletionTimestamp" in workload["metadata"]
@@ -173,24 +165,24 @@ class KueueAdmitter:
             if status.phase is Phase.RUNNING and not workloads.condition(workload, "PodsReady"):
                 changed = with_condition(workload, "PodsReady", True, "Started", "it runs", now)
         elif status.final and has_ended:
-            return await self._remove_finalizer(watch, workload)
+            return await self._remove_finalizer(cache, workload)
         elif status.final:
             changed = with_condition(workload, "Finished", True, status.phase, status.message, now)
         elif has_ended or job.plan.policy.suspend or is_too_small:
-            return await self._remove(watch, workload)
+            return await self._remove(cache, workload)
         elif admission and workloads.condition(workload, "Evicted"):
             changed = workloads.released(workload, now)
         if changed:
-            return watch.cache.put(await self._api.replace(watch.resource, changed, "status"))
+            return cache.put(await self._api.replace(cache.resource, changed, "status"))
         if not workloads.obstacle(workload) and self._flavors_read.get(_key(job)) != admission:
-            await self._read_flavors(watch, job, workload)
+            await self._read_flavors(cache, job, workload)
         has_priority = workload["metadata"].get("annotations", {}).get(_PRIORITY) == _priority(job)
         if not (has_priority and (admission or workloads.asks_for(workload, job.plan))):
-            await self._update(watch, job, workload)
+            await self._update(cache, job, workload)
         return None
 
-    async def _read_flavors(self, watch: _Watch, job: StoredJob, workload: Json) -> None:
-        kind = Resource(watch.resource.group_version, "resourceflavors", "ResourceFlavor", False)
+    async def _read_flavors(self, cache: Cache[Json], job: StoredJob, workload: Json) -> None:
+        kind = Resource(cache.resource.group_version, "resourceflavors", "ResourceFlavor", False)
         admission, pods = workloads.admission(workload), self._pods[job.uid]
         names = {
             n for each in admission["podSetAssignments"] for n in each.get("flavors", {}).values()
@@ -200,9 +192,9 @@ class KueueAdmitter:
         self._flavors_read[_key(job)] = admission
         self._jobs.add(job.uid)
 
-    async def _new(self, watch: _Watch, job: StoredJob) -> Json:
+    async def _new(self, cache: Cache[Json], job: StoredJob) -> Json:
         owner, pod_specs = self._pods[job.uid].owner, self._pod_specs(job.uid)
-        spec, version = job.job.spec, watch.resource.group_version
+        spec, version = job.job.spec, cache.resource.group_version
         priority = workloads.Priority(self._cluster.catalog.priority_of(job.job))
         classes = Resource(version, "workloadpriorityclasses", "WorkloadPriorityClass", False)
         for kind, name in [
@@ -217,11 +209,11 @@ class KueueAdmitter:
         new["metadata"]["annotations"] = {_PRIORITY: _priority(job)}
         return new
 
-    async def _update(self, watch: _Watch, job: StoredJob, workload: Json) -> None:
+    async def _update(self, cache: Cache[Json], job: StoredJob, workload: Json) -> None:
         """Updates a Workload in place, to keep its age. With quota, only its priority changes."""
         if job.uid not in self._pods:
             return  # the job has been deleted while its flavors were read
-        new = await self._new(watch, job)
+        new = await self._new(cache, job)
         spec = {"priority": new["spec"]["priority"]}
         kept = workload["spec"]
         if not workloads.admission(workload):
@@ -230,20 +222,20 @@ class KueueAdmitter:
         metadata = workload["metadata"]
         notes = metadata.get("annotations", {}) | new["metadata"]["annotations"]
         changed = workload | {"metadata": metadata | {"annotations": notes}, "spec": kept | spec}
-        watch.cache.put(await self._api.replace(watch.resource, changed))
+        cache.put(await self._api.replace(cache.resource, changed))
 
-    async def _remove(self, watch: _Watch, workload: Json) -> None:
+    async def _remove(self, cache: Cache[Json], workload: Json) -> None:
         metadata = workload["metadata"]
         if "deletionTimestamp" in metadata:
-            return await self._remove_finalizer(watch, workload)
+            return await self._remove_finalizer(cache, workload)
         place = metadata["namespace"], metadata["name"]
-        await unless_absent(self._api.delete(watch.resource, *place, uid=metadata["uid"]))
+        await unless_absent(self._api.delete(cache.resource, *place, uid=metadata["uid"]))
         return None
 
-    async def _remove_finalizer(self, watch: _Watch, workload: Json) -> None:
+    async def _remove_finalizer(self, cache: Cache[Json], workload: Json) -> None:
         if patch := workloads.finalizer_patch(workload):
             place = workload["metadata"]["namespace"], workload["metadata"]["name"]
-            await unless_absent(self._api.patch(watch.resource, *place, patch))
+            await unless_absent(self._api.patch(cache.resource, *place, patch))
 
 
 def _key(job: StoredJob) -> str:

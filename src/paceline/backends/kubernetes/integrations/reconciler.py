@@ -52,7 +52,7 @@ class ForeignJob:
     def __init__(self, deps: Dependencies, kind: Kind, cache: Cache[Json], obj: Json) -> None:
         self.obj, metadata = obj, obj["metadata"]
         self._deps, self._api, self._kind, self._cache = deps, deps.api, kind, cache
-        self._resource, self._uid = Resource(*kind.resource), metadata["uid"]
+        self._resource, self._uid = cache.resource, metadata["uid"]
         self._place: tuple[str, str] = metadata["namespace"], metadata["name"]
         self._created = job_object.creation_time(obj)
         self._source: tuple[Json, Json | None] = {}, None  # of `_reading`

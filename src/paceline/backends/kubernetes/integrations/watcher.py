@@ -32,7 +32,7 @@ class Integrations:
         self._deps = Dependencies(api, jobs, events, scaler)
         self._api, self._namespaces, self._leads = api, namespaces, leads
         self._kinds = {kind.definition: kind for kind in JOB_KINDS if kind.group in groups}
-        self._caches: dict[Kind, tuple[Cache[Json], asyncio.Task[None]]] = {}
+        self._caches: dict[Kind, Cache[Json]] = {}
         # By namespace and name, which an object shares with its job and with other kinds.
         self._served: dict[str, dict[str, ForeignJob]] = {}
         self._jobs: dict[str, Json] = {}
@@ -76,16 +76,16 @@ class Integrations:
                 "no longer serving %s: its definition is gone, or belongs to another operator",
                 old.definition,
             )
-            cache, task = self._caches.pop(old)
-            task.cancel()
+            cache = self._caches.pop(old)
+            cache.stop()
             for obj in cache.values():
                 self._on_object(obj, None)
         if new and new not in self._caches:
             resource = Resource(*new.resource)
-            cache = Cache(
+            self._caches[new] = Cache(
                 self._api, resource, self._namespaces, self._on_object, slim=job_object.slim
             )
-            self._caches[new] = cache, tasks.create_task(cache.run())
+            self._caches[new].start(tasks)
 
     def _on_object(self, old: Json | None, new: Json | None) -> None:
         obj = new or old
@@ -94,7 +94,7 @@ class Integrations:
         same_name = self._served.setdefault(key, {})
         if new and kind in self._caches:
             if uid not in same_name:
-                same_name[uid] = ForeignJob(self._deps, kind, self._caches[kind][0], new)
+                same_name[uid] = ForeignJob(self._deps, kind, self._caches[kind], new)
             same_name[uid].obj = new
             self._queue.add(key)
         else:
