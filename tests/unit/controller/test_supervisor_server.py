@@ -31,9 +31,10 @@ class Cluster:
     def __init__(self, path):
         self.now, self.is_leader, self.path, self.objects, self.writers = 0.0, True, path, {}, []
         queue, installation = JobQueue(1), pod_spec.Installation("", "image", ["host"], 1)
-        self.runtime = runtime.PodRuntime(
-            None, None, [], installation, authority=None, queue=queue, job_of=self.objects.get
+        context = SimpleNamespace(
+            api=None, namespaces=[], installation=installation, queue=queue, jobs=self.objects
         )
+        self.runtime = runtime.PodRuntime(context, direct=None, authority=None)
         listener = UnixListener(path, limit=1 << 16)
         self.server = server.SupervisorServer(
             self.runtime, listener, queue, {}, 1, lambda: self.is_leader

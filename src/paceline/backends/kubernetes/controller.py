@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from paceline.backends.kubernetes import job_object
 from paceline.backends.kubernetes.admission.resources import KubernetesResources
 from paceline.backends.kubernetes.certificate_authority import Authority
+from paceline.backends.kubernetes.context import Context
 from paceline.backends.kubernetes.events import Events
 from paceline.backends.kubernetes.integrations.watcher import Integrations
 from paceline.backends.kubernetes.replicas import pod_spec
@@ -35,46 +36,36 @@ class Operator:
         api: Api,
         direct: Api,
         namespaces: Sequence[str],
-        site: pod_spec.Installation,
+        installation: pod_spec.Installation,
         authority: Authority,
         leader: int,
         leads: Callable[[], bool],
         scheduling: Settings,
         observer: Observer,
-        served: Sequence[str] = (),
+        served: Sequence[str],
     ) -> None:
         self._authority, self._observer = authority, observer
-        self._queue = queue = JobQueue(_WORKERS)
-        self._jobs = jobs = Cache(api, JOBS, namespaces, self._on_job, slim=job_object.slim)
-        self._events = events = Events(api)
-        self._requests = requests = ScaleRequests(api, namespaces, queue.add, leads)
-        self._store = CrdStore(api, jobs, requests, events, site, queue, leads)
-        self._runtime = PodRuntime(
-            api,
-            direct,
-            namespaces,
-            site,
-            authority=lambda: authority.certificate,
-            queue=queue,
-            job_of=jobs.get,
-        )
-        self._resources = KubernetesResources(
-            api,
-            namespaces,
-            site,
-            scheduling,
-            self._runtime,
-            queue,
-            job_of=jobs.get,
-            has_read_all_jobs=self._store.has_read_all,
+        self._queue, self._events = JobQueue(_WORKERS), Events(api)
+        self._jobs = Cache(api, JOBS, namespaces, self._on_job, slim=job_object.slim)
+        self._jobs_by_name: dict[str, Json] = {}
+        context = Context(
+            api=api,
+            namespaces=namespaces,
+            installation=installation,
             leads=leads,
+            queue=self._queue,
+            events=self._events,
+            jobs=self._jobs,
+            jobs_by_name=self._jobs_by_name,
         )
-        self._integrations = Integrations(
-            api, namespaces, served, jobs, events, requests.scaler_of, leads
-        )
-        listener = TlsListener(site.port, authority.context)
-        backend = Backend(self._store, self._runtime, self._resources.driver, listener)
-        self._reconciler = Reconciler(queue, backend, observer, leader, leads)
+        self._requests = ScaleRequests(context)
+        self._store = store = CrdStore(context, self._requests)
+        self._runtime = runtime = PodRuntime(context, direct, lambda: authority.certificate)
+        self._resources = KubernetesResources(context, scheduling, runtime, store.has_read_all)
+        self._integrations = Integrations(context, served, self._requests.scaler_of)
+        listener = TlsListener(installation.port, authority.context)
+        backend = Backend(store, runtime, self._resources.driver, listener)
+        self._reconciler = Reconciler(self._queue, backend, observer, leader, leads)
 
     @property
     def problem(self) -> str:
@@ -117,8 +108,13 @@ class Operator:
             )
         else:
             self._queue.add(uid)
-        self._requests.on_job(old, new)
-        self._integrations.on_job(old, new)
+        key = job_object.key_of(obj)
+        if new:
+            self._jobs_by_name[key] = new
+        elif key in self._jobs_by_name and self._jobs_by_name[key]["metadata"]["uid"] == uid:
+            del self._jobs_by_name[key]
+        self._requests.on_job(key)
+        self._integrations.on_job(key)
         if new is None:
             self._store.forget(uid)
         elif job_object.is_deleting(new) and not (old and job_object.is_deleting(old)):

@@ -80,18 +80,18 @@ class _Service:
     async def lead(self, lease: Lease) -> None:
         """Returns when leadership is lost."""
         settings = self._settings
-        site = await self._site()
+        installation = await self._installation()
         self._problem = ""
         log.info("standing by as %s", settings.pod)
         term = await lease.acquire(never_held=await self._is_first())
         log.info("leading, in term %d", term)
         holding = asyncio.create_task(lease.hold())
         try:
-            await unless(holding, self._operate(site, term, lease))
+            await unless(holding, self._operate(installation, term, lease))
         finally:
             holding.cancel()
 
-    async def _operate(self, site: Installation, term: int, lease: Lease) -> None:
+    async def _operate(self, installation: Installation, term: int, lease: Lease) -> None:
         settings = self._settings
         authority = Authority(self._api, settings.namespace)
         await authority.refresh()
@@ -99,7 +99,7 @@ class _Service:
             self._api,
             self._direct,
             settings.watched,
-            site,
+            installation,
             authority,
             term,
             lambda: lease.held,
@@ -117,7 +117,7 @@ class _Service:
             return error.code == 404
         return False
 
-    async def _site(self) -> Installation:
+    async def _installation(self) -> Installation:
         settings = self._settings
         while True:
             try:

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from pydantic import ValidationError
@@ -14,11 +13,12 @@ from paceline.api.manifest import KIND
 from paceline.api.scaling import RequestStatus, ScaleRequest, StoredScaleRequest
 from paceline.api.status import Status
 from paceline.backends.kubernetes import job_object
+from paceline.backends.kubernetes.context import Context
 from paceline.controller.workqueue import WorkQueue
 from paceline.errors import FieldError
 from paceline.formats import requests as formats
 from paceline.json_types import Json
-from paceline.kube.api import Api, ApiError, Resource
+from paceline.kube.api import ApiError, Resource
 from paceline.kube.cache import Cache
 from paceline.kube.resources import SCALE_REQUESTS, served_requests
 from paceline.lifecycle.scale_requests import pending, refused, status_of
@@ -71,21 +71,11 @@ class _CachedRequest:
 
 
 class ScaleRequests:
-    def __init__(
-        self,
-        api: Api,
-        namespaces: Sequence[str],
-        on_change: Callable[[str], None],
-        leads: Callable[[], bool],
-    ) -> None:
-        """`on_change` is given the uid of a job."""
+    def __init__(self, context: Context) -> None:
         self.synced = asyncio.Event()
-        self._api, self._namespaces = api, namespaces
-        self._on_change, self._leads = on_change, leads
+        self._context, self._api, self._jobs = context, context.api, context.jobs_by_name
         self._caches: dict[str, Cache[_CachedRequest]] = {}  # by kind
-        # By the namespace and name of the job.
-        self._jobs: dict[str, Json] = {}
-        self._seen: dict[str, dict[str, _CachedRequest]] = {}
+        self._seen: dict[str, dict[str, _CachedRequest]] = {}  # by the job's key, then by uid
         self._queue = WorkQueue(self._sync, _WORKERS)
         self._jobless_since: dict[str, float] = {}
 
@@ -105,14 +95,7 @@ class ScaleRequests:
                             self._enqueue(key)
                 await asyncio.sleep(_DISCOVERY_SECONDS if self.synced.is_set() else 1)
 
-    def on_job(self, old: Json | None, new: Json | None) -> None:
-        job = new or old
-        assert job
-        key = job_object.key_of(job)
-        if new:
-            self._jobs[key] = new
-        elif key in self._jobs and _uid(self._jobs[key]) == _uid(job):
-            del self._jobs[key]
+    def on_job(self, key: str) -> None:
         if key in self._seen:
             self._queue.add(key)
 
@@ -152,6 +135,7 @@ class ScaleRequests:
             await self._write(seen, seen.status.ended("Failed", reason, message, time.time()))
 
     def _watch(self, served: list[Resource], tasks: asyncio.TaskGroup) -> None:
+        namespaces = self._context.namespaces
         for kind in self._caches.keys() - {resource.kind for resource in served}:
             log.info(
                 "no longer serving %s: its definition is gone, or belongs to another operator", kind
@@ -162,10 +146,10 @@ class ScaleRequests:
                 self._on_request(seen, None)
         for resource in served:
             if resource.kind not in self._caches:
-                self._caches[resource.kind] = Cache(
-                    self._api, resource, self._namespaces, self._on_request, slim=_CachedRequest.of
+                cache = self._caches[resource.kind] = Cache(
+                    self._api, resource, namespaces, self._on_request, slim=_CachedRequest.of
                 )
-                self._caches[resource.kind].start(tasks)
+                cache.start(tasks)
         if SCALE_REQUESTS not in served and not self.synced.is_set():
             log.warning("the cluster does not define ScaleRequest; run `paceline install` again")
 
@@ -184,7 +168,7 @@ class ScaleRequests:
     def _enqueue(self, key: str) -> None:
         self._queue.add(key)
         if job := self._jobs.get(key):
-            self._on_change(_uid(job))
+            self._context.queue.add(_uid(job))
 
     def _in_order(self, key: str) -> list[_CachedRequest]:
         return sorted(self._seen.get(key, {}).values(), key=lambda s: formats.age_of(s.obj))
@@ -194,7 +178,7 @@ class ScaleRequests:
         failure = None
         for uid in [seen.uid for seen in self._in_order(key)]:
             seen = self._seen.get(key, {}).get(uid)
-            if not (seen and self.synced.is_set() and self._leads()):
+            if not (seen and self.synced.is_set() and self._context.leads()):
                 continue
             try:
                 await self._sync_request(seen, self._jobs.get(key))

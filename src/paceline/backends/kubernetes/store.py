@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from pydantic import ValidationError
@@ -12,18 +12,17 @@ from paceline.api.plan import Plan
 from paceline.api.status import Phase, Status
 from paceline.api.submission import Requests
 from paceline.backends.kubernetes import conventions, job_object
-from paceline.backends.kubernetes.events import Events, events_between
+from paceline.backends.kubernetes.context import Context
+from paceline.backends.kubernetes.events import events_between
 from paceline.backends.kubernetes.job_object import Owner
 from paceline.backends.kubernetes.records import ClusterRecords
 from paceline.backends.kubernetes.replicas import pod_spec
 from paceline.backends.kubernetes.scale_requests import ScaleRequests
 from paceline.controller.backend import Conflict, Records, StoredJob
-from paceline.controller.workqueue import JobQueue
 from paceline.errors import FieldError
 from paceline.formats import kueue
 from paceline.json_types import Json
-from paceline.kube.api import Api, ApiError
-from paceline.kube.cache import Cache
+from paceline.kube.api import ApiError
 from paceline.kube.resources import JOBS
 from paceline.lifecycle import obstacles
 from paceline.lifecycle.failures.size_fallback import with_fallback
@@ -53,18 +52,10 @@ class _JobState:
 class CrdStore:
     """Implements `JobStore`. The API server's `resourceVersion` detects each conflict."""
 
-    def __init__(
-        self,
-        api: Api,
-        jobs: Cache[Json],
-        scale_requests: ScaleRequests,
-        events: Events,
-        site: pod_spec.Installation,
-        queue: JobQueue,
-        leads: Callable[[], bool],
-    ) -> None:
-        self._api, self._jobs, self._scale_requests = api, jobs, scale_requests
-        self._events, self._site, self._queue, self._leads = events, site, queue, leads
+    def __init__(self, context: Context, scale_requests: ScaleRequests) -> None:
+        self._api, self._jobs, self._events = context.api, context.jobs, context.events
+        self._queue, self._leads = context.queue, context.leads
+        self._installation, self._scale_requests = context.installation, scale_requests
         self._states: dict[str, _JobState] = {}
 
     def has_read_all(self) -> bool:
@@ -161,7 +152,7 @@ class CrdStore:
         if state.generation != metadata["generation"]:
             state.generation, state.spec_error = metadata["generation"], ""
             try:
-                pod_spec.check(job := job_object.read_job(obj), state.owner, self._site)
+                pod_spec.check(job := job_object.read_job(obj), state.owner, self._installation)
                 state.job = kueue.with_labels(job, metadata.get("labels", {}))
             except FieldError as error:
                 state.spec_error = str(error)

@@ -2,19 +2,20 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 
 from paceline.api.status import Grant, Phase
 from paceline.backends.kubernetes import conventions, job_object
 from paceline.backends.kubernetes.admission import workloads
 from paceline.backends.kubernetes.admission.cluster_cache import ClusterCache
+from paceline.backends.kubernetes.context import Context
 from paceline.backends.kubernetes.replicas.job_pods import JobPods
 from paceline.controller.admission import AdmissionDriver
 from paceline.controller.backend import StoredJob
 from paceline.controller.claims import is_active
-from paceline.controller.workqueue import JobQueue, WorkQueue
+from paceline.controller.workqueue import WorkQueue
 from paceline.json_types import Json
-from paceline.kube.api import Api, ApiError, Resource, unless_absent
+from paceline.kube.api import ApiError, Resource, unless_absent
 from paceline.kube.cache import Cache
 from paceline.kube.resources import POD_CLASSES, served_workloads
 from paceline.lifecycle.pods.refusals import brief
@@ -31,20 +32,15 @@ class KueueAdmitter:
 
     def __init__(
         self,
-        api: Api,
-        namespaces: Sequence[str],
+        context: Context,
         driver: AdmissionDriver,
         cluster: ClusterCache,
         pods: Mapping[str, JobPods],
         pod_specs: Callable[[str], Mapping[str, Json]],
-        jobs: JobQueue,
-        job_of: Callable[[str], Json | None],
-        leads: Callable[[], bool],
     ) -> None:
         self.ready = False
-        self._api, self._namespaces, self._driver, self._cluster = api, namespaces, driver, cluster
-        self._pods, self._pod_specs = pods, pod_specs
-        self._jobs, self._job_of, self._leads = jobs, job_of, leads
+        self._context, self._api, self._jobs = context, context.api, context.queue
+        self._driver, self._cluster, self._pods, self._pod_specs = driver, cluster, pods, pod_specs
         self._cache: Cache[Json] | None = None
         self._queue = WorkQueue(self._reconcile, _WORKERS)
         # The keys have the job's namespace too, so that a Workload elsewhere cannot admit a job.
@@ -70,7 +66,7 @@ class KueueAdmitter:
             cache = Cache(
                 self._api,
                 resource,
-                self._namespaces,
+                self._context.namespaces,
                 self._on_workload,
                 selector=conventions.UID,
                 slim=job_object.slim,
@@ -128,7 +124,7 @@ class KueueAdmitter:
     async def _reconcile(self, key: str) -> None:
         uid, before = key.partition("/")[2], self._errors.pop(key, None)
         try:
-            if self._cache and self._leads():
+            if self._cache and self._context.leads():
                 await self._sync(self._cache, key, uid)
         except ApiError as error:
             if error.code == 409:
@@ -149,7 +145,7 @@ class KueueAdmitter:
             elif is_active(state.job) and not self._driver.holds_capacity(uid):
                 new = await self._new(cache, state.job)
                 cache.put(await self._api.create(cache.resource, new))
-        elif workload and self._job_of(uid) is None:
+        elif workload and self._context.jobs.get(uid) is None:
             if self._cluster.pods_of(uid) or not self._cluster.ready:
                 self._queue.add_after(key, _POD_SECONDS)
             else:

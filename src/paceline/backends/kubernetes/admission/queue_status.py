@@ -9,16 +9,17 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 
 from paceline.backends.kubernetes.admission.cluster_cache import ClusterCache
+from paceline.backends.kubernetes.context import Context
+from paceline.backends.kubernetes.job_object import Owner
 from paceline.backends.kubernetes.records import ClusterRecords
-from paceline.backends.kubernetes.replicas.job_pods import JobPods
 from paceline.controller.admission import AdmissionDriver
 from paceline.controller.backend import StoredJob
 from paceline.controller.queue_report import QueueReport
 from paceline.json_types import Json
-from paceline.kube.api import Api, ApiError
+from paceline.kube.api import ApiError
 from paceline.kube.resources import QUEUES
 
 log = logging.getLogger(__name__)
@@ -29,16 +30,9 @@ _MAX_JOBS = 5000  # in one record
 
 
 class QueueStatusPublisher:
-    def __init__(
-        self,
-        api: Api,
-        driver: AdmissionDriver,
-        cluster: ClusterCache,
-        pods: Mapping[str, JobPods],
-        leads: Callable[[], bool],
-    ) -> None:
-        self._api, self._driver, self._cluster = api, driver, cluster
-        self._pods, self._leads = pods, leads
+    def __init__(self, context: Context, driver: AdmissionDriver, cluster: ClusterCache) -> None:
+        self._api, self._leads = context.api, context.leads
+        self._driver, self._cluster = driver, cluster
         self._starts: dict[str, float] = {}
         self._written: dict[str, Json] = {}  # by the uid of the queue or the job
 
@@ -76,9 +70,9 @@ class QueueStatusPublisher:
                     )
         for jobs in self._by_namespace().values():
             oldest = min(jobs, key=lambda job: (int(job.created), job.job.name))
-            if oldest.uid not in self._pods:
+            if oldest.uid not in self._driver.states:
                 continue  # it has been deleted during an earlier write
-            owner = self._pods[oldest.uid].owner
+            owner = Owner(oldest.job.namespace, oldest.job.name, oldest.uid)
             uids = [job.uid for job in jobs if job.uid in whole["jobs"]]
             uids.sort(key=lambda uid: whole["jobs"][uid].get("place", 0))
             record = whole | {"jobs": {uid: whole["jobs"][uid] for uid in uids[:_MAX_JOBS]}}

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Callable, Mapping, Sequence, Set
+from collections.abc import Callable, Mapping, Set
 from dataclasses import replace
 
 from paceline.api.status import Grant, Slot
@@ -13,8 +13,9 @@ from paceline.backends.kubernetes.admission.cluster_cache import ClusterCache, P
 from paceline.backends.kubernetes.admission.kueue import KueueAdmitter
 from paceline.backends.kubernetes.admission.placement import constraints_of, demand_of
 from paceline.backends.kubernetes.admission.queue_status import QueueStatusPublisher
+from paceline.backends.kubernetes.context import Context
 from paceline.backends.kubernetes.node_health import NodeAddress
-from paceline.backends.kubernetes.replicas.pod_spec import Installation, PodBuilder
+from paceline.backends.kubernetes.replicas.pod_spec import PodBuilder
 from paceline.backends.kubernetes.replicas.runtime import PodRuntime
 from paceline.controller.admission import AdmissionDriver
 from paceline.controller.backend import (
@@ -25,10 +26,9 @@ from paceline.controller.backend import (
     StoredJob,
 )
 from paceline.controller.claims import is_active
-from paceline.controller.workqueue import JobQueue
 from paceline.formats import kueue
 from paceline.json_types import Json
-from paceline.kube.api import Api, ApiError
+from paceline.kube.api import ApiError
 from paceline.scheduling.admission.external import AdmitterFacts, choose_admitter
 from paceline.scheduling.admission.reasons import Obstacle
 from paceline.scheduling.catalog import Catalog
@@ -44,38 +44,22 @@ class KubernetesResources(ResourceProvider):
 
     def __init__(
         self,
-        api: Api,
-        namespaces: Sequence[str],
-        installation: Installation,
+        context: Context,
         settings: Settings,
         runtime: PodRuntime,
-        queue: JobQueue,
-        *,
-        job_of: Callable[[str], Json | None],
         has_read_all_jobs: Callable[[], bool],
-        leads: Callable[[], bool],
     ) -> None:
-        self._installation, self._settings, self._runtime = installation, settings, runtime
-        self._job_of, self._has_read_all_jobs = job_of, has_read_all_jobs
-        self.driver = driver = AdmissionDriver(self, queue)
+        self._installation, self._settings, self._runtime = context.installation, settings, runtime
+        self._job_of, self._has_read_all_jobs = context.jobs.get, has_read_all_jobs
+        self.driver = driver = AdmissionDriver(self, context.queue)
         self._cache = ClusterCache(
-            api, namespaces, runtime.cache, self._on_usage, driver.invalidate
+            context.api, context.namespaces, runtime.cache, self._on_usage, driver.invalidate
         )
         self._cache.nodes.share(runtime.witness_nodes.update, NodeAddress.of)
         runtime.on_lost_nodes = driver.request_pass
-        self._kueue = KueueAdmitter(
-            api,
-            namespaces,
-            driver,
-            self._cache,
-            runtime.jobs,
-            self._pod_specs,
-            queue,
-            job_of,
-            leads,
-        )
+        self._kueue = KueueAdmitter(context, driver, self._cache, runtime.jobs, self._pod_specs)
         self._pod_groups = pod_groups.PodGroupAdmitter()
-        self._publisher = QueueStatusPublisher(api, driver, self._cache, runtime.jobs, leads)
+        self._publisher = QueueStatusPublisher(context, driver, self._cache)
         self._demands: dict[str, Demand] = {}
         self._first_seen: dict[str, float] = {}
         self._must_list = asyncio.Event()

@@ -11,15 +11,15 @@ from pydantic import ValidationError
 from paceline.api.manifest import Job
 from paceline.api.status import Phase, Status
 from paceline.backends.kubernetes import conventions, job_object
+from paceline.backends.kubernetes.context import Context
 from paceline.backends.kubernetes.conventions import OUR_STATUS
-from paceline.backends.kubernetes.events import Events
 from paceline.backends.kubernetes.integrations import owned_job
 from paceline.errors import FieldError
 from paceline.formats.integrations import edits, reader
 from paceline.formats.integrations.foreign_status import StatusInput, convert_status
 from paceline.formats.integrations.kinds import Kind, owner_of
 from paceline.json_types import Json
-from paceline.kube.api import Api, ApiError, Resource
+from paceline.kube.api import ApiError, Resource
 from paceline.kube.cache import Cache
 from paceline.kube.resources import JOBS
 from paceline.lifecycle.obstacles import without_valid_spec
@@ -29,14 +29,7 @@ _MAX_WARNINGS = 20
 _REFUSALS = (400, 403, 413, 422)
 _CLAIMS = Resource("v1", "persistentvolumeclaims", "PersistentVolumeClaim")
 _FROZEN = "cannot change once the job exists; undo that, or delete the job and create it again"
-
-
-@dataclass(frozen=True)
-class Dependencies:
-    api: Api
-    jobs: Cache[Json]
-    events: Events
-    scaler: Callable[[Json], str]  # of a job, for `StatusInput.scaler`
+Scaler = Callable[[Json], str]  # takes a job, and returns its `StatusInput.scaler`
 
 
 @dataclass(frozen=True)
@@ -49,10 +42,10 @@ class _Identity(job_object.Owner):
 
 
 class ForeignJob:
-    def __init__(self, deps: Dependencies, kind: Kind, cache: Cache[Json], obj: Json) -> None:
+    def __init__(self, context: Context, kind: Kind, cache: Cache[Json], obj: Json, scaler: Scaler):
         self.obj, metadata = obj, obj["metadata"]
-        self._deps, self._api, self._kind, self._cache = deps, deps.api, kind, cache
-        self._resource, self._uid = cache.resource, metadata["uid"]
+        self._context, self._api, self._kind, self._cache = context, context.api, kind, cache
+        self._resource, self._uid, self._scaler = cache.resource, metadata["uid"], scaler
         self._place: tuple[str, str] = metadata["namespace"], metadata["name"]
         self._created = job_object.creation_time(obj)
         self._source: tuple[Json, Json | None] = {}, None  # of `_reading`
@@ -112,7 +105,7 @@ class ForeignJob:
             job_object.read_job(new := owned_job.create(self.obj, found.job, runtime))
             for claim in found.companions:
                 await self._claim(claim)
-            self._deps.jobs.put(await self._api.create(JOBS, new))
+            self._context.jobs.put(await self._api.create(JOBS, new))
         except FieldError as error:
             return without_valid_spec(Status(), found.describe_error(error), self._created)
         except ApiError as error:
@@ -150,7 +143,7 @@ class ForeignJob:
                 if error.code not in _REFUSALS:
                     raise
                 edit_error = f"the cluster refuses the change: {error}"
-        inputs = StatusInput(self._kind, job, status, self._created, scaler=self._deps.scaler(obj))
+        inputs = StatusInput(self._kind, job, status, self._created, scaler=self._scaler(obj))
         await self._write_status(replace(inputs, edit_error=edit_error), obj)
 
     async def _copy_edits(self, obj: Json, wanted: Job, job: Job, status: Status) -> bool:
@@ -174,7 +167,7 @@ class ForeignJob:
         return bool(self._echo != version)
 
     async def _patch_job(self, obj: Json, patch: Json) -> bool:
-        self._deps.jobs.put(patched := await self._api.patch(JOBS, *self._place, patch))
+        self._context.jobs.put(patched := await self._api.patch(JOBS, *self._place, patch))
         return bool(patched["metadata"]["resourceVersion"] != obj["metadata"]["resourceVersion"])
 
     async def _write_status(self, inputs: StatusInput, job: Json | None) -> None:
@@ -208,7 +201,7 @@ class ForeignJob:
         elif new["phase"] != old.get("phase") and status.message:
             said.append((status.phase is Phase.FAILED, new["phase"], status.message))
         for each in said:
-            self._deps.events.add(_Identity(*self._place, self._uid, self._kind), *each)
+            self._context.events.add(_Identity(*self._place, self._uid, self._kind), *each)
 
 
 def _holder(job: Json) -> str:

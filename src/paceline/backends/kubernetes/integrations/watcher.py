@@ -2,15 +2,15 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from paceline.backends.kubernetes import conventions, job_object
-from paceline.backends.kubernetes.events import Events
-from paceline.backends.kubernetes.integrations.reconciler import Dependencies, ForeignJob
+from paceline.backends.kubernetes.context import Context
+from paceline.backends.kubernetes.integrations.reconciler import ForeignJob, Scaler
 from paceline.controller.workqueue import WorkQueue
 from paceline.formats.integrations.kinds import JOB_KINDS, Kind, kind_of
 from paceline.json_types import Json
-from paceline.kube.api import Api, ApiError, Resource
+from paceline.kube.api import ApiError, Resource
 from paceline.kube.cache import Cache
 from paceline.kube.resources import DEFINITIONS
 
@@ -19,23 +19,12 @@ _WORKERS = 4
 
 
 class Integrations:
-    def __init__(
-        self,
-        api: Api,
-        namespaces: Sequence[str],
-        groups: Sequence[str],
-        jobs: Cache[Json],
-        events: Events,
-        scaler: Callable[[Json], str],
-        leads: Callable[[], bool],
-    ) -> None:
-        self._deps = Dependencies(api, jobs, events, scaler)
-        self._api, self._namespaces, self._leads = api, namespaces, leads
+    def __init__(self, context: Context, groups: Sequence[str], scaler: Scaler) -> None:
+        self._context, self._api, self._scaler = context, context.api, scaler
         self._kinds = {kind.definition: kind for kind in JOB_KINDS if kind.group in groups}
         self._caches: dict[Kind, Cache[Json]] = {}
         # By namespace and name, which an object shares with its job and with other kinds.
         self._served: dict[str, dict[str, ForeignJob]] = {}
-        self._jobs: dict[str, Json] = {}
         self._queue = WorkQueue(self._reconcile, _WORKERS)
 
     async def run(self) -> None:
@@ -53,14 +42,7 @@ class Integrations:
                 slim=self._kind_defined,
             ).run()
 
-    def on_job(self, old: Json | None, new: Json | None) -> None:
-        job = new or old
-        assert job
-        key = job_object.key_of(job)
-        if new:
-            self._jobs[key] = new
-        elif key in self._jobs and self._jobs[key]["metadata"]["uid"] == job["metadata"]["uid"]:
-            del self._jobs[key]
+    def on_job(self, key: str) -> None:
         if key in self._served:
             self._queue.add(key)
 
@@ -81,9 +63,9 @@ class Integrations:
             for obj in cache.values():
                 self._on_object(obj, None)
         if new and new not in self._caches:
-            resource = Resource(*new.resource)
+            resource, namespaces = Resource(*new.resource), self._context.namespaces
             self._caches[new] = Cache(
-                self._api, resource, self._namespaces, self._on_object, slim=job_object.slim
+                self._api, resource, namespaces, self._on_object, slim=job_object.slim
             )
             self._caches[new].start(tasks)
 
@@ -92,9 +74,9 @@ class Integrations:
         assert obj
         key, uid, kind = job_object.key_of(obj), obj["metadata"]["uid"], kind_of(obj)
         same_name = self._served.setdefault(key, {})
-        if new and kind in self._caches:
+        if new and kind and (cache := self._caches.get(kind)):
             if uid not in same_name:
-                same_name[uid] = ForeignJob(self._deps, kind, self._caches[kind], new)
+                same_name[uid] = ForeignJob(self._context, kind, cache, new, self._scaler)
             same_name[uid].obj = new
             self._queue.add(key)
         else:
@@ -104,8 +86,9 @@ class Integrations:
 
     async def _reconcile(self, key: str) -> None:
         for served in list(self._served.get(key, {}).values()):
+            job = self._context.jobs_by_name.get(key)
             try:
-                again = await served.reconcile(self._jobs.get(key)) if self._leads() else None
+                again = await served.reconcile(job) if self._context.leads() else None
             except ApiError as error:
                 if error.code not in (404, 409):
                     raise

@@ -11,11 +11,12 @@ from collections.abc import Callable, Iterator
 
 from paceline.backends.kubernetes import conventions
 from paceline.backends.kubernetes.admission import placement, pod_groups
+from paceline.backends.kubernetes.context import Context
 from paceline.backends.kubernetes.replicas import names, pod_spec
 from paceline.backends.kubernetes.replicas.job_pods import JobPods
 from paceline.frameworks import framework_of
 from paceline.json_types import Json
-from paceline.kube.api import Api, ApiError
+from paceline.kube.api import ApiError
 from paceline.kube.cache import Cache
 from paceline.kube.resources import EVENTS, PODS, SECRETS
 from paceline.lifecycle.pods.predecessors import cannot_pause
@@ -47,16 +48,10 @@ def _unless_gone() -> Iterator[None]:
 
 class PodControl:
     def __init__(
-        self,
-        api: Api,
-        cache: Cache[PodInfo],
-        installation: pod_spec.Installation,
-        lost_nodes: set[str],
-        authority: Callable[[], str],
-        job_of: Callable[[str], Json | None],
+        self, context: Context, cache: Cache[PodInfo], lost: set[str], authority: Callable[[], str]
     ) -> None:
-        self._api, self._cache, self._installation = api, cache, installation
-        self._lost_nodes, self._authority, self._job_of = lost_nodes, authority, job_of
+        self._api, self._cache, self._installation = context.api, cache, context.installation
+        self._lost_nodes, self._authority, self._job_of = lost, authority, context.jobs.get
 
     async def sync(self, pods: JobPods, replica: PodReplica) -> float | None:
         """Takes a replica's next steps. Returns when, on the monotonic clock, to call it again."""

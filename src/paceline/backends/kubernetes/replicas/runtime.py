@@ -10,6 +10,7 @@ from dataclasses import replace
 from paceline.api.overlay import pod_of
 from paceline.api.status import Slot, Status
 from paceline.backends.kubernetes import conventions
+from paceline.backends.kubernetes.context import Context
 from paceline.backends.kubernetes.job_object import Owner
 from paceline.backends.kubernetes.node_health import NodeMonitor, WitnessNodes
 from paceline.backends.kubernetes.replicas import pod_spec
@@ -20,9 +21,8 @@ from paceline.backends.kubernetes.replicas.pod_control import PodControl, digest
 from paceline.backends.kubernetes.replicas.pod_info import read_pod
 from paceline.controller.backend import Authenticated, ReplicaAction, ReplicaRuntime, StoredJob
 from paceline.controller.supervisors.messages import Message, Refusal
-from paceline.controller.workqueue import JobQueue, WorkQueue
+from paceline.controller.workqueue import WorkQueue
 from paceline.frameworks.contract import POD_TRAITS
-from paceline.json_types import Json
 from paceline.kube.api import Api
 from paceline.kube.cache import Cache
 from paceline.kube.resources import PODS, QUOTAS
@@ -53,18 +53,9 @@ class PodRuntime(ReplicaRuntime):
         adoption=10.0,
     )
 
-    def __init__(
-        self,
-        api: Api,
-        direct: Api,
-        namespaces: Sequence[str],
-        installation: pod_spec.Installation,
-        *,
-        authority: Callable[[], str],
-        queue: JobQueue,
-        job_of: Callable[[str], Json | None],
-    ) -> None:
-        """`direct` is a client without a rate limit. `job_of` returns a job's object by its uid."""
+    def __init__(self, context: Context, direct: Api, authority: Callable[[], str]) -> None:
+        """`direct` is a client without a rate limit. `authority` returns the certificate."""
+        api, namespaces, installation = context.api, context.namespaces, context.installation
         self.jobs: dict[str, JobPods] = {}
         self.on_lost_nodes: Callable[[], None] = lambda: None  # tells the scheduler
         self.witness_nodes = WitnessNodes(installation.node)
@@ -78,9 +69,9 @@ class PodRuntime(ReplicaRuntime):
         self.cache = Cache(
             api, PODS, namespaces, self._on_pod, selector=conventions.UID, slim=read_pod
         )
-        self._api, self.queue, self._job_of = api, queue, job_of
+        self._api, self.queue, self._job_of = api, context.queue, context.jobs.get
         self._predecessors = Predecessors(nodes.isolated, nodes.with_quorum)
-        self._control = PodControl(api, self.cache, installation, nodes.lost, authority, job_of)
+        self._control = PodControl(context, self.cache, nodes.lost, authority)
         self._began = time.monotonic()
         self._pods: dict[str, dict[tuple[Slot, int], PodInfo]] = {}  # by job, slot and incarnation
         self._deferred: dict[str, float] = {}  # since when a job's reconcile has been deferred
