@@ -1,5 +1,6 @@
-"""The kinds of object that Paceline reads or writes."""
+"""The kinds of object that Paceline reads or writes, and their conditions."""
 
+from paceline.json_types import Json
 from paceline.kube.api import Api, Resource
 
 JOBS = Resource("paceline.dev/v1", "pacelinejobs", "PacelineJob")
@@ -39,6 +40,12 @@ DEFINITIONS = Resource(
 
 # The category of every CRD that we install. Unlike a label, it is visible with no permission.
 CATEGORY = "paceline"
+
+
+def condition(obj: Json, kind: str, status: str = "True") -> Json:
+    """Returns the object's condition of this type if it has this status, or else an empty dict."""
+    conditions = obj.get("status", {}).get("conditions") or ()
+    return next((c for c in conditions if (c["type"], c["status"]) == (kind, status)), {})
 
 
 async def served_workloads(api: Api) -> Resource | None:

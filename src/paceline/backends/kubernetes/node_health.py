@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 from paceline.json_types import Json
 from paceline.kube.api import Api, ApiError
-from paceline.kube.resources import LEASES
+from paceline.kube.resources import LEASES, condition
 from paceline.lifecycle.health import node_loss
 from paceline.protocol.messages import HEARTBEAT_SECONDS, NODE_PORTS, Witnesses
 
@@ -210,12 +210,10 @@ class NodeAddress(NamedTuple):
 
     @staticmethod
     def of(node: Json) -> "NodeAddress":
-        status = node.get("status", {})
-        inner = (a["address"] for a in status.get("addresses", ()) if a["type"] == "InternalIP")
-        conditions = {(each["type"], each["status"]) for each in status.get("conditions", ())}
-        return NodeAddress(
-            node["metadata"]["name"], next(inner, ""), ("Ready", "True") in conditions
-        )
+        addresses = node.get("status", {}).get("addresses", ())
+        inner = (each["address"] for each in addresses if each["type"] == "InternalIP")
+        is_ready = bool(condition(node, "Ready"))
+        return NodeAddress(node["metadata"]["name"], next(inner, ""), is_ready)
 
 
 class WitnessNodes:

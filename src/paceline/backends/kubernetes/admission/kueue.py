@@ -17,7 +17,7 @@ from paceline.controller.workqueue import WorkQueue
 from paceline.json_types import Json
 from paceline.kube.api import ApiError, Resource, unless_absent
 from paceline.kube.cache import Cache
-from paceline.kube.resources import POD_CLASSES, served_workloads
+from paceline.kube.resources import POD_CLASSES, condition, served_workloads
 from paceline.lifecycle.pods.refusals import brief
 from paceline.scheduling.admission.external import KueueAnswer, grant_from_kueue, has_outgrown
 from paceline.scheduling.catalog import class_of_pods
@@ -100,7 +100,7 @@ class KueueAdmitter:
         has_flavors = self._flavors_read.get(key) == admission
         return KueueAnswer(
             obstacle=workloads.obstacle(workload),
-            is_preempted=workloads.condition(workload, "Evicted").get("reason") == "Preempted",
+            is_preempted=condition(workload, "Evicted").get("reason") == "Preempted",
             queue=admission.get("clusterQueue", ""),
             counts=workloads.counts(workload),
             flavors_obstacle="" if has_flavors else error or "waits for Kueue's flavors to be read",
@@ -155,10 +155,10 @@ class KueueAdmitter:
         status, now, with_condition = job.status, time.time(), workloads.with_condition
         admission, changed = workloads.admission(workload), None
         is_deleting = "deletionTimestamp" in workload["metadata"]
-        has_ended = is_deleting or workloads.condition(workload, "Finished")
+        has_ended = is_deleting or condition(workload, "Finished")
         is_too_small = admission and has_outgrown(job.plan.roles, workloads.counts(workload))
         if self._driver.holds_capacity(job.uid):
-            if status.phase is Phase.RUNNING and not workloads.condition(workload, "PodsReady"):
+            if status.phase is Phase.RUNNING and not condition(workload, "PodsReady"):
                 changed = with_condition(workload, "PodsReady", True, "Started", "it runs", now)
         elif status.final and has_ended:
             return await self._remove_finalizer(cache, workload)
@@ -166,7 +166,7 @@ class KueueAdmitter:
             changed = with_condition(workload, "Finished", True, status.phase, status.message, now)
         elif has_ended or job.plan.policy.suspend or is_too_small:
             return await self._remove(cache, workload)
-        elif admission and workloads.condition(workload, "Evicted"):
+        elif admission and condition(workload, "Evicted"):
             changed = workloads.released(workload, now)
         if changed:
             return cache.put(await self._api.replace(cache.resource, changed, "status"))

@@ -5,6 +5,7 @@ from decimal import Decimal
 
 from paceline.api.quantities import parse_quantity
 from paceline.json_types import Json
+from paceline.kube.resources import condition
 from paceline.scheduling.catalog import toleration
 from paceline.scheduling.model import Amounts, Constraints, Node, Requirement, Taint
 
@@ -15,7 +16,6 @@ _UNSCHEDULED = {"operator": "Exists", "effect": "NoSchedule"}
 
 def node_of(node: Json) -> Node:
     spec, status = node.get("spec", {}), node.get("status", {})
-    conditions = {(each["type"], each["status"]) for each in status.get("conditions", ())}
     return Node(
         name=node["metadata"]["name"],
         amounts=_parsed(status.get("allocatable", {})),
@@ -24,7 +24,7 @@ def node_of(node: Json) -> Node:
             Taint(each["key"], each.get("value", ""), each["effect"])
             for each in spec.get("taints", ())
         ),
-        ready=("Ready", "True") in conditions and not spec.get("unschedulable"),
+        ready=bool(condition(node, "Ready")) and not spec.get("unschedulable"),
     )
 
 

@@ -9,6 +9,7 @@ from paceline.api.plan import Plan
 from paceline.api.status import format_time
 from paceline.backends.kubernetes.job_object import Owner
 from paceline.json_types import Json
+from paceline.kube.resources import condition
 from paceline.lifecycle.pods.refusals import brief
 
 FINALIZER = "kueue.x-k8s.io/resource-in-use"
@@ -93,11 +94,6 @@ def _as_text(resources: Json) -> Json:
         for kind in ("requests", "limits")
         if kind in resources
     }
-
-
-def condition(workload: Json, kind: str, status: str = "True") -> Json:
-    conditions = workload.get("status", {}).get("conditions", ())
-    return next((c for c in conditions if (c["type"], c["status"]) == (kind, status)), {})
 
 
 def admission(workload: Json) -> Json:

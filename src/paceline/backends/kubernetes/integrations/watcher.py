@@ -12,7 +12,7 @@ from paceline.formats.integrations.kinds import JOB_KINDS, Kind, kind_of
 from paceline.json_types import Json
 from paceline.kube.api import ApiError, Resource
 from paceline.kube.cache import Cache
-from paceline.kube.resources import DEFINITIONS
+from paceline.kube.resources import DEFINITIONS, condition
 
 log = logging.getLogger(__name__)
 _WORKERS = 4
@@ -47,9 +47,7 @@ class Integrations:
             self._queue.add(key)
 
     def _kind_defined(self, definition: Json) -> Kind | None:
-        conditions = definition.get("status", {}).get("conditions") or ()
-        ready = any((c["type"], c["status"]) == ("Established", "True") for c in conditions)
-        ours = ready and conventions.is_our_definition(definition)
+        ours = condition(definition, "Established") and conventions.is_our_definition(definition)
         return self._kinds.get(definition["metadata"]["name"]) if ours else None
 
     def _watch(self, old: Kind | None, new: Kind | None, tasks: asyncio.TaskGroup) -> None:

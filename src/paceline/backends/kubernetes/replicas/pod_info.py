@@ -11,6 +11,7 @@ from paceline.api.reports import REPORT
 from paceline.backends.kubernetes import conventions
 from paceline.backends.kubernetes.replicas import secret_uses
 from paceline.json_types import Json
+from paceline.kube.resources import condition
 from paceline.lifecycle.pods.refusals import brief
 from paceline.lifecycle.pods.replica import PodInfo
 from paceline.protocol.messages import Exit, Report
@@ -104,7 +105,7 @@ def read_pod(pod: Json) -> PodInfo:
         has_limits=probed or _has_limits(spec),
         broken_limit=broken_limit,
         disruption_reason="" if broken_limit else disruption,
-        sandbox_pending=bool(_condition(pod, "PodReadyToStartContainers", "False"))
+        sandbox_pending=bool(condition(pod, "PodReadyToStartContainers", "False"))
         and ended is None,
         lost=lost and not broken_limit,
         waiting_for=waiting,
@@ -114,11 +115,6 @@ def read_pod(pod: Json) -> PodInfo:
 
 def _terminated(container: Json | None) -> Json:
     return dict(container["state"].get("terminated", {})) if container else {}
-
-
-def _condition(pod: Json, kind: str, status: str) -> Json:
-    conditions = pod.get("status", {}).get("conditions", ())
-    return next((c for c in conditions if (c["type"], c["status"]) == (kind, status)), {})
 
 
 def _exit(terminated: Json, rank: int | None, what: str) -> Exit:
@@ -191,7 +187,7 @@ def _disruption(pod: Json, *, lost: bool) -> str:
             f"was ended by {node or 'the cluster'} ({reason}: {status.get('message', '')})"
         )
     # The condition is set first, and is removed again if no deletion follows.
-    if (target := _condition(pod, "DisruptionTarget", "True")) and (
+    if (target := condition(pod, "DisruptionTarget")) and (
         deleting or target.get("reason") == "TerminationByKubelet"
     ):
         return _DISRUPTIONS.get(target.get("reason", ""), "was evicted") + where
@@ -204,7 +200,7 @@ def _wait(pod: Json, containers: list[Json], sidecars: set[str]) -> tuple[str, s
     """Returns what the pod waits for, and what blocks it until someone fixes that."""
     node = pod["spec"].get("nodeName")
     if not node:
-        if refusal := _condition(pod, "PodScheduled", "False"):
+        if refusal := condition(pod, "PodScheduled", "False"):
             why = refusal.get("message", "").partition(" preemption: ")[0] or refusal.get("reason")
             return "", brief(f"its pod cannot be scheduled: {why}")
         return "its pod is being scheduled", ""
