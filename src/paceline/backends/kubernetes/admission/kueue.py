@@ -191,17 +191,16 @@ class KueueAdmitter:
     async def _new(self, cache: Cache[Json], job: StoredJob) -> Json:
         owner, pod_specs = self._pods[job.uid].owner, self._pod_specs(job.uid)
         spec, version = job.job.spec, cache.resource.group_version
-        priority = workloads.Priority(self._cluster.catalog.priority_of(job.job))
+        priority = {"priority": self._cluster.catalog.priority_of(job.job)}
         classes = Resource(version, "workloadpriorityclasses", "WorkloadPriorityClass", False)
         for kind, name in [
             (classes, spec.priority_class),
             (POD_CLASSES, spec.priority_class or (not spec.priority and class_of_pods(job.job))),
         ]:
             if name and (found := await self._api.find(kind, None, name)):
-                group = kind.group_version.split("/")[0]
-                priority = workloads.Priority(found.get("value", 0), group, kind.kind, name)
+                priority = workloads.priority_of_class(version, kind, found)
                 break
-        new = workloads.new(owner, spec.queue or "", job.plan, pod_specs, priority.fields(version))
+        new = workloads.new(owner, spec.queue or "", job.plan, pod_specs, priority)
         new["metadata"]["annotations"] = {_PRIORITY: _priority(job)}
         return new
 

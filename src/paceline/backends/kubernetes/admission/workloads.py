@@ -2,13 +2,13 @@
 
 import hashlib
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 from paceline.api.plan import Plan
 from paceline.api.status import format_time
 from paceline.backends.kubernetes.job_object import Owner
 from paceline.json_types import Json
+from paceline.kube.api import Resource
 from paceline.kube.resources import condition
 from paceline.lifecycle.pods.refusals import brief
 
@@ -20,26 +20,14 @@ _OF_CONTAINER = ("name", "image", "restartPolicy")
 _REQUEUED_AT_ONCE = ("Preempted", "NodeFailures")
 
 
-@dataclass(frozen=True)
-class Priority:
-    """A priority, and the class that it comes from, if Kueue knows that class."""
-
-    value: int
-    group: str = ""
-    kind: str = ""
-    name: str = ""
-
-    def fields(self, version: str) -> Json:
-        if not self.name:
-            return {"priority": self.value}
-        if version.endswith("beta1"):
-            source = f"{self.group}/{self.kind.lower()}"
-            named: Json = {"priorityClassName": self.name, "priorityClassSource": source}
-        else:
-            named = {
-                "priorityClassRef": {"group": self.group, "kind": self.kind, "name": self.name}
-            }
-        return {"priority": self.value} | named
+def priority_of_class(version: str, kind: Resource, found: Json) -> Json:
+    """Returns the fields of a Workload whose priority comes from a class that Kueue knows."""
+    group, name = kind.group_version.split("/")[0], found["metadata"]["name"]
+    priority = {"priority": found.get("value", 0)}
+    if version.endswith("beta1"):
+        source = f"{group}/{kind.kind.lower()}"
+        return priority | {"priorityClassName": name, "priorityClassSource": source}
+    return priority | {"priorityClassRef": {"group": group, "kind": kind.kind, "name": name}}
 
 
 def new(owner: Owner, queue: str, plan: Plan, pods: Mapping[str, Json], priority: Json) -> Json:
