@@ -22,11 +22,8 @@ _WORTH_AN_EVENT = (Phase.STARTING, Phase.RUNNING, Phase.SUSPENDED, Phase.SUCCEED
 def events_between(before: Status, after: Status) -> Iterator[tuple[bool, str, str]]:
     """Yields for each Event whether it is a warning, its reason and its message."""
     if after.counts != before.counts and (incident := after.incident):
-        yield (
-            incident.kind != "resize",
-            incident.reason,
-            f"round {incident.round}: {incident.message}",
-        )
+        is_warning = incident.kind != "resize"
+        yield is_warning, incident.reason, f"round {incident.round}: {incident.message}"
     if start_over := new_start_over(before, after):
         yield True, STARTED_OVER, start_over.message
     new_round = after.phase is Phase.RUNNING and after.round != before.round

@@ -40,11 +40,10 @@ class _CachedRequest:
     @staticmethod
     def of(obj: Json) -> "_CachedRequest":
         try:
-            return _CachedRequest(
-                job_object.slim(obj), formats.request_in(obj), "", formats.status_in(obj)
-            )
+            request, problem = formats.request_in(job_object.slim(obj)), ""
         except FieldError as error:
-            return _CachedRequest(obj, None, str(error), formats.status_in(obj))
+            request, problem = None, str(error)
+        return _CachedRequest(obj, request, problem, formats.status_in(obj))
 
     @property
     def uid(self) -> str:

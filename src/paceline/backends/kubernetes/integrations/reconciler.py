@@ -82,7 +82,7 @@ class ForeignJob:
 
     async def _delete_if_job_is_gone(self) -> None:
         """Deletes the object if the server confirms that its job has been deleted."""
-        job = await self._api.find(JOBS, self._place[0], self._place[1])
+        job = await self._api.find(JOBS, *self._place)
         if not (job and self._owns(job)) or job_object.is_deleting(job):
             await self._api.delete(self._resource, *self._place, uid=self._uid)
 
@@ -112,10 +112,9 @@ class ForeignJob:
             if error.code not in _REFUSALS:
                 raise
             why = f"the cluster refuses what it needs: {error}"
-            temporary = Status(reason="Refused", message=why)
-            return (
-                temporary if error.code == 403 else without_valid_spec(Status(), why, self._created)
-            )
+            if error.code == 403:  # a quota or a policy may change
+                return Status(reason="Refused", message=why)
+            return without_valid_spec(Status(), why, self._created)
         return None
 
     async def _claim(self, claim: Json) -> None:

@@ -121,9 +121,8 @@ class PodControl:
                 pods.tails.follow(replica, pod)
             case Step.FENCE:
                 if not pod.fenced:
-                    await self._patch(
-                        pod, {"metadata": {"labels": {conventions.STANDING: "fenced"}}}
-                    )
+                    labels = {conventions.STANDING: "fenced"}
+                    await self._patch(pod, {"metadata": {"labels": labels}})
                 await self._delete(pod, 1)
             case Step.STOP_SIDECARS:  # this keeps the pod and its logs
                 await self._patch(pod, {"spec": {"activeDeadlineSeconds": 1}})
@@ -166,9 +165,8 @@ class PodControl:
     async def _patch(self, pod: PodInfo, patch: Json) -> None:
         patch = patch | {"metadata": patch.get("metadata", {}) | {"uid": pod.uid}}
         with _unless_gone():
-            self._cache.put(
-                await self._api.patch(PODS, pod.namespace, pod.name, patch, "strategic")
-            )
+            patched = await self._api.patch(PODS, pod.namespace, pod.name, patch, "strategic")
+            self._cache.put(patched)
 
     async def _delete(self, pod: PodInfo, grace: int | None) -> None:
         if pod.deletion_grace is None or (grace is not None and grace < pod.deletion_grace):

@@ -118,11 +118,7 @@ def _terminated(container: Json | None) -> Json:
 
 
 def _exit(terminated: Json, rank: int | None, what: str) -> Exit:
-    code, when, text = (
-        terminated["exitCode"],
-        terminated.get("finishedAt"),
-        terminated.get("message", ""),
-    )
+    code, when = terminated["exitCode"], terminated.get("finishedAt")
     return Exit(
         rank=rank,
         # A supervisor that ends by itself has failed, whatever its exit code is.
@@ -130,7 +126,7 @@ def _exit(terminated: Json, rank: int | None, what: str) -> Exit:
         time=datetime.fromisoformat(when).timestamp() if when else 0,
         signal=signal_name(code - 128) if 128 < code < 160 else "",
         what=what,
-        tail="" if _result(terminated) else text,
+        tail="" if _result(terminated) else terminated.get("message", ""),
         # The runtime gives this reason if any process of the container was ever killed for memory.
         out_of_memory=terminated.get("reason") == "OOMKilled" and code == 137,
     )
@@ -150,10 +146,8 @@ def _masked(message: str, credentials: tuple[str, ...]) -> str:
 
 def _result(terminated: Json) -> Report | None:
     with contextlib.suppress(ValueError, RecursionError):
-        if (
-            isinstance(report := json.loads(terminated.get("message", "")), dict)
-            and "state" in report
-        ):
+        report = json.loads(terminated.get("message", ""))
+        if isinstance(report, dict) and "state" in report:
             return REPORT.validate_python(report)
     return None
 

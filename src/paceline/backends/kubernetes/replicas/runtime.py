@@ -5,7 +5,6 @@ import functools
 import hmac
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
 
 from paceline.api.overlay import pod_of
 from paceline.api.status import Slot, Status
@@ -69,7 +68,7 @@ class PodRuntime(ReplicaRuntime):
         self.cache = Cache(
             api, PODS, namespaces, self._on_pod, selector=conventions.UID, slim=read_pod
         )
-        self._api, self.queue, self._job_of = api, context.queue, context.jobs.get
+        self._api, self._queue, self._job_of = api, context.queue, context.jobs.get
         self._predecessors = Predecessors(nodes.isolated, nodes.with_quorum)
         self._control = PodControl(context, self.cache, nodes.lost, authority)
         self._began = time.monotonic()
@@ -86,13 +85,7 @@ class PodRuntime(ReplicaRuntime):
             for queue in (self._unsynced, self._strays, self._shortages):
                 tasks.create_task(queue.run())
             tasks.create_task(self._enqueue_deferred())
-            await self.nodes.run(
-                lambda: {
-                    (p.node, p.node_address)
-                    for p in self.cache.values()
-                    if p.node and not p.terminal
-                }
-            )
+            await self.nodes.run(self._nodes_in_use)
 
     # What the reconciler calls.
 
@@ -102,23 +95,18 @@ class PodRuntime(ReplicaRuntime):
             assert obj
             owner, notes = Owner.of(obj), obj["metadata"].get("annotations", {})
             tails, workdir = LogTails(self._api, owner), notes.get(conventions.WORKDIR, "")
-            pods = self.jobs[job.uid] = JobPods(
-                owner, tails, job.job, job.plan, job.status, workdir
-            )
+            pods = JobPods(owner, tails, job.job, job.plan, job.status, workdir)
+            self.jobs[job.uid] = pods
             self.resync(job.uid)
         if pods.job is not job.job:
             pods.environments.clear()
-        pods.job, pods.status = job.job, job.status
-        pods.plan = replace(job.plan, invalid=pods.refusals.invalid)
-        name, group, now = (
-            (pods.owner.namespace, pods.owner.name),
-            job.status.group,
-            time.monotonic(),
-        )
+        pods.job, pods.plan, pods.status = job.job, job.plan, job.status
+        name = pods.owner.namespace, pods.owner.name
+        group, now = job.status.group, time.monotonic()
         if now < self._began + HOLD_SECONDS and group and group.present - pods.replicas.keys():
             self._predecessors.note_missing(name, self._began)
         if hold := self._predecessors.hold(name, now):
-            self.queue.add_after(job.uid, min(hold.until - now, _HOLD_CHECK_SECONDS))
+            self._queue.add_after(job.uid, min(hold.until - now, _HOLD_CHECK_SECONDS))
 
     def replicas(self, uid: str) -> Iterable[ReplicaState]:
         pods, lost, wall_time = self.jobs[uid], self.nodes.lost, time.time()
@@ -152,7 +140,7 @@ class PodRuntime(ReplicaRuntime):
                 replica.apply(action, now)
                 self._sync_later(pods, replica)
                 if isinstance(action, Dismiss):
-                    self.queue.add(job.uid)
+                    self._queue.add(job.uid)
         if any(isinstance(action, Create) for action in actions):
             # If a role has no supervisor that will connect, the next reconcile opens the round.
             all_connect = all(role.supervised for role in pods.plan.roles.values())
@@ -208,7 +196,7 @@ class PodRuntime(ReplicaRuntime):
         if (replica := self.jobs[uid].replicas.get(slot)) and order != replica.order:
             replica.take_order(order)
             self._sync_later(self.jobs[uid], replica)
-            self.queue.add(uid)
+            self._queue.add(uid)
 
     def leaving(self, uid: str) -> Iterator[tuple[Slot, int]]:
         for each in self.jobs[uid].replicas.values():
@@ -255,11 +243,11 @@ class PodRuntime(ReplicaRuntime):
         Such a reconcile is deferred while the job starts and many pods wait to be created.
         """
         if not pods.status.is_first_start:
-            self.queue.add(pods.owner.uid)
+            self._queue.add(pods.owner.uid)
         elif can_defer and len(self._unsynced) > _WORKERS:
             self._deferred.setdefault(pods.owner.uid, time.monotonic())
         else:
-            self.queue.add_throttled(pods.owner.uid)
+            self._queue.add_throttled(pods.owner.uid)
 
     async def _enqueue_deferred(self) -> None:
         while True:
@@ -269,11 +257,14 @@ class PodRuntime(ReplicaRuntime):
                 if time.monotonic() < since + longest:
                     break
                 del self._deferred[uid]
-                self.queue.add(uid)
+                self._queue.add(uid)
 
     def _can_wait(self, key: str) -> bool:
         pods = self.jobs.get(key.partition("/")[0])
         return pods is None or pods.status.is_first_start or pods.status.final
+
+    def _nodes_in_use(self) -> set[tuple[str, str]]:
+        return {(p.node, p.node_address) for p in self.cache.values() if p.node and not p.terminal}
 
     def _is_missed(self, node: str) -> bool:
         failing = (pods for pods in self.jobs.values() if misses_a_member(pods.status))
@@ -312,7 +303,7 @@ class PodRuntime(ReplicaRuntime):
         has_left = False
         if (pods := self.jobs.get(pod.job_uid)) and (replica := pods.replica_of(pod)):
             replica.vanished, has_left = True, pods.tails.is_complete(replica)
-            self.queue.add(pod.job_uid)
+            self._queue.add(pod.job_uid)
         self._predecessors.note_removal(pod, time.monotonic(), has_left=has_left)
 
     def _assign(self, pod: PodInfo) -> None:
@@ -348,11 +339,11 @@ class PodRuntime(ReplicaRuntime):
         if refusals.must_give_up(replica):
             replica.apply(Dismiss(replica.slot, within=0), time.monotonic())
             self._sync_later(pods, replica)
-            self.queue.add(uid)
+            self._queue.add(uid)
         if replica.forget and replica.pod:
             self._strays.add(replica.pod.uid)
         if replica.forget or (creation.refusal, creation.sandbox_error) != errors:
-            self.queue.add(uid)
+            self._queue.add(uid)
 
     def _create_again(self, pods: JobPods) -> None:
         self._sync_later(pods, *(each for each in pods.replicas.values() if each.pod is None))
