@@ -207,7 +207,7 @@ def _fill(machine: _Machine, count: int) -> None:
             store.save_replica(uid, "worker-0", replica | {"uid": uid})
             store.save_record(uid, "history", history)
             shutil.copytree(machine.home.log_folder(original), machine.home.log_folder(uid))
-            archive.add(CachedJob.load(*store.job(uid)))
+            archive.add(CachedJob.load(store.job(uid)))
 
 
 def _commands(machine: _Machine, run: int) -> Figures:

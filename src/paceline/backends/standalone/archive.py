@@ -88,7 +88,7 @@ class Archive:
         if (uid := self._database.finished.uid_of(key)) is None:
             return None
         if (cached := self._in_use.get(uid)) is None:
-            cached = self._in_use[uid] = CachedJob.load(*self._database.job(uid))
+            cached = self._in_use[uid] = CachedJob.load(self._database.job(uid))
         return cached
 
     def phases(self) -> Counter[str]:

@@ -11,6 +11,7 @@ from paceline.api.scaling import StoredScaleRequest
 from paceline.api.status import Status, format_time
 from paceline.api.submission import Requests, Submission
 from paceline.backends.local.check import runnable
+from paceline.backends.standalone.database import JobRow
 from paceline.controller.backend import StoredJob
 from paceline.frameworks import plan_of
 from paceline.lifecycle.failures.size_fallback import with_fallback
@@ -32,15 +33,8 @@ class CachedJob:
     watchers: int = 0
 
     @classmethod
-    def load(
-        cls,
-        uid: str,
-        created: float,
-        manifest: dict[str, Any],
-        submission: dict[str, Any],
-        requests: dict[str, Any],
-        status: dict[str, Any],
-    ) -> "CachedJob":
+    def load(cls, row: JobRow) -> "CachedJob":
+        uid, created, manifest, submission, requests, status = row
         job, asked = Job.model_validate(manifest), Requests.load(requests)
         return cls(uid, created, job, Submission(**submission), asked, Status.load(status))
 

@@ -9,14 +9,16 @@ import resource
 import shutil
 import signal
 import sys
+import threading
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import ParamSpec, TypeVar
 
 from paceline.backends.local.limits import missing_installation
 from paceline.backends.standalone.api import MAX_REQUEST_BYTES, Api
 from paceline.backends.standalone.controller import Controller
 from paceline.backends.standalone.database import Database
 from paceline.backends.standalone.lock import Held
-from paceline.backends.standalone.threads import ThreadsIfPossible
 from paceline.backends.standalone.unix_listener import UnixListener
 from paceline.home import Home
 
@@ -25,6 +27,28 @@ IDLE_SECONDS = 30.0
 _CHECK_SECONDS = 1.0
 _SPARE_DESCRIPTORS = 4  # so that `get`, `delete` and `stop` are always served
 MAX_LOG_BYTES = 4 << 20
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+
+
+class _ThreadsIfPossible(ThreadPoolExecutor):
+    """Does the work itself if it gets no thread. A pool would fail the caller instead."""
+
+    def submit(self, fn: Callable[_P, _T], /, *args: _P.args, **kwargs: _P.kwargs) -> Future[_T]:
+        outcome: Future[_T] = Future()
+
+        def run() -> None:
+            if outcome.set_running_or_notify_cancel():
+                try:
+                    outcome.set_result(fn(*args, **kwargs))
+                except BaseException as error:
+                    outcome.set_exception(error)
+
+        try:
+            threading.Thread(target=run, daemon=True).start()
+        except RuntimeError:
+            run()
+        return outcome
 
 
 def serve(home: Home, held: Held, on_ready: Callable[[], object]) -> None:
@@ -48,7 +72,7 @@ def serve(home: Home, held: Held, on_ready: Callable[[], object]) -> None:
 
 async def _serve(home: Home, database: Database, on_ready: Callable[[], object]) -> bool:
     """Returns whether jobs still need a controller, and nobody has asked it to stop."""
-    asyncio.get_running_loop().set_default_executor(ThreadsIfPossible())
+    asyncio.get_running_loop().set_default_executor(_ThreadsIfPossible())
     controller = Controller(home, database)
     api = Api(controller)
     for number in (signal.SIGTERM, signal.SIGINT):

@@ -82,7 +82,7 @@ MIGRATIONS = {
     """,
 }
 
-StoredJob = tuple[str, float, Json, Json, Json, Json]
+JobRow = tuple[str, float, Json, Json, Json, Json]
 _JOBS = "SELECT jobs.*, IFNULL(body, '{}') FROM jobs LEFT JOIN statuses USING (uid)"
 
 
@@ -101,7 +101,11 @@ class Database:
                 self._db.execute(f"PRAGMA {pragma}")
             # A commit survives our crash at once, and a power cut after the next `sync`.
             self._db.execute("PRAGMA synchronous=NORMAL")
-            self._migrate(path)
+            try:
+                self._migrate(path)
+            except Exception:
+                self.close()
+                raise
         except (sqlite3.Error, OSError) as error:
             raise PacelineError(f"cannot open the local state {path}: {error}") from None
         self.finished = Finished(self._db)
@@ -109,24 +113,18 @@ class Database:
     def _migrate(self, path: str) -> None:
         (version,) = self._db.execute("PRAGMA user_version").fetchone()
         if version > max(MIGRATIONS):
-            self.close()
             raise PacelineError(
                 f"{path} has format version {version}, from a newer Paceline than this one "
                 f"(version {max(MIGRATIONS)}); upgrade Paceline"
             )
         if 0 < version < min(MIGRATIONS):
-            self.close()
             raise PacelineError(
                 f"{path} has format version {version}, from before the first release, and cannot "
                 "be read; move it away, or set PACELINE_HOME to another directory"
             )
         for number in range(max(version + 1, min(MIGRATIONS)), max(MIGRATIONS) + 1):
             script = MIGRATIONS[number]
-            try:
-                self._db.executescript(f"BEGIN; {script}; PRAGMA user_version={number}; COMMIT")
-            except sqlite3.Error:
-                self.close()
-                raise
+            self._db.executescript(f"BEGIN; {script}; PRAGMA user_version={number}; COMMIT")
 
     @contextlib.contextmanager
     def transaction(self) -> Iterator[None]:
@@ -147,13 +145,13 @@ class Database:
     def set_setting(self, name: str, value: str) -> None:
         self._db.execute("INSERT OR REPLACE INTO settings VALUES (?, ?)", [name, value])
 
-    def jobs(self) -> Iterator[StoredJob]:
+    def jobs(self) -> Iterator[JobRow]:
         """uid, time of creation, manifest, submission, requests and status; not the archived."""
         rest = "SELECT uid FROM jobs EXCEPT SELECT uid FROM archive"  # which reads only indexes
         query = f"{_JOBS} WHERE uid IN ({rest}) ORDER BY created"
         return map(_job, self._db.execute(query).fetchall())
 
-    def job(self, uid: str) -> StoredJob:
+    def job(self, uid: str) -> JobRow:
         return _job(self._db.execute(f"{_JOBS} WHERE uid = ?", [uid]).fetchone())
 
     def save_job(
@@ -237,7 +235,7 @@ class Database:
         self._db.execute("DELETE FROM replicas WHERE uid = ? AND name = ?", [uid, name])
 
 
-def _job(row: Sequence[Any]) -> StoredJob:
+def _job(row: Sequence[Any]) -> JobRow:
     uid, created, *texts = row
     manifest, submission, requests, status = map(json.loads, texts)
     return uid, created, manifest, submission, requests, status

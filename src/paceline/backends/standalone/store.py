@@ -52,7 +52,7 @@ class SqliteStore:
 
     def load(self) -> None:
         for stored in self._database.jobs():
-            self._cache(CachedJob.load(*stored))
+            self._cache(CachedJob.load(stored))
         self.code.load(self.jobs)
 
     def find(self, key: Key) -> CachedJob | None:
