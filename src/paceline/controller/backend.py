@@ -42,9 +42,7 @@ class StoredJob:
     job: Job
     plan: Plan  # the spec with the user's requests, as this back end can run it
     status: Status
-    scale_requests: (
-        Sequence[StoredScaleRequest] | None
-    ) = ()  # oldest first; None while they are not known
+    scale_requests: Sequence[StoredScaleRequest] | None = ()  # oldest first; None if not known yet
     spec_error: str = ""  # why the latest spec is invalid; `job` is then the last valid spec
 
 

@@ -33,12 +33,8 @@ class Reconciler:
         is_leader: Callable[[], bool] = lambda: True,
     ) -> None:
         """`term` must be higher than that of every earlier controller of these jobs."""
-        self._queue, self._observer = queue, observer
-        self._store, self._runtime, self._admitter = (
-            backend.store,
-            backend.runtime,
-            backend.admitter,
-        )
+        self._queue, self._observer, self._store = queue, observer, backend.store
+        self._runtime, self._admitter = backend.runtime, backend.admitter
         self._recorders: dict[str, JobRecorders] = {}
         self._supervisors = SupervisorServer(
             backend.runtime, backend.listener, queue, self._recorders, term, is_leader

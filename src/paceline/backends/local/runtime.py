@@ -229,8 +229,15 @@ class ProcessRuntime(ReplicaRuntime):
     # The processes.
 
     def _paths(self, replica: LocalReplica) -> ReplicaPaths:
-        return ReplicaPaths.of(
-            self._home, replica.uid, replica.name, replica.incarnation, replica.mark
+        home, uid, name = self._home, replica.uid, replica.name
+        scratch = os.path.join(home.job_folder(uid), "replicas", name)
+        return ReplicaPaths(
+            scratch,
+            os.path.join(scratch, f"result.{replica.incarnation}"),
+            os.path.join(home.runtime, f"launcher-{replica.mark}"),
+            os.path.join(home.log_folder(uid), f"{name}.{replica.incarnation}"),
+            memory_directory(home, uid),
+            home.code_folder(uid),
         )
 
     def _adopt(self, job: StoredJob, replica: LocalReplica, *, rebooted: bool) -> None:

@@ -32,18 +32,6 @@ class ReplicaPaths(NamedTuple):
     memory: str
     code: str
 
-    @staticmethod
-    def of(home: Home, uid: str, name: str, incarnation: int, mark: str) -> "ReplicaPaths":
-        scratch = os.path.join(home.job_folder(uid), "replicas", name)
-        return ReplicaPaths(
-            scratch,
-            os.path.join(scratch, f"result.{incarnation}"),
-            os.path.join(home.runtime, f"launcher-{mark}"),
-            os.path.join(home.log_folder(uid), f"{name}.{incarnation}"),
-            memory_directory(home, uid),
-            home.code_folder(uid),
-        )
-
 
 def local_setup(
     job: Job, slot: Slot, submission: Submission, paths: ReplicaPaths, env: Mapping[str, str]

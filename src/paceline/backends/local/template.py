@@ -139,10 +139,8 @@ class _Renderer:
         mounts = self._mounts(container, at)
         env = identity(self._job.name, self._role, self._index)
         for position, source in enumerate(container.env_from):
-            for kind, reference in [
-                ("Secret", source.secret_ref),
-                ("ConfigMap", source.config_map_ref),
-            ]:
+            references = {"Secret": source.secret_ref, "ConfigMap": source.config_map_ref}
+            for kind, reference in references.items():
                 if reference:
                     data = self._data(
                         kind, reference.name, reference.optional, (*at, "envFrom", position)
@@ -184,10 +182,8 @@ class _Renderer:
         return self._submission.data.get(f"{kind}/{name}", {})
 
     def _value(self, source: pod.VariableSource, at: Path) -> str | None:
-        for kind, reference in [
-            ("Secret", source.secret_key_ref),
-            ("ConfigMap", source.config_map_key_ref),
-        ]:
+        references = {"Secret": source.secret_key_ref, "ConfigMap": source.config_map_key_ref}
+        for kind, reference in references.items():
             if reference:
                 data = self._data(kind, reference.name, reference.optional, at)
                 if reference.key not in data and not reference.optional:
@@ -246,10 +242,8 @@ class _Renderer:
             return volume.host_path.path
         directory = os.path.join(self._scratch, "volumes", volume.name)
         if source := volume.secret or volume.config_map:
-            kind, name = (
-                "Secret" if volume.secret else "ConfigMap",
-                source.secret_name or source.name,
-            )
+            kind = "Secret" if volume.secret else "ConfigMap"
+            name = source.secret_name or source.name
             data = self._data(kind, name, source.optional, at)
             self._directories.append(directory)
             for item in source.items or [pod.Item(key=key, path=key) for key in data]:

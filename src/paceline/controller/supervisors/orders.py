@@ -124,11 +124,9 @@ class Orders:
 
     @cached_property
     def _expected(self) -> list[Peer]:
-        return (
-            list(ranks.expected_peers(self._inputs, self.address).values())
-            if self._lists_peers
-            else []
-        )
+        if not self._lists_peers:
+            return []
+        return list(ranks.expected_peers(self._inputs, self.address).values())
 
     @cached_property
     def _runs_hooks(self) -> Slot | None:

@@ -165,15 +165,12 @@ def _silence(
         return deadline <= now, False, deadline if deadline > now else math.inf
     since = max(since, moment.accepting_since)
     unreachable_at, absent_at = since + limits.unreachable, since + limits.absent
+    is_unreachable = unreachable_at <= now
     if now < absent_at:
-        is_unreachable = unreachable_at <= now
-        return (
-            False,
-            is_unreachable,
-            absent_at if is_unreachable else min(unreachable_at, absent_at),
-        )
+        recheck = absent_at if is_unreachable else min(unreachable_at, absent_at)
+        return False, is_unreachable, recheck
     is_frozen = not limits.needs_witness or now - witnessed < WITNESS_SECONDS
-    return is_frozen, unreachable_at <= now, math.inf if is_frozen else now + WITNESS_SECONDS
+    return is_frozen, is_unreachable, math.inf if is_frozen else now + WITNESS_SECONDS
 
 
 def lost(wall_time: float) -> Gone:

@@ -84,8 +84,8 @@ def setup(job: Job, owner: Owner, slot: Slot) -> messages.Setup:
     """Returns the setup for a pod's supervisor. The pod's spec supplies the command."""
     role_name, policy = slot[0], role_policy_of(job, slot[0])
     pod = pod_of(job, role_name)
-    containers = job.spec.roles[role_name].template.get("spec", {}).get("containers")
-    written = {} if pod.main_at is None else containers[pod.main_at]
+    spec = job.spec.roles[role_name].template.get("spec", {})
+    written = {} if pod.main_at is None else spec["containers"][pod.main_at]
     directory = "." if posixpath.isabs(pod.main.working_dir) else pod.main.working_dir
     result = messages.Setup(
         main=messages.Container(
@@ -112,7 +112,6 @@ def setup(job: Job, owner: Owner, slot: Slot) -> messages.Setup:
         result["ssh_key"] = f"{keys}/{_SSH_FILES[0]}"
     if policy.duty == "host":
         result["certificate"] = relay_certificate()
-    spec = job.spec.roles[role_name].template.get("spec", {})
     own = [f"{_CREDENTIALS}/{TOKEN_KEY}", *filter(None, [result.get("ssh_key")])]
     result["secrets"] = {
         "variables": secret_uses.secret_variables(written),
