@@ -124,7 +124,7 @@ def test_a_job_gives_up_its_pods_only_if_a_quota_keeps_it_from_starting(
     for is_second in (False, True):
         refusals.note_refusal(replicas[1], 403, message, 0)
         refusals.begin_shortage(replicas[1], plan(command=["true"], **role), status, replicas)
-        assert refusals.must_give_up(replicas[0]) == (is_second and gives_up)
+        assert refusals.must_dismiss(replicas[0]) == (is_second and gives_up)
     assert not refusals.invalid
 
 

@@ -21,7 +21,7 @@ INCARNATION = "paceline.dev/incarnation"
 FINALIZER = "paceline.dev/result"
 # On a pod: the container whose output and exit are the replica's.
 MAIN_CONTAINER = "kubectl.kubernetes.io/default-container"
-# A label of pods. The job's Service selects "member"; one that was given up on is "fenced".
+# A label of pods. The job's Service selects "member"; a pod that was replaced is "fenced".
 STANDING = "paceline.dev/standing"
 
 # Annotations of pods.
@@ -72,13 +72,13 @@ def derived_name(stem: str, *identity: object) -> str:
     """A DNS label that begins like `stem`, and that differs wherever `identity` does."""
     digest = hashlib.sha256(json.dumps([stem, *identity]).encode()).digest()
     letters = base64.b32encode(digest).decode().lower()
-    # A stem that is cut short no longer tells its bearers apart, so the digest must do it alone.
+    # Two stems may be equal once they are cut, so the digest alone must make the name unique.
     suffix = letters[:6] if len(stem) + 7 <= _MAX_NAME else letters[:13]
     return f"{stem[: _MAX_NAME - len(suffix) - 1].rstrip('-')}-{suffix}"
 
 
 def pod_name(job: str, uid: str, role: str, index: int, incarnation: int) -> str:
-    """A lost pod may linger for good, so its successor needs another name."""
+    """A lost pod may never disappear, so its successor needs another name."""
     return derived_name(f"{job}-{role}-{index}", uid, incarnation)
 
 
@@ -119,7 +119,7 @@ def record_name(job: str, uid: str, name: str) -> str:
 
 
 def record_in(config_map: Json) -> Json | None:
-    """Users can edit a ConfigMap, and one that has been spoilt counts as absent."""
+    """Users can edit a ConfigMap, so an invalid record counts as absent."""
     try:
         return dict(json.loads(config_map["data"][RECORD_KEY]))
     except (KeyError, TypeError, ValueError, RecursionError):

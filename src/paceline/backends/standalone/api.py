@@ -76,7 +76,7 @@ class Api:
             self._last_request = time.monotonic()
         return time.monotonic() - self._last_request
 
-    async def converse(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    async def serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._open_requests += 1
         try:
             with contextlib.suppress(OSError, asyncio.CancelledError):

@@ -79,7 +79,7 @@ async def _serve(home: Home, database: Database, on_ready: Callable[[], object])
         asyncio.get_running_loop().add_signal_handler(number, api.stopping.set)
     await controller.start()
     server = UnixListener(home.api_socket, limit=MAX_REQUEST_BYTES, spares=_SPARE_DESCRIPTORS)
-    server.open(api.converse)
+    server.open(api.serve)
     sockets = {path: os.stat(path) for path in (home.api_socket, home.supervisor_socket)}
     on_ready()
     log.info("serving as process %d", os.getpid())

@@ -1,4 +1,4 @@
-"""Makes sure that a state folder has one controller, however many are started at once."""
+"""Makes sure that a state directory has one controller, however many are started at once."""
 
 import contextlib
 import fcntl
@@ -10,17 +10,17 @@ from dataclasses import dataclass
 from paceline.errors import PacelineError
 from paceline.home import Home
 
-_PATIENCE_SECONDS = 60
+_TIMEOUT_SECONDS = 60
 
 
 @dataclass(frozen=True)
 class Held:
-    file_locks: bool  # whether the state folder's file system has them
+    file_locks: bool  # whether the state directory's file system has them
 
 
 def acquire(home: Home) -> Held | None:
     """None if another controller is serving. The locks last as long as this process."""
-    deadline = time.monotonic() + _PATIENCE_SECONDS
+    deadline = time.monotonic() + _TIMEOUT_SECONDS
     while not _is_served(home):
         if held := _try(home):
             return held
@@ -40,7 +40,7 @@ def _try(home: Home) -> Held | None:
     home.make_runtime()
     with contextlib.ExitStack() as on_failure:
         try:
-            # Locking the folder itself also keeps systemd-tmpfiles from clearing it.
+            # Locking the directory itself also keeps systemd-tmpfiles from clearing it.
             runtime = os.open(home.runtime, os.O_RDONLY)
             on_failure.callback(os.close, runtime)
             fcntl.flock(runtime, fcntl.LOCK_EX | fcntl.LOCK_NB)

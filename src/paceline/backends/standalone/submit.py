@@ -53,9 +53,9 @@ async def _store(
         # First, so that no job is deleted for a successor whose code cannot be kept.
         taken = await taker.take([(cached.job, cached.submission) for cached, _ in drafts])
         steps = _check(controller, request, drafts)
-        while doomed := [s.existing for s in steps if s.existing and s.result == "replaced"]:
-            await delete(controller, doomed)
-            replaced = {cached.key for cached in doomed}
+        while outdated := [s.existing for s in steps if s.existing and s.result == "replaced"]:
+            await delete(controller, outdated)
+            replaced = {cached.key for cached in outdated}
             steps = _check(controller, request, drafts)
             for step in steps:
                 step.result = "replaced" if step.new.key in replaced else step.result
@@ -84,8 +84,8 @@ async def _draft(controller: Controller, request: _Request) -> list[tuple[Cached
             uid = uuid.uuid5(uuid.NAMESPACE_OID, f"{request.id}/{position}")
             cached = _new_job(controller, request, manifest, uid)
             step = _step(controller, request, cached)
-            if twin := drafts.get(cached.key):
-                rules.check_unique(cached.job, [twin[0].job])
+            if duplicate := drafts.get(cached.key):
+                rules.check_unique(cached.job, [duplicate[0].job])
             drafts[cached.key] = cached, step
     return list(drafts.values())
 

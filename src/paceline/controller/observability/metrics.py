@@ -99,14 +99,14 @@ class Metrics:
 
     def count_end(self, phase: Phase, history: History | None, now: float) -> None:
         self._ended[phase.value] += 1
-        _book(self._ended_seconds, history, now)
+        _add_seconds(self._ended_seconds, history, now)
 
     async def text(self, phases: Iterable[str], queues: Mapping[str, QueueStatus]) -> str:
         counted = Counter(phases)
         jobs = {phase.value: counted[phase.value] for phase in Phase}
         seconds: dict[str, float] = dict.fromkeys(_ACTIVITIES, 0.0)
         for latest in list(self.histories.values()):
-            _book(seconds, latest(), time.time())
+            _add_seconds(seconds, latest(), time.time())
             await asyncio.sleep(0)  # so that no decision waits for a thousand jobs' sums
         # One job that was suspended and forgotten would otherwise pull the ratio towards 0.
         total = sum(length for activity, length in seconds.items() if activity != "suspended")
@@ -157,12 +157,12 @@ def _by(
     return [({label: key}, value) for key, value in values.items()]
 
 
-def _book(seconds: dict[str, float], history: History | None, now: float) -> None:
+def _add_seconds(seconds: dict[str, float], history: History | None, now: float) -> None:
     if history:
         end = history.end or max(now, history.spans[-1].since)
-        booked = add_up(history.totals, intervals(history, history.spans, end))
+        totals = add_up(history.totals, intervals(history, history.spans, end))
         for activity in _ACTIVITIES:
-            seconds[activity] += booked.get(activity, 0)
+            seconds[activity] += totals.get(activity, 0)
 
 
 def _of_queues(queues: Mapping[str, QueueStatus]) -> Iterator[str]:

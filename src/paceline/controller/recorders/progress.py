@@ -17,7 +17,7 @@ from paceline.json_types import Json
 from paceline.protocol.progress import MAX_STEP, RankProgress, ReplicaProgress
 from paceline.records.progress import measure
 
-_PACE = TypeAdapter(
+_PROGRESS = TypeAdapter(
     tuple[ReplicaProgress], config=ConfigDict(allow_inf_nan=False, defer_build=True)
 )
 
@@ -36,7 +36,7 @@ class ProgressRecorder(Recorder):
     def __init__(self, records: Records, enqueue: Callable[[], None]) -> None:
         self._records, self._enqueue = records, enqueue
         self._round = 0  # the latest round that has had steps
-        self._paces: dict[Slot, ReplicaProgress] = {}
+        self._by_slot: dict[Slot, ReplicaProgress] = {}
         self._is_stored = True  # whether the status has all reported steps
         self._due = -math.inf
         self._timer: asyncio.TimerHandle | None = None
@@ -46,16 +46,16 @@ class ProgressRecorder(Recorder):
             return
         # Invalid progress is ignored, because a dropped connection would delay the orders.
         with contextlib.suppress(ValidationError):
-            (pace,) = _PACE.validate_python([message["progress"]])
-            if pace.round >= self._round and all(map(_is_valid, pace.traces)):
-                self._note(sender.slot, pace)
+            (progress,) = _PROGRESS.validate_python([message["progress"]])
+            if progress.round >= self._round and all(map(_is_valid, progress.traces)):
+                self._note(sender.slot, progress)
 
     def before_decision(self, status: Status) -> Status:
         if self._round > status.round:
-            self._round, self._paces = status.round, {}
+            self._round, self._by_slot = status.round, {}
         if self._is_stored:
             return status
-        return replace(status, progress=measure(status, self._paces))
+        return replace(status, progress=measure(status, self._by_slot))
 
     def before_store(self, change: StatusChange) -> Status:
         """Keeps the old status if only the progress has changed, until a write is due."""
@@ -68,23 +68,23 @@ class ProgressRecorder(Recorder):
         if change.status.progress != change.before.progress:
             self._due = time.monotonic() + self._records.seconds_between_writes
         if not self._is_stored:
-            self._is_stored = measure(change.status, self._paces) == change.status.progress
+            self._is_stored = measure(change.status, self._by_slot) == change.status.progress
             self.close()
         if not self._is_stored:
             self._request_write()
         elif change.status.final and not change.status.replicas:
-            self._paces = {}
+            self._by_slot = {}
 
     def close(self) -> None:
         if self._timer:
             self._timer.cancel()
             self._timer = None
 
-    def _note(self, slot: Slot, pace: ReplicaProgress) -> None:
-        if pace.round > self._round:
-            self._round, self._paces, self._due = pace.round, {}, -math.inf
+    def _note(self, slot: Slot, progress: ReplicaProgress) -> None:
+        if progress.round > self._round:
+            self._round, self._by_slot, self._due = progress.round, {}, -math.inf
             self.close()
-        self._paces[slot], self._is_stored = pace, False
+        self._by_slot[slot], self._is_stored = progress, False
         self._request_write()
 
     def _request_write(self) -> None:

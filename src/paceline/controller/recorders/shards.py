@@ -27,7 +27,7 @@ class _RecordUnavailable(Exception):
 class ShardRecorder(Recorder):
     def __init__(self, records: Records, enqueue: Callable[[], None]) -> None:
         self._records, self._enqueue = records, enqueue
-        self._book: ShardQueues | None = None  # read when it is first asked for
+        self._queues: ShardQueues | None = None  # read when it is first asked for
         self._latest: StatusChange | None = None
         self._lock = asyncio.Lock()
         self._stored, self._stored_at = 0, 0.0
@@ -36,17 +36,17 @@ class ShardRecorder(Recorder):
 
     def before_store(self, change: StatusChange) -> Status:
         status, changed = change.status, change.status != change.before
-        if self._book and self._book.queues and (self._status_due or changed):
-            status, self._status_due = replace(status, shards=self._book.summary()), False
+        if self._queues and self._queues.queues and (self._status_due or changed):
+            status, self._status_due = replace(status, shards=self._queues.summary()), False
         if status.shards and status.phase == Phase.SUCCEEDED and not change.before.final:
             status = replace(status, message=status.message + shortfall(status.shards))
         return status
 
     def after_store(self, change: StatusChange) -> None:
         self._latest = change
-        if self._book:
-            self._book.release_departed(change.job, change.status)
-            self._publish(self._book)
+        if self._queues:
+            self._queues.release_departed(change.job, change.status)
+            self._publish(self._queues)
 
     async def answer(self, sender: Sender, question: RankRequest) -> Json:
         request = _read(question)
@@ -55,14 +55,14 @@ class ShardRecorder(Recorder):
         if self._latest is None:
             return {}
         try:
-            book = self._book or await self._load()
+            queues = self._queues or await self._load()
             job, status = self._latest.job, self._latest.status
-            answer = book.answer(job, status, trainer, request, time.monotonic())
-            await self._store(book)
+            answer = queues.answer(job, status, trainer, request, time.monotonic())
+            await self._store(queues)
         except _RecordUnavailable as error:
             return {"trouble": str(error)}
         # The job may end as soon as its trainers hear this, so its status must not be behind.
-        if not self._publish(book, at_once="over" in answer):
+        if not self._publish(queues, at_once="over" in answer):
             answer.pop("over", None)
         return answer
 
@@ -72,45 +72,45 @@ class ShardRecorder(Recorder):
 
     async def _load(self) -> ShardQueues:
         async with self._lock:
-            if self._book:
-                return self._book
+            if self._queues:
+                return self._queues
             try:
                 stored = await self._records.load(_RECORD)
             except PacelineError as error:
                 raise _RecordUnavailable(error) from None
             try:
-                book = self._book = ShardQueues.load(stored or {}, time.monotonic())
+                queues = self._queues = ShardQueues.load(stored or {}, time.monotonic())
             except ValidationError:
                 problem = "is from a newer Paceline, or was edited; it is left as it is"
                 raise PacelineError(f"the record of the job's shards {problem}") from None
             assert self._latest
-            self._stored = book.changes
-            book.release_departed(self._latest.job, self._latest.status)
-            return book
+            self._stored = queues.changes
+            queues.release_departed(self._latest.job, self._latest.status)
+            return queues
 
-    async def _store(self, book: ShardQueues) -> None:
-        needed = book.changes
+    async def _store(self, queues: ShardQueues) -> None:
+        needed = queues.changes
         if needed <= self._stored:
             return
         async with self._lock:
-            if book is not self._book:
+            if queues is not self._queues:
                 raise _RecordUnavailable("the last write has failed")
             if needed <= self._stored:
                 return
             await asyncio.sleep(self._stored_at + _WRITE_SECONDS - time.monotonic())
-            changes, self._stored_at = book.changes, time.monotonic()
+            changes, self._stored_at = queues.changes, time.monotonic()
             try:
-                await self._records.save(_RECORD, book.dump())
+                await self._records.save(_RECORD, queues.dump())
             except PacelineError as error:
                 # Nobody has been told of these changes, and another leader may have made others.
-                self._book = None
+                self._queues = None
                 raise _RecordUnavailable(error) from None
             self._stored = changes
 
-    def _publish(self, book: ShardQueues, *, at_once: bool = False) -> bool:
+    def _publish(self, queues: ShardQueues, *, at_once: bool = False) -> bool:
         """Returns whether the stored status is up to date, and asks for a write if it is not."""
         assert self._latest
-        if book.summary() == (self._latest.status.shards or {}):
+        if queues.summary() == (self._latest.status.shards or {}):
             return True
         if at_once:
             self._update_status()

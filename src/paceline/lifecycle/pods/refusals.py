@@ -131,7 +131,7 @@ class Refusals:
         self._shortages += 1
         return QUOTA_CHECK_SECONDS + backoff_delay(self._shortages)
 
-    def must_give_up(self, replica: PodReplica) -> bool:
+    def must_dismiss(self, replica: PodReplica) -> bool:
         """Returns whether the replica has a pod that the job must not keep during a shortage."""
         return bool(self.shortage and replica.pod and replica.dismiss_by is None)
 

@@ -336,7 +336,7 @@ class PodRuntime(ReplicaRuntime):
         elif seconds := refusals.begin_shortage(replica, pods.plan, pods.status, others):
             self._shortages.add_after(uid, seconds)
             self._sync_later(pods, *others)
-        if refusals.must_give_up(replica):
+        if refusals.must_dismiss(replica):
             replica.apply(Dismiss(replica.slot, within=0), time.monotonic())
             self._sync_later(pods, replica)
             self._queue.add(uid)
