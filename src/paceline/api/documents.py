@@ -4,7 +4,7 @@ import json
 import math
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -48,6 +48,11 @@ class Document:
         where = "--set" if line == OVERRIDDEN else f"{self.source}:{line}"
         return f"{where}: " + ": ".join(filter(None, [spell(path), problem]))
 
+    @property
+    def position(self) -> str:
+        """The file and the line at which the document begins."""
+        return self.locate((), "").removesuffix(": ")
+
     def written(self, path: Path) -> Path:
         """Where a field of a translation stands in the file."""
         for step in self.origins:
@@ -56,7 +61,7 @@ class Document:
         return path
 
     def translated(self, value: Any, origins: Mapping[Path, Path]) -> "Document":
-        return Document(self.source, value, self.lines, (origins, *self.origins))
+        return replace(self, value=value, origins=(origins, *self.origins))
 
     @cached_property
     def _in_any_case(self) -> dict[Path, int]:

@@ -3,12 +3,11 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from difflib import get_close_matches
 from pkgutil import resolve_name
-from typing import Any
-
-from pydantic import BaseModel
+from typing import cast
+from unicodedata import normalize
 
 from paceline.api.documents import Document
-from paceline.api.manifest import API_VERSION, KIND, Job
+from paceline.api.manifest import API_VERSION, KIND
 from paceline.api.queues import KINDS
 from paceline.errors import FieldError, InputError
 from paceline.formats.bundle import Bundle, Problems, located
@@ -18,30 +17,29 @@ _MAX_PROBLEMS = 20
 _Reader = Callable[[Document, Bundle], None]
 _ET, _TRAINER = "kai.alibabacloud.com/v1alpha1", "trainer.kubeflow.org/v1alpha1"
 _PAI = "training.pai.ai/v1alpha1"
-_KUBEFLOW = "kubeflow.org/v1"
-# Each kind's module, its reader, and the model whose ValidationError that reader may raise. They
-# are named and not imported, because importing all of them would slow every command with a file.
+_KUBEFLOW, _KUEUE = "kubeflow.org/v1", "kueue.x-k8s.io"
+# The readers are named and not imported, because importing all of them would slow every command.
 _READERS = {
-    (API_VERSION, KIND): ("native", "read", "Job"),
-    (API_VERSION, "ScaleRequest"): ("requests", "read", "ScaleRequest"),
-    (_ET, "ScaleOut"): ("requests", "read", "scale.ScaleOut"),
-    (_ET, "ScaleIn"): ("requests", "read", "scale.ScaleIn"),
-    (_ET, "TrainingJob"): ("et_operator.job", "read", "TrainingJob"),
-    ("paddlepaddle.org/v1", "TrainingJob"): ("edl", "read", "TrainingJob"),
-    (_KUBEFLOW, "PyTorchJob"): ("kubeflow.pytorch", "read", "PyTorchJob"),
-    (_KUBEFLOW, "TFJob"): ("kubeflow.others", "read_tensorflow", "TFJob"),
-    (_PAI, "TFJob"): ("kubeflow.others", "read_tensorflow", "TFJob"),
-    (_KUBEFLOW, "PaddleJob"): ("kubeflow.others", "read_paddle", "PaddleJob"),
-    (_KUBEFLOW, "XGBoostJob"): ("kubeflow.others", "read_xgboost", "XGBoostJob"),
-    (_KUBEFLOW, "JAXJob"): ("kubeflow.others", "read_jax", "JAXJob"),
-    (_KUBEFLOW, "MPIJob"): ("kubeflow.mpi", "read_v1", "MPIJobV1"),
-    ("kubeflow.org/v2beta1", "MPIJob"): ("kubeflow.mpi", "read_v2beta1", "MPIJobV2"),
-    (_TRAINER, "TrainJob"): ("trainer.train_job", "read", "models.TrainJob"),
-    (_TRAINER, "TrainingRuntime"): ("trainer.runtimes", "read", "models.TrainingRuntime"),
-    (_TRAINER, "ClusterTrainingRuntime"): ("trainer.runtimes", "read", "models.TrainingRuntime"),
-    **{(API_VERSION, kind): ("queues", "read", kind) for kind in KINDS},
+    (API_VERSION, KIND): "native:read",
+    (API_VERSION, "ScaleRequest"): "requests:read",
+    (_ET, "ScaleOut"): "requests:read",
+    (_ET, "ScaleIn"): "requests:read",
+    (_ET, "TrainingJob"): "et_operator.job:read",
+    ("paddlepaddle.org/v1", "TrainingJob"): "edl:read",
+    (_KUBEFLOW, "PyTorchJob"): "kubeflow.pytorch:read",
+    (_KUBEFLOW, "TFJob"): "kubeflow.others:read_tensorflow",
+    (_PAI, "TFJob"): "kubeflow.others:read_tensorflow",
+    (_KUBEFLOW, "PaddleJob"): "kubeflow.others:read_paddle",
+    (_KUBEFLOW, "XGBoostJob"): "kubeflow.others:read_xgboost",
+    (_KUBEFLOW, "JAXJob"): "kubeflow.others:read_jax",
+    (_KUBEFLOW, "MPIJob"): "kubeflow.mpi:read_v1",
+    ("kubeflow.org/v2beta1", "MPIJob"): "kubeflow.mpi:read_v2beta1",
+    (_TRAINER, "TrainJob"): "trainer.train_job:read",
+    (_TRAINER, "TrainingRuntime"): "trainer.runtimes:read",
+    (_TRAINER, "ClusterTrainingRuntime"): "trainer.runtimes:read",
+    **{(API_VERSION, kind): "queues:read" for kind in KINDS},
     **{
-        (f"kueue.x-k8s.io/{version}", kind): ("kueue.objects", read, kind)
+        (f"{_KUEUE}/{version}", kind): f"kueue.objects:{read}"
         for version in ("v1beta1", "v1beta2")
         for kind, read in [
             ("ClusterQueue", "read_cluster_queue"),
@@ -51,9 +49,9 @@ _READERS = {
             ("WorkloadPriorityClass", "read_class"),
         ]
     },
-    ("scheduling.k8s.io/v1", "PriorityClass"): ("queues", "read_pod_class", "KubernetesClass"),
-    ("v1", "Secret"): ("companions", "read_data", "DataObject"),
-    ("v1", "ConfigMap"): ("companions", "read_data", "DataObject"),
+    ("scheduling.k8s.io/v1", "PriorityClass"): "queues:read_pod_class",
+    ("v1", "Secret"): "companions:read_data",
+    ("v1", "ConfigMap"): "companions:read_data",
 }
 
 
@@ -69,9 +67,7 @@ def read_bundle(
     for document in bundle.documents:
         try:
             with located(document):
-                read, model = _reader(document)
-            with located(document, model):
-                read(document, bundle)
+                _reader(document)(document, bundle)
         except Problems as problems:
             found += problems.found
     if len(found) > _MAX_PROBLEMS:
@@ -91,12 +87,15 @@ def _flatten(documents: Sequence[Document]) -> Iterator[Document]:
             yield document
 
 
-def _reader(document: Document) -> tuple[_Reader, type[BaseModel]]:
+def _reader(document: Document) -> _Reader:
     value = document.value
-    if isinstance(value, dict) and "kind" not in value and _named("flyte.forms:is_task")(document):
-        return _named("flyte.task:read"), Job
+    if isinstance(value, dict) and "kind" not in value:
+        from paceline.formats.flyte.forms import is_task  # slow to import
+
+        if is_task(document):
+            return _named("flyte.task:read")
     if has_unfilled_placeholders(document):
-        return read_converted, Job
+        return read_converted
     if not isinstance(value, dict):
         raise FieldError((), f"not a manifest; it should begin with apiVersion: {API_VERSION}")
     for field, ours in [("apiVersion", API_VERSION), ("kind", KIND)]:
@@ -106,10 +105,34 @@ def _reader(document: Document) -> tuple[_Reader, type[BaseModel]]:
             raise FieldError((field,), f"this field is required; write {field}: {ours}")
     version, kind = value["apiVersion"], value["kind"]
     if (version, kind) not in _READERS:
-        _named("unsupported:check")(version, kind, _READERS)
-    module, read, model = _READERS.get((version, kind), ("companions", "read", "Companion"))
-    return _named(f"{module}:{read}"), _named(f"{module}:{model}")
+        _check_companion(version, kind)
+    return _named(_READERS.get((version, kind), "companions:read"))
 
 
-def _named(name: str) -> Any:
-    return resolve_name(f"{__name__}.{name}")
+def _named(name: str) -> _Reader:
+    return cast(_Reader, resolve_name(f"{__name__}.{name}"))
+
+
+def _check_companion(version: str, kind: str) -> None:
+    """Raises FieldError, unless an object of this kind may be passed on as a companion."""
+    group = version.rpartition("/")[0]
+    if versions := [known for known, other in _READERS if other == kind]:
+        article = "an" if kind.startswith(("MPI", "XGB")) else "a"
+        problem = f"{article} {kind} has {' or '.join(versions)}, not {version}"
+        raise FieldError(("apiVersion",), problem)
+    if group == "kustomize.config.k8s.io":
+        fix = "pipe `kubectl kustomize DIRECTORY` into `-f -`"
+        raise FieldError(("kind",), f"{kind} ({version}) is not supported; {fix}")
+    kinds = {known.lower(): known for _, known in _READERS}
+    if meant := kinds.get(normalize("NFKC", kind).lower().strip(" .,;")):
+        raise FieldError(("kind",), f"{kind!r} is not supported; did you mean {meant}?")
+    if group == _KUEUE:
+        read = ", ".join(sorted({other for known, other in _READERS if known.startswith(group)}))
+        problem = f"Paceline reads Kueue's {read}; apply this object with kubectl"
+        raise FieldError(("kind",), f"{kind} ({version}) is not supported; {problem}")
+    is_job = kind.lower().endswith(("job", "jobset", "trainingruntime")) and group != "batch"
+    siblings = [other.lower() for known, other in _READERS if known == version]
+    close = get_close_matches(kind.lower(), siblings, 1, cutoff=0.85)
+    if is_job or close or group == API_VERSION.partition("/")[0]:
+        hint = f"did you mean {kinds[close[0]]}?" if close else f"write a {KIND} ({API_VERSION})"
+        raise FieldError(("kind",), f"{kind} ({version}) is not supported; {hint}")

@@ -4,11 +4,11 @@ import contextlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 
 from paceline.api.documents import Document
 from paceline.api.manifest import Job, Manifest
-from paceline.api.model import problems
+from paceline.api.model import M, problems
 from paceline.api.queues import PriorityClass, Queue, QueueAlias, QueueObject
 from paceline.api.scaling import ScaleRequest
 from paceline.errors import FieldError, InputError
@@ -47,12 +47,18 @@ class Problems(InputError):
 
 
 @contextlib.contextmanager
-def located(document: Document, model: type[BaseModel] = Job) -> Iterator[None]:
-    """Converts errors about the fields of a document, which is a `model`, into Problems."""
+def located(document: Document) -> Iterator[None]:
+    """Converts an error about a field of the document into Problems."""
     try:
         yield
     except FieldError as error:
         raise Problems([document.locate(error.path, error.problem)]) from None
+
+
+def validated(model: type[M], document: Document) -> M:
+    """Returns the document as a `model`. Raises Problems, which lists every invalid field."""
+    try:
+        return model.model_validate(document.value)
     except ValidationError as error:
         found = problems(model, error)
         raise Problems([document.locate(each.path, each.problem) for each in found]) from None
@@ -61,10 +67,8 @@ def located(document: Document, model: type[BaseModel] = Job) -> Iterator[None]:
 def check_name(new: Manifest, earlier: Sequence[tuple[Manifest, Document]], noun: str) -> None:
     for other, source in earlier:
         if new.metadata.name and (other.namespace, other.name) == (new.namespace, new.name):
-            first = source.locate((), "").removesuffix(": ")
-            raise FieldError(
-                ("metadata", "name"), f"also the name of the {noun} at {first}; rename one"
-            )
+            problem = f"also the name of the {noun} at {source.position}; rename one"
+            raise FieldError(("metadata", "name"), problem)
 
 
 def missing_references(bundle: Bundle) -> Iterator[str]:

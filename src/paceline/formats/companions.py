@@ -10,7 +10,7 @@ from paceline.api.documents import Document
 from paceline.api.model import Model, matching
 from paceline.api.pod import View
 from paceline.errors import FieldError
-from paceline.formats.bundle import Bundle
+from paceline.formats.bundle import Bundle, validated
 
 _Key = Annotated[str, matching(r"(?!\.\.?$)[-\w.]{1,253}", "use letters, digits, -, _ and dots")]
 
@@ -29,7 +29,7 @@ class Companion(View):
 
 
 def read(document: Document, bundle: Bundle) -> None:
-    Companion.model_validate(document.value)
+    validated(Companion, document)
     bundle.sources.append(document)
     bundle.companions.append(document)
 
@@ -47,7 +47,7 @@ class DataObject(Model):
 
 
 def read_data(document: Document, bundle: Bundle) -> None:
-    source = DataObject.model_validate(document.value)
+    source = validated(DataObject, document)
     entries = {}
     for field, values, encoded in [
         ("data", source.data, source.kind == "Secret"),

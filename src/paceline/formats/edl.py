@@ -13,7 +13,7 @@ from paceline.api.pod import Requirements
 from paceline.api.quantities import parse_quantity
 from paceline.errors import FieldError
 from paceline.formats import kueue
-from paceline.formats.bundle import Bundle
+from paceline.formats.bundle import Bundle, validated
 from paceline.formats.foreign import INDEX, JOB, Foreign, Source, Translation, in_any_case
 from paceline.formats.replicas import Number, Size
 from paceline.json_types import Json
@@ -80,7 +80,7 @@ class TrainingJob(Source):
 
 
 def read(document: Document, bundle: Bundle) -> None:
-    source = TrainingJob.model_validate(document.value)
+    source = validated(TrainingJob, document)
     spec, job = source.spec, Translation.of(source, "paddle")
     trainer, pserver = spec.trainer, spec.pserver
     elastic = _max_size(trainer, "trainer") > trainer.min_instance

@@ -3,13 +3,13 @@
 from paceline.api.documents import Document
 from paceline.api.manifest import Job
 from paceline.api.overlay import pod_of
-from paceline.formats.bundle import Bundle, check_name
+from paceline.formats.bundle import Bundle, check_name, validated
 from paceline.frameworks import apply_defaults, role_policy_of
 from paceline.frameworks.helpers import without_helpers
 
 
 def read(document: Document, bundle: Bundle) -> None:
-    job = Job.model_validate(document.value)
+    job = validated(Job, document)
     for name in without_helpers(job).spec.roles:
         pod = pod_of(job, name)
         if bundle.command and not pod.command and role_policy_of(job, name).needs_command:

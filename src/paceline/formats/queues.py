@@ -4,12 +4,10 @@ from typing import Literal
 
 from paceline.api.documents import Document
 from paceline.api.manifest import API_VERSION
-from paceline.api.queues import KINDS, Flavor, Priority, PriorityClass, Queue, QueueAlias
+from paceline.api.queues import KINDS, Priority, QueueAlias
 from paceline.errors import FieldError
-from paceline.formats.bundle import Bundle, located
+from paceline.formats.bundle import Bundle, located, validated
 from paceline.formats.foreign import Source, Translation
-
-__all__ = ["Flavor", "PriorityClass", "Queue", "QueueAlias"]  # for the table of readers
 
 
 class KubernetesClass(Source):
@@ -20,19 +18,18 @@ class KubernetesClass(Source):
 
 
 def read(document: Document, bundle: Bundle, original: Document | None = None) -> None:
-    new = KINDS[document.value["kind"]].model_validate(document.value)
+    new = validated(KINDS[document.value["kind"]], document)
     if not isinstance(new, QueueAlias):
         new = new.with_metadata(namespace=None)  # as an API server does
     for other, source, _ in bundle.sharing:
         if other.key == new.key:
-            first = source.locate((), "").removesuffix(": ")
-            problem = f"also the name of the {new.kind} at {first}; rename one"
+            problem = f"also the name of the {new.kind} at {source.position}; rename one"
             raise FieldError(("metadata", "name"), problem)
     bundle.sharing.append((new, document, original or document))
 
 
 def read_pod_class(document: Document, bundle: Bundle) -> None:
-    source = KubernetesClass.model_validate(document.value)
+    source = validated(KubernetesClass, document)
     made = begin(source)
     made.put("value", source.value, ("value",))
     made.put("globalDefault", source.global_default)
@@ -50,5 +47,5 @@ def add(kind: str, made: Translation, document: Document, bundle: Bundle) -> Non
     bundle.warn(document, made.warnings)
     manifest = {"apiVersion": API_VERSION, "kind": kind, "metadata": made.metadata}
     ours = document.translated(manifest | {"spec": made.spec}, made.origins)
-    with located(ours, KINDS[kind]):
+    with located(ours):
         read(ours, bundle, document)

@@ -8,7 +8,7 @@ from pydantic import ValidationError
 from paceline.api.documents import Document
 from paceline.api.model import load
 from paceline.api.scaling import REQUEST_KIND, RequestStatus, ScaleRequest
-from paceline.formats.bundle import Bundle, check_name
+from paceline.formats.bundle import Bundle, check_name, validated
 from paceline.formats.et_operator import scale
 from paceline.json_types import Json
 
@@ -18,10 +18,10 @@ _ARRIVAL = "arrival"
 
 def read(document: Document, bundle: Bundle) -> None:
     if model := scale.KINDS.get(document.value["kind"]):
-        request, warnings = scale.translate(model.model_validate(document.value))
+        request, warnings = scale.translate(validated(model, document))
         bundle.warn(document, warnings)
     else:
-        request = ScaleRequest.model_validate(document.value)
+        request = validated(ScaleRequest, document)
     check_name(request, bundle.requests, "scale request")
     bundle.requests.append((request, document))
 

@@ -11,7 +11,7 @@ from paceline.api.model import GPU
 from paceline.api.quantities import parse_quantity
 from paceline.errors import FieldError
 from paceline.formats import kueue
-from paceline.formats.bundle import Bundle
+from paceline.formats.bundle import Bundle, validated
 from paceline.formats.foreign import INDEX, JOB, Foreign, Source, Translation
 from paceline.formats.replicas import UNLIMITED, Clean, Number, ReplicaSpec, Restart, Role
 
@@ -46,7 +46,7 @@ class TrainingJob(Source):
 
 
 def read(document: Document, bundle: Bundle) -> None:
-    source = TrainingJob.model_validate(document.value)
+    source = validated(TrainingJob, document)
     spec, specs = source.spec, source.spec.et_replica_specs
     job = Translation.of(source, "horovod")
     job.put("roles", {}, _AT)

@@ -5,7 +5,7 @@ from unicodedata import normalize
 
 from paceline.api.documents import Document
 from paceline.api.manifest import MOST_RETRIES, Job, KnownAs
-from paceline.formats.bundle import Bundle, located
+from paceline.formats.bundle import Bundle, located, validated
 from paceline.formats.flyte import forms
 from paceline.formats.flyte.messages import Task
 from paceline.formats.flyte.placeholders import PlaceholderValues
@@ -25,9 +25,9 @@ def read(document: Document, bundle: Bundle) -> None:
     document = forms.template_in(document)
     if forms.is_bare(document):
         document = forms.wrap_message(document, bundle.task_type)
-    with located(document, Task):
+    with located(document):
         values = PlaceholderValues(bundle)
-        task = Task.model_validate(values.fill(document.value))
+        task = validated(Task, document.translated(values.fill(document.value), {}))
         job = Translation({}, list(unknown_fields(task, ())), origins={("metadata",): ("id",)})
         plugin = Plugin(task, job, values.fill(bundle.command or [], ("container", "command")))
     _warn_about_platform(task, job)

@@ -9,7 +9,7 @@ from pydantic import Field
 from paceline.api.documents import Document
 from paceline.api.manifest import RestartPolicy
 from paceline.errors import FieldError
-from paceline.formats.bundle import Bundle
+from paceline.formats.bundle import Bundle, validated
 from paceline.formats.foreign import INDEX, JOB, Source, Translation
 from paceline.formats.kubeflow import common
 from paceline.formats.replicas import UNLIMITED, Role
@@ -44,7 +44,7 @@ class MPIJobV2(Source):
 
 
 def read_v1(document: Document, bundle: Bundle) -> None:
-    source = MPIJobV1.model_validate(document.value)
+    source = validated(MPIJobV1, document)
     spec = source.spec
     job = common.begin(source, spec, "mpi")
     launcher, _ = _roles(job, spec, "mpijob-controller", spec.main_container, "Never")
@@ -57,7 +57,7 @@ def read_v1(document: Document, bundle: Bundle) -> None:
 
 
 def read_v2beta1(document: Document, bundle: Bundle) -> None:
-    source = MPIJobV2.model_validate(document.value)
+    source = validated(MPIJobV2, document)
     spec = source.spec
     job = common.begin(source, spec, "mpi")
     launcher, worker = _roles(job, spec, "mpi-operator", "", "OnFailure")

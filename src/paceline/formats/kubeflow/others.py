@@ -4,7 +4,7 @@ from typing import Literal
 
 from paceline.api.documents import Document
 from paceline.errors import FieldError
-from paceline.formats.bundle import Bundle
+from paceline.formats.bundle import Bundle, validated
 from paceline.formats.foreign import Source
 from paceline.formats.kubeflow import common, elastic
 from paceline.formats.replicas import UNLIMITED
@@ -38,7 +38,7 @@ class JAXJob(Source):
 
 
 def read_paddle(document: Document, bundle: Bundle) -> None:
-    source = PaddleJob.model_validate(document.value)
+    source = validated(PaddleJob, document)
     specs, policy = source.spec.paddle_replica_specs, source.spec.elastic_policy
     job, names = common.begin(source, source.spec, "paddle"), {"Master": "ps", "Worker": "worker"}
     roles = common.roles(job, "paddleReplicaSpecs", specs, names, "paddlejob-controller")
@@ -53,7 +53,7 @@ def read_paddle(document: Document, bundle: Bundle) -> None:
 
 
 def read_xgboost(document: Document, bundle: Bundle) -> None:
-    source = XGBoostJob.model_validate(document.value)
+    source = validated(XGBoostJob, document)
     specs, names = source.spec.xgb_replica_specs, {"Master": "master", "Worker": "worker"}
     job = common.begin(source, source.spec, "xgboost")
     roles = common.roles(job, "xgbReplicaSpecs", specs, names, "xgboostjob-controller")
@@ -69,7 +69,7 @@ def read_xgboost(document: Document, bundle: Bundle) -> None:
 
 
 def read_jax(document: Document, bundle: Bundle) -> None:
-    source = JAXJob.model_validate(document.value)
+    source = validated(JAXJob, document)
     job, specs = common.begin(source, source.spec, "jax"), source.spec.jax_replica_specs
     roles = common.roles(job, "jaxReplicaSpecs", specs, {"Worker": "worker"}, "jaxjob-controller")
     roles["Worker"].choose_main_container("jax")
@@ -88,7 +88,7 @@ class TFJob(Source):
 
 
 def read_tensorflow(document: Document, bundle: Bundle) -> None:
-    source = TFJob.model_validate(document.value)
+    source = validated(TFJob, document)
     spec = source.spec
     job = common.begin(source, spec, "tensorflow")
     roles = common.roles(

@@ -5,7 +5,7 @@ from typing import Any
 
 from paceline.api.documents import Document, Path
 from paceline.errors import FieldError
-from paceline.formats.bundle import Bundle
+from paceline.formats.bundle import Bundle, validated
 from paceline.formats.foreign import Source, Translation
 from paceline.formats.kubeflow import common, elastic
 from paceline.formats.replicas import Role, Size
@@ -43,7 +43,7 @@ class PyTorchJob(Source):
 
 
 def read(document: Document, bundle: Bundle) -> None:
-    source = PyTorchJob.model_validate(document.value)
+    source = validated(PyTorchJob, document)
     spec, policy = source.spec, source.spec.elastic_policy
     job = common.begin(source, spec, "pytorch")
     specs = spec.pytorch_replica_specs

@@ -9,7 +9,7 @@ from paceline.api.model import Quantity
 from paceline.api.quantities import parse_quantity
 from paceline.api.queues import COHORT, Priority, Stop
 from paceline.errors import FieldError
-from paceline.formats.bundle import Bundle
+from paceline.formats.bundle import Bundle, validated
 from paceline.formats.foreign import Foreign, Source, Translation
 from paceline.formats.queues import add, begin
 from paceline.json_types import Json
@@ -113,7 +113,7 @@ class WorkloadPriorityClass(Source):
 
 
 def read_cluster_queue(document: Document, bundle: Bundle) -> None:
-    source = ClusterQueue.model_validate(document.value)
+    source = validated(ClusterQueue, document)
     spec, queue = source.spec, begin(source)
     if spec.cohort and spec.cohort_name not in ("", spec.cohort):
         raise FieldError(("spec", "cohort"), "differs from cohortName; remove one")
@@ -137,7 +137,7 @@ def read_cluster_queue(document: Document, bundle: Bundle) -> None:
 
 
 def read_cohort(document: Document, bundle: Bundle) -> None:
-    source = Cohort.model_validate(document.value)
+    source = validated(Cohort, document)
     queue = begin(source)
     if isinstance(name := queue.metadata.get("name"), str) and name:
         queue.metadata["name"] = COHORT + name
@@ -146,7 +146,7 @@ def read_cohort(document: Document, bundle: Bundle) -> None:
 
 
 def read_local_queue(document: Document, bundle: Bundle) -> None:
-    source = LocalQueue.model_validate(document.value)
+    source = validated(LocalQueue, document)
     alias = begin(source)
     alias.put("queue", source.spec.cluster_queue, ("spec", "clusterQueue"))
     alias.put("stopPolicy", source.spec.stop_policy)
@@ -155,7 +155,7 @@ def read_local_queue(document: Document, bundle: Bundle) -> None:
 
 
 def read_flavor(document: Document, bundle: Bundle) -> None:
-    source = ResourceFlavor.model_validate(document.value)
+    source = validated(ResourceFlavor, document)
     spec, flavor = source.spec, begin(source)
     flavor.put("nodeLabels", spec.node_labels)
     flavor.put("nodeTaints", spec.node_taints)
@@ -165,7 +165,7 @@ def read_flavor(document: Document, bundle: Bundle) -> None:
 
 
 def read_class(document: Document, bundle: Bundle) -> None:
-    source = WorkloadPriorityClass.model_validate(document.value)
+    source = validated(WorkloadPriorityClass, document)
     made = begin(source)
     made.put("value", source.value, ("value",))
     made.put("description", source.description)

@@ -1,14 +1,12 @@
 """Reads a runtime, and finds the runtime that a TrainJob names."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from difflib import get_close_matches
-from typing import Any
 
 from paceline.api.documents import Document, Path
 from paceline.api.model import load
 from paceline.errors import FieldError
-from paceline.formats.bundle import Bundle
+from paceline.formats.bundle import Bundle, validated
 from paceline.formats.foreign import Translation
 from paceline.formats.trainer import models
 from paceline.formats.trainer.pods import Pod
@@ -49,9 +47,6 @@ class TrainJobDocument(Document):
                 return self.runtime.locate(path[1:], problem)
             path = ("spec", "runtimeRef")
         return Document(self.source, self.value, self.lines).locate(path, problem)
-
-    def translated(self, value: Any, origins: Mapping[Path, Path]) -> Document:
-        return replace(self, value=value, origins=(origins, *self.origins))
 
 
 class Step:
@@ -145,7 +140,7 @@ def _check_single(step: Step) -> None:
 
 
 def read(document: Document, bundle: Bundle) -> None:
-    source = models.TrainingRuntime.model_validate(document.value)
+    source = validated(models.TrainingRuntime, document)
     name, _ = identity = _identity(source)
     same_name = [each for each in _documents(bundle) if name in str(each.value.get("metadata"))]
     for other, earlier in _candidates(same_name):
@@ -153,8 +148,8 @@ def read(document: Document, bundle: Bundle) -> None:
             break
         is_same = (earlier.kind, _identity(earlier)) == (source.kind, identity)
         if is_same and earlier.spec != source.spec:
-            first = other.locate((), "").removesuffix(": ")
-            raise FieldError(("metadata", "name"), f"also the name of the runtime at {first}")
+            problem = f"also the name of the runtime at {other.position}"
+            raise FieldError(("metadata", "name"), problem)
     notes = Translation({})
     try:
         _warn_ignored_fields(notes, Runtime(source))

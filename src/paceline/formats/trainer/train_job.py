@@ -4,13 +4,13 @@ from paceline.api.documents import Document
 from paceline.api.manifest import MOST_RETRIES, Metadata
 from paceline.api.model import load
 from paceline.formats import kueue
-from paceline.formats.bundle import Bundle, located
+from paceline.formats.bundle import Bundle, located, validated
 from paceline.formats.foreign import Translation
 from paceline.formats.trainer import models, nodes, overlay, runtimes, steps
 
 
 def read(document: Document, bundle: Bundle) -> None:
-    source = models.TrainJob.model_validate(document.value)
+    source = validated(models.TrainJob, document)
     spec = source.spec
     kueue.check_manager(spec.managed_by, ("spec",))
     metadata = load(Metadata, source.kept_metadata(), ("metadata",))
