@@ -105,6 +105,11 @@ Resources = Annotated[dict[str, Quantity], AfterValidator(_check_devices)]
 M = TypeVar("M", bound=BaseModel)
 
 
+def field_names(model: type[BaseModel]) -> list[str]:
+    """Returns the names of the fields, as a file spells them."""
+    return [field.alias or name for name, field in model.model_fields.items()]
+
+
 def problems(model: type[BaseModel], error: ValidationError) -> list[FieldError]:
     return [_explain(model, details) for details in error.errors()]
 
@@ -179,7 +184,7 @@ def _closest(word: str, options: list[str]) -> str | None:
 @cache
 def _fields(model: type[BaseModel], at: tuple[str, ...] = ()) -> dict[tuple[str, ...], list[str]]:
     """The fields allowed at each path; `*` stands for any key."""
-    found = {at: [field.alias or name for name, field in model.model_fields.items()]}
+    found = {at: field_names(model)}
     for alias, field in zip(found[at], model.model_fields.values(), strict=True):
         keyed = ("*",) if typing.get_origin(field.annotation) in (dict, list) else ()
         for inner in (field.annotation, *typing.get_args(field.annotation)):

@@ -20,7 +20,7 @@ _PAI = "training.pai.ai/v1alpha1"
 _KUBEFLOW, _KUEUE = "kubeflow.org/v1", "kueue.x-k8s.io"
 # The readers are named and not imported, because importing all of them would slow every command.
 _READERS = {
-    (API_VERSION, KIND): "native:read",
+    (API_VERSION, KIND): "bundle:read_job",
     (API_VERSION, "ScaleRequest"): "requests:read",
     (_ET, "ScaleOut"): "requests:read",
     (_ET, "ScaleIn"): "requests:read",
@@ -37,7 +37,7 @@ _READERS = {
     (_TRAINER, "TrainJob"): "trainer.train_job:read",
     (_TRAINER, "TrainingRuntime"): "trainer.runtimes:read",
     (_TRAINER, "ClusterTrainingRuntime"): "trainer.runtimes:read",
-    **{(API_VERSION, kind): "queues:read" for kind in KINDS},
+    **{(API_VERSION, kind): "bundle:read_queue_object" for kind in KINDS},
     **{
         (f"{_KUEUE}/{version}", kind): f"kueue.objects:{read}"
         for version in ("v1beta1", "v1beta2")
@@ -49,7 +49,7 @@ _READERS = {
             ("WorkloadPriorityClass", "read_class"),
         ]
     },
-    ("scheduling.k8s.io/v1", "PriorityClass"): "queues:read_pod_class",
+    ("scheduling.k8s.io/v1", "PriorityClass"): "kueue.objects:read_pod_class",
     ("v1", "Secret"): "companions:read_data",
     ("v1", "ConfigMap"): "companions:read_data",
 }

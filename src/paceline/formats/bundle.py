@@ -1,4 +1,4 @@
-"""Holds everything that was read from a set of files, and locates errors in those files."""
+"""Holds everything that was read from a set of files, and reads Paceline's own kinds."""
 
 import contextlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -9,9 +9,12 @@ from pydantic import ValidationError
 from paceline.api.documents import Document
 from paceline.api.manifest import Job, Manifest
 from paceline.api.model import M, problems
-from paceline.api.queues import PriorityClass, Queue, QueueAlias, QueueObject
+from paceline.api.overlay import pod_of
+from paceline.api.queues import KINDS, PriorityClass, Queue, QueueAlias, QueueObject
 from paceline.api.scaling import ScaleRequest
 from paceline.errors import FieldError, InputError
+from paceline.frameworks import apply_defaults, role_policy_of
+from paceline.frameworks.helpers import without_helpers
 
 _NOT_IN_FILES = "is not in the file, so it must exist already"
 
@@ -86,3 +89,26 @@ def missing_references(bundle: Bundle) -> Iterator[str]:
     for alias, document, _ in bundle.sharing:
         if isinstance(alias, QueueAlias) and (queue := alias.spec.queue) not in names(Queue):
             yield document.locate(("spec", "queue"), f"the queue {queue} {_NOT_IN_FILES}")
+
+
+def read_job(document: Document, bundle: Bundle) -> None:
+    job = validated(Job, document)
+    for name in without_helpers(job).spec.roles:
+        pod = pod_of(job, name)
+        if bundle.command and not pod.command and role_policy_of(job, name).needs_command:
+            job = job.with_role(name, command=[*bundle.command, *pod.main.args])
+    check_name(job, bundle.jobs, "job")
+    job, warnings = apply_defaults(job)
+    bundle.jobs.append((job, document))
+    bundle.warn(document, warnings)
+
+
+def read_queue_object(document: Document, bundle: Bundle, original: Document | None = None) -> None:
+    new = validated(KINDS[document.value["kind"]], document)
+    if not isinstance(new, QueueAlias):
+        new = new.with_metadata(namespace=None)  # as an API server does
+    for other, source, _ in bundle.sharing:
+        if other.key == new.key:
+            problem = f"also the name of the {new.kind} at {source.position}; rename one"
+            raise FieldError(("metadata", "name"), problem)
+    bundle.sharing.append((new, document, original or document))

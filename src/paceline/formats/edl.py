@@ -81,7 +81,7 @@ class TrainingJob(Source):
 
 def read(document: Document, bundle: Bundle) -> None:
     source = validated(TrainingJob, document)
-    spec, job = source.spec, Translation.of(source, "paddle")
+    spec, job = source.spec, Translation.of(source, framework="paddle")
     trainer, pserver = spec.trainer, spec.pserver
     elastic = _max_size(trainer, "trainer") > trainer.min_instance
     if elastic and not spec.fault_tolerant:

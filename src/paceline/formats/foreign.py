@@ -10,10 +10,10 @@ from pydantic import model_validator as validator
 
 from paceline.api.documents import Document, Path
 from paceline.api.manifest import API_VERSION, KIND
+from paceline.api.model import field_names
 from paceline.api.pod import View
 from paceline.errors import FieldError
-from paceline.formats import native
-from paceline.formats.bundle import Bundle, located
+from paceline.formats.bundle import Bundle, located, read_job, read_queue_object
 from paceline.json_types import Json
 
 T = TypeVar("T")
@@ -29,14 +29,14 @@ _LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
 
 
 def in_any_case(
-    given: Mapping[str, T], known: list[str], fold: Callable[[str], str] = str.lower
+    given: Mapping[str, T], known: list[str], fold: Callable[[str], str] = str.lower, at: Path = ()
 ) -> dict[str, T]:
     """Returns `given` with each known key in its known spelling."""
     spellings = {fold(name): name for name in known}
     found: dict[str, str] = {}
     for key in given:
         if (other := found.setdefault(spellings.get(fold(key), key), key)) != key:
-            raise FieldError((key,), f"given twice, also as {other}; remove one")
+            raise FieldError((*at, key), f"given twice, also as {other}; remove one")
     return {name: given[key] for name, key in found.items()}
 
 
@@ -46,9 +46,7 @@ class Foreign(View):
     @validator(mode="before")
     @classmethod
     def _in_any_case(cls, data: Any) -> Any:
-        if not isinstance(data, dict):
-            return data
-        return in_any_case(data, [field.alias or name for name, field in cls.model_fields.items()])
+        return in_any_case(data, field_names(cls)) if isinstance(data, dict) else data
 
 
 class Source(Foreign):
@@ -99,7 +97,7 @@ def _unknown(path: Path, known: list[str]) -> FieldError:
 
 @dataclass
 class Translation:
-    """A native job that is being built. It remembers each field's origin, for errors."""
+    """A native object that is being built. It remembers each field's origin, for errors."""
 
     metadata: Json
     warnings: list[FieldError] = field(default_factory=list)
@@ -107,8 +105,8 @@ class Translation:
     origins: dict[Path, Path] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, source: Source, framework: str) -> "Translation":
-        return cls(source.kept_metadata(), list(source.unknown_fields()), {"framework": framework})
+    def of(cls, source: Source, **spec: str) -> "Translation":
+        return cls(source.kept_metadata(), list(source.unknown_fields()), spec)
 
     def put(self, path: str, value: object, origin: Path | None = None) -> None:
         """Sets the field at the dotted `path` below `spec`. None leaves the field as it is."""
@@ -138,9 +136,11 @@ class Translation:
         if limit is not None and (known < 0 or limit < known):
             self.put("runPolicy.backoffLimit", limit, origin)
 
-    def add_to(self, bundle: Bundle, document: Document) -> None:
+    def add_to(self, bundle: Bundle, document: Document, kind: str = KIND) -> None:
         bundle.warn(document, self.warnings)
-        manifest = {"apiVersion": API_VERSION, "kind": KIND, "metadata": self.metadata}
-        ours = document.translated(manifest | {"spec": self.spec}, self.origins)
-        with located(ours):
-            native.read(ours, bundle)
+        manifest = {"apiVersion": API_VERSION, "kind": kind, "metadata": self.metadata}
+        with located(ours := document.translated(manifest | {"spec": self.spec}, self.origins)):
+            if kind == KIND:
+                read_job(ours, bundle)
+            else:
+                read_queue_object(ours, bundle, document)

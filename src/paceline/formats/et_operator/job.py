@@ -48,7 +48,7 @@ class TrainingJob(Source):
 def read(document: Document, bundle: Bundle) -> None:
     source = validated(TrainingJob, document)
     spec, specs = source.spec, source.spec.et_replica_specs
-    job = Translation.of(source, "horovod")
+    job = Translation.of(source, framework="horovod")
     job.put("roles", {}, _AT)
     launcher = _role(job, "launcher", specs.launcher, f"{JOB}-launcher")
     launcher.require_one_replica()

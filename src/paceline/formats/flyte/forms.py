@@ -4,8 +4,9 @@ import re
 from typing import Any
 
 from paceline.api.documents import Document, Path
+from paceline.api.model import field_names
 from paceline.errors import FieldError
-from paceline.formats.flyte.messages import PLUGINS, field_names, normalized
+from paceline.formats.flyte.messages import PLUGINS, normalized
 from paceline.json_types import Json
 
 # From a TaskSpec, and from what Flyte's server returns, down to the template.

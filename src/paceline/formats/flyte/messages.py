@@ -4,10 +4,10 @@ import math
 import re
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, Field
+from pydantic import BeforeValidator, Field
 from pydantic import model_validator as validator
 
-from paceline.api.model import Quantity, Text, VariableName
+from paceline.api.model import Quantity, Text, VariableName, field_names
 from paceline.api.pod import PodMetadata
 from paceline.formats import replicas
 from paceline.formats.foreign import Foreign, in_any_case
@@ -17,10 +17,6 @@ from paceline.json_types import Json
 def normalized(key: str) -> str:
     """Returns a key that is the same for all spellings of a field's name."""
     return key.replace("_", "").lower()
-
-
-def field_names(model: type[BaseModel]) -> list[str]:
-    return [field.alias or name for name, field in model.model_fields.items()]
 
 
 def _whole(value: Any) -> Any:

@@ -6,8 +6,7 @@ from typing import Any
 
 from paceline.api.documents import Document, Path
 from paceline.api.manifest import KIND
-from paceline.formats import native
-from paceline.formats.bundle import Bundle
+from paceline.formats.bundle import Bundle, read_job
 
 # On a converted job, the names that are not filled yet. In any other job, such text is literal.
 ANNOTATION = "paceline.dev/placeholders"
@@ -70,5 +69,5 @@ def read_converted(document: Document, bundle: Bundle) -> None:
     values = PlaceholderValues(bundle, only=notes.pop(ANNOTATION).split(","))
     job = values.fill(document.value)
     job["metadata"]["annotations"] = notes | values.annotations()
-    native.read(document.translated(job, {}), bundle)
+    read_job(document.translated(job, {}), bundle)
     values.report(document, bundle)

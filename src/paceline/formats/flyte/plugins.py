@@ -1,7 +1,7 @@
 """Converts a plugin's message into the spec of the Kubeflow object that Flyte would create."""
 
 from paceline.api.documents import Path
-from paceline.api.model import load
+from paceline.api.model import field_names, load
 from paceline.errors import FieldError
 from paceline.formats.flyte import messages
 from paceline.formats.flyte.messages import CommonReplicaSpec, ReplicaSpec, Task, normalized
@@ -39,7 +39,7 @@ class Plugin:
         policy = getattr(self._message, "run_policy", None)
         # Protobuf cannot tell a zero from a field that is not set.
         given = policy.dump() if isinstance(policy, messages.RunPolicy) else {}
-        known = {name: given.get(name) for name in messages.field_names(messages.RunPolicy)}
+        known = {name: given.get(name) for name in field_names(messages.RunPolicy)}
         self._job.put("runPolicy", {name: each for name, each in known.items() if each})
         if 0 < (timeout := self._task.metadata.timeout) < (known["activeDeadlineSeconds"] or 2**31):
             self._job.put("runPolicy.activeDeadlineSeconds", timeout, ("metadata", "timeout"))

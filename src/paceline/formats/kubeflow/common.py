@@ -61,7 +61,7 @@ def run_policy(spec: Spec) -> RunPolicy:
 
 
 def begin(source: Source, spec: Spec, framework: str) -> Translation:
-    job, policy = Translation.of(source, framework), run_policy(spec)
+    job, policy = Translation.of(source, framework=framework), run_policy(spec)
     scheduling = policy.scheduling_policy or SchedulingPolicy()
     scheduling_at = (*(("spec",) if spec.scheduling_policy else _POLICY), "schedulingPolicy")
     kueue.check_manager(policy.managed_by, _POLICY)

@@ -1,4 +1,4 @@
-"""Reads Kueue's queues, cohorts, flavors and priority classes, in v1beta1 and v1beta2."""
+"""Reads Kueue's kinds, in v1beta1 and v1beta2, and Kubernetes' PriorityClass."""
 
 from typing import Any, Literal
 
@@ -11,7 +11,6 @@ from paceline.api.queues import COHORT, Priority, Stop
 from paceline.errors import FieldError
 from paceline.formats.bundle import Bundle, validated
 from paceline.formats.foreign import Foreign, Source, Translation
-from paceline.formats.queues import add, begin
 from paceline.json_types import Json
 
 _SPEC = ("spec",)
@@ -112,9 +111,16 @@ class WorkloadPriorityClass(Source):
     description: str | None = None
 
 
+class KubernetesClass(Source):
+    value: Priority = 0
+    global_default: bool = False
+    description: str | None = None
+    preemption_policy: Literal["PreemptLowerPriority", "Never"] = "PreemptLowerPriority"
+
+
 def read_cluster_queue(document: Document, bundle: Bundle) -> None:
     source = validated(ClusterQueue, document)
-    spec, queue = source.spec, begin(source)
+    spec, queue = source.spec, Translation.of(source)
     if spec.cohort and spec.cohort_name not in ("", spec.cohort):
         raise FieldError(("spec", "cohort"), "differs from cohortName; remove one")
     named_in = "cohort" if document.value["apiVersion"].endswith("1") else "cohortName"
@@ -133,43 +139,54 @@ def read_cluster_queue(document: Document, bundle: Bundle) -> None:
     queue.warn_ignored(spec, _SPEC, "admission_scope", _NO_FAIR_SHARING)
     why = "no check is run, so a job starts once it has quota and fits"
     queue.warn_ignored(spec, _SPEC, "admission_checks admission_checks_strategy", why)
-    add("Queue", queue, document, bundle)
+    queue.add_to(bundle, document, "Queue")
 
 
 def read_cohort(document: Document, bundle: Bundle) -> None:
     source = validated(Cohort, document)
-    queue = begin(source)
+    queue = Translation.of(source)
     if isinstance(name := queue.metadata.get("name"), str) and name:
         queue.metadata["name"] = COHORT + name
     _put_shares(queue, source.spec, source.spec.parent_name, "parentName")
-    add("Queue", queue, document, bundle)
+    queue.add_to(bundle, document, "Queue")
 
 
 def read_local_queue(document: Document, bundle: Bundle) -> None:
     source = validated(LocalQueue, document)
-    alias = begin(source)
+    alias = Translation.of(source)
     alias.put("queue", source.spec.cluster_queue, ("spec", "clusterQueue"))
     alias.put("stopPolicy", source.spec.stop_policy)
     alias.warn_ignored(source.spec, _SPEC, "fair_sharing", _NO_FAIR_SHARING)
-    add("QueueAlias", alias, document, bundle)
+    alias.add_to(bundle, document, "QueueAlias")
 
 
 def read_flavor(document: Document, bundle: Bundle) -> None:
     source = validated(ResourceFlavor, document)
-    spec, flavor = source.spec, begin(source)
+    spec, flavor = source.spec, Translation.of(source)
     flavor.put("nodeLabels", spec.node_labels)
     flavor.put("nodeTaints", spec.node_taints)
     flavor.put("tolerations", spec.tolerations)
     flavor.warn_ignored(spec, _SPEC, "topology_name", "placement ignores racks and blocks")
-    add("Flavor", flavor, document, bundle)
+    flavor.add_to(bundle, document, "Flavor")
 
 
 def read_class(document: Document, bundle: Bundle) -> None:
     source = validated(WorkloadPriorityClass, document)
-    made = begin(source)
+    made = Translation.of(source)
     made.put("value", source.value, ("value",))
     made.put("description", source.description)
-    add("PriorityClass", made, document, bundle)
+    made.add_to(bundle, document, "PriorityClass")
+
+
+def read_pod_class(document: Document, bundle: Bundle) -> None:
+    source = validated(KubernetesClass, document)
+    made = Translation.of(source)
+    made.put("value", source.value, ("value",))
+    made.put("globalDefault", source.global_default)
+    made.put("description", source.description)
+    if source.preemption_policy == "Never":
+        made.warn(("preemptionPolicy",), "applies only to pods; a job's queue sets preemption")
+    made.add_to(bundle, document, "PriorityClass")
 
 
 def _put_fungibility(queue: Translation, given: _Fungibility) -> None:

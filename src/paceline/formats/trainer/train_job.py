@@ -25,7 +25,7 @@ def read(document: Document, bundle: Bundle) -> None:
         document.source, document.value, document.lines, document.origins, runtime_document
     )
     with located(joined):
-        job = Translation.of(source, runtime.framework)
+        job = Translation.of(source, framework=runtime.framework)
         _set_run_policy(job, spec, runtime)
         _add_labels(job, spec, runtime)
         overlay.apply_to_runtime(job, spec, runtime)
