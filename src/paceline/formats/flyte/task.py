@@ -11,11 +11,11 @@ from paceline.formats.flyte.messages import Task
 from paceline.formats.flyte.placeholders import PlaceholderValues
 from paceline.formats.flyte.plugins import Plugin
 from paceline.formats.foreign import JOB, Translation, unknown_fields
-from paceline.formats.kubeflow import common, mpi, others, pytorch
+from paceline.formats.kubeflow import common, mpi, training_operator
 
 _KINDS = {
-    "pytorch": ("PyTorchJob", pytorch.read),
-    "tensorflow": ("TFJob", others.read_tensorflow),
+    "pytorch": ("PyTorchJob", training_operator.read_pytorch),
+    "tensorflow": ("TFJob", training_operator.read_tensorflow),
     "mpi": ("MPIJob", mpi.read_v1),
 }
 _LONGEST_NAME = 44  # leaves room in a host name for a role and an index

@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import Field
 
-from paceline.api.documents import Document
+from paceline.api.documents import Document, Path
 from paceline.errors import FieldError
 from paceline.formats import kueue
 from paceline.formats.bundle import Bundle
@@ -46,6 +46,11 @@ class RunPolicy(_Limits):
 class Spec(_Limits):
     run_policy: RunPolicy = Field(default_factory=RunPolicy)
     aimaster_spec: aimaster.Spec | None = None
+    replica_specs: Replicas  # each kind gives this field an alias of its own
+
+    @property
+    def replicas_at(self) -> Path:
+        return "spec", str(type(self).model_fields["replica_specs"].alias)
 
 
 def run_policy(spec: Spec) -> RunPolicy:
@@ -74,32 +79,23 @@ def begin(source: Source, spec: Spec, framework: str) -> Translation:
     job.put("queue", scheduling.queue or None, (*scheduling_at, "queue"))
     job.put("priorityClass", scheduling.priority_class or None, (*scheduling_at, "priorityClass"))
     job.warn_ignored(policy, _POLICY, "managed_by", "Paceline runs the job")
-    job.warn_ignored(
-        scheduling,
-        scheduling_at,
-        "min_available min_resources",
-        "all replicas of a job start together",
-    )
+    why = "all replicas of a job start together"
+    job.warn_ignored(scheduling, scheduling_at, "min_available min_resources", why)
     kueue.apply_labels(job)
     return job
 
 
-def roles(
-    job: Translation, field: str, specs: Replicas, names: Mapping[str, str], operator: str
-) -> dict[str, Role]:
+def roles(job: Translation, spec: Spec, names: Mapping[str, str], operator: str) -> dict[str, Role]:
     """Adds the roles. `names` maps Kubeflow's names to ours. Returns roles by Kubeflow's names."""
-    at, found = ("spec", field), {}
+    at, found = spec.replicas_at, {}
     job.put("roles", {}, at)
-    try:
-        specs = in_any_case(specs, [*names, aimaster.REPLICA])
-    except FieldError as error:
-        raise FieldError((*at, *error.path), error.problem) from None
+    specs = in_any_case(spec.replica_specs, [*names, aimaster.REPLICA], at=at)
     specs.pop(aimaster.REPLICA, None)
-    for theirs, spec in specs.items():
+    for theirs, source in specs.items():
         if theirs not in names:
             raise FieldError((*at, theirs), f"this role is not supported; use {', '.join(names)}")
-        if spec and spec.replicas:
-            role = found[theirs] = Role(job, names[theirs], spec, (*at, theirs))
+        if source and source.replicas:
+            role = found[theirs] = Role(job, names[theirs], source, (*at, theirs))
             labels = {"job-name": JOB, "replica-type": theirs.lower(), "replica-index": INDEX}
             labels["operator-name"] = operator
             role.label({LABEL + key: value for key, value in labels.items()})
@@ -110,9 +106,8 @@ def roles(
 
 
 def end(job: Translation, spec: Spec, document: Document, bundle: Bundle) -> None:
-    name, field = next(f for f in type(spec).model_fields.items() if "_replica_specs" in f[0])
-    replica = in_any_case(getattr(spec, name), [aimaster.REPLICA]).get(aimaster.REPLICA)
-    at = ("spec", field.alias or name, aimaster.REPLICA)
+    replica = in_any_case(spec.replica_specs, [aimaster.REPLICA]).get(aimaster.REPLICA)
+    at = (*spec.replicas_at, aimaster.REPLICA)
     aimaster.apply(job, document.value["kind"], spec.aimaster_spec, replica, at)
     if job.spec["runPolicy"]["backoffLimit"] < 0 and "monitor" not in job.spec:
         # Nobody has asked for retries without end, which would repeat a bug forever.

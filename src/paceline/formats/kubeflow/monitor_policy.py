@@ -133,10 +133,7 @@ class Settings:
         self._retry(policy, roles)
 
     def _retry(self, policy: Policy, roles: dict[str, Json]) -> None:
-        """Sets the restart policies.
-
-        Such files say Never, because the AIMaster does the retries.
-        """
+        """Sets the restart policies. Such files say Never, because the AIMaster retries."""
         retries = policy.enable_job_restart or policy.execution_mode == "Async"
         theirs = policy.fault_tolerant_policy.removesuffix("AndErrorMsg")
         for role in roles.values() if retries else ():

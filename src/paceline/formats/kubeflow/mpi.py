@@ -15,12 +15,12 @@ from paceline.formats.kubeflow import common
 from paceline.formats.replicas import UNLIMITED, Role
 
 _ROLES = {"Launcher": "launcher", "Worker": "worker"}
-_FIELD, _SLOTS = "mpiReplicaSpecs", ("spec", "slotsPerWorker")
+_SLOTS = ("spec", "slotsPerWorker")
 _BATCH_JOB_RETRIES = 6  # v2beta1's launcher is a batch Job
 
 
 class _Spec(common.Spec):
-    mpi_replica_specs: common.Replicas
+    replica_specs: common.Replicas = Field(alias="mpiReplicaSpecs")
     slots_per_worker: int = Field(default=1, ge=1, le=1024)
 
 
@@ -85,9 +85,9 @@ def read_v2beta1(document: Document, bundle: Bundle) -> None:
 def _roles(
     job: Translation, spec: _Spec, operator: str, container: str, default: RestartPolicy
 ) -> tuple[Role, Role | None]:
-    roles = common.roles(job, _FIELD, spec.mpi_replica_specs, _ROLES, operator)
+    roles = common.roles(job, spec, _ROLES, operator)
     if (launcher := roles.get("Launcher")) is None:
-        raise FieldError(("spec", _FIELD), "needs the role Launcher; add it")
+        raise FieldError(spec.replicas_at, "needs the role Launcher; add it")
     launcher.require_one_replica()
     launcher.choose_main_container(container)
     launcher.restart(policy := launcher.source.restart_policy or default)

@@ -8,7 +8,7 @@ from paceline.api.documents import Path
 from paceline.api.quantities import parse_quantity
 from paceline.errors import FieldError
 from paceline.formats.foreign import INDEX, JOB, Translation
-from paceline.formats.kubeflow.pytorch import configure_torchrun
+from paceline.formats.kubeflow.training_operator import configure_torchrun
 from paceline.formats.replicas import ReplicaSpec, Role
 from paceline.formats.trainer import models, steps
 from paceline.formats.trainer.overlay import TRAINER
