@@ -24,7 +24,7 @@ _READERS = {
     (API_VERSION, "ScaleRequest"): "requests:read",
     (_ET, "ScaleOut"): "requests:read",
     (_ET, "ScaleIn"): "requests:read",
-    (_ET, "TrainingJob"): "et_operator.job:read",
+    (_ET, "TrainingJob"): "et_operator:read",
     ("paddlepaddle.org/v1", "TrainingJob"): "edl:read",
     (_KUBEFLOW, "PyTorchJob"): "kubeflow.training_operator:read_pytorch",
     (_KUBEFLOW, "TFJob"): "kubeflow.training_operator:read_tensorflow",

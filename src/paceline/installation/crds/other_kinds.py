@@ -3,8 +3,8 @@
 from paceline.api import queues
 from paceline.api.scaling import CHANGES, ScaleRequest
 from paceline.backends.kubernetes.conventions import OUR_STATUS
-from paceline.formats.et_operator import scale
 from paceline.formats.integrations.kinds import EDL, ET, KINDS, RUNTIME_KINDS, WRITTEN_AS, Kind
+from paceline.formats.requests import ET_KINDS
 from paceline.installation.crds.schema import (
     AGE,
     OPEN,
@@ -48,7 +48,7 @@ def et_operator_crds() -> list[Json]:
     """Returns CRDs that accept almost anything, as et-operator's do. The status shows errors."""
     found = []
     for resource in ET_OPERATOR_KINDS:
-        source = scale.KINDS[resource.kind].model_json_schema()
+        source = ET_KINDS[resource.kind].model_json_schema()
         spec = _lenient(flatten(source, source["$defs"])["properties"]["spec"])
         about = "et-operator's form of a ScaleRequest, served by Paceline."
         schema = _schema(about, spec | {RULES: [_IMMUTABLE]})

@@ -1,1 +1,0 @@
-"""Reads the kinds of et-operator."""
