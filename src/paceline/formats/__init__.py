@@ -90,10 +90,10 @@ def _flatten(documents: Sequence[Document]) -> Iterator[Document]:
 def _reader(document: Document) -> _Reader:
     value = document.value
     if isinstance(value, dict) and "kind" not in value:
-        from paceline.formats.flyte.forms import is_task  # slow to import
+        from paceline.formats.flyte import task  # slow to import
 
-        if is_task(document):
-            return _named("flyte.task:read")
+        if task.is_task(document):
+            return task.read
     if has_unfilled_placeholders(document):
         return read_converted
     if not isinstance(value, dict):
@@ -106,10 +106,7 @@ def _reader(document: Document) -> _Reader:
     version, kind = value["apiVersion"], value["kind"]
     if (version, kind) not in _READERS:
         _check_companion(version, kind)
-    return _named(_READERS.get((version, kind), "companions:read"))
-
-
-def _named(name: str) -> _Reader:
+    name = _READERS.get((version, kind), "companions:read")
     return cast(_Reader, resolve_name(f"{__name__}.{name}"))
 
 

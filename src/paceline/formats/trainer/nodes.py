@@ -11,9 +11,8 @@ from paceline.formats.foreign import INDEX, JOB, Translation
 from paceline.formats.kubeflow.training_operator import configure_torchrun
 from paceline.formats.replicas import ReplicaSpec, Role
 from paceline.formats.trainer import models, steps
-from paceline.formats.trainer.overlay import TRAINER
 from paceline.formats.trainer.pods import CONTAINERS, Pod
-from paceline.formats.trainer.runtimes import JOB_SET, ML_POLICY, Runtime, Step
+from paceline.formats.trainer.runtimes import JOB_SET, ML_POLICY, TRAINER, Runtime, Step
 
 _PROCESSES: Path = (*TRAINER, "numProcPerNode")
 _ELASTIC: Path = (*ML_POLICY, "torch", "elasticPolicy")

@@ -14,6 +14,7 @@ from paceline.json_types import Json
 
 INITIALIZERS = ("dataset-initializer", "model-initializer")
 IN_RUNTIME = "(runtime)"  # begins a path that is not the TrainJob's
+TRAINER: Path = ("spec", "trainer")
 ML_POLICY: Path = (IN_RUNTIME, "spec", "mlPolicy")
 JOB_SET: Path = (IN_RUNTIME, "spec", "template", "spec")
 _FRAMEWORKS = {"torch": "pytorch", "mpi": "mpi", "jax": "jax", "xgboost": "xgboost"}
