@@ -3,11 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
-from pydantic import ConfigDict, Field
-from pydantic.alias_generators import to_camel
+from pydantic import Field
 
-from paceline.api.status import Kind, Ranges, Time
-from paceline.api.stored import Stored
+from paceline.api.status import Kind, Ranges, Stored, Time
 
 RECORD = "history"
 VERSION = 1
@@ -90,8 +88,6 @@ class Sample:
 
 @dataclass(frozen=True)
 class History(Stored):
-    __pydantic_config__ = ConfigDict(alias_generator=to_camel)
-
     began: Time
     opening: Activity  # from the job's creation until then
     spans: tuple[Span, ...]

@@ -3,14 +3,12 @@
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import ConfigDict, Field
+from pydantic import Field
 from pydantic import model_validator as validator
-from pydantic.alias_generators import to_camel
 
 from paceline.api.manifest import Count, Deadline, Manifest, Metadata
 from paceline.api.model import Model, Text, VariableName, matching
-from paceline.api.status import Condition, Ranges, Time, format_time
-from paceline.api.stored import Stored
+from paceline.api.status import Condition, Ranges, Stored, Time, format_time
 from paceline.errors import FieldError
 
 REQUEST_KIND = "ScaleRequest"
@@ -80,8 +78,6 @@ class ScaleRequest(Manifest):
 
 @dataclass(frozen=True)
 class RequestStatus(Stored):
-    __pydantic_config__ = ConfigDict(alias_generator=to_camel)
-
     phase: Literal["Pending", "Scaling", "Succeeded", "Failed"] = "Pending"
     reason: str = "Created"
     message: str = ""
@@ -118,8 +114,6 @@ class ScaleProgress(Stored):
 
     It is stored in one write with the job's sizes, so that no request can change them twice.
     """
-
-    __pydantic_config__ = ConfigDict(alias_generator=to_camel)
 
     request: str  # its uid
     status: RequestStatus  # the request's own status is a copy of this

@@ -6,16 +6,32 @@ Stored keys never change. Where a field has another name than its key, an alias 
 import base64
 import functools
 import zlib
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from enum import StrEnum
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, ConfigDict, Field, PlainSerializer
+from pydantic import BeforeValidator, ConfigDict, Field, PlainSerializer, TypeAdapter
 from pydantic.alias_generators import to_camel
 
-from paceline.api.stored import Stored
+# Built late, since a command often waits for the controller to start.
+_adapter: Callable[[type], TypeAdapter[Any]] = functools.cache(TypeAdapter)
+
+
+class Stored:
+    """The base of the dataclasses that are kept as JSON."""
+
+    __pydantic_config__ = ConfigDict(alias_generator=to_camel)
+
+    def dump(self) -> dict[str, Any]:
+        adapter = _adapter(self.__class__)
+        return dict(adapter.dump_python(self, mode="json", by_alias=True, exclude_none=True))
+
+    @classmethod
+    def load(cls, data: Any) -> Self:
+        loaded: Self = _adapter(cls).validate_python(data)
+        return loaded
 
 
 def format_time(seconds: float) -> str:
@@ -459,8 +475,6 @@ class ShardStatus:
 
 @dataclass(frozen=True)
 class Status(Stored):
-    __pydantic_config__ = ConfigDict(alias_generator=to_camel)
-
     phase: Phase = Phase.QUEUED
     reason: str = "Created"
     message: str = ""

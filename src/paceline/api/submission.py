@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from paceline.api.scaling import ScaleProgress
-from paceline.api.stored import Stored
+from paceline.api.status import Stored
 
 
 @dataclass(frozen=True)
