@@ -5,7 +5,18 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, Field
 from pydantic import model_validator as validator
 
-from paceline.api.model import Model, Resources, Text, VariableName, check_depth, load, matching
+from paceline.api.model import (
+    Model,
+    NonNegative,
+    Positive,
+    Priority,
+    Resources,
+    Text,
+    VariableName,
+    check_depth,
+    load,
+    matching,
+)
 from paceline.api.monitor import Monitor
 from paceline.api.pod import PodTemplate
 from paceline.errors import FieldError
@@ -31,27 +42,20 @@ def _label(limit: int, *, ends: str = "[a-z0-9]") -> Any:
 
 MOST_RETRIES = 2**31 - 1
 Count = Annotated[int, Field(ge=1, le=100_000)]
-Seconds = Annotated[int, Field(ge=0, le=2**31 - 1)]
-Deadline = Annotated[int, Field(ge=1, le=2**31 - 1)]
 # An API server accepts validation rules only over collections of a known size.
 _MAX_ROLES = 32
 _MAX_VARIABLES = 10_000
-_SERVER_FIELDS = ("uid", "creationTimestamp", "deletionTimestamp", "resourceVersion", "generation")
+SERVER_FIELDS = ("uid", "creationTimestamp", "deletionTimestamp", "resourceVersion", "generation")
+_NAMESPACE = matching(
+    r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?",
+    "use at most 63 lower-case letters, digits and inner hyphens",
+)
 
 
 class Metadata(Model):
     name: Annotated[str, _label(63)] | None = None
     generate_name: Annotated[str, _label(58, ends="[-a-z0-9]")] | None = None
-    namespace: (
-        Annotated[
-            str,
-            matching(
-                r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?",
-                "use at most 63 lower-case letters, digits and inner hyphens",
-            ),
-        ]
-        | None
-    ) = None
+    namespace: Annotated[str, _NAMESPACE] | None = None
     labels: dict[str, str] = Field(default_factory=dict)
     annotations: dict[str, str] = Field(default_factory=dict)
 
@@ -60,7 +64,7 @@ class Metadata(Model):
     def _drop_what_get_adds(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             return data
-        return {key: value for key, value in data.items() if key not in _SERVER_FIELDS}
+        return {key: value for key, value in data.items() if key not in SERVER_FIELDS}
 
     @validator(mode="after")
     def _is_named(self) -> "Metadata":
@@ -71,19 +75,16 @@ class Metadata(Model):
 
 _REFERENCE = r"\$\(PACELINE_(JOB|ROLE|INDEX)\)"
 _DNS_LABEL = rf"([a-z]|\$\(PACELINE_(JOB|ROLE)\))([-a-z0-9]|{_REFERENCE})*"
+_HOST = matching(
+    rf"{_DNS_LABEL}(\.{_DNS_LABEL})?",
+    "write NAME or NAME.SUBDOMAIN, in lower-case letters, digits and hyphens",
+)
 
 
 class KnownAs(Model):
-    host: (
-        Annotated[
-            str,
-            matching(
-                rf"{_DNS_LABEL}(\.{_DNS_LABEL})?",
-                "write NAME or NAME.SUBDOMAIN, in lower-case letters, digits and hyphens",
-            ),
-        ]
-        | None
-    ) = Field(default=None, description="A pod's host name, which resolves in its namespace.")
+    host: Annotated[str, _HOST] | None = Field(
+        default=None, description="A pod's host name, which resolves in its namespace."
+    )
     labels: dict[str, str] = Field(default_factory=dict, description="Extra labels of each pod.")
     labels_of_first: dict[str, str] = Field(
         default_factory=dict, description="Extra labels of only the pod with index 0."
@@ -188,16 +189,16 @@ class RunPolicy(Model):
         description="How many failures are retried; -1 for all. "
         "Unset means none, or 3 for a script that uses paceline.train.",
     )
-    grace_period_seconds: Seconds = Field(
+    grace_period_seconds: NonNegative = Field(
         default=30, description="The time from SIGTERM to SIGKILL on a planned stop."
     )
-    start_deadline_seconds: Deadline | None = Field(
+    start_deadline_seconds: Positive | None = Field(
         default=None, description="Fails a job that is admitted but cannot start for this long."
     )
-    active_deadline_seconds: Deadline | None = Field(
+    active_deadline_seconds: Positive | None = Field(
         default=None, description="Fails the job this long after status.startTime."
     )
-    ttl_seconds_after_finished: Seconds | None = Field(
+    ttl_seconds_after_finished: NonNegative | None = Field(
         default=None, description="Deletes the job this long after it has ended."
     )
     clean_pod_policy: CleanPolicy = Field(
@@ -232,7 +233,7 @@ class Mpi(Model):
 
 
 class Shards(Model):
-    passes: Annotated[int, Field(ge=1, le=2**31 - 1)] | None = Field(
+    passes: Positive | None = Field(
         default=None, description="The number of passes over the data. It overrides the script."
     )
 
@@ -261,11 +262,8 @@ class Spec(Model):
     queue: str | None = Field(
         default=None, description="The Queue, or Kueue's LocalQueue, whose quota the job uses."
     )
-    priority: int = Field(
-        default=0,
-        ge=-(2**31),
-        le=2**31 - 1,
-        description="A higher priority starts first, and may preempt.",
+    priority: Priority = Field(
+        default=0, description="A higher priority starts first, and may preempt."
     )
     priority_class: str | None = Field(
         default=None, description="A PriorityClass, whose value takes the place of priority."

@@ -13,6 +13,7 @@ from pydantic import (
     BaseModel,
     BeforeValidator,
     ConfigDict,
+    Field,
     GetJsonSchemaHandler,
     ValidationError,
 )
@@ -72,7 +73,7 @@ def _check_quantity(value: Any) -> Any:
     return value
 
 
-def _check_devices(resources: dict[str, Any]) -> dict[str, Any]:
+def check_resources(resources: dict[str, Any]) -> dict[str, Any]:
     for name, amount in resources.items():
         if not re.fullmatch(
             r"cpu|memory|ephemeral-storage|hugepages-\w+|[a-z0-9.-]+/[\w.-]+", name
@@ -99,8 +100,11 @@ Text = Annotated[str, matching(r"[^\0]*", "a process cannot be given a NUL chara
 VariableName = Annotated[
     str, matching(r"[^=\0\s]+", "an environment variable's name has no spaces and no =")
 ]
+NonNegative = Annotated[int, Field(ge=0, le=2**31 - 1)]
+Positive = Annotated[int, Field(ge=1, le=2**31 - 1)]
+Priority = Annotated[int, Field(ge=-(2**31), le=2**31 - 1)]
 Quantity = Annotated[str | int | float, BeforeValidator(_check_quantity)]
-Resources = Annotated[dict[str, Quantity], AfterValidator(_check_devices)]
+Resources = Annotated[dict[str, Quantity], AfterValidator(check_resources)]
 
 M = TypeVar("M", bound=BaseModel)
 

@@ -5,10 +5,8 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, Field, SerializerFunctionWrapHandler, model_serializer
 
 from paceline.api import patterns
-from paceline.api.model import Model, matching
+from paceline.api.model import Model, NonNegative, Positive, matching
 
-Limit = Annotated[int, Field(ge=0, le=2**31 - 1)]
-Timeout = Annotated[int, Field(ge=1, le=2**31 - 1)]
 _Pattern = Annotated[str, Field(min_length=1, max_length=1000)]
 _Kind = Annotated[
     str, matching(r"[A-Za-z][A-Za-z0-9]{0,62}", "use one word of letters and digits, like BadData")
@@ -30,10 +28,10 @@ class Rule(Model):
 
 
 class Monitor(Model):
-    hang_timeout_seconds: Timeout | None = Field(
+    hang_timeout_seconds: Positive | None = Field(
         default=None, description="A round fails when no rank has shown progress for this long."
     )
-    finish_timeout_seconds: Timeout | None = Field(
+    finish_timeout_seconds: Positive | None = Field(
         default=None,
         description="A round fails when it goes on for this long after a replica has finished.",
     )
@@ -45,13 +43,13 @@ class Monitor(Model):
     job_restart: bool = Field(
         default=True, description="Whether a failure may restart the whole group."
     )
-    max_job_restarts: Limit | None = Field(
+    max_job_restarts: NonNegative | None = Field(
         default=None, description="How often failures may restart the whole group."
     )
     max_failure_rate: Annotated[float, Field(ge=0, le=1)] | None = Field(
         default=None, description="Fails the job once a greater share of its replicas has failed."
     )
-    max_same_error: Limit | None = Field(
+    max_same_error: NonNegative | None = Field(
         default=None, description="How often the same error is retried without progress."
     )
     fail_fast: bool | None = Field(
@@ -59,7 +57,7 @@ class Monitor(Model):
         description="Fails the job on an exception that repeats without progress. "
         "Unset means only on a programming error, such as a NameError.",
     )
-    node_failure_limit: Limit | None = Field(
+    node_failure_limit: NonNegative | None = Field(
         default=None,
         description="A node is avoided after this many failures on it. Unset means 2; 0, never.",
     )

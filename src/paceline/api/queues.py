@@ -7,7 +7,7 @@ from pydantic import AfterValidator, Field
 from pydantic import model_validator as validator
 
 from paceline.api.manifest import Manifest, Metadata
-from paceline.api.model import Model, Quantity, Resources, load, matching
+from paceline.api.model import Model, Priority, Quantity, check_resources, load, matching
 from paceline.api.quantities import parse_quantity
 from paceline.errors import FieldError
 
@@ -20,23 +20,15 @@ Name = Annotated[
     Field(max_length=253),
     matching(rf"{_PART}(\.{_PART})*", "use lower-case letters, digits, inner hyphens and dots"),
 ]
-Priority = Annotated[int, Field(ge=-(2**31), le=2**31 - 1)]
 Amounts = dict[str, Quantity]
 Stop = Literal["None", "Hold", "HoldAndDrain"]
 _Search = Literal["MayStopSearch", "TryNextFlavor"]
 _STOP = "Hold admits nothing more. HoldAndDrain also requeues running jobs."
 
 
-class _Resources(Model):
-    quota: Resources
-
-
 def _can_be_asked_for(quota: Amounts) -> Amounts:
     """A quota on a misspelt resource would limit nothing, and nobody would notice."""
-    try:
-        load(_Resources, {"quota": {name: each for name, each in quota.items() if name != PODS}})
-    except FieldError as error:
-        raise FieldError(error.path[1:], error.problem) from None
+    check_resources({name: each for name, each in quota.items() if name != PODS})
     return quota
 
 

@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field
 from pydantic import model_validator as validator
 
-from paceline.api.manifest import Count, Deadline, Manifest, Metadata
-from paceline.api.model import Model, Text, VariableName, matching
+from paceline.api.manifest import Count, Manifest, Metadata
+from paceline.api.model import Model, NonNegative, Positive, Text, VariableName, matching
 from paceline.api.status import Condition, Ranges, Stored, Time, format_time
 from paceline.errors import FieldError
 
@@ -18,7 +18,6 @@ _NAME_RULE = "use lower-case letters, digits, hyphens and dots, with a letter or
 _WORD = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?"
 
 ObjectName = Annotated[str, Field(max_length=253), matching(rf"{_WORD}(\.{_WORD})*", _NAME_RULE)]
-Retries = Annotated[int, Field(ge=0, le=2**31 - 1)]
 
 
 class RequestMetadata(Metadata):
@@ -51,10 +50,10 @@ class RequestSpec(Model):
     env: dict[VariableName, Text] = Field(
         default_factory=dict, max_length=1000, description="Environment variables for the script."
     )
-    timeout_seconds: Deadline = Field(
+    timeout_seconds: Positive = Field(
         default=60, description="Limits the wait for new replicas, and each try of the script."
     )
-    backoff_limit: Retries = Field(
+    backoff_limit: NonNegative = Field(
         default=0, description="How many times a script that fails is tried again."
     )
 

@@ -8,14 +8,14 @@ from pydantic import BeforeValidator, Field
 
 from paceline.api.documents import Document, Path
 from paceline.api.manifest import Count
-from paceline.api.model import GPU, Text, VariableName, load
+from paceline.api.model import GPU, NonNegative, Text, VariableName, load
 from paceline.api.pod import Requirements
 from paceline.api.quantities import parse_quantity
 from paceline.errors import FieldError
 from paceline.formats import kueue
 from paceline.formats.bundle import Bundle, validated
 from paceline.formats.foreign import INDEX, JOB, Foreign, Source, Translation, in_any_case
-from paceline.formats.replicas import Number, Size
+from paceline.formats.replicas import Size
 from paceline.json_types import Json
 
 _OLD_GPU = "alpha.kubernetes.io/nvidia-gpu"
@@ -48,7 +48,7 @@ class _Trainer(_Role):
     min_instance: Count = Field(alias="min-instance")
     entrypoint: Text
     workspace: Text = ""
-    passes: Number = 0
+    passes: NonNegative = 0
 
 
 class _Spec(Foreign):
@@ -59,7 +59,7 @@ class _Spec(Foreign):
     ports_num: _Ports = Field(default=0, alias="ports_num")
     ports_num_for_sparse: _Ports = Field(default=0, alias="ports_num_for_sparse")
     fault_tolerant: bool = Field(default=False, alias="fault_tolerant")
-    passes: Number = 0
+    passes: NonNegative = 0
     host_network: bool = Field(default=False, alias="host_network")
     volumes: list[Json] = Field(default_factory=list)
     volume_mounts: list[Json] = Field(default_factory=list, alias="VolumeMounts")

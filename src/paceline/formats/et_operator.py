@@ -7,13 +7,13 @@ from pydantic import Field
 
 from paceline.api.documents import Document
 from paceline.api.manifest import Count, RestartPolicy
-from paceline.api.model import GPU
+from paceline.api.model import GPU, NonNegative
 from paceline.api.quantities import parse_quantity
 from paceline.errors import FieldError
 from paceline.formats import kueue
 from paceline.formats.bundle import Bundle, validated
 from paceline.formats.foreign import INDEX, JOB, Foreign, Source, Translation
-from paceline.formats.replicas import UNLIMITED, Clean, Number, ReplicaSpec, Restart, Role
+from paceline.formats.replicas import UNLIMITED, Clean, ReplicaSpec, Restart, Role
 
 _AT = ("spec", "etReplicaSpecs")
 _SUSPENDED = "job-supervisor.kube-ai.io/job-suspended"
@@ -38,7 +38,7 @@ class _Spec(Foreign):
     clean_pod_policy: Clean = None
     launcher_attach_mode: Literal["", "ssh", "kubexec"] = ""
     restart_policy: Restart = None
-    backoff_limit: Number | None = None
+    backoff_limit: NonNegative | None = None
 
 
 class TrainingJob(Source):

@@ -20,7 +20,6 @@ _UNSET = BeforeValidator(lambda value: None if value == "" else value)
 Restart = Annotated[RestartPolicy | None, _UNSET]
 Clean = Annotated[CleanPolicy | None, _UNSET]
 Size = Annotated[int, Field(ge=0, le=UNLIMITED)]
-Number = Annotated[int, Field(ge=0, le=2**31 - 1)]
 
 
 class ReplicaSpec(Foreign):

@@ -6,9 +6,9 @@ from typing import Any
 from pydantic import Field, ValidationError
 
 from paceline.api.documents import Document
-from paceline.api.manifest import API_VERSION, Count, Deadline
-from paceline.api.model import Text, VariableName, load
-from paceline.api.scaling import REQUEST_KIND, ObjectName, RequestStatus, Retries, ScaleRequest
+from paceline.api.manifest import API_VERSION, Count
+from paceline.api.model import NonNegative, Positive, Text, VariableName, load
+from paceline.api.scaling import REQUEST_KIND, ObjectName, RequestStatus, ScaleRequest
 from paceline.errors import FieldError
 from paceline.formats.bundle import Bundle, check_name, validated
 from paceline.formats.foreign import Foreign, Source
@@ -43,8 +43,8 @@ class _Spec(Foreign):
     selector: _Selector
     script: Text = ""
     env: list[_Variable] = Field(default_factory=list)
-    timeout: Deadline = 60
-    backoff_limit: Retries = 0
+    timeout: Positive = 60
+    backoff_limit: NonNegative = 0
 
 
 class _OutSpec(_Spec):

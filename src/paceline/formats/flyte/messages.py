@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field
 from pydantic import model_validator as validator
 
-from paceline.api.model import Quantity, Text, VariableName, field_names
+from paceline.api.model import NonNegative, Quantity, Text, VariableName, field_names
 from paceline.api.pod import PodMetadata
 from paceline.formats import replicas
 from paceline.formats.foreign import Foreign, in_any_case
@@ -46,7 +46,7 @@ def _seconds(value: Any) -> int:
 
 
 Size = Annotated[replicas.Size, BeforeValidator(_whole)]
-Number = Annotated[replicas.Number, BeforeValidator(_whole)]
+Number = Annotated[NonNegative, BeforeValidator(_whole)]
 RestartPolicy = Annotated[
     str,
     _enum(

@@ -6,12 +6,13 @@ from typing import Any
 from pydantic import Field
 
 from paceline.api.documents import Document, Path
+from paceline.api.model import NonNegative
 from paceline.errors import FieldError
 from paceline.formats import kueue
 from paceline.formats.bundle import Bundle
 from paceline.formats.foreign import INDEX, JOB, Foreign, Source, Translation, in_any_case
 from paceline.formats.kubeflow import aimaster
-from paceline.formats.replicas import Clean, Number, ReplicaSpec, Role
+from paceline.formats.replicas import Clean, ReplicaSpec, Role
 
 GROUP = "kubeflow.org"
 LABEL = "training.kubeflow.org/"
@@ -21,20 +22,20 @@ Replicas = dict[str, ReplicaSpec | None]
 
 
 class SchedulingPolicy(Foreign):
-    min_available: Number | None = None
+    min_available: NonNegative | None = None
     queue: str = ""
     min_resources: Any = None
     priority_class: str = ""
-    schedule_timeout_seconds: Number = 0
+    schedule_timeout_seconds: NonNegative = 0
 
 
 class _Limits(Foreign):
     """The limits that the first operators of v1 had directly in `spec`, as many files still do."""
 
     clean_pod_policy: Clean = None
-    ttl_seconds_after_finished: Number | None = None
-    active_deadline_seconds: Number | None = None
-    backoff_limit: Number | None = None
+    ttl_seconds_after_finished: NonNegative | None = None
+    active_deadline_seconds: NonNegative | None = None
+    backoff_limit: NonNegative | None = None
     scheduling_policy: SchedulingPolicy | None = None
 
 

@@ -7,8 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from paceline.api.documents import Path
-from paceline.api.model import load
-from paceline.api.monitor import Limit, Timeout
+from paceline.api.model import NonNegative, Positive, load
 from paceline.errors import FieldError
 from paceline.formats.foreign import Foreign, Translation
 from paceline.json_types import Json
@@ -54,11 +53,11 @@ def _rate(value: Any) -> float | None:
 class Policy(Foreign):
     execution_mode: Annotated[Literal["Sync", "Async"], BeforeValidator(_mode)] = "Sync"
     enable_job_restart: bool = False
-    max_num_of_job_restart: Limit = 3
+    max_num_of_job_restart: NonNegative = 3
     enable_log_hang_detection: bool = False
-    log_hang_interval_in_seconds: Timeout = 1800
+    log_hang_interval_in_seconds: Positive = 1800
     enable_pod_completed_detection: bool = False
-    pod_completed_interval_in_seconds: Timeout = 600
+    pod_completed_interval_in_seconds: Positive = 600
     max_num_of_same_error: Annotated[int, Field(ge=-1, le=2**31 - 1)] = 10
     max_tolerated_failure_rate: Annotated[float | None, BeforeValidator(_rate)] = None
     enable_log_direct_to_nas: bool = False

@@ -7,11 +7,12 @@ from pydantic import Field
 
 from paceline.api.documents import Document, Path
 from paceline.api.manifest import RestartPolicy
+from paceline.api.model import NonNegative
 from paceline.errors import FieldError
 from paceline.formats.bundle import Bundle, validated
 from paceline.formats.foreign import Foreign, Source, Translation
 from paceline.formats.kubeflow import common
-from paceline.formats.replicas import UNLIMITED, Number, Role, Size
+from paceline.formats.replicas import UNLIMITED, Role, Size
 
 _ELASTIC = ("spec", "elasticPolicy")
 _ROLES = {"Master": "master", "Worker": "worker"}
@@ -30,7 +31,7 @@ _TF_ROLES = {name: name.lower() for name in ("Chief", "Master", "PS", "Worker", 
 class _ElasticPolicy(Foreign):
     min_replicas: Size = 0
     max_replicas: Size = 0
-    max_restarts: Number | None = None
+    max_restarts: NonNegative | None = None
     metrics: Any = None
 
 

@@ -5,9 +5,9 @@ from typing import Any, Literal
 from pydantic import Field
 
 from paceline.api.documents import Document, Path
-from paceline.api.model import Quantity
+from paceline.api.model import Priority, Quantity
 from paceline.api.quantities import parse_quantity
-from paceline.api.queues import COHORT, Priority, Stop
+from paceline.api.queues import COHORT, Stop
 from paceline.errors import FieldError
 from paceline.formats.bundle import Bundle, validated
 from paceline.formats.foreign import Foreign, Source, Translation

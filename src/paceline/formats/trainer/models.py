@@ -4,9 +4,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from paceline.api.manifest import Count, Deadline
+from paceline.api.manifest import Count
+from paceline.api.model import NonNegative, Positive
 from paceline.formats.foreign import Foreign, Source
-from paceline.formats.replicas import Number
 from paceline.json_types import Json
 
 GROUP = "trainer.kubeflow.org"
@@ -45,8 +45,8 @@ class JobSpec(Foreign):
     parallelism: Count | None = None
     completions: Count | None = None
     completion_mode: Literal["Indexed", "NonIndexed"] = "Indexed"
-    backoff_limit: Number = 6
-    active_deadline_seconds: Deadline | None = None
+    backoff_limit: NonNegative = 6
+    active_deadline_seconds: Positive | None = None
     backoff_limit_per_index: Any = None
     max_failed_indexes: Any = None
     pod_failure_policy: Any = None
@@ -67,7 +67,7 @@ class Dependency(Named):
 
 class ReplicatedJob(Named):
     template: JobTemplate = Field(default_factory=JobTemplate)
-    replicas: Number = 1
+    replicas: NonNegative = 1
     depends_on: list[Dependency] = Field(default_factory=list)
     group_name: str = ""
 
@@ -88,7 +88,7 @@ class SuccessPolicy(Foreign):
 
 
 class FailurePolicy(Foreign):
-    max_restarts: Number = 0
+    max_restarts: NonNegative = 0
     restart_strategy: Any = None
     rules: Any = None
 
@@ -116,7 +116,7 @@ class JobSet(JobSetPatch):
     success_policy: SuccessPolicy = Field(default_factory=SuccessPolicy)
     failure_policy: FailurePolicy = Field(default_factory=FailurePolicy)
     volume_claim_policies: list[ClaimPolicy] = Field(default_factory=list)
-    ttl_seconds_after_finished: Number | None = None
+    ttl_seconds_after_finished: NonNegative | None = None
     startup_policy: Any = None
     coordinator: Any = None
     managed_by: Any = None
@@ -131,7 +131,7 @@ class JobSetTemplate(Foreign):
 class Elastic(Foreign):
     min_nodes: Count | None = None
     max_nodes: Count | None = None
-    max_restarts: Number | None = None
+    max_restarts: NonNegative | None = None
     metrics: Any = None
 
 
@@ -157,7 +157,7 @@ class MlPolicy(Foreign):
 
 
 class Coscheduling(Foreign):
-    schedule_timeout_seconds: Number = 0
+    schedule_timeout_seconds: NonNegative = 0
 
 
 class PodGroupPolicy(Foreign):
@@ -233,7 +233,7 @@ class Spec(Labelled):
     pod_template_overrides: list[TemplateOverride] = Field(default_factory=list)
     pod_spec_overrides: list[Json] = Field(default_factory=list)  # an Override and a pod's spec
     suspend: bool = False
-    active_deadline_seconds: Number = 0
+    active_deadline_seconds: NonNegative = 0
     managed_by: str = ""
 
 
