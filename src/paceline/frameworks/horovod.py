@@ -1,18 +1,83 @@
-"""Elastic Horovod: `horovodrun` reads a live list of the workers, which come and go."""
+"""Elastic Horovod: `horovodrun` reads a live list of the workers, which come and go.
 
+It starts no rank until it sees -np slots, whatever --min-np is, and two hosts unless it is told
+which interface to use. So its call is adjusted to the workers that a round begins with.
+"""
+
+import re
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from paceline.api.manifest import Job
 from paceline.api.overlay import pod_of
 from paceline.api.plan import RolePolicy
 from paceline.errors import FieldError
-from paceline.frameworks import horovodrun, launching
+from paceline.frameworks import launching
 from paceline.frameworks.contract import ReplicaContext, host_name
 from paceline.frameworks.launching import DIRECTORY, REMOTE_SHELL, lines
-from paceline.protocol.messages import FrameworkEnv, IdleLauncher
+from paceline.protocol.messages import CommandEdit, FrameworkEnv, IdleLauncher
 
+_GAP = r"(?:[\0\s]|\\\n)+"  # between the words of a command, or of a shell line in it
+_LETTER = r"[^\0\s\\;&|]"
+_CALL = re.compile(rf"\bhorovodrun((?:{_GAP}-{_LETTER}+(?:{_GAP}(?!-){_LETTER}+)?)*)({_GAP}\"?\$)?")
+_RANKS, _LEAST = "-np|--num-proc", "--min-np|--min-num-proc"
+# Looser than `_CALL`, since paths and variables will have been filled in.
+_AT_RANKS = rf"(\bhorovodrun\b[^;&|]*?)({_GAP})((?:{_RANKS})(?:=|{_GAP}))([0-9]*)"
 _EDL_DIRECTORY = "/etc/edl"
 _HOSTS = f"{_EDL_DIRECTORY}/hostfile"
+
+
+@dataclass(frozen=True)
+class _Call:
+    """A call of horovodrun. A value may be a shell's expression, or "" for an absent flag."""
+
+    ranks: str
+    least: str
+    names_interface: bool
+    is_whole: bool  # no variable may hold further flags
+
+    @property
+    def can_be_lowered(self) -> bool:
+        return None not in (_number(self.ranks), _number(self.least))
+
+    @property
+    def takes_interface(self) -> bool:
+        return bool(self.ranks) and self.is_whole and not self.names_interface
+
+
+def _number(text: str) -> int | None:
+    return int(text) if re.fullmatch("[0-9]{1,9}", text) else None
+
+
+def _read_call(command: list[str]) -> _Call | None:
+    def value(names: str, flags: str) -> str:
+        found = re.search(rf"[\0\s](?:{names})(?:=|{_GAP})({_LETTER}+)", flags)
+        return found[1] if found else ""
+
+    line = "\0".join(command)
+    if "--host-discovery-script" not in line:
+        return None
+    names_interface = "--network-interface" in line
+    calls = [
+        _Call(value(_RANKS, flags), value(_LEAST, flags), names_interface, not variable)
+        for flags, variable in _CALL.findall(line)
+    ]
+    return max(calls, key=lambda call: bool(call.ranks), default=None)
+
+
+def _fit(call: _Call, hosts: int, slots: int, interface: str) -> CommandEdit | None:
+    """Returns the edit that the call needs. `slots` is the total; `interface` may be empty."""
+    added, ranks, changes = "", r"\g<4>", []
+    if call.can_be_lowered and (lower := max(slots, int(call.least))) < int(call.ranks):
+        ranks = str(lower)
+        changes.append(f"-np {lower}")
+    if hosts < 2 and interface and call.takes_interface:
+        added = rf"--network-interface={interface}\g<2>"
+        changes.append(f"--network-interface {interface}")
+    if not changes:
+        return None
+    note = f"horovodrun gets {' and '.join(changes)}, or it would wait for more workers"
+    return CommandEdit(pattern=_AT_RANKS, replacement=rf"\g<1>\g<2>{added}\g<3>{ranks}", note=note)
 
 
 def build_env(context: ReplicaContext) -> FrameworkEnv:
@@ -27,10 +92,10 @@ def build_env(context: ReplicaContext) -> FrameworkEnv:
         f"{_EDL_DIRECTORY}/discover_hosts.sh": launching.cat_script(_HOSTS),
         f"{DIRECTORY}/discover_hosts.sh": launching.cat_script(_HOSTS),
     }
-    if call := horovodrun.read(pod_of(context.job, "launcher").command):
+    if call := _read_call(pod_of(context.job, "launcher").command):
         own = "" if _uses_host_network(context.job) else context.runtime.interface
         interface = context.runtime.loopback or own
-        if edit := horovodrun.fit(call, len(hosts), sum(n for _, n in hosts), interface):
+        if edit := _fit(call, len(hosts), sum(n for _, n in hosts), interface):
             env["relay"]["edit"] = edit
     # A call inside a script's file cannot be adjusted, so it may wait for too many workers.
     env["relay"]["idling"] = IdleLauncher(
@@ -60,18 +125,18 @@ def apply_defaults(job: Job) -> tuple[Job, list[FieldError]]:
             f"{_EDL_DIRECTORY}/discover_hosts.sh; for a fixed group, use framework: mpi"
         )
         warnings.append(FieldError(launching.LAUNCHER_PATH, problem))
-    if call := horovodrun.read(pod_of(job, "launcher").command):
+    if call := _read_call(pod_of(job, "launcher").command):
         warnings += [
             FieldError(launching.LAUNCHER_PATH, each) for each in _stall_warnings(job, call)
         ]
     return job, warnings
 
 
-def _stall_warnings(job: Job, call: horovodrun.Call) -> Iterator[str]:
+def _stall_warnings(job: Job, call: _Call) -> Iterator[str]:
     """Yields a warning for each way in which horovodrun could wait forever for workers."""
     worker = job.spec.roles["worker"]
     fewest = worker.least * launching.slots(job)
-    least, ranks = horovodrun.number(call.least or call.ranks), horovodrun.number(call.ranks)
+    least, ranks = _number(call.least or call.ranks), _number(call.ranks)
     may_ask_too_much = worker.least < worker.most if ranks is None else ranks > fewest
     if least and least > fewest:
         given = f"--min-np {least}" if call.least else f"-np {least} and no --min-np"

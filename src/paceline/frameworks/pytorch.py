@@ -26,10 +26,9 @@ _UNSUPPORTED_FLAG = re.compile(r"\s(--tpu|--autotuning)[=\s]")
 
 
 def build_env(context: ReplicaContext) -> FrameworkEnv:
-    common = generic.build_env(context)
-    spec = context.job.spec
-    limit = spec.run_policy.backoff_limit or 0
-    variables = {
+    env = generic.build_env(context)
+    limit = context.job.spec.run_policy.backoff_limit or 0
+    env["variables"] |= {
         "RANK": "{rank}",
         "LOCAL_RANK": "{local_rank}",
         "GROUP_RANK": "{group_rank}",
@@ -48,33 +47,24 @@ def build_env(context: ReplicaContext) -> FrameworkEnv:
         "TORCHELASTIC_USE_AGENT_STORE": "{store}",
         "TORCHELASTIC_ERROR_FILE": f"{{scratch}}/error-{context.round}-{{local_rank}}.json",
     }
-    defaults = {
+    env["defaults"] |= {
         "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1",
         "TORCHELASTIC_SIGNALS_TO_HANDLE": "SIGTERM,SIGINT,SIGHUP,SIGQUIT",
     }
-    if loopback := context.runtime.loopback:
-        defaults |= {f"{name}_SOCKET_IFNAME": loopback for name in ("GLOO", "NCCL", "TP")}
-        # For a store that a rank serves itself; see `supervisor/inside/startup/torch_startup.py`.
-        defaults["PACELINE_STORE_ADDRESS"] = "127.0.0.1"
-    env: FrameworkEnv = {
-        "variables": common["variables"] | variables,
-        "defaults": common["defaults"] | defaults,
-        "crowded_defaults": {},
-        # For a torchrun that we fail to take over, so that it at least joins the right group.
-        "shell_defaults": {
-            "PET_NNODES": "{group_size}",
-            "PET_NODE_RANK": "{group_rank}",
-            "PET_MASTER_ADDR": context.host,
-            "PET_MASTER_PORT": str(context.port),
-        },
-        "volatile": [
-            *common["volatile"],
-            *("MASTER_PORT", "TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_ERROR_FILE"),
-        ],
-        "wants_store": context.supervised
-        and context.env.get("TORCH_DISABLE_SHARE_RDZV_TCP_STORE") != "1",
+    # For a torchrun that we fail to take over, so that it at least joins the right group.
+    env["shell_defaults"] = {
+        "PET_NNODES": "{group_size}",
+        "PET_NODE_RANK": "{group_rank}",
+        "PET_MASTER_ADDR": context.host,
+        "PET_MASTER_PORT": str(context.port),
     }
-    if context.runtime.loopback:
+    env["volatile"] += ["MASTER_PORT", "TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_ERROR_FILE"]
+    shares_store = context.env.get("TORCH_DISABLE_SHARE_RDZV_TCP_STORE") != "1"
+    env["wants_store"] = context.supervised and shares_store
+    if loopback := context.runtime.loopback:
+        env["defaults"] |= {f"{name}_SOCKET_IFNAME": loopback for name in ("GLOO", "NCCL", "TP")}
+        # For a store that a rank serves itself; see `supervisor/inside/startup/torch_startup.py`.
+        env["defaults"]["PACELINE_STORE_ADDRESS"] = "127.0.0.1"
         env["one_machine"] = _one_machine(context.job, context.role)
     return generic.sharing_cores(context, env)
 
