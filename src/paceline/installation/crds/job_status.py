@@ -4,10 +4,8 @@ A newer operator may run before the CRD is upgraded, and all that it stores must
 are no enums or required fields, and every object keeps unknown fields.
 """
 
-from pydantic import TypeAdapter
-
 from paceline.api.status import Phase, Status
-from paceline.installation.crds.schema import OPEN, flatten
+from paceline.installation.crds.schema import OPEN, flat_schema
 from paceline.json_types import Json
 
 _ON_A_CLUSTER = {
@@ -104,8 +102,7 @@ _DESCRIPTIONS = {
 
 
 def status_schema() -> Json:
-    source = TypeAdapter(Status).json_schema(mode="serialization")
-    status = flatten(source, source["$defs"])
+    status = flat_schema(Status, "serialization")
     return _field(status | {"properties": status["properties"] | _ON_A_CLUSTER}, "")
 
 

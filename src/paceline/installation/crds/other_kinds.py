@@ -8,10 +8,9 @@ from paceline.formats.requests import ET_KINDS
 from paceline.installation.crds.schema import (
     AGE,
     OPEN,
-    OPEN_STATUS,
     RULES,
     definition_of,
-    flatten,
+    flat_schema,
     structural,
 )
 from paceline.json_types import Json
@@ -28,6 +27,7 @@ _QUEUE_COLUMNS = {
     "QueueAlias": [("Queue", "string", ".spec.queue", False)],
     "PriorityClass": [("Value", "integer", ".spec.value", False)],
 }
+_OPEN_STATUS = {"type": "object", "description": "Only the operator writes it.", OPEN: True}
 _IMMUTABLE = {
     "rule": "self == oldSelf",
     "message": "a scale request cannot be changed; use another name, or delete this request",
@@ -35,8 +35,7 @@ _IMMUTABLE = {
 
 
 def request_crd() -> Json:
-    source = ScaleRequest.model_json_schema()
-    spec = structural(flatten(source, source["$defs"])["properties"]["spec"])
+    spec = structural(flat_schema(ScaleRequest)["properties"]["spec"])
     given = ", ".join(f"has(self.{name})" for name in CHANGES)
     one = {"rule": f"[{given}].exists_one(is, is)", "message": f"give one of {', '.join(CHANGES)}"}
     about = "Asks Paceline to resize a job, once."
@@ -48,8 +47,7 @@ def et_operator_crds() -> list[Json]:
     """Returns CRDs that accept almost anything, as et-operator's do. The status shows errors."""
     found = []
     for resource in ET_OPERATOR_KINDS:
-        source = ET_KINDS[resource.kind].model_json_schema()
-        spec = _lenient(flatten(source, source["$defs"])["properties"]["spec"])
+        spec = _lenient(flat_schema(ET_KINDS[resource.kind])["properties"]["spec"])
         about = "et-operator's form of a ScaleRequest, served by Paceline."
         schema = _schema(about, spec | {RULES: [_IMMUTABLE]})
         found.append(definition_of(resource, schema, _columns(".spec.selector.name")))
@@ -57,7 +55,7 @@ def et_operator_crds() -> list[Json]:
 
 
 def _schema(about: str, spec: Json) -> Json:
-    fields = {"spec": spec, "status": OPEN_STATUS}
+    fields = {"spec": spec, "status": _OPEN_STATUS}
     return {"type": "object", "description": about, "required": ["spec"], "properties": fields}
 
 
@@ -83,14 +81,11 @@ def sharing_crds() -> list[Json]:
     """Returns the CRDs of queues. The operator checks the rules that span fields."""
     found = []
     for resource in SHARING_KINDS:
-        source = queues.KINDS[resource.kind].model_json_schema()
-        spec = structural(flatten(source, source["$defs"])["properties"]["spec"])
-        schema = {
-            "type": "object",
-            "description": spec["description"],
-            **({"required": ["spec"]} if "spec" in source["required"] else {}),
-            "properties": {"spec": spec, "status": OPEN_STATUS},
-        }
+        source = flat_schema(queues.KINDS[resource.kind])
+        spec = structural(source["properties"]["spec"])
+        schema = _schema(spec["description"], spec)
+        if "spec" not in source["required"]:
+            del schema["required"]
         made = definition_of(resource, schema, [*_QUEUE_COLUMNS.get(resource.kind, ()), AGE])
         made["spec"]["names"]["singular"] = f"paceline{resource.kind.lower()}"
         found.append(made)
@@ -107,20 +102,16 @@ def _definition(kind: Kind) -> Json:
     first["spec"]["versions"] += [
         each["spec"]["versions"][0] | {"storage": False} for each in others
     ]
-    first["spec"]["scope"] = "Namespaced" if kind.namespaced else "Cluster"
     return first
 
 
 def _in_version(kind: Kind, version: str) -> Json:
-    fields = {
-        "spec": _open_except(kind.workers[1:]),
-        "status": OPEN_STATUS,
-    }
+    about = f"The {kind.name} of {kind.group}, served by Paceline."
+    schema = _schema(about, _open_except(kind.workers[1:]))
     if kind.versions[1:]:
         about = "The API version in which the object was created. It has that version's defaults."
-        fields[WRITTEN_AS] = {"type": "string", "description": about, "default": version}
-    about = f"The {kind.name} of {kind.group}, served by Paceline."
-    schema = {"type": "object", "description": about, "required": ["spec"], "properties": fields}
+        field = {"type": "string", "description": about, "default": version}
+        schema["properties"][WRITTEN_AS] = field
     state = ".status.phase" if kind.group in (ET, EDL) else ".status.conditions[-1:].type"
     message = ("Message", "string", f".status.{OUR_STATUS}.message", False)
     scale_paths = {
@@ -129,7 +120,7 @@ def _in_version(kind: Kind, version: str) -> Json:
         "labelSelectorPath": f".status.{OUR_STATUS}.selector",
     }
     return definition_of(
-        Resource(f"{kind.group}/{version}", kind.plural, kind.name),
+        Resource(f"{kind.group}/{version}", kind.plural, kind.name, kind.namespaced),
         schema,
         [AGE] if kind in RUNTIME_KINDS else [("State", "string", state, False), AGE, message],
         short_names=list(kind.short_names),

@@ -2,20 +2,22 @@
 
 import json
 
+from pydantic import TypeAdapter
+from pydantic.json_schema import JsonSchemaMode
+
 from paceline.json_types import Json
 from paceline.kube.api import Resource
 from paceline.kube.resources import CATEGORY
 
 OPEN = "x-kubernetes-preserve-unknown-fields"
 RULES = "x-kubernetes-validations"
-OPEN_STATUS = {"type": "object", "description": "Only the operator writes it.", OPEN: True}
 AGE = ("Age", "date", ".metadata.creationTimestamp", False)
 
 _KEPT = (
     *("type", "description", "enum", "pattern", "required", "minimum", "maximum", "multipleOf"),
     *("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties"),
 )
-_QUANTITY = r"^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]{1,2}|[numkMGTPE]|[KMGTPE]i)?$"
+QUANTITY = r"^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]{1,2}|[numkMGTPE]|[KMGTPE]i)?$"
 
 
 def definition_of(
@@ -59,24 +61,29 @@ def definition_of(
     }
 
 
-def flatten(node: Json, definitions: Json) -> Json:
+def flat_schema(model: type, mode: JsonSchemaMode = "validation") -> Json:
     """Resolves references, and turns `X | None` into X, because an API server drops a null."""
+    source = TypeAdapter(model).json_schema(mode=mode)
+    return _flatten(source, source.pop("$defs"))
+
+
+def _flatten(node: Json, definitions: Json) -> Json:
     node = dict(node)
     if "$ref" in node:
-        return flatten(definitions[node.pop("$ref").rpartition("/")[2]] | node, definitions)
+        return _flatten(definitions[node.pop("$ref").rpartition("/")[2]] | node, definitions)
     if "anyOf" in node:
         node["anyOf"] = [option for option in node["anyOf"] if option.get("type") != "null"]
         if len(node["anyOf"]) == 1:
-            return flatten(node.pop("anyOf")[0] | node, definitions)
+            return _flatten(node.pop("anyOf")[0] | node, definitions)
     if "patternProperties" in node:
         ((pattern, node["additionalProperties"]),) = node.pop("patternProperties").items()
         node["propertyNames"] = node.get("propertyNames", {}) | {"pattern": pattern}
     for key in ("items", "additionalProperties"):
         if isinstance(node.get(key), dict):
-            node[key] = flatten(node[key], definitions)
+            node[key] = _flatten(node[key], definitions)
     if "properties" in node:
         fields = node["properties"].items()
-        node["properties"] = {name: flatten(field, definitions) for name, field in fields}
+        node["properties"] = {name: _flatten(field, definitions) for name, field in fields}
     return node
 
 
@@ -85,11 +92,6 @@ def structural(node: Json) -> Json:
     schema = {key: node[key] for key in _KEPT if key in node}
     if node.get("default") is not None and "description" in node:
         schema["description"] += " The default is " + json.dumps(node["default"]).strip('"') + "."
-    if "const" in node:
-        schema["enum"] = [node["const"]]
-    for exclusive, bound in [("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum")]:
-        if exclusive in node:
-            schema |= {bound: node[exclusive], exclusive: True}
     if "items" in node:
         schema["items"] = structural(node["items"])
     elif "properties" in node:
@@ -102,13 +104,17 @@ def structural(node: Json) -> Json:
         schema["additionalProperties"] = {OPEN: True}
     elif "type" not in node:
         schema[OPEN] = True
-    if {option.get("type") for option in node.get("anyOf", [])} == {"string", "integer", "number"}:
+    if is_quantity(node):
         # A quantity is left without a type, because x-kubernetes-int-or-string refuses 0.5.
-        schema |= {"pattern": _QUANTITY, "minimum": 0}
+        schema |= {"pattern": QUANTITY, "minimum": 0}
     if "patternRule" in (keys := node.get("propertyNames", {})):
         wrong = f"!name.matches({json.dumps(keys['pattern'])})"
         schema[RULES] = [refuse_any("self", wrong, not_allowed("name", keys))]
     return schema
+
+
+def is_quantity(node: Json) -> bool:
+    return {each.get("type") for each in node.get("anyOf", ())} == {"string", "integer", "number"}
 
 
 def refuse_any(collection: str, wrong: str, message: str) -> Json:
