@@ -8,7 +8,7 @@ from paceline.errors import FieldError
 from paceline.formats import kueue
 from paceline.formats.bundle import Bundle, located, validated
 from paceline.formats.foreign import Translation, unknown_fields
-from paceline.formats.trainer import models, nodes, runtimes, steps
+from paceline.formats.trainer import models, nodes, runtimes
 from paceline.formats.trainer.runtimes import TRAINER, Runtime, Step, warn_about_labels
 from paceline.json_types import Json
 
@@ -36,7 +36,7 @@ def read(document: Document, bundle: Bundle) -> None:
         _set_run_policy(job, spec, runtime)
         _add_labels(job, spec, runtime)
         _apply_to_runtime(job, spec, runtime)
-        steps.claim_volumes(job, runtime, joined, bundle)
+        nodes.claim_volumes(job, runtime, joined, bundle)
         nodes.add_roles(job, spec.trainer, runtime)
         job.add_to(bundle, joined)
 
