@@ -1,8 +1,8 @@
-"""Usage: bundle.py interpreter|supervisor FOLDER.  Makes the supervisor's bundle, at image build.
+"""Usage: bundle.py interpreter|supervisor ROOT.  Makes the supervisor's bundle, at image build.
 
 The bundle runs in any Linux image, even one without Python or with another C library:
 
-    FOLDER/lib/ld.so --library-path FOLDER/lib FOLDER/bin/python -I -S -B SCRIPT
+    ROOT/lib/ld.so --library-path ROOT/lib ROOT/bin/python -I -S -B SCRIPT
 
 Its two parts are made apart so that they can be in different layers. This file is run before the
 rest of the package is there, so it imports only the standard library.
@@ -43,14 +43,14 @@ import paceline.supervisor.main
 """
 
 
-def add_interpreter(folder: Path) -> None:
+def add_interpreter(root: Path) -> None:
     """The running Python, with its loader, its shared libraries and its standard library."""
     python = Path(sys.executable).resolve()
     stdlib = Path(os.__file__).parent
     major, minor = sys.version_info[:2]
     # Python finds its home by these two, so the second must exist even where it stays empty.
-    archive = folder / sys.platlibdir / f"python{major}{minor}.zip"
-    dynload = folder / sys.platlibdir / stdlib.name / "lib-dynload"
+    archive = root / sys.platlibdir / f"python{major}{minor}.zip"
+    dynload = root / sys.platlibdir / stdlib.name / "lib-dynload"
     dynload.mkdir(parents=True, exist_ok=True)
 
     extensions = [
@@ -58,17 +58,17 @@ def add_interpreter(folder: Path) -> None:
         for path in sorted((stdlib / "lib-dynload").glob("*.so"))
         if not _matches(path.name, _UNWANTED_EXTENSIONS)
     ]
-    _copy(python, folder / "bin" / "python")
+    _copy(python, root / "bin" / "python")
     for extension in extensions:
         _copy(extension, dynload / extension.name)
     for name, library in _libraries([python, *extensions]).items():
-        _copy(library, folder / "lib" / name)
+        _copy(library, root / "lib" / name)
     _zip_compiled(stdlib, archive)
 
 
-def add_supervisor(folder: Path) -> None:
+def add_supervisor(root: Path) -> None:
     """As source too, because the job's own interpreter runs a part of it, and all of `train`."""
-    ours, package = Path(__file__).parent.parent, folder / "src" / "paceline"
+    ours, package = Path(__file__).parent.parent, root / "src" / "paceline"
     for part in ("protocol", "supervisor", "train"):
         ignore = shutil.ignore_patterns("__pycache__")
         shutil.copytree(ours / part, package / part, ignore=ignore, dirs_exist_ok=True)
@@ -77,7 +77,7 @@ def add_supervisor(folder: Path) -> None:
     mode = PycInvalidationMode.UNCHECKED_HASH
     if not compileall.compile_dir(package, quiet=1, force=True, invalidation_mode=mode):
         sys.exit("error: the supervisor does not compile")
-    python = [f"{folder}/lib/ld.so", "--library-path", f"{folder}/lib", f"{folder}/bin/python"]
+    python = [f"{root}/lib/ld.so", "--library-path", f"{root}/lib", f"{root}/bin/python"]
     if subprocess.run([*python, "-I", "-S", "-B", "-c", _SELF_TEST, package.parent]).returncode:
         sys.exit("error: the bundled interpreter cannot run the supervisor")
 
@@ -103,8 +103,8 @@ def _zip_compiled(stdlib: Path, archive: Path) -> None:
     """One file copies faster than a thousand, and uncompressed it imports as fast as they do."""
     header = importlib.util.MAGIC_NUMBER + bytes(12)  # with no source, no stamp is ever compared
     with zipfile.ZipFile(archive, "w") as packed:
-        for parent, folders, files in os.walk(stdlib):
-            folders[:] = sorted(name for name in folders if not _matches(name, _UNWANTED_MODULES))
+        for parent, subdirs, files in os.walk(stdlib):
+            subdirs[:] = sorted(name for name in subdirs if not _matches(name, _UNWANTED_MODULES))
             for name in sorted(files):
                 if name.endswith(".py") and not _matches(name, _UNWANTED_MODULES):
                     source = Path(parent, name)
@@ -125,9 +125,9 @@ def _copy(source: Path, target: Path) -> None:
 
 if __name__ == "__main__":
     match sys.argv[1:]:
-        case ["interpreter", folder]:
-            add_interpreter(Path(folder).absolute())
-        case ["supervisor", folder]:
-            add_supervisor(Path(folder).absolute())
+        case ["interpreter", root]:
+            add_interpreter(Path(root).absolute())
+        case ["supervisor", root]:
+            add_supervisor(Path(root).absolute())
         case _:
-            sys.exit("usage: bundle.py interpreter|supervisor FOLDER")
+            sys.exit("usage: bundle.py interpreter|supervisor ROOT")
