@@ -3,6 +3,7 @@
 from typing import Any
 
 from paceline.backends.kubernetes import conventions
+from paceline.json_types import Json
 
 # Of the Deployment, its Service, ServiceAccount and PodDisruptionBudget, and the leader's Lease.
 NAME = "paceline"
@@ -23,3 +24,7 @@ def metadata(name: str, namespace: Any = None, labels: dict[str, str] | None = N
         **({} if namespace is None else {"namespace": namespace}),
         "labels": {"app.kubernetes.io/name": NAME, INSTALLED: "true", **(labels or {})},
     }
+
+
+def manifest(version: str, kind: str, name: str, namespace: Any = None, **fields: Any) -> Json:
+    return {"apiVersion": version, "kind": kind, "metadata": metadata(name, namespace), **fields}

@@ -8,7 +8,7 @@ from paceline.installation.crds.other_kinds import (
     sharing_crds,
 )
 from paceline.installation.manifests import rbac, secret_policy
-from paceline.installation.manifests.names import NAME, OPERATOR_PODS, metadata
+from paceline.installation.manifests.names import NAME, OPERATOR_PODS, manifest, metadata
 from paceline.installation.manifests.template import (
     ITEM,
     NAMESPACE,
@@ -57,57 +57,37 @@ def _with_metadata(made: Json) -> Json:
 
 def operator() -> list[Json]:
     service = {
-        "apiVersion": "v1",
-        "kind": "Service",
-        "metadata": metadata(NAME, NAMESPACE),
-        "spec": {
-            "selector": OPERATOR_PODS,
-            "ports": [{"name": "supervisors", "port": 8443, "targetPort": "supervisors"}],
-        },
+        "selector": OPERATOR_PODS,
+        "ports": [{"name": "supervisors", "port": 8443, "targetPort": "supervisors"}],
     }
+    # Neither a single pod nor a broken pod may block a drain.
     budget = {
-        "apiVersion": "policy/v1",
-        "kind": "PodDisruptionBudget",
-        "metadata": metadata(NAME, NAMESPACE),
-        # Neither a single pod nor a broken pod may block a drain.
-        "spec": {
-            "selector": {"matchLabels": OPERATOR_PODS},
-            "maxUnavailable": 1,
-            "unhealthyPodEvictionPolicy": "AlwaysAllow",
-        },
+        "selector": {"matchLabels": OPERATOR_PODS},
+        "maxUnavailable": 1,
+        "unhealthyPodEvictionPolicy": "AlwaysAllow",
     }
+    # If the new pods cannot start, the old operator keeps running.
+    surge = {"maxUnavailable": 0, "maxSurge": "100%"}
     deployment = {
-        "apiVersion": "apps/v1",
-        "kind": "Deployment",
-        "metadata": metadata(NAME, NAMESPACE),
-        "spec": {
-            "replicas": Value("replicas"),
-            "selector": {"matchLabels": OPERATOR_PODS},
-            # If the new pods cannot start, the old operator keeps running.
-            "strategy": {
-                "type": "RollingUpdate",
-                "rollingUpdate": {"maxUnavailable": 0, "maxSurge": "100%"},
-            },
-            "template": {"metadata": {"labels": OPERATOR_PODS}, "spec": _operator_pod()},
-        },
+        "replicas": Value("replicas"),
+        "selector": {"matchLabels": OPERATOR_PODS},
+        "strategy": {"type": "RollingUpdate", "rollingUpdate": surge},
+        "template": {"metadata": {"labels": OPERATOR_PODS}, "spec": _operator_pod()},
     }
-    return [service, budget, deployment]
+    return [
+        manifest("v1", "Service", NAME, NAMESPACE, spec=service),
+        manifest("policy/v1", "PodDisruptionBudget", NAME, NAMESPACE, spec=budget),
+        manifest("apps/v1", "Deployment", NAME, NAMESPACE, spec=deployment),
+    ]
 
 
 def cleanup_hook() -> list[Json]:
     """Returns a Job that runs after Helm has deleted the operator, and removes finalizers."""
     name = "paceline-cleanup"
     container = {"args": ["uninstall", "--after-helm", "--namespace", NAMESPACE]}
-    job = {
-        "apiVersion": "batch/v1",
-        "kind": "Job",
-        "metadata": metadata(name, NAMESPACE),
-        "spec": {
-            "backoffLimit": 2,
-            "activeDeadlineSeconds": 180,
-            "template": {"spec": _pod(name, container) | {"restartPolicy": "Never"}},
-        },
-    }
+    pod = _pod(name, container) | {"restartPolicy": "Never"}
+    spec = {"backoffLimit": 2, "activeDeadlineSeconds": 180, "template": {"spec": pod}}
+    job = manifest("batch/v1", "Job", name, NAMESPACE, spec=spec)
     hook = {
         "helm.sh/hook": "post-delete",
         "helm.sh/hook-delete-policy": "before-hook-creation,hook-succeeded,hook-failed",

@@ -4,7 +4,7 @@ from typing import Any
 
 from paceline.formats.integrations.kinds import JOB_KINDS, RUNTIME_KINDS, Kind
 from paceline.installation.manifests import secret_policy
-from paceline.installation.manifests.names import AUTHORITY, NAME, metadata
+from paceline.installation.manifests.names import AUTHORITY, NAME, manifest, metadata
 from paceline.installation.manifests.template import ITEM, NAMESPACE, Each, Value, When
 from paceline.json_types import Json
 from paceline.kube.resources import DEFINITIONS, JOBS, LEASES, REQUEST_KINDS, SHARING_KINDS
@@ -69,7 +69,7 @@ def of_operator() -> list[Any]:
     everywhere = [_rule(DEFINITIONS.plural, "list watch"), _of_served(RUNTIME_KINDS[1:], "get")]
     server = _role("paceline-server", None, everywhere)
     return [
-        _account(NAME),
+        manifest("v1", "ServiceAccount", NAME, NAMESPACE),
         When("serve", [server, _binding(server, None, NAME)]),
         operator,
         When("watchNamespaces", [_binding(operator, None, NAME)], empty=True),
@@ -121,7 +121,7 @@ def of_cleanup(name: str) -> list[Json]:
         name, NAMESPACE, [_rule("leases", "delete", NAME), _rule("secrets", "delete", AUTHORITY)]
     )
     return [
-        _account(name),
+        manifest("v1", "ServiceAccount", name, NAMESPACE),
         everywhere,
         _binding(everywhere, None, name),
         in_namespace,
@@ -150,10 +150,6 @@ def _rule(resource: str, verbs: str, name: str | None = None) -> Json:
 
 def _foreign(group: str, resource: str, verbs: str) -> Json:
     return _rule(resource, verbs) | {"apiGroups": [group]}
-
-
-def _account(name: str) -> Json:
-    return {"apiVersion": "v1", "kind": "ServiceAccount", "metadata": metadata(name, NAMESPACE)}
 
 
 def _role(name: str, namespace: Any, rules: list[Any], part_of: tuple[str, ...] = ()) -> Json:

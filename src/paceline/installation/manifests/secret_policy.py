@@ -3,7 +3,7 @@
 from typing import Any
 
 from paceline.backends.kubernetes import conventions
-from paceline.installation.manifests.names import metadata
+from paceline.installation.manifests.names import manifest
 
 GROUP_VERSION = "admissionregistration.k8s.io/v1"
 # No such resource exists. The right to `use` it marks the users to whom the policy applies.
@@ -53,9 +53,6 @@ def objects() -> list[dict[str, Any]]:
     }
     binding = {"policyName": _NAME, "validationActions": ["Deny"]}
     return [
-        {"apiVersion": GROUP_VERSION, "kind": kind, "metadata": metadata(_NAME), "spec": spec}
-        for kind, spec in [
-            ("ValidatingAdmissionPolicy", policy),
-            ("ValidatingAdmissionPolicyBinding", binding),
-        ]
+        manifest(GROUP_VERSION, "ValidatingAdmissionPolicy", _NAME, spec=policy),
+        manifest(GROUP_VERSION, "ValidatingAdmissionPolicyBinding", _NAME, spec=binding),
     ]
