@@ -173,7 +173,16 @@ class PodLogReader:
             self._watching.cancel()
         for source in self._sources.values():
             source.finish_soon()
-        await asyncio.gather(*(each.follower for each in self._sources.values() if each.follower))
+        followers = {life: each.follower for life, each in self._sources.items() if each.follower}
+        if followers and (await asyncio.wait(followers.values(), timeout=_QUIET_SECONDS))[1]:
+            # The stream of a pod that keeps printing never ends. The last read gets the rest.
+            for pod in map(_slim, await self._api.list(PODS, self._namespace, self._selector)):
+                if not pod.ended and pod.life in followers:
+                    followers[pod.life].cancel()
+            await asyncio.wait(followers.values())
+        for follower in followers.values():
+            if not follower.cancelled():
+                follower.result()
 
     async def _fetch(self, source: _Source, *, follow: bool) -> None:
         pod, transcript = source.pod, source.transcript
