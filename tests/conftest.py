@@ -32,18 +32,20 @@ def shared_home(tmp_path_factory):
 def pytest_addoption(parser):
     parser.addoption("--context", help="run jobs on this cluster, where Paceline is installed")
     parser.addoption("--all", action="store_true", help="also the tests that are marked `once`")
+    parser.addoption("--no-long", action="store_true", help="leave out the `long` tests")
     parser.addoption("--no-skips", action="store_true", help="only an `extra` test may be skipped")
 
 
 def pytest_collection_modifyitems(config, items):
     other = "local" if config.getoption("context") else "cluster"
 
-    def belongs_to_other(item):
+    def is_left_out(item):
         once = None if config.getoption("all") else item.get_closest_marker("once")
-        return item.get_closest_marker(other) or (once and once.args == (other,))
+        is_long = config.getoption("no_long") and item.get_closest_marker("long")
+        return is_long or item.get_closest_marker(other) or (once and once.args == (other,))
 
-    config.hook.pytest_deselected(items=list(filter(belongs_to_other, items)))
-    items[:] = [item for item in items if not belongs_to_other(item)]
+    config.hook.pytest_deselected(items=list(filter(is_left_out, items)))
+    items[:] = [item for item in items if not is_left_out(item)]
 
 
 @pytest.hookimpl(wrapper=True)

@@ -29,6 +29,7 @@ def test_kubeflows_pytorch_job(user):
     assert {tuple(line.split()[2:4]) for line in steps} == {("0", "2"), ("1", "2")}
 
 
+@pytest.mark.long
 @pytest.mark.once("local")
 def test_aimasters_tf_job(user):
     output = output_of(user, "aimaster.yaml", "tensorflow/train.py", "tensorflow")

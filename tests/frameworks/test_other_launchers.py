@@ -74,8 +74,8 @@ CHECKS = {"accelerate": has_accelerates_variables, "deepspeed": has_deepspeeds_v
     "spellings",
     [
         pytest.param({"accelerate": in_a_line, "deepspeed": as_module}, marks=pytest.mark.local),
-        pytest.param({"accelerate": with_own_flags}, marks=pytest.mark.cluster),
-        pytest.param({"deepspeed": in_a_line}, marks=pytest.mark.cluster),
+        pytest.param({"accelerate": with_own_flags}, marks=[pytest.mark.cluster, pytest.mark.long]),
+        pytest.param({"deepspeed": in_a_line}, marks=[pytest.mark.cluster, pytest.mark.long]),
     ],
     ids="-and-".join,
 )

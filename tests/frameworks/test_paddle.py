@@ -121,6 +121,7 @@ def test_a_scripts_error_is_reported_through_the_launcher(user):
     assert "exited with code 1: ValueError" in user.reaches("Failed")["message"]
 
 
+@pytest.mark.long
 @pytest.mark.once("cluster")
 def test_trainers_come_and_go_while_the_server_keeps_the_model(user):
     job = Example(user, "paddle/ps.yaml", environment="paddle2").endless()
@@ -153,9 +154,9 @@ def test_trainers_come_and_go_while_the_server_keeps_the_model(user):
     assert not server.is_running()
     assert max(turns(job, 1)[0]) < 1e-4
     assert (user.folder / "out-job/weights.npy").exists()  # trainer 0 is still the one that saves
-    assert job.warm_start_notes() and all(
-        "standby process" in line for line in job.warm_start_notes()
-    )
+    # Paddle replaces a global of its own as it trains, so a later import may not be preloaded.
+    notes = [line for line in job.warm_start_notes() if "imported again" not in line]
+    assert notes and all("standby process" in line for line in notes)
 
 
 @pytest.mark.local

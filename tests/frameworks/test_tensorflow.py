@@ -15,6 +15,7 @@ def on_cluster(request):
     return bool(request.config.getoption("context"))
 
 
+@pytest.mark.once("local")
 def test_a_mirrored_job_restarts_warm_as_a_group_and_learns_what_it_would_have(user, on_cluster):
     job = Example(user, "tensorflow/job.yaml")
     jobs = [job] if on_cluster else [job, Example(user, "tensorflow/job.yaml", "twin")]
@@ -49,6 +50,7 @@ def test_a_mirrored_job_restarts_warm_as_a_group_and_learns_what_it_would_have(u
         assert float(re.search(r"after 300 steps .* is (\S+)", job.output())[1]) < 1e-5
 
 
+@pytest.mark.long
 @pytest.mark.once("cluster")
 def test_with_a_ps_a_worker_comes_back_alone_and_servers_are_stopped_at_the_end(user, on_cluster):
     job = Example(user, "tensorflow/servers.yaml")

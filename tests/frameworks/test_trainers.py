@@ -44,7 +44,10 @@ def kill_and_resize(user, victim, size):
     return Counter(sample for event in kept for sample in event["ids"])
 
 
-@pytest.mark.parametrize(("sampler", "before", "after"), [("stock", 2, 1), ("ours", 1, 2)])
+@pytest.mark.parametrize(
+    ("sampler", "before", "after"),
+    [("stock", 2, 1), pytest.param("ours", 1, 2, marks=pytest.mark.long)],
+)
 def test_lightning(user, sampler, before, after):
     ranks = start(user, "lightning_fit.py", sampler, replicas=before)
     until(lambda: len(set(steps(user, 1))) > 20)

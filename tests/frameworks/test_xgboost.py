@@ -78,6 +78,7 @@ def test_an_error_is_laid_at_the_rank_that_raised_it_and_not_at_the_trackers(use
     assert "(worker-0) exited with code 1: ValueError" in user.reaches("Failed")["message"]
 
 
+@pytest.mark.once("local")
 def test_lightgbm_finds_its_peers_and_free_ports_in_every_round(user):
     user.use("xgboost")
     command = ["python", user.write("gbm.py", LIGHTGBM).name]

@@ -6,6 +6,7 @@ import signal
 import time
 
 import psutil
+import pytest
 
 from cluster_harness import SYSTEM, counts
 from harness import alive, manifest, until
@@ -95,6 +96,7 @@ def test_a_leader_that_is_standing_down_can_still_be_stopped(user, machines):
     until(lambda: not leader.is_running())
 
 
+@pytest.mark.long
 def test_the_operators_own_node_cut_off_is_not_taken_for_dead_nodes(user, machines):
     user.apply(manifest(replicas=2, template=ON_NODE_2))
     ranks = user.ranks(1, 2)
@@ -129,6 +131,7 @@ def test_a_supervisor_that_cannot_reach_the_operator_says_so_and_trains_on(
     undisturbed(user, ranks)
 
 
+@pytest.mark.long
 def test_the_api_server_restarts(user, machines):
     user.apply(manifest(replicas=2))
     ranks = user.ranks(1, 2)
@@ -158,6 +161,7 @@ def test_a_new_authority_reaches_running_pods(user, machines):
     undisturbed(user, ranks)
 
 
+@pytest.mark.long
 def test_a_leader_that_reaches_only_the_api_server_fences_nobody(user, machines, firewall):
     user.apply(manifest(replicas=2, template=ON_NODE_2))
     ranks = user.ranks(1, 2)

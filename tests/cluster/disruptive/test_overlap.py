@@ -2,6 +2,7 @@
 
 import itertools
 
+import pytest
 from ddp_job import Training
 
 from cluster_harness import counts
@@ -141,6 +142,7 @@ def test_a_job_that_is_made_again_waits_for_the_last_save_of_the_deleted_one(use
     assert_no_overlap(user, "job", earlier)
 
 
+@pytest.mark.long
 def test_a_cut_that_takes_the_leader_along(user, leader_on_node_2, machines):
     """To the standby, a cut looks the same as a node that is powered off."""
     start(user, writer("saver"))
