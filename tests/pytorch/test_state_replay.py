@@ -173,6 +173,29 @@ def test_a_scheduler_that_steps_after_the_commit_misses_no_step():
     results(rank)
 
 
+@pytest.mark.parametrize("by_schedule", [False, True])
+def test_a_loop_that_starts_at_a_count_from_after_the_commit_trains_no_step_twice(by_schedule):
+    def script(folder, stop_at=None):
+        restart()
+        torch.manual_seed(0)
+        model, notes = nn.Linear(3, 3), {"step": 0}
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=5)
+        state = train.State(folder, model=model, optimizer=optimizer, lr=schedule, notes=notes)
+        for step in range(schedule.last_epoch if by_schedule else notes["step"], 5):
+            learn(model, optimizer, state, ROWS * step, stop_at)
+            schedule.step()
+            notes["step"] = step + 1
+        return state.step, model.weight.tolist()
+
+    def rank(_):
+        with pytest.raises(SystemExit):
+            script("saved", 3)
+        assert [script("saved"), script("saved")] == [script("calm")] * 2
+
+    results(rank)
+
+
 def accumulating(folder, stop_at=None, *, is_stored, together=3):
     sampler = train.Sampler(ROWS, 2)
     model, optimizer, state = parts(folder, sampler=sampler)

@@ -28,6 +28,7 @@ class _Effect(NamedTuple):
 
     conditions: tuple[ast.expr | None, ...]  # None for a condition that cannot be evaluated early
     target: ast.expr | None  # the object that it changes, or None if it ends the loop
+    keys: frozenset[object] = frozenset()  # the keys or attributes of `target` that it changes
 
 
 class CommitSite:
@@ -36,6 +37,10 @@ class CommitSite:
     def __init__(self, frame: FrameType, objects: Collection[object]) -> None:
         self.code, self.line, self._objects = frame.f_code, frame.f_lineno, objects
         self.effects = self._effects_from(frame)
+        self._keys: dict[int, set[object]] = {}
+        for each in self.effects:
+            if each.target:
+                self._keys.setdefault(id(_evaluate(each.target, frame)), set()).update(each.keys)
 
     def has_pending_effect(self, *, is_exiting: bool) -> bool:
         """Returns whether a run that resumes at the top of the loop would miss a statement.
@@ -57,6 +62,10 @@ class CommitSite:
             False not in _outcomes(each, frame) if each.target else all(_outcomes(each, frame))
             for each in effects
         )
+
+    def keys_changed(self, target: object) -> set[object] | None:
+        """Returns the keys that the later statements change, or None if they do not use `target`."""
+        return self._keys.get(id(target))
 
     def _effects_from(self, frame: FrameType) -> list[_Effect]:
         loop, rest = _rest_of_loop(frame.f_code.co_filename, frame.f_lineno)
@@ -159,20 +168,23 @@ def _effects(
                 yield _Effect(path, None)
             elif isinstance(node, ast.Assign) and flag in _names(node.targets[0]):
                 yield _Effect(path if isinstance(node.value, ast.Constant) else (*path, None), None)
-            yield from (_Effect(path, each) for each in _objects_updated_by(node))
+            yield from (_Effect(path, *each) for each in _objects_updated_by(node))
             changed |= _names_changed_by(node)
 
 
-def _objects_updated_by(node: ast.AST) -> Iterator[ast.expr]:
+def _objects_updated_by(node: ast.AST) -> Iterator[tuple[ast.expr, frozenset[object]]]:
     for each in ast.walk(node):
         part = (
             each.func if isinstance(each, ast.Call) and _method(each) in _UPDATING_METHODS else each
         )
         is_update = part is not each or isinstance(getattr(each, "ctx", None), ast.Store)
+        keywords = [keyword.arg for keyword in getattr(each, "keywords", ())]
         while is_update and isinstance(part, (ast.Attribute, ast.Subscript)):
+            key = part.attr if isinstance(part, ast.Attribute) else getattr(part.slice, "value", "")
+            is_call = part is getattr(each, "func", None)
             part = part.value
             if isinstance(part, (ast.Name, ast.Attribute)) and _only_reads(part):
-                yield part
+                yield part, frozenset(keywords if is_call else [key])
 
 
 def _names(node: ast.AST) -> set[str]:

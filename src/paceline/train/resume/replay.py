@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from ..objects import by_rank, dtensor, rng
-from ..objects.registry import GRADIENTS, Registry
+from ..objects.registry import GRADIENTS, Registry, is_scheduler
 from ..sampler import Sampler
 from ..saving.last_commit import LastCommit
 from ..saving.saver import Content
@@ -29,6 +29,7 @@ class Planner:
         self._samplers: dict[str, Sampler] = registry.of_kind(Sampler)
         self._step = 0  # at which the replay would start
         self._copies: dict[str, Any] = {}
+        self._next_copies: dict[str, Any] | None = None  # of the first commit of a longer replay
         self._positions: dict[str, tuple[int, int]] = {}
         self._site: loop_source.CommitSite | None = None
         self._sites: dict[tuple[str, int], loop_source.CommitSite] = {}
@@ -48,6 +49,9 @@ class Planner:
         )
         if is_new_epoch or not self._is_counting_batches():
             self._step, self._copies, self._positions = step, self._last.copies, positions
+            self._next_copies = None
+        elif self._next_copies is None:
+            self._next_copies = self._last.copies
 
     def note_epoch_end(self) -> None:
         self._is_in_step = False
@@ -61,7 +65,7 @@ class Planner:
         spans_epochs = any(each._spans_epochs for each in self._samplers.values())
         if spans_epochs or not is_copied or last.have_weights_changed():
             return None
-        before = {name: self._copies[name].value() for name in names}
+        before = {name: self._state_at_start(name) for name in names}
         if _has_weights(before):  # a script that only evaluates must get the saved weights
             return None
         return {
@@ -74,6 +78,24 @@ class Planner:
             "random": rng.made_portable(last.random),
             "accumulating": last.is_accumulating,
         }
+
+    def _state_at_start(self, name: str) -> Any:
+        """Returns an object's state at the top of the first repeated step.
+
+        The copy of the previous commit lacks what the script changed after that commit, such as a
+        counter at which its loop starts. Those values are in the copy of the next commit.
+        """
+        state, value = self._copies[name].value(), self._registry.objects[name]
+        keys = self._site.keys_changed(value) if self._site else None
+        copy = (self._next_copies or self._last.copies).get(name)
+        if keys is None or not (copy and copy.data):
+            return state
+        later = copy.value()
+        if is_scheduler(value):
+            return later
+        if isinstance(state, dict) and isinstance(later, dict):
+            state.update({key: later[key] for key in keys & later.keys()})
+        return state
 
     def _is_counting_batches(self) -> bool:
         return self._last.is_accumulating and any(s._counter for s in self._samplers.values())
