@@ -12,6 +12,8 @@ import torch
 from forked_ranks import results
 from small_training import restart
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader
 
 from paceline import train
@@ -194,6 +196,61 @@ def test_a_loop_that_starts_at_a_count_from_after_the_commit_trains_no_step_twic
         assert [script("saved"), script("saved")] == [script("calm")] * 2
 
     results(rank)
+
+
+@pytest.mark.parametrize("is_sharded", [False, True])
+def test_a_repeated_step_evaluates_the_weights_that_it_evaluated_in_its_first_run(is_sharded):
+    def script(folder, stop_at=None):
+        restart()
+        torch.manual_seed(0)
+        model, notes = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3)), {"scores": []}
+        if is_sharded:
+            fully_shard(model, mesh=init_device_mesh("cpu", (1,)))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        state = train.State(folder, model=model, optimizer=optimizer, notes=notes)
+        for step in range(state.step, 4):
+            optimizer.zero_grad()
+            model.train()(ROWS).square().mean().backward()
+            optimizer.step()
+            with torch.no_grad():
+                score = model.eval()(ROWS).square().mean().item()
+            if is_sharded:
+                model.reshard()
+            if step + 1 == stop_at:
+                os.kill(os.getpid(), signal.SIGTERM)
+            state.commit()
+            notes["scores"].append(score)
+        return notes
+
+    def rank(_):
+        with pytest.raises(SystemExit):
+            script("saved", 2)
+        assert script("saved") == script("calm")
+
+    results(rank)
+
+
+@pytest.mark.parametrize("has_second_state", [False, True])
+def test_a_script_that_skips_its_finished_loop_can_still_train(has_second_state):
+    def loop(model, optimizer, state):
+        while True:
+            learn(model, optimizer, state, ROWS, None)
+            if state.step >= 2:
+                break
+        state.save()
+        return model[0].weight.tolist()
+
+    def rank(_):
+        saved = loop(*parts("saved"))
+        model, optimizer, state = parts("saved")
+        if has_second_state:
+            loop(model, optimizer, train.State("second", model=model, optimizer=optimizer))
+        else:
+            model(ROWS).square().mean().backward()
+            optimizer.step()
+        return state.step, model[0].weight.tolist() != saved
+
+    assert results(rank) == [(1, True)]
 
 
 def accumulating(folder, stop_at=None, *, is_stored, together=3):

@@ -98,6 +98,8 @@ class State:
         settings.update(experiment or {})
         description = self._peers.all_gather(experiments.describe(settings, self._peers.size))[0]
 
+        for replay in filter(None, [each._replay for each in _open.values()]):
+            replay.release_weights()  # this State may train with the same optimizer
         if earlier := _open.get(self._directory):
             earlier._save_on_exit()
             earlier._is_replaced = True

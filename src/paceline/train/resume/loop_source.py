@@ -64,7 +64,7 @@ class CommitSite:
         )
 
     def keys_changed(self, target: object) -> set[object] | None:
-        """Returns the keys that the later statements change, or None if they do not use `target`."""
+        """Returns the keys that the later statements change, or None if they ignore `target`."""
         return self._keys.get(id(target))
 
     def _effects_from(self, frame: FrameType) -> list[_Effect]:
@@ -90,6 +90,16 @@ def find_commit_site(
         if where in known:
             return known[where]
     return None
+
+
+def is_in_loop(function: str, line: int) -> bool:
+    """Returns whether a caller is inside the loop around this line of the function."""
+    for frame in _callers():
+        if frame.f_code.co_name == function:
+            loop, _ = _rest_of_loop(frame.f_code.co_filename, line)
+            if loop and loop.lineno <= frame.f_lineno <= loop.end_lineno:
+                return True
+    return False
 
 
 def missed_last_step(rest: int, whole: int) -> str:

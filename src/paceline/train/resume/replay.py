@@ -7,6 +7,8 @@ accumulation. `EpochStart` and `LastStep` handle the start and the end of an epo
 
 from __future__ import annotations
 
+import contextlib
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
@@ -77,6 +79,7 @@ class Planner:
             "groups": last.groups,
             "random": rng.made_portable(last.random),
             "accumulating": last.is_accumulating,
+            "site": self._site and (self._site.code.co_name, self._site.line),
         }
 
     def _state_at_start(self, name: str) -> Any:
@@ -113,6 +116,49 @@ def _has_weights(state: Any) -> bool:
     return any(each.is_floating_point() and each.dim() for each in Packed(state).tensors)
 
 
+class _HeldWeights:
+    """Puts the saved weights back after each step of an optimizer.
+
+    The script may evaluate or write the model before it commits. It must see the weights that it
+    saw in its first run, or it would keep a best model under the score of other weights.
+    """
+
+    def __init__(self, registry: Registry, site: tuple[str, int] | None) -> None:
+        """`site` is the commit. A script may skip that loop, and use the optimizer elsewhere."""
+        self._site = site
+        groups = [group for each in registry.optimizers.values() for group in each.param_groups]
+        tensors = [each for group in groups for each in group["params"]]
+        tensors += [
+            buffer
+            for model in registry.of_kind(torch.nn.Module).values()
+            for layer in model.modules()
+            for name, buffer in layer.named_buffers(recurse=False)
+            if name not in layer._non_persistent_buffers_set
+        ]
+        tensors = [each for each in tensors if not torch.nn.parameter.is_lazy(each)]
+        self._copies = [(each, _local_data(each).to("cpu", copy=True)) for each in tensors]
+        self._hooks = []
+        for optimizer in registry.optimizers.values():
+            with contextlib.suppress(AttributeError):  # a wrapper that skips Optimizer.__init__
+                self._hooks.append(optimizer.register_step_post_hook(self._put_back))
+
+    def release(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+
+    def _put_back(self, *_: object) -> None:
+        if not (self._site and loop_source.is_in_loop(*self._site)):
+            return
+        for tensor, copy in self._copies:
+            with contextlib.suppress(RuntimeError):  # such as an expanded or a resized buffer
+                _local_data(tensor).copy_(copy)
+
+
+def _local_data(tensor: Any) -> Any:
+    """Returns an alias whose changes do not invalidate a graph that the script still needs."""
+    return (tensor.detach().to_local() if dtensor.is_sharded(tensor) else tensor).data
+
+
 class Replay:
     """Holds the saved state while the script repeats the steps that led to it."""
 
@@ -120,6 +166,8 @@ class Replay:
         """Takes the objects back to where the replay starts. `content` is the restored state."""
         self._registry, self.step = registry, content.step
         self._saved = Packed((*dtensor.split(content.states), content.record, plan)).copy()
+        held = _HeldWeights(registry, plan.get("site"))
+        self.release_weights = weakref.finalize(self, held.release)
         registry.load(plan["before"], [])
         for name, sampler in registry.of_kind(Sampler).items():
             if name in plan["positions"]:
@@ -133,11 +181,13 @@ class Replay:
 
     def abandon(self) -> None:
         """Restores the saved state, for a script whose loop has ended before the replay has."""
+        self.release_weights()
         states, shards, _, _ = unpack(memoryview(self._saved))
         self._registry.load(states, [shards])
 
     def finish(self, last: LastCommit, metrics: Mapping[str, Any]) -> None:
         """Restores the saved state, at the commit that was saved."""
+        self.release_weights()
         states, shards, record, plan = unpack(memoryview(self._saved))
         states.update(plan["after"])
         # Loading would disturb a running loader that has reached its position by itself.
