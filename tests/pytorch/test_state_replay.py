@@ -175,18 +175,35 @@ def test_a_scheduler_that_steps_after_the_commit_misses_no_step():
     results(rank)
 
 
-@pytest.mark.parametrize("by_schedule", [False, True])
-def test_a_loop_that_starts_at_a_count_from_after_the_commit_trains_no_step_twice(by_schedule):
+class Tracker:
+    count = 0
+
+    def step(self):
+        self.count += 1
+
+    def state_dict(self):
+        return {"count": self.count}
+
+    def load_state_dict(self, state):
+        self.count = state["count"]
+
+
+@pytest.mark.parametrize("source", ["dict", "scheduler", "method"])
+def test_a_loop_that_starts_at_a_count_from_after_the_commit_trains_no_step_twice(source):
     def script(folder, stop_at=None):
         restart()
         torch.manual_seed(0)
         model, notes = nn.Linear(3, 3), {"step": 0}
         optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
         schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=5)
-        state = train.State(folder, model=model, optimizer=optimizer, lr=schedule, notes=notes)
-        for step in range(schedule.last_epoch if by_schedule else notes["step"], 5):
+        tracker = Tracker()
+        others = {"lr": schedule, "notes": notes, "tracker": tracker}
+        state = train.State(folder, model=model, optimizer=optimizer, **others)
+        first = {"dict": notes["step"], "scheduler": schedule.last_epoch, "method": tracker.count}
+        for step in range(first[source], 5):
             learn(model, optimizer, state, ROWS * step, stop_at)
             schedule.step()
+            tracker.step()
             notes["step"] = step + 1
         return state.step, model.weight.tolist()
 

@@ -94,10 +94,12 @@ class Planner:
         if keys is None or not (copy and copy.data):
             return state
         later = copy.value()
-        if is_scheduler(value):
+        are_dicts = isinstance(state, dict) and isinstance(later, dict)
+        named = keys & later.keys() if are_dicts else set()
+        # A method such as `step` may change any part of its object.
+        if is_scheduler(value) or not (named or isinstance(value, dict)):
             return later
-        if isinstance(state, dict) and isinstance(later, dict):
-            state.update({key: later[key] for key in keys & later.keys()})
+        state.update({key: later[key] for key in named})
         return state
 
     def _is_counting_batches(self) -> bool:
