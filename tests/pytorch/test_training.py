@@ -25,6 +25,8 @@ def train_undisturbed(folder):
 
     def rank(_):
         distributed.init_process_group = time.sleep = lambda _: None
+        # PyTorch can deadlock if DDP frees the gloo group just after its last all-reduce.
+        distributed.destroy_process_group = lambda: None
         example(folder, STEPS)
 
     results(rank, 2)
