@@ -113,6 +113,13 @@ def test_a_job_that_trains_is_reconciled_before_a_burst_of_new_jobs(site, monkey
     assert len(set(order)) == 101
 
 
+def test_a_command_does_not_wait_for_a_burst_of_other_jobs(site):
+    site.submit(*(manifest(f"new-{n}", policy={"suspend": True}) for n in range(100)))
+    site.loop.run_until_complete(site.reconciler.catch_up(["new-99"]))
+    assert site.status("new-99").phase == "Suspended"
+    assert site.status("new-50").reason == "Created"
+
+
 def test_requests_are_not_written_over_a_command_that_came_meanwhile(site):
     site.submit(manifest(maxReplicas=3))
     read = site.loop.run_until_complete(site.store.read("job"))

@@ -1,5 +1,7 @@
 """The rules about time, through the real reconciler and store, on a virtual clock."""
 
+from itertools import pairwise
+
 import pytest
 
 from harness import manifest
@@ -23,6 +25,39 @@ def test_a_frozen_supervisor_is_replaced_after_30_s_and_spends_no_retry(site):
     assert site.status().counts == Counts(disruptions=1)
     assert site.replica(0) is healthy
     assert site.replica(1).incarnation > frozen.incarnation
+
+
+@pytest.mark.parametrize(("stall", "pause"), [(5, 20), (600, 4)])
+def test_stalls_of_the_controller_do_not_hide_a_frozen_supervisor(site, stall, pause):
+    healthy, frozen = start(site)
+    frozen.is_frozen = True
+    has_run = 0
+    while not frozen.gone and has_run < 60:
+        site.loop.now += stall
+        site.wait(pause)
+        has_run += pause
+    assert 20 <= has_run <= 40
+    site.reaches("Running", round=2)
+    assert site.replica(0) is healthy
+
+
+def test_a_rejected_replica_backs_off_also_under_a_new_controller(site):
+    def creations(index):
+        return [each.created for each in site.hosts.created if each.slot == ("worker", index)]
+
+    site.hosts.rejected_slots.add(("worker", 1))
+    site.submit(manifest(replicas=2, policy={"backoffLimit": 0}))
+    site.until(lambda: len(creations(1)) == 10)
+    site.kill_controller()
+    site.start_controller()
+    site.call(site.replica(0).end, lost=True)
+    assert site.until(lambda: len(creations(0)) == 2) < 1
+    site.hosts.rejected_slots.clear()
+    site.reaches("Running", round=1)
+    pauses = [round(later - earlier, 1) for earlier, later in pairwise(creations(1))]
+    assert pauses[0] == 0
+    assert pauses[3:] == [1, 2, 4, 8, 16, 30, 30]
+    assert site.status().counts == Counts()
 
 
 def test_a_supervisor_that_thaws_in_time_is_kept(site):

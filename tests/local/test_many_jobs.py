@@ -47,6 +47,13 @@ def test_a_burst_starts_a_few_at_a_time_and_holds_up_no_recovery(owner):
     assert [owner.reaches("Succeeded", name)["round"] for name in names] == [1] * len(names)
 
 
+def test_a_large_submission_is_answered_before_its_jobs_are_reconciled(owner):
+    jobs = [short(f"job-{n}", policy={"suspend": True}) for n in range(JOBS_AT_ONCE + 51)]
+    applied = json.loads(owner.apply(*jobs, flags=["-o", "json"]).stdout)["items"]
+    assert {job["status"]["reason"] for job in applied} == {"Created"}
+    until(lambda: {job["status"]["phase"] for job in owner.jobs()} == {"Suspended"})
+
+
 def test_a_finished_job_is_the_same_to_a_later_controller(owner):
     run_in_turn(owner, short("one"), short("two", "exit 3", policy={"backoffLimit": 0}))
     owner.apply(short("resting", policy={"suspend": True}))

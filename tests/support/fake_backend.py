@@ -63,10 +63,10 @@ class FakeReplica:
         exits = [{"rank": rank, "code": code, "time": time.time(), "asked": asked, "tail": tail}]
         self._report(state="stopped" if code or asked else "finished", exits=exits)
 
-    def end(self, *, lost=False):
+    def end(self, *, lost=False, rejected=False):
         """Ends the supervisor with all of its processes."""
         if not self.gone:
-            self.gone = Gone(Exit(None, 137, time.time(), what="the supervisor"), lost)
+            self.gone = Gone(Exit(None, 137, time.time(), what="the supervisor"), lost, rejected)
             self.task.cancel()
             self.hosts.queue.add(self.uid)
 
@@ -126,7 +126,7 @@ class FakeHosts(ReplicaRuntime, ResourceProvider):
     def __init__(self, nodes):
         self.nodes, self.living, self.created = nodes, {}, []
         self.queue = self.accept = None
-        self.why_short, self.broken_jobs = "", set()
+        self.why_short, self.broken_jobs, self.rejected_slots = "", set(), set()
         self._assigned, self._connections = {}, set()
 
     # The replica runtime
@@ -148,6 +148,8 @@ class FakeHosts(ReplicaRuntime, ResourceProvider):
                 node = self._assigned[job.uid].get(action.slot, self.nodes[0].name)
                 living[action.slot] = FakeReplica(self, job.uid, action, node)
                 self.created.append(living[action.slot])
+                if action.slot in self.rejected_slots:
+                    living[action.slot].end(lost=True, rejected=True)
             elif isinstance(action, Dismiss):
                 living[action.slot].is_dismissed = True
                 living[action.slot].end()

@@ -434,6 +434,16 @@ class Notice:
 
 
 @dataclass(frozen=True)
+class Rejections:
+    """The back-off of replicas that their nodes keep rejecting."""
+
+    slots: Ranges
+    count: int  # in a row
+    incarnation: int  # the latest that has been counted
+    not_before: Time
+
+
+@dataclass(frozen=True)
 class InternalStatus:
     """The state that only the lifecycle reads. It is not a public interface."""
 
@@ -452,6 +462,7 @@ class InternalStatus:
     join_failures: Annotated[int, Field(alias="setbacks")] = 0
     join_failure_message: Annotated[str, Field(alias="setback")] = ""
     replace_after: Time | None = None
+    rejections: Rejections | None = None
     ended_alone: Ranges = field(default_factory=dict)  # had exited before the job ended
     helpers: dict[str, HelperStatus] = field(default_factory=dict)  # by role
     failure_counts: Annotated[FailureCounts, Field(alias="tally")] = field(

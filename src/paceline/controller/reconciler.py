@@ -19,6 +19,7 @@ from paceline.lifecycle import Decision, decide, obstacles, scale_requests
 from paceline.lifecycle.inputs import Replica
 from paceline.lifecycle.replica_actions import Create, DeleteJob, Forget
 
+_MAX_URGENT = 32  # so many jobs for which `catch_up` waits may go before the other jobs
 _RETRY_SECONDS = 1.0
 _TRAINING = (Phase.RUNNING, Phase.RESTARTING, Phase.SCALING)
 
@@ -60,8 +61,9 @@ class Reconciler:
             await waiter.wait()
 
     def _can_wait(self, uid: str) -> bool:
-        """Puts jobs that train first, so that a burst of new jobs does not delay a recovery."""
-        return self._store.phase(uid) not in _TRAINING
+        """A burst of new jobs must delay neither a recovery nor a user's command."""
+        is_awaited = uid in self._waiters and len(self._waiters) <= _MAX_URGENT
+        return not is_awaited and self._store.phase(uid) not in _TRAINING
 
     def _forget(self, uid: str, is_deleted: bool) -> None:
         self._admitter.forget(uid)
@@ -123,7 +125,7 @@ class Reconciler:
         began, recorders = time.thread_time(), self._recorders[job.uid]
         now = time.time()
         since = self._stalls.since(now)
-        replicas, recheck = self._supervisors.observe(job.uid, now, uptime=now - since)
+        replicas, recheck = self._supervisors.observe(job.uid, now, self._stalls.stalls)
         if recheck < math.inf:
             self._queue.add_after(job.uid, recheck)
         status = recorders.before_decision(job.status)

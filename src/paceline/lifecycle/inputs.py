@@ -18,6 +18,7 @@ class Gone:
 
     exit: Exit  # of the supervisor
     lost: bool = False  # its machine was lost, or the back end stopped waiting for it
+    rejected: bool = False  # its node ended it before its supervisor had reported
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class Replica:
     blocked_reason: str = ""  # why the back end cannot start or reach the replica
     node: str = ""  # empty until it is scheduled
     pinned: bool = False  # a replacement would run on the same node
+    lacks_quota: bool = False  # it is not created, as a quota is too small for the job's minimum
 
     @property
     def slot(self) -> Slot:

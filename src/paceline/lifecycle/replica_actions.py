@@ -1,11 +1,12 @@
 """Decides which replicas to create, dismiss, kill and forget."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from paceline.api.status import Group, Slot, Status, from_ranges, slot_name
+from paceline.api.status import Group, Rejections, Slot, Status, from_ranges, slot_name, to_ranges
 from paceline.lifecycle.desired_state import desired_slots
 from paceline.lifecycle.failures.bad_nodes import must_move
-from paceline.lifecycle.inputs import DecisionInput, Timers
+from paceline.lifecycle.failures.failure_policy import backoff_delay
+from paceline.lifecycle.inputs import MAX_BACKOFF_SECONDS, DecisionInput, Timers
 from paceline.lifecycle.rounds.helper_roles import (
     desired_helpers,
     helper_status,
@@ -58,6 +59,7 @@ def replica_actions(
     inputs: DecisionInput, timers: Timers, status: Status
 ) -> tuple[Status, list[Action]]:
     """Returns the actions, and the status with the incarnation of any new replicas."""
+    status = _record_rejections(inputs, status)
     internal, helpers = status.internal, desired_helpers(inputs, status)
     trainers = desired_slots(inputs, status) if helpers_have_started(inputs, status) else set()
     target = trainers | helpers
@@ -67,16 +69,22 @@ def replica_actions(
     moving = {slot for slot, replica in suspects if must_move(status, replica)}
     staying = (target - moving) | helpers
     overdue = _overdue(inputs, timers, status)
+    # Otherwise two jobs could each keep half of a quota, and neither job could start.
+    frees_quota = any(replica.lacks_quota for replica in inputs.replicas.values())
     actions: list[Action] = []
     for slot, replica in inputs.replicas.items():
         if replica.gone:
             actions += [] if slot in members or slot in kept else [Forget(slot)]
         elif replica.silent or slot in overdue:
             actions.append(Kill(slot))
+        elif frees_quota and not (replica.lacks_quota or replica.dismissed):
+            actions.append(Dismiss(slot, within=0))
         elif slot not in members and slot not in staying and not replica.dismissed:
             actions.append(Dismiss(slot, inputs.plan.grace + OVERDUE_SECONDS))
     due = {slot: helper_status(status, slot[0]).not_before for slot in helpers}
     backing_off = {slot for slot, time in due.items() if not timers.wait_for_backoff(time)}
+    if internal.rejections and not timers.wait_for_backoff(internal.rejections.not_before):
+        backing_off |= from_ranges(internal.rejections.slots)
     missing = inputs.sorted_slots(target.difference(inputs.replicas, members, backing_off))
     terminating = status.group and status.group.ending and status.group.ending.kind is None
     not_before = internal.replace_after if status.group else internal.not_before
@@ -88,6 +96,24 @@ def replica_actions(
     if _has_expired(inputs, timers, status) and all(r.gone for r in inputs.replicas.values()):
         actions = [DeleteJob()]
     return status, actions
+
+
+def _record_rejections(inputs: DecisionInput, status: Status) -> Status:
+    """Delays the replacement of rejected replicas, because a node can reject them very quickly.
+
+    A rejection is not a failure of the job, so the job's own back-off does not apply.
+    """
+    rejected = [each for each in inputs.replicas.values() if each.gone and each.gone.rejected]
+    if not rejected or status.final:
+        return status
+    known = status.internal.rejections
+    if known is None or inputs.now > known.not_before + 2 * MAX_BACKOFF_SECONDS:
+        known = Rejections({}, 0, 0, 0)
+    slots = to_ranges(from_ranges(known.slots) | {each.slot for each in rejected})
+    if (latest := max(each.incarnation for each in rejected)) > known.incarnation:
+        count = known.count + 1
+        known = Rejections(slots, count, latest, inputs.now + backoff_delay(count))
+    return status.with_internal(rejections=replace(known, slots=slots))
 
 
 def _kept(inputs: DecisionInput, status: Status) -> set[Slot]:

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import json
-import math
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -66,7 +65,7 @@ class Cluster:
         return exchange
 
     def observe(self):
-        return self.server.observe("job", 0, math.inf)[0]
+        return self.server.observe("job", 0, ())[0]
 
 
 @pytest.fixture

@@ -20,6 +20,7 @@ from paceline.lifecycle.inputs import Gone
 from paceline.protocol.messages import Exit, Report
 
 LOCAL, CLUSTER = LivenessLimits(), PodRuntime.limits
+STALL = [(0, 90)]
 ENDED = Gone(Exit(None, 3, 0))
 
 
@@ -35,15 +36,17 @@ def state(*, connected=False, report=None, reported=False, **facts):
         pytest.param(LOCAL, True, Moment(29, 0), 0, False, False, 30, id="quiet"),
         pytest.param(LOCAL, True, Moment(30, 0), 0, True, False, math.inf, id="frozen"),
         pytest.param(LOCAL, False, Moment(30, 0), 0, True, False, math.inf, id="absent"),
-        pytest.param(LOCAL, True, Moment(99, 0, 90), 0, False, False, 120, id="we-stalled"),
-        pytest.param(LOCAL, False, Moment(99, 0, 0, 98), 0, False, False, 128, id="we-starved"),
-        pytest.param(LOCAL, True, Moment(99, 0, 0, 98), 0, True, False, math.inf, id="no-excuse"),
+        pytest.param(LOCAL, True, Moment(99, 0, STALL), 0, False, False, 120, id="we-stalled"),
+        pytest.param(LOCAL, False, Moment(99, 0, (), 98), 0, False, False, 128, id="we-starved"),
+        pytest.param(LOCAL, True, Moment(99, 0, (), 98), 0, True, False, math.inf, id="no-excuse"),
         pytest.param(CLUSTER, True, Moment(30, 0), 0, True, False, math.inf, id="pod-frozen"),
         pytest.param(CLUSTER, False, Moment(14, 0), 14, False, False, 15, id="reconnecting"),
         pytest.param(CLUSTER, False, Moment(59, 0), 59, False, True, 60, id="unreachable"),
         pytest.param(CLUSTER, False, Moment(60, 0), 51, True, True, math.inf, id="witnessed"),
         pytest.param(CLUSTER, False, Moment(600, 0), 590, False, True, 610, id="no-witness"),
-        pytest.param(CLUSTER, False, Moment(99, 0, 90), 99, False, False, 105, id="leader-stalled"),
+        pytest.param(
+            CLUSTER, False, Moment(99, 0, STALL), 99, False, False, 105, id="leader-stalled"
+        ),
     ],
 )
 def test_silence(limits, connected, moment, witnessed, silent, unreachable, recheck):

@@ -6,13 +6,15 @@ from dataclasses import astuple, replace
 import pytest
 from unit.backends.test_cluster_objects import JOB, RUNNING, pod
 
-from paceline.api.status import Group, Status
+from paceline.api.status import Grant, Group, Status
 from paceline.api.submission import Requests
 from paceline.backends.kubernetes import job_object
-from paceline.lifecycle.health.liveness import SupervisorState
+from paceline.lifecycle import decide
+from paceline.lifecycle.health.liveness import LivenessLimits, Moment, SupervisorState, assess
 from paceline.lifecycle.pods.refusals import Refusals
 from paceline.lifecycle.pods.replica import Creation, PodReplica
 from paceline.lifecycle.pods.steps import JobFacts, Step, gates_to_open, next_pod_steps
+from paceline.lifecycle.replica_actions import Dismiss
 from paceline.lifecycle.rounds.directives import Directive, rendezvous_addresses
 from paceline.protocol.messages import Exit
 
@@ -64,6 +66,7 @@ def plan(**role):
         (replica(pod=PENDING), {}, "DELETE", None),
         (replica(pod=POD, sandbox_pending_since=8), {}, "", 13),
         (replica(pod=POD, sandbox_pending_since=5), {}, "READ_EVENTS", None),
+        (replica(pod=POD, creation=Creation(lacks_credential=True)), {}, "DELETE", None),
         (unwrapped(pod=UNWRAPPED, order=RUN, open_gate=True), {}, "OPEN_GATE", None),
         (unwrapped(pod=UNWRAPPED, order=STOP), {}, "STOP_UNWRAPPED", None),
         (unwrapped(pod=UNWRAPPED, order=PREPARE), {}, "STOP_UNWRAPPED", None),
@@ -124,7 +127,7 @@ def test_a_job_gives_up_its_pods_only_if_a_quota_keeps_it_from_starting(
     for is_second in (False, True):
         refusals.note_refusal(replicas[1], 403, message, 0)
         refusals.begin_shortage(replicas[1], plan(command=["true"], **role), status, replicas)
-        assert refusals.must_dismiss(replicas[0]) == (is_second and gives_up)
+        assert bool(refusals.shortage) == (is_second and gives_up)
     assert not refusals.invalid
 
 
@@ -138,13 +141,22 @@ def test_only_one_replica_of_a_refused_role_tries_again():
     assert refusals.end_retry(first) and not refusals.share(second)
 
 
-def test_the_back_off_grows_while_a_node_rejects_pods():
-    refusals, pauses = Refusals(), []
-    for has_reported in (False, False, False, True):
-        supervisor = SupervisorState(has_reported=has_reported)
-        refusals.note_end(replica(pod=replace(POD, lost=True), supervisor=supervisor))
-        pauses.append(refusals.back_off(("worker", 0)))
-    assert 0 == pauses[0] == pauses[3] < pauses[1] < pauses[2]
+def test_the_lifecycle_dismisses_the_pods_of_a_job_that_lacks_quota():
+    def dismissals(*replicas, is_short=True):
+        states = [each.state((), 0, final=False, is_quota_short=is_short) for each in replicas]
+        seen = [assess(each, LivenessLimits(), Moment(0, 0))[0] for each in states]
+        return decide(plan(command=["true"]), Status(), Grant({"worker": 2}), seen, 0).actions
+
+    assert dismissals(replica(0, pod=POD), replica(1)) == [Dismiss(("worker", 0), within=0)]
+    assert dismissals(replica(0, pod=POD), replica(1), is_short=False) == []
+    assert dismissals(replica(0, pod=POD, dismiss_by=0), replica(1)) == []
+
+
+@pytest.mark.parametrize("has_reported", [False, True])
+def test_a_pod_counts_as_rejected_if_it_is_lost_before_its_first_report(has_reported):
+    failed = pod({"phase": "Failed", "reason": "OutOfcpu", "message": "the node is full"})
+    watched = replica(pod=failed, supervisor=SupervisorState(has_reported=has_reported))
+    assert watched.state((), 0, final=False).gone.rejected != has_reported
 
 
 @pytest.mark.parametrize(

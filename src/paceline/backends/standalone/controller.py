@@ -8,7 +8,7 @@ from paceline.backends.local.machine import Machine, boot_id
 from paceline.backends.local.runtime import ProcessRuntime
 from paceline.backends.standalone.database import Database
 from paceline.backends.standalone.observability import LocalObserver
-from paceline.backends.standalone.resources import LocalResources
+from paceline.backends.standalone.resources import JOBS_AT_ONCE, LocalResources
 from paceline.backends.standalone.store import JobChange, SqliteStore
 from paceline.backends.standalone.unix_listener import UnixListener
 from paceline.controller.backend import Backend
@@ -20,6 +20,7 @@ from paceline.lifecycle.obstacles import after_reboot
 from paceline.supervisor.tasks import unless
 
 _MAX_BACK_OFF_SECONDS = 1.0  # a retry costs no other server anything
+_MAX_AWAITED = JOBS_AT_ONCE + 50  # a request with more jobs does not wait for their statuses
 
 
 class Controller:
@@ -80,9 +81,10 @@ class Controller:
         return bool(is_active or len(self._queue) or self.observer.webhook.deliveries)
 
     async def save(self, changes: Sequence[JobChange]) -> None:
-        """Stores the changes before it first waits, and returns when the statuses show them."""
+        """Stores the changes at once. Unless they are many, it waits until statuses show them."""
         self.store.save(changes)
-        await self._reconciler.catch_up(cached.uid for cached, _, _ in changes)
+        if len(changes) <= _MAX_AWAITED:
+            await self._reconciler.catch_up(cached.uid for cached, _, _ in changes)
 
     async def refresh_scale_requests(self) -> None:
         await self._reconciler.catch_up(self.store.refresh_scale_requests())

@@ -10,7 +10,7 @@ import contextlib
 import functools
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from paceline.api.status import Slot, Status
@@ -97,17 +97,16 @@ class SupervisorServer:
         job.is_adopted = deadline <= now
         return max(deadline - now, 0)
 
-    def observe(self, uid: str, wall_time: float, uptime: float) -> tuple[list[Replica], float]:
-        """Returns the job's replicas, and the seconds after which time alone may change them.
-
-        `uptime` is for how many seconds the controller has run without a stall.
-        """
+    def observe(
+        self, uid: str, wall_time: float, stalls: Sequence[tuple[float, float]]
+    ) -> tuple[list[Replica], float]:
+        """Returns the job's replicas, and the seconds after which time alone may change them."""
         job, now = self._jobs[uid], time.monotonic()
         replicas, recheck = liveness.assess_job(
             self._runtime.replicas(uid),
             job.status,
             self._runtime.limits,
-            liveness.Moment(now, wall_time, now - uptime, self._listener.starved_at),
+            liveness.Moment(now, wall_time, stalls, self._listener.starved_at),
             lambda node: max(job.witnessed, self._witnessed.get((job.namespace, node), -math.inf)),
         )
         return replicas, recheck - now

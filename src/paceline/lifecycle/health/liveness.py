@@ -4,7 +4,7 @@ All times are on the monotonic clock, unless their name says otherwise.
 """
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -61,6 +61,7 @@ class ReplicaState(NamedTuple):
     disruption_reason: str = ""  # such as "was evicted from node-1"
     blocked_reason: str = ""  # why it cannot start
     is_pinned: bool = False  # a replacement would run on the same node
+    lacks_quota: bool = False  # see `Replica`
     # The rest matters only where a kill may have no effect, as on a node that does not answer.
     is_killed: bool = False
     has_exited: bool = False  # its processes have ended, even if `gone` is not set yet
@@ -69,12 +70,21 @@ class ReplicaState(NamedTuple):
 
 
 class Moment(NamedTuple):
-    """When the controller looks at the replicas, and since when it has been able to hear them."""
+    """When the controller looks at the replicas, and when it has been unable to hear them."""
 
     now: float
     wall_time: float
-    running_since: float = -math.inf  # without a stall
+    stalls: Sequence[tuple[float, float]] = ()  # when each stall began and ended, oldest first
     accepting_since: float = -math.inf  # connections; it cannot while it has no free descriptor
+
+    def deadline(self, since: float, seconds: float) -> float:
+        """Returns when the controller will have run for `seconds` after `since`, without stalls."""
+        deadline = since + seconds
+        if self.stalls and since < self.stalls[-1][1]:
+            for began, ended in self.stalls:
+                if since < ended and began < deadline:
+                    deadline += ended - max(began, since)
+        return deadline
 
 
 def assess_job(
@@ -145,6 +155,7 @@ def assess(
         blocked_reason=blocked,
         node=state.node,
         pinned=state.is_pinned,
+        lacks_quota=state.lacks_quota,
     )
     return replica, recheck
 
@@ -159,12 +170,13 @@ def _silence(
     if state.running_since is None:
         return False, False, math.inf
     now = moment.now
-    since = max(state.supervisor.last_heard, state.running_since, moment.running_since)
+    since = max(state.supervisor.last_heard, state.running_since)
     if state.supervisor.connected_since is not None:
-        deadline = since + limits.frozen
+        deadline = moment.deadline(since, limits.frozen)
         return deadline <= now, False, deadline if deadline > now else math.inf
     since = max(since, moment.accepting_since)
-    unreachable_at, absent_at = since + limits.unreachable, since + limits.absent
+    unreachable_at = moment.deadline(since, limits.unreachable)
+    absent_at = moment.deadline(since, limits.absent)
     is_unreachable = unreachable_at <= now
     if now < absent_at:
         recheck = absent_at if is_unreachable else min(unreachable_at, absent_at)

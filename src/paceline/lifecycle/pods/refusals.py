@@ -1,4 +1,4 @@
-"""Decides what to do when the API server refuses to create a job's pods, or a node rejects them."""
+"""Decides what to do when the API server refuses to create a job's pods."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -8,7 +8,7 @@ from typing import Any
 
 from paceline.api.plan import Plan, RolePlan
 from paceline.api.quantities import parse_quantity
-from paceline.api.status import Phase, Slot, Status
+from paceline.api.status import Phase, Status
 from paceline.lifecycle.failures.failure_policy import backoff_delay
 from paceline.lifecycle.pods.replica import PodReplica
 
@@ -70,14 +70,13 @@ def _use(name: str, role: RolePlan) -> Decimal:
 
 @dataclass
 class Refusals:
-    """The refusals and rejections of one job's pods."""
+    """The refusals of one job's pods."""
 
     invalid: str = ""  # why no pod of the job can ever be created
-    shortage: QuotaShortage | None = None  # while this is set, the job keeps no pod
+    shortage: QuotaShortage | None = None  # while this is set, no pod is created
     _shortages: int = 0
     # By role. After a refusal, only one replica of the role tries again.
     _retrying: dict[str, PodReplica] = field(default_factory=dict)
-    _rejections: dict[Slot, int] = field(default_factory=dict)  # in a row
 
     def share(self, replica: PodReplica) -> bool:
         """Returns whether another pod's refusal keeps a replica from trying, and copies that."""
@@ -115,8 +114,7 @@ class Refusals:
     ) -> float | None:
         """Sets `shortage` if a quota keeps a job that has never run from reaching its minimum size.
 
-        Otherwise two such jobs could each keep half of a quota. Returns the seconds after which to
-        check the quota, or None if no shortage begins.
+        Returns the seconds after which to check the quota, or None if no shortage begins.
         """
         role, group = replica.slot[0], status.group
         has_run = (group and group.running) or status.internal.pending_phase is not Phase.STARTING
@@ -130,21 +128,3 @@ class Refusals:
             return None
         self._shortages += 1
         return QUOTA_CHECK_SECONDS + backoff_delay(self._shortages)
-
-    def must_dismiss(self, replica: PodReplica) -> bool:
-        """Returns whether the replica has a pod that the job must not keep during a shortage."""
-        return bool(self.shortage and replica.pod and replica.dismiss_by is None)
-
-    def note_end(self, replica: PodReplica) -> None:
-        """Counts a replica that is forgotten as rejected if its node ended it before it started."""
-        count = self._rejections.pop(replica.slot, 0)
-        if replica.pod and replica.pod.lost and not replica.supervisor.has_reported:
-            self._rejections[replica.slot] = count + 1
-
-    def back_off(self, slot: Slot) -> float:
-        """Returns the seconds to wait before a pod is created.
-
-        A rejection is not a failure of the job, so the job's own back-off does not apply. But a
-        node can reject pods as fast as they are created.
-        """
-        return backoff_delay(self._rejections.get(slot, 0))

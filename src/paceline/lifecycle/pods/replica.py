@@ -74,6 +74,7 @@ class Creation:
     refusals: int = 0
     exact_name_failed: bool = False  # so the pod must have a generated name
     sandbox_error: str = ""
+    lacks_credential: bool = False  # the Secret with the supervisor's token has been deleted
     next_event_check: float = 0.0
 
 
@@ -158,7 +159,14 @@ class PodReplica:
         report, result = self.supervisor.report, self.pod and self.pod.result
         return result if result and result.round >= report.round else report
 
-    def state(self, lost_nodes: Container[str], wall_time: float, *, final: bool) -> ReplicaState:
+    def state(
+        self,
+        lost_nodes: Container[str],
+        wall_time: float,
+        *,
+        final: bool,
+        is_quota_short: bool = False,
+    ) -> ReplicaState:
         """Returns the facts about the replica. `final` says that the job has ended."""
         pod, report = self.pod, self.report
         identity = self.slot, self.incarnation, self.supervisor
@@ -172,6 +180,7 @@ class PodReplica:
                 gone=Gone(lost(wall_time).exit) if is_dismissed or self.fence else None,
                 is_dismissed=is_dismissed,
                 blocked_reason=self.creation.refusal,
+                lacks_quota=is_quota_short,
             )
         running_since = self.running_since if self.supervised else None
         is_well = pod.running and not (pod.deleting or pod.fenced or pod.exit or self.vanished)
@@ -210,7 +219,8 @@ class PodReplica:
         is_rank = not (self.supervised or is_dismissed or pod.lost)
         if not has_ended or is_rank:
             return None
-        return Gone(pod.exit or lost(wall_time).exit, lost=pod.lost and not pod.deleting)
+        is_rejected = pod.lost and not self.supervisor.has_reported
+        return Gone(pod.exit or lost(wall_time).exit, pod.lost and not pod.deleting, is_rejected)
 
     def _exit_deadline(self, pod: PodInfo) -> float:
         if pod.terminal or self.deleting_since is None:

@@ -82,6 +82,8 @@ def _live_pod_steps(replica: PodReplica, pod: PodInfo, job: JobFacts, now: float
         return Steps((Step.DELETE,))
     if not pod.node and any(node not in job.avoided_nodes for node in pod.avoided_nodes):
         return Steps((Step.DELETE,))  # it avoids a node that is back, and may fit nowhere else
+    if replica.creation.lacks_credential:
+        return Steps((Step.DELETE,))  # its replacement gets a new credential
     if replica.open_gate and not pod.gate_is_open:
         return Steps((Step.OPEN_GATE,))
     if replica.supervised and pod.authority != job.authority:

@@ -65,11 +65,10 @@ class JobPods:
         replica = self.replicas.get(pod.slot)
         return replica if replica and replica.pod and replica.pod.uid == pod.uid else None
 
-    def create(self, slot: Slot, incarnation: int, now: float) -> PodReplica:
+    def create(self, slot: Slot, incarnation: int) -> PodReplica:
         """Adds a replica that has no pod yet, unless the slot has a replica already."""
         if slot not in self.replicas:
             replica = PodReplica(slot, incarnation, self.plan.roles[slot[0]].supervised)
-            replica.creation.not_before = now + self.refusals.back_off(slot)
             if self.refusals.shortage:
                 replica.creation.refusal = self.refusals.shortage.message
             self.replicas[slot] = replica
@@ -79,4 +78,3 @@ class JobPods:
         if self.replicas.get(replica.slot) is replica:
             del self.replicas[replica.slot]
             self.tails.drop(replica)
-            self.refusals.note_end(replica)

@@ -150,12 +150,12 @@ class PodControl:
         events = await self._api.list(EVENTS, pod.namespace, fields=about)
         errors = [e.get("message", "") for e in events if e.get("reason") != "FailedScheduling"]
         creation.sandbox_error = brief(f"its pod cannot start: {errors[-1]}") if errors else ""
-        secret = pod_spec.credential_name(pods.owner, pod.credential)
+        secret, now = pod_spec.credential_name(pods.owner, pod.credential), time.monotonic()
         if f'"{secret}" not found' in creation.sandbox_error:
             shared.deleted_credentials.add(pod.credential)
             shared.credential = "" if shared.credential == pod.credential else shared.credential
-            await self._delete(pod, 1)
-        now = time.monotonic()
+            creation.lacks_credential = True
+            return now
         creation.next_event_check = now + min(now - since, _LONGEST_EVENT_SECONDS)
         return creation.next_event_check
 

@@ -110,8 +110,11 @@ class PodRuntime(ReplicaRuntime):
 
     def replicas(self, uid: str) -> Iterable[ReplicaState]:
         pods, lost, wall_time = self.jobs[uid], self.nodes.lost, time.time()
-        final = pods.status.final
-        states = (each.state(lost, wall_time, final=final) for each in pods.replicas.values())
+        final, is_short = pods.status.final, pods.refusals.shortage is not None
+        states = (
+            each.state(lost, wall_time, final=final, is_quota_short=is_short)
+            for each in pods.replicas.values()
+        )
         hold = self._predecessors.hold((pods.owner.namespace, pods.owner.name), time.monotonic())
         return map(hold.applied_to, states) if hold else states
 
@@ -135,7 +138,7 @@ class PodRuntime(ReplicaRuntime):
             self.resync(job.uid)  # a pending pod may avoid a node that it could use now
         for action in actions:
             if isinstance(action, Create):
-                self._sync_later(pods, pods.create(action.slot, action.incarnation, now))
+                self._sync_later(pods, pods.create(action.slot, action.incarnation))
             elif replica := pods.replicas.get(action.slot):
                 replica.apply(action, now)
                 self._sync_later(pods, replica)
@@ -336,9 +339,6 @@ class PodRuntime(ReplicaRuntime):
         elif seconds := refusals.begin_shortage(replica, pods.plan, pods.status, others):
             self._shortages.add_after(uid, seconds)
             self._sync_later(pods, *others)
-        if refusals.must_dismiss(replica):
-            replica.apply(Dismiss(replica.slot, within=0), time.monotonic())
-            self._sync_later(pods, replica)
             self._queue.add(uid)
         if replica.forget and replica.pod:
             self._strays.add(replica.pod.uid)
