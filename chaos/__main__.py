@@ -11,12 +11,12 @@ import tempfile
 import time
 from pathlib import Path
 
-from chaos.cluster import SWITCHES, ClusterSite
-from chaos.local import LocalSite
+from chaos.cluster import CLUSTER_COMMAND, ClusterBackend
+from chaos.local import LocalBackend
+from chaos.results import Results
 from chaos.run import DEVICES, Run
-from chaos.tally import Tally
 
-_APART = "CHAOS_APART"  # holds the id of the process that has been given its namespaces
+_UNSHARED = "CHAOS_UNSHARED"  # holds the id of the process that has been given its namespaces
 
 
 def _arguments() -> argparse.Namespace:
@@ -33,61 +33,74 @@ def _arguments() -> argparse.Namespace:
     arguments = parser.parse_args()
     if arguments.faults < 1 or not arguments.minutes > 0:
         parser.error("--faults and --minutes must be above 0")
-    if arguments.context and SWITCHES not in os.environ:
+    if arguments.context and CLUSTER_COMMAND not in os.environ:
         parser.error("the cluster must be a test cluster: run `tools/test-cluster chaos`")
     return arguments
 
 
-def _move_apart(*, network: bool) -> None:
+def _unshare(*, network: bool) -> None:
     """Restarts this process in a new mount namespace, and locally in a new network namespace."""
-    if os.environ.pop(_APART, "") != str(os.getpid()):
+    if os.environ.pop(_UNSHARED, "") != str(os.getpid()):
         kinds = ["--mount", *["--net"] * network, *["--map-root-user"] * bool(os.geteuid())]
-        env = os.environ | {_APART: str(os.getpid())}
+        env = os.environ | {_UNSHARED: str(os.getpid())}
         os.execvpe("unshare", ["unshare", *kinds, sys.executable, *sys.orig_argv[1:]], env)
 
 
-def _report(arguments: argparse.Namespace, tally: Tally, folder: Path, seconds: float) -> None:
-    for kind, count in sorted(tally.faults.items()):
+def _report(
+    arguments: argparse.Namespace, results: Results, directory: Path, seconds: float
+) -> None:
+    for kind, count in sorted(results.faults.items()):
         print(f"{count:6}  {kind}")
-    landed = tally.faults.total()
-    print(f"{landed:6}  faults in {tally.episode} episodes and {seconds:.0f} s")
-    print(f"{tally.weighed:6}  trainings compared with an undisturbed run")
-    if landed < arguments.faults:
+    injected = results.faults.total()
+    print(f"{injected:6}  faults in {results.episode} episodes and {seconds:.0f} s")
+    print(f"{results.compared:6}  trainings compared with an undisturbed run")
+    if injected < arguments.faults:
         print(f"the time limit was reached before {arguments.faults} faults were injected")
-    for each in tally.findings:
+    for each in results.findings:
         where = f"episode {each.episode}" + f", job {each.job}" * bool(each.job)
-        print(f"BROKEN {each.breach.invariant}: {where}: {each.breach.text}")
-    if not tally.findings:
+        print(f"BROKEN {each.violation.invariant}: {where}: {each.violation.text}")
+    if not results.findings:
         print("every invariant held")
         return
     command = ["tools/test-cluster", "chaos"] if arguments.context else ["python", "-m", "chaos"]
-    flags = ["--seed", str(arguments.seed), "--faults", str(landed), *["--quick"] * arguments.quick]
-    print(f"what happened: {folder / 'diary'}\nto replay: {shlex.join(command + flags)}")
+    flags = [
+        "--seed",
+        str(arguments.seed),
+        "--faults",
+        str(injected),
+        *["--quick"] * arguments.quick,
+    ]
+    print(f"what happened: {directory / 'run.log'}\nto replay: {shlex.join(command + flags)}")
 
 
 def main() -> int:
     arguments = _arguments()
-    _move_apart(network=not arguments.context)
+    _unshare(network=not arguments.context)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that SIGTERM also cleans up
-    began, folder = time.monotonic(), Path(tempfile.mkdtemp(prefix="chaos-"))
-    folder.chmod(0o755)
+    began, directory = time.monotonic(), Path(tempfile.mkdtemp(prefix="chaos-"))
+    directory.chmod(0o755)
     print(
-        f"seed {arguments.seed}, on {arguments.context or 'this machine'}, in {folder}", flush=True
+        f"seed {arguments.seed}, on {arguments.context or 'this machine'}, in {directory}",
+        flush=True,
     )
-    site = ClusterSite(folder, arguments.context) if arguments.context else LocalSite(folder)
-    tally = Tally(folder / "diary")
+    backend = (
+        ClusterBackend(directory, arguments.context)
+        if arguments.context
+        else LocalBackend(directory)
+    )
+    results = Results(directory / "run.log")
     try:
-        with site.opened(DEVICES):
-            run = Run(site, tally, arguments.seed, quick=arguments.quick)
-            run.play(arguments.faults, time.monotonic() + 60 * arguments.minutes)
+        with backend.set_up(DEVICES):
+            run = Run(backend, results, arguments.seed, quick=arguments.quick)
+            run.run_episodes(arguments.faults, time.monotonic() + 60 * arguments.minutes)
     except BaseException:
-        print(f"the run was interrupted; see {folder / 'diary'}", file=sys.stderr)
+        print(f"the run was interrupted; see {directory / 'run.log'}", file=sys.stderr)
         raise
-    _report(arguments, tally, folder, time.monotonic() - began)
-    if not tally.findings:
-        shutil.rmtree(folder)
-    fell_short = tally.faults.total() < (1 if arguments.quick else arguments.faults)
-    return int(bool(tally.findings) or fell_short)
+    _report(arguments, results, directory, time.monotonic() - began)
+    if not results.findings:
+        shutil.rmtree(directory)
+    too_few = results.faults.total() < (1 if arguments.quick else arguments.faults)
+    return int(bool(results.findings) or too_few)
 
 
 if __name__ == "__main__":

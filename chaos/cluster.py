@@ -14,12 +14,12 @@ from pathlib import Path
 import paceline
 from bench.pods import with_this_machine
 from chaos import disk, processes
+from chaos.backend import Backend
 from chaos.invariants import FINAL, Json
-from chaos.rig import INSIDE
-from chaos.site import Site
-from chaos.waiting import PATIENCE_SECONDS, until
+from chaos.waiting import TIMEOUT_SECONDS, until
+from chaos.wrapper import INSIDE
 
-SWITCHES = "PACELINE_TEST_CLUSTER"  # the command that reaches tools/cluster
+CLUSTER_COMMAND = "PACELINE_TEST_CLUSTER"  # the command that reaches tools/cluster
 NODES = (1, 2)
 _OPERATOR = ("-n", "paceline-system", "deployment/paceline")
 # The C library wraps neither call everywhere. Their numbers are the same on every architecture.
@@ -32,17 +32,17 @@ if call(429, int(sys.argv[1]), b"", -100, sys.argv[2].encode(), 4):
 """
 
 
-class ClusterSite(Site):
+class ClusterBackend(Backend):
     on_cluster = True
     device = "example.com/stand-in"
 
-    def __init__(self, folder: Path, context: str) -> None:
-        super().__init__(folder)
+    def __init__(self, directory: Path, context: str) -> None:
+        super().__init__(directory)
         self._context, self._namespace = context, f"chaos-{os.urandom(4).hex()}"
 
-    def switch(self, *words: object, keep: tuple[int, ...] = ()) -> None:
-        command = [*shlex.split(os.environ[SWITCHES]), *map(str, words)]
-        subprocess.run(command, check=True, pass_fds=keep, timeout=PATIENCE_SECONDS)
+    def control(self, *words: object, keep: tuple[int, ...] = ()) -> None:
+        command = [*shlex.split(os.environ[CLUSTER_COMMAND]), *map(str, words)]
+        subprocess.run(command, check=True, pass_fds=keep, timeout=TIMEOUT_SECONDS)
 
     def kubectl(self, *words: str) -> str:
         """Runs kubectl, and retries while the API server is down."""
@@ -50,33 +50,33 @@ class ClusterSite(Site):
 
         def attempt() -> list[str]:
             done = subprocess.run(
-                command, capture_output=True, text=True, check=False, timeout=PATIENCE_SECONDS
+                command, capture_output=True, text=True, check=False, timeout=TIMEOUT_SECONDS
             )
             return [] if done.returncode else [done.stdout]
 
         return until(attempt, f"`{shlex.join(command)}` to succeed")[0]
 
     @contextlib.contextmanager
-    def opened(self, devices: int) -> Iterator[None]:
+    def set_up(self, devices: int) -> Iterator[None]:
         with contextlib.ExitStack() as undo:
             undo.enter_context(disk.mounted(self.disk))
             for node in NODES:
                 self._share_disk(node)
-                undo.callback(self.switch, "node", node, "run", "umount", "--lazy", self.disk)
+                undo.callback(self.control, "node", node, "run", "umount", "--lazy", self.disk)
                 self._declare(node, str(devices))
                 undo.callback(self._declare, node, None)
             self.kubectl("create", "namespace", self._namespace)
             undo.callback(self.kubectl, "delete", "namespace", self._namespace, "--wait=false")
-            undo.enter_context(self._rigged())
+            undo.enter_context(self._wrapped_operator())
             client = paceline.Client(
                 context=self._context, namespace=self._namespace, on_warning=self.note_warning
             )
             self.client = undo.enter_context(client)
             yield
 
-    def fitted(self, manifest: Json) -> Json:
+    def adapt(self, manifest: Json) -> Json:
         # A mount below a volume is not always seen through it, so the disk is a volume too.
-        job = with_this_machine(manifest, self.folder, {}, [INSIDE, self.disk])
+        job = with_this_machine(manifest, self.directory, {}, [INSIDE, self.disk])
         pod = job["spec"]["roles"]["worker"]["template"]["spec"]
         for mount in pod["containers"][0]["volumeMounts"]:
             mount["readOnly"] &= mount["mountPath"] != str(self.disk)
@@ -93,7 +93,9 @@ class ClusterSite(Site):
     def leftovers(self) -> list[str]:
         kinds = "pods,services,secrets,configmaps"
         objects = self.kubectl("get", kinds, "-l", "paceline.dev/uid", "-o", "name").split()
-        return objects + [f"process {processes.describe(p)}" for p in self.marked(self.folder)]
+        return objects + [
+            f"process {processes.describe(p)}" for p in self.job_processes(self.directory)
+        ]
 
     def reaches(self, node: int) -> bool:
         address = "jsonpath={.status.addresses[0].address}"
@@ -119,7 +121,7 @@ class ClusterSite(Site):
             raise OSError(ctypes.get_errno(), f"cannot share {self.disk} with the nodes")
         try:
             attach = (sys.executable, "-c", _MOVE_MOUNT, copy, self.disk)
-            self.switch("node", node, "run", *attach, keep=(copy,))
+            self.control("node", node, "run", *attach, keep=(copy,))
         finally:
             os.close(copy)
 
@@ -129,14 +131,17 @@ class ClusterSite(Site):
         self.kubectl("patch", "node", f"node-{node}", "--subresource=status", "-p", patch)
 
     @contextlib.contextmanager
-    def _rigged(self) -> Iterator[None]:
-        path = str(self.rig.folder)
+    def _wrapped_operator(self) -> Iterator[None]:
+        path = str(self.wrapper.directory)
         container = {
             "name": "paceline",
             "env": [{"name": "PYTHONPATH", "value": path}],
-            "volumeMounts": [{"name": "rig", "mountPath": path}],
+            "volumeMounts": [{"name": "wrapper", "mountPath": path}],
         }
-        pod = {"containers": [container], "volumes": [{"name": "rig", "hostPath": {"path": path}}]}
+        pod = {
+            "containers": [container],
+            "volumes": [{"name": "wrapper", "hostPath": {"path": path}}],
+        }
         self.kubectl("patch", *_OPERATOR, "-p", json.dumps({"spec": {"template": {"spec": pod}}}))
         try:
             self._await_rollout()
@@ -144,7 +149,7 @@ class ClusterSite(Site):
         finally:
             selector = "app.kubernetes.io/component=operator"
             said = self.kubectl("logs", *_OPERATOR[:2], "-l", selector, "--prefix", "--tail=-1")
-            (self.folder / "operator.log").write_text(said)
+            (self.directory / "operator.log").write_text(said)
             self.kubectl("rollout", "undo", *_OPERATOR)
             self._await_rollout()
 

@@ -11,26 +11,26 @@ _MEGABYTES = 64
 
 
 @contextlib.contextmanager
-def mounted(folder: Path) -> Iterator[None]:
+def mounted(directory: Path) -> Iterator[None]:
     """Mounts the disk. The caller must be in a private mount namespace."""
-    folder.mkdir(exist_ok=True)
+    directory.mkdir(exist_ok=True)
     subprocess.run(
-        ["mount", "-t", "tmpfs", "-o", f"size={_MEGABYTES}m", "chaos", folder], check=True
+        ["mount", "-t", "tmpfs", "-o", f"size={_MEGABYTES}m", "chaos", directory], check=True
     )
     try:
         yield
     finally:
-        subprocess.run(["umount", "--lazy", folder], check=True)
+        subprocess.run(["umount", "--lazy", directory], check=True)
 
 
-class Ballast:
+class DiskFiller:
     def __init__(self, disk: Path) -> None:
         room = os.statvfs(disk)
         if not disk.is_mount() or room.f_blocks * room.f_frsize != _MEGABYTES << 20:
             raise RuntimeError(f"{disk} is not the run's own disk, so it will not be filled")
-        self._path = disk / "ballast"
+        self._path = disk / "filler"
 
-    def top_up(self) -> None:
+    def fill(self) -> None:
         """Fills the disk until a write fails for lack of space."""
         with self._path.open("ab", buffering=0) as file:
             try:
@@ -40,5 +40,5 @@ class Ballast:
                 if error.errno != errno.ENOSPC:
                     raise
 
-    def drop(self) -> None:
+    def remove(self) -> None:
         self._path.unlink(missing_ok=True)

@@ -15,27 +15,27 @@ import psutil
 
 import paceline
 from chaos import disk, processes
+from chaos.backend import Backend
 from chaos.invariants import Json
-from chaos.site import Site
 from paceline.home import Home
 
 SHARED_MEMORY = Path("/dev/shm")
 _SET_FLAGS, _UP = 0x8914, 0x1  # SIOCSIFFLAGS, IFF_UP
 
 
-class LocalSite(Site):
+class LocalBackend(Backend):
     on_cluster = False
     device = "nvidia.com/gpu"
 
     @contextlib.contextmanager
-    def opened(self, devices: int) -> Iterator[None]:
+    def set_up(self, devices: int) -> Iterator[None]:
         with socket.socket() as any_socket:
             fcntl.ioctl(any_socket, _SET_FLAGS, struct.pack("16sH22x", b"lo", _UP))
         for name in [name for name in os.environ if name.startswith(("PACELINE_", "CUDA_"))]:
             del os.environ[name]
         # A client passes PYTHONPATH to the controllers that it starts, if Paceline is on it.
         source = Path(paceline.__file__).parents[1]
-        os.environ["PYTHONPATH"] = f"{self.rig.folder}{os.pathsep}{source}"
+        os.environ["PYTHONPATH"] = f"{self.wrapper.directory}{os.pathsep}{source}"
         os.environ["PACELINE_HOME"] = str(self.disk / "home")
         with disk.mounted(self.disk), disk.mounted(SHARED_MEMORY):
             self._home = Home()
@@ -49,16 +49,16 @@ class LocalSite(Site):
                 with paceline.Client(context="", on_warning=self.note_warning) as self.client:
                     yield
             finally:
-                self._clear_away()
+                self._clean_up()
 
-    def fitted(self, manifest: Json) -> Json:
+    def adapt(self, manifest: Json) -> Json:
         return manifest
 
     def held_by(self, uid: str) -> list[str]:
         return [f"shared memory {path}" for path in SHARED_MEMORY.glob(f"*{uid}*")]
 
     def leftovers(self) -> list[str]:
-        controller = self.rig.controller()
+        controller = self.wrapper.controller()
         ports = (each for each in psutil.net_connections() if each.status == psutil.CONN_LISTEN)
         files = [*Path(self._home.runtime).iterdir(), *Path(self._home.state).glob("jobs/*")]
         kept = (self._home.api_socket, self._home.supervisor_socket)
@@ -76,10 +76,10 @@ class LocalSite(Site):
             lambda each: each.pid != os.getpid() and processes.namespace(each.pid, "mnt") == ours
         )
 
-    def _clear_away(self) -> None:
+    def _clean_up(self) -> None:
         while left := self._processes():
             for process in left:
                 with contextlib.suppress(psutil.NoSuchProcess):
                     process.kill()
-        shutil.copytree(self._home.state, self.folder / "state", symlinks=True)
+        shutil.copytree(self._home.state, self.directory / "state", symlinks=True)
         shutil.rmtree(self._home.runtime, ignore_errors=True)

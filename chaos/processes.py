@@ -15,7 +15,7 @@ from paceline.protocol.messages import IDENTITY_VARIABLE
 _GONE = (OSError, psutil.Error)
 
 
-def lives(process: psutil.Process) -> bool:
+def is_alive(process: psutil.Process) -> bool:
     with contextlib.suppress(psutil.Error):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     return False
@@ -25,7 +25,7 @@ def where(holds: Callable[[psutil.Process], object]) -> list[psutil.Process]:
     found = []
     for pid in psutil.pids():
         with contextlib.suppress(*_GONE):
-            if holds(process := psutil.Process(pid)) and lives(process):
+            if holds(process := psutil.Process(pid)) and is_alive(process):
                 found.append(process)
     return found
 
@@ -44,7 +44,7 @@ def noted(note: Mapping[str, Any]) -> psutil.Process | None:
                 is_ours = not is_here or namespace(process.pid, "mnt") == namespace(
                     os.getpid(), "mnt"
                 )
-                if is_ours and namespace(process.pid, "pid") == note["pids"] and lives(process):
+                if is_ours and namespace(process.pid, "pid") == note["pids"] and is_alive(process):
                     return process
     return None
 
@@ -67,7 +67,9 @@ def describe(process: psutil.Process) -> str:
 def end(process: psutil.Process, number: int = signal.SIGKILL) -> None:
     """Sends the signal, and waits until the process has ended."""
     process.send_signal(number)
-    until(lambda: not lives(process), f"process {describe(process)} to end of signal {number}")
+    until(
+        lambda: not is_alive(process), f"process {describe(process)} to end after signal {number}"
+    )
 
 
 def freeze(process: psutil.Process) -> None:

@@ -1,8 +1,7 @@
 """Runs episodes of faults over a few concurrent jobs, and then the final checks.
 
-An episode begins with every job training. Each job gets a job fault (`blows`), and all jobs get
-one system fault (`weather`). The episode ends when each job trains again or has ended. The seed
-determines all faults.
+An episode begins with every job training. Each job gets a job fault, and all jobs get one system
+fault. The episode ends when each job trains again or has ended. The seed determines all faults.
 """
 
 import contextlib
@@ -20,200 +19,219 @@ from typing import TypeVar
 
 import psutil
 
-from chaos import blows, invariants, outages, weather
-from chaos.blows import Blow
-from chaos.cluster import ClusterSite
-from chaos.invariants import Breach, Cost
-from chaos.rig import INSIDE
-from chaos.site import Site
-from chaos.subject import Lost, Shape, Subject
-from chaos.tally import Tally
-from chaos.waiting import PATIENCE_SECONDS, Stuck, what_stays
-from chaos.watch import Watch
-from chaos.weather import Weather
+from chaos import cluster_faults, invariants, job_faults, system_faults
+from chaos.backend import Backend
+from chaos.cluster import ClusterBackend
+from chaos.invariants import Cost, Violation
+from chaos.job_faults import JobFault
+from chaos.jobs import ChaosJob, JobConfig, Lost
+from chaos.poller import Poller
+from chaos.results import Results
+from chaos.system_faults import SystemFault
+from chaos.waiting import TIMEOUT_SECONDS, Stuck, find_leaks
+from chaos.wrapper import INSIDE
 
 T = TypeVar("T")
-SHAPES = (
-    Shape("trainer", 1, 3, trains=True, devices=0),
-    Shape("elastic", 1, 3, spreads=True),
-    Shape("rigid", 2, 3, warm=False, spreads=True),
-    Shape("frail", 1, 1, backoff_limit=2, warm=False),
-    Shape("watched", 1, 2, warm=False, hang_timeout=30),
+CONFIGS = (
+    JobConfig("trainer", 1, 3, trains=True, devices=0),
+    JobConfig("elastic", 1, 3, spreads=True),
+    JobConfig("minimum-two", 2, 3, warm=False, spreads=True),
+    JobConfig("two-retries", 1, 1, backoff_limit=2, warm=False),
+    JobConfig("hang-timeout", 1, 2, warm=False, hang_timeout=30),
 )
-DEVICES = sum(shape.most * shape.devices for shape in SHAPES)
+DEVICES = sum(config.most * config.devices for config in CONFIGS)
 _SLOW_EVERY = 12  # episodes
 
 
-def dealt(cards: Sequence[T], dice: Random) -> Iterator[T]:
+def shuffled_cycle(items: Sequence[T], rng: Random) -> Iterator[T]:
     """Yields all items in random order before it repeats any, so a short run has many kinds."""
     while True:
-        yield from dice.sample(cards, len(cards))
+        yield from rng.sample(items, len(items))
 
 
 class Run:
-    def __init__(self, site: Site, tally: Tally, seed: int, *, quick: bool) -> None:
-        self._site, self._tally, self._seed, self._quick = site, tally, seed, quick
-        self._watch = Watch(site, tally)
+    def __init__(self, backend: Backend, results: Results, seed: int, *, quick: bool) -> None:
+        self._backend, self._results, self._seed, self._quick = backend, results, seed, quick
+        self._poller = Poller(backend, results)
         self._numbers = itertools.count(1)
-        self._shapes = [replace(s, hang_timeout=None) if quick else s for s in SHAPES]
-        self._jobs: dict[Shape, Subject] = {}
-        self._resting: dict[Shape, Subject] = {}  # kept to check that they stay ended
-        self._all: list[Subject] = []
+        self._configs = [replace(each, hang_timeout=None) if quick else each for each in CONFIGS]
+        self._jobs: dict[JobConfig, ChaosJob] = {}
+        self._ended: dict[JobConfig, ChaosJob] = {}  # kept to check that they stay ended
+        self._all: list[ChaosJob] = []
 
-    def play(self, faults: int, deadline: float) -> None:
+    def run_episodes(self, faults: int, deadline: float) -> None:
         """Runs episodes. No episode starts after `deadline`, which is on the monotonic clock."""
-        with self._watch.running():
+        with self._poller.running():
             episodes = self._episodes()
-            while self._tally.faults.total() < faults and time.monotonic() < deadline:
-                self._tally.episode += 1
-                self._together(partial(self._renew, shape) for shape in self._shapes)
+            while self._results.faults.total() < faults and time.monotonic() < deadline:
+                self._results.episode += 1
+                self._in_parallel(
+                    partial(self._replace_if_ended, config) for config in self._configs
+                )
                 next(episodes)
-            self._wind_up()
+            self._final_checks()
 
-    def _dice(self, *purpose: object) -> Random:
+    def _rng(self, *purpose: object) -> Random:
         return Random(f"{self._seed} {purpose}")
 
     def _episodes(self) -> Iterator[None]:
-        site = self._site
-        decks = {
-            shape: dealt(blows.deck(shape, on_cluster=site.on_cluster), self._dice(shape.name))
-            for shape in self._shapes
+        backend = self._backend
+        faults_by_job = {
+            config: shuffled_cycle(
+                job_faults.quick_faults(config, on_cluster=backend.on_cluster),
+                self._rng(config.name),
+            )
+            for config in self._configs
         }
-        quick = [*weather.DECK, *[outages.restart_api_server] * site.on_cluster]
-        skies = dealt(quick, self._dice("weather"))
+        quick = [
+            *system_faults.QUICK_FAULTS,
+            *[cluster_faults.restart_api_server] * backend.on_cluster,
+        ]
+        system = shuffled_cycle(quick, self._rng("system"))
 
-        def strike(sky: Weather | None = None) -> None:
-            self._strike({shape: next(deck) for shape, deck in decks.items()}, sky or next(skies))
+        def run_quick(system_fault: SystemFault | None = None) -> None:
+            self._inject(
+                {config: next(each) for config, each in faults_by_job.items()},
+                system_fault or next(system),
+            )
 
         slow: list[Callable[[], None]] = [
-            lambda: self._strike(dict.fromkeys(decks, blows.slow), next(skies)),
-            lambda: strike(weather.LONG_PAUSE),
+            lambda: self._inject(dict.fromkeys(faults_by_job, job_faults.slow), next(system)),
+            lambda: run_quick(system_faults.LONG_PAUSE),
         ]
-        if isinstance(site, ClusterSite):
-            slow += [partial(self._cut, site, outages.Cut), partial(self._cut, site, outages.Cut)]
-            slow += [partial(self._cut, site, outages.OperatorCut)]
-        slow_ones = dealt(slow, self._dice("slow"))
-        every = _SLOW_EVERY // 2 if site.on_cluster else _SLOW_EVERY
+        if isinstance(backend, ClusterBackend):
+            kinds = [cluster_faults.Partition] * 2 + [cluster_faults.OperatorPartition]
+            slow += [partial(self._partition, backend, kind) for kind in kinds]
+        slow_episodes = shuffled_cycle(slow, self._rng("slow"))
+        every = _SLOW_EVERY // 2 if backend.on_cluster else _SLOW_EVERY
         for number in itertools.count(1):
-            strike() if self._quick or number % every else next(slow_ones)()
+            run_quick() if self._quick or number % every else next(slow_episodes)()
             yield
 
-    def _strike(self, hand: dict[Shape, Blow], sky: Weather) -> None:
-        episode = self._tally.episode
-        stages = sky(self._site, self._tally, self._dice("weather", episode))
+    def _inject(self, faults: dict[JobConfig, JobFault], system_fault: SystemFault) -> None:
+        episode = self._results.episode
+        stages = system_fault(self._backend, self._results, self._rng("system", episode))
 
-        def suffer(job: Subject) -> None:
-            dice = self._dice(job.shape.name, episode)
-            time.sleep(dice.uniform(0, 0.6))
-            with self._judged(job):
-                cost = hand[job.shape](job, dice)
+        def inject(job: ChaosJob) -> None:
+            rng = self._rng(job.config.name, episode)
+            time.sleep(rng.uniform(0, 0.6))
+            with self._recording_errors(job):
+                cost = faults[job.config](job, rng)
                 if not job.is_deleted:
-                    job.settle(cost)
+                    job.check_recovery(cost)
 
-        def go_on() -> None:
-            with self._judged(None):
+        def next_stage() -> None:
+            with self._recording_errors(None):
                 next(stages, None)
 
-        go_on()
-        self._together([go_on, *(partial(suffer, job) for job in self._training())])
-        go_on()
+        next_stage()
+        self._in_parallel([next_stage, *(partial(inject, job) for job in self._training())])
+        next_stage()
 
-    def _cut(self, site: ClusterSite, kind: type[outages.Cut]) -> None:
-        cut = kind(site, self._tally, self._dice("cut", self._tally.episode))
+    def _partition(self, backend: ClusterBackend, kind: type[cluster_faults.Partition]) -> None:
+        partition = kind(backend, self._results, self._rng("partition", self._results.episode))
 
-        def each(stage: Callable[[Subject], None]) -> None:
-            def judged(job: Subject) -> None:
-                with self._judged(job):
+        def each(stage: Callable[[ChaosJob], None]) -> None:
+            def run_stage(job: ChaosJob) -> None:
+                with self._recording_errors(job):
                     stage(job)
 
-            self._together(partial(judged, job) for job in self._training())
+            self._in_parallel(partial(run_stage, job) for job in self._training())
 
-        each(cut.before)
-        with self._judged(None), cut.lasting():
-            each(cut.during)
-        each(cut.after)
+        each(partition.before)
+        with self._recording_errors(None), partition.in_effect():
+            each(partition.during)
+        each(partition.after)
 
-    def _training(self) -> list[Subject]:
+    def _training(self) -> list[ChaosJob]:
         return [job for job in self._jobs.values() if not job.ended and not job.is_deleted]
 
-    def _renew(self, shape: Shape) -> None:
-        if (old := self._jobs.get(shape)) in self._training():
+    def _replace_if_ended(self, config: JobConfig) -> None:
+        if (old := self._jobs.get(config)) in self._training():
             return
         if old and not old.is_deleted:
-            self._retire(self._resting.get(shape))
-            self._resting[shape] = old
-        job = self._jobs[shape] = self._subject(shape)
-        with self._judged(job):
+            self._delete(self._ended.get(config))
+            self._ended[config] = old
+        job = self._jobs[config] = self._new_job(config)
+        with self._recording_errors(job):
             job.submit()
-            job.settle(blows.latecomers(job, job.size))
+            job.check_recovery(job_faults.resizes_for_late_pods(job, job.size))
 
-    def _subject(self, shape: Shape) -> Subject:
-        job = Subject(shape, next(self._numbers), self._site, self._watch, self._tally)
+    def _new_job(self, config: JobConfig) -> ChaosJob:
+        job = ChaosJob(config, next(self._numbers), self._backend, self._poller, self._results)
         self._all.append(job)
         return job
 
-    def _retire(self, job: Subject | None) -> None:
+    def _delete(self, job: ChaosJob | None) -> None:
         if job and not job.is_deleted:
-            with self._judged(job):
+            with self._recording_errors(job):
                 job.status()  # it must still be listed
                 job.delete()
 
-    def _finish(self, job: Subject) -> None:
-        with self._judged(job):
-            job.tell("finish")
-            job.settle(Cost())
+    def _finish(self, job: ChaosJob) -> None:
+        with self._recording_errors(job):
+            job.set_flag("finish")
+            job.check_recovery(Cost())
 
-    def _wind_up(self) -> None:
-        self._together(partial(self._finish, job) for job in self._training())
-        self._together([self._weigh, self._clear_and_probe])
+    def _final_checks(self) -> None:
+        self._in_parallel(partial(self._finish, job) for job in self._training())
+        self._in_parallel([self._compare_weights, self._clear_and_probe])
         for job in self._all:
-            job.audit()
-        self._tally.broken("", *(Breach("leak", each) for each in what_stays(self._site.leftovers)))
+            job.check_notes()
+        self._results.add_violations(
+            "", *(Violation("leak", each) for each in find_leaks(self._backend.leftovers))
+        )
 
     def _clear_and_probe(self) -> None:
         """Deletes all jobs, and checks for leaked devices with a job that needs every device."""
-        self._together(partial(self._retire, job) for job in self._all)
-        places = 2 if self._site.on_cluster else 1
-        probe = self._subject(Shape("all-devices", places, places, warm=False, devices=DEVICES))
-        with self._judged(probe, stuck="leak"):
+        self._in_parallel(partial(self._delete, job) for job in self._all)
+        places = 2 if self._backend.on_cluster else 1
+        probe = self._new_job(JobConfig("all-devices", places, places, warm=False, devices=DEVICES))
+        with self._recording_errors(probe, stuck="leak"):
             probe.submit()
-            probe.settle(Cost())
+            probe.check_recovery(Cost())
             probe.delete(force=True)
 
-    def _weigh(self) -> None:
-        trainers = [job for job in self._all if job.shape.trains and job.ended]
-        done = [(job, note) for job in trainers for note in job.notes("done", job.settled["round"])]
+    def _compare_weights(self) -> None:
+        trainers = [job for job in self._all if job.config.trains and job.ended]
+        done = [
+            (job, note) for job in trainers for note in job.notes("done", job.last_stable["round"])
+        ]
         if not done:
             return
         epochs = {str(note["epochs"]) for _, note in done}
         printed = subprocess.check_output(
-            [sys.executable, INSIDE / "trainer.py", *epochs], timeout=2 * PATIENCE_SECONDS
+            [sys.executable, INSIDE / "trainer.py", *epochs], timeout=2 * TIMEOUT_SECONDS
         )
         undisturbed = {int(count): weights for count, weights in json.loads(printed).items()}
         for job, note in done:
-            self._tally.broken(job.name, *invariants.of_weights(note, undisturbed))
-        self._tally.weighed = len({job for job, _ in done})
+            self._results.add_violations(job.name, *invariants.of_weights(note, undisturbed))
+        self._results.compared = len({job for job, _ in done})
 
     @contextlib.contextmanager
-    def _judged(self, job: Subject | None, stuck: invariants.Invariant = "stuck") -> Iterator[None]:
+    def _recording_errors(
+        self, job: ChaosJob | None, stuck: invariants.Invariant = "stuck"
+    ) -> Iterator[None]:
         """Records an error as a violation, and replaces the job, whose state is then unknown."""
         try:
             yield
             return
         except Stuck as error:
-            breach = Breach(stuck, str(error))
+            violation = Violation(stuck, str(error))
         except Lost as error:
-            breach = Breach("lost", str(error))
+            violation = Violation("lost", str(error))
         except psutil.NoSuchProcess as error:
-            breach = Breach("counts", f"process {error.pid} has ended, although it got no fault")
-        self._tally.broken(job.name if job else "", breach)
+            violation = Violation(
+                "counts", f"process {error.pid} has ended, although it got no fault"
+            )
+        self._results.add_violations(job.name if job else "", violation)
         if job:
-            (job.folder / "status.json").write_text(json.dumps(self._watch.status(job.uid)))
+            (job.directory / "status.json").write_text(json.dumps(self._poller.status(job.uid)))
             with contextlib.suppress(Stuck):
                 job.delete(force=True)
 
     @staticmethod
-    def _together(tasks: Iterable[Callable[[], None]]) -> None:
+    def _in_parallel(tasks: Iterable[Callable[[], None]]) -> None:
         with ThreadPoolExecutor(16) as pool:
             for future in [pool.submit(task) for task in tasks]:
                 future.result()

@@ -8,14 +8,14 @@ from typing import TypeVar
 
 T = TypeVar("T")
 # Far beyond the longest timeout or back-off of Paceline's, so that a busy machine is not "stuck".
-PATIENCE_SECONDS = 150.0
+TIMEOUT_SECONDS = 150.0
 
 
 class Stuck(Exception):
     pass
 
 
-def until(condition: Callable[[], T | None], what: str, seconds: float = PATIENCE_SECONDS) -> T:
+def until(condition: Callable[[], T | None], what: str, seconds: float = TIMEOUT_SECONDS) -> T:
     """Returns the condition's first true value."""
     began = time.monotonic()
     while not (value := condition()):
@@ -25,7 +25,7 @@ def until(condition: Callable[[], T | None], what: str, seconds: float = PATIENC
     return value
 
 
-def bounded(call: Callable[[], T], what: str) -> T:
+def call_with_timeout(call: Callable[[], T], what: str) -> T:
     """Makes a call with a time limit, and abandons the call if it does not return."""
     outcome: Future[T] = Future()
 
@@ -36,12 +36,12 @@ def bounded(call: Callable[[], T], what: str) -> T:
             outcome.set_exception(error)
 
     threading.Thread(target=work, daemon=True).start()
-    if not wait([outcome], PATIENCE_SECONDS).done:
-        raise Stuck(f"waited {PATIENCE_SECONDS:.0f} s for {what}")
+    if not wait([outcome], TIMEOUT_SECONDS).done:
+        raise Stuck(f"waited {TIMEOUT_SECONDS:.0f} s for {what}")
     return outcome.result()
 
 
-def what_stays(look: Callable[[], list[str]], seconds: float = 60) -> list[str]:
+def find_leaks(look: Callable[[], list[str]], seconds: float = 60) -> list[str]:
     """Returns the items that still exist after `seconds`. Only those are leaks."""
     try:
         until(lambda: not look(), "", seconds)

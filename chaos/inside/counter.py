@@ -23,7 +23,7 @@ def note(kind: str, **details: object) -> None:
         notes.write(json.dumps({"kind": kind, **where, **who, **details}) + "\n")
 
 
-def is_told(word: str) -> bool:
+def has_flag(word: str) -> bool:
     return os.path.exists(os.path.join(os.environ["CHAOS_JOB"], word))
 
 
@@ -35,17 +35,17 @@ def _take_devices() -> list[int]:
         try:
             fcntl.flock(held[-1], fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            note("clash", device=device)
+            note("conflict", device=device)
     return held
 
 
-def _leave_slowly(*_: object) -> None:
+def _exit_slowly(*_: object) -> None:
     time.sleep(0.4)  # so that a recovery lasts long enough for a second fault to fall into it
     sys.exit(143)
 
 
 def _main() -> None:
-    signal.signal(signal.SIGTERM, _leave_slowly)
+    signal.signal(signal.SIGTERM, _exit_slowly)
     signal.signal(signal.SIGUSR1, lambda *_: os._exit(0))
     port = socket.create_server(("127.0.0.1", 0))
     held = [port.fileno(), *_take_devices()]
@@ -55,7 +55,7 @@ def _main() -> None:
     note("start")
     for step in itertools.count(STEPS_OF_A_ROUND * int(os.environ["PACELINE_ROUND"])):
         print(f"step {step}")
-        if is_told("finish"):
+        if has_flag("finish"):
             break
         time.sleep(0.2)
     note("done")

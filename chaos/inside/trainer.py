@@ -15,9 +15,9 @@ from torch import distributed, nn
 from paceline import train
 
 if TYPE_CHECKING:
-    from chaos.inside.counter import is_told, note
+    from chaos.inside.counter import has_flag, note
 else:
-    from counter import is_told, note
+    from counter import has_flag, note
 
 torch.set_default_dtype(torch.float64)
 torch.manual_seed(0)
@@ -27,7 +27,7 @@ layers = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
 optimizer = torch.optim.SGD(layers.parameters(), lr=1e-4, momentum=0.9)
 
 
-def _learn(model: Any, batch: list[int], weight: float) -> None:
+def _train_step(model: Any, batch: list[int], weight: float) -> None:
     optimizer.zero_grad()
     (nn.functional.mse_loss(model(INPUTS[batch]), TARGETS[batch]) * weight).backward()
     optimizer.step()
@@ -43,7 +43,7 @@ def _train_alone(wanted: set[int]) -> None:
         sampler = train.Sampler(len(INPUTS), batch_size=13)
         sampler.set_epoch(epoch)
         for batch in sampler:
-            _learn(layers, batch, 1)
+            _train_step(layers, batch, 1)
         if epoch + 1 in wanted:
             found[epoch + 1] = _weights()
     print(json.dumps(found))
@@ -65,14 +65,14 @@ def _train_as_rank() -> None:
     )
     note("start", resumed=state.step, author=author["round"])
     author["round"] = int(os.environ["PACELINE_ROUND"])
-    while is_told("hold"):
+    while has_flag("hold"):
         time.sleep(0.05)
     for epoch in sampler.epochs(10**6):
         for batch in sampler:
-            _learn(model, batch, sampler.weight)
+            _train_step(model, batch, sampler.weight)
             state.commit()
             time.sleep(0.1)
-        votes = torch.tensor(float(is_told("finish")))
+        votes = torch.tensor(float(has_flag("finish")))
         distributed.all_reduce(votes)
         if votes:
             note("done", epochs=epoch + 1, weights=_weights())

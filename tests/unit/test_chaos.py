@@ -11,10 +11,10 @@ from random import Random
 import pytest
 
 from chaos import invariants, waiting
-from chaos.disk import Ballast
+from chaos.disk import DiskFiller
 from chaos.invariants import Cost
-from chaos.run import dealt
-from chaos.waiting import Stuck, until, what_stays
+from chaos.run import shuffled_cycle
+from chaos.waiting import Stuck, find_leaks, until
 from harness import ROOT
 
 
@@ -27,8 +27,8 @@ def start(round, index=0, time=0, **more):
     return {"kind": "start", "round": round, "index": index, "time": time, **more}
 
 
-def broken(breaches):
-    return {breach.invariant for breach in breaches}
+def violated(violations):
+    return {violation.invariant for violation in violations}
 
 
 @pytest.mark.parametrize(
@@ -44,7 +44,7 @@ def broken(breaches):
 )
 def test_counts_must_match_the_faults_and_the_rounds(after, expected):
     cost = Cost(failures=(1, 1)) + Cost(resizes=(0, 1))
-    assert broken(invariants.of_counts(status(), after, cost)) == expected
+    assert violated(invariants.of_counts(status(), after, cost)) == expected
 
 
 @pytest.mark.parametrize(
@@ -59,7 +59,7 @@ def test_counts_must_match_the_faults_and_the_rounds(after, expected):
     ],
 )
 def test_a_job_ends_only_when_and_as_it_should(now, told, expected):
-    assert broken(invariants.of_outcome(now, 2, told_to_finish=told)) == expected
+    assert violated(invariants.of_outcome(now, 2, told_to_finish=told)) == expected
 
 
 @pytest.mark.parametrize(
@@ -73,12 +73,12 @@ def test_a_job_ends_only_when_and_as_it_should(now, told, expected):
     ],
 )
 def test_a_status_never_goes_back(before, after, expected):
-    assert broken(invariants.of_change(before, after)) == expected
+    assert violated(invariants.of_change(before, after)) == expected
 
 
 def test_a_step_must_be_of_the_round_that_it_counts_for():
     own, stale = (status(progress={"round": 2, "step": step}) for step in (2_000_007, 1_000_007))
-    assert [broken(invariants.of_counting(each)) for each in (own, stale)] == [
+    assert [violated(invariants.of_counting(each)) for each in (own, stale)] == [
         set(),
         {"superseded"},
     ]
@@ -93,16 +93,16 @@ def test_a_step_must_be_of_the_round_that_it_counts_for():
         (start(2), {"run again"}),
         (start(4), {"run again"}),
         (start(3, time=11), {"run again"}),
-        ({"kind": "clash", "round": 2, "device": "0"}, {"leak"}),
+        ({"kind": "conflict", "round": 2, "device": "0"}, {"leak"}),
     ],
 )
 def test_what_the_ranks_have_noted(note, expected):
     notes = [start(1, resumed=0, author=0), start(2, resumed=40, author=1), note]
-    assert broken(invariants.of_notes(notes, last_round=3, ended=10)) == expected
+    assert violated(invariants.of_notes(notes, last_round=3, ended=10)) == expected
 
 
 def test_success_needs_every_rank():
-    assert [broken(invariants.of_success([{}], size)) for size in (1, 2)] == [set(), {"lost"}]
+    assert [violated(invariants.of_success([{}], size)) for size in (1, 2)] == [set(), {"lost"}]
 
 
 @pytest.mark.parametrize(("error", "expected"), [(1e-13, 0), (1e-8, 1), (float("nan"), 1)])
@@ -114,46 +114,47 @@ def test_weights_may_differ_only_by_rounding(error, expected):
 def test_a_wait_ends_and_tells_what_has_stayed():
     with pytest.raises(Stuck, match="for the job"):
         until(lambda: False, "the job", seconds=0)
-    assert what_stays(lambda: ["pod"], seconds=0) == ["pod"]
-    assert what_stays(iter([["pod"], []]).__next__) == []
+    assert find_leaks(lambda: ["pod"], seconds=0) == ["pod"]
+    assert find_leaks(iter([["pod"], []]).__next__) == []
 
 
-def test_a_call_that_never_returns_is_given_up(monkeypatch):
-    assert waiting.bounded(lambda: 7, "a number") == 7
+def test_a_call_that_never_returns_is_abandoned(monkeypatch):
+    assert waiting.call_with_timeout(lambda: 7, "a number") == 7
     monkeypatch.setattr(waiting, "PATIENCE_SECONDS", 0)
     with pytest.raises(Stuck, match="for a deletion"):
-        waiting.bounded((release := threading.Event()).wait, "a deletion")
+        waiting.call_with_timeout((release := threading.Event()).wait, "a deletion")
     release.set()
 
 
-def test_a_seed_deals_the_same_cards_and_each_before_any_twice():
-    first, again, other = (list(islice(dealt(range(9), Random(s)), 18)) for s in (1, 1, 2))
+def test_a_seed_gives_the_same_order_and_each_item_before_any_repeats():
+    first, again, other = (list(islice(shuffled_cycle(range(9), Random(s)), 18)) for s in (1, 1, 2))
     assert first == again != other
     assert sorted(first[:9]) == sorted(first[9:]) == list(range(9))
 
 
 def test_no_disk_but_the_runs_own_is_filled(tmp_path):
     with pytest.raises(RuntimeError, match="not the run's own disk"):
-        Ballast(tmp_path)
+        DiskFiller(tmp_path)
 
 
 def test_real_leaks_on_this_machine_are_found(tmp_path):
-    apart = ["unshare", "--mount", "--net", *["--map-root-user"] * bool(os.geteuid())]
-    if subprocess.run([*apart, "true"], capture_output=True).returncode:
+    unshare = ["unshare", "--mount", "--net", *["--map-root-user"] * bool(os.geteuid())]
+    if subprocess.run([*unshare, "true"], capture_output=True).returncode:
         pytest.skip("needs root or user namespaces")
     script = """
         import pathlib, socket, subprocess, sys
-        from chaos.local import LocalSite
+        from chaos.local import LocalBackend
 
-        site = LocalSite(pathlib.Path(sys.argv[1]))
-        with site.opened(1):
-            before = set(site.leftovers())
+        backend = LocalBackend(pathlib.Path(sys.argv[1]))
+        with backend.set_up(1):
+            before = set(backend.leftovers())
             port = socket.create_server(("127.0.0.1", 4321))
             subprocess.Popen(["sleep", "600"], env={}, start_new_session=True)
             pathlib.Path("/dev/shm/paceline-0-uid").mkdir()
-            print(*sorted(set(site.leftovers()) - before), *site.held_by("uid"), sep="\\n")
+            leaked = sorted(set(backend.leftovers()) - before)
+            print(*leaked, *backend.held_by("uid"), sep="\\n")
     """
-    command = [*apart, sys.executable, "-c", textwrap.dedent(script), tmp_path]
+    command = [*unshare, sys.executable, "-c", textwrap.dedent(script), tmp_path]
     port, process, *memory = subprocess.check_output(command, cwd=ROOT, text=True).splitlines()
     assert (port, memory) == ("port 4321", ["shared memory /dev/shm/paceline-0-uid"] * 2)
     assert process.endswith("(sleep 600)")

@@ -6,18 +6,18 @@ import time
 from collections.abc import Iterator
 
 from chaos import invariants
+from chaos.backend import Backend
 from chaos.invariants import Json
-from chaos.site import Site
-from chaos.tally import Tally
+from chaos.results import Results
 from chaos.waiting import until
 from paceline import PacelineError
 
 
-class Watch:
-    def __init__(self, site: Site, tally: Tally) -> None:
-        self._site, self._tally = site, tally
+class Poller:
+    def __init__(self, backend: Backend, results: Results) -> None:
+        self._backend, self._results = backend, results
         self._statuses: dict[str, Json] = {}
-        self._asked = 0.0  # when the request for those was sent
+        self._asked = 0.0  # when the request for the statuses was sent
         self.error = ""
 
     @contextlib.contextmanager
@@ -26,9 +26,9 @@ class Watch:
         over = threading.Event()
 
         def follow() -> None:
-            while not over.wait(0.2 if self._site.on_cluster else 0.06):
+            while not over.wait(0.2 if self._backend.on_cluster else 0.06):
                 try:
-                    self._look()
+                    self._poll()
                 except (PacelineError, OSError) as error:
                     self.error = str(error)
 
@@ -40,23 +40,23 @@ class Watch:
             over.set()
             thread.join(10)
 
-    def catch_up(self) -> None:
+    def wait_for_poll(self) -> None:
         now = time.monotonic()
         until(lambda: self._asked > now, "a list of the jobs")
 
     def status(self, uid: str) -> Json | None:
         return self._statuses.get(uid)
 
-    def _look(self) -> None:
+    def _poll(self) -> None:
         asked, statuses = time.monotonic(), {}
-        for job in self._site.client.list():
+        for job in self._backend.client.list():
             status = statuses[job.uid] = job.raw["status"]
             before = self._statuses.get(job.uid, status)
-            self._tally.broken(job.name, *invariants.of_change(before, status))
+            self._results.add_violations(job.name, *invariants.of_change(before, status))
             if job.raw["spec"]["framework"] == "generic":
-                self._tally.broken(job.name, *invariants.of_counting(status))
+                self._results.add_violations(job.name, *invariants.of_counting(status))
             if _summary(status) != _summary(before):
-                self._tally.write(job.name, _summary(status))
+                self._results.write(job.name, _summary(status))
         self._statuses, self._asked, self.error = statuses, asked, ""
 
 

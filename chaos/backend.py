@@ -8,26 +8,26 @@ import psutil
 
 from chaos import processes
 from chaos.invariants import Json
-from chaos.rig import Rig
+from chaos.wrapper import ControllerWrapper
 from paceline import Client
 
 
-class Site(ABC):
+class Backend(ABC):
     on_cluster: bool
     device: str  # the resource that simulates GPUs
     client: Client
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self.disk = folder / "disk"
-        self.rig = Rig(folder / "rig")
+    def __init__(self, directory: Path) -> None:
+        self.directory = directory
+        self.disk = directory / "disk"
+        self.wrapper = ControllerWrapper(directory / "wrapper")
 
     @abstractmethod
-    def opened(self, devices: int) -> contextlib.AbstractContextManager[None]:
+    def set_up(self, devices: int) -> contextlib.AbstractContextManager[None]:
         """Sets up the wrapped controller, the small disk and the devices, and restores all."""
 
     @abstractmethod
-    def fitted(self, manifest: Json) -> Json:
+    def adapt(self, manifest: Json) -> Json:
         """Returns the manifest, adapted to this back end."""
 
     @abstractmethod
@@ -39,11 +39,11 @@ class Site(ABC):
         """Returns the resources that must not remain after every job is deleted."""
 
     def note_warning(self, text: str) -> None:
-        with (self.folder / "warnings").open("a") as warnings:
+        with (self.directory / "warnings").open("a") as warnings:
             print(text, file=warnings)
 
-    def marked(self, folder: Path) -> list[psutil.Process]:
-        """Returns the processes of the jobs whose directory is `folder` or is inside it."""
+    def job_processes(self, directory: Path) -> list[psutil.Process]:
+        """Returns the processes of the jobs whose directory is `directory` or is inside it."""
         return processes.where(
-            lambda process: Path(process.environ().get("CHAOS_JOB", "")).is_relative_to(folder)
+            lambda process: Path(process.environ().get("CHAOS_JOB", "")).is_relative_to(directory)
         )

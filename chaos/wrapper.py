@@ -12,41 +12,41 @@ import psutil
 from chaos import processes
 
 INSIDE = Path(__file__).with_name("inside")
-POINTS = ("before-storing", "before-acting", "amid-actions")
+FAILPOINTS = ("before-storing", "before-acting", "between-actions")
 
 
-class Rig:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        folder.mkdir()
-        folder.chmod(0o777)  # the operator is not root
-        shutil.copy(INSIDE / "sitecustomize.py", folder)
+class ControllerWrapper:
+    def __init__(self, directory: Path) -> None:
+        self.directory = directory
+        directory.mkdir()
+        directory.chmod(0o777)  # the operator is not root
+        shutil.copy(INSIDE / "sitecustomize.py", directory)
         with self._write("clock", "\0" * 16).open("r+b") as file:
             self._clock = memoryview(mmap.mmap(file.fileno(), 0)).cast("d")
 
     def controller(self) -> psutil.Process | None:
         """Returns the latest controller that has sent orders, if it is alive."""
         with contextlib.suppress(FileNotFoundError):
-            return processes.noted(json.loads((self.folder / "leader").read_text()))
+            return processes.noted(json.loads((self.directory / "leader").read_text()))
         return None
 
     @contextlib.contextmanager
-    def no_successor(self) -> Iterator[None]:
-        away = self._write("away", "")
+    def restart_blocked(self) -> Iterator[None]:
+        marker = self._write("blocked", "")
         try:
             yield
         finally:
-            away.unlink()
+            marker.unlink()
 
-    def set_trap(self, point: str, passes: int) -> None:
-        self._write("draft", str(passes)).rename(self.folder / f"trap-{point}")
+    def set_failpoint(self, point: str, passes: int) -> None:
+        self._write("draft", str(passes)).rename(self.directory / f"failpoint-{point}")
 
-    def clear_trap(self, point: str) -> bool:
-        """Removes the trap, and returns whether it has killed the controller."""
+    def clear_failpoint(self, point: str) -> bool:
+        """Removes the failpoint, and returns whether it has killed the controller."""
         try:
-            (self.folder / f"trap-{point}").unlink()
+            (self.directory / f"failpoint-{point}").unlink()
         except FileNotFoundError:
-            (self.folder / "sprung").unlink()
+            (self.directory / "triggered").unlink()
             return True
         return False
 
@@ -57,7 +57,7 @@ class Rig:
         return self._clock[0] == self._clock[1]
 
     def _write(self, name: str, text: str) -> Path:
-        path = self.folder / name
+        path = self.directory / name
         path.write_text(text)
         path.chmod(0o666)
         return path
