@@ -48,7 +48,8 @@ def _apply(run: Trial, **monitor: int) -> None:
 
 def _train(client: LocalClient, round_: int) -> None:
     deadline = time.monotonic() + _TIMEOUT_SECONDS
-    for (job,) in client.listings("digits"):
+    for jobs in client.listings():
+        (job,) = (each for each in jobs if each["metadata"]["name"] == "digits")
         steps = Status.load(job["status"]).progress
         if steps and steps.round >= round_ and steps.time > steps.first_time + _TRAINING_SECONDS:
             return

@@ -65,7 +65,7 @@ def test_only_changes_are_listed_in_every_namespace_and_across_controllers(owner
     first = dashboard.get("jobs")
     assert dashboard.get(f"jobs/{owner.namespace}/sweep-1")["phase"] == "Suspended"
     monkeypatch.setenv("PACELINE_HOME", str(owner.home))
-    listings = LocalClient(owner.namespace).listings(None)
+    listings = LocalClient(owner.namespace).listings()
     before = next(listings)
 
     owner("delete", "sweep-0")

@@ -53,18 +53,12 @@ _NAMESPACE = matching(
 
 
 class Metadata(Model):
+    ignored_keys = SERVER_FIELDS
     name: Annotated[str, _label(63)] | None = None
     generate_name: Annotated[str, _label(58, ends="[-a-z0-9]")] | None = None
     namespace: Annotated[str, _NAMESPACE] | None = None
     labels: dict[str, str] = Field(default_factory=dict)
     annotations: dict[str, str] = Field(default_factory=dict)
-
-    @validator(mode="before")
-    @classmethod
-    def _drop_what_get_adds(cls, data: Any) -> Any:
-        if not isinstance(data, dict):
-            return data
-        return {key: value for key, value in data.items() if key not in SERVER_FIELDS}
 
     @validator(mode="after")
     def _is_named(self) -> "Metadata":
@@ -284,16 +278,10 @@ class Spec(Model):
 class Manifest(Model):
     """What all of our kinds have in common."""
 
+    ignored_keys = ("status",)
     api_version: Literal["paceline.dev/v1"]
     kind: str
     metadata: Metadata
-
-    @validator(mode="before")
-    @classmethod
-    def _drop_status(cls, data: Any) -> Any:
-        if not isinstance(data, dict):
-            return data
-        return {key: value for key, value in data.items() if key != "status"}
 
     @property
     def name(self) -> str:

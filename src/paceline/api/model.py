@@ -6,7 +6,7 @@ import typing
 from dataclasses import dataclass
 from difflib import get_close_matches
 from functools import cache
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import (
     AfterValidator,
@@ -33,14 +33,19 @@ class Model(BaseModel):
     model_config = ConfigDict(
         alias_generator=to_camel, extra="forbid", frozen=True, strict=True, defer_build=True
     )
+    ignored_keys: ClassVar[tuple[str, ...]] = ()  # which a server adds
 
     @validator(mode="before")
     @classmethod
-    def _empty_means_absent(cls, data: Any) -> Any:
+    def _drop_ignored_and_empty_keys(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             return data
         known = {field.alias for field in cls.model_fields.values()}
-        return {key: value for key, value in data.items() if value is not None or key not in known}
+        return {
+            key: value
+            for key, value in data.items()
+            if key not in cls.ignored_keys and (value is not None or key not in known)
+        }
 
     def dump(self) -> dict[str, Any]:
         return self.model_dump(by_alias=True, exclude_none=True)

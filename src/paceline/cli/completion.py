@@ -21,8 +21,6 @@ directories = click.Path(file_okay=False).shell_complete
 def job_names(ctx: click.Context, _: click.Parameter, begun: str) -> list["CompletionItem"]:
     from click.shell_completion import CompletionItem
 
-    from paceline.client.public import Client
-
     offers: list[CompletionItem] = []
     target = target_of(ctx.params.get("context"), ctx.params.get("namespace"))
     taken = ctx.params.get("names") or ()
@@ -30,10 +28,9 @@ def job_names(ctx: click.Context, _: click.Parameter, begun: str) -> list["Compl
     def look() -> None:
         with contextlib.suppress(Exception):
             if target.may_have_jobs():
-                client = Client(
-                    context=target.context, namespace=target.namespace, on_warning=lambda _: None
-                )
-                offers.extend(CompletionItem(job.name, help=job.phase) for job in client.list())
+                for job in target.connect(lambda _: None).list_jobs():
+                    name, phase = job["metadata"]["name"], job["status"]["phase"]
+                    offers.append(CompletionItem(name, help=phase))
 
     (looking := threading.Thread(target=look, daemon=True)).start()
     looking.join(_TIMEOUT_SECONDS)

@@ -2,17 +2,13 @@
 
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import click
 
 from paceline.cli import completion
-from paceline.cli.output.terminal import warn
-from paceline.client.targets import Target, target_of
+from paceline.client.targets import target_of
 from paceline.errors import InputError
-
-if TYPE_CHECKING:
-    from paceline.client.public import Client
 
 F = TypeVar("F", bound=Callable[..., Any])
 NAME_OR_SELECTOR = "give either a job's name or -l SELECTOR"
@@ -30,6 +26,9 @@ def together(*flags: Callable[[Any], Any]) -> Callable[[F], F]:
 
 
 output = click.option("-o", "--output", type=click.Choice(["json", "yaml"]))
+all_namespaces = click.option(
+    "-A", "--all-namespaces", is_flag=True, help="Include every namespace."
+)
 
 _target_flags = together(
     click.option(
@@ -57,18 +56,12 @@ def target(command: Callable[..., Any]) -> Callable[..., Any]:
 
 def selector(purpose: str) -> Callable[[F], F]:
     def check(context: click.Context, _: click.Parameter, text: str | None) -> str | None:
-        # More likely a variable that is not set than a wish for every job.
+        # An empty selector is probably a variable that is not set, and does not mean every job.
         if text == "" and not context.resilient_parsing:
             raise InputError("-l is empty; give a selector such as sweep=lr")
         return text
 
     return click.option("-l", "--selector", callback=check, help=f"{purpose}: a=b,c!=d,e,!f.")
-
-
-def open_client(target: Target) -> "Client":
-    from paceline.client.public import Client  # `run` and `get` start sooner without its types
-
-    return Client(context=target.context, namespace=target.namespace, on_warning=warn)
 
 
 def _parse_overrides(_: click.Context, __: click.Parameter, words: tuple[str, ...]) -> list[Any]:

@@ -1,51 +1,87 @@
 """Selects the jobs for a command, by name or by labels, and works on them in parallel."""
 
+import functools
 import queue
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import click
 
 from paceline.cli import completion, options
-from paceline.cli.output.terminal import print_error, print_object
+from paceline.cli.output.terminal import print_error, print_object, warn
+from paceline.client import base
 from paceline.client.naming import job_named
-from paceline.client.public import Client
+from paceline.client.public import Client, backend_of
 from paceline.client.results import Job
+from paceline.client.targets import Target
 from paceline.errors import InputError, NotFoundError, PacelineError
 from paceline.json_types import Json
 
 T = TypeVar("T")
 _AT_ONCE = 32
 
-selector_option = options.selector("In place of a name, all jobs with these labels")
+
+class Selection:
+    """The jobs that a command line selects, and a client for them."""
+
+    def __init__(self, name: str | None, selector: str | None, target: Target) -> None:
+        self.name, self.selector, self.target = name, selector, target
+
+    @functools.cached_property
+    def client(self) -> Client:
+        return Client(context=self.target.context, namespace=self.target.namespace, on_warning=warn)
+
+    @property
+    def backend(self) -> base.Client:
+        return backend_of(self.client)
+
+    def jobs(self, *, live: bool = False, maybe_none: bool = False) -> list[Job]:
+        """Returns the selected jobs. With `live`, a selector skips finished jobs."""
+        if (self.name is None) == (self.selector is None):
+            raise InputError(options.NAME_OR_SELECTOR)
+        if self.name is not None:
+            return [self.client.get(job_named(self.name))]
+        jobs = [job for job in self.client.list(self.selector or "") if not (live and job.finished)]
+        if not jobs and maybe_none:
+            click.echo("No jobs.", err=True)
+        elif not jobs:
+            which = "unfinished job" if live else "job"
+            raise NotFoundError(f"no {which} matches {self.selector}; `paceline get` lists them")
+        return jobs
+
+    def show_each(
+        self,
+        output: str | None,
+        ask: Callable[[Job], Json],
+        show: Callable[[Job, Json], None],
+        *,
+        live: bool = False,
+    ) -> None:
+        """Prints the answer of `ask` for each job: with `show`, or in the format of -o."""
+        items: list[Json] = []
+        try:
+            for job, answer in each(self.jobs(live=live), ask):
+                if not output:
+                    click.echo("\n" * bool(items), nl=False)
+                    show(job, answer)
+                items.append(answer)
+        finally:
+            if output and items:
+                print_object(items[0] if self.name else {"items": items}, output)
 
 
-def name_or_selector(command: options.F) -> options.F:
-    name = click.argument("name", required=False, shell_complete=completion.job_names)
-    return name(selector_option(command))
+def flags(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Adds -l, --context and --namespace, and passes them to the command as one `selected`."""
+
+    @functools.wraps(command)
+    def call(selector: str | None, target: Target, name: str | None = None, **rest: Any) -> Any:
+        return command(selected=Selection(name, selector, target), **rest)
+
+    return options.selector("Instead of a name, all jobs with these labels")(options.target(call))
 
 
-def chosen(
-    client: Client,
-    name: str | None,
-    selector: str | None,
-    *,
-    live: bool = False,
-    maybe_none: bool = False,
-) -> list[Job]:
-    """Returns the selected jobs. With `live`, a selector skips finished jobs."""
-    if (name is None) == (selector is None):
-        raise InputError(options.NAME_OR_SELECTOR)
-    if name is not None:
-        return [client.get(job_named(name))]
-    jobs = [job for job in client.list(selector or "") if not (live and job.finished)]
-    if not jobs and maybe_none:
-        click.echo("No jobs.", err=True)
-    elif not jobs:
-        which = "unfinished job" if live else "job"
-        raise NotFoundError(f"no {which} matches {selector}; `paceline get` lists them")
-    return jobs
+job_name = click.argument("name", required=False, shell_complete=completion.job_names)
 
 
 def each(jobs: Sequence[Job], work: Callable[[Job], T]) -> Iterator[tuple[Job, T]]:
@@ -57,18 +93,14 @@ def each(jobs: Sequence[Job], work: Callable[[Job], T]) -> Iterator[tuple[Job, T
         yield jobs[0], work(jobs[0])
         return
     outcomes: list[queue.SimpleQueue[T | Exception]] = [queue.SimpleQueue() for _ in jobs]
-    waiting = zip(jobs, outcomes, strict=True)
-    turn = threading.Lock()
+    waiting = iter(list(zip(jobs, outcomes, strict=True)))  # each thread takes the next item
 
     def serve() -> None:
-        while True:
-            with turn:
-                if (taken := next(waiting, None)) is None:
-                    return
+        for job, outcome in waiting:
             try:
-                taken[1].put(work(taken[0]))
+                outcome.put(work(job))
             except Exception as error:
-                taken[1].put(error)
+                outcome.put(error)
 
     # Not an executor's threads, for which Ctrl-C would have to wait.
     for _ in jobs[:_AT_ONCE]:
@@ -84,25 +116,3 @@ def each(jobs: Sequence[Job], work: Callable[[Job], T]) -> Iterator[tuple[Job, T
             yield job, result
     if errors:
         raise click.exceptions.Exit(max(error.exit_code for error in errors))
-
-
-def show_each(
-    client: Client,
-    name: str | None,
-    selector: str | None,
-    output: str | None,
-    ask: Callable[[Job], Json],
-    show: Callable[[Job, Json], None],
-    *,
-    live: bool = False,
-) -> None:
-    jobs, items = chosen(client, name, selector, live=live), list[Json]()
-    try:
-        for job, answer in each(jobs, ask):
-            if not output:
-                click.echo("\n" * bool(items), nl=False)
-                show(job, answer)
-            items.append(answer)
-    finally:
-        if output and items:
-            print_object(items[0] if name else {"items": items}, output)

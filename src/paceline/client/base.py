@@ -19,6 +19,7 @@ Update = Json  # `job`, `deleted`, and the `incidents` since the previous update
 # Returns the output since the previous call. Pass True on the last call, to release its resources.
 ReadLog = Callable[[bool], Iterator[Record]]
 
+JOB, SCALE_REQUEST = "PacelineJob", "ScaleRequest"  # the other kinds are queue objects
 FINAL = ("Succeeded", "Failed")
 NO_STATUS_YET = "WaitingForOperator"  # the reason of a job on a cluster that has no status yet
 
@@ -36,6 +37,19 @@ def failures_so_far(job: Job, failures: int) -> str:
 
 def seconds_of(stamp: str) -> float:
     return datetime.fromisoformat(stamp).timestamp()
+
+
+def replica_counts(job: Job) -> tuple[int, int]:
+    """Returns the numbers of active and of desired replicas, in all roles together."""
+    roles = job["status"]["roles"].values()
+    return sum(role["active"] for role in roles), sum(role["desired"] for role in roles)
+
+
+def current_progress(job: Job) -> Json:
+    """Returns the job's progress if it belongs to a round that is running, or else nothing."""
+    status, progress = job["status"], job["status"].get("progress", {})
+    is_current = status["phase"] == "Running" and progress.get("round") == status["round"]
+    return progress if is_current else {}
 
 
 def is_over(job: Job) -> bool:
@@ -89,13 +103,10 @@ class Client(Protocol):
     def record(self, job: Job, name: str) -> Json | None:
         """Returns a record of the job, such as "history", or None if it has not been written."""
 
-    def listings(
-        self, name: str | None, *, all_namespaces: bool = False, brief: bool = False
-    ) -> Iterator[list[Job]]:
-        """Yields the named job or all jobs: at once, and again whenever they may have changed.
+    def listings(self, *, all_namespaces: bool = False, brief: bool = False) -> Iterator[list[Job]]:
+        """Yields all jobs: at once, and again whenever they may have changed. It can skip states.
 
-        It can skip states, and raises NotFoundError when the named job is gone. With `brief`, a
-        finished job may have only the fields that its row in `paceline get` shows.
+        With `brief`, a finished job may have only the fields that its row in `paceline get` shows.
         """
 
     def watch(self, job: Job, stop: threading.Event | None = None) -> Iterator[Update]:
@@ -137,19 +148,21 @@ class Client(Protocol):
         It installs signal handlers, so only the main thread may call it.
         """
 
-    def list_scale_requests(self, name: str | None, *, all_namespaces: bool = False) -> list[Json]:
-        """Returns the scale requests with this name, or all; oldest first, in the native format."""
+    def list_objects(
+        self, kind: str, name: str | None = None, *, all_namespaces: bool = False
+    ) -> list[Json]:
+        """Returns the scale requests or the queue objects of a kind, in the native format.
+
+        Scale requests come oldest first.
+        """
+
+    def delete_object(self, obj: Json) -> None:
+        """Deletes an object that `list_objects` has returned. A missing object is no error."""
 
     def apply_scale_requests(
         self, requests: list[Json], mode: "Mode", *, dry_run: bool = False
     ) -> list[Json]:
         """Creates or replaces scale requests. Returns each `result`, `request` and `warnings`."""
-
-    def delete_scale_request(self, request: Json) -> None:
-        """Deletes a scale request that was listed. A missing request is no error."""
-
-    def list_queue_objects(self, kind: str, *, all_namespaces: bool = False) -> list[Json]:
-        """Returns the objects of one kind: Queue, QueueAlias, Flavor or PriorityClass."""
 
     def apply_queue_objects(
         self, entries: list[Json], submission: Json, *, dry_run: bool
@@ -158,9 +171,6 @@ class Client(Protocol):
 
         An entry has the object as `native` and as `written`. Returns each `result` and `object`.
         """
-
-    def delete_queue_object(self, obj: Json) -> None:
-        """Deletes a queue object that was listed. A missing object is no error."""
 
     def queue_status(self, jobs: list[Job]) -> Json:
         """Returns the scheduler's view of its `queues`, and of these unfinished `jobs` by uid."""

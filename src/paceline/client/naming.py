@@ -1,72 +1,66 @@
-"""Finds the job or the scale request that a name on the command line refers to."""
+"""Finds the job, the scale request or the queue object that a name on a command line refers to."""
 
 import contextlib
 import re
 
-from paceline.client.base import NO_STATUS_YET, Client, Job
+from paceline.client.base import JOB, NO_STATUS_YET, SCALE_REQUEST, Client
 from paceline.errors import NotFoundError, PacelineError
+from paceline.json_types import Json
 
-REQUEST_KIND = "ScaleRequest"
-_KIND = re.compile(r"(?i)(scale(request|out|in)s?|sr)")
-_JOBS = re.compile(r"(?i)(paceline)?jobs?")
+# Each kind's names, in the plural too, with those of kubectl, et-operator and Kueue.
+_KINDS = {
+    JOB: "jobs?",
+    SCALE_REQUEST: "scale(request|out|in)s?|sr",
+    "Queue": "(cluster)?queues?",
+    "QueueAlias": "queuealias(es)?|localqueues?",
+    "Flavor": "(resource)?flavors?",
+    "PriorityClass": "(workload)?priorityclass(es)?",
+}
 
 
-def is_request(found: Job) -> bool:
-    return bool(found["kind"] == REQUEST_KIND)
-
-
-def is_request_kind(name: str) -> bool:
-    return bool(_KIND.fullmatch(name))
-
-
-def is_job_kind(name: str) -> bool:
-    return bool(_JOBS.fullmatch(name))
+def kind_named(word: str) -> str | None:
+    word = word.lower().removeprefix("paceline")
+    return next((kind for kind, form in _KINDS.items() if re.fullmatch(form, word)), None)
 
 
 def job_named(name: str) -> str:
     """Removes a prefix such as `job/`, which users of kubectl write."""
-    kind, slash, rest = name.partition("/")
-    return rest if slash and is_job_kind(kind) else name
+    word, slash, rest = name.partition("/")
+    return rest if slash and kind_named(word) == JOB else name
 
 
-def label(found: Job) -> str:
-    """Returns the name by which a command finds this job, scale request or queue object."""
-    kind, name = found["kind"], str(found["metadata"]["name"])
-    return name if kind == "PacelineJob" else f"{kind.lower()}/{name}"
+def label(obj: Json) -> str:
+    """Returns the name by which `find` finds the object."""
+    kind, name = obj["kind"], str(obj["metadata"]["name"])
+    return name if kind == JOB else f"{kind.lower()}/{name}"
 
 
-def request_warnings(found: Job) -> list[str]:
+def request_warnings(obj: Json) -> list[str]:
     """Returns why a new scale request will have no effect, if that is known."""
-    status = found["status"]
+    if obj["kind"] != SCALE_REQUEST:
+        return []
+    status = obj["status"]
     has_no_effect = status["phase"] == "Failed" or status["reason"] in ("NoSuchJob", NO_STATUS_YET)
-    return [status["message"]] if is_request(found) and has_no_effect else []
+    return [status["message"]] if has_no_effect else []
 
 
-def find(client: Client, name: str) -> Job:
-    """Returns the job with this name, or else the request. `scalerequest/NAME` means a request."""
-    kind, slash, rest = name.partition("/")
-    if slash and is_request_kind(kind):
-        if found := _requests(client, rest):
-            return found[0]
-        raise NotFoundError(
-            f"there is no scale request {rest!r}; `paceline get scalerequests` lists them"
-        )
+def find(client: Client, name: str) -> Json:
+    """Returns the object KIND/NAME. A name without a kind means a job, or else a scale request."""
+    word, slash, rest = name.partition("/")
+    if slash and (kind := kind_named(word)) and kind != JOB:
+        for found in _named(client, kind, rest):
+            return found
+        noun = "scale request" if kind == SCALE_REQUEST else kind
+        raise NotFoundError(f"there is no {noun} {rest!r}; `paceline get {word}` lists them")
     try:
         return client.get(job_named(name))
     except NotFoundError:
         # The user may have no right to list scale requests.
         with contextlib.suppress(PacelineError):
-            if found := _requests(client, name):
-                return found[0]
+            for found in _named(client, SCALE_REQUEST, name):
+                return found
         raise
 
 
-def refresh(client: Client, request: Job) -> Job | None:
-    """Reads the request again. Returns None if it has been deleted."""
-    metadata = request["metadata"]
-    found = client.list_scale_requests(metadata["name"])
-    return next((each for each in found if each["metadata"]["uid"] == metadata["uid"]), None)
-
-
-def _requests(client: Client, name: str) -> list[Job]:
-    return client.list_scale_requests(name) if re.fullmatch(r"[-.a-z0-9]+", name) else []
+def _named(client: Client, kind: str, name: str) -> list[Json]:
+    return client.list_objects(kind, name) if re.fullmatch(r"[-.a-z0-9]+", name) else []

@@ -123,7 +123,7 @@ class Client:
         Without a job, it yields all jobs whose labels match, new jobs included, and never ends.
         """
         if job is None:
-            listings = self._in(self.namespace).listings(None, all_namespaces=all_namespaces)
+            listings = self._in(self.namespace).listings(all_namespaces=all_namespaces)
             batches = changes_in(listings, parse_selector(selector))
             return (job_of(each, deleted=gone) for batch in batches for each, gone in batch)
         if selector or all_namespaces:

@@ -5,8 +5,7 @@ import os
 import re
 import shutil
 import sys
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable
 
 from paceline.client.base import Job
 from paceline.errors import InputError
@@ -24,54 +23,18 @@ GPU = "nvidia.com/gpu"
 
 def role_here(call: Torchrun, workdir: str | None, machine_gpus: Callable[[], int]) -> Json:
     """Returns the role for replicas that share this machine."""
-    _check_machines(node_options(call, os.environ))
-    _check_target(call)
-    _check_present(call, workdir or "")
+    check_call(call, node_options(call, os.environ))
+    check_present(call, workdir or "")
     most = call.nodes()[1]
     by_device = call.flags.get("nproc-per-node") in ("auto", "gpu")
     gpus = _visible_gpus(machine_gpus()) if by_device else 0
     cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     # Replicas share this machine, so its devices are divided among them.
     processes = call.processes(gpus and max(gpus // most, 1), max((cpus or 1) // most, 1))
-    return _role(call, processes, _python())
+    return role_of(call, processes, _python())
 
 
-def role_on_cluster(
-    call: Torchrun,
-    image: str | None,
-    workdir: str | None,
-    sent: Sequence[str],
-    warn: Callable[[str], None],
-) -> Json:
-    """Returns the role for replicas in containers. `sent` lists the files sent from `workdir`."""
-    # This one command makes all the nodes, so only a command for a further node is wrong here.
-    _check_machines(NodeOptions(rank=node_options(call, os.environ).rank))
-    _check_target(call)
-    if not image:
-        raise InputError("a job on a cluster needs an image; pass --image")
-    if (count := call.flags.get("nproc-per-node")) in ("auto", "cpu", "gpu"):
-        raise InputError(
-            f"--nproc-per-node {count} depends on a node that is not chosen yet; give a number, "
-            f"and for GPUs use -f with a manifest whose role has resources: {{{GPU}: N}}"
-        )
-    target, *arguments = call.target
-    is_file = "module" not in call.flags and ("no-python" not in call.flags or "/" in target)
-    if is_file and workdir:
-        inner = os.path.relpath(os.path.join(workdir, target), workdir)
-        if inner in sent and os.path.isabs(target):
-            call = replace(call, target=(f"./{inner}", *arguments))
-        elif inner not in sent and not os.path.isabs(target):  # an absolute one is the image's
-            _check_present(call, workdir)
-            if not any(name.startswith(f"{inner}/") for name in sent):
-                raise InputError(
-                    f"{target} is hidden or outside --workdir {workdir}, so it is not sent"
-                )
-    elif is_file and not os.path.isabs(target) and os.path.exists(target):
-        warn(f"{target} is taken from the image; to send the local file, add --workdir .")
-    return _role(call, call.processes(0, 0), "python") | {"image": image}
-
-
-def _role(call: Torchrun, processes: int | None, python: str) -> Json:
+def role_of(call: Torchrun, processes: int | None, python: str) -> Json:
     least, most = call.nodes()
     return {
         "replicas": least,
@@ -103,12 +66,10 @@ def _visible_gpus(present: int) -> int:
     return present if visible is None else min(present, len(re.findall(r"(?:^|,) *\w", visible)))
 
 
-def _check_machines(nodes: NodeOptions) -> None:
+def check_call(call: Torchrun, nodes: NodeOptions) -> None:
+    """Refuses a command line that spans machines, or whose script is certainly not a script."""
     check_started_once(os.environ)
     check_nodes(nodes, {"replicas": 1, "elastic_nodes": False})
-
-
-def _check_target(call: Torchrun) -> None:
     target = call.target[0]
     if "no-python" not in call.flags and "module" not in call.flags:
         if target.endswith((".yaml", ".yml", ".json")):
@@ -117,7 +78,7 @@ def _check_target(call: Torchrun) -> None:
             raise InputError(f"the script {target} does not exist; leave out python")
 
 
-def _check_present(call: Torchrun, directory: str) -> None:
+def check_present(call: Torchrun, directory: str) -> None:
     target = call.target[0]
     path, where = os.path.join(directory, target), f" in --workdir {directory}" if directory else ""
     if "no-python" in call.flags:

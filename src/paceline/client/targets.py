@@ -26,7 +26,8 @@ class Target(Protocol):
     """Where jobs run, and how to prepare a job for that place.
 
     It is separate from `Client` because `paceline validate` must work without a connection.
-    A submission is what travels with a manifest. Its fields are private to each back end.
+    A submission is what travels with a manifest. Its field `objects`, if present, lists the other
+    objects that are created with the jobs. All other fields are private to each back end.
     """
 
     context: str  # as the user gave it; empty for this machine

@@ -55,6 +55,13 @@ def changes_of(client: Client, job: Job) -> Iterator[Change]:
             yield (job := update["job"]), update["deleted"]
 
 
+def changes_by_name(client: Client, job: Job) -> Iterator[Change]:
+    """Follows the job, and then each job that takes its name. Ends with NotFoundError."""
+    while True:
+        yield from changes_of(client, job)
+        job = client.get(job["metadata"]["name"])
+
+
 def changes_in(listings: Iterable[list[Job]], selects: Selects) -> Iterator[list[Change]]:
     """Yields, for each listing, how it differs from the previous listing."""
     seen: dict[str, Job] = {}

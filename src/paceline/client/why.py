@@ -4,7 +4,15 @@ import re
 import time
 
 from paceline.api.commands import DumpStacks
-from paceline.client.base import FINAL, NO_STATUS_YET, Client, Job, failures_so_far, seconds_of
+from paceline.client.base import (
+    FINAL,
+    NO_STATUS_YET,
+    Client,
+    Job,
+    current_progress,
+    failures_so_far,
+    seconds_of,
+)
 from paceline.diagnosis.causes import ADVICE, HANG, NOT_FINITE, START_PATTERNS, STARTED_OVER
 from paceline.errors import NotFoundError, PacelineError
 from paceline.json_types import Json
@@ -21,8 +29,7 @@ def explain(client: Client, job: Job) -> Json:
     status = job["status"]
     group, incident = status.get("group", {}), status.get("incident")
     progress = status.get("progress", {})
-    is_current = status["phase"] == "Running" and progress.get("round") == status["round"]
-    stragglers = progress.get("stragglers", []) if is_current else []
+    stragglers = current_progress(job).get("stragglers", [])
     answer = {
         "job": job["metadata"]["name"],
         **{field: status[field] for field in ("phase", "reason", "message", "round")},

@@ -5,7 +5,7 @@ import threading
 import time
 from collections import OrderedDict
 
-from paceline.client.base import Client, Job
+from paceline.client.base import Client, Job, current_progress, replica_counts
 from paceline.errors import PacelineError
 from paceline.json_types import Json
 
@@ -20,7 +20,7 @@ class Feed:
     def __init__(self, client: Client, *, all_namespaces: bool) -> None:
         """Raises if the jobs cannot be listed now. After a later error it tries again."""
         self._client, self._everywhere = client, all_namespaces
-        self._listings = client.listings(None, all_namespaces=all_namespaces)
+        self._listings = client.listings(all_namespaces=all_namespaces)
         self.jobs: list[Job] = next(self._listings)
         self.trouble = ""  # why they may be out of date
         threading.Thread(target=self._follow, daemon=True).start()
@@ -35,14 +35,13 @@ class Feed:
             except Exception as error:  # a list that silently stood still would be worse
                 self.trouble = repr(error)
             time.sleep(_RETRY_SECONDS)
-            self._listings = self._client.listings(None, all_namespaces=self._everywhere)
+            self._listings = self._client.listings(all_namespaces=self._everywhere)
 
 
 def row_of(job: Job, queue: str | None = None) -> Json:
     """Returns the job's row. `queue` is the queue that the scheduler uses for it."""
     metadata, status = job["metadata"], job["status"]
-    roles, progress = status["roles"].values(), status.get("progress", {})
-    is_current = status["phase"] == "Running" and progress.get("round") == status["round"]
+    progress, (active, desired) = status.get("progress", {}), replica_counts(job)
     return {
         **{field: metadata[field] for field in ("uid", "namespace", "name", "labels")},
         **{field: status[field] for field in ("phase", "reason", "round", "counts")},
@@ -50,9 +49,9 @@ def row_of(job: Job, queue: str | None = None) -> Json:
         "created": metadata["creationTimestamp"],
         "message": status["message"][:_MESSAGE_CHARACTERS],
         "queue": queue or status["grant"].get("queue") or job["spec"].get("queue", ""),
-        "active": sum(role["active"] for role in roles),
-        "desired": sum(role["desired"] for role in roles),
-        "rate": progress.get("rate") if is_current else None,
+        "active": active,
+        "desired": desired,
+        "rate": current_progress(job).get("rate"),
         "stepped": progress.get("time"),
     }
 

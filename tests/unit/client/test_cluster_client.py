@@ -15,10 +15,10 @@ from paceline.api.submission import Submission
 from paceline.backends.kubernetes import conventions
 from paceline.backends.standalone.cached_job import CachedJob
 from paceline.cli.output import terminal
-from paceline.client import script
 from paceline.client.kubernetes.archive import pack
 from paceline.client.kubernetes.client import incidents_since
 from paceline.client.kubernetes.commands import patch_for
+from paceline.client.kubernetes.target import ClusterTarget
 from paceline.client.kubernetes.transcript import Transcript
 from paceline.client.kubernetes.view import view_of
 from paceline.errors import InputError
@@ -206,10 +206,11 @@ def test_a_script_for_a_cluster_must_be_sent_or_be_in_the_image(tmp_path, monkey
     monkeypatch.setenv("PYTHON_EXEC", "/local/python")
 
     def command(target, workdir="code", **flags):
-        sent = pack(workdir).files if workdir else ()
-        return script.role_on_cluster(
-            build(flags, [target], {}), "i", workdir, sent, terminal.warn
-        )["command"]
+        cluster = ClusterTarget("prod", None)
+        sent = cluster.submission(workdir, (), ignore_resources=False)
+        return cluster.script_role(build(flags, [target], {}), "i", workdir, sent, terminal.warn)[
+            "command"
+        ]
 
     assert command("train.py") == ["python", "-u", "train.py"]
     assert command(str(tmp_path / "code/train.py"))[2] == "./train.py"

@@ -46,21 +46,17 @@ def apply(
     tried = files.apply_scale_requests(client, mode, dry_run=True)
     items = files.submit(client, mode, dry_run=dry_run)
     items += tried if dry_run else files.apply_scale_requests(client, mode)
-    objects = [item.get("job") or item["request"] for item in items]
-    queue_objects = [item["object"] for item in files.queue_results]
-    suffix = " (dry run)" if dry_run else ""
-    for item in [] if output else files.queue_results:
-        click.echo(f"{label(item['object'])} {item['result']}{suffix}")
+    items = files.queue_results + items
+    objects = [item.get("job") or item.get("request") or item["object"] for item in items]
     for item, obj in zip(items, objects, strict=True):
         if not output:
-            click.echo(f"{label(obj)} {item['result']}{suffix}")
+            click.echo(f"{label(obj)} {item['result']}{' (dry run)' if dry_run else ''}")
             for replica in item.get("replicas", ()):
                 print_object([replica], "yaml")
-        for warning in item["warnings"] or ([] if dry_run else request_warnings(obj)):
+        for warning in item.get("warnings") or ([] if dry_run else request_warnings(obj)):
             warn(f"{label(obj)}: {warning}")
     if output:
-        shown = files.queue_results + items if dry_run else queue_objects + objects
-        print_object({"items": shown}, output)
+        print_object({"items": items if dry_run else objects}, output)
 
 
 @click.command()

@@ -1,37 +1,27 @@
 """The commands `scale`, `suspend`, `resume` and `restart`."""
 
 from collections.abc import Callable
-from typing import Any
 
 import click
 
-from paceline.cli import options, selection
+from paceline.cli import selection
 from paceline.cli.output.terminal import warn
-from paceline.client import naming
-from paceline.client.base import Client as Backend
-from paceline.client.public import Client, backend_of
+from paceline.cli.selection import Selection
+from paceline.client import base, naming
+from paceline.client.public import Client
 from paceline.client.results import Job
-from paceline.client.targets import Target
 from paceline.errors import InputError
 
 _WORKDIR = "paceline.dev/workdir"  # its own module is slow to import
 
 
-def _for_each(
-    act: Callable[[Client, Job], Job],
-    done: str,
-    name: str | None,
-    selector: str | None,
-    target: Target,
-) -> None:
-    client = options.open_client(target)
-    jobs = selection.chosen(client, name, selector, live=True)
-    for job, _ in selection.each(jobs, lambda job: act(client, job)):
+def _for_each(act: Callable[[Client, Job], Job], done: str, selected: Selection) -> None:
+    for job, _ in selection.each(selected.jobs(live=True), lambda job: act(selected.client, job)):
         click.echo(f"{job.name} {done}")
 
 
 @click.command()
-@selection.name_or_selector
+@selection.job_name
 @click.option("--replicas", type=int, help="Within the role's minimum and maximum.")
 @click.option(
     "--remove",
@@ -40,14 +30,9 @@ def _for_each(
     help="Remove these replicas, named like worker-1 or by their pods. Can be repeated.",
 )
 @click.option("--role", help="[default: the only role, or else worker]")
-@options.target
+@selection.flags
 def scale(
-    name: str | None,
-    selector: str | None,
-    replicas: int | None,
-    remove: tuple[str, ...],
-    role: str | None,
-    target: Target,
+    replicas: int | None, remove: tuple[str, ...], role: str | None, selected: Selection
 ) -> None:
     """Grow or shrink a job. Training continues until new replicas are warm.
 
@@ -57,21 +42,20 @@ def scale(
     """
     if (replicas is None) != bool(remove):
         raise InputError("give either --replicas N or --remove REPLICA")
-    client = options.open_client(target)
     if replicas is None:
-        if name is None or selector is not None:
+        if selected.name is None or selected.selector is not None:
             raise InputError("--remove is for one job; give its name, and no -l")
         names = [each.strip() for text in remove for each in text.split(",")]
-        _remove(backend_of(client), naming.job_named(name), role, names)
+        _remove(selected.backend, naming.job_named(selected.name), role, names)
         return
-    jobs = selection.chosen(client, name, selector, live=True)
-    for _, job in selection.each(jobs, lambda job: client.scale(job, replicas, role=role)):
+    jobs = selected.jobs(live=True)
+    for _, job in selection.each(jobs, lambda job: selected.client.scale(job, replicas, role=role)):
         click.echo(f"{job.name} scaled to {replicas}")
         if shortfall := job.raw["status"]["grant"]["shortfall"]:
             warn(f"it has to wait: {shortfall}")
 
 
-def _remove(client: Backend, name: str, role: str | None, names: list[str]) -> None:
+def _remove(client: base.Client, name: str, role: str | None, names: list[str]) -> None:
     """Creates a scale request. A request skips unknown names, so they are checked here."""
     from paceline.api import manifest, rules  # slow to import
     from paceline.api.model import load
@@ -91,7 +75,7 @@ def _remove(client: Backend, name: str, role: str | None, names: list[str]) -> N
     )
     request = {
         "apiVersion": manifest.API_VERSION,
-        "kind": naming.REQUEST_KIND,
+        "kind": base.SCALE_REQUEST,
         "metadata": {"generateName": f"{name}-", "namespace": job.namespace},
         "spec": {"job": name, "role": role, "removeNames": names},
     }
@@ -102,42 +86,42 @@ def _remove(client: Backend, name: str, role: str | None, names: list[str]) -> N
 
 
 @click.command()
-@selection.name_or_selector
-@options.target
-def suspend(**which: Any) -> None:
+@selection.job_name
+@selection.flags
+def suspend(selected: Selection) -> None:
     """Stop a job's ranks and free its resources, until it is resumed.
 
     \b
     paceline suspend digits
     paceline suspend -l sweep=lr
     """
-    _for_each(Client.suspend, "suspended", **which)
+    _for_each(Client.suspend, "suspended", selected)
 
 
 @click.command()
-@selection.name_or_selector
-@options.target
-def resume(**which: Any) -> None:
+@selection.job_name
+@selection.flags
+def resume(selected: Selection) -> None:
     """Start a suspended job again.
 
     \b
     paceline resume digits
     paceline resume -l sweep=lr
     """
-    _for_each(Client.resume, "resumed", **which)
+    _for_each(Client.resume, "resumed", selected)
 
 
 @click.command()
-@selection.name_or_selector
-@options.target
-def restart(**which: Any) -> None:
+@selection.job_name
+@selection.flags
+def restart(selected: Selection) -> None:
     """Start a new round, with the code that is on disk now. It costs no retry.
 
     \b
     paceline restart digits
     paceline restart -l sweep=lr
     """
-    _for_each(_restart, "restarted", **which)
+    _for_each(_restart, "restarted", selected)
 
 
 def _restart(client: Client, job: Job) -> Job:

@@ -20,7 +20,7 @@ _PORT = 7223
     help=f"The port on 127.0.0.1; 0 for any.  [default: {_PORT}, or any if that is taken]",
 )
 @click.option("--no-open", is_flag=True, help="Only print the address, and open no browser.")
-@click.option("-A", "--all-namespaces", is_flag=True, help="Show the jobs of every namespace.")
+@options.all_namespaces
 @options.target
 def dashboard(port: int | None, no_open: bool, all_namespaces: bool, target: Target) -> None:
     """Watch and control jobs in a web page, until Ctrl-C.

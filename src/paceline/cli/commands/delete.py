@@ -2,20 +2,16 @@
 
 import click
 
-from paceline.cli import completion, options, selection
+from paceline.cli import completion, selection
 from paceline.cli.output.terminal import warn
-from paceline.client import naming, queues
-from paceline.client.base import in_namespace
-from paceline.client.public import Client, backend_of
-from paceline.client.results import job_of
-from paceline.client.targets import Target
+from paceline.client import naming
+from paceline.client.base import JOB, Client, in_namespace
 from paceline.errors import InputError, NotFoundError
 from paceline.json_types import Json
 
 
 @click.command()
 @click.argument("names", nargs=-1, shell_complete=completion.job_names)
-@selection.selector_option
 @click.option(
     "-f",
     "--filename",
@@ -23,16 +19,12 @@ from paceline.json_types import Json
     multiple=True,
     metavar="FILE",
     shell_complete=completion.files,
-    help="In place of a name, the jobs, scale requests and queues in this file.",
+    help="Instead of a name, the jobs, scale requests and queues in this file.",
 )
 @click.option("--force", is_flag=True, help="Give the ranks no grace period.")
-@options.target
+@selection.flags
 def delete(
-    names: tuple[str, ...],
-    selector: str | None,
-    filenames: tuple[str, ...],
-    force: bool,
-    target: Target,
+    names: tuple[str, ...], filenames: tuple[str, ...], force: bool, selected: selection.Selection
 ) -> None:
     """Stop jobs and remove them with their logs. Returns when no process is left.
 
@@ -45,23 +37,19 @@ def delete(
     paceline delete scalerequest/grow
     paceline delete queue/team-a
     """
-    client = options.open_client(target)
-    backend = backend_of(client)
-    if [bool(names), selector is not None, bool(filenames)].count(True) != 1:
+    if [bool(names), selected.selector is not None, bool(filenames)].count(True) != 1:
         raise InputError("give either names, -l SELECTOR or -f FILE")
-    if selector is not None:
-        jobs = selection.chosen(client, None, selector, maybe_none=True)
+    backend = selected.backend
+    if names:
+        for name, found in {name: naming.find(backend, name) for name in names}.items():
+            _delete(backend, name, found, force)
+    elif filenames:
+        _delete_files(backend, filenames, selected.target.namespace, force)
+    else:
         # Queued jobs go first, or they would start with the capacity that the others free.
-        jobs.sort(key=lambda job: job.phase != "Queued")
-        for job, _ in selection.each(jobs, lambda job: client.delete(job, force=force)):
+        jobs = sorted(selected.jobs(maybe_none=True), key=lambda job: job.phase != "Queued")
+        for job, _ in selection.each(jobs, lambda job: selected.client.delete(job, force=force)):
             click.echo(f"{job.name} deleted")
-        return
-    if filenames:
-        _delete_files(client, filenames, target.namespace, force)
-        return
-    named = {name: queues.find(backend, name) or naming.find(backend, name) for name in names}
-    for name, found in named.items():
-        _delete(client, name, found, force)
 
 
 def _delete_files(
@@ -71,23 +59,18 @@ def _delete_files(
     from paceline.client.manifests.submit import names_in  # slow to import
 
     for where, name in names_in(filenames, namespace, warn):
-        backend = in_namespace(backend_of(client), where or client.namespace)
+        there = in_namespace(client, where or client.namespace)
         try:
-            if "/" in name:
-                found = queues.find(backend, name) or naming.find(backend, name)
-            else:
-                found = backend.get(name)
+            found = naming.find(there, name) if "/" in name else there.get(name)
         except NotFoundError:
             warn(f"{name} does not exist")
         else:
-            _delete(client, name, found, force)
+            _delete(there, name, found, force)
 
 
 def _delete(client: Client, name: str, found: Json, force: bool) -> None:
-    if queues.kind_named(found["kind"]):
-        backend_of(client).delete_queue_object(found)
-    elif naming.is_request(found):
-        backend_of(client).delete_scale_request(found)
+    if found["kind"] == JOB:
+        client.delete(found, force=force)
     else:
-        client.delete(job_of(found), force=force)
+        client.delete_object(found)
     click.echo(f"{name} deleted")

@@ -1,6 +1,5 @@
 """The command `drill`."""
 
-import os
 import signal
 import sys
 from typing import Any
@@ -9,6 +8,7 @@ import click
 
 from paceline.cli import options
 from paceline.cli.launch import Launch, WithTorchrunFlags, prepare
+from paceline.cli.output.attach import Interruptions
 from paceline.cli.output.terminal import plain, print_object, warn
 from paceline.client.base import Job
 from paceline.client.drill.job import DrillJob, Interrupted, drill_manifest
@@ -84,7 +84,8 @@ def drill(
         _require_free(launch, manifest)
     if launch.has_other_objects:
         warn("the file's other objects are applied too, and stay after the drill")
-    signals = _catch_signals()
+    hangup = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]  # nohup
+    signals = Interruptions(launch.client, *hangup).signals
     job = launch.submit(manifest, "run")
 
     def amend(monitor: Json) -> None:
@@ -119,21 +120,6 @@ def _require_free(launch: Launch, manifest: Job) -> None:
     except NotFoundError:
         return
     raise InputError(f"--name: there is a job {wanted['name']} already; choose another")
-
-
-def _catch_signals() -> list[int]:
-    caught: list[int] = []
-
-    def note(number: int, _: object) -> None:
-        caught.append(number)
-        if len(caught) > 2:  # a cluster may be out of reach
-            os.write(2, b"paceline: not waiting any longer; the job may still be there\n")
-            os._exit(128 + number)
-
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as by nohup
-            signal.signal(number, note)
-    return caught
 
 
 def _say(text: str) -> None:

@@ -5,10 +5,8 @@ import sys
 
 import click
 
-from paceline.cli import completion, options, selection
+from paceline.cli import completion, selection
 from paceline.client.base import ExecRequest
-from paceline.client.public import backend_of
-from paceline.client.targets import Target
 from paceline.errors import InputError
 
 
@@ -16,8 +14,8 @@ class _CommandComesLast(click.Command):
     """Stops parsing at the user's command, so that `ls -la` is not read as our flag -l."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        options_ = (each for each in self.get_params(ctx) if isinstance(each, click.Option))
-        valued = {spelling for each in options_ if not each.is_flag for spelling in each.opts}
+        options = (each for each in self.get_params(ctx) if isinstance(each, click.Option))
+        valued = {spelling for each in options if not each.is_flag for spelling in each.opts}
         at, has_job = 0, False
         while at < len(args) and (word := args[at]) != "--":
             if has_job and not word.startswith("-"):
@@ -32,21 +30,19 @@ class _CommandComesLast(click.Command):
 @click.argument(
     "words", nargs=-1, metavar="NAME [-- COMMAND...]", shell_complete=completion.job_names
 )
-@selection.selector_option
 @click.option("--replica", help="Like worker-1.  [default: the first]")
 @click.option("--role", help="The first replica of this role.")
 @click.option("-T", "--no-tty", is_flag=True, help="Do not allocate a terminal.")
 # What kubectl must be asked for is the default here.
 @click.option("-i", "--stdin", is_flag=True, hidden=True, expose_value=False)
 @click.option("-t", "--tty", is_flag=True, hidden=True, expose_value=False)
-@options.target
+@selection.flags
 def exec(
     words: tuple[str, ...],
-    selector: str | None,
     replica: str | None,
     role: str | None,
     no_tty: bool,
-    target: Target,
+    selected: selection.Selection,
 ) -> None:
     """Run a command, or a shell, in a replica, with the replica's environment and directory.
 
@@ -57,11 +53,11 @@ def exec(
     paceline exec digits --replica worker-1 -- nvidia-smi
     paceline exec digits -- cat metrics.json
     """
-    name, command = (words[0], words[1:]) if words and selector is None else (None, words)
-    client = options.open_client(target)
-    job, *others = selection.chosen(client, name, selector, live=True)
+    if words and selected.selector is None:
+        selected.name, words = words[0], words[1:]
+    job, *others = selected.jobs(live=True)
     if others:
         names = ", ".join(each.name for each in (job, *others))
-        raise InputError(f"exec is for one job, and {selector} matches {names}")
+        raise InputError(f"exec is for one job, and {selected.selector} matches {names}")
     terminal = os.isatty(0) and os.isatty(1) and not no_tty
-    sys.exit(backend_of(client).exec(ExecRequest(job.raw, replica, role, command, terminal)))
+    sys.exit(selected.backend.exec(ExecRequest(job.raw, replica, role, words, terminal)))

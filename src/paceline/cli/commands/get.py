@@ -1,5 +1,6 @@
 """The command `get`."""
 
+import contextlib
 import time
 from collections.abc import Iterator
 
@@ -9,17 +10,26 @@ from paceline.cli import completion, options
 from paceline.cli.commands import queue
 from paceline.cli.output.terminal import Row, Table, duration, plain, print_object, warn
 from paceline.client import naming
-from paceline.client.base import Client, Job, seconds_of
-from paceline.client.queues import kind_named
+from paceline.client.base import (
+    JOB,
+    SCALE_REQUEST,
+    Client,
+    Job,
+    current_progress,
+    replica_counts,
+    seconds_of,
+)
 from paceline.client.selectors import Selects, parse_selector
 from paceline.client.targets import Target
-from paceline.client.watcher import Change, changes_in, changes_of
+from paceline.client.watcher import Change, changes_by_name, changes_in
 from paceline.errors import InputError, NotFoundError
+from paceline.json_types import Json
 
+_NOUNS = {JOB: "jobs", SCALE_REQUEST: "scale requests"}
 _MESSAGE_WIDTH = 80
 # Room for what is yet to come, so that the lines of a watch stay in their columns.
 _WIDTHS = {"PHASE": len("Restarting"), "AGE": 6, "STEP": 11, "RATE": 6, "LEFT": 6}
-_REQUEST_SECONDS = 0.5
+_POLL_SECONDS = 0.5
 _STALE_SECONDS = 60  # a job whose steps have stopped has no rate to show
 
 
@@ -32,7 +42,7 @@ _STALE_SECONDS = 60  # a job whose steps have stopped has no rate to show
     help="status prints only the status, in the format in which the job was written.",
 )
 @options.selector("Only jobs with these labels")
-@click.option("-A", "--all-namespaces", is_flag=True, help="In every namespace.")
+@options.all_namespaces
 @click.option("-w", "--watch", is_flag=True, help="Keep running, and print each job that changes.")
 @options.target
 def get(
@@ -53,17 +63,17 @@ def get(
     paceline get queues
     """
     name, selects = _name_in(words), parse_selector(selector or "")
-    if selector and name and "/" in name:
-        raise InputError(options.NAME_OR_SELECTOR)
     client = target.connect(warn)
-    if name and queue.show(client, name, output, selects, all_namespaces, watch):
-        return
-    brief = output in (None, "wide", "name")
-    noun, single, batches = _changes(client, name, selects, all_namespaces, brief)
+    kind, single = _resolve(client, name)
     if single and selector:
         raise InputError(options.NAME_OR_SELECTOR)
+    if kind not in _NOUNS and watch:
+        raise InputError("-w is for jobs and scale requests, not for queue objects")
+    if kind not in _NOUNS and output == "status":
+        raise InputError("-o status is for jobs; `paceline queue` shows the status of queues")
+    brief = output in (None, "wide", "name")
     table, shown = Table(**_WIDTHS) if watch else Table(PHASE=_WIDTHS["PHASE"]), dict[str, Row]()
-    for batch in batches:
+    for batch in _changes(client, kind, single, selects, all_namespaces, brief):
         changed = [job for job, deleted in batch if not deleted]
         if output in ("json", "yaml"):
             changed = [_with_aimaster(job) for job in changed]
@@ -78,61 +88,55 @@ def get(
                 print_object(foreign_status.status_as_written(job), "yaml")
         elif batch and output == "name":
             click.echo("".join(f"{naming.label(job)}\n" for job in changed), nl=False)
+        elif batch and kind not in _NOUNS:
+            queue.print_objects(changed, all_namespaces)
         elif batch and output != "status":
             if rows := _changed_rows(batch, shown, output == "wide", all_namespaces):
                 table.print(rows)
         elif not watch:
-            click.echo(f"No {noun}.", err=True)
+            click.echo(f"No {_NOUNS.get(kind, name)}.", err=True)
         if not watch:
             return
 
 
 def _name_in(words: tuple[str, ...]) -> str | None:
     """Returns the name in the arguments. As for kubectl, KIND NAME means KIND/NAME."""
-    kinds = (naming.is_job_kind, naming.is_request_kind, kind_named)
-    if len(words) > 2 or (len(words) == 2 and not any(is_kind(words[0]) for is_kind in kinds)):
+    if len(words) > 2 or (len(words) == 2 and not naming.kind_named(words[0])):
         raise InputError("get takes one name; leave it out for all jobs, or use -l SELECTOR")
     return "/".join(words) if words else None
 
 
-def _changes(
-    client: Client, name: str | None, selects: Selects, everywhere: bool, brief: bool
-) -> tuple[str, bool, Iterator[list[Change]]]:
-    """Returns the plural noun, whether one object is meant, and the batches of changes."""
-
-    def requests(only: str | None) -> Iterator[list[Job]]:
-        while True:
-            yield (
-                [naming.find(client, only)]
-                if only
-                else client.list_scale_requests(None, all_namespaces=everywhere)
-            )
-            time.sleep(_REQUEST_SECONDS)
-
-    def changes_by_name(job: Job) -> Iterator[list[Change]]:
-        """Follows the job until it is deleted, and then any job that has taken its name."""
-        while True:
-            for change in changes_of(client, job):
-                yield [change]
-            try:
-                job = client.get(job["metadata"]["name"])
-            except NotFoundError:
-                return
-
-    if name is None:
-        listings = client.listings(None, all_namespaces=everywhere, brief=brief)
-        return "jobs", False, changes_in(listings, selects)
+def _resolve(client: Client, name: str | None) -> tuple[str, Json | None]:
+    """Returns the kind to show, and the object if the name refers to one object."""
     try:
-        found = naming.find(client, name)
+        found = None if name is None else naming.find(client, name)
     except NotFoundError:
-        if naming.is_job_kind(name):
-            return _changes(client, None, selects, everywhere, brief)
-        if naming.is_request_kind(name):
-            return "scale requests", False, changes_in(requests(None), selects)
+        if name and (kind := naming.kind_named(name)):
+            return kind, None
         raise
-    if naming.is_request(found):
-        return "scale requests", True, changes_in(requests(naming.label(found)), selects)
-    return "jobs", True, changes_by_name(found)
+    return found["kind"] if found else JOB, found
+
+
+def _changes(
+    client: Client, kind: str, single: Json | None, selects: Selects, everywhere: bool, brief: bool
+) -> Iterator[list[Change]]:
+    """Yields the objects as they are now, and then each batch of changes."""
+
+    def polls() -> Iterator[list[Json]]:
+        while True:
+            if single:
+                yield [naming.find(client, naming.label(single))]
+            else:
+                yield client.list_objects(kind, all_namespaces=everywhere)
+            time.sleep(_POLL_SECONDS)
+
+    if kind != JOB:
+        yield from changes_in(polls(), selects)
+    elif single:
+        with contextlib.suppress(NotFoundError):
+            yield from ([change] for change in changes_by_name(client, single))
+    else:
+        yield from changes_in(client.listings(all_namespaces=everywhere, brief=brief), selects)
 
 
 def _changed_rows(
@@ -152,14 +156,14 @@ def _changed_rows(
 
 
 def _with_aimaster(job: Job) -> Job:
-    if "aimaster" not in job["metadata"].get("annotations", {}) or naming.is_request(job):
+    if job["kind"] != JOB or "aimaster" not in job["metadata"].get("annotations", {}):
         return job
     from paceline.formats.kubeflow.aimaster_status import with_aimaster_status  # slow to import
 
     return with_aimaster_status(job)
 
 
-def row_of(obj: Job, wide: bool, with_namespace: bool) -> dict[str, str]:
+def row_of(obj: Job, wide: bool, with_namespace: bool) -> Row:
     metadata, status = obj["metadata"], obj["status"]
     age = time.time() - seconds_of(metadata["creationTimestamp"])
     message = plain(status["message"])
@@ -167,16 +171,15 @@ def row_of(obj: Job, wide: bool, with_namespace: bool) -> dict[str, str]:
         message = message[: _MESSAGE_WIDTH - 3] + "..."
     row = {"NAMESPACE": metadata["namespace"]} if with_namespace else {}
     row |= {"NAME": metadata["name"], "PHASE": status["phase"]}
-    row |= {"JOB": plain(obj["spec"]["job"])} if naming.is_request(obj) else _of_job(obj, wide)
-    row["AGE"] = duration(age)
-    return row | ({} if naming.is_request(obj) else _progress(status)) | {"MESSAGE": message}
+    if obj["kind"] == SCALE_REQUEST:
+        return row | {"JOB": obj["spec"]["job"], "AGE": duration(age), "MESSAGE": message}
+    return row | _of_job(obj, wide) | {"AGE": duration(age), **_progress(obj), "MESSAGE": message}
 
 
-def _of_job(job: Job, wide: bool) -> dict[str, str]:
-    status = job["status"]
-    roles, counts = status["roles"].values(), status["counts"]
+def _of_job(job: Job, wide: bool) -> Row:
+    status, counts = job["status"], job["status"]["counts"]
     row = {
-        "REPLICAS": f"{sum(r['active'] for r in roles)}/{sum(r['desired'] for r in roles)}",
+        "REPLICAS": "{}/{}".format(*replica_counts(job)),
         "ROUND": str(status["round"]),
         "FAILURES": str(counts["failures"]),
     }
@@ -197,13 +200,13 @@ def format_rate(rate: float) -> str:
     return f"{rate:.0f}/s" if rate >= 100 else f"{rate:.3g}/s"
 
 
-def _progress(status: Job) -> dict[str, str]:
+def _progress(job: Job) -> Row:
     row = dict.fromkeys(("STEP", "RATE", "LEFT"), "-")
-    if not (progress := status.get("progress")):
+    if not (progress := job["status"].get("progress")):
         return row
     step, total, rate = progress["step"], progress.get("total"), progress.get("rate")
     row["STEP"] = f"{step}/{total}" if total else str(step)
-    if rate and status["phase"] == "Running" and progress["round"] == status["round"]:
+    if rate and current_progress(job):
         since = time.time() - seconds_of(progress["time"])
         if since < _STALE_SECONDS + 3 * progress.get("stride", 1) / rate:
             row["RATE"] = format_rate(rate)

@@ -108,22 +108,7 @@ def _resources_flag(kind: str) -> Callable[[options.F], options.F]:
 @click.option("--dry-run", is_flag=True, help="Only print the objects. Needs no cluster.")
 @_cluster_flags
 def install(
-    image: str,
-    image_pull_policy: str | None,
-    image_pull_secret: tuple[str, ...],
-    watch_namespace: tuple[str, ...],
-    et_operator_kinds: bool,
-    serve: tuple[str, ...],
-    replicas: int,
-    node_selector: tuple[str, ...],
-    toleration: tuple[str, ...],
-    requests: tuple[str, ...],
-    limits: tuple[str, ...],
-    dry_run: bool,
-    context: str | None,
-    namespace: str,
-    timeout: float,
-    **flags: Any,
+    dry_run: bool, context: str | None, namespace: str, timeout: float, **flags: Any
 ) -> None:
     """Install Paceline in a cluster, or upgrade it. Running jobs keep running.
 
@@ -133,24 +118,7 @@ def install(
     paceline install --context prod --image registry.example.com/paceline:0.1.0
     """
     _check_namespace("--namespace", namespace)
-    for name in watch_namespace:
-        _check_namespace("--watch-namespace", name)
-    for name in image_pull_secret:
-        _check("--image-pull-secret", name, DNS_NAME, "give the name of a Secret")
-    _check("--image", image, r"[A-Za-z0-9\[][-\w.:/@\[\]]*", "write it like HOST/paceline:TAG")
-    chosen = {
-        "image": image,
-        "imagePullPolicy": image_pull_policy or "",
-        "imagePullSecrets": list(dict.fromkeys(image_pull_secret)),
-        "watchNamespaces": list(dict.fromkeys(watch_namespace)),
-        "etOperatorKinds": et_operator_kinds,
-        "serve": GROUPS if "all" in serve else list(dict.fromkeys(serve)),
-        "replicas": replicas,
-        "nodeSelector": _pairs("--node-selector", node_selector, f"(?:{_WORD})?", "pool=system"),
-        "tolerations": [_toleration(text) for text in toleration],
-        "resources": _resources(requests, limits),
-        **controller_flags.chart_values(flags),
-    }
+    chosen = _chart_values(flags) | controller_flags.chart_values(flags)
     if dry_run:
         from paceline.api.documents import to_yaml
         from paceline.installation.manifests.objects import namespace_object, objects
@@ -198,7 +166,7 @@ def uninstall(
 
 @click.command()
 @click.option("--image", required=True, help="Paceline's own image, which brings the supervisor.")
-@click.option("--image-pull-policy", type=click.Choice(PULL_POLICIES))
+@click.option("--image-pull-policy", "pull_policy", type=click.Choice(PULL_POLICIES))
 @click.option("--image-pull-secret", "pull_secrets", multiple=True, metavar="NAME")
 @click.option("--watch-namespace", "watched", multiple=True, help="[default: all namespaces]")
 @click.option(
@@ -206,15 +174,7 @@ def uninstall(
 )
 @controller_flags.cluster_scheduler_flags
 @controller_flags.log_format
-def operator(
-    image: str,
-    image_pull_policy: str | None,
-    pull_secrets: tuple[str, ...],
-    watched: tuple[str, ...],
-    served: tuple[str, ...],
-    log_format: str | None,
-    **chosen: Any,
-) -> None:
+def operator(log_format: str | None, **flags: Any) -> None:
     """Run the controller of a cluster. `paceline install` puts this in a pod.
 
     \b
@@ -229,24 +189,20 @@ def operator(
             "the operator runs in a pod, where supervisors can reach it, with POD_NAME and "
             "POD_NAMESPACE set; `paceline install` makes that pod"
         )
-    node = os.environ.get("NODE_NAME", "")
-    sharing = Scheduling(**controller_flags.scheduler_settings(chosen))
-    serve(
-        Settings(
-            pod,
-            node,
-            namespace,
-            watched,
-            image,
-            image_pull_policy,
-            pull_secrets,
-            sharing,
-            served,
-            log_format=log_format or "text",
-            metrics_token=os.environ.get("PACELINE_METRICS_TOKEN", "").strip(),
-            webhook_url=os.environ.get("PACELINE_WEBHOOK_URL", "").strip(),
-        )
+    settings = Settings(
+        pod=pod,
+        node=os.environ.get("NODE_NAME", ""),
+        namespace=namespace,
+        scheduling=Scheduling(**controller_flags.scheduler_settings(flags)),
+        log_format=log_format or "text",
+        metrics_token=os.environ.get("PACELINE_METRICS_TOKEN", "").strip(),
+        webhook_url=os.environ.get("PACELINE_WEBHOOK_URL", "").strip(),
+        **{
+            name: flags[name]
+            for name in ("image", "pull_policy", "pull_secrets", "watched", "served")
+        },
     )
+    serve(settings)
 
 
 def _named(context: str | None) -> str:
@@ -268,6 +224,29 @@ def _on_cluster(context: str | None, work: Callable[["Api"], Awaitable[T]]) -> T
             await api.close()
 
     return asyncio.run(connected())
+
+
+def _chart_values(flags: Json) -> Json:
+    """Checks the flags that only `install` has, and returns them as values of the chart."""
+    image, groups = flags["image"], flags["serve"]
+    for name in flags["watch_namespace"]:
+        _check_namespace("--watch-namespace", name)
+    for name in flags["image_pull_secret"]:
+        _check("--image-pull-secret", name, DNS_NAME, "give the name of a Secret")
+    _check("--image", image, r"[A-Za-z0-9\[][-\w.:/@\[\]]*", "write it like HOST/paceline:TAG")
+    selectors = flags["node_selector"]
+    return {
+        "image": image,
+        "imagePullPolicy": flags["image_pull_policy"] or "",
+        "imagePullSecrets": list(dict.fromkeys(flags["image_pull_secret"])),
+        "watchNamespaces": list(dict.fromkeys(flags["watch_namespace"])),
+        "etOperatorKinds": flags["et_operator_kinds"],
+        "serve": GROUPS if "all" in groups else list(dict.fromkeys(groups)),
+        "replicas": flags["replicas"],
+        "nodeSelector": _pairs("--node-selector", selectors, f"(?:{_WORD})?", "pool=system"),
+        "tolerations": [_toleration(text) for text in flags["toleration"]],
+        "resources": _resources(flags["requests"], flags["limits"]),
+    }
 
 
 def _check(flag: str, text: str, pattern: str, advice: str) -> re.Match[str]:

@@ -7,18 +7,16 @@ from collections.abc import Iterable
 
 import click
 
-from paceline.cli import options, selection
+from paceline.cli import selection
 from paceline.cli.output.printer import Printer
 from paceline.cli.output.terminal import warn
 from paceline.client.following import Output
 from paceline.client.logs import LineJoiner, Record
-from paceline.client.public import backend_of
-from paceline.client.targets import Target
 from paceline.client.watcher import POLL_SECONDS
 
 
 @click.command()
-@selection.name_or_selector
+@selection.job_name
 @click.option("-f", "--follow", is_flag=True, help="Keep printing until the job has ended.")
 @click.option("--role", help="Only this role.")
 @click.option("--rank", type=click.IntRange(0), help="Only this rank, without a prefix.")
@@ -26,16 +24,14 @@ from paceline.client.watcher import POLL_SECONDS
 @click.option(
     "--tail", type=click.IntRange(0), metavar="N", help="Begin with each job's last N lines."
 )
-@options.target
+@selection.flags
 def logs(
-    name: str | None,
-    selector: str | None,
     follow: bool,
     role: str | None,
     rank: int | None,
     round_: int | None,
     tail: int | None,
-    target: Target,
+    selected: selection.Selection,
 ) -> None:
     """Print a job's output, from every round.
 
@@ -44,11 +40,11 @@ def logs(
     paceline logs digits --rank 1 --round 2
     paceline logs -l sweep=lr --rank 0 -f
     """
-    client, out = options.open_client(target), sys.stdout.buffer
+    name, out = selected.name, sys.stdout.buffer
     printers = {}
-    for job in selection.chosen(client, name, selector):
+    for job in selected.jobs():
         output = Output(
-            backend_of(client), job.raw, follow=follow, role=role, rank=rank, round_=round_
+            selected.backend, job.raw, follow=follow, role=role, rank=rank, round_=round_
         )
         printers[output] = Printer(out, out, prefixes=rank is None, job="" if name else job.name)
     found = tail == 0
@@ -66,7 +62,7 @@ def logs(
         tail = None  # all that comes later is shown
         time.sleep(POLL_SECONDS if printers else 0)
     if not found and (rank, round_) != (None, None):
-        warn(f"{name or selector} has no output of that rank and round")
+        warn(f"{name or selected.selector} has no output of that rank and round")
 
 
 def _last(records: Iterable[Record], count: int) -> Iterable[Record]:

@@ -1,16 +1,13 @@
-"""The command `queue`, and the listing of queue objects for `get`."""
+"""The command `queue`, and the table of queue objects for `get`."""
 
 import time
-from collections.abc import Callable
 
 import click
 
 from paceline.cli import options
 from paceline.cli.output.terminal import Row, Table, duration, print_object, warn
-from paceline.client import naming, queues
-from paceline.client.base import Client, seconds_of
+from paceline.client.base import FINAL, Client, Job, replica_counts, seconds_of
 from paceline.client.targets import Target
-from paceline.errors import InputError, NotFoundError
 from paceline.json_types import Json
 
 _NO_QUEUE = "(none)"
@@ -18,7 +15,7 @@ _NO_QUEUE = "(none)"
 
 @click.command()
 @options.output
-@click.option("-A", "--all-namespaces", is_flag=True, help="Show the jobs of every namespace.")
+@options.all_namespaces
 @options.target
 def queue(output: str | None, all_namespaces: bool, target: Target) -> None:
     """Show the use and quota of each queue, and why jobs wait.
@@ -26,7 +23,7 @@ def queue(output: str | None, all_namespaces: bool, target: Target) -> None:
     \b
     paceline queue
     """
-    found = queues.overview(target.connect(warn), all_namespaces=all_namespaces)
+    found = _overview(target.connect(warn), all_namespaces)
     if output:
         print_object(found, output)
         return
@@ -38,6 +35,40 @@ def queue(output: str | None, all_namespaces: bool, target: Target) -> None:
         _print_table([_waiting_row(job, all_namespaces) for job in waiting])
     else:
         click.echo("No job waits.")
+
+
+def _overview(client: Client, all_namespaces: bool) -> Json:
+    """Returns all `queues`, and the namespace's `waiting` and `running` jobs in order."""
+    jobs = client.list_jobs(all_namespaces=all_namespaces, unfinished=True)
+    jobs = [job for job in jobs if job["status"]["phase"] not in FINAL]
+    queue_status = client.queue_status(jobs)
+    waiting, running = [], []
+    for job in jobs:
+        item = _item(job, queue_status["jobs"].get(job["metadata"]["uid"], {}))
+        if job["status"]["grant"]["sizes"]:
+            running.append({k: v for k, v in item.items() if k not in ("place", "estimatedStart")})
+        elif not job["spec"]["runPolicy"]["suspend"]:
+            waiting.append(item)
+    waiting.sort(key=lambda item: (item["queue"], item["place"] is None, item["place"]))
+    return {"queues": queue_status["queues"], "waiting": waiting, "running": running}
+
+
+def _item(job: Job, scheduled: Json) -> Json:
+    metadata, status = job["metadata"], job["status"]
+    grant = status["grant"]
+    return {
+        "namespace": metadata["namespace"],
+        "name": metadata["name"],
+        "queue": scheduled.get("queue", grant.get("queue") or job["spec"].get("queue", "")),
+        "priority": scheduled.get("priority", job["spec"].get("priority", 0)),
+        "place": scheduled.get("place"),
+        "replicas": sum(grant["sizes"].values()),
+        "desired": replica_counts(job)[1],
+        "reason": grant.get("reason") or ("" if grant["sizes"] else status["reason"]),
+        "message": grant["shortfall"] or ("" if grant["sizes"] else status["message"]),
+        "estimatedStart": scheduled.get("estimatedStart"),
+        "creationTimestamp": metadata["creationTimestamp"],
+    }
 
 
 def _usage_rows(queue_status: Json) -> list[Row]:
@@ -86,46 +117,8 @@ def _seconds_until(when: str) -> float:
     return seconds_of(when) - time.time()
 
 
-def show(
-    client: Client,
-    name: str,
-    output: str | None,
-    selects: Callable[[Json], bool],
-    everywhere: bool,
-    watch: bool,
-) -> bool:
-    """Prints queue objects for `get`. Returns False if `name` is not such a KIND or KIND/NAME."""
-    word, slash, _ = name.partition("/")
-    if (kind := queues.kind_named(word)) is None:
-        return False
-    if not slash and _is_job(client, name):
-        return False
-    if watch:
-        raise InputError(f"-w is for jobs and scale requests, not for {word}")
-    if output == "status":
-        raise InputError("-o status is for jobs; `paceline queue` shows the status of queues")
-    one = queues.find(client, name)
-    if one:
-        found = [one]
-    else:
-        found = list(filter(selects, client.list_queue_objects(kind, all_namespaces=everywhere)))
-    if output in ("json", "yaml"):
-        print_object(one or {"items": found}, output)
-    elif found and output == "name":
-        click.echo("\n".join(map(naming.label, found)))
-    elif found:
-        _print_table([_object_row(each, everywhere) for each in found])
-    else:
-        click.echo(f"No {word}.", err=True)
-    return True
-
-
-def _is_job(client: Client, name: str) -> bool:
-    try:
-        client.get(name)
-    except NotFoundError:
-        return False
-    return True
+def print_objects(objects: list[Json], with_namespace: bool) -> None:
+    _print_table([_object_row(each, with_namespace) for each in objects])
 
 
 def _object_row(obj: Json, with_namespace: bool) -> Row:

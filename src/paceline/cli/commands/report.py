@@ -8,10 +8,8 @@ import click
 from paceline.cli import options, selection
 from paceline.cli.output.terminal import duration, plain
 from paceline.client.base import seconds_of
-from paceline.client.public import backend_of
 from paceline.client.report import report_of
 from paceline.client.results import Job
-from paceline.client.targets import Target
 from paceline.json_types import Json
 
 _LABELS = {"repeated": "repeated work"}
@@ -20,21 +18,17 @@ _MESSAGE_WIDTH, _NOTE_WIDTH = 160, 100
 
 
 @click.command()
-@selection.name_or_selector
+@selection.job_name
 @options.output
-@options.target
-def report(name: str | None, selector: str | None, output: str | None, target: Target) -> None:
+@selection.flags
+def report(output: str | None, selected: selection.Selection) -> None:
     """Show a job's rounds and incidents, and where its time went.
 
     \b
     paceline report digits
     paceline report digits -o json
     """
-    client = options.open_client(target)
-    backend = backend_of(client)
-    selection.show_each(
-        client, name, selector, output, lambda job: report_of(backend, job.name), _print
-    )
+    selected.show_each(output, lambda job: report_of(selected.backend, job.name), _print)
 
 
 def _print(_: Job, data: Json) -> None:

@@ -23,6 +23,7 @@ from paceline.client.following import PHASES
 from paceline.client.naming import job_named
 from paceline.client.selectors import parse_selector
 from paceline.client.targets import Target
+from paceline.client.watcher import changes_by_name
 from paceline.errors import InputError
 
 _REDRAW_SECONDS = 0.5
@@ -35,7 +36,7 @@ _HOME, _CLEAR_LINE, _CLEAR_BELOW = "\x1b[H", "\x1b[2K", "\x1b[J"
 @click.command()
 @click.argument("name", required=False, shell_complete=completion.job_names)
 @options.selector("Only jobs with these labels")
-@click.option("-A", "--all-namespaces", is_flag=True, help="In every namespace.")
+@options.all_namespaces
 @options.target
 def top(name: str | None, selector: str | None, all_namespaces: bool, target: Target) -> None:
     """Show jobs, their speed and their latest metrics on one live screen. Press q to quit.
@@ -48,8 +49,12 @@ def top(name: str | None, selector: str | None, all_namespaces: bool, target: Ta
     """
     if name and selector:
         raise InputError(options.NAME_OR_SELECTOR)
-    selects, name = parse_selector(selector or ""), name and job_named(name)
-    listings = target.connect(warn).listings(name, all_namespaces=all_namespaces)
+    selects, client = parse_selector(selector or ""), target.connect(warn)
+    listings: Iterator[list[Job]]
+    if name:
+        listings = ([job] for job, _ in changes_by_name(client, client.get(job_named(name))))
+    else:
+        listings = client.listings(all_namespaces=all_namespaces)
     latest: list[list[Job] | Exception] = [next(listings)]
 
     def lines(height: int | None) -> list[str]:
@@ -71,7 +76,7 @@ def top(name: str | None, selector: str | None, all_namespaces: bool, target: Ta
         while True:
             drawn = (_CLEAR_LINE + line for line in lines(shutil.get_terminal_size().lines))
             _write(_HOME + "\r\n".join(drawn) + _CLEAR_BELOW)
-            if _wants_to_leave():
+            if _quit_was_pressed():
                 break
     return None
 
@@ -82,7 +87,7 @@ def _lines(jobs: list[Job], with_namespace: bool, height: int | None) -> list[st
     headline = f"{time.strftime('%H:%M:%S')}   {', '.join(counts) or 'no jobs'}"
     if not jobs:
         return [headline]
-    # What trains, then what waits, then what has ended, latest first.
+    # Training jobs come first, then waiting jobs, and then the jobs that ended last.
     ended = [job for job in jobs if job["status"]["phase"] in FINAL]
     ended.sort(key=lambda job: job["status"].get("completionTime", ""), reverse=True)
     live = [job for job in jobs if job["status"]["phase"] not in FINAL]
@@ -109,7 +114,7 @@ def _write(text: str) -> None:
     sys.stdout.flush()
 
 
-def _wants_to_leave() -> bool:
+def _quit_was_pressed() -> bool:
     if not select.select([0] if os.isatty(0) else [], [], [], _REDRAW_SECONDS)[0]:
         return False
     return not (keys := os.read(0, 64)) or b"q" in keys.lower()

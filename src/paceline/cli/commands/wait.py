@@ -5,13 +5,11 @@ from typing import cast
 
 import click
 
-from paceline.cli import options, selection
+from paceline.cli import selection
 from paceline.cli.output.terminal import plain, warn
 from paceline.client import naming, results
-from paceline.client.base import FINAL, Client, Job
+from paceline.client.base import FINAL, SCALE_REQUEST, Client, Job
 from paceline.client.following import PHASES, deadline_after
-from paceline.client.public import backend_of
-from paceline.client.targets import Target
 from paceline.errors import InputError, PacelineError
 
 _REQUEST_PHASES = ("Pending", "Scaling", *FINAL)
@@ -20,7 +18,7 @@ _REQUEST_SECONDS = 0.25
 
 
 @click.command()
-@selection.name_or_selector
+@selection.job_name
 @click.option(
     "--for",
     "phase",
@@ -31,10 +29,8 @@ _REQUEST_SECONDS = 0.25
     help="Such as Running, Suspended or Failed.",
 )
 @click.option("--timeout", type=float, metavar="SECONDS", help="[default: none]")
-@options.target
-def wait(
-    name: str | None, selector: str | None, phase: str, timeout: float | None, target: Target
-) -> None:
+@selection.flags
+def wait(phase: str, timeout: float | None, selected: selection.Selection) -> None:
     """Wait for a job or a scale request to reach a phase. Exit 1 as soon as that cannot happen.
 
     With -l it waits for every job, and exits 1 if any job does not reach the phase.
@@ -51,30 +47,31 @@ def wait(
     if timeout is not None and not timeout >= 0:
         raise InputError("--timeout takes a number of seconds, at least 0")
     deadline = deadline_after(timeout)
-    client = options.open_client(target)
-    found = naming.find(backend_of(client), name) if name and selector is None else None
-    request = found if found and naming.is_request(found) else None
+    name = selected.name if selected.selector is None else None
+    found = naming.find(selected.backend, name) if name else None
+    request = found if found and found["kind"] == SCALE_REQUEST else None
     phases = _REQUEST_PHASES if request else PHASES
     if phase not in phases:
         raise InputError(f"--for takes one of {', '.join(phases)}")
     if request:
-        return _wait_for_request(backend_of(client), request, phase, deadline)
+        _wait_for_request(selected.backend, request, phase, deadline)
+        return
 
     def reach(job: results.Job) -> None:
-        client.wait(job, cast(results.Phase, phase), timeout=max(deadline - time.monotonic(), 0))
+        seconds = max(deadline - time.monotonic(), 0)
+        selected.client.wait(job, cast(results.Phase, phase), timeout=seconds)
 
-    jobs = [results.job_of(found)] if found else selection.chosen(client, name, selector)
-    for job, _ in selection.each(jobs, reach):
+    for job, _ in selection.each(selected.jobs(), reach):
         click.echo(f"{job.name} {phase}")
-    return None
+    return
 
 
 def _wait_for_request(client: Client, request: Job, phase: str, deadline: float) -> None:
-    name, last_error = naming.label(request), ""
+    name, uid, last_error = naming.label(request), request["metadata"]["uid"], ""
     while True:
         status = request["status"]
         now = f"{status['phase']}: {plain(status['message'])}"
-        # A phase may pass between two looks, but it leaves its condition behind.
+        # A phase can begin and end between two polls, but its condition remains.
         if phase == status["phase"] or any(c["type"] == phase for c in status["conditions"]):
             return click.echo(f"{name} {phase}")
         if status["phase"] in FINAL:
@@ -83,11 +80,11 @@ def _wait_for_request(client: Client, request: Job, phase: str, deadline: float)
             raise PacelineError(f"timed out; {name} is {now}")
         time.sleep(_REQUEST_SECONDS)
         try:
-            latest = naming.refresh(client, request)
+            latest = client.list_objects(SCALE_REQUEST, request["metadata"]["name"])
         except PacelineError as error:
             if last_error != (last_error := str(error)):
                 warn(f"{error}; trying again")
             continue
-        if latest is None:
+        if not (same := [each for each in latest if each["metadata"]["uid"] == uid]):
             raise PacelineError(f"{name} was deleted")
-        request = latest
+        request = same[0]

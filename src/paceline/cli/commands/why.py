@@ -10,8 +10,6 @@ from paceline.cli import options, selection
 from paceline.cli.output.terminal import duration, paint_phase, plain, warn
 from paceline.client import results
 from paceline.client.base import Job, seconds_of
-from paceline.client.public import backend_of
-from paceline.client.targets import Target
 from paceline.client.why import HEALTHY, live_stacks
 from paceline.diagnosis import excerpts
 from paceline.json_types import Json
@@ -20,18 +18,17 @@ _GROUPS = 3  # `why` is brief; its JSON has the rest
 
 
 @click.command()
-@selection.name_or_selector
+@selection.job_name
 @options.output
-@options.target
-def why(name: str | None, selector: str | None, output: str | None, target: Target) -> None:
+@selection.flags
+def why(output: str | None, selected: selection.Selection) -> None:
     """Say why a job waits, hangs or has failed: which rank, what happened, and what to try.
 
     \b
     paceline why digits
     paceline why -l sweep=lr -o json
     """
-    client = options.open_client(target)
-    selection.show_each(client, name, selector, output, lambda job: client.why(job).raw, _print_why)
+    selected.show_each(output, lambda job: selected.client.why(job).raw, _print_why)
 
 
 def _print_why(job: results.Job, answer: Json) -> None:
@@ -45,10 +42,10 @@ def _print_why(job: results.Job, answer: Json) -> None:
 
 
 @click.command()
-@selection.name_or_selector
+@selection.job_name
 @options.output
-@options.target
-def stacks(name: str | None, selector: str | None, output: str | None, target: Target) -> None:
+@selection.flags
+def stacks(output: str | None, selected: selection.Selection) -> None:
     """Show what every rank is doing now. Ranks at the same place are shown once.
 
     The ranks are neither signalled nor paused.
@@ -56,11 +53,10 @@ def stacks(name: str | None, selector: str | None, output: str | None, target: T
     \b
     paceline stacks digits
     """
-    client = options.open_client(target)
 
     def take(job: results.Job) -> Json:
-        answer = live_stacks(backend_of(client), job.raw)
-        of = "" if name else f"{job.name}: "
+        answer = live_stacks(selected.backend, job.raw)
+        of = "" if selected.name else f"{job.name}: "
         if missing := ", ".join(answer["unanswered"]):
             warn(f"{of}no stacks from {missing}: no supervisor there, or it cannot be reached")
         elif not answer["groups"]:
@@ -68,11 +64,11 @@ def stacks(name: str | None, selector: str | None, output: str | None, target: T
         return answer
 
     def show(job: results.Job, answer: Json) -> None:
-        click.echo("" if name else f"{job.name}:\n", nl=False)
+        click.echo("" if selected.name else f"{job.name}:\n", nl=False)
         for at, group in enumerate(answer["groups"]):
             click.echo("\n" * bool(at) + "\n".join(_group_lines(group, brief=False)))
 
-    selection.show_each(client, name, selector, output, take, show, live=True)
+    selected.show_each(output, take, show, live=True)
 
 
 def why_lines(job: Job, answer: Json) -> Iterator[str]:

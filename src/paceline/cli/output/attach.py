@@ -29,13 +29,16 @@ _NOTABLE_AFTER_THE_END_SECONDS = 10.0
 
 
 class Interruptions:
-    """Handles Ctrl-C: the first stops the job, the second kills it, the third stops waiting."""
+    """Handles Ctrl-C: the first stops the job, the second kills it, the third stops waiting.
 
-    def __init__(self, client: Client) -> None:
+    Until `set_job` is called, it only records the first two signals.
+    """
+
+    def __init__(self, client: Client, *other_signals: int) -> None:
         self.signals: list[int] = []
         self._client = client
         self._job: Job | None = None
-        for number in (signal.SIGINT, signal.SIGTERM):
+        for number in (signal.SIGINT, signal.SIGTERM, *other_signals):
             signal.signal(number, self._handle)
 
     def set_job(self, job: Job) -> None:

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 
 from paceline.api import history, rules
 from paceline.api.commands import Command, new_token
-from paceline.client.base import ExecRequest, Job, ReadLog, Update
+from paceline.client.base import SCALE_REQUEST, ExecRequest, Job, ReadLog, Update
 from paceline.client.kubernetes import commands, queues, scale_requests
 from paceline.client.kubernetes.connection import Connection
 from paceline.client.kubernetes.logs import PodLogReader
@@ -73,24 +73,15 @@ class ClusterClient:
     def record(self, job: Job, name: str) -> Json | None:
         return self._run(self._connection.record(job, name))
 
-    def listings(
-        self, name: str | None, *, all_namespaces: bool = False, brief: bool = False
-    ) -> Iterator[list[Job]]:
-        # Plain requests first, which fail at once where a watch would try again.
-        jobs = self.list_jobs(all_namespaces=all_namespaces) if name is None else [self.get(name)]
-        yield jobs
-        for jobs in self._iterate(self._listings(name, all_namespaces and name is None)):
-            if name is not None and not jobs:
-                raise rules.no_such_job(self.namespace, name)
-            yield jobs
+    def listings(self, *, all_namespaces: bool = False, brief: bool = False) -> Iterator[list[Job]]:
+        # A plain request first, which fails at once where a watch would try again.
+        yield self.list_jobs(all_namespaces=all_namespaces)
+        yield from self._iterate(self._listings(None if all_namespaces else self.namespace))
 
-    async def _listings(
-        self, name: str | None, everywhere: bool
-    ) -> AsyncGenerator[list[Job], None]:
+    async def _listings(self, namespace: str | None) -> AsyncGenerator[list[Job], None]:
         views: dict[str, Job] = {}
         begun = False
-        changes = self._connection.changes(None if everywhere else self.namespace, name)
-        async with contextlib.aclosing(changes):
+        async with contextlib.aclosing(self._connection.changes(namespace, None)) as changes:
             async for _, change in changes:
                 old, new = change or (None, None)
                 if new:
@@ -113,9 +104,18 @@ class ClusterClient:
     def delete(self, job: Job, *, force: bool = False) -> None:
         self._run(commands.delete(self._connection, job, force=force))
 
-    def list_scale_requests(self, name: str | None, *, all_namespaces: bool = False) -> list[Job]:
+    def list_objects(
+        self, kind: str, name: str | None = None, *, all_namespaces: bool = False
+    ) -> list[Json]:
         namespace = None if all_namespaces else self.namespace
-        return self._run(scale_requests.views(self._connection, namespace, name))
+        if kind == SCALE_REQUEST:
+            return self._run(scale_requests.views(self._connection, namespace, name))
+        found = self._run(queues.views(self._connection, kind, namespace))
+        return [each for each in found if name in (None, each["metadata"]["name"])]
+
+    def delete_object(self, obj: Json) -> None:
+        delete = scale_requests.delete if obj["kind"] == SCALE_REQUEST else queues.delete
+        self._run(delete(self._connection, obj))
 
     def apply_scale_requests(
         self, requests: list[Job], mode: rules.Mode, *, dry_run: bool = False
@@ -124,21 +124,11 @@ class ClusterClient:
             scale_requests.apply(self._connection, requests, self.namespace, mode, dry_run=dry_run)
         )
 
-    def delete_scale_request(self, request: Job) -> None:
-        self._run(scale_requests.delete(self._connection, request))
-
     def apply_queue_objects(
         self, entries: list[Json], submission: Json, *, dry_run: bool
     ) -> list[Json]:
         others = submission.get("objects", [])
         return self._run(queues.apply(self._connection, entries, others, dry_run=dry_run))
-
-    def list_queue_objects(self, kind: str, *, all_namespaces: bool = False) -> list[Job]:
-        namespace = None if all_namespaces else self.namespace
-        return self._run(queues.views(self._connection, kind, namespace))
-
-    def delete_queue_object(self, obj: Job) -> None:
-        self._run(queues.delete(self._connection, obj))
 
     def queue_status(self, jobs: list[Job]) -> Json:
         return self._run(queues.status(self._connection, jobs))

@@ -1,10 +1,13 @@
 """The `Target` for a Kubernetes cluster."""
 
 import contextlib
+import os
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from paceline.api.manifest import Job
+from paceline.api.model import GPU
 from paceline.api.overlay import pod_of
 from paceline.client import script
 from paceline.client.base import Client
@@ -12,6 +15,7 @@ from paceline.client.kubernetes.archive import pack
 from paceline.client.targets import Warn, check_workdir
 from paceline.errors import FieldError, InputError
 from paceline.json_types import Json
+from paceline.protocol.commands.multi_node import NodeOptions, node_options
 from paceline.protocol.commands.torchrun import Torchrun
 
 if TYPE_CHECKING:
@@ -60,8 +64,32 @@ class ClusterTarget:
     def script_role(
         self, call: Torchrun, image: str | None, workdir: str | None, submission: Json, warn: Warn
     ) -> Json:
-        sent = submission["archive"].files if workdir else ()
-        return script.role_on_cluster(call, image, workdir, sent, warn)
+        # This one command makes all the nodes, so only a command for a further node is wrong here.
+        script.check_call(call, NodeOptions(rank=node_options(call, os.environ).rank))
+        if not image:
+            raise InputError("a job on a cluster needs an image; pass --image")
+        if (count := call.flags.get("nproc-per-node")) in ("auto", "cpu", "gpu"):
+            raise InputError(
+                f"--nproc-per-node {count} depends on a node that is not chosen yet; give a "
+                "number, and for GPUs use -f with a manifest whose role has "
+                f"resources: {{{GPU}: N}}"
+            )
+        target, *arguments = call.target
+        is_file = "module" not in call.flags and ("no-python" not in call.flags or "/" in target)
+        if is_file and workdir:
+            sent = submission["archive"].files
+            inner = os.path.relpath(os.path.join(workdir, target), workdir)
+            if inner in sent and os.path.isabs(target):
+                call = replace(call, target=(f"./{inner}", *arguments))
+            elif inner not in sent and not os.path.isabs(target):  # an absolute path is the image's
+                script.check_present(call, workdir)
+                if not any(name.startswith(f"{inner}/") for name in sent):
+                    raise InputError(
+                        f"{target} is hidden or outside --workdir {workdir}, so it is not sent"
+                    )
+        elif is_file and not os.path.isabs(target) and os.path.exists(target):
+            warn(f"{target} is taken from the image; to send the local file, add --workdir .")
+        return script.role_of(call, call.processes(0, 0), "python") | {"image": image}
 
     def attach_terminal(
         self, submission: Json, size: list[int] | None

@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from paceline.client.base import ExecRequest, Job, ReadLog, Update
+from paceline.client.base import SCALE_REQUEST, ExecRequest, Job, ReadLog, Update
 from paceline.client.logs import LogReader
 from paceline.client.standalone.transport import Transport
 from paceline.errors import NotFoundError
@@ -40,12 +40,7 @@ class LocalClient:
         found = self.transport.call("record", **_address(job), record=name)["record"]
         return None if found is None else dict(found)
 
-    def listings(
-        self, name: str | None, *, all_namespaces: bool = False, brief: bool = False
-    ) -> Iterator[list[Job]]:
-        while name is not None:
-            yield [self.get(name)]
-            time.sleep(_LISTING_SECONDS)
+    def listings(self, *, all_namespaces: bool = False, brief: bool = False) -> Iterator[list[Job]]:
         namespace = None if all_namespaces else self.namespace
         jobs: dict[str, Job] = {}
         mark: list[Any] = []  # so that the controller sends only the jobs that have changed
@@ -78,9 +73,22 @@ class LocalClient:
         with contextlib.suppress(NotFoundError):
             self.transport.call("delete", **_address(job), force=force)
 
-    def list_scale_requests(self, name: str | None, *, all_namespaces: bool = False) -> list[Job]:
+    def list_objects(
+        self, kind: str, name: str | None = None, *, all_namespaces: bool = False
+    ) -> list[Json]:
         namespace = None if all_namespaces else self.namespace
-        return self._items("list_scale_requests", namespace=namespace, name=name)
+        if kind == SCALE_REQUEST:
+            return self._items("list_scale_requests", namespace=namespace, name=name)
+        return [
+            each
+            for each in self._items("list_queue_objects")
+            if each["kind"] == kind and name in (None, each["metadata"]["name"])
+            if all_namespaces or each["metadata"].get("namespace") in (None, namespace)
+        ]
+
+    def delete_object(self, obj: Json) -> None:
+        call = "delete_scale_request" if obj["kind"] == SCALE_REQUEST else "delete_queue_object"
+        self.transport.call(call, uid=obj["metadata"]["uid"])
 
     def apply_scale_requests(
         self, requests: list[Job], mode: "Mode", *, dry_run: bool = False
@@ -89,22 +97,11 @@ class LocalClient:
             "apply_scale_requests", id=_token(), requests=requests, mode=mode, dry_run=dry_run
         )
 
-    def delete_scale_request(self, request: Job) -> None:
-        self.transport.call("delete_scale_request", uid=request["metadata"]["uid"])
-
     def apply_queue_objects(
         self, entries: list[Json], submission: Json, *, dry_run: bool
     ) -> list[Json]:
         objects = [entry["native"] for entry in entries]
         return self._items("apply_queue_objects", objects=objects, dry_run=dry_run)
-
-    def list_queue_objects(self, kind: str, *, all_namespaces: bool = False) -> list[Job]:
-        found = (each for each in self._items("list_queue_objects") if each["kind"] == kind)
-        here = (None, self.namespace)
-        return [o for o in found if all_namespaces or o["metadata"].get("namespace") in here]
-
-    def delete_queue_object(self, obj: Job) -> None:
-        self.transport.call("delete_queue_object", uid=obj["metadata"]["uid"])
 
     def queue_status(self, jobs: list[Job]) -> Json:
         return self.transport.call("queue_status")
