@@ -1,11 +1,8 @@
 """A local job is on one machine: it joins no others, and listens to none."""
 
-import socket
-import subprocess
-
 import pytest
 
-from harness import ACTOR, manifest, until
+from harness import ACTOR, manifest
 
 SCRIPT = ACTOR[1]
 NODE = "--nnodes 2 --master-addr 10.0.0.1 --node-rank"
@@ -75,10 +72,26 @@ def test_a_store_that_a_rank_serves_listens_on_loopback(user):
     assert seen == ["1 127.0.0.1", "2 127.0.0.1", "2 127.0.0.1"]
 
 
-def test_another_frameworks_server_is_bound_to_the_loopback_interface(user):
-    serve = "import socket; server = socket.create_server(('', int(env['MASTER_PORT'])))"
-    user.apply(manifest(framework="xgboost", command=[*ACTOR, serve]))
-    port = user.ranks(1, 1)[0]["env"]["MASTER_PORT"]
-    listing = ["ss", "-Hltn", f"sport = :{port}"]
-    until(lambda: f"%lo:{port}" in subprocess.check_output(listing, text=True), pause=0.1)
-    socket.create_connection(("127.0.0.1", int(port))).close()
+SERVES = """
+import os, socket, threading
+
+def serve(port):
+    with socket.create_server(("", port)) as server:
+        device = server.getsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, 16).rstrip(b"\\0")
+        socket.create_connection(("127.0.0.1", server.getsockname()[1])).close()
+    print(device.decode() or "everywhere", file=open("seen", "a"))
+
+thread = threading.Thread(target=serve, args=(int(os.environ["MASTER_PORT"]),))
+thread.start()
+thread.join()
+serve(0)
+"""
+
+
+@pytest.mark.parametrize(("opted_out", "expected"), [("", "lo"), ("1", "everywhere")])
+def test_another_frameworks_server_is_on_loopback_as_soon_as_it_listens(user, opted_out, expected):
+    """A server on a port of the script's own is left alone."""
+    user.write("train.py", SERVES)
+    job = manifest(framework="xgboost", command=["python", "train.py"])
+    user.run(job, env={"PACELINE_OPEN_SERVERS": opted_out})
+    assert (user.folder / "seen").read_text().split() == [expected, "everywhere"]

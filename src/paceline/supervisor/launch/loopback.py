@@ -1,115 +1,114 @@
 """Keeps the servers of a local job off the network, where their framework has no such setting.
 
-TensorFlow, Paddle and LightGBM listen on every interface at the ports that we give them. Linux lets
-us take a copy of a descendant's socket and bind it to the loopback interface afterwards.
+TensorFlow, Paddle and LightGBM listen on every interface at the ports that we give them. A seccomp
+filter makes each `listen` of a descendant wait for us. We take a copy of the socket and bind it to
+the loopback interface first, so the port is never open.
 """
 
 import asyncio
 import contextlib
 import ctypes
+import errno
+import fcntl
 import os
 import re
 import socket
 import struct
 import sys
-import time
-from collections.abc import Iterator
-
-from paceline.protocol.messages import Order
+import threading
+from collections.abc import Callable, Iterable
 
 from ..context import Context
 from ..process import procfs
 
-_PIDFD_GETFD = 438  # the number of this system call on every architecture that trains models
-_NETLINK_SOCK_DIAG, _SOCK_DIAG_BY_FAMILY, _DUMP_REQUEST, _LISTENING = 4, 20, 0x301, 1 << 10
-# Of a `struct inet_diag_msg` behind its netlink header: port, address, interface and inode.
-_HEADER, _PORT, _REST = (
-    struct.Struct("=IH"),
-    struct.Struct("!20xH"),
-    struct.Struct("=24x16s16xI24xI"),
-)
-_LEAST_SECONDS, _MOST_SECONDS = 0.05, 2.0
+_OPT_OUT_VARIABLE = "PACELINE_OPEN_SERVERS"
+_SECCOMP_AND_LISTEN = {"x86_64": (317, 50), "aarch64": (277, 201), "ppc64le": (358, 329)}
+_PIDFD_GETFD = 438  # the number of this system call on all of those architectures
+_PR_SET_NO_NEW_PRIVS, _SET_MODE_FILTER, _NEW_LISTENER = 38, 1, 8
+_SPEC_ALLOW = 4  # without this flag, some kernels slow down every process that has a filter
+_LOAD, _JUMP_IF_EQUAL, _RETURN, _NOTIFY, _ALLOW = 0x20, 0x15, 0x06, 0x7FC00000, 0x7FFF0000
+_RECEIVE, _SEND, _CONTINUE = 0xC0502100, 0xC0182101, 1
+_NOTIFICATION = struct.Struct("=QI20xQ40x")  # its id, the thread, and the call's first argument
 _ENDPOINT = re.compile(r"127\.0\.0\.1:(\d+)")
 
 
-async def keep_servers_on_loopback(context: Context) -> None:
-    """Checks often at the start of a round, since that is when servers start."""
+def keep_servers_on_loopback(context: Context) -> None:
+    """Applies to the processes that this thread starts from now on."""
     if sys.platform != "linux" or context.address != "127.0.0.1":
         return
-    seen: set[int] = set()
-    turn, since = None, 0.0
-    while True:
-        order = context.order()
-        ports = _ports(order) | {context.own_port.number} - {0}
-        if order["verb"] != "run" or not ports:
-            await context.next_order()
-            continue
-        if turn != (now := (order["round"], order.get("turn"))):
-            turn, since, seen = now, time.monotonic(), set()
+    names = context.order()["wiring"]["variables"]
+    has_ports = context.own_port.number or any(name.endswith("_PORT") for name in names)
+    has_setting = any(name.endswith("_BIND_ADDRESS") for name in names)
+    if not has_ports or has_setting or context.setup["main"]["env"].get(_OPT_OUT_VARIABLE):
+        return
+    loop = asyncio.get_running_loop()
+
+    def on_listen(thread: int, fd: int) -> None:
         try:
-            found = {inode: port for port, inode in _open_listeners() if port in ports}
-            for inode in found.keys() - seen:
-                _confine(inode)
+            _confine(thread, fd, _ports(context, thread))
         except OSError as error:
-            why = f"cannot keep the job's servers on the loopback interface: {error.strerror}"
-            context.output.note_once(why)
-            return
-        seen |= found.keys()
-        pause = min(max((time.monotonic() - since) / 200, _LEAST_SECONDS), _MOST_SECONDS)
-        with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(context.next_order(), pause)
+            loop.call_soon_threadsafe(warn, error)
 
+    def warn(error: OSError) -> None:
+        why = f"cannot keep the job's servers on the loopback interface: {error.strerror}"
+        context.output.note_once(why)
 
-def _ports(order: Order) -> set[int]:
-    variables = order["wiring"]["variables"]
-    named = {value for name, value in variables.items() if name.endswith("_PORT")}
-    named.update(*map(_ENDPOINT.findall, variables.values()))
-    return {int(port) for port in named if port.isdecimal()}
-
-
-def _open_listeners() -> Iterator[tuple[int, int]]:
-    """Yields the port and inode of each TCP socket that listens on every interface."""
-    for family in (socket.AF_INET, socket.AF_INET6):
-        with socket.socket(socket.AF_NETLINK, socket.SOCK_DGRAM, _NETLINK_SOCK_DIAG) as kernel:
-            body = struct.pack("=BBxxI48x", family, socket.IPPROTO_TCP, _LISTENING)
-            head = struct.pack("=IHHII", 16 + len(body), _SOCK_DIAG_BY_FAMILY, _DUMP_REQUEST, 0, 0)
-            kernel.send(head + body)
-            for message in _messages(kernel):
-                address, interface, inode = _REST.unpack_from(message)
-                if not interface and not any(address):
-                    yield _PORT.unpack_from(message)[0], inode
-
-
-def _messages(kernel: socket.socket) -> Iterator[bytes]:
-    while True:
-        data = kernel.recv(1 << 16)
-        while data:
-            length, kind = _HEADER.unpack_from(data)
-            if kind != _SOCK_DIAG_BY_FAMILY:  # the end, or a kernel without this family
-                return
-            yield data[:length]
-            data = data[(length + 3) & ~3 :]
-
-
-def _confine(inode: int) -> None:
-    """Binds a socket to the loopback interface, if a process of this replica holds the socket."""
-    for pid in procfs.descendants():
-        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
-            for fd in os.listdir(f"/proc/{pid}/fd"):
-                if procfs.read_link(pid, f"fd/{fd}") == f"socket:[{inode}]":
-                    return _bind_to_loopback(pid, int(fd), inode)
-    return None
-
-
-def _bind_to_loopback(pid: int, fd: int, inode: int) -> None:
-    libc, process = ctypes.CDLL(None, use_errno=True), os.pidfd_open(pid)
     try:
-        copy = libc.syscall(_PIDFD_GETFD, process, fd, 0)
+        # A kernel that cannot do this cannot let a filtered call continue either.
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            _confine(os.getpid(), probe.fileno(), ())
+        threading.Thread(target=_serve, args=(_install_filter(), on_listen), daemon=True).start()
+    except OSError as error:
+        warn(error)
+
+
+def _install_filter() -> int:
+    """Returns the descriptor on which the kernel announces each call of `listen`."""
+    if (numbers := _SECCOMP_AND_LISTEN.get(os.uname().machine)) is None:
+        raise OSError(errno.ENOSYS, "this architecture is not supported")
+    seccomp, listen = numbers
+    steps = [(_LOAD, 0, 0, 0), (_JUMP_IF_EQUAL, 0, 1, listen)]
+    steps += [(_RETURN, 0, 0, _NOTIFY), (_RETURN, 0, 0, _ALLOW)]
+    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
+    program = struct.pack("HP", len(steps), ctypes.addressof(code))
+    # Only root may add a filter without this flag, which disables setuid programs such as sudo.
+    ctypes.CDLL(None).prctl(_PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
+    return _syscall(seccomp, _SET_MODE_FILTER, _NEW_LISTENER | _SPEC_ALLOW, program)
+
+
+def _serve(notifications: int, on_listen: Callable[[int, int], None]) -> None:
+    while True:
+        with contextlib.suppress(FileNotFoundError, InterruptedError):  # a signal ended the call
+            received = fcntl.ioctl(notifications, _RECEIVE, bytes(_NOTIFICATION.size))
+            call, thread, fd = _NOTIFICATION.unpack(received)
+            on_listen(thread, fd)
+            fcntl.ioctl(notifications, _SEND, struct.pack("=Q12xI", call, _CONTINUE))
+
+
+def _ports(context: Context, thread: int) -> set[int]:
+    """Returns the ports that we gave the job, and those that its launcher gave the caller."""
+    variables = context.order()["wiring"]["variables"]
+    named = {value for name, value in variables.items() if name.endswith("_PORT")}
+    named.update(*map(_ENDPOINT.findall, [*variables.values(), procfs.read(thread, "environ")]))
+    return {context.own_port.number, *map(int, filter(str.isdecimal, named))} - {0}
+
+
+def _confine(thread: int, fd: int, ports: Iterable[int]) -> None:
+    """Binds a thread's socket to the loopback interface, if it has one of the ports everywhere."""
+    if not (pid := re.search(r"\nTgid:\s(\d+)", procfs.read(thread, "status"))):
+        return
+    process = os.pidfd_open(int(pid[1]))
+    try:
+        copy = _syscall(_PIDFD_GETFD, process, fd, 0)
     finally:
         os.close(process)
-    if copy < 0:
+    with socket.socket(fileno=copy) as server:
+        everywhere = [(host, port) for host in ("0.0.0.0", "::") for port in ports]
+        if server.getsockname()[:2] in everywhere:
+            server.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
+
+
+def _syscall(*arguments: int | bytes) -> int:
+    if (result := ctypes.CDLL(None, use_errno=True).syscall(*arguments)) < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    if os.fstat(copy).st_ino != inode:  # the process has reused the descriptor meanwhile
-        return os.close(copy)
-    with socket.socket(fileno=copy) as listener:
-        return listener.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
+    return int(result)

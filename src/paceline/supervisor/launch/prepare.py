@@ -13,7 +13,6 @@ from ..process.group import refusal
 from ..relay.command import Command
 from ..relay.host import Host
 from ..relay.launcher import Launcher
-from ..tasks import background
 from .interception import intercept, interception_warnings
 from .loopback import keep_servers_on_loopback
 from .program import multi_node_error, resolve
@@ -31,7 +30,7 @@ async def prepare_ranks(context: Context) -> Ranks | Shell | Exit:
     setup = context.setup
     # PyTorch's store is given a loopback socket from the start.
     if not setup["takes_over_torchrun"]:
-        background(keep_servers_on_loopback(context))
+        keep_servers_on_loopback(context)
     try:
         while error_text := (program := resolve(setup["main"], setup)).start_error():
             context.report(waiting_for=error_text)
