@@ -64,6 +64,14 @@ def test_short_and_ordinary_values_leave_the_text_alone_unless_they_stand_as_val
     assert mask.text("pass=memory, 'train', hunter2, hunter22") == "pass=***, '***', ***, hunter22"
 
 
+def test_a_pin_or_a_short_password_is_masked_as_a_whole_token_but_a_count_is_not():
+    mask = Mask(["2027", "sesame", "x7!", "abc", "512"])
+    said = "wrong PIN 2027. Tried sesame, (abc) and x7! for me:2027@db"
+    assert mask.text(said) == "wrong PIN ***. Tried ***, (***) and *** for me:***@db"
+    kept = "2027-01-01T00:00:00.2027Z [rank 512, round 2027] Step 2027 loss 0.2027 in /abc/sesames"
+    assert mask.text(kept) == kept
+
+
 def test_some_credentials_show_by_their_shape():
     text = (
         "https://me:p@ss@a.invalid/x?id=7&X-Amz-Signature=ab12 'Authorization': 'Bearer abcdefgh'"

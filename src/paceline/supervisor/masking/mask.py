@@ -11,16 +11,25 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from urllib.parse import quote, quote_plus, unquote
 
 MASKED = "***"
-_LEAST, _LEAST_DISTINCT = 4, 8  # characters of a value; of a value that cannot occur by chance
+_LEAST, _LEAST_DISTINCT = 3, 8  # characters of a value; of a value that cannot occur by chance
 _FRAGMENT = 12  # characters of a generated value, which are masked without the rest
 _MAX_ENCODED, _MAX_LINES = 16 << 10, 2000  # of one value, which bounds the work
 # Secrets hold settings too. To mask these would hide nothing, and would spoil the diagnosis.
 _ORDINARY = re.compile(
-    r"true|false|none|null|auto|info|debug|error|warning|default|enabled|disabled|offline|online"
-    r"|localhost|127\.0\.0\.1|0\.0\.0\.0|https?|cuda(:\d+)?|nccl|gloo|b?float\d+|python[\d.]*|torch"
-    r"|training|validation|distributed|checkpoints?|connection|traceback|password|\d{1,5}(\.\d{1,3})?"
-    r"|[\W_]*|-----[A-Z ]+-----",
+    r"true|false|yes|off|none|null|auto|info|debug|error|warning|default|enabled|disabled|offline"
+    r"|online|localhost|127\.0\.0\.1|0\.0\.0\.0|https?|cpu|cuda(:\d+)?|nccl|gloo|b?float\d+|torch"
+    r"|python[\d.]*|training|validation|distributed|checkpoints?|connection|traceback"
+    r"|\d{1,5}\.\d{1,3}|[\W_]*|-----[A-Z ]+-----",
     re.IGNORECASE,
+)
+# Error messages need these words, so they are masked only where they stand as a value.
+_COMMON = re.compile(
+    r"password|memory|out|main|module|file|line|rank|round|step|epoch|code|loss|nan|inf|timeout",
+    re.IGNORECASE,
+)
+# After these, a number is a count. The prefix of a log line and a traceback are read by them.
+_NO_COUNT = "".join(
+    rf"(?<!\b{word} )" for word in ("rank", "round", "step", "epoch", "line", "code", "errno")
 )
 _RUN = re.compile(rf"[A-Za-z0-9+/_-]{{{_FRAGMENT},}}")
 # Words joined by separators change between letters, digits and cases far less often than this.
@@ -112,12 +121,17 @@ class Mask:
 
 
 def _pattern(form: str) -> re.Pattern[str] | None:
-    if form.isalpha() and len(form) < _LEAST_DISTINCT:
-        # A short word such as `memory` is masked only where it stands as a value.
-        return re.compile(rf"""(?<=[=:"']){re.escape(form)}(?![\w/-]|\.\w)""")
-    if len(form) < _LEAST_DISTINCT:
-        return re.compile(rf"(?<![A-Za-z0-9]){re.escape(form)}(?![A-Za-z0-9])")
-    return None
+    """Returns where a short form counts: as a whole token, and not inside a path or a number."""
+    whole = rf"(?<![\w./-]){re.escape(form)}(?![\w/-]|\.\w)"
+    if _COMMON.fullmatch(form):
+        return re.compile(rf"""(?<=[=:"']){whole}""")
+    if len(form) >= _LEAST_DISTINCT:
+        return None
+    if form.isdecimal():
+        return re.compile(_NO_COUNT + whole, re.IGNORECASE)
+    if form.isalpha():
+        return re.compile(whole)
+    return re.compile(rf"(?<![A-Za-z0-9]){re.escape(form)}(?![A-Za-z0-9])")
 
 
 def _escapes(value: str) -> Iterator[str]:
