@@ -82,7 +82,8 @@ def test_a_node_that_is_cut_off_stops_writing_before_its_successors_start(user, 
         writer("unwrapped", command=None, template={"spec": bare}),
         mpi,
     )
-    until(lambda: len(writers(user, "pair")) == 2)
+    user.start("exec", "alone", "--", "env", "PACELINE_ROUND=exec", *WRITE, "steps")
+    until(lambda: len(writers(user, "pair")) == len(writers(user, "alone")) == 2)
     earlier = {name: writers(user, name) for name in user.names()}
     until(lambda: len(user.events("writer")) == 7)
     training = Training(user, minReplicas=1, restartPolicy="Never")

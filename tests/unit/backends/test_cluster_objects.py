@@ -11,13 +11,14 @@ JOB = {
 RUNNING = {"phase": "Running", "containerStatuses": [{"name": "main", "state": {"running": {}}}]}
 
 
-def pod(status):
+def pod(status, spec=()):
     site = pod_spec.Installation("", "image", ["host"], 1)
     draft = pod_spec.PodBuilder(
         job_object.read_job(JOB), job_object.Owner.of(JOB), ("worker", 0), 1, site, "", ()
     )
     made = draft.supervised("", "")
     made["metadata"]["uid"], made["spec"]["nodeName"] = "p", "node-1"
+    made["spec"].update(spec)
     return read_pod(made | {"status": status})
 
 

@@ -212,3 +212,17 @@ def test_an_unwrapped_pod_is_waited_for_until_kubernetes_lets_go_of_it():
     assert free_at((1, unwrapped, "own"), isolated={"node-1"}) == math.inf
     assert free_at((1, unwrapped, "own"), (50, unwrapped, "vanished")) == 50
     assert free_at((1, replace(unwrapped, running=False), "own")) == 7
+
+
+@pytest.mark.parametrize(
+    ("volume", "read_only", "free"),
+    [("persistentVolumeClaim", False, math.inf), ("nfs", True, 1), ("emptyDir", False, 1)],
+)
+def test_a_sidecar_that_can_write_to_shared_storage_is_waited_for(volume, read_only, free):
+    mounts = [{"name": "out", "mountPath": "/out", "readOnly": read_only}]
+    spec = {
+        "containers": [{"name": "main"}, {"name": "copy", "volumeMounts": mounts}],
+        "volumes": [{"name": "out", volume: {}}],
+    }
+    fenced = replace(pod(RUNNING, spec), fenced=True, deletion_grace=1)
+    assert free_at((1, fenced, "own"), isolated={"node-1"}) == free

@@ -108,8 +108,12 @@ class Predecessors:
         pod = predecessor.pod
         if predecessor.is_declared_gone:
             return ""
-        if cannot_pause(pod):
+        if cannot_pause(pod) and pod.rank >= 0:
             return "nothing can pause a container with no command"
+        if cannot_pause(pod):
+            return (
+                f"nothing can pause its sidecar {pod.writing_sidecar}, which has a writable volume"
+            )
         if pod.running and pod.node in self._with_quorum:
             return "most nodes cannot be reached, and they may still reach each other"
         return ""
@@ -136,8 +140,9 @@ class Predecessors:
 
 
 def cannot_pause(pod: PodInfo) -> bool:
-    """Returns whether the pod may be running without a supervisor."""
-    return pod.rank >= 0 and (pod.running or pod.gate_is_open) and not _has_ended(pod)
+    """Returns whether a container that no supervisor controls may be writing."""
+    is_unsupervised = pod.rank >= 0 or bool(pod.writing_sidecar)
+    return is_unsupervised and (pod.running or pod.gate_is_open) and not _has_ended(pod)
 
 
 def _has_ended(pod: PodInfo) -> bool:

@@ -1,4 +1,4 @@
-"""Holds a pod's lease, and pauses the supervisor's other descendants when the lease expires.
+"""Holds a pod's lease, and pauses the container's other processes when the lease expires.
 
 It is a process of its own because the supervisor may be frozen, or stuck on a volume that the same
 network cut has taken away. It reads one JSON object a line from the supervisor, and writes a line,
@@ -27,7 +27,7 @@ _ANSWERS: dict[int, ProbeResult] = {0: "accepted", errno.ECONNREFUSED: "refused"
 
 
 class Freezer:
-    """Pauses, continues or kills all descendants of a process, in any group or session."""
+    """Pauses, continues or kills what runs beside a supervisor, in any group or session."""
 
     def __init__(self, root: int) -> None:
         self._root = root
@@ -55,7 +55,12 @@ class Freezer:
         procfs.send_signal(reversed(self.pause()), signal.SIGKILL)
 
     def _processes(self) -> list[int]:
-        return [pid for pid in procfs.descendants(self._root) if pid != os.getpid()]
+        found = list(procfs.descendants(self._root))
+        if self._root == 1:
+            # The container is ours alone. A command of `exec` has its parent outside.
+            for session in (pid for pid in procfs.all_pids() if procfs.stat(pid)[1:2] == ["0"]):
+                found += [session, *procfs.descendants(session)] if session != 1 else []
+        return [pid for pid in found if pid != os.getpid()]
 
 
 @dataclass

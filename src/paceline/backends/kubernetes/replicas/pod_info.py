@@ -31,6 +31,7 @@ _DISRUPTIONS = {
 }
 _OWN_LIMIT = re.compile(r"exceeds the (total )?limit|exceeded its local ephemeral storage limit")
 _LOG_BYTES = 2048  # that the kubelet copies into a termination message
+_POD_VOLUMES = {"emptyDir", "ephemeral", "configMap", "secret", "projected", "downwardAPI", "image"}
 _NOT_STARTED = ("StartError", "ContainerCannotRun")
 
 
@@ -99,6 +100,7 @@ def read_pod(pod: Json) -> PodInfo:
         terminal=terminal or (deleting and "nodeName" not in spec),
         exit=exit_,
         container=ended["name"] if ended else main_name,
+        writing_sidecar=_writing_sidecar(spec, main_name),
         private=private,
         written_credentials=credentials,
         result=_result(_terminated(main)) if rank < 0 else None,
@@ -150,6 +152,16 @@ def _result(terminated: Json) -> Report | None:
         if isinstance(report, dict) and "state" in report:
             return REPORT.validate_python(report)
     return None
+
+
+def _writing_sidecar(spec: Json, main_name: str) -> str:
+    shared = {each["name"] for each in spec.get("volumes", ()) if _POD_VOLUMES.isdisjoint(each)}
+    native = (each for each in spec.get("initContainers", ()) if "restartPolicy" in each)
+    for container in (*spec["containers"], *native):
+        writable = {m["name"] for m in container.get("volumeMounts", ()) if not m.get("readOnly")}
+        if container["name"] != main_name and writable & shared:
+            return str(container["name"])
+    return ""
 
 
 def _has_limits(spec: Json) -> bool:
