@@ -136,7 +136,7 @@ class Reconciler:
             shortage = f"its replicas cannot be started: {shortage}"
             self._queue.add_after(job.uid, _RETRY_SECONDS)
         status = obstacles.with_spec_error(decision.status, job.spec_error)
-        change = StatusChange(job.job, job.plan, job.status, status, replicas, now)
+        change = StatusChange(job.job, job.plan, job.status, status, replicas, now, job.created)
         change = replace(change, status=recorders.before_store(change))
         self._queue.decision_seconds[job.uid] = time.thread_time() - began
         return decision, change, shortage

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from paceline.api.status import Status
 from paceline.controller.recorders import code as recorder_module
 from paceline.controller.recorders.base import Sender
 from paceline.controller.recorders.code import CodeRecorder
@@ -145,3 +146,21 @@ def test_pods_get_the_first_pods_code_or_else_wait_for_a_restart(tmp_path, monke
         assert (await cluster.start_pod("e", "restarted"))["model.py"] == "edited"
 
     asyncio.run(story())
+
+
+def test_an_edit_on_a_volume_while_the_job_is_queued_needs_a_restart(tmp_path, monkeypatch):
+    monkeypatch.setattr(shared_code, "volumes_in", lambda _: (f"{tmp_path}/v/",))
+    (tmp_path / "v").mkdir()
+    (script := tmp_path / "v" / "train.py").write_text("code")
+
+    async def start(name, written, restart=""):
+        os.utime(script, (written, written))
+        cluster = Cluster(tmp_path)
+        status = Status(start_time=2000).with_internal(restart=restart)
+        cluster.recorder.after_store(SimpleNamespace(status=status, created=1000))
+        return await cluster.start_pod(name, restart)
+
+    with pytest.raises(InterruptedByWait, match=r"train\.py was edited.*paceline restart"):
+        asyncio.run(start("edited", 1500))
+    for case in [("accepted", 1500, "restarted"), ("submitted", 999), ("cloned", 2001)]:
+        assert asyncio.run(start(*case)) == {"train.py": "code"}

@@ -4,6 +4,7 @@ A recorder has one subject. It is told of each decision and each message, keeps 
 answer the ranks. A recorder must never delay a decision.
 """
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,6 +32,7 @@ class StatusChange:
     status: Status
     replicas: list[Replica]
     now: float
+    created: float = math.inf  # when the job was submitted
 
 
 class Recorder:

@@ -30,9 +30,12 @@ class CodeRecorder(Recorder):
         self._lock = asyncio.Lock()
         self._taker: tuple[str, Sender] | None = None
         self._stored: Json | None = None
+        self._queued: list[float] = []  # from when to when the job waited for its first round
 
     def after_store(self, change: StatusChange) -> None:
         status = change.status
+        admitted = not (status.round or status.internal.restart) and status.start_time
+        self._queued = [change.created, admitted] if admitted and admitted > change.created else []
         for token in [*self._offers]:
             if status.final or token != status.internal.restart:
                 del self._offers[token]
@@ -70,7 +73,7 @@ class CodeRecorder(Recorder):
             await self._await_offer(token, RETURN_SECONDS)
         if (offer := self._offers.get(token)) is None:
             self._taker = token, sender
-            return {"used": stored["used"] if is_known else {}}
+            return {"used": stored["used"]} if is_known else {"queued": self._queued}
         if not is_known:
             await self._save({"version": VERSION, "token": token, "used": offer["used"]})
         return offer

@@ -10,6 +10,7 @@ import json
 import os
 import re
 import zlib
+from collections.abc import Iterable
 from typing import Any
 
 from paceline.protocol.messages import Order
@@ -26,6 +27,7 @@ _MAX_SOURCE_BYTES = 8 << 20
 _MAX_USED_FILES = 1000
 _KEEPERS = 2  # so many replicas give the snapshot to an operator that has restarted
 _RECHECK_SECONDS = 2.0
+_SKEW_SECONDS = 5.0  # between the clocks of the storage and the API server
 _NOT_VOLUMES = ("/proc/", "/sys/", "/dev/", "/.paceline", "/etc/", "/workdir/")
 
 
@@ -40,6 +42,12 @@ def volumes_in(mountinfo: str) -> tuple[str, ...]:
         if point != "//" and not is_own and not point.startswith(_NOT_VOLUMES):
             found.append(point)
     return tuple(found)
+
+
+def _edited_between(paths: Iterable[str], start: float, end: float) -> list[str]:
+    """Lists the edits of a queued job's code. Later writes may be the job's own."""
+    start, end = start + _SKEW_SECONDS, end - _SKEW_SECONDS
+    return [path for path in paths if start < end and start < os.path.getmtime(path) < end]
 
 
 class SharedCode:
@@ -76,6 +84,12 @@ class SharedCode:
                 )
                 return False
             offer = await asyncio.to_thread(self._take, token)
+            if edited := _edited_between(offer["used"], *answer.get("queued") or (0, 0)):
+                self._context.report(
+                    waiting_for=f"{edited[0]} was edited while the job waited to start; run "
+                    "`paceline restart` to use the new code"
+                )
+                return False
             self._client.publish("code", offer)
             # Another replica may have been quicker.
             if "pack" not in (answer := await self._ask({"token": token})):
