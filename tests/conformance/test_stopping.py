@@ -59,6 +59,34 @@ def test_after_a_failure_survivors_do_not_get_the_grace_period(user):
     assert not user.host.alive(survivor["pid"])
 
 
+SAVES_SLOWLY = """
+import os, pathlib, signal, sys, time
+
+def save(*_):
+    with open("ckpt", "w") as file:
+        for part in range(5):
+            print(part, file=file, flush=True)
+            time.sleep(0.2)
+    sys.exit()
+
+signal.signal(signal.SIGTERM, save)
+if os.environ["RANK"] == "0":
+    pathlib.Path("ready").touch()
+    signal.pause()
+while not os.path.exists("ready"):
+    time.sleep(0.01)
+sys.exit(3)
+"""
+
+
+@pytest.mark.once("local")
+def test_after_a_failure_a_survivor_finishes_the_checkpoint_that_it_is_writing(user):
+    user.write("train.py", SAVES_SLOWLY)
+    job = manifest(processes=2, command=["python", "train.py"], policy={"backoffLimit": 0})
+    user.run(job, code=3)
+    assert (user.folder / "ckpt").read_text().split() == list("01234")
+
+
 @pytest.mark.once("local")
 def test_no_descendant_outlives_a_job_that_succeeds(user):
     user.run(manifest(command=[*ACTOR, f"{WITH_CHILDREN}; sys.exit(0)"]))

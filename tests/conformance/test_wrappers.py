@@ -229,3 +229,11 @@ torchrun {SCRIPT} pass "{rate} $SIZE $0 $BASH_SOURCE $1"
     user("restart", "job")
     assert decisions(user, 3, 1) == ["0.9 large bin/run.sh bin/run.sh x"]
     assert len(user.events()) == 2
+
+
+@pytest.mark.once("local")
+@pytest.mark.parametrize("warm", [True, False])
+def test_the_ranks_files_are_as_private_as_the_shell_asked(user, warm):
+    user.write("train.py", "open('ckpt', 'w')")
+    user.run(wrapped(user, "umask 027; torchrun train.py", spec={"warmStart": warm}))
+    assert (user.folder / "ckpt").stat().st_mode & 0o777 == 0o640

@@ -128,7 +128,12 @@ def _overdue(inputs: DecisionInput, timers: Timers, status: Status) -> set[Slot]
     """Returns the members that were told to stop too long ago."""
     if not (group := status.group) or not (group.ending or group.attempts):
         return set()
-    late = {s for s, member in inputs.members(group).items() if not member.has_ended(status.round)}
+    # The supervisor limits the time for a save, and a supervisor that freezes becomes silent.
+    late = {
+        slot
+        for slot, member in inputs.members(group).items()
+        if not member.has_ended(status.round) and not member.report.saving
+    }
     if group.attempts:
         return {slot for slot in late if _is_overdue(inputs, timers, group, slot)}
     # Without attempts, all members were told at the same time.

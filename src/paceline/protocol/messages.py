@@ -369,6 +369,7 @@ class Report:
     exits: tuple[Exit, ...] = ()
     silent: bool = False
     leaving: bool = False
+    saving: bool = False  # a rank that was told to stop is still writing a file
     broken: Exit | None = None  # why the replica failed outside any round
     turn: int = 0
     own_port: int = 0

@@ -71,6 +71,7 @@ class Supervisor:
         self._terminating: asyncio.Future[None] = asyncio.Future()
         self._grace = 0.0
         self._children = Children(platform.out_of_memory_kills)
+        self._children.on_saving = lambda: self._update(saving=True)
         self._fencing = Fencing(
             self._children,
             platform.interpreter,
@@ -227,7 +228,7 @@ class Supervisor:
         watchdog.close()
         context.output.steps.end()
         self._round = None
-        self._update(state=state, silent=False, motion="moving")
+        self._update(state=state, silent=False, saving=False, motion="moving")
         if state == "finished":
             self._save_result()
 

@@ -28,6 +28,7 @@ def main() -> int:
         "command": sys.argv[2:],
         "env": dict(os.environ),
         "cwd": os.getcwd(),
+        "umask": os.umask(0o077),
     }
     with socket.socket(socket.AF_UNIX) as connection:
         try:

@@ -233,3 +233,13 @@ def test_a_replica_comes_back_though_the_scope_has_changed_while_it_was_away():
     job.plan = replace(job.plan, roles=roles, monitor=Monitor())
     job.wait(40)
     assert (job.verdict, len(job.runs())) == (RUNNING, 2)
+
+
+@pytest.mark.parametrize(("policy", "seconds"), [("None", 900), ("Running", 30)])
+def test_a_worker_may_finish_after_its_master_if_kubeflow_would_keep_its_pod(policy, seconds):
+    roles = {"Master": replica(), "Worker": replica()}
+    job = Rehearsal(kubeflow("PyTorchJob", roles, runPolicy={"cleanPodPolicy": policy}))
+    job.ends("master-0", 0, then=seconds - 1)
+    assert job.status.group.ending.grace is None
+    job.wait(1)
+    assert job.status.phase == "Succeeded"

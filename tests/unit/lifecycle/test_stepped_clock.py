@@ -39,6 +39,13 @@ def running():
     return decide(PLAN, status, GRANT, pair(1, "running", "running"), NOW).status
 
 
+def test_a_survivor_that_is_still_saving_is_not_killed():
+    dead, survivor = pair(1, "stopped", "running")
+    replicas = [dead, Replica("worker", 1, 0, replace(survivor.report, saving=True))]
+    status = decide(PLAN, running(), GRANT, replicas, NOW).status
+    assert decide(PLAN, status, GRANT, replicas, NOW + 30).actions == []
+
+
 @pytest.mark.parametrize("step", [DAY, 20, -20, -DAY])
 def test_a_survivor_gets_its_whole_time_to_stop_and_no_more(step):
     replicas = pair(1, "stopped", "running")

@@ -15,6 +15,8 @@ _FAILURE_GRACE_SECONDS = 0.25
 _CULPRIT_WAIT_SECONDS = 3.0
 # Horovod releases a removed host only at the script's next commit, which may be an epoch away.
 _DRAIN_SECONDS = 600.0
+# Under `cleanPodPolicy: None`, Kubeflow lets the other pods finish a save or an evaluation.
+_FINISH_SECONDS = 900.0
 
 
 def failure_grace(inputs: DecisionInput) -> float:
@@ -66,7 +68,9 @@ def after_success(
     running = (replica for replica in rest if not replica.has_ended(status.round))
     busy = any(not inputs.role_policy(replica.slot).is_server for replica in running)
     must_stop = termination_reason(inputs, status) or inputs.plan.policy.suspend
-    if busy and not must_stop and not timers.wait_for_replica(ending.since, allowed):
+    keeps_pods = inputs.plan.policy.clean_pod_policy == "None"
+    patience = max(allowed, _FINISH_SECONDS) if keeps_pods else allowed
+    if busy and not must_stop and not timers.wait_for_replica(ending.since, patience):
         return ending
     return replace(ending, since=inputs.now, grace=allowed)
 

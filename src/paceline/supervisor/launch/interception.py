@@ -40,6 +40,7 @@ class Call:
     streams: dict[str, int]
     channel: ChildChannel
     pid: int  # the shim's, or 0
+    umask: int
     hung_up: asyncio.Future[None] = field(default_factory=asyncio.Future)
     answered: bool = False
 
@@ -146,14 +147,15 @@ async def _serve(connection: socket.socket, setup: Setup, on_call: Callable[[Cal
         fds = socket.recv_fds(connection, 1, 3)[1]
         for fd in fds:
             cleanup.callback(os.close, fd)
-        container = cast(Container, await channel.receive())
+        message = await channel.receive()
+        container, umask = cast(Container, message), message.pop("umask")
         env = container["env"]
         env.pop(_SHIM_VARIABLE, None)
         for spelling in ON_PATH:
             env.pop(_function(spelling.split()[0]), None)
         env["PATH"] = os.pathsep.join(f for f in os.get_exec_path(env) if f != _directory(setup))
         streams = dict(zip(("stdin", "stdout", "stderr"), fds, strict=True))
-        call = Call(container, streams, channel, pid)
+        call = Call(container, streams, channel, pid, umask)
         on_call(call)
         await channel.receive()
     if call:

@@ -26,6 +26,7 @@ class Ranks:
         """A shell gives its own `pool`, so that the warm parents outlive this call."""
         self.redirects: Mapping[str, int] = {}
         self.shell_output: Sequence[Capture] = ()
+        self.umask = -1  # the calling shell's, or -1 for the supervisor's own
         self.group: Group | None = None
         self._context = context
         self.program = program
@@ -123,7 +124,7 @@ class Ranks:
             child, errors = None, self._errors(rank, err)
             if self._slots:
                 slot = self._slots[local]
-                child = slot.launch(env, streams, lambda: group.stale.add(rank))
+                child = slot.launch(env, streams, lambda: group.stale.add(rank), umask=self.umask)
                 for stream, data in slot.early_output if child else ():
                     sink(stream, data)
                 slot.early_output.clear()
@@ -131,7 +132,9 @@ class Ranks:
                 output.note_once(f"ranks start cold: {self._why_cold}")
             try:
                 command, cwd = self._command(order, local, env), self.program.cwd
-                child = child or self._context.children.spawn(command, env, cwd, streams)
+                child = child or self._context.children.spawn(
+                    command, env, cwd, streams, umask=self.umask
+                )
             except OSError as error:
                 group.record(failed_to_start(error, rank))
             else:

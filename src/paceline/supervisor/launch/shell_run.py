@@ -83,6 +83,7 @@ class ShellRun:
             if (status.st_dev, status.st_ino) in own:
                 del call.streams[name]
         ranks.redirects, ranks.shell_output = call.streams, self.output
+        ranks.umask = call.umask
         self.pending = call, ranks
         self._changed.set()
 

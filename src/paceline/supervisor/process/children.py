@@ -76,6 +76,7 @@ class Children:
         self.before_spawn: Callable[[Sequence[str], Mapping[str, str], str], Sequence[str]] = (
             lambda command, *_: command
         )
+        self.on_saving: Callable[[], None] = lambda: None  # a kill waits for a file's writer
         self._living: dict[int, Child] = {}
         self._reaped = asyncio.Event()
         asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, self._reap)
@@ -87,6 +88,7 @@ class Children:
         cwd: str,
         streams: Streams,
         keep: Sequence[int] = (),
+        umask: int = -1,
     ) -> Child:
         """Raises OSError if the command cannot be started."""
         if self.fatal_error:
@@ -103,6 +105,7 @@ class Children:
                 stderr=streams.stderr,
                 pass_fds=[theirs, *keep],
                 process_group=0,
+                umask=umask,
             )
             _kill_on_close(theirs, popen.pid)
         except BaseException:

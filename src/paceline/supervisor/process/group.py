@@ -1,6 +1,7 @@
 """Groups the processes that start and stop together, and represents their round."""
 
 import asyncio
+import functools
 import signal
 import time
 from collections.abc import Callable, Sequence
@@ -21,6 +22,8 @@ from . import procfs
 from .children import Child, Children
 
 _DRAIN_SECONDS = 0.25
+_SAVE_CHECKS, _CHECK_SECONDS = 60, 0.5  # after a failure, torchrun also waits for 30 s
+_PAUSE_SECONDS = 2.0  # between two writes of one save
 
 
 def signal_name(number: int) -> str:
@@ -90,8 +93,9 @@ class Group:
                 if not child.ended.done() and (when := unhandled_error_time(captures)):
                     self._earlier_errors[child] = when, error_tail(captures)
         loop = asyncio.get_running_loop()
-        if self._deadline is None or loop.time() + grace < self._deadline.when():
-            self._deadline = loop.call_later(grace, self._kill)
+        if not grace or not self._deadline or loop.time() + grace < self._deadline.when():
+            is_failure = 0 < grace < 1  # a job's own grace period has whole seconds
+            self._deadline = loop.call_later(grace, self._kill, _SAVE_CHECKS if is_failure else 0)
 
     async def ended(self) -> None:
         if self._watchers:
@@ -126,7 +130,16 @@ class Group:
             if orphans:
                 await asyncio.wait([orphan.ended for orphan in orphans], timeout=_DRAIN_SECONDS)
 
-    def _kill(self) -> None:
+    def _kill(self, checks: int, *, was_writing: bool = False) -> None:
+        """Waits for a process that is saving, because a kill would destroy its checkpoint."""
+        alive = (each.pid for each in (*self._members, *self._orphans) if not each.ended.done())
+        writing = bool(checks) and any(procfs.is_writing(pid, _PAUSE_SECONDS) for pid in alive)
+        if writing or (checks and was_writing):  # it may be between two files
+            if writing:
+                self._children.on_saving()
+            again = functools.partial(self._kill, checks - 1, was_writing=writing)
+            asyncio.get_running_loop().call_later(_CHECK_SECONDS, again)
+            return
         self._sent.add(signal.SIGKILL)
         for child in self._members:
             child.kill_group()

@@ -3,6 +3,7 @@
 import contextlib
 import glob
 import os
+import time
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 
@@ -122,6 +123,18 @@ def end_of_pipeline(pid: int, shells: Collection[int]) -> int:
     while reader := readers.pop(_pipe(last or pid, 1), 0):
         last = reader
     return last
+
+
+def is_writing(pid: int, seconds: float) -> bool:
+    """Says whether a process has written to an open file in the last `seconds`, except a log."""
+    for path in glob.glob(f"/proc/{pid}/fd/*"):
+        with contextlib.suppress(OSError, IndexError):
+            fd = int(os.path.basename(path))
+            flags = int(read(pid, f"fdinfo/{fd}").split()[3], 8) & (os.O_ACCMODE | os.O_APPEND)
+            is_file = fd > 2 and flags == os.O_WRONLY and os.path.isfile(path)
+            if is_file and time.time() - os.path.getmtime(path) < seconds:
+                return True
+    return False
 
 
 def send_signal(pids: Iterable[int], number: int) -> None:

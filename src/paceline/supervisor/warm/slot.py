@@ -113,6 +113,7 @@ class WarmSlot:
         streams: Streams,
         on_stale: Callable[[], None] = lambda: None,
         code: str = "",
+        umask: int = -1,
     ) -> Child | None:
         """Runs the program, or else `code`. None means that the caller must start it cold."""
         parent = self._parent
@@ -124,6 +125,7 @@ class WarmSlot:
                 "changes": parent.changes(env),
                 "arguments": self._python.arguments,
                 "code": code,
+                "umask": umask,
                 "recheck": not code and age > _CHECK_LASTS_SECONDS,
             }
         }

@@ -100,6 +100,8 @@ class Program:
         for standard, fd in enumerate(fds[:3]):  # any further one only has to stay open
             os.dup2(fd, standard)
             os.close(fd)
+        if go.get("umask", -1) >= 0:
+            os.umask(go["umask"])
         self._set_arguments(go["arguments"])
         variables.apply(go["changes"], self._env)
         variables.apply(variables.difference(variables.snapshot(), self._env))
