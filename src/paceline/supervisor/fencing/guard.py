@@ -88,10 +88,6 @@ class _Probe:
         for connection in select.select([], list(self.open), [], 0)[1]:
             self._record(connection, connection.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR))
 
-    def close(self) -> None:
-        for connection in self.open:
-            connection.close()
-
     def _record(self, connection: socket.socket, code: int) -> None:
         target = self.open.pop(connection)
         connection.close()
@@ -138,7 +134,8 @@ class Guard:
             if self._reachability.is_proven_by(attempt.answers):
                 self._lease.extend_by_witness(attempt.began)
             if not attempt.open or time.monotonic() > attempt.began + _TIMEOUT_SECONDS:
-                attempt.close()
+                for connection in attempt.open:
+                    connection.close()
                 self._probes.remove(attempt)
 
     def _enforce(self) -> None:
@@ -175,6 +172,5 @@ class Guard:
 
 def main() -> None:
     given = json.loads(sys.argv[1])
-    api, operator = given["api"], given["operator"]
-    reachability = Reachability(api and (api[0], api[1]), (operator[0], operator[1]))
+    reachability = Reachability(given["api"], given["operator"])
     Guard(Lease(given["lease"]), reachability, Freezer(os.getppid())).run()

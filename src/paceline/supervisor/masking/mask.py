@@ -75,10 +75,9 @@ class Mask:
         for value in set(values) - self.values:
             self.values.add(value)
             lines = [line.strip() for line in value.splitlines()[:_MAX_LINES]]
-            long_lines = (line for line in lines if len(line) >= _LEAST_DISTINCT)
             for whole in {value, value.strip(), *credentials_in(value[:_MAX_ENCODED])}:
                 self._add(whole, encoded=len(whole) <= _MAX_ENCODED)
-            for line in long_lines:
+            for line in (line for line in lines if len(line) >= _LEAST_DISTINCT):
                 self._add(line, encoded=False)
 
     def text(self, text: str) -> str:
@@ -90,16 +89,12 @@ class Mask:
             done = max(done, end)
         return "".join(pieces) + text[done:]
 
-    def data(self, data: bytes) -> bytes:
-        return self.text(data.decode(errors="surrogateescape")).encode(errors="surrogateescape")
-
     def _add(self, value: str, *, encoded: bool) -> None:
         if len(value.strip()) < _LEAST or _ORDINARY.fullmatch(value.strip()):
             return
-        if value != value.strip():  # as from `echo`, which only an encoded form shows
-            forms = set(_encodings(value)) if encoded else set()
-        else:
-            forms = {value, *_escapes(value), *(_encodings(value) if encoded else ())}
+        forms = set(_encodings(value) if encoded else ())
+        if value == value.strip():  # only an encoded form shows a newline from `echo`
+            forms |= {value, *_escapes(value)}
         for form in forms:
             self._forms[form] = _pattern(form)
             if len(form) <= 2 * _MAX_ENCODED:

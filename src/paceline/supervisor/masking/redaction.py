@@ -9,7 +9,7 @@ import contextlib
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from paceline.protocol.messages import Exit, Frame, HookResult, Setup, Stack
 from paceline.protocol.progress import RankProgress, StepCount
@@ -30,6 +30,7 @@ _TEXT_FIELDS = {
     RankProgress: ("count", "not_finite"),
     StepCount: ("metrics", "not_finite"),
 }
+_Value = TypeVar("_Value")
 
 _mask = Mask()
 _in_variables: set[str] = set()
@@ -84,28 +85,20 @@ def known_secrets(*, only_variables: bool = False) -> list[str]:
     return sorted(_in_variables if only_variables else _mask.values)
 
 
-def masked(text: str) -> str:
+def masked(value: _Value) -> _Value:
+    """Masks a text, or the texts in a part of a report, including the names of metrics."""
     _read_files()
-    return _mask.text(text)
+    return cast(_Value, _masked(value))
 
 
 def masked_data(data: bytes) -> bytes:
-    _read_files()
-    return _mask.data(data)
+    return masked(data.decode(errors="surrogateescape")).encode(errors="surrogateescape")
 
 
 def masked_fields(fields: dict[str, Any]) -> dict[str, Any]:
     """Masks the text fields of a `Report`. The controller needs the exact values of the others."""
     texts = fields.keys() & {"waiting_for", "exits", "broken", "errand", "stacks"}
-    if texts:
-        _read_files()
-    return fields | {name: _masked(fields[name]) for name in texts}
-
-
-def masked_progress(ranks: tuple[RankProgress, ...]) -> tuple[RankProgress, ...]:
-    """Masks the texts and the names of metrics, which come from the script."""
-    _read_files()
-    return tuple(map(_masked, ranks))
+    return fields | {name: masked(fields[name]) for name in texts}
 
 
 def masked_body(body: Any) -> Any:

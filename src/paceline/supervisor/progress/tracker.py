@@ -28,7 +28,7 @@ from paceline.protocol.progress import (
 )
 
 from ..controller_client import ControllerClient
-from ..masking.redaction import masked_progress
+from ..masking.redaction import masked
 from . import parser
 from .parser import StepCounter, first_not_finite
 
@@ -310,6 +310,6 @@ class ProgressTracker:
         histories = reported or [source.history for source in self._sources.values()]
         ranks = tuple(filter(None, (history.progress() for history in histories)))
         if ranks:
-            progress = ReplicaProgress(self._round, masked_progress(ranks))
+            progress = ReplicaProgress(self._round, masked(ranks))
             self._client.publish("progress", asdict(progress))
         return bool(ranks)
