@@ -18,8 +18,8 @@ for epoch in range(1, 11):
 """
 SAYS_THAT_IT_RESUMES = """
 import os
-from paceline.train import supervisor_client
-supervisor_client.declare_resumable()
+from paceline.train import Shards
+Shards(range(2))
 print(os.environ["PACELINE_ROUND"], file=open("rounds", "a"), flush=True)
 os._exit(1)
 """
@@ -104,10 +104,7 @@ def test_a_size_at_which_the_script_cannot_start_is_taken_back_and_spends_no_ret
 
 @pytest.mark.once("local")
 def test_the_retries_of_one_call_are_not_spent_on_the_next(user):
-    user.write(
-        "prepare.py",
-        "from paceline.train import supervisor_client; supervisor_client.declare_resumable()",
-    )
+    user.write("prepare.py", "from paceline.train import Shards; Shards(range(2))")
     job = unstated(user, KEEPS_ITS_BEST)
     user.write("run.sh", "set -e; torchrun --max-restarts 3 prepare.py; torchrun train.py")
     job["spec"]["roles"]["worker"]["command"] = ["sh", "run.sh"]

@@ -37,7 +37,7 @@ for step in range(first + 1, 7):
     print(step, file=open("steps", "a"))
     print(step, file=open("ckpt", "w"))
     if step == 4 and os.environ["PACELINE_ROUND"] == "1":
-        user.host.kill(os.getpid(), 9)
+        os.kill(os.getpid(), 9)
 """,
     )
     user.run(wrapped(user, f"{DECIDES}\ntorchrun --standalone train.py $INIT\n"))

@@ -91,6 +91,18 @@ def test_a_jobs_life_is_counted_logged_and_told_across_a_crash(owner):
     assert SECRET not in log + started.stdout + json.dumps([state(owner), owner.jobs()])
 
 
+def test_a_retry_that_starts_over_is_told_while_the_job_runs(owner):
+    owner.write("count.sh", "for step in $(seq $1); do echo step $step/100 loss 0.5; done")
+    line = "[ $PACELINE_ROUND = 1 ] && { sh count.sh 40; exit 1; }; sh count.sh 3; exec sleep 600"
+    with receiving() as hook:
+        owner("controller", "start", "--webhook-file", "-", input=hook.url + "\n")
+        owner.apply(manifest(command=["sh", "-c", line]))
+        (body,) = until(lambda: hook.bodies, owner.status)
+    assert (body["event"], body["round"], body["counts"]["failures"]) == ("StartedOver", 2, 1)
+    assert "started over at step 1, although the job had reached step 40" in body["message"]
+    assert owner.status()["phase"] == "Running"
+
+
 def test_a_bad_setting_is_refused_and_changes_nothing(owner):
     def refusal(*flags, **options):
         said = owner("controller", "start", *flags, code=2, **options).stderr

@@ -11,7 +11,8 @@ from harness import alive, manifest, supervisor_of, until
 
 
 def test_kills_and_sizes_1_2_3_2_commit_each_sample_once_and_planned_stops_lose_no_step(user):
-    user.apply(manifest(command=COMMAND, minReplicas=1, maxReplicas=3))
+    unstated = {"backoffLimit": None}  # a script with a State is retried by default
+    user.apply(manifest(command=COMMAND, minReplicas=1, maxReplicas=3, policy=unstated))
     job = Lossless(user)
     (only,) = job.trains(1, 1, None)
     memory = Path(only["memory"])
