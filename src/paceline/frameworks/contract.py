@@ -13,8 +13,9 @@ from paceline.protocol.messages import FrameworkEnv
 class RuntimeTraits:
     """The facts about a back end's replicas that a framework's environment depends on."""
 
-    loopback: str = ""  # the loopback interface's name, if all replicas share one machine
-    containers: bool = False  # each replica has an image and a root file system of its own
+    loopback: str = ""  # that interface's name, if a job is on one machine and may use no other
+    shares_hosts: bool = False  # replicas may run on one host, with the same cores and /tmp
+    containers: bool = False  # each replica has its own image, root file system and GPUs
     interface: str = ""  # the network interface of a replica that has a network of its own
     resolves_known_as: bool = False  # the host names of `knownAs` resolve
 

@@ -25,7 +25,8 @@ def build_env(context: ReplicaContext) -> FrameworkEnv:
 def sharing_cores(context: ReplicaContext, env: FrameworkEnv) -> FrameworkEnv:
     """Limits ranks that share a machine to one thread. Each would use every core otherwise."""
     env["crowded_defaults"]["OMP_NUM_THREADS"] = "1"
-    if context.runtime.loopback and sum(role.most for role in context.job.spec.roles.values()) > 1:
+    replicas = sum(role.most for role in context.job.spec.roles.values())
+    if context.runtime.shares_hosts and replicas > 1:
         env["defaults"]["OMP_NUM_THREADS"] = "1"
     return env
 

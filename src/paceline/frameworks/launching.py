@@ -91,8 +91,10 @@ def build_env(context: ReplicaContext, *, elastic: bool, checks: str = "") -> Fr
     """Returns the shared part. The shell lines `checks` run before each remote command."""
     env = generic.build_env(context)
     withheld = [*_PER_REPLICA, *_worker_only_variables(context.job)] if slots(context.job) else []
-    if context.runtime.loopback and slots(context.job):
+    if context.runtime.shares_hosts and slots(context.job):
         env["defaults"]["OMP_NUM_THREADS"] = "1"
+    # Without containers, this variable is how each worker gets its own GPUs.
+    if not context.runtime.containers and slots(context.job):
         launcher = pod_of(context.job, "launcher").main
         if all(variable.name != "CUDA_VISIBLE_DEVICES" for variable in launcher.env):
             withheld.append("CUDA_VISIBLE_DEVICES")

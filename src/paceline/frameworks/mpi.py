@@ -33,11 +33,11 @@ _STARTERS = [
     "prterun",
 ]
 _SHARE_MEMORY = ("btl_vader", "osc_sm", "osc_rdma")
-_NOT_FROM_HERE = """#!/bin/sh
+_WORKER_REMOTE_SHELL = """#!/bin/sh
 echo "paceline: only the launcher can run commands in other replicas" >&2
 exit 255
 """
-_NO_DAEMONS = """case $* in *prted*--prtemca*)
+_REFUSE_PRTED = """case $* in *prted*--prtemca*)
   echo "paceline: on one machine Open MPI 5 cannot distinguish hosts; give no host or hostfile" >&2
   exit 255
 esac
@@ -45,15 +45,17 @@ esac
 
 
 def build_env(context: ReplicaContext) -> FrameworkEnv:
-    checks = _NO_DAEMONS if context.runtime.loopback else ""
+    checks = _REFUSE_PRTED if context.runtime.loopback else ""
     env = launching.build_env(context, elastic=False, checks=checks)
     if context.role == "launcher":
         _add_launcher_env(context, env)
     else:
         # Open MPI's daemons never call it, but do not start unless it is there.
-        env["files"] = {REMOTE_SHELL: _NOT_FROM_HERE}
-    if context.runtime.loopback and launching.slots(context.job):
-        _share_machine(context, env)
+        env["files"] = {REMOTE_SHELL: _WORKER_REMOTE_SHELL}
+    if context.runtime.shares_hosts and launching.slots(context.job):
+        _share_host(context, env)
+    if context.runtime.loopback and launching.slots(context.job) and context.role == "launcher":
+        _use_loopback(context, env)
     return env
 
 
@@ -106,9 +108,8 @@ def _add_launcher_env(context: ReplicaContext, env: FrameworkEnv) -> None:
     }
 
 
-def _share_machine(context: ReplicaContext, env: FrameworkEnv) -> None:
-    """Adapts Open MPI, which assumes that each host has its own name, cores and /tmp."""
-    assert context.runtime.loopback
+def _share_host(context: ReplicaContext, env: FrameworkEnv) -> None:
+    """Adapts Open MPI, which assumes that each worker has its own cores and /tmp."""
     if context.role != "launcher":
         for each in ("orte_tmpdir_base", *(f"{c}_backing_directory" for c in _SHARE_MEMORY)):
             env["defaults"][f"OMPI_MCA_{each}"] = "{scratch}"
@@ -118,6 +119,10 @@ def _share_machine(context: ReplicaContext, env: FrameworkEnv) -> None:
         "PRTE_MCA_hwloc_default_binding_policy": "none",
         "OMPI_MCA_mpi_yield_when_idle": "1",
     }
+
+
+def _use_loopback(context: ReplicaContext, env: FrameworkEnv) -> None:
+    """Makes the launcher's Open MPI use only the loopback interface."""
     # Open MPI refuses to have both an include list and an exclude list.
     said = " ".join([*pod_of(context.job, context.role).command, *context.env])
     for part in ("btl", "oob"):

@@ -20,7 +20,7 @@ from paceline.supervisor.relay.client import parse
 
 PEERS = [Peer("launcher", 0, "10.0.0.1", 1), *(Peer("worker", i, "10.0.1.1", 1) for i in (0, 2))]
 RULE = "-" * 74 + "\n"
-LOCAL = RuntimeTraits(loopback="lo")
+LOCAL = RuntimeTraits(loopback="lo", shares_hosts=True)
 
 
 def job_of(line=("mpirun", "a.out"), launcher=None, **options):
@@ -80,6 +80,17 @@ def test_locally_the_launcher_has_no_gpus_to_forward_unless_its_role_names_them(
     assert withholds(job_of(), LOCAL)
     assert not withholds(job_of(), POD_TRAITS)
     assert not withholds(job_of(launcher={"env": {"CUDA_VISIBLE_DEVICES": "1"}}), LOCAL)
+
+
+@pytest.mark.parametrize("shares_hosts", [False, True])
+def test_plain_hosts_keep_their_own_gpus_and_network_and_limit_threads_only_if_shared(shares_hosts):
+    told = framework_env(job_of(), runtime=RuntimeTraits(shares_hosts=shares_hosts))
+    assert "CUDA_VISIBLE_DEVICES" in told["relay"]["withheld"]
+    assert "OMPI_MCA_btl_tcp_if_include" not in told["defaults"]
+    hostfile = told["defaults"]["PRTE_MCA_prte_default_hostfile"].format(root="")
+    assert "job-worker-2" in told["files"][hostfile]
+    for name in ("OMP_NUM_THREADS", "OMPI_MCA_hwloc_base_binding_policy"):
+        assert (name in told["defaults"]) == shares_hosts
 
 
 def test_loopback_is_not_forced_on_a_command_that_excludes_interfaces():

@@ -15,7 +15,7 @@ from paceline.backends.standalone.database import Database
 from paceline.errors import InputError
 from paceline.frameworks.contract import RuntimeTraits
 
-TRAITS = RuntimeTraits(loopback="lo" if sys.platform == "linux" else "lo0")
+TRAITS = RuntimeTraits(loopback="lo" if sys.platform == "linux" else "lo0", shares_hosts=True)
 _MAX_GPUS = 1024
 
 
