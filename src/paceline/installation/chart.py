@@ -6,6 +6,7 @@ from pathlib import Path
 
 from paceline import __version__
 from paceline.api.documents import to_yaml
+from paceline.installation.crds import definitions
 from paceline.installation.manifests import objects, rbac, secret_policy
 from paceline.installation.manifests.names import ET_OPERATOR_DEFINITIONS, INSTALLED
 from paceline.installation.manifests.template import for_helm
@@ -71,9 +72,9 @@ def files() -> dict[str, str]:
     plain = {
         "Chart.yaml": to_yaml(about),
         "values.yaml": "".join(values),
-        "definition.yaml": "---\n".join(map(to_yaml, objects.definitions())),
-        "et-operator.yaml": "---\n".join(map(to_yaml, objects.et_operator_definitions())),
-        "served.yaml": to_yaml({d["metadata"]["name"]: d for d in objects.served_definitions()}),
+        "definition.yaml": "---\n".join(map(to_yaml, definitions.native())),
+        "et-operator.yaml": "---\n".join(map(to_yaml, definitions.of_et_operator())),
+        "served.yaml": to_yaml({d["metadata"]["name"]: d for d in definitions.served()}),
     }
     templates = {
         # Not in crds/, which Helm never upgrades; and read in, so that its text is not a template.

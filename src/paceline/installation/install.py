@@ -12,7 +12,7 @@ from paceline.installation.manifests.objects import namespace_object, objects
 from paceline.installation.settings import with_defaults
 from paceline.json_types import Json
 from paceline.kube.api import Api, ApiError
-from paceline.kube.resources import DEFINITIONS, NAMESPACES, SECRETS
+from paceline.kube.resources import DEFINITIONS, NAMESPACES, SECRETS, condition
 
 _STARTING = "its pods are starting"
 
@@ -27,8 +27,8 @@ async def install(
     kinds = [each["kind"] for each in await api.discover(secret_policy.GROUP_VERSION)]
     if "ValidatingAdmissionPolicy" not in kinds:
         raise PacelineError(
-            "the cluster has no ValidatingAdmissionPolicy, which keeps the users of jobs away from "
-            "other Secrets; upgrade the cluster to Kubernetes 1.30 or newer"
+            "the cluster has no ValidatingAdmissionPolicy, which limits users to the Secrets of "
+            "jobs; upgrade the cluster to Kubernetes 1.30 or newer"
         )
     for name in watched:
         if name != namespace and not await api.find(NAMESPACES, None, name):
@@ -74,14 +74,14 @@ async def _without_foreign_crds(
     ):
         warn(
             f"someone else has installed {inventory.names_of(found)}, so all kinds of {ET} are "
-            "left to et-operator; `paceline apply` still takes them"
+            "left to et-operator; `paceline apply` still accepts them"
         )
         chosen, groups = chosen | {"etOperatorKinds": False}, [g for g in groups if g != ET]
     kinds = [kind for kind in KINDS if kind.group in groups]
     if found := await inventory.foreign_definitions(api, [kind.definition for kind in kinds]):
         warn(
             f"someone else has installed {inventory.names_of(found)}, so Paceline does "
-            "not change or serve them; `paceline apply` still takes such files"
+            "not change or serve them; `paceline apply` still accepts such files"
         )
     theirs = {each["metadata"]["name"] for each in found}
     left = {kind.group for kind in kinds if kind.definition not in theirs}
@@ -117,9 +117,9 @@ async def _await_definition(api: Api, name: str, timeout: float) -> None:
         found = await api.get(DEFINITIONS, None, name)
         if "deletionTimestamp" in found["metadata"]:
             raise PacelineError(f"{name} is being deleted; run `paceline uninstall` to finish that")
-        if _condition(found, "Established").get("status") == "True":
+        if condition(found, "Established"):
             return
-    why = _condition(found, "NamesAccepted").get("message")
+    why = condition(found, "NamesAccepted", "False").get("message", "it is not established")
     raise PacelineError(f"the cluster does not serve {name} after {timeout:g} s: {why}")
 
 
@@ -150,7 +150,7 @@ def _rolled_out(deployment: Json) -> bool:
 
 
 def _obstacle(deployment: Json, pods: list[Json]) -> str:
-    if refusal := _condition(deployment, "ReplicaFailure").get("message"):
+    if refusal := condition(deployment, "ReplicaFailure").get("message"):
         return str(refusal)
     for pod in sorted(pods, key=lambda pod: pod["metadata"]["creationTimestamp"], reverse=True):
         if "deletionTimestamp" not in pod["metadata"] and (problem := _pod_problem(pod)):
@@ -159,9 +159,9 @@ def _obstacle(deployment: Json, pods: list[Json]) -> str:
 
 
 def _pod_problem(pod: Json) -> str | None:
-    if _condition(pod, "Ready").get("status") == "True":
+    if condition(pod, "Ready"):
         return None
-    if (scheduled := _condition(pod, "PodScheduled")).get("status") == "False":
+    if scheduled := condition(pod, "PodScheduled", "False"):
         return f"fits on no node: {scheduled.get('message')}"
     for container in pod["status"].get("containerStatuses", []):
         state = container["state"]
@@ -173,11 +173,6 @@ def _pod_problem(pod: Json) -> str | None:
         if "running" in state:
             return "is running but not ready; see its log"
     return None
-
-
-def _condition(obj: Json, kind: str) -> Json:
-    conditions = obj.get("status", {}).get("conditions") or []
-    return next((condition for condition in conditions if condition["type"] == kind), {})
 
 
 async def _release_unwatched(api: Api, watched: list[str], warn: Callable[[str], None]) -> None:

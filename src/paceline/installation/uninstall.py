@@ -27,6 +27,7 @@ from paceline.kube.resources import (
     SECRETS,
     SERVICES,
     SHARING_KINDS,
+    condition,
     served_workloads,
 )
 
@@ -130,7 +131,8 @@ async def _remove_pods(api: Api, namespace: str, timeout: float) -> None:
         if not pods:
             return
         await inventory.remove_finalizers(api, pods)
-        ready = await _ready_nodes(api)
+        nodes = await api.list(NODES, None)
+        ready = {node["metadata"]["name"] for node in nodes if condition(node, "Ready")}
         for pod in pods:
             about = pod["metadata"]
             if "deletionTimestamp" not in about:
@@ -141,15 +143,6 @@ async def _remove_pods(api: Api, namespace: str, timeout: float) -> None:
             if overdue or pod["spec"].get("nodeName") not in ready:
                 await unless_absent(api.delete(PODS, *key_of(pod), grace=0))
     raise _not_gone(pods, timeout)
-
-
-async def _ready_nodes(api: Api) -> set[str]:
-    return {
-        node["metadata"]["name"]
-        for node in await api.list(NODES, None)
-        for condition in node["status"].get("conditions", [])
-        if (condition["type"], condition["status"]) == ("Ready", "True")
-    }
 
 
 async def _remove_definition(api: Api, kind: Resource, timeout: float) -> bool:

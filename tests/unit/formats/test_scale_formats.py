@@ -11,7 +11,8 @@ from paceline.cli.commands.apply import convert, validate
 from paceline.errors import InputError
 from paceline.formats import read_bundle
 from paceline.installation import inventory
-from paceline.installation.manifests.objects import et_operator_definitions, objects
+from paceline.installation.crds import definitions
+from paceline.installation.manifests.objects import objects
 from paceline.kube.api import ApiError
 from paceline.kube.resources import served_requests
 
@@ -128,10 +129,10 @@ def theirs(plural):
     ("others", "served"),
     [
         ([], ["ScaleRequest"]),
-        (et_operator_definitions(), ["ScaleRequest", "ScaleOut", "ScaleIn"]),
+        (definitions.of_et_operator(), ["ScaleRequest", "ScaleOut", "ScaleIn"]),
         ([theirs("scaleouts"), theirs("scaleins")], ["ScaleRequest"]),
         # Applied over ours, their definitions would keep our marks.
-        ([*et_operator_definitions(), theirs("trainingjobs")], ["ScaleRequest"]),
+        ([*definitions.of_et_operator(), theirs("trainingjobs")], ["ScaleRequest"]),
     ],
 )
 def test_et_operators_kinds_are_ours_only_while_none_of_its_definitions_is_anothers(others, served):

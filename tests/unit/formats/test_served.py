@@ -16,7 +16,8 @@ from paceline.formats.integrations.foreign_status import (
     status_as_written,
 )
 from paceline.formats.integrations.kinds import KINDS, kind_of
-from paceline.installation.manifests.objects import objects, served_definitions
+from paceline.installation.crds import definitions
+from paceline.installation.manifests.objects import objects
 from paceline.installation.settings import GROUPS
 
 ELASTIC = {"elasticPolicy": {"minReplicas": 1, "maxReplicas": 4}}
@@ -253,7 +254,7 @@ def test_nothing_of_a_group_is_defined_or_allowed_unless_it_is_asked_for():
 
 
 def test_a_definition_that_was_applied_over_ours_is_not_ours():
-    for definition in served_definitions():
+    for definition in definitions.served():
         assert conventions.is_our_definition(definition)
         definition["spec"]["versions"][0]["schema"] = {"openAPIV3Schema": {"type": "object"}}
         assert not conventions.is_our_definition(definition)

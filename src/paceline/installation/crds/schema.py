@@ -5,6 +5,7 @@ import json
 from pydantic import TypeAdapter
 from pydantic.json_schema import JsonSchemaMode
 
+from paceline.installation.manifests.names import metadata
 from paceline.json_types import Json
 from paceline.kube.api import Resource
 from paceline.kube.resources import CATEGORY
@@ -29,10 +30,12 @@ def definition_of(
     scale: Json | None = None,
 ) -> Json:
     group, version = resource.group_version.split("/")
+    # Deleting a definition would delete every object of its kind.
+    keep = {"annotations": {"helm.sh/resource-policy": "keep"}}
     return {
         "apiVersion": "apiextensions.k8s.io/v1",
         "kind": "CustomResourceDefinition",
-        "metadata": {"name": f"{resource.plural}.{group}"},
+        "metadata": metadata(f"{resource.plural}.{group}") | keep,
         "spec": {
             "group": group,
             "scope": "Namespaced" if resource.namespaced else "Cluster",

@@ -18,11 +18,11 @@ ET_OPERATOR_DEFINITIONS = [
 OPERATOR_PODS = {"app.kubernetes.io/name": NAME, "app.kubernetes.io/component": "operator"}
 
 
-def metadata(name: str, namespace: Any = None, labels: dict[str, str] | None = None) -> Any:
+def metadata(name: str, namespace: Any = None) -> Json:
     return {
         "name": name,
         **({} if namespace is None else {"namespace": namespace}),
-        "labels": {"app.kubernetes.io/name": NAME, INSTALLED: "true", **(labels or {})},
+        "labels": {"app.kubernetes.io/name": NAME, INSTALLED: "true"},
     }
 
 

@@ -1,14 +1,8 @@
 """The objects of an installation: the one source of both `paceline install` and the Helm chart."""
 
-from paceline.installation.crds.job import crd
-from paceline.installation.crds.other_kinds import (
-    et_operator_crds,
-    request_crd,
-    served_crds,
-    sharing_crds,
-)
+from paceline.installation.crds import definitions
 from paceline.installation.manifests import rbac, secret_policy
-from paceline.installation.manifests.names import NAME, OPERATOR_PODS, manifest, metadata
+from paceline.installation.manifests.names import NAME, OPERATOR_PODS, manifest
 from paceline.installation.manifests.template import (
     ITEM,
     NAMESPACE,
@@ -28,31 +22,14 @@ def objects(namespace: str, chosen: Json) -> list[Json]:
     """Returns all objects except the namespace, in an order in which they can be applied."""
     templates = [*rbac.of_users(), *rbac.of_operator(), *operator()]
     values = with_defaults(chosen)
-    foreign = et_operator_definitions() if values["etOperatorKinds"] else []
-    foreign += [each for each in served_definitions() if each["spec"]["group"] in values["serve"]]
-    return [*definitions(), *foreign, *secret_policy.objects(), *fill(templates, namespace, values)]
+    crds = definitions.native()
+    crds += definitions.of_et_operator() if values["etOperatorKinds"] else []
+    crds += [each for each in definitions.served() if each["spec"]["group"] in values["serve"]]
+    return [*crds, *secret_policy.objects(), *fill(templates, namespace, values)]
 
 
 def namespace_object(name: str) -> Json:
     return {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name}}
-
-
-def definitions() -> list[Json]:
-    return [_with_metadata(made) for made in (crd(), request_crd(), *sharing_crds())]
-
-
-def et_operator_definitions() -> list[Json]:
-    return [_with_metadata(made) for made in et_operator_crds()]
-
-
-def served_definitions() -> list[Json]:
-    return [_with_metadata(made) for made in served_crds()]
-
-
-def _with_metadata(made: Json) -> Json:
-    # Deleting a definition would delete every object of its kind.
-    keep = {"annotations": {"helm.sh/resource-policy": "keep"}}
-    return made | {"metadata": metadata(made["metadata"]["name"]) | keep}
 
 
 def operator() -> list[Json]:

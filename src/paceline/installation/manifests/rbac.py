@@ -4,7 +4,7 @@ from typing import Any
 
 from paceline.formats.integrations.kinds import JOB_KINDS, RUNTIME_KINDS, Kind
 from paceline.installation.manifests import secret_policy
-from paceline.installation.manifests.names import AUTHORITY, NAME, manifest, metadata
+from paceline.installation.manifests.names import AUTHORITY, NAME, manifest
 from paceline.installation.manifests.template import ITEM, NAMESPACE, Each, Value, When
 from paceline.json_types import Json
 from paceline.kube.resources import DEFINITIONS, JOBS, LEASES, REQUEST_KINDS, SHARING_KINDS
@@ -154,20 +154,13 @@ def _foreign(group: str, resource: str, verbs: str) -> Json:
 
 def _role(name: str, namespace: Any, rules: list[Any], part_of: tuple[str, ...] = ()) -> Json:
     labels = {f"{_RBAC}/aggregate-to-{role}": "true" for role in part_of}
-    return {
-        "apiVersion": f"{_RBAC}/v1",
-        "kind": "Role" if namespace else "ClusterRole",
-        "metadata": metadata(name, namespace, labels),
-        "rules": rules,
-    }
+    role = manifest(f"{_RBAC}/v1", "Role" if namespace else "ClusterRole", name, namespace)
+    role["metadata"]["labels"] |= labels
+    return role | {"rules": rules}
 
 
 def _binding(role: Json, namespace: Any, account: str) -> Json:
-    name = role["metadata"]["name"]
-    return {
-        "apiVersion": f"{_RBAC}/v1",
-        "kind": "RoleBinding" if namespace else "ClusterRoleBinding",
-        "metadata": metadata(name, namespace),
-        "roleRef": {"apiGroup": _RBAC, "kind": role["kind"], "name": name},
-        "subjects": [{"kind": "ServiceAccount", "name": account, "namespace": NAMESPACE}],
-    }
+    name, kind = role["metadata"]["name"], "RoleBinding" if namespace else "ClusterRoleBinding"
+    reference = {"apiGroup": _RBAC, "kind": role["kind"], "name": name}
+    subject = {"kind": "ServiceAccount", "name": account, "namespace": NAMESPACE}
+    return manifest(f"{_RBAC}/v1", kind, name, namespace, roleRef=reference, subjects=[subject])

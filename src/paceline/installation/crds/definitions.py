@@ -1,10 +1,11 @@
-"""The CRDs of scale requests, of queues, and of the job kinds of other systems that we serve."""
+"""Builds the CRDs of jobs, scale requests and queues, and of the other systems' kinds."""
 
 from paceline.api import queues
 from paceline.api.scaling import CHANGES, ScaleRequest
 from paceline.backends.kubernetes.conventions import OUR_STATUS
 from paceline.formats.integrations.kinds import EDL, ET, KINDS, RUNTIME_KINDS, WRITTEN_AS, Kind
 from paceline.formats.requests import ET_KINDS
+from paceline.installation.crds import job
 from paceline.installation.crds.schema import (
     AGE,
     OPEN,
@@ -34,7 +35,11 @@ _IMMUTABLE = {
 }
 
 
-def request_crd() -> Json:
+def native() -> list[Json]:
+    return [job.crd(), _request_definition(), *_sharing_definitions()]
+
+
+def _request_definition() -> Json:
     spec = structural(flat_schema(ScaleRequest)["properties"]["spec"])
     given = ", ".join(f"has(self.{name})" for name in CHANGES)
     one = {"rule": f"[{given}].exists_one(is, is)", "message": f"give one of {', '.join(CHANGES)}"}
@@ -43,7 +48,7 @@ def request_crd() -> Json:
     return definition_of(SCALE_REQUESTS, schema, _columns(".spec.job"), short_names=["sr"])
 
 
-def et_operator_crds() -> list[Json]:
+def of_et_operator() -> list[Json]:
     """Returns CRDs that accept almost anything, as et-operator's do. The status shows errors."""
     found = []
     for resource in ET_OPERATOR_KINDS:
@@ -68,16 +73,16 @@ def _lenient(node: Json) -> Json:
     return schema
 
 
-def _columns(job: str) -> list[tuple[str, str, str, bool]]:
+def _columns(job_path: str) -> list[tuple[str, str, str, bool]]:
     return [
-        ("Job", "string", job, False),
+        ("Job", "string", job_path, False),
         ("Phase", "string", ".status.phase", False),
         AGE,
         ("Message", "string", ".status.message", False),
     ]
 
 
-def sharing_crds() -> list[Json]:
+def _sharing_definitions() -> list[Json]:
     """Returns the CRDs of queues. The operator checks the rules that span fields."""
     found = []
     for resource in SHARING_KINDS:
@@ -92,17 +97,15 @@ def sharing_crds() -> list[Json]:
     return found
 
 
-def served_crds() -> list[Json]:
+def served() -> list[Json]:
     """Returns CRDs that accept any spec. The operator reads it as it reads a file."""
-    return [_definition(kind) for kind in KINDS]
-
-
-def _definition(kind: Kind) -> Json:
-    first, *others = (_in_version(kind, version) for version in kind.versions)
-    first["spec"]["versions"] += [
-        each["spec"]["versions"][0] | {"storage": False} for each in others
-    ]
-    return first
+    found = []
+    for kind in KINDS:
+        first, *others = (_in_version(kind, version) for version in kind.versions)
+        for other in others:
+            first["spec"]["versions"].append(other["spec"]["versions"][0] | {"storage": False})
+        found.append(first)
+    return found
 
 
 def _in_version(kind: Kind, version: str) -> Json:
