@@ -1,6 +1,6 @@
 """Converts users' documents into native objects, with the data that comes with them. No I/O."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from difflib import get_close_matches
 from pkgutil import resolve_name
 from typing import cast
@@ -10,11 +10,10 @@ from paceline.api.documents import Document
 from paceline.api.manifest import API_VERSION, KIND
 from paceline.api.queues import KINDS
 from paceline.errors import FieldError, InputError
-from paceline.formats.bundle import Bundle, Problems, located
+from paceline.formats.bundle import Bundle, Problems, Reader, located
 from paceline.formats.flyte.placeholders import has_unfilled_placeholders, read_converted
 
 _MAX_PROBLEMS = 20
-_Reader = Callable[[Document, Bundle], None]
 _ET, _TRAINER = "kai.alibabacloud.com/v1alpha1", "trainer.kubeflow.org/v1alpha1"
 _PAI = "training.pai.ai/v1alpha1"
 _KUBEFLOW, _KUEUE = "kubeflow.org/v1", "kueue.x-k8s.io"
@@ -49,7 +48,7 @@ _READERS = {
             ("WorkloadPriorityClass", "read_class"),
         ]
     },
-    ("scheduling.k8s.io/v1", "PriorityClass"): "kueue.objects:read_pod_class",
+    ("scheduling.k8s.io/v1", "PriorityClass"): "kueue.objects:read_class",
     ("v1", "Secret"): "companions:read_data",
     ("v1", "ConfigMap"): "companions:read_data",
 }
@@ -87,7 +86,7 @@ def _flatten(documents: Sequence[Document]) -> Iterator[Document]:
             yield document
 
 
-def _reader(document: Document) -> _Reader:
+def _reader(document: Document) -> Reader:
     value = document.value
     if isinstance(value, dict) and "kind" not in value:
         from paceline.formats.flyte import task  # slow to import
@@ -107,7 +106,7 @@ def _reader(document: Document) -> _Reader:
     if (version, kind) not in _READERS:
         _check_companion(version, kind)
     name = _READERS.get((version, kind), "companions:read")
-    return cast(_Reader, resolve_name(f"{__name__}.{name}"))
+    return cast(Reader, resolve_name(f"{__name__}.{name}"))
 
 
 def _check_companion(version: str, kind: str) -> None:

@@ -1,7 +1,7 @@
 """Holds everything that was read from a set of files, and reads Paceline's own kinds."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from pydantic import ValidationError
@@ -39,6 +39,9 @@ class Bundle:
 
     def warn(self, document: Document, warnings: Iterable[FieldError]) -> None:
         self.warnings += [document.locate(each.path, each.problem) for each in warnings]
+
+
+Reader = Callable[[Document, Bundle], None]  # adds a document to the bundle, or raises FieldError
 
 
 class Problems(InputError):
@@ -107,8 +110,6 @@ def read_queue_object(document: Document, bundle: Bundle, original: Document | N
     new = validated(KINDS[document.value["kind"]], document)
     if not isinstance(new, QueueAlias):
         new = new.with_metadata(namespace=None)  # as an API server does
-    for other, source, _ in bundle.sharing:
-        if other.key == new.key:
-            problem = f"also the name of the {new.kind} at {source.position}; rename one"
-            raise FieldError(("metadata", "name"), problem)
+    earlier = [(other, source) for other, source, _ in bundle.sharing if other.kind == new.kind]
+    check_name(new, earlier, new.kind)
     bundle.sharing.append((new, document, original or document))

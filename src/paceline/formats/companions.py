@@ -61,9 +61,8 @@ def read_data(document: Document, bundle: Bundle) -> None:
                 raw = value.encode()
                 raw = base64.b64decode(raw.replace(b"\n", b""), validate=True) if encoded else raw
             except binascii.Error:
-                raise FieldError(
-                    (field, key), "not base64; plain text goes in stringData"
-                ) from None
+                problem = "not base64; plain text goes in stringData"
+                raise FieldError((field, key), problem) from None
             entries[key] = base64.b64encode(raw).decode()
     bundle.data[f"{source.kind}/{source.metadata.name}"] = entries
     bundle.sources.append(document)

@@ -6,19 +6,27 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
-from paceline.api.documents import Document, Path
+from paceline.api.documents import Path
 from paceline.api.manifest import Count
 from paceline.api.model import GPU, NonNegative, Text, VariableName, load
 from paceline.api.pod import Requirements
 from paceline.api.quantities import parse_quantity
 from paceline.errors import FieldError
 from paceline.formats import kueue
-from paceline.formats.bundle import Bundle, validated
-from paceline.formats.foreign import INDEX, JOB, Foreign, Source, Translation, in_any_case
+from paceline.formats.foreign import (
+    INDEX,
+    JOB,
+    Foreign,
+    Ignored,
+    Translation,
+    converts,
+    in_any_case,
+)
 from paceline.formats.replicas import Size
 from paceline.json_types import Json
 
 _OLD_GPU = "alpha.kubernetes.io/nvidia-gpu"
+_MAX_PSERVERS = ("spec", "pserver", "max-instance")
 _AMOUNTS = ["limits", "requests"]
 _OF_THE_SHELL = r"\.|cd|command|eval|exec|exit|export|set|source|time|ulimit|umask"
 _NEEDS_NO_SHELL = re.compile(rf"(?!(?:{_OF_THE_SHELL})(?: |$))[\w./-]+( +[\w./=:,@+-]+)*")
@@ -33,7 +41,7 @@ def _listed(value: Any) -> Any:
 class _Part(Foreign):
     resources: dict[str, Json | None] = Field(default_factory=dict)
     etcd_endpoint: Text = Field(default="", alias="etcd-endpoint")
-    replica_spec: Any = None
+    replica_spec: Annotated[Any, Ignored("it is only a record that EDL's controller wrote")] = None
 
 
 class _Role(_Part):
@@ -66,43 +74,31 @@ class _Spec(Foreign):
     node_selector: dict[str, str] = Field(default_factory=dict, alias="NodeSelector")
     # The spellings of EDL's first version, which named just one Secret.
     older_host_network: bool = Field(default=False, alias="hostNetwork")
-    image_pull_secrets: Annotated[list[Json], BeforeValidator(_listed)] = Field(
-        default_factory=list
-    )
+    image_pull_secrets: Annotated[list[Json], BeforeValidator(_listed)] = Field(default=[])
     scheduler_name: str = ""
     master: _Part = Field(default_factory=_Part)
     pserver: _Role = Field(default_factory=_Role)
     trainer: _Trainer
 
 
-class TrainingJob(Source):
-    spec: _Spec
-
-
-def read(document: Document, bundle: Bundle) -> None:
-    source = validated(TrainingJob, document)
-    spec, job = source.spec, Translation.of(source, framework="paddle")
+@converts(_Spec, framework="paddle")
+def read(job: Translation, spec: _Spec) -> None:
     trainer, pserver = spec.trainer, spec.pserver
     elastic = _max_size(trainer, "trainer") > trainer.min_instance
     if elastic and not spec.fault_tolerant:
         problem = "is above min-instance, which needs fault_tolerant: true"
         raise FieldError(("spec", "trainer", "max-instance"), problem)
     if trainer.passes and spec.passes not in (0, trainer.passes):
-        raise FieldError(
-            ("spec", "passes"), f"differs from trainer.passes, which is {trainer.passes}"
-        )
+        problem = f"differs from trainer.passes, which is {trainer.passes}"
+        raise FieldError(("spec", "passes"), problem)
     _add_role(job, spec, "worker", "trainer", trainer)
     if pserver.min_instance:
         _add_role(job, spec, "ps", "pserver", pserver)
     elif pserver.max_instance:
-        job.warn_ignored(
-            pserver, ("spec", "pserver"), "max_instance", "min-instance is 0, so no pserver runs"
-        )
+        job.warn(_MAX_PSERVERS, "changes nothing: min-instance is 0, so no pserver runs")
     if elastic and _max_size(pserver, "pserver") > pserver.min_instance > 0:
         job.put("roles.ps.maxReplicas", pserver.min_instance)
-        job.warn_ignored(
-            pserver, ("spec", "pserver"), "max_instance", "only trainers are autoscaled"
-        )
+        job.warn(_MAX_PSERVERS, "changes nothing: only trainers are autoscaled")
     job.put("autoscale", elastic)
     # Under EDL, the job fails once as many trainers have failed as it began with.
     job.put("runPolicy.backoffLimit", trainer.min_instance - 1 if spec.fault_tolerant else 0)
@@ -111,12 +107,7 @@ def read(document: Document, bundle: Bundle) -> None:
         job.put("shards.passes", passes, at)
     why = "Paceline's controller does the master's work, so there is no master pod"
     job.warn_ignored(spec.master, ("spec", "master"), "resources", why)
-    for name, part in [("master", spec.master), ("pserver", pserver), ("trainer", trainer)]:
-        job.warn_ignored(
-            part, ("spec", name), "replica_spec", "it is only a record that EDL's controller wrote"
-        )
     kueue.apply_labels(job)
-    job.add_to(bundle, document)
 
 
 def _max_size(role: _Role, name: str) -> int:
@@ -133,11 +124,10 @@ def _add_role(job: Translation, spec: _Spec, ours: str, theirs: str, role: _Role
     for kind in role.resources:
         if kind.lower() not in _AMOUNTS:
             job.warn((*at, "resources", kind), "changes nothing: use limits or requests")
+    namespace = {"fieldRef": {"fieldPath": "metadata.namespace"}}
     container = {
         "name": theirs,
-        "env": [
-            {"name": "NAMESPACE", "valueFrom": {"fieldRef": {"fieldPath": "metadata.namespace"}}}
-        ],
+        "env": [{"name": "NAMESPACE", "valueFrom": namespace}],
         "resources": _resources(role, at),
         "volumeMounts": spec.volume_mounts,
     }
@@ -153,14 +143,13 @@ def _add_role(job: Translation, spec: _Spec, ours: str, theirs: str, role: _Role
         "imagePullSecrets": spec.image_pull_secrets,
         "schedulerName": spec.scheduler_name,
     }
+    etcd = _etcd(role.etcd_endpoint or spec.master.etcd_endpoint)
     native = {
         "replicas": role.min_instance,
         "maxReplicas": _max_size(role, theirs),
         # Without a shell in between, a Python script can restart warm.
         "command": line.split() if _NEEDS_NO_SHELL.fullmatch(line) else ["sh", "-c", line],
-        "env": _variables(spec)
-        | _etcd(role.etcd_endpoint or spec.master.etcd_endpoint)
-        | role.envs,
+        "env": _variables(spec) | etcd | role.envs,
         "workingDir": spec.trainer.workspace or None,
         "image": spec.image or "paddlepaddle/paddlecloud-job",
         "restartPolicy": "OnFailure" if spec.fault_tolerant else "Never",

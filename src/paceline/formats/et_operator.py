@@ -1,23 +1,22 @@
 """Reads the TrainingJob of et-operator."""
 
 import re
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import Field
 
-from paceline.api.documents import Document
 from paceline.api.manifest import Count, RestartPolicy
 from paceline.api.model import GPU, NonNegative
 from paceline.api.quantities import parse_quantity
 from paceline.errors import FieldError
 from paceline.formats import kueue
-from paceline.formats.bundle import Bundle, validated
-from paceline.formats.foreign import INDEX, JOB, Foreign, Source, Translation
+from paceline.formats.foreign import INDEX, JOB, Foreign, Ignored, Translation, converts
 from paceline.formats.replicas import UNLIMITED, Clean, ReplicaSpec, Restart, Role
 
 _AT = ("spec", "etReplicaSpecs")
 _SUSPENDED = "job-supervisor.kube-ai.io/job-suspended"
 _RETRIES = 6
+_BOTH_MODES_WORK = Ignored("both ssh and kubexec.sh reach the workers")
 _FIXED_GROUP = re.compile(r"(?:^|[\s;&|/])(?:mpirun|mpiexec|deepspeed)\s")
 
 
@@ -36,19 +35,14 @@ class _Spec(Foreign):
     et_replica_specs: _Replicas
     slots_per_worker: int | None = Field(default=None, ge=1, le=1024)
     clean_pod_policy: Clean = None
-    launcher_attach_mode: Literal["", "ssh", "kubexec"] = ""
+    launcher_attach_mode: Annotated[Literal["", "ssh", "kubexec"], _BOTH_MODES_WORK] = ""
     restart_policy: Restart = None
     backoff_limit: NonNegative | None = None
 
 
-class TrainingJob(Source):
-    spec: _Spec
-
-
-def read(document: Document, bundle: Bundle) -> None:
-    source = validated(TrainingJob, document)
-    spec, specs = source.spec, source.spec.et_replica_specs
-    job = Translation.of(source, framework="horovod")
+@converts(_Spec, framework="horovod")
+def read(job: Translation, spec: _Spec) -> None:
+    specs = spec.et_replica_specs
     job.put("roles", {}, _AT)
     launcher = _role(job, "launcher", specs.launcher, f"{JOB}-launcher")
     launcher.require_one_replica()
@@ -64,16 +58,11 @@ def read(document: Document, bundle: Bundle) -> None:
     _retry(job, spec, launcher, worker)
     job.put("runPolicy.cleanPodPolicy", spec.clean_pod_policy or "Running")
     job.put("runPolicy.suspend", job.metadata.get("annotations", {}).get(_SUSPENDED) == "true")
-    job.warn_ignored(
-        spec, ("spec",), "launcher_attach_mode", "both ssh and kubexec.sh reach the workers"
-    )
     kueue.apply_labels(job)
-    job.add_to(bundle, document)
 
 
 def _role(job: Translation, name: str, spec: ReplicaSpec, host: str) -> Role:
     role = Role(job, name, spec, (*_AT, name))
-    role.choose_main_container("")
     labels = {"training-job-name": JOB, "training-job-role": name, "replica-index": INDEX}
     role.label({"group-name": "kai.alibabacloud.com"} | labels)
     role.put("knownAs.host", host)

@@ -1,24 +1,25 @@
 """Provides the base models and the job builder for readers of other systems' files."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from difflib import get_close_matches
 from typing import Any, TypeVar
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, create_model
 from pydantic import model_validator as validator
 
 from paceline.api.documents import Document, Path
 from paceline.api.manifest import API_VERSION, KIND
-from paceline.api.model import field_names
+from paceline.api.model import M, field_names
 from paceline.api.pod import View
 from paceline.errors import FieldError
-from paceline.formats.bundle import Bundle, located, read_job, read_queue_object
+from paceline.formats.bundle import Bundle, Reader, located, read_job, read_queue_object, validated
 from paceline.json_types import Json
 
 T = TypeVar("T")
 
 JOB, INDEX = "$(PACELINE_JOB)", "$(PACELINE_INDEX)"
+EMPTY: Sequence[object] = (False, "", [], {})  # what a program writes for a field that is not set
 _METADATA = ("name", "generateName", "namespace", "labels", "annotations")
 _FROM_A_SERVER = (
     *("uid", "creationTimestamp", "deletionTimestamp", "resourceVersion", "generation"),
@@ -38,6 +39,14 @@ def in_any_case(
         if (other := found.setdefault(spellings.get(fold(key), key), key)) != key:
             raise FieldError((*at, key), f"given twice, also as {other}; remove one")
     return {name: given[key] for name, key in found.items()}
+
+
+@dataclass(frozen=True, eq=False)
+class Ignored:
+    """Annotates a field that has no effect. A value draws a warning, unless it is in `unless`."""
+
+    why: str
+    unless: Sequence[object] = ()
 
 
 class Foreign(View):
@@ -68,8 +77,8 @@ class Source(Foreign):
             kept["annotations"] = {key: text for key, text in notes.items() if key != _LAST_APPLIED}
         return kept
 
-    def unknown_fields(self) -> Iterator[FieldError]:
-        yield from unknown_fields(self, ())
+    def warnings(self) -> Iterator[FieldError]:
+        yield from field_warnings(self, ())
         for key in in_any_case(self.metadata, list(_METADATA)):
             if key == "finalizers":
                 why = "a job has none, and `paceline delete` waits until its replicas have ended"
@@ -78,14 +87,20 @@ class Source(Foreign):
                 yield _unknown(("metadata", key), list(_METADATA))
 
 
-def unknown_fields(value: object, at: Path) -> Iterator[FieldError]:
+def field_warnings(value: object, at: Path) -> Iterator[FieldError]:
+    """Yields a warning for each unknown field and each ignored field, at any depth."""
     if isinstance(value, BaseModel):
-        fields = {field.alias or name: name for name, field in type(value).model_fields.items()}
-        yield from (_unknown((*at, key), list(fields)) for key in value.model_extra or ())
-        value = {alias: getattr(value, name) for alias, name in fields.items()}
-    if isinstance(value, (dict, list)):
+        model = type(value)
+        yield from (_unknown((*at, key), field_names(model)) for key in value.model_extra or ())
+        for name, info in model.model_fields.items():
+            inner, here = getattr(value, name), (*at, info.alias or name)
+            for mark in info.metadata if name in value.model_fields_set else ():
+                if isinstance(mark, Ignored) and inner not in mark.unless:
+                    yield FieldError(here, f"changes nothing: {mark.why}")
+            yield from field_warnings(inner, here)
+    elif isinstance(value, (dict, list)):
         for key, inner in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from unknown_fields(inner, (*at, key))
+            yield from field_warnings(inner, (*at, key))
 
 
 def _unknown(path: Path, known: list[str]) -> FieldError:
@@ -103,10 +118,13 @@ class Translation:
     warnings: list[FieldError] = field(default_factory=list)
     spec: Json = field(default_factory=dict)
     origins: dict[Path, Path] = field(default_factory=dict)
+    source_version: str = ""  # the `apiVersion` and the `kind` of the object that is converted
+    source_kind: str = ""
 
     @classmethod
     def of(cls, source: Source, **spec: str) -> "Translation":
-        return cls(source.kept_metadata(), list(source.unknown_fields()), spec)
+        metadata, warnings = source.kept_metadata(), list(source.warnings())
+        return cls(metadata, warnings, spec, {}, source.api_version, source.kind)
 
     def put(self, path: str, value: object, origin: Path | None = None) -> None:
         """Sets the field at the dotted `path` below `spec`. None leaves the field as it is."""
@@ -124,11 +142,10 @@ class Translation:
         self.warnings.append(FieldError(at, problem))
 
     def warn_ignored(self, model: BaseModel, at: Path, names: str, why: str) -> None:
-        """Warns that each given field in `names` has no effect."""
+        """Warns about each given field in `names`, where that depends on other fields."""
         for name in filter(model.model_fields_set.__contains__, names.split()):
-            self.warn(
-                (*at, type(model).model_fields[name].alias or name), f"changes nothing: {why}"
-            )
+            alias = type(model).model_fields[name].alias or name
+            self.warn((*at, alias), f"changes nothing: {why}")
 
     def limit_retries(self, limit: int | None, origin: Path) -> None:
         """Lowers `backoffLimit` to `limit`, so that the smallest stated limit wins."""
@@ -144,3 +161,26 @@ class Translation:
                 read_job(ours, bundle)
             else:
                 read_queue_object(ours, bundle, document)
+
+
+def converts(
+    spec: type[M], to: str = KIND, **fields: str
+) -> Callable[[Callable[[Translation, M], None]], Reader]:
+    """Makes a reader from a function that converts a `spec` into a native object of the kind `to`.
+
+    The native spec begins with `fields`. An object may omit a spec that has no required field.
+    """
+    is_required = any(each.is_required() for each in spec.model_fields.values())
+    default = ... if is_required else Field(default_factory=spec)
+    name, module = f"{spec.__name__}Object", spec.__module__
+    model = create_model(name, __base__=Source, __module__=module, spec=(spec, default))
+
+    def reader(convert: Callable[[Translation, M], None]) -> Reader:
+        def read(document: Document, bundle: Bundle) -> None:
+            source: Any = validated(model, document)
+            convert(native := Translation.of(source, **fields), source.spec)
+            native.add_to(bundle, document, to)
+
+        return read
+
+    return reader

@@ -14,6 +14,7 @@ from paceline.formats.foreign import Foreign, Translation
 from paceline.json_types import Json
 
 UNLIMITED = 100_000  # the most replicas that a role can have
+NO_AUTOSCALER = "no autoscaler is created; let your own autoscaler scale the PacelineJob"
 
 # A Go client writes an empty string for a policy that is not set.
 _UNSET = BeforeValidator(lambda value: None if value == "" else value)
@@ -31,11 +32,15 @@ class ReplicaSpec(Foreign):
 class Role:
     """One role of a job that is being built."""
 
-    def __init__(self, job: Translation, name: str, source: ReplicaSpec, at: Path) -> None:
+    def __init__(
+        self, job: Translation, name: str, source: ReplicaSpec, at: Path, main: str = ""
+    ) -> None:
+        """`main` names the main container. If there is no such container, the first is used."""
         self.name, self.source, self.at, self._job = name, source, at, job
         self._template = copy.deepcopy(source.template)
         self._containers = load(PodTemplate, self._template, (*at, "template")).spec.containers
-        self._main_at = 0
+        names = [each.name for each in self._containers]
+        self._main_at = names.index(main) if main in names else 0
         self._labels: dict[str, str] = {}
         if not self._containers:
             problem = "has no container; add spec.containers, with an image and a command"
@@ -45,6 +50,8 @@ class Role:
             job.warn((*at, "template", key), "changes nothing: a template has metadata and spec")
         self._own_policy = self._template["spec"].pop("restartPolicy", None)
         job.put(f"roles.{name}", {"replicas": source.replicas, "template": self._template}, at)
+        if len(names) > 1:
+            self.put("mainContainer", self.main.name)
 
     @property
     def main(self) -> Container:
@@ -64,13 +71,6 @@ class Role:
     def label(self, labels: dict[str, str]) -> None:
         self._labels |= labels
         self.put("knownAs.labels", self._labels)
-
-    def choose_main_container(self, container: str) -> None:
-        """Makes the container of that name the main container, or else the first container."""
-        names = [each.name for each in self._containers]
-        self._main_at = names.index(container) if container in names else 0
-        if len(names) > 1:
-            self.put("mainContainer", self.main.name)
 
     def restart(self, policy: RestartPolicy) -> None:
         self.put("restartPolicy", policy, (*self.at, "restartPolicy"))

@@ -68,7 +68,7 @@ ET_KINDS: dict[str, type[ScaleOut | ScaleIn]] = {"ScaleOut": ScaleOut, "ScaleIn"
 
 def _translate(source: ScaleOut | ScaleIn) -> tuple[ScaleRequest, list[FieldError]]:
     """Returns the ScaleRequest and warnings. Raises FieldError."""
-    spec, warnings = source.spec, list(source.unknown_fields())
+    spec, warnings = source.spec, list(source.warnings())
     change: Json
     if isinstance(spec, _OutSpec):
         change = {"add": spec.to_add.count}

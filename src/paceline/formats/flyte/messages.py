@@ -10,7 +10,7 @@ from pydantic import model_validator as validator
 from paceline.api.model import NonNegative, Quantity, Text, VariableName, field_names
 from paceline.api.pod import PodMetadata
 from paceline.formats import replicas
-from paceline.formats.foreign import Foreign, in_any_case
+from paceline.formats.foreign import EMPTY, Foreign, Ignored, in_any_case
 from paceline.json_types import Json
 
 
@@ -26,14 +26,14 @@ def _whole(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
-def _enum(meanings: dict[str, str]) -> BeforeValidator:
-    """Takes a name or its number, which is its place in `meanings`."""
+def _enum(meanings: dict[str, str], prefix: str = "") -> BeforeValidator:
+    """Accepts a name after its `prefix`, or its number, which is its place in `meanings`."""
 
     def meaning(given: Any) -> str:
         for number, name in enumerate(meanings):
-            if str(_whole(given)).upper() in (name, str(number)):
+            if str(_whole(given)).upper() in (prefix + name, str(number)):
                 return meanings[name]
-        known = ", ".join(f"{name} ({number})" for number, name in enumerate(meanings))
+        known = ", ".join(f"{prefix}{name} ({number})" for number, name in enumerate(meanings))
         raise ValueError(f"must be one of {known}, not {str(given)[:40]!r}")
 
     return BeforeValidator(meaning)
@@ -45,34 +45,18 @@ def _seconds(value: Any) -> int:
     return math.ceil(float(text[:-1]))
 
 
+_RESTART = {"NEVER": "Never", "ON_FAILURE": "OnFailure", "ALWAYS": "Always"}
+_CLEAN = {"NONE": "None", "RUNNING": "Running", "ALL": "All"}
+_RESOURCES = {
+    "UNKNOWN": "",
+    "CPU": "cpu",
+    "GPU": "nvidia.com/gpu",
+    "MEMORY": "memory",
+    "STORAGE": "storage",
+    "EPHEMERAL_STORAGE": "ephemeral-storage",
+}
 Size = Annotated[replicas.Size, BeforeValidator(_whole)]
 Number = Annotated[NonNegative, BeforeValidator(_whole)]
-RestartPolicy = Annotated[
-    str,
-    _enum(
-        {
-            "RESTART_POLICY_NEVER": "Never",
-            "RESTART_POLICY_ON_FAILURE": "OnFailure",
-            "RESTART_POLICY_ALWAYS": "Always",
-        }
-    ),
-]
-CleanPodPolicy = Annotated[
-    str, _enum({f"CLEANPOD_POLICY_{each.upper()}": each for each in ("None", "Running", "All")})
-]
-ResourceName = Annotated[
-    str,
-    _enum(
-        {
-            "UNKNOWN": "",
-            "CPU": "cpu",
-            "GPU": "nvidia.com/gpu",
-            "MEMORY": "memory",
-            "STORAGE": "storage",
-            "EPHEMERAL_STORAGE": "ephemeral-storage",
-        }
-    ),
-]
 
 
 class Message(Foreign):
@@ -83,7 +67,7 @@ class Message(Foreign):
 
 
 class ResourceEntry(Message):
-    name: ResourceName = ""
+    name: Annotated[str, _enum(_RESOURCES)] = ""
     value: Quantity
 
 
@@ -96,7 +80,7 @@ class CommonReplicaSpec(Message):
     replicas: Size = 0
     image: str = ""
     resources: Resources = Field(default_factory=Resources)
-    restart_policy: RestartPolicy = "Never"
+    restart_policy: Annotated[str, _enum(_RESTART, "RESTART_POLICY_")] = "Never"
 
 
 class ReplicaSpec(CommonReplicaSpec):
@@ -108,7 +92,7 @@ class MpiReplicaSpec(ReplicaSpec):
 
 
 class RunPolicy(Message):
-    clean_pod_policy: CleanPodPolicy = "None"
+    clean_pod_policy: Annotated[str, _enum(_CLEAN, "CLEANPOD_POLICY_")] = "None"
     ttl_seconds_after_finished: Number = 0
     active_deadline_seconds: Number = 0
     backoff_limit: Number = 0
@@ -186,8 +170,8 @@ class RetryStrategy(Message):
 class TaskMetadata(Message):
     timeout: Annotated[int, BeforeValidator(_seconds)] = 0
     retries: RetryStrategy = Field(default_factory=RetryStrategy)
-    discoverable: bool = False
-    pod_template_name: str = ""
+    discoverable: Annotated[bool, Ignored("no result is cached", unless=EMPTY)] = False
+    pod_template_name: Annotated[str, Ignored("put the pod in k8sPod", unless=EMPTY)] = ""
     metadata: PodMetadata = Field(default_factory=PodMetadata)
     # These are for Flyte's catalogue, console and scheduler, and flytekit always writes some.
     runtime: Any = None
@@ -227,8 +211,8 @@ class Container(Message):
     env: list[Variable] = Field(default_factory=list)
     ports: list[Port] = Field(default_factory=list)
     data_config: DataConfig = Field(default_factory=DataConfig)
-    config: Any = None
-    architecture: Any = None
+    config: Annotated[Any, Ignored("use env", unless=EMPTY)] = None
+    architecture: Annotated[Any, Ignored("any node may be used", unless=EMPTY)] = None
 
 
 class Pod(Message):
@@ -244,8 +228,8 @@ class Identity(Message):
 
 class SecurityContext(Message):
     run_as: Identity = Field(default_factory=Identity)
-    secrets: Any = None
-    tokens: Any = None
+    secrets: Annotated[Any, Ignored("mount the Secret in k8sPod", unless=EMPTY)] = None
+    tokens: Annotated[Any, Ignored("no token is fetched", unless=EMPTY)] = None
 
 
 class SharedMemory(Message):
@@ -255,7 +239,7 @@ class SharedMemory(Message):
 
 
 class ExtendedResources(Message):
-    gpu_accelerator: Any = None
+    gpu_accelerator: Annotated[Any, Ignored("use a nodeSelector in k8sPod", unless=EMPTY)] = None
     shared_memory: SharedMemory | None = None
 
 

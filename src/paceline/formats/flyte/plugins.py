@@ -6,7 +6,7 @@ from paceline.errors import FieldError
 from paceline.formats.flyte import messages
 from paceline.formats.flyte.messages import CommonReplicaSpec, ReplicaSpec, Task, normalized
 from paceline.formats.flyte.pods import BasePod
-from paceline.formats.foreign import Translation, unknown_fields
+from paceline.formats.foreign import Translation, field_warnings
 
 _CUSTOM = ("custom",)
 _ELASTIC = (*_CUSTOM, "elasticConfig")
@@ -29,7 +29,7 @@ class Plugin:
         self._command = self._command or command
         self._message = _load(task)
         self.variables: dict[str, str] = {}
-        job.warnings += unknown_fields(self._message, _CUSTOM)
+        job.warnings += field_warnings(self._message, _CUSTOM)
         job.origins["spec",] = _CUSTOM
         job.put(_REPLICA_SPECS[task.type], {}, _CUSTOM)
         self._apply_run_policy()

@@ -15,7 +15,7 @@ from paceline.formats.bundle import Bundle, located, validated
 from paceline.formats.flyte.messages import PLUGINS, Task, normalized
 from paceline.formats.flyte.placeholders import PlaceholderValues
 from paceline.formats.flyte.plugins import Plugin
-from paceline.formats.foreign import JOB, Translation, unknown_fields
+from paceline.formats.foreign import JOB, Translation, field_warnings
 from paceline.formats.kubeflow import common, mpi, training_operator
 from paceline.json_types import Json
 
@@ -95,9 +95,8 @@ def read(document: Document, bundle: Bundle) -> None:
     with located(document):
         values = PlaceholderValues(bundle)
         task = validated(Task, document.translated(values.fill(document.value), {}))
-        job = Translation({}, list(unknown_fields(task, ())), origins={("metadata",): ("id",)})
+        job = Translation({}, list(field_warnings(task, ())), origins={("metadata",): ("id",)})
         plugin = Plugin(task, job, values.fill(bundle.command or [], ("container", "command")))
-    _warn_about_platform(task, job)
     bundle.warn(document, job.warnings)
     given = task.metadata.metadata
     metadata = {"name": _name(task), "labels": given.labels}
@@ -117,25 +116,6 @@ def _name(task: Task) -> str:
     letters = normalize("NFKD", task.id.name).encode("ascii", "ignore").decode().lower()
     words = re.sub(r"[^a-z0-9]+", "-", letters).rstrip("-")
     return words[-_LONGEST_NAME:].lstrip("0123456789-") or task.type
-
-
-def _warn_about_platform(task: Task, job: Translation) -> None:
-    security, container = task.security_context, task.container
-    for given, at, why in [
-        (task.metadata.discoverable, "metadata.discoverable", "no result is cached"),
-        (task.metadata.pod_template_name, "metadata.podTemplateName", "put the pod in k8sPod"),
-        (security.secrets, "securityContext.secrets", "mount the Secret in k8sPod"),
-        (security.tokens, "securityContext.tokens", "no token is fetched"),
-        (
-            task.extended_resources.gpu_accelerator,
-            "extendedResources.gpuAccelerator",
-            "choose nodes with a nodeSelector in k8sPod",
-        ),
-        (container and container.config, "container.config", "use env"),
-        (container and container.architecture, "container.architecture", "any node may be used"),
-    ]:
-        if given:
-            job.warn(tuple(at.split(".")), f"changes nothing: {why}")
 
 
 def _variables(task: Task) -> dict[str, str]:

@@ -71,15 +71,12 @@ def edl_patch(kind: Kind, stored: Json, job: Job, status: Status) -> Json:
         container = {"name": theirs, "image": role.image, "command": pod.command}
         labels = dict.fromkeys(role.known_as.labels if role.known_as else (), job.name)
         template = {"metadata": {"labels": labels}, "spec": {"containers": [container]}}
+        count = "parallelism" if theirs == "trainer" else "replicas"
         record = {
             "metadata": {"name": f"{job.name}-{theirs}", "namespace": job.namespace},
-            "spec": {"parallelism" if theirs == "trainer" else "replicas": size},
+            "spec": merge_patch({count: size}, {"template": template}),  # drops a missing image
         }
-        edit = _setting(
-            stored,
-            ("spec", theirs),
-            {RECORD: merge_patch(record, {"spec": {"template": template}})},
-        )
+        edit = _setting(stored, ("spec", theirs), {RECORD: record})
         if merge_patch(stored, edit) != stored:
             patch = merge_patch(patch, edit)
     return patch

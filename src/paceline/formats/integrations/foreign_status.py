@@ -58,9 +58,8 @@ class StatusInput:
 
 
 def convert_status(inputs: StatusInput) -> Json:
-    return {TRAINER: _trainer, ET: _et_operator, EDL: _edl}.get(inputs.kind.group, _kubeflow)(
-        inputs
-    )
+    converters = {TRAINER: _trainer, ET: _et_operator, EDL: _edl}
+    return converters.get(inputs.kind.group, _kubeflow)(inputs)
 
 
 def status_as_written(view: Json) -> Json:
@@ -83,11 +82,11 @@ def _origin_of(job: Job) -> Kind | None:
     return next((kind for kind in JOB_KINDS if kind.group in groups), None)
 
 
-def foreign_role_names(job: Job | None) -> dict[str, str]:
+def foreign_role_names(job: Job) -> dict[str, str]:
     """Returns the key in `replicaStatuses` of each role."""
     found = {}
-    for name in job.spec.roles if job else ():
-        labels = labels_of(job, (name, 0)) if job else {}
+    for name in job.spec.roles:
+        labels = labels_of(job, (name, 0))
         if theirs := labels.get(_KUBEFLOW_ROLE) or labels.get(_ET_ROLE):
             found[name] = "PS" if theirs == "ps" else theirs.title()
     return found
@@ -113,18 +112,11 @@ def _conditions(
         return {"type": name, "status": value, **said, **times}
 
     ended = "Resumed" if state is None or state == "Running" else state
-    over = [
-        old
-        if old["status"] == "False"
-        else condition(
-            name,
-            False,
-            "",
-            _reason(inputs.kind, ended if name == "Suspended" else state or "Created"),
-        )
-        for name, old in earlier.items()
-        if name in ("Running", "Restarting", "Scaling", "Suspended") and name != state
-    ]
+    over = []
+    for name, old in earlier.items():
+        if name in ("Running", "Restarting", "Scaling", "Suspended") and name != state:
+            reason = _reason(inputs.kind, ended if name == "Suspended" else state or "Created")
+            over.append(old if old["status"] == "False" else condition(name, False, "", reason))
     if inputs.edit_error:
         over.append(condition("Accepted", False, inputs.edit_error, "Invalid"))
     if inputs.job is None:
@@ -142,7 +134,7 @@ def _reason(kind: Kind, state: str) -> str:
 
 def _job_status(inputs: StatusInput, state: str | None, milestones: Sequence[str] = ()) -> Json:
     status, job, replicas = inputs.status, inputs.job, {}
-    for name, theirs in foreign_role_names(job).items():
+    for name, theirs in foreign_role_names(job).items() if job else ():
         assert job
         role, labels = inputs.role(name), sorted(labels_of(job, (name, 1)).items())
         selector = ",".join(f"{k}={v}" for k, v in labels if not k.endswith(_OF_ONE_POD))

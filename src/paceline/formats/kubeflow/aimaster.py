@@ -28,9 +28,7 @@ class Spec(Foreign):
     extra_args: str = ""
 
 
-def apply(
-    job: Translation, kind: str, spec: Spec | None, replica: ReplicaSpec | None, at: Path
-) -> None:
+def apply(job: Translation, spec: Spec | None, replica: ReplicaSpec | None, at: Path) -> None:
     """Adds AIMaster to a job whose training roles are complete. `at` is the path of `replica`."""
     training = dict(job.spec["roles"])
     if replica and replica.replicas:
@@ -38,7 +36,7 @@ def apply(
             job.warn(_SPEC, f"changes nothing: the {REPLICA} replica overrides it")
         settings, helper = _from_replica(job, replica, at)
     elif spec and spec.enabled:
-        settings, helper = _from_spec(job, kind, spec)
+        settings, helper = _from_spec(job, spec)
     else:
         if spec:
             names = "image service_account_name restart_policy job_monitor_policy extra_args"
@@ -57,9 +55,8 @@ def apply(
 
 
 def _from_replica(job: Translation, replica: ReplicaSpec, at: Path) -> tuple[Settings, Role | None]:
-    helper = Role(job, ROLE, replica, at)
+    helper = Role(job, ROLE, replica, at, main=ROLE)
     helper.require_one_replica()
-    helper.choose_main_container(ROLE)
     own = replica.template["spec"].get("restartPolicy")
     helper.restart(replica.restart_policy or own or "Never")
     settings = Settings(job, None, at)
@@ -67,7 +64,7 @@ def _from_replica(job: Translation, replica: ReplicaSpec, at: Path) -> tuple[Set
     return settings, helper
 
 
-def _from_spec(job: Translation, kind: str, spec: Spec) -> tuple[Settings, Role | None]:
+def _from_spec(job: Translation, spec: Spec) -> tuple[Settings, Role | None]:
     policy, extra = spec.job_monitor_policy, spec.extra_args.split()
     settings = Settings(job, policy, (*_SPEC, "jobMonitorPolicy") if policy else _SPEC)
     settings.read_flags(extra, (*_SPEC, "extraArgs"), passed_on=bool(spec.image))
@@ -81,7 +78,7 @@ def _from_spec(job: Translation, kind: str, spec: Spec) -> tuple[Settings, Role 
         "args": [*(policy.flags() if policy else ()), *extra],
         "env": [
             {"name": "JOB_NAME", "value": JOB},
-            {"name": "JOB_TYPE", "value": kind.removesuffix("Job")},
+            {"name": "JOB_TYPE", "value": job.source_kind.removesuffix("Job")},
             {"name": "NAMESPACE", "valueFrom": {"fieldRef": {"fieldPath": "metadata.namespace"}}},
         ],
         "ports": [{"name": _PORT_NAME, "containerPort": _PORT}],
@@ -103,9 +100,8 @@ def _apply_annotation(job: Translation, *, has_policy: bool) -> None:
     if written is None and has_policy:
         job.metadata["annotations"][MONITORING] = "true"
     elif has_policy and str(written).lower() == "false":
-        if off := [
-            name for name in _MONITOR_FIELDS if job.spec["monitor"].pop(name, None) is not None
-        ]:
+        monitor = job.spec["monitor"]
+        if off := [name for name in _MONITOR_FIELDS if monitor.pop(name, None) is not None]:
             job.warn(at, f"turns off what the policy has set: {', '.join(off)}")
     elif str(written).lower() == "true" and not has_policy:
         job.put("monitor.maxSameError", Policy().max_num_of_same_error, at)

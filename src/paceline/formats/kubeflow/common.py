@@ -1,30 +1,30 @@
 """Reads the fields that all kinds of the Training Operator and the MPI Operator share."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Annotated, Any
 
 from pydantic import Field
 
-from paceline.api.documents import Document, Path
+from paceline.api.documents import Path
 from paceline.api.model import NonNegative
 from paceline.errors import FieldError
 from paceline.formats import kueue
-from paceline.formats.bundle import Bundle
-from paceline.formats.foreign import INDEX, JOB, Foreign, Source, Translation, in_any_case
+from paceline.formats.foreign import INDEX, JOB, Foreign, Ignored, Translation, in_any_case
 from paceline.formats.kubeflow import aimaster
 from paceline.formats.replicas import Clean, ReplicaSpec, Role
 
 GROUP = "kubeflow.org"
 LABEL = "training.kubeflow.org/"
 _POLICY = ("spec", "runPolicy")
+_ALWAYS_A_GANG = Ignored("all replicas of a job start together")
 
 Replicas = dict[str, ReplicaSpec | None]
 
 
 class SchedulingPolicy(Foreign):
-    min_available: NonNegative | None = None
+    min_available: Annotated[NonNegative | None, _ALWAYS_A_GANG] = None
     queue: str = ""
-    min_resources: Any = None
+    min_resources: Annotated[Any, _ALWAYS_A_GANG] = None
     priority_class: str = ""
     schedule_timeout_seconds: NonNegative = 0
 
@@ -41,7 +41,7 @@ class _Limits(Foreign):
 
 class RunPolicy(_Limits):
     suspend: bool = False
-    managed_by: str = ""
+    managed_by: Annotated[str, Ignored("Paceline runs the job")] = ""
 
 
 class Spec(_Limits):
@@ -66,8 +66,8 @@ def run_policy(spec: Spec) -> RunPolicy:
     return spec.run_policy.model_copy(update=older)
 
 
-def begin(source: Source, spec: Spec, framework: str) -> Translation:
-    job, policy = Translation.of(source, framework=framework), run_policy(spec)
+def _set_run_policy(job: Translation, spec: Spec) -> None:
+    policy = run_policy(spec)
     scheduling = policy.scheduling_policy or SchedulingPolicy()
     scheduling_at = (*(("spec",) if spec.scheduling_policy else _POLICY), "schedulingPolicy")
     kueue.check_manager(policy.managed_by, _POLICY)
@@ -79,15 +79,17 @@ def begin(source: Source, spec: Spec, framework: str) -> Translation:
     job.put("runPolicy.startDeadlineSeconds", scheduling.schedule_timeout_seconds or None)
     job.put("queue", scheduling.queue or None, (*scheduling_at, "queue"))
     job.put("priorityClass", scheduling.priority_class or None, (*scheduling_at, "priorityClass"))
-    job.warn_ignored(policy, _POLICY, "managed_by", "Paceline runs the job")
-    why = "all replicas of a job start together"
-    job.warn_ignored(scheduling, scheduling_at, "min_available min_resources", why)
     kueue.apply_labels(job)
-    return job
 
 
-def roles(job: Translation, spec: Spec, names: Mapping[str, str], operator: str) -> dict[str, Role]:
-    """Adds the roles. `names` maps Kubeflow's names to ours. Returns roles by Kubeflow's names."""
+def begin(
+    job: Translation, spec: Spec, names: Mapping[str, str], operator: str, main: str
+) -> dict[str, Role]:
+    """Adds the run policy and the roles, and returns the roles by Kubeflow's names.
+
+    `names` maps Kubeflow's names to ours. `main` is the name of each role's main container.
+    """
+    _set_run_policy(job, spec)
     at, found = spec.replicas_at, {}
     job.put("roles", {}, at)
     specs = in_any_case(spec.replica_specs, [*names, aimaster.REPLICA], at=at)
@@ -96,7 +98,7 @@ def roles(job: Translation, spec: Spec, names: Mapping[str, str], operator: str)
         if theirs not in names:
             raise FieldError((*at, theirs), f"this role is not supported; use {', '.join(names)}")
         if source and source.replicas:
-            role = found[theirs] = Role(job, names[theirs], source, (*at, theirs))
+            role = found[theirs] = Role(job, names[theirs], source, (*at, theirs), main)
             labels = {"job-name": JOB, "replica-type": theirs.lower(), "replica-index": INDEX}
             labels["operator-name"] = operator
             role.label({LABEL + key: value for key, value in labels.items()})
@@ -106,14 +108,14 @@ def roles(job: Translation, spec: Spec, names: Mapping[str, str], operator: str)
     return found
 
 
-def end(job: Translation, spec: Spec, document: Document, bundle: Bundle) -> None:
+def end(job: Translation, spec: Spec) -> None:
+    """Adds what depends on the complete training roles: AIMaster, and the monitor."""
     replica = in_any_case(spec.replica_specs, [aimaster.REPLICA]).get(aimaster.REPLICA)
     at = (*spec.replicas_at, aimaster.REPLICA)
-    aimaster.apply(job, document.value["kind"], spec.aimaster_spec, replica, at)
+    aimaster.apply(job, spec.aimaster_spec, replica, at)
     if job.spec["runPolicy"]["backoffLimit"] < 0 and "monitor" not in job.spec:
         # Nobody has asked for retries without end, which would repeat a bug forever.
         job.put("monitor.failFast", True)
-    job.add_to(bundle, document)
 
 
 def mark_master(role: Role) -> None:

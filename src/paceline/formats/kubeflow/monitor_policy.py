@@ -33,6 +33,12 @@ _FLAGS = {
     "faultTolerantPolicy": ("fault-tolerant-policy",),
 }
 _FIELDS = {flag: field for field, flags in _FLAGS.items() for flag in flags}
+# By field of `spec.monitor`: the policy's switch for it, and the policy's field with its value.
+_SWITCHED = {
+    "maxJobRestarts": ("enableJobRestart", "maxNumOfJobRestart"),
+    "hangTimeoutSeconds": ("enableLogHangDetection", "logHangIntervalInSeconds"),
+    "finishTimeoutSeconds": ("enablePodCompletedDetection", "podCompletedIntervalInSeconds"),
+}
 _BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
 _SHARED_VOLUMES = ("nfs", "persistentVolumeClaim", "csi", "hostPath")  # the likeliest first
 
@@ -95,9 +101,8 @@ class Settings:
                 self._given[field] = _value(field, flag, text.strip("'\""), at)
                 self._origins[field], self.exist = at, True
             elif close := get_close_matches(flag, list(_FIELDS), 1, cutoff=0.85):
-                self._job.warn(
-                    at, f"--{flag} is not a flag of the monitor; did you mean --{close[0]}?"
-                )
+                problem = f"--{flag} is not a flag of the monitor; did you mean --{close[0]}?"
+                self._job.warn(at, problem)
             elif not passed_on:
                 self._job.warn(at, f"--{flag} changes nothing: it is not a flag of the monitor")
 
@@ -105,22 +110,13 @@ class Settings:
         """Sets `spec.monitor`. `roles` are the training roles of the native job."""
         given = {field: value for field, value in self._given.items() if value is not None}
         policy = load(Policy, given, self._at)
-        is_sync, restarts = policy.execution_mode == "Sync", policy.enable_job_restart
+        is_sync = policy.execution_mode == "Sync"
         self._put("restartScope", "Group" if is_sync else "Replica", "executionMode")
-        self._put("jobRestart", restarts, "enableJobRestart")
-        for ours, switch, field, value in [
-            ("maxJobRestarts", "enableJobRestart", "maxNumOfJobRestart", restarts),
-            ("hangTimeoutSeconds", "enableLogHangDetection", "logHangIntervalInSeconds", is_sync),
-            (
-                "finishTimeoutSeconds",
-                "enablePodCompletedDetection",
-                "podCompletedIntervalInSeconds",
-                is_sync,
-            ),
-        ]:
+        self._put("jobRestart", policy.enable_job_restart, "enableJobRestart")
+        for ours, (switch, field) in _SWITCHED.items():
             if not given.get(switch):
                 self._warn_ignored(field, f"{switch} is not true")
-            elif not value:
+            elif not (is_sync or ours == "maxJobRestarts"):
                 self._warn_ignored(switch, "it is for executionMode Sync")
             else:
                 self._put(ours, policy.dump()[field], field)
@@ -139,10 +135,9 @@ class Settings:
             if role["restartPolicy"] == "Never" or "faultTolerantPolicy" in self._given:
                 role["restartPolicy"] = theirs
         if not retries and any(role["restartPolicy"] != "Never" for role in roles.values()):
-            problem = (
-                "no failure is retried: Sync restarts the whole job, if enableJobRestart is true"
-            )
-            self._job.warn(self._origins.get("enableJobRestart", self._at), problem)
+            why = "Sync restarts the whole job, if enableJobRestart is true"
+            at = self._origins.get("enableJobRestart", self._at)
+            self._job.warn(at, f"no failure is retried: {why}")
 
     def _log_directory(self, roles: dict[str, Json]) -> str:
         first, *rest = map(_shared_directories, roles.values())

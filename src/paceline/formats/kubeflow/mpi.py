@@ -2,21 +2,20 @@
 
 import math
 import re
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import Field
 
-from paceline.api.documents import Document
 from paceline.api.manifest import RestartPolicy
 from paceline.errors import FieldError
-from paceline.formats.bundle import Bundle, validated
-from paceline.formats.foreign import INDEX, JOB, Source, Translation
+from paceline.formats.foreign import INDEX, JOB, Ignored, Translation, converts
 from paceline.formats.kubeflow import common
 from paceline.formats.replicas import UNLIMITED, Role
 
 _ROLES = {"Launcher": "launcher", "Worker": "worker"}
 _SLOTS = ("spec", "slotsPerWorker")
 _BATCH_JOB_RETRIES = 6  # v2beta1's launcher is a batch Job
+_WAITS = Ignored("its command waits for the workers", unless=("", "WaitForWorkersReady"))
 
 
 class _Spec(common.Spec):
@@ -31,35 +30,25 @@ class _SpecV1(_Spec):
 class _SpecV2(_Spec):
     ssh_auth_mount_path: str = ""
     mpi_implementation: Literal["", "OpenMPI", "Intel", "MPICH"] = ""
-    launcher_creation_policy: Literal["", "AtStartup", "WaitForWorkersReady"] = ""
+    launcher_creation_policy: Annotated[Literal["", "AtStartup", "WaitForWorkersReady"], _WAITS] = (
+        ""
+    )
     run_launcher_as_worker: bool = False
 
 
-class MPIJobV1(Source):
-    spec: _SpecV1
-
-
-class MPIJobV2(Source):
-    spec: _SpecV2
-
-
-def read_v1(document: Document, bundle: Bundle) -> None:
-    source = validated(MPIJobV1, document)
-    spec = source.spec
-    job = common.begin(source, spec, "mpi")
+@converts(_SpecV1, framework="mpi")
+def read_v1(job: Translation, spec: _SpecV1) -> None:
     launcher, _ = _roles(job, spec, "mpijob-controller", spec.main_container, "Never")
     launcher.put("knownAs.host", f"{JOB}-launcher")
     common.mark_master(launcher)
     resources = launcher.main.resources
     if any("gpu" in name and str(n) != "0" for name, n in resources.limits.items()):
         _give_slots(job, launcher, spec)
-    common.end(job, spec, document, bundle)
+    common.end(job, spec)
 
 
-def read_v2beta1(document: Document, bundle: Bundle) -> None:
-    source = validated(MPIJobV2, document)
-    spec = source.spec
-    job = common.begin(source, spec, "mpi")
+@converts(_SpecV2, framework="mpi")
+def read_v2beta1(job: Translation, spec: _SpecV2) -> None:
     launcher, worker = _roles(job, spec, "mpi-operator", "", "OnFailure")
     if common.run_policy(spec).backoff_limit is None:
         job.limit_retries(_BATCH_JOB_RETRIES, ("spec", "runPolicy"))
@@ -71,30 +60,23 @@ def read_v2beta1(document: Document, bundle: Bundle) -> None:
         role.label({common.LABEL + "job-role": role.name})
     job.put("mpi.implementation", spec.mpi_implementation or None, ("spec", "mpiImplementation"))
     job.put("mpi.sshAuthMountPath", spec.ssh_auth_mount_path or None, ("spec", "sshAuthMountPath"))
-    if spec.launcher_creation_policy == "AtStartup":
-        job.warn_ignored(
-            spec, ("spec",), "launcher_creation_policy", "its command waits for the workers"
-        )
     if spec.run_launcher_as_worker and not _give_slots(job, launcher, spec):
-        job.warn_ignored(
-            spec, ("spec",), "run_launcher_as_worker", "elastic Horovod uses only workers"
-        )
-    common.end(job, spec, document, bundle)
+        problem = "changes nothing: elastic Horovod uses only workers"
+        job.warn(("spec", "runLauncherAsWorker"), problem)
+    common.end(job, spec)
 
 
 def _roles(
     job: Translation, spec: _Spec, operator: str, container: str, default: RestartPolicy
 ) -> tuple[Role, Role | None]:
-    roles = common.roles(job, spec, _ROLES, operator)
+    roles = common.begin(job, spec, _ROLES, operator, container)
     if (launcher := roles.get("Launcher")) is None:
         raise FieldError(spec.replicas_at, "needs the role Launcher; add it")
     launcher.require_one_replica()
-    launcher.choose_main_container(container)
     launcher.restart(policy := launcher.source.restart_policy or default)
     if (worker := roles.get("Worker")) is None:
         launcher.put("processes", spec.slots_per_worker, _SLOTS)
         return launcher, None
-    worker.choose_main_container(container)
     worker.put("processes", spec.slots_per_worker, _SLOTS)
     # Under Kubeflow a rank's death is the launcher's failure. Here it is the worker's failure.
     own = worker.source.restart_policy

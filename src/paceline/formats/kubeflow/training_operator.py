@@ -1,18 +1,17 @@
 """Reads PyTorchJob, PaddleJob, XGBoostJob, JAXJob and TFJob."""
 
 import re
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from paceline.api.documents import Document, Path
+from paceline.api.documents import Path
 from paceline.api.manifest import RestartPolicy
 from paceline.api.model import NonNegative
 from paceline.errors import FieldError
-from paceline.formats.bundle import Bundle, validated
-from paceline.formats.foreign import Foreign, Source, Translation
+from paceline.formats.foreign import EMPTY, Foreign, Ignored, Translation, converts
 from paceline.formats.kubeflow import common
-from paceline.formats.replicas import UNLIMITED, Role, Size
+from paceline.formats.replicas import NO_AUTOSCALER, UNLIMITED, Role, Size
 
 _ELASTIC = ("spec", "elasticPolicy")
 _ROLES = {"Master": "master", "Worker": "worker"}
@@ -24,7 +23,7 @@ _ALIASES = {
     "PET_MASTER_ADDR": "$(MASTER_ADDR)",
     "PET_MASTER_PORT": "$(MASTER_PORT)",
 }
-_RENDEZVOUS = "rdzv_backend rdzv_host rdzv_port rdzv_id rdzv_conf standalone"
+_RENDEZVOUS = Ignored("Paceline provides the rendezvous")
 _TF_ROLES = {name: name.lower() for name in ("Chief", "Master", "PS", "Worker", "Evaluator")}
 
 
@@ -32,7 +31,7 @@ class _ElasticPolicy(Foreign):
     min_replicas: Size = 0
     max_replicas: Size = 0
     max_restarts: NonNegative | None = None
-    metrics: Any = None
+    metrics: Annotated[Any, Ignored(NO_AUTOSCALER, unless=EMPTY)] = None
 
 
 def _apply_elastic(
@@ -45,15 +44,10 @@ def _apply_elastic(
         least = policy.min_replicas or policy.max_replicas
         most = policy.max_replicas or policy.min_replicas
         if least > most:
-            raise FieldError(
-                (*_ELASTIC, "minReplicas"), f"is {least}, above maxReplicas, which is {most}"
-            )
+            problem = f"is {least}, above maxReplicas, which is {most}"
+            raise FieldError((*_ELASTIC, "minReplicas"), problem)
         worker.resize_within(max(least - others, 1), max(most - others, 1), _ELASTIC)
     job.limit_retries(policy.max_restarts, (*_ELASTIC, "maxRestarts"))
-    if policy.metrics:
-        job.warn_ignored(
-            policy, _ELASTIC, "metrics", "no autoscaler is created; let yours scale the PacelineJob"
-        )
 
 
 def _restart(role: Role, default: RestartPolicy, *, retried: bool) -> None:
@@ -64,12 +58,12 @@ def _restart(role: Role, default: RestartPolicy, *, retried: bool) -> None:
 
 class _TorchElasticPolicy(_ElasticPolicy):
     n_proc_per_node: Size = 0
-    rdzv_backend: str = ""
-    rdzv_host: str = ""
-    rdzv_port: int = 0
-    rdzv_id: str = ""
-    rdzv_conf: Any = None
-    standalone: bool = False
+    rdzv_backend: Annotated[str, _RENDEZVOUS] = ""
+    rdzv_host: Annotated[str, _RENDEZVOUS] = ""
+    rdzv_port: Annotated[int, _RENDEZVOUS] = 0
+    rdzv_id: Annotated[str, _RENDEZVOUS] = ""
+    rdzv_conf: Annotated[Any, _RENDEZVOUS] = None
+    standalone: Annotated[bool, _RENDEZVOUS] = False
 
 
 class _PyTorchSpec(common.Spec):
@@ -78,18 +72,12 @@ class _PyTorchSpec(common.Spec):
     nproc_per_node: Any = None  # text, but people leave the quotes out
 
 
-class PyTorchJob(Source):
-    spec: _PyTorchSpec
-
-
-def read_pytorch(document: Document, bundle: Bundle) -> None:
-    source = validated(PyTorchJob, document)
-    spec, policy = source.spec, source.spec.elastic_policy
-    job = common.begin(source, spec, "pytorch")
-    roles = common.roles(job, spec, _ROLES, "pytorchjob-controller")
+@converts(_PyTorchSpec, framework="pytorch")
+def read_pytorch(job: Translation, spec: _PyTorchSpec) -> None:
+    roles = common.begin(job, spec, _ROLES, "pytorchjob-controller", "pytorch")
+    policy = spec.elastic_policy
     processes, at = _processes(spec)
     for role in roles.values():
-        role.choose_main_container("pytorch")
         retried = bool(policy and policy.max_restarts) or bool(_OWN_RETRIES.search(role.line))
         _restart(role, "OnFailure", retried=retried)
         configure_torchrun(job, role, processes, at)
@@ -99,8 +87,7 @@ def read_pytorch(document: Document, bundle: Bundle) -> None:
         job.put("successPolicy", "Leader")
     if policy:
         _apply_elastic(job, policy, roles.get("Worker"), others=int(bool(master)))
-        job.warn_ignored(policy, _ELASTIC, _RENDEZVOUS, "Paceline provides the rendezvous")
-    common.end(job, spec, document, bundle)
+    common.end(job, spec)
 
 
 def configure_torchrun(job: Translation, role: Role, processes: str, origin: Path) -> None:
@@ -119,9 +106,8 @@ def _processes(spec: _PyTorchSpec) -> tuple[str, Path]:
     given = "" if spec.nproc_per_node is None else str(spec.nproc_per_node)
     if older := spec.elastic_policy and spec.elastic_policy.n_proc_per_node:
         if given not in ("", "auto", str(older)):
-            raise FieldError(
-                at, f"is {given}, but elasticPolicy.nProcPerNode is {older}; remove one"
-            )
+            problem = f"is {given}, but elasticPolicy.nProcPerNode is {older}; remove one"
+            raise FieldError(at, problem)
         return str(older), (*_ELASTIC, "nProcPerNode")
     if not re.fullmatch(r"|auto|cpu|gpu|[1-9][0-9]{0,3}", given):
         raise FieldError(at, f"must be auto, cpu, gpu or a number from 1 up, not {given[:40]!r}")
@@ -141,55 +127,37 @@ class _JAXSpec(common.Spec):
     replica_specs: common.Replicas = Field(alias="jaxReplicaSpecs")
 
 
-class PaddleJob(Source):
-    spec: _PaddleSpec
-
-
-class XGBoostJob(Source):
-    spec: _XGBoostSpec
-
-
-class JAXJob(Source):
-    spec: _JAXSpec
-
-
-def read_paddle(document: Document, bundle: Bundle) -> None:
-    source = validated(PaddleJob, document)
-    spec, policy = source.spec, source.spec.elastic_policy
-    job, names = common.begin(source, spec, "paddle"), {"Master": "ps", "Worker": "worker"}
-    roles = common.roles(job, spec, names, "paddlejob-controller")
+@converts(_PaddleSpec, framework="paddle")
+def read_paddle(job: Translation, spec: _PaddleSpec) -> None:
+    names, policy = {"Master": "ps", "Worker": "worker"}, spec.elastic_policy
+    roles = common.begin(job, spec, names, "paddlejob-controller", "paddle")
     for role in roles.values():
-        role.choose_main_container("paddle")
         _restart(role, "OnFailure", retried=bool(policy and policy.max_restarts))
     if master := roles.get("Master"):
         common.mark_master(master)
     if policy:
         _apply_elastic(job, policy, roles.get("Worker"))
-    common.end(job, spec, document, bundle)
+    common.end(job, spec)
 
 
-def read_xgboost(document: Document, bundle: Bundle) -> None:
-    source = validated(XGBoostJob, document)
-    job = common.begin(source, source.spec, "xgboost")
-    roles = common.roles(job, source.spec, _ROLES, "xgboostjob-controller")
+@converts(_XGBoostSpec, framework="xgboost")
+def read_xgboost(job: Translation, spec: _XGBoostSpec) -> None:
+    roles = common.begin(job, spec, _ROLES, "xgboostjob-controller", "xgboost")
     if "Master" not in roles:
-        raise FieldError(source.spec.replicas_at, "needs the role Master; add it")
+        raise FieldError(spec.replicas_at, "needs the role Master; add it")
     roles["Master"].require_one_replica()
     common.mark_master(roles["Master"])
     for role in roles.values():
-        role.choose_main_container("xgboost")
         role.restart(role.source.restart_policy or "Never")
     job.put("successPolicy", "Leader")
-    common.end(job, source.spec, document, bundle)
+    common.end(job, spec)
 
 
-def read_jax(document: Document, bundle: Bundle) -> None:
-    source = validated(JAXJob, document)
-    job = common.begin(source, source.spec, "jax")
-    roles = common.roles(job, source.spec, {"Worker": "worker"}, "jaxjob-controller")
-    roles["Worker"].choose_main_container("jax")
-    roles["Worker"].restart(roles["Worker"].source.restart_policy or "Never")
-    common.end(job, source.spec, document, bundle)
+@converts(_JAXSpec, framework="jax")
+def read_jax(job: Translation, spec: _JAXSpec) -> None:
+    (worker,) = common.begin(job, spec, {"Worker": "worker"}, "jaxjob-controller", "jax").values()
+    worker.restart(worker.source.restart_policy or "Never")
+    common.end(job, spec)
 
 
 class _TFSpec(common.Spec):
@@ -198,17 +166,10 @@ class _TFSpec(common.Spec):
     enable_dynamic_worker: bool = False
 
 
-class TFJob(Source):
-    spec: _TFSpec
-
-
-def read_tensorflow(document: Document, bundle: Bundle) -> None:
-    source = validated(TFJob, document)
-    spec = source.spec
-    job = common.begin(source, spec, "tensorflow")
-    roles = common.roles(job, spec, _TF_ROLES, "tfjob-controller")
+@converts(_TFSpec, framework="tensorflow")
+def read_tensorflow(job: Translation, spec: _TFSpec) -> None:
+    roles = common.begin(job, spec, _TF_ROLES, "tfjob-controller", "tensorflow")
     for role in roles.values():
-        role.choose_main_container("tensorflow")
         role.restart(role.source.restart_policy or "Never")
         role.put("port", role.port_named("tfjob-port"), (*role.at, "template"))
     chief, worker = roles.get("Chief") or roles.get("Master"), roles.get("Worker")
@@ -223,4 +184,4 @@ def read_tensorflow(document: Document, bundle: Bundle) -> None:
         worker.resize_within(1, UNLIMITED, at)
     elif spec.enable_dynamic_worker:
         job.warn_ignored(spec, ("spec",), "enable_dynamic_worker", "the job has no Worker")
-    common.end(job, spec, document, bundle)
+    common.end(job, spec)

@@ -1,6 +1,6 @@
 """Reads Kueue's kinds, in v1beta1 and v1beta2, and Kubernetes' PriorityClass."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
@@ -10,15 +10,16 @@ from paceline.api.quantities import parse_quantity
 from paceline.api.queues import COHORT, Stop
 from paceline.errors import FieldError
 from paceline.formats.bundle import Bundle, validated
-from paceline.formats.foreign import Foreign, Source, Translation
+from paceline.formats.foreign import Foreign, Ignored, Source, Translation, converts
 from paceline.json_types import Json
 
-_SPEC = ("spec",)
 # Every namespace has this label.
 _NO_NAMESPACE = {
     "matchExpressions": [{"key": "kubernetes.io/metadata.name", "operator": "DoesNotExist"}]
 }
-_NO_FAIR_SHARING = "jobs are ordered by priority and age, not by their queue's share"
+_NO_FAIR_SHARING = Ignored("jobs are ordered by priority and age, not by their queue's share")
+_NO_CHECKS = Ignored("no check is run, so a job starts once it has quota and fits")
+_BORROWS_FIRST = Ignored("between flavors, borrowing comes before preempting")
 
 
 class _Quota(Foreign):
@@ -52,12 +53,12 @@ class _Preemption(Foreign):
 class _Fungibility(Foreign):
     when_can_borrow: Literal["MayStopSearch", "Borrow", "TryNextFlavor"] = "MayStopSearch"
     when_can_preempt: Literal["MayStopSearch", "Preempt", "TryNextFlavor"] = "TryNextFlavor"
-    preference: str | None = None
+    preference: Annotated[str | None, _BORROWS_FIRST] = None
 
 
 class _Shares(Foreign):
     resource_groups: list[_Group] = Field(default_factory=list)
-    fair_sharing: Any = None
+    fair_sharing: Annotated[Any, _NO_FAIR_SHARING] = None
 
 
 class _ClusterQueueSpec(_Shares):
@@ -68,9 +69,9 @@ class _ClusterQueueSpec(_Shares):
     stop_policy: Stop = "None"
     preemption: _Preemption = Field(default_factory=_Preemption)
     flavor_fungibility: _Fungibility = Field(default_factory=_Fungibility)
-    admission_checks: Any = None
-    admission_checks_strategy: Any = None
-    admission_scope: Any = None
+    admission_checks: Annotated[Any, _NO_CHECKS] = None
+    admission_checks_strategy: Annotated[Any, _NO_CHECKS] = None
+    admission_scope: Annotated[Any, _NO_FAIR_SHARING] = None
 
 
 class _CohortSpec(_Shares):
@@ -80,30 +81,14 @@ class _CohortSpec(_Shares):
 class _LocalQueueSpec(Foreign):
     cluster_queue: str
     stop_policy: Stop = "None"
-    fair_sharing: Any = None
+    fair_sharing: Annotated[Any, _NO_FAIR_SHARING] = None
 
 
 class _FlavorSpec(Foreign):
     node_labels: Json | None = None
     node_taints: list[Json] | None = None
     tolerations: list[Json] | None = None
-    topology_name: str = ""
-
-
-class ClusterQueue(Source):
-    spec: _ClusterQueueSpec = Field(default_factory=_ClusterQueueSpec)
-
-
-class Cohort(Source):
-    spec: _CohortSpec = Field(default_factory=_CohortSpec)
-
-
-class LocalQueue(Source):
-    spec: _LocalQueueSpec
-
-
-class ResourceFlavor(Source):
-    spec: _FlavorSpec = Field(default_factory=_FlavorSpec)
+    topology_name: Annotated[str, Ignored("placement ignores racks and blocks")] = ""
 
 
 class WorkloadPriorityClass(Source):
@@ -111,19 +96,17 @@ class WorkloadPriorityClass(Source):
     description: str | None = None
 
 
-class KubernetesClass(Source):
+class PodPriorityClass(WorkloadPriorityClass):
     value: Priority = 0
     global_default: bool = False
-    description: str | None = None
     preemption_policy: Literal["PreemptLowerPriority", "Never"] = "PreemptLowerPriority"
 
 
-def read_cluster_queue(document: Document, bundle: Bundle) -> None:
-    source = validated(ClusterQueue, document)
-    spec, queue = source.spec, Translation.of(source)
+@converts(_ClusterQueueSpec, to="Queue")
+def read_cluster_queue(queue: Translation, spec: _ClusterQueueSpec) -> None:
     if spec.cohort and spec.cohort_name not in ("", spec.cohort):
         raise FieldError(("spec", "cohort"), "differs from cohortName; remove one")
-    named_in = "cohort" if document.value["apiVersion"].endswith("1") else "cohortName"
+    named_in = "cohort" if queue.source_version.endswith("1") else "cohortName"
     _put_shares(queue, spec, spec.cohort_name or spec.cohort, named_in)
     queue.put("otherResources", "Refused")
     queue.put("order", spec.queueing_strategy.removesuffix("FIFO"))
@@ -135,73 +118,49 @@ def read_cluster_queue(document: Document, bundle: Bundle) -> None:
     queue.put("preemption.reclaim", preemption.reclaim_within_cohort)
     queue.put("preemption.toBorrow", preemption.borrow_within_cohort.policy, at)
     queue.put("preemption.toBorrowUpTo", preemption.borrow_within_cohort.max_priority_threshold)
-    _put_fungibility(queue, spec.flavor_fungibility)
-    queue.warn_ignored(spec, _SPEC, "admission_scope", _NO_FAIR_SHARING)
-    why = "no check is run, so a job starts once it has quota and fits"
-    queue.warn_ignored(spec, _SPEC, "admission_checks admission_checks_strategy", why)
-    queue.add_to(bundle, document, "Queue")
-
-
-def read_cohort(document: Document, bundle: Bundle) -> None:
-    source = validated(Cohort, document)
-    queue = Translation.of(source)
-    if isinstance(name := queue.metadata.get("name"), str) and name:
-        queue.metadata["name"] = COHORT + name
-    _put_shares(queue, source.spec, source.spec.parent_name, "parentName")
-    queue.add_to(bundle, document, "Queue")
-
-
-def read_local_queue(document: Document, bundle: Bundle) -> None:
-    source = validated(LocalQueue, document)
-    alias = Translation.of(source)
-    alias.put("queue", source.spec.cluster_queue, ("spec", "clusterQueue"))
-    alias.put("stopPolicy", source.spec.stop_policy)
-    alias.warn_ignored(source.spec, _SPEC, "fair_sharing", _NO_FAIR_SHARING)
-    alias.add_to(bundle, document, "QueueAlias")
-
-
-def read_flavor(document: Document, bundle: Bundle) -> None:
-    source = validated(ResourceFlavor, document)
-    spec, flavor = source.spec, Translation.of(source)
-    flavor.put("nodeLabels", spec.node_labels)
-    flavor.put("nodeTaints", spec.node_taints)
-    flavor.put("tolerations", spec.tolerations)
-    flavor.warn_ignored(spec, _SPEC, "topology_name", "placement ignores racks and blocks")
-    flavor.add_to(bundle, document, "Flavor")
-
-
-def read_class(document: Document, bundle: Bundle) -> None:
-    source = validated(WorkloadPriorityClass, document)
-    made = Translation.of(source)
-    made.put("value", source.value, ("value",))
-    made.put("description", source.description)
-    made.add_to(bundle, document, "PriorityClass")
-
-
-def read_pod_class(document: Document, bundle: Bundle) -> None:
-    source = validated(KubernetesClass, document)
-    made = Translation.of(source)
-    made.put("value", source.value, ("value",))
-    made.put("globalDefault", source.global_default)
-    made.put("description", source.description)
-    if source.preemption_policy == "Never":
-        made.warn(("preemptionPolicy",), "applies only to pods; a job's queue sets preemption")
-    made.add_to(bundle, document, "PriorityClass")
-
-
-def _put_fungibility(queue: Translation, given: _Fungibility) -> None:
+    given = spec.flavor_fungibility
     searches = {"whenCanBorrow": given.when_can_borrow, "whenCanPreempt": given.when_can_preempt}
     for name, word in searches.items():
         queue.put(name, word if word == "TryNextFlavor" else "MayStopSearch")
-    why = "between flavors, borrowing comes before preempting"
-    queue.warn_ignored(given, ("spec", "flavorFungibility"), "preference", why)
+
+
+@converts(_CohortSpec, to="Queue")
+def read_cohort(queue: Translation, spec: _CohortSpec) -> None:
+    if isinstance(name := queue.metadata.get("name"), str) and name:
+        queue.metadata["name"] = COHORT + name
+    _put_shares(queue, spec, spec.parent_name, "parentName")
+
+
+@converts(_LocalQueueSpec, to="QueueAlias")
+def read_local_queue(alias: Translation, spec: _LocalQueueSpec) -> None:
+    alias.put("queue", spec.cluster_queue, ("spec", "clusterQueue"))
+    alias.put("stopPolicy", spec.stop_policy)
+
+
+@converts(_FlavorSpec, to="Flavor")
+def read_flavor(flavor: Translation, spec: _FlavorSpec) -> None:
+    flavor.put("nodeLabels", spec.node_labels)
+    flavor.put("nodeTaints", spec.node_taints)
+    flavor.put("tolerations", spec.tolerations)
+
+
+def read_class(document: Document, bundle: Bundle) -> None:
+    is_for_pods = document.value["kind"] == "PriorityClass"
+    source = validated(PodPriorityClass if is_for_pods else WorkloadPriorityClass, document)
+    made = Translation.of(source)
+    made.put("value", source.value, ("value",))
+    made.put("description", source.description)
+    if isinstance(source, PodPriorityClass):
+        made.put("globalDefault", source.global_default)
+        if source.preemption_policy == "Never":
+            made.warn(("preemptionPolicy",), "applies only to pods; a job's queue sets preemption")
+    made.add_to(bundle, document, "PriorityClass")
 
 
 def _put_shares(queue: Translation, spec: _Shares, cohort: str, named_in: str) -> None:
     """Sets the cohort and the quotas. Groups are implied by flavors with the same resources."""
     queue.put("cohort", cohort or None)
     queue.origins["spec", "cohort"] = ("spec", named_in)
-    queue.warn_ignored(spec, _SPEC, "fair_sharing", _NO_FAIR_SHARING)
     flavors: list[Json] = []
     covered: set[str] = set()
     for number, group in enumerate(spec.resource_groups):

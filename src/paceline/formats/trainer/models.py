@@ -6,13 +6,20 @@ from pydantic import BeforeValidator, Field
 
 from paceline.api.manifest import Count
 from paceline.api.model import NonNegative, Positive
-from paceline.formats.foreign import Foreign, Source
+from paceline.formats.foreign import Foreign, Ignored, Source
+from paceline.formats.replicas import NO_AUTOSCALER
 from paceline.json_types import Json
 
 GROUP = "trainer.kubeflow.org"
 GROUP_VERSION = f"{GROUP}/v1alpha1"
 STEP_LABEL = f"{GROUP}/trainjob-ancestor-step"
+NO_BATCH_JOB, _NO_JOB_SET = "no batch Job is created", "no JobSet is created"
 _MOST_PROCESSES = 1024
+_OfBatchJob = Annotated[Any, Ignored(NO_BATCH_JOB)]
+_OfJobSet = Annotated[Any, Ignored(_NO_JOB_SET)]
+_RestartRule = Annotated[Any, Ignored("every failure restarts all nodes")]
+_Resolves = Annotated[bool, Ignored("host names always resolve", unless=[True])]
+_ALWAYS_INDEXED = Ignored("every node has an index", unless=["Indexed"])
 
 
 def _processes(value: object) -> object:
@@ -44,16 +51,16 @@ class JobSpec(Foreign):
     template: Json = Field(default_factory=dict)
     parallelism: Count | None = None
     completions: Count | None = None
-    completion_mode: Literal["Indexed", "NonIndexed"] = "Indexed"
+    completion_mode: Annotated[Literal["Indexed", "NonIndexed"], _ALWAYS_INDEXED] = "Indexed"
     backoff_limit: NonNegative = 6
     active_deadline_seconds: Positive | None = None
-    backoff_limit_per_index: Any = None
-    max_failed_indexes: Any = None
-    pod_failure_policy: Any = None
-    pod_replacement_policy: Any = None
-    success_policy: Any = None
-    ttl_seconds_after_finished: Any = None
-    suspend: Any = None
+    backoff_limit_per_index: _OfBatchJob = None
+    max_failed_indexes: _OfBatchJob = None
+    pod_failure_policy: _OfBatchJob = None
+    pod_replacement_policy: _OfBatchJob = None
+    success_policy: _OfBatchJob = None
+    ttl_seconds_after_finished: _OfBatchJob = None
+    suspend: _OfBatchJob = None
 
 
 class JobTemplate(Foreign):
@@ -69,7 +76,7 @@ class ReplicatedJob(Named):
     template: JobTemplate = Field(default_factory=JobTemplate)
     replicas: NonNegative = 1
     depends_on: list[Dependency] = Field(default_factory=list)
-    group_name: str = ""
+    group_name: Annotated[str, Ignored(_NO_JOB_SET, unless=["", "default"])] = ""
 
     @property
     def step(self) -> str:
@@ -78,8 +85,8 @@ class ReplicatedJob(Named):
 
 class Network(Foreign):
     subdomain: str = ""
-    enable_dns_hostnames: bool = Field(default=True, alias="enableDNSHostnames")
-    publish_not_ready_addresses: bool = True
+    enable_dns_hostnames: _Resolves = Field(default=True, alias="enableDNSHostnames")
+    publish_not_ready_addresses: _Resolves = True
 
 
 class SuccessPolicy(Foreign):
@@ -89,8 +96,8 @@ class SuccessPolicy(Foreign):
 
 class FailurePolicy(Foreign):
     max_restarts: NonNegative = 0
-    restart_strategy: Any = None
-    rules: Any = None
+    restart_strategy: _RestartRule = None
+    rules: _RestartRule = None
 
 
 class Claim(Foreign):
@@ -117,10 +124,10 @@ class JobSet(JobSetPatch):
     failure_policy: FailurePolicy = Field(default_factory=FailurePolicy)
     volume_claim_policies: list[ClaimPolicy] = Field(default_factory=list)
     ttl_seconds_after_finished: NonNegative | None = None
-    startup_policy: Any = None
-    coordinator: Any = None
-    managed_by: Any = None
-    suspend: Any = None
+    startup_policy: _OfJobSet = None
+    coordinator: _OfJobSet = None
+    managed_by: _OfJobSet = None
+    suspend: Annotated[Any, Ignored("only the TrainJob's suspend applies")] = None
 
 
 class JobSetTemplate(Foreign):
@@ -132,7 +139,7 @@ class Elastic(Foreign):
     min_nodes: Count | None = None
     max_nodes: Count | None = None
     max_restarts: NonNegative | None = None
-    metrics: Any = None
+    metrics: Annotated[Any, Ignored(NO_AUTOSCALER)] = None
 
 
 class Torch(Foreign):
@@ -234,7 +241,7 @@ class Spec(Labelled):
     pod_spec_overrides: list[Json] = Field(default_factory=list)  # an Override and a pod's spec
     suspend: bool = False
     active_deadline_seconds: NonNegative = 0
-    managed_by: str = ""
+    managed_by: Annotated[str, Ignored("Paceline runs the job")] = ""
 
 
 class TrainJob(Source):

@@ -49,8 +49,8 @@ def _role(
     if step is runtime.trainer:
         _add_init_containers(job, runtime, size)
     pod.value["spec"].pop("restartPolicy", None)
-    role = Role(job, name, ReplicaSpec(replicas=size, template=pod.value), step.spec_at)
-    role.choose_main_container(pod.main.name)
+    source = ReplicaSpec(replicas=size, template=pod.value)
+    role = Role(job, name, source, step.spec_at, pod.main.name)
     subdomain = runtime.job_set.network.subdomain or JOB
     host_at = (*JOB_SET, "network", "subdomain") if subdomain != JOB else (*step.at, "name")
     role.put("knownAs.host", f"{JOB}-{step.name}-0-{INDEX}.{subdomain}", host_at)
@@ -90,7 +90,7 @@ def _gpus(pod: Pod) -> int:
 
 def _number(trainer: models.Trainer) -> int | None:
     if isinstance(given := trainer.num_proc_per_node, str):
-        raise FieldError(_PROCESSES, f"must be a number: only a torch runtime takes {given}")
+        raise FieldError(_PROCESSES, f"must be a number: only a torch runtime accepts {given}")
     return given
 
 

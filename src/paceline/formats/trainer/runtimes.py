@@ -18,11 +18,6 @@ TRAINER: Path = ("spec", "trainer")
 ML_POLICY: Path = (IN_RUNTIME, "spec", "mlPolicy")
 JOB_SET: Path = (IN_RUNTIME, "spec", "template", "spec")
 _FRAMEWORKS = {"torch": "pytorch", "mpi": "mpi", "jax": "jax", "xgboost": "xgboost"}
-_OF_A_BATCH_JOB = (
-    "backoff_limit_per_index max_failed_indexes pod_failure_policy pod_replacement_policy "
-    "success_policy ttl_seconds_after_finished suspend"
-)
-NO_BATCH_JOB = "no batch Job is created"
 # The nodes need no sshd, so any image with MPI works.
 _MPI = {"mpi": {"runLauncherAsNode": True}}
 # The ClusterTrainingRuntimes that come with Trainer: each mlPolicy, and any default image.
@@ -84,9 +79,8 @@ class Runtime:
             raise FieldError((*ML_POLICY, "flux"), problem)
         given = [name for name in _FRAMEWORKS if getattr(self.policy, name)]
         if len(given) > 1:
-            raise FieldError(
-                (*ML_POLICY, given[1]), f"cannot be combined with {given[0]}; remove one"
-            )
+            problem = f"cannot be combined with {given[0]}; remove one"
+            raise FieldError((*ML_POLICY, given[1]), problem)
         return _FRAMEWORKS[given[0]] if given else "generic"
 
     def _add(self, step: Step) -> None:
@@ -135,9 +129,8 @@ def _check_single(step: Step) -> None:
         if (count := getattr(step.spec, field)) not in (None, 1):
             raise FieldError((*step.spec_at, field), f"must be 1, not {count}: {why}")
     if len(step.pod.get(at := ("spec", "containers"))) > 1:
-        raise FieldError(
-            step.pod.origin(at), f"must be only one: {why}; make each other container a step"
-        )
+        problem = f"must be only one: {why}; make each other container a step"
+        raise FieldError(step.pod.origin(at), problem)
 
 
 def read(document: Document, bundle: Bundle) -> None:
@@ -156,7 +149,7 @@ def read(document: Document, bundle: Bundle) -> None:
         _warn_ignored_fields(notes, Runtime(source))
     except FieldError as error:
         raise FieldError(error.path[1:], error.problem) from None
-    bundle.warn(document, source.unknown_fields())
+    bundle.warn(document, source.warnings())
     bundle.warn(TrainJobDocument(document.source, None, runtime=document), notes.warnings)
     bundle.runtimes.append(f"{source.kind.lower()}/{name}")
 
@@ -230,39 +223,19 @@ def _missing(wanted: models.RuntimeRef, sources: list[models.TrainingRuntime]) -
 def warn_about_labels(notes: Translation, job: models.ReplicatedJob, at: Path) -> None:
     metadata = job.template.metadata
     if metadata.annotations or metadata.labels.keys() - {models.STEP_LABEL}:
-        problem = f"changes nothing: {NO_BATCH_JOB}; put labels and annotations on the pod template"
-        notes.warn((*at, "template", "metadata"), problem)
+        why = f"{models.NO_BATCH_JOB}; put labels and annotations on the pod template"
+        notes.warn((*at, "template", "metadata"), f"changes nothing: {why}")
 
 
 def _warn_ignored_fields(notes: Translation, runtime: Runtime) -> None:
-    job_set, torch = runtime.job_set, runtime.policy.torch
     if runtime.spec.pod_group_policy.volcano:
         problem = "its settings change nothing: the PodGroup has only a size, a queue and a class"
         notes.warn((IN_RUNTIME, "spec", "podGroupPolicy", "volcano"), problem)
-    if torch and torch.elastic_policy:
-        why = "no autoscaler is created; let yours scale the PacelineJob"
-        notes.warn_ignored(
-            torch.elastic_policy, (*ML_POLICY, "torch", "elasticPolicy"), "metrics", why
-        )
-    notes.warn_ignored(
-        job_set, JOB_SET, "startup_policy coordinator managed_by", "no JobSet is created"
-    )
-    notes.warn_ignored(job_set, JOB_SET, "suspend", "only the TrainJob's suspend applies")
-    why = "every failure restarts all nodes"
-    notes.warn_ignored(
-        job_set.failure_policy, (*JOB_SET, "failurePolicy"), "rules restart_strategy", why
-    )
-    for name in ("enable_dns_hostnames", "publish_not_ready_addresses"):
-        if not getattr(job_set.network, name):
-            notes.warn_ignored(
-                job_set.network, (*JOB_SET, "network"), name, "host names always resolve"
-            )
-    success, trainer = job_set.success_policy, runtime.trainer.name
+    success, trainer = runtime.job_set.success_policy, runtime.trainer.name
     targets = set(success.target_replicated_jobs or runtime.steps)
     if trainer not in targets or (success.operator == "Any" and len(targets) > 1):
-        notes.warn_ignored(
-            job_set, JOB_SET, "success_policy", f"the job succeeds when {trainer} succeeds"
-        )
+        why = f"the job succeeds when {trainer} succeeds"
+        notes.warn_ignored(runtime.job_set, JOB_SET, "success_policy", why)
     for step in runtime.steps.values():
         _warn_about_step(notes, step, runtime)
 
@@ -270,11 +243,6 @@ def _warn_ignored_fields(notes: Translation, runtime: Runtime) -> None:
 def _warn_about_step(notes: Translation, step: Step, runtime: Runtime) -> None:
     spec, at = step.spec, step.spec_at
     warn_about_labels(notes, step.source, step.at)
-    notes.warn_ignored(spec, at, _OF_A_BATCH_JOB, NO_BATCH_JOB)
-    if step.source.group_name not in ("", "default"):
-        notes.warn_ignored(step.source, step.at, "group_name", "no JobSet is created")
-    if spec.completion_mode != "Indexed":
-        notes.warn_ignored(spec, at, "completion_mode", "every node has an index")
     if step is not runtime.trainer:
         why = f"the limits of {runtime.trainer.name} apply to the whole job"
         notes.warn_ignored(spec, at, "backoff_limit active_deadline_seconds", why)

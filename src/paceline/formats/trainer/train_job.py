@@ -7,7 +7,7 @@ from paceline.api.pod import PodTemplate, Requirements
 from paceline.errors import FieldError
 from paceline.formats import kueue
 from paceline.formats.bundle import Bundle, located, validated
-from paceline.formats.foreign import Translation, unknown_fields
+from paceline.formats.foreign import Translation, field_warnings
 from paceline.formats.trainer import models, nodes, runtimes
 from paceline.formats.trainer.runtimes import TRAINER, Runtime, Step, warn_about_labels
 from paceline.json_types import Json
@@ -23,7 +23,7 @@ def read(document: Document, bundle: Bundle) -> None:
     metadata = load(Metadata, source.kept_metadata(), ("metadata",))
     found = runtimes.find(bundle, spec.runtime_ref, metadata.namespace)
     if isinstance(found, str):
-        bundle.warn(document, source.unknown_fields())
+        bundle.warn(document, source.warnings())
         if found:
             bundle.missing_runtimes.append(document.locate(("spec", "runtimeRef", "name"), found))
         return
@@ -46,17 +46,15 @@ def _set_run_policy(job: Translation, spec: models.Spec, runtime: Runtime) -> No
     # Each restart of a JobSet gives its batch Jobs their whole budget again.
     tries = (batch.backoff_limit + 1) * (job_set.failure_policy.max_restarts + 1)
     deadlines = filter(None, [spec.active_deadline_seconds, batch.active_deadline_seconds])
-    timeout = runtime.spec.pod_group_policy.coscheduling.schedule_timeout_seconds
+    pod_group = runtime.spec.pod_group_policy
     job.put("runPolicy", {"suspend": spec.suspend, "cleanPodPolicy": "None"}, ("spec",))
     job.put("runPolicy.backoffLimit", min(tries - 1, MOST_RETRIES))
     job.put("runPolicy.activeDeadlineSeconds", min(deadlines, default=None))
+    timeout = pod_group.coscheduling.schedule_timeout_seconds
     job.put("runPolicy.startDeadlineSeconds", timeout or None)
     job.put("runPolicy.ttlSecondsAfterFinished", job_set.ttl_seconds_after_finished)
-    for name in sorted(
-        runtime.spec.pod_group_policy.model_fields_set & {"coscheduling", "volcano"}
-    ):
+    for name in sorted(pod_group.model_fields_set & {"coscheduling", "volcano"}):
         job.put("podGroup", name.title())
-    job.warn_ignored(spec, ("spec",), "managed_by", "Paceline runs the job")
     kueue.apply_labels(job)
 
 
@@ -94,9 +92,9 @@ def _apply_patch(job: Translation, patch: models.ReplicatedJob, at: Path, runtim
     spec, spec_at = patch.template.spec, (*at, "template", "spec")
     _step(runtime, patch.name, at).pod.patch(spec.template, (*spec_at, "template"))
     warn_about_labels(job, patch, at)
-    job.warn_ignored(patch, at, "replicas depends_on group_name", _NOT_PATCHABLE)
-    others = [name for name in models.JobSpec.model_fields if name != "template"]
-    job.warn_ignored(spec, spec_at, " ".join(others), _NOT_PATCHABLE)
+    job.warn_ignored(patch, at, "replicas depends_on", _NOT_PATCHABLE)
+    names = "parallelism completions backoff_limit active_deadline_seconds"
+    job.warn_ignored(spec, spec_at, names, _NOT_PATCHABLE)
 
 
 def _apply_overrides(spec: models.Spec, runtime: Runtime) -> None:
@@ -120,9 +118,8 @@ def _apply_overrides(spec: models.Spec, runtime: Runtime) -> None:
 def _apply_trainer(job: Translation, trainer: models.Trainer, runtime: Runtime) -> None:
     runtime.trainer.pod.patch_main({"command": trainer.command, "args": trainer.args}, TRAINER)
     asked = load(Requirements, trainer.resources_per_node, _RESOURCES)
-    job.warnings += [
-        each for each in unknown_fields(asked, _RESOURCES) if each.path[-1] != "claims"
-    ]
+    unknown = field_warnings(asked, _RESOURCES)
+    job.warnings += [each for each in unknown if each.path[-1] != "claims"]
     mpi = runtime.policy.mpi
     for step in runtime.running:
         step.pod.patch_main({"image": trainer.image or None, "env": trainer.env}, TRAINER)
