@@ -135,7 +135,7 @@ def read_pollux(path: Path) -> list[Workload]:
             raise InputError(f"{row.where}: asks for {asked} of {_NODES * _GPUS} GPUs")
         most = max(min(batch // model.smallest_batch, _NODES * _GPUS), asked)
         speed, steps = partial(model.speed, batch), model.steps(batch)
-        return Job(row["name"], row.number("time"), steps, speed, asked, 1, most, {GPU: Decimal(1)})
+        return Job(row["name"], row.number("time"), steps, speed, {GPU: Decimal(1)}, asked, 1, most)
 
     columns = "name", "time", "application", "num_replicas", "batch_size"
     nodes = [{GPU: Decimal(_GPUS)}] * _NODES

@@ -28,10 +28,10 @@ class Job:
     arrives: float
     steps: float
     speed: Speed
+    resources: dict[str, Decimal]  # of one replica
     replicas: int
     least: int
     most: int
-    resources: dict[str, Decimal]
     priority: int = 0
 
 
@@ -118,19 +118,15 @@ def read_workload(source: str, data: bytes) -> Workload:
     if len(documents) != 1:
         raise InputError(f"{source}: a workload is one document, and this has {len(documents)}")
     try:
-        return workload_of(source, documents[0].value)
+        file = load(WorkloadFile, documents[0].value)
     except FieldError as error:
         raise InputError(documents[0].locate(error.path, error.problem)) from None
-
-
-def workload_of(name: str, value: Any) -> Workload:
-    file = load(WorkloadFile, value)
     jobs = [
         Job(
             name=each.name or f"job-{number}",
             arrives=each.arrives,
             steps=each.steps,
-            speed=_speed({int(size): speed for size, speed in each.speeds.items()}),
+            speed=speed_of({int(size): speed for size, speed in each.speeds.items()}),
             replicas=each.replicas,
             least=each.min_replicas or each.replicas,
             most=each.max_replicas or each.replicas,
@@ -140,7 +136,7 @@ def workload_of(name: str, value: Any) -> Workload:
         for number, each in enumerate(file.jobs)
     ]
     return Workload(
-        name,
+        source,
         [_amounts(group.resources) for group in file.nodes for _ in range(group.count)],
         jobs,
         file.resize_seconds,
@@ -161,7 +157,7 @@ def interpolate(points: Mapping[Any, float], x: float) -> float:
     return float(points[low] + (points[high] - points[low]) * (x - low) / (high - low))
 
 
-def _speed(speeds: dict[int, float]) -> Speed:
+def speed_of(speeds: dict[int, float]) -> Speed:
     return lambda size, nodes: interpolate({0: 0.0, **speeds}, size)
 
 
