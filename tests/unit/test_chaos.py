@@ -120,7 +120,7 @@ def test_a_wait_ends_and_tells_what_has_stayed():
 
 def test_a_call_that_never_returns_is_abandoned(monkeypatch):
     assert waiting.call_with_timeout(lambda: 7, "a number") == 7
-    monkeypatch.setattr(waiting, "PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(waiting, "TIMEOUT_SECONDS", 0)
     with pytest.raises(Stuck, match="for a deletion"):
         waiting.call_with_timeout((release := threading.Event()).wait, "a deletion")
     release.set()

@@ -22,7 +22,7 @@ from paceline.controller.workqueue import MAX_SLEEP_SECONDS, JobQueue
 from paceline.formats import kueue
 from paceline.scheduling.admission import start_throttle
 from paceline.scheduling.admission.reasons import explain
-from paceline.scheduling.equivalence import ClaimSet, PassResult, essence
+from paceline.scheduling.equivalence import ClaimSet, PassResult, without_message
 from paceline.scheduling.model import Claim, QueueStatus, ScheduleResult
 from paceline.scheduling.scheduler import schedule
 
@@ -151,7 +151,9 @@ class AdmissionDriver:
         demand = provider.demand(job)
         claim = state.claim(demand, provider.occupancy(job.uid), time.time())
         manifest = kueue.with_labels(job.job, job.job.metadata.labels)
-        return essence(provider.catalog.with_queue(claim, manifest, demand.namespace_labels))
+        return without_message(
+            provider.catalog.with_queue(claim, manifest, demand.namespace_labels)
+        )
 
     def _pass_in(self, seconds: float) -> None:
         """Sets the timer for a pass, unless it is already set to an earlier time."""

@@ -14,7 +14,7 @@ from paceline.api.plan import RolePolicy
 from paceline.errors import FieldError
 from paceline.frameworks import launching
 from paceline.frameworks.contract import ReplicaContext, host_name
-from paceline.frameworks.launching import DIRECTORY, REMOTE_SHELL, lines
+from paceline.frameworks.launching import DIRECTORY, LAUNCHER_PATH, REMOTE_SHELL, lines
 from paceline.protocol.messages import CommandEdit, FrameworkEnv, IdleLauncher
 
 _GAP = r"(?:[\0\s]|\\\n)+"  # between the words of a command, or of a shell line in it
@@ -124,11 +124,9 @@ def apply_defaults(job: Job) -> tuple[Job, list[FieldError]]:
             f"horovodrun sees added and removed workers only with --host-discovery-script "
             f"{_EDL_DIRECTORY}/discover_hosts.sh; for a fixed group, use framework: mpi"
         )
-        warnings.append(FieldError(launching.LAUNCHER_PATH, problem))
+        warnings.append(FieldError(LAUNCHER_PATH, problem))
     if call := _read_call(pod_of(job, "launcher").command):
-        warnings += [
-            FieldError(launching.LAUNCHER_PATH, each) for each in _stall_warnings(job, call)
-        ]
+        warnings += [FieldError(LAUNCHER_PATH, each) for each in _stall_warnings(job, call)]
     return job, warnings
 
 

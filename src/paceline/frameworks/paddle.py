@@ -78,8 +78,8 @@ def _add_collective_env(context: ReplicaContext, env: FrameworkEnv) -> None:
         # The launcher counts hosts to find how many peers to wait for, so replicas that share an
         # address would each train alone. This list goes first, and only its head is connected to.
         others = [f"{peer.role}-{peer.index}:{peer.port}" for peer in context.peers[1:]]
-        meeting = [endpoint(context.host, context.port), *others]
-        env["variables"]["DISTRIBUTED_TRAINER_ENDPOINTS"] = ",".join(meeting)
+        listed = [endpoint(context.host, context.port), *others]
+        env["variables"]["DISTRIBUTED_TRAINER_ENDPOINTS"] = ",".join(listed)
         env["volatile"] += ["DISTRIBUTED_TRAINER_ENDPOINTS"]
     if _LAUNCHER.search(_line(context.job, context.role)):
         env["errors_on_stdout"] = True
@@ -187,9 +187,8 @@ def apply_defaults(job: Job) -> tuple[Job, list[FieldError]]:
             problem = "but a replica is one server or one trainer; raise replicas instead"
             if not _has_servers(job):
                 problem = "but the launcher starts the ranks; give it --nproc_per_node instead"
-            raise FieldError(
-                ("spec", "roles", name, "processes"), f"is {role.processes}, {problem}"
-            )
+            at = ("spec", "roles", name, "processes")
+            raise FieldError(at, f"is {role.processes}, {problem}")
         if launches and _has_servers(job):
             path = ("spec", "roles", name, "command" if role.command else "template")
             job = job.with_role(name, command=_without_launcher(pod_of(job, name).command))

@@ -72,7 +72,7 @@ class ClaimSet:
         self._unanswered: set[str] = set()  # new, or scheduled in the last pass
 
     def put(self, claim: Claim) -> None:
-        claim, key = essence(claim), claim.key
+        claim, key = without_message(claim), claim.key
         self._unanswered.add(key)
         if self._claims.get(key) == claim:
             return
@@ -129,7 +129,7 @@ class ClaimSet:
         return PassResult(result, grants | result.grants, dict(self._claims), skipped)
 
 
-def essence(claim: Claim) -> Claim:
+def without_message(claim: Claim) -> Claim:
     """Removes the last message of a job that holds nothing, because no pass depends on it."""
     grant = claim.grant
     if claim.alive or grant.sizes or not grant.reason:

@@ -134,7 +134,7 @@ class ClusterResources:
 class Settings:
     quota_only: bool = False  # ignores nodes, so that pending pods can trigger a node autoscaler
     placement_seconds: float = 300  # how long a replica may wait for a node
-    patience_seconds: float = 600  # how long later jobs may overtake a waiting job
+    overtake_seconds: float = 600  # how long later jobs may overtake a waiting job
     autoscaler: Literal["learning", "edl"] = "learning"
     max_load: float = 0.97
     resize_seconds: float = 30  # the training time that a resize is assumed to cost

@@ -22,9 +22,9 @@ POLICIES = {
     "edl": Policy(Settings(autoscaler="edl"), "up to maxReplicas"),
     "edl-asked": Policy(Settings(autoscaler="edl"), "up to replicas"),
     "tiresias": Policy(
-        Settings(default_queue=_TIRESIAS, patience_seconds=math.inf), "fixed", 16 * 3600
+        Settings(default_queue=_TIRESIAS, overtake_seconds=math.inf), "fixed", 16 * 3600
     ),
-    "fcfs": Policy(Settings(default_queue=Queue(), patience_seconds=math.inf), "fixed"),
+    "fcfs": Policy(Settings(default_queue=Queue(), overtake_seconds=math.inf), "fixed"),
     "fcfs-strict": Policy(Settings(default_queue=Queue(strict=True)), "fixed"),
 }
 

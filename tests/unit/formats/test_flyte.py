@@ -266,9 +266,9 @@ def test_the_tasks_timeout_and_retries():
 def test_what_changes_nothing_draws_a_warning():
     outer = {"metadata": {"discoverable": True}, "securityContext": {"secrets": [{"key": "k"}]}}
     assert warnings(task(outer=outer, masterReplicas={"imag": "a"})) == [
-        "custom.masterReplicas.imag: unknown field, which changes nothing; did you mean image?",
         "metadata.discoverable: changes nothing: no result is cached",
         "securityContext.secrets: changes nothing: mount the Secret in k8sPod",
+        "custom.masterReplicas.imag: unknown field, which changes nothing; did you mean image?",
     ]
 
 

@@ -210,7 +210,7 @@ def test_a_job_that_can_never_fit_is_told_so_and_holds_up_nobody(cluster, job, w
         cluster, queues={n: replace(q, strict=True) for n, q in cluster.queues.items()}
     )
     world = (
-        Sharing(cluster, patience_seconds=0).start("big", queue="q", **job).start("next", queue="q")
+        Sharing(cluster, overtake_seconds=0).start("big", queue="q", **job).start("next", queue="q")
     )
     assert world.why("big").startswith("NeverFits") and why in world.why("big")
     assert world.sizes == {"big": 0, "next": 1}
@@ -232,7 +232,7 @@ def test_a_large_job_is_passed_only_for_a_while(cluster):
 
 
 def test_nothing_is_saved_for_a_job_that_other_peoples_pods_keep_out():
-    world = Sharing(ClusterResources(nodes=[node("a", used=amounts(1))]), patience_seconds=0)
+    world = Sharing(ClusterResources(nodes=[node("a", used=amounts(1))]), overtake_seconds=0)
     assert world.start("whole", gpus=4).start("small").sizes == {"whole": 0, "small": 1}
 
 

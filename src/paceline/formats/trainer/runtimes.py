@@ -6,7 +6,7 @@ from difflib import get_close_matches
 from paceline.api.documents import Document, Path
 from paceline.api.model import load
 from paceline.errors import FieldError
-from paceline.formats.bundle import Bundle, validated
+from paceline.formats.bundle import Bundle, located, validated
 from paceline.formats.foreign import Translation
 from paceline.formats.trainer import models
 from paceline.formats.trainer.pods import Pod
@@ -145,12 +145,10 @@ def read(document: Document, bundle: Bundle) -> None:
             problem = f"also the name of the runtime at {other.position}"
             raise FieldError(("metadata", "name"), problem)
     notes = Translation({})
-    try:
+    with located(as_runtime := TrainJobDocument(document.source, None, runtime=document)):
         _warn_ignored_fields(notes, Runtime(source))
-    except FieldError as error:
-        raise FieldError(error.path[1:], error.problem) from None
     bundle.warn(document, source.warnings())
-    bundle.warn(TrainJobDocument(document.source, None, runtime=document), notes.warnings)
+    bundle.warn(as_runtime, notes.warnings)
     bundle.runtimes.append(f"{source.kind.lower()}/{name}")
 
 

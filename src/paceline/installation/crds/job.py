@@ -47,6 +47,12 @@ def crd() -> Json:
 
 def _job_schema() -> Json:
     job = flat_schema(Job)
+    name = job["properties"]["metadata"]["properties"]["name"]
+    valid_name = {
+        "rule": f"self.metadata.name.matches({json.dumps(name['pattern'])})",
+        "messageExpression": not_allowed("self.metadata.name", name),
+        "fieldPath": ".metadata.name",
+    }
     return {
         "type": "object",
         "description": "A distributed training job that Paceline keeps training while workers "
@@ -60,17 +66,15 @@ def _job_schema() -> Json:
             "spec": _spec_schema(job["properties"]["spec"]),
             "status": status_schema(),
         },
-        RULES: _job_rules(job),
+        RULES: [valid_name],
     }
 
 
 def _spec_schema(spec: Json) -> Json:
     schema = structural(spec)
-    roles = schema["properties"]["roles"]
-    schema[RULES] = _spec_rules(spec)
-    roles["additionalProperties"][RULES] = _role_rules(
-        spec["properties"]["roles"]["additionalProperties"]
-    )
+    roles, role = schema["properties"]["roles"], spec["properties"]["roles"]["additionalProperties"]
+    schema[RULES] = [*_frozen_spec_rules(spec), *_scale_rules(role)]
+    roles["additionalProperties"][RULES] = _role_rules(role)
     schema["properties"]["scale"] = {
         "type": "object",
         "description": "The size last asked for, by role. `kubectl scale` sets worker, and "
@@ -82,25 +86,14 @@ def _spec_schema(spec: Json) -> Json:
     return schema
 
 
-def _job_rules(job: Json) -> list[Json]:
-    name = job["properties"]["metadata"]["properties"]["name"]
-    return [
-        {
-            "rule": f"self.metadata.name.matches({json.dumps(name['pattern'])})",
-            "messageExpression": not_allowed("self.metadata.name", name),
-            "fieldPath": ".metadata.name",
-        }
-    ]
-
-
-def _spec_rules(spec: Json) -> list[Json]:
+def _frozen_spec_rules(spec: Json) -> list[Json]:
     same_roles = {
         "rule": "size(self.roles) == size(oldSelf.roles) && self.roles.all(r, r in oldSelf.roles)",
         "message": f"the set of roles {_FROZEN}",
         "fieldPath": ".roles",
         "reason": "FieldValueForbidden",
     }
-    return [*(_frozen(spec, name) for name in FROZEN_IN_SPEC), same_roles, *_scale_rules(spec)]
+    return [*(_frozen(spec, name) for name in FROZEN_IN_SPEC), same_roles]
 
 
 def _role_rules(role: Json) -> list[Json]:
@@ -148,9 +141,8 @@ def _frozen(parent: Json, name: str) -> Json:
     }
 
 
-def _scale_rules(spec: Json) -> list[Json]:
+def _scale_rules(role: Json) -> list[Json]:
     """Checks only the entries that change, so that an outdated entry blocks no edit."""
-    role = spec["properties"]["roles"]["additionalProperties"]
     replicas, least, most = _sizes("self.roles[name]", role)
     size, automatic = "self.scale[name]", "self.?autoscale.orValue(false)"
     changed = f"!(has(oldSelf.scale) && name in oldSelf.scale && oldSelf.scale[name] == {size})"

@@ -175,10 +175,10 @@ class AdmissionPass:
     def _reserve_for(self, job: JobInfo, request: Request) -> None:
         """Reserves the capacity that becomes free for a job that has waited for too long."""
         snapshot = self._snapshot
-        patient = self._now < job.claim.created + snapshot.settings.patience_seconds
+        may_be_overtaken = self._now < job.claim.created + snapshot.settings.overtake_seconds
         if snapshot.queue(job.queue).strict:
             self._heads[job.queue] = job
-        if patient or job.queue in self._heads:
+        if may_be_overtaken or job.queue in self._heads:
             return
         if request.within_quota(-1) and not self._reserve_nodes(request):
             return

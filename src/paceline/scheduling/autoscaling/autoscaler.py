@@ -33,9 +33,9 @@ class _Autoscaler:
             if resource == "cpu" or "/" in resource:
                 # Rounded up, or one of eight GPUs would always idle.
                 limit = Decimal(math.ceil(total * Decimal(str(snapshot.settings.max_load))))
-                # The reserve is for new jobs, so no job shrinks for them until their trial ends.
-                trials = (job for job in jobs if job.on_trial)
-                limit += sum(dict(job.shape.need).get(resource, 0) * job.least for job in trials)
+                # The reserve is for new jobs, so no job shrinks for them while they are new.
+                new_jobs = (job for job in jobs if job.is_new)
+                limit += sum(dict(job.shape.need).get(resource, 0) * job.least for job in new_jobs)
                 self._room[resource] = min(free, limit - total + free)
 
     def run(self) -> None:

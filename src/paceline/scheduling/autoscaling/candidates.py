@@ -21,7 +21,7 @@ from paceline.scheduling.snapshot import JobInfo, Request, Snapshot
 
 _REVIEW_SETTLES = 4  # how often a steady job's rate is looked at
 _MAX_GROWTH = 4  # times the largest size seen, while a wrong guess would cost other jobs
-_PATIENCE_SETTLES = 40  # how long a resized job may take to report a rate again
+_NEXT_RATE_SETTLES = 40  # how long a resized job may take to report a rate again
 _FIRST_RATE_SETTLES = 12  # how long after admission a job may take to show its first rate
 _MIN_SPEEDUP = 1.05
 _MAX_SIMILAR = 16
@@ -40,7 +40,7 @@ class Candidate:
     most: int
     together: int = 0  # up to this size, it grows only so that one node holds it
     weight: float = 1.0  # of one replica
-    on_trial: bool = False  # it is new, and has not reported a rate yet
+    is_new: bool = False  # it has just started, and has not reported a rate yet
     target: int = 0
 
     @property
@@ -100,9 +100,9 @@ def _candidate(
     if settings.autoscaler == "learning":
         _learn(candidate, snapshot, now - settled, similar)
         _set_utility(candidate, snapshot, now - settled, has_competitors)
-    # Without patience, a job that starts slowly would be resized before it is ever measured.
-    patience = _PATIENCE_SETTLES * settings.settle_seconds if info.rates and not has_rate else 0
-    if steady and now < settled + patience and grant.resized is not None:
+    # Without this wait, a job that starts slowly would be resized before it is ever measured.
+    rate_wait = _NEXT_RATE_SETTLES * settings.settle_seconds if info.rates and not has_rate else 0
+    if steady and now < settled + rate_wait and grant.resized is not None:
         candidate.most = size  # until its rate at this size is known
         # A job that moves to another node keeps its old replicas until the new ones train.
         if settings.autoscaler == "edl" or (candidate.together and claim.training_since is None):
@@ -153,7 +153,7 @@ def _set_utility(
         rate_due = info.admitted + _FIRST_RATE_SETTLES * settings.settle_seconds
         if has_competitors and settled < 0 and claim.grant.resized is None:
             # Many jobs end before a resize would be worth its cost.
-            candidate.most, candidate.on_trial = min(max(role.least, granted), candidate.most), True
+            candidate.most, candidate.is_new = min(max(role.least, granted), candidate.most), True
         elif has_competitors and now < rate_due:
             # Its steps may only be slow, and its length is a guess until it shows a rate.
             candidate.most = min(max(_MAX_GROWTH * role.least, granted), candidate.most)
