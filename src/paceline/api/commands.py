@@ -56,6 +56,13 @@ class Cancel:
 
 
 @dataclass(frozen=True)
+class Delete:
+    """Ends the job, so that it can be removed. With `force`, the ranks get no grace period."""
+
+    force: bool = False
+
+
+@dataclass(frozen=True)
 class DumpStacks:
     """Asks the supervisors for the stack of every rank."""
 
@@ -71,7 +78,7 @@ class InjectFault:
     token: str = field(default_factory=new_token)
 
 
-Command = Scale | Suspend | Resume | Restart | Cancel | DumpStacks | InjectFault
+Command = Scale | Suspend | Resume | Restart | Cancel | Delete | DumpStacks | InjectFault
 
 
 def apply_command(
@@ -86,6 +93,8 @@ def apply_command(
 
     if isinstance(command, Cancel):
         return job, replace(requests, cancel=True, force=command.force or requests.force)
+    if isinstance(command, Delete):
+        return job, replace(requests, delete=True, force=command.force or requests.force)
     if isinstance(command, DumpStacks):
         return job, replace(requests, stacks=command.token)
     if isinstance(command, InjectFault):

@@ -133,7 +133,8 @@ class Client(Protocol):
         """Stores the effect of the command, and returns the job without waiting for its ranks.
 
         Except after Cancel, the controller has seen the command, so that a wait which follows
-        does not see a stale phase. If no controller answers in time, there is a warning.
+        does not see a stale phase. If no controller answers in time, there is a warning. For
+        Delete, call `delete`, which also removes the job.
         """
 
     def delete(self, job: Job, *, force: bool = False) -> None:

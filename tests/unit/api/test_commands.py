@@ -6,6 +6,7 @@ import pytest
 
 from paceline.api.commands import (
     Cancel,
+    Delete,
     DumpStacks,
     InjectFault,
     Restart,
@@ -45,6 +46,9 @@ FAILED = Status(Phase.FAILED)
         (JOB, {"cancel": True}, Cancel(force=True), JOB, {"force": True}),
         (JOB, {"force": True}, Cancel(), JOB, {"cancel": True}),
         (None, {}, Cancel(), None, {"cancel": True}),
+        (JOB, {}, Delete(), JOB, {"delete": True}),
+        (JOB, {"force": True}, Delete(), JOB, {"delete": True}),
+        (None, {}, Delete(force=True), None, {"delete": True, "force": True}),
         (JOB, {}, DumpStacks("a"), JOB, {"stacks": "a"}),
         (JOB, {}, InjectFault("worker", "KILL", "a"), JOB, {"fault": "worker-1.2.0/KILL/a"}),
     ],

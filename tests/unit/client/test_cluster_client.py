@@ -9,7 +9,7 @@ import tarfile
 
 import pytest
 
-from paceline.api.commands import Cancel, DumpStacks, Restart, Resume, Scale, Suspend
+from paceline.api.commands import Cancel, Delete, DumpStacks, Restart, Resume, Scale, Suspend
 from paceline.api.manifest import Job
 from paceline.api.submission import Submission
 from paceline.backends.kubernetes import conventions
@@ -160,6 +160,7 @@ def test_a_job_written_with_kubectl_looks_like_a_local_one():
         ({}, Cancel(), {conventions.STOP: "grace"}, {}),
         ({conventions.STOP: "grace"}, Cancel(force=True), {conventions.STOP: "now"}, {}),
         ({conventions.STOP: "now"}, Cancel(), {}, {}),
+        ({}, Delete(force=True), {conventions.STOP: "now"}, {}),
     ],
 )
 def test_a_command_patches_only_what_it_changes(notes, command, annotations, spec):

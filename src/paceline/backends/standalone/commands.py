@@ -1,9 +1,8 @@
 """Applies users' commands to the jobs of a standalone controller, and deletes jobs."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
-from paceline.api.commands import Command, Restart, Resume, Scale, apply_command
+from paceline.api.commands import Command, Delete, Restart, Resume, Scale, apply_command
 from paceline.api.rules import no_such_job
 from paceline.backends.local import limits
 from paceline.backends.local.check import check_size
@@ -44,10 +43,7 @@ async def delete(
 ) -> None:
     """Deletes the jobs, and returns when nothing of them is left."""
     await controller.save(
-        [
-            (e, e.job, replace(e.requests, delete=True, force=force or e.requests.force))
-            for e in entries
-        ]
+        [(e, *apply_command(e.job, e.requests, e.status, Delete(force))) for e in entries]
     )
     for entry in entries:
         while not entry.deleted:

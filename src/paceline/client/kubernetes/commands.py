@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import Callable
 
-from paceline.api.commands import Cancel, Command, Restart, apply_command
+from paceline.api.commands import Cancel, Command, Delete, Restart, apply_command
 from paceline.api.status import Status
 from paceline.api.submission import Requests
 from paceline.backends.kubernetes import conventions
@@ -27,7 +27,7 @@ _SLOW_DELETION_SECONDS = 10
 async def send(connection: Connection, job: Job, command: Command) -> Json:
     """Patches the job, and waits until its status shows the command."""
     stored = await _patch(connection, job, lambda now: patch_for(now, command))
-    if isinstance(command, Cancel):
+    if isinstance(command, Cancel | Delete):
         return stored
     if not isinstance(command, Restart):
         await owners.until_copied(connection, stored)
@@ -98,7 +98,7 @@ async def delete(connection: Connection, job: Job, *, force: bool = False) -> No
     namespace, name, uid = (job["metadata"][key] for key in ("namespace", "name", "uid"))
     try:
         if force:
-            await send(connection, job, Cancel(force=True))
+            await send(connection, job, Delete(force=True))
         left = await connection.api.delete(JOBS, namespace, name, uid=uid, propagation="Foreground")
         await owners.delete(connection, left)
     except NotFoundError:
