@@ -1,23 +1,27 @@
 """The parts of the cluster's client that need no cluster."""
 
+import asyncio
 import io
 import os
 import random
 import subprocess
 import sys
 import tarfile
+from types import SimpleNamespace
 
 import pytest
 
 from paceline.api.commands import Cancel, Delete, DumpStacks, Restart, Resume, Scale, Suspend
 from paceline.api.manifest import Job
+from paceline.api.status import Status
 from paceline.api.submission import Submission
 from paceline.backends.kubernetes import conventions
 from paceline.backends.standalone.cached_job import CachedJob
 from paceline.cli.output import terminal
 from paceline.client.kubernetes.archive import pack
 from paceline.client.kubernetes.client import incidents_since
-from paceline.client.kubernetes.commands import patch_for
+from paceline.client.kubernetes.commands import patch_for, send
+from paceline.client.kubernetes.connection import Connection
 from paceline.client.kubernetes.target import ClusterTarget
 from paceline.client.kubernetes.transcript import Transcript
 from paceline.client.kubernetes.view import view_of
@@ -166,6 +170,23 @@ def test_a_job_written_with_kubectl_looks_like_a_local_one():
 def test_a_command_patches_only_what_it_changes(notes, command, annotations, spec):
     job = stored(notes, command=["true"], maxReplicas=2)
     assert patch_for(job, command) == {"metadata": {"annotations": annotations}, "spec": spec}
+
+
+@pytest.mark.parametrize("notes", [{}, {conventions.WORKDIR: "job-code"}])
+def test_a_restart_warns_that_it_keeps_the_code_from_workdir(notes):
+    job = stored(notes, command=["true"])
+    job["metadata"]["resourceVersion"] = "1"
+
+    async def get(*_):
+        return job
+
+    async def patch(*_):
+        return job | {"status": Status().with_internal(restart="token").dump()}
+
+    warnings = []
+    connection = Connection(SimpleNamespace(get=get, patch=patch), "prod", warnings.append)
+    asyncio.run(send(connection, view_of(job), Restart("token")))
+    assert ["keeps the code from --workdir" in each for each in warnings] == [True] * len(notes)
 
 
 def test_a_watch_takes_the_incidents_that_it_has_missed_from_the_history():

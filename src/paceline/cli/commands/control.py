@@ -12,8 +12,6 @@ from paceline.client.public import Client
 from paceline.client.results import Job
 from paceline.errors import InputError
 
-_WORKDIR = "paceline.dev/workdir"  # its own module is slow to import
-
 
 def _for_each(act: Callable[[Client, Job], Job], done: str, selected: Selection) -> None:
     for job, _ in selection.each(selected.jobs(live=True), lambda job: act(selected.client, job)):
@@ -121,11 +119,4 @@ def restart(selected: Selection) -> None:
     paceline restart digits
     paceline restart -l sweep=lr
     """
-    _for_each(_restart, "restarted", selected)
-
-
-def _restart(client: Client, job: Job) -> Job:
-    restarted = client.restart(job)
-    if _WORKDIR in job.raw["metadata"].get("annotations", {}):
-        warn(f"{job.name} keeps the code that --workdir has sent; new code needs `apply --replace`")
-    return restarted
+    _for_each(Client.restart, "restarted", selected)

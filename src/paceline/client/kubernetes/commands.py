@@ -32,6 +32,9 @@ async def send(connection: Connection, job: Job, command: Command) -> Json:
     if not isinstance(command, Restart):
         await owners.until_copied(connection, stored)
         return await until_observed(connection, stored)
+    if conventions.WORKDIR in stored["metadata"]["annotations"]:
+        name = stored["metadata"]["name"]
+        connection.warn(f"{name} keeps the code from --workdir; new code needs `apply --replace`")
 
     def is_restarting(now: Json) -> bool:  # an annotation makes no new generation
         status: Json = now.get("status", {})
