@@ -6,7 +6,6 @@ import sys
 import threading
 import time
 
-from paceline.api.commands import Cancel
 from paceline.cli.output.printer import Printer
 from paceline.cli.output.terminal import duration, plain, silence, warn
 from paceline.client.base import (
@@ -55,6 +54,8 @@ class Interruptions:
         threading.Thread(target=self._cancel, daemon=True).start()
 
     def _cancel(self) -> None:
+        from paceline.api.commands import Cancel  # most runs never need it
+
         try:
             if self._job:
                 self._client.send_command(self._job, Cancel(force=len(self.signals) > 1))

@@ -8,9 +8,12 @@ import contextlib
 import ipaddress
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from ..messages import OneMachine
 from .torchrun import Torchrun, TorchrunError
+
+if TYPE_CHECKING:  # `paceline run` imports this module, and starts sooner without the messages
+    from ..messages import OneMachine
 
 INDEPENDENT_VARIABLE = "PACELINE_INDEPENDENT_TASKS"
 # Slurm gives the batch script and the shell of `salloc` step numbers from here up.
@@ -46,7 +49,7 @@ def node_options(call: Torchrun, env: Mapping[str, str]) -> NodeOptions:
 
 
 def check_nodes(
-    nodes: NodeOptions, job: OneMachine, own_ranks: tuple[int, ...] | None = (0,)
+    nodes: NodeOptions, job: "OneMachine", own_ranks: tuple[int, ...] | None = (0,)
 ) -> None:
     """Raises TorchrunError unless the job's replicas can be the call's nodes.
 
