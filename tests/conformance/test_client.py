@@ -140,7 +140,7 @@ def test_a_builder_and_a_dict_of_another_format(user, client):
         (manifest(replcas=2), "did you mean replicas"),
         (manifest(env={"A": {1}}), "only plain data"),
         (base.to_yaml(), "not a file name"),
-        ([base, manifest()], "this holds 2"),
+        ([base, manifest()], "the input has 2"),
         (None, "not NoneType"),
     ]:
         with pytest.raises(paceline.InputError, match=said):

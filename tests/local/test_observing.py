@@ -109,7 +109,7 @@ def test_a_bad_setting_is_refused_and_changes_nothing(owner):
         assert SECRET not in said
         return said
 
-    assert "holds the URL" in refusal("--webhook-file", f"http://127.0.0.1/{SECRET}")
+    assert "a file with the URL" in refusal("--webhook-file", f"http://127.0.0.1/{SECRET}")
     assert "write it like 9464" in refusal("--metrics", "70000")
     assert "one URL" in refusal("--webhook-file", "-", input=f"127.0.0.1/{SECRET}")
     owner.call("configure", capacity=None, observing={"metrics": ["127.0.0.1", 0]})

@@ -33,7 +33,7 @@ class JobBuilder:
     ) -> None:
         _check_choice("framework", framework, Framework)
         metadata = _given({"name": name, "namespace": namespace})
-        self._adopt({"metadata": metadata, "spec": {"framework": framework}})
+        self._set_state({"metadata": metadata, "spec": {"framework": framework}})
 
     def role(
         self,
@@ -47,7 +47,7 @@ class JobBuilder:
         host_name: str | None = None,
         annotations: Mapping[str, str] | None = None,
     ) -> Self:
-        """Adds a role, or changes what is given of one. Its pods' hosts are `host_name`-INDEX."""
+        """Adds a role, or changes the given fields of a role. Host names are `host_name`-INDEX."""
         fields: Json = {
             "replicas": replicas,
             "minReplicas": min_replicas,
@@ -62,7 +62,7 @@ class JobBuilder:
         return self._with({"roles": {name: _given(fields)}})
 
     def parallelism(self, replicas: int) -> Self:
-        """Sets the size of the role `worker`, and adds that role if need be."""
+        """Sets the size of the role `worker`, and adds that role if necessary."""
         return self.role("worker", replicas=replicas)
 
     def image(self, image: str, *, role: str | None = None) -> Self:
@@ -86,7 +86,7 @@ class JobBuilder:
         return self._for(role, {"resources": {resource: amount}})
 
     def node_selector(self, key: str, value: str, *, role: str | None = None) -> Self:
-        """Keeps pods to the nodes that have this label."""
+        """Restricts pods to the nodes that have this label."""
         _texts("node_selector", key, value)
         return self._for(role, {"template": {"spec": {"nodeSelector": {key: value}}}})
 
@@ -141,7 +141,7 @@ class JobBuilder:
 
     @property
     def gpus(self) -> int:
-        """How many GPUs, of any maker, all the replicas need together at the stated sizes."""
+        """How many GPUs, of any vendor, all the replicas need together at the stated sizes."""
         return sum(
             role.replicas * int(amount)
             for name, role in self._job.spec.roles.items()
@@ -150,7 +150,7 @@ class JobBuilder:
         )
 
     def build(self) -> dict[str, Any]:
-        """The manifest, as plain data that shares nothing with the builder."""
+        """Returns the manifest, as plain data that shares nothing with the builder."""
         state = self._state
         roles = {
             name: _role(_merged(state.get("every", {}), own))
@@ -164,7 +164,7 @@ class JobBuilder:
         return _merged({}, manifest)
 
     def to_yaml(self) -> str:
-        """The manifest, as text for `paceline apply -f` or kubectl."""
+        """Returns the manifest, as text for `paceline apply -f` or kubectl."""
         return to_yaml(self.build())
 
     def __eq__(self, other: object) -> bool:
@@ -176,14 +176,14 @@ class JobBuilder:
     def __repr__(self) -> str:
         return f"<JobBuilder {self._job.name}: {', '.join(self._job.spec.roles)}>"
 
-    def _adopt(self, state: Json) -> None:
+    def _set_state(self, state: Json) -> None:
         self._state = state
         # At every step, so that a traceback shows the call that is wrong.
         self._job: Job = load(Job, self.build())
 
     def _with(self, changes: Json) -> Self:
         new = copy.copy(self)
-        new._adopt(_merged(self._state, changes))
+        new._set_state(_merged(self._state, changes))
         return new
 
     def _for(self, role: str | None, fields: Json) -> Self:
@@ -208,7 +208,7 @@ def _role(fields: Json) -> Json:
 
 
 def _merged(base: Json, changes: Mapping[str, Any]) -> Json:
-    """Shares nothing with either."""
+    """Returns a deep merge that shares no value with its arguments."""
     result = copy.deepcopy(base)
     for key, value in changes.items():
         is_map = isinstance(value, Mapping)

@@ -41,7 +41,7 @@ class Document:
     origins: tuple[Mapping[Path, Path], ...] = ()
 
     def locate(self, path: Path, problem: str) -> str:
-        """`problem`, behind the line of `path` or of the nearest thing that encloses it."""
+        """Returns `problem` after the line of `path`, or of the nearest enclosing field."""
         path = self.written(path)
         lines = (self.lines.get(p) or self._in_any_case.get(_folded(p)) for p in _enclosing(path))
         line = next(filter(None, lines))
@@ -54,7 +54,7 @@ class Document:
         return self.locate((), "").removesuffix(": ")
 
     def written(self, path: Path) -> Path:
-        """Where a field of a translation stands in the file."""
+        """Returns the path in the file for a field of a translation."""
         for step in self.origins:
             if known := next((each for each in _enclosing(path) if each in step), None):
                 path = (*step[known], *path[len(known) :])
@@ -96,7 +96,7 @@ def _folded(path: Path) -> Path:
 
 
 def read_documents(source: str, data: bytes) -> list[Document]:
-    """Empty documents are left out."""
+    """Returns the documents in a file's data, without empty documents. Raises InputError."""
     if len(data) > MAX_BYTES:
         raise InputError(f"{source}: larger than the limit of {MAX_BYTES >> 20} MiB; split it")
     text = _json_as_yaml(_decode(source, data))
@@ -108,14 +108,14 @@ def read_documents(source: str, data: bytes) -> list[Document]:
     except yaml.YAMLError:
         stray = re.search(r"[^\t\n\r -~\x85\xa0-\ufffd\U00010000-\U0010ffff]", text)
         line = text.count("\n", 0, stray.start() if stray else 0) + 1
-        raise InputError(f"{source}:{line}: holds a control character; remove it") from None
+        raise InputError(f"{source}:{line}: contains a control character; remove it") from None
 
 
 def _syntax_error(source: str, text: str, error: yaml.MarkedYAMLError) -> str:
     line = error.problem_mark.line if error.problem_mark else 0
     if "nesting depth" in str(error.problem):  # the parser looks ahead, and has a limit of its own
         return f"{source}:{line + 1}: {TOO_DEEP}"
-    fix = "check the indentation, and quote text that holds a colon, a bracket or a brace"
+    fix = "check the indentation, and quote text that contains a colon, a bracket or a brace"
     before = "\n".join(text.split("\n")[: line + 1])
     if re.match(r" *\t", written := before.rpartition("\n")[2]):
         fix = "indent with spaces, not tabs"
@@ -123,7 +123,7 @@ def _syntax_error(source: str, text: str, error: yaml.MarkedYAMLError) -> str:
         fix = "remove the lines with ```, which are Markdown"
     elif comment := re.search(r"(?m)^[ \t]*(//|/\*)", before):
         line = text.count("\n", 0, comment.start())
-        fix = f"remove the comment that begins with {comment[1]}, as JSON has none"
+        fix = f"remove the comment that begins with {comment[1]}, because JSON has no comments"
     elif odd := re.search(r"(?m)^ *+-? *+(?:[\w./-]++:)?([^\S\x00-\x7f])", before):
         line = text.count("\n", 0, odd.start())
         fix = (
@@ -145,7 +145,7 @@ def _decode(source: str, data: bytes) -> str:
 
 
 def _json_as_yaml(text: str) -> str:
-    """JSON is YAML but for tabs, surrogate pairs, and objects that simply follow one another."""
+    """Rewrites what YAML lacks of JSON: tabs, surrogate pairs, and consecutive objects."""
     pieces: list[str] = []
     at = 0
     try:
@@ -161,7 +161,7 @@ def _json_as_yaml(text: str) -> str:
     return _SURROGATES.sub(lambda pair: json.loads(f'"{pair[1]}"') if pair[1] else pair[0], joined)
 
 
-def _plain(text: str) -> Any:
+def _unquoted_value(text: str) -> Any:
     if text in _WORDS:
         return _WORDS[text]
     digits = text if text.startswith("_") else text.replace("_", "")
@@ -196,7 +196,7 @@ class _Reader:
     def _refuse(self, event: yaml.Event, path: Path, problem: str) -> InputError:
         return InputError(Document(self._source, None, {(): _line(event)}).locate(path, problem))
 
-    def _spend(self, event: yaml.Event, weight: int, depth: int) -> None:
+    def _check_limits(self, event: yaml.Event, weight: int, depth: int) -> None:
         self._values += weight
         self._deepest = max(self._deepest, depth)
         if self._values > MAX_VALUES:
@@ -213,10 +213,10 @@ class _Reader:
                 problem = f"*{event.anchor} names no anchor above it; quote it if it is text"
                 raise self._refuse(event, path, problem)
             value, weight, height = self._anchors[event.anchor]
-            self._spend(event, weight, len(path) + height)
+            self._check_limits(event, weight, len(path) + height)
             return value
         values, deepest, self._deepest = self._values, self._deepest, 0
-        self._spend(event, 1 + len(getattr(event, "value", "")) // 64, len(path))
+        self._check_limits(event, 1 + len(getattr(event, "value", "")) // 64, len(path))
         if (tag := getattr(event, "tag", None)) and tag.removeprefix(_TAG) not in _TAGS:
             problem = f"the tag {tag} is not supported; remove it, or quote the text"
             raise self._refuse(event, path, problem)
@@ -240,7 +240,7 @@ class _Reader:
             return event.value
         if re.fullmatch(r"[-+]?\.(inf|Inf|INF)|\.(nan|NaN|NAN)", event.value):
             raise self._refuse(event, path, f"{event.value} is not a finite number; quote it")
-        return _plain(event.value)
+        return _unquoted_value(event.value)
 
     def _mapping(self, path: Path) -> dict[str, Any]:
         own: dict[str, Any] = {}
@@ -264,7 +264,7 @@ class _Reader:
             first = self._lines[here] if key in own else None
             self._lines[here] = first or _line(event)
             value = self._node(next(self._events), here)
-            # Saying the same again leaves no doubt about what was meant.
+            # A key that is repeated with the same value is not ambiguous.
             if first and repr(value) != repr(own[key]):
                 raise self._refuse(event, here, f"given twice, first on line {first}; remove one")
             own[key] = value
@@ -279,7 +279,7 @@ class _Dumper(yaml.SafeDumper):
     def represent_text(self, text: str) -> yaml.ScalarNode:
         # PyYAML would leave bare some text, such as `n` and `1e-4`, that kubectl reads otherwise.
         # It would also fold a line break that is not a newline into a space.
-        bare = isinstance(_plain(text), str) and not re.search("[\x85\u2028\u2029]", text)
+        bare = isinstance(_unquoted_value(text), str) and not re.search("[\x85\u2028\u2029]", text)
         style = None if bare else '"'
         return self.represent_scalar(_TAG + "str", text, style)
 

@@ -310,7 +310,7 @@ class Job(Manifest):
         return self.with_spec(run_policy=self.spec.run_policy.model_copy(update=changes))
 
     def frozen_change(self, new: "Job") -> tuple[str, ...] | None:
-        """The first field that differs in `new` and cannot change on a job that exists."""
+        """Returns the first field that differs in `new` and cannot change on a job that exists."""
         old_spec, new_spec = self.spec.dump(), new.spec.dump()
         for field in FROZEN_IN_SPEC:
             if old_spec.get(field) != new_spec.get(field):

@@ -92,7 +92,7 @@ def check_resources(resources: dict[str, Any]) -> dict[str, Any]:
 
 
 def check_depth(value: dict[str, Any]) -> dict[str, Any]:
-    """For what has come from an API server, which allows more levels than Python has stack for."""
+    """Refuses deep nesting. An API server allows more levels than Python's stack can hold."""
     level: list[Any] = [value]
     for _ in range(MAX_DEPTH + 1):
         inner = (each.values() if isinstance(each, dict) else each for each in level)
@@ -124,7 +124,7 @@ def problems(model: type[BaseModel], error: ValidationError) -> list[FieldError]
 
 
 def load(model: type[M], data: Any, at: tuple[str | int, ...] = ()) -> M:
-    """Raises the first problem, as a FieldError below `at`."""
+    """Returns the data as a model. Raises the first problem as a FieldError below `at`."""
     try:
         return model.model_validate(data)
     except ValidationError as error:
@@ -192,7 +192,7 @@ def _closest(word: str, options: list[str]) -> str | None:
 
 @cache
 def _fields(model: type[BaseModel], at: tuple[str, ...] = ()) -> dict[tuple[str, ...], list[str]]:
-    """The fields allowed at each path; `*` stands for any key."""
+    """Returns the fields allowed at each path; `*` stands for any key."""
     found = {at: field_names(model)}
     for alias, field in zip(found[at], model.model_fields.values(), strict=True):
         keyed = ("*",) if typing.get_origin(field.annotation) in (dict, list) else ()
@@ -211,7 +211,7 @@ def _unknown_field(model: type[BaseModel], path: tuple[str | int, ...]) -> str:
         if len(at) == len(parents) and all(a in ("*", p) for a, p in zip(at, parents, strict=True))
     )
     if not str(name).isascii():
-        return f"unknown field; it holds a look-alike character, so retype it: {name!a}"
+        return f"unknown field; it contains a character that is not ASCII, so retype it: {name!a}"
     if homes := [
         ".".join(at) or "the top level" for at, fields in allowed.items() if name in fields
     ]:

@@ -25,7 +25,7 @@ class Pod:
 
     @property
     def resources(self) -> dict[str, Decimal]:
-        """What one replica needs. As on a cluster, a limit stands in for a missing request."""
+        """What one replica needs. As on a cluster, a limit replaces a missing request."""
         containers = self.template.spec.containers
         total: dict[str, Decimal] = {}
         for container in [self.main, *(c for at, c in enumerate(containers) if at != self.main_at)]:
@@ -68,7 +68,7 @@ def labels_of(job: Job, slot: Slot) -> dict[str, str]:
 
 
 def host_of(job: Job, slot: Slot) -> tuple[str, str]:
-    """A host name and a subdomain, or empty text. Names that are too long for DNS are dropped."""
+    """Returns the host name and the subdomain. Both are empty if either is too long for DNS."""
     known = job.spec.roles[slot[0]].known_as
     name, _, subdomain = _filled(known.host or "" if known else "", job, slot).partition(".")
     return (name, subdomain) if max(len(name), len(subdomain)) <= _MAX_LABEL else ("", "")

@@ -74,9 +74,9 @@ def check_progress(text: str) -> str:
 
 
 def _size(pattern: str) -> int:
-    """Roughly how long it is with every counted repetition written out.
+    """Estimates the pattern's length with every counted repetition written out.
 
-    Raises ValueError for the two forms in which one cannot tell what a count applies to.
+    Raises ValueError for the two forms in which the operand of a count is unclear.
     """
     groups, last = [0], 0
     for token in _TOKEN.findall(pattern):

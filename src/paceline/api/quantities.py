@@ -17,7 +17,7 @@ _MOST, _LEAST = Decimal(2**63 - 1), _SUFFIXES["n"]
 
 
 def parse_quantity(value: str | int | float | None) -> Decimal:
-    """Raises ValueError, also for a negative one, which no resource can be."""
+    """Returns the amount. Raises ValueError for an invalid or a negative quantity."""
     match = _QUANTITY.fullmatch(str(value))
     if match and match[2][-1:].isdigit():
         return _in_range(Decimal(match[0]))
@@ -28,7 +28,7 @@ def parse_quantity(value: str | int | float | None) -> Decimal:
 
 
 def _in_range(amount: Decimal) -> Decimal:
-    """Capped and rounded up as by Kubernetes, which keeps it within Decimal's 28 digits."""
+    """Caps and rounds up as Kubernetes does, so that the amount fits Decimal's 28 digits."""
     amount = min(amount, _MOST)
     rounded = amount.quantize(_LEAST, ROUND_UP)
     return amount if rounded == amount else rounded

@@ -26,8 +26,8 @@ _Search = Literal["MayStopSearch", "TryNextFlavor"]
 _STOP = "Hold admits nothing more. HoldAndDrain also requeues running jobs."
 
 
-def _can_be_asked_for(quota: Amounts) -> Amounts:
-    """A quota on a misspelt resource would limit nothing, and nobody would notice."""
+def _check_quota(quota: Amounts) -> Amounts:
+    """Refuses a misspelt resource, because its quota would silently limit nothing."""
     check_resources({name: each for name, each in quota.items() if name != PODS})
     return quota
 
@@ -107,7 +107,7 @@ class Preemption(Model):
 
 
 class QueueSpec(Share):
-    quota: Annotated[Amounts, AfterValidator(_can_be_asked_for)] = Field(
+    quota: Annotated[Amounts, AfterValidator(_check_quota)] = Field(
         default_factory=dict,
         description="The total that its jobs may use, like {nvidia.com/gpu: 4}.",
     )
@@ -139,7 +139,7 @@ class QueueSpec(Share):
 
     @property
     def shares(self) -> dict[str, Share]:
-        """By flavor. That of the plain quota has no name."""
+        """The shares by flavor. The share of the plain quota has an empty name."""
         return ({"": self} if self.quota else {}) | {each.name: each for each in self.flavors}
 
     @validator(mode="after")
@@ -248,5 +248,5 @@ KINDS: dict[str, type[QueueObject]] = {
 
 
 def load_queue_object(manifest: Mapping[str, Any]) -> QueueObject:
-    """Raises FieldError."""
+    """Returns the manifest as the model of its kind. Raises FieldError."""
     return load(KINDS[manifest["kind"]], manifest)

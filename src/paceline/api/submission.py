@@ -12,7 +12,7 @@ class Submission:
     cwd: str
     env: dict[str, str] = field(default_factory=dict)
     inherited: dict[str, Any] = field(default_factory=dict)  # see `protocol.Inherited`
-    mounts: dict[str, str] = field(default_factory=dict)  # path in the pod -> local folder
+    mounts: dict[str, str] = field(default_factory=dict)  # path in the pod -> local directory
     data: dict[str, dict[str, str]] = field(default_factory=dict)  # "Secret/NAME" -> key -> base64
     ignore_resources: bool = False
     gpu_per_rank: bool = False  # if the machine has any

@@ -88,7 +88,7 @@ def _address(text: str) -> list[str | int]:
 def _url(path: str) -> str:
     if "://" in path:
         raise InputError(
-            "--webhook-file takes a file that holds the URL, since others can see a command line"
+            "--webhook-file takes a file with the URL, because other users can see a command line"
         )
     try:
         with click.open_file(path, encoding="utf-8-sig") as file:
@@ -98,7 +98,7 @@ def _url(path: str) -> str:
     except UnicodeError:
         raise InputError(f"--webhook-file: {path} is not text in UTF-8") from None
     if not url or len(url) > _MAX_URL_CHARACTERS:
-        raise InputError(f"--webhook-file: {path} must hold one URL; give '' to turn it off")
+        raise InputError(f"--webhook-file: {path} must contain one URL; give '' to turn it off")
     return str(url)
 
 

@@ -96,7 +96,7 @@ def prepare(
     if filenames and (words or torchrun_flags):
         raise InputError("give either -f FILE, or torchrun's flags and a script; not both")
     if reading["command"] and not filenames:
-        raise InputError("--command goes with -f FILE; without it, just name the script")
+        raise InputError("--command goes with -f FILE; without -f, give only the script")
     if (reading["placeholders"] or reading["task_type"]) and not filenames:
         raise InputError("--placeholder and --task-type go with -f FILE, for a Flyte task")
     submission = target.submission(workdir, mounts, ignore_resources)

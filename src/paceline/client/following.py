@@ -13,7 +13,7 @@ from paceline.client.watcher import POLL_SECONDS, Watcher
 from paceline.errors import InputError, NotFoundError, WaitTimeoutError
 
 PHASES: tuple[str, ...] = get_args(Phase)
-_AT_REST = (*FINAL, "Suspended")
+_STOPPED = (*FINAL, "Suspended")
 _LONGEST_SECONDS = 10**9
 
 
@@ -30,8 +30,8 @@ def wait_for(client: Client, job: Job, phase: str, deadline: float) -> Job:
         while True:
             status = watcher.job["status"]
             now = " ".join([f"{status['phase']}:", *status["message"].splitlines()])
-            # Whoever waits for a job to rest wants its GPUs and files, so no process may be left.
-            is_stopping = status["phase"] in _AT_REST and status["replicas"]
+            # The caller wants the job's GPUs and files, so no process may be left.
+            is_stopping = status["phase"] in _STOPPED and status["replicas"]
             if status["phase"] == phase and not is_stopping:
                 return watcher.job
             if watcher.deleted or (status["reason"] == "Deleted" and not is_stopping):

@@ -105,7 +105,7 @@ class LineJoiner:
             ended = self.end_all()  # their ranks have gone
         key = record.replica, record.source, record.stream
         text = begun.text + record.text if (begun := self.unended.pop(key, None)) else record.text
-        # Of a bar that is drawn over and over, only the latest drawing is kept.
+        # If a progress bar is redrawn, only its latest state is kept.
         text = text[text.rstrip(b"\r").rfind(b"\r") + 1 :][: self._cut]
         if text != record.text:
             record = record._replace(text=text)

@@ -174,7 +174,7 @@ class Client:
         return self._send(job, Resume())
 
     def restart(self, job: str | Job) -> Job:
-        """Starts a new round, which costs no retry."""
+        """Starts a new round, which uses no retry."""
         return self._send(job, Restart())
 
     def delete(self, job: str | Job, *, force: bool = False) -> None:
@@ -224,7 +224,7 @@ class Client:
 
 
 def backend_of(client: Client) -> base.Client:
-    """For the commands, which also deal in what is not public: queues, scale requests, records."""
+    """Returns the internal client. Commands need it for queues, scale requests and records."""
     return client._backend
 
 

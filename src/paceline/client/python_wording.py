@@ -16,7 +16,7 @@ _PHRASES = [
     (r"^--mount is", "mounts are"),
     (
         r"^--mount (.*): write PATH=DIR with .*",
-        r"mounts: \1: write {'/data': './data'} or the like",
+        r"mounts: \1: write it like {'/data': './data'}",
     ),
     (r"^--mount ", "mounts: "),
     (r"\(--mount (\S+)=DIR ", r"(mounts={'\1': DIR} "),
@@ -25,7 +25,7 @@ _PHRASES = [
     (r"pass --command$", "pass command=[WORDS]"),
     (r"as in --command 'mpirun python a.py'", "as in command=['mpirun', 'python', 'a.py']"),
     (r"pass --placeholder (\S+)=VALUE", r"pass placeholders={'\1': VALUE}"),
-    (r"or drop -n$", "or the client's namespace"),
+    (r"or remove -n$", "or the client's namespace"),
     (r"choose another with -n,", "give the client another namespace,"),
     (r"pass it with (another )?-f\b", "pass it in a list"),
     (r"^name a manifest with -f FILE", "the list of manifests is empty"),

@@ -20,7 +20,7 @@ PARTS: tuple[Activity, ...] = (
     "hanging",
     "recovering",
 )
-_OF_A_ROUND = (
+_ROUND_FIELDS = (
     *("number", "start", "end", "sizes", "reason"),
     *("firstStep", "firstTime", "lastStep", "lastTime", "stride", "resumedStep", "earlierStep"),
     "startedOverFrom",
@@ -35,7 +35,7 @@ def job_and_history(client: Client, name: str) -> tuple[Job, Json | None]:
     while True:
         uid = (job := client.get(name))["metadata"]["uid"]
         record = client.record(job, RECORD)
-        # Read again, as a status that is older than the record would turn its time back.
+        # Read again, because a status that is older than the record would move its time backwards.
         if (job := client.get(name))["metadata"]["uid"] == uid:
             return job, record
 
@@ -49,11 +49,11 @@ def assemble(job: Job, record: Json | None, now: float) -> Json:
     end = history.end or max(now, history.spans[-1].since)
     opening = Interval(start, history.began, history.opening, 0)
     listed = list(intervals(history, history.spans, end))
-    booked = add_up(history.totals, [opening, *listed])
-    seconds = {part: booked.get(part, 0) for part in PARTS}
-    seconds["queueing"] += booked.get("suspended", 0)
+    spent = add_up(history.totals, [opening, *listed])
+    seconds = {part: spent.get(part, 0) for part in PARTS}
+    seconds["queueing"] += spent.get("suspended", 0)
     recorded = sum(seconds.values())
-    if unrecorded := booked.get("unrecorded"):
+    if unrecorded := spent.get("unrecorded"):
         seconds["unrecorded"] = unrecorded
     is_known = recorded > 0 and not (history.end and history.spans[-1].activity == "unrecorded")
     data = history.dump()
@@ -66,10 +66,10 @@ def assemble(job: Job, record: Json | None, now: float) -> Json:
         "end": format_time(end),
         "wallSeconds": round(end - start, 6),
         "seconds": {part: round(value, 6) for part, value in seconds.items()},
-        "suspendedSeconds": round(booked.get("suspended", 0), 6),
+        "suspendedSeconds": round(spent.get("suspended", 0), 6),
         "goodputPercent": round(100 * seconds["training"] / recorded, 1) if is_known else None,
         "hasSteps": history.rate is not None,
-        "rounds": [{k: each[k] for k in _OF_A_ROUND if k in each} for each in data["rounds"]],
+        "rounds": [{k: each[k] for k in _ROUND_FIELDS if k in each} for each in data["rounds"]],
         "incidents": data["incidents"],
         "timeline": _timeline(listed if history.totals else [opening, *listed]),
         "samples": data["samples"],
@@ -103,7 +103,7 @@ def _timeline(listed: list[Interval]) -> list[Json]:
 
 def _notes(history: History, status: Status, unrecorded: bool) -> Iterator[str]:
     if unrecorded:
-        yield ("No history was recorded for some of this job's time; goodput leaves that time out.")
+        yield "No history was recorded for some of this job's time; goodput leaves that time out."
     if history.rate is None and history.rounds:
         yield (
             "No step rate was seen, so all the time in which ranks ran counts as training; "

@@ -9,7 +9,7 @@ from paceline.client.base import Client, Job
 from paceline.client.selectors import Selects
 from paceline.json_types import Json
 
-POLL_SECONDS = 0.05  # between two looks at the output of a job that is watched
+POLL_SECONDS = 0.05  # between two reads of the output of a job that is watched
 Change = tuple[Job, bool]  # with whether it has been deleted
 
 
@@ -25,7 +25,7 @@ class Watcher:
         threading.Thread(target=self._watch, args=(client,), daemon=True).start()
 
     def advance(self, timeout: float | None) -> bool:
-        """Moves on by one change, if one comes in time. No state is skipped."""
+        """Applies the next change, and returns False if none comes in time. No state is skipped."""
         with contextlib.suppress(queue.Empty):
             update = self._updates.get(timeout=timeout)
             if isinstance(update, Exception):

@@ -45,14 +45,14 @@ def explain(client: Client, job: Job) -> Json:
         "warnings": _warnings(progress),
     }
     if suspicion := group.get("suspicion"):
-        return answer | _of_suspicion(client, job, suspicion)
-    if wait := _of_wait(status):
+        return answer | _explain_suspected_hang(client, job, suspicion)
+    if wait := _explain_wait(status):
         return answer | wait
     if "notFinite" in progress and status["phase"] != "Failed":
         cause = _cause(NOT_FINITE, progress["notFinite"] | {"round": progress["round"]})
         return answer | {"cause": cause, "advice": ADVICE[NOT_FINITE]}
     if incident:
-        return answer | _of_incident(client, job, incident)
+        return answer | _explain_incident(client, job, incident)
     if stragglers:
         return answer | {"cause": _cause("Straggler", stragglers[0]), "advice": ADVICE["Straggler"]}
     return answer
@@ -101,7 +101,7 @@ def _record(client: Client, job: Job, name: str) -> Json:
     return record if record.get("version") == _VERSION else {}
 
 
-def _of_wait(status: Json) -> Json | None:
+def _explain_wait(status: Json) -> Json | None:
     """Explains what blocks or has ended the job, unless that is an incident."""
     phase, reason, message = status["phase"], status["reason"], status["message"]
     known = next((known for known in START_PATTERNS if re.search(known.pattern, message)), None)
@@ -123,7 +123,7 @@ def _of_wait(status: Json) -> Json | None:
     return {"cause": _cause(kind, source), "advice": advice, "action": action}
 
 
-def _of_suspicion(client: Client, job: Job, suspicion: Json) -> Json:
+def _explain_suspected_hang(client: Client, job: Job, suspicion: Json) -> Json:
     timeout = job["spec"].get("monitor", {}).get("hangTimeoutSeconds")
     action = "only reports this, since monitor.hangTimeoutSeconds is not set"
     if timeout:
@@ -140,7 +140,7 @@ def _of_suspicion(client: Client, job: Job, suspicion: Json) -> Json:
     }
 
 
-def _of_incident(client: Client, job: Job, incident: Json) -> Json:
+def _explain_incident(client: Client, job: Job, incident: Json) -> Json:
     kind: str = incident.get("cause") or incident["reason"]
     answer = {"cause": _cause(kind, incident), "action": _action(job, incident)}
     answer["advice"] = ADVICE.get(kind, "")

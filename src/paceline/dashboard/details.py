@@ -36,7 +36,7 @@ def details_of(client: Client, name: str) -> Json:
 
 
 def _roles(job: Job) -> list[Json]:
-    """None of an invalid job, which only kubectl can bring about."""
+    """Returns the roles, or no roles for an invalid job, which only kubectl can create."""
     with contextlib.suppress(FieldError):
         statuses = job["status"]["roles"]
         return [
@@ -53,7 +53,7 @@ def _line(command: str | list[str] | None) -> str:
 
 
 def replicas_over_time(report: Json, lineups: list[Json]) -> Json:
-    """When each replica was a member, and how many were. Those to blame always get a lane."""
+    """Returns when each replica was a member, and the sizes. Culprits get their lanes first."""
     spans: dict[Slot, list[Json]] = {}
     sizes = []
     for span, members in _memberships(report, lineups):
@@ -74,7 +74,7 @@ def replicas_over_time(report: Json, lineups: list[Json]) -> Json:
 
 
 def _memberships(report: Json, lineups: list[Json]) -> Iterator[tuple[Json, set[Slot]]]:
-    """These times are all written alike, so they compare as text."""
+    """Yields each period with its members. All times have one format, so they compare as text."""
     for round_ in report["rounds"]:
         number, end = round_["number"], round_.get("end", report["end"])
         own = [each for each in lineups if each["round"] == number]
@@ -87,7 +87,7 @@ def _memberships(report: Json, lineups: list[Json]) -> Iterator[tuple[Json, set[
 
 
 def queues_of(queue_status: Json, jobs: list[Job]) -> list[Json]:
-    """Each queue with how full it is, and the first of `jobs` that wait in it."""
+    """Returns each queue with its use, and the first of `jobs` that wait in it."""
     lines: dict[str, list[Json]] = {}
     for job in jobs:
         metadata = job["metadata"]

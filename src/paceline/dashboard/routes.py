@@ -136,7 +136,7 @@ def _perform(client: Client, job: Job, action: _Action) -> Json:
     elif action.verb != "scale":
         client.send_command(job, _COMMANDS[action.verb]())
     elif action.replicas is None:
-        raise InputError("replicas: say how many to scale to")
+        raise InputError("replicas: give the new number of replicas")
     else:
         job = client.send_command(job, Scale(action.replicas, action.role))
         return {"shortfall": job["status"]["grant"]["shortfall"]}

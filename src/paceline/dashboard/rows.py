@@ -18,7 +18,7 @@ class Feed:
     """Follows the jobs from one thread, however many pages are open."""
 
     def __init__(self, client: Client, *, all_namespaces: bool) -> None:
-        """Raises if the jobs cannot be listed now. After a later error it tries again."""
+        """Lists the jobs, or raises an error. After a later error it tries again."""
         self._client, self._everywhere = client, all_namespaces
         self._listings = client.listings(all_namespaces=all_namespaces)
         self.jobs: list[Job] = next(self._listings)
@@ -32,7 +32,7 @@ class Feed:
                     self.jobs, self.trouble = jobs, ""
             except PacelineError as error:
                 self.trouble = str(error)
-            except Exception as error:  # a list that silently stood still would be worse
+            except Exception as error:  # the page must say that the list is no longer updated
                 self.trouble = repr(error)
             time.sleep(_RETRY_SECONDS)
             self._listings = self._client.listings(all_namespaces=self._everywhere)
@@ -67,7 +67,7 @@ class Rows:
         self._removed: OrderedDict[str, int] = OrderedDict()
 
     def update(self, jobs: list[Job]) -> None:
-        """A job that has not changed is as a rule the same object as before, and costs nothing."""
+        """Updates the rows. An unchanged job is usually the same object, and costs nothing."""
         before, self._jobs = self._jobs, {job["metadata"]["uid"]: job for job in jobs}
         for uid, job in self._jobs.items():
             if before.get(uid) is not job:
@@ -86,7 +86,7 @@ class Rows:
                 self._write(uid)
 
     def since(self, cursor: str) -> Json:
-        """What has changed since the answer that had this cursor, or else the `whole` list."""
+        """Returns the changes since the answer with this cursor, or else the `whole` list."""
         epoch, _, number = cursor.partition(".")
         known = epoch == self._epoch and number.isdecimal() and len(number) < 20
         whole = not (known and self._floor <= int(number) <= self._revision)

@@ -38,7 +38,7 @@ def application(routes: Routes, token: str) -> web.Application:
         return web.Response(body=files[name], content_type=_type_of(name), charset="utf-8")
 
     async def page(request: web.Request) -> web.Response:
-        """After a reload the token is in the browser's storage, where the page still finds it."""
+        """Returns the page even without a token, which is in the browser after a reload."""
         response = file("index.html")
         if not guard.matches(request.query.get("token", ""), token):
             response.set_status(401)
@@ -61,7 +61,7 @@ def _type_of(name: str) -> str | None:
 
 
 async def serve(routes: Routes, listener: socket.socket, announce: Callable[[str], None]) -> None:
-    """`announce` gets the address, with its token, once that answers."""
+    """Serves until a signal comes. `announce` gets the address when the server is ready."""
     token, stop = secrets.token_urlsafe(24), asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)

@@ -17,7 +17,7 @@ from paceline.json_types import Json
 
 SHOWN_LINES = 1000
 LINE_BYTES = 4000
-# Lines are kept by rank and round, so that a chatty rank never pushes out another's last words.
+# Lines are kept by rank and round, so that one rank's output cannot displace another rank's lines.
 _ALL_LINES, _MOST_LINES, _LEAST_LINES = 100_000, 5000, 20
 _READING_SECONDS = 0.5  # a long log is read over several requests
 _ESCAPES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b]*(?:\x07|\x1b\\)")
@@ -57,7 +57,7 @@ class Tail:
         self._joiner = LineJoiner(cut=LINE_BYTES + 1)
 
     def since(self, cursor: str, choice: Choice, *, is_over: bool) -> Json:
-        """The lines after the answer that had this cursor, or else a `whole` screen of them."""
+        """Returns the lines after the answer with this cursor, or else a `whole` screen."""
         with self._lock:
             self._catch_up(is_over)
             epoch, _, number = cursor.partition(".")
@@ -79,7 +79,7 @@ class Tail:
             }
 
     def close(self) -> None:
-        """On a cluster, the reader would otherwise follow the pods for ever."""
+        """Closes the reader, which on a cluster would otherwise keep following the pods."""
         with self._lock:
             if not self._has_ended:
                 self._has_ended = True

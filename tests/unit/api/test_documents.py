@@ -92,7 +92,7 @@ TOWER = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}]\n" for n in rang
         ("a: {{ name }}", "placeholder"),
         ("env:\n  N: x", 'f:2: env.N: YAML reads this key as false; quote it: "N"'),
         ("a: .inf", "not a finite number"),
-        ("a: 1\nb: \x07", "f:2: holds a control character"),
+        ("a: 1\nb: \x07", "f:2: contains a control character"),
         ("a: 1\nb: caf\xe9".encode("latin-1"), "f:2: not UTF-8"),
         ("#" * (MAX_BYTES + 1), "limit of 4 MiB"),
         ("[" * 100_000, "limit of 64 levels"),

@@ -161,7 +161,11 @@ def test_a_dead_ranks_bar_comes_before_the_next_rounds_lines():
         (manifest(), {"overrides": {"spec..roles": 1}}, "overrides: 'spec..roles' is not a path"),
         (manifest(), {"overrides": {"spec.roles.worker.replicas": -1}}, "overrides: spec.roles"),
         (manifest(), {"workdir": "/no/where"}, "workdir /no/where: there is no such directory"),
-        (manifest(), {"mounts": {"data": "."}}, "mounts: data=.: write {'/data': './data'}"),
+        (
+            manifest(),
+            {"mounts": {"data": "."}},
+            "mounts: data=.: write it like {'/data': './data'}",
+        ),
         (manifest(), {"mounts": {"/data": "/no/where"}}, "mounts: /data=/no/where: "),
         (manifest() | {"metadata": {"name": "a", "namespace": "b"}}, {}, "the client's namespace"),
     ],

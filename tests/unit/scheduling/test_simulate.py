@@ -152,7 +152,7 @@ def pollux_with(old, new):
         ("--policy best", {}, "no policy 'best'"),
         ("--plot plot.png", {}, "end its name with .svg"),
         ("--fault-speedup nan", {}, "above 0"),
-        ("--fault-speedup 10", {}, "give one with --faults"),
+        ("--fault-speedup 10", {}, "give the trace with --faults"),
         ("--plot p.svg", {"p.svg/file": ""}, "p.svg: is a directory"),
         ("--faults f.json", {"f.json": '[{"node_id": "x"}]'}, "f.json: event 0 needs"),
         (".", {}, "has no workloads"),

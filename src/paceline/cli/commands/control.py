@@ -50,7 +50,7 @@ def scale(
     for _, job in selection.each(jobs, lambda job: selected.client.scale(job, replicas, role=role)):
         click.echo(f"{job.name} scaled to {replicas}")
         if shortfall := job.raw["status"]["grant"]["shortfall"]:
-            warn(f"it has to wait: {shortfall}")
+            warn(f"the resize must wait: {shortfall}")
 
 
 def _remove(client: base.Client, name: str, role: str | None, names: list[str]) -> None:
@@ -64,12 +64,12 @@ def _remove(client: base.Client, name: str, role: str | None, names: list[str]) 
     job, slots = load(manifest.Job, view), Status.load(view["status"]).grant.slots()
     role = rules.role_named(job, role)
     slots = {slot for slot in slots if slot[0] == role}
-    leavers = {each: (role, rules.index_named(name, role, each)) for each in names}
-    if unknown := [each for each, slot in leavers.items() if slot not in slots]:
+    removed = {each: (role, rules.index_named(name, role, each)) for each in names}
+    if unknown := [each for each, slot in removed.items() if slot not in slots]:
         known = ", ".join(map(slot_name, sorted(slots))) or "none"
         raise InputError(f"the role {role} of {name} has no replica {unknown[0]!r}; it has {known}")
     rules.role_to_scale(
-        job, role, view["status"]["roles"][role]["desired"] - len({*leavers.values()})
+        job, role, view["status"]["roles"][role]["desired"] - len({*removed.values()})
     )
     request = {
         "apiVersion": manifest.API_VERSION,
@@ -113,7 +113,7 @@ def resume(selected: Selection) -> None:
 @selection.job_name
 @selection.flags
 def restart(selected: Selection) -> None:
-    """Start a new round, with the code that is on disk now. It costs no retry.
+    """Start a new round, with the code that is on disk now. It uses no retry.
 
     \b
     paceline restart digits

@@ -20,7 +20,7 @@ def _refuse_context(_: click.Context, __: click.Parameter, name: str | None) -> 
     if name:
         raise InputError(
             f"this command is for the local controller, and the context {name} has an operator; "
-            "drop --context, or unset PACELINE_CONTEXT"
+            "remove --context, or unset PACELINE_CONTEXT"
         )
 
 
@@ -33,7 +33,7 @@ def _read_bytes(_: click.Context, __: click.Parameter, text: str | None) -> int 
         raise click.BadParameter(str(error)) from None
 
 
-_only_here = click.option(
+_no_context = click.option(
     "--context",
     envvar="PACELINE_CONTEXT",
     callback=_refuse_context,
@@ -43,7 +43,7 @@ _only_here = click.option(
 
 
 @click.group()
-@_only_here
+@_no_context
 def controller() -> None:
     """Manage the local controller. Commands start it on demand, and it exits when it is idle.
 
@@ -53,7 +53,7 @@ def controller() -> None:
 
 
 @controller.command()
-@_only_here
+@_no_context
 @click.option(
     "--capacity",
     metavar="NAME=AMOUNT,...",
@@ -99,7 +99,7 @@ def start(
 
 
 @controller.command()
-@_only_here
+@_no_context
 def stop() -> None:
     """Stop the controller. Running jobs keep training, and the next controller adopts them.
 
@@ -126,7 +126,7 @@ def stop() -> None:
 
 
 @controller.command()
-@_only_here
+@_no_context
 @options.output
 def status(output: str | None) -> None:
     """Say whether the controller is running, without starting it.

@@ -97,7 +97,7 @@ def drill(
     try:
         _say(f"{job['metadata']['name']} submitted; waiting for its first steps")
         trials = runner.run(chosen)
-        if verdict_of(trials) != "safe":  # its logs are about to go with it
+        if verdict_of(trials) != "safe":  # the logs are deleted with the job
             tail = [f"  {line}" for line in drill_job.results.last_lines]
     except Interrupted:
         sys.exit(128 + signals[0])

@@ -33,7 +33,7 @@ class _CommandComesLast(click.Command):
 @click.option("--replica", help="Like worker-1.  [default: the first]")
 @click.option("--role", help="The first replica of this role.")
 @click.option("-T", "--no-tty", is_flag=True, help="Do not allocate a terminal.")
-# What kubectl must be asked for is the default here.
+# kubectl needs these two flags. Here they are the default.
 @click.option("-i", "--stdin", is_flag=True, hidden=True, expose_value=False)
 @click.option("-t", "--tty", is_flag=True, hidden=True, expose_value=False)
 @selection.flags

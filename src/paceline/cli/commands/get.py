@@ -27,7 +27,7 @@ from paceline.json_types import Json
 
 _NOUNS = {JOB: "jobs", SCALE_REQUEST: "scale requests"}
 _MESSAGE_WIDTH = 80
-# Room for what is yet to come, so that the lines of a watch stay in their columns.
+# Room for later values, so that the lines of a watch stay in their columns.
 _WIDTHS = {"PHASE": len("Restarting"), "AGE": 6, "STEP": 11, "RATE": 6, "LEFT": 6}
 _POLL_SECONDS = 0.5
 _STALE_SECONDS = 60  # a job whose steps have stopped has no rate to show
@@ -102,7 +102,7 @@ def get(
 def _name_in(words: tuple[str, ...]) -> str | None:
     """Returns the name in the arguments. As for kubectl, KIND NAME means KIND/NAME."""
     if len(words) > 2 or (len(words) == 2 and not naming.kind_named(words[0])):
-        raise InputError("get takes one name; leave it out for all jobs, or use -l SELECTOR")
+        raise InputError("get takes one name; give no name for all jobs, or use -l SELECTOR")
     return "/".join(words) if words else None
 
 

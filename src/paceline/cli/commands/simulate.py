@@ -21,7 +21,7 @@ _POLICIES = ("learning", "edl", "tiresias", "fcfs")
     "policies",
     multiple=True,
     metavar="NAME,...",
-    help=f"Of {', '.join(_POLICIES)}, edl-asked and fcfs-strict.  [default: the first four]",
+    help=f"Any of {', '.join(_POLICIES)}, edl-asked, fcfs-strict.  [default: the first four]",
 )
 @click.option("--faults", type=Path, metavar="FILE", help="A trace of node faults.")
 @click.option(
@@ -29,7 +29,7 @@ _POLICIES = ("learning", "edl", "tiresias", "fcfs")
     type=float,
     default=1,
     metavar="N",
-    help="Play the faults N times as fast as they happened.",
+    help="Replay the faults N times as fast as they happened.",
 )
 @click.option("--plot", type=Path, metavar="FILE.svg", help="Draw the results.")
 @options.output
@@ -61,7 +61,7 @@ def simulate(
     if not 1e-9 <= fault_speedup < math.inf:
         raise InputError(f"--fault-speedup {fault_speedup:g}: give a number above 0")
     if fault_speedup != 1 and not faults:
-        raise InputError("--fault-speedup needs a trace to play: give one with --faults")
+        raise InputError("--fault-speedup needs a trace; give the trace with --faults")
     if plot and plot.suffix.lower() != ".svg":
         raise InputError(f"--plot {plot}: the plot is an SVG, so end its name with .svg")
     if plot and not plot.parent.is_dir():

@@ -28,7 +28,7 @@ from paceline.errors import InputError
 
 _REDRAW_SECONDS = 0.5
 _METRICS = 2
-# The other screen, with no cursor, and long lines cut off by the terminal, which knows their width.
+# The alternate screen, without a cursor. The terminal cuts long lines, as it knows their width.
 _ENTER, _LEAVE = "\x1b[?1049h\x1b[?25l\x1b[?7l", "\x1b[?7h\x1b[?25h\x1b[?1049l"
 _HOME, _CLEAR_LINE, _CLEAR_BELOW = "\x1b[H", "\x1b[2K", "\x1b[J"
 

@@ -58,7 +58,7 @@ def stacks(output: str | None, selected: selection.Selection) -> None:
         answer = live_stacks(selected.backend, job.raw)
         of = "" if selected.name else f"{job.name}: "
         if missing := ", ".join(answer["unanswered"]):
-            warn(f"{of}no stacks from {missing}: no supervisor there, or it cannot be reached")
+            warn(f"{of}no stacks from {missing}: the supervisor is missing or cannot be reached")
         elif not answer["groups"]:
             warn(f"{of}no rank was found among the job's processes")
         return answer

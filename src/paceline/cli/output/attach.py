@@ -50,7 +50,7 @@ class Interruptions:
         if len(self.signals) > 2:  # a cluster or its operator may be out of reach
             os.write(2, b"paceline: not waiting any longer; the job may still be running\n")
             os._exit(128 + number)
-        # From a thread, because the main one may be stuck writing to a pipe that nobody reads.
+        # From a thread, because the main thread may be stuck writing to a pipe that nobody reads.
         threading.Thread(target=self._cancel, daemon=True).start()
 
     def _cancel(self) -> None:
@@ -60,7 +60,7 @@ class Interruptions:
             if self._job:
                 self._client.send_command(self._job, Cancel(force=len(self.signals) > 1))
         except NotFoundError:
-            pass  # the watch meets that too, and reports it
+            pass  # the watch also notices that, and reports it
         except PacelineError as error:
             warn(f"cannot stop the job: {error}")
 
@@ -159,7 +159,7 @@ class Attachment:
         elif status["phase"] in FINAL:
             wait = "the job has ended; waiting for its replicas to exit"
         elif status["reason"] == NO_STATUS_YET:
-            wait = ""  # as a rule for a moment only; the client says so if it lasts
+            wait = ""  # this is usually brief, and the client warns if it lasts
         elif status["phase"] in ("Queued", "Suspended"):
             wait = f"{self._name} is {status['phase']}: {wait}"
         if wait != self._wait:

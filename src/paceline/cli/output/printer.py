@@ -24,7 +24,7 @@ class _Line:
     is_bar: bool = False
 
     def add(self, text: bytes) -> None:
-        """Of a line that is drawn over and over, keeps the latest drawing."""
+        """Appends the text. If the line is redrawn, only its latest state is kept."""
         self.text += text
         if (at := self.text.rstrip(b"\r").rfind(b"\r")) >= 0:
             self.text, self.is_bar = self.text[at + 1 :], True
@@ -47,7 +47,7 @@ class Printer:
     def add(self, record: Record) -> None:
         if record.round > self._round and not record.source.startswith("@"):
             self._round = record.round
-            self.end_all()  # whatever was left unended stays so: its rank has gone
+            self.end_all()  # the ranks of the earlier round cannot finish their lines
         key = record.replica, record.source, record.stream
         if (line := self._lines.get(key)) is None:
             prefix = self._job + self._prefix(record)
@@ -62,7 +62,7 @@ class Printer:
         self._end(line)
 
     def show_unended(self) -> None:
-        """One line at a time can have the cursor. A prompt takes it from a bar."""
+        """Draws unfinished lines. Only one line has the cursor, and a prompt comes before a bar."""
         settled = time.monotonic() - _SETTLE_SECONDS
         for line in sorted(self._lines.values(), key=lambda line: line.is_bar):
             holder = self._cursor.get(line.file, line)
@@ -72,7 +72,7 @@ class Printer:
         self.flush()
 
     def typed_line(self) -> None:
-        """The terminal has echoed the user's Enter, which ended the prompt's line."""
+        """Ends the prompt's line, because the terminal has echoed the user's Enter."""
         for file in self._terminals:
             if (holder := self._cursor.pop(file, None)) and not holder.is_bar:
                 self._lines = {key: line for key, line in self._lines.items() if line is not holder}

@@ -11,7 +11,7 @@ import click
 
 Row = dict[str, str]
 _SEQUENCES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b]*(?:\x07|\x1b\\)")
-# With those that break a line or turn it round, and the halves of pairs, which cannot be encoded.
+# It includes line separators, bidirectional controls, and surrogates, which cannot be encoded.
 _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]+")
 _COLOURS = {
     "Running": "green",

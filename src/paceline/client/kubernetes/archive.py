@@ -17,7 +17,7 @@ MAX_BYTES = 768 << 10
 _MAX_UNPACKED_BYTES = 32 << 20
 _MAX_ENTRIES = 10_000
 _MODIFIED = 946684800  # the year 2000; tools that make zip files refuse a time before 1980
-_MARKS_OF_ENVIRONMENT = ("pyvenv.cfg", "conda-meta")
+_VIRTUAL_ENVIRONMENT_FILES = ("pyvenv.cfg", "conda-meta")
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ def _walk(
             yield prefix + name, os.stat(path)
         elif os.path.isdir(path):
             real = os.path.realpath(path)
-            marks = (os.path.join(path, mark) for mark in _MARKS_OF_ENVIRONMENT)
+            marks = (os.path.join(path, mark) for mark in _VIRTUAL_ENVIRONMENT_FILES)
             if real not in above and not any(map(os.path.exists, marks)):
                 yield prefix + name, os.stat(path)
                 yield from _walk(path, f"{prefix}{name}/", (*above, real))

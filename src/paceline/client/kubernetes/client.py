@@ -31,7 +31,7 @@ T = TypeVar("T")
 _CLOSING_SECONDS = 5
 _CLOSED = "the connection to the cluster has been closed"
 
-# What matters of it to a user goes to `warn`.
+# The log messages that matter to a user also go to `warn`.
 logging.getLogger("paceline.kube").addHandler(logging.NullHandler())
 
 
@@ -176,7 +176,7 @@ class ClusterClient:
         def read(last: bool) -> Iterator[Record]:
             return self._run(reader.read(last))
 
-        # Whoever stops reading before the end must not leave streams behind.
+        # If the caller stops reading before the end, the streams must still be closed.
         weakref.finalize(read, self._soon, reader.abandon)
         return read
 
@@ -210,7 +210,7 @@ class ClusterClient:
             yield item
 
     def close(self) -> None:
-        """Work that Ctrl-C cut short gets the time to clean up after itself."""
+        """Closes the connection. Work that Ctrl-C has interrupted gets time to clean up."""
 
         async def close() -> None:
             if tasks := asyncio.all_tasks() - {asyncio.current_task()}:

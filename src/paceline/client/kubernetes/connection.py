@@ -122,8 +122,10 @@ class Connection:
         if error.code == 403 and " cannot " in error.message:
             return PacelineError(f"{error}; ask an administrator of {cluster} for that right")
         if error.code in (400, 413, 422):
-            return InputError(f"{cluster} refuses it: {error}")
-        return PacelineError(f"{cluster} refuses it: {error}" if error.code else error.message)
+            return InputError(f"{cluster} refuses the request: {error}")
+        return PacelineError(
+            f"{cluster} refuses the request: {error}" if error.code else error.message
+        )
 
     def _no_namespace(self, namespace: str) -> str:
         return (

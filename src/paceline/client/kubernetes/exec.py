@@ -67,7 +67,9 @@ async def run_in_pod(connection: Connection, request: ExecRequest) -> int:
                 "you may not run commands in pods; ask an administrator of the cluster of the "
                 f"context {connection.context} for get and create on pods/exec"
             ) from None
-        raise PacelineError(f"cannot enter {pod['metadata']['name']}: {error}") from None
+        raise PacelineError(
+            f"cannot run the command in {pod['metadata']['name']}: {error}"
+        ) from None
 
 
 async def find_pod(api: Api, request: ExecRequest) -> Json:

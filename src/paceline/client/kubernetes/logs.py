@@ -17,8 +17,8 @@ from paceline.kube.api import ApiError
 from paceline.kube.cache import Cache
 from paceline.kube.resources import CONFIG_MAPS, PODS
 
-_FETCHES_AT_ONCE = 32
-# The API server waits far longer for a dead node than anyone wants to.
+_MAX_FETCHES = 32
+# The API server waits much longer than this for a dead node.
 _FETCH_SECONDS = 5
 _QUIET_SECONDS = 2
 _LONGEST_PAUSE = 4
@@ -75,7 +75,7 @@ def _failed_init_container(pod: Json) -> Json | None:
 class _Source:
     transcript: Transcript
     pod: _Pod | None = None
-    whole: bool = False  # nothing more can come of it
+    whole: bool = False  # the pod has no more output
     problem: str = ""  # why the latest reading failed
     follower: asyncio.Task[None] | None = None
     changed: asyncio.Event = field(default_factory=asyncio.Event)
@@ -97,7 +97,7 @@ class PodLogReader:
         self._selector = f"{conventions.UID}={job['metadata']['uid']},{conventions.ROLE}"
         self._sources: dict[str, _Source] = {}  # by the life of the pod
         self._watching: asyncio.Task[None] | None = None
-        self._fetches = asyncio.Semaphore(_FETCHES_AT_ONCE)
+        self._fetches = asyncio.Semaphore(_MAX_FETCHES)
         self._warned: set[tuple[str, str]] = set()
 
     async def read(self, last: bool) -> Iterator[Record]:
@@ -136,7 +136,7 @@ class PodLogReader:
                 await self._fetch(source, follow=False)
 
         await asyncio.gather(*(fetch(each) for each in self._sources.values() if not each.whole))
-        await self._fall_back()
+        await self._add_stored_tails()
 
     def _see(self, old: _Pod | None, new: _Pod | None) -> None:
         pod = new or old
@@ -165,8 +165,8 @@ class PodLogReader:
 
     async def _use_stored_tail(self, name: str) -> None:
         """Stops reading a pod if its tail is stored, as the replica has then ended or is lost."""
-        with contextlib.suppress(PacelineError):  # the last sweep tries again, and reports it
-            await self._fall_back(only=name)
+        with contextlib.suppress(PacelineError):  # the last read tries again, and reports it
+            await self._add_stored_tails(only=name)
 
     async def _stop_following(self) -> None:
         if self._watching:
@@ -217,7 +217,7 @@ class PodLogReader:
         # A stream ends for many reasons. Only a reading begun after the exit is sure to have all.
         source.whole = pod.ended and not source.problem
 
-    async def _fall_back(self, only: str | None = None) -> None:
+    async def _add_stored_tails(self, only: str | None = None) -> None:
         """Takes from the record what the pods did not give, and says what may be missing."""
         tails = {}
         for key, tail in (await self._record()).items():

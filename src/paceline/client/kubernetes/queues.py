@@ -25,7 +25,7 @@ from paceline.scheduling.catalog import Catalog
 
 _KINDS = {resource.kind: resource for resource in SHARING_KINDS}
 _SHOWN = ("name", "namespace", "labels", "uid", "creationTimestamp")
-_OF_A_SERVER = ("uid", "resourceVersion", "managedFields")
+_SERVER_FIELDS = ("uid", "resourceVersion", "managedFields")
 _PUBLISH_SECONDS = 3.0  # how long the operator may take to publish a change
 
 
@@ -53,7 +53,7 @@ async def _target(api: Api, native: Json, written: Json) -> tuple[Resource, Json
                 raise FieldError(("apiVersion",), f"the cluster's Kueue serves only {served}")
             if each["kind"] == kind:
                 place = {"namespace": native["metadata"].get("namespace")}
-                metadata = {k: v for k, v in written["metadata"].items() if k not in _OF_A_SERVER}
+                metadata = {k: v for k, v in written["metadata"].items() if k not in _SERVER_FIELDS}
                 as_it_is = written | {"metadata": metadata | place}
                 return Resource(version, each["name"], kind, each["namespaced"]), as_it_is
     return _KINDS[native["kind"]], native
@@ -114,7 +114,7 @@ async def status(connection: Connection, jobs: list[Json]) -> Json:
         for job in jobs
         if job["status"]["phase"] == "Queued" and "Kueue" not in job["status"]["message"]
     }
-    # One whose queue does not exist has no place, and never will.
+    # A job whose queue does not exist never gets a place.
     held = {job["metadata"]["uid"] for job in jobs if job["status"]["reason"] == "Held"}
     deadline = time.monotonic() + _PUBLISH_SECONDS
     while True:

@@ -54,7 +54,7 @@ async def _apply_one(
 ) -> Json:
     stored = next(iter(await _stored(connection, request.namespace, request.name)), None)
     existing = None
-    with contextlib.suppress(FieldError):  # an invalid one has done nothing, and can be replaced
+    with contextlib.suppress(FieldError):  # an invalid request can be replaced
         existing = _parse(stored) if stored else None
     result, warnings = rules.result_of_scale_request(request, existing, mode)
     if stored and result != "unchanged":
@@ -88,7 +88,7 @@ async def _delete(connection: Connection, stored: Json, *, dry_run: bool = False
 
 
 def _parse(stored: Json) -> StoredScaleRequest:
-    """Raises FieldError."""
+    """Returns the request in the native format. Raises FieldError."""
     metadata, request = stored["metadata"], formats.request_in(stored)
     created = seconds_of(metadata["creationTimestamp"])
     notes = metadata.get("annotations", {}).items()

@@ -98,7 +98,7 @@ class ClusterTarget:
 
 
 def check_for_cluster(job: Job) -> list[FieldError]:
-    """Raises FieldError, or returns warnings."""
+    """Checks that every role has an image, and returns warnings. Raises FieldError."""
     warnings = []
     for name, role in job.spec.roles.items():
         pod, at = pod_of(job, name), ("spec", "roles", name)

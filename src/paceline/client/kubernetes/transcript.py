@@ -51,7 +51,7 @@ class Transcript:
         return f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%dT%H:%M:%SZ}" if seconds else None
 
     def add(self, line: bytes, prefix: bytes = b"") -> bool:
-        """False if it has no timestamp, which is how a kubelet's own complaints look."""
+        """Adds a line. Returns False for a kubelet's own error, which has no timestamp."""
         if not (parsed := _parse(line)):
             return False
         time, text = parsed[0], prefix + parsed[1]
@@ -76,7 +76,7 @@ class Transcript:
         return bool(lines) and not seen
 
     def _overlap(self, tail: list[_Line]) -> int:
-        """Goes by the text, for a supervisor stamps a line somewhat before the runtime does."""
+        """Counts the tail's known lines by their text, as a supervisor's timestamps are earlier."""
         ours = [(time, _prefix_of(text)) for time, text in self._recent]
         theirs = [(time, _prefix_of(text)) for time, text in tail]
         for start in range(len(ours)):
@@ -86,12 +86,12 @@ class Transcript:
         return 0
 
     def take(self) -> Iterator[Record]:
-        """What has been added since the last call."""
+        """Returns the lines that have been added since the last call."""
         unread, self._unread = self._unread, []
         return (self._record(time, text) for time, text in unread)
 
     def _record(self, time: int, text: bytes) -> Record:
-        source = "@paceline"  # a supervisor that fails cannot prefix its last words
+        source = "@paceline"  # a supervisor that fails cannot prefix its last lines
         if found := _PREFIX.match(text):
             source = (found[1] or b"@" + found[2]).decode(errors="replace")
             self._round, text = int(found[3]), text[found.end() :]

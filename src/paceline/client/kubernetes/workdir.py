@@ -35,7 +35,7 @@ async def with_secret(connection: Connection, job: Job, secret: Json) -> AsyncIt
         await _store(connection, secret, owners=[])
         yield
     except BaseException:
-        with contextlib.suppress(ApiError):  # the first error is the one to tell
+        with contextlib.suppress(ApiError):  # the user must see the first error
             await _set_owner(connection, job, secret)
         raise
     await _set_owner(connection, job, secret)

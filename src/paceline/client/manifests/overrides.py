@@ -20,8 +20,8 @@ _TEXT = ("name", "generateName", "namespace", "image", "queue", "value", "workin
 
 
 @dataclass(frozen=True)
-class _Typed:
-    """As on a command line, where only the field tells whether 0.1 is a number or text."""
+class _RawText:
+    """A value from a command line. Only its field tells whether 0.1 is a number or text."""
 
     text: str
 
@@ -44,7 +44,7 @@ class Override:
         path, equals, text = word.partition("=")
         if not equals:
             raise InputError(f"--set {word}: write PATH=VALUE, as in spec.roles.worker.replicas=4")
-        return Override.of(path.strip(), _Typed(text))
+        return Override.of(path.strip(), _RawText(text))
 
 
 def overridden(documents: Sequence[Document], overrides: Sequence[Override]) -> list[Document]:
@@ -71,7 +71,7 @@ def _parts(document: Document) -> list[Document]:
 
 
 def _is_job(value: Any) -> bool:
-    """A Flyte task has no kind."""
+    """Returns whether a document is a job. A Flyte task is a job without a kind."""
     is_job = isinstance(value, dict) and str(value.get("kind", "Job")).endswith("Job")
     return is_job and not str(value.get("apiVersion")).startswith("batch/")
 
@@ -110,7 +110,7 @@ def _path(text: str) -> Path:
 def _set(node: Any, at: Path, rest: Path, value: Any) -> tuple[Any, Path]:
     """Returns a changed copy, because YAML aliases share values, and the path that changed."""
     if not rest:
-        return _fitted(value, at, node), at
+        return _converted(value, at, node), at
     key, rest = rest[0], rest[1:]
     # Only our own roles have their variables as a mapping.
     if node is None and (isinstance(key, int) or (at[-1:] == ("env",) and not _is_ours(at))):
@@ -141,13 +141,13 @@ def _set_item(
     names = [each.get("name") if isinstance(each, dict) else None for each in items]
     if isinstance(key, str) and at[-1:] == ("env",) and not rest:
         place = names.index(key) if key in names else len(items)
-        text = _fitted(value, (*at, key), None)
+        text = _converted(value, (*at, key), None)
         items[place : place + 1] = [] if text is None else [{"name": key, "value": text}]
         return items, (*at, place)
     if isinstance(key, str):
         if key not in names:
             choices = ", ".join(filter(None, names)) or f"{at[-1]}[0]"
-            raise ValueError(f"the list {spell(at)} has nothing named {key}; use {choices}")
+            raise ValueError(f"the list {spell(at)} has no item named {key}; use {choices}")
         key = names.index(key)
     if key > len(items):
         raise ValueError(f"{spell(at)} has {len(items)} items; [{len(items)}] would add one")
@@ -160,13 +160,13 @@ def _wants_text(at: Path) -> bool:
     return at[-1] in _TEXT or (len(at) > 1 and at[-2] in _TEXT_WITHIN)
 
 
-def _fitted(value: Any, at: Path, old: Any) -> Any:
-    if isinstance(value, _Typed):
+def _converted(value: Any, at: Path, old: Any) -> Any:
+    if isinstance(value, _RawText):
         return _read(value.text, at, old)
     if isinstance(value, dict):
-        return {key: _fitted(inner, (*at, key), None) for key, inner in value.items()}
+        return {key: _converted(inner, (*at, key), None) for key, inner in value.items()}
     if isinstance(value, list | tuple):
-        return [_fitted(inner, (*at, place), None) for place, inner in enumerate(value)]
+        return [_converted(inner, (*at, place), None) for place, inner in enumerate(value)]
     return str(value) if value is not None and _wants_text(at) else value
 
 

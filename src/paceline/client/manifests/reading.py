@@ -106,7 +106,7 @@ def _given(source: object, task_type: str | None) -> Iterator[Document]:
     try:
         text = json.dumps(value, indent=1, default=_as_data, allow_nan=False)
     except (TypeError, ValueError, RecursionError) as error:
-        raise InputError(f"a manifest holds only plain data: {error}") from None
+        raise InputError(f"a manifest can contain only plain data: {error}") from None
     return iter(read_documents(_name_of(source), text.encode()))
 
 

@@ -25,7 +25,7 @@ _LIVE = ("Starting", "Running", "Restarting", "Scaling")
 
 class Manifests:
     def __init__(self, bundle: Bundle, submission: Json, target: Target, warn: Warn) -> None:
-        """Raises InputError unless every document is valid, and reports the warnings."""
+        """Validates every document, and reports the warnings. Raises InputError."""
         namespace = target.namespace
         self.requests = [_placed(new, source, namespace) for new, source in bundle.requests]
         self._request_documents = [document for _, document in bundle.requests]
@@ -52,7 +52,9 @@ class Manifests:
         """Returns the only job, or raises InputError. `revise` checks its name."""
         if self.requests or len(self.jobs) != 1:
             held = "a scale request" if self.requests else len(self.jobs)
-            raise InputError(f"{verb} takes one job, and this holds {held}; use `paceline apply`")
+            raise InputError(
+                f"{verb} takes one job, and the input has {held}; use `paceline apply`"
+            )
         return (self.jobs[0] if name is None else self.jobs[0].with_metadata(name=name)).dump()
 
     def revise(self, manifest: Json) -> None:
@@ -114,13 +116,13 @@ def names_in(
     for manifest, document in (*bundle.requests, *bundle.jobs, *shared):
         with located([document]):
             if not (name := manifest.metadata.name):
-                raise FieldError(("metadata",), "has no name of its own; delete it by name or -l")
+                raise FieldError(("metadata",), "has no fixed name; delete it by name or -l")
             kind = "" if isinstance(manifest, Job) else f"{manifest.kind.lower()}/"
             is_placed = _has_namespace(manifest)
             where = namespace_of(manifest.metadata.namespace, namespace) if is_placed else None
         found.append((where, kind + name))
     for each in bundle.sources:
-        warn(f"{label_of(each)} is left alone; on a cluster, kubectl deletes it")
+        warn(f"{label_of(each)} is not deleted; on a cluster, delete it with kubectl")
     return found
 
 
@@ -147,5 +149,5 @@ def _placed(manifest: M, document: Document, namespace: str | None) -> M:
 
 def namespace_of(written: str | None, asked: str | None) -> str | None:
     if asked and written not in (None, asked):
-        raise FieldError(("metadata", "namespace"), f"is not {asked}; drop it, or drop -n")
+        raise FieldError(("metadata", "namespace"), f"is not {asked}; remove it, or remove -n")
     return asked or written

@@ -127,14 +127,14 @@ class LocalClient:
         return lambda last: reader.read()
 
     def close(self) -> None:
-        """Each request has a connection of its own, so nothing is held."""
+        """Does nothing, because each request has its own connection."""
 
     def _items(self, call: str, /, **arguments: Any) -> list[Json]:
         return list(self.transport.call(call, **arguments)["items"])
 
 
 def _address(job: Job) -> Json:
-    """With the uid, so that a later job of the same name is never taken for this one."""
+    """Identifies a job. The uid distinguishes it from a later job of the same name."""
     return {field: job["metadata"][field] for field in ("namespace", "name", "uid")}
 
 

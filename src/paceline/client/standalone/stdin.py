@@ -23,7 +23,7 @@ class StdinForwarder:
         self._pipe = os.open(self.path, os.O_RDWR)
 
     def start(self) -> None:
-        """Call once rank 0 runs, so that the end of a short input cannot come before its reader."""
+        """Starts forwarding. Rank 0 must run by now, or it could miss the end of a short input."""
         if not self._started:
             self._started = True
             # In the background, reading the terminal then fails instead of stopping us.

@@ -16,7 +16,7 @@ from paceline.json_types import Json
 
 _TRIES = 5
 _STOP_SECONDS = 0.5
-# The controller's environment is nobody's job's, so it gets only what its interpreter may need.
+# The controller serves every job, so it gets only the variables that its interpreter may need.
 _KEPT = ("PATH", "HOME", "LANG", "LC_ALL", "TZ", "PYTHONPATH", "PYTHONHOME", "PYTHONUSERBASE")
 _KEPT_FOR_LOADER = ("LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH")
 
@@ -108,7 +108,7 @@ class Transport:
         if "PYTHONPATH" in env:
             directories = env["PYTHONPATH"].split(os.pathsep)
             package = os.path.abspath(os.path.join(__file__, "../../../.."))
-            # It is the job's as a rule, and may shadow anything; keep it only if we are on it.
+            # It is usually the job's and may hide any module, so keep it only if we need it.
             needed = package in map(os.path.abspath, directories)
             env["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, directories)) if needed else ""
         started = subprocess.run(

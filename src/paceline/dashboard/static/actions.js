@@ -49,7 +49,7 @@ function askToScale(job, refresh) {
   ask(`Scale ${job.name}`, fields, "Scale", async () => {
     const size = replicas.valueAsNumber;
     const { shortfall } = await steer(job, "scale", { role: role.value, replicas: size });
-    toast(`${job.name} scaled to ${size}${shortfall && `; it has to wait: ${shortfall}`}`);
+    toast(`${job.name} scaled to ${size}${shortfall && `; the resize must wait: ${shortfall}`}`);
     refresh();
   });
 }
