@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import os
+import random
 import signal
 import time
 import weakref
@@ -93,21 +94,26 @@ def test_a_loop_that_ends_after_its_commit_ends_there_again_unless_its_limit_is_
 
 
 def test_no_step_runs_again_where_the_loop_goes_on_or_the_process_is_the_same():
-    def until_deadline(folder):
-        model, optimizer, state = parts(folder)
+    def logging(folder):
+        model, optimizer, state = parts(folder, notes=(notes := {"name": "run"}))
         while True:
             learn(model, optimizer, state, ROWS, 3)
-            if time.monotonic() < 0:
-                break
+            optimizer.zero_grad()
+            log(notes["name"], state.step, optimizer.param_groups[0]["lr"], notes.get("other"))
+            if state.step % 2 == 0:
+                model(ROWS)
+
+    def log(*values):
+        print(time.monotonic(), *values)
 
     def rank(_):
         with contextlib.suppress(SystemExit):
             by_step("counted", 5, stop_at=3)
         with contextlib.suppress(SystemExit):
-            until_deadline("timed")
+            logging("logged")
         by_step("ended", 3)
         steps = [train.State("ended", sampler=train.Sampler(ROWS, 4)).step]
-        return steps + [parts(name)[2].step for name in ("counted", "timed")]
+        return steps + [parts(name)[2].step for name in ("counted", "logged")]
 
     assert results(rank) == [[3, 3, 3]]
 
@@ -188,23 +194,25 @@ class Tracker:
         self.count = state["count"]
 
 
-@pytest.mark.parametrize("source", ["dict", "scheduler", "method"])
+@pytest.mark.parametrize("source", ["dict", "scheduler", "method", "computed", "before"])
 def test_a_loop_that_starts_at_a_count_from_after_the_commit_trains_no_step_twice(source):
     def script(folder, stop_at=None):
         restart()
         torch.manual_seed(0)
-        model, notes = nn.Linear(3, 3), {"step": 0}
+        model, notes = nn.Linear(3, 3), {"step": 0, "computed": 0, "before": 0}
         optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
         schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=5)
         tracker = Tracker()
         others = {"lr": schedule, "notes": notes, "tracker": tracker}
         state = train.State(folder, model=model, optimizer=optimizer, **others)
         first = {"dict": notes["step"], "scheduler": schedule.last_epoch, "method": tracker.count}
-        for step in range(first[source], 5):
+        for step in range({**notes, **first}[source], 5):
+            notes["before"] += 1
             learn(model, optimizer, state, ROWS * step, stop_at)
             schedule.step()
             tracker.step()
             notes["step"] = step + 1
+            notes["COMPUTED".lower()] += 1
         return state.step, model.weight.tolist()
 
     def rank(_):
@@ -213,6 +221,166 @@ def test_a_loop_that_starts_at_a_count_from_after_the_commit_trains_no_step_twic
         assert [script("saved"), script("saved")] == [script("calm")] * 2
 
     results(rank)
+
+
+class Average:
+    """An average of the weights that is not a module. `size` and `seconds` make a copy costly."""
+
+    def __init__(self, size=1, seconds=0):
+        self.weights, self.seconds = torch.zeros(size, 3, 3), seconds
+
+    def __call__(self, model):
+        self.weights.lerp_(model[0].weight.detach(), 0.5)
+
+    def state_dict(self):
+        began = time.thread_time()
+        while time.thread_time() < began + self.seconds:
+            pass
+        return {"weights": self.weights}
+
+    def load_state_dict(self, state):
+        self.weights.copy_(state["weights"])
+
+
+class Trainer:
+    """Each way hides the code after the commit in another kind of call."""
+
+    def __init__(self, folder, **costs):
+        self.notes, self.average = {"scores": [], "bad": 0}, Average(**costs)
+        self.model, self.optimizer, self.state = parts(
+            folder, notes=self.notes, average=self.average
+        )
+        self.callbacks = [self.evaluate]
+
+    def run(self, way, stop_at):
+        self.is_done, self.stop_at = self.state.step >= 8, stop_at
+        return way(self), self.notes, self.average.weights[0].tolist(), self.state.step
+
+    def step(self):
+        learn(self.model, self.optimizer, self.state, ROWS, self.stop_at)
+
+    def step_and_average(self):
+        self.step()
+        self.average(self.model)
+
+    @torch.no_grad()
+    def evaluate(self):
+        self.notes["scores"].append(self.model(ROWS).sum().item())
+
+    def check(self):
+        self.is_done = self.state.step >= 5
+
+    def in_a_method(self):
+        while self.state.step < 8:
+            self.step()
+            self.evaluate()
+
+    def in_callbacks(self):
+        while self.state.step < 8:
+            self.step()
+            for callback in self.callbacks:
+                callback()
+
+    def in_the_committing_method(self):
+        while self.state.step < 8:
+            self.step_and_average()
+
+    def by_a_flag(self):
+        while not self.is_done:
+            self.step()
+            self.check()
+
+    def by_a_called_condition(self):
+        while True:
+            self.step()
+            if max(self.state.step, 0) >= 5:
+                break
+
+    def by_drawing(self):
+        while self.state.step < 8:
+            self.step()
+            draw()
+        return draw().tolist()
+
+
+def draw():
+    return ROWS[torch.randint(len(ROWS), (4,))] * random.random()
+
+
+@pytest.mark.parametrize(
+    ("way", "costs"),
+    [
+        (Trainer.in_a_method, {}),
+        (Trainer.in_callbacks, {}),
+        (Trainer.in_the_committing_method, {}),
+        (Trainer.in_the_committing_method, {"size": 40_000}),
+        (Trainer.in_the_committing_method, {"seconds": 0.003}),
+        (Trainer.by_a_flag, {}),
+        (Trainer.by_a_called_condition, {}),
+        (Trainer.by_drawing, {}),
+    ],
+)
+def test_code_after_the_commit_is_not_skipped_when_it_is_in_a_function(way, costs):
+    def script(folder, stop_at=None):
+        random.seed(0)
+        trainer = Trainer(folder, **costs)
+        return trainer.run(way, stop_at), trainer.model[0].weight.tolist()
+
+    def rank(_):
+        for stop_at in (1, 2, 5):
+            with pytest.raises(SystemExit):
+                script(f"at-{stop_at}", stop_at)
+            assert script(f"at-{stop_at}") == script(f"calm-{stop_at}"), stop_at
+
+    results(rank)
+
+
+def test_an_evaluation_on_one_rank_after_the_commit_is_not_skipped():
+    def script(folder, rank, stop_at=None):
+        model, optimizer, state = parts(folder, notes=(notes := {"scores": []}))
+        while state.step < 6:
+            learn(model, optimizer, state, ROWS, stop_at)
+            if rank == 0:
+                notes["scores"].append(model(ROWS).sum().item())
+        return notes
+
+    def rank(number):
+        with pytest.raises(SystemExit):
+            script("saved", number, 1)
+        assert script("saved", number) == script("calm", number)
+
+    results(rank, 2)
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_batch_that_is_drawn_before_the_commit_for_the_next_step_is_drawn_again(size):
+    def script(folder, rank, stop_at=None):
+        random.seed(rank)
+        model, optimizer, state = parts(folder, notes=(notes := {"step": 0}), total=8)
+        model = nn.parallel.DistributedDataParallel(model) if size > 1 else model
+        rows = draw()
+        for _ in range(notes["step"], 8):
+            optimizer.zero_grad()
+            for _ in range(2):
+                loss = model(rows).square().mean()
+                rows = draw()
+                loss.backward()
+            optimizer.step()
+            notes["step"] += 1
+            if state.step + 1 == stop_at:
+                os.kill(os.getpid(), signal.SIGTERM)
+            state.commit()
+        return [each.tolist() for each in model.parameters()]
+
+    def rank(number):
+        calm = script("calm", number)
+        for at, stops in enumerate([[1], [2], [3, 4]]):
+            for stop_at in stops:
+                with contextlib.suppress(SystemExit):
+                    script(f"stopped-{at}", number, stop_at)
+            assert script(f"stopped-{at}", number) == calm, stops
+
+    results(rank, size)
 
 
 @pytest.mark.parametrize("is_sharded", [False, True])

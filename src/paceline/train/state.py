@@ -22,7 +22,8 @@ from .peers import Peers
 from .progress import Progress
 from .resume import experiment as experiments
 from .resume import loop_source
-from .resume.replay import EpochStart, LastStep, Planner, Replay, copy_metrics
+from .resume.planner import Planner
+from .resume.replay import EpochStart, LastStep, Replay, copy_metrics, with_changes
 from .resume.restore import Restored, restore
 from .resume.search import Search
 from .sampler import Sampler
@@ -37,6 +38,7 @@ from .storage.write_out import write_out_all
 
 _SOURCE_NAMES = {"memory": "memory", "peer": "the memory of a peer"}
 _MAX_POSTPONED = 1024  # commits, in case accumulation was detected by mistake
+_MAX_POSTPONED_FOR_COPIES = 4
 
 _open: weakref.WeakValueDictionary[Path, State] = weakref.WeakValueDictionary()
 
@@ -163,7 +165,9 @@ class State:
             self._replay.finish(self._last, metrics)
             self._replay = None
         else:
-            self._last.note()
+            if self._replay:
+                self._replay.note_step(self._step + 1)
+            self._last.note(copy_all=bool(self._postponed) and self._planner.may_replay)
         if self._replay:
             self._step += 1
             return
@@ -177,7 +181,8 @@ class State:
         ending = [each for each in samplers if each._awaits_epoch_end()]
         can_wait = any(each._count is not None or not self._postponed for each in ending)
         must_wait = can_wait or (self._last.is_accumulating and self._postponed < _MAX_POSTPONED)
-        may_repeat = ending or self._planner.has_code_after_commit
+        must_wait |= self._planner.must_wait and self._postponed < _MAX_POSTPONED_FOR_COPIES
+        may_repeat = ending or self._planner.may_replay
         self._metrics = copy_metrics(metrics) if may_repeat else {}
         self._is_unsaved = True
         self._advance_to(self._step + 1, metrics, must_wait=must_wait)
@@ -417,8 +422,9 @@ class State:
         where = _SOURCE_NAMES.get(search.source) or disk.path_of(self._directory, search.save_id)
         self._peers.log_on_rank0(f"resumed at step {step} from {where}")
         # This is a barrier too: no rank may free or overwrite what another is still reading.
-        start = self._restored.replay["step"] if self._restored.replay else -1
-        if sum(self._peers.all_max([start, -start])):  # the ranks have different plans
+        plan = self._restored.replay or {"step": -1, "needed": False}
+        *starts, is_needed = self._peers.all_max([plan["step"], -plan["step"], plan["needed"]])
+        if sum(starts) or not is_needed:  # the ranks can repeat only the same steps
             self._restored = self._restored._replace(replay=None)
 
     def _begin_replay(self, restored: Restored) -> None:
@@ -426,8 +432,9 @@ class State:
         plan, others = restored.replay, dict(restored.others)
         restored.others.clear()
         if plan:
-            self._replay = Replay(self._registry, self._capture(), plan)
-            self._step, others = plan["step"], {**others, **plan["before"]}
+            others = with_changes(others, plan["before"])
+            self._replay = Replay(self._registry, self._capture(), plan, others)
+            self._step = plan["step"]
             self._peers.log_on_rank0(
                 f"repeating the loop from step {self._step} to restore its position; "
                 f"training then continues with the saved state of step {self._replay.step}"

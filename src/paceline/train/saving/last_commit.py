@@ -7,7 +7,6 @@ It copies what is small: generators, buffers, the optimizer's settings and the o
 from __future__ import annotations
 
 import contextlib
-import math
 import pickle
 import time
 from collections.abc import Callable, Iterable
@@ -125,6 +124,8 @@ class LastCommit:
         self._plain: set[str] = set()
         self._views: dict[int, tuple[int, Any]] = {}
         self._not_before: dict[str, float] = {}
+        self.never_copied: set[str] = set()
+        self.random = rng.capture(portable=False)
         self.needs_peers = False  # some object's `state_dict` is a collective
         self.gradients: dict[str, Any] = {}  # that no optimizer's step has used yet
         self.is_accumulating = False
@@ -139,7 +140,7 @@ class LastCommit:
         self._counts = {name: counter.count for name, counter in self._steps.items()}
         self._backwards = self._backward.count
 
-    def note(self) -> None:
+    def note(self, *, copy_all: bool = False) -> None:
         versions, probe, counts = self._versions, self._probe, self._counts
         backwards = self._backwards
         self.note_weights()
@@ -161,27 +162,30 @@ class LastCommit:
         self.random = rng.capture(portable=False)
         self.groups = self._registry.groups()
         self._copy_buffers()
-        self.copies = self.copy_objects()
+        self.copies = self.copy_objects(copy_all=copy_all)
 
     def note_restored(self, states: dict[str, Any]) -> None:
         """Takes the restored states as copies. Asking a loader for its state may start workers."""
         self.copies = {name: _Copy(state, is_plain=False) for name, state in states.items()}
 
     def note_first_start(self) -> None:
-        """Copies the dicts, schedulers and scalers, whose states are read with no side effect."""
+        """Copies every object but the loaders, for which that may start workers."""
         for name, value in self._others.items():
-            if type(value) is dict or is_scheduler(value) or type(value).__name__ == "GradScaler":
+            if isinstance(value, dict) or not isinstance(value, Iterable):
                 with contextlib.suppress(Exception):  # the script may fill a dict only later
-                    self.copies[name] = _Copy(state_of(value), is_plain=False)
+                    states, shards = dtensor.split({name: state_of(value)})
+                    self.copies.update(
+                        {} if shards else {name: _Copy(states[name], is_plain=False)}
+                    )
 
     def note_gradients(self) -> None:
         self._gradient_versions = _versions(list(self.gradients.values()))
 
-    def copy_objects(self) -> dict[str, _Copy]:
+    def copy_objects(self, *, copy_all: bool = False) -> dict[str, _Copy]:
         """Copies the small objects. A slow object is skipped often enough to keep the cost low."""
         copies, now = {}, time.monotonic()
         for name, value in self._others.items():
-            if now < self._not_before.get(name, 0):
+            if name in self.never_copied or (now < self._not_before.get(name, 0) and not copy_all):
                 continue
             began = time.thread_time()
             if name in self._plain:
@@ -191,7 +195,7 @@ class LastCommit:
                 states, shards = dtensor.split({name: state_of(value)})
                 self.needs_peers |= (is_collective := collectives != _collectives())
                 if is_collective or shards:
-                    self._not_before[name] = math.inf
+                    self.never_copied.add(name)
                     continue
                 copies[name] = _Copy(states[name], is_plain=False)
             (self._plain.add if copies[name].is_plain else self._plain.discard)(name)
