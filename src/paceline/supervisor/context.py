@@ -1,5 +1,6 @@
 """Holds what the parts of one supervisor share."""
 
+import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
@@ -9,6 +10,8 @@ from .controller_client import ControllerClient
 from .launch.ports import Rendezvous, ReservedPort
 from .output.capture import Output
 from .process.children import Children
+
+_RECHECK_SECONDS = 0.25
 
 
 @dataclass
@@ -26,3 +29,9 @@ class Context:
     next_order: Callable[[], Awaitable[None]]  # waits for an order that arrives after the call
     own_port: ReservedPort
     is_terminating: Callable[[], bool]  # whether the replica itself has been told to exit
+
+    async def wait_while(self, obstacle: Callable[[], str]) -> None:
+        """Waits, and reports the reason, for as long as `obstacle` gives a reason."""
+        while why := obstacle():
+            self.report(waiting_for=why)
+            await asyncio.sleep(_RECHECK_SECONDS)

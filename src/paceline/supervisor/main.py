@@ -11,6 +11,7 @@ from collections.abc import Callable
 from dataclasses import asdict, replace
 from typing import Any
 
+from paceline.protocol.commands.torchrun import TorchrunError
 from paceline.protocol.messages import (
     IDENTITY_VARIABLE,
     Exit,
@@ -29,27 +30,21 @@ from .files.replica_files import FrameworkFiles, link_train_package, write_setup
 from .files.state_snapshots import SnapshotWriter
 from .hangs.watchdog import Watchdog
 from .launch.ports import Rendezvous, ReservedPort
-from .launch.prepare import prepare_ranks, prepare_relay
-from .launch.ranks import Ranks
-from .launch.shell import Shell
+from .launch.prepare import Work, choose_preparer
 from .masking.redaction import add_secrets, learn_secrets, masked_fields
 from .output.capture import Output
 from .pinning.installer import CodePinning
 from .platform.base import Platform
 from .platform.local import LocalPlatform
-from .platform.pod import PodPlatform
 from .process.children import Children, apply_inherited
 from .process.group import Round, refusal
 from .process.hooks import FaultInjector, HookRunner
 from .process.init_containers import InitContainers
 from .rank_server import RankServer
-from .relay.host import Host
-from .relay.launcher import Launcher
 from .tasks import background, unless
 
 _RECHECK_SECONDS = 0.25
 _MAX_EXITS_WITH_TAIL = 16
-Work = Ranks | Shell | Launcher | Host
 
 
 class Supervisor:
@@ -137,10 +132,7 @@ class Supervisor:
                 self._order_handlers.append(HookRunner(context).on_order)
                 self._order_handlers.append(FaultInjector(context).on_order)
                 await self._run_rounds(context, work)
-                if isinstance(work, Ranks | Shell):
-                    work.close()
-                if isinstance(work, Shell):
-                    await work.terminate(self._grace)
+                await work.close(self._grace)
         await snapshots.write_out()
         await init_containers.stop(self._grace)
         await output.mirror.close()
@@ -149,7 +141,7 @@ class Supervisor:
             os.unlink(setup["launcher_socket"])
 
     async def _prepare(self, context: Context, init_containers: InitContainers) -> Work | Exit:
-        setup = context.setup
+        setup, prepare = context.setup, choose_preparer(context.setup)
         try:
             write_setup_files(setup)
             link_train_package(setup)
@@ -162,9 +154,8 @@ class Supervisor:
                 self._update(waiting_for=f"its container {container['name']} is running")
                 if failure := await init_containers.start(container):
                     return failure
-            relays = setup.get("duty", "ranks") != "ranks"
-            work = await (prepare_relay if relays else prepare_ranks)(context)
-        except OSError as error:
+            work = await prepare(context)
+        except (OSError, TorchrunError) as error:
             return refusal("the supervisor", error)
         if not isinstance(work, Exit) and (name := setup.get("own_name")):
             await self._wait_for_dns(name)
@@ -220,10 +211,7 @@ class Supervisor:
         await unless(self._round.stopped, self._code.prepare(order))
         watchdog = Watchdog(context, lambda: self._client.delays_a_rank or self._fencing.is_paused)
         self._order_handlers.append(watchdog.on_order)
-        if isinstance(work, Shell):
-            state = await work.run(self._round)
-        else:
-            state = "finished" if await work.run(self._round) else "stopped"
+        state = await work.run(self._round)
         self._order_handlers.remove(watchdog.on_order)
         watchdog.close()
         context.output.steps.end()
@@ -306,13 +294,20 @@ class Supervisor:
             self._terminating.set_result(None)
 
 
+def _platform_of(identity: Identity) -> Platform:
+    if "pod" not in identity:
+        return LocalPlatform(identity)
+    from .platform.pod import PodPlatform  # a local supervisor starts sooner without it
+
+    return PodPlatform(identity)
+
+
 def main() -> None:
     identity: Identity = json.loads(os.environ.pop(IDENTITY_VARIABLE))
     add_secrets([identity["hello"]["token"]])
 
     async def run() -> None:
-        platform = PodPlatform(identity) if "pod" in identity else LocalPlatform(identity)
-        code = await Supervisor(platform).run()
+        code = await Supervisor(_platform_of(identity)).run()
         os._exit(code)  # nothing is left to clean up, and the controller is waiting for our exit
 
     asyncio.run(run())

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from difflib import get_close_matches
 
 from .python import parse_python
 
@@ -141,6 +140,8 @@ def _long_flag(spelled: str, own: Mapping[str, bool]) -> str:
     matches = [name] if name in known else sorted(flag for flag in known if flag.startswith(name))
     if len(matches) == 1:
         return matches[0]
+    from difflib import get_close_matches  # only for a mistake, as every supervisor loads this file
+
     every = [*known, *(flag[2:] for flag in own if flag.startswith("--"))]
     close = matches or get_close_matches(name.lstrip("-"), every, 1)
     hint = "; did you mean " + " or ".join(f"--{flag}" for flag in close) + "?" if close else ""

@@ -6,6 +6,7 @@ import functools
 import os
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 
+from paceline.protocol.commands.launchers import launcher_called
 from paceline.protocol.commands.python import parse_python
 from paceline.protocol.environment import environment, fill_templates, rank_facts
 from paceline.protocol.messages import Exit, Order
@@ -14,11 +15,14 @@ from ..context import Context
 from ..output.capture import Capture, RedirectedOutput
 from ..output.error_tail import OutputTail
 from ..process.children import Child
-from ..process.group import Group, Round, failed_to_start
+from ..process.group import EndState, Group, Round, failed_to_start, refusal
 from ..tasks import unless
 from ..warm.pool import WarmPool
 from ..warm.slot import WarmSlot, why_cold
-from .program import Program
+from .loopback import keep_servers_on_loopback
+from .program import Program, multi_node_error, resolve
+
+IMPORTING = "it is importing the script's libraries"
 
 
 class Ranks:
@@ -43,7 +47,10 @@ class Ranks:
             self._slots = self._pool.slots(self.program, order, self._env(order, 0))
         await asyncio.gather(*(self._warm(order, local) for local in range(len(self._slots))))
 
-    async def run(
+    async def run(self, round_: Round) -> EndState:
+        return "finished" if await self.train(round_) else "stopped"
+
+    async def train(
         self,
         round_: Round,
         may_start: Callable[[], Awaitable[bool]] | None = None,
@@ -80,10 +87,15 @@ class Ranks:
             rendezvous.serve(functools.partial(self._start_store, order))
         round_.include(group)
         round_.running()
+        if not self._in_shell:
+            # The parents then work while the other ranks stop and the controller decides.
+            await unless(round_.stopped, group.ended(asyncio.FIRST_COMPLETED))
+            for slot in self._slots:
+                slot.check_ahead()
         await group.wait()
         return group.succeeded
 
-    def close(self) -> None:
+    async def close(self, grace: float) -> None:
         self._pool.close()
 
     def _facts(self, order: Order, local: int) -> dict[str, int]:
@@ -108,7 +120,8 @@ class Ranks:
         env = self._env(order, local)
         python = parse_python(self._command(order, local, env))
         assert python
-        await self._slots[local].prepare(python, env)
+        # A shell may have changed a library just before its call.
+        await self._slots[local].prepare(python, env, reuse_check=not self._in_shell)
 
     def _start(self, group: Group, order: Order, local: int) -> None:
         output, env = self._context.output, self._env(order, local)
@@ -150,7 +163,7 @@ class Ranks:
         env = self._env(order, 0)
         slot = self._slots[0] if self._slots and self._slots[0].forks else None
         if slot:
-            await self._warm(order, 0)
+            await slot.ready()
         output = self._context.output
         with output.open(output.sink("@store", progress=False)) as (streams, _, _):
             streams = streams._replace(stdin=control)
@@ -163,3 +176,24 @@ class Ranks:
             except OSError as error:
                 output.note_once(f"cannot start the rendezvous store: {error.strerror}")
                 return None
+
+
+async def startable_program(context: Context) -> Program:
+    """Reads the replica's command, and waits until it can be started. Raises TorchrunError."""
+    setup = context.setup
+    await context.wait_while(lambda: resolve(setup["main"], setup).start_error())
+    return resolve(setup["main"], setup)
+
+
+async def prepare_ranks(context: Context, program: Program | None = None) -> Ranks | Exit:
+    """Prepares ranks that need no shell. An Exit says why the replica cannot start."""
+    # PyTorch's store is given a loopback socket from the start.
+    if not context.setup["takes_over_torchrun"]:
+        keep_servers_on_loopback(context)
+    main, program = context.setup["main"], program or await startable_program(context)
+    if why := multi_node_error(context, program, main["env"]):
+        return refusal(launcher_called(main["command"]), why)
+    context.report(waiting_for=IMPORTING, max_restarts=program.max_restarts)
+    ranks = Ranks(context, program)
+    await ranks.prepare(context.order())
+    return ranks

@@ -10,22 +10,21 @@ would not retry is the shell's to handle, as under torchrun.
 import asyncio
 import contextlib
 from dataclasses import replace
-from typing import Literal
 
-from paceline.protocol.commands.launchers import launcher_called
+from paceline.protocol.commands.launchers import always_calls_launcher, launcher_called
 from paceline.protocol.commands.torchrun import TorchrunError
 from paceline.protocol.messages import Exit, Order, ShellReport, ShellStage
 
 from ..context import Context
 from ..masking.redaction import learn_credentials
-from ..pinning.installer import ShellScripts
-from ..process.group import Round, refusal
+from ..pinning.changes import ShellScripts
+from ..process.group import EndState, Round, refusal
 from ..tasks import background, unless
 from ..warm.pool import WarmPool
 from ..warm.slot import why_cold
-from .interception import Call, accept_calls
+from .interception import Call, accept_calls, intercept, interception_warnings
 from .program import Program, multi_node_error, resolve
-from .ranks import Ranks
+from .ranks import IMPORTING, Ranks, prepare_ranks, startable_program
 from .shell_run import ShellRun
 from .translation import Translator
 
@@ -33,14 +32,12 @@ _OVERLAP = "two calls of a launcher cannot run at once in a replica; make them t
 # The controller replaces a replica that is much later than this. Traps that need longer go on,
 # and the next round waits for them.
 _TRAPS_SECONDS = 5.0
-_RECHECK_SECONDS = 1.0
 # What the other shells are awaited for, and for how long. The last two limits are torchrun's.
 _WAITS: dict[ShellStage, tuple[str, float | None]] = {
     "ended": ("the shells of the last round are running their traps", None),
     "called": ("another replica's command has not called its launcher yet", 600),
     "trained": ("another replica's ranks have not finished", 300),
 }
-State = Literal["stopped", "finished", "between"]
 
 
 class Shell:
@@ -64,7 +61,7 @@ class Shell:
         if program := self._pool.expected():
             await Ranks(self._context, program, self._pool).prepare(order)
 
-    async def run(self, round_: Round) -> State:
+    async def run(self, round_: Round) -> EndState:
         order, context = round_.order, self._context
         self._calls_torchrun |= context.preloads()["launcher"]
         if self._continues(order):
@@ -83,10 +80,11 @@ class Shell:
             self._keep_for_next_round(order, order["launch"] + 1)
         return state
 
-    def close(self) -> None:
+    async def close(self, grace: float) -> None:
         self._pool.close()
+        await self._terminate(grace)
 
-    async def terminate(self, grace: float) -> None:
+    async def _terminate(self, grace: float) -> None:
         """Stops a shell that waits in the shim. Its traps still run, and may save results."""
         if self._run:
             self._run.stop(grace)
@@ -107,10 +105,15 @@ class Shell:
         context = self._context
         if self._run:
             context.report(waiting_for="the shell of the last round is running its traps")
-            await self.terminate(order["grace"])
+            await self._terminate(order["grace"])
             self._run = None
         self._update(alive_in=0)
-        await self._wait_for_scripts()
+        # A changed script must not fail the round, which would spend the job's retries.
+        command, cwd = self._program.command, self._program.cwd
+        with contextlib.suppress(OSError):  # which starting the shell then reports
+            await context.wait_while(
+                lambda: ShellScripts(context.setup, command, cwd).start_error()
+            )
         await self._wait_for_peers("ended")
         context.rendezvous.release()
         if self._calls_torchrun:
@@ -122,15 +125,7 @@ class Shell:
         self._run = ShellRun(context, self._program, order, is_rank=not self._calls_torchrun)
         self._update(alive_in=order["round"])
 
-    async def _wait_for_scripts(self) -> None:
-        """Waits while a script has changed, because a failure would spend the job's retries."""
-        context, program = self._context, self._program
-        with contextlib.suppress(OSError):  # which starting the shell then reports
-            while why := ShellScripts(context.setup, program.command, program.cwd).start_error():
-                context.report(waiting_for=why)
-                await asyncio.sleep(_RECHECK_SECONDS)
-
-    async def _serve_calls(self, round_: Round, run: ShellRun) -> State:
+    async def _serve_calls(self, round_: Round, run: ShellRun) -> EndState:
         answered = False
         while await unless(round_.stopped, run.call_or_exit()):
             if run.fatal_error:
@@ -179,7 +174,7 @@ class Shell:
         self._unreported = []
         context.output.redirects = call.streams
         context.report(max_restarts=ranks.program.max_restarts)
-        if not await ranks.run(round_, all_have_called, on_exit):
+        if not await ranks.train(round_, all_have_called, on_exit):
             exits = ranks.group.exits if ranks.group else []
             self._failed_here = any(each.code and not each.asked for each in exits)
             if call.hung_up.done():
@@ -210,7 +205,7 @@ class Shell:
         while self._unreported:
             round_.record(self._unreported.pop(0))
 
-    async def _end(self, round_: Round, run: ShellRun) -> State:
+    async def _end(self, round_: Round, run: ShellRun) -> EndState:
         """Stops the shell after its ranks. Its traps always get the whole grace period."""
         is_forced = not self._context.order()["grace"]
         run.stop(0 if is_forced else round_.order["grace"])
@@ -219,7 +214,7 @@ class Shell:
             self._update(alive_in=0)
         return "stopped"
 
-    async def _wait_for_exit(self, round_: Round, run: ShellRun) -> State:
+    async def _wait_for_exit(self, round_: Round, run: ShellRun) -> EndState:
         await run.wait()
         self._update(alive_in=0)
         assert run.exit
@@ -298,3 +293,24 @@ class Shell:
         if ranks.group and self._last:
             ranks.group.stop(self._last["grace"])
         return None
+
+
+async def prepare_launch(context: Context) -> Ranks | Shell | Exit:
+    """Prepares a command that is, or may call, a launcher. Raises TorchrunError."""
+    program = await startable_program(context)
+    if program.launch:
+        context.report(waiting_for=f"{program.launch.launcher} is reading its options")
+        if isinstance(ended := await Translator(context).translate(program), Exit):
+            return ended if ended.code else replace(ended, code=2, tail="it started no ranks")
+        return await prepare_ranks(context, ended)
+    calls_torchrun = always_calls_launcher(program.command)
+    runs_once = calls_torchrun or program.processes == 1
+    for warning in interception_warnings(program, in_python=runs_once):
+        context.output.note_once(warning)
+    program = intercept(program, context.setup, context.interpreter, in_python=runs_once)
+    if not runs_once:
+        return await prepare_ranks(context, program)
+    shell = Shell(context, program, calls_torchrun=calls_torchrun)
+    context.report(waiting_for=IMPORTING)
+    await shell.prepare(context.order())
+    return shell

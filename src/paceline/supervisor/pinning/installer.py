@@ -2,25 +2,21 @@
 
 import contextlib
 import os
-import re
 import shlex
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 
 from paceline.protocol.commands.python import parse_python
-from paceline.protocol.commands.torchrun import shell_line
 from paceline.protocol.environment import startup_dir
-from paceline.protocol.messages import ADDRESS_VARIABLE, Order, Setup, rank_socket
+from paceline.protocol.messages import ADDRESS_VARIABLE, Order, rank_socket
 
 from ..context import Context
 from ..files.replica_files import exec_next_on_path, write_shell_script
 from ..inside.startup.pinned_commands import (
     NEW,
     is_python,
-    scripts_of,
     shell_script,
     statements,
-    without_comments,
     write_targets,
 )
 from ..inside.startup.pinned_journal import Journal
@@ -30,17 +26,10 @@ from ..inside.startup.pinned_snapshot import (
     Snapshot,
     is_file,
     read,
-    read_object,
-    write,
+    replace_symlink,
 )
 from ..paths import BOOT, STARTUP_FILES, SUPERVISOR_DIR
-from .search_paths import changed_files, used_files
-from .shared_code import SharedCode
-from .snapshot import replace_symlink
-
-_SHELLS = ("sh", "bash", "dash", "ash")
-# In the script that the shell was started with, these equal $0. `eval` would leave them empty.
-_OWN_NAME = re.compile(r"(?<=\$\{)BASH_SOURCE(?:\[0\]|(?![\w\[]))|(?<=\$)BASH_SOURCE\b")
+from .changes import ShellScripts, changed_files, code_dir, used_files
 
 
 class CodePinning:
@@ -48,14 +37,14 @@ class CodePinning:
         self._context = context
         self._directory = startup_dir(context.setup)
         self._code = code_dir(context.setup)
-        self._shared: SharedCode | None = None
+        self._share: Callable[[Order], Awaitable[None]] | None = None
 
     async def prepare(self, order: Order) -> None:
         """Must be called before any process starts for this order."""
         with contextlib.suppress(OSError):
             replace_symlink(f"{self._directory}/round", f"{order['round']}-{order.get('turn', 0)}")
-        if self._shared:
-            await self._shared.on_order(order)
+        if self._share:
+            await self._share(order)
 
     def install(self) -> None:
         """Copies the startup files, so that the job keeps them after an upgrade. Raises OSError."""
@@ -78,7 +67,9 @@ class CodePinning:
         self._install_python_shim()
         self._context.children.before_spawn = self._before_spawn
         if "code" not in setup and ADDRESS_VARIABLE in os.environ:
-            self._shared = SharedCode(self._context, self._context.client, self._code)
+            from .shared_code import SharedCode  # a local supervisor starts sooner without it
+
+            self._share = SharedCode(self._context, self._context.client, self._code).on_order
 
     def _install_python_shim(self) -> None:
         """Wraps `python`, because a shell that sets PYTHONPATH would drop our directory from it."""
@@ -185,85 +176,3 @@ def _why_unpinned(lines: list[list[str]]) -> str:
             if resets_path and ("/" in line[at] or (activates and not has_functions)):
                 return f"`{line[at]}` in a command that replaces PYTHONPATH"
     return ""
-
-
-def code_dir(setup: Setup) -> str:
-    return setup.get("code") or f"{setup['scratch']}/code"
-
-
-class ShellScripts:
-    """The scripts that a command names, even indirectly, as they were submitted."""
-
-    def __init__(self, setup: Setup, command: Sequence[str], cwd: str) -> None:
-        """Raises OSError if the job's copy is damaged."""
-        self._command, self._cwd = list(command), cwd
-        self._current, self._scratch = f"{code_dir(setup)}/{CURRENT}", setup["scratch"]
-        self.changed: dict[str, str] = {}  # the submitted text, by the real path
-        try:
-            self._snapshot = Snapshot(self._current) if os.path.exists(self._current) else None
-            texts = scripts_of(self._command, cwd, self._read).values()
-        except Damaged as damage:
-            raise OSError(0, str(damage), command[0]) from None
-        self.text = "\n".join([" ".join(command), *map(without_comments, texts)])
-        written = write_targets(self.text) if self.changed else set()
-        for path in [path for path in self.changed if os.path.basename(path) in written]:
-            del self.changed[path]  # the command makes it anew, as another job of a sweep has
-
-    def start_error(self) -> str:
-        """Says why the command cannot run as it was submitted, or returns an empty string."""
-        own = self._own_script()
-        for path in self.changed:
-            if not own or path != own[0]:
-                return (
-                    f"{path} has changed since the job was submitted, and Paceline cannot give "
-                    "the earlier script to the shell. Undo the change, or run "
-                    "`paceline restart` to use the new script"
-                )
-        return ""
-
-    def command(self) -> list[str]:
-        """Returns a command that runs the submitted script under its own name. Raises OSError."""
-        if why := self.start_error():
-            raise OSError(0, why, self._command[0])
-        if not (own := self._own_script()):
-            return self._command
-        path, shell, arguments = own
-        # Not on the command line, where other users could read what the script holds.
-        copy = f"{self._scratch}/submitted{path}.copy"
-        write(copy, os.fsencode(_OWN_NAME.sub("0", self.changed[path])))
-        return [*shell, "-c", f'eval "$(cat {shlex.quote(copy)})"', *arguments]
-
-    def _own_script(self) -> tuple[str, list[str], list[str]] | None:
-        """If the command is a changed script, returns its path, its shell, and $0 onwards."""
-        command = self._command
-        if not self._snapshot or not self.changed or shell_line(command) is not None:
-            return None
-        for at, word in enumerate(command):
-            path = self._snapshot.find(os.path.join(self._cwd, word))[0]
-            if text := self.changed.get(path):
-                first = text.partition("\n")[0]
-                shell = command[:at] or (first[2:].split() if first.startswith("#!") else [])
-                names = [each.rpartition("/")[2] for each in shell if not each.endswith("/env")]
-                is_plain = names and names[0] in _SHELLS and not {"-", "--"} & set(shell)
-                is_first = not any(shell_script(os.path.join(self._cwd, w)) for w in command[1:at])
-                if is_plain and is_first and "BASH_SOURCE" not in _OWN_NAME.sub("0", text):
-                    return path, shell, command[at:]
-        return None
-
-    def _read(self, path: str) -> str:
-        on_disk = shell_script(path)
-        if not self._snapshot or path.endswith(".py"):
-            return on_disk
-        real, entry = "", ""
-        with contextlib.suppress(ValueError):  # a word that cannot be a path
-            real, entry = self._snapshot.find(path)
-        if not is_file(entry):
-            return on_disk
-        kept = shell_script(path, read_object(self._snapshot.objects, entry))
-        journal = Journal(self._current)
-        if kept in ("", on_disk) or journal.has_written(real):
-            return on_disk
-        if journal.explains(real, is_new=False):
-            return on_disk
-        self.changed[real] = kept
-        return kept

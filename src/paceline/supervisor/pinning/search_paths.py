@@ -14,14 +14,13 @@ from ..inside.startup.pinned_commands import (
     statements,
     text_of,
 )
-from ..inside.startup.pinned_snapshot import Snapshot, read, read_object
-from .snapshot import SearchPaths, name_of
+from ..inside.startup.pinned_snapshot import read
+from .snapshot import SearchPaths
 
 _MARKS_OF_PROJECT = (".git", "pyproject.toml", "setup.py")
 _MAX_WORDS = 2000
 _MAX_BASES = 16
 _QUOTED = re.compile(r"""["']([^"'\n]+)["']""")
-_NAMES_MODULES = re.compile(r"from\s+\S+\s+import\s+\([^)]*|(?:from|import)\s.*|[\w/-]+\.py\b")
 _VARIABLE = re.compile(r"\$(\w+)|\$\{(\w+)\}")
 
 
@@ -123,31 +122,3 @@ def _named_in(packages: str, name: str) -> Iterator[str]:
         for path in _QUOTED.findall(_text(f"{packages}/{name}")):
             if path.startswith("/") and path.count("/") > 1:
                 yield from (path, f"{path}.py")
-
-
-def used_files(snapshot: Snapshot, command: str) -> dict[str, str]:
-    """Finds the objects of the files that the command names, and that those files name in turn."""
-    by_name: dict[str, dict[str, str]] = {}
-    for path, name in snapshot.files().items():
-        module = path.removesuffix(".py").removesuffix("/__init__").removesuffix("/__main__")
-        by_name.setdefault(re.split(r"\W", module)[-1], {})[path] = name
-    used: dict[str, str] = {}
-    texts = [command]
-    for text in texts:
-        for word in re.findall(r"\w+", text):
-            for path, name in by_name.pop(word, {}).items():
-                used[path] = name
-                source = os.fsdecode(read_object(snapshot.objects, name))
-                texts.append(" ".join(_NAMES_MODULES.findall(source)))
-    return used
-
-
-def changed_files(files: Mapping[str, str]) -> list[str]:
-    """Lists the files whose content on disk differs from their object."""
-
-    def is_same(path: str) -> bool:
-        with contextlib.suppress(OSError):
-            return name_of(read(path)) == files[path]
-        return False
-
-    return [path for path in files if not is_same(path)]

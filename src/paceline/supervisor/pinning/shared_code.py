@@ -19,7 +19,8 @@ from ..context import Context
 from ..controller_client import ControllerClient
 from ..inside.startup.pinned_commands import text_of
 from ..inside.startup.pinned_snapshot import DIRECTORY, Snapshot, read, read_object
-from .search_paths import changed_files, search_paths_of, used_files
+from .changes import changed_files, used_files
+from .search_paths import search_paths_of
 from .snapshot import ObjectStore, SnapshotRef, attach, generation, make_current, take
 
 _MAX_PACK_BYTES = 3 << 20

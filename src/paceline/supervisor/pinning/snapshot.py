@@ -56,10 +56,6 @@ class _Directory:
     is_listed: bool = False
 
 
-def name_of(data: bytes) -> str:
-    return f"{hashlib.sha256(data).hexdigest()[:40]}-{len(data)}"
-
-
 class ObjectStore:
     """A directory of files that are named by their content."""
 
@@ -68,7 +64,7 @@ class ObjectStore:
         self._known: dict[tuple[int, ...], str] = {}
 
     def add(self, data: bytes) -> str:
-        name = name_of(data)
+        name = stored.name_of(data)
         if not self._has(name):
             stored.write(f"{self.directory}/{name}", data)
         return name
@@ -149,15 +145,7 @@ def generation(token: str) -> str:
 
 
 def make_current(code: str, name: str) -> None:
-    replace_symlink(f"{code}/{stored.CURRENT}", name)
-
-
-def replace_symlink(link: str, target: str) -> None:
-    draft = f"{link}.new"
-    with contextlib.suppress(FileNotFoundError):
-        os.unlink(draft)
-    os.symlink(target, draft)
-    os.replace(draft, link)
+    stored.replace_symlink(f"{code}/{stored.CURRENT}", name)
 
 
 class _Search:

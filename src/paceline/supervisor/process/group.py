@@ -5,7 +5,7 @@ import functools
 import signal
 import time
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import Literal, Protocol
 
 from paceline.protocol.commands.torchrun import SHELLS
 from paceline.protocol.messages import Exit, Order
@@ -22,6 +22,7 @@ from . import procfs
 from .children import Child, Children
 
 _DRAIN_SECONDS = 0.25
+EndState = Literal["stopped", "finished", "between"]  # see `Report.state`
 _SAVE_CHECKS, _CHECK_SECONDS = 60, 0.5  # after a failure, torchrun also waits for 30 s
 _PAUSE_SECONDS = 2.0  # between two writes of one save
 
@@ -97,9 +98,9 @@ class Group:
             is_failure = 0 < grace < 1  # a job's own grace period has whole seconds
             self._deadline = loop.call_later(grace, self._kill, _SAVE_CHECKS if is_failure else 0)
 
-    async def ended(self) -> None:
+    async def ended(self, when: str = asyncio.ALL_COMPLETED) -> None:
         if self._watchers:
-            await asyncio.wait(self._watchers)
+            await asyncio.wait(self._watchers, return_when=when)
 
     async def wait(self) -> None:
         """Waits until every member has ended, and kills what the members have left running."""

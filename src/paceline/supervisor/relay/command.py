@@ -1,6 +1,5 @@
 """Runs the manifest's own command in a launcher or a host. The command is not a rank."""
 
-import asyncio
 import re
 from collections.abc import Collection
 
@@ -12,7 +11,6 @@ from ..launch.program import Program
 from ..masking.redaction import Tail
 from ..process.group import Group, failed_to_start
 
-_RECHECK_SECONDS = 0.25
 _TAIL_BYTES = 4096
 
 
@@ -25,9 +23,7 @@ class Command(Tail):
         self._program = Program(main["command"], main["env"], main["cwd"], 1)
 
     async def wait_until_startable(self) -> None:
-        while error_text := self._program.start_error():
-            self._context.report(waiting_for=error_text)
-            await asyncio.sleep(_RECHECK_SECONDS)
+        await self._context.wait_while(self._program.start_error)
 
     def start(self, group: Group, order: Order, withheld: Collection[str] = ()) -> None:
         context, program = self._context, self._program

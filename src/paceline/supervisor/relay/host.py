@@ -15,9 +15,10 @@ from paceline.protocol.environment import replica_environment
 from paceline.protocol.messages import Exit
 
 from ..context import Context
+from ..launch.prepare import Work
 from ..masking.redaction import known_secrets
 from ..process import procfs
-from ..process.group import Group, Round, refusal
+from ..process.group import EndState, Group, Round, refusal
 from ..process.procfs import all_pids, running
 from ..tasks import unless
 from . import tls
@@ -35,13 +36,13 @@ _LISTENING = "0A"
 _SSH_PORTS = (22, 2222)
 
 
-class Host:
+class Host(Work):
     def __init__(self, context: Context, command: Command | None) -> None:
         self._context, self._command = context, command
 
-    async def run(self, round_: Round) -> bool:
+    async def run(self, round_: Round) -> EndState:
         await _Attempt(self._context, round_).run(self._command)
-        return False  # only the launcher decides about success
+        return "stopped"  # only the launcher decides about success
 
 
 class _Attempt:

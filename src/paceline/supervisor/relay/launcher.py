@@ -16,28 +16,45 @@ from paceline.protocol.messages import Exit, IdleLauncher, RelayHost
 from ..context import Context
 from ..files.replica_files import write_atomically, write_shell_script
 from ..hangs import stacks
+from ..launch.prepare import Work
 from ..masking.redaction import known_secrets
 from ..paths import SSH_SHIM
 from ..process import procfs
-from ..process.group import Group, Round
+from ..process.group import EndState, Group, Round
 from ..tasks import background, unless
 from .channel import BROKEN, Channel
 from .command import Command
+from .host import Host
 from .wire import HANDSHAKE_SECONDS, HostEntry, HostInfo, HostTable, Kind
 
 _RETRY_SECONDS = 0.25
 _RECHECK_SECONDS = 0.05
 _SAMPLE_SECONDS, _IDLE_SAMPLES = 2.0, 2
 _IDLE_SHARE = 0.1  # of a core; one that takes more is still importing
+_REPLACED = "its command starts sshd, so it is not run here: the supervisor replaces sshd"
 
 
-class Launcher:
+async def prepare_relay(context: Context) -> Work:
+    setup = context.setup
+    if setup.get("duty") == "host":
+        if context.order()["wiring"]["relay"]["sshd"] and "ssh_key" not in setup:
+            context.output.note_once(_REPLACED)
+            return Host(context, None)
+        if not setup["main"]["command"]:
+            return Host(context, None)
+    command = Command(context)
+    work = (Host if setup.get("duty") == "host" else Launcher)(context, command)
+    await command.wait_until_startable()
+    return work
+
+
+class Launcher(Work):
     def __init__(self, context: Context, command: Command) -> None:
         self._context, self._command = context, command
         self._table_file = os.path.join(context.setup["scratch"], "hosts.json")
         self._install_ssh_shim()
 
-    async def run(self, round_: Round) -> bool:
+    async def run(self, round_: Round) -> EndState:
         context, relay = self._context, round_.order["wiring"]["relay"]
         hosts = _Hosts(context, self._table_file)
 
@@ -62,7 +79,7 @@ class Launcher:
                     await self._stop(round_, group, hosts)
                 await group.wait()
         context.report(waiting_for="")
-        return bool(exits) and not exits[0].code and not exits[0].asked
+        return "finished" if exits and not exits[0].code and not exits[0].asked else "stopped"
 
     def _starts_rank(self, pid: int) -> bool:
         mark = self._context.order()["wiring"]["relay"]["rank_mark"]

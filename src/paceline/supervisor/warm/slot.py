@@ -23,7 +23,7 @@ _PARENT_VERSION = 2  # as in `inside/warm/parent.py`
 _QUIET_SECONDS = 0.3
 _MAX_REJECTIONS = 8
 _MAX_CRASHES = 2
-# A rank that starts later than this after its parent's files were checked, checks them again.
+# No rank starts later than this after the files that its parent has loaded were checked.
 _CHECK_LASTS_SECONDS = 0.1
 # Ours, which differ from round to round. No framework's compiled code reads them while it loads.
 _WIRING = re.compile(
@@ -53,7 +53,12 @@ class _Parent:
     loaded: int = 0
     forks: bool = False
     standby: tuple[int, ChildChannel] | None = None
-    checked: float | None = None  # when it was last found up to date, if since `prepare`
+    needs_check: bool = False
+    files_checked_at: float = 0.0
+
+    @property
+    def needs_file_check(self) -> bool:
+        return time.monotonic() > self.files_checked_at + _CHECK_LASTS_SECONDS
 
     def runs(self, python: PythonCommand) -> bool:
         same_program = replace(python, arguments=()) == replace(self.python, arguments=())
@@ -97,14 +102,31 @@ class WarmSlot:
     def forks(self) -> bool:
         return bool(self._parent and self._parent.forks)
 
-    async def prepare(self, python: PythonCommand, env: Mapping[str, str]) -> None:
-        """Brings the parent up to date, so that `launch` takes no time. It is safe to cancel."""
+    async def prepare(
+        self, python: PythonCommand, env: Mapping[str, str], *, reuse_check: bool = False
+    ) -> None:
+        """Brings the parent up to date, so that `launch` takes no time. It is safe to cancel.
+
+        `reuse_check` accepts a recent check of the parent's files, such as that of `check_ahead`.
+        """
         self._python, self._env = python, env
         self._cancel_timer()
         if self._work and not self._work.done():
             await asyncio.shield(self._work)
+        if self._parent and reuse_check:
+            self._parent.needs_check = True
+        else:
+            self.check_ahead()
+        await self.ready()
+
+    def check_ahead(self) -> None:
+        """Starts to check the parent's files, which takes a system call for each module."""
         if self._parent:
-            self._parent.checked = None
+            self._parent.needs_check, self._parent.files_checked_at = True, 0.0
+            self._start_update()
+
+    async def ready(self) -> None:
+        """Waits until `launch` has a process to use. It is safe to cancel."""
         await asyncio.shield(self._start_update())
 
     def launch(
@@ -119,14 +141,13 @@ class WarmSlot:
         parent = self._parent
         if parent is None or (parent.forks and not parent.standby):
             return None
-        age = time.monotonic() - (parent.checked or 0)
         go = {
             "go": {
                 "changes": parent.changes(env),
                 "arguments": self._python.arguments,
                 "code": code,
                 "umask": umask,
-                "recheck": not code and age > _CHECK_LASTS_SECONDS,
+                "recheck": not code and parent.needs_file_check,
             }
         }
         try:
@@ -188,7 +209,7 @@ class WarmSlot:
             except OSError as error:
                 return self._go_cold(f"the warm parent could not start ({error.strerror})")
             try:
-                if parent.scanned and parent.checked is None:
+                if parent.scanned and parent.needs_check:
                     await self._check(parent)
                 elif not parent.scanned or parent.loaded < len(self.plan.steps):
                     await self._load(parent)
@@ -232,13 +253,15 @@ class WarmSlot:
 
     async def _check(self, parent: _Parent) -> None:
         """Renews a parent whose imports would now see other files, variables or arguments."""
-        began, changed = time.monotonic(), sorted(parent.changes(self._env))
+        changed, files = sorted(parent.changes(self._env)), parent.needs_file_check
         unwatched = [n for n in changed if n not in self._volatile and not _WIRING.fullmatch(n)]
         request = {"changed": changed, "unwatched": unwatched, "arguments": self._python.arguments}
-        parent.channel.send({"check": request})
+        parent.needs_check = False
+        if files:
+            parent.files_checked_at = time.monotonic()
+        parent.channel.send({"check": request | {"files": files}})
         if (await parent.channel.receive())["outdated"]:
             self._discard()
-        parent.checked = began
 
     async def _load(self, parent: _Parent) -> None:
         steps = self.plan.steps[parent.loaded :] if parent.scanned else []

@@ -25,8 +25,9 @@ if TYPE_CHECKING:
     from typing import Any
 
 _Loader, _Finder = machinery.SourceFileLoader, machinery.FileFinder
-_STANDARD = os.path.dirname(os.__file__) + "/"
 _HERE = os.path.dirname(__file__)
+# The standard library, and the directory that holds `paceline.train`. Every import searches both.
+_NOT_THE_JOBS = (os.path.dirname(os.__file__) + "/", os.path.dirname(_HERE) + "/python/")
 
 
 class Replacement:
@@ -143,7 +144,7 @@ class Imports:
 
     def _source(self, path: Any, *, to_run: bool) -> Source | None:
         path = os.fsdecode(path)
-        if is_library(path) or path.startswith(_STANDARD) or not (sources := self._current()):
+        if is_library(path) or path.startswith(_NOT_THE_JOBS) or not (sources := self._current()):
             return None
         source = sources.get(path, to_run=to_run)
         if source and to_run:
@@ -161,13 +162,20 @@ class Imports:
     def _spec(self, finder: Any, fullname: str, spec: Any) -> Any:
         """Corrects `spec`, which the disk offers, for files added or removed since the snapshot."""
         within = f"{finder.path}/"
-        if is_library(within) or within.startswith(_STANDARD) or not (sources := self._current()):
+        if (
+            is_library(within)
+            or within.startswith(_NOT_THE_JOBS)
+            or not (sources := self._current())
+        ):
             return spec
+        name = fullname.rpartition(".")[2]
+        if spec is None and not sources.may_keep(finder.path, name):
+            return None
         loader = dict(finder._loaders).get(".py")
         origin = spec.origin if spec and spec.loader else None
         if loader is None or (origin and not origin.endswith((".py", ".pyc"))):
             return spec
-        base = os.path.join(finder.path, fullname.rpartition(".")[2])
+        base = os.path.join(finder.path, name)
         may_be_new = os.path.abspath(within) in self.scanned
         for path, locations in ((f"{base}/__init__.py", [base]), (f"{base}.py", None)):
             if sources.exists(path, may_be_new=may_be_new) or (

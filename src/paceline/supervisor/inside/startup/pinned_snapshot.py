@@ -74,6 +74,20 @@ def write(path: str, data: bytes, *, replace: bool = True) -> None:
             os.unlink(draft)
 
 
+def replace_symlink(link: str, target: str) -> None:
+    draft = f"{link}.new"
+    if os.path.lexists(draft):
+        os.unlink(draft)
+    os.symlink(target, draft)
+    os.replace(draft, link)
+
+
+def name_of(data: bytes) -> str:
+    import hashlib  # here, because every Python process of a job loads this file
+
+    return f"{hashlib.sha256(data).hexdigest()[:40]}-{len(data)}"
+
+
 def read_object(objects: str, name: str) -> bytes:
     """Reads an object, and checks the size in its name, since a power cut may truncate a file."""
     try:

@@ -88,6 +88,16 @@ class Sources:
             return True
         return self.journal.explains(real, is_new=True)
 
+    def may_keep(self, directory: str, module: str) -> bool:
+        """Says quickly whether the job may have a module that is not in the directory on disk."""
+        real, entry = self.find(directory)
+        tree, copies = (
+            self.snapshot.tree(entry),
+            os.path.dirname(self.snapshot.own_copy(f"{real}/")),
+        )
+        is_kept = module in tree or f"{module}.py" in tree or os.access(copies, os.F_OK)
+        return is_kept or real != directory
+
     def had_dir(self, path: str) -> bool:
         return self.find(path)[1].startswith(DIRECTORY)
 

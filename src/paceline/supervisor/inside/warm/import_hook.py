@@ -45,6 +45,7 @@ class ImportHook:
         self._pid = os.getpid()
         self._hide(recorder.stages)
         recorder.watch.patches()  # our own, which a standby can look at before its round
+        libraries.Listing()  # likewise, to fill its cache
 
     def open(self, main: ModuleType) -> None:
         """Installs the hook. Call it just before the script, with the rank's environment set."""

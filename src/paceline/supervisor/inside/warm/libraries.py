@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import os
 import sys
+import time
 from collections.abc import Collection
 from importlib.machinery import ModuleSpec
 from typing import Any
@@ -40,7 +41,11 @@ _READ_AT_START = ("PYTHON", "LD_", "DYLD_", "GLIBC_", "MALLOC_", "LC_", "LANG", 
 # The frameworks' compiled code puts such names together, so they stand in no file as a whole.
 _BUILT_NAMES = ("OMP_", "KMP_", "MKL_", "OPENBLAS_", "FLAGS_", "GLOG_", "ONEDNN_", "DNNL_")
 _CHUNK_BYTES = 1 << 22
+_SETTLED_NS = (
+    2 * 10**9
+)  # a directory that changes twice within one tick of its clock keeps its date
 _found: dict[tuple[str, str], bool] = {}
+_listed: dict[tuple[int, int, int], set[str]] = {}  # by a directory's device, inode and date
 
 
 def is_installed(path: str) -> bool:
@@ -83,12 +88,22 @@ class Listing:
         self.anywhere: set[str] = set()
         for entry in sys.path:
             try:
-                names = {package_of(name) for name in os.listdir(entry or ".")}
+                names = _names_in(entry or ".")
             except OSError:
                 continue
             self.anywhere |= names
             if not is_installed(f"{entry}/"):
                 self.own |= names
+
+
+def _names_in(directory: str) -> set[str]:
+    """Lists a directory again only if it has changed, as importlib does."""
+    status = os.stat(directory)
+    key = status.st_dev, status.st_ino, status.st_ctime_ns
+    names = _listed.get(key) or {package_of(name) for name in os.listdir(directory)}
+    if time.time_ns() > status.st_ctime_ns + _SETTLED_NS:
+        _listed[key] = names
+    return names
 
 
 def package_of(name: str) -> str:

@@ -60,19 +60,21 @@ class Parent:
     def import_hook(self) -> ImportHook:
         return ImportHook(self._channel, self._recorder, self._banned, self._program.start_over)
 
-    def _outdated(self, changed: list[str], unwatched: list[str], arguments: list[str]) -> bool:
+    def _outdated(
+        self, changed: list[str], unwatched: list[str], arguments: list[str], files: bool
+    ) -> bool:
         """Says whether a new parent would differ, now that these variables have other values."""
         stages = self._recorder.stages
         reads = {name for stage in stages for each in stage.segments for name in each.reads}
-        files = {file for stage in stages for file in stage.native} if unwatched else set()
+        native = {file for stage in stages for file in stage.native} if unwatched else set()
         return (
             not reads.isdisjoint(changed)
             or any(libraries.is_read_at_start(name) for name in changed)
-            or any(libraries.native_code_may_read(files, name) for name in unwatched)
+            or any(libraries.native_code_may_read(native, name) for name in unwatched)
             or any(stage.arguments and stage.arguments[1:] != arguments for stage in stages)
             or any(stage.may_list(name) for stage in stages for name in unwatched)
             or self._new_code_differs()
-            or self._recorder.stamps.changed() is not None
+            or (files and self._recorder.stamps.changed() is not None)
         )
 
     def _new_code_differs(self) -> bool:

@@ -77,11 +77,12 @@ class Stage:
 
     def other_code(self, listing: libraries.Listing | None = None) -> str | None:
         """Describes code that an import would now find in place of ours, as after a path change."""
-        for name, module in self.modules.items():
-            if sys.modules.get(name, module) is not module:
+        for name in self.modules.keys() & sys.modules.keys():
+            if sys.modules[name] is not self.modules[name]:
                 return f"the script has put another {name} into sys.modules"
-            may_be_shadowed = name in listing.own if listing else "." not in name
-            if may_be_shadowed and (origin := libraries.origin(module)):
+        for name in self.modules.keys() & listing.own if listing else self.modules:
+            module = self.modules[name]
+            if "." not in name and (origin := libraries.origin(module)):
                 is_alias = libraries.namespace(module)["__spec__"].name != name
                 found = None if is_alias else libraries.find(name)
                 if found and found.origin != origin:
