@@ -100,12 +100,12 @@ def run_cases(user, script, *cases, ranks=1):
 
 
 def test_a_lightning_fit_that_is_stopped_at_every_step_equals_an_undisturbed_one(user):
-    assert run_cases(user, "lightning_cases.py") == 19
+    assert run_cases(user, "lightning_cases.py") == 22
     assert run_cases(user, "lightning_cases.py", "averaged", "accumulated", ranks=2) == 4
 
 
 def test_a_trainer_that_is_stopped_at_every_step_equals_an_undisturbed_one(user):
-    assert run_cases(user, "huggingface_cases.py") == 8
+    assert run_cases(user, "huggingface_cases.py") == 10
     assert run_cases(user, "huggingface_cases.py", "uneven_batch", "rotated", ranks=2) == 4
 
 

@@ -36,8 +36,12 @@ class Model(torch.nn.Module):
 
 
 class Stream(torch.utils.data.IterableDataset):
+    """It draws as it goes, as a shuffle buffer does, and dropout uses the same generator."""
+
     def __iter__(self):
-        return ({"input_ids": row["input_ids"]} for row in ROWS[:9])
+        left = ROWS[:9]
+        while left:
+            yield left.pop(torch.randint(len(left), ()))
 
 
 def collate(rows):
@@ -49,6 +53,7 @@ def collate(rows):
 class Watcher(TrainerCallback):
     def __init__(self, stop_at, nan_at):
         self.stop_at, self.nan_at, self.events = stop_at, nan_at, []
+        self.evaluations = 0
 
     def on_step_end(self, args, state, control, model, **_):
         self.events.append(("step", state.global_step, model.layers[0].weight.sum().item()))
@@ -58,7 +63,8 @@ class Watcher(TrainerCallback):
             model.layers[0].weight.data.fill_(float("nan"))
 
     def on_evaluate(self, args, state, control, metrics, **_):
-        self.events.append(("evaluated", state.global_step, metrics["eval_loss"]))
+        self.evaluations += 1
+        self.events.append(("evaluated", state.global_step, metrics["eval_loss"], self.evaluations))
 
 
 def run(folder, own=None, stop_at=None, nan_at=None, others=list, data=ROWS, **options):
@@ -89,7 +95,14 @@ def own_checkpoints(folder):
     return sorted(path.name for path in Path(folder).glob("checkpoint-*"))
 
 
+WORKERS = {
+    "dataloader_num_workers": 2,
+    "dataloader_prefetch_factor": 1,
+    "per_device_train_batch_size": 2,
+}
 CASES = {
+    "workers": {**WORKERS, "max_steps": 7},
+    "persistent": {**WORKERS, "dataloader_persistent_workers": True, "eval_strategy": "epoch"},
     "rotated": {"max_steps": 7, "save_steps": 2, "save_total_limit": 3, "eval_strategy": "epoch"},
     "accumulated": {"gradient_accumulation_steps": 3, "save_strategy": "no", "eval_on_start": True},
     "grouped": {"train_sampling_strategy": "group_by_length", "save_strategy": "epoch"},

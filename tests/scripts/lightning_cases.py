@@ -13,6 +13,7 @@ import signal
 import sys
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import lightning
 import torch
@@ -23,7 +24,8 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, Tenso
 from trainer_notes import refused, restart
 
 from paceline import train
-from paceline.train import sigterm
+from paceline.train import loaders, sigterm
+from paceline.train.lightning import data as position
 
 RANKS = int(os.environ.get("WORLD_SIZE", 1))
 ROWS = torch.randn(12, 3, generator=torch.Generator().manual_seed(0))
@@ -39,8 +41,20 @@ class Augmented(Dataset):
 
 
 class Stream(IterableDataset):
+    """It draws as it goes, as a shuffle buffer does, and dropout uses the same generator."""
+
     def __iter__(self):
-        return ((ROWS[at],) for at in torch.randperm(len(ROWS)))
+        left = list(ROWS)
+        while left:
+            yield (left.pop(torch.randint(len(left), ())),)
+
+
+class WithOwnGenerator(Augmented):
+    def __init__(self):
+        self._generator = random.Random(0)
+
+    def __getitem__(self, at):
+        return (ROWS[at] + self._generator.random(),)
 
 
 class Stateful:
@@ -67,7 +81,7 @@ class Model(lightning.LightningModule):
         layers = torch.nn.Linear(3, 4), torch.nn.BatchNorm1d(4), torch.nn.Dropout(0.2)
         self.layers = torch.nn.Sequential(*layers, torch.nn.Linear(4, 1))
         self.register_buffer("epochs_begun", torch.zeros(()))
-        self.mean = torchmetrics.MeanMetric()
+        self.mean, self.losses, self.best_loss = torchmetrics.MeanMetric(), [], math.inf
         self._loader, self._stop_at, self._scheduler, self.events = loader, stop_at, scheduler, []
 
     def train_dataloader(self):
@@ -88,6 +102,7 @@ class Model(lightning.LightningModule):
         loss = self.loss(batch)
         self.events.append(("batch", self.global_step, batch[0].sum().item()))
         self.mean.update(loss.detach())
+        self.losses.append(loss)
         self.log("loss", loss, on_step=False, on_epoch=True, sync_dist=True)
         return loss
 
@@ -100,6 +115,9 @@ class Model(lightning.LightningModule):
         logged = self.trainer.callback_metrics["loss"].item()
         self.events.append(("epoch", self.global_step, logged, self.mean.compute().item()))
         self.mean.reset()
+        self.best_loss = min(self.best_loss, torch.stack(self.losses).mean().item())
+        self.events.append(("best", self.best_loss, len(self.losses)))
+        self.losses.clear()
 
     def configure_optimizers(self):
         optimizer = torch.optim.SGD(self.parameters(), lr=self.hparams.lr, momentum=0.5)
@@ -123,6 +141,11 @@ class TwoOptimizers(Model):
 
     def configure_optimizers(self):
         return [torch.optim.SGD(self.layers[at].parameters(), lr=0.05) for at in (0, 3)]
+
+
+class PersistentValidation(Model):
+    def val_dataloader(self):
+        return DataLoader(Augmented(), 3, num_workers=1, persistent_workers=True)
 
 
 def shuffled(data=None, size=3, **options):
@@ -163,7 +186,16 @@ CASES = {
         "reload_dataloaders_every_n_epochs": 1,
     },
     "augmented": {"loader": shuffled(Augmented())},
-    "workers": {"loader": shuffled(Augmented(), num_workers=1)},
+    "workers": {"loader": shuffled(Augmented(), 2, num_workers=2, prefetch_factor=1)},
+    "persistent": {
+        "loader": shuffled(
+            Augmented(), 2, num_workers=2, prefetch_factor=1, persistent_workers=True
+        ),
+        "kind": PersistentValidation,
+        "limit_train_batches": 4,
+        "max_epochs": 3,
+    },
+    "own-generator": {"loader": shuffled(WithOwnGenerator(), num_workers=1), "max_epochs": 1},
     "generator": {"loader": lambda: shuffled(generator=torch.Generator().manual_seed(1))()},
     "stream": {"loader": lambda: DataLoader(Stream(), 3)},
     "two-optimizers": {"kind": TwoOptimizers},
@@ -201,6 +233,8 @@ def same_weights(model, other):
 
 def resumes(name):
     """One run is stopped after each step. Several ranks notice a stop a few steps later."""
+    # An epoch that has run for long is not loaded again.
+    position._RELOAD_SECONDS = math.inf if name == "own-generator" else -1
     # Only the callback moves a Sampler on.
     expected = fit(next(folders) if name == "sampler" else None, **CASES[name])
     folder, events = next(folders), []
@@ -237,6 +271,15 @@ def other_experiments():
     assert longer.events[0][1] == first.trainer.global_step
     assert math.isclose(longer.trainer.optimizers[0].param_groups[0]["lr"], 0.01)
     del os.environ["PACELINE_ROUND"]
+
+
+def unrecorded_stream():
+    folder, stream = next(folders), CASES["stream"]
+    with mock.patch.object(loaders, "_MAX_RECORDED", 1):
+        fit(folder, stop_at=2, **stream)
+        with refused("it draws from a global random generator that training also uses"):
+            fit(folder, **stream)
+        assert fit(folder, accept=True, **stream).events[0][1] == 2
 
 
 def longer_run():
@@ -287,6 +330,7 @@ def best_model():
 logging.disable(logging.WARNING)
 warnings.simplefilter("ignore")
 OTHERS = ["other_experiments", "longer_run", "second_trainer", "explicit_checkpoint", "best_model"]
+OTHERS += ["unrecorded_stream"]
 for case in sys.argv[1:] or [*CASES, *OTHERS]:
     resumes(case) if case in CASES else globals()[case]()
     print("passed", case, flush=True)

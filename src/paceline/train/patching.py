@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -33,3 +34,14 @@ class MethodPatch:
             delattr(self._owner, self._name)
             if self._earlier:
                 setattr(self._owner, self._name, self._earlier)
+
+
+@contextlib.contextmanager
+def overridden(owner: Any, **values: Any) -> Iterator[None]:
+    """Sets attributes of `owner` only inside the block."""
+    earlier = {name: getattr(owner, name) for name in values}
+    vars(owner).update(values)
+    try:
+        yield
+    finally:
+        vars(owner).update(earlier)

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import inspect
 import shutil
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,7 @@ from transformers.trainer_utils import has_length
 
 from .. import sigterm, supervisor_client
 from ..objects import finite
-from ..patching import MethodPatch
+from ..patching import MethodPatch, overridden
 from ..peers import Peers
 from ..progress import Progress
 from ..resume import experiment
@@ -88,7 +87,8 @@ class HuggingFaceCallback(TrainerCallback):  # type: ignore[misc]
         self._descriptions["trainer"] = experiment.describe(
             settings.of_trainer(trainer), peers.size
         )
-        self._position = DataPosition(parts["train_dataloader"], peers.rank, peers.size)
+        self._undo_patches()
+        self._position = DataPosition(trainer, peers, self._patches)
         self._finite_check = finite.FiniteCheck(trainer.model.named_parameters())
         self._is_finished, self._saved_step = state.global_step >= state.max_steps, -1
         if found and found.step != state.global_step:  # the script has named another
@@ -102,12 +102,10 @@ class HuggingFaceCallback(TrainerCallback):  # type: ignore[misc]
             raise checked.if_finished
         if self._store:
             self._store.take_over(state.global_step)
-        self._undo_patches()
         # No hook of a callback comes after the evaluation and the save that follow a step.
-        self._patches = [
+        self._patches += [
             MethodPatch(trainer, "_maybe_log_save_evaluate", self._after_step),
             MethodPatch(trainer, "_save_checkpoint", self._save_as_asked),
-            MethodPatch(trainer, "_load_rng_state", self._load_random),
             MethodPatch(trainer, "get_batch_samples", self._next_batches),
         ]
         if state.global_step < state.max_steps and (state.epoch or 0) > 1 and _is_stream(trainer):
@@ -127,6 +125,7 @@ class HuggingFaceCallback(TrainerCallback):  # type: ignore[misc]
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._undo_patches()
+        self._position.close()
         sigterm.restore_handler()
         if self._peers.all_max([sigterm.is_received()])[0]:
             sigterm.exit_stopped()
@@ -157,7 +156,7 @@ class HuggingFaceCallback(TrainerCallback):  # type: ignore[misc]
             if isinstance(kept, dict):
                 vars(callback).update(kept.get("attributes", {}))
         is_within_epoch = bool(state.epoch % 1) and not args.ignore_data_skip
-        self._position.load(found.path, is_within_epoch=is_within_epoch)
+        self._position.load(found.path, is_within_epoch=is_within_epoch, accept=self._accept)
         if "learning_rate" in self._changed:
             _rescale_rates(trainer, args.learning_rate)
         args.eval_on_start, self._saved_step = False, found.step
@@ -172,10 +171,6 @@ class HuggingFaceCallback(TrainerCallback):  # type: ignore[misc]
             done = round(share * named["steps_in_epoch"])
             named.update(epochs_trained=named["epoch"], steps_trained_in_current_epoch=done)
         run(**named)
-
-    def _load_random(self, load: Method, checkpoint: str) -> None:
-        if not self._position.is_restored:
-            load(checkpoint)
 
     def _next_batches(self, take: Method, *arguments: Any, **named: Any) -> Any:
         if not self._is_finished:
@@ -214,7 +209,7 @@ class HuggingFaceCallback(TrainerCallback):  # type: ignore[misc]
     def _save_as_asked(self, save: Method, *arguments: Any, **named: Any) -> None:
         args, began, is_finite = self._trainer.args, time.monotonic(), self._is_finite()
         self._check_turn()
-        with _overridden(args, **({} if is_finite else {"save_total_limit": None})):
+        with overridden(args, **({} if is_finite else {"save_total_limit": None})):
             save(*arguments, **named)
         path = self._directory / f"checkpoint-{self._trainer.state.global_step}"
         self._position.save(path)
@@ -241,7 +236,7 @@ class HuggingFaceCallback(TrainerCallback):  # type: ignore[misc]
             apart = {"save_total_limit": None, "push_to_hub": False, "save_strategy": "no"}
             elsewhere = MethodPatch(trainer, "_get_output_dir", lambda *_, **__: str(drafts))
             try:
-                with _overridden(trainer.args, **apart):
+                with overridden(trainer.args, **apart):
                     type(trainer)._save_checkpoint(trainer, trainer.model_wrapped, None)
             finally:
                 elsewhere.end()
@@ -332,16 +327,6 @@ def _calling_trainer(callback: object) -> Any:
             return frame.f_locals["self"]
         frame = frame.f_back
     raise RuntimeError("HuggingFaceCallback must be one of a Trainer's callbacks")
-
-
-@contextlib.contextmanager
-def _overridden(args: Any, **values: Any) -> Iterator[None]:
-    earlier = {name: getattr(args, name) for name in values}
-    vars(args).update(values)
-    try:
-        yield
-    finally:
-        vars(args).update(earlier)
 
 
 def _rescale_rates(trainer: Any, wanted: float) -> None:

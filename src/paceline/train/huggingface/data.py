@@ -1,51 +1,93 @@
-"""Saves the part of the position in the data that the Hugging Face Trainer does not save.
+"""Saves the part of a rank's state that the Hugging Face Trainer does not save.
 
-That is the generators that gave the epoch its order, and the batch that Accelerate has prefetched.
-A data set or a collator may have drawn random numbers for that batch.
+That is the generators that gave the epoch its order, the generators of the workers, and the batch
+that Accelerate has prefetched. A data set or a collator may have drawn numbers for that batch.
 """
 
 from __future__ import annotations
 
 import contextlib
 import pickle
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from torch.utils.data import IterableDataset
 
+from ..loaders import RecordedPass, Workers, check_recorded
 from ..objects import rng
+from ..objects.attributes import Attributes
+from ..patching import MethodPatch
+from ..peers import Peers
+
+Method = Callable[..., Any]
 
 
 class DataPosition:
-    def __init__(self, loader: Any, rank: int, size: int) -> None:
-        self._name = f"paceline_{rank}_of_{size}.pickle"
+    def __init__(self, trainer: Any, peers: Peers, patches: list[MethodPatch]) -> None:
+        """It adds its patches to `patches`, which the caller must end."""
+        self._name = f"paceline_{peers.rank}_of_{peers.size}.pickle"
+        self._loader = loader = trainer.callback_handler.train_dataloader
         self._generator = getattr(loader, "synchronized_generator", None)
+        self._device = trainer.args.device
+        self._attributes = Attributes(trainer.model, trainer.callback_handler.callbacks)
+        self._workers = Workers()
+        self._evaluation: dict[str, Workers] = defaultdict(Workers)
+        self._pass: RecordedPass | None = None
         self._epoch: tuple[Any, Any] | None = None
         self._ahead: Any = None
-        self._saved: dict[str, Any] = {}
-        self.is_restored = False  # the generators, which the Trainer would set a batch too late
+        self._saved: dict[str, Any] = {}  # each part is removed when it is used
+        self._finished = 0  # batches, which the next pass must skip
+        self._is_restored = False  # the generators, which the Trainer would set a batch too late
+        patches.append(MethodPatch(trainer, "_load_rng_state", self._load_random))
+        if trainer.args.dataloader_persistent_workers:
+            patches.append(MethodPatch(trainer, "get_eval_dataloader", self._watch_evaluation))
         base = getattr(loader, "base_dataloader", None)
-        if base is not None and not base.num_workers:
-            is_stream = isinstance(base.dataset, IterableDataset)
-            if not (is_stream or hasattr(base, "load_state_dict")):
-                self._collate, base.collate_fn = base.collate_fn, self._collate_and_keep
+        if base is None or hasattr(base, "load_state_dict"):
+            return
+        self._is_stream = isinstance(base.dataset, IterableDataset)
+        if self._workers.watch(base) or self._is_stream:
+            patches.append(MethodPatch(base, "_get_iterator", self._start_pass))
+            patches.append(MethodPatch(trainer, "get_resumed_dataloader", self._resume_loader))
+        else:
+            patches.append(MethodPatch(base, "collate_fn", self._collate_and_keep))
+
+    def close(self) -> None:
+        for each in (self._workers, *self._evaluation.values()):
+            each.close()
 
     def save(self, path: Path) -> None:
         ahead = None
         with contextlib.suppress(pickle.PicklingError, TypeError, AttributeError):
             ahead = None if self._ahead is None else pickle.dumps(self._ahead)
+        workers = self._workers
+        saved = {
+            "epoch": self._epoch,
+            "now": self._generators(),
+            "ahead": ahead,
+            "workers": (workers.at_start, workers.before_last, workers.states()),
+            "evaluation": {name: each.end_pass() for name, each in self._evaluation.items()},
+            "pass": (self._pass.recorded, self._pass.count) if self._pass else ({}, 0),
+            "attributes": self._attributes.capture(),
+        }
         path.mkdir(parents=True, exist_ok=True)
-        saved = {"epoch": self._epoch, "now": self._generators(), "ahead": ahead}
         (path / self._name).write_bytes(pickle.dumps(saved))
 
-    def load(self, path: Path, *, is_within_epoch: bool) -> None:
+    def load(self, path: Path, *, is_within_epoch: bool, accept: bool) -> None:
         try:
             saved = pickle.loads((path / self._name).read_bytes())
         except FileNotFoundError:  # as at another size
             return
+        self._attributes.restore(saved["attributes"], self._device)
+        for name, states in saved["evaluation"].items():
+            self._evaluation[name].restore(states)
+        at_start, saved["workers"], latest = saved["workers"]
+        self._workers.restore(at_start if is_within_epoch else latest)
+        if is_within_epoch:
+            check_recorded(saved["pass"][0], accept)
         self._saved = saved if is_within_epoch else {"epoch": saved["now"]}
-        has_batch = bool(saved["ahead"]) and hasattr(self, "_collate")
-        self.is_restored = has_batch or not is_within_epoch
+        self._is_restored = not is_within_epoch
 
     def begin_epoch(self) -> None:
         if epoch := self._saved.pop("epoch", None):
@@ -53,15 +95,62 @@ class DataPosition:
             if self._generator is not None and epoch[1] is not None:
                 self._generator.set_state(epoch[1])
         self._epoch = self._generators()
+        if getattr(self._loader, "skip_batches", 0):
+            self._loader.skip_batches = 0
 
     def _generators(self) -> tuple[Any, Any]:
         own = None if self._generator is None else self._generator.get_state()
         return rng.capture(), own
 
-    def _collate_and_keep(self, rows: Any) -> Any:
+    def _restore_generators(self) -> None:
+        rng.restore(self._saved["now"][0])
+        self._is_restored = True
+
+    def _load_random(self, load: Method, checkpoint: str) -> None:
+        if not self._is_restored:
+            load(checkpoint)
+
+    def _watch_evaluation(self, get: Method, eval_dataset: Any = None) -> Any:
+        """Watches persistent workers, which draw their seed only at their first evaluation."""
+        loader = get(eval_dataset)
+        name = eval_dataset if isinstance(eval_dataset, str) else ""
+        self._evaluation[name].watch(getattr(loader, "base_dataloader", None))
+        return loader
+
+    def _resume_loader(self, copy: Method, loader: Any, count: int) -> Any:
+        """Skips batches in the loader itself. The Trainer's copy would have other workers."""
+        if self._is_stream:
+            loader.skip_batches = count
+        elif hasattr(loader, "synchronized_generator"):  # each rank loads its own batches
+            self._finished = count
+        else:
+            return copy(loader, count)
+        return loader
+
+    def _start_pass(self, start: Method) -> Any:
+        batches = start()
+        if count := self._finished:
+            self._finished = 0
+            self._workers.skip(batches, count, self._saved.pop("workers", {}))
+        if batches._num_workers:
+            return batches
+        recorded, count = self._saved.pop("pass", ({}, 0))
+        self._pass = RecordedPass(batches, recorded)
+        return self._read_again(self._pass, count)
+
+    def _read_again(self, batches: RecordedPass, count: int) -> Iterator[Any]:
+        """Yields the batches. After `count` requests, the generators are those of the save."""
+        for batch in batches:
+            if batches.count == count:
+                self._restore_generators()
+            yield batch
+        if batches.count == count:
+            self._restore_generators()
+
+    def _collate_and_keep(self, collate: Method, rows: Any) -> Any:
         if ahead := self._saved.pop("ahead", None):
-            rng.restore(self._saved["now"][0])
+            self._restore_generators()
             self._ahead = pickle.loads(ahead)
         else:
-            self._ahead = self._collate(rows)
+            self._ahead = collate(rows)
         return self._ahead

@@ -7,25 +7,27 @@ skips the batches that are done.
 from __future__ import annotations
 
 import contextlib
-import itertools
 import pickle
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
 from torch.utils.data import BatchSampler, DistributedSampler, IterableDataset
 
+from ..loaders import RecordedPass, Workers, check_recorded
 from ..objects import rng
 from ..sampler import Sampler
 
-# Workers reach the same random state only by loading the same batches again. They do so if
-# training on those batches took at most this long.
+# A data set's own generator reaches the same state in a worker only if the worker loads the same
+# batches again. It does so if training on those batches took at most this long.
 _RELOAD_SECONDS = 30.0
 
 
 class DataPosition:
-    def __init__(self, trainer: Any, keep_batch: bool) -> None:
+    def __init__(self, trainer: Any, keep_batch: bool, accept_changes: bool) -> None:
         self._trainer, self._loop, self._keep_batch = trainer, trainer.fit_loop, keep_batch
+        self._accept = accept_changes
         self._accumulation = trainer.accumulate_grad_batches  # before any callback changes it
         self._saved: dict[str, Any] = {}
         self._earlier_size = trainer.world_size
@@ -34,6 +36,14 @@ class DataPosition:
         self._began = time.monotonic()
         self._loaders: list[dict[str, Any]] = []
         self.given_batches: list[int | None] = []  # by the script, for each loader
+        # By the number of the loader.
+        self._workers: dict[int, Workers] = defaultdict(Workers)
+        self._validation: dict[int, Workers] = defaultdict(Workers)
+        self._validation_loaders = 0
+
+    def close(self) -> None:
+        for each in (*self._workers.values(), *self._validation.values()):
+            each.close()
 
     def capture(self) -> dict[str, Any]:
         fetcher, combined = self._loop._data_fetcher, self._loop._combined_loader
@@ -45,6 +55,9 @@ class DataPosition:
             "seconds": time.monotonic() - self._began,
             "taken": fetcher.fetched - len(ahead) - self._epoch.get("offset", 0),
             "stateful": self._is_stateful and pickle.dumps((combined._state_dicts(), ahead)),
+            "workers": {at: each.states() for at, each in self._workers.items()},
+            "validation": {at: each.end_pass() for at, each in self._validation.items()},
+            "recorded": dict(getattr(fetcher.iterator, "recorded", {})),
         }
 
     def expect(self, saved: dict[str, Any], size: int) -> None:
@@ -59,7 +72,14 @@ class DataPosition:
             self._setup, self._loaders = pickle.dumps(rng.capture()), []
         set_up()
 
-    def fit_batch(self, loader: Any) -> None:
+    def add_validation(self, loader: Any) -> None:
+        """Watches persistent workers, which draw their seed only at their first validation."""
+        is_kept = not self._trainer.reload_dataloaders_every_n_epochs
+        if is_kept and getattr(loader, "persistent_workers", False):
+            self._validation[self._validation_loaders].watch(loader)
+        self._validation_loaders += 1
+
+    def add_training(self, loader: Any) -> None:
         """Sets a loader's batch size, so that the global batch stays the same at this size."""
         size, at = self._trainer.world_size, len(self._loaders)
         batches: Any = getattr(loader, "batch_sampler", None)
@@ -83,11 +103,15 @@ class DataPosition:
                 object.__setattr__(loader, "batch_size", share)
                 now = {**then, "batch": share * size}
         self._loaders.append(now)
+        self._workers[at].watch(loader)
 
     def note_epoch(self) -> None:
         """Records the generators, before anything of the epoch has happened."""
         own = [each.get_state() for each in self._generators()]
+        # Before the first epoch, the loaders are already in that epoch's pass.
+        states = Workers.end_pass if "restarted" in self._epoch else Workers.states
         self._epoch = {
+            "workers": {at: states(each) for at, each in self._workers.items()},
             "random": pickle.dumps((rng.capture(), own)),
             "reloaded": self._loop._last_train_dl_reload_epoch,
         }
@@ -100,6 +124,8 @@ class DataPosition:
         self._epoch["restarted"] = self._loop._combined_loader._iterator is not earlier
         # Not 0 after a `ckpt_path` from the middle of an epoch.
         self._epoch["offset"] = self._loop.epoch_loop.batch_progress.current.ready
+        self._epoch["workers"] = {at: each.at_start for at, each in self._workers.items()}
+        self._record_pass({})
 
     def rewind_epoch(self) -> None:
         """Restores the generators of the epoch's start, before its hooks run again."""
@@ -111,6 +137,7 @@ class DataPosition:
             self._loop._last_train_dl_reload_epoch = epoch["reloaded"]
 
     def resume_between_epochs(self) -> None:
+        self._restore_workers()
         if self._has_loader_states:
             combined = self._loop._combined_loader
             combined._load_state_dicts(pickle.loads(self._saved["stateful"])[0])
@@ -127,6 +154,7 @@ class DataPosition:
         offset = self._rescaled(epoch.get("offset", 0))
         self._epoch.update(restarted=epoch.get("restarted", True), offset=offset)
         self._began -= self._saved.get("seconds", 0)
+        self._restore_workers()
         if self._has_loader_states:
             states, ahead = pickle.loads(self._saved["stateful"])
             self._loop._combined_loader._load_state_dicts(states)
@@ -180,18 +208,38 @@ class DataPosition:
         count = min(count, self._trainer.num_training_batches - 1)
         return int(count - count % self._trainer.accumulate_grad_batches)
 
-    def _skip(self, count: int) -> None:
-        fetcher = self._loop._data_fetcher
+    def _of_same_size(self, saved: dict[str, Any], name: str) -> Any:
+        """Returns saved generators, or none at another size, where every rank has rank 0's."""
+        return saved.get(name, {}) if self._earlier_size == self._trainer.world_size else {}
+
+    def _restore_workers(self) -> None:
+        self._epoch["workers"] = self._of_same_size(self._saved.get("epoch", {}), "workers")
+        for at, states in self._epoch["workers"].items():
+            self._workers[at].restore(states)
+        for at, states in self._of_same_size(self._saved, "validation").items():
+            self._validation[at].restore(states)
+
+    def _indexed_batches(self) -> Any:
+        """Returns the iterator of the only loader, if it can skip batches without loading them."""
         first, *others = self._loop._combined_loader._iterator.iterators
-        indexes = getattr(first, "_sampler_iter", None)
-        is_indexed = indexes is not None and not isinstance(first._dataset, IterableDataset)
+        is_indexed = hasattr(first, "_sampler_iter") and not others
+        return first if is_indexed and not isinstance(first._dataset, IterableDataset) else None
+
+    def _record_pass(self, recorded: dict[int, bytes]) -> None:
+        if self._indexed_batches() is None and not self._is_stateful:
+            fetcher = self._loop._data_fetcher
+            fetcher.iterator = RecordedPass(fetcher.iterator, recorded)
+
+    def _skip(self, count: int) -> None:
+        fetcher, indexed = self._loop._data_fetcher, self._indexed_batches()
         is_brief = self._saved.get("seconds", 0) <= _RELOAD_SECONDS
-        if is_indexed and not others and not (first._num_workers and is_brief):
-            # The batches that its workers have already been given can only be waited for.
-            loaded = min(count, getattr(first, "_send_idx", 0))
-            for _ in itertools.islice(indexes, count - loaded):  # type: ignore[arg-type]
-                pass
-            count = loaded
+        if indexed is not None and not (indexed._num_workers and is_brief):
+            states = self._of_same_size(self._saved, "workers").get(0, {})
+            self._workers[0].skip(indexed, count, states)
+            return
+        recorded = self._of_same_size(self._saved, "recorded")
+        check_recorded(recorded, self._accept)
+        self._record_pass(recorded)
         batches = getattr(fetcher, "iterator_wrapper", fetcher)
         with contextlib.suppress(StopIteration):
             for _ in range(count):

@@ -28,7 +28,7 @@ class Experiment:
     def __init__(self, trainer: Any, directory: Path, key: str, options: dict[str, Any]) -> None:
         """`key` is the callback's in Lightning's checkpoints, and `options` are for the `State`."""
         self._trainer, self._root, self._key, self._options = trainer, directory, key, options
-        self._directory = directory
+        self._directory, self.accepts_changes = directory, options["accept_changes"]
         _fits[directory] += 1
         job, self._round = current_job()
         self._call = [job, _fits[directory], zlib.crc32(ascii(sys.argv).encode())]
@@ -70,9 +70,8 @@ class Experiment:
             data = experiment.data_settings(getattr(loader, "dataset", None))
             settings[f"loader{at or ''}"] = {**data, **({"batch_size": batch} if batch else {})}
         self.later_settings = experiment.describe(settings, self._trainer.world_size)
-        accept = self._options["accept_changes"]
         changed, if_finished = experiment.check(
-            saved, self.later_settings, self._directory, "fit", accept
+            saved, self.later_settings, self._directory, "fit", self.accepts_changes
         )
         if if_finished and self._trainer.fit_loop.skip:
             raise if_finished

@@ -12,6 +12,7 @@ from typing import Any
 
 from .. import sigterm
 from ..objects import rng
+from ..objects.attributes import Attributes
 from ..patching import MethodPatch
 from ..state import State
 from ..storage.rounds import current_job
@@ -28,9 +29,10 @@ class Fit:
     ) -> None:
         self._trainer, self._callback, self.experiment = trainer, callback, experiment
         self._checkpoint = Checkpoint(trainer)
-        self._position = DataPosition(trainer, keep_batch)
+        self._position = DataPosition(trainer, keep_batch, experiment.accepts_changes)
         self._metrics = Metrics(trainer)
         self._state: State
+        self._attributes = Attributes(trainer.lightning_module, ())  # until the loop starts
         self._saved: dict[str, Any] = {}  # of this rank, until it is restored
         self._random: dict[str, Any] = {}
         self._is_within_epoch = False  # where it resumes
@@ -53,6 +55,7 @@ class Fit:
     def close(self) -> None:
         for each in self._patches:
             each.end()
+        self._position.close()
 
     def state_dict(self) -> dict[str, Any]:
         """Returns what differs by rank, or is missing from Lightning's checkpoint."""
@@ -62,6 +65,7 @@ class Fit:
         return {
             "position": self._position.capture(),
             "metrics": self._metrics.capture(),
+            "attributes": self._attributes.capture(),
             "stopped": _why_stopped(trainer),
             "experiment": self.experiment.later_settings,
         }
@@ -88,7 +92,9 @@ class Fit:
     def _prepare_loader(self, prepare: Method, *arguments: Any, **named: Any) -> Any:
         loader = prepare(*arguments, **named)
         if (named.get("mode") or arguments[-1]) == "train":
-            self._position.fit_batch(loader)
+            self._position.add_training(loader)
+        else:
+            self._position.add_validation(loader)
         return loader
 
     def _run(self, run: Method) -> None:
@@ -104,6 +110,7 @@ class Fit:
         loop.setup_data()
         self.experiment.check_later_settings(self._position, self._saved.get("experiment"))
         self._seen = trainer.global_step
+        self._attributes = Attributes(trainer.lightning_module, trainer.callbacks)
         if self._checkpoint.loaded and loop.skip:
             self._checkpoint.keep_end()
             self._restore_rest()
@@ -146,6 +153,8 @@ class Fit:
         self.experiment.apply_accepted_changes()
         if "metrics" in self._saved:
             self._metrics.restore(self._saved["metrics"])
+        device = self._trainer.strategy.root_device
+        self._attributes.restore(self._saved.get("attributes", b""), device)
         rng.restore(self._random)
         self._saved, self._is_within_epoch = {}, False
 
