@@ -152,3 +152,17 @@ def test_capacity_is_granted_again_only_when_its_replicas_are_gone(site, crashes
     assert 29 < site.until(lambda: site.names("second")) < 31
     assert not site.names("first")
     site.reaches("Running", "second")
+
+
+def test_a_shell_that_has_gone_on_and_ended_does_not_make_a_slower_shell_run_again(site):
+    site.submit(manifest(replicas=2))
+    site.reaches("Running")
+    quick, slow = site.replica(0), site.replica(1)
+    kept = {"kept_for": 2, "kept_launch": slow.order["launch"] + 1}
+    site.call(quick.tell, state="finished", shell=kept)
+    site.call(slow.tell, state="between", shell=kept)
+    site.reaches("Running", round=2)
+    assert slow.order["shells"]["goes_on"]
+    site.call(quick.tell, state="finished", shell=kept | {"kept_for": 3, "went_on_in": 2})
+    site.wait(1)
+    assert slow.order["shells"]["goes_on"]

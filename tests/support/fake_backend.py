@@ -61,7 +61,7 @@ class FakeReplica:
         """Ends the rank."""
         rank = self.order["place"]["first_rank"]
         exits = [{"rank": rank, "code": code, "time": time.time(), "asked": asked, "tail": tail}]
-        self._report(state="stopped" if code or asked else "finished", exits=exits)
+        self.tell(state="stopped" if code or asked else "finished", exits=exits)
 
     def end(self, *, lost=False, rejected=False):
         """Ends the supervisor with all of its processes."""
@@ -78,7 +78,7 @@ class FakeReplica:
                 reader, self._writer = await self.hosts.connect()
                 with contextlib.closing(self._writer), contextlib.suppress(ConnectionError):
                     self._send({"hello": hello})
-                    self._report()
+                    self.tell()
                     await self._follow_orders(reader)
             await asyncio.sleep(0.1)
 
@@ -97,9 +97,9 @@ class FakeReplica:
         self.order, is_new = order, order["round"] != self.report.get("round")
         if order["verb"] == "run" and is_new:
             self.starts.append((time.monotonic(), order))
-            self._report(state="running", round=order["round"], exits=[])
+            self.tell(state="running", round=order["round"], exits=[])
         elif order["verb"] == "stop" and is_new:
-            self._report(state="stopped", round=order["round"], exits=[])
+            self.tell(state="stopped", round=order["round"], exits=[])
         elif order["verb"] == "stop" and self.report["state"] == "running":
             delay = order["grace"] if self.ignores_sigterm else 0
             asyncio.get_running_loop().call_later(delay, self._stop_rank, order["round"])
@@ -108,7 +108,8 @@ class FakeReplica:
         if (self.report["round"], self.report["state"]) == (round_, "running"):
             self.exit(143, asked=True)
 
-    def _report(self, **changes):
+    def tell(self, **changes):
+        """Reports changes to the controller."""
         self.report |= changes
         self._send({"report": self.report})
 
@@ -206,8 +207,13 @@ class FakeHosts(ReplicaRuntime, ResourceProvider):
 
     async def connect(self):
         ours, theirs = socket.socketpair()
-        streams = await asyncio.open_connection(sock=theirs)
-        self._connections.add(asyncio.create_task(self.accept(*streams)))
+        reader, writer = await asyncio.open_connection(sock=theirs)
+        if self.accept:
+            self._connections.add(handler := asyncio.create_task(self.accept(reader, writer)))
+            # A handler that is cancelled before its first step cannot close the socket itself.
+            handler.add_done_callback(lambda _: writer.close())
+        else:  # the controller was killed during the wait above
+            writer.close()
         return await asyncio.open_connection(sock=ours)
 
 

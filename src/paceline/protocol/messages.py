@@ -354,6 +354,7 @@ class ShellReport:
     trained_in: int = 0  # its ranks had succeeded
     kept_for: int = 0  # it can go on in that round, if `Order.launch` is then `kept_launch`
     kept_launch: int = 0
+    went_on_in: int = 0  # it was told to go on, so all other shells of that round go on too
     failed_calls: int = 0  # that have returned a failure to the shell
 
 

@@ -108,7 +108,8 @@ def shell_order(inputs: DecisionInput, status: Status) -> ShellOrder | None:
             pending.add("called")
         if shell.trained_in < round_ and slot in required:
             pending.add("trained")
-    kept = all(
+    # A quick shell may be kept for the next round before a slow shell has read this order.
+    kept = any(shell.went_on_in == round_ for shell in shells.values()) or all(
         (shell.kept_for, shell.kept_launch) == (round_, status.internal.launch)
         for shell in shells.values()
     )

@@ -67,7 +67,8 @@ class Shell:
         if self._continues(order):
             assert self._last
             self._restarts = self._restarts + 1 if order["launch"] == self._last["launch"] else 0
-            self._update(alive_in=order["round"])
+            went_on_in = order["round"] if "shells" in order else 0
+            self._update(alive_in=order["round"], went_on_in=went_on_in)
         elif not await unless(round_.stopped, self._start(order)):
             return "stopped"
         assert self._run
