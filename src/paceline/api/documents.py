@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -85,6 +85,17 @@ class Document:
         for path in filter(None, self.lines):
             children.setdefault(path[:-1], []).append(path)
         return children
+
+
+def flatten(documents: Iterable[Document]) -> Iterator[Document]:
+    """Yields the documents, with each List replaced by its items."""
+    for document in documents:
+        value = document.value
+        listed = isinstance(value, dict) and str(value.get("kind", "List")).endswith("List")
+        if listed and isinstance(value.get("items"), list):
+            yield from flatten(document.part(("items", at)) for at in range(len(value["items"])))
+        else:
+            yield document
 
 
 def _enclosing(path: Path) -> Iterator[Path]:

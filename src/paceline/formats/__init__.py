@@ -1,12 +1,12 @@
 """Converts users' documents into native objects, with the data that comes with them. No I/O."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from difflib import get_close_matches
 from pkgutil import resolve_name
 from typing import cast
 from unicodedata import normalize
 
-from paceline.api.documents import Document
+from paceline.api.documents import Document, flatten
 from paceline.api.manifest import API_VERSION, KIND
 from paceline.api.queues import KINDS
 from paceline.errors import FieldError, InputError
@@ -61,7 +61,7 @@ def read_bundle(
     task_type: str | None = None,
 ) -> Bundle:
     """Reads all documents. Raises an InputError that lists every problem found."""
-    bundle = Bundle(command, list(_flatten(documents)), placeholders or {}, task_type)
+    bundle = Bundle(command, list(flatten(documents)), placeholders or {}, task_type)
     found: list[str] = []
     for document in bundle.documents:
         try:
@@ -74,16 +74,6 @@ def read_bundle(
     if found:
         raise InputError("\n".join(found))
     return bundle
-
-
-def _flatten(documents: Sequence[Document]) -> Iterator[Document]:
-    for document in documents:
-        value = document.value
-        listed = isinstance(value, dict) and str(value.get("kind", "List")).endswith("List")
-        if listed and isinstance(value.get("items"), list):
-            yield from _flatten([document.part(("items", at)) for at in range(len(value["items"]))])
-        else:
-            yield document
 
 
 def _reader(document: Document) -> Reader:

@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from paceline.api.documents import OVERRIDDEN, Document, Path, read_documents
+from paceline.api.documents import OVERRIDDEN, Document, Path, flatten, read_documents
 from paceline.api.model import MAX_DEPTH, TOO_DEEP
 from paceline.errors import InputError, spell
 
@@ -51,7 +51,7 @@ def overridden(documents: Sequence[Document], overrides: Sequence[Override]) -> 
     """Changes every job, or the only document if there is no job."""
     if not overrides:
         return list(documents)
-    documents = [part for document in documents for part in _parts(document)]
+    documents = list(flatten(documents))
     chosen = [_is_job(each.value) or len(documents) == 1 for each in documents]
     if documents and not any(chosen):
         raise InputError("--set changes jobs, or a file's only object, and there is no job here")
@@ -59,15 +59,6 @@ def overridden(documents: Sequence[Document], overrides: Sequence[Override]) -> 
         _changed(each, overrides) if is_chosen else each
         for each, is_chosen in zip(documents, chosen, strict=True)
     ]
-
-
-def _parts(document: Document) -> list[Document]:
-    value = document.value
-    listed = isinstance(value, dict) and str(value.get("kind", "List")).endswith("List")
-    if not (listed and isinstance(value.get("items"), list)):
-        return [document]
-    items = (document.part(("items", at)) for at in range(len(value["items"])))
-    return [part for item in items for part in _parts(item)]
 
 
 def _is_job(value: Any) -> bool:

@@ -114,13 +114,11 @@ def names_in(
         raise InputError("\n".join(bundle.missing_runtimes))
     found, shared = [], [(new, source) for new, source, _ in bundle.sharing]
     for manifest, document in (*bundle.requests, *bundle.jobs, *shared):
-        with located([document]):
-            if not (name := manifest.metadata.name):
-                raise FieldError(("metadata",), "has no fixed name; delete it by name or -l")
-            kind = "" if isinstance(manifest, Job) else f"{manifest.kind.lower()}/"
-            is_placed = _has_namespace(manifest)
-            where = namespace_of(manifest.metadata.namespace, namespace) if is_placed else None
-        found.append((where, kind + name))
+        if not (name := manifest.metadata.name):
+            problem = "has no fixed name; delete it by name or -l"
+            raise InputError(document.locate(("metadata",), problem))
+        kind = "" if isinstance(manifest, Job) else f"{manifest.kind.lower()}/"
+        found.append((_placed(manifest, document, namespace).metadata.namespace, kind + name))
     for each in bundle.sources:
         warn(f"{label_of(each)} is not deleted; on a cluster, delete it with kubectl")
     return found
@@ -134,13 +132,9 @@ def located(documents: Sequence[Document]) -> Iterator[None]:
         raise InputError(documents[error.job or 0].locate(error.path, error.problem)) from None
 
 
-def _has_namespace(manifest: Manifest) -> bool:
-    return isinstance(manifest, Job | ScaleRequest | QueueAlias)
-
-
 def _placed(manifest: M, document: Document, namespace: str | None) -> M:
     """Puts an object into the namespace that -n names, if its kind has namespaces."""
-    if not _has_namespace(manifest):
+    if not isinstance(manifest, Job | ScaleRequest | QueueAlias):
         return manifest
     with located([document]):
         namespace = namespace_of(manifest.metadata.namespace, namespace)
