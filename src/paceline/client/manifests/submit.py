@@ -134,7 +134,7 @@ def located(documents: Sequence[Document]) -> Iterator[None]:
 
 def _placed(manifest: M, document: Document, namespace: str | None) -> M:
     """Puts an object into the namespace that -n names, if its kind has namespaces."""
-    if not isinstance(manifest, Job | ScaleRequest | QueueAlias):
+    if not issubclass(type(manifest), Job | ScaleRequest | QueueAlias):
         return manifest
     with located([document]):
         namespace = namespace_of(manifest.metadata.namespace, namespace)
