@@ -31,6 +31,7 @@ INTERNAL = (
     "FailureCounts",
     "StackRequest",
     "Notice",
+    "Rejections",
 )
 
 
