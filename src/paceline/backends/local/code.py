@@ -5,7 +5,7 @@ import contextlib
 import os
 import shutil
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import AsyncIterator, Iterable, Iterator
 
 from paceline.api.manifest import Job
 from paceline.api.submission import Submission
@@ -27,7 +27,7 @@ class LocalCode:
         self._state = f"{os.path.realpath(home.state)}/"
         self._roots: dict[str, dict[str, str]] = {}  # by job, and then by generation
         self._current: dict[str, str] = {}
-        self._users: Counter[str] = Counter()  # of each entry: snapshots, or folders in them
+        self._users: Counter[str] = Counter()  # of each entry: snapshots, or directories in them
         self._inside: dict[str, list[str]] = {}
         self._unused: set[str] = set()
         self._takers = 0
@@ -44,17 +44,20 @@ class LocalCode:
         }
         self._remove_unused()
 
-    @contextlib.contextmanager
-    def taking(self) -> Iterator["Taker"]:
-        """Yields a `Taker`. Attach its snapshots to their jobs before the block ends."""
+    @contextlib.asynccontextmanager
+    async def taking(self, jobs: list[tuple[Job, Submission]]) -> AsyncIterator[list[SnapshotRef]]:
+        """Yields a snapshot of each job's code. Attach the snapshots before the block ends."""
+        taken: dict[SearchPaths, SnapshotRef] = {}  # the jobs of one request mostly share code
         self._takers += 1
         try:
-            yield (taker := Taker(self._objects, self._state))
+            with _explained():
+                found = await asyncio.to_thread(lambda: [self._take(*job, taken) for job in jobs])
+            yield found
         finally:
             self._takers -= 1
-            for taken in taker.taken.values():
-                self._acquire(DIRECTORY + taken.root)
-                self._release(DIRECTORY + taken.root)
+            for each in taken.values():
+                self._acquire(DIRECTORY + each.root)
+                self._release(DIRECTORY + each.root)
             self._remove_unused()
 
     def attach(self, uid: str, token: str, taken: SnapshotRef) -> None:
@@ -114,30 +117,20 @@ class LocalCode:
                 with contextlib.suppress(OSError):
                     os.unlink(f"{self._objects.directory}/{name}")
 
-
-class Taker:
-    """Takes the snapshots for the jobs of one request, which mostly have the same code."""
-
-    def __init__(self, objects: ObjectStore, state: str) -> None:
-        self.taken: dict[SearchPaths, SnapshotRef] = {}
-        self._objects, self._state = objects, state
-
-    async def take(self, jobs: list[tuple[Job, Submission]]) -> list[SnapshotRef]:
-        with _explained():
-            return await asyncio.to_thread(lambda: [self._take(*each) for each in jobs])
-
-    def _take(self, job: Job, submission: Submission) -> SnapshotRef:
+    def _take(
+        self, job: Job, submission: Submission, taken: dict[SearchPaths, SnapshotRef]
+    ) -> SnapshotRef:
         renderings = (render(job, r, 0, submission, "/scratch") for r in runnable(job).spec.roles)
         places = snapshot.merged(
             search_paths_of(each["command"], submission.env | each["env"], each["cwd"])
             for rendering in renderings
             for each in (rendering.main, *rendering.helpers)
         )
-        if places not in self.taken:
-            self.taken[places] = snapshot.take(
+        if places not in taken:
+            taken[places] = snapshot.take(
                 places, self._objects, wanted=lambda path: not path.startswith(self._state)
             )
-        return self.taken[places]
+        return taken[places]
 
 
 def _names_in(directory: str) -> list[str]:

@@ -12,7 +12,7 @@ import logging
 import os
 import sqlite3
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator, Callable
 from functools import cache
 from traceback import format_tb
 from typing import Any, get_args
@@ -26,7 +26,6 @@ from paceline.api.quantities import format_quantity
 from paceline.api.rules import SubmitRequest, no_such_job
 from paceline.api.submission import Submission
 from paceline.backends.local import limits
-from paceline.backends.standalone import commands
 from paceline.backends.standalone.cached_job import CachedJob
 from paceline.backends.standalone.controller import Controller
 from paceline.backends.standalone.scale_requests import Filing
@@ -46,29 +45,14 @@ _adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
 
 
 class Api:
+    """Each method `_call_NAME` answers the call NAME. Only `list` and `watch` answer in parts."""
+
     def __init__(self, controller: Controller) -> None:
         self.stays = False
         self.stopping = asyncio.Event()
         self._controller = controller
         self._open_requests = 0
         self._last_request = time.monotonic()
-        self._calls: dict[str, Callable[[Json], Awaitable[Json]]] = {
-            "status": self._status,
-            "configure": self._configure,
-            "stop": self._stop,
-            "submit": self._submit,
-            "get": self._get,
-            "record": self._record,
-            "command": self._command,
-            "delete": self._delete,
-            "apply_scale_requests": self._apply_scale_requests,
-            "list_scale_requests": self._list_scale_requests,
-            "delete_scale_request": self._delete_scale_request,
-            "apply_queue_objects": self._apply_queue_objects,
-            "list_queue_objects": self._list_queue_objects,
-            "delete_queue_object": self._delete_queue_object,
-            "queue_status": lambda _: controller.resources.queue_report(),
-        }
 
     @property
     def idle_seconds(self) -> float:
@@ -92,7 +76,8 @@ class Api:
                 return
             request = json.loads(line)
             call, arguments = request["call"], request["arguments"]
-            known = request["version"] == API_VERSION and call in (*self._calls, "list", "watch")
+            method: Any = getattr(self, f"_call_{call}", None)
+            known = request["version"] == API_VERSION and (method or call in ("list", "watch"))
             if not known and call != "stop":
                 raise PacelineError(VERSION_MISMATCH)
             if call == "list":
@@ -103,7 +88,7 @@ class Api:
                         writer.write(encode({"result": update}))
                         await writer.drain()
             else:
-                writer.write(encode({"result": await self._calls[call](arguments)}))
+                writer.write(encode({"result": await method(arguments)}))
         except ConnectionError:
             raise
         except Exception as error:
@@ -116,7 +101,7 @@ class Api:
             raise no_such_job(namespace, name)
         return cached
 
-    async def _status(self, _: Json) -> Json:
+    async def _call_status(self, _: Json) -> Json:
         capacity = self._controller.machine.capacity
         amounts = {name: format_quantity(amount) for name, amount in capacity.amounts.items()}
         return {
@@ -133,18 +118,18 @@ class Api:
             **self._controller.observer.describe(),
         }
 
-    async def _configure(self, arguments: Json) -> Json:
+    async def _call_configure(self, arguments: Json) -> Json:
         await self._controller.observer.configure(arguments.get("observing", {}))
         if arguments["capacity"] is not None:
             await self._controller.declare_capacity(arguments["capacity"])
         self._controller.resources.configure(arguments.get("scheduling", {}))
         self._controller.store.archive.configure(arguments.get("keeping", {}))
         self.stays = True
-        return await self._status(arguments)
+        return await self._call_status(arguments)
 
-    async def _stop(self, arguments: Json) -> Json:
+    async def _call_stop(self, arguments: Json) -> Json:
         self.stopping.set()
-        return await self._status(arguments)
+        return await self._call_status(arguments)
 
     async def _list(self, arguments: Json, writer: asyncio.StreamWriter) -> None:
         pieces = self._controller.store.listing.answer(
@@ -163,29 +148,28 @@ class Api:
             return  # with the line unfinished, so that the client repeats the call
         writer.write(b"}\n")
 
-    async def _submit(self, arguments: Json) -> Json:
+    async def _call_submit(self, arguments: Json) -> Json:
         request = _adapter(SubmitRequest[Submission]).validate_python(arguments)
         return {"items": await submit(self._controller, request)}
 
-    async def _get(self, arguments: Json) -> Json:
+    async def _call_get(self, arguments: Json) -> Json:
         return self._job(arguments).view()
 
-    async def _record(self, arguments: Json) -> Json:
+    async def _call_record(self, arguments: Json) -> Json:
         uid = self._job(arguments).uid
         return {"record": self._controller.database.record(uid, str(arguments["record"]))}
 
-    async def _command(self, arguments: Json) -> Json:
+    async def _call_command(self, arguments: Json) -> Json:
         cached = self._job(arguments)
         command = _adapter(_COMMANDS[arguments["kind"]]).validate_python(arguments["fields"])
-        await commands.run(self._controller, cached, command)
+        await self._controller.command(cached, command)
         return cached.view()
 
-    async def _delete(self, arguments: Json) -> Json:
-        force = bool(arguments.get("force"))
-        await commands.delete(self._controller, [self._job(arguments)], force=force)
+    async def _call_delete(self, arguments: Json) -> Json:
+        await self._controller.delete([self._job(arguments)], force=bool(arguments.get("force")))
         return {}
 
-    async def _apply_scale_requests(self, arguments: Json) -> Json:
+    async def _call_apply_scale_requests(self, arguments: Json) -> Json:
         controller, requests = self._controller, self._controller.store.scale_requests
         steps = requests.file(_adapter(Filing).validate_python(arguments), controller.store.find)
         await controller.refresh_scale_requests()
@@ -195,7 +179,7 @@ class Api:
         ]
         return {"items": items}
 
-    async def _list_scale_requests(self, arguments: Json) -> Json:
+    async def _call_list_scale_requests(self, arguments: Json) -> Json:
         namespace, name = arguments["namespace"], arguments["name"]
         items = [
             filed.view()
@@ -204,22 +188,25 @@ class Api:
         ]
         return {"items": items}
 
-    async def _delete_scale_request(self, arguments: Json) -> Json:
+    async def _call_delete_scale_request(self, arguments: Json) -> Json:
         requests = self._controller.store.scale_requests
         requests.delete([filed for filed in requests.all() if filed.uid == arguments["uid"]])
         await self._controller.refresh_scale_requests()
         return {}
 
-    async def _apply_queue_objects(self, arguments: Json) -> Json:
+    async def _call_apply_queue_objects(self, arguments: Json) -> Json:
         resources = self._controller.resources
         return {"items": resources.apply_queues(arguments["objects"], dry_run=arguments["dry_run"])}
 
-    async def _list_queue_objects(self, _: Json) -> Json:
+    async def _call_list_queue_objects(self, _: Json) -> Json:
         return {"items": self._controller.resources.list_queues()}
 
-    async def _delete_queue_object(self, arguments: Json) -> Json:
+    async def _call_delete_queue_object(self, arguments: Json) -> Json:
         self._controller.resources.delete_queue(arguments["uid"])
         return {}
+
+    async def _call_queue_status(self, _: Json) -> Json:
+        return await self._controller.resources.queue_report()
 
     async def _watch(
         self, arguments: Json, reader: asyncio.StreamReader

@@ -12,7 +12,6 @@ from dataclasses import dataclass
 from typing import Any
 from weakref import WeakValueDictionary
 
-from paceline.backends.standalone.archive_table import Archived
 from paceline.backends.standalone.cached_job import CachedJob
 from paceline.backends.standalone.database import Database
 from paceline.controller.workqueue import MAX_SLEEP_SECONDS
@@ -37,6 +36,7 @@ class Archive:
     ) -> None:
         """`remove` deletes all that is stored of a job, given its uid and its key."""
         self._home, self._database, self._remove = home, database, remove
+        self._query, self._value = database.query, database.value
         self.limits = Limits(**json.loads(database.setting(_SETTING) or "{}"))
         # So that all requests about one job at one time share one object.
         self._in_use: WeakValueDictionary[str, CachedJob] = WeakValueDictionary()
@@ -68,31 +68,38 @@ class Archive:
     def add(self, cached: CachedJob) -> None:
         view, ended = cached.view(), cached.status.completion_time or cached.created
         lifetime = cached.job.spec.run_policy.ttl_seconds_after_finished
-        row = Archived(
-            uid=cached.uid,
-            namespace=cached.job.namespace,
-            name=cached.job.name,
-            created=cached.created,
-            ended=ended,
-            expires=None if lifetime is None else ended + lifetime,
-            phase=cached.status.phase.value,
-            log_bytes=bytes_in(self._home.log_folder(cached.uid)),
-            brief=_compact(_brief(view)),
-            view=_compact(view),
-        )
-        self._database.finished.add(row)
+        expires = None if lifetime is None else ended + lifetime
+        log_bytes = bytes_in(self._home.log_folder(cached.uid))
+        times, texts = (cached.created, ended, expires), (_compact(_brief(view)), _compact(view))
+        row = cached.uid, *cached.key, *times, cached.status.phase.value, log_bytes, *texts
+        self._query("INSERT INTO archive VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", *row)
         self._in_use[cached.uid] = cached
         self._changed.set()
 
     def find(self, key: tuple[str, str]) -> CachedJob | None:
-        if (uid := self._database.finished.uid_of(key)) is None:
+        uid = self._value("SELECT uid FROM archive WHERE namespace = ? AND name = ?", *key)
+        if uid is None:
             return None
         if (cached := self._in_use.get(uid)) is None:
             cached = self._in_use[uid] = CachedJob.load(self._database.job(uid))
         return cached
 
+    def key_of(self, uid: str) -> tuple[str, str] | None:
+        rows = self._query("SELECT namespace, name FROM archive WHERE uid = ?", uid)
+        return rows[0] if rows else None
+
+    def within(self, namespace: str | None) -> list[tuple[float, str]]:
+        """Returns each job's time of creation and uid."""
+        query = "SELECT created, uid FROM archive WHERE ? IS NULL OR namespace = ?"
+        return self._query(query, namespace, namespace)
+
+    def views(self, uids: list[str], *, brief: bool) -> dict[str, str]:
+        """Returns the JSON text of each job, without parsing it."""
+        column, marks = "brief" if brief else "view", ",".join("?" * len(uids))
+        return dict(self._query(f"SELECT uid, {column} FROM archive WHERE uid IN ({marks})", *uids))
+
     def phases(self) -> Counter[str]:
-        return Counter(self._database.finished.phases())
+        return Counter(dict(self._query("SELECT phase, COUNT(*) FROM archive GROUP BY phase")))
 
     async def _clean(self) -> None:
         while True:
@@ -102,7 +109,8 @@ class Archive:
             try:
                 await self._expire()
                 await self._enforce_limits()
-                if (expiry := self._database.finished.next_expiry()) is not None:
+                expiry = self._value("SELECT MIN(expires) FROM archive WHERE expires IS NOT NULL")
+                if expiry is not None:
                     delay = min(delay, expiry - time.time() - _PAUSE_SECONDS)
             except sqlite3.Error as error:
                 log.warning("cannot remove finished jobs: %s", error)
@@ -110,18 +118,25 @@ class Archive:
                 await asyncio.wait_for(self._changed.wait(), delay)
 
     async def _expire(self) -> None:
-        for uid in self._database.finished.expired(time.time()):
+        for (uid,) in self._query("SELECT uid FROM archive WHERE expires <= ?", time.time()):
             await self._delete(uid, "its time to live is over")
 
     async def _enforce_limits(self) -> None:
         count = self.limits.jobs
-        for uid in self._database.finished.beyond_count(count):
+        older = self._query("SELECT uid FROM archive ORDER BY ended DESC LIMIT -1 OFFSET ?", count)
+        for (uid,) in reversed(older):
             await self._delete(uid, f"only the latest {count} finished jobs are kept")
         why = "its output is gone: only the latest finished jobs keep theirs (see --keep-logs)"
-        for uid in self._database.finished.beyond_bytes(self.limits.log_bytes):
+        if (total := self._value("SELECT TOTAL(log_bytes) FROM archive")) <= self.limits.log_bytes:
+            return
+        logs = self._query("SELECT uid, log_bytes FROM archive WHERE log_bytes > 0 ORDER BY ended")
+        for uid, size in logs[:-1]:  # the job that ended last always keeps its output
+            if total <= self.limits.log_bytes:
+                break
+            total -= size
             if key := await self._key_if_unwatched(uid):
                 discard(self._home.log_folder(uid), why)
-                self._database.finished.note_logs_gone(uid)
+                self._query("UPDATE archive SET log_bytes = 0 WHERE uid = ?", uid)
                 log.info("%s/%s: %s", *key, why)
 
     async def _delete(self, uid: str, why: str) -> None:
@@ -138,7 +153,7 @@ class Archive:
         if (cached := self._in_use.get(uid)) and cached.watchers:
             self._changed.set()  # a client that follows the output must get its end
             return None
-        return self._database.finished.key_of(uid)
+        return self.key_of(uid)
 
 
 def _compact(value: Any) -> str:

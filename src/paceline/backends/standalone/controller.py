@@ -1,11 +1,15 @@
-"""Assembles the controller of one machine from the parts of its back end."""
+"""Assembles the controller of one machine, and applies users' commands to its jobs."""
 
 import asyncio
 from collections.abc import Sequence
 
-from paceline.backends.local.limits import RESERVED_DESCRIPTORS
+from paceline.api.commands import Command, Delete, Restart, Resume, Scale, apply_command
+from paceline.api.rules import no_such_job
+from paceline.backends.local import limits
+from paceline.backends.local.check import check_size
 from paceline.backends.local.machine import Machine, boot_id
 from paceline.backends.local.runtime import ProcessRuntime
+from paceline.backends.standalone.cached_job import CachedJob
 from paceline.backends.standalone.database import Database
 from paceline.backends.standalone.observability import LocalObserver
 from paceline.backends.standalone.resources import JOBS_AT_ONCE, LocalResources
@@ -41,9 +45,8 @@ class Controller:
         leader = int(database.setting("leader") or 0) + 1
         database.set_setting("leader", str(leader))
         # Commands may use half of the reserved descriptors without keeping a supervisor out.
-        listener = UnixListener(
-            home.supervisor_socket, limit=BUFFER_BYTES, leave_free=RESERVED_DESCRIPTORS // 2
-        )
+        leave_free = limits.RESERVED_DESCRIPTORS // 2
+        listener = UnixListener(home.supervisor_socket, limit=BUFFER_BYTES, leave_free=leave_free)
         backend = Backend(self.store, self.runtime, self._admitter, listener)
         self._reconciler = Reconciler(queue, backend, self.observer, leader)
 
@@ -86,6 +89,23 @@ class Controller:
         if len(changes) <= _MAX_AWAITED:
             await self._reconciler.catch_up(cached.uid for cached, _, _ in changes)
 
+    async def command(self, cached: CachedJob, command: Command) -> None:
+        """Stores the effect of a command, and returns when the job's status shows it."""
+        change = _change(cached, command)
+        if not isinstance(command, Restart):
+            return await self.save([change])
+        async with self.store.code.taking([(cached.job, cached.submission)]) as (taken,):
+            change = _change(cached, command)  # the job may have changed or ended meanwhile
+            self.store.code.attach(cached.uid, command.token, taken)
+            return await self.save([change])
+
+    async def delete(self, jobs: Sequence[CachedJob], *, force: bool = False) -> None:
+        """Deletes the jobs, and returns when nothing of them is left."""
+        await self.save([_change(cached, Delete(force)) for cached in jobs])
+        for cached in jobs:
+            while not cached.deleted:
+                await cached.changed.wait()
+
     async def refresh_scale_requests(self) -> None:
         await self._reconciler.catch_up(self.store.refresh_scale_requests())
 
@@ -110,3 +130,18 @@ class Controller:
     async def _metrics(self) -> str:
         phases = self.store.phases().elements()
         return await self.observer.metrics.text(phases, self._admitter.queues)
+
+
+def _change(cached: CachedJob, command: Command) -> JobChange:
+    """Applies the command, and checks that this machine can do what it asks."""
+    if cached.deleted:
+        raise no_such_job(*cached.key)
+    job, requests = apply_command(cached.job, cached.requests, cached.status, command)
+    if isinstance(command, Resume | Restart):
+        limits.require_installation(f"{type(command).__name__.lower()} {job.name}")
+    if isinstance(command, Scale):
+        check_size(job, requests.sizes)
+        total = sum(requests.sizes.get(name, r.replicas) for name, r in job.spec.roles.items())
+        if total > sum(cached.status.grant.sizes.values()):
+            limits.require_room(f"scale {job.name} up", total)
+    return cached, job, requests

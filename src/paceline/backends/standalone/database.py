@@ -8,7 +8,6 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 from urllib.parse import quote
 
-from paceline.backends.standalone.archive_table import Finished
 from paceline.errors import PacelineError
 from paceline.json_types import Json
 
@@ -49,13 +48,13 @@ MIGRATIONS = {
         manifest TEXT NOT NULL,
         status TEXT NOT NULL
     );
-    -- Objects that belong to no job, such as queues.
     CREATE TABLE records (
         uid TEXT NOT NULL REFERENCES jobs ON DELETE CASCADE,
         name TEXT NOT NULL,
         body TEXT NOT NULL,
         PRIMARY KEY (uid, name)
     );
+    -- Objects that belong to no job, such as queues.
     CREATE TABLE objects (
         kind TEXT NOT NULL,
         namespace TEXT NOT NULL,
@@ -82,6 +81,7 @@ MIGRATIONS = {
     """,
 }
 
+# The uid, the time of creation, the manifest, the submission, the requests and the status.
 JobRow = tuple[str, float, Json, Json, Json, Json]
 _JOBS = "SELECT jobs.*, IFNULL(body, '{}') FROM jobs LEFT JOIN statuses USING (uid)"
 
@@ -108,7 +108,6 @@ class Database:
                 raise
         except (sqlite3.Error, OSError) as error:
             raise PacelineError(f"cannot open the local state {path}: {error}") from None
-        self.finished = Finished(self._db)
 
     def _migrate(self, path: str) -> None:
         (version,) = self._db.execute("PRAGMA user_version").fetchone()
@@ -138,15 +137,22 @@ class Database:
     def close(self) -> None:
         self._db.close()
 
+    def query(self, statement: str, *values: object) -> list[Any]:
+        """Runs one SQL statement, and returns its rows."""
+        return self._db.execute(statement, values).fetchall()
+
+    def value(self, statement: str, *values: object) -> Any:
+        """Returns the first column of the first row, or None if there is no row."""
+        return next((row[0] for row in self.query(statement, *values)), None)
+
     def setting(self, name: str) -> str:
-        row = self._db.execute("SELECT value FROM settings WHERE name = ?", [name]).fetchone()
-        return str(row[0]) if row else ""
+        return str(self.value("SELECT value FROM settings WHERE name = ?", name) or "")
 
     def set_setting(self, name: str, value: str) -> None:
-        self._db.execute("INSERT OR REPLACE INTO settings VALUES (?, ?)", [name, value])
+        self.query("REPLACE INTO settings VALUES (?, ?)", name, value)
 
     def jobs(self) -> Iterator[JobRow]:
-        """uid, time of creation, manifest, submission, requests and status; not the archived."""
+        """Returns the jobs that are not archived, oldest first."""
         rest = "SELECT uid FROM jobs EXCEPT SELECT uid FROM archive"  # which reads only indexes
         query = f"{_JOBS} WHERE uid IN ({rest}) ORDER BY created"
         return map(_job, self._db.execute(query).fetchall())
@@ -157,7 +163,7 @@ class Database:
     def save_job(
         self, uid: str, created: float, manifest: Json, submission: Json, requests: Json
     ) -> None:
-        """It leaves the archive, as there may be something to do for it again."""
+        """Stores a job. The job leaves the archive, because it may need a reconcile again."""
         self._db.execute("DELETE FROM archive WHERE uid = ?", [uid])
         self._db.execute(
             "INSERT INTO jobs VALUES (?, ?, ?, ?, ?) ON CONFLICT (uid) DO UPDATE"
@@ -183,33 +189,19 @@ class Database:
         return [json.loads(body) | {"number": number} for number, body in rows]
 
     def record(self, uid: str, name: str) -> Json | None:
-        query = "SELECT body FROM records WHERE uid = ? AND name = ?"
-        row = self._db.execute(query, [uid, name]).fetchone()
-        return dict(json.loads(row[0])) if row else None
+        body = self.value("SELECT body FROM records WHERE uid = ? AND name = ?", uid, name)
+        return dict(json.loads(body)) if body else None
 
     def save_record(self, uid: str, name: str, body: Json) -> None:
-        """Does nothing for a job that has been deleted while this was on its way."""
-        self._db.execute(
-            "REPLACE INTO records SELECT uid, ?, ? FROM jobs WHERE uid = ?",
-            [name, json.dumps(body), uid],
-        )
-
-    def objects(self) -> list[Json]:
-        query = "SELECT body FROM objects ORDER BY kind, namespace, name"
-        return [json.loads(body) for (body,) in self._db.execute(query)]
-
-    def save_object(self, key: tuple[str, str, str], body: Json) -> None:
-        """`key` is its kind, its namespace or "", and its name."""
-        self._db.execute("REPLACE INTO objects VALUES (?, ?, ?, ?)", [*key, json.dumps(body)])
-
-    def delete_object(self, key: tuple[str, str, str]) -> None:
-        self._db.execute("DELETE FROM objects WHERE kind = ? AND namespace = ? AND name = ?", key)
+        """Does nothing for a job that has been deleted in the meantime."""
+        statement = "REPLACE INTO records SELECT uid, ?, ? FROM jobs WHERE uid = ?"
+        self.query(statement, name, json.dumps(body), uid)
 
     def delete_job(self, uid: str) -> None:
         self._db.execute("DELETE FROM jobs WHERE uid = ?", [uid])
 
     def scale_requests(self) -> Iterator[tuple[str, float, Json, Json]]:
-        """uid, time of creation, manifest and status; oldest first."""
+        """Yields each request's uid, time of creation, manifest and status, oldest first."""
         query = "SELECT uid, created, manifest, status FROM scale_requests ORDER BY number"
         for uid, created, manifest, status in self._db.execute(query).fetchall():
             yield uid, created, json.loads(manifest), json.loads(status)

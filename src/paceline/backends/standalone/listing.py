@@ -7,15 +7,15 @@ from collections.abc import AsyncIterator, Mapping
 from itertools import takewhile
 from typing import Any
 
+from paceline.backends.standalone.archive import Archive
 from paceline.backends.standalone.cached_job import CachedJob
-from paceline.backends.standalone.database import Database
 
 _BATCH = 200  # jobs; the event loop runs between two batches
 
 
 class Listing:
-    def __init__(self, database: Database, jobs: Mapping[str, CachedJob]) -> None:
-        self._database, self._jobs = database, jobs
+    def __init__(self, archive: Archive, jobs: Mapping[str, CachedJob]) -> None:
+        self._archive, self._jobs = archive, jobs
         self._epoch = os.urandom(8).hex()
         self._revision = 0
         self._membership_revision = 0  # the revision at which a job last came or went
@@ -48,7 +48,7 @@ class Listing:
         gone, comma = set[str](), ""
         for first in range(0, len(wanted), _BATCH):
             batch = wanted[first : first + _BATCH]
-            views = self._database.finished.views(batch, brief=brief)
+            views = self._archive.views(batch, brief=brief)
             views |= {u: json.dumps(self._jobs[u].view()) for u in batch if u in self._jobs}
             gone.update(uid for uid in batch if uid not in views)
             if views:
@@ -61,9 +61,9 @@ class Listing:
     def _uids(self, namespace: str | None, unfinished: bool) -> list[str]:
         """Returns the uids, oldest first."""
         held = (e for e in self._jobs.values() if namespace in (None, e.job.namespace))
-        archived = [] if unfinished else self._database.finished.within(namespace)
+        archived = [] if unfinished else self._archive.within(namespace)
         return [uid for _, uid in sorted([*archived, *((e.created, e.uid) for e in held)])]
 
     def _namespace_of(self, uid: str) -> str | None:
-        key = self._jobs[uid].key if uid in self._jobs else self._database.finished.key_of(uid)
+        key = self._jobs[uid].key if uid in self._jobs else self._archive.key_of(uid)
         return key[0] if key else None

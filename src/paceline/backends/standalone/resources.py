@@ -27,6 +27,7 @@ from paceline.scheduling.model import LOCALHOST, Claim, ClusterResources, Flavor
 from paceline.scheduling.scheduler import never_fits
 
 JOBS_AT_ONCE = max(os.cpu_count() or 1, 4)
+_OBJECT = "FROM objects WHERE kind = ? AND namespace = ? AND name = ?"
 
 
 class LocalResources(ResourceProvider):
@@ -39,8 +40,7 @@ class LocalResources(ResourceProvider):
         queue: JobQueue,
     ) -> None:
         self._database, self._machine, self._runtime, self._jobs = database, machine, runtime, jobs
-        self._objects = {load_queue_object(each).key: each for each in database.objects()}
-        self._catalog = Catalog(map(load_queue_object, self._objects.values()))
+        self._catalog = Catalog(map(load_queue_object, self.list_queues()))
         self._settings = Settings(**json.loads(database.setting("scheduling") or "{}"))
         self.driver = AdmissionDriver(self, queue)
 
@@ -96,7 +96,8 @@ class LocalResources(ResourceProvider):
 
     def list_queues(self) -> list[Json]:
         """Returns the queues, queue aliases, flavors and priority classes."""
-        return [self._objects[key] for key in sorted(self._objects)]
+        rows = self._database.query("SELECT body FROM objects ORDER BY kind, namespace, name")
+        return [json.loads(body) for (body,) in rows]
 
     def apply_queues(self, manifests: list[Json], *, dry_run: bool) -> list[Json]:
         """Creates or updates all of the objects, or none of them."""
@@ -108,15 +109,15 @@ class LocalResources(ResourceProvider):
         if not dry_run:
             with self._database.transaction():
                 for key, item in items.items():
-                    self._database.save_object(key, item["object"])
-            self._objects |= {key: item["object"] for key, item in items.items()}
+                    body = json.dumps(item["object"])
+                    self._database.query("REPLACE INTO objects VALUES (?, ?, ?, ?)", *key, body)
             self._reload()
         return list(items.values())
 
     def delete_queue(self, uid: str) -> None:
-        for key in [key for key, each in self._objects.items() if each["metadata"]["uid"] == uid]:
-            self._database.delete_object(key)
-            del self._objects[key]
+        for each in self.list_queues():
+            if each["metadata"]["uid"] == uid:
+                self._database.query(f"DELETE {_OBJECT}", *load_queue_object(each).key)
         self._reload()
 
     def _with_node(self, cluster: ClusterResources) -> ClusterResources:
@@ -132,14 +133,15 @@ class LocalResources(ResourceProvider):
         if isinstance(new, QueueAlias):
             new = new.with_metadata(namespace=new.namespace)
         view = new.dump()
-        if (old := self._objects.get(new.key)) is None:
+        if (stored := self._database.value(f"SELECT body {_OBJECT}", *new.key)) is None:
             created = {"uid": str(uuid.uuid4()), "creationTimestamp": format_time(time.time())}
             view["metadata"] |= created
             return {"result": "created", "object": view}
+        old = json.loads(stored)
         view["metadata"] |= {key: old["metadata"][key] for key in ("uid", "creationTimestamp")}
         return {"result": "unchanged" if view == old else "configured", "object": view}
 
     def _reload(self) -> None:
         self._database.sync()
-        self._catalog = Catalog(map(load_queue_object, self._objects.values()))
+        self._catalog = Catalog(map(load_queue_object, self.list_queues()))
         self.driver.invalidate()

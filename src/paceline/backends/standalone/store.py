@@ -45,8 +45,8 @@ class SqliteStore:
         self._on_change, self._delete_files = on_change, delete_files
         self.jobs: dict[str, CachedJob] = {}  # by uid; all but the archived jobs
         self._by_name: dict[Key, CachedJob] = {}
-        self.listing = Listing(database, self.jobs)
         self.archive = Archive(home, database, self._erase)
+        self.listing = Listing(self.archive, self.jobs)
         self.code = LocalCode(home)
         self.scale_requests = ScaleRequests(database)
 
@@ -104,7 +104,7 @@ class SqliteStore:
             self._notify(cached)
             if status.final and not before.final:
                 self._database.sync()
-                self._on_change(job.uid)  # one more reconcile gives up its capacity
+                self._on_change(job.uid)  # one more reconcile releases its capacity
         # The token changes only between two rounds, so the ranks of one round have the same code.
         self.code.follow(job.uid, status.internal.restart, cached.requests.restart)
 

@@ -18,7 +18,6 @@ from paceline.backends.local.check import check_locally, runnable
 from paceline.backends.local.machine import TRAITS
 from paceline.backends.local.template import render
 from paceline.backends.standalone.cached_job import CachedJob
-from paceline.backends.standalone.commands import delete
 from paceline.backends.standalone.controller import Controller
 from paceline.errors import FieldError
 from paceline.frameworks import apply_defaults
@@ -28,8 +27,6 @@ from paceline.protocol.messages import Inherited
 from paceline.supervisor.process.children import unattainable_settings
 
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
-
-
 _Request = rules.SubmitRequest[Submission]
 _Step = rules.SubmitStep[CachedJob, CachedJob]
 
@@ -49,12 +46,11 @@ async def _store(
 ) -> list[_Step]:
     if sizes := {_size(e.job): e.job.name for e, step in drafts if step.result != "unchanged"}:
         limits.require_room(f"start {sizes[max(sizes)]}", max(sizes))
-    with controller.store.code.taking() as taker:
-        # First, so that no job is deleted for a successor whose code cannot be kept.
-        taken = await taker.take([(cached.job, cached.submission) for cached, _ in drafts])
+    # The code comes first, so that no job is deleted for a successor whose code cannot be kept.
+    async with controller.store.code.taking([(c.job, c.submission) for c, _ in drafts]) as taken:
         steps = _check(controller, request, drafts)
         while outdated := [s.existing for s in steps if s.existing and s.result == "replaced"]:
-            await delete(controller, outdated)
+            await controller.delete(outdated)
             replaced = {cached.key for cached in outdated}
             steps = _check(controller, request, drafts)
             for step in steps:
