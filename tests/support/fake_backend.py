@@ -305,12 +305,7 @@ class Site:
         hosts, queue, home = self.hosts, JobQueue(1, 1.0), Home()
         hosts.queue, self.database = queue, Database(str(self.home / "state.db"))
         admitter = AdmissionDriver(hosts, queue)
-
-        def on_change(uid):
-            admitter.track(self.store.jobs[uid].stored())
-            queue.add(uid)
-
-        self.store = SqliteStore(home, self.database, queue, on_change, lambda uid: None)
+        self.store = SqliteStore(home, self.database, queue, admitter.track, lambda uid: None)
         backend = Backend(self.store, hosts, admitter, hosts)
         self.reconciler = Reconciler(queue, backend, Observer(), term=len(self._tasks))
         self.store.load()

@@ -11,7 +11,7 @@ Pair = tuple[x509.Certificate, ec.EllipticCurvePrivateKey]
 
 
 def issue(name: str, life: timedelta, issuer: Pair | None) -> Pair:
-    """With no issuer, an authority."""
+    """Returns a new certificate with its key. Without an issuer, it is an authority."""
     key, now = ec.generate_private_key(ec.SECP256R1()), datetime.now(UTC)
     subject = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, name)])
     builder = x509.CertificateBuilder(
@@ -36,5 +36,5 @@ def encode(pair: Pair) -> dict[str, bytes]:
 
 
 def relay_certificate() -> str:
-    """With its key, for one host. A launcher checks its fingerprint, and not its name or dates."""
+    """Returns a certificate and key for one host. A launcher checks only its fingerprint."""
     return b"".join(encode(issue("relay.paceline", timedelta(days=3650), None)).values()).decode()

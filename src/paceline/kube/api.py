@@ -166,10 +166,10 @@ class Api:
         query = _writing(dry_run) | _query(fieldValidation=strict and "Strict")
         return await self._call("POST", path, query, timeout, resource.typed(obj))
 
-    async def add(self, resource: Resource, obj: Json) -> Json | None:
-        """Creates an object strictly. Returns None if an object of that name exists."""
+    async def add(self, resource: Resource, obj: Json, *, strict: bool = True) -> Json | None:
+        """Creates an object. Returns None if an object of that name exists."""
         try:
-            return await self.create(resource, obj, strict=True)
+            return await self.create(resource, obj, strict=strict)
         except ApiError as error:
             if error.reason != "AlreadyExists":
                 raise
@@ -186,6 +186,11 @@ class Api:
     ) -> Json:
         path = resource.path(self._namespace_of(obj), obj["metadata"]["name"], subresource)
         return await self._call("PUT", path, _writing(dry_run), timeout, resource.typed(obj))
+
+    async def write(self, resource: Resource, obj: Json, *, timeout: float | None = None) -> Json:
+        """Replaces an object that has a `resourceVersion`, and creates any other object."""
+        write = self.replace if "resourceVersion" in obj["metadata"] else self.create
+        return await write(resource, obj, timeout=timeout)
 
     async def patch(
         self,

@@ -10,7 +10,7 @@ import random
 import time
 from collections.abc import Callable, Sequence
 from contextlib import aclosing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 from paceline.json_types import Json
@@ -40,14 +40,16 @@ class _Entry(Generic[T]):
     view: T
 
 
+@dataclass(eq=False)
 class _View(Generic[T]):
     """What one reader keeps of each object."""
 
-    def __init__(
-        self, kind: str, on_change: Callable[[T | None, T | None], None], slim: Callable[[Json], T]
-    ) -> None:
-        self._kind, self._on_change, self._slim = kind, on_change, slim
-        self.entries: dict[str, _Entry[T]] = {}
+    _kind: str
+    _on_change: Callable[[T | None, T | None], None]
+    _slim: Callable[[Json], T]
+    _key_of: Callable[[T], str] | None = None
+    entries: dict[str, _Entry[T]] = field(default_factory=dict)
+    index: dict[str, dict[str, T]] = field(default_factory=dict)  # by key, and then by uid
 
     def entry_for(self, scope: _Scope, obj: Json) -> _Entry[T] | None:
         """Returns a new entry, or None if this version is known or cannot be read."""
@@ -72,15 +74,22 @@ class _View(Generic[T]):
         cached = self.entries.get(uid)
         if entry and (cached is None or cached.version < entry.version):
             self.entries[uid] = entry
-            self._notify(cached.view if cached else None, entry.view)
+            self._notify(uid, cached.view if cached else None, entry.view)
 
     def remove(self, uid: str, version: int) -> None:
         if (cached := self.entries.get(uid)) and cached.version <= version:
             del self.entries[uid]
-            self._notify(cached.view, None)
+            self._notify(uid, cached.view, None)
 
-    def _notify(self, old: T | None, new: T | None) -> None:
+    def _notify(self, uid: str, old: T | None, new: T | None) -> None:
         try:
+            if key_of := self._key_of:
+                if old and (not new or key_of(new) != key_of(old)):
+                    del self.index[key := key_of(old)][uid]
+                    if not self.index[key]:
+                        del self.index[key]
+                if new:
+                    self.index.setdefault(key_of(new), {})[uid] = new
             self._on_change(old, new)
         except Exception:
             _log.exception("cannot handle a change to a %s", self._kind)
@@ -89,7 +98,8 @@ class _View(Generic[T]):
 class Cache(Generic[T]):
     """Keeps `slim(object)` by uid, and calls `on_change(old, new)` once it has changed.
 
-    Where `slim` raises, that is logged, and the entry stays as it was.
+    Where `slim` raises, that is logged, and the entry stays as it was. With `index`, which
+    gives a kept object's key, `with_key` finds objects by that key.
     """
 
     def __init__(
@@ -101,6 +111,7 @@ class Cache(Generic[T]):
         *,
         selector: str = "",
         slim: Callable[[Json], T],
+        index: Callable[[T], str] | None = None,
         fields: str = "",
         watch_seconds: float = 60,
     ) -> None:
@@ -108,7 +119,7 @@ class Cache(Generic[T]):
         self._api, self.resource = api, resource
         self._selector, self._fields, self._watch_seconds = selector, fields, watch_seconds
         self._scopes = {name: _Scope(name) for name in namespaces} or {"": _Scope(None)}
-        self._own = _View(resource.kind, on_change, slim)
+        self._own = _View(resource.kind, on_change, slim, index)
         self._views: list[_View[Any]] = [self._own]
         self._task: asyncio.Task[None] | None = None
 
@@ -126,6 +137,10 @@ class Cache(Generic[T]):
     def get(self, uid: str) -> T | None:
         entry = self._own.entries.get(uid)
         return entry.view if entry else None
+
+    def with_key(self, key: str) -> list[T]:
+        """Returns the objects that have this key in the index, the latest to appear first."""
+        return [*reversed(self._own.index.get(key, {}).values())]
 
     def values(self) -> list[T]:
         return [entry.view for entry in self._own.entries.values()]
@@ -149,8 +164,11 @@ class Cache(Generic[T]):
         self._task = tasks.create_task(self.run())
 
     def stop(self) -> None:
+        """Ends the watch, and tells `on_change` that each object is gone."""
         if self._task:
             self._task.cancel()
+        for uid, entry in list(self._own.entries.items()):
+            self._own.remove(uid, entry.version)
 
     async def _list_and_watch(self, scope: _Scope) -> None:
         pause, must_list = 0.0, True

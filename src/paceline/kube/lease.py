@@ -138,11 +138,8 @@ class Lease:
     async def _write(self, lease: Json) -> None:
         # On a busy server one slow write succeeds more often than several short attempts, and a
         # new leader would add to the load by listing every pod.
-        began, timeout = time.monotonic(), 2 * self._renew
-        if "resourceVersion" in lease["metadata"]:
-            self._object = await self._api.replace(LEASES, lease, timeout=timeout)
-        else:
-            self._object = await self._api.create(LEASES, lease, timeout=timeout)
+        began = time.monotonic()
+        self._object = await self._api.write(LEASES, lease, timeout=2 * self._renew)
         self._renewed_at = began
 
 

@@ -117,7 +117,7 @@ class Transport:
             try:
                 async with self._connections() as session:
                     async with asyncio.timeout(deadline - time.monotonic()):
-                        response = await self._send(session, credentials, request)
+                        response = await _send(session, credentials, request)
                         failure = None if response.status < 300 else await _error_of(response)
                     if failure is None:
                         answered = True
@@ -151,13 +151,7 @@ class Transport:
         try:
             async with asyncio.timeout(timeout):
                 opened = await self._session.ws_connect(
-                    given.server + path,
-                    params=query,
-                    protocols=protocols,
-                    headers={"Authorization": given.authorization} if given.authorization else {},
-                    ssl=given.tls,
-                    server_hostname=given.server_name,
-                    proxy=given.proxy,
+                    given.server + path, params=query, protocols=protocols, **_options(given, {})
                 )
         except aiohttp.WSServerHandshakeError as error:
             raise ApiError(error.status, "", f"HTTP status {error.status}") from None
@@ -184,24 +178,6 @@ class Transport:
                 del self._users[session]
                 await session.close()
 
-    async def _send(
-        self, session: aiohttp.ClientSession, credentials: Credentials, request: Request
-    ) -> aiohttp.ClientResponse:
-        headers = {"Content-Type": request.content_type}
-        if credentials.authorization:
-            headers["Authorization"] = credentials.authorization
-        return await session.request(
-            request.method,
-            credentials.server + request.path,
-            params=request.query,
-            data=request.body,
-            headers=headers,
-            ssl=credentials.tls,
-            server_hostname=credentials.server_name,
-            proxy=credentials.proxy,
-            allow_redirects=False,
-        )
-
     async def _renew(self, stale: Credentials) -> None:
         async with self._renewing:
             if self.credentials is not stale:
@@ -227,6 +203,23 @@ class Transport:
             why = str(error) or type(error).__name__
         reason = "Timeout" if isinstance(error, TimeoutError) else "Unreachable"
         return ApiError(0, reason, f"cannot reach the cluster at {self.credentials.server}: {why}")
+
+
+def _options(credentials: Credentials, headers: dict[str, str]) -> dict[str, Any]:
+    """Returns the options of aiohttp that reach the server and authenticate to it."""
+    token = {"Authorization": credentials.authorization} if credentials.authorization else {}
+    tls = {"ssl": credentials.tls, "server_hostname": credentials.server_name}
+    return {"headers": headers | token, "proxy": credentials.proxy, **tls}
+
+
+async def _send(
+    session: aiohttp.ClientSession, credentials: Credentials, request: Request
+) -> aiohttp.ClientResponse:
+    options = _options(credentials, {"Content-Type": request.content_type})
+    url, query, body = credentials.server + request.path, request.query, request.body
+    return await session.request(
+        request.method, url, params=query, data=body, allow_redirects=False, **options
+    )
 
 
 async def _error_of(response: aiohttp.ClientResponse) -> ApiError:

@@ -1,4 +1,4 @@
-"""The certificates by which supervisors know their operator. They renew themselves."""
+"""Issues and renews the certificates by which supervisors recognize their operator."""
 
 import base64
 import logging
@@ -47,7 +47,7 @@ class Authority:
         self._server: Pair | None = None
 
     async def refresh(self) -> bool:
-        """Whether the authority is another than before, which running pods must then be told."""
+        """Renews the certificates. Returns True if running pods must be told of a new authority."""
         authority = await self._load()
         certificate = encode(authority)["tls.crt"].decode()
         changed = certificate != self.certificate
@@ -64,11 +64,10 @@ class Authority:
         secret = await self._api.find(SECRETS, self._namespace, AUTHORITY_SECRET) or blank
         if (pair := _decode(secret)) and _lasts(pair, _AUTHORITY_MARGIN):
             return pair
-        log.info("making a new certificate authority")
+        log.info("creating a new certificate authority")
         pair = issue("Paceline", _AUTHORITY_LIFE, None)
         secret["data"] = {
             name: base64.b64encode(pem).decode() for name, pem in encode(pair).items()
         }
-        write = self._api.replace if "resourceVersion" in secret["metadata"] else self._api.create
-        await write(SECRETS, secret)
+        await self._api.write(SECRETS, secret)
         return pair

@@ -1,6 +1,6 @@
 """What all parts of the operator share while it leads."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from paceline.backends.kubernetes.events import Events
@@ -11,7 +11,7 @@ from paceline.kube.api import Api
 from paceline.kube.cache import Cache
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Context:
     api: Api
     namespaces: Sequence[str]  # that are watched; empty for all namespaces
@@ -19,5 +19,7 @@ class Context:
     leads: Callable[[], bool]
     queue: JobQueue
     events: Events
-    jobs: Cache[Json]
-    jobs_by_name: Mapping[str, Json]  # by `job_object.key_of`
+    jobs: Cache[Json]  # indexed by `job_object.key_of`
+
+    def job_named(self, key: str) -> Json | None:
+        return next(iter(self.jobs.with_key(key)), None)

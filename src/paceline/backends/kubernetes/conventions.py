@@ -1,6 +1,6 @@
-"""How a job is kept in a cluster, as the operator and its clients both must know it.
+"""Names the labels, annotations and objects of a job, for the operator and for its clients.
 
-All of this is stored, so it may be added to but never changed. Standard library only.
+All of these names are stored, so never change a name. The module imports nothing slow.
 """
 
 import base64
@@ -28,7 +28,7 @@ STANDING = "paceline.dev/standing"
 AUTHORITY = "paceline.dev/authority"  # the certificate by which the supervisor knows its operator
 CREDENTIAL = "paceline.dev/credential"  # SHA-256 of the token; the operator keeps no more than this
 AVOIDS = "paceline.dev/avoids"  # the nodes that were lost or bad when it was made, joined by commas
-FINALIZER_ALIAS = "paceline.dev/finalizer"  # a further one, which goes when ours does
+FINALIZER_ALIAS = "paceline.dev/finalizer"  # a second finalizer, removed together with ours
 ROUND = "paceline.dev/round"  # with the next three, only on a pod that runs unwrapped
 RANK = "paceline.dev/rank"
 GATE = "paceline.dev/gate"  # its whole group has been placed, so it may start
@@ -39,9 +39,9 @@ GATE_CONTAINER = "paceline-gate"
 
 # Annotations of a job: what users have asked of it since they wrote its spec.
 RESTART = "paceline.dev/restart"  # a new token for each request
-STACKS = "paceline.dev/stacks"  # likewise
+STACKS = "paceline.dev/stacks"  # a new token for each request
 STOP = "paceline.dev/stop"  # "grace" or "now": end the job as Cancelled
-FAULT = "paceline.dev/fault"  # the latest of a drill; see `api/faults.py`
+FAULT = "paceline.dev/fault"  # the latest fault of a drill; see `api/faults.py`
 WORKDIR = "paceline.dev/workdir"  # the name of a Secret whose ARCHIVE_KEY is a .tar.gz of code
 SCALED_FROM = "paceline.dev/scaled-from"  # JSON: each role's `replicas` when `spec.scale` was set
 VACANT = "paceline.dev/vacant"  # JSON: the indexes removed by name, like {"worker": "1,3-4"}
@@ -54,7 +54,7 @@ OUR_STATUS = "paceline"  # the field of a served object's status that its format
 # A label of the Secrets that came in a job's file, which `paceline-editor` may change and delete.
 APPLIED_WITH_JOB = "paceline.dev/applied-with-job"
 
-# Whatever has this label is ours to prune, so it is not one that people put on their own objects.
+# Paceline may delete any object that has this label, so users must not put it on their objects.
 INSTALLED = "paceline.dev/installed"
 
 # The record is a ConfigMap. Besides "version", its keys are "tail.ROLE.INDEX.POD", and their text
@@ -67,9 +67,9 @@ RECORD_KEY = "record.json"
 _MAX_NAME = 63
 
 
-@functools.lru_cache(maxsize=1024)  # a pod's is asked for several times as it is made
+@functools.lru_cache(maxsize=1024)  # the creation of a pod needs its name several times
 def derived_name(stem: str, *identity: object) -> str:
-    """A DNS label that begins like `stem`, and that differs wherever `identity` does."""
+    """Returns a DNS label that begins like `stem`, and that differs for each `identity`."""
     digest = hashlib.sha256(json.dumps([stem, *identity]).encode()).digest()
     letters = base64.b32encode(digest).decode().lower()
     # Two stems may be equal once they are cut, so the digest alone must make the name unique.
@@ -78,18 +78,18 @@ def derived_name(stem: str, *identity: object) -> str:
 
 
 def pod_name(job: str, uid: str, role: str, index: int, incarnation: int) -> str:
-    """A lost pod may never disappear, so its successor needs another name."""
+    """Returns a new name for each incarnation, because a lost pod may never disappear."""
     return derived_name(f"{job}-{role}-{index}", uid, incarnation)
 
 
 def life_of(labels: dict[str, str]) -> str:
-    """Tells apart pods that have had the same exact name. For any other pod it is its name."""
+    """Returns the pod's generated name, which distinguishes pods that had the same exact name."""
     job, uid, role, *numbers = (labels.get(key, "") for key in (JOB, UID, ROLE, INDEX, INCARNATION))
     return pod_name(job, uid, role, *(int(each) if each.isdecimal() else -1 for each in numbers))
 
 
 def exact_name(job: Json, role: str, index: int) -> str:
-    """What a pod of a served job is called, unless another pod lingers under that name."""
+    """Returns the name that a served job's pod gets, unless another pod still has that name."""
     host = job["spec"]["roles"].get(role, {}).get("knownAs", {}).get("host", "").partition(".")[0]
     for name, value in {"JOB": job["metadata"]["name"], "ROLE": role, "INDEX": index}.items():
         host = host.replace(f"$(PACELINE_{name})", str(value))
@@ -97,7 +97,7 @@ def exact_name(job: Json, role: str, index: int) -> str:
 
 
 def is_our_definition(definition: Json) -> bool:
-    """One that someone has applied over ours keeps our label, but not our schema."""
+    """Checks the schema too, because a CRD that someone has applied over ours keeps our label."""
     schemas = (each.get("schema", {}) for each in definition["spec"].get("versions", ()))
     return INSTALLED in definition["metadata"].get("labels", {}) and all(
         "Paceline" in each.get("openAPIV3Schema", {}).get("description", "") for each in schemas
@@ -105,12 +105,12 @@ def is_our_definition(definition: Json) -> bool:
 
 
 def finalizers(annotations: dict[str, str]) -> list[str]:
-    """Those of a pod that are ours to remove."""
+    """Returns the finalizers of a pod that the operator must remove."""
     return [FINALIZER, *filter(None, [annotations.get(FINALIZER_ALIAS)])]
 
 
 def own_name(job: Json) -> str:
-    """The name of the job's Service, and of its record."""
+    """Returns the name of the job's Service, and of the ConfigMap with its output."""
     return derived_name(job["metadata"]["name"], job["metadata"]["uid"])
 
 
@@ -119,7 +119,7 @@ def record_name(job: str, uid: str, name: str) -> str:
 
 
 def record_in(config_map: Json) -> Json | None:
-    """Users can edit a ConfigMap, so an invalid record counts as absent."""
+    """Returns the record. Users can edit a ConfigMap, so an invalid record counts as absent."""
     try:
         return dict(json.loads(config_map["data"][RECORD_KEY]))
     except (KeyError, TypeError, ValueError, RecursionError):
@@ -127,7 +127,7 @@ def record_in(config_map: Json) -> Json | None:
 
 
 def sizes(job: Json) -> dict[str, int]:
-    """Each role's size as last asked for. A scale request lasts until `replicas` next changes."""
+    """Returns each role's requested size. A scale request applies until `replicas` changes."""
     written, scale = _replicas(job), job["spec"].get("scale", {})
     try:
         before = dict(json.loads(job["metadata"].get("annotations", {})[SCALED_FROM]))
@@ -140,7 +140,7 @@ def sizes(job: Json) -> dict[str, int]:
 
 
 def scale_patch(job: Json, wanted: dict[str, int]) -> Json:
-    """A merge patch that stores sizes. `kubectl scale` reads and sets `spec.scale.worker`."""
+    """Returns a merge patch that stores sizes. `kubectl scale` uses `spec.scale.worker`."""
     note = json.dumps(_replicas(job), sort_keys=True)
     return {"metadata": {"annotations": {SCALED_FROM: note}}, "spec": {"scale": wanted}}
 

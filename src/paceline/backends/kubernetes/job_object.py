@@ -23,11 +23,13 @@ _MAX_INDEXES = 100_000
 
 @dataclass(frozen=True)
 class Owner:
-    """Identifies a job to the objects that it owns."""
+    """Identifies a job to the objects that it owns, and to its Events."""
 
     namespace: str
     name: str
     uid: str
+    api_version: str = API_VERSION
+    kind: str = KIND
 
     @classmethod
     def of(cls, obj: Json) -> "Owner":
@@ -40,7 +42,8 @@ class Owner:
 
     @property
     def reference(self) -> Json:
-        return {"apiVersion": API_VERSION, "kind": KIND, "name": self.name, "uid": self.uid}
+        named = {"name": self.name, "uid": self.uid}
+        return {"apiVersion": self.api_version, "kind": self.kind, **named}
 
     def metadata(self, name: str) -> Json:
         return {

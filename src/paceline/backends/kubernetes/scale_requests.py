@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import time
-from dataclasses import dataclass
+from operator import attrgetter
 
 from pydantic import ValidationError
 
@@ -30,39 +30,21 @@ _DISCOVERY_SECONDS = 10.0
 _JOB_SECONDS = 5.0
 
 
-@dataclass(frozen=True)
 class _CachedRequest:
-    obj: Json
-    request: ScaleRequest | None
-    problem: str  # why there is no `request`
-    status: RequestStatus | None
-
-    @staticmethod
-    def of(obj: Json) -> "_CachedRequest":
+    def __init__(self, obj: Json) -> None:
+        self.obj, metadata, job = job_object.slim(obj), obj["metadata"], formats.job_in(obj)
+        self.uid, self.created = _uid(obj), job_object.creation_time(obj)
+        self.key = f"{metadata['namespace']}/{job}"
+        self.status = formats.status_in(obj)
+        # The uid of the job that it is bound to. A later job of that name is not its owner.
+        owners = (o for o in metadata.get("ownerReferences", []) if o["kind"] == KIND)
+        self.owner: str | None = next((o["uid"] for o in owners if o["name"] == job), None)
+        self.request: ScaleRequest | None = None
+        self.problem = ""  # why there is no `request`
         try:
-            request, problem = formats.request_in(job_object.slim(obj)), ""
+            self.request = formats.request_in(obj)
         except FieldError as error:
-            request, problem = None, str(error)
-        return _CachedRequest(obj, request, problem, formats.status_in(obj))
-
-    @property
-    def uid(self) -> str:
-        return str(self.obj["metadata"]["uid"])
-
-    @property
-    def key(self) -> str:
-        return f"{self.obj['metadata']['namespace']}/{formats.job_in(self.obj)}"
-
-    @property
-    def created(self) -> float:
-        return job_object.creation_time(self.obj)
-
-    @property
-    def owner(self) -> str | None:
-        """The uid of the job that it is bound to, which a later job of that name is not."""
-        owners = self.obj["metadata"].get("ownerReferences", [])
-        job = KIND, formats.job_in(self.obj)
-        return next((each["uid"] for each in owners if (each["kind"], each["name"]) == job), None)
+            self.problem = str(error)
 
     @property
     def final(self) -> bool:
@@ -72,9 +54,8 @@ class _CachedRequest:
 class ScaleRequests:
     def __init__(self, context: Context) -> None:
         self.synced = asyncio.Event()
-        self._context, self._api, self._jobs = context, context.api, context.jobs_by_name
+        self._context, self._api = context, context.api
         self._caches: dict[str, Cache[_CachedRequest]] = {}  # by kind
-        self._seen: dict[str, dict[str, _CachedRequest]] = {}  # by the job's key, then by uid
         self._queue = WorkQueue(self._sync, _WORKERS)
         self._jobless_since: dict[str, float] = {}
 
@@ -90,12 +71,12 @@ class ScaleRequests:
                             await cache.synced.wait()
                     if not self.synced.is_set():
                         self.synced.set()
-                        for key in self._seen:
+                        for key in {s.key for c in self._caches.values() for s in c.values()}:
                             self._enqueue(key)
                 await asyncio.sleep(_DISCOVERY_SECONDS if self.synced.is_set() else 1)
 
     def on_job(self, key: str) -> None:
-        if key in self._seen:
+        if any(cache.with_key(key) for cache in self._caches.values()):
             self._queue.add(key)
 
     def queue_of(self, job: Json) -> list[StoredScaleRequest] | None:
@@ -111,7 +92,7 @@ class ScaleRequests:
     def scaler_of(self, job: Json) -> str:
         """Returns the running request's name, in et-operator's form."""
         progress = job_object.read_requests(job).scaling
-        seen = progress and self._seen.get(job_object.key_of(job), {}).get(progress.request)
+        seen = progress and self._find(job_object.key_of(job), progress.request)
         if not (progress and seen) or progress.status.final:
             return ""
         return f"{seen.obj['kind']}:{job_object.key_of(seen.obj)}"
@@ -129,58 +110,54 @@ class ScaleRequests:
         return next(waiting, None) == uid
 
     async def fail(self, job: Json, uid: str, reason: str, message: str) -> None:
-        seen = self._seen.get(job_object.key_of(job), {}).get(uid)
+        seen = self._find(job_object.key_of(job), uid)
         if seen and seen.status and not seen.final:
             await self._write(seen, seen.status.ended("Failed", reason, message, time.time()))
 
     def _watch(self, served: list[Resource], tasks: asyncio.TaskGroup) -> None:
-        namespaces = self._context.namespaces
+        api, namespaces, key_of = self._api, self._context.namespaces, attrgetter("key")
         for kind in self._caches.keys() - {resource.kind for resource in served}:
             log.info(
                 "no longer serving %s: its definition is gone, or belongs to another operator", kind
             )
-            cache = self._caches.pop(kind)
-            cache.stop()
-            for seen in cache.values():
-                self._on_request(seen, None)
+            self._caches.pop(kind).stop()
         for resource in served:
             if resource.kind not in self._caches:
                 cache = self._caches[resource.kind] = Cache(
-                    self._api, resource, namespaces, self._on_request, slim=_CachedRequest.of
+                    api, resource, namespaces, self._on_request, slim=_CachedRequest, index=key_of
                 )
                 cache.start(tasks)
         if SCALE_REQUESTS not in served and not self.synced.is_set():
             log.warning("the cluster does not define ScaleRequest; run `paceline install` again")
 
     def _on_request(self, old: _CachedRequest | None, new: _CachedRequest | None) -> None:
-        if old:
-            self._seen.get(old.key, {}).pop(old.uid, None)
-            if not self._seen.get(old.key):
-                self._seen.pop(old.key, None)
-        if new:
-            self._seen.setdefault(new.key, {})[new.uid] = new
-        elif old:
+        if old and not new:
             self._jobless_since.pop(old.uid, None)
         for key in {seen.key for seen in (old, new) if seen}:
             self._enqueue(key)
 
     def _enqueue(self, key: str) -> None:
         self._queue.add(key)
-        if job := self._jobs.get(key):
+        if job := self._context.job_named(key):
             self._context.queue.add(_uid(job))
 
     def _in_order(self, key: str) -> list[_CachedRequest]:
-        return sorted(self._seen.get(key, {}).values(), key=lambda s: formats.age_of(s.obj))
+        found = (seen for cache in self._caches.values() for seen in cache.with_key(key))
+        return sorted(found, key=lambda seen: formats.age_of(seen.obj))
+
+    def _find(self, key: str, uid: str) -> _CachedRequest | None:
+        found = (cache.get(uid) for cache in self._caches.values())
+        return next((seen for seen in found if seen and seen.key == key), None)
 
     async def _sync(self, key: str) -> None:
         """Updates the requests of one job. An error for one request does not delay the others."""
         failure = None
         for uid in [seen.uid for seen in self._in_order(key)]:
-            seen = self._seen.get(key, {}).get(uid)
+            seen = self._find(key, uid)
             if not (seen and self.synced.is_set() and self._context.leads()):
                 continue
             try:
-                await self._sync_request(seen, self._jobs.get(key))
+                await self._sync_request(seen, self._context.job_named(key))
             except ApiError as error:
                 # Otherwise someone else has written to it, and the watch will bring that.
                 failure = failure if error.code in (404, 409) else error

@@ -1,7 +1,10 @@
 """The job store of a cluster. Each job is a PacelineJob object, and its status is a subresource."""
 
+import asyncio
 import contextlib
+import json
 import time
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -15,15 +18,14 @@ from paceline.backends.kubernetes import conventions, job_object
 from paceline.backends.kubernetes.context import Context
 from paceline.backends.kubernetes.events import events_between
 from paceline.backends.kubernetes.job_object import Owner
-from paceline.backends.kubernetes.records import ClusterRecords
 from paceline.backends.kubernetes.replicas import pod_spec
 from paceline.backends.kubernetes.scale_requests import ScaleRequests
 from paceline.controller.backend import Conflict, Records, StoredJob
 from paceline.errors import FieldError
 from paceline.formats import kueue
 from paceline.json_types import Json
-from paceline.kube.api import ApiError
-from paceline.kube.resources import JOBS
+from paceline.kube.api import Api, ApiError
+from paceline.kube.resources import CONFIG_MAPS, JOBS
 from paceline.lifecycle import obstacles
 from paceline.lifecycle.failures.size_fallback import with_fallback
 from paceline.lifecycle.inputs import Replica
@@ -200,6 +202,46 @@ class CrdStore:
         for kind in kinds.keys() - state.warned.get(reason, set()):
             self._events.add(state.owner, True, reason, kinds[kind])
         state.warned[reason] = set(kinds)
+
+
+class ClusterRecords:
+    """Implements `Records`. Each record is a ConfigMap that the job owns."""
+
+    seconds_between_writes = 10.0
+
+    def __init__(self, api: Api, owner: Owner) -> None:
+        self._api, self._owner = api, owner
+        self._unsaved: dict[str, Json] = {}
+        self._locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        # Empty for a record that does not exist. A version makes a former leader's write fail.
+        self._versions: dict[str, str] = {}
+
+    async def load(self, name: str) -> Json | None:
+        found = await self._api.find(CONFIG_MAPS, self._owner.namespace, self._name(name))
+        self._versions[name] = found["metadata"]["resourceVersion"] if found else ""
+        return found and conventions.record_in(found)
+
+    async def save(self, name: str, body: Json) -> None:
+        """Stores the body. Of the bodies that arrive during one write, only the last is stored."""
+        self._unsaved[name] = body
+        async with self._locks[name]:
+            if (latest := self._unsaved.get(name)) is not None:
+                await self._write(name, latest)
+                if self._unsaved[name] is latest:
+                    del self._unsaved[name]
+
+    async def _write(self, name: str, body: Json) -> None:
+        if name not in self._versions:
+            await self.load(name)
+        metadata = self._owner.metadata(self._name(name))
+        if version := self._versions.pop(name):
+            metadata["resourceVersion"] = version
+        data = {conventions.RECORD_KEY: json.dumps(body, separators=(",", ":"))}
+        stored = await self._api.write(CONFIG_MAPS, {"metadata": metadata, "data": data})
+        self._versions[name] = stored["metadata"]["resourceVersion"]
+
+    def _name(self, name: str) -> str:
+        return conventions.record_name(self._owner.name, self._owner.uid, name)
 
 
 @contextlib.contextmanager

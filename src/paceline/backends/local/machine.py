@@ -26,7 +26,7 @@ class Capacity:
 
 
 def boot_id() -> str:
-    """Changes whenever every process has been ended, as also when a container restarts."""
+    """Returns a value that changes when the machine or the container restarts."""
     if sys.platform != "linux":
         return _output(["/usr/sbin/sysctl", "-n", "kern.bootsessionuuid"]).strip()
     init_started = ""
@@ -61,14 +61,14 @@ def parse_capacity(text: str) -> dict[str, Decimal]:
 
 class Machine:
     def __init__(self, store: Database) -> None:
-        # Whoever starts a controller may have another PATH than those whose jobs it runs.
+        # The shell that starts a controller may have a different PATH than the jobs' shells.
         program = shutil.which("nvidia-smi") or shutil.which(store.setting("nvidia-smi")) or ""
         query = [program, "--query-gpu=index,uuid", "--format=csv,noheader"]
         listing, self.problem = _output(query) if program else "", ""
         if program and not listing:
-            # Taking that for "no GPUs" would hand out those that running jobs hold.
+            # If this counted as "no GPUs", new jobs could use the GPUs of running jobs.
             listing = store.setting("gpus")
-            then = "those last seen are assigned" if listing else "no GPU is counted or assigned"
+            then = "the last known GPUs are used" if listing else "no GPU is counted or assigned"
             self.problem = f"{program} failed when the controller started, so {then}"
         store.set_setting("nvidia-smi", program)
         store.set_setting("gpus", listing)
@@ -84,7 +84,7 @@ class Machine:
         self.capacity = Capacity(amounts, gpus)
 
     def visible_gpus(self, env: Mapping[str, str]) -> tuple[str, ...]:
-        """Those of CUDA_VISIBLE_DEVICES, by index, so that one device has only one name."""
+        """Returns the GPUs of CUDA_VISIBLE_DEVICES by index, so that a GPU has only one name."""
         if "CUDA_VISIBLE_DEVICES" not in env or not self.capacity.gpus:
             return self.capacity.gpus
         visible = []

@@ -36,12 +36,11 @@ class Controller:
         # Before the runtime, which from then on collects every child process.
         self.machine = Machine(database)
         self.runtime = ProcessRuntime(
-            home, database, self.machine, lambda uid: jobs[uid].submission, queue.add
+            home, database, self.machine, lambda uid: self._job(uid).submission, queue.add
         )
-        self.store = SqliteStore(home, database, queue, self._on_job, self.runtime.delete_files)
-        jobs = self.store.jobs
-        self.resources = LocalResources(database, self.machine, self.runtime, jobs, queue)
-        self._admitter = self.resources.driver
+        self.resources = LocalResources(database, self.machine, self.runtime, self._job, queue)
+        self._admitter = admitter = self.resources.driver
+        self.store = SqliteStore(home, database, queue, admitter.track, self.runtime.delete_files)
         leader = int(database.setting("leader") or 0) + 1
         database.set_setting("leader", str(leader))
         # Commands may use half of the reserved descriptors without keeping a supervisor out.
@@ -122,10 +121,8 @@ class Controller:
             tasks.create_task(self._admitter.run())
             tasks.create_task(self._reconciler.run())
 
-    def _on_job(self, uid: str) -> None:
-        """Tells the admitter at once, so that one pass sees all jobs that are saved together."""
-        self._admitter.track(self.store.jobs[uid].stored())
-        self._queue.add(uid)
+    def _job(self, uid: str) -> CachedJob:
+        return self.store.jobs[uid]
 
     async def _metrics(self) -> str:
         phases = self.store.phases().elements()

@@ -18,7 +18,6 @@ from paceline.backends.local.limits import missing_installation
 from paceline.backends.standalone.api import MAX_REQUEST_BYTES, Api
 from paceline.backends.standalone.controller import Controller
 from paceline.backends.standalone.database import Database
-from paceline.backends.standalone.lock import Held
 from paceline.backends.standalone.unix_listener import UnixListener
 from paceline.home import Home
 
@@ -51,13 +50,13 @@ class _ThreadsIfPossible(ThreadPoolExecutor):
         return outcome
 
 
-def serve(home: Home, held: Held, on_ready: Callable[[], object]) -> None:
+def serve(home: Home, file_locks: bool, on_ready: Callable[[], object]) -> None:
     with contextlib.suppress(ValueError, OSError):
         _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 65536) if hard > 0 else 10240, hard))
     gc.freeze()
     gc.enable()
-    with contextlib.closing(Database(home.database, file_locks=held.file_locks)) as database:
+    with contextlib.closing(Database(home.database, file_locks=file_locks)) as database:
         runner = asyncio.Runner()
         try:
             needed = runner.run(_serve(home, database, on_ready))

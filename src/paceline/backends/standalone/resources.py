@@ -4,7 +4,7 @@ import json
 import os
 import time
 import uuid
-from collections.abc import Mapping, Set
+from collections.abc import Callable, Set
 from dataclasses import replace
 
 import psutil
@@ -36,10 +36,11 @@ class LocalResources(ResourceProvider):
         database: Database,
         machine: Machine,
         runtime: ProcessRuntime,
-        jobs: Mapping[str, CachedJob],
+        job_of: Callable[[str], CachedJob],
         queue: JobQueue,
     ) -> None:
-        self._database, self._machine, self._runtime, self._jobs = database, machine, runtime, jobs
+        self._database, self._machine = database, machine
+        self._runtime, self._job = runtime, job_of
         self._catalog = Catalog(map(load_queue_object, self.list_queues()))
         self._settings = Settings(**json.loads(database.setting("scheduling") or "{}"))
         self.driver = AdmissionDriver(self, queue)
@@ -58,7 +59,7 @@ class LocalResources(ResourceProvider):
         return self._with_node(replace(self.catalog.cluster, flavors=flavors))
 
     def demand(self, job: StoredJob) -> Demand:
-        return Demand(visible_devices=self._visible_devices(self._jobs[job.uid]), node=LOCALHOST)
+        return Demand(visible_devices=self._visible_devices(self._job(job.uid)), node=LOCALHOST)
 
     def occupancy(self, uid: str) -> Occupancy:
         replicas = self._runtime.of(uid).items()

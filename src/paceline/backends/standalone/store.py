@@ -37,12 +37,12 @@ class SqliteStore:
         home: Home,
         database: Database,
         queue: JobQueue,
-        on_change: Callable[[str], None],
+        track: Callable[[StoredJob], None],
         delete_files: Callable[[str], None],
     ) -> None:
-        """The two callbacks get the uid of a job."""
+        """`track` is the admitter's method. `delete_files` gets the uid of a deleted job."""
         self._database, self._queue = database, queue
-        self._on_change, self._delete_files = on_change, delete_files
+        self._track, self._delete_files = track, delete_files
         self.jobs: dict[str, CachedJob] = {}  # by uid; all but the archived jobs
         self._by_name: dict[Key, CachedJob] = {}
         self.archive = Archive(home, database, self._erase)
@@ -104,7 +104,7 @@ class SqliteStore:
             self._notify(cached)
             if status.final and not before.final:
                 self._database.sync()
-                self._on_change(job.uid)  # one more reconcile releases its capacity
+                self._enqueue(cached)  # one more reconcile releases its capacity
         # The token changes only between two rounds, so the ranks of one round have the same code.
         self.code.follow(job.uid, status.internal.restart, cached.requests.restart)
 
@@ -160,7 +160,12 @@ class SqliteStore:
     def _cache(self, cached: CachedJob) -> None:
         cached.update(cached.job, cached.requests, self.scale_requests.queue_of(cached.key))
         self.jobs[cached.uid] = self._by_name[cached.key] = cached
-        self._on_change(cached.uid)
+        self._enqueue(cached)
+
+    def _enqueue(self, cached: CachedJob) -> None:
+        """Tells the admitter at once, so that one pass sees all jobs that are saved together."""
+        self._track(cached.stored())
+        self._queue.add(cached.uid)
 
     def _uncache(self, cached: CachedJob, *, is_deleted: bool) -> None:
         del self.jobs[cached.uid], self._by_name[cached.key]

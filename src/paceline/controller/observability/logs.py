@@ -11,13 +11,13 @@ _CONTROL_CODES = re.compile(r"[\x00-\x1f\x7f-\x9f]+")
 
 
 def fields(**values: Any) -> dict[str, Any]:
-    """The `extra` of a line, which the JSON format shows as keys of their own."""
+    """Returns the `extra` of a line, which the JSON format shows as separate keys."""
     return {"fields": {name: value for name, value in values.items() if value is not None}}
 
 
 class _Text(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
-        # A message may quote a job's output, which must not pass for lines of ours.
+        # A message may quote a job's output, which must not look like separate lines of the log.
         return _CONTROL_CODES.sub(" ", super().formatMessage(record))
 
 

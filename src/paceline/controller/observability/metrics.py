@@ -120,11 +120,11 @@ class Metrics:
             ),
             family("jobs_ended_total", "counter", "Jobs that ended.", _by("phase", self._ended)),
             family(
-                "incidents_total", "counter", "What has ended a round or a replica.",
+                "incidents_total", "counter", "Incidents that ended a round or a replica.",
                 _by("kind", self._incidents),
             ),
             family(
-                "recovery_seconds", "histogram", "From leaving Running to running again.",
+                "recovery_seconds", "histogram", "The time until a job runs again.",
                 _by("kind", self._recoveries),
             ),
             family(
@@ -141,11 +141,11 @@ class Metrics:
             ),
             *_of_queues(queues),
             family(
-                "reconcile_seconds", "histogram", "One look at one job, with its writes.",
+                "reconcile_seconds", "histogram", "One reconcile of one job, with its writes.",
                 [({}, self._reconciles)],
             ),
             family(
-                "webhook_attempts_total", "counter", "Requests to the webhook, by what came next.",
+                "webhook_attempts_total", "counter", "Requests to the webhook, by their result.",
                 _by("result", self.deliveries),
             ),
         ])  # fmt: skip

@@ -1,4 +1,4 @@
-"""GET /metrics, for whoever has the token. Importing this is slow."""
+"""Serves GET /metrics to callers that have the token. This module is slow to import."""
 
 import hmac
 from collections.abc import Awaitable, Callable

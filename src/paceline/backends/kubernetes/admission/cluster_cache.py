@@ -26,7 +26,7 @@ from paceline.scheduling.catalog import Catalog
 
 _ENDED = "Succeeded", "Failed"
 _LIVE = ",".join(f"status.phase!={phase}" for phase in _ENDED)
-_Named = tuple[str, dict[str, str]]  # a namespace, and its labels
+_Named = tuple[str, dict[str, str]]  # a namespace's name and labels
 _Load = defaultdict[str, defaultdict[str, Decimal]]  # by node, then by resource
 
 
@@ -98,7 +98,6 @@ class ClusterCache:
         self._api, self._namespaces = api, namespaces
         self._on_usage, self._on_queues = on_usage, on_queues
         self._catalog: Catalog | None = None
-        self._labels: dict[str, dict[str, str]] = {}
         self._load: _Load = defaultdict(lambda: defaultdict(Decimal))  # by pods of no job
         self._unschedulable: dict[str, model.UnmanagedPod] = {}
         self._pods_by_job: dict[str, dict[str, PodUsage]] = {}
@@ -110,6 +109,14 @@ class ClusterCache:
             )
             for kind in (POD_CLASSES, *SHARING_KINDS)
         }
+        self._labels = Cache(
+            api,
+            NAMESPACES,
+            [],
+            self._on_namespace,
+            slim=_name_and_labels,
+            index=lambda each: each[0],
+        )
         job_pods.share(self._on_pod, PodUsage.of)
         others = f"!{conventions.UID}"
         self._caches: list[Cache[Any]] = [
@@ -118,7 +125,7 @@ class ClusterCache:
             Cache(
                 api, PODS, namespaces, self._on_pod, slim=PodUsage.of, selector=others, fields=_LIVE
             ),
-            Cache(api, NAMESPACES, [], self._on_namespace, slim=_name_and_labels),
+            self._labels,
         ]
 
     async def run(self) -> None:
@@ -158,7 +165,7 @@ class ClusterCache:
                         cache.put(obj)
 
     def labels_of(self, namespace: str) -> dict[str, str]:
-        return self._labels.get(namespace, {})
+        return next((labels for _, labels in self._labels.with_key(namespace)), {})
 
     def pods_of(self, job: str) -> Collection[PodUsage]:
         return self._pods_by_job.get(job, {}).values()
@@ -192,10 +199,6 @@ class ClusterCache:
             self._on_queues()
 
     def _on_namespace(self, old: _Named | None, new: _Named | None) -> None:
-        if old:
-            self._labels.pop(old[0], None)
-        if new:
-            self._labels[new[0]] = new[1]
         if old != new and self.queues:
             self._on_queues()
 

@@ -43,8 +43,6 @@ class KueueAdmitter:
         self._driver, self._cluster, self._pods, self._pod_specs = driver, cluster, pods, pod_specs
         self._cache: Cache[Json] | None = None
         self._queue = WorkQueue(self._reconcile, _WORKERS)
-        # The keys have the job's namespace too, so that a Workload elsewhere cannot admit a job.
-        self._workloads: dict[str, Json] = {}
         self._flavors_read: dict[str, Json] = {}  # the admission whose flavors have been read
         self._errors: dict[str, str] = {}
 
@@ -61,7 +59,6 @@ class KueueAdmitter:
         if self._cache and self._cache.resource != resource:
             self._cache.stop()
             self._cache = None
-            self._workloads.clear()
         if resource and not self._cache:
             cache = Cache(
                 self._api,
@@ -70,6 +67,7 @@ class KueueAdmitter:
                 self._on_workload,
                 selector=conventions.UID,
                 slim=job_object.slim,
+                index=_key_of_workload,
             )
             cache.start(tasks)
             while not (cache.synced.is_set() or cache.error):
@@ -80,7 +78,7 @@ class KueueAdmitter:
         self.ready = True
 
     def has_workload(self, job: StoredJob) -> bool:
-        return _key(job) in self._workloads
+        return self._workload(_key(job)) is not None
 
     def grant(self, job: StoredJob) -> Grant:
         if not is_active(job):
@@ -94,7 +92,7 @@ class KueueAdmitter:
         if self._cache and not self._cache.synced.is_set():
             return KueueAnswer(f"waits for Kueue: {self._cache.error}", is_known=False)
         error = self._errors.get(key := _key(job))
-        if (workload := self._workloads.get(key)) is None:
+        if (workload := self._workload(key)) is None:
             return KueueAnswer(error or f"waits for Kueue to admit it from {job.job.spec.queue}")
         admission = workloads.admission(workload)
         has_flavors = self._flavors_read.get(key) == admission
@@ -106,15 +104,13 @@ class KueueAdmitter:
             flavors_obstacle="" if has_flavors else error or "waits for Kueue's flavors to be read",
         )
 
+    def _workload(self, key: str) -> Json | None:
+        return next(iter(self._cache.with_key(key)), None) if self._cache else None
+
     def _on_workload(self, old: Json | None, new: Json | None) -> None:
-        workload = new or old
-        assert workload
-        metadata = workload["metadata"]
-        key = f"{metadata['namespace']}/{(uid := metadata['labels'][conventions.UID])}"
-        if new:
-            self._workloads[key] = new
-        elif self._workloads.get(key) is old:
-            del self._workloads[key]
+        key = _key_of_workload(new or old or {})
+        uid = key.partition("/")[2]
+        if not (new or self._workload(key)):
             self._flavors_read.pop(key, None)
         if not (old and new):
             self._driver.invalidate(uid)
@@ -138,7 +134,7 @@ class KueueAdmitter:
                 self._jobs.add(uid)
 
     async def _sync(self, cache: Cache[Json], key: str, uid: str) -> None:
-        workload, state = self._workloads.get(key), self._driver.states.get(uid)
+        workload, state = self._workload(key), self._driver.states.get(uid)
         if state and state.admitter is self and key == _key(state.job):
             if workload:
                 await self._sync_workload(cache, state.job, workload)
@@ -234,7 +230,12 @@ class KueueAdmitter:
 
 
 def _key(job: StoredJob) -> str:
+    """The key has the job's namespace too, so that a Workload elsewhere cannot admit the job."""
     return f"{job.job.namespace}/{job.uid}"
+
+
+def _key_of_workload(workload: Json) -> str:
+    return f"{workload['metadata']['namespace']}/{workload['metadata']['labels'][conventions.UID]}"
 
 
 def _priority(job: StoredJob) -> str:

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from paceline.backends.kubernetes.admission.cluster_cache import ClusterCache
 from paceline.backends.kubernetes.context import Context
 from paceline.backends.kubernetes.job_object import Owner
-from paceline.backends.kubernetes.records import ClusterRecords
+from paceline.backends.kubernetes.store import ClusterRecords
 from paceline.controller.admission import AdmissionDriver
 from paceline.controller.backend import StoredJob
 from paceline.controller.queue_report import QueueReport

@@ -1,10 +1,12 @@
-"""Keeps one object of another system's kind and its PacelineJob in step.
+"""Watches the job kinds of other systems, and syncs each object with its PacelineJob.
 
 A reconcile ends with the first write that changes the work. The watch then starts the next one.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+import asyncio
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from pydantic import ValidationError
 
@@ -14,16 +16,19 @@ from paceline.backends.kubernetes import conventions, job_object
 from paceline.backends.kubernetes.context import Context
 from paceline.backends.kubernetes.conventions import OUR_STATUS
 from paceline.backends.kubernetes.integrations import owned_job
+from paceline.controller.workqueue import WorkQueue
 from paceline.errors import FieldError
 from paceline.formats.integrations import edits, reader
 from paceline.formats.integrations.foreign_status import StatusInput, convert_status
-from paceline.formats.integrations.kinds import Kind, owner_of
+from paceline.formats.integrations.kinds import JOB_KINDS, Kind, kind_of, owner_of
 from paceline.json_types import Json
 from paceline.kube.api import ApiError, Resource
 from paceline.kube.cache import Cache
-from paceline.kube.resources import JOBS
+from paceline.kube.resources import DEFINITIONS, JOBS, condition
 from paceline.lifecycle.obstacles import without_valid_spec
 
+log = logging.getLogger(__name__)
+_WORKERS = 4
 _RETRY_SECONDS = 3.0  # for what no watch announces: a runtime, a quota, a policy
 _MAX_WARNINGS = 20
 _REFUSALS = (400, 403, 413, 422)
@@ -32,13 +37,78 @@ _FROZEN = "cannot change once the job exists; undo that, or delete the job and c
 Scaler = Callable[[Json], str]  # takes a job, and returns its `StatusInput.scaler`
 
 
-@dataclass(frozen=True)
-class _Identity(job_object.Owner):
-    kind: Kind
+class Integrations:
+    def __init__(self, context: Context, groups: Sequence[str], scaler: Scaler) -> None:
+        self._context, self._api, self._scaler = context, context.api, scaler
+        self._kinds = {kind.definition: kind for kind in JOB_KINDS if kind.group in groups}
+        self._caches: dict[Kind, Cache[Json]] = {}
+        # By namespace and name, which an object shares with its job and with other kinds.
+        self._served: dict[str, dict[str, ForeignJob]] = {}
+        self._queue = WorkQueue(self._reconcile, _WORKERS)
 
-    @property
-    def reference(self) -> Json:
-        return super().reference | {"apiVersion": self.kind.api_version, "kind": self.kind.name}
+    async def run(self) -> None:
+        """Watches the kinds, as their definitions come and go. Call it when jobs are known."""
+        if not self._kinds:
+            return
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._queue.run())
+            await Cache(
+                self._api,
+                DEFINITIONS,
+                [],
+                lambda old, new: self._watch(old, new, tasks),
+                selector=conventions.INSTALLED,
+                slim=self._kind_defined,
+            ).run()
+
+    def on_job(self, key: str) -> None:
+        if key in self._served:
+            self._queue.add(key)
+
+    def _kind_defined(self, definition: Json) -> Kind | None:
+        ours = condition(definition, "Established") and conventions.is_our_definition(definition)
+        return self._kinds.get(definition["metadata"]["name"]) if ours else None
+
+    def _watch(self, old: Kind | None, new: Kind | None, tasks: asyncio.TaskGroup) -> None:
+        if old and old != new:
+            log.info(
+                "no longer serving %s: its definition is gone, or belongs to another operator",
+                old.definition,
+            )
+            self._caches.pop(old).stop()
+        if new and new not in self._caches:
+            resource, namespaces = Resource(*new.resource), self._context.namespaces
+            self._caches[new] = Cache(
+                self._api, resource, namespaces, self._on_object, slim=job_object.slim
+            )
+            self._caches[new].start(tasks)
+
+    def _on_object(self, old: Json | None, new: Json | None) -> None:
+        obj = new or old
+        assert obj
+        key, uid, kind = job_object.key_of(obj), obj["metadata"]["uid"], kind_of(obj)
+        same_name = self._served.setdefault(key, {})
+        if new and kind and (cache := self._caches.get(kind)):
+            if uid not in same_name:
+                same_name[uid] = ForeignJob(self._context, kind, cache, new, self._scaler)
+            same_name[uid].obj = new
+            self._queue.add(key)
+        else:
+            same_name.pop(uid, None)
+        if not same_name:
+            del self._served[key]
+
+    async def _reconcile(self, key: str) -> None:
+        for served in list(self._served.get(key, {}).values()):
+            job = self._context.job_named(key)
+            try:
+                again = await served.reconcile(job) if self._context.leads() else None
+            except ApiError as error:
+                if error.code not in (404, 409):
+                    raise
+                again = 1  # someone else has written to it, or a watch is lagging
+            if again:
+                self._queue.add_after(key, again)
 
 
 class ForeignJob:
@@ -104,7 +174,7 @@ class ForeignJob:
         try:
             job_object.read_job(new := owned_job.create(self.obj, found.job, runtime))
             for claim in found.companions:
-                await self._claim(claim)
+                await self._api.add(_CLAIMS, claim, strict=False)
             self._context.jobs.put(await self._api.create(JOBS, new))
         except FieldError as error:
             return without_valid_spec(Status(), found.describe_error(error), self._created)
@@ -116,13 +186,6 @@ class ForeignJob:
                 return Status(reason="Refused", message=why)
             return without_valid_spec(Status(), why, self._created)
         return None
-
-    async def _claim(self, claim: Json) -> None:
-        try:
-            await self._api.create(_CLAIMS, claim)
-        except ApiError as error:
-            if error.reason != "AlreadyExists":
-                raise
 
     async def _sync(self, obj: Json) -> None:
         try:
@@ -199,8 +262,9 @@ class ForeignJob:
             said.append((True, status.reason, status.message))
         elif new["phase"] != old.get("phase") and status.message:
             said.append((status.phase is Phase.FAILED, new["phase"], status.message))
+        owner = job_object.Owner(*self._place, self._uid, self._kind.api_version, self._kind.name)
         for each in said:
-            self._context.events.add(_Identity(*self._place, self._uid, self._kind), *each)
+            self._context.events.add(owner, *each)
 
 
 def _holder(job: Json) -> str:

@@ -137,5 +137,4 @@ class LogTails:
         data = {"version": conventions.RECORD_VERSION} | record.get("data", {})
         tails = {key: data.pop(key) for key in list(data) if key.startswith("tail.")}
         record["data"] = data | capped(tails | batch)
-        write = api.replace if "resourceVersion" in record["metadata"] else api.create
-        await write(CONFIG_MAPS, record)
+        await api.write(CONFIG_MAPS, record)
