@@ -73,6 +73,8 @@ class KueueAdmitter:
             while not (cache.synced.is_set() or cache.error):
                 await asyncio.sleep(0.02)
             self._cache = cache
+            for workload in cache.values():  # its job may have been deleted under no leader
+                self._queue.add(_key_of_workload(workload))
         if self._cache is not before:
             self._driver.invalidate()
         self.ready = True
