@@ -7,21 +7,16 @@ Further prefetching, as by a wrapper, is measured at the first backward pass.
 
 from __future__ import annotations
 
-import sys
 import threading
 import weakref
-from types import FrameType
 from typing import Any
 
-_MAX_DEPTH = 8
+from . import loop_source
 
 
 def _calling_loader() -> Any:
     """Returns the multi-process DataLoader iterator that is asking for a batch, or None."""
-    frame: FrameType | None = sys._getframe()
-    for _ in range(_MAX_DEPTH):
-        if frame is None or (frame := frame.f_back) is None:
-            break
+    for frame in loop_source.callers():
         if frame.f_code.co_filename.endswith("dataloader.py"):
             caller = frame.f_locals.get("self")
             if hasattr(caller, "_num_yielded") and getattr(caller, "_num_workers", None):
@@ -46,10 +41,8 @@ class BatchCounter:
         self._at_backward: int | None = None
         self._at_commits: list[int] = []
         if earlier:
-            self.committed, self._prefetched = (
-                earlier.committed - earlier.length,
-                earlier._prefetched,
-            )
+            self.committed = earlier.committed - earlier.length
+            self._prefetched = earlier._prefetched
             self._at_commits = [each - earlier.length for each in earlier._at_commits]
             if earlier._at_backward is not None:
                 self._at_backward = earlier._at_backward - earlier.length
