@@ -299,11 +299,11 @@ class Trainer:
     def by_drawing(self):
         while self.state.step < 8:
             self.step()
-            draw()
-        return draw().tolist()
+            get_batch()
+        return get_batch().tolist()
 
 
-def draw():
+def get_batch():
     return ROWS[torch.randint(len(ROWS), (4,))] * random.random()
 
 
@@ -358,12 +358,12 @@ def test_a_batch_that_is_drawn_before_the_commit_for_the_next_step_is_drawn_agai
         random.seed(rank)
         model, optimizer, state = parts(folder, notes=(notes := {"step": 0}), total=8)
         model = nn.parallel.DistributedDataParallel(model) if size > 1 else model
-        rows = draw()
+        rows = get_batch()
         for _ in range(notes["step"], 8):
             optimizer.zero_grad()
             for _ in range(2):
                 loss = model(rows).square().mean()
-                rows = draw()
+                rows = get_batch()
                 loss.backward()
             optimizer.step()
             notes["step"] += 1

@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 from . import loop_source
 from .loop_source import called_name, last_name, names_in
 
-_READS = re.compile(r"get(_.*)?|items?|keys|values|len|zero_grad")
+_READS = re.compile(r"get|get_(last_)?lr|get_scale|items?|keys|values|len|zero_grad")
 _DRAWS = re.compile(
     r"rand(n|int|perm|om|range)?(_like)?|choices?|shuffle|permutation|sample|multinomial|bernoulli"
     r"|normal|uniform"
