@@ -374,7 +374,7 @@ def test_a_batch_that_is_drawn_before_the_commit_for_the_next_step_is_drawn_agai
 
     def rank(number):
         calm = script("calm", number)
-        for at, stops in enumerate([[1], [2], [3, 4]]):
+        for at, stops in enumerate([[1, 1], [2, 2], [3, 4]]):
             for stop_at in stops:
                 with contextlib.suppress(SystemExit):
                     script(f"stopped-{at}", number, stop_at)

@@ -167,6 +167,7 @@ class LastCommit:
     def note_restored(self, states: dict[str, Any]) -> None:
         """Takes the restored states as copies. Asking a loader for its state may start workers."""
         self.copies = {name: _Copy(state, is_plain=False) for name, state in states.items()}
+        self.random = rng.capture(portable=False)
 
     def note_first_start(self) -> None:
         """Copies every object but the loaders, for which that may start workers."""
