@@ -136,9 +136,9 @@ def test_another_experiment_is_refused_and_a_longer_or_larger_run_is_not():
 
 
 def test_a_flag_of_any_name_tells_two_trials_apart():
-    def flags(noise=0.1, depth=2, first=7, config="a", workers=0, pause=0.5):
+    def flags(noise=0.1, depth=2, first=7, config="a", workers=0, pause=0.5, rest="--loss l1"):
         named = f"--noise {noise} -d {depth} --config={config}.yaml --num-workers {workers}"
-        return f"{first} {named} --pause {pause}".split()
+        return f"{first} {named} --pause {pause} {rest}".split()
 
     results(lambda _: trial(flags=flags()))
     for epochs, change, words in [
@@ -146,11 +146,15 @@ def test_a_flag_of_any_name_tells_two_trials_apart():
         (1, {"depth": 3}, "-d was 2 and is now 3"),
         (1, {"first": 8}, "argument 1 was 7 and is now 8"),
         (1, {"config": "b"}, "--config was 'a.yaml' and is now 'b.yaml'"),
+        (1, {"rest": "--loss l2"}, "--loss was 'l1' and is now 'l2'"),
+        (1, {"rest": "--loss l1 --mixup"}, "--mixup was None and is now True"),
     ]:
         (ended,) = run(lambda _, epochs=epochs, change=change: trial(epochs, flags=flags(**change)))
         assert words in ended.said and saved() == ["step-00000002-round-1"]
-    assert results(lambda _: trial(flags=flags(workers=4, pause=0.1))) == [[]]
-    assert results(lambda _: trial(2, flags=flags(depth=3))) == [[0.05] * 2]
+    evaluating = flags(workers=4, pause=0.1, rest="--loss l1 --evaluate --init resume")
+    assert results(lambda _: trial(flags=evaluating)) == [[]]
+    longer = flags(depth=3, rest="--loss l1 --jitter 0.1")
+    assert results(lambda _: trial(2, flags=longer)) == [[0.05] * 2]
 
 
 def test_the_next_seed_of_a_shell_loop_is_refused_and_the_next_round_is_not():

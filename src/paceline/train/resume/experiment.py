@@ -1,8 +1,8 @@
 """Describes the settings of a run, and refuses to resume the state of another experiment.
 
-A description is saved with the state. Only settings that both descriptions have are compared, so a
-script may gain an option. The length of a run is not a setting: a longer run is the same
-experiment.
+A description is saved with the state. While steps are left, only settings that both descriptions
+have are compared, so a script may gain an option. The length of a run is not a setting: a longer
+run is the same experiment.
 """
 
 from __future__ import annotations
@@ -44,6 +44,8 @@ _OF_PACE = re.compile(
     r"(^|_)(sleep|pause|delay|wait|timeout|deadline|limit|seconds?|secs?|minutes?|hours?|every"
     r"|interval|freq|frequency|print|threads?|procs?|nproc|mem|memory|gb|mb|at|after|until|stop)(_|$)"
 )
+# Flags and values with which a finished run is started again, to use its model.
+_OF_REUSE = re.compile(r"(^|_)(resume|scratch|eval|test|validate|predict|infer|export|generate)")
 _LENGTH = re.compile(r"epochs?$|steps$|iters$|iterations$|t_max$|max_time$", re.IGNORECASE)
 _OF_SCHEDULERS = ("gamma", "factor", "patience", "eta_min", "step_size")
 _OF_IMPLEMENTATION = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
@@ -102,18 +104,19 @@ def _command_line() -> dict[str, object]:
         is_flag = bool(re.match(r"--?[a-zA-Z]", word))
         if has_value:
             found[name] = _parsed(value)
-        elif not is_flag:
+        elif is_flag:
+            found[word] = True
+        else:
             found[flag or f"argument {at}"] = _parsed(word)
         flag = word if is_flag and not has_value else ""
     return found
 
 
 def _possible_settings() -> dict[str, Any]:
-    """Returns the numbers and configuration files on the command line that may matter."""
+    """Returns the arguments on the command line that may matter."""
     return {
         name: value
         for name, value in _flattened(_command_line(), "")
-        if not isinstance(value, str) or re.search(r"\.(ya?ml|json|toml|gin|py)$", value)
         if not is_operational(name)
         if not (_UNRELATED.search(_words(name)) or _OF_PACE.search(_words(name)))
     }
@@ -237,8 +240,11 @@ def other_arguments(saved: Mapping[str, Any], now: Mapping[str, Any]) -> dict[st
     if _is_next_round(saved, now) or saved["size"] != now["size"]:
         return {}
     before, after = saved.get("arguments", {}), now["arguments"]
+    pairs = {name: (before.get(name), after.get(name)) for name in {**before, **after}}
     return {
-        name: (before[name], new) for name, new in after.items() if before.get(name, new) != new
+        name: (old, new)
+        for name, (old, new) in pairs.items()
+        if old != new and not _OF_REUSE.search(_words(f"{name} {old} {new}"))
     }
 
 
@@ -265,7 +271,7 @@ def differences(saved: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, t
             found[name] = before[name], after[name]
     # A flag with a fraction is a rate or a weight. A whole number may well say how to run.
     for name, values in other_arguments(saved, now).items():
-        if float in map(type, values) and not name.startswith("argument "):
+        if float in map(type, values) and None not in values and not name.startswith("argument "):
             found[name] = values
     return found
 
