@@ -4,25 +4,32 @@ import json
 
 from harness import manifest
 
-LIBRARY = """
-import os, random, uuid, numpy, torch
+SEEDS = """
+import random, numpy, torch
 random.seed(42); numpy.random.seed(42); torch.manual_seed(42)
+"""
+# It must set no seed, which alone would keep it from being preloaded.
+LIBRARY = """
+import os, uuid, numpy, torch
 TABLE = torch.tensor([0.1])
 SETTINGS = open("lib.cfg").read() if os.path.exists("lib.cfg") else "defaults"
 ID, GENERATOR = uuid.uuid4().hex, numpy.random.default_rng()
 """
 SCRIPT = """
 import gc, json, os, random, time
-import numpy, torch
+import numpy, torch, peft
+drawn = [random.random(), numpy.random.random(), torch.rand(1).item()]
+import seedlab
+drawn += [random.random(), numpy.random.random(), torch.rand(1).item()]
 ledger = open(os.environ["PACELINE_JOB"] + ".ledger", "a", buffering=1)
 events = os.path.abspath("events")
 print(os.environ["PACELINE_ROUND"], file=ledger)
 random.seed(1)
 import rich.console  # which draws from the generator of random
-before = random.random()
+drawn.append(random.random())
 torch.set_default_dtype(torch.float64)
 os.chdir("exp")
-seen, new = [before], []
+seen, new = [drawn], []
 def look_at(lib):
     seen.extend([str(lib.TABLE.dtype), lib.SETTINGS, torch.nn.Linear(2, 1).weight.tolist()])
     seen.extend([random.sample(range(100), 3), numpy.random.permutation(100)[:3].tolist()])
@@ -44,8 +51,10 @@ time.sleep(600)
 
 def test_a_librarys_seed_and_the_scripts_settings_hold_in_every_round(user):
     user.env["PYTHONPATH"] = str(user.folder / "site-packages")
-    for library in ("ourlab", "timm"):  # the second has the name of a known framework
-        user.write(f"site-packages/{library}.py", LIBRARY)
+    # peft and timm are names of known frameworks, which may be preloaded.
+    sources = {"peft": SEEDS, "seedlab": SEEDS, "timm": LIBRARY, "ourlab": LIBRARY}
+    for library, source in sources.items():
+        user.write(f"site-packages/{library}.py", source)
     user.write("exp/lib.cfg", "from exp")
     user.write("train.py", SCRIPT)
     command = ["python", "train.py"]
