@@ -247,6 +247,20 @@ def test_after_a_library_is_edited_in_place_old_and_new_replicas_run_the_new_cod
     ] * 2
 
 
+def test_a_library_that_is_edited_while_a_slow_rank_stops_is_new_in_the_next_round(user, install):
+    install("timm", "VALUE = 'old'")
+    *command, first = script(user, "import timm as lib")
+    user.apply(manifest(command=[*command, f"on_term(lambda: None); {first}"]))
+    (rank,) = user.ranks(1, 1)
+    until(lambda: user.events("saw"))
+    user("restart", "job")
+    until(lambda: user.events("term"))
+    install("timm", "VALUE = 'the new one'")
+    user.tell(rank, "time.sleep(0.2); sys.exit()")  # for longer than a check of the files holds
+    until(lambda: len(user.events("saw")) == 2)
+    assert [(e["value"], e["warm"]) for e in user.events("saw")][1] == ("the new one", True)
+
+
 def test_a_library_that_is_no_framework_is_imported_by_each_rank(user, install):
     install("timm", "")
     install("ourlab", "import timm\nVALUE = timm.PID != str(os.getpid())")

@@ -7,10 +7,12 @@ import os
 import signal
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import asdict, replace
 from typing import Any
 
+from paceline.protocol.commands.launchers import parse_launch
+from paceline.protocol.commands.python import parse_python
 from paceline.protocol.commands.torchrun import TorchrunError
 from paceline.protocol.messages import (
     IDENTITY_VARIABLE,
@@ -30,16 +32,15 @@ from .files.replica_files import FrameworkFiles, link_train_package, write_setup
 from .files.state_snapshots import SnapshotWriter
 from .hangs.watchdog import Watchdog
 from .launch.ports import Rendezvous, ReservedPort
-from .launch.prepare import Work, choose_preparer
+from .launch.ranks import prepare_ranks
 from .masking.redaction import add_secrets, learn_secrets, masked_fields
 from .output.capture import Output
 from .pinning.installer import CodePinning
 from .platform.base import Platform
 from .platform.local import LocalPlatform
 from .process.children import Children, apply_inherited
-from .process.group import Round, refusal
-from .process.hooks import FaultInjector, HookRunner
-from .process.init_containers import InitContainers
+from .process.group import Round, Work, refusal
+from .process.helpers import FaultInjector, HookRunner, InitContainers
 from .rank_server import RankServer
 from .tasks import background, unless
 
@@ -141,7 +142,7 @@ class Supervisor:
             os.unlink(setup["launcher_socket"])
 
     async def _prepare(self, context: Context, init_containers: InitContainers) -> Work | Exit:
-        setup, prepare = context.setup, choose_preparer(context.setup)
+        setup, prepare = context.setup, _preparer_of(context.setup)
         try:
             write_setup_files(setup)
             link_train_package(setup)
@@ -292,6 +293,21 @@ class Supervisor:
             self._round.stop(self._grace)
         if not self._terminating.done():
             self._terminating.set_result(None)
+
+
+def _preparer_of(setup: Setup) -> Callable[[Context], Awaitable[Work | Exit]]:
+    """Imports only the code that this replica needs. Call it early, before any upgrade."""
+    command = setup["main"]["command"]
+    if setup.get("duty", "ranks") != "ranks":
+        from .relay.launcher import prepare_relay
+
+        return prepare_relay
+    is_plain = command[0].rpartition("/")[2] == "torchrun" or parse_python(command)
+    if setup["takes_over_torchrun"] and (parse_launch(command) or not is_plain):
+        from .launch.shell import prepare_launch
+
+        return prepare_launch
+    return prepare_ranks
 
 
 def _platform_of(identity: Identity) -> Platform:

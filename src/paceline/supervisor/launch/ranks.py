@@ -87,9 +87,10 @@ class Ranks:
             rendezvous.serve(functools.partial(self._start_store, order))
         round_.include(group)
         round_.running()
-        if not self._in_shell:
+        await unless(round_.stopped, group.ended(asyncio.FIRST_COMPLETED))
+        may_restart = round_.stopped.done() or not group.succeeded
+        if may_restart and not self._in_shell and not self._context.is_terminating():
             # The parents then work while the other ranks stop and the controller decides.
-            await unless(round_.stopped, group.ended(asyncio.FIRST_COMPLETED))
             for slot in self._slots:
                 slot.check_ahead()
         await group.wait()

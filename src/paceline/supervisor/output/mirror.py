@@ -4,18 +4,17 @@ A thread does the writing, because a shared file system may block for minutes.
 """
 
 import asyncio
-import contextlib
 import os
 import queue
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable
 
 _BACKLOG_BYTES = 16 << 20
 _ENTRY_BYTES = 256  # what waiting costs besides the data
 _RETRY_SECONDS = 10.0
 _CLOSING_SECONDS = 3.0
-_OPEN_FILES = 256
 
 
 class Mirror:
@@ -25,6 +24,7 @@ class Mirror:
         self._loop = asyncio.get_running_loop()
         self._queue: queue.SimpleQueue[tuple[str, bytes] | None] = queue.SimpleQueue()
         self._given = self._taken = 0  # bytes; each is changed by one thread only
+        self._retry_at: dict[str, float] = {}  # by directory
         self._thread: threading.Thread | None = None
 
     def write(self, round_: int, source: str, data: bytes) -> None:
@@ -46,39 +46,27 @@ class Mirror:
             await asyncio.to_thread(self._thread.join, _CLOSING_SECONDS)
 
     def _work(self) -> None:
-        files: dict[str, int] = {}
-        broken: dict[str, float] = {}  # the directory, and when to try it again
-        while entry := self._queue.get():
-            path, data = entry
-            directory = os.path.dirname(path)
-            try:
-                if time.monotonic() >= broken.get(directory, 0):
-                    _append(files, path, data)
-            except OSError as error:
-                broken = {directory: time.monotonic() + _RETRY_SECONDS}
-                _close(files)
-                text = f"cannot write to logFolder {directory}: {error.strerror}"
-                self._loop.call_soon_threadsafe(self._warn, f"{text}; training continues")
-            self._taken += len(data) + _ENTRY_BYTES
-            # NFS shows other machines what has been written only once the file is closed.
-            if self._queue.empty() or len(files) > _OPEN_FILES:
-                _close(files)
-        _close(files)
+        entries: list[tuple[str, bytes] | None] = []
+        while None not in entries:
+            entries = [self._queue.get() for _ in range(self._queue.qsize() or 1)]
+            by_path: dict[str, list[bytes]] = defaultdict(list)
+            for path, data in filter(None, entries):
+                by_path[path].append(data)
+            for path, chunks in by_path.items():
+                self._append(path, data := b"".join(chunks))
+                self._taken += len(data) + len(chunks) * _ENTRY_BYTES
 
-
-def _append(files: dict[str, int], path: str, data: bytes) -> None:
-    if path not in files:
-        flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
+    def _append(self, path: str, data: bytes) -> None:
+        directory = os.path.dirname(path)
+        if time.monotonic() < self._retry_at.get(directory, 0):
+            return
         try:
-            files[path] = os.open(path, flags, 0o666)
-        except FileNotFoundError:
-            os.makedirs(os.path.dirname(path), exist_ok=True)
-            files[path] = os.open(path, flags, 0o666)
-    while data:
-        data = data[os.write(files[path], data) :]
-
-
-def _close(files: dict[str, int]) -> None:
-    while files:
-        with contextlib.suppress(OSError):
-            os.close(files.popitem()[1])
+            if not os.path.isdir(directory):
+                os.makedirs(directory, exist_ok=True)
+            # NFS shows other machines what has been written only once the file is closed.
+            with open(path, "ab") as file:
+                file.write(data)
+        except OSError as error:
+            self._retry_at = {directory: time.monotonic() + _RETRY_SECONDS}
+            text = f"cannot write to logFolder {directory}: {error.strerror}"
+            self._loop.call_soon_threadsafe(self._warn, f"{text}; training continues")

@@ -10,7 +10,7 @@ import resource
 import signal
 import subprocess
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -126,21 +126,19 @@ class Children:
 
     def adopt_orphans(self, leader: Child) -> list[Child]:
         """Adopts the orphans that are left in a process group."""
-        found = []
-        for pid in procfs.own_children() if self.adopts_orphans else ():
-            with contextlib.suppress(ProcessLookupError):
-                if pid not in self._living and os.getpgid(pid) == leader.pid:
-                    found.append(self._living.setdefault(pid, Child(pid, -1)))
-        return found
+        found = [pid for pid, group in self._orphans() if group == leader.pid]
+        return [self._living.setdefault(pid, Child(pid, -1)) for pid in found]
 
     def strays(self) -> set[int]:
         """Finds our children that are in no process group of a living child that we started."""
-        found = set()
+        return {pid for pid, group in self._orphans() if group not in self._living}
+
+    def _orphans(self) -> Iterator[tuple[int, int]]:
+        """Yields each child that we have not started or adopted, with its process group."""
         for pid in procfs.own_children() if self.adopts_orphans else ():
             with contextlib.suppress(ProcessLookupError):
-                if pid not in self._living and os.getpgid(pid) not in self._living:
-                    found.add(pid)
-        return found
+                if pid not in self._living:
+                    yield pid, os.getpgid(pid)
 
     async def kill_strays(self, ignored: frozenset[int] = frozenset()) -> None:
         """Returns once the strays are gone. Each death may give us further orphans."""

@@ -4,7 +4,7 @@ import asyncio
 import functools
 import signal
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Literal, Protocol
 
 from paceline.protocol.commands.torchrun import SHELLS
@@ -17,7 +17,7 @@ from ..output.error_tail import (
     stdout_tail,
     unhandled_error_time,
 )
-from ..tasks import background
+from ..tasks import background, unless
 from . import procfs
 from .children import Child, Children
 
@@ -211,15 +211,30 @@ class Round:
             group.stop(self._grace)
         self._end_grace_period_in(self._grace)
 
-    def start_grace_period(self, grace: float) -> asyncio.Future[None]:
-        """Starts a grace period that several steps share. Returns a future for its end."""
+    async def stop_after(self, first: Awaitable[None], groups: list[Group], grace: float) -> None:
+        """Awaits `first`, and then stops the groups. The two steps share one grace period."""
         self._grace_over = asyncio.Future()
         self._end_grace_period_in(min(grace, self._grace))
-        return self._grace_over
+        await unless(self._grace_over, first)
+        for group in groups:
+            group.stop(grace)
+        await unless(self._grace_over, asyncio.gather(*(group.ended() for group in groups)))
+        for group in groups:
+            group.stop(0)
 
     def _end_grace_period_in(self, seconds: float) -> None:
         if self._grace_over:
             asyncio.get_running_loop().call_later(seconds, _set_done, self._grace_over)
+
+
+class Work(Protocol):
+    """What a replica does in each round: its ranks, a shell, or a launcher or host of MPI."""
+
+    async def run(self, round_: Round) -> EndState: ...
+
+    async def close(self, grace: float) -> None:
+        """Ends what it keeps between rounds."""
+        return
 
 
 def _set_done(future: asyncio.Future[None]) -> None:

@@ -15,10 +15,9 @@ from paceline.protocol.environment import replica_environment
 from paceline.protocol.messages import Exit
 
 from ..context import Context
-from ..launch.prepare import Work
 from ..masking.redaction import known_secrets
 from ..process import procfs
-from ..process.group import EndState, Group, Round, refusal
+from ..process.group import EndState, Group, Round, Work, refusal
 from ..process.procfs import all_pids, running
 from ..tasks import unless
 from . import tls
@@ -185,15 +184,9 @@ class _Attempt:
             self._round.record(self._suspect)
         for watcher in self._watchers:
             watcher.send(Kind.STOPPING)
-        grace = self._context.order()["grace"]
-        over = self._round.start_grace_period(grace)
-        await unless(over, self._stop_ranks_of_daemons())
         groups = [self._own, *(session.group for session in self._sessions)]
-        for group in groups:
-            group.stop(grace)
-        await unless(over, asyncio.gather(*(group.ended() for group in groups)))
-        for group in groups:
-            group.stop(0)
+        grace = self._context.order()["grace"]
+        await self._round.stop_after(self._stop_ranks_of_daemons(), groups, grace)
         for group in groups:
             await group.wait()
         for channel in (*self._watchers, *self._unauthenticated):

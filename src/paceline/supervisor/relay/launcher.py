@@ -16,11 +16,10 @@ from paceline.protocol.messages import Exit, IdleLauncher, RelayHost
 from ..context import Context
 from ..files.replica_files import write_atomically, write_shell_script
 from ..hangs import stacks
-from ..launch.prepare import Work
 from ..masking.redaction import known_secrets
 from ..paths import SSH_SHIM
 from ..process import procfs
-from ..process.group import EndState, Group, Round
+from ..process.group import EndState, Group, Round, Work
 from ..tasks import background, unless
 from .channel import BROKEN, Channel
 from .command import Command
@@ -76,7 +75,8 @@ class Launcher(Work):
                     reporting = _report_idle_launcher(context, idling, self._starts_rank)
                     cleanup.callback(background(reporting).cancel)
                 if not await unless(round_.stopped, group.ended()):
-                    await self._stop(round_, group, hosts)
+                    grace = context.order()["grace"]
+                    await round_.stop_after(self._stop_ranks(hosts), [group], grace)
                 await group.wait()
         context.report(waiting_for="")
         return "finished" if exits and not exits[0].code and not exits[0].asked else "stopped"
@@ -85,22 +85,14 @@ class Launcher(Work):
         mark = self._context.order()["wiring"]["relay"]["rank_mark"]
         return _is_remote_shell(pid) or any(mark in word for word in procfs.command_of(pid))
 
-    async def _stop(self, round_: Round, group: Group, hosts: "_Hosts") -> None:
+    async def _stop_ranks(self, hosts: "_Hosts") -> None:
         """Stops the ranks first, because a launcher that must stop gives them no time to save."""
-        grace = self._context.order()["grace"]
-        over = round_.start_grace_period(grace)
-        await unless(over, self._stop_own_ranks())
-        await unless(over, hosts.all_stopped())
-        group.stop(grace)
-        await unless(over, group.ended())
-        group.stop(0)
-
-    async def _stop_own_ranks(self) -> None:
         starters = self._context.order()["wiring"]["relay"].get("starters", [])
         ranks = [pid for pid in procfs.ranks_below(starters) if not _is_remote_shell(pid)]
         procfs.send_signal(ranks, signal.SIGTERM)
         while ranks and procfs.running(starters):
             await asyncio.sleep(_RECHECK_SECONDS)
+        await hosts.all_stopped()
 
     def _install_ssh_shim(self) -> None:
         setup = self._context.setup

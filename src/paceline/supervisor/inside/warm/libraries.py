@@ -10,6 +10,7 @@ import os
 import sys
 import time
 from collections.abc import Collection
+from functools import cache
 from importlib.machinery import ModuleSpec
 from typing import Any
 
@@ -44,7 +45,6 @@ _CHUNK_BYTES = 1 << 22
 _SETTLED_NS = (
     2 * 10**9
 )  # a directory that changes twice within one tick of its clock keeps its date
-_found: dict[tuple[str, str], bool] = {}
 _listed: dict[tuple[int, int, int], set[str]] = {}  # by a directory's device, inode and date
 
 
@@ -169,14 +169,10 @@ def native_code_may_read(files: Collection[str], name: str, *, is_framework: boo
     """Guesses whether compiled code reads a variable, since such reads cannot be watched."""
     if files and (sys.platform != "linux" or (is_framework and name.startswith(_BUILT_NAMES))):
         return True
-    for file in files:
-        if (file, name) not in _found:
-            _found[file, name] = _contains(file, os.fsencode(name) + b"\0")
-        if _found[file, name]:
-            return True
-    return False
+    return any(_contains(file, os.fsencode(name) + b"\0") for file in files)
 
 
+@cache
 def _contains(file: str, needle: bytes) -> bool:
     try:
         with open(file, "rb") as content:

@@ -12,11 +12,11 @@ from importlib.machinery import ModuleSpec
 from typing import Any
 
 from . import libraries, settings, variables
+from .forking import UniqueValues
 from .libraries import package_of
 from .patches import PatchDetector
 from .side_effects import SideEffects
 from .stage import Segment, Stage, Stamps, content
-from .unique_values import UniqueValues
 
 machinery: Any = _frozen_importlib
 _NOT_DATA = ("/proc/", "/sys/", "/dev/")

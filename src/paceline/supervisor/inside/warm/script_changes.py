@@ -14,6 +14,8 @@ from ..channel import Channel
 from . import libraries, settings, variables
 from .patches import Patch, PatchDetector
 
+_MANY_OBJECTS = 50_000
+
 
 class ScriptChanges:
     def __init__(self, watch: PatchDetector, conditions: dict[str, Any]) -> None:
@@ -100,6 +102,8 @@ class ImportReport:
         if self._given:
             self._reads.__exit__()
         if self._collecting:
+            if gc.get_count()[0] > _MANY_OBJECTS:
+                gc.collect(1)  # one pass over them, where the collector would soon make two
             gc.enable()
         modules = {name: sys.modules.get(name) for name in sys.modules.keys() - self._loaded}
         writes = variables.difference(self._env, variables.snapshot())

@@ -1,4 +1,4 @@
-"""Carries out the one-time parts of an order: hooks, and the faults of `paceline drill`."""
+"""Runs what is not a rank: init containers, sidecars, hooks and the faults of `paceline drill`."""
 
 import asyncio
 import contextlib
@@ -6,16 +6,17 @@ import os
 import signal
 
 from paceline.protocol.environment import replica_environment
-from paceline.protocol.messages import Hook, HookResult, Order
+from paceline.protocol.messages import Container, Exit, Hook, HookResult, Order
 
 from ..context import Context
 from ..hangs import stacks
 from ..masking.redaction import learn_credentials
 from ..tasks import background
-from .group import failed_to_start
+from .group import Group, failed_to_start
 
 _TAIL_CHARACTERS = 1000
 _SIGNALS = {"KILL": signal.SIGKILL, "STOP": signal.SIGSTOP, "CONT": signal.SIGCONT}
+_SIDECAR_GRACE_SECONDS = 5.0
 
 
 class HookRunner:
@@ -73,3 +74,40 @@ class FaultInjector:
                     os.kill(rank.pid, _SIGNALS[fault["signal"]])
                     note = f"the drill sends SIG{fault['signal']} to rank {rank.rank}"
                     self._context.output.log.note(order["round"], note)
+
+
+class InitContainers:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._groups: list[Group] = []
+        self._stopping = False
+
+    async def start(self, container: Container) -> Exit | None:
+        """Starts a sidecar, or runs an init container to its end. Returns the exit of a failure."""
+        output = self._context.output
+        what = f"{'sidecar' if container['sidecar'] else 'init container'} {container['name']}"
+
+        def on_exit(exit_: Exit) -> None:
+            if container["sidecar"] and not self._stopping:
+                output.log.note(output.round, f"{what} exited with code {exit_.code}")
+
+        group = Group(self._context.children, on_exit)
+        self._groups.append(group)
+        with output.open(output.sink(f"@{container['name']}", progress=False)) as (streams, *both):
+            try:
+                child = self._context.children.spawn(
+                    container["command"], container["env"], container["cwd"], streams
+                )
+            except OSError as error:
+                return failed_to_start(error, None, what)
+            group.add(child, both, None, what)
+        if container["sidecar"]:
+            return None
+        await group.wait()
+        return None if group.succeeded else group.exits[0]
+
+    async def stop(self, grace: float) -> None:
+        self._stopping = True
+        for group in self._groups:
+            group.stop(min(grace, _SIDECAR_GRACE_SECONDS))
+        await asyncio.gather(*(group.wait() for group in self._groups))
