@@ -1,6 +1,6 @@
 """Compares this checkout with an earlier commit, on the same script in the same run.
 
-It takes the measurements of `bench.compare` for both versions, alternately.
+It takes the measurements of `bench.compare`, and a shorter goodput run, for both versions in turn.
 """
 
 import argparse
@@ -11,7 +11,7 @@ import tempfile
 from collections import defaultdict
 from pathlib import Path
 
-from bench import compare
+from bench import compare, train
 from bench.stopwatch import trial
 
 _ROOT = Path(__file__).parents[1]
@@ -22,6 +22,7 @@ _TITLES = {
     "memory": "Supervisor, resident (MB)",
     "idle": "Idle controller (% of a core)",
     "get": "`paceline get` over `python -c pass` (s)",
+    "goodput": "Steps per second, a kill every 10 s",
 }
 
 
@@ -34,6 +35,10 @@ def _measure(source: Path, samples: compare.Samples) -> None:
         run.env["PYTHONPATH"] = str(source)
         for key, value in compare.footprint(run).items():
             samples[key, "paceline"].append(value)
+    with trial(train.TRAINEE) as run:
+        run.env["PYTHONPATH"] = str(source)
+        rate = train.rate_with_kills(run, "paceline", "paceline", kills=3, seconds=10)
+        samples["goodput", "paceline"].append(rate)
 
 
 def main() -> None:

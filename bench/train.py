@@ -23,7 +23,7 @@ from bench.stopwatch import Trial, trial
 from bench.trainee import save
 from paceline import train
 
-_TRAINEE = Path(__file__).with_name("trainee.py")
+TRAINEE = Path(__file__).with_name("trainee.py")
 _TENSORS = 100
 _FIRST_SAVES = 2  # which also reserve memory
 _WARM_UP_STEPS, _CALM_STEPS = 100, 400
@@ -81,7 +81,7 @@ def _start(run: Trial, launcher: str, saves: str) -> None:
 
 def _calm_rate() -> float:
     """Returns the steps per second without faults and without saves."""
-    with trial(_TRAINEE) as run:
+    with trial(TRAINEE) as run:
         _start(run, "torchrun", "never")
         first = run.steps()[-1]
         run.train(_CALM_STEPS)
@@ -89,16 +89,15 @@ def _calm_rate() -> float:
     return (last.number - first.number) / (last.time - first.time)
 
 
-def _rate_with_kills(launcher: str, saves: str, kills: int, seconds: float) -> float:
+def rate_with_kills(run: Trial, launcher: str, saves: str, kills: int, seconds: float) -> float:
     """Returns the new steps per second, from the first kill to one interval after the last."""
-    with trial(_TRAINEE) as run:
-        _start(run, launcher, saves)
-        first, began = run.steps()[-1].number, time.time()
-        for kill in range(kills):
-            pause = run.kill(kill % 2)
-            print(f"{launcher}: the next step came {pause:.2f} s after a kill", flush=True)
-            time.sleep(max(0, began + (kill + 1) * seconds - time.time()))
-        return (run.steps()[-1].number - first) / (time.time() - began)
+    _start(run, launcher, saves)
+    first, began = run.steps()[-1].number, time.time()
+    for kill in range(kills):
+        pause = run.kill(kill % 2)
+        print(f"{launcher}: the next step came {pause:.2f} s after a kill", flush=True)
+        time.sleep(max(0, began + (kill + 1) * seconds - time.time()))
+    return (run.steps()[-1].number - first) / (time.time() - began)
 
 
 def _report_stalls(megabytes: int, saves: int) -> bool:
@@ -128,10 +127,12 @@ def _report_stalls(megabytes: int, saves: int) -> bool:
 def _report_goodput(kills: int, seconds: float) -> bool:
     # Measured before and after, because the rate varies by more than the margin to the target.
     before = _calm_rate()
-    rate = _rate_with_kills("paceline", "paceline", kills, seconds)
+    with trial(TRAINEE) as run:
+        rate = rate_with_kills(run, "paceline", "paceline", kills, seconds)
     calm = statistics.mean([before, _calm_rate()])
     ours = rate / calm
-    theirs = _rate_with_kills("torchrun", "periodic", kills, seconds) / calm
+    with trial(TRAINEE) as run:
+        theirs = rate_with_kills(run, "torchrun", "periodic", kills, seconds) / calm
     print(f"\nGoodput with 50 MB of state and a rank killed every {seconds:g} s")
     verdict = "" if ours >= 0.95 else "   MISSED"
     print(f"{'Paceline with paceline.train':<42}{ours:>8.1%}   at least 95%{verdict}")
