@@ -145,8 +145,8 @@ def test_a_flag_of_any_name_tells_two_trials_apart():
         (2, {"noise": 0.3}, "--noise was 0.1 and is now 0.3"),
         (1, {"depth": 3}, "-d was 2 and is now 3"),
         (1, {"first": 8}, "argument 1 was 7 and is now 8"),
-        (1, {"config": "b"}, "--config was 'a.yaml' and is now 'b.yaml'"),
-        (1, {"rest": "--loss l2"}, "--loss was 'l1' and is now 'l2'"),
+        (2, {"config": "b"}, "--config was 'a.yaml' and is now 'b.yaml'"),
+        (2, {"rest": "--loss l2"}, "--loss was 'l1' and is now 'l2'"),
         (1, {"rest": "--loss l1 --mixup"}, "--mixup was None and is now True"),
     ]:
         (ended,) = run(lambda _, epochs=epochs, change=change: trial(epochs, flags=flags(**change)))

@@ -269,9 +269,12 @@ def differences(saved: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, t
         is_drawn = is_next_round and _DRAWN.search(name)
         if not (follows_size or is_drawn or (name.endswith("content") and not has_same_draws)):
             found[name] = before[name], after[name]
-    # A flag with a fraction is a rate or a weight. A whole number may well say how to run.
+    # A fraction is a rate or a weight, and a word is a choice. A whole number may well say how to
+    # run, and so may a name with a date or an id.
     for name, values in other_arguments(saved, now).items():
-        if float in map(type, values) and None not in values and not name.startswith("argument "):
+        is_word = any(isinstance(v, str) and not re.search(r"\d{4}", v) for v in values)
+        is_choice = is_word or float in map(type, values)
+        if is_choice and None not in values and not name.startswith("argument "):
             found[name] = values
     return found
 
