@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, get_worker_info
 from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 
 from .objects import rng
-from .patching import MethodPatch, overridden
+from .patching import Patches, overridden
 from .resume import experiment
 
 States = dict[int, bytes]  # pickled generators, by the number of a worker or of a batch
@@ -36,24 +36,23 @@ class Workers:
         self._latest: States = {}
         self._unsent: States = {}
         self._loader: Any = None
-        self._patch: MethodPatch | None = None
+        self._patches = Patches()
 
     def watch(self, loader: Any) -> bool:
         """Returns whether the loader has PyTorch's own workers. Call it before the first pass."""
         if loader is not self._loader:
-            if self._patch:
+            if self._loader is not None:
                 self.close()
                 self._latest, self._unsent = {}, {}
             is_plain = getattr(type(loader), "_get_iterator", None) is DataLoader._get_iterator
             if is_plain and loader.num_workers:
                 self._loader = loader
-                self._patch = MethodPatch(loader, "_get_iterator", self._start)
+                self._patches.add(loader, "_get_iterator", self._start)
         return loader is self._loader
 
     def close(self) -> None:
-        if self._patch:
-            self._patch.end()
-        self._loader = self._patch = None
+        self._patches.close()
+        self._loader = None
 
     def states(self) -> States:
         return {**self._latest, **self._unsent}

@@ -7,33 +7,35 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
+Method = Callable[..., Any]
 
-class MethodPatch:
-    """Sends calls of the method `name` to `handler`, with the original method first."""
 
-    def __init__(self, owner: Any, name: str, handler: Callable[..., Any]) -> None:
+class Patches(contextlib.ExitStack):
+    """The methods that are replaced until `close`."""
+
+    def add(self, owner: Any, name: str, handler: Method) -> None:
+        """Sends calls of the method `name` to `handler`, with the original method first."""
         if not hasattr(owner, name):
             raise RuntimeError(
                 f"{type(owner).__name__} has no {name}, so paceline.train cannot resume this "
                 "version of the framework exactly; the manual names the tested versions"
             )
-        self._owner, self._name, self._handler = owner, name, handler
-        self._earlier = vars(owner).get(name)
-        self._original = self._earlier or partial(getattr(type(owner), name), owner)
-        setattr(owner, name, self)
+        earlier = vars(owner).get(name)
+        patch = _Patch(handler, earlier or partial(getattr(type(owner), name), owner))
+        setattr(owner, name, patch)
 
-    def __call__(self, *arguments: Any, **named: Any) -> Any:
-        return self._handler(self._original, *arguments, **named)
+        @self.callback
+        def end() -> None:
+            if vars(owner).get(name) is patch:
+                delattr(owner, name)
+                if earlier:
+                    setattr(owner, name, earlier)
 
+
+class _Patch(partial[Any]):
     def __reduce__(self) -> tuple[Any, ...]:
         """Gives a copy of the owner the original method."""
-        return partial, (self._original,)
-
-    def end(self) -> None:
-        if vars(self._owner).get(self._name) is self:
-            delattr(self._owner, self._name)
-            if self._earlier:
-                setattr(self._owner, self._name, self._earlier)
+        return partial, self.args[-1:]
 
 
 @contextlib.contextmanager

@@ -68,10 +68,7 @@ class Peers:
         return values
 
     def run_on_rank0(self, work: Callable[[], _Result]) -> _Result | None:
-        """Runs `work` on rank 0, which alone gets the result.
-
-        Every rank raises its RuntimeError.
-        """
+        """Runs `work` on rank 0, which alone gets the result. All ranks raise its RuntimeError."""
         result, refusal = None, None
         try:
             result = work() if self.rank == 0 else None

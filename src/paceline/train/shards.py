@@ -58,7 +58,7 @@ class Shards:
         _require_whole("max_failures", max_failures, 0)
         if not re.fullmatch(r"[A-Za-z0-9_.-]{1,40}", name):
             raise ValueError(f"name must be 1 to 40 letters, digits, _, . or -, not {name!r}")
-        self._pass = 0
+        self.current_pass = 0  # of the current shard, counted from 1
         self._items, self._size, self._name = _items(data), size, name
         self._count = -(-len(self._items) // (size or 1))
         self._failure: str | None = None
@@ -77,11 +77,6 @@ class Shards:
             "durable": bool(durable),
         }
         supervisor_client.declare_resumable()
-
-    @property
-    def current_pass(self) -> int:
-        """The pass of the current shard, counted from 1."""
-        return self._pass
 
     def __iter__(self) -> Iterator[Any]:
         return self._from_queue() if supervisor_client.is_available() else self._by_rank()
@@ -106,17 +101,11 @@ class Shards:
         return trained and bool(answer["chosen"])
 
     def state_dict(self) -> dict[str, Any]:
-        """Returns the queue's position, to be saved with the model.
-
-        The current shard is not done.
-        """
+        """Returns the position to save with the model. The current shard counts as not done."""
         return {"position": self._position, "digest": self._settings["digest"]}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Resumes the queue.
-
-        Every trainer that has loaded a checkpoint calls it before its loop.
-        """
+        """Resumes the queue. A trainer that loads a checkpoint calls it before its loop."""
         if state["digest"] != self._settings["digest"]:
             raise ShardError(f"the saved position of the queue {self._name!r} is for other data")
         _require_whole("position", state["position"], 0)
@@ -148,7 +137,7 @@ class Shards:
                 supervisor_client.tell("progress", step=answer["step"], total=answer["total"])
             if "shard" not in answer:
                 break
-            number, ticket, self._pass = answer["shard"], answer["ticket"], answer["pass"]
+            number, ticket, self.current_pass = answer["shard"], answer["ticket"], answer["pass"]
             try:
                 yield from self._hand_out(number)
             except GeneratorExit:
@@ -197,7 +186,7 @@ class Shards:
         """Gives each rank a fixed part of the shards, for a run without Paceline."""
         rank, ranks = _rank_and_size()
         for done in range(self._settings["passes"]):
-            self._pass = done + 1
+            self.current_pass = done + 1
             for number in range(rank, self._count, ranks):
                 # A rank does not know how far the others are, so only a single rank has a position.
                 self._position = done * self._count + number if ranks == 1 else 0

@@ -14,7 +14,7 @@ from transformers.trainer_utils import has_length
 
 from .. import sigterm, supervisor_client
 from ..objects import finite
-from ..patching import MethodPatch, overridden
+from ..patching import Method, Patches, overridden
 from ..peers import Peers
 from ..progress import Progress
 from ..resume import experiment
@@ -24,8 +24,6 @@ from . import settings
 from .checkpoints import Checkpoint, CheckpointStore, private_directory, publish
 from .data import DataPosition
 
-Method = Callable[..., Any]
-
 
 class HuggingFaceCallback(TrainerCallback):  # type: ignore[misc]
     """Saves on a planned stop and in between, finds where to resume, and reports progress.
@@ -33,6 +31,8 @@ class HuggingFaceCallback(TrainerCallback):  # type: ignore[misc]
     Create it before the Trainer: after a change of size it adjusts `args` to keep the global batch.
     With `keep_batch`, it refuses a size at which it cannot. `every` is the seconds between
     checkpoints, which by default follows their cost. `accept_changes` is as for `State`.
+
+    `checkpoint` is the newest intact checkpoint, for `trainer.train(resume_from_checkpoint=…)`.
     """
 
     def __init__(
@@ -51,35 +51,24 @@ class HuggingFaceCallback(TrainerCallback):  # type: ignore[misc]
         self._schedule = SaveSchedule(peers, every, snapshots=False)
         self._directory, self._accept = Path(args.output_dir), accept_changes
         self._descriptions = {"args": experiment.describe(settings.of_arguments(args), peers.size)}
-        self._patches: list[MethodPatch] = []
+        self._patches = Patches()
         self._metrics: dict[str, Any] = {}
         self._store = peers.run_on_rank0(lambda: CheckpointStore(self._directory))
         found = peers.run_on_rank0(lambda: self._store and self._store.newest())
         self._found: Checkpoint | None = peers.all_gather(found)[0]
-        self._checkpoint = str(self._found.path) if self._found else None
+        self.checkpoint = str(self._found.path) if self._found else None
         self._is_finished = self._is_epoch_over = self._has_diverged = False
         self._saved_step = -1  # of the checkpoint that has all that has happened
         self._saved_stop = ""  # what that checkpoint says of a stop
-        self._changed: list[str] = []  # arguments whose change the user has accepted
-        if self._found:
-            self._check_arguments(args, self._found, keep_batch)
-        else:
-            experiment.check(
-                None, self._descriptions["args"], self._directory, "args", accept_changes
-            )
+        self._changed = self._check_arguments(args, keep_batch)
         supervisor_client.declare_resumable()
-
-    @property
-    def checkpoint(self) -> str | None:
-        """The newest intact checkpoint, for `trainer.train(resume_from_checkpoint=…)`."""
-        return self._checkpoint
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         if state.is_hyper_param_search:
             raise RuntimeError("HuggingFaceCallback does not support a hyperparameter search")
-        if self._checkpoint and not state.global_step:
+        if self.checkpoint and not state.global_step:
             raise RuntimeError(
-                f"training would start from step 0, although {self._checkpoint} exists; "
+                f"training would start from step 0, although {self.checkpoint} exists; "
                 "call trainer.train(resume_from_checkpoint=callback.checkpoint)"
             )
         peers, found = self._peers, self._found
@@ -87,7 +76,7 @@ class HuggingFaceCallback(TrainerCallback):  # type: ignore[misc]
         self._descriptions["trainer"] = experiment.describe(
             settings.of_trainer(trainer), peers.size
         )
-        self._undo_patches()
+        self._patches.close()
         self._position = DataPosition(trainer, peers, self._patches)
         self._finite_check = finite.FiniteCheck(trainer.model.named_parameters())
         self._is_finished, self._saved_step = state.global_step >= state.max_steps, -1
@@ -103,13 +92,11 @@ class HuggingFaceCallback(TrainerCallback):  # type: ignore[misc]
         if self._store:
             self._store.take_over(state.global_step)
         # No hook of a callback comes after the evaluation and the save that follow a step.
-        self._patches += [
-            MethodPatch(trainer, "_maybe_log_save_evaluate", self._after_step),
-            MethodPatch(trainer, "_save_checkpoint", self._save_as_asked),
-            MethodPatch(trainer, "get_batch_samples", self._next_batches),
-        ]
+        self._patches.add(trainer, "_maybe_log_save_evaluate", self._after_step)
+        self._patches.add(trainer, "_save_checkpoint", self._save_as_asked)
+        self._patches.add(trainer, "get_batch_samples", self._next_batches)
         if state.global_step < state.max_steps and (state.epoch or 0) > 1 and _is_stream(trainer):
-            self._patches.append(MethodPatch(trainer, "_run_epoch", self._resume_stream))
+            self._patches.add(trainer, "_run_epoch", self._resume_stream)
         self._progress = Progress(state.global_step, parts["model"].parameters())
         sigterm.install_handler()
 
@@ -124,28 +111,23 @@ class HuggingFaceCallback(TrainerCallback):  # type: ignore[misc]
         self._is_epoch_over = True
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._undo_patches()
-        self._position.close()
+        self._patches.close()
         sigterm.restore_handler()
         if self._peers.all_max([sigterm.is_received()])[0]:
             sigterm.exit_stopped()
 
-    def _undo_patches(self) -> None:
-        while self._patches:
-            self._patches.pop().end()
-
-    def _check_arguments(self, args: Any, found: Checkpoint, keep_batch: bool) -> None:
-        now = self._descriptions["args"]
-        saved = found.manifest.get("experiment", {}).get("args") or settings.without_manifest(
-            found.path, now
-        )
-        self._changed = changed = experiment.check(
-            saved, now, self._directory, "args", self._accept
-        )[0]
-        batch = found.manifest.get("batch", self._batch)
+    def _check_arguments(self, args: Any, keep_batch: bool) -> list[str]:
+        """Returns the arguments whose change the user has accepted."""
+        now, manifest = self._descriptions["args"], self._found.manifest if self._found else {}
+        saved = manifest.get("experiment", {}).get("args")
+        if self._found and not saved:
+            saved = settings.without_manifest(self._found.path, now)
+        changed = experiment.check(saved, now, self._directory, "args", self._accept).changed
+        batch = manifest.get("batch", self._batch)
         if batch != self._batch and not set(changed) & set(settings.BATCH):
             self._peers.log_on_rank0(settings.keep_batch(args, batch, exactly=keep_batch))
             self._batch = batch
+        return changed
 
     def _resume(self, found: Checkpoint, args: Any, state: Any) -> None:
         trainer = self._trainer
@@ -202,7 +184,7 @@ class HuggingFaceCallback(TrainerCallback):  # type: ignore[misc]
             if decision and decision.stop:
                 self._progress.note(step, total, {}, now=True)
                 if self._saved_step == step:
-                    where = self._checkpoint
+                    where = self.checkpoint
                     self._peers.log_on_rank0(f"stopping as asked; step {step} is saved in {where}")
                 sigterm.exit_stopped()
 
@@ -234,12 +216,9 @@ class HuggingFaceCallback(TrainerCallback):  # type: ignore[misc]
         def write() -> None:
             # So that it neither rotates, nor is pushed, nor counts as the best checkpoint.
             apart = {"save_total_limit": None, "push_to_hub": False, "save_strategy": "no"}
-            elsewhere = MethodPatch(trainer, "_get_output_dir", lambda *_, **__: str(drafts))
-            try:
-                with overridden(trainer.args, **apart):
-                    type(trainer)._save_checkpoint(trainer, trainer.model_wrapped, None)
-            finally:
-                elsewhere.end()
+            with overridden(trainer.args, **apart), Patches() as patches:
+                patches.add(trainer, "_get_output_dir", lambda *_, **__: str(drafts))
+                type(trainer)._save_checkpoint(trainer, trainer.model_wrapped, None)
             self._position.save(draft)
 
         def finish() -> None:
@@ -248,9 +227,7 @@ class HuggingFaceCallback(TrainerCallback):  # type: ignore[misc]
                 publish(draft, self._directory)
 
         failure = f"cannot write {path}"
-        is_written = self._run_on_all(write, failure, is_last) and self._run_on_all(
-            finish, failure, is_last
-        )
+        is_written = all(self._run_on_all(work, failure, is_last) for work in (write, finish))
         if trainer.args.should_save:
             shutil.rmtree(drafts, ignore_errors=True)
         self._note_saved(path if is_written else None, began)
@@ -265,7 +242,7 @@ class HuggingFaceCallback(TrainerCallback):  # type: ignore[misc]
         if self._store:
             self._store.prune(state.best_model_checkpoint)
         if path:
-            self._checkpoint, self._saved_step = str(path), state.global_step
+            self.checkpoint, self._saved_step = str(path), state.global_step
             self._saved_stop = self._why_stopped()
         self._peers.barrier()  # or an exit would cut rank 0 short
         self._schedule.saved(time.monotonic() - began, to_disk=True)
@@ -276,9 +253,8 @@ class HuggingFaceCallback(TrainerCallback):  # type: ignore[misc]
         if not trainer.control.should_training_stop:
             return ""
         for each in trainer.callback_handler.callbacks:
-            if getattr(each, "early_stopping_patience_counter", -1) >= getattr(
-                each, "early_stopping_patience", 0
-            ):
+            waited = getattr(each, "early_stopping_patience_counter", -1)
+            if waited >= getattr(each, "early_stopping_patience", 0):
                 return "early"
         return current_job()[0] if trainer.state.global_step < trainer.state.max_steps else ""
 

@@ -99,11 +99,8 @@ class CheckpointStore:
                 with contextlib.suppress(FileNotFoundError, ValueError):
                     manifest = json.loads((path / _MANIFEST).read_bytes())
                     check_version(manifest, path, _VERSION)
-                found.append(
-                    Checkpoint(
-                        manifest["round"], int(name[1]), bool(manifest.get("extra")), path, manifest
-                    )
-                )
+                is_extra = bool(manifest.get("extra"))
+                found.append(Checkpoint(manifest["round"], int(name[1]), is_extra, path, manifest))
         return sorted(found, key=lambda each: each[:4], reverse=True)
 
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import pickle
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,15 +18,12 @@ from torch.utils.data import IterableDataset
 from ..loaders import RecordedPass, Workers, check_recorded
 from ..objects import rng
 from ..objects.attributes import Attributes
-from ..patching import MethodPatch
+from ..patching import Method, Patches
 from ..peers import Peers
-
-Method = Callable[..., Any]
 
 
 class DataPosition:
-    def __init__(self, trainer: Any, peers: Peers, patches: list[MethodPatch]) -> None:
-        """It adds its patches to `patches`, which the caller must end."""
+    def __init__(self, trainer: Any, peers: Peers, patches: Patches) -> None:
         self._name = f"paceline_{peers.rank}_of_{peers.size}.pickle"
         self._loader = loader = trainer.callback_handler.train_dataloader
         self._generator = getattr(loader, "synchronized_generator", None)
@@ -40,20 +37,21 @@ class DataPosition:
         self._saved: dict[str, Any] = {}  # each part is removed when it is used
         self._finished = 0  # batches, which the next pass must skip
         self._is_restored = False  # the generators, which the Trainer would set a batch too late
-        patches.append(MethodPatch(trainer, "_load_rng_state", self._load_random))
+        patches.callback(self._close)
+        patches.add(trainer, "_load_rng_state", self._load_random)
         if trainer.args.dataloader_persistent_workers:
-            patches.append(MethodPatch(trainer, "get_eval_dataloader", self._watch_evaluation))
+            patches.add(trainer, "get_eval_dataloader", self._watch_evaluation)
         base = getattr(loader, "base_dataloader", None)
         if base is None or hasattr(base, "load_state_dict"):
             return
         self._is_stream = isinstance(base.dataset, IterableDataset)
         if self._workers.watch(base) or self._is_stream:
-            patches.append(MethodPatch(base, "_get_iterator", self._start_pass))
-            patches.append(MethodPatch(trainer, "get_resumed_dataloader", self._resume_loader))
+            patches.add(base, "_get_iterator", self._start_pass)
+            patches.add(trainer, "get_resumed_dataloader", self._resume_loader)
         else:
-            patches.append(MethodPatch(base, "collate_fn", self._collate_and_keep))
+            patches.add(base, "collate_fn", self._collate_and_keep)
 
-    def close(self) -> None:
+    def _close(self) -> None:
         for each in (self._workers, *self._evaluation.values()):
             each.close()
 

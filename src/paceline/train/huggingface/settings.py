@@ -53,12 +53,9 @@ def _of_data(data: Any) -> dict[str, Any]:
         rows = [data[at] for at in range(0, len(data), len(data) // _ROWS or 1)]
         if all(isinstance(row, Mapping) for row in rows):
             values = [value for row in rows for value in row.values()]
-            known = [
-                each for each in values if torch.is_tensor(each) or fingerprints.is_plain(each)
-            ]
-            found["content"] = (
-                f"{zlib.crc32(repr([*map(fingerprints.of_part, known)]).encode()):08x}"
-            )
+            known = [v for v in values if torch.is_tensor(v) or fingerprints.is_plain(v)]
+            hashes = [fingerprints.of_part(each) for each in known]
+            found["content"] = f"{zlib.crc32(repr(hashes).encode()):08x}"
     return found
 
 

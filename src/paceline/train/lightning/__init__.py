@@ -84,5 +84,5 @@ class LightningCallback(pl.Callback):  # type: ignore[misc]
 
     def _close(self) -> None:
         if self._fit:
-            self._fit.close()
+            self._fit.patches.close()
         self._fit = None

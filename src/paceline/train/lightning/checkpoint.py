@@ -72,7 +72,7 @@ class Checkpoint(WholeTrainer):
             loop._resuming_from_checkpoint = False
 
     def undo_hooks(self) -> None:
-        """Restores the saved state again, after hooks that have run a second time."""
+        """Restores the saved state again after hooks that have run twice, and then frees it."""
         trainer, state = self._trainer, self.loaded
         trainer.lightning_module.load_state_dict(self._weights, strict=False)
         for callback in trainer.callbacks:
@@ -80,10 +80,7 @@ class Checkpoint(WholeTrainer):
                 callback.load_state_dict(copy.deepcopy(saved))
         self._connector._loaded_checkpoint = state
         self._connector.restore_optimizers_and_schedulers()
-        self._connector._loaded_checkpoint = {}
-
-    def forget(self) -> None:
-        self.loaded, self._weights = {}, {}
+        self._connector._loaded_checkpoint, self.loaded, self._weights = {}, {}, {}
 
     def _copy_weights(self) -> dict[str, Any]:
         return {

@@ -15,13 +15,15 @@ from typing import Any
 
 from torch.utils.data import BatchSampler, DistributedSampler, IterableDataset
 
-from ..loaders import RecordedPass, Workers, check_recorded
+from ..loaders import RecordedPass, States, Workers, check_recorded
 from ..objects import rng
 from ..sampler import Sampler
 
 # A data set's own generator reaches the same state in a worker only if the worker loads the same
 # batches again. It does so if training on those batches took at most this long.
 _RELOAD_SECONDS = 30.0
+# At another size, every rank has rank 0's position, in which these parts fit no other rank.
+_OF_ONE_RANK = ("stateful", "started", "workers", "validation", "recorded")
 
 
 class DataPosition:
@@ -39,6 +41,7 @@ class DataPosition:
         # By the number of the loader.
         self._workers: dict[int, Workers] = defaultdict(Workers)
         self._validation: dict[int, Workers] = defaultdict(Workers)
+        self._started: dict[int, States] = {}  # the workers' generators when the epoch began
         self._validation_loaders = 0
 
     def close(self) -> None:
@@ -55,6 +58,7 @@ class DataPosition:
             "seconds": time.monotonic() - self._began,
             "taken": fetcher.fetched - len(ahead) - self._epoch.get("offset", 0),
             "stateful": self._is_stateful and pickle.dumps((combined._state_dicts(), ahead)),
+            "started": self._started,
             "workers": {at: each.states() for at, each in self._workers.items()},
             "validation": {at: each.end_pass() for at, each in self._validation.items()},
             "recorded": dict(getattr(fetcher.iterator, "recorded", {})),
@@ -62,7 +66,9 @@ class DataPosition:
 
     def expect(self, saved: dict[str, Any], size: int) -> None:
         """Takes the saved position, before the loaders exist. `size` ranks have saved it."""
-        self._saved, self._earlier_size = saved, size
+        lost = () if size == self._trainer.world_size else _OF_ONE_RANK
+        self._saved = {name: value for name, value in saved.items() if name not in lost}
+        self._earlier_size = size
 
     def set_up(self, set_up: Callable[[], None]) -> None:
         """Replaces the loop's `setup_data`, which creates the loaders and may start them."""
@@ -110,8 +116,8 @@ class DataPosition:
         own = [each.get_state() for each in self._generators()]
         # Before the first epoch, the loaders are already in that epoch's pass.
         states = Workers.end_pass if "restarted" in self._epoch else Workers.states
+        self._started = {at: states(each) for at, each in self._workers.items()}
         self._epoch = {
-            "workers": {at: states(each) for at, each in self._workers.items()},
             "random": pickle.dumps((rng.capture(), own)),
             "reloaded": self._loop._last_train_dl_reload_epoch,
         }
@@ -124,7 +130,7 @@ class DataPosition:
         self._epoch["restarted"] = self._loop._combined_loader._iterator is not earlier
         # Not 0 after a `ckpt_path` from the middle of an epoch.
         self._epoch["offset"] = self._loop.epoch_loop.batch_progress.current.ready
-        self._epoch["workers"] = {at: each.at_start for at, each in self._workers.items()}
+        self._started = {at: each.at_start for at, each in self._workers.items()}
         self._record_pass({})
 
     def rewind_epoch(self) -> None:
@@ -138,7 +144,7 @@ class DataPosition:
 
     def resume_between_epochs(self) -> None:
         self._restore_workers()
-        if self._has_loader_states:
+        if self._saved.get("stateful"):
             combined = self._loop._combined_loader
             combined._load_state_dicts(pickle.loads(self._saved["stateful"])[0])
             for loader in combined.flattened:
@@ -155,7 +161,7 @@ class DataPosition:
         self._epoch.update(restarted=epoch.get("restarted", True), offset=offset)
         self._began -= self._saved.get("seconds", 0)
         self._restore_workers()
-        if self._has_loader_states:
+        if self._saved.get("stateful"):
             states, ahead = pickle.loads(self._saved["stateful"])
             self._loop._combined_loader._load_state_dicts(states)
             if ahead:  # and so the fetcher must not load another
@@ -185,11 +191,6 @@ class DataPosition:
     def _is_stateful(self) -> bool:
         return all(map(_has_state, self.loaders()))
 
-    @property
-    def _has_loader_states(self) -> bool:
-        is_same_size = self._earlier_size == self._trainer.world_size
-        return bool(self._saved.get("stateful")) and is_same_size
-
     def _generators(self) -> list[Any]:
         holders = [part for each in self.loaders() for part in (each, _index_sampler(each))]
         found = (getattr(each, "generator", None) for each in holders)
@@ -208,15 +209,11 @@ class DataPosition:
         count = min(count, self._trainer.num_training_batches - 1)
         return int(count - count % self._trainer.accumulate_grad_batches)
 
-    def _of_same_size(self, saved: dict[str, Any], name: str) -> Any:
-        """Returns saved generators, or none at another size, where every rank has rank 0's."""
-        return saved.get(name, {}) if self._earlier_size == self._trainer.world_size else {}
-
     def _restore_workers(self) -> None:
-        self._epoch["workers"] = self._of_same_size(self._saved.get("epoch", {}), "workers")
-        for at, states in self._epoch["workers"].items():
+        self._started = self._saved.get("started", {})
+        for at, states in self._started.items():
             self._workers[at].restore(states)
-        for at, states in self._of_same_size(self._saved, "validation").items():
+        for at, states in self._saved.get("validation", {}).items():
             self._validation[at].restore(states)
 
     def _indexed_batches(self) -> Any:
@@ -225,7 +222,7 @@ class DataPosition:
         is_indexed = hasattr(first, "_sampler_iter") and not others
         return first if is_indexed and not isinstance(first._dataset, IterableDataset) else None
 
-    def _record_pass(self, recorded: dict[int, bytes]) -> None:
+    def _record_pass(self, recorded: States) -> None:
         if self._indexed_batches() is None and not self._is_stateful:
             fetcher = self._loop._data_fetcher
             fetcher.iterator = RecordedPass(fetcher.iterator, recorded)
@@ -234,10 +231,10 @@ class DataPosition:
         fetcher, indexed = self._loop._data_fetcher, self._indexed_batches()
         is_brief = self._saved.get("seconds", 0) <= _RELOAD_SECONDS
         if indexed is not None and not (indexed._num_workers and is_brief):
-            states = self._of_same_size(self._saved, "workers").get(0, {})
+            states = self._saved.get("workers", {}).get(0, {})
             self._workers[0].skip(indexed, count, states)
             return
-        recorded = self._of_same_size(self._saved, "recorded")
+        recorded = self._saved.get("recorded", {})
         check_recorded(recorded, self._accept)
         self._record_pass(recorded)
         batches = getattr(fetcher, "iterator_wrapper", fetcher)

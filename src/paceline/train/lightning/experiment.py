@@ -28,7 +28,7 @@ class Experiment:
     def __init__(self, trainer: Any, directory: Path, key: str, options: dict[str, Any]) -> None:
         """`key` is the callback's in Lightning's checkpoints, and `options` are for the `State`."""
         self._trainer, self._root, self._key, self._options = trainer, directory, key, options
-        self._directory, self.accepts_changes = directory, options["accept_changes"]
+        self._subdirectory, self.accepts_changes = ".", options["accept_changes"]
         _fits[directory] += 1
         job, self._round = current_job()
         self._call = [job, _fits[directory], zlib.crc32(ascii(sys.argv).encode())]
@@ -50,9 +50,9 @@ class Experiment:
 
     def open(self, **objects: Any) -> State:
         """Creates the State. Call it after Lightning has loaded any `ckpt_path`."""
-        self._directory = self._root / self._choose_subdirectory()
+        self._subdirectory = self._choose_subdirectory()
         return State(
-            self._directory,
+            self._root / self._subdirectory,
             experiment=self._settings,
             rank0_on_resize=["loop"],
             **self._options,
@@ -71,7 +71,7 @@ class Experiment:
             settings[f"loader{at or ''}"] = {**data, **({"batch_size": batch} if batch else {})}
         self.later_settings = experiment.describe(settings, self._trainer.world_size)
         changed, if_finished = experiment.check(
-            saved, self.later_settings, self._directory, "fit", self.accepts_changes
+            saved, self.later_settings, self._root / self._subdirectory, "fit", self.accepts_changes
         )
         if if_finished and self._trainer.fit_loop.skip:
             raise if_finished
@@ -84,10 +84,6 @@ class Experiment:
     def apply_accepted_changes(self) -> None:
         if any(self._accepted.values()):
             experiment.apply_changes(self._optimization(), self._earlier, self._accepted)
-
-    @property
-    def _subdirectory(self) -> str:
-        return str(self._directory.relative_to(self._root))
 
     def _optimization(self) -> dict[str, Any]:
         schedulers = [each.scheduler for each in self._trainer.lr_scheduler_configs]

@@ -7,20 +7,18 @@ between two epochs. Callbacks have no hook at either place, so this module patch
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from .. import sigterm
 from ..objects import rng
 from ..objects.attributes import Attributes
-from ..patching import MethodPatch
+from ..patching import Method, Patches
 from ..state import State
 from ..storage.rounds import current_job
 from .checkpoint import Checkpoint, Metrics
 from .data import DataPosition
 from .experiment import Experiment
-
-Method = Callable[..., Any]
 
 
 class Fit:
@@ -38,24 +36,19 @@ class Fit:
         self._is_within_epoch = False  # where it resumes
         self._seen = 0
         loop = trainer.fit_loop
-        self._patches = [
-            MethodPatch(owner, name, self._guarded(handler))
-            for owner, name, handler in [
-                (trainer._checkpoint_connector, "_restore_modules_and_callbacks", self._open),
-                (trainer._data_connector, "_prepare_dataloader", self._prepare_loader),
-                (loop, "setup_data", self._position.set_up),
-                (loop, "run", self._run),
-                (loop, "on_advance_start", self._before_epoch),
-                (loop.epoch_loop, "on_run_start", self._start_epoch),
-                (loop.epoch_loop, "on_advance_end", self._after_batch),
-                (loop, "on_run_end", self._finish),
-            ]
-        ]
-
-    def close(self) -> None:
-        for each in self._patches:
-            each.end()
-        self._position.close()
+        self.patches = Patches()
+        self.patches.callback(self._position.close)
+        for owner, name, handler in [
+            (trainer._checkpoint_connector, "_restore_modules_and_callbacks", self._open),
+            (trainer._data_connector, "_prepare_dataloader", self._prepare_loader),
+            (loop, "setup_data", self._position.set_up),
+            (loop, "run", self._run),
+            (loop, "on_advance_start", self._before_epoch),
+            (loop.epoch_loop, "on_run_start", self._start_epoch),
+            (loop.epoch_loop, "on_advance_end", self._after_batch),
+            (loop, "on_run_end", self._finish),
+        ]:
+            self.patches.add(owner, name, partial(self._if_attached, handler))
 
     def state_dict(self) -> dict[str, Any]:
         """Returns what differs by rank, or is missing from Lightning's checkpoint."""
@@ -73,14 +66,11 @@ class Fit:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._saved = state
 
-    def _guarded(self, handler: Method) -> Method:
-        def call(original: Method, *arguments: Any, **named: Any) -> Any:
-            # The finders of a learning rate and a batch size run the loop without the callbacks.
-            if self._callback in self._trainer.callbacks:
-                return handler(original, *arguments, **named)
-            return original(*arguments, **named)
-
-        return call
+    def _if_attached(self, handler: Method, original: Method, *arguments: Any, **named: Any) -> Any:
+        # The finders of a learning rate and a batch size run the loop without the callbacks.
+        if self._callback in self._trainer.callbacks:
+            return handler(original, *arguments, **named)
+        return original(*arguments, **named)
 
     def _open(self, restore: Method, *arguments: Any, **named: Any) -> None:
         restore(*arguments, **named)  # from `ckpt_path`
@@ -148,7 +138,6 @@ class Fit:
 
     def _restore_rest(self) -> None:
         self._checkpoint.undo_hooks()
-        self._checkpoint.forget()
         self._state._last.restore_gradients()  # Lightning has cleared them
         self.experiment.apply_accepted_changes()
         if "metrics" in self._saved:

@@ -177,7 +177,6 @@ class Writer:
         self.seconds = 0.0  # that the last checkpoint took
         self.published: SaveId | None = None  # by this rank
         self.has_warned = False  # about the last checkpoint
-        self.is_superseded = False
         atexit.register(self._at_exit)
 
     @property
@@ -233,13 +232,12 @@ class Writer:
             self.seconds = time.monotonic() - began
 
     def _is_superseded(self, save_id: SaveId) -> bool:
-        self.is_superseded = Rounds(self._directory).latest > save_id.round
-        if self.is_superseded:
+        if is_superseded := Rounds(self._directory).latest > save_id.round:
             self.has_warned = True
             log_once(
                 f"another run has taken over {self._directory}, so this run stops saving there"
             )
-        return self.is_superseded
+        return is_superseded
 
     def _remove_unfinished(self, save_id: SaveId) -> None:
         """Removes unfinished checkpoints before a write, because they may fill the disk."""

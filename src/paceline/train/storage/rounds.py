@@ -60,30 +60,21 @@ class Rounds:
             raise RuntimeError(f"this is round {round_}, but round {their_round} has taken over")
 
     def take_over(self, seen: Iterable[int], step: int, *, record: bool) -> int:
-        """Starts a round and returns its number.
-
-        `seen` are the rounds that have saved something.
-        """
+        """Starts a round and returns its number. `seen` are the rounds that have saved."""
         earlier = {self.latest, *seen}
         job, job_round = current_job()
         self.latest = max(max(earlier) + 1, job_round)
         earlier |= set(sorted(self._ended)[-_REMEMBERED:])
         self._ended = {r: min(step, self._ended.get(r, step)) for r in sorted(earlier) if r}
         if record:
-            metadata = {
-                "round": self.latest,
-                "job": job,
-                "jobRound": job_round,
-                "ended": self._ended,
-            }
-            self._write({"version": _VERSION, **metadata})
+            self._write(round=self.latest, job=job, jobRound=job_round, ended=self._ended)
         return self.latest
 
-    def _write(self, document: dict[str, Any]) -> None:
+    def _write(self, **fields: object) -> None:
         # Not synced, which would slow every restart: closing it lets other nodes see it.
         draft = self._path.with_suffix(f".{self.latest}.new")
         try:
-            draft.write_text(json.dumps(document))
+            draft.write_text(json.dumps({"version": _VERSION, **fields}))
             draft.replace(self._path)
         except OSError as error:
             if draft.exists():

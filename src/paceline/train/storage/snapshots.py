@@ -166,9 +166,8 @@ class DoubleBuffer:
     ) -> None:
         """`local_ranks` ranks allocate at the same time. `in_use` files are overwritten last."""
         paths = [memory.directory / f"{name}.{at}" for at in (0, 1)] if memory.directory else []
-        self._slots = [_Slot(each) for each in sorted(paths, key=in_use.__contains__)] or [
-            _Slot(None)
-        ]
+        paths.sort(key=in_use.__contains__)
+        self._slots = [_Slot(each) for each in paths] or [_Slot(None)]
         self._local_ranks, self._cores = local_ranks, cores
         self._in_writer: _Slot | None = None
         self.reserving_seconds = 0.0  # of the last snapshot, which later snapshots do not need
