@@ -87,6 +87,9 @@ def run(folder, own=None, stop_at=None, nan_at=None, others=list, data=ROWS, **o
     with contextlib.suppress(SystemExit):
         trainer.train(resume_from_checkpoint=ours[0].checkpoint if ours else None)
     sigterm._received = False
+    # If the garbage collector ended persistent workers, PyTorch would wait 5 s for each worker.
+    for loader in trainer.accelerator._dataloaders:
+        loader.base_dataloader._iterator = None
     trainer.events = watcher.events
     return trainer
 
