@@ -49,8 +49,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as directory:
         archive = subprocess.check_output(["git", "archive", arguments.commit, "src"], cwd=_ROOT)
         subprocess.run(["tar", "-x", "-C", directory], input=archive, check=True)
-        compileall.compile_dir(directory, quiet=1)
         sources = [_ROOT / "src", Path(directory, "src")]
+        for source in sources:
+            compileall.compile_dir(source, quiet=1)
         samples: dict[Path, compare.Samples] = {source: defaultdict(list) for source in sources}
         for number in range(arguments.runs):
             for source in sources[:: -1 if number % 2 else 1]:
