@@ -61,6 +61,9 @@ def main() -> nn.Module:
     if accelerator.is_main_process:
         right = model(images[:HELD_OUT]).argmax(1) == labels[:HELD_OUT]
         print(f"accuracy on held-out digits: {right.float().mean():.3f}")
+    # DDP must go first. If it outlives the process group, gloo can deadlock as DDP is freed.
+    del parallel
+    accelerator.free_memory()
     accelerator.end_training()
     return model
 

@@ -66,6 +66,8 @@ def main(folder: Path, steps: int) -> None:
     if rank == 0:
         right = model(images[:HELD_OUT]).argmax(1) == labels[:HELD_OUT]
         print(f"accuracy on held-out digits: {right.float().mean():.3f}")
+    # DDP must go first. If it outlives the process group, gloo can deadlock as DDP is freed.
+    del parallel
     distributed.destroy_process_group()
 
 

@@ -10,6 +10,7 @@ import time
 from itertools import pairwise
 from pathlib import Path
 
+import pytest
 import torch
 from forked_ranks import results
 from torch import distributed
@@ -25,8 +26,6 @@ def train_undisturbed(folder):
 
     def rank(_):
         distributed.init_process_group = time.sleep = lambda _: None
-        # PyTorch can deadlock if DDP frees the gloo group just after its last all-reduce.
-        distributed.destroy_process_group = lambda: None
         example(folder, STEPS)
 
     results(rank, 2)
@@ -60,6 +59,7 @@ class Steps:
         return {step["pid"] for step in self.all()}
 
 
+@pytest.mark.slow
 def test_kills_of_any_rank_and_of_the_controller_leave_the_weights_of_an_undisturbed_run(owner):
     run = owner.start(
         "run", "--name", "job", "--nproc-per-node=2", "--max-restarts=3", TRAIN, "job", STEPS
@@ -89,6 +89,7 @@ def test_kills_of_any_rank_and_of_the_controller_leave_the_weights_of_an_undistu
     torch.testing.assert_close(job["model"], calm["model"], rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_every_round_has_a_fresh_rendezvous_and_the_culprit_is_always_named(user):
     line = f"torchrun --nproc-per-node 2 {SCRIPTS / 'all_reduce.py'}"
     user.apply(manifest(command=["sh", "-c", line], replicas=2, policy={"backoffLimit": -1}))
@@ -117,6 +118,7 @@ def test_every_round_has_a_fresh_rendezvous_and_the_culprit_is_always_named(user
     assert user.status()["counts"] == {"failures": 4, "disruptions": 2, "resizes": 0}
 
 
+@pytest.mark.slow
 def test_warm_and_cold_ranks_and_their_data_loader_workers_see_the_same(user):
     shared = {"processes": 2, "command": ["python", str(SCRIPTS / "torch_observer.py")]}
     user.apply(manifest("warm", **shared), manifest("cold", **shared, spec={"warmStart": False}))
