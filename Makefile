@@ -12,7 +12,7 @@ demo: compiled
 
 # Most tests wait on processes, so there are more workers than a small machine has cores.
 test: compiled
-	$(PYTEST) -n 5 $(ARGS)
+	$(PYTEST) -n 6 $(ARGS)
 
 # Some tests run jobs under other versions of Python, and are skipped where a version is missing.
 pythons:
@@ -22,9 +22,10 @@ pythons:
 test-dashboard: compiled
 	$(PYTEST) -n 2 tests/dashboard $(ARGS)
 
-# Installs what `dist` has built, outside this directory, and trains with it.
+# Installs what `dist` has built, outside this directory, and trains with it. Also types the
+# README and the first job's page into a shell.
 test-package: dist
-	$(PYTEST) -n 2 tests/package $(ARGS)
+	$(PYTEST) -n 3 tests/package $(ARGS)
 
 # The wheel is built from the sdist, which shows that one to be whole.
 dist: $(READY)
@@ -37,7 +38,7 @@ test-cluster: compiled
 
 test-frameworks: compiled
 	tools/framework-env >/dev/null
-	tools/offline $(PYTEST) -n 3 tests/frameworks $(ARGS)
+	tools/offline $(PYTEST) -n 4 tests/frameworks $(ARGS)
 
 bench-cluster: compiled
 	tools/test-cluster bench $(ARGS)

@@ -1,3 +1,6 @@
+import gc
+import itertools
+import os
 import signal
 
 import pytest
@@ -32,20 +35,50 @@ def shared_home(tmp_path_factory):
 def pytest_addoption(parser):
     parser.addoption("--context", help="run jobs on this cluster, where Paceline is installed")
     parser.addoption("--all", action="store_true", help="also the tests that are marked `once`")
-    parser.addoption("--no-long", action="store_true", help="leave out the `long` tests")
     parser.addoption("--no-skips", action="store_true", help="only an `extra` test may be skipped")
 
 
+def pytest_configure(config):
+    # Linux divides the processor among sessions, and every replica is a session. In one session,
+    # all workers together would get the share of one replica, and would fall behind their jobs.
+    if hasattr(config, "workerinput"):
+        os.setsid()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The imports make much that lasts and little garbage, and every worker repeats them."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def slow_first(items, workers):
+    """Each worker begins with an equal, consecutive part of the list. Slow tests head each part."""
+    slow = [item for item in items if item.get_closest_marker("slow")]
+    rest = (item for item in items if not item.get_closest_marker("slow"))
+    ordered = []
+    for worker in range(workers):
+        size, head = (len(items) - len(ordered)) // (workers - worker), slow[worker::workers]
+        ordered += [*head, *itertools.islice(rest, max(size - len(head), 0))]
+    return [*ordered, *rest]
+
+
+@pytest.hookimpl(trylast=True)  # after -k and -m
 def pytest_collection_modifyitems(config, items):
     other = "local" if config.getoption("context") else "cluster"
 
     def is_left_out(item):
         once = None if config.getoption("all") else item.get_closest_marker("once")
-        is_long = config.getoption("no_long") and item.get_closest_marker("long")
-        return is_long or item.get_closest_marker(other) or (once and once.args == (other,))
+        return item.get_closest_marker(other) or (once and once.args == (other,))
 
     config.hook.pytest_deselected(items=list(filter(is_left_out, items)))
     items[:] = [item for item in items if not is_left_out(item)]
+    if worker := getattr(config, "workerinput", None):
+        items[:] = slow_first(items, worker["workercount"])
 
 
 @pytest.hookimpl(wrapper=True)

@@ -211,6 +211,7 @@ def published(kind):
 
 
 @pytest.mark.extra
+@pytest.mark.slow
 def test_a_real_kueue_admits_and_evicts(user):
     """One version after the other, since a cluster has only one definition of a Workload."""
     spot = {"nodeLabels": {"kubernetes.io/os": "linux"}, "tolerations": [SPOT]}

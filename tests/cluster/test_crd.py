@@ -13,11 +13,13 @@ from pathlib import Path
 import pytest
 from pydantic import ValidationError
 
+from harness import until
 from paceline.api.documents import read_documents
 from paceline.api.manifest import Job, Role, Spec
 from paceline.api.status import Condition, Ending, Grant, Group, Incident, RoleStatus, Status
 from paceline.errors import FieldError
 from paceline.installation.crds.job import crd
+from paceline.kube.resources import JOBS
 
 EXAMPLE = Path(__file__).parents[2] / "examples/digits/job.yaml"
 TEMPLATE = {"spec": {"containers": [{"name": "a", "image": "i"}, {"name": "b", "image": "i"}]}}
@@ -77,7 +79,8 @@ def kubectl():
     kubectl("create", "namespace", kubectl.namespace)
     yield kubectl
     # A namespace is emptied only after some seconds, and a job that is left stops `uninstall`.
-    kubectl("delete", "pj", "--all", "--timeout=120s")
+    kubectl("delete", "--raw", JOBS.path(kubectl.namespace))  # --all deletes only five a second
+    until(lambda: not kubectl("get", "pj", "-o", "name"), pause=0.5)
     kubectl("delete", "namespace", kubectl.namespace, "--wait=false")
 
 

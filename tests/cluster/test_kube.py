@@ -208,21 +208,22 @@ def test_our_own_writes_never_move_a_cache_backwards(play):
     play(scenario)
 
 
-def candidate(api, namespace, identity):
-    return Lease(api, namespace, "leader", identity, duration=3, renew=0.4, renew_deadline=2)
+def candidate(api, namespace, identity, duration=3):
+    limits = {"duration": duration, "renew": 0.4, "renew_deadline": duration - 1}
+    return Lease(api, namespace, "leader", identity, **limits)
 
 
 def test_a_standby_waits_for_a_live_leader_and_follows_one_that_releases(play):
     async def scenario(api, namespace):
-        leader, standby = candidate(api, namespace, "a"), candidate(api, namespace, "b")
-        term = await leader.acquire()
+        leader, standby = (candidate(api, namespace, name, duration=8) for name in "ab")
+        term = await leader.acquire(never_held=True)
         holding, waiting = map(asyncio.create_task, [leader.hold(), standby.acquire()])
         await api.patch(LEASES, namespace, "leader", {"metadata": {"labels": {"a": "b"}}})
-        done, _ = await asyncio.wait([holding, waiting], timeout=4.5)
+        done, _ = await asyncio.wait([holding, waiting], timeout=10)
         assert not done
         holding.cancel()
         await leader.release()
-        assert await asyncio.wait_for(waiting, 1.5) > term
+        assert await asyncio.wait_for(waiting, 6) > term
         assert standby.held and not leader.held
 
     play(scenario)
@@ -242,9 +243,10 @@ def test_a_silent_leader_is_replaced_only_after_it_must_have_given_up(play):
 
 def test_a_restarted_leader_takes_over_at_once_with_a_new_term(play):
     async def scenario(api, namespace):
-        before = candidate(api, namespace, "a")
-        term = await before.acquire()
-        assert await asyncio.wait_for(candidate(api, namespace, "a").acquire(), 1.5) > term
+        before = candidate(api, namespace, "a", duration=8)
+        term = await before.acquire(never_held=True)
+        again = candidate(api, namespace, "a", duration=8)
+        assert await asyncio.wait_for(again.acquire(), 6) > term
         await before.hold()
 
     play(scenario)

@@ -12,6 +12,7 @@ from paceline.kube.resources import JOBS, NODES, SERVICES
 HOST = "kubernetes.io/hostname"
 
 
+@pytest.mark.slow
 def test_a_job_moves_off_a_bad_node_and_blames_none_if_it_fails_everywhere(user):
     *_, bad = nodes = sorted(node["metadata"]["name"] for node in user.kube.list(NODES, None))
     if len(nodes) < 2:

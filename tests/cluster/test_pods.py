@@ -229,6 +229,7 @@ def test_the_end_of_a_replicas_output_outlives_its_pod(user):
     assert "[rank 0] 1\n" not in said
 
 
+@pytest.mark.slow
 def test_a_container_with_no_command_runs_unwrapped_and_restarts_by_new_pods(user):
     # With no entrypoint in the image, the arguments are the command.
     pod = template({"args": [*ACTOR, "print('said', round_, rank); on_term(sys.exit)"]})

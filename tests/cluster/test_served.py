@@ -95,7 +95,7 @@ def test_a_pytorch_job_is_run_steered_and_deleted_through_its_own_object(user):
     until(lambda: len([e for e in user.events() if e["env"]["PACELINE_INDEX"] == "1"]) > 1)
     assert pod_names(user) == ["job-worker-0", "job-worker-1"]
     lives = [first["order"], user.events(rank=1)[-1]["order"]]
-    until(lambda: all(map(user("logs", "job").stdout.__contains__, lives)), timeout=30)
+    until(lambda: all(map(user("logs", "job").stdout.__contains__, lives)))
 
     user("scale", "job", "--replicas", 1)
     assert workers() == 1

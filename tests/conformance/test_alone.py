@@ -89,7 +89,8 @@ def test_a_new_controller_finds_a_later_turn_and_a_death_in_its_absence(owner):
 @pytest.mark.cluster
 def test_an_unwrapped_worker_comes_back_alone_in_a_new_pod(user):
     # With no entrypoint in the image, the arguments are the command.
-    pod = {"spec": {"containers": [{"name": "main", "args": [*ACTOR, LISTEN]}]}}
+    stoppable = f"{LISTEN}\non_term(sys.exit)"  # a container's first process needs a handler
+    pod = {"spec": {"containers": [{"name": "main", "args": [*ACTOR, stoppable]}]}}
     user.apply(with_server(command=None, template=pod))
     first = started(user, 3)
     user.tell(first["worker-0"], "sys.exit(7)")

@@ -23,6 +23,7 @@ def report(user, name, drill, code):
 
 
 @pytest.mark.local
+@pytest.mark.slow
 def test_each_kind_of_script_gets_its_verdict_and_nothing_else_is_touched(user):
     """Side by side, as each of them mostly waits."""
     user.apply(manifest())
@@ -62,6 +63,7 @@ def test_each_kind_of_script_gets_its_verdict_and_nothing_else_is_touched(user):
 
 
 @pytest.mark.local
+@pytest.mark.slow
 def test_a_script_that_resumes_its_steps_but_not_its_optimizer_is_not_safe(user):
     shutil.copy(SCRIPTS / "forgetful.py", user.folder)
     flags = ["--faults", "kill,preempt", "--train-seconds", 0.5, "-o", "json", "forgetful.py"]

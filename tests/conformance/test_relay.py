@@ -190,6 +190,7 @@ def test_the_launcher_waits_for_its_workers_and_says_why(user):
     assert user.reaches("Succeeded")["round"] == 1
 
 
+@pytest.mark.once("local")
 def test_a_workers_own_command_that_fails_is_that_workers_failure(user):
     job = launched(["sleep", "9999"], command=["sh", "-c", "echo no disk >&2; exit 3"])
     job["spec"]["runPolicy"] = {"backoffLimit": 0}

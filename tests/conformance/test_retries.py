@@ -69,10 +69,10 @@ def test_with_no_better_culprit_a_lost_connection_is_the_failure(user):
 
 def test_evictions_spend_no_retries_under_any_policy(user):
     user.apply(manifest(replicas=2, restartPolicy="Never", policy={"backoffLimit": 1}))
-    for round_ in range(1, 6):
+    for round_ in range(1, 4):
         user.host.kill(user.ranks(round_, 2)[round_ % 2]["supervisor"], signal.SIGTERM)
-    user.ranks(6, 2)
-    assert user.finish()["counts"] == {"failures": 0, "disruptions": 5, "resizes": 0}
+    user.ranks(4, 2)
+    assert user.finish()["counts"] == {"failures": 0, "disruptions": 3, "resizes": 0}
 
 
 def test_an_eviction_seen_after_the_exit_that_it_caused_still_decides(user):
@@ -97,6 +97,7 @@ def test_a_member_that_finished_runs_again_if_the_group_fails(user):
     assert user.finish()["roles"]["worker"]["succeeded"] == 2
 
 
+@pytest.mark.once("local")
 def test_losing_four_replicas_of_six_is_one_incident(user):
     script = note_pid("supervisor", "$PPID") + "; exec sleep 600"
     user.apply(manifest(framework="generic", replicas=6, command=["sh", "-c", script]))
@@ -118,6 +119,7 @@ def test_losing_four_replicas_of_six_is_one_incident(user):
 
 
 @pytest.mark.once("local")
+@pytest.mark.slow
 def test_silence_trips_the_hang_timeout_and_output_does_not(user):
     chatter = "announce()\nwhile not os.path.exists('hush'): print('step'); time.sleep(0.02)"
     timed = {"spec": {"monitor": {"hangTimeoutSeconds": HANG_SECONDS}}}

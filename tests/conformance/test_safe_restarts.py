@@ -84,6 +84,7 @@ def test_a_round_that_starts_over_and_a_loss_that_is_nan_are_told_while_the_job_
     assert told in user.finish()["message"]
 
 
+@pytest.mark.once("local")
 def test_a_size_at_which_the_script_cannot_start_is_taken_back_and_spends_no_retry(user):
     def trains(round_):
         progress = user.status().get("progress", {})

@@ -4,6 +4,8 @@ import json
 import random
 import signal
 
+import pytest
+
 from harness import HANG_SECONDS, SCRIPTS, manifest, until
 
 LOCKSTEP = ["python", str(SCRIPTS / "lockstep.py")]
@@ -13,6 +15,7 @@ def why(user, name="job"):
     return json.loads(user("why", name, "-o", "json").stdout)
 
 
+@pytest.mark.slow
 def test_the_culprit_is_named_from_the_first_hang_until_after_the_replicas_have_gone(user):
     on_a_cluster = hasattr(user, "kube")
     job = manifest(

@@ -150,6 +150,7 @@ def test_no_shell_goes_on_before_the_ranks_of_every_replica_have_succeeded(user)
     assert not (user.folder / "done").exists()
 
 
+@pytest.mark.once("local")
 def test_a_call_is_not_taken_for_an_earlier_one_that_the_wrapper_now_leaves_out(user):
     user.write("first.py", "print('x', file=open('prepared', 'a'))")
     text = f"[ -e prepared ] || torchrun first.py\ntorchrun {SCRIPT}\necho x >> after"

@@ -38,7 +38,7 @@ def figure(page, title):
 
 def fits_a_phone(page):
     page.set_viewport_size({"width": 360, "height": 740})
-    until(lambda: page.evaluate("document.documentElement.scrollWidth") == 360, timeout=20)
+    until(lambda: page.evaluate("document.documentElement.scrollWidth") == 360)
     page.set_viewport_size({"width": 1280, "height": 900})
 
 

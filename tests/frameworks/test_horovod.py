@@ -69,6 +69,7 @@ class Training:
 
 @pytest.mark.once("cluster")
 @pytest.mark.timeout(600)  # four ranks start cold, one after the other
+@pytest.mark.slow
 def test_a_job_grows_shrinks_and_loses_a_worker_while_the_others_keep_running(user):
     job = Training(user)
     # As et-operator has it, whose requests these are.

@@ -26,7 +26,6 @@ multihost_utils.sync_global_devices("done")
 """
 
 
-@pytest.mark.long
 @pytest.mark.once("cluster")
 def test_a_job_survives_a_killed_worker_and_a_resize_warm_and_learns_what_it_would_have(user):
     job = Example(user, "jax/job.yaml").start()

@@ -91,9 +91,7 @@ def assert_ranks_are_in_the_workers(user, name="job"):
 
 
 @pytest.mark.once("cluster")
-@pytest.mark.parametrize(
-    "implementation", ["openmpi4", pytest.param("openmpi5", marks=pytest.mark.long), "mpich"]
-)
+@pytest.mark.parametrize("implementation", ["openmpi4", "openmpi5", "mpich"])
 def test_ranks_run_in_the_workers_survive_a_kill_and_save_when_stopped(user, implementation):
     user.use(implementation)
     user.apply(example(user))

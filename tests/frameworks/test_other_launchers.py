@@ -50,10 +50,6 @@ def in_a_line(command):
     return ["sh", "-c", f"echo once >> prelude && {shlex.join(command)} && echo once >> epilogue"]
 
 
-def as_module(command):
-    return ["python", "-m", "deepspeed.launcher.runner", *command[1:]]
-
-
 def has_accelerates_variables(user):
     assert {rank["env"]["ACCELERATE_USE_CPU"] for rank in user.events(job="accelerate")} == {"True"}
 
@@ -70,18 +66,11 @@ def has_deepspeeds_variables(user):
 CHECKS = {"accelerate": has_accelerates_variables, "deepspeed": has_deepspeeds_variables}
 
 
-@pytest.mark.parametrize(
-    "spellings",
-    [
-        pytest.param({"accelerate": in_a_line, "deepspeed": as_module}, marks=pytest.mark.local),
-        pytest.param({"accelerate": with_own_flags}, marks=[pytest.mark.cluster, pytest.mark.long]),
-        pytest.param({"deepspeed": in_a_line}, marks=[pytest.mark.cluster, pytest.mark.long]),
-    ],
-    ids="-and-".join,
-)
-def test_the_examples_grow_survive_a_killed_rank_and_learn(user, spellings):
+@pytest.mark.slow
+@pytest.mark.once("local")
+def test_the_examples_grow_survive_a_killed_rank_and_learn(user):
     user.use("launchers")
-    examples = [Example(user, name, spelling) for name, spelling in spellings.items()]
+    examples = [Example(user, "accelerate", with_own_flags), Example(user, "deepspeed", in_a_line)]
     user.apply(*(example.job for example in examples))
     for example in examples:
         example.trains(1, 1)
@@ -107,6 +96,36 @@ def test_the_examples_grow_survive_a_killed_rank_and_learn(user, spellings):
             assert (example.folder / "prelude").read_text() == "once\n" * 5
             assert (example.folder / "epilogue").read_text() == "once\n" * 2
         CHECKS[name](user)
+
+
+SHOWS = """import os, sys
+is_warm = "boot.py" in open("/proc/self/cmdline").read()
+print("shows", is_warm, os.environ.get("ACCELERATE_USE_CPU"), *sys.argv[1:])
+"""
+
+
+@pytest.mark.parametrize(
+    ("command", "shown"),
+    [
+        pytest.param(
+            ["sh", "-c", "accelerate launch --cpu shows.py a && true"],
+            "shows True True a\n",
+            marks=pytest.mark.once("cluster"),
+            id="accelerate-in-a-line",
+        ),
+        pytest.param(
+            ["python", "-m", "deepspeed.launcher.runner", "--num_gpus", "1", "shows.py"],
+            "shows True None --local_rank=0\n",
+            marks=pytest.mark.once("cluster"),
+            id="deepspeed-as-a-module",
+        ),
+    ],
+)
+def test_the_other_spellings_are_taken_over_too(user, command, shown):
+    """After the takeover, the ranks are the same as above, and as those of any PyTorch job."""
+    user.use("launchers")
+    user.write("shows.py", SHOWS)
+    assert shown in user.run(manifest(command=command)).stdout
 
 
 FILES = {

@@ -121,7 +121,6 @@ def test_a_scripts_error_is_reported_through_the_launcher(user):
     assert "exited with code 1: ValueError" in user.reaches("Failed")["message"]
 
 
-@pytest.mark.long
 @pytest.mark.once("cluster")
 def test_trainers_come_and_go_while_the_server_keeps_the_model(user):
     job = Example(user, "paddle/ps.yaml", environment="paddle2").endless()

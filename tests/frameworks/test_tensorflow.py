@@ -4,9 +4,10 @@ import re
 
 import psutil
 import pytest
+import yaml
 
 from example_jobs import Example
-from harness import alive, until
+from harness import ROOT, alive, until
 
 
 @pytest.fixture
@@ -16,16 +17,20 @@ def on_cluster(request):
 
 
 @pytest.mark.once("local")
+@pytest.mark.slow
 def test_a_mirrored_job_restarts_warm_as_a_group_and_learns_what_it_would_have(user, on_cluster):
     job = Example(user, "tensorflow/job.yaml")
-    jobs = [job] if on_cluster else [job, Example(user, "tensorflow/job.yaml", "twin")]
+    jobs = [job]
+    if on_cluster:
+        for role, node in [("chief", "node-1"), ("worker", "node-2")]:
+            selector = {"kubernetes.io/hostname": node}
+            job.roles[role]["template"] = {"spec": {"nodeSelector": selector}}
+    else:
+        del job.roles["evaluator"]
+        # The undisturbed twin runs the same script, from AIMaster's manifest.
+        jobs.append(twin := Example(user, "tensorflow/job.yaml", "watched"))
+        twin.manifest = yaml.safe_load((ROOT / "examples/formats/aimaster.yaml").read_text())
     for each in jobs:
-        if on_cluster:
-            for role, node in [("chief", "node-1"), ("worker", "node-2")]:
-                selector = {"kubernetes.io/hostname": node}
-                each.roles[role]["template"] = {"spec": {"nodeSelector": selector}}
-        else:
-            del each.roles["evaluator"]
         each.start()
 
     job.goes_on(15)
@@ -50,7 +55,7 @@ def test_a_mirrored_job_restarts_warm_as_a_group_and_learns_what_it_would_have(u
         assert float(re.search(r"after 300 steps .* is (\S+)", job.output())[1]) < 1e-5
 
 
-@pytest.mark.long
+@pytest.mark.slow
 @pytest.mark.once("cluster")
 def test_with_a_ps_a_worker_comes_back_alone_and_servers_are_stopped_at_the_end(user, on_cluster):
     job = Example(user, "tensorflow/servers.yaml")
@@ -81,6 +86,7 @@ def test_with_a_ps_a_worker_comes_back_alone_and_servers_are_stopped_at_the_end(
 
 
 @pytest.mark.local
+@pytest.mark.slow
 def test_dynamic_workers_join_die_and_leave_in_one_round(user):
     job = Example(user, "tensorflow/dynamic.yaml")
     job.roles["worker"]["command"][-1] = "400"

@@ -44,10 +44,7 @@ def kill_and_resize(user, victim, size):
     return Counter(sample for event in kept for sample in event["ids"])
 
 
-@pytest.mark.parametrize(
-    ("sampler", "before", "after"),
-    [("stock", 2, 1), pytest.param("ours", 1, 2, marks=pytest.mark.long)],
-)
+@pytest.mark.parametrize(("sampler", "before", "after"), [("stock", 2, 1), ("ours", 1, 2)])
 def test_lightning(user, sampler, before, after):
     ranks = start(user, "lightning_fit.py", sampler, replicas=before)
     until(lambda: len(set(steps(user, 1))) > 20)
@@ -99,11 +96,13 @@ def run_cases(user, script, *cases, ranks=1):
     return done.stdout.count("passed")
 
 
+@pytest.mark.slow
 def test_a_lightning_fit_that_is_stopped_at_every_step_equals_an_undisturbed_one(user):
     assert run_cases(user, "lightning_cases.py") == 22
     assert run_cases(user, "lightning_cases.py", "averaged", "accumulated", ranks=2) == 4
 
 
+@pytest.mark.slow
 def test_a_trainer_that_is_stopped_at_every_step_equals_an_undisturbed_one(user):
     assert run_cases(user, "huggingface_cases.py") == 10
     assert run_cases(user, "huggingface_cases.py", "uneven_batch", "rotated", ranks=2) == 4

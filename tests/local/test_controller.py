@@ -84,6 +84,7 @@ def test_a_controller_whose_scheduler_dies_is_replaced(owner, tmp_path):
         assert "RuntimeError: a bug" in log.read()
 
 
+@pytest.mark.slow
 def test_an_idle_controller_leaves_unless_it_was_started_by_hand(owner, tmp_path):
     kept = User(tmp_path / "other", tmp_path)
     try:

@@ -6,6 +6,7 @@ import signal
 import time
 
 import psutil
+import pytest
 
 from harness import HANG_SECONDS, SCRIPTS, launched, manifest, stop_controller, until
 
@@ -27,6 +28,7 @@ def summaries(user, name):
     return {rank: group["summary"] + group["note"] for group in groups for rank in group["ranks"]}
 
 
+@pytest.mark.slow
 def test_healthy_jobs_are_left_alone_and_a_suspected_hang_is_only_reported(user):
     """The jobs run side by side, since each has only to wait."""
     timed = {"monitor": {"hangTimeoutSeconds": HANG_SECONDS}}

@@ -43,6 +43,7 @@ def test_a_pattern_gives_the_time_left_and_a_folder_that_cannot_be_made_is_a_war
     assert f"cannot write to logFolder {user.folder}/logs/job-" in user("logs", "job").stdout
 
 
+@pytest.mark.slow
 def test_a_hang_is_booked_from_the_last_sign_of_life_which_a_told_step_is(user):
     spec = {"monitor": {"hangTimeoutSeconds": HANG_SECONDS}}
     user.apply(manifest(command=[*ACTOR, TELLS], policy={"backoffLimit": 0}, spec=spec))

@@ -283,6 +283,7 @@ def test_a_credential_that_the_script_sets_is_taught_to_nobody():
     assert plan.shareable_steps() == [{"module": "numpy", "given": {}}]
 
 
+@pytest.mark.slow
 def test_generated_scripts_and_libraries_see_the_same_warm_as_cold():
     command = [sys.executable, ROOT / "tests/warm_cold/compare.py", "0", "12"]
     done = subprocess.run(command, capture_output=True, text=True)

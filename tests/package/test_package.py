@@ -147,6 +147,7 @@ def test_the_archives_hold_everything_and_the_licence():
         assert {name.partition("/")[2] for name in sdist.getnames()} == sources() | {"PKG-INFO"}
 
 
+@pytest.mark.slow
 def test_the_wheel_runs_a_job_whose_pytorch_is_in_another_environment(site):
     ours = site.environment("wheel", torch=None, install=WHEEL)
     theirs = site.environment("torch", torch="on its path")

@@ -4,6 +4,8 @@ import json
 import os
 import random
 
+import pytest
+
 from harness import SCRIPTS, manifest, until
 
 REPLICAS, PROCESSES = 2, 2
@@ -33,6 +35,7 @@ FAULTS = [
 ]
 
 
+@pytest.mark.slow
 def test_why_names_the_rank_and_the_kind_of_every_fault(user):
     seed = int(os.environ.get("PACELINE_TEST_SEED") or random.randrange(10**6))
     print(f"PACELINE_TEST_SEED={seed}")

@@ -5,14 +5,17 @@ import signal
 from pathlib import Path
 
 import psutil
+import pytest
 from lossless_job import COMMAND, Lossless
 
 from harness import alive, manifest, supervisor_of, until
 
 
-def test_kills_and_sizes_1_2_3_2_commit_each_sample_once_and_planned_stops_lose_no_step(user):
+@pytest.mark.slow
+def test_kills_and_resizes_commit_each_sample_once_and_planned_stops_lose_no_step(user):
+    """tests/cluster/disruptive/test_training.py also takes this script to three ranks."""
     unstated = {"backoffLimit": None}  # a script with a State is retried by default
-    user.apply(manifest(command=COMMAND, minReplicas=1, maxReplicas=3, policy=unstated))
+    user.apply(manifest(command=COMMAND, minReplicas=1, maxReplicas=2, policy=unstated))
     job = Lossless(user)
     (only,) = job.trains(1, 1, None)
     memory = Path(only["memory"])
@@ -20,13 +23,8 @@ def test_kills_and_sizes_1_2_3_2_commit_each_sample_once_and_planned_stops_lose_
     os.kill(only["pid"], signal.SIGKILL)
     job.trains(2, 1, "memory")
     user("scale", "job", "--replicas", 2)
-    job.trains(3, 2, "memory")
-    user("scale", "job", "--replicas", 3)
-    ranks = job.trains(4, 3, "memory")
-    os.kill(ranks[0]["pid"], signal.SIGKILL)
-    job.trains(5, 3, "memory")
-    user("scale", "job", "--replicas", 2)
-    ranks = job.trains(6, 2, "memory")
+    os.kill(job.trains(3, 2, "memory")[0]["pid"], signal.SIGKILL)
+    ranks = job.trains(4, 2, "memory")
 
     # Each step needs the loader's workers, so they must not get the signal.
     loaders = [child.pid for rank in ranks for child in psutil.Process(rank["pid"]).children()]
@@ -37,20 +35,20 @@ def test_kills_and_sizes_1_2_3_2_commit_each_sample_once_and_planned_stops_lose_
     assert not any(map(alive, loaders))
     until(lambda: not memory.exists())
     user("resume", "job")
-    job.trains(7, 2, "disk")
+    job.trains(5, 2, "disk")
 
     # Only one replica is told, as when its pod is evicted. The job shrinks, and grows back.
     supervisor_of(user, "worker", 1).terminate()
-    until(lambda: user.events(round=8))
-    last = until(lambda: [e for e in user.events(world=2) if e["round"] >= 8])[0]["round"]
+    until(lambda: user.events(round=6))
+    last = until(lambda: [e for e in user.events(world=2) if e["round"] >= 6])[0]["round"]
     job.trains(last, 2, "memory")
 
     assert job.audit(2)["counts"]["failures"] == 2
-    assert {job.lost_steps(round_) for round_ in (3, 4, 6, 7, 8, last)} == {0}
-    assert job.lost_steps(5) < job.last_step(4) - job.last_step(3)
+    assert {job.lost_steps(round_) for round_ in (3, 5, 6, last)} == {0}
+    assert job.lost_steps(4) < job.last_step(3) - job.last_step(2)
     logs = user("logs", "job").stdout
-    assert logs.count("stopping as asked") >= 5
-    assert f"resumed at step {job.last_step(6)} from {user.folder}/saved/step-" in logs
+    assert logs.count("stopping as asked") >= 3
+    assert f"resumed at step {job.last_step(4)} from {user.folder}/saved/step-" in logs
     until(lambda: not memory.exists())
 
 

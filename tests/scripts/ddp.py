@@ -5,6 +5,7 @@ import os
 import time
 
 import torch
+import torch._dynamo  # or the first rank would import it later, and then its warm parent again
 from torch import distributed
 
 job = os.environ["PACELINE_JOB"]

@@ -15,6 +15,7 @@ import threading
 import time
 
 import torch
+import torch._dynamo  # or the first rank would import it later, and then its warm parent again
 from torch import distributed
 
 ORDER = f"fault-{os.environ['PACELINE_ROUND']}"

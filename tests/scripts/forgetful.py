@@ -5,6 +5,7 @@ import sys
 import time
 
 import torch
+import torch._dynamo  # or the first rank would import it later, and then its warm parent again
 
 forgotten = sys.argv[1]
 path, done = f"{forgotten}.pt", 0

@@ -9,6 +9,7 @@ import sys
 import time
 
 import torch
+import torch._dynamo  # or the first rank would import it later, and then its warm parent again
 from torch import distributed, nn
 from torch.utils.data import DataLoader, TensorDataset
 

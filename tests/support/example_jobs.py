@@ -22,7 +22,7 @@ _LIBRARIES = {
 # For a test that runs a second job beside its first, which only locally proves anything.
 BESIDE = [
     pytest.param(True, marks=pytest.mark.local),
-    pytest.param(False, marks=[pytest.mark.cluster, pytest.mark.long]),
+    pytest.param(False, marks=pytest.mark.cluster),
 ]
 
 

@@ -1,4 +1,4 @@
-"""The manual, held to the code. tests/local/test_manual.py runs the pages that a new user types."""
+"""The manual, held to the code. tests/package/test_manual.py runs what a new user types."""
 
 import ast
 import importlib

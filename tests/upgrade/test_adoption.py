@@ -19,6 +19,7 @@ def old_api(monkeypatch):
     return monkeypatch
 
 
+@pytest.mark.slow
 def test_jobs_in_every_phase_are_adopted_whole(owner, tmp_path, old_api):
     old = Release(LAST, tmp_path / "installed")
     old(owner, "controller", "start", "--capacity", "cpu=3")

@@ -15,7 +15,8 @@ from paceline.kube.resources import LEASES, PODS
 
 
 def pytest_itemcollected(item):
-    item.add_marker("alone")
+    if not item.get_closest_marker("shares_cluster"):
+        item.add_marker("alone")
 
 
 class Machines:

@@ -6,7 +6,6 @@ import signal
 import time
 
 import psutil
-import pytest
 
 from cluster_harness import SYSTEM, counts
 from harness import alive, manifest, until
@@ -96,7 +95,6 @@ def test_a_leader_that_is_standing_down_can_still_be_stopped(user, machines):
     until(lambda: not leader.is_running())
 
 
-@pytest.mark.long
 def test_the_operators_own_node_cut_off_is_not_taken_for_dead_nodes(user, machines):
     user.apply(manifest(replicas=2, template=ON_NODE_2))
     ranks = user.ranks(1, 2)
@@ -116,22 +114,28 @@ def test_the_operators_own_node_cut_off_is_not_taken_for_dead_nodes(user, machin
     undisturbed(user, ranks)
 
 
-def test_a_supervisor_that_cannot_reach_the_operator_says_so_and_trains_on(
+def test_a_leader_that_reaches_only_the_api_server_fences_nobody_and_both_sides_say_so(
     user, machines, firewall
 ):
     user.apply(manifest(replicas=2, template=ON_NODE_2))
     ranks = user.ranks(1, 2)
     user.reaches("Running")
-    with firewall("INPUT", "-p", "tcp", "--dport", "8443", "-j", "DROP"):
+    # Its own kubelet must still reach it, or would replace it for a failed liveness probe.
+    pods = user.running_pods()
+    there = ",".join({pod["status"][ip] for pod in pods for ip in ("hostIP", "podIP")})
+    with (
+        firewall("OUTPUT", "-d", there, "-j", "DROP"),
+        firewall("INPUT", "-p", "tcp", "--dport", "8443", "-j", "DROP"),
+    ):
         user.apply(manifest("late", template=ON_NODE_2))
         for name, phase in [("job", "Running"), ("late", "Starting")]:
-            assert user.says("its supervisor cannot reach the operator", name)["phase"] == phase
+            status = user.says("its supervisor cannot reach the operator", name)
+            assert (status["phase"], status["counts"]) == (phase, counts())
             until(lambda name=name: "cannot reach the operator" in log_of(user, name), pause=0.5)
     user.reaches("Running", "late")
     undisturbed(user, ranks)
 
 
-@pytest.mark.long
 def test_the_api_server_restarts(user, machines):
     user.apply(manifest(replicas=2))
     ranks = user.ranks(1, 2)
@@ -158,17 +162,4 @@ def test_a_new_authority_reaches_running_pods(user, machines):
     # Connections that are open need no certificate, so end them, as an upgrade does.
     user.kubectl("-n", SYSTEM, "rollout", "restart", "deployment/paceline")
     user.kubectl("-n", SYSTEM, "rollout", "status", "deployment/paceline", "--timeout=90s")
-    undisturbed(user, ranks)
-
-
-@pytest.mark.long
-def test_a_leader_that_reaches_only_the_api_server_fences_nobody(user, machines, firewall):
-    user.apply(manifest(replicas=2, template=ON_NODE_2))
-    ranks = user.ranks(1, 2)
-    user.reaches("Running")
-    # Its own kubelet must still reach it, or would replace it for a failed liveness probe.
-    pods = user.running_pods()
-    there = ",".join({pod["status"][ip] for pod in pods for ip in ("hostIP", "podIP")})
-    with firewall("OUTPUT", "-d", there, "-j", "DROP"):
-        assert user.says("its supervisor cannot reach the operator")["counts"] == counts()
     undisturbed(user, ranks)

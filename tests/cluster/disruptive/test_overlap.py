@@ -120,7 +120,8 @@ def test_a_node_that_is_cut_off_stops_writing_before_its_successors_start(user, 
         assert user.status(name)["counts"] == counts(disruptions=0 if is_new else 1)
 
 
-def test_a_pod_that_is_deleted_by_force_ends_before_its_successor_starts(user, machines, firewall):
+@pytest.mark.shares_cluster
+def test_a_pod_that_is_deleted_by_force_ends_before_its_successor_starts(user, firewall):
     """The operator cannot tell its supervisor, and its SIGTERM handler would save for long."""
     start(user, writer("job", env={"PARTS": "300"}))
     earlier, (pod,) = writers(user, "job"), user.pods()
@@ -133,6 +134,7 @@ def test_a_pod_that_is_deleted_by_force_ends_before_its_successor_starts(user, m
     assert_no_overlap(user, "job", earlier)
 
 
+@pytest.mark.shares_cluster
 def test_a_job_that_is_made_again_waits_for_the_last_save_of_the_deleted_one(user):
     start(user, writer("job", env={"PARTS": "60"}))
     earlier = writers(user, "job")
@@ -143,7 +145,6 @@ def test_a_job_that_is_made_again_waits_for_the_last_save_of_the_deleted_one(use
     assert_no_overlap(user, "job", earlier)
 
 
-@pytest.mark.long
 def test_a_cut_that_takes_the_leader_along(user, leader_on_node_2, machines):
     """To the standby, a cut looks the same as a node that is powered off."""
     start(user, writer("saver"))

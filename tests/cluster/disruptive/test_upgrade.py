@@ -1,10 +1,11 @@
 """The operator is upgraded from the last release while its jobs run."""
 
+import hashlib
 import os
 import shlex
-import shutil
 import signal
 import subprocess
+from pathlib import Path
 
 import pytest
 from upgrade.releases import LAST, Release, lost
@@ -13,20 +14,38 @@ from cluster_harness import SYSTEM, counts
 from harness import ACTOR, ROOT, alive, manifest
 
 OLD_IMAGE = "localhost/paceline:last-release"
+RECIPE = [
+    "Containerfile",
+    ".containerignore",
+    "constraints.txt",
+    "pyproject.toml",
+    "tools/build-image",
+]
 PLACED = ["--node-selector", "kubernetes.io/hostname=node-1"]
 
 
-def load_image(release):
+def build_image(release, archive):
     """Its source on today's dependencies, which have been fetched already."""
-    for name in ("Containerfile", ".containerignore", "constraints.txt", "pyproject.toml"):
-        shutil.copy(ROOT / name, release.folder)
-    (release.folder / "tools").mkdir()
-    builder, archive = release.folder / "tools/build-image", release.folder / "image.tar"
-    script = (ROOT / "tools/build-image").read_text()
-    builder.write_text(script.replace("localhost/paceline:test", OLD_IMAGE))
-    subprocess.run(["bash", builder, archive], check=True)
+    for name in RECIPE:
+        (release.folder / name).parent.mkdir(exist_ok=True)
+        text = (ROOT / name).read_text()
+        (release.folder / name).write_text(text.replace("localhost/paceline:test", OLD_IMAGE))
+    partial = archive.with_suffix(f".{os.getpid()}")
+    subprocess.run(["bash", release.folder / "tools/build-image", partial], check=True)
+    partial.replace(archive)
+
+
+def load_image(release):
+    """The archive is cached, because a release never changes."""
+    recipe = hashlib.sha256(b"".join((ROOT / name).read_bytes() for name in RECIPE)).hexdigest()
+    caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    cache = Path(os.environ.get("PACELINE_IMAGE_CACHE") or caches / "paceline-image")
+    archive = cache / f"release-{LAST}-{recipe[:16]}.tar"
+    if not archive.exists():
+        for outdated in cache.glob("release-*"):
+            outdated.unlink()
+        build_image(release, archive)
     subprocess.run([*shlex.split(os.environ["PACELINE_TEST_CLUSTER"]), "load", archive], check=True)
-    archive.unlink()
 
 
 def paceline(user, *arguments, release=None):
@@ -51,7 +70,7 @@ def old(user, tmp_path):
         install(user)
 
 
-@pytest.mark.timeout(900)  # it builds an image
+@pytest.mark.timeout(900)  # it may have to build an image
 def test_jobs_are_adopted_whole_by_the_new_operator(user, old):
     jobs = [
         manifest("running", replicas=2, maxReplicas=3),

@@ -4,6 +4,7 @@ import re
 import shutil
 import subprocess
 
+import pytest
 from manual import BLOCKS, commands
 
 from harness import ROOT, TIMEOUT, until
@@ -20,7 +21,7 @@ def type_in(user, page):
             if named := re.match(r"# (\w+\.(py|yaml))\n", block.text):
                 user.write(named[1], block.text)
             for line in block.lines():
-                # `make test-package` installs, and tests/unit/test_docs.py parses all the rest.
+                # test_package.py installs, and tests/unit/test_docs.py parses all the rest.
                 if not any(w[0] == "paceline" for w in commands(line)) or "--context" in line:
                     continue
                 if ENDLESS.match(line):
@@ -51,6 +52,7 @@ def _is_settled(status):
     return status["phase"] == "Succeeded" or (status["phase"] == "Running" and is_whole)
 
 
+@pytest.mark.slow
 def test_the_first_job_goes_as_its_page_says(owner):
     printed = type_in(owner, "docs/start/first-job.md")
     run = next(text for line, text in printed.items() if "--name crash" in line)
@@ -61,6 +63,7 @@ def test_the_first_job_goes_as_its_page_says(owner):
     assert [status["phase"] for status in _statuses(owner)] == ["Succeeded"]
 
 
+@pytest.mark.slow
 def test_the_readmes_local_commands_run(owner):
     shutil.copytree(ROOT / "examples", owner.folder / "examples", ignore=lambda *_: ["out"])
     owner.write("train.py", "import os; print('rank', os.environ['RANK'])")
