@@ -1,6 +1,7 @@
 """A run that resumes where its loop ends, or inside an accumulation, equals an undisturbed one."""
 
 import contextlib
+import dataclasses
 import itertools
 import os
 import random
@@ -333,6 +334,178 @@ def test_code_after_the_commit_is_not_skipped_when_it_is_in_a_function(way, cost
             assert script(f"at-{stop_at}") == script(f"calm-{stop_at}"), stop_at
 
     results(rank)
+
+
+class Halving:
+    def after_step(self):
+        self.schedule.step()
+
+
+@dataclasses.dataclass(slots=True)
+class Callback(Halving):
+    schedule: object
+
+    def after_step(self):
+        super(Callback, self).after_step()
+
+
+class Loops:
+    """Each loop reaches a registered object, or its own end, in an indirect way."""
+
+    def __init__(self, folder, stop_at):
+        restart()
+        torch.manual_seed(0)
+        self.model, self.notes = nn.Sequential(nn.Linear(3, 3)), {"minibatch": 0, "best": 9.0}
+        self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0.1)
+        self.schedule = torch.optim.lr_scheduler.ExponentialLR(self.optimizer, 0.5)
+        names = ("model", "optimizer", "schedule", "notes")
+        self.state = train.State(folder, **{name: getattr(self, name) for name in names})
+        self.stop_at, self.count = stop_at, self.state.step
+
+    def update(self):
+        self.optimizer.zero_grad()
+        self.model(ROWS).square().mean().backward()
+        self.optimizer.step()
+        if self.state.step + 1 == self.stop_at:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    def step(self):
+        self.update()
+        self.state.commit()
+        self.count += 1
+        return self.count
+
+    def by_groups(self):
+        while self.state.step < 5:
+            self.step()
+            for group in self.optimizer.param_groups:
+                group["lr"] /= 2
+
+    def by_a_layer(self):
+        layer = self.model[0]
+        while self.state.step < 5:
+            self.step()
+            layer.weight.data.mul_(0.9)
+
+    def by_a_wrapper(self):
+        parallel = nn.parallel.DistributedDataParallel(self.model)
+        while self.state.step < 5:
+            self.step()
+            next(parallel.parameters()).data.mul_(0.9)
+
+    def by_values(self):
+        schedules = {"main": self.schedule}
+        while self.state.step < 5:
+            self.step()
+            for schedule in schedules.values():
+                schedule.step()
+
+    def by_a_base_class(self):
+        callback = Callback(self.schedule)
+        while self.state.step < 5:
+            self.step()
+            callback.after_step()
+
+    def by_a_count_of_the_callee(self):
+        while self.state.step < 5:
+            self.step()
+            if self.count % 2 == 0:
+                self.schedule.step()
+
+    def by_a_returned_count(self):
+        count = self.count
+        while count < 5:
+            count = self.step()
+            if count % 2 == 0:
+                self.schedule.step()
+
+    def by_a_returned_condition(self):
+        while True:
+            if self.step() >= 2:
+                break
+
+    def by_an_exception(self):
+        with contextlib.suppress(StopIteration):
+            while True:
+                self.step()
+                if self.count >= 2:
+                    raise StopIteration
+
+    def by_an_else(self):
+        while self.state.step < 5:
+            try:
+                self.step()
+            except RuntimeError:
+                continue
+            else:
+                self.schedule.step()
+
+    def by_a_generator(self):
+        def steps():
+            while self.state.step < 5:
+                self.step()
+                yield
+
+        for _ in steps():
+            self.schedule.step()
+
+    def by_a_count_of_minibatches(self):
+        for _ in range(self.notes["minibatch"], 5):
+            self.notes["minibatch"] += 1
+            self.step()
+            self.schedule.step()
+
+    def by_a_random_evaluation(self):
+        while self.state.step < 5:
+            self.update()
+            score = self.model(torch.randn(4, 3)).sum().item()
+            self.state.commit()
+            self.notes["minibatch"] += score
+
+    def by_a_new_best_score(self):
+        while self.state.step < 5:
+            self.update()
+            score = self.model(ROWS).square().mean().item()
+            is_best, self.notes["best"] = score < self.notes["best"], min(score, self.notes["best"])
+            self.state.commit()
+            self.notes["minibatch"] += is_best
+
+
+@pytest.mark.parametrize("way", [name for name in vars(Loops) if name.startswith("by_")])
+def test_code_after_the_commit_is_not_skipped_when_its_effect_is_indirect(way):
+    def script(folder, stop_at=None):
+        getattr(loops := Loops(folder, stop_at), way)()
+        return loops.state.step, loops.notes, loops.model[0].weight.tolist()
+
+    def rank(_):
+        with pytest.raises(SystemExit):
+            script("saved", 2)
+        assert script("saved") == script("calm")
+
+    results(rank)
+
+
+def test_a_rank_that_joins_during_a_replay_does_not_draw_the_batches_of_rank_0():
+    def script(rank, stop_at=None):
+        random.seed(rank)
+        model, optimizer, state = parts("saved")
+        rows = get_batch()
+        for _ in range(state.step, 6):
+            model(rows).square().mean().backward()
+            optimizer.step()
+            rows = get_batch()
+            if state.step + 1 == stop_at:
+                os.kill(os.getpid(), signal.SIGTERM)
+            state.commit()
+        return rows.tolist()
+
+    def stopped(rank):
+        with pytest.raises(SystemExit):
+            script(rank, 3)
+
+    results(stopped)
+    first, second = results(script, 2)
+    assert first != second
 
 
 def test_an_evaluation_on_one_rank_after_the_commit_is_not_skipped():

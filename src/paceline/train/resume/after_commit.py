@@ -17,17 +17,20 @@ import types
 from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
+import torch
+
+from ..objects.registry import Registry
 from . import loop_source
 from .loop_source import called_name, last_name, names_in
 
-_READS = re.compile(r"get|get_(last_)?lr|get_scale|items?|keys|values|len|zero_grad")
+_READS = re.compile(r"get|get_(last_)?lr|get_scale|item|keys|len|zero_grad")
 _DRAWS = re.compile(
     r"rand(n|int|perm|om|range)?(_like)?|choices?|shuffle|permutation|sample|multinomial|bernoulli"
     r"|normal|uniform"
 )
-_EXITS = {"exit", "SystemExit"}
-_HOLDERS = (types.MethodType, types.CellType, functools.partial, staticmethod, list, tuple, dict)
-_MAX_ITEMS = 100  # a larger collection holds data, and not objects or callbacks
+_EXITS, _LEAVING = {"exit", "SystemExit"}, {ast.Break, ast.Return, ast.Yield}
+_WRAPPERS = (types.MethodType, types.CellType, functools.partial, staticmethod, property)
+_MAX_ITEMS = 100  # the items of a larger collection are all of one kind
 
 
 class _Uses(NamedTuple):
@@ -51,13 +54,14 @@ class _Effect(NamedTuple):
 class CommitSite:
     """The line of the script's loop that commits, and the statements that follow that line."""
 
-    def __init__(self, frame: types.FrameType, objects: Collection[object]) -> None:
+    def __init__(self, frame: types.FrameType, registry: Registry) -> None:
         self.code, self.line = frame.f_code, frame.f_lineno
         self._loop, _ = loop_source.rest_of_loop(self.code.co_filename, self.line)
         test = getattr(self._loop, "test", None)
         self._flag = last_name(getattr(test, "operand", test))  # as in `while not done`
-        self._registered = set(map(id, objects))
-        self._known: dict[tuple[types.CodeType, int], list[_Effect]] = {}
+        # The weights reveal a wrapper such as DDP, a layer and an optimizer's `param_groups`.
+        self._registered = set(map(id, [*registry.objects.values(), *registry.parameters()]))
+        self._known: dict[object, list[_Effect]] = {}
         self.effects = self._remaining_effects()
         self.draws_ahead = any(_uses(each, frame).draws for each in self._carried_assignments())
 
@@ -87,31 +91,31 @@ class CommitSite:
 
     def _remaining_effects(self) -> list[_Effect]:
         """Returns the effects between the running line and the end of the loop's body."""
-        found = []
-        for frame in loop_source.callers():
-            if (where := (frame.f_code, frame.f_lineno)) not in self._known:
+        frames = list(loop_source.callers())
+        if (where := tuple((each.f_code, each.f_lineno) for each in frames)) not in self._known:
+            self._known[where], changed = [], set[str]()
+            for frame in frames:
                 _, rest = loop_source.rest_of_loop(frame.f_code.co_filename, frame.f_lineno)
-                self._known[where] = list(self._effects(rest, frame, (), set()))
-            found += self._known[where]
-            if frame.f_code is self.code:
-                break
-        return found
+                self._known[where] += self._effects(rest, frame, (), changed)
+                if frame.f_code is self.code:
+                    break
+        return self._known[where]
 
     def _effects(
         self, block: list[Any], frame: Any, conditions: tuple[ast.expr, ...], changed: set[str]
     ) -> Iterator[_Effect]:
         """Yields the effects of a block. `changed` collects the names that the block assigns."""
         for node in block:
-            if isinstance(node, (ast.With, ast.Try)):
+            if isinstance(node, ast.With):
                 yield from self._effects(node.body, frame, conditions, changed)
                 continue
             first = node.test if isinstance(node, ast.If) else node
             uses = _uses(first, frame)
-            leaves = isinstance(node, ast.Break) or ast.Return in map(type, ast.walk(first))
-            is_exit = (leaves and frame.f_code is self.code) or {self._flag, *_EXITS} & uses.names
+            leaves = frame.f_code is self.code and _LEAVING & set(map(type, ast.walk(first)))
+            is_exit = leaves or isinstance(node, ast.Raise) or {self._flag, *_EXITS} & uses.names
             if is_exit or uses.draws or uses.objects & self._registered:
                 yield _Effect(frame.f_code, conditions, bool(is_exit), uses)
-            changed |= _names_changed_by(first)
+            changed |= _names_changed_by(first) | uses.names
             if isinstance(node, ast.If):
                 is_known = loop_source.only_reads(first) and not changed & names_in(first)
                 opposite = ast.UnaryOp(ast.Not(), first)
@@ -136,8 +140,8 @@ class CommitSite:
 class CommitSites:
     """Finds the loop that a commit belongs to. Create it where the State is created."""
 
-    def __init__(self, objects: Collection[object]) -> None:
-        self._objects = objects
+    def __init__(self, registry: Registry) -> None:
+        self._registry = registry
         self._created = {each.f_code: each.f_lineno for each in loop_source.callers()}
         self._known: dict[tuple[str, int], CommitSite] = {}
 
@@ -149,7 +153,7 @@ class CommitSites:
                 # A loop around the State's creation runs trials or folds, and not steps.
                 if loop.lineno <= self._created.get(frame.f_code, 0) <= loop.end_lineno:
                     break
-                return self._known.setdefault(where, CommitSite(frame, self._objects))
+                return self._known.setdefault(where, CommitSite(frame, self._registry))
         return None
 
 
@@ -200,28 +204,34 @@ def _operands(node: ast.AST, variables: dict[str, Any], is_changed: bool = False
 
 def _lookup(node: ast.AST, variables: dict[str, Any]) -> Any:
     if isinstance(node, ast.Attribute):
-        return inspect.getattr_static(_lookup(node.value, variables), node.attr, None)
+        return _attribute(_lookup(node.value, variables), node.attr)
     return variables.get(getattr(node, "id", ""))
+
+
+def _attribute(value: Any, name: str) -> Any:
+    found = inspect.getattr_static(value, name, None)
+    return getattr(value, name, None) if type(found) is types.MemberDescriptorType else found
 
 
 def _parts(value: Any, names: set[str], package: str) -> list[Any]:
     """Returns the values that the script's code may reach from `value`, and adds to `names`."""
-    if issubclass(kind := type(value), _HOLDERS):
-        return parts if len(parts := gc.get_referents(value)) <= _MAX_ITEMS else []
+    if issubclass(kind := type(value), (*_WRAPPERS, list, tuple, dict)):
+        return parts if len(parts := gc.get_referents(value)) <= _MAX_ITEMS else parts[:1]
     if kind is types.FunctionType and _is_script(value.__module__, package):
         names |= (own := _names_of(value.__code__))
         return [*map(value.__globals__.get, own), *(value.__closure__ or ()), value.__defaults__]
     module = value.__name__ if kind is types.ModuleType else kind.__module__
+    found = list(value.parameters()) if issubclass(kind, torch.nn.Module) else []
     if kind is types.SimpleNamespace or _is_script(module, package):
-        return [inspect.getattr_static(value, name, None) for name in {*names, "__call__"}]
-    return []
+        owners = [value, *kind.__mro__[1:-1]]  # the script may call `super()`
+        found += [_attribute(each, name) for each in owners for name in {*names, "__call__"}]
+    return found
 
 
 def _names_of(code: types.CodeType) -> set[str]:
     inner = [_names_of(each) for each in code.co_consts if isinstance(each, types.CodeType)]
-    return {*code.co_names, *(each for each in code.co_consts if isinstance(each, str))}.union(
-        *inner
-    )
+    keys = {each for each in code.co_consts if isinstance(each, str)}
+    return keys.union(code.co_names, code.co_freevars, *inner)
 
 
 def _package(module: object) -> str:

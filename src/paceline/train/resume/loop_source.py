@@ -86,8 +86,17 @@ def rest_of_loop(file: str, line: int | None) -> tuple[Any, list[ast.stmt]]:
             break
         if isinstance(node, (ast.For, ast.While)):
             return node, later
-        later += rest
+        later += _rest_of_statement(node, line or 0) + rest
     return None, later
+
+
+def _rest_of_statement(node: Any, line: int) -> list[Any]:
+    """Returns what the statement may still run or assign when the call in this line returns."""
+    if isinstance(node, ast.If):
+        return node.body + node.orelse if line <= (node.test.end_lineno or 0) else []
+    if isinstance(node, ast.Try):
+        return [each for each in node.orelse + node.finalbody if each.lineno > line]
+    return [node.target] if isinstance(node, ast.AugAssign) else getattr(node, "targets", [])
 
 
 def names_in(node: ast.AST) -> set[str]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import re
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from ..saving.last_commit import LastCommit
 from . import after_commit
 
 # A repeated evaluation must not replace a better model, so these keys keep their saved values.
-_BEST = re.compile(r"(^|_)(best|min|max)")
+_BEST = re.compile(r"(^|_)(best|(min|max)(?![a-z]))")
 
 
 class _Step(NamedTuple):
@@ -38,7 +39,7 @@ class Planner:
         self._first_number: int | None = None
         self._first: list[by_rank.Hashes] = []  # at the round's start and its first two commits
         self._site: after_commit.CommitSite | None = None
-        self._sites = after_commit.CommitSites(registry.objects.values())
+        self._sites = after_commit.CommitSites(registry)
         self._is_in_step = False
 
     @property
@@ -89,7 +90,7 @@ class Planner:
             "after": _changes(saved, committed),
             "groups": last.groups,
             "random": rng.made_portable(last.random),
-            "draws": self._draws_ahead() and rng.made_portable(self._steps[-1].random),
+            "draws": rng.made_portable(self._steps[-1].random),
             "accumulating": last.is_accumulating,
             "site": site and (site.code.co_name, site.line),
         }
@@ -116,7 +117,10 @@ class Planner:
                     is_set_after = is_named and path not in at_top
                 parts += [(path, value)] if is_set_after else []
         # A script that only evaluates must get the saved weights.
-        parts += [each for each in _leaves(committed) if _is_weight_or_best(*each)]
+        earlier = dict(_leaves(start))
+        for path, value in _leaves(committed):
+            if _is_weight_or_best(path, value):
+                parts.append((path, _nearly(value, earlier.get(path))))
         for part in parts:
             with contextlib.suppress(LookupError):  # its container did not exist yet
                 start = by_rank.overlaid(start, [part])
@@ -146,6 +150,12 @@ def _leaves(states: dict[str, Any]) -> by_rank.Own:
 def _is_weight_or_best(path: tuple[Any, ...], value: Any) -> bool:
     is_weight = isinstance(value, torch.Tensor) and value.is_floating_point() and value.dim() > 0
     return is_weight or any(_BEST.search(str(key)) for key in path)
+
+
+def _nearly(best: Any, earlier: Any) -> Any:
+    """Makes a new best score slightly worse, so that a repeated evaluation finds it new again."""
+    are_floats = isinstance(best, float) and isinstance(earlier, float)
+    return math.nextafter(best, earlier) if are_floats else best
 
 
 def _changes(old: dict[str, Any], new: dict[str, Any]) -> by_rank.Own:

@@ -79,7 +79,7 @@ def restore(
     may_replay = before and not changed and not experiment.is_same_process(before, now)
     plan = record.get("replay")
     if save_id.ranks != peers.size and (first := records[0].get("replay")):
-        plan = {**first, "random": plan["random"] if plan else None}
+        plan = {**first, **{key: plan and plan[key] for key in ("random", "draws")}}
     return Restored(
         search.source,
         rng.detached(record["random"]) if record else None,
