@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ..objects import fingerprints
+from ..objects import by_rank, fingerprints
 from ..resume import experiment
 from ..state import State
 from ..storage.rounds import current_job
@@ -98,7 +98,7 @@ class Experiment:
         mark = loaded.get("callbacks", {}).get(self._key, {})
         if self._call[0] and mark.get("call") == self._call and mark["round"] < self._round:
             return str(mark["directory"])  # the script resumes by itself, as with ckpt_path="last"
-        weights = list(fingerprints.of_state(loaded["state_dict"]).values())
+        weights = list(by_rank.hashes_of({"": loaded["state_dict"]}).values())
         name = f"from-step-{loaded.get('global_step', 0)}-{zlib.crc32(repr(weights).encode()):08x}"
         return str(trainer.strategy.broadcast(name))
 

@@ -95,7 +95,3 @@ def is_plain(value: Any) -> bool:
     return all(
         type(each) in _SCALARS for each in (value if type(value) in (list, tuple) else [value])
     )
-
-
-def of_state(state: Any) -> dict[KeyPath, int]:
-    return {key_path: of_part(value) for key_path, value in parts(state)}
