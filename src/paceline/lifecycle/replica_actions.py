@@ -16,6 +16,7 @@ from paceline.lifecycle.rounds.stop import drain_seconds, stop_orders
 
 # A replica is killed this long after the end of its grace period.
 OVERDUE_SECONDS = 10.0
+_SAVE_SECONDS = 30.0  # for which a supervisor delays the kill of a rank that is writing a file
 
 
 @dataclass(frozen=True)
@@ -128,20 +129,23 @@ def _overdue(inputs: DecisionInput, timers: Timers, status: Status) -> set[Slot]
     """Returns the members that were told to stop too long ago."""
     if not (group := status.group) or not (group.ending or group.attempts):
         return set()
-    # The supervisor limits the time for a save, and a supervisor that freezes becomes silent.
-    late = {
-        slot
-        for slot, member in inputs.members(group).items()
-        if not member.has_ended(status.round) and not member.report.saving
-    }
+    members = inputs.members(group)
+    late = {slot for slot, member in members.items() if not member.has_ended(status.round)}
+    # A save has a limit here too, because even SIGKILL may not end a write to a volume that hangs.
+    saving = {slot for slot in late if members[slot].report.saving}
+    overdue = {slot for slot in saving if _is_overdue(inputs, timers, group, slot, _SAVE_SECONDS)}
+    late -= saving
     if group.attempts:
-        return {slot for slot in late if _is_overdue(inputs, timers, group, slot)}
+        return overdue | {slot for slot in late if _is_overdue(inputs, timers, group, slot)}
     # Without attempts, all members were told at the same time.
-    return late if late and _is_overdue(inputs, timers, group, next(iter(late))) else set()
+    is_overdue = late and _is_overdue(inputs, timers, group, next(iter(late)))
+    return overdue | late if is_overdue else overdue
 
 
-def _is_overdue(inputs: DecisionInput, timers: Timers, group: Group, slot: Slot) -> bool:
-    beyond = drain_seconds(inputs, group, slot) + OVERDUE_SECONDS
+def _is_overdue(
+    inputs: DecisionInput, timers: Timers, group: Group, slot: Slot, extra: float = 0
+) -> bool:
+    beyond = drain_seconds(inputs, group, slot) + OVERDUE_SECONDS + extra
     stops = stop_orders(group, slot)
     return any(timers.wait_for_replica(since, allowed + beyond) for since, allowed in stops)
 

@@ -8,7 +8,8 @@ from simulation import Rehearsal
 
 from harness import manifest
 from paceline.api.monitor import Monitor
-from paceline.api.status import Progress
+from paceline.api.status import Grant, Progress
+from paceline.lifecycle import decide
 
 RUNNING = "Running", "Running"
 RESTARTS = {"enableJobRestart": True, "maxNumOfJobRestart": 100}
@@ -243,3 +244,11 @@ def test_a_worker_may_finish_after_its_master_if_kubeflow_would_keep_its_pod(pol
     assert job.status.group.ending.grace is None
     job.wait(1)
     assert job.status.phase == "Succeeded"
+
+
+def test_a_preemption_ends_the_long_wait_for_the_other_workers():
+    job = Rehearsal(kubeflow("PyTorchJob", {"Master": replica(), "Worker": replica()}))
+    job.ends("master-0", 0, then=100)
+    assert job.status.group.ending.grace is None
+    preempted = decide(job.plan, job.status, Grant(), job.observations(), job.now).status
+    assert preempted.group.ending.grace == 30

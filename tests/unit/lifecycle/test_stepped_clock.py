@@ -39,11 +39,12 @@ def running():
     return decide(PLAN, status, GRANT, pair(1, "running", "running"), NOW).status
 
 
-def test_a_survivor_that_is_still_saving_is_not_killed():
+def test_a_survivor_that_is_still_saving_is_killed_only_if_the_save_hangs():
     dead, survivor = pair(1, "stopped", "running")
     replicas = [dead, Replica("worker", 1, 0, replace(survivor.report, saving=True))]
     status = decide(PLAN, running(), GRANT, replicas, NOW).status
     assert decide(PLAN, status, GRANT, replicas, NOW + 30).actions == []
+    assert decide(PLAN, status, GRANT, replicas, NOW + 41).actions == [Kill(("worker", 1))]
 
 
 @pytest.mark.parametrize("step", [DAY, 20, -20, -DAY])

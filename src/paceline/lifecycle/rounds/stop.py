@@ -69,8 +69,10 @@ def after_success(
     busy = any(not inputs.role_policy(replica.slot).is_server for replica in running)
     must_stop = termination_reason(inputs, status) or inputs.plan.policy.suspend
     keeps_pods = inputs.plan.policy.clean_pod_policy == "None"
-    patience = max(allowed, _FINISH_SECONDS) if keeps_pods else allowed
-    if busy and not must_stop and not timers.wait_for_replica(ending.since, patience):
+    # A job that preempts this job must not wait for that long.
+    is_granted = required.union(replica.slot for replica in rest) <= status.grant.slots()
+    limit = max(allowed, _FINISH_SECONDS) if keeps_pods and is_granted else allowed
+    if busy and not must_stop and not timers.wait_for_replica(ending.since, limit):
         return ending
     return replace(ending, since=inputs.now, grace=allowed)
 

@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterable, Iterator
 from paceline.protocol.commands.torchrun import SHELLS
 
 _NAME_CHARACTERS = 15  # the kernel keeps no more of a process's name
+_LOG_SUFFIXES = (".log", ".out", ".err", ".txt", ".csv", ".tsv", ".jsonl")
 
 
 def read(pid: int, name: str) -> str:
@@ -132,7 +133,8 @@ def is_writing(pid: int, seconds: float) -> bool:
             fd = int(os.path.basename(path))
             flags = int(read(pid, f"fdinfo/{fd}").split()[3], 8) & (os.O_ACCMODE | os.O_APPEND)
             is_file = fd > 2 and flags == os.O_WRONLY and os.path.isfile(path)
-            if is_file and time.time() - os.path.getmtime(path) < seconds:
+            is_log = os.readlink(path).endswith(_LOG_SUFFIXES)
+            if is_file and not is_log and time.time() - os.path.getmtime(path) < seconds:
                 return True
     return False
 
