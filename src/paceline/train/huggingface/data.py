@@ -44,6 +44,8 @@ class DataPosition:
         base = getattr(loader, "base_dataloader", None)
         if base is None or hasattr(base, "load_state_dict"):
             return
+        if base.num_workers and not hasattr(trainer, "get_resumed_dataloader"):
+            return  # an older Trainer still resumes with the same samples
         self._is_stream = isinstance(base.dataset, IterableDataset)
         if self._workers.watch(base) or self._is_stream:
             patches.add(base, "_get_iterator", self._start_pass)

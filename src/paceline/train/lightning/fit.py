@@ -137,13 +137,16 @@ class Fit:
         self._state._total = _total(self._trainer)
 
     def _restore_rest(self) -> None:
+        is_resized = self._checkpoint.loaded["world_size"] != self._trainer.world_size
         self._checkpoint.undo_hooks()
         self._state._last.restore_gradients()  # Lightning has cleared them
         self.experiment.apply_accepted_changes()
         if "metrics" in self._saved:
             self._metrics.restore(self._saved["metrics"])
         device = self._trainer.strategy.root_device
-        self._attributes.restore(self._saved.get("attributes", b""), device)
+        # After a resize these are rank 0's, and a hook may have stored this rank's number or share.
+        attributes = self._saved.get("attributes", b"")
+        self._attributes.restore(attributes, device, keep_changed=is_resized)
         rng.restore(self._random)
         self._saved, self._is_within_epoch = {}, False
 

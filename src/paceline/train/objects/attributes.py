@@ -33,26 +33,32 @@ class Attributes:
         self._initial = {key: _mark(value) for key, value in self._values().items()}
 
     def capture(self) -> bytes:
-        changed = {
-            key: value
-            for key, value in self._values().items()
-            if _mark(value) != self._initial.get(key) and _is_numeric(value)
-        }
-        if not changed:
+        if not (changed := self._changed()):
             return b""
         torch.save(changed, file := io.BytesIO())
         return file.getvalue()
 
-    def restore(self, saved: bytes, device: Any) -> None:
-        """Restores the attributes. A tensor that was not on the CPU goes to `device`."""
+    def restore(self, saved: bytes, device: Any, *, keep_changed: bool = False) -> None:
+        """Restores the attributes. A tensor that was not on the CPU goes to `device`.
+
+        With `keep_changed`, an attribute that this process has already changed keeps its value.
+        """
 
         def place(storage: Any, location: str) -> Any:
             return storage if location == "cpu" else storage.to(device=device)
 
         values = torch.load(io.BytesIO(saved), place, weights_only=False) if saved else {}
+        kept = self._changed() if keep_changed else {}
         for (owner, name), value in values.items():
-            if owner in self._owners:
+            if owner in self._owners and (owner, name) not in kept:
                 vars(self._owners[owner])[name] = value
+
+    def _changed(self) -> dict[tuple[str, str], Any]:
+        return {
+            key: value
+            for key, value in self._values().items()
+            if _mark(value) != self._initial.get(key) and _is_numeric(value)
+        }
 
     def _values(self) -> dict[tuple[str, str], Any]:
         return {
