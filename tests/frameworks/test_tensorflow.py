@@ -114,3 +114,14 @@ def test_dynamic_workers_join_die_and_leave_in_one_round(user):
     assert status["counts"] == {"failures": 1, "disruptions": 0, "resizes": 2}
     assert [step for step, _ in job.steps()].count(1) == 1  # nobody began afresh
     assert job.steps("worker 0: ")[-1][0] == 400
+
+
+@pytest.mark.once("local")
+def test_an_evaluator_sees_the_last_checkpoint_after_the_chief_has_succeeded(user):
+    job = Example(user, "tensorflow/job.yaml")
+    del job.roles["worker"]
+    job.manifest["spec"]["runPolicy"] |= {"cleanPodPolicy": "None", "gracePeriodSeconds": 0}
+    for role in job.roles.values():
+        role["command"][-1] = "20"
+    assert job.start().ends()["counts"]["failures"] == 0
+    assert float(re.search(r"after 20 steps .* is (\S+)", job.output())[1]) < 1
