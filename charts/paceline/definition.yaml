@@ -411,8 +411,8 @@ spec:
                     maximum: 2147483647
                   finishTimeoutSeconds:
                     type: integer
-                    description: A round fails when it goes on for this long after
-                      a replica has finished.
+                    description: A round fails when it continues this long after a
+                      replica has finished.
                     minimum: 1
                     maximum: 2147483647
                   restartScope:

@@ -33,7 +33,7 @@ class Monitor(Model):
     )
     finish_timeout_seconds: Positive | None = Field(
         default=None,
-        description="A round fails when it goes on for this long after a replica has finished.",
+        description="A round fails when it continues this long after a replica has finished.",
     )
     restart_scope: Literal["Group", "Replica"] | None = Field(
         default=None,

@@ -128,5 +128,5 @@ manifest_flags = together(
 
 
 ignore_resources = click.option(
-    "--ignore-resources", is_flag=True, help="Start at once, and neither count nor assign GPUs."
+    "--ignore-resources", is_flag=True, help="Start now, and neither count nor assign GPUs."
 )

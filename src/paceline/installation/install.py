@@ -59,7 +59,7 @@ async def install(
         if live and kind.group not in chosen["serve"]:
             warn(
                 f"{kind.group} is not served, so edits to these {kind.name} objects are "
-                f"ignored and their status is not updated, but their jobs go on: "
+                f"ignored and their status is not updated, but their jobs continue: "
                 f"{inventory.names_of(live)}"
             )
 

@@ -18,7 +18,7 @@ _MEANINGLESS = {
     **dict.fromkeys(["log-dir", "redirects", "tee", "local-ranks-filter", "logs-specs"], _LOGS),
     **dict.fromkeys(["duplicate-stdout-filters", "duplicate-stderr-filters"], _LOGS),
     "event-log-handler": "incidents are in the job's status",
-    "monitor-interval": "an exit is noticed at once",
+    "monitor-interval": "an exit is noticed immediately",
     "start-method": "ranks start from a warm parent",
     "role": "the role is named by the job",
     "signals-to-handle": "ranks are stopped with SIGTERM",
