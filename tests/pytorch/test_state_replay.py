@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
+import operator
 import os
 import random
 import signal
@@ -406,6 +407,12 @@ class Loops:
             self.step()
             callback.after_step()
 
+    def by_a_method_as_an_argument(self):
+        schedule = self.schedule
+        while self.state.step < 5:
+            self.step()
+            operator.call(schedule.step)
+
     def by_a_count_of_the_callee(self):
         while self.state.step < 5:
             self.step()
@@ -483,6 +490,60 @@ def test_code_after_the_commit_is_not_skipped_when_its_effect_is_indirect(way):
         assert script("saved") == script("calm")
 
     results(rank)
+
+
+@pytest.mark.parametrize("is_per_epoch", [False, True])
+def test_code_after_the_commit_of_a_batch_or_a_whole_epoch_is_not_skipped(is_per_epoch):
+    def script(folder, stop_at=None):
+        sampler, notes = train.Sampler(ROWS, 4), {"all": []}
+        model, optimizer, state = parts(folder, sampler=sampler, notes=notes)
+
+        def end_step():
+            score = model(torch.randn(4, 3)).sum().item()
+            if state.step + 1 == stop_at:
+                os.kill(os.getpid(), signal.SIGTERM)
+            state.commit()
+            notes["all"].append(score)
+
+        for _ in sampler.epochs(3):
+            for rows in DataLoader(ROWS, batch_sampler=sampler):
+                optimizer.zero_grad()
+                model(rows).square().mean().backward()
+                optimizer.step()
+                if not is_per_epoch:
+                    end_step()
+            if is_per_epoch:
+                end_step()
+        return notes, model[0].weight.tolist()
+
+    def rank(_):
+        with pytest.raises(SystemExit):
+            script("saved", 2)
+        assert script("saved") == script("calm")
+
+    results(rank)
+
+
+def test_reading_the_loop_calls_no_method_of_the_script():
+    class Settings:
+        __slots__ = ("rate",)
+
+        def __getattr__(self, name):
+            raise KeyError(name)
+
+    class Head(nn.Module):
+        def parameters(self, part):
+            raise KeyError(part)
+
+    def rank(_):
+        (model, optimizer, state), settings, head = parts("saved"), Settings(), Head()
+        for step in range(2):
+            learn(model, optimizer, state, ROWS, None)
+            if step > 5:
+                print(settings.rate, head)
+        return state.step
+
+    assert results(rank) == [2]
 
 
 def test_a_rank_that_joins_during_a_replay_does_not_draw_the_batches_of_rank_0():

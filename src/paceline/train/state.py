@@ -434,7 +434,7 @@ class State:
         if plan:
             others = with_changes(others, plan["before"])
             self._replay = Replay(self._registry, self._capture(), plan, others)
-            self._step = plan["step"]
+            self._step, self._random = plan["step"], plan["draws"]
             self._peers.log_on_rank0(
                 f"repeating the loop from step {self._step} to restore its position; "
                 f"training then continues with the saved state of step {self._replay.step}"

@@ -7,6 +7,7 @@ script's own functions. A statement that is reported by mistake costs only a rep
 from __future__ import annotations
 
 import ast
+import contextlib
 import functools
 import gc
 import inspect
@@ -191,7 +192,7 @@ def _operands(node: ast.AST, variables: dict[str, Any], is_changed: bool = False
     """Yields the values that a statement calls, passes on or changes, but does not only index."""
     if isinstance(node, ast.Name) and (_is_assigned(node) or node.id not in variables):
         return
-    is_changed |= _is_assigned(node)
+    is_changed |= _is_assigned(node) or type(_lookup(node, variables)) is types.FunctionType
     if isinstance(node, (ast.Name, ast.Attribute)):
         yield _lookup(node, variables)
     for child in ast.iter_child_nodes(node):
@@ -210,7 +211,8 @@ def _lookup(node: ast.AST, variables: dict[str, Any]) -> Any:
 
 def _attribute(value: Any, name: str) -> Any:
     found = inspect.getattr_static(value, name, None)
-    return getattr(value, name, None) if type(found) is types.MemberDescriptorType else found
+    with contextlib.suppress(AttributeError, TypeError):  # an empty slot, or the slot of a class
+        return found.__get__(value) if type(found) is types.MemberDescriptorType else found
 
 
 def _parts(value: Any, names: set[str], package: str) -> list[Any]:
@@ -221,7 +223,7 @@ def _parts(value: Any, names: set[str], package: str) -> list[Any]:
         names |= (own := _names_of(value.__code__))
         return [*map(value.__globals__.get, own), *(value.__closure__ or ()), value.__defaults__]
     module = value.__name__ if kind is types.ModuleType else kind.__module__
-    found = list(value.parameters()) if issubclass(kind, torch.nn.Module) else []
+    found = list(torch.nn.Module.parameters(value)) if issubclass(kind, torch.nn.Module) else []
     if kind is types.SimpleNamespace or _is_script(module, package):
         owners = [value, *kind.__mro__[1:-1]]  # the script may call `super()`
         found += [_attribute(each, name) for each in owners for name in {*names, "__call__"}]

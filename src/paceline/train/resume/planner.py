@@ -40,7 +40,7 @@ class Planner:
         self._first: list[by_rank.Hashes] = []  # at the round's start and its first two commits
         self._site: after_commit.CommitSite | None = None
         self._sites = after_commit.CommitSites(registry)
-        self._is_in_step = False
+        self._is_in_step = self._is_whole_epoch = False
 
     @property
     def may_replay(self) -> bool:
@@ -55,6 +55,7 @@ class Planner:
         """Records a commit. Call it after the samplers have moved, and before `LastCommit.note`."""
         self._site = self._sites.current()
         self._is_in_step, last = True, self._last
+        self._is_whole_epoch = any(each._is_closed for each in self._samplers.values())
         positions = {name: (s._epoch, s._done_before) for name, s in self._samplers.items()}
         step = _Step(number, last.copies, last.random, positions)
         if not self._first:
@@ -73,7 +74,8 @@ class Planner:
         """Returns the plan, or None if no rank can need it or the objects cannot be rewound."""
         last, site = self._last, self._site
         is_always_needed = self._is_counting_batches() or self._draws_ahead()
-        is_open = self._is_in_step and not any(each._is_closed for each in self._samplers.values())
+        is_closed = any(each._is_closed for each in self._samplers.values())
+        is_open = self._is_in_step and (self._is_whole_epoch or not is_closed)
         if not (is_open and (is_always_needed or self.may_replay) and self._can_rewind()):
             return None
         if last.have_weights_changed() or not all(c.is_intact() for c in last.copies.values()):
