@@ -175,7 +175,8 @@ def test_the_status_follows_the_helper(code, phase):
     assert shown() == ("Pending", False)
     job.settle()
     assert shown() == ("Running", True)
-    job.ends(*(("worker-0", 0) if code is None else ("aimaster-0", code)))
+    for name in ("worker-0", "worker-1") if code is None else ("aimaster-0",):
+        job.ends(name, code or 0)
     assert shown() == (phase, False)
 
 

@@ -66,9 +66,9 @@ def after_success(
     if earlier and earlier.reason == COMPLETED:
         ending = earlier
     running = (replica for replica in rest if not replica.has_ended(status.round))
-    busy = any(not inputs.role_policy(replica.slot).is_server for replica in running)
+    busy = [p for each in running if not (p := inputs.role_policy(each.slot)).is_server]
     must_stop = termination_reason(inputs, status) or inputs.plan.policy.suspend
-    keeps_pods = inputs.plan.policy.clean_pod_policy == "None"
+    keeps_pods = inputs.plan.policy.clean_pod_policy == "None" and not all(p.helper for p in busy)
     # A job that preempts this job must not wait for that long.
     is_granted = required.union(replica.slot for replica in rest) <= status.grant.slots()
     limit = max(allowed, _FINISH_SECONDS) if keeps_pods and is_granted else allowed
