@@ -469,8 +469,29 @@ class Loops:
             self.state.commit()
             self.notes["minibatch"] += score
 
-    def by_a_new_best_score(self):
+    def by_a_match(self):
         while self.state.step < 5:
+            match self.count:
+                case _:
+                    self.step()
+                    self.schedule.step()
+
+    def by_an_outer_call(self):
+        notes = self.notes
+        while self.state.step < 5:
+            notes.setdefault("counts", []).append(self.step())
+
+    def by_a_minimum_improvement(self):
+        while self.state.step < 8:
+            self.update()
+            if (score := self.model(ROWS).square().mean().item()) >= self.notes["best"] - 1e-9:
+                return
+            self.notes["best"] = score
+            self.state.commit()
+            self.schedule.step()
+
+    def by_a_new_best_score(self):
+        while self.state.step < 8:
             self.update()
             score = self.model(ROWS).square().mean().item()
             is_best, self.notes["best"] = score < self.notes["best"], min(score, self.notes["best"])
@@ -522,6 +543,37 @@ def test_code_after_the_commit_of_a_batch_or_a_whole_epoch_is_not_skipped(is_per
         assert script("saved") == script("calm")
 
     results(rank)
+
+
+def test_an_evaluation_before_the_step_is_not_repeated_where_it_found_the_best_model():
+    def script(folder, stop_at=None):
+        model, optimizer, state = parts(folder, notes=(notes := {"best": 9.0}))
+        while state.step < 5:
+            if state.step == 2 and (score := model.eval()(ROWS).sum().item()) < notes["best"]:
+                notes["best"], best[folder] = score, model[0].weight.tolist()
+            learn(model, optimizer, state, ROWS, stop_at)
+            model(ROWS)
+
+    def rank(_):
+        with pytest.raises(SystemExit):
+            script("saved", 3)
+        script("saved"), script("calm")
+        assert best["saved"] == best["calm"]
+
+    best = {}
+    results(rank)
+
+
+def test_a_finished_run_that_starts_again_has_the_average_from_after_its_last_commit():
+    def script():
+        model, optimizer, state = parts("saved", average=(average := Average()), total=3)
+        for _ in range(state.step, 3):
+            learn(model, optimizer, state, ROWS, None)
+            average(model)
+        return state.step, average.weights.tolist()
+
+    ((first, *later),) = results(lambda _: [script() for _ in range(3)])
+    assert later == [first] * 2
 
 
 def test_reading_the_loop_calls_no_method_of_the_script():

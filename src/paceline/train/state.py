@@ -38,7 +38,7 @@ from .storage.write_out import write_out_all
 
 _SOURCE_NAMES = {"memory": "memory", "peer": "the memory of a peer"}
 _MAX_POSTPONED = 1024  # commits, in case accumulation was detected by mistake
-_MAX_POSTPONED_FOR_COPIES = 4
+_MAX_POSTPONED_FOR_REPLAY = 4
 
 _open: weakref.WeakValueDictionary[Path, State] = weakref.WeakValueDictionary()
 
@@ -134,11 +134,11 @@ class State:
             sampler._listener = weakref.ref(self)
         _open[self._directory] = self
         sigterm.install_handler()
-        self._finish_if_done()
         if not self._restored:
             self._last.note_first_start()
-        elif self._total is None or self._step < self._total:
+        elif self._total is None or self._step <= self._total:
             self._begin_replay(self._restored)
+        self._finish_if_done()
 
     @property
     def step(self) -> int:
@@ -181,7 +181,6 @@ class State:
         ending = [each for each in samplers if each._awaits_epoch_end()]
         can_wait = any(each._count is not None or not self._postponed for each in ending)
         must_wait = can_wait or (self._last.is_accumulating and self._postponed < _MAX_POSTPONED)
-        must_wait |= self._planner.must_wait and self._postponed < _MAX_POSTPONED_FOR_COPIES
         may_repeat = ending or self._planner.may_replay
         self._metrics = copy_metrics(metrics) if may_repeat else {}
         self._is_unsaved = True
@@ -275,6 +274,7 @@ class State:
 
     def _sync_and_act(self, *, must_wait: bool) -> None:
         sigterm.install_handler()
+        must_wait |= self._postponed < _MAX_POSTPONED_FOR_REPLAY and self._planner.must_wait()
         writer = self._saver.writer
         decision = self._schedule.sync(
             writing=writer.is_busy, write_seconds=writer.seconds, must_wait=must_wait

@@ -13,7 +13,7 @@ import traceback
 import warnings
 from collections.abc import Iterator
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, cast
 
 _MAX_DEPTH = 12  # calls between the loop and this library
 _UNSHARED_REFERENCES = 3  # a dict has more if the script keeps the result of `locals()`
@@ -71,6 +71,8 @@ def _enclosing(block: list[Any], line: int) -> Iterator[tuple[Any, list[Any]]]:
             yield node, block[at + 1 :]
             for name in ("body", "orelse", "finalbody"):
                 yield from _enclosing(getattr(node, name, []), line)
+            for branch in getattr(node, "cases", None) or getattr(node, "handlers", ()):
+                yield from _enclosing(branch.body, line)
             return
 
 
@@ -96,6 +98,8 @@ def _rest_of_statement(node: Any, line: int) -> list[Any]:
         return node.body + node.orelse if line <= (node.test.end_lineno or 0) else []
     if isinstance(node, ast.Try):
         return [each for each in node.orelse + node.finalbody if each.lineno > line]
+    if isinstance(node, ast.Expr) and any(map(called_name, getattr(node.value, "args", ()))):
+        return [ast.Call(cast(ast.Call, node.value).func, [], [])]  # as in `losses.append(step())`
     return [node.target] if isinstance(node, ast.AugAssign) else getattr(node, "targets", [])
 
 

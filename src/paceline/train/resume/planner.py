@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import re
 from typing import Any, NamedTuple
 
@@ -15,7 +14,6 @@ from ..sampler import Sampler
 from ..saving.last_commit import LastCommit
 from . import after_commit
 
-# A repeated evaluation must not replace a better model, so these keys keep their saved values.
 _BEST = re.compile(r"(^|_)(best|(min|max)(?![a-z]))")
 
 
@@ -46,10 +44,14 @@ class Planner:
     def may_replay(self) -> bool:
         return bool(self._site and self._site.effects) or self._draws_ahead()
 
-    @property
     def must_wait(self) -> bool:
-        """Whether a save may need a replay that is possible only after a later commit."""
-        return self.may_replay and not self._can_rewind()
+        """Returns whether a save may need a replay that is exact only after a later commit."""
+        if not (self._is_in_step and self.may_replay):
+            return False
+        # An evaluation before the optimizer's step would see other weights when it is repeated,
+        # and could replace the best model with a worse model.
+        earlier, now = map(_best_scores, (self._steps[0].copies, self._last.copies))
+        return earlier != now or not self._can_rewind()
 
     def note_commit(self, number: int) -> None:
         """Records a commit. Call it after the samplers have moved, and before `LastCommit.note`."""
@@ -119,10 +121,7 @@ class Planner:
                     is_set_after = is_named and path not in at_top
                 parts += [(path, value)] if is_set_after else []
         # A script that only evaluates must get the saved weights.
-        earlier = dict(_leaves(start))
-        for path, value in _leaves(committed):
-            if _is_weight_or_best(path, value):
-                parts.append((path, _nearly(value, earlier.get(path))))
+        parts += [(path, value) for path, value in _leaves(committed) if _is_weight(value)]
         for part in parts:
             with contextlib.suppress(LookupError):  # its container did not exist yet
                 start = by_rank.overlaid(start, [part])
@@ -149,15 +148,13 @@ def _leaves(states: dict[str, Any]) -> by_rank.Own:
     return [(path, value) for path, value in found if not fingerprints.is_container(value)]
 
 
-def _is_weight_or_best(path: tuple[Any, ...], value: Any) -> bool:
-    is_weight = isinstance(value, torch.Tensor) and value.is_floating_point() and value.dim() > 0
-    return is_weight or any(_BEST.search(str(key)) for key in path)
+def _is_weight(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_floating_point() and value.dim() > 0
 
 
-def _nearly(best: Any, earlier: Any) -> Any:
-    """Makes a new best score slightly worse, so that a repeated evaluation finds it new again."""
-    are_floats = isinstance(best, float) and isinstance(earlier, float)
-    return math.nextafter(best, earlier) if are_floats else best
+def _best_scores(copies: dict[str, Any]) -> list[int]:
+    found = _leaves({name: each.value() for name, each in copies.items() if each.data})
+    return [fingerprints.of_part(v) for path, v in found if any(map(_BEST.search, map(str, path)))]
 
 
 def _changes(old: dict[str, Any], new: dict[str, Any]) -> by_rank.Own:
