@@ -28,7 +28,12 @@ from .context import Context
 from .controller_client import ControllerClient
 from .fencing.fence import Fencing
 from .files.exec_env import ExecEnvFile
-from .files.replica_files import FrameworkFiles, link_train_package, write_setup_files
+from .files.replica_files import (
+    FrameworkFiles,
+    link_train_package,
+    write_setup_files,
+    write_when_possible,
+)
 from .files.state_snapshots import SnapshotWriter
 from .hangs.watchdog import Watchdog
 from .launch.ports import Rendezvous, ReservedPort
@@ -143,13 +148,17 @@ class Supervisor:
 
     async def _prepare(self, context: Context, init_containers: InitContainers) -> Work | Exit:
         setup, prepare = context.setup, _preparer_of(context.setup)
+
+        def say(why: str) -> None:
+            self._update(waiting_for=why)
+
         try:
-            write_setup_files(setup)
-            link_train_package(setup)
+            await write_when_possible(lambda: write_setup_files(setup), say)
             await self._rank_server.open(setup)
-            self._maintain_files(context)
+            await write_when_possible(lambda: self._maintain_files(context), say)
+            await write_when_possible(self._code.install, say)
+            link_train_package(setup)
             self._order_handlers.append(ExecEnvFile(setup, self._latest_order()).on_order)
-            self._code.install()
             await self._code.prepare(self._latest_order())
             for container in setup["helpers"]:
                 self._update(waiting_for=f"its container {container['name']} is running")

@@ -1,13 +1,18 @@
 """Writes the files that a replica's processes read: the setup's, the framework's and the shims."""
 
+import asyncio
 import base64
 import contextlib
+import errno
 import os
+from collections.abc import Callable
 
 from paceline.protocol.environment import fill_templates, library_dir, path_facts
 from paceline.protocol.messages import FrameworkEnv, Setup
 
 from ..paths import PACKAGE_DIR
+
+_RETRY_SECONDS = 0.5
 
 
 class FrameworkFiles:
@@ -45,6 +50,18 @@ def write_setup_files(setup: Setup) -> None:
         os.makedirs(os.path.dirname(path), exist_ok=True)
         with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o700), "wb") as file:
             file.write(base64.b64decode(content))
+
+
+async def write_when_possible(write: Callable[[], None], say: Callable[[str], None]) -> None:
+    """Waits while the disk is full. That is not the job's fault, so it must not spend a retry."""
+    while True:
+        try:
+            return write()
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            say(f"it cannot write its files: {error.strerror}")
+        await asyncio.sleep(_RETRY_SECONDS)
 
 
 def write_atomically(path: str, text: str, mode: int = 0o600) -> None:
