@@ -20,6 +20,8 @@ from chaos.waiting import Stuck, until
 JobFault = Callable[[ChaosJob, Random], Cost]
 FAILURE = Cost(failures=(1, 1), rounds=1)
 DISRUPTION = Cost(disruptions=(1, 1), rounds=1)
+# Each round fails until the disk has space for the last checkpoint, which takes a few seconds.
+UNWRITTEN_LAST_CHECKPOINT = Cost(failures=(0, 4))
 _CHECKPOINTS = "step-*[0-9]"
 
 

@@ -117,6 +117,9 @@ class Run:
             time.sleep(rng.uniform(0, 0.6))
             with self._recording_errors(job):
                 cost = faults[job.config](job, rng)
+                is_finishing = job.config.trains and faults[job.config] is job_faults.finish
+                if is_finishing and system_fault is system_faults.fill_disk:
+                    cost += job_faults.UNWRITTEN_LAST_CHECKPOINT
                 if not job.is_deleted:
                     job.check_recovery(cost)
 
