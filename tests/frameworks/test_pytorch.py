@@ -17,6 +17,7 @@ from torch import distributed
 
 from harness import BIN, SCRIPTS, alive, manifest, until
 
+pytestmark = pytest.mark.local
 TRAIN = Path(__file__).parents[2] / "examples" / "digits" / "train.py"
 STEPS = 400
 

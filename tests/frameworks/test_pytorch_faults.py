@@ -8,6 +8,7 @@ import pytest
 
 from harness import SCRIPTS, manifest, until
 
+pytestmark = pytest.mark.local
 REPLICAS, PROCESSES = 2, 2
 # The unit tests of diagnosis have the other kinds, which differ only in the text of their error.
 # The fault, its kind, and what `why` must show of it. The slow ones are spread among the others,
