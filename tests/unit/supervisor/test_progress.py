@@ -148,3 +148,8 @@ def test_a_log_folder_that_is_full_or_blocks_costs_a_warning(fault, tmp_path, mo
         return warnings[0]
 
     assert fault in asyncio.run(play())
+
+
+def test_a_ranks_own_timings_count_even_if_they_arrive_together():
+    wire = tracked(told=[{"step": step, "busy": 0.25} for step in range(1, 17)])
+    assert wire.sent[-1]["progress"]["traces"][0]["busy"] == [0.25, 0.25]

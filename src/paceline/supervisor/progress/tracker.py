@@ -116,8 +116,8 @@ class StepHistory:
         self._latest = count, time
         if not self._steps or time >= self._steps[-1][0] + _SAMPLE_SECONDS:
             self._steps.append((time, count.step))
-            if busy is not None:
-                self._busy.append(busy)
+        if busy is not None:  # the rank has timed this itself, so its arrival time does not matter
+            self._busy.append(busy)
 
     def progress(self) -> RankProgress | None:
         if self._latest is None:
