@@ -2,7 +2,8 @@
 
 TensorFlow, Paddle and LightGBM listen on every interface at the ports that we give them. A seccomp
 filter makes each `listen` of a descendant wait for us. We take a copy of the socket and bind it to
-the loopback interface first, so the port is never open.
+the loopback interface first, so the port is never open. Where the system forbids that, a job whose
+servers would be open on the machine's network is refused.
 """
 
 import asyncio
@@ -10,6 +11,7 @@ import contextlib
 import ctypes
 import errno
 import fcntl
+import glob
 import os
 import re
 import socket
@@ -22,6 +24,7 @@ from ..context import Context
 from ..process import procfs
 
 _OPT_OUT_VARIABLE = "PACELINE_OPEN_SERVERS"
+_HARDWARE_INTERFACES = "/sys/class/net/*/device"  # a container with its own network has none
 _SECCOMP_AND_LISTEN = {"x86_64": (317, 50), "aarch64": (277, 201), "ppc64le": (358, 329)}
 _PIDFD_GETFD = 438  # the number of this system call on all of those architectures
 _PR_SET_NO_NEW_PRIVS, _SET_MODE_FILTER, _NEW_LISTENER = 38, 1, 8
@@ -29,18 +32,19 @@ _SPEC_ALLOW = 4  # without this flag, some kernels slow down every process that 
 _LOAD, _JUMP_IF_EQUAL, _RETURN, _NOTIFY, _ALLOW = 0x20, 0x15, 0x06, 0x7FC00000, 0x7FFF0000
 _RECEIVE, _SEND, _CONTINUE = 0xC0502100, 0xC0182101, 1
 _NOTIFICATION = struct.Struct("=QI20xQ40x")  # its id, the thread, and the call's first argument
+_CANNOT_CONFINE = "cannot keep the job's servers on the loopback interface: {}"
 _ENDPOINT = re.compile(r"127\.0\.0\.1:(\d+)")
 
 
-def keep_servers_on_loopback(context: Context) -> None:
-    """Applies to the processes that this thread starts from now on."""
-    if sys.platform != "linux" or context.address != "127.0.0.1":
-        return
+def keep_servers_on_loopback(context: Context) -> str:
+    """Applies to the processes that this thread starts from now on. Returns any refusal."""
+    if context.address != "127.0.0.1":
+        return ""
     names = context.order()["wiring"]["variables"]
     has_ports = context.own_port.number or any(name.endswith("_PORT") for name in names)
     has_setting = any(name.endswith("_BIND_ADDRESS") for name in names)
     if not has_ports or has_setting or context.setup["main"]["env"].get(_OPT_OUT_VARIABLE):
-        return
+        return ""
     loop = asyncio.get_running_loop()
 
     def on_listen(thread: int, fd: int) -> None:
@@ -50,8 +54,7 @@ def keep_servers_on_loopback(context: Context) -> None:
             loop.call_soon_threadsafe(warn, error)
 
     def warn(error: OSError) -> None:
-        why = f"cannot keep the job's servers on the loopback interface: {error.strerror}"
-        context.output.note_once(why)
+        context.output.note_once(_CANNOT_CONFINE.format(error.strerror))
 
     try:
         # A kernel that cannot do this cannot let a filtered call continue either.
@@ -59,13 +62,20 @@ def keep_servers_on_loopback(context: Context) -> None:
             _confine(os.getpid(), probe.fileno(), ())
         threading.Thread(target=_serve, args=(_install_filter(), on_listen), daemon=True).start()
     except OSError as error:
+        # A single rank needs no server, and a container's ports are not the machine's ports.
+        if context.order()["place"]["world_size"] > 1 and glob.glob(_HARDWARE_INTERFACES):
+            return (
+                f"{_CANNOT_CONFINE.format(error.strerror)}. Anyone who can reach this machine "
+                f"could use them. If the network is trusted, set {_OPT_OUT_VARIABLE}=1"
+            )
         warn(error)
+    return ""
 
 
 def _install_filter() -> int:
     """Returns the descriptor on which the kernel announces each call of `listen`."""
-    if (numbers := _SECCOMP_AND_LISTEN.get(os.uname().machine)) is None:
-        raise OSError(errno.ENOSYS, "this architecture is not supported")
+    if sys.platform != "linux" or not (numbers := _SECCOMP_AND_LISTEN.get(os.uname().machine)):
+        raise OSError(errno.ENOSYS, "this system is not supported")
     seccomp, listen = numbers
     steps = [(_LOAD, 0, 0, 0), (_JUMP_IF_EQUAL, 0, 1, listen)]
     steps += [(_RETURN, 0, 0, _NOTIFY), (_RETURN, 0, 0, _ALLOW)]

@@ -189,8 +189,8 @@ async def startable_program(context: Context) -> Program:
 async def prepare_ranks(context: Context, program: Program | None = None) -> Ranks | Exit:
     """Prepares ranks that need no shell. An Exit says why the replica cannot start."""
     # PyTorch's store is given a loopback socket from the start.
-    if not context.setup["takes_over_torchrun"]:
-        keep_servers_on_loopback(context)
+    if not context.setup["takes_over_torchrun"] and (why := keep_servers_on_loopback(context)):
+        return refusal("the supervisor", why)
     main, program = context.setup["main"], program or await startable_program(context)
     if why := multi_node_error(context, program, main["env"]):
         return refusal(launcher_called(main["command"]), why)
