@@ -11,7 +11,7 @@ JOB = {
 RUNNING = {"phase": "Running", "containerStatuses": [{"name": "main", "state": {"running": {}}}]}
 
 
-def pod(status, spec=()):
+def pod(status, spec=(), notes=()):
     site = pod_spec.Installation("", "image", ["host"], 1)
     draft = pod_spec.PodBuilder(
         job_object.read_job(JOB), job_object.Owner.of(JOB), ("worker", 0), 1, site, "", ()
@@ -19,6 +19,7 @@ def pod(status, spec=()):
     made = draft.supervised("", "")
     made["metadata"]["uid"], made["spec"]["nodeName"] = "p", "node-1"
     made["spec"].update(spec)
+    made["metadata"]["annotations"].update(notes)
     return read_pod(made | {"status": status})
 
 

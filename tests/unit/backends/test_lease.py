@@ -226,3 +226,20 @@ def test_a_sidecar_that_can_write_to_shared_storage_is_waited_for(volume, read_o
     }
     fenced = replace(pod(RUNNING, spec), fenced=True, deletion_grace=1)
     assert free_at((1, fenced, "own"), isolated={"node-1"}) == free
+
+
+@pytest.mark.parametrize(
+    ("ranks_write", "harmless", "free"),
+    [(True, "logs", math.inf), (False, "", 1), (True, "a, s3", 1)],
+)
+def test_a_sidecar_that_can_upload_the_ranks_files_is_waited_for(ranks_write, harmless, free):
+    def container(name, read_only):
+        return {"name": name, "volumeMounts": [{"name": "out", "readOnly": read_only}]}
+
+    spec = {
+        "containers": [container("main", not ranks_write), container("s3", True)],
+        "volumes": [{"name": "out", "emptyDir": {}}],
+    }
+    found = pod(RUNNING, spec, notes={"paceline.dev/harmless-sidecars": harmless})
+    fenced = replace(found, fenced=True, deletion_grace=1)
+    assert free_at((1, fenced, "own"), isolated={"node-1"}) == free

@@ -35,6 +35,8 @@ GATE = "paceline.dev/gate"  # its whole group has been placed, so it may start
 STOPPED = "paceline.dev/stopped"  # its deletion is the end of its round, not an eviction
 # The pod relays the commands or the output of another role, which has Secrets or credentials.
 RELAYS_SECRETS = "paceline.dev/relays-secrets"
+# Set by a user in a template: the sidecars that a replacement need not wait for, joined by commas.
+HARMLESS_SIDECARS = "paceline.dev/harmless-sidecars"
 GATE_CONTAINER = "paceline-gate"
 
 # Annotations of a job: what users have asked of it since they wrote its spec.

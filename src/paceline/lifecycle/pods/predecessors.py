@@ -111,9 +111,7 @@ class Predecessors:
         if cannot_pause(pod) and pod.rank >= 0:
             return "nothing can pause a container with no command"
         if cannot_pause(pod):
-            return (
-                f"nothing can pause its sidecar {pod.writing_sidecar}, which has a writable volume"
-            )
+            return f"nothing can pause its sidecar {pod.writing_sidecar}, which can write or upload"
         if pod.running and pod.node in self._with_quorum:
             return "most nodes cannot be reached, and they may still reach each other"
         return ""

@@ -4,6 +4,7 @@ import contextlib
 import json
 import re
 import sys
+from collections.abc import Iterable
 from dataclasses import replace
 from datetime import datetime
 
@@ -100,7 +101,7 @@ def read_pod(pod: Json) -> PodInfo:
         terminal=terminal or (deleting and "nodeName" not in spec),
         exit=exit_,
         container=ended["name"] if ended else main_name,
-        writing_sidecar=_writing_sidecar(spec, main_name),
+        writing_sidecar=_writing_sidecar(spec, main_name, notes),
         private=private,
         written_credentials=credentials,
         result=_result(_terminated(main)) if rank < 0 else None,
@@ -154,14 +155,24 @@ def _result(terminated: Json) -> Report | None:
     return None
 
 
-def _writing_sidecar(spec: Json, main_name: str) -> str:
-    shared = {each["name"] for each in spec.get("volumes", ()) if _POD_VOLUMES.isdisjoint(each)}
+def _writing_sidecar(spec: Json, main_name: str, notes: Json) -> str:
+    """Finds a sidecar that can write to shared storage, or can upload the ranks' local files."""
+    volumes = spec.get("volumes", ())
+    shared = {each["name"] for each in volumes if _POD_VOLUMES.isdisjoint(each)}
+    local = {each["name"] for each in volumes if "emptyDir" in each or "ephemeral" in each}
     native = (each for each in spec.get("initContainers", ()) if "restartPolicy" in each)
-    for container in (*spec["containers"], *native):
-        writable = {m["name"] for m in container.get("volumeMounts", ()) if not m.get("readOnly")}
-        if container["name"] != main_name and writable & shared:
-            return str(container["name"])
+    mounts = {c["name"]: c.get("volumeMounts", ()) for c in (*spec["containers"], *native)}
+    outputs = local & _writable(mounts.pop(main_name, ()))
+    exempt = notes.get(conventions.HARMLESS_SIDECARS, "").replace(",", " ").split()
+    for name, its in mounts.items():
+        can_write = _writable(its) & shared or any(mount["name"] in outputs for mount in its)
+        if can_write and name not in exempt:
+            return str(name)
     return ""
+
+
+def _writable(mounts: Iterable[Json]) -> set[str]:
+    return {mount["name"] for mount in mounts if not mount.get("readOnly")}
 
 
 def _has_limits(spec: Json) -> bool:

@@ -137,7 +137,7 @@ def check(job: Job, owner: Owner, installation: Installation) -> None:
     for role in job.spec.roles:
         written = job.spec.roles[role].pod.metadata
         for key in (*written.labels, *written.annotations, *labels_of(job, (role, 0))):
-            if key.startswith("paceline.dev/"):
+            if key.startswith("paceline.dev/") and key != conventions.HARMLESS_SIDECARS:
                 at = ("spec", "roles", role, "template", "metadata")
                 raise FieldError(at, f"{key} is reserved for Paceline; remove it")
         try:
