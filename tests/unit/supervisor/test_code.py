@@ -70,8 +70,11 @@ def test_only_volumes_that_others_can_change_count():
         "/var/lib/kubelet/pods/u/volumes/kubernetes.io~empty-dir/w /clone rw - ext4 /dev/sda rw",
         "/ /memory rw - tmpfs tmpfs rw",
         "/srv/code /host rw - ext4 /dev/sda rw",
+        "/var/lib/kubelet/pods/u/etc-hosts /etc/hosts rw - ext4 /dev/sda rw",
+        "/var/lib/kubelet/pods/u/volumes/kubernetes.io~configmap/c /etc/code ro - ext4 /dev/sda rw",
     ]
-    assert volumes_in("\n".join(f"1 2 0:3 {each}" for each in mounts)) == ("/my code/", "/host/")
+    found = volumes_in("\n".join(f"1 2 0:3 {each}" for each in mounts))
+    assert found == ("/my code/", "/host/", "/etc/code/")
 
 
 class Cluster:

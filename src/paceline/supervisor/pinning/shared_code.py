@@ -40,7 +40,8 @@ def volumes_in(mountinfo: str) -> tuple[str, ...]:
         root, kind = fields[3], fields[fields.index("-") + 1]
         point = re.sub(r"\\(\d{3})", lambda code: chr(int(code[1], 8)), fields[4]) + "/"
         is_own = "kubernetes.io~empty-dir" in root or (kind, root) == ("tmpfs", "/")
-        if point != "//" and not is_own and not point.startswith(_NOT_VOLUMES):
+        is_system = point.startswith(_NOT_VOLUMES) and "kubernetes.io~configmap" not in root
+        if point != "//" and not is_own and not is_system:
             found.append(point)
     return tuple(found)
 
