@@ -80,6 +80,7 @@ def test_a_round_that_starts_over_and_a_loss_that_is_nan_are_told_while_the_job_
     told = "loss has been NaN or infinite since step 4"
     assert user.says(told)["progress"]["metrics"] == {}
     assert json.loads(user("why", "job", "-o", "json").stdout)["cause"]["kind"] == "NotFinite"
+    assert told in user("why", "job").stdout.partition("Cause:")[2]
     until(lambda: told in user.printed(), user.printed)
     assert told in user.finish()["message"]
 

@@ -79,6 +79,8 @@ def test_no_value_shows_outside_the_jobs_log(user):
     user.write("go", "")
     status = user.reaches("Failed")
     assert 'out of memory: ["***", "***", "***", "***", "***\\n"] ***' in status["message"]
+    if hasattr(user, "kube"):  # an Event is written after the status
+        until(lambda: "out of memory" in user.kubectl("events", "--for", "pacelinejob/job"))
     assert LEAK not in shown(user)
     assert "leak by key ref" in user("logs", "job").stdout
 
