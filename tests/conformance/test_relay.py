@@ -143,6 +143,20 @@ def test_a_daemons_ranks_get_the_grace_period_and_their_exit_with_0_is_no_succes
     assert user.finish()["counts"] == {"failures": 1, "disruptions": 1, "resizes": 0}
 
 
+@pytest.mark.once("local")
+@pytest.mark.parametrize("starter", ["./orted", "HOROVOD_RANK=0"])
+def test_after_a_failure_a_ranks_own_handler_finishes_its_save(user, starter):
+    user.write("orted", "#!/usr/bin/python3\nimport subprocess, sys\nsubprocess.run(sys.argv[1:])")
+    (user.folder / "orted").chmod(0o755)
+    user.write("hooks", "on_term(lambda: (time.sleep(2), note('saved'), sys.exit())); note('set')")
+    command = ["ssh", "job-worker-0", f'{starter} {ACT} "`cat hooks`"']
+    user.apply(launched(command, replicas=2, policy={"backoffLimit": 0}))
+    until(lambda: user.events("set"))
+    user.host.kill(user.supervisor_pid("worker", 1))
+    user.reaches("Failed")
+    assert user.events("saved")
+
+
 # Like Open MPI's, it starts the launcher's own ranks beside its ssh, and dies of SIGTERM at once.
 MPIRUN = """#!/usr/bin/python3
 import subprocess, sys

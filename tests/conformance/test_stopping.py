@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import time
 
 import pytest
 
@@ -47,15 +48,24 @@ def test_after_the_grace_period_the_whole_tree_is_killed(user):
     assert user.status()["counts"] == {"failures": 0, "disruptions": 1, "resizes": 0}
 
 
+LIBRARY_HANDLERS = {
+    "pytorch": "from paceline.train import sigterm; sigterm.install_handler()",
+    "jax": "import ctypes; ctypes.CDLL(None).signal(signal.SIGTERM, 1)",  # as compiled code does
+}
+
+
 @pytest.mark.once("local")
-def test_after_a_failure_survivors_do_not_get_the_grace_period(user):
-    job = manifest(
-        processes=2, command=[*ACTOR, "on_term(lambda: None)"], policy={"gracePeriodSeconds": 3600}
-    )
+@pytest.mark.parametrize("framework", LIBRARY_HANDLERS)
+def test_after_a_failure_nothing_waits_for_the_handler_of_a_library(user, framework):
+    command = [*ACTOR, LIBRARY_HANDLERS[framework]]
+    policy = {"gracePeriodSeconds": 3600}
+    job = manifest(framework=framework, processes=2, command=command, policy=policy)
     user.apply(job)
     survivor, victim = user.ranks(1, 2)
+    began = time.monotonic()
     user.host.kill(victim["pid"])
     user.ranks(2, 2)
+    assert time.monotonic() - began < 20
     assert not user.host.alive(survivor["pid"])
 
 
@@ -63,14 +73,12 @@ SAVES_SLOWLY = """
 import os, pathlib, signal, sys, time
 
 def save(*_):
-    with open("ckpt", "w") as file:
-        for part in range(5):
-            print(part, file=file, flush=True)
-            time.sleep(0.2)
+    time.sleep(1.5)  # as in an upload, no file shows that it is saving
+    pathlib.Path("ckpt").write_text("whole")
     sys.exit()
 
 signal.signal(signal.SIGTERM, save)
-if os.environ["RANK"] == "0":
+if os.environ.get("RANK", os.environ.get("PROCESS_ID")) == "0":
     pathlib.Path("ready").touch()
     signal.pause()
 while not os.path.exists("ready"):
@@ -80,11 +88,19 @@ sys.exit(3)
 
 
 @pytest.mark.once("local")
-def test_after_a_failure_a_survivor_finishes_the_checkpoint_that_it_is_writing(user):
+@pytest.mark.parametrize(
+    ("framework", "command"),
+    [
+        ("pytorch", ["python", "train.py"]),
+        ("pytorch", ["bash", "-o", "pipefail", "-c", "python train.py | tee -a log"]),
+        ("jax", ["python", "train.py"]),
+    ],
+)
+def test_after_a_failure_a_survivors_own_handler_finishes_its_save(user, framework, command):
     user.write("train.py", SAVES_SLOWLY)
-    job = manifest(processes=2, command=["python", "train.py"], policy={"backoffLimit": 0})
+    job = manifest(framework=framework, processes=2, command=command, policy={"backoffLimit": 0})
     user.run(job, code=3)
-    assert (user.folder / "ckpt").read_text().split() == list("01234")
+    assert (user.folder / "ckpt").read_text() == "whole"
 
 
 @pytest.mark.once("local")

@@ -3,7 +3,7 @@
 from paceline.api.overlay import pod_of
 from paceline.frameworks import generic
 from paceline.frameworks.contract import Framework, ReplicaContext, endpoint
-from paceline.protocol.messages import FrameworkEnv
+from paceline.protocol.messages import LIBRARY_SIGTERM_VARIABLE, FrameworkEnv
 
 
 def build_env(context: ReplicaContext) -> FrameworkEnv:
@@ -23,6 +23,7 @@ def build_env(context: ReplicaContext) -> FrameworkEnv:
         of_the_round["JAX_COORDINATOR_BIND_ADDRESS"] = coordinator
     env["volatile"] += of_the_round
     env["variables"] |= of_the_round | {
+        LIBRARY_SIGTERM_VARIABLE: "1",
         "NUM_PROCESSES": "{world_size}",
         "PROCESS_ID": "{rank}",
         "JAX_NUM_PROCESSES": "{world_size}",

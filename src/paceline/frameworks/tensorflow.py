@@ -7,7 +7,7 @@ from paceline.api.plan import RolePolicy
 from paceline.errors import FieldError
 from paceline.frameworks import generic
 from paceline.frameworks.contract import Framework, ReplicaContext, endpoint, literal
-from paceline.protocol.messages import FrameworkEnv
+from paceline.protocol.messages import LIBRARY_SIGTERM_VARIABLE, FrameworkEnv
 
 _CHIEFS = ("chief", "master")
 _ROLES = (*_CHIEFS, "worker", "ps", "evaluator")
@@ -23,6 +23,7 @@ def _has_chief(job: Job) -> bool:
 
 def build_env(context: ReplicaContext) -> FrameworkEnv:
     env, roles = generic.build_env(context), context.job.spec.roles
+    env["variables"][LIBRARY_SIGTERM_VARIABLE] = "1"
     if sum(role.most for role in roles.values()) > 1:
         env["variables"]["TF_CONFIG"] = literal(json.dumps(_config(context)))
         env["volatile"].append("TF_CONFIG")

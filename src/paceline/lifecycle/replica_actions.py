@@ -16,7 +16,7 @@ from paceline.lifecycle.rounds.stop import drain_seconds, stop_orders
 
 # A replica is killed this long after the end of its grace period.
 OVERDUE_SECONDS = 10.0
-_SAVE_SECONDS = 30.0  # for which a supervisor delays the kill of a rank that is writing a file
+_SAVE_SECONDS = 30.0  # for which a supervisor delays the kill of a rank that may be saving
 
 
 @dataclass(frozen=True)

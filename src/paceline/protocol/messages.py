@@ -34,6 +34,7 @@ IDENTITY_VARIABLE = "PACELINE_SUPERVISOR"
 MARK_VARIABLE = "PACELINE_REPLICA_MARK"
 ADDRESS_VARIABLE = "PACELINE_POD_IP"
 RANK_SOCKET_VARIABLE = "PACELINE_SOCKET"
+LIBRARY_SIGTERM_VARIABLE = "PACELINE_LIBRARY_SIGTERM"  # set if the framework catches SIGTERM
 # A directory in memory that outlives the ranks, for the snapshots of `paceline.train`.
 MEMORY_VARIABLE = "PACELINE_MEMORY"
 # kube-proxy's health port, then the kubelet's, which logs every connection.
@@ -370,7 +371,7 @@ class Report:
     exits: tuple[Exit, ...] = ()
     silent: bool = False
     leaving: bool = False
-    saving: bool = False  # a rank that was told to stop is still writing a file
+    saving: bool = False  # a rank that was told to stop may still be saving its work
     broken: Exit | None = None  # why the replica failed outside any round
     turn: int = 0
     own_port: int = 0

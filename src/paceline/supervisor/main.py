@@ -16,6 +16,7 @@ from paceline.protocol.commands.python import parse_python
 from paceline.protocol.commands.torchrun import TorchrunError
 from paceline.protocol.messages import (
     IDENTITY_VARIABLE,
+    LIBRARY_SIGTERM_VARIABLE,
     Exit,
     Identity,
     Order,
@@ -109,6 +110,9 @@ class Supervisor:
         output.on_order(self._latest_order())
         self._order_handlers.append(output.on_order)
         self._rank_server.listeners["progress"] = output.on_rank_progress
+        handlers, wiring = self._children.handlers, self._latest_order()["wiring"]
+        handlers.framework_catches = LIBRARY_SIGTERM_VARIABLE in wiring["variables"]
+        self._rank_server.listeners["sigterm"] = handlers.on_report
         self._rank_server.listeners["resumes"] = lambda *_: self._update(resumes=True)
         output.round = self._latest_order()["round"]
         context = Context(

@@ -17,6 +17,7 @@ from typing import NamedTuple
 from paceline.protocol.messages import Inherited
 
 from . import procfs
+from .sigterm_handlers import SigtermHandlers
 
 _PR_SET_CHILD_SUBREAPER = 36
 
@@ -76,7 +77,8 @@ class Children:
         self.before_spawn: Callable[[Sequence[str], Mapping[str, str], str], Sequence[str]] = (
             lambda command, *_: command
         )
-        self.on_saving: Callable[[], None] = lambda: None  # a kill waits for a file's writer
+        self.on_saving: Callable[[], None] = lambda: None  # a kill waits for a process
+        self.handlers = SigtermHandlers()
         self._living: dict[int, Child] = {}
         self._reaped = asyncio.Event()
         asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, self._reap)

@@ -1,7 +1,6 @@
 """Groups the processes that start and stop together, and represents their round."""
 
 import asyncio
-import functools
 import signal
 import time
 from collections.abc import Awaitable, Callable, Sequence
@@ -20,11 +19,10 @@ from ..output.error_tail import (
 from ..tasks import background, unless
 from . import procfs
 from .children import Child, Children
+from .deadline import Deadline
 
 _DRAIN_SECONDS = 0.25
 EndState = Literal["stopped", "finished", "between"]  # see `Report.state`
-_SAVE_CHECKS, _CHECK_SECONDS = 60, 0.5  # after a failure, torchrun also waits for 30 s
-_PAUSE_SECONDS = 2.0  # between two writes of one save
 
 
 def signal_name(number: int) -> str:
@@ -64,7 +62,8 @@ class Group:
         self._earlier_strays = frozenset(children.strays())  # left by earlier groups
         self._earlier_kills = children.out_of_memory_kills()
         self._sent: set[int] = set()
-        self._deadline: asyncio.TimerHandle | None = None
+        self._terminated: list[Child] = []
+        self._deadline = Deadline(children, self.may_be_saving, self._kill)
 
     @property
     def succeeded(self) -> bool:
@@ -93,10 +92,11 @@ class Group:
                 captures[-1].drain()
                 if not child.ended.done() and (when := unhandled_error_time(captures)):
                     self._earlier_errors[child] = when, error_tail(captures)
-        loop = asyncio.get_running_loop()
-        if not grace or not self._deadline or loop.time() + grace < self._deadline.when():
-            is_failure = 0 < grace < 1  # a job's own grace period has whole seconds
-            self._deadline = loop.call_later(grace, self._kill, _SAVE_CHECKS if is_failure else 0)
+        self._deadline.shorten(grace)
+
+    def may_be_saving(self) -> bool:
+        alive = (child.pid for child in self._terminated if not child.ended.done())
+        return self._children.handlers.may_be_saving(alive)
 
     async def ended(self, when: str = asyncio.ALL_COMPLETED) -> None:
         if self._watchers:
@@ -108,6 +108,7 @@ class Group:
         await self._children.kill_strays(self._earlier_strays)
 
     def _terminate(self, child: Child) -> None:
+        self._terminated.append(child)
         if child.pid in self.signalled:
             self._shells.add(child)
             return
@@ -131,16 +132,7 @@ class Group:
             if orphans:
                 await asyncio.wait([orphan.ended for orphan in orphans], timeout=_DRAIN_SECONDS)
 
-    def _kill(self, checks: int, *, was_writing: bool = False) -> None:
-        """Waits for a process that is saving, because a kill would destroy its checkpoint."""
-        alive = (each.pid for each in (*self._members, *self._orphans) if not each.ended.done())
-        writing = bool(checks) and any(procfs.is_writing(pid, _PAUSE_SECONDS) for pid in alive)
-        if writing or (checks and was_writing):  # it may be between two files
-            if writing:
-                self._children.on_saving()
-            again = functools.partial(self._kill, checks - 1, was_writing=writing)
-            asyncio.get_running_loop().call_later(_CHECK_SECONDS, again)
-            return
+    def _kill(self) -> None:
         self._sent.add(signal.SIGKILL)
         for child in self._members:
             child.kill_group()
@@ -195,7 +187,7 @@ class Round:
         self.record = on_exit
         self.stopped: asyncio.Future[None] = asyncio.Future()
         self._grace = float("inf")
-        self._grace_over: asyncio.Future[None] | None = None
+        self._deadline: Deadline | None = None
         self._groups: list[Stoppable] = []
 
     def include(self, group: Stoppable) -> None:
@@ -209,22 +201,27 @@ class Round:
         _set_done(self.stopped)
         for group in self._groups:
             group.stop(self._grace)
-        self._end_grace_period_in(self._grace)
+        if self._deadline:
+            self._deadline.shorten(self._grace)
 
-    async def stop_after(self, first: Awaitable[None], groups: list[Group], grace: float) -> None:
-        """Awaits `first`, and then stops the groups. The two steps share one grace period."""
-        self._grace_over = asyncio.Future()
-        self._end_grace_period_in(min(grace, self._grace))
-        await unless(self._grace_over, first)
+    async def stop_after(
+        self,
+        first: Awaitable[None],
+        groups: list[Group],
+        grace: float,
+        children: Children,
+        is_busy: Callable[[], bool],
+    ) -> None:
+        """Awaits `first`, and then stops the groups. The two steps share one `Deadline`."""
+        grace_over: asyncio.Future[None] = asyncio.Future()
+        self._deadline = Deadline(children, is_busy, lambda: _set_done(grace_over))
+        self._deadline.shorten(min(grace, self._grace))
+        await unless(grace_over, first)
         for group in groups:
             group.stop(grace)
-        await unless(self._grace_over, asyncio.gather(*(group.ended() for group in groups)))
+        await unless(grace_over, asyncio.gather(*(group.ended() for group in groups)))
         for group in groups:
             group.stop(0)
-
-    def _end_grace_period_in(self, seconds: float) -> None:
-        if self._grace_over:
-            asyncio.get_running_loop().call_later(seconds, _set_done, self._grace_over)
 
 
 class Work(Protocol):

@@ -135,7 +135,7 @@ class _Attempt:
 
     def _on_exit(self, session: Session, exit_: Exit) -> None:
         relay, line = self._relay, session.request.get("line", "")
-        is_rank = "rank" in session.request or relay["rank_mark"] in line
+        is_rank = self._is_rank(session)
         self._sessions.remove(session)
         # An elastic launcher takes any rank's exit with 0 for the success of the job.
         if is_rank and relay["elastic"] and (self._stopping or exit_.asked) and not exit_.code:
@@ -149,6 +149,10 @@ class _Attempt:
             daemons = (name for name in relay["daemons"] if name in re.findall(r"\w+", line))
             if daemon := next(daemons, ""):
                 self._note_suspect(replace(exit_, what=daemon))
+
+    def _is_rank(self, session: Session) -> bool:
+        request = session.request
+        return "rank" in request or self._relay["rank_mark"] in request.get("line", "")
 
     def _on_lost_rank(self, exit_: Exit) -> None:
         if not self._relay["elastic"]:
@@ -179,22 +183,28 @@ class _Attempt:
             await asyncio.sleep(_RECHECK_SECONDS)
 
     async def _stop(self) -> None:
-        self._stopping = True
+        self._stopping, context = True, self._context
         if self._suspect and time.time() < self._suspect.time + _SUSPICION_SECONDS:
             self._round.record(self._suspect)
         for watcher in self._watchers:
             watcher.send(Kind.STOPPING)
         groups = [self._own, *(session.group for session in self._sessions)]
-        grace = self._context.order()["grace"]
-        await self._round.stop_after(self._stop_ranks_of_daemons(), groups, grace)
+        ranks = procfs.ranks_below(self._relay["daemons"])
+        direct = [self._own, *(each.group for each in self._sessions if self._is_rank(each))]
+
+        def is_busy() -> bool:
+            is_saving = context.children.handlers.may_be_saving(ranks)
+            return is_saving or any(group.may_be_saving() for group in direct)
+
+        first, grace = self._stop_ranks_of_daemons(ranks), context.order()["grace"]
+        await self._round.stop_after(first, groups, grace, context.children, is_busy)
         for group in groups:
             await group.wait()
         for channel in (*self._watchers, *self._unauthenticated):
             channel.close()
 
-    async def _stop_ranks_of_daemons(self) -> None:
+    async def _stop_ranks_of_daemons(self, ranks: set[int]) -> None:
         """Signals the ranks first, because a daemon that must stop gives them a second at most."""
-        ranks = procfs.ranks_below(self._relay["daemons"])
         procfs.send_signal(ranks, signal.SIGTERM)
         # Not only for our own ranks: the loss of a daemon would be fatal to those of other hosts.
         while ranks and procfs.running(self._relay["daemons"]):

@@ -75,8 +75,7 @@ class Launcher(Work):
                     reporting = _report_idle_launcher(context, idling, self._starts_rank)
                     cleanup.callback(background(reporting).cancel)
                 if not await unless(round_.stopped, group.ended()):
-                    grace = context.order()["grace"]
-                    await round_.stop_after(self._stop_ranks(hosts), [group], grace)
+                    await self._stop(round_, group, hosts)
                 await group.wait()
         context.report(waiting_for="")
         return "finished" if exits and not exits[0].code and not exits[0].asked else "stopped"
@@ -85,14 +84,22 @@ class Launcher(Work):
         mark = self._context.order()["wiring"]["relay"]["rank_mark"]
         return _is_remote_shell(pid) or any(mark in word for word in procfs.command_of(pid))
 
-    async def _stop_ranks(self, hosts: "_Hosts") -> None:
+    async def _stop(self, round_: Round, group: Group, hosts: "_Hosts") -> None:
         """Stops the ranks first, because a launcher that must stop gives them no time to save."""
-        starters = self._context.order()["wiring"]["relay"].get("starters", [])
+        children, order = self._context.children, self._context.order()
+        starters = order["wiring"]["relay"].get("starters", [])
         ranks = [pid for pid in procfs.ranks_below(starters) if not _is_remote_shell(pid)]
-        procfs.send_signal(ranks, signal.SIGTERM)
-        while ranks and procfs.running(starters):
-            await asyncio.sleep(_RECHECK_SECONDS)
-        await hosts.all_stopped()
+
+        async def stop_ranks() -> None:
+            procfs.send_signal(ranks, signal.SIGTERM)
+            while ranks and procfs.running(starters):
+                await asyncio.sleep(_RECHECK_SECONDS)
+            await hosts.all_stopped()
+
+        def is_busy() -> bool:
+            return hosts.any_stopping() or children.handlers.may_be_saving(ranks)
+
+        await round_.stop_after(stop_ranks(), [group], order["grace"], children, is_busy)
 
     def _install_ssh_shim(self) -> None:
         setup = self._context.setup
@@ -115,6 +122,7 @@ class _Watched:
     contact: RelayHost
     facts: HostInfo | None = None
     error: str = ""
+    is_stopping: bool = False
     task: asyncio.Task[None] | None = None
     gone: asyncio.Event = field(default_factory=asyncio.Event)
 
@@ -142,6 +150,10 @@ class _Hosts:
     async def all_stopped(self) -> None:
         for host in [each for each in self._known.values() if each.facts]:
             await host.gone.wait()
+
+    def any_stopping(self) -> bool:
+        """A lost host does not count, because it has not said that it stops its ranks."""
+        return any(host.is_stopping and not host.gone.is_set() for host in self._known.values())
 
     def close(self) -> None:
         self._syncing.cancel()
@@ -207,7 +219,7 @@ class _Hosts:
             self._publish()
             while True:
                 if (await channel.receive())[0] == Kind.STOPPING:
-                    self.one_stopped = True
+                    self.one_stopped = host.is_stopping = True
 
     def _publish(self) -> None:
         self._changed.set()

@@ -41,6 +41,8 @@ def _start():  # type: ignore[no-untyped-def]
         _pin(here)  # type: ignore[no-untyped-call]
         if os.environ.get("PACELINE_STORE_ADDRESS") or os.environ.get("PACELINE_STAND_IN"):
             _install(here, "torch_startup")  # type: ignore[no-untyped-call]
+        if os.environ.get("PACELINE_LIBRARY_SIGTERM"):
+            _install(here, "sigterm_probe")  # type: ignore[no-untyped-call]
         if os.environ.get("PACELINE_DRILL"):
             _install(here, "drill_probe")  # type: ignore[no-untyped-call]
     if __name__ == "sitecustomize":
