@@ -144,6 +144,7 @@ def test_a_flag_of_any_name_tells_two_trials_apart():
     for epochs, change, words in [
         (2, {"noise": 0.3}, "--noise was 0.1 and is now 0.3"),
         (1, {"depth": 3}, "-d was 2 and is now 3"),
+        (2, {"depth": 3}, "-d was 2 and is now 3"),
         (1, {"first": 8}, "argument 1 was 7 and is now 8"),
         (2, {"config": "b"}, "--config was 'a.yaml' and is now 'b.yaml'"),
         (2, {"rest": "--loss l2"}, "--loss was 'l1' and is now 'l2'"),
@@ -153,8 +154,27 @@ def test_a_flag_of_any_name_tells_two_trials_apart():
         assert words in ended.said and saved() == ["step-00000002-round-1"]
     evaluating = flags(workers=4, pause=0.1, rest="--loss l1 --evaluate --init resume")
     assert results(lambda _: trial(flags=evaluating)) == [[]]
-    longer = flags(depth=3, rest="--loss l1 --jitter 0.1")
+    longer = flags(rest="--loss l1 --jitter 0.1")
     assert results(lambda _: trial(2, flags=longer)) == [[0.05] * 2]
+
+
+def test_a_whole_number_tells_unfinished_trials_apart_unless_it_is_a_length_or_follows_the_size():
+    def flags(**changes):
+        usual = {"depth": 2, "warmup-steps": 5, "n": 1, "num-updates": 9, "j": 2, "tp": 1}
+        return [f"{'-' * min(len(k), 2)}{k}={v}" for k, v in (usual | changes).items()]
+
+    def script(epochs, **changes):
+        sys.modules["__main__"].__file__ = "train.py"
+        return trial(epochs, flags=flags(**changes))
+
+    Path("train.py").write_text("parser.add_argument('-n', '--epochs', type=int)")
+    results(lambda _: script(1))
+    for size, change in [(1, {"warmup-steps": 6}), (1, {"tp": 2}), (2, {"depth": 3})]:
+        ended = run(lambda _, change=change: script(2, **change), size)[0]
+        assert f"--{min(change)} was" in ended.said and saved() == ["step-00000002-round-1"]
+    assert results(lambda _: script(2, n=2, j=8, **{"num-updates": 99})) == [[0.05] * 2]
+    assert results(lambda _: script(3, tp=2), 2) == [[0.025] * 2] * 2
+    assert results(lambda _: script(4)) == [[0.0125] * 2]
 
 
 def test_the_next_seed_of_a_shell_loop_is_refused_and_the_next_round_is_not():

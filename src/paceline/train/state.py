@@ -22,8 +22,9 @@ from .peers import Peers
 from .progress import Progress
 from .resume import experiment as experiments
 from .resume import loop_source
+from .resume.ending import Ending
 from .resume.planner import Planner
-from .resume.replay import EpochStart, LastStep, Replay, copy_metrics, with_changes
+from .resume.replay import EpochStart, LastStep, Replay, with_changes
 from .resume.restore import Restored, restore
 from .resume.search import Search
 from .sampler import Sampler
@@ -60,6 +61,7 @@ class State:
 
     _is_unsaved = False  # there are commits of which `_save_on_exit` must make a checkpoint
     _lock: DirectoryLock | None = None
+    _ending: Ending | None = None
 
     def __init__(
         self,
@@ -98,7 +100,9 @@ class State:
         seen = self._registry.settings()
         settings = {f"{name}.{key}": seen[name][key] for name in seen for key in seen[name]}
         settings.update(experiment or {})
-        description = self._peers.all_gather(experiments.describe(settings, self._peers.size))[0]
+        description = self._peers.all_gather(
+            experiments.describe(settings, self._peers.size, self._total)
+        )[0]
 
         for replay in filter(None, [each._replay for each in _open.values()]):
             replay.release_weights()  # this State may train with the same optimizer
@@ -162,7 +166,7 @@ class State:
             self._repeated_step = None
         self._planner.note_commit(self._step)
         if self._replay and self._step + 1 == self._replay.step:
-            self._replay.finish(self._last, metrics)
+            self._replay.finish(self._last, self._planner.site, metrics)
             self._replay = None
         else:
             if self._replay:
@@ -181,8 +185,7 @@ class State:
         ending = [each for each in samplers if each._awaits_epoch_end()]
         can_wait = any(each._count is not None or not self._postponed for each in ending)
         must_wait = can_wait or (self._last.is_accumulating and self._postponed < _MAX_POSTPONED)
-        may_repeat = ending or self._planner.may_replay
-        self._metrics = copy_metrics(metrics) if may_repeat else {}
+        self._metrics = self._planner.results(metrics, ends_epoch=bool(ending))
         self._is_unsaved = True
         self._advance_to(self._step + 1, metrics, must_wait=must_wait)
 
@@ -235,6 +238,8 @@ class State:
 
     def _record(self, random: dict[str, Any], *, is_exiting: bool = False) -> dict[str, Any]:
         record = {"random": random, "states": {}, "metrics": dict(self._metrics)}
+        if scores := self._planner.variables.scores(is_exiting=is_exiting):
+            record["scores"] = scores
         plan = self._planner.plan(is_exiting=is_exiting)
         return {**record, "replay": plan} if plan else record
 
@@ -325,6 +330,15 @@ class State:
             raise RuntimeError(early_exit.unsaved_message(self._directory, self._step))
         if self._peers.all_max([sigterm.is_received()])[0]:
             sigterm.exit_stopped()
+        if self._has_total and not self._ending:
+            self._ending = Ending(
+                self._registry, self._peers, self._planner.site, self._finish_again
+            )
+
+    def _finish_again(self) -> None:
+        if self._step == self._total and not self._is_replaced:
+            self._saver.written, self._planner.is_step_over = -1, True
+            self._finish_if_done()
 
     def _save_on_exit(self) -> None:
         """Saves the last commit of a script that may not commit again. It waits for no rank."""
@@ -431,6 +445,10 @@ class State:
         """Takes the step and the small objects back, if the saved state has a plan for a replay."""
         plan, others = restored.replay, dict(restored.others)
         restored.others.clear()
+        if restored.scores is not None:
+            self._planner.variables.expect(
+                {**restored.metrics, **({} if plan else restored.scores)}
+            )
         if plan:
             others = with_changes(others, plan["before"])
             self._replay = Replay(self._registry, self._capture(), plan, others)
@@ -464,6 +482,7 @@ class State:
     def _batches_resume(self) -> None:
         if self._repeated_start:
             self._repeated_start.undo()
+        self._planner.variables.restore_sums()
         self._repeated_start = None
         self._set_random()
 
@@ -485,6 +504,8 @@ class State:
                 self._saver.await_checkpoint()
                 self._saver.written = -1
             self._expect(0)
+        elif self._ending:
+            self._ending.save_if_changed()
 
 
 def _check_arguments(directory: Any, total: Any, keep: Any, experiment: Any) -> None:

@@ -1,7 +1,7 @@
 """Finds the statements after a commit that a resumed run must not skip.
 
-Such a statement leaves the loop, uses a registered object or draws random numbers, also through the
-script's own functions. A statement that is reported by mistake costs only a repeated step.
+Such a statement leaves the loop, uses a registered object, draws random numbers or changes a saved
+variable, also through the script's own functions. A false report costs only a repeated step.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..objects.registry import Registry
-from . import loop_source
+from . import loop_source, loop_variables
 from .loop_source import called_name, last_name, names_in
 
 _READS = re.compile(r"get|get_(last_)?lr|get_scale|item|keys|len|zero_grad")
@@ -31,6 +31,7 @@ _DRAWS = re.compile(
 )
 _EXITS, _LEAVING = {"exit", "SystemExit"}, {ast.Break, ast.Return, ast.Yield}
 _WRAPPERS = (types.MethodType, types.CellType, functools.partial, staticmethod, property)
+_RUNNERS = {"paceline", "torch", "tqdm", "runpy", "lightning", "pytorch_lightning"}
 _MAX_ITEMS = 100  # the items of a larger collection are all of one kind
 
 
@@ -63,10 +64,12 @@ class CommitSite:
         # The weights reveal a wrapper such as DDP, a layer and an optimizer's `param_groups`.
         self._registered = set(map(id, [*registry.objects.values(), *registry.parameters()]))
         self._known: dict[object, list[_Effect]] = {}
+        found = (loop_variables.carried(f.f_code.co_filename, f.f_lineno) for f in script_frames())
+        self.carried = {name for each in found for name in each.scores | each.sums}
         self.effects = self._remaining_effects()
         self.draws_ahead = any(_uses(each, frame).draws for each in self._carried_assignments())
 
-    def has_pending_effect(self, *, is_exiting: bool) -> bool:
+    def has_pending_effect(self, *, is_exiting: bool, is_step_over: bool) -> bool:
         """Returns whether a run that resumes at the top of the loop would miss a statement.
 
         With `is_exiting`, the state of the commit is being saved. Otherwise the present state is.
@@ -75,7 +78,7 @@ class CommitSite:
         line = frames[self.code].f_lineno if self.code in frames else 0
         if is_exiting:
             effects = self.effects
-        elif self._loop.lineno <= line <= self._loop.end_lineno:
+        elif self._loop.lineno <= line <= self._loop.end_lineno and not is_step_over:
             effects = self._remaining_effects() if line >= self.line else []
         else:
             effects = [each for each in self.effects if each.is_exit]
@@ -114,7 +117,12 @@ class CommitSite:
             uses = _uses(first, frame)
             leaves = frame.f_code is self.code and _LEAVING & set(map(type, ast.walk(first)))
             is_exit = leaves or isinstance(node, ast.Raise) or {self._flag, *_EXITS} & uses.names
-            if is_exit or uses.draws or uses.objects & self._registered:
+            if (
+                is_exit
+                or uses.draws
+                or uses.objects & self._registered
+                or uses.names & self.carried
+            ):
                 yield _Effect(frame.f_code, conditions, bool(is_exit), uses)
             changed |= _names_changed_by(first) | uses.names
             if isinstance(node, ast.If):
@@ -156,6 +164,15 @@ class CommitSites:
                     break
                 return self._known.setdefault(where, CommitSite(frame, self._registry))
         return None
+
+
+def script_frames() -> Iterator[types.FrameType]:
+    """Yields the callers, without those of libraries that only run the script's code."""
+    for frame in loop_source.callers():
+        if _package(frame.f_globals.get("__name__")) not in _RUNNERS:
+            yield frame
+        if frame.f_code.co_name == "<module>":
+            return
 
 
 def _is_assigned(node: ast.AST) -> bool:

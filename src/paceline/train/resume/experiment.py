@@ -7,6 +7,7 @@ run is the same experiment.
 
 from __future__ import annotations
 
+import ast
 import math
 import numbers
 import os
@@ -22,6 +23,7 @@ import torch
 from ..messages import DirectoryError
 from ..objects import fingerprints
 from ..storage.rounds import current_job
+from . import loop_source
 
 ACCEPT_VARIABLE = "PACELINE_ACCEPT_CHANGES"
 _SHOWN = 5
@@ -47,6 +49,18 @@ _OF_PACE = re.compile(
 # Flags and values with which a finished run is started again, to use its model.
 _OF_REUSE = re.compile(r"(^|_)(resume|scratch|eval|test|validate|predict|infer|export|generate)")
 _LENGTH = re.compile(r"epochs?$|steps$|iters$|iterations$|t_max$|max_time$", re.IGNORECASE)
+# Whole numbers that say how long a run is, or how it is executed.
+_OF_EXTENT = re.compile(
+    r"^_?[ej]$|(^|_)(n?(epoch|step|iter|iteration|update|episode|round|generation)s?|batches"
+    r"|(max|total|train)_(tokens|samples|examples|frames)|budget|duration|days|patience|keep|jobs?"
+    r"|cpus?|cores|cuda|processes|retry|retries|restarts?|attempts?|verbosity|cache|bucket)(_|$)"
+)
+# Settings that are named like a length, and yet are no length of the run.
+_OF_SCHEDULE = re.compile(r"warm_?up|accum|decay|anneal|diffusion|unroll|rollout|inner|step_size")
+_OF_SIZE = re.compile(
+    r"batch|accum|parallel|shard|replica|strategy|backend|launch|dist|ddp|fsdp|zero|sync|host|addr"
+    r"|url|machines|stages|chunks|mesh|warm_?up|(^|_)(m?bs|[tpdce]p|np|b)(_|$)"
+)
 _OF_SCHEDULERS = ("gamma", "factor", "patience", "eta_min", "step_size")
 _OF_IMPLEMENTATION = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
 _used: dict[tuple[Path, str], dict[str, Any]] = {}  # by this process
@@ -117,7 +131,8 @@ def _possible_settings() -> dict[str, Any]:
     return {
         name: value
         for name, value in _flattened(_command_line(), "")
-        if not is_operational(name)
+        if not _OPERATIONAL.search(_words(name))
+        if not is_length(name) or _OF_SCHEDULE.search(_words(name))
         if not (_UNRELATED.search(_words(name)) or _OF_PACE.search(_words(name)))
     }
 
@@ -196,7 +211,7 @@ def group_setting(group: int, key: str) -> str:
     return f"group{group}.{key}" if group else key
 
 
-def describe(settings: Mapping[str, Any], size: int) -> dict[str, Any]:
+def describe(settings: Mapping[str, Any], size: int, total: int | None = None) -> dict[str, Any]:
     """Returns the description of this run, as JSON. `size` is the number of ranks."""
     seed = torch.initial_seed()
     return {
@@ -204,6 +219,7 @@ def describe(settings: Mapping[str, Any], size: int) -> dict[str, Any]:
         "arguments": _possible_settings(),
         "seed": seed if seed < _MAX_CHOSEN_SEED else None,
         "size": size,
+        "total": total,
         "job": current_job()[0],
         "round": current_job()[1],
         "process": f"{_PROCESS}-{os.getpid()}",
@@ -236,16 +252,52 @@ def _is_next_round(saved: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
 
 
 def other_arguments(saved: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
-    """Returns the changed arguments. After a restart or resize, a wrapper may change them."""
-    if _is_next_round(saved, now) or saved["size"] != now["size"]:
+    """Returns the changed arguments, without those that follow a restart or a resize."""
+    if _is_next_round(saved, now):
         return {}
+    ratio = now["size"] / saved["size"]
     before, after = saved.get("arguments", {}), now["arguments"]
     pairs = {name: (before.get(name), after.get(name)) for name in {**before, **after}}
     return {
         name: (old, new)
         for name, (old, new) in pairs.items()
         if old != new and not _OF_REUSE.search(_words(f"{name} {old} {new}"))
+        if ratio == 1 or not _follows_size(name, old, new, ratio)
     }
+
+
+def _follows_size(name: str, old: Any, new: Any, ratio: float) -> bool:
+    if None in (old, new) or any(_OF_SIZE.search(_words(each)) for each in _spellings(name)):
+        return True
+    if type(old) is type(new) is int:
+        return bool(math.isclose(old * ratio, new) or math.isclose(old, new * ratio))
+    return _is_scaled(old, new, ratio)
+
+
+def _spellings(flag: str) -> set[str]:
+    """Returns the names of a flag in the script's source, such as `-n` and `--epochs`."""
+    module, _ = loop_source.scope_and_loops(getattr(sys.modules["__main__"], "__file__", ""), 0)
+    found = {flag}
+    for call in (each for each in ast.walk(module) if isinstance(each, ast.Call)):
+        given = [*call.args, *(each.value for each in call.keywords if each.arg == "dest")]
+        names = {str(each.value) for each in given if isinstance(each, ast.Constant)}
+        found |= names if flag in names else set()
+    return found
+
+
+def _is_choice(name: str, values: tuple[Any, Any]) -> bool:
+    """Returns whether a changed flag says what the run learns, and not how long or how it runs."""
+    if None in values or name.startswith("argument "):
+        return False
+    # A word or a number that looks like a date is the name of a run.
+    if any(isinstance(v, str) and not re.search(r"\d{4}", v) for v in values):
+        return True
+    if not all(type(v) in (int, float) and v < _MAX_CHOSEN_SEED for v in values):
+        return float in map(type, values) and not _OF_EXTENT.search(_words(name))
+    names = [_words(each) for each in _spellings(name)]
+    others = (_OPERATIONAL, _OF_PACE, _UNRELATED, _LENGTH, _OF_EXTENT)
+    is_other = any(pattern.search(each) for pattern in others for each in names)
+    return any(map(_OF_SCHEDULE.search, names)) or not is_other
 
 
 def differences(saved: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
@@ -269,12 +321,8 @@ def differences(saved: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, t
         is_drawn = is_next_round and _DRAWN.search(name)
         if not (follows_size or is_drawn or (name.endswith("content") and not has_same_draws)):
             found[name] = before[name], after[name]
-    # A fraction is a rate or a weight, and a word is a choice. A whole number may well say how to
-    # run, and so may a name with a date or an id.
     for name, values in other_arguments(saved, now).items():
-        is_word = any(isinstance(v, str) and not re.search(r"\d{4}", v) for v in values)
-        is_choice = is_word or float in map(type, values)
-        if is_choice and None not in values and not name.startswith("argument "):
+        if values != (saved.get("total"), now.get("total")) and _is_choice(name, values):
             found[name] = values
     return found
 

@@ -17,7 +17,7 @@ from typing import Any, cast
 
 _MAX_DEPTH = 12  # calls between the loop and this library
 _UNSHARED_REFERENCES = 3  # a dict has more if the script keeps the result of `locals()`
-_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 
 def is_in_loop(function: str, line: int) -> bool:
@@ -84,12 +84,24 @@ def rest_of_loop(file: str, line: int | None) -> tuple[Any, list[ast.stmt]]:
     """
     later: list[ast.stmt] = []
     for node, rest in reversed(list(_enclosing(_parse(file), line or 0))):
-        if isinstance(node, _SCOPES):
+        if isinstance(node, SCOPES):
             break
         if isinstance(node, (ast.For, ast.While)):
             return node, later
         later += _rest_of_statement(node, line or 0) + rest
     return None, later
+
+
+def scope_and_loops(file: str, line: int) -> tuple[Any, list[Any]]:
+    """Returns the function or module around the line, and its loops there, outermost first."""
+    scope: Any = ast.Module(_parse(file), [])
+    loops: list[Any] = []
+    for node, _ in _enclosing(scope.body, line):
+        if isinstance(node, SCOPES):
+            scope, loops = node, []
+        elif isinstance(node, (ast.For, ast.While)):
+            loops.append(node)
+    return scope, loops
 
 
 def _rest_of_statement(node: Any, line: int) -> list[Any]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import re
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -13,8 +13,8 @@ from ..objects.registry import Registry, state_of
 from ..sampler import Sampler
 from ..saving.last_commit import LastCommit
 from . import after_commit
-
-_BEST = re.compile(r"(^|_)(best|(min|max)(?![a-z]))")
+from .loop_variables import BEST
+from .variables import Values, Variables
 
 
 class _Step(NamedTuple):
@@ -36,13 +36,15 @@ class Planner:
         self._steps: list[_Step] = []  # the first two that a replay would repeat
         self._first_number: int | None = None
         self._first: list[by_rank.Hashes] = []  # at the round's start and its first two commits
-        self._site: after_commit.CommitSite | None = None
+        self.site: after_commit.CommitSite | None = None
         self._sites = after_commit.CommitSites(registry)
         self._is_in_step = self._is_whole_epoch = False
+        self.variables = Variables()
+        self.is_step_over = False  # the code after the commit has run as well
 
     @property
     def may_replay(self) -> bool:
-        return bool(self._site and self._site.effects) or self._draws_ahead()
+        return bool(self.site and self.site.effects) or self._draws_ahead()
 
     def must_wait(self) -> bool:
         """Returns whether a save may need a replay that is exact only after a later commit."""
@@ -51,12 +53,12 @@ class Planner:
         # An evaluation before the optimizer's step would see other weights when it is repeated,
         # and could replace the best model with a worse model.
         earlier, now = map(_best_scores, (self._steps[0].copies, self._last.copies))
-        return earlier != now or not self._can_rewind()
+        return earlier != now or self.variables.must_wait() or not self._can_rewind()
 
     def note_commit(self, number: int) -> None:
         """Records a commit. Call it after the samplers have moved, and before `LastCommit.note`."""
-        self._site = self._sites.current()
-        self._is_in_step, last = True, self._last
+        self.site = self._sites.current()
+        self._is_in_step, self.is_step_over, last = True, False, self._last
         self._is_whole_epoch = any(each._is_closed for each in self._samplers.values())
         positions = {name: (s._epoch, s._done_before) for name, s in self._samplers.items()}
         step = _Step(number, last.copies, last.random, positions)
@@ -69,25 +71,38 @@ class Planner:
         else:
             self._steps = [*self._steps[-1:], step] if self._draws_ahead() else [step]
 
+    def results(self, metrics: Mapping[str, Any], *, ends_epoch: bool) -> Values:
+        """Returns the metrics and the script's variables that a resumed run may need."""
+        may_repeat = ends_epoch or self.may_replay
+        return self.variables.at_commit(self.site, metrics, may_repeat=may_repeat)
+
     def note_epoch_end(self) -> None:
         self._is_in_step = False
 
     def plan(self, *, is_exiting: bool) -> dict[str, Any] | None:
         """Returns the plan, or None if no rank can need it or the objects cannot be rewound."""
-        last, site = self._last, self._site
+        last, site = self._last, self.site
         is_always_needed = self._is_counting_batches() or self._draws_ahead()
         is_closed = any(each._is_closed for each in self._samplers.values())
         is_open = self._is_in_step and (self._is_whole_epoch or not is_closed)
         if not (is_open and (is_always_needed or self.may_replay) and self._can_rewind()):
             return None
-        if last.have_weights_changed() or not all(c.is_intact() for c in last.copies.values()):
+        is_lost = last.have_weights_changed() or not all(
+            c.is_intact() for c in last.copies.values()
+        )
+        if is_lost and not self.is_step_over:
             return None
+        is_pending = site and site.has_pending_effect(
+            is_exiting=is_exiting, is_step_over=self.is_step_over
+        )
         saved = committed = self._values(last.copies)
         if not is_exiting:  # a `save()` may come after the script has changed the objects
             saved = {name: state_of(self._registry.objects[name]) for name in committed}
         return {
             # All ranks repeat the step if any rank needs that, as for an evaluation on rank 0.
-            "needed": is_always_needed or (site and site.has_pending_effect(is_exiting=is_exiting)),
+            "needed": is_always_needed or is_pending,
+            # The state of the commit is lost, so the state after the whole step is restored.
+            "whole": is_lost,
             "step": self._steps[0].number,
             "positions": self._steps[0].positions,
             "before": _changes(saved, self._states_at_start(committed)),
@@ -111,10 +126,10 @@ class Planner:
         """
         start, parts = self._values(self._steps[0].copies), []
         at_top, first, second = [*self._first, *[by_rank.hashes_of(committed)] * 2][:3]
-        if self._site and self._steps[0].number != self._first_number:
+        if self.site and self._steps[0].number != self._first_number:
             later = self._values(self._steps[1].copies) if self._steps[1:] else committed
             for path, value in _leaves(later):
-                is_named = self._site.may_change(self._registry.objects[path[0]], path[1:2])
+                is_named = self.site.may_change(self._registry.objects[path[0]], path[1:2])
                 if at_top.get(path) == first.get(path):
                     is_set_after = is_named or first.get(path) != second.get(path)
                 else:
@@ -128,7 +143,7 @@ class Planner:
         return start
 
     def _draws_ahead(self) -> bool:
-        return bool(self._site and self._site.draws_ahead and not self._samplers)
+        return bool(self.site and self.site.draws_ahead and not self._samplers)
 
     def _is_counting_batches(self) -> bool:
         return self._last.is_accumulating and any(s._counter for s in self._samplers.values())
@@ -154,7 +169,7 @@ def _is_weight(value: Any) -> bool:
 
 def _best_scores(copies: dict[str, Any]) -> list[int]:
     found = _leaves({name: each.value() for name, each in copies.items() if each.data})
-    return [fingerprints.of_part(v) for path, v in found if any(map(_BEST.search, map(str, path)))]
+    return [fingerprints.of_part(v) for path, v in found if any(map(BEST.search, map(str, path)))]
 
 
 def _changes(old: dict[str, Any], new: dict[str, Any]) -> by_rank.Own:

@@ -20,7 +20,8 @@ from ..sampler import Sampler
 from ..saving.last_commit import LastCommit
 from ..saving.saver import Content
 from ..storage.packing import Packed, unpack
-from . import loop_source
+from . import loop_source, tracing, variables
+from .after_commit import CommitSite
 
 
 class _HeldWeights:
@@ -103,7 +104,7 @@ class Replay:
         states, shards, _, _ = unpack(memoryview(self._saved))
         self._registry.load(states, [shards])
 
-    def finish(self, last: LastCommit, metrics: Mapping[str, Any]) -> None:
+    def finish(self, last: LastCommit, site: CommitSite | None, metrics: Mapping[str, Any]) -> None:
         """Restores the saved state, at the commit that was saved."""
         self.release_weights()
         states, shards, record, plan = unpack(memoryview(self._saved))
@@ -117,12 +118,19 @@ class Replay:
         self._registry.set_groups(unpack(memoryview(Packed(plan["groups"]).copy())))
         if plan["random"]:
             rng.restore(plan["random"])
-        _restore_metrics(metrics, record["metrics"])
+        variables.restore(metrics, record["metrics"])
+        if site and plan.get("whole"):
+            tracing.after_step(site.code, site.line, self._undo_rest_of_step)
         last.note_weights()
         last.note()
         last.is_accumulating = plan["accumulating"]
         last.gradients = {k: v for k, v in last.gradients.items() if k in states.get(GRADIENTS, ())}
         last.note_gradients()
+
+    def _undo_rest_of_step(self) -> None:
+        states, shards, _, _ = unpack(memoryview(self._saved))
+        samplers = self._registry.of_kind(Sampler)
+        self._registry.load({k: v for k, v in states.items() if k not in samplers}, [shards])
 
 
 def _is_same(state: Any, other: Any) -> bool:
@@ -131,20 +139,6 @@ def _is_same(state: Any, other: Any) -> bool:
 
 def with_changes(states: dict[str, Any], changes: by_rank.Own) -> dict[str, Any]:
     return by_rank.overlaid(states, [each for each in changes if each[0][0] in states])
-
-
-def _is_number(value: Any) -> bool:
-    return type(value) is torch.Tensor and value.numel() == 1
-
-
-def copy_metrics(metrics: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value.detach().clone() for name, value in metrics.items() if _is_number(value)}
-
-
-def _restore_metrics(metrics: Mapping[str, Any], saved: Mapping[str, Any]) -> None:
-    for name in metrics.keys() & saved.keys():
-        if _is_number(metrics[name]):
-            metrics[name].data.copy_(saved[name])
 
 
 class EpochStart:
@@ -180,10 +174,10 @@ class LastStep:
         self._saved = Packed((*dtensor.split(content.states), content.record)).copy()
 
     def undo(self, metrics: Mapping[str, Any]) -> None:
-        """Restores the saved state, and gives the tensors in `metrics` their saved values."""
+        """Restores the saved state, the tensors in `metrics` and the script's variables."""
         states, shards, record = unpack(memoryview(self._saved))
         self._registry.load(states, [shards])
         for sampler in self._registry.samplers:
             sampler._is_resumed, sampler._is_over = False, sampler._awaits_epoch_end()
         rng.restore(record["random"])
-        _restore_metrics(metrics, record["metrics"])
+        variables.restore(metrics, record["metrics"])

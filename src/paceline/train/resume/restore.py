@@ -25,6 +25,7 @@ class Restored(NamedTuple):
     # For `replay.EpochStart`. They may be views of a snapshot, which the next save reuses.
     modules: dict[str, Any]
     if_finished: Exception | None  # as in `experiment.Checked`
+    scores: dict[Any, Any] | None  # the script's best scores at the save. None for a second State
     others: dict[str, Any]  # the states of `Registry.others`, which may be such views too
     replay: dict[str, Any] | None  # as `replay.Planner` gives it
 
@@ -70,23 +71,27 @@ def restore(
     elif before:
         # The saved settings stay in effect, also where the script has scaled its own.
         now.update(settings={**now["settings"], **before["settings"]}, size=before["size"])
+        if save_id.ranks != peers.size:
+            now["arguments"] = before.get("arguments", {})
 
     modules = registry.of_kind(torch.nn.Module)
     is_whole = save_id.layout in ("", UNSHARDED)
     may_repeat = is_whole and any(each._is_partial for each in registry.samplers)
     record = records.get(peers.rank, {})
     # A replay would undo accepted settings. And a second State of one process is no restart.
-    may_replay = before and not changed and not experiment.is_same_process(before, now)
+    is_same_process = bool(before) and experiment.is_same_process(before, now)
+    may_replay = before and not changed and not is_same_process
     plan = record.get("replay")
     if save_id.ranks != peers.size and (first := records[0].get("replay")):
         plan = {**first, **{key: plan and plan[key] for key in ("random", "draws")}}
     return Restored(
         search.source,
         rng.detached(record["random"]) if record else None,
-        rng.detached(record.get("metrics", {})),
+        rng.detached((record or records[0]).get("metrics", {})),
         {at: registry.distinct_parameters()[int(at)].grad for at in states.get(GRADIENTS, ())},
         {name: states[name] for name in modules if name in states} if may_repeat else {},
         if_finished,
+        None if is_same_process else rng.detached((record or records[0]).get("scores", {})),
         {name: states[name] for name in registry.others() if name in states},
         copy.deepcopy(plan) if may_replay else None,
     )
