@@ -1,6 +1,9 @@
 """What scripts and libraries do around the import of the real frameworks, warm and cold."""
 
+import _ctypes
 import json
+import re
+import shutil
 
 from harness import manifest
 
@@ -73,3 +76,30 @@ def test_a_librarys_seed_and_the_scripts_settings_hold_in_every_round(user):
         new += map(json.dumps, warm["new"])
     assert len(set(new)) == 12
     assert (user.folder / "job.ledger").read_text().split() == ["1", "2", "3"]
+
+
+PROBES = """
+import os, subprocess, sys, torch
+torch.has_mps  # which warns, while a submodule of torch is still hidden
+import torch._appdirs
+from torch._inductor import cpu_vec_isa
+import torch.fx.traceback
+torch.fx.traceback.current_meta = {}  # as the compiler does
+import torch._inductor.hooks
+round_, started, popen = int(os.environ["PACELINE_ROUND"]), [], subprocess.Popen.__init__
+subprocess.Popen.__init__ = lambda *a, **k: started.append(1) or popen(*a, **k)
+if round_ == 3:
+    open("test.so", "w").close()
+loads = cpu_vec_isa.VecISA()._probe_load(os.path.abspath("test.so"))
+print("probe", loads, len(started))
+sys.exit(round_ < 4)
+"""
+
+
+def test_the_compilers_probe_is_repeated_only_if_its_answer_may_differ(user):
+    shutil.copy(_ctypes.__file__, user.folder / "test.so")
+    user.write("train.py", PROBES)
+    done = user("run", "--max-restarts", 3, "train.py")
+    assert re.findall("probe (.*)", done.stdout) == ["True 1", "True 0", "False 1", "False 1"]
+    assert "imported again" not in done.stdout + done.stderr
+    assert re.findall(r"(\w+\.py):\d+: UserWarning: 'has_mps", done.stderr) == ["train.py"] * 4

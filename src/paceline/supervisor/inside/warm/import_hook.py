@@ -14,8 +14,8 @@ from types import ModuleType
 from typing import Any
 
 from ..channel import Channel
-from . import libraries, settings, variables
-from .recorder import Recorder, machinery, replace_in_importlib
+from . import inductor, libraries, settings, variables
+from .recorder import Recorder, hide_frames, machinery, replace_in_importlib
 from .script_changes import ImportReport, ScriptChanges, try_send
 from .stage import Stage, in_order
 
@@ -71,6 +71,7 @@ class ImportHook:
             finally:
                 try:
                     under_way.end(loaded=name in sys.modules)
+                    inductor.remember_probes()
                 finally:
                     self._importing.discard(_thread.get_ident())
 
@@ -98,6 +99,7 @@ class ImportHook:
                 variables.apply(segment.writes, env)
                 writes.update(segment.writes)
             self._script_changes.note_library(writes, path)
+            inductor.remember_probes()
 
     def _take_hidden(self, wanted: Stage) -> dict[Stage, _Attributes]:
         taken, waiting = {}, [wanted]
@@ -199,6 +201,7 @@ class _HiddenSubmodules:
             if self._own:
                 self._package["__getattr__"] = self._own
 
+    @hide_frames  # the package's own function may warn, and the warning must name its caller
     def __call__(self, name: str) -> Any:
         if name in self.stages:
             self._reveal(self.stages[name])

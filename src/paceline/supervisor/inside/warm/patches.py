@@ -16,6 +16,9 @@ _IGNORED = {
     *("sys.excepthook", "sys.displayhook", "threading.excepthook", "logging._loggerClass"),
     "inspect.getfile",  # PyTorch extends it to the classes of its own archives
     "torch.Storage",  # it follows the default dtype, which has a check of its own
+    # PyTorch's compiler itself sets these while it traces.
+    *("torch.fx.experimental.recording.NEST", "torch.fx.traceback.current_meta"),
+    "torch.fx.graph_module._forward_from_src",
 }
 # Lightning's logging, and the tools that build packages, are patched by their own users.
 _IGNORED_MODULES = ("lightning_utilities.core.rank_zero", "distutils", "setuptools")

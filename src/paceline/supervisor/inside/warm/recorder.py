@@ -24,12 +24,16 @@ _NOT_DATA = ("/proc/", "/sys/", "/dev/")
 _HARMLESS_DRAWS = ("rich", "jax")
 
 
-def replace_in_importlib(name: str, function: Callable[..., Any]) -> None:
-    """Replaces a function of importlib, since a finder is not told when an import ends."""
-    # Under this file name, tracebacks and warnings pass over the frame as over importlib's own.
+def hide_frames(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Makes tracebacks and warnings pass over a function's frames, as over importlib's own."""
     file = machinery._gcd_import.__code__.co_filename
     function.__code__ = function.__code__.replace(co_filename=file)
-    setattr(machinery, name, function)
+    return function
+
+
+def replace_in_importlib(name: str, function: Callable[..., Any]) -> None:
+    """Replaces a function of importlib, since a finder is not told when an import ends."""
+    setattr(machinery, name, hide_frames(function))
 
 
 class Recorder:
