@@ -70,6 +70,7 @@ def test_steps_are_followed_through_a_crash_and_every_second_is_booked(user):
     assert report["wallSeconds"] == pytest.approx(wall, abs=0.001)
     assert parts["repeated"] > 2 and parts["training"] > 2 and parts["hanging"] == 0
     assert parts["starting"] > 0 and parts["recovering"] > 0 and "unrecorded" not in parts
+    assert parts["setup"] > 0 and report["incidents"][0]["lostSeconds"] > parts["repeated"]
     assert report["goodputPercent"] == pytest.approx(100 * parts["training"] / wall, abs=0.1)
     assert [(r["firstStep"], r["lastStep"]) for r in report["rounds"]] == [(1, 20), (11, 28)]
     assert [(each["round"], each["rank"]) for each in report["incidents"]] == [(1, 1)]

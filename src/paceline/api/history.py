@@ -13,6 +13,7 @@ Activity = Literal[
     "queueing",
     "suspended",
     "starting",
+    "setup",
     "training",
     "repeated",
     "hanging",
@@ -35,7 +36,8 @@ class Round:
     number: int
     start: Time
     sizes: dict[str, int]  # by role, as it began
-    opening: Activity = "starting"  # what the time until its first step counts as
+    # What the time until its first step counts as. The last release stored other activities.
+    opening: Activity = "setup"
     end: Time | None = None
     reason: str = ""  # why it ended
     broke: bool = False  # it ended by a fault, which may have been noticed late
@@ -61,6 +63,16 @@ class Membership:
 
 
 @dataclass(frozen=True)
+class Pause:
+    """How long an incident within a round has stopped the training, measured from the steps."""
+
+    step: int  # the last step before the incident
+    since: Time  # of that step
+    rate: float
+    seconds: float | None = None  # None until there is a later step
+
+
+@dataclass(frozen=True)
 class Event:
     """An incident, with its number among the job's incidents."""
 
@@ -74,6 +86,8 @@ class Event:
     role: str | None = None
     index: int | None = None
     rank: int | None = None
+    in_round: bool | None = None  # true if the round went on
+    pause: Pause | None = None
 
 
 @dataclass(frozen=True)

@@ -11,10 +11,12 @@ from paceline.client.base import Client, Job, seconds_of
 from paceline.errors import PacelineError
 from paceline.json_types import Json
 from paceline.records.history import Interval, add_up, intervals, update_history
+from paceline.records.savings import costs, savings
 
 PARTS: tuple[Activity, ...] = (
     "queueing",
     "starting",
+    "setup",
     "training",
     "repeated",
     "hanging",
@@ -56,7 +58,11 @@ def assemble(job: Job, record: Json | None, now: float) -> Json:
     if unrecorded := spent.get("unrecorded"):
         seconds["unrecorded"] = unrecorded
     is_known = recorded > 0 and not (history.end and history.spans[-1].activity == "unrecorded")
-    data = history.dump()
+    data, lost = history.dump(), costs(history, listed)
+    for incident in data["incidents"]:
+        is_measured = "seconds" in incident.pop("pause", {})
+        if (cost := lost.get(incident["number"])) or is_measured:
+            incident["lostSeconds"] = round(cost.seconds, 3) if cost else 0
     return {
         "version": 1,
         "name": metadata["name"],
@@ -71,8 +77,11 @@ def assemble(job: Job, record: Json | None, now: float) -> Json:
         "hasSteps": history.rate is not None,
         "rounds": [{k: each[k] for k in _ROUND_FIELDS if k in each} for each in data["rounds"]],
         "incidents": data["incidents"],
-        "timeline": _timeline(listed if history.totals else [opening, *listed]),
+        "timeline": _timeline(
+            [opening, *listed] if history.spans[0].since == history.began else listed
+        ),
         "samples": data["samples"],
+        "savings": list(savings(history, lost, job.get("spec", {}))),
         "notes": list(_notes(history, status, bool(unrecorded))),
     }
 

@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
-from paceline.api.history import Activity, Event, History, Membership, Round, Sample, Span
+from paceline.api.history import Activity, Event, History, Membership, Pause, Round, Sample, Span
 from paceline.api.status import Group, Phase, Progress, Status, to_ranges
 from paceline.diagnosis.causes import HANG
 
@@ -75,9 +75,7 @@ def _with_rounds(history: History, status: Status) -> History:
     if group and not (rounds and rounds[-1].number >= status.round):
         roles = [role for role, _ in group.slots]
         sizes = {role: roles.count(role) for role in group.members}
-        waits = (span.activity for span in reversed(history.spans) if span.activity != "training")
-        opening: Activity = "recovering" if next(waits, "") == "recovering" else "starting"
-        rounds = (*rounds, Round(status.round, group.since, sizes, opening))
+        rounds = (*rounds, Round(status.round, group.since, sizes))
     if group:
         rounds = (*rounds[:-1], replace(rounds[-1], silent_since=_silence(rounds[-1], group)))
     return replace(history, rounds=rounds)
@@ -130,7 +128,32 @@ def _with_incident(history: History, status: Status) -> History:
         return history
     what = it.kind, it.reason, it.message[:_MESSAGE_CHARACTERS], it.cause or None
     event = Event(_number(status), it.time, it.round, *what, it.role, it.index, it.rank)
+    if history.rounds and (round_ := history.rounds[-1]).number == it.round and not round_.end:
+        event = replace(event, in_round=True, pause=_begin_pause(history, round_))
     return replace(history, incidents=(*history.incidents, event))
+
+
+def _begin_pause(history: History, round_: Round) -> Pause | None:
+    """Returns no pause without a step to measure from, or if the training is paused already."""
+    if round_.last_step is None or round_.last_time is None or not history.rate:
+        return None
+    if any(_is_paused(each, round_.number) for each in history.incidents):
+        return None
+    return Pause(round_.last_step, round_.last_time, history.rate)
+
+
+def _is_paused(event: Event, round_: int) -> bool:
+    return bool(event.pause and event.pause.seconds is None and event.round == round_)
+
+
+def _measured(event: Event, progress: Progress) -> Event:
+    """Ends a pause at the first later step. It has lasted for the time that no step explains."""
+    if not (pause := event.pause) or progress.step <= pause.step:
+        return event
+    if progress.time <= event.time:  # that step was reported late
+        return replace(event, pause=replace(pause, step=progress.step, since=progress.time))
+    seconds = progress.time - pause.since - (progress.step - pause.step) / pause.rate
+    return replace(event, pause=replace(pause, seconds=round(max(seconds, 0), 3)))
 
 
 def _with_membership(history: History, status: Status) -> History:
@@ -160,7 +183,12 @@ def _with_progress(history: History, progress: Progress) -> History:
         metrics = dict(list(progress.metrics.items())[:_SAMPLED_METRICS])
         where = progress.time, progress.round, progress.step, progress.replicas
         samples = (*samples, Sample(*where, progress.rate, metrics))
-    return replace(history, rounds=rounds, samples=samples, rate=progress.rate or history.rate)
+    incidents = tuple(
+        _measured(each, progress) if _is_paused(each, progress.round) else each
+        for each in history.incidents
+    )
+    rate = progress.rate or history.rate
+    return replace(history, rounds=rounds, incidents=incidents, samples=samples, rate=rate)
 
 
 def _stepped(round_: Round, progress: Progress) -> Round:
@@ -202,7 +230,14 @@ def _capped(history: History) -> History:
         # Evenly in time, so that the whole run stays in view. The first and the last are kept.
         apart = max(2 * (samples[-1].time - samples[0].time) / MAX_SAMPLES, 1)
         history = replace(history, samples=samples[::2], sample_seconds=apart)
-    return replace(history, rounds=rounds, incidents=history.incidents[-MAX_INCIDENTS:])
+    capped = replace(history, rounds=rounds, incidents=history.incidents[-MAX_INCIDENTS:])
+    if any(each.pause for each in history.incidents[:-MAX_INCIDENTS]):
+        # The pauses of dropped incidents now look like training, which the totals must correct.
+        until = max(history.incidents[-1].time, history.spans[-1].since)
+        was, now = (add_up({}, intervals(h, h.spans, until)) for h in (history, capped))
+        totals = {k: history.totals.get(k, 0) + was.get(k, 0) - now.get(k, 0) for k in was | now}
+        capped = replace(capped, totals=history.totals | totals)
+    return capped
 
 
 @dataclass(frozen=True)
@@ -219,7 +254,7 @@ def intervals(history: History, spans: Iterable[Span], until: float) -> Iterator
     listed = list(spans)
     for span, end in zip(listed, [*(each.since for each in listed[1:]), until], strict=True):
         round_ = rounds.get(span.round) if span.activity == "training" else None
-        marks = _marks(round_, history.rate) if round_ else [(-math.inf, span.activity)]
+        marks = _marks(round_, history) if round_ else [(-math.inf, span.activity)]
         found = []
         for since, activity in reversed(marks):  # a later mark overrules an earlier one
             if (start := max(since, span.since)) < end:
@@ -235,11 +270,11 @@ def add_up(totals: dict[Activity, float], more: Iterable[Interval]) -> dict[Acti
     return totals
 
 
-def _marks(round_: Round, usual_rate: float | None) -> list[tuple[float, Activity]]:
+def _marks(round_: Round, history: History) -> list[tuple[float, Activity]]:
     """Returns the start of each activity of a round's ranks."""
     marks: list[tuple[float, Activity]] = [(-math.inf, "training")]
-    if usual_rate and round_.first_step is not None:
-        return [(-math.inf, round_.opening), *_by_steps(round_, usual_rate)]
+    if (usual_rate := history.rate) and round_.first_step is not None:
+        return [(-math.inf, round_.opening), *_by_steps(round_, usual_rate, history.incidents)]
     if usual_rate and (round_.end is None or round_.reason not in ("", "Completed")):
         marks = [(-math.inf, round_.opening)]  # it has made no step
     if round_.silent_since is not None:
@@ -247,7 +282,9 @@ def _marks(round_: Round, usual_rate: float | None) -> list[tuple[float, Activit
     return marks
 
 
-def _by_steps(round_: Round, usual_rate: float) -> Iterator[tuple[float, Activity]]:
+def _by_steps(
+    round_: Round, usual_rate: float, incidents: Iterable[Event]
+) -> Iterator[tuple[float, Activity]]:
     first, began = round_.first_step, round_.first_time
     last, ended = round_.last_step, round_.last_time
     assert first is not None and began is not None and last is not None and ended is not None
@@ -263,6 +300,13 @@ def _by_steps(round_: Round, usual_rate: float) -> Iterator[tuple[float, Activit
             yield round_.caught_up, "training"
     else:
         yield began - (first - start) / rate, "training"
+    for event in incidents:
+        if (pause := event.pause) and event.round == round_.number:
+            if pause.seconds:
+                yield pause.since, "recovering"
+                yield pause.since + pause.seconds, "training"
+            elif pause.seconds is None and round_.reason != "Completed":
+                yield max(pause.since + stride / pause.rate, event.time), "recovering"
     # The next step was due, and never came.
     if round_.silent_since is not None:
         yield min(max(round_.silent_since, ended), ended + stride / rate), "hanging"

@@ -13,7 +13,7 @@ from simulation import ANY, Simulation
 
 from paceline.api.history import History
 from paceline.api.monitor import Monitor
-from paceline.api.plan import RolePlan
+from paceline.api.plan import RolePlan, RolePolicy
 from paceline.api.status import format_time
 from paceline.client.report import assemble
 from paceline.errors import PacelineError
@@ -22,14 +22,15 @@ from paceline.records import history
 from paceline.records.progress import measure
 
 CREATED = 990.0
+GANG, ALONE = RolePolicy(), RolePolicy(restarts_alone=True, dynamic=True)
 
 
 class Watched(Simulation):
     """Its ranks make a step a second, when they are told to."""
 
-    def create(self, limit=-1, running=True, **monitor):
+    def create(self, limit=-1, running=True, policy=GANG, **monitor):
         self.history, self.recording, self.first = None, True, {}
-        self.begin({"worker": RolePlan(desired=2, least=1)}, limit, running=False)
+        self.begin({"worker": RolePlan(desired=2, least=1, policy=policy)}, limit, running=False)
         self.plan = replace(self.plan, monitor=Monitor.model_validate(monitor))
         if running:
             self.wait(5)
@@ -45,7 +46,7 @@ class Watched(Simulation):
     def wait(self, seconds):
         self.now += seconds
 
-    def train(self, first, last, stride=1, **count):
+    def train(self, first, last, stride=1, resumed=None, **count):
         """Does the steps from `first` to `last`, and prints every `stride`th."""
         for step in range(first, last + 1):
             self.now += 1
@@ -53,6 +54,7 @@ class Watched(Simulation):
                 began = self.first.setdefault(self.status.round, (step, self.now))
                 seen = StepCount(step, None, Confidence.NAMED, **count)
                 trace = RankProgress(0, seen, self.now, *began, stride if step > began[0] else 0)
+                trace = replace(trace, resumed=resumed)
                 paces = {("worker", 0): ReplicaProgress(self.status.round, (trace,))}
                 self.status = replace(self.status, progress=measure(self.status, paces))
                 self.reconcile()
@@ -77,9 +79,9 @@ class Watched(Simulation):
         self.settle()
         return self.report()
 
-    def report(self):
+    def report(self, **spec):
         metadata = {"name": "job", "namespace": "x", "creationTimestamp": format_time(CREATED)}
-        job = {"metadata": metadata, "status": self.status.dump()}
+        job = {"metadata": metadata, "spec": spec, "status": self.status.dump()}
         record = self.history and json.loads(json.dumps(self.history.dump()))
         return assemble(job, record, self.now)
 
@@ -89,9 +91,14 @@ def booked(report):
 
 
 class AnyJob(Watched):
-    @initialize(limit=st.sampled_from([-1, 2]), running=st.booleans(), is_old=st.booleans())
-    def start(self, limit, running, is_old):
-        self.create(limit, running)
+    @initialize(
+        limit=st.sampled_from([-1, 2]),
+        running=st.booleans(),
+        is_old=st.booleans(),
+        policy=st.sampled_from([GANG, ALONE]),
+    )
+    def start(self, limit, running, is_old, policy):
+        self.create(limit, running, policy)
         if is_old:
             self.history, self.recording = None, False
 
@@ -146,13 +153,77 @@ def test_a_crash_costs_its_recovery_and_the_steps_since_the_checkpoint():
     assert (job.status.progress.step, job.status.progress.earlier_step) == (90, 100)
     job.train(91, 150)
     report = job.finish()
-    parts = {"queueing": 10, "starting": 12, "training": 151, "repeated": 20, "recovering": 5}
-    assert booked(report) == parts
+    parts = {"queueing": 10, "starting": 5, "training": 151, "repeated": 20, "recovering": 2}
+    assert booked(report) == parts | {"setup": 7 + 3}
+    assert report["incidents"][0]["lostSeconds"] == 2 + 3 + 20
     assert report["goodputPercent"] == round(100 * 151 / 198, 1)
     rounds = [(r["number"], r["sizes"], r["firstStep"], r["lastStep"]) for r in report["rounds"]]
     assert rounds == [(1, {"worker": 2}, 1, 100), (2, {"worker": 2}, 81, 150)]
     assert [(each["round"], each["kind"]) for each in report["incidents"]] == [(1, "failure")]
     assert report["notes"] == []
+
+
+def saved(report):
+    return {each["option"]: each["seconds"] for each in report["savings"]}
+
+
+def crashed_after_100_steps(resumes_at, **resumed):
+    """The restart takes 2 s, and the script's set-up 30 s."""
+    job = Watched().create()
+    job.train(1, 100)
+    job.wait(1)
+    job.crash(takes=2)
+    job.wait(30)
+    job.train(resumes_at + 1, 120, **resumed)
+    return job
+
+
+def test_the_report_says_what_each_kind_of_recovery_would_have_saved():
+    job, both = crashed_after_100_steps(80), "paceline.train and --spares 1"
+    fixed = job.report(roles={"worker": {"replicas": 2}})
+    assert saved(fixed) == {"--keep-state DIR": 19, "paceline.train": 19, both: 19 + 30}
+    elastic = job.report(roles={"worker": {"replicas": 2, "minReplicas": 1}})
+    assert saved(elastic) == {"--keep-state DIR": 19, "paceline.train": 19 + 32}
+    assert saved(job.report(framework="jax")) == saved(job.report(keepState="state")) == {}
+
+
+def test_a_job_is_not_advised_to_use_what_it_has():
+    job = crashed_after_100_steps(100, resumed=100)
+    assert saved(job.report(roles={"worker": {"replicas": 2}})) == {"--spares 1": 30}
+    assert saved(job.report(roles={"worker": {"replicas": 2, "spares": 1}})) == {}
+
+
+def test_a_restart_on_request_would_still_need_the_set_up():
+    job = Watched().create()
+    job.train(1, 10)
+    job.restart()
+    job.settle()
+    job.wait(30)
+    job.train(11, 20)
+    report = job.report(roles={"worker": {"replicas": 2, "minReplicas": 1}})
+    assert (report["incidents"][0]["lostSeconds"], report["savings"]) == (30, [])
+
+
+@pytest.mark.parametrize("incidents_kept", [100, 1])
+def test_an_incident_within_a_round_costs_the_pause_in_the_steps(incidents_kept, monkeypatch):
+    monkeypatch.setattr(history, "MAX_INCIDENTS", incidents_kept)
+    job = Watched().create(policy=ALONE)
+    for first, pause in [(1, 4), (101, 0), (201, 7)]:
+        job.train(first, first + 49)
+        job.crash(takes=pause)
+        job.train(first + 50, first + 99)
+    report = job.finish()
+    assert len(report["rounds"]) == 1
+    assert booked(report)["recovering"] == pytest.approx(11, abs=0.1)
+    costs = [(each["inRound"], round(each["lostSeconds"])) for each in report["incidents"]]
+    assert costs == [(True, 4), (True, 0), (True, 7)][-incidents_kept:]
+
+
+def test_a_pause_within_a_round_counts_while_it_lasts():
+    job = Watched().create(policy=ALONE)
+    job.train(1, 10)
+    job.crash(takes=21)
+    assert booked(job.report()) == {"queueing": 10, "starting": 5, "training": 11, "recovering": 20}
 
 
 def test_steps_that_are_not_printed_are_training_too():
@@ -170,7 +241,7 @@ def test_the_time_until_a_fault_is_noticed_is_no_training():
     assert booked(job.report()) == {"queueing": 10, "starting": 5, "training": 11, "recovering": 40}
 
 
-def test_a_round_that_dies_before_its_first_step_is_recovery():
+def test_a_round_that_dies_before_its_first_step_is_set_up():
     job = Watched().create()
     job.train(1, 10)
     job.crash()
@@ -178,7 +249,7 @@ def test_a_round_that_dies_before_its_first_step_is_recovery():
     job.crash()
     assert job.status.progress.round < job.status.round
     job.train(11, 20)
-    assert booked(job.finish()) == {"queueing": 10, "starting": 5, "training": 20, "recovering": 30}
+    assert booked(job.finish()) == {"queueing": 10, "starting": 5, "training": 20, "setup": 30}
 
 
 @pytest.mark.parametrize("has_steps", [True, False])
@@ -215,7 +286,8 @@ def test_suspended_time_is_queueing_and_is_named():
     job.wait(4)
     job.train(11, 20)
     report = job.finish()
-    assert booked(report) == {"queueing": 110, "starting": 9, "training": 20}
+    assert booked(report) == {"queueing": 110, "starting": 5, "setup": 4, "training": 20}
+    assert report["savings"] == []
     assert report["suspendedSeconds"] == 100
 
 

@@ -12,7 +12,7 @@ from paceline.client.report import report_of
 from paceline.client.results import Job
 from paceline.json_types import Json
 
-_LABELS = {"repeated": "repeated work"}
+_LABELS = {"repeated": "repeated work", "setup": "script set-up"}
 _BAR_WIDTH = 30
 _MESSAGE_WIDTH, _NOTE_WIDTH = 160, 100
 
@@ -33,7 +33,7 @@ def report(output: str | None, selected: selection.Selection) -> None:
 
 def _print(_: Job, data: Json) -> None:
     notes = [line for note in data["notes"] for line in textwrap.wrap(note, _NOTE_WIDTH)]
-    parts = [_headline(data)], [*_timeline(data)], [*_parts(data)], notes
+    parts = [_headline(data)], [*_timeline(data)], [*_parts(data)], [*_savings(data)], notes
     click.echo("\n\n".join("\n".join(map(plain, lines)) for lines in parts if lines))
 
 
@@ -54,9 +54,24 @@ def _timeline(data: Json) -> Iterator[str]:
     for each in data["incidents"]:
         message = plain(each["message"])
         message = message[: _MESSAGE_WIDTH - 3] + "..." if message[_MESSAGE_WIDTH:] else message
-        events.append((each["time"], 0, f"  {each['kind']}: {message}"))
+        events.append((each["time"], 0, f"  {each['kind']}: {message}{_cost(each)}"))
     for stamp, _, text in sorted(events):
         yield f"{'+' + _duration(seconds_of(stamp) - seconds_of(data['start'])):>9}  {text}"
+
+
+def _cost(incident: Json) -> str:
+    facts = ["the round went on"] if incident.get("inRound") else []
+    if "lostSeconds" in incident:
+        facts.append(f"cost {_duration(incident['lostSeconds'])}")
+    return f" ({', '.join(facts)})" if facts else ""
+
+
+def _savings(data: Json) -> Iterator[str]:
+    if data["savings"]:
+        yield "In these incidents, the job would have saved about:"
+    for each in data["savings"]:
+        condition = each["condition"] and f", {each['condition']}"
+        yield f"{_duration(each['seconds']):>9}  with {each['option']}{condition}"
 
 
 def _round(round_: Json, now: str) -> str:

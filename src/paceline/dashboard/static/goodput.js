@@ -8,6 +8,7 @@ export const ACTIVITIES = {
   repeated: "Repeated work",
   recovering: "Recovering",
   hanging: "Hanging",
+  setup: "Script set-up",
   starting: "Starting",
   queueing: "Queued",
   suspended: "Suspended",
@@ -28,7 +29,9 @@ export function goodputPanel() {
       h("tr", { class: times[name] ? null : "muted" },
         h("th", { scope: "row" }, h("i", { class: `swatch ${name}` }), ACTIVITIES[name]),
         h("td", {}, time), h("td", {}, share))));
-    draw(notes, report.notes, (all) => all.map((note) => h("p", { class: "note" }, note)));
+    const savings = report.savings.map(({ option, seconds, condition }) =>
+      `With ${option}, the job would have saved about ${exactly(seconds)}${condition && `, ${condition}`}.`);
+    draw(notes, [...savings, ...report.notes], (all) => all.map((note) => h("p", { class: "note" }, note)));
   }
   return { element: card("Where the time went", null, split, h("table", { class: "parts" }, rows), notes), update };
 }
