@@ -1,6 +1,7 @@
 """What a job's pods are made of, and what becomes of a job whose pods cannot run."""
 
 import json
+import re
 
 import pytest
 
@@ -310,3 +311,18 @@ def test_a_credential_that_has_been_deleted_is_made_anew(user):
     user.kubectl("delete", "secret,pod", "-l", "paceline.dev/job=job")
     user.ranks(2, 1)
     assert user.finish()["counts"] == counts(disruptions=1)
+
+
+def test_a_replacement_pod_starts_with_the_compiler_cache_of_the_evicted_pod(user):
+    line = (
+        "mkdir -p /tmp/torchinductor_me; cd /tmp/torchinductor_me; "
+        "[ -e kernel ] || echo $PACELINE_ROUND > kernel; echo compiled in round `cat kernel`.; "
+        "exec sleep 600"
+    )
+    user.apply(in_busybox(line))
+    (first,) = user.running_pods()
+    until(lambda: "keeps the compiler cache" in user("logs", "job").stdout, pause=1)
+    user.evict(first)
+    user.reaches("Running", round=2)
+    printed = until(lambda: re.findall(r"in round \d\.", user("logs", "job", "--round", 2).stdout))
+    assert printed == ["in round 1."]

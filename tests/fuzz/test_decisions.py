@@ -19,6 +19,7 @@ from simulation import Rehearsal
 from harness import launched, manifest
 from paceline.api.status import Status
 from paceline.controller.recorders.base import Sender, StatusChange
+from paceline.controller.recorders.caches import CacheBudget
 from paceline.controller.recorders.job_recorders import JobRecorders
 from paceline.controller.supervisors.messages import MALFORMED, read_message
 from paceline.controller.supervisors.orders import Orders
@@ -64,7 +65,7 @@ class Subject:
         running = Rehearsal(document)
         self.job, self.plan, self.status = running.job, running.plan, running.status
         self.replicas, self.now = {r.slot: r for r in running.observations()}, running.now
-        self.recorders = JobRecorders(Records(), lambda: None)
+        self.recorders = JobRecorders(Records(), lambda: None, CacheBudget())
 
     def hear(self, replica, message):
         session = SimpleNamespace(send=json.dumps)

@@ -18,6 +18,8 @@ class RuntimeTraits:
     containers: bool = False  # each replica has its own image, root file system and GPUs
     interface: str = ""  # the network interface of a replica that has a network of its own
     resolves_known_as: bool = False  # the host names of `knownAs` resolve
+    # Returns a directory that all replicas share, and that is deleted with the job of that uid.
+    job_directory: Callable[[str], str] | None = None
 
 
 POD_TRAITS = RuntimeTraits(containers=True, interface="eth0", resolves_known_as=True)

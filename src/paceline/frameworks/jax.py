@@ -2,7 +2,7 @@
 
 from paceline.api.overlay import pod_of
 from paceline.frameworks import generic
-from paceline.frameworks.contract import Framework, ReplicaContext, endpoint
+from paceline.frameworks.contract import Framework, ReplicaContext, endpoint, literal
 from paceline.protocol.messages import LIBRARY_SIGTERM_VARIABLE, FrameworkEnv
 
 
@@ -35,7 +35,17 @@ def build_env(context: ReplicaContext) -> FrameworkEnv:
     # Under Open MPI, JAX would give a replica's only rank just the first of its GPUs.
     if context.job.spec.roles[context.role].processes == 1 and (gpus := _gpus(context)):
         env["defaults"]["JAX_LOCAL_DEVICE_IDS"] = ",".join(map(str, range(gpus)))
+    if parent := _shared_directory(context):
+        env["defaults"]["JAX_COMPILATION_CACHE_DIR"] = f"{parent}/jax-cache"
     return env
+
+
+def _shared_directory(context: ReplicaContext) -> str:
+    """Returns a directory that all ranks see. Only rank 0 writes JAX's cache."""
+    if context.runtime.job_directory:
+        return literal(context.runtime.job_directory(context.uid))
+    is_one_pod = context.supervised and context.job.spec.roles[context.role].most == 1
+    return "{scratch}" if is_one_pod else ""
 
 
 def _gpus(context: ReplicaContext) -> int:

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from paceline.protocol import caches
 from paceline.protocol.messages import HEARTBEAT_SECONDS, RankRequest, RankResponse, encode
 
 from .platform.base import Platform
@@ -41,7 +42,8 @@ class ControllerClient:
     @property
     def delays_a_rank(self) -> bool:
         """Says whether a rank is waiting for the controller, which does not count as a hang."""
-        return any(time.monotonic() > p.since + _PROMPT_SECONDS for p in self._pending.values())
+        waits = (p.since for p in self._pending.values() if p.request["topic"] != caches.TOPIC)
+        return any(time.monotonic() > since + _PROMPT_SECONDS for since in waits)
 
     def publish(self, kind: str, state: Any) -> None:
         """Sends a changed state now if possible, and again on every new connection."""

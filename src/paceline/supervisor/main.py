@@ -168,7 +168,8 @@ class Supervisor:
                 self._update(waiting_for=f"its container {container['name']} is running")
                 if failure := await init_containers.start(container):
                     return failure
-            work = await prepare(context)
+            # The download overlaps with the imports of the warm parents.
+            work, _ = await asyncio.gather(prepare(context), self._platform.share_caches(context))
         except (OSError, TorchrunError) as error:
             return refusal("the supervisor", error)
         if not isinstance(work, Exit) and (name := setup.get("own_name")):

@@ -41,3 +41,18 @@ def test_only_locally_is_the_coordinator_kept_to_one_address():
 )
 def test_a_replicas_only_rank_gets_all_of_its_gpus(options, devices):
     assert framework_env(**options)["defaults"].get("JAX_LOCAL_DEVICE_IDS") == devices
+
+
+@pytest.mark.parametrize(
+    ("options", "directory"),
+    [
+        ({}, "{scratch}/jax-cache"),
+        ({"maxReplicas": 2}, None),
+        (
+            {"replicas": 2, "runtime": RuntimeTraits(job_directory="/j/{}".format)},
+            "/j/uid/jax-cache",
+        ),
+    ],
+)
+def test_the_compilation_cache_is_on_only_where_all_ranks_share_it(options, directory):
+    assert framework_env(**options)["defaults"].get("JAX_COMPILATION_CACHE_DIR") == directory

@@ -95,8 +95,6 @@ _STORED = TypeAdapter(LocalReplica)
 
 
 class ProcessRuntime(ReplicaRuntime):
-    traits = TRAITS
-
     def __init__(
         self,
         home: Home,
@@ -107,6 +105,7 @@ class ProcessRuntime(ReplicaRuntime):
     ) -> None:
         """The two callbacks get the uid of a job. This object collects every child process."""
         self._home, self._database, self._machine = home, database, machine
+        self.traits = replace(TRAITS, job_directory=home.job_folder)
         self._submission_of, self._on_change = submission_of, on_change
         self._processes = Processes()
         self._snapshots = SnapshotCleaner(self._processes.run)

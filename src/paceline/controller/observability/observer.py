@@ -11,6 +11,7 @@ from paceline.controller.observability.metrics import Metrics
 from paceline.controller.observability.notices import Notices
 from paceline.controller.observability.webhook import Webhook
 from paceline.controller.recorders.base import Recorder, StatusChange
+from paceline.controller.recorders.caches import CacheBudget
 from paceline.controller.recorders.job_recorders import JobRecorders
 from paceline.diagnosis.causes import STARTED_OVER
 from paceline.json_types import Json
@@ -22,9 +23,10 @@ log = logging.getLogger(__name__)
 class Observer:
     def __init__(self, webhook_url: str = "") -> None:
         self.metrics, self.webhook = Metrics(), Webhook(webhook_url)
+        self._cache_budget = CacheBudget()
 
     def recorders(self, uid: str, records: Records, enqueue: Callable[[], None]) -> JobRecorders:
-        recorders = JobRecorders(records, enqueue)
+        recorders = JobRecorders(records, enqueue, self._cache_budget)
         recorders.by_topic["journal"] = Journal(uid, self.metrics, recorders.history.latest)
         recorders.by_topic["notices"] = Notices(enqueue, uid, self.webhook, self.metrics)
         return recorders

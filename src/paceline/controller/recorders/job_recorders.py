@@ -8,6 +8,7 @@ from dataclasses import replace
 from paceline.api.status import Status
 from paceline.controller.backend import Records
 from paceline.controller.recorders.base import Recorder, Sender, StatusChange
+from paceline.controller.recorders.caches import CacheBudget, CacheRecorder
 from paceline.controller.recorders.code import CodeRecorder
 from paceline.controller.recorders.findings import FindingsRecorder
 from paceline.controller.recorders.history import HistoryRecorder
@@ -16,6 +17,7 @@ from paceline.controller.recorders.shards import ShardRecorder
 from paceline.controller.supervisors.sessions import Session
 from paceline.errors import PacelineError
 from paceline.json_types import Json
+from paceline.protocol import caches
 from paceline.protocol.messages import RankRequest, RankResponse
 
 log = logging.getLogger(__name__)
@@ -23,7 +25,7 @@ _MAX_OPEN_QUESTIONS = 20_000
 
 
 class JobRecorders:
-    def __init__(self, records: Records, enqueue: Callable[[], None]) -> None:
+    def __init__(self, records: Records, enqueue: Callable[[], None], budget: CacheBudget) -> None:
         self.history = HistoryRecorder(records)
         # By the topic of the questions that each recorder answers.
         self.by_topic: dict[str, Recorder] = {
@@ -32,6 +34,7 @@ class JobRecorders:
             "shards": ShardRecorder(records, enqueue),
             "why": FindingsRecorder(records),
             "code": CodeRecorder(records),
+            caches.TOPIC: CacheRecorder(budget),
         }
         self._answering: set[asyncio.Task[None]] = set()
         self._has_warned = False

@@ -7,6 +7,7 @@ import json
 from typing import Any, cast
 
 from paceline.api.reports import REPORT, truncated
+from paceline.protocol import caches
 from paceline.protocol.messages import MAX_MESSAGE_BYTES, VERSION, Hello
 
 Message = dict[str, Any]
@@ -57,7 +58,8 @@ def read_message(line: bytes) -> Message:
         question = message["question"] = _checked({"turn": 0} | given, _QUESTION)
         question["topic"] = question["topic"][:64]
         # A body that is too large to keep is dropped, so the script gets an error.
-        question["body"] = given["body"] if len(line) <= _MAX_QUESTION_BYTES else None
+        limit = 2 * caches.PART_BYTES if question["topic"] == caches.TOPIC else _MAX_QUESTION_BYTES
+        question["body"] = given["body"] if len(line) <= limit else None
     return message
 
 

@@ -1,9 +1,12 @@
 """Defines what a supervisor needs from the place where it runs."""
 
 import asyncio
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from paceline.protocol.messages import Hello, Report, Setup
+
+if TYPE_CHECKING:
+    from ..context import Context
 
 StreamPair = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
@@ -44,6 +47,10 @@ class Platform(Protocol):
     def complete(self, setup: Setup) -> Setup:
         """Adds the parts of the setup that the controller does not send."""
         return setup
+
+    async def share_caches(self, context: "Context") -> None:
+        """Gets the job's compiler caches, and begins to share this replica's caches."""
+        return
 
     def heartbeat(self, *, first: bool = False, last: bool = False) -> dict[str, Any]:
         """Returns the next heartbeat message, which may be a connection's first or last."""

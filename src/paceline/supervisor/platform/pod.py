@@ -11,7 +11,12 @@ from typing import Any
 
 from paceline.protocol.messages import ADDRESS_VARIABLE, Excerpt, Identity, Report, Setup
 
+from ..context import Context
+from ..files.cache_transfer import CacheTransfer
+from ..inside.startup.pinned_snapshot import read
 from ..output.console import Console
+from ..pinning.shared_code import volumes_in
+from ..tasks import background
 from .base import Log
 from .tls import TlsPlatform
 
@@ -55,6 +60,12 @@ class PodPlatform(TlsPlatform):
         umask = os.umask(0)
         setup["inherited"] = {"umask": umask, "cpus": sorted(os.sched_getaffinity(0))}
         return setup
+
+    async def share_caches(self, context: Context) -> None:
+        volumes = volumes_in(os.fsdecode(read("/proc/self/mountinfo")))
+        caches = CacheTransfer(context.setup, volumes, context.client.ask, context.output.note_once)
+        await caches.download()
+        background(caches.keep_uploading())
 
     def open_log(self, setup: Setup) -> Log:
         return self._console
