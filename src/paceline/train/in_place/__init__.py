@@ -1,0 +1,1 @@
+"""Recovers from a fault while the surviving ranks keep their processes."""
