@@ -195,6 +195,16 @@ def test_the_job_sets_labels_are_the_jobs():
     assert job_of(own, job).metadata.labels == {"a": "runtime", "b": "patch", "c": "own"}
 
 
+def test_a_step_that_would_write_to_one_volume_from_several_pods_must_be_allowed():
+    claim = {"volumes": [{"name": "work", "persistentVolumeClaim": {"claimName": "data"}}]}
+    prepare = step("prepare", "dataset-initializer", WORK | {"command": ["tokenize"]}, claim)
+    own, job = runtime({"numNodes": 2}, [prepare, step()]), train_job()
+    with pytest.raises(InputError, match="prepare would run in 2 pods at once"):
+        converted(own, job)
+    job["metadata"]["annotations"] = {"paceline.dev/concurrent-steps": "true"}
+    assert converted(own, job).roles["worker"].replicas == 2
+
+
 def test_earlier_steps_become_the_first_init_containers():
     clean = step("clean", None, {"name": "node"}, after={"fetch": "Complete"})
     node = step(pod={"initContainers": [{"name": "own"}]}, after={"clean": "Complete"})

@@ -24,6 +24,8 @@ _JOB_SET_LABEL = "jobset.sigs.k8s.io/"
 _INDEX_KEY = "batch.kubernetes.io/job-completion-index"
 _RENDEZVOUS = re.compile(r"(?<!\$)\$\(PET_(MASTER_ADDR|MASTER_PORT)\)")
 _OWN_COUNT = re.compile(r"\s--nproc[-_]per[-_]node[=\s]+(\w+)")
+_CONCURRENT_STEPS = "paceline.dev/concurrent-steps"
+_SHARED_VOLUMES = {"persistentVolumeClaim", "nfs", "csi", "hostPath"}
 _INIT: Path = ("spec", "initContainers")
 
 
@@ -163,14 +165,34 @@ def _mpi(
 def _add_init_containers(job: Translation, runtime: Runtime, pods: int) -> None:
     """Makes the earlier steps the first init containers of the trainer, which has `pods` pods."""
     trainer, places = runtime.trainer.pod, count()
+    is_allowed = job.metadata.get("annotations", {}).get(_CONCURRENT_STEPS) == "true"
     for step in runtime.before:
         spec = step.pod.value["spec"]
         for field in CONTAINERS:
             for at in range(len(spec.get(field, ()))):
                 _move_container(step, ("spec", field, at), trainer, next(places))
         _share_settings(job, step, runtime.trainer)
+        if pods > 1 and _writes_shared_volume(step) and not is_allowed:
+            problem = (
+                f"{step.name} would run in {pods} pods at once, and they write to the same volume; "
+                f'if that is safe, give the TrainJob the annotation {_CONCURRENT_STEPS}: "true"'
+            )
+            raise FieldError(step.at, problem)
         if pods > 1:
             job.warn(step.at, f"{step.name} runs in each of the {pods} nodes' pods, not just once")
+
+
+def _writes_shared_volume(step: Step) -> bool:
+    """Trainer's own initializers, which have no command, only download the same files."""
+    spec = step.pod.value["spec"]
+    shared = {each["name"] for each in spec.get("volumes", ()) if each.keys() & _SHARED_VOLUMES}
+    return any(
+        mount["name"] in shared and not mount.get("readOnly")
+        for field in CONTAINERS
+        for container in spec.get(field, ())
+        if container.get("command")
+        for mount in container.get("volumeMounts", ())
+    )
 
 
 def _move_container(step: Step, path: Path, trainer: Pod, place: int) -> None:
