@@ -89,6 +89,18 @@ def test_the_template_is_kept_whole(user):
     }
 
 
+def test_a_sidecar_finishes_its_upload_after_the_job_has_succeeded(user):
+    mounts = {"volumeMounts": [{"name": "out", "mountPath": "/out"}]}
+    upload = "until [ -e /out/model ]; do sleep 0.1; done; sleep 4; cat /out/model"
+    pod = template(mounts, volumes=[{"name": "out", "emptyDir": {}}])
+    sidecar = {"name": "upload", "image": BUSYBOX, "command": ["sh", "-c", upload], **mounts}
+    pod["spec"]["containers"].append(sidecar)
+    user.run(in_busybox("echo weights > /out/model", template=pod))
+    (made,) = user.pods()
+    assert "activeDeadlineSeconds" not in made["spec"]
+    assert "weights" in user.kubectl("logs", made["metadata"]["name"], "-c", "upload")
+
+
 def test_pods_find_one_another_by_name(user):
     user.apply(manifest(replicas=2))
     first, second = user.ranks(1, 2)

@@ -243,3 +243,11 @@ def test_a_sidecar_that_can_upload_the_ranks_files_is_waited_for(ranks_write, ha
     found = pod(RUNNING, spec, notes={"paceline.dev/harmless-sidecars": harmless})
     fenced = replace(found, fenced=True, deletion_grace=1)
     assert free_at((1, fenced, "own"), isolated={"node-1"}) == free
+
+
+@pytest.mark.parametrize(("harmless", "free"), [("", math.inf), ("istio-proxy", 1)])
+def test_a_pod_whose_mesh_can_renew_its_lease_is_waited_for(harmless, free):
+    spec = {"initContainers": [{"name": "istio-proxy", "restartPolicy": "Always"}]}
+    found = pod(RUNNING, spec, notes={"paceline.dev/harmless-sidecars": harmless})
+    fenced = replace(found, fenced=True, deletion_grace=1)
+    assert free_at((1, fenced, "own"), isolated={"node-1"}) == free

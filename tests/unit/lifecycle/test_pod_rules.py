@@ -21,6 +21,7 @@ from paceline.protocol.messages import Exit
 POD = pod(RUNNING)
 UNWRAPPED = replace(POD, rank=0, round=1)
 ENDED = replace(POD, running=False, exit=Exit(None, 0, 0))
+UPLOADING = replace(ENDED, writing_sidecar="s3")
 PENDING = replace(POD, running=False, node="", avoided_nodes=("n2",))
 RUN, STOP, PREPARE = ({"verb": verb, "round": 1} for verb in ("run", "stop", "prepare"))
 CONNECTED = SupervisorState(connected_since=0)
@@ -62,6 +63,8 @@ def plan(**role):
         (replica(pod=POD, dismiss_by=10, supervisor=CONNECTED), {}, "DELETE", None),
         (replica(pod=ENDED, dismiss_by=10), {}, "", None),
         (replica(pod=ENDED, release=True), {"is_final": True}, "RELEASE STOP_SIDECARS", None),
+        (replica(pod=UPLOADING), {"is_final": True, "sidecars_until": 11}, "", 11),
+        (replica(pod=UPLOADING), {"is_final": True, "sidecars_until": 10}, "STOP_SIDECARS", None),
         (replica(pod=PENDING), {"avoided_nodes": {"n2"}}, "", None),
         (replica(pod=PENDING), {}, "DELETE", None),
         (replica(pod=POD, sandbox_pending_since=8), {}, "", 13),

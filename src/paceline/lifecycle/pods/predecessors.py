@@ -110,6 +110,8 @@ class Predecessors:
             return ""
         if cannot_pause(pod) and pod.rank >= 0:
             return "nothing can pause a container with no command"
+        if cannot_pause(pod) and pod.mesh_proxy:
+            return f"its sidecar {pod.mesh_proxy} can hide a network partition from it"
         if cannot_pause(pod):
             return f"nothing can pause its sidecar {pod.writing_sidecar}, which can write or upload"
         if pod.running and pod.node in self._with_quorum:
@@ -138,8 +140,8 @@ class Predecessors:
 
 
 def cannot_pause(pod: PodInfo) -> bool:
-    """Returns whether a container that no supervisor controls may be writing."""
-    is_unsupervised = pod.rank >= 0 or bool(pod.writing_sidecar)
+    """Returns whether the pod may be writing, and the end of its lease may not stop that."""
+    is_unsupervised = pod.rank >= 0 or bool(pod.writing_sidecar or pod.mesh_proxy)
     return is_unsupervised and (pod.running or pod.gate_is_open) and not _has_ended(pod)
 
 

@@ -49,9 +49,8 @@ class PodInfo:
     terminal: bool  # every container has ended
     exit: Exit | None  # of the main container, or of the init container that failed
     container: str  # the container of `exit`, or else the main container
-    writing_sidecar: (
-        str  # the name of a sidecar that can write or upload to storage outside the pod
-    )
+    writing_sidecar: str  # the name of a sidecar that can write or upload outside the pod
+    mesh_proxy: str  # the name of a sidecar that accepts every connection of the pod
     private: bool  # its output may contain a Secret, whose value the operator does not know
     written_credentials: tuple[str, ...]  # in its spec
     result: Report | None  # the supervisor's last report, from the termination message

@@ -36,6 +36,7 @@ class JobFacts(NamedTuple):
     """The facts about a job and its cluster on which the steps for a pod depend."""
 
     is_final: bool = False
+    sidecars_until: float = 0.0  # in a final job, until when a sidecar may upload its results
     is_refused: bool = False  # another pod's refusal applies to this pod too
     knows_flavors: bool = True  # without its flavors, a pod could use nodes outside its quota
     avoided_nodes: Set[str] = frozenset()
@@ -71,6 +72,8 @@ def _live_pod_steps(replica: PodReplica, pod: PodInfo, job: JobFacts, now: float
     if replica.fence:
         return Steps((Step.FENCE,))
     if pod.exit and job.is_final:
+        if pod.writing_sidecar and now < job.sidecars_until:
+            return Steps(recheck=job.sidecars_until)
         return Steps(() if pod.has_deadline else (Step.STOP_SIDECARS,))
     if order and (replica.is_used_up or (order["verb"] == "stop" and not pod.exit)):
         return Steps((Step.STOP_UNWRAPPED,))

@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from paceline.api.status import Ending, Group, Slot, Status, slot_name
+from paceline.api.plan import Plan
+from paceline.api.status import Ending, Group, Phase, Slot, Status, slot_name
 from paceline.diagnosis.exits import Blame
 from paceline.lifecycle.desired_state import termination_reason
 from paceline.lifecycle.failures.root_cause import Evidence
@@ -17,6 +18,15 @@ _CULPRIT_WAIT_SECONDS = 3.0
 _DRAIN_SECONDS = 600.0
 # Under `cleanPodPolicy: None`, Kubeflow lets the other pods finish a save or an evaluation.
 _FINISH_SECONDS = 900.0
+
+
+def sidecar_seconds(plan: Plan, status: Status) -> float:
+    """Returns how long after a job's end a sidecar may go on, to upload the job's results."""
+    if status.phase is not Phase.SUCCEEDED or plan.requests.delete:
+        return 0
+    return (
+        max(plan.grace, _FINISH_SECONDS) if plan.policy.clean_pod_policy == "None" else plan.grace
+    )
 
 
 def failure_grace(inputs: DecisionInput) -> float:

@@ -23,6 +23,7 @@ from paceline.lifecycle.pods.predecessors import cannot_pause
 from paceline.lifecycle.pods.refusals import brief
 from paceline.lifecycle.pods.replica import PodInfo, PodReplica
 from paceline.lifecycle.pods.steps import JobFacts, Step, next_pod_steps
+from paceline.lifecycle.rounds.stop import sidecar_seconds
 from paceline.protocol.environment import fill_templates, rank_facts
 
 _SIDECAR_GRACE_SECONDS = 5
@@ -56,8 +57,10 @@ class PodControl:
     async def sync(self, pods: JobPods, replica: PodReplica) -> float | None:
         """Takes a replica's next steps. Returns when, on the monotonic clock, to call it again."""
         pod, grant = replica.pod, pods.status.grant
+        since_end = max(time.time() - (pods.status.completion_time or 0), 0)
         job = JobFacts(
             is_final=pods.status.final,
+            sidecars_until=time.monotonic() - since_end + sidecar_seconds(pods.plan, pods.status),
             is_refused=pod is None and pods.refusals.share(replica),
             knows_flavors=pods.additions is not None or not (grant.queue or grant.flavors),
             avoided_nodes=self._avoided_nodes(pods),

@@ -33,6 +33,7 @@ _DISRUPTIONS = {
 _OWN_LIMIT = re.compile(r"exceeds the (total )?limit|exceeded its local ephemeral storage limit")
 _LOG_BYTES = 2048  # that the kubelet copies into a termination message
 _POD_VOLUMES = {"emptyDir", "ephemeral", "configMap", "secret", "projected", "downwardAPI", "image"}
+_MESH_PROXIES = {"istio-proxy", "linkerd-proxy", "kuma-sidecar", "consul-dataplane"}
 _NOT_STARTED = ("StartError", "ContainerCannotRun")
 
 
@@ -42,6 +43,8 @@ def read_pod(pod: Json) -> PodInfo:
     main_name = notes[conventions.MAIN_CONTAINER]
     main = next((c for c in status.get("containerStatuses", ()) if c["name"] == main_name), None)
     sidecars = {c["name"] for c in spec.get("initContainers", ()) if "restartPolicy" in c}
+    names = [*sidecars, *(container["name"] for container in spec["containers"])]
+    harmless = notes.get(conventions.HARMLESS_SIDECARS, "").replace(",", " ").split()
     inits = status.get("initContainerStatuses", [])
     failed = (c for c in inits if c["name"] not in sidecars and _terminated(c).get("exitCode"))
     ended = next(failed, main if _terminated(main) else None)
@@ -101,7 +104,8 @@ def read_pod(pod: Json) -> PodInfo:
         terminal=terminal or (deleting and "nodeName" not in spec),
         exit=exit_,
         container=ended["name"] if ended else main_name,
-        writing_sidecar=_writing_sidecar(spec, main_name, notes),
+        writing_sidecar=_writing_sidecar(spec, main_name, harmless),
+        mesh_proxy=min(_MESH_PROXIES.intersection(names).difference(harmless), default=""),
         private=private,
         written_credentials=credentials,
         result=_result(_terminated(main)) if rank < 0 else None,
@@ -155,7 +159,7 @@ def _result(terminated: Json) -> Report | None:
     return None
 
 
-def _writing_sidecar(spec: Json, main_name: str, notes: Json) -> str:
+def _writing_sidecar(spec: Json, main_name: str, harmless: list[str]) -> str:
     """Finds a sidecar that can write to shared storage, or can upload the ranks' local files."""
     volumes = spec.get("volumes", ())
     shared = {each["name"] for each in volumes if _POD_VOLUMES.isdisjoint(each)}
@@ -163,10 +167,9 @@ def _writing_sidecar(spec: Json, main_name: str, notes: Json) -> str:
     native = (each for each in spec.get("initContainers", ()) if "restartPolicy" in each)
     mounts = {c["name"]: c.get("volumeMounts", ()) for c in (*spec["containers"], *native)}
     outputs = local & _writable(mounts.pop(main_name, ()))
-    exempt = notes.get(conventions.HARMLESS_SIDECARS, "").replace(",", " ").split()
     for name, its in mounts.items():
         can_write = _writable(its) & shared or any(mount["name"] in outputs for mount in its)
-        if can_write and name not in exempt:
+        if can_write and name not in harmless:
             return str(name)
     return ""
 
