@@ -98,13 +98,13 @@ def run_cases(user, script, *cases, ranks=1):
 
 @pytest.mark.slow
 def test_a_lightning_fit_that_is_stopped_at_every_step_equals_an_undisturbed_one(user):
-    assert run_cases(user, "lightning_cases.py") == 22
+    assert run_cases(user, "lightning_cases.py") == 26
     assert run_cases(user, "lightning_cases.py", "averaged", "accumulated", ranks=2) == 4
 
 
 @pytest.mark.slow
 def test_a_trainer_that_is_stopped_at_every_step_equals_an_undisturbed_one(user):
-    assert run_cases(user, "huggingface_cases.py") == 10
+    assert run_cases(user, "huggingface_cases.py") == 14
     assert run_cases(user, "huggingface_cases.py", "uneven_batch", "rotated", ranks=2) == 4
 
 

@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 import transformers
 from safetensors.torch import load_file
-from trainer_notes import refused, restart
+from trainer_notes import Events, OwnStream, refused, restart
 from transformers import EarlyStoppingCallback, Trainer, TrainerCallback, TrainingArguments
 
 from paceline import train
@@ -44,6 +44,17 @@ class Stream(torch.utils.data.IterableDataset):
             yield left.pop(torch.randint(len(left), ()))
 
 
+class WithOwnGenerator(torch.utils.data.Dataset):
+    def __init__(self):
+        self.generator = torch.Generator().manual_seed(0)
+
+    def __len__(self):
+        return len(ROWS)
+
+    def __getitem__(self, at):
+        return {"input_ids": ROWS[at]["input_ids"] + torch.rand(3, generator=self.generator)}
+
+
 def collate(rows):
     """It draws random numbers, as a collator that masks tokens does."""
     inputs = torch.stack([row["input_ids"] for row in rows])
@@ -52,11 +63,15 @@ def collate(rows):
 
 class Watcher(TrainerCallback):
     def __init__(self, stop_at, nan_at):
-        self.stop_at, self.nan_at, self.events = stop_at, nan_at, []
-        self.evaluations = 0
+        self.stop_at, self.nan_at, self.events = stop_at, nan_at, Events()
+
+    def on_train_begin(self, *_, **__):
+        self.evaluations, self.phase = 0, "early"
 
     def on_step_end(self, args, state, control, model, **_):
         self.events.append(("step", state.global_step, model.layers[0].weight.sum().item()))
+        self.events.append(self.phase)
+        self.phase = "late"
         if state.global_step == self.stop_at:
             os.kill(os.getpid(), signal.SIGTERM)
         if state.global_step == self.nan_at:
@@ -81,6 +96,7 @@ def run(folder, own=None, stop_at=None, nan_at=None, others=list, data=ROWS, **o
     )
     ours = [train.HuggingFaceCallback(args, **own)] if own is not None else []
     watcher = Watcher(stop_at, nan_at)
+    data = data() if callable(data) else data
     collator = None if isinstance(data, Stream) else collate
     trainer = Trainer(Model(), args, collator, data, ROWS, callbacks=[*ours, watcher, *others()])
     trainer.remove_callback(transformers.PrinterCallback)
@@ -110,6 +126,15 @@ CASES = {
     "accumulated": {"gradient_accumulation_steps": 3, "save_strategy": "no", "eval_on_start": True},
     "grouped": {"train_sampling_strategy": "group_by_length", "save_strategy": "epoch"},
     "stream": {"data": Stream(), "max_steps": 7, "eval_strategy": "epoch"},
+    "own-generator": {"data": WithOwnGenerator},
+    "own-in-worker": {**WORKERS, "data": WithOwnGenerator, "max_steps": 5},
+    "own-stream": {"data": lambda: OwnStream(ROWS[:6]), "max_steps": 6},
+    "persistent-stream": {
+        **WORKERS,
+        "data": lambda: OwnStream(ROWS[:2]),
+        "dataloader_persistent_workers": True,
+        "max_steps": 6,
+    },
     "stopped-early": {
         "eval_strategy": "steps",
         "eval_steps": 2,

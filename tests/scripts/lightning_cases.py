@@ -21,7 +21,7 @@ import torchmetrics
 from lightning.pytorch import callbacks
 from torch.optim import lr_scheduler, swa_utils
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset
-from trainer_notes import refused, restart
+from trainer_notes import Events, OwnStream, refused, restart
 
 from paceline import train
 from paceline.train import loaders, sigterm
@@ -82,7 +82,12 @@ class Model(lightning.LightningModule):
         self.layers = torch.nn.Sequential(*layers, torch.nn.Linear(4, 1))
         self.register_buffer("epochs_begun", torch.zeros(()))
         self.mean, self.losses, self.best_loss = torchmetrics.MeanMetric(), [], math.inf
-        self._loader, self._stop_at, self._scheduler, self.events = loader, stop_at, scheduler, []
+        self._loader, self._stop_at, self._scheduler, self.events = (
+            loader,
+            stop_at,
+            scheduler,
+            Events(),
+        )
 
     def train_dataloader(self):
         return self._loader()
@@ -148,6 +153,22 @@ class PersistentValidation(Model):
         return DataLoader(Augmented(), 3, num_workers=1, persistent_workers=True)
 
 
+class Phased(Model):
+    """It freezes a layer once, and its validation data has its own generator."""
+
+    phase, is_frozen = "whole", False
+
+    def val_dataloader(self):
+        return DataLoader(WithOwnGenerator(), 6)
+
+    def on_train_batch_end(self, *_):
+        self.events.append((self.phase, self.is_frozen))
+        if self.global_step == 2:
+            self.phase, self.is_frozen = "head", True
+            self.layers[0].requires_grad_(False)
+            self.layers[2].p = 0.5
+
+
 def shuffled(data=None, size=3, **options):
     return lambda: DataLoader(data or TensorDataset(ROWS), size, shuffle=True, **options)
 
@@ -187,6 +208,7 @@ CASES = {
     },
     "augmented": {"loader": shuffled(Augmented())},
     "workers": {"loader": shuffled(Augmented(), 2, num_workers=2, prefetch_factor=1)},
+    "workers-again": {"loader": shuffled(Augmented(), num_workers=1), "max_epochs": 1},
     "persistent": {
         "loader": shuffled(
             Augmented(), 2, num_workers=2, prefetch_factor=1, persistent_workers=True
@@ -195,7 +217,19 @@ CASES = {
         "limit_train_batches": 4,
         "max_epochs": 3,
     },
-    "own-generator": {"loader": shuffled(WithOwnGenerator(), num_workers=1), "max_epochs": 1},
+    "own-generator": {"loader": lambda: shuffled(WithOwnGenerator())(), "kind": Phased},
+    "own-in-worker": {
+        "loader": shuffled(
+            WithOwnGenerator(), num_workers=1, prefetch_factor=1, persistent_workers=True
+        )
+    },
+    "own-stream": {"loader": lambda: DataLoader(OwnStream([*zip(ROWS)][:6]), 3), "max_epochs": 3},
+    "persistent-stream": {
+        "loader": lambda: DataLoader(
+            OwnStream([*zip(ROWS)][:3]), 3, num_workers=2, persistent_workers=True
+        ),
+        "max_epochs": 3,
+    },
     "generator": {"loader": lambda: shuffled(generator=torch.Generator().manual_seed(1))()},
     "stream": {"loader": lambda: DataLoader(Stream(), 3)},
     "two-optimizers": {"kind": TwoOptimizers},
@@ -234,7 +268,7 @@ def same_weights(model, other):
 def resumes(name):
     """One run is stopped after each step. Several ranks notice a stop a few steps later."""
     # An epoch that has run for long is not loaded again.
-    position._RELOAD_SECONDS = math.inf if name == "own-generator" else -1
+    position._RELOAD_SECONDS = math.inf if name == "workers-again" else -1
     # Only the callback moves a Sampler on.
     expected = fit(next(folders) if name == "sampler" else None, **CASES[name])
     folder, events = next(folders), []

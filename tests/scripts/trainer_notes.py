@@ -6,6 +6,9 @@ import json
 import os
 import time
 
+import numpy
+import torch
+
 from paceline.train.resume import experiment
 
 _began = False
@@ -30,6 +33,27 @@ def note_batch(done, ids, trainer_class):
     _began = True
     note("step", step=done + 1, ids=ids.tolist())
     time.sleep(0 if os.path.exists("finish-job") else 0.02 + (done / 70) ** 3)
+
+
+class Events(list):
+    """A list that the callbacks do not restore, so it has only the events of one run."""
+
+
+class OwnStream(torch.utils.data.IterableDataset):
+    """It counts its passes, and draws before its first sample, between samples and after them."""
+
+    def __init__(self, rows):
+        self.rows, self.epoch, self.generator = rows, 0, None
+
+    def __iter__(self):
+        self.epoch += 1
+        self.generator = self.generator or numpy.random.default_rng(0)
+        return self._samples(torch.randperm(len(self.rows)).roll(self.epoch))
+
+    def _samples(self, order):
+        for at in order:
+            yield self.rows[(at + self.generator.integers(5)) % len(self.rows)]
+        self.generator.random()
 
 
 def restart():

@@ -9,14 +9,16 @@ import contextlib
 import itertools
 import pickle
 from collections.abc import Callable, Iterator
-from functools import partial
-from typing import Any
+from dataclasses import dataclass, field
+from functools import cache, partial
+from typing import Any, ClassVar
 
 import torch
 from torch.utils.data import DataLoader, get_worker_info
-from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
+from torch.utils.data._utils import worker as torch_worker
+from torch.utils.data.dataloader import _DatasetKind, _MultiProcessingDataLoaderIter
 
-from .objects import rng
+from .objects import own_generators, rng
 from .patching import Patches, overridden
 from .resume import experiment
 
@@ -25,7 +27,7 @@ _MAX_RECORDED = 500  # batches of one epoch, with about 5 kB for each
 
 
 class Workers:
-    """Saves and restores the global generators in the workers of one loader.
+    """Saves and restores the generators in the workers of one loader.
 
     A worker is some batches ahead of training, so it sends its generators with each batch.
     """
@@ -35,6 +37,7 @@ class Workers:
         self.before_last: States = {}  # without the last batch that the loader has yielded
         self._latest: States = {}
         self._unsent: States = {}
+        self._ended: States = {}  # of a stream. They may arrive before its last batches are used
         self._loader: Any = None
         self._patches = Patches()
 
@@ -43,7 +46,7 @@ class Workers:
         if loader is not self._loader:
             if self._loader is not None:
                 self.close()
-                self._latest, self._unsent = {}, {}
+                self._latest, self._unsent, self._ended = {}, {}, {}
             is_plain = getattr(type(loader), "_get_iterator", None) is DataLoader._get_iterator
             if is_plain and loader.num_workers:
                 self._loader = loader
@@ -55,7 +58,7 @@ class Workers:
         self._loader = None
 
     def states(self) -> States:
-        return {**self._latest, **self._unsent}
+        return {**self._latest, **self._ended, **self._unsent}
 
     def end_pass(self) -> States:
         """Returns the generators with which the next pass will start."""
@@ -82,14 +85,14 @@ class Workers:
     def _start(self, _: object) -> _Iterator:
         loader, generator = self._loader, self._loader.generator
         loader.check_worker_number_rationality()
-        self._latest = {}
+        self._latest, self._ended = {}, {}
         if not loader.persistent_workers:
             self._unsent = {}
         if self._unsent:  # in an undisturbed run, these workers drew their seed in an earlier pass
             state = (generator or torch.default_generator).get_state()
             generator = torch.Generator().set_state(state)
-        collate = partial(_collate_with_generators, loader.collate_fn)
-        with overridden(loader, collate_fn=collate, generator=generator):
+        start = partial(_start_worker, loader.worker_init_fn)
+        with overridden(loader, worker_init_fn=start, generator=generator):
             return _Iterator(loader, self)
 
 
@@ -115,8 +118,16 @@ class _Iterator(_MultiProcessingDataLoaderIter):  # type: ignore[misc]
     def _reset(self, loader: Any, first_iter: bool = False) -> None:
         if not first_iter:
             self.drain()
-        self._skipped, self._owner.at_start = 0, self._owner.states()
+        owner = self._owner
+        self._skipped, owner.at_start = 0, owner.states()
+        owner._latest, owner._ended = {**owner._latest, **owner._ended}, {}
         super()._reset(loader, first_iter)
+
+    def _get_data(self) -> Any:
+        index, data = super()._get_data()
+        if isinstance(data, _EndOfStream):
+            self._owner._ended[data.worker_id] = data.state
+        return index, data
 
     def _next_index(self) -> Any:
         index, owner = super()._next_index(), self._owner
@@ -133,10 +144,50 @@ class _Iterator(_MultiProcessingDataLoaderIter):  # type: ignore[misc]
         return batch
 
 
-def _collate_with_generators(collate: Callable[[Any], Any], rows: Any) -> tuple[Any, int, bytes]:
-    batch, worker = collate(rows), get_worker_info()
-    assert worker
-    return batch, worker.id, pickle.dumps(rng.capture(portable=False))
+@dataclass(frozen=True)
+class _EndOfStream(torch_worker._IterableDatasetStopIteration):  # type: ignore[misc]
+    """PyTorch's message that a worker's stream has ended, with the generators after that end."""
+
+    state: bytes = field(default_factory=lambda: _Fetcher.current.state())
+
+
+class _Fetcher:
+    """Loads the batches of one pass in a worker, and adds the worker's generators to each batch."""
+
+    current: ClassVar[_Fetcher]
+
+    def __init__(self, create: Any, kind: int, data: Any, is_batched: bool, *more: Any) -> None:
+        # A stream may draw as it begins, so it must begin only after its generators are restored.
+        self._create = cache(partial(create, kind, data, is_batched, *more))
+        self.roots = {"data": data, "collate": more[0]}
+        self._paths: list[Any] | None = None
+        _Fetcher.current = self
+
+    def fetch(self, index: Any) -> tuple[Any, int, bytes]:
+        batch, worker = self._create().fetch(index), get_worker_info()
+        assert worker
+        return batch, worker.id, self.state()
+
+    def state(self) -> bytes:
+        if self._paths is None:
+            self._paths = own_generators.find(self.roots)
+        own = own_generators.capture(self.roots, self._paths)
+        return pickle.dumps((rng.capture(portable=False), own))
+
+
+def _start_worker(start: Callable[[int], None] | None, number: int) -> None:
+    """Replaces two of PyTorch's names, only in the process of this worker."""
+    create = _DatasetKind.create_fetcher
+
+    def create_fetcher(kind: int, data: Any, *more: Any) -> Any:
+        # The data set may itself use a DataLoader.
+        is_own = data is getattr(get_worker_info(), "dataset", None)
+        return _Fetcher(create, kind, data, *more) if is_own else create(kind, data, *more)
+
+    _DatasetKind.create_fetcher = create_fetcher
+    torch_worker._IterableDatasetStopIteration = _EndOfStream
+    if start:
+        start(number)
 
 
 class _IndexWithGenerators:
@@ -150,7 +201,9 @@ class _IndexWithGenerators:
 
 
 def _restore_worker(state: bytes, index: bytes) -> Any:
-    rng.restore(pickle.loads(state))
+    shared, own = pickle.loads(state)
+    rng.restore(shared)
+    own_generators.restore(_Fetcher.current.roots, own)
     return pickle.loads(index)  # last, because the index of a `Sampler` seeds the worker
 
 

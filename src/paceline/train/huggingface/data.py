@@ -16,7 +16,7 @@ from typing import Any
 from torch.utils.data import IterableDataset
 
 from ..loaders import RecordedPass, Workers, check_recorded
-from ..objects import rng
+from ..objects import own_generators, rng
 from ..objects.attributes import Attributes
 from ..patching import Method, Patches
 from ..peers import Peers
@@ -25,6 +25,7 @@ from ..peers import Peers
 class DataPosition:
     def __init__(self, trainer: Any, peers: Peers, patches: Patches) -> None:
         self._name = f"paceline_{peers.rank}_of_{peers.size}.pickle"
+        self._trainer = trainer
         self._loader = loader = trainer.callback_handler.train_dataloader
         self._generator = getattr(loader, "synchronized_generator", None)
         self._device = trainer.args.device
@@ -32,16 +33,19 @@ class DataPosition:
         self._workers = Workers()
         self._evaluation: dict[str, Workers] = defaultdict(Workers)
         self._pass: RecordedPass | None = None
-        self._epoch: tuple[Any, Any] | None = None
+        self._epoch: tuple[Any, ...] | None = None
         self._ahead: Any = None
         self._saved: dict[str, Any] = {}  # each part is removed when it is used
+        self._saved_attributes, self._is_within_epoch = b"", False
         self._finished = 0  # batches, which the next pass must skip
         self._is_restored = False  # the generators, which the Trainer would set a batch too late
         patches.callback(self._close)
         patches.add(trainer, "_load_rng_state", self._load_random)
+        patches.add(trainer.callback_handler, "on_epoch_begin", self._run_epoch_hooks)
         if trainer.args.dataloader_persistent_workers:
             patches.add(trainer, "get_eval_dataloader", self._watch_evaluation)
         base = getattr(loader, "base_dataloader", None)
+        self._has_workers = bool(getattr(base, "num_workers", 0))
         if base is None or hasattr(base, "load_state_dict"):
             return
         if base.num_workers and not hasattr(trainer, "get_resumed_dataloader"):
@@ -78,8 +82,12 @@ class DataPosition:
         try:
             saved = pickle.loads((path / self._name).read_bytes())
         except FileNotFoundError:  # as at another size
+            for file in path.glob("paceline_0_of_*.pickle"):
+                attributes = pickle.loads(file.read_bytes())["attributes"]
+                self._attributes.restore(attributes, self._device, keep_changed=True)
             return
         self._attributes.restore(saved["attributes"], self._device)
+        self._saved_attributes, self._is_within_epoch = saved["attributes"], is_within_epoch
         for name, states in saved["evaluation"].items():
             self._evaluation[name].restore(states)
         at_start, saved["workers"], latest = saved["workers"]
@@ -94,21 +102,39 @@ class DataPosition:
             rng.restore(epoch[0])
             if self._generator is not None and epoch[1] is not None:
                 self._generator.set_state(epoch[1])
+            own_generators.restore(self._holders(with_sampler=True), epoch[2])
         self._epoch = self._generators()
         if getattr(self._loader, "skip_batches", 0):
             self._loader.skip_batches = 0
 
-    def _generators(self) -> tuple[Any, Any]:
+    def _run_epoch_hooks(self, run: Method, *arguments: Any, **named: Any) -> Any:
+        """Restores the attributes again, because a hook that runs a second time may reset them."""
+        saved, self._saved_attributes = self._saved_attributes, b""
+        self._attributes.restore(saved, self._device)
+        control = run(*arguments, **named)
+        self._attributes.restore(saved if self._is_within_epoch else b"", self._device)
+        return control
+
+    def _holders(self, *, with_sampler: bool = False) -> dict[str, Any]:
+        """Returns what may have its own generator. A sampler draws again as batches are skipped."""
+        names = ("model", "train_dataset", "eval_dataset", "data_collator")
+        sampler = getattr(self._loader, "batch_sampler", None) if with_sampler else None
+        return {"sampler": sampler, **{name: getattr(self._trainer, name) for name in names}}
+
+    def _generators(self) -> tuple[Any, ...]:
         own = None if self._generator is None else self._generator.get_state()
-        return rng.capture(), own
+        return rng.capture(), own, own_generators.capture(self._holders(with_sampler=True))
 
     def _restore_generators(self) -> None:
         rng.restore(self._saved["now"][0])
+        own_generators.restore(self._holders(), self._saved["now"][2])
         self._is_restored = True
 
     def _load_random(self, load: Method, checkpoint: str) -> None:
         if not self._is_restored:
             load(checkpoint)
+            if self._has_workers and "now" in self._saved:  # they have their own copy of the data
+                own_generators.restore(self._holders(), self._saved["now"][2])
 
     def _watch_evaluation(self, get: Method, eval_dataset: Any = None) -> Any:
         """Watches persistent workers, which draw their seed only at their first evaluation."""

@@ -7,6 +7,7 @@ skips the batches that are done.
 from __future__ import annotations
 
 import contextlib
+import itertools
 import pickle
 import time
 from collections import defaultdict
@@ -16,14 +17,14 @@ from typing import Any
 from torch.utils.data import BatchSampler, DistributedSampler, IterableDataset
 
 from ..loaders import RecordedPass, States, Workers, check_recorded
-from ..objects import rng
+from ..objects import own_generators, rng
 from ..sampler import Sampler
 
-# A data set's own generator reaches the same state in a worker only if the worker loads the same
-# batches again. It does so if training on those batches took at most this long.
+# A data set's other state, such as a count, is the same in a worker only if the worker loads the
+# same batches again. It does so if training on those batches took at most this long.
 _RELOAD_SECONDS = 30.0
 # At another size, every rank has rank 0's position, in which these parts fit no other rank.
-_OF_ONE_RANK = ("stateful", "started", "workers", "validation", "recorded")
+_OF_ONE_RANK = ("stateful", "started", "workers", "validation", "recorded", "own")
 
 
 class DataPosition:
@@ -42,7 +43,9 @@ class DataPosition:
         self._workers: dict[int, Workers] = defaultdict(Workers)
         self._validation: dict[int, Workers] = defaultdict(Workers)
         self._started: dict[int, States] = {}  # the workers' generators when the epoch began
-        self._validation_loaders = 0
+        self._validation_loaders: list[Any] = []
+        self._own_at_epoch: own_generators.Saved = {}
+        self._own_missing: own_generators.Saved = {}  # of validation data that does not exist yet
 
     def close(self) -> None:
         for each in (*self._workers.values(), *self._validation.values()):
@@ -62,6 +65,7 @@ class DataPosition:
             "workers": {at: each.states() for at, each in self._workers.items()},
             "validation": {at: each.end_pass() for at, each in self._validation.items()},
             "recorded": dict(getattr(fetcher.iterator, "recorded", {})),
+            "own": (self._own_at_epoch, self._capture_own(with_samplers=False)),
         }
 
     def expect(self, saved: dict[str, Any], size: int) -> None:
@@ -82,8 +86,10 @@ class DataPosition:
         """Watches persistent workers, which draw their seed only at their first validation."""
         is_kept = not self._trainer.reload_dataloaders_every_n_epochs
         if is_kept and getattr(loader, "persistent_workers", False):
-            self._validation[self._validation_loaders].watch(loader)
-        self._validation_loaders += 1
+            self._validation[len(self._validation_loaders)].watch(loader)
+        if is_kept:
+            self._validation_loaders.append(loader)
+            self._restore_own(self._own_missing)
 
     def add_training(self, loader: Any) -> None:
         """Sets a loader's batch size, so that the global batch stays the same at this size."""
@@ -117,6 +123,7 @@ class DataPosition:
         # Before the first epoch, the loaders are already in that epoch's pass.
         states = Workers.end_pass if "restarted" in self._epoch else Workers.states
         self._started = {at: states(each) for at, each in self._workers.items()}
+        self._own_at_epoch = self._capture_own(with_samplers=True)
         self._epoch = {
             "random": pickle.dumps((rng.capture(), own)),
             "reloaded": self._loop._last_train_dl_reload_epoch,
@@ -141,6 +148,7 @@ class DataPosition:
             for generator, state in zip(self._generators(), own):
                 generator.set_state(state)
             self._loop._last_train_dl_reload_epoch = epoch["reloaded"]
+        self._restore_own(self._saved.get("own", [{}])[0])
 
     def resume_between_epochs(self) -> None:
         self._restore_workers()
@@ -174,6 +182,7 @@ class DataPosition:
             if self._epoch["restarted"]:
                 iter(fetcher)
             self._skip(taken)
+        self._restore_own(self._saved.get("own", [{}])[-1])
         fetcher.fetched = taken + offset + len(getattr(fetcher, "batches", ()))
         for sampler in self.samplers():
             for _ in range(taken):
@@ -195,6 +204,23 @@ class DataPosition:
         holders = [part for each in self.loaders() for part in (each, _index_sampler(each))]
         found = (getattr(each, "generator", None) for each in holders)
         return [each for each in found if hasattr(each, "get_state")]
+
+    def _holders(self, *, with_samplers: bool) -> dict[str, Any]:
+        """Returns what may have its own generator. A sampler draws again as batches are skipped."""
+        trainer = self._trainer
+        found = {"module": trainer.lightning_module, "datamodule": trainer.datamodule}
+        parts = ("dataset", "collate_fn", *("batch_sampler", "sampler") * with_samplers)
+        for kind, loaders in (("train", self.loaders()), ("validation", self._validation_loaders)):
+            for (at, loader), part in itertools.product(enumerate(loaders), parts):
+                found[f"{kind} {at} {part}"] = getattr(loader, part, None)
+        return found
+
+    def _capture_own(self, *, with_samplers: bool) -> own_generators.Saved:
+        found = own_generators.capture(self._holders(with_samplers=with_samplers))
+        return {**self._own_missing, **found}
+
+    def _restore_own(self, saved: own_generators.Saved) -> None:
+        self._own_missing = own_generators.restore(self._holders(with_samplers=True), saved)
 
     def _rescaled(self, count: int) -> int:
         """Converts a number of batches of the saved size into batches of the current size."""

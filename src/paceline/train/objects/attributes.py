@@ -1,21 +1,34 @@
-"""Saves the numbers and tensors that a model or a callback keeps outside its `state_dict`.
+"""Saves the plain values and tensors that a model or a callback keeps outside its `state_dict`.
 
-Examples are a list of each batch's outputs, a running sum, and the best loss so far.
+Examples are a list of each batch's outputs, the best loss so far, the name of a phase, and which
+layers are frozen.
 """
 
 from __future__ import annotations
 
+import functools
 import io
 import numbers
-from collections import deque
+import re
+from collections import defaultdict, deque
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch.utils.weak import WeakIdRef
 
-_LIBRARIES = ("paceline", "lightning", "pytorch_lightning", "transformers")
-_OF_MODULES = frozenset(vars(torch.nn.Module()))
+from ..resume import experiment
+
+_TRAINERS = ("lightning", "pytorch_lightning", "lightning_fabric")
+_LIBRARIES = ("paceline", "transformers", *_TRAINERS)
+_MODES = ("training", "requires_grad")
+_OF_MODULES = frozenset(vars(torch.nn.Module())) - {*_MODES}
+# A new process must set itself up again, and must not stop because the last process had to.
+_OF_PROCESS = re.compile(
+    r"set_?up|compil|regist|hook|patch|open|connect|seeded|stop|exit|preempt|interrupt|signal"
+)
+_PART, _UNSAVED = "/", "<hooks and caches>"  # the prefix of a submodule or a parameter, and a key
+_MAX_OF_PART = 1 << 16  # values. A larger tensor in a submodule is an activation or a cache
 _SEQUENCES = (list, tuple, deque)
 _MAX_COMPARED = 64  # items. A longer list may be a data set
 
@@ -30,6 +43,10 @@ class Attributes:
         for each in own:
             name = type(each).__name__
             self._owners[f"{name}.{sum(key.startswith(f'{name}.') for key in self._owners)}"] = each
+        if isinstance(model, torch.nn.Module):
+            for name, part in (*model.named_modules(), *model.named_parameters()):
+                if name and not hasattr(type(part), "_sync_dist"):  # a metric has a state
+                    self._owners[_PART + name] = part
         self._initial = {key: _mark(value) for key, value in self._values().items()}
 
     def capture(self) -> bytes:
@@ -42,31 +59,71 @@ class Attributes:
         """Restores the attributes. A tensor that was not on the CPU goes to `device`.
 
         With `keep_changed`, an attribute that this process has already changed keeps its value.
+        A path always does, such as the directory of this round's log.
         """
 
         def place(storage: Any, location: str) -> Any:
             return storage if location == "cpu" else storage.to(device=device)
 
         values = torch.load(io.BytesIO(saved), place, weights_only=False) if saved else {}
-        kept = self._changed() if keep_changed else {}
+        changed = self._changed() if values else {}
         for (owner, name), value in values.items():
-            if owner in self._owners and (owner, name) not in kept:
-                vars(self._owners[owner])[name] = value
+            is_kept = (owner, name) in changed and (keep_changed or _is_path(name, value))
+            if owner in self._owners and not is_kept:
+                object.__setattr__(self._owners[owner], name, value)
 
     def _changed(self) -> dict[tuple[str, str], Any]:
+        changed: dict[str, dict[str, Any]] = defaultdict(dict)
+        for (owner, name), value in self._values().items():
+            if _mark(value) != self._initial.get((owner, name)):
+                changed[owner][name] = value
         return {
-            key: value
-            for key, value in self._values().items()
-            if _mark(value) != self._initial.get(key) and _is_numeric(value)
+            (owner, name): values[name]
+            for owner, values in changed.items()
+            for name in self._restorable(owner, values)
         }
 
+    def _restorable(self, owner: str, changed: dict[str, Any]) -> list[str]:
+        """Returns the changed attributes that are right in a new process."""
+        own = {k: v for k, v in changed.items() if k not in _of_library(type(self._owners[owner]))}
+        modes = [name for name in changed if name in _MODES]
+        # A flag or a length may describe an object, a hook or a cache, which a new process lacks.
+        is_whole = all(name != _UNSAVED and _is_plain(value) for name, value in own.items())
+        if owner.startswith(_PART):
+            is_small = all(v.numel() <= _MAX_OF_PART for v in own.values() if torch.is_tensor(v))
+            return modes + (list(own) if is_whole and is_small else [])
+        return modes + [
+            name
+            for name, value in changed.items()
+            if name != _UNSAVED
+            if _is_numeric(value)
+            or (name in own and _is_plain(value) and is_whole and not _OF_PROCESS.search(name))
+        ]
+
     def _values(self) -> dict[tuple[str, str], Any]:
-        return {
-            (owner, name): value
-            for owner, each in self._owners.items()
-            for name, value in vars(each).items()
-            if name not in _OF_MODULES
-        }
+        found, hooks = {}, 0
+        for owner, each in self._owners.items():
+            if torch.is_tensor(each):
+                found[owner, "requires_grad"] = each.requires_grad
+                continue
+            found.update({(owner, k): v for k, v in vars(each).items() if k not in _OF_MODULES})
+            if isinstance(each, torch.nn.Module):
+                hooks += len(each._forward_hooks) + len(each._forward_pre_hooks)
+                caches = [each._buffers.get(name) for name in each._non_persistent_buffers_set]
+                found[owner, _UNSAVED] = caches
+        return {**found, ("", _UNSAVED): [hooks, found.get(("", _UNSAVED))]}
+
+
+@functools.cache
+def _of_library(kind: Any) -> frozenset[str]:
+    """Returns the attributes that a trainer's base class keeps for itself."""
+    bases = [each for each in kind.__mro__ if each.__module__.split(".")[0] in _TRAINERS]
+    codes = [getattr(vars(each).get("__init__"), "__code__", None) for each in bases]
+    return frozenset(_MODES).union(*(each.co_names for each in codes if each))
+
+
+def _is_path(name: str, value: Any) -> bool:
+    return isinstance(value, str) and ("/" in value or experiment.is_operational(name))
 
 
 def _mark(value: Any, depth: int = 3) -> object:
@@ -78,15 +135,20 @@ def _mark(value: Any, depth: int = 3) -> object:
             return len(value)
         items = value.values() if type(value) is dict else value
         return [_mark(each, depth - 1) for each in items]
-    return value if isinstance(value, numbers.Real) else id(value)
+    if type(value) is set:
+        return len(value)
+    return value if isinstance(value, (numbers.Real, str)) else id(value)
+
+
+def _is_plain(value: Any, others: tuple[type, ...] = (bool, str, type(None))) -> bool:
+    if type(value) is dict:
+        return all(type(k) in (str, int) and _is_plain(each, others) for k, each in value.items())
+    if type(value) in (*_SEQUENCES, set):
+        return all(_is_plain(each, others) for each in value)
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    is_array = type(value).__name__ == "ndarray" and not value.dtype.hasobject
+    return is_number or is_array or type(value) in (torch.Tensor, *others)
 
 
 def _is_numeric(value: Any) -> bool:
-    if type(value) is dict:
-        return all(type(key) in (str, int) and _is_numeric(each) for key, each in value.items())
-    if type(value) in _SEQUENCES:
-        return all(map(_is_numeric, value))
-    # A flag often says that something else was set up, which a new process must set up again.
-    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
-    is_array = type(value).__name__ == "ndarray" and not value.dtype.hasobject
-    return is_number or is_array or type(value) is torch.Tensor
+    return _is_plain(value, ())
