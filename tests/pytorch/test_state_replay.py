@@ -321,3 +321,26 @@ def test_a_parameter_group_that_was_added_later_is_named_and_resumes_once_it_is_
         assert script("saved", 6, is_declared=True) == script("calm", 6)
 
     results(rank)
+
+
+def test_the_start_of_a_resumed_epoch_does_not_change_sharded_weights_again():
+    def script(folder, stop_at=None):
+        restart()
+        torch.manual_seed(0)
+        model, sampler = nn.Linear(3, 3), train.Sampler(ROWS, 4)
+        fully_shard(model, mesh=init_device_mesh("cpu", (1,)))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        state = train.State(folder, model=model, optimizer=optimizer, sampler=sampler)
+        for _ in sampler.epochs(2):
+            with torch.no_grad():
+                model.weight.mul_(0.5)
+            for rows in DataLoader(ROWS, batch_sampler=sampler):
+                learn(model, optimizer, state, rows, stop_at)
+        return model.weight.full_tensor().tolist()
+
+    def rank(_):
+        with pytest.raises(SystemExit):
+            script("saved", 2)
+        assert script("saved") == script("calm")
+
+    results(rank)

@@ -217,3 +217,22 @@ def test_the_checkpoint_of_the_last_step_has_the_average_from_after_its_commit(w
         assert script("saved", 6) == script("longer", 6)
 
     results(rank, size)
+
+
+def test_a_loop_without_a_total_saves_its_last_step_although_an_average_has_changed():
+    def script(folder, last):
+        torch.manual_seed(0)
+        loops = Loops(folder, average=(average := swa_utils.AveragedModel(nn.Linear(3, 3))))
+        for _ in range(loops.state.step, last):
+            loops.step()
+            average.update_parameters(loops.model)
+        del loops
+        saved = torch.load(max(Path(folder).glob("step-*[0-9]/state.pt")))
+        assert saved["average"]["module.weight"].equal(average.module.weight)
+        return saved["step"], average.module.weight.tolist()
+
+    def rank(_):
+        assert [script("saved", 3), script("saved", 3)] == [script("calm", 3)] * 2
+        assert script("saved", 5) == script("longer", 5)
+
+    results(rank)

@@ -360,7 +360,7 @@ class State:
     def _save_last_commit(self) -> bool | None:
         """Returns whether the checkpoint was written, or None if that state no longer exists."""
         try:
-            if (states := self._last.states()) is not None:
+            if (states := self._planner.states_at_exit()) is not None:
                 record = self._record(rng.made_portable(self._last.random), is_exiting=True)
                 content = Content(self._step, states, record)
                 return early_exit.save_without_peers(self._saver, content)

@@ -119,7 +119,7 @@ class DataPosition:
         """Returns what may have its own generator. A sampler draws again as batches are skipped."""
         names = ("model", "train_dataset", "eval_dataset", "data_collator")
         sampler = getattr(self._loader, "batch_sampler", None) if with_sampler else None
-        return {"sampler": sampler, **{name: getattr(self._trainer, name) for name in names}}
+        return {**{name: getattr(self._trainer, name) for name in names}, "sampler": sampler}
 
     def _generators(self) -> tuple[Any, ...]:
         own = None if self._generator is None else self._generator.get_state()

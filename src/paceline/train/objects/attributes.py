@@ -85,7 +85,8 @@ class Attributes:
 
     def _restorable(self, owner: str, changed: dict[str, Any]) -> list[str]:
         """Returns the changed attributes that are right in a new process."""
-        own = {k: v for k, v in changed.items() if k not in _of_library(type(self._owners[owner]))}
+        kind: Any = type(self._owners[owner])
+        own = {name: value for name, value in changed.items() if name not in _of_library(kind)}
         modes = [name for name in changed if name in _MODES]
         # A flag or a length may describe an object, a hook or a cache, which a new process lacks.
         is_whole = all(name != _UNSAVED and _is_plain(value) for name, value in own.items())

@@ -20,7 +20,7 @@ from torch.utils.data import IterableDataset
 from .dtensor import KeyPath
 
 Saved = dict[KeyPath, bytes]
-_MAX_DEPTH, _MAX_ITEMS = 7, 64
+_MAX_DEPTH, _MAX_ITEMS, _MAX_LEVEL = 7, 64, 10_000
 _GLOBALS = "<globals>"
 _METHODS = ("__getitem__", "__getitems__", "__iter__", "__call__")
 _PASSES = re.compile(r"_*(cur(rent)?_)?(epoch|pass|cycle)(_?(idx|index|count|counter|id))?")
@@ -32,7 +32,7 @@ def find(roots: Mapping[Any, Any]) -> list[KeyPath]:
     found, seen = [], dict[int, Any]()  # the values keep their ids from being reused
     level: list[tuple[KeyPath, Any]] = [((name,), value) for name, value in roots.items()]
     for _ in range(_MAX_DEPTH):
-        level, holders = [], level
+        level, holders = [], level[:_MAX_LEVEL]
         for path, holder in holders:
             if _is_generator(holder):
                 found.append(path)
@@ -44,12 +44,16 @@ def find(roots: Mapping[Any, Any]) -> list[KeyPath]:
 
 
 def capture(roots: Mapping[Any, Any], paths: list[KeyPath] | None = None) -> Saved:
-    saved = {}
-    for path in find(roots) if paths is None else paths:
+    """Saves a shared generator only under the first root that has it."""
+    saved, seen = {}, {id(torch.default_generator)}
+    for path in sorted(find(roots) if paths is None else paths, key=lambda p: [*roots].index(p[0])):
         with contextlib.suppress(LookupError):
             value = _holder(roots, path)[path[-1]]
-            state = value.get_state().tolist() if isinstance(value, torch.Generator) else value
-            saved[path] = pickle.dumps(state)
+            if type(value) is int or id(value) not in seen:
+                seen.add(id(value))
+                if isinstance(value, torch.Generator):
+                    value = [str(value.device), *value.get_state().tolist()]
+                saved[path] = pickle.dumps(value)
     return saved
 
 
@@ -69,8 +73,10 @@ def restore(roots: Mapping[Any, Any], saved: Saved) -> Saved:
 def _with_state(generator: Any, saved: Any) -> Any:
     """Changes the generator in place, as others may share it. A lazy holder has none yet."""
     if type(saved) is list:
-        generator = generator if isinstance(generator, torch.Generator) else torch.Generator()
-        generator.set_state(torch.tensor(saved, dtype=torch.uint8, device="cpu"))
+        generator = (
+            generator if isinstance(generator, torch.Generator) else torch.Generator(saved[0])
+        )
+        generator.set_state(torch.tensor(saved[1:], dtype=torch.uint8, device="cpu"))
     elif type(generator) is not type(saved) or type(saved) is int:
         return saved
     elif isinstance(saved, random.Random):
@@ -84,7 +90,7 @@ def _with_state(generator: Any, saved: Any) -> Any:
 
 def _is_generator(value: Any) -> bool:
     kind = type(value)
-    if kind.__module__.startswith("numpy.random"):
+    if str(kind.__module__).startswith("numpy.random"):
         return kind.__name__ in ("Generator", "RandomState")
     return kind in (random.Random, torch.Generator)
 
@@ -100,7 +106,7 @@ def _own_items(holder: Any) -> Any:
     if issubclass(kind, dict):
         return holder
     if kind in (list, tuple):
-        return dict(enumerate(holder[:_MAX_ITEMS]))
+        return dict(enumerate(holder))
     if kind in (types.MethodType, partial):
         names = ("__self__", "func", "args", "keywords")
         return {name: getattr(holder, name) for name in names if hasattr(holder, name)}
@@ -126,7 +132,7 @@ def _members(holder: Any) -> dict[Any, Any]:
         return {}
     found = {
         key: value
-        for key, value in _own_items(holder).items()
+        for key, value in list(dict.items(_own_items(holder)))
         if type(key) in (str, int) and key not in _SKIPPED
     }
     return {**found, _GLOBALS: used} if not is_collection and (used := _globals(holder)) else found

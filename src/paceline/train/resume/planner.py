@@ -76,6 +76,16 @@ class Planner:
         may_repeat = ends_epoch or self.may_replay
         return self.variables.at_commit(self.site, metrics, may_repeat=may_repeat)
 
+    def states_at_exit(self) -> dict[str, Any] | None:
+        """Returns the states of the last commit, or else those after the code that followed it."""
+        last = self._last
+        if (states := last.states()) is not None or not (self.site and self.site.effects):
+            return states
+        if last.needs_peers or last.gradients or last.has_trained() or not self._can_rewind():
+            return None
+        self.is_step_over = True  # as when the script has updated an average of the weights
+        return self._registry.states()
+
     def note_epoch_end(self) -> None:
         self._is_in_step = False
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -43,8 +43,7 @@ class _HeldWeights:
             for name, buffer in layer.named_buffers(recurse=False)
             if name not in layer._non_persistent_buffers_set
         ]
-        tensors = [each for each in tensors if not torch.nn.parameter.is_lazy(each)]
-        self._copies = [(each, _local_data(each).to("cpu", copy=True)) for each in tensors]
+        self._copies = _copies_of(tensors)
         self._hooks = []
         for optimizer in registry.optimizers.values():
             with contextlib.suppress(AttributeError):  # a wrapper that skips Optimizer.__init__
@@ -55,11 +54,19 @@ class _HeldWeights:
             hook.remove()
 
     def _put_back(self, *_: object) -> None:
-        if not (self._site and loop_source.is_in_loop(*self._site)):
-            return
-        for tensor, copy in self._copies:
-            with contextlib.suppress(RuntimeError):  # such as an expanded or a resized buffer
-                _local_data(tensor).copy_(copy)
+        if self._site and loop_source.is_in_loop(*self._site):
+            _copy_back(self._copies)
+
+
+def _copies_of(tensors: Iterable[Any]) -> list[tuple[Any, Any]]:
+    found = [each for each in tensors if not torch.nn.parameter.is_lazy(each)]
+    return [(each, _local_data(each).to("cpu", copy=True)) for each in found]
+
+
+def _copy_back(copies: list[tuple[Any, Any]]) -> None:
+    for tensor, copy in copies:
+        with contextlib.suppress(RuntimeError):  # such as an expanded or a resized buffer
+            _local_data(tensor).copy_(copy)
 
 
 def _local_data(tensor: Any) -> Any:
@@ -149,6 +156,8 @@ class EpochStart:
         self._registry, self._last, self._modules = registry, last, modules
         self._buffers = last.buffer_versions()
         self._objects, self._groups = last.copy_objects(), registry.groups()
+        # The saved state of sharded weights is gone, and their shards are quick to copy.
+        self._shards = _copies_of(() if modules else (each for _, each in registry.weights()))
 
     def undo(self) -> None:
         now = self._last.copy_objects()
@@ -161,6 +170,7 @@ class EpochStart:
         }
         if self._last.have_weights_changed() or self._last.buffer_versions() != self._buffers:
             changed.update(self._modules)
+            _copy_back(self._shards)
         self._registry.load(changed, [])
         self._last.note_weights()
         self._registry.set_groups(self._groups)

@@ -210,6 +210,16 @@ class LastCommit:
         is_same = (counts, _versions(self._parameters)) == (self._counts, self._versions)
         return not (is_same and self._matches(self._probe))
 
+    def has_trained(self) -> bool:
+        """Returns whether the weights that an optimizer holds, or their gradients, have changed."""
+        counts = {name: counter.count for name, counter in self._steps.items()}
+        now = _versions(self._parameters)
+        return (
+            (counts, self._backward.count) != (self._counts, self._backwards)
+            or any(now[at] != self._versions[at] for at in self._optimized)
+            or not self._matches(self._probe[: self._probed_trained])
+        )
+
     def has_schedule_changed(self) -> bool:
         """Returns whether a learning rate or a scheduler has changed since the commit."""
         return repr(self._registry.groups()) != repr(self.groups) or any(
