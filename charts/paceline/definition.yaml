@@ -121,6 +121,12 @@ spec:
                         replicas.
                       minimum: 1
                       maximum: 100000
+                    spares:
+                      type: integer
+                      description: Further replicas, which wait to replace a lost
+                        replica.
+                      minimum: 0
+                      maximum: 1000
                     processes:
                       type: integer
                       description: Ranks in each replica. The default is 1.
@@ -682,6 +688,22 @@ spec:
                     failed:
                       description: Failures blamed on this role, over all rounds.
                       type: integer
+                    spares:
+                      description: The role's spares. The other numbers do not include
+                        them.
+                      type: object
+                      x-kubernetes-preserve-unknown-fields: true
+                      properties:
+                        desired:
+                          description: Spares that the role should have.
+                          type: integer
+                        ready:
+                          description: Spares that can take a lost replica's place.
+                          type: integer
+                        indexes:
+                          description: The indexes of the replicas that are spares
+                            now, such as 1,4-5.
+                          type: string
               replicas:
                 description: Replicas that exist, whatever they are doing.
                 type: integer

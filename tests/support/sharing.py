@@ -58,8 +58,8 @@ class Sharing:
         self.claims, self.now, self.binds = {}, 0.0, True
         self.evictions = Counter()
 
-    def add(self, name, size=1, least=None, gpus=1, cpus=0, needs=None, **more):
-        role = RolePlan(size, least or size, resources=amounts(gpus, cpus))
+    def add(self, name, size=1, least=None, gpus=1, cpus=0, needs=None, spares=0, **more):
+        role = RolePlan(size, least or size, resources=amounts(gpus, cpus), spares=spares)
         more = {"roles": {"worker": role}, **more}
         self.now += 1
         constraints = {"worker": needs} if needs else {}
@@ -142,7 +142,8 @@ class Sharing:
         by_name = {each.name: each for each in self.cluster.nodes}
         for claim in self.claims.values():
             for name, size in claim.grant.sizes.items():
-                assert claim.roles[name].least <= size <= claim.roles[name].desired
+                role = claim.roles[name]
+                assert role.least <= size <= role.desired + role.spares
             for slot, own in claim.alive.items():
                 devices += [(claim.nodes[slot], device) for device in own]
                 resources = claim.roles[slot[0]].resources

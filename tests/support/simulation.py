@@ -82,9 +82,8 @@ class Simulation(RuleBasedStateMachine):
     def reconcile(self, crash=False):
         before = self.status
         wants = not (before.final or self.plan.policy.suspend)
-        claim = Claim(
-            "job", "job", with_fallback(self.plan, before).roles, active=wants, grant=before.grant
-        )
+        roles = with_fallback(self.plan, before).with_positions(before).roles
+        claim = Claim("job", "job", roles, active=wants, grant=before.grant)
         grant = schedule(
             [claim], ClusterResources([Node("n", {})], ignores_unlisted=True), Settings(), self.now
         ).grants["job"]
@@ -297,7 +296,10 @@ class Simulation(RuleBasedStateMachine):
         else:
             assert status.phase is Phase.RUNNING
             running = {s.seen.slot for s in self.trainers()}
-            expected = with_fallback(self.plan, status).desired - status.group.dropped
+            plan = with_fallback(self.plan, status).with_positions(status)
+            expected = plan.desired - status.group.dropped
+            spares = status.roles["worker"].spares
+            assert not spares or status.group.finished or spares.ready == spares.desired
             for name in self.plan.helpers:
                 expected.remove((name, 0))
                 assert status.roles[name].active != bool(status.internal.helpers[name].outcome)

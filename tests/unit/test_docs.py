@@ -32,6 +32,7 @@ INTERNAL = (
     "StackRequest",
     "Notice",
     "Rejections",
+    "SpareFailures",
 )
 
 

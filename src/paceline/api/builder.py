@@ -42,6 +42,7 @@ class JobBuilder:
         replicas: int | None = None,
         min_replicas: int | None = None,
         max_replicas: int | None = None,
+        spares: int | None = None,
         processes: int | None = None,
         restart_policy: RestartPolicy | None = None,
         host_name: str | None = None,
@@ -52,6 +53,7 @@ class JobBuilder:
             "replicas": replicas,
             "minReplicas": min_replicas,
             "maxReplicas": max_replicas,
+            "spares": spares,
             "processes": processes,
             "restartPolicy": restart_policy,
         }
@@ -143,7 +145,7 @@ class JobBuilder:
     def gpus(self) -> int:
         """How many GPUs, of any vendor, all the replicas need together at the stated sizes."""
         return sum(
-            role.replicas * int(amount)
+            (role.replicas + (role.spares or 0)) * int(amount)
             for name, role in self._job.spec.roles.items()
             for resource, amount in pod_of(self._job, name).resources.items()
             if resource.endswith("/gpu")

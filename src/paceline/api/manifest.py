@@ -25,7 +25,7 @@ API_VERSION = "paceline.dev/v1"
 KIND = "PacelineJob"
 
 FROZEN_IN_SPEC = ("framework", "successPolicy", "tensorflow", "mpi", "queue", "warmStart")
-SIZES = ("replicas", "minReplicas", "maxReplicas")  # all that can change in a live role
+SIZES = ("replicas", "minReplicas", "maxReplicas", "spares")  # all that can change in a live role
 
 RestartPolicy = Literal["OnFailure", "Never", "Always", "ExitCode"]
 CleanPolicy = Literal["Running", "None", "All"]
@@ -101,6 +101,9 @@ class Role(Model):
     )
     max_replicas: Count | None = Field(
         default=None, description="The most replicas that it can have. Unset means replicas."
+    )
+    spares: Annotated[int, Field(ge=0, le=1000)] | None = Field(
+        default=None, description="Further replicas, which wait to replace a lost replica."
     )
     processes: int = Field(default=1, ge=1, le=1024, description="Ranks in each replica.")
     command: Annotated[list[Text], Field(min_length=1)] | None = Field(

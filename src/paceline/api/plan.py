@@ -1,13 +1,15 @@
 """A job as the pure core sees it: its spec and the requests made since, reduced to numbers."""
 
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from decimal import Decimal
+from functools import cached_property
 from itertools import count, filterfalse, islice
 from typing import Literal
 
 from paceline.api.manifest import RestartPolicy, RunPolicy
 from paceline.api.monitor import Monitor
-from paceline.api.status import Slot
+from paceline.api.status import Slot, Status
 from paceline.api.submission import Requests
 from paceline.protocol.messages import Hook
 
@@ -44,10 +46,25 @@ class RolePlan:
     supervised: bool = True  # False for a container that has no command to wrap
     policy: RolePolicy = RolePolicy()
     port: int = 0  # the default, if each replica needs a port that its peers know
-    vacant: frozenset[int] = frozenset()  # indexes that were removed by name
+    vacant: frozenset[int] = frozenset()  # positions that were removed by name
+    spares: int = 0
+    # The position of each index whose position is not the index; see `lifecycle.spares`.
+    moved: Mapping[int, int] = field(default_factory=dict)
 
     def indexes(self, size: int) -> list[int]:
-        return list(islice(filterfalse(self.vacant.__contains__, count()), size))
+        """Returns the indexes of the replicas at the first `size` positions."""
+        positions = islice(filterfalse(self.vacant.__contains__, count()), size)
+        return list(map(self.index_at, positions) if self.moved else positions)
+
+    def position(self, index: int) -> int:
+        return self.moved.get(index, index)
+
+    def index_at(self, position: int) -> int:
+        return self._index_by_position.get(position, position)
+
+    @cached_property
+    def _index_by_position(self) -> dict[int, int]:
+        return {position: index for index, position in self.moved.items()}
 
 
 @dataclass(frozen=True)
@@ -57,9 +74,34 @@ class Plan:
     requests: Requests = field(default_factory=Requests)
     monitor: Monitor = field(default_factory=Monitor)
     invalid: str = ""  # why the back end will never be able to make its replicas
-    held: frozenset[Slot] = frozenset()  # new replicas that start, but do not train yet
+    held_positions: frozenset[Slot] = frozenset()  # see `held`
     hook: Hook | None = None  # a scale request's script, for the round's first replica
     falls_back: bool = False  # its sizes are held within `Status.size_fallback`
+
+    def with_positions(self, status: Status) -> "Plan":
+        """Returns the plan with the positions that promotions of spares have left."""
+        if not (positions := status.internal.positions):
+            return self
+        roles = {n: replace(role, moved=positions.get(n, {})) for n, role in self.roles.items()}
+        return replace(self, roles=roles)
+
+    def at(self, positions: Iterable[Slot]) -> set[Slot]:
+        """Returns the replicas at these positions."""
+        return {(name, self.roles[name].index_at(position)) for name, position in positions}
+
+    def spares_among(self, slots: set[Slot]) -> set[Slot]:
+        """Returns the slots of roles with spares that are not at a position that trains."""
+        roles = {name for name, role in self.roles.items() if role.spares}
+        return {slot for slot in slots - self.desired if slot[0] in roles} if roles else set()
+
+    @property
+    def has_spares(self) -> bool:
+        return any(role.spares for role in self.roles.values())
+
+    @property
+    def held(self) -> set[Slot]:
+        """The new replicas of a scale request, which start but do not train yet."""
+        return self.at(self.held_positions)
 
     @property
     def helpers(self) -> list[str]:

@@ -122,11 +122,19 @@ class Counts:
 
 
 @dataclass(frozen=True)
+class SpareStatus:
+    desired: int = 0
+    ready: int = 0  # can take a lost replica's place
+    indexes: str = ""  # of the spares that are granted, such as "1,4-5"
+
+
+@dataclass(frozen=True)
 class RoleStatus:
     desired: int = 0
     active: int = 0  # replicas whose ranks are running
     succeeded: int = 0  # in the latest round
     failed: int = 0  # failures blamed on this role, over all rounds
+    spares: SpareStatus | None = None
 
 
 @dataclass(frozen=True)
@@ -444,6 +452,15 @@ class Rejections:
 
 
 @dataclass(frozen=True)
+class SpareFailures:
+    """The back-off of spares that keep failing."""
+
+    count: int  # in a row
+    not_before: Time
+    message: str  # of the latest failure
+
+
+@dataclass(frozen=True)
 class InternalStatus:
     """The state that only the lifecycle reads. It is not a public interface."""
 
@@ -471,6 +488,8 @@ class InternalStatus:
     notices: tuple[Notice, ...] | None = None
     retried_sizes: dict[str, int] | None = None  # sizes that get a second try at starting
     working_sizes: dict[str, int] | None = None  # of the latest round whose script started
+    positions: dict[str, dict[int, int]] | None = None  # by role; see `RolePlan.moved`
+    spare_failures: SpareFailures | None = None
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,7 @@ _FLAG_OF_FIELD = {
     "namespace": "-n",
     "queue": "--queue",
     "priority": "--priority",
+    "spares": "--spares",
     "processes": "--nproc-per-node",
     "progressPattern": "--progress-pattern",
     **dict.fromkeys(["replicas", "minReplicas", "maxReplicas"], "--nnodes"),

@@ -42,7 +42,7 @@ class AdmissionState:
 
         A replica counts as alive if it exists, or if any grant that may be stored allows it.
         """
-        job, grant = self.job, self.grant
+        job, grant, plan = self.job, self.grant, self.job.plan.with_positions(self.job.status)
         alive: dict[Slot, Devices] = {}
         nodes: dict[Slot, str] = {}
         stored = [] if grant == job.status.grant else [job.status.grant]
@@ -56,6 +56,7 @@ class AdmissionState:
         nodes = dict.fromkeys(alive, demand.node) if demand.node else nodes | {**occupancy.nodes}
         # A pod that is replaced while it has no node does not get a new timeout.
         pending = (occupancy.pending.keys() | self._pending_since.keys()) & granted - nodes.keys()
+        pending -= plan.spares_among(pending)  # a spare may wait for a node without a limit
         self._pending_since = {slot: self._pending_since.get(slot, now) for slot in pending}
         self.obstacle = next(filter(None, map(occupancy.pending.get, pending)), self.obstacle)
         if grant.queue.startswith(KUEUE_PREFIX):  # Kueue has been removed from the cluster
@@ -67,7 +68,7 @@ class AdmissionState:
                 name: replace(role, resources=dict(demand.resources[name]))
                 if name in demand.resources
                 else role
-                for name, role in job.plan.roles.items()
+                for name, role in plan.roles.items()
             },
             created=job.created,
             active=is_active(job),

@@ -17,6 +17,7 @@ from paceline.frameworks import (
     mpi,
     paddle,
     pytorch,
+    spares,
     tensorflow,
     xgboost,
 )
@@ -54,6 +55,9 @@ def apply_defaults(job: Job) -> tuple[Job, list[FieldError]]:
     for name in helpers.helpers_of(job):
         role = job.spec.roles[name].model_copy(update={"min_replicas": 1, "max_replicas": 1})
         result = result.with_spec(roles=result.spec.roles | {name: role})
+    for name, role in result.spec.roles.items():
+        if role.spares:
+            spares.check(result, name, role_policy_of(result, name))
     return result, warnings + _scope_warnings(result)
 
 
@@ -145,5 +149,6 @@ def plan_of(job: Job, requests: Requests) -> Plan:
             policy=role_policy_of(job, name),
             port=port_of(job, name),
             vacant=frozenset(index for of, index in vacant if of == name),
+            spares=role.spares or 0,
         )
     return Plan(roles, job.spec.run_policy, requests, job.spec.monitor)

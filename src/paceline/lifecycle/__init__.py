@@ -19,6 +19,7 @@ from paceline.lifecycle.rounds.end import update_round
 from paceline.lifecycle.rounds.helper_roles import update_helpers
 from paceline.lifecycle.rounds.ranks import record_placement
 from paceline.lifecycle.rounds.start import between_rounds, record_join_failures
+from paceline.lifecycle.spares import promote_spares, record_spare_failures
 from paceline.lifecycle.status_text import describe
 
 
@@ -41,13 +42,15 @@ def decide(
 
     Since `attentive_since` the controller has run without a stall or a jump of its clock.
     """
-    stored, plan = status, with_fallback(plan, status)
+    stored, plan = status, with_fallback(plan, status).with_positions(status)
     inputs = DecisionInput(plan, {replica.slot: replica for replica in replicas}, now)
     timers = Timers(now, attentive_since)
     status = forget_lifted_fallback(plan, replace(status, grant=grant))
     status = record_default_limit(inputs, status)
+    inputs, status = promote_spares(inputs, record_spare_failures(inputs, status))
     if status.group:
         status = update_round(inputs, timers, status)
+        inputs, status = promote_spares(inputs, status)
     if not status.group and not status.final:
         status = between_rounds(inputs, timers, status, status.incident == stored.incident)
     if status.group:

@@ -51,11 +51,19 @@ def resize_message(status: Status, old: int, new: int) -> str:
 
 
 def desired_slots(inputs: DecisionInput, status: Status) -> set[Slot]:
-    """Returns the replicas that should train. Helpers are not among them."""
+    """Returns the replicas that should train. Helpers and spares are not among them."""
     if status.final or inputs.plan.policy.suspend:
         return set()
     dropped = status.group.dropped if status.group else set()
-    return status.grant.slots() - dropped - {(name, 0) for name in inputs.plan.helpers}
+    others = desired_spares(inputs, status).union((name, 0) for name in inputs.plan.helpers)
+    return status.grant.slots() - dropped - others
+
+
+def desired_spares(inputs: DecisionInput, status: Status) -> set[Slot]:
+    """Returns the granted replicas that should wait as spares."""
+    if not inputs.plan.has_spares or status.final or inputs.plan.policy.suspend:
+        return set()
+    return inputs.plan.spares_among(status.grant.slots())
 
 
 def waiting_for(inputs: DecisionInput, status: Status) -> str:

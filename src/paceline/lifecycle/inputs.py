@@ -125,18 +125,21 @@ class DecisionInput:
         return self.plan.roles[slot[0]].policy
 
     def sorted_slots(self, slots: Iterable[Slot]) -> list[Slot]:
-        """Sorts by the plan's order of roles, and then by index."""
+        """Sorts by the plan's order of roles, and then by position."""
         indexes: dict[str, list[int]] = {role: [] for role in self.plan.roles}
         for role, index in slots:
             indexes[role].append(index)
-        return [(role, index) for role, own in indexes.items() for index in sorted(own)]
+        for role, own in indexes.items():
+            own.sort(key=self.plan.roles[role].position if self.plan.roles[role].moved else None)
+        return [(role, index) for role, own in indexes.items() for index in own]
 
     def rank_order(self, group: Group) -> Sequence[Slot]:
         """Returns the round's slots by group rank, including the unused ranks of dynamic roles.
 
         This is the stored order, adjusted for members that joined or left since it was stored.
         """
-        roles = tuple((name, role.policy.dynamic) for name, role in self.plan.training.items())
+        training = self.plan.training.items()
+        roles = tuple((name, r.policy.dynamic, tuple(r.moved.items())) for name, r in training)
         members = tuple(group.members.items())
         return _rank_order(group.rank_order, members, frozenset(group.dropped), roles)
 
@@ -166,16 +169,17 @@ def _rank_order(
     stored: tuple[str, ...],
     members: tuple[tuple[str, str], ...],
     dropped: frozenset[Slot],
-    roles: tuple[tuple[str, bool], ...],
+    roles: tuple[tuple[str, bool, tuple[tuple[int, int], ...]], ...],
 ) -> tuple[Slot, ...]:
     slots = from_ranges(dict(members)) | dropped
-    for name in (name for name, is_dynamic in roles if is_dynamic):
+    for name in (name for name, is_dynamic, _ in roles if is_dynamic):
         # Unused indexes keep their ranks, so that a member that joins never takes a rank in use.
         highest = max((index for role, index in slots if role == name), default=0)
         slots.update((name, index) for index in range(highest))
     order = [slot for slot in from_runs(stored) if slot in slots]
-    new, earlier_roles = sorted(slots.difference(order)), set()
-    for name, _ in roles if new else ():
+    positions = {(name, index): (name, at) for name, _, moved in roles for index, at in moved}
+    new, earlier_roles = sorted(slots.difference(order), key=lambda s: positions.get(s, s)), set()
+    for name, *_ in roles if new else ():
         earlier_roles.add(name)
         at = max((n for n, slot in enumerate(order, 1) if slot[0] in earlier_roles), default=0)
         order[at:at] = [slot for slot in new if slot[0] == name]

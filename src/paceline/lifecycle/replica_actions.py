@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from paceline.api.status import Group, Rejections, Slot, Status, from_ranges, slot_name, to_ranges
-from paceline.lifecycle.desired_state import desired_slots
+from paceline.lifecycle.desired_state import desired_slots, desired_spares
 from paceline.lifecycle.failures.bad_nodes import must_move
 from paceline.lifecycle.failures.failure_policy import backoff_delay
 from paceline.lifecycle.inputs import MAX_BACKOFF_SECONDS, DecisionInput, Timers
@@ -13,6 +13,7 @@ from paceline.lifecycle.rounds.helper_roles import (
     helpers_have_started,
 )
 from paceline.lifecycle.rounds.stop import drain_seconds, stop_orders
+from paceline.lifecycle.spares import may_create_spares
 
 # A replica is killed this long after the end of its grace period.
 OVERDUE_SECONDS = 10.0
@@ -63,12 +64,12 @@ def replica_actions(
     status = _record_rejections(inputs, status)
     internal, helpers = status.internal, desired_helpers(inputs, status)
     trainers = desired_slots(inputs, status) if helpers_have_started(inputs, status) else set()
-    target = trainers | helpers
+    target, spares = trainers | helpers, desired_spares(inputs, status)
     members = inputs.members(status.group) if status.group else {}
     kept = _kept(inputs, status)
     suspects = inputs.replicas.items() if status.avoided_nodes else ()
     moving = {slot for slot, replica in suspects if must_move(status, replica)}
-    staying = (target - moving) | helpers
+    staying = ((target | spares) - moving) | helpers
     overdue = _overdue(inputs, timers, status)
     # Otherwise two jobs could each keep half of a quota, and neither job could start.
     frees_quota = any(replica.lacks_quota for replica in inputs.replicas.values())
@@ -86,6 +87,8 @@ def replica_actions(
     backing_off = {slot for slot, time in due.items() if not timers.wait_for_backoff(time)}
     if internal.rejections and not timers.wait_for_backoff(internal.rejections.not_before):
         backing_off |= from_ranges(internal.rejections.slots)
+    if spares and may_create_spares(inputs, timers, status):
+        target |= spares
     missing = inputs.sorted_slots(target.difference(inputs.replicas, members, backing_off))
     terminating = status.group and status.group.ending and status.group.ending.kind is None
     not_before = internal.replace_after if status.group else internal.not_before

@@ -7,6 +7,8 @@ served twice.
 
 The caller runs `decide`, calls `advance`, stores the result, and repeats. `status_of` depends only
 on stored data, so its result can be copied to the request at any time.
+
+A request works with positions, because a spare may be promoted meanwhile; see `lifecycle.spares`.
 """
 
 import shlex
@@ -24,7 +26,7 @@ from paceline.api.submission import Requests
 from paceline.errors import InputError
 from paceline.frameworks import plan_of
 from paceline.frameworks.contract import host_name
-from paceline.lifecycle.desired_state import waiting_for
+from paceline.lifecycle.desired_state import desired_spares, waiting_for
 from paceline.lifecycle.failures.failure_policy import backoff_delay
 from paceline.lifecycle.failures.size_fallback import REVERTED
 from paceline.lifecycle.inputs import DecisionInput, Replica, Timers
@@ -52,7 +54,7 @@ def plan_with_request(plan: Plan, queue: Sequence[StoredScaleRequest] | None) ->
     if held := frozenset(after - before):
         role = plan.roles[name]
         role = replace(role, desired=len(after), vacant=role.vacant - {index for _, index in held})
-        plan = replace(plan, roles=plan.roles | {name: role}, held=held)
+        plan = replace(plan, roles=plan.roles | {name: role}, held_positions=held)
     if stored and progress.stage == "script":
         spec = stored.request.spec
         hook = Hook(
@@ -76,6 +78,7 @@ def advance(
     check_sizes: CheckSizes = lambda job, sizes: None,
 ) -> tuple[Requests, float | None]:
     """Takes the current request one step further. Returns what to store and when to call again."""
+    plan = plan.with_positions(status)
     inputs = DecisionInput(plan, {replica.slot: replica for replica in replicas}, now)
     timers, requests, progress = Timers(now), plan.requests, plan.requests.scaling
     oldest = next((each for each in queue if not each.status.final), None)
@@ -183,7 +186,7 @@ class _RequestHandler:
             added=self._names(after - before),
             removed=self._names(before - after),
         )
-        moved = [slot_name(slot) for slot in sorted(before ^ after)]
+        moved = [slot_name(slot) for slot in sorted(self._at(before ^ after))]
         plan = f"{'adding' if after > before else 'removing'} {_listed(moved) or 'nothing'}{remark}"
         status = status.with_condition("Scaling", "Scaling", plan, self._now)
         deadline = self._now + self._spec.timeout_seconds
@@ -245,7 +248,11 @@ class _RequestHandler:
             size = spec.replicas or len(before) + (spec.add or 0) - (spec.remove or 0)
             self._check(role, size)
             return self._at_size(role, before, size), ""
-        slots = {n: (role, rules.index_named(self._job.name, role, n)) for n in spec.remove_names}
+        position = self._inputs.plan.roles[role].position
+        indexes = {
+            name: rules.index_named(self._job.name, role, name) for name in spec.remove_names
+        }
+        slots = {n: (role, None if i is None else position(i)) for n, i in indexes.items()}
         unknown = _listed([repr(name[:80]) for name, slot in slots.items() if slot not in before])
         after = before.difference(slots.values())
         if after == before:
@@ -282,7 +289,9 @@ class _RequestHandler:
         return phase is Phase.RUNNING and bool(group and not group.ending)
 
     def _prepare(self, progress: ScaleProgress, before: set[Slot], after: set[Slot]) -> Requests:
-        if self._may_proceed(grows=after > before) and all(map(self._is_warm, after - before)):
+        if self._may_proceed(grows=after > before) and all(
+            map(self._is_warm, self._at(after - before))
+        ):
             if not self._script or before == after:
                 return self._commit(progress)
             status = replace(progress.status, reason="RunningScript")
@@ -336,7 +345,11 @@ class _RequestHandler:
         return self._store(progress, stage="pausing", status=status, deadline=deadline)
 
     def _commit(self, progress: ScaleProgress) -> Requests:
-        grant = Grant.of(progress.after, from_ranges(progress.after))
+        before, after = from_ranges(progress.before), from_ranges(progress.after)
+        grant = Grant.of(progress.after, after)
+        holes = from_ranges(grant.skipped)
+        if self._spec.remove_names and self._inputs.plan.has_spares:
+            holes |= before - after  # otherwise the named replica could stay as a spare
         vacant = {r: text for r, text in self._requests.vacant.items() if r not in progress.after}
         # Removed replicas get the grace period to drain, and again to stop.
         timeout = self._spec.timeout_seconds + 2 * self._inputs.plan.policy.grace_period_seconds
@@ -344,7 +357,7 @@ class _RequestHandler:
         return replace(
             self._store(progress, stage="settling", status=status, deadline=self._now + timeout),
             sizes=self._requests.sizes | grant.sizes,
-            vacant=vacant | grant.skipped,
+            vacant=vacant | to_ranges(holes),
         )
 
     def _await_resize(
@@ -356,10 +369,11 @@ class _RequestHandler:
             why = f"{self._job.name} {status.size_fallback.message}"
             failed = progress.status.ended("Failed", REVERTED, why, self._now)
             return self._store(progress, stage="over", status=failed)
+        removed = self._at(before - after) & replicas.keys()
         is_visible = (
             status.phase is Phase.RUNNING
-            and after - before <= active(self._inputs, status)
-            and all(replicas[slot].gone for slot in (before - after) & replicas.keys())
+            and self._at(after - before) <= active(self._inputs, status)
+            and all(replicas[slot].gone for slot in removed - desired_spares(self._inputs, status))
         )
         is_obsolete = status.final or self._inputs.plan.policy.suspend or self._asked(role) != after
         if not (is_visible or is_obsolete or self._timers.wait_until(progress.deadline)):
@@ -369,14 +383,17 @@ class _RequestHandler:
         ended = progress.status.ended("Succeeded", "Resized", message, self._now)
         return self._store(progress, stage="over", status=ended)
 
+    def _at(self, positions: set[Slot]) -> set[Slot]:
+        return self._inputs.plan.at(positions)
+
     def _names(self, slots: set[Slot]) -> tuple[str, ...]:
-        return tuple(f"{self._job.name}-{slot_name(slot)}" for slot in sorted(slots))
+        return tuple(f"{self._job.name}-{slot_name(slot)}" for slot in sorted(self._at(slots)))
 
     def _hosts(self, slots: set[Slot]) -> str:
         """Returns the script's argument. A launcher's hosts are named as in its hostfile."""
         known = peers_of_round(self._inputs, self._status, lambda slot: "")
         entries = []
-        for slot, name in zip(sorted(slots), self._names(slots), strict=True):
+        for slot, name in zip(sorted(self._at(slots)), self._names(slots), strict=True):
             if slot in known and self._inputs.role_policy(slot).duty == "host":
                 name = host_name(self._job.name, known[slot])
             entries.append(f"{name}:{self._inputs.plan.roles[slot[0]].processes}")

@@ -8,6 +8,7 @@ from paceline.lifecycle.inputs import DecisionInput, Timers
 from paceline.lifecycle.rounds import membership
 from paceline.lifecycle.rounds.helper_roles import helper_problem, helper_status, is_running
 from paceline.lifecycle.rounds.stop import COMPLETED
+from paceline.lifecycle.spares import spare_note, spare_status
 
 _RESUME = "continue with `paceline resume`"
 _CONDITIONS = (Phase.RUNNING, Phase.RESTARTING, Phase.SUSPENDED, Phase.SUCCEEDED, Phase.FAILED)
@@ -29,7 +30,8 @@ def _roles(inputs: DecisionInput, status: Status) -> dict[str, RoleStatus]:
     for name, plan in inputs.plan.training.items():
         known = status.roles.get(name, RoleStatus())
         succeeded = known.succeeded if status.final else finished.count(name)
-        roles[name] = RoleStatus(plan.desired, running.count(name), succeeded, known.failed)
+        spares = spare_status(inputs, status, name)
+        roles[name] = RoleStatus(plan.desired, running.count(name), succeeded, known.failed, spares)
     for name in inputs.plan.helpers:
         helper, runs = helper_status(status, name), is_running(inputs, name)
         roles[name] = RoleStatus(1, int(runs), int(helper.outcome == "succeeded"), helper.failures)
@@ -89,7 +91,7 @@ def _while_running(inputs: DecisionInput, status: Status) -> tuple[str, str]:
         return "WaitingForCapacity", f"training on {size}; {status.grant.shortfall}"
     avoided = ", ".join((status.avoided_nodes or ())[:5])
     avoiding = avoided and f"avoiding {avoided}, where the job kept failing"
-    notes = [avoiding, helper_problem(inputs, status)]
+    notes = [avoiding, helper_problem(inputs, status), spare_note(inputs, status)]
     if status.size_fallback:
         notes.append(f"it {status.size_fallback.message}")
     if status.progress and (not_finite := status.progress.not_finite):

@@ -40,8 +40,9 @@ def schedule(
     AdmissionPass(snapshot, jobs, reasons).run()
     autoscale(snapshot, jobs)
     promises = [(job, promised) for job in jobs if job.allocations and (promised := _promised(job))]
-    for job, _ in promises:
-        job.set_reason("WaitingForCapacity", reasons.why_promised(job))
+    for job, promised in promises:
+        if any(each not in job.spares(each.slot[0]) for each in promised):
+            job.set_reason("WaitingForCapacity", reasons.why_promised(job))
     for job, promised in promises:
         snapshot.release(job, promised)  # the next pass promises them again
     # No event tells when an allocation that never had a replica is free.

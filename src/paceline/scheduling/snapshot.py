@@ -68,7 +68,8 @@ class JobInfo:
         """Returns the allocations of a role, in the order in which they should be released."""
         own = [each for slot, each in self.allocations.items() if slot[0] == role]
         if role != self.autoscaled_role or len({each.host for each in own}) < 2:
-            return sorted(own, key=lambda each: (each.in_use and bool(each.host), -each.slot[1]))
+            position = self.claim.roles[role].position
+            return sorted(own, key=lambda s: (s.in_use and bool(s.host), -position(s.slot[1])))
         # Node by node, so that the remaining replicas stay together and whole nodes become free.
         counts = Counter(each.host for each in own)
         firsts = {each.host: each.slot[1] for each in sorted(own, key=lambda s: -s.slot[1])}
@@ -77,11 +78,19 @@ class JobInfo:
             key=lambda s: (s.in_use and bool(s.host), counts[s.host], -firsts[s.host], -s.slot[1]),
         )
 
+    def spares(self, role: str) -> list[Allocation]:
+        """Returns what a role holds beyond its desired size, the highest position first."""
+        plan = self.claim.roles[role]
+        if not plan.spares or (count := self.size(role) - plan.desired) <= 0:
+            return []
+        own = (each for slot, each in self.allocations.items() if slot[0] == role)
+        return sorted(own, key=lambda each: -plan.position(each.slot[1]))[:count]
+
     def missing_slots(self, role: str, size: int) -> list[Slot]:
         """Returns the slots that would bring the role to `size`."""
         plan = self.claim.roles[role]
-        count = min(size + len(self.leaving), plan.desired)
-        indexes = plan.indexes(count) if plan.vacant else range(count)
+        count = min(size + len(self.leaving), max(size, plan.desired))
+        indexes = plan.indexes(count) if plan.vacant or plan.moved else range(count)
         slots = [slot for index in indexes if (slot := (role, index)) not in self.allocations]
         if self.leaving:
             slots.sort(key=lambda slot: slot not in self.leaving)

@@ -18,9 +18,10 @@ class Job(Simulation):
         policy=st.sampled_from(["OnFailure", "OnFailure", "ExitCode", "Never", "Always"]),
         limit=st.sampled_from([-1, 0, 2, 5]),
         running=st.booleans(),
+        spares=st.sampled_from([0, 0, 1, 2]),
     )
-    def create(self, least, policy, limit, running):
-        role = RolePlan(desired=3, least=least, restart_policy=policy)
+    def create(self, least, policy, limit, running, spares):
+        role = RolePlan(desired=3, least=least, restart_policy=policy, spares=spares)
         self.begin({"worker": role}, limit, running)
 
     def node_for(self, slot):

@@ -106,12 +106,12 @@ class Job(Simulation):
         self.come_to_rest()
         grown = replace(role, desired=role.desired + (hold and role.desired < 4))
         self.plan = replace(before, roles=before.roles | {"worker": grown})
-        self.plan = replace(self.plan, held=frozenset(self.plan.desired - before.desired))
+        self.plan = replace(self.plan, held_positions=frozenset(self.plan.desired - before.desired))
         self.reconcile()
 
     @rule(size=st.integers(1, 4))
     def scale(self, size):
-        self.plan = replace(self.plan, held=frozenset())
+        self.plan = replace(self.plan, held_positions=frozenset())
         super().scale(size)
 
     @invariant()

@@ -19,7 +19,10 @@ def runnable(job: Job) -> Job:
 
 def check_size(job: Job, sizes: dict[str, int]) -> None:
     roles = job.spec.roles
-    ranks = {name: sizes.get(name, role.replicas) * role.processes for name, role in roles.items()}
+    ranks = {
+        name: (sizes.get(name, role.replicas) + (role.spares or 0)) * role.processes
+        for name, role in roles.items()
+    }
     if (total := sum(ranks.values())) > MAX_RANKS:
         raise FieldError(
             ("spec", "roles", max(ranks, key=ranks.__getitem__), "replicas"),

@@ -68,7 +68,7 @@ async def _store(
 
 def _size(job: Job) -> int:
     roles = runnable(job).spec.roles.values()
-    return sum(role.most if job.spec.autoscale else role.replicas for role in roles)
+    return sum(r.most if job.spec.autoscale else r.replicas + (r.spares or 0) for r in roles)
 
 
 async def _draft(controller: Controller, request: _Request) -> list[tuple[CachedJob, _Step]]:

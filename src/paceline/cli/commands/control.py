@@ -57,13 +57,15 @@ def _remove(client: base.Client, name: str, role: str | None, names: list[str]) 
     """Creates a scale request. A request skips unknown names, so they are checked here."""
     from paceline.api import manifest, rules  # slow to import
     from paceline.api.model import load
-    from paceline.api.status import Status, slot_name
+    from paceline.api.status import Status, from_ranges, slot_name
 
     view = client.get(name)
     rules.require_live(name, view["status"]["phase"], "scale")
-    job, slots = load(manifest.Job, view), Status.load(view["status"]).grant.slots()
+    job, status = load(manifest.Job, view), Status.load(view["status"])
     role = rules.role_named(job, role)
-    slots = {slot for slot in slots if slot[0] == role}
+    slots = {slot for slot in status.grant.slots() if slot[0] == role}
+    if role in status.roles and (spares := status.roles[role].spares) and spares.indexes:
+        slots -= from_ranges({role: spares.indexes})
     removed = {each: (role, rules.index_named(name, role, each)) for each in names}
     if unknown := [each for each, slot in removed.items() if slot not in slots]:
         known = ", ".join(map(slot_name, sorted(slots))) or "none"

@@ -178,8 +178,9 @@ def row_of(obj: Job, wide: bool, with_namespace: bool) -> Row:
 
 def _of_job(job: Job, wide: bool) -> Row:
     status, counts = job["status"], job["status"]["counts"]
+    spares = [role["spares"]["ready"] for role in status["roles"].values() if "spares" in role]
     row = {
-        "REPLICAS": "{}/{}".format(*replica_counts(job)),
+        "REPLICAS": "{}/{}".format(*replica_counts(job)) + (f"+{sum(spares)}" if spares else ""),
         "ROUND": str(status["round"]),
         "FAILURES": str(counts["failures"]),
     }

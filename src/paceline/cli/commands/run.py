@@ -11,6 +11,7 @@ from paceline.cli.launch import WithTorchrunFlags, prepare
 from paceline.cli.output.attach import Attachment, Interruptions
 from paceline.cli.output.printer import PREFIX_WIDTH
 from paceline.client.targets import Target
+from paceline.errors import InputError
 
 
 @click.command(cls=WithTorchrunFlags)
@@ -19,6 +20,12 @@ from paceline.client.targets import Target
 @click.option("-d", "--detach", is_flag=True, help="Print the job's name and leave it running.")
 @click.option("--queue", metavar="NAME", help="The queue whose quota the job uses.")
 @click.option("--priority", type=int, help="A higher priority starts first, and may preempt.")
+@click.option(
+    "--spares",
+    type=click.IntRange(min=0),
+    metavar="N",
+    help="Further replicas, which wait to replace a lost replica.",
+)
 @options.manifest_flags
 @options.ignore_resources
 @options.target
@@ -30,6 +37,7 @@ def run(
     detach: bool,
     queue: str | None,
     priority: int | None,
+    spares: int | None,
     target: Target,
     **given: Any,
 ) -> None:
@@ -61,6 +69,11 @@ def run(
     if priority is not None:
         spec["priority"] = priority
         spec.pop("priorityClass", None)  # which would take its place
+    if spares is not None:
+        roles = spec["roles"]
+        if len(roles) > 1 and "worker" not in roles:
+            raise InputError("--spares is for the role worker; use --set spec.roles.ROLE.spares=N")
+        roles["worker" if "worker" in roles else next(iter(roles))]["spares"] = spares
     if detach:
         click.echo(launch.submit(launch.manifest, "run")["metadata"]["name"])
         return

@@ -186,7 +186,8 @@ def _updated(existing: Json, job: Job) -> Json:
     }
     # The server compares a role's other fields as written, and kubectl writes them unsettled.
     new["spec"]["roles"] = {
-        name: existing["spec"]["roles"][name] | {size: role[size] for size in SIZES}
+        name: {key: it for key, it in existing["spec"]["roles"][name].items() if key not in SIZES}
+        | {size: role[size] for size in SIZES if size in role}
         for name, role in new["spec"]["roles"].items()
     }
     new["metadata"] = existing["metadata"] | new["metadata"]

@@ -15,7 +15,7 @@ from typing import Literal, get_args
 
 from paceline import __version__
 from paceline.api.history import Activity, History
-from paceline.api.status import Kind, Phase, Status
+from paceline.api.status import Kind, Phase, SpareStatus, Status
 from paceline.records.history import add_up, intervals
 from paceline.scheduling.model import QueueStatus
 
@@ -71,6 +71,7 @@ class Metrics:
     def __init__(self) -> None:
         self.histories: dict[str, Callable[[], History | None]] = {}  # of unfinished jobs, by uid
         self.suspected: set[str] = set()
+        self.spares: dict[str, list[SpareStatus]] = {}  # of running jobs, by uid
         self.deliveries = dict.fromkeys(("delivered", "retried", "dropped"), 0)
         self._incidents = dict.fromkeys(get_args(Kind), 0)
         self._ended = dict.fromkeys((Phase.SUCCEEDED.value, Phase.FAILED.value), 0)
@@ -111,6 +112,8 @@ class Metrics:
         # One job that was suspended and forgotten would otherwise pull the ratio towards 0.
         total = sum(length for activity, length in seconds.items() if activity != "suspended")
         goodput = [seconds["training"] / total] if total else []
+        roles = [each for of_job in self.spares.values() for each in of_job]
+        spares = {"desired": sum(r.desired for r in roles), "ready": sum(r.ready for r in roles)}
         return "".join([
             identity(leads=True),
             family("jobs", "gauge", "Jobs that exist.", _by("phase", jobs)),
@@ -118,6 +121,7 @@ class Metrics:
                 "jobs_suspected_of_hanging", "gauge", "Running jobs that seem to hang.",
                 [({}, len(self.suspected))],
             ),
+            family("spares", "gauge", "The spares of jobs that run.", _by("state", spares)),
             family("jobs_ended_total", "counter", "Jobs that ended.", _by("phase", self._ended)),
             family(
                 "incidents_total", "counter", "Incidents that ended a round or a replica.",

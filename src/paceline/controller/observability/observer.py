@@ -47,6 +47,8 @@ class Journal(Recorder):
         metrics.count(before, status, change.now)
         metrics.histories[self._uid] = self._history
         metrics.suspected.discard(self._uid)
+        roles = status.roles.values() if status.grant.sizes else ()
+        metrics.spares[self._uid] = [role.spares for role in roles if role.spares]
         if status.counts != before.counts and (it := status.incident):
             where = {"role": it.role, "index": it.index, "rank": it.rank}
             what = {"kind": it.kind, "reason": it.reason, "cause": it.cause, "round": it.round}
@@ -70,6 +72,7 @@ class Journal(Recorder):
     def close(self) -> None:
         self._is_closed = True
         self._metrics.histories.pop(self._uid, None)
+        self._metrics.spares.pop(self._uid, None)
         self._metrics.suspected.discard(self._uid)
 
     def _log(

@@ -36,7 +36,8 @@ class Orders:
         context = ReplicaContext(
             self.job,
             self.uid,
-            *slot,
+            slot[0],
+            slot[1] if directive.known_index is None else directive.known_index,
             round_,
             host,
             port,
@@ -104,7 +105,8 @@ class Orders:
 
     @cached_property
     def _inputs(self) -> DecisionInput:
-        return DecisionInput(self.plan, {replica.slot: replica for replica in self.replicas}, 0)
+        plan = self.plan.with_positions(self.status)
+        return DecisionInput(plan, {replica.slot: replica for replica in self.replicas}, 0)
 
     @cached_property
     def _shells(self) -> ShellOrder | None:

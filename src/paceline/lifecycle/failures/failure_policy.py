@@ -7,6 +7,7 @@ from typing import Any
 from paceline.api.status import Incident, Phase, RoleStatus, Slot, Status, from_ranges, to_ranges
 from paceline.diagnosis.causes import PEER_LOST
 from paceline.diagnosis.exits import Blame
+from paceline.lifecycle.desired_state import desired_spares
 from paceline.lifecycle.failures.bad_nodes import record_node_failure
 from paceline.lifecycle.failures.root_cause import Evidence
 from paceline.lifecycle.inputs import MAX_BACKOFF_SECONDS, DecisionInput
@@ -129,7 +130,8 @@ def failure_rate_exceeded(inputs: DecisionInput, status: Status) -> Refusal | No
     if (limit := inputs.plan.monitor.max_failure_rate) is None:
         return None
     failed = from_ranges(status.internal.failure_counts.failed)
-    everyone = {s for s in status.grant.slots() if not inputs.role_policy(s).helper} | failed
+    granted = status.grant.slots() - desired_spares(inputs, status)
+    everyone = {s for s in granted if not inputs.role_policy(s).helper} | failed
     if failed and len(failed) / len(everyone) > limit:
         share = f"{len(failed)} of {len(everyone)} replicas have failed"
         return "FailureRateExceeded", f"{share}; maxFailureRate is {limit:g}"

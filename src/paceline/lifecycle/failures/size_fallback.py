@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from paceline.api.plan import Plan
 from paceline.api.status import Group, Incident, SizeFallback, Status
+from paceline.lifecycle.desired_state import desired_spares
 from paceline.lifecycle.failures.failure_policy import is_transient
 from paceline.lifecycle.inputs import DecisionInput, Timers
 
@@ -40,7 +41,10 @@ def awaits_grant(inputs: DecisionInput, status: Status) -> bool:
     """Whether the plan or the grant is still that of the size which has just failed."""
     if not (fallback := status.size_fallback):
         return False
-    roles, sizes = inputs.plan.roles, status.grant.sizes
+    roles = inputs.plan.roles
+    sizes = Counter(status.grant.sizes) - Counter(
+        role for role, _ in desired_spares(inputs, status)
+    )
     too_few = any(roles[name].least < least for name, least in fallback.min_replicas.items())
     return too_few or any(sizes.get(name, 0) > n for name, n in fallback.max_replicas.items())
 

@@ -10,7 +10,7 @@ from paceline.lifecycle.failures.failure_policy import backoff_limit
 from paceline.lifecycle.inputs import DecisionInput, Replica
 from paceline.lifecycle.rounds import helper_roles
 from paceline.lifecycle.rounds.membership import required_members
-from paceline.lifecycle.rounds.ranks import ALONE, Address, expected_places, places
+from paceline.lifecycle.rounds.ranks import ALONE, Address, expected_places, known_index, places
 from paceline.lifecycle.rounds.stop import drain_seconds, stop_orders
 from paceline.protocol.messages import ADDRESS_VARIABLE, Place, ShellOrder, ShellStage
 
@@ -27,10 +27,12 @@ class Directive(NamedTuple):
     grace: float
     attempt: int = 0  # see `Attempt.version`
     drain: float = 0
+    known_index: int | None = None  # if it may differ from the replica's own index
 
 
 def directives(plan: Plan, status: Status, replicas: list[Replica]) -> dict[Slot, Directive]:
     """Returns a directive for each replica that is not gone."""
+    plan = plan.with_positions(status)
     inputs = DecisionInput(plan, {each.slot: each for each in replicas if not each.gone}, 0)
     found = _for_members(inputs, status.round, status.group) if status.group else {}
     helpers, allowed = helper_roles.desired_helpers(inputs, status), inputs.plan.grace
@@ -41,6 +43,16 @@ def directives(plan: Plan, status: Status, replicas: list[Replica]) -> dict[Slot
         expected = expected_places(inputs, desired_slots(inputs, status) or set(inputs.replicas))
         round_ = status.round + 1
         found |= {s: Directive("prepare", round_, expected.get(s, ALONE), 0, allowed) for s in rest}
+        # A spare prepares with the numbers of its role's last replica, as the most harmless guess.
+        for slot in plan.spares_among(set(rest)):
+            role = plan.roles[slot[0]]
+            last = slot[0], role.indexes(role.desired)[-1]
+            place = expected.get(last, found[slot].place)
+            found[slot] = found[slot]._replace(place=place, known_index=known_index(plan, last))
+    for name, role in plan.roles.items():
+        for slot in ((name, index) for index in role.moved):
+            if slot in found and found[slot].known_index is None:
+                found[slot] = found[slot]._replace(known_index=known_index(plan, slot))
     return found
 
 

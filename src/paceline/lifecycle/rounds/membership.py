@@ -18,7 +18,7 @@ def required_members(inputs: DecisionInput, group: Group) -> set[Slot]:
     found: set[Slot] = set()
     for name, role in inputs.plan.roles.items():
         if role.policy.must_succeed != "none" and (own := [s for s in members if s[0] == name]):
-            found.update(own if role.policy.must_succeed == "all" else [min(own)])
+            found.update(own if role.policy.must_succeed == "all" else inputs.sorted_slots(own)[:1])
     return found
 
 

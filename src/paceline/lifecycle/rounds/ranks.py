@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from paceline.api.plan import Plan
 from paceline.api.status import Group, Slot, Status, to_ranges, to_runs
 from paceline.frameworks.contract import Peer
 from paceline.lifecycle.inputs import DecisionInput
@@ -23,6 +24,15 @@ def places(inputs: DecisionInput, order: Sequence[Slot]) -> dict[Slot, Place]:
         found[slot] = Place(first_rank=first, world_size=size, group_rank=at, group_size=len(order))
         first += roles[slot[0]].processes
     return found
+
+
+def known_index(plan: Plan, slot: Slot) -> int:
+    """Returns the index that a replica's ranks see. A promoted spare sees the index that it took.
+
+    A launcher's hosts keep their own indexes, because the launcher's errors name them.
+    """
+    role = plan.roles[slot[0]]
+    return role.position(slot[1]) if role.policy.duty == "ranks" else slot[1]
 
 
 def expected_places(inputs: DecisionInput, slots: set[Slot]) -> dict[Slot, Place]:
@@ -54,7 +64,8 @@ def peers_of_round(inputs: DecisionInput, status: Status, address: Address) -> d
     for slot in filter(listed.__contains__, inputs.rank_order(group)):
         attempt, port = group.attempt(slot), port_in(inputs, group, slot)
         training = slot in running and not attempt.ending
-        peers[slot] = Peer(*slot, address(slot), port, attempt.version, attempt.rejoined, training)
+        who = slot[0], known_index(inputs.plan, slot)
+        peers[slot] = Peer(*who, address(slot), port, attempt.version, attempt.rejoined, training)
     return peers
 
 
@@ -62,7 +73,9 @@ def expected_peers(inputs: DecisionInput, address: Address) -> dict[Slot, Peer]:
     """Guesses the members of the next round. The guess is good enough for a warm start."""
     plan, peers = inputs.plan, {}
     helpers = {(name, 0) for name in plan.helpers}
-    for slot in inputs.sorted_slots((plan.desired | inputs.replicas.keys()) - helpers):
+    slots = (plan.desired | inputs.replicas.keys()) - helpers
+    for slot in inputs.sorted_slots(slots - plan.spares_among(slots)):
         port = replica.report.own_port if (replica := inputs.replicas.get(slot)) else 0
-        peers[slot] = Peer(*slot, address(slot), port or plan.roles[slot[0]].port, training=False)
+        who = slot[0], known_index(plan, slot)
+        peers[slot] = Peer(*who, address(slot), port or plan.roles[slot[0]].port, training=False)
     return peers

@@ -28,7 +28,7 @@ def between_rounds(
         # Like a new job, it will wait for all of its replicas, and its deadlines start again.
         status = status.with_internal(
             pending_phase=Phase.STARTING, fast_failures=0, not_before=None
-        )
+        ).with_internal(positions=None, spare_failures=None)
         if inputs.plan.policy.suspend or not is_unplaced(status):
             status = replace(status, start_time=None).with_internal(waiting_since=None)
         return _handle_exits(inputs, status)[0]

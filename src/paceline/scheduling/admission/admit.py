@@ -48,6 +48,9 @@ class AdmissionPass:
             self._schedule_job(queued.pop())
             if queued:
                 heapq.heappush(heads, self._entry(queued[-1]))
+        for job in self._jobs:
+            if any(role.spares for role in job.claim.roles.values()):
+                self._add_spares(job)
         # The autoscaler may use reserved capacity, because autoscaled jobs shrink on demand.
         for account, amount in self._reserved_quota:
             account.add(PLANNED, -amount)
@@ -163,14 +166,32 @@ class AdmissionPass:
     def _grow(self, job: JobInfo) -> None:
         """Grows a job to its desired size. It may shrink other jobs, but not suspend them."""
         for role in self._incomplete_roles(job):
-            count = job.claim.roles[role].desired - job.size(role)
-            while count := min(count, job.claim.roles[role].desired - job.size(role)):
-                request = self._growth(job, role, count)
-                is_open = self._closed.isdisjoint(request.charges())
-                if is_open and (self._fits(request) or self._make_room(request, Level.SHRINK)):
-                    self._snapshot.take(request)
-                elif not (count := count // 2):
-                    self._refused.append((job, request))
+            if refused := self._grow_role(job, role, job.claim.roles[role].desired, preempts=True):
+                self._refused.append((job, refused))
+
+    def _add_spares(self, job: JobInfo) -> None:
+        """Gives a complete job its spares, from the capacity that no waiting job could use."""
+        is_behind = job.queue in self._heads and self._snapshot.queue(job.queue).strict
+        if not job.allocations or job.promised or job.reason or self._incomplete_roles(job):
+            return
+        if not (is_behind or hold_reason(job, self._snapshot)):
+            for name, role in job.claim.roles.items():
+                if role.spares:
+                    self._grow_role(job, name, role.desired + role.spares, preempts=False)
+
+    def _grow_role(self, job: JobInfo, role: str, size: int, *, preempts: bool) -> Request | None:
+        """Grows a role as far toward `size` as it can. Returns the request that did not fit."""
+        count = size
+        while count := min(count, size - job.size(role)):
+            request = self._growth(job, role, count)
+            is_open = self._closed.isdisjoint(request.charges())
+            if is_open and (
+                self._fits(request) or (preempts and self._make_room(request, Level.SHRINK))
+            ):
+                self._snapshot.take(request)
+            elif not (count := count // 2):
+                return request
+        return None
 
     def _reserve_for(self, job: JobInfo, request: Request) -> None:
         """Reserves the capacity that becomes free for a job that has waited for too long."""

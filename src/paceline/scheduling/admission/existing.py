@@ -74,11 +74,11 @@ def _add_allocations(job: JobInfo, granted: set[Slot], snapshot: Snapshot) -> No
     for name, role in claim.roles.items():
         shape = snapshot.shape(claim, name, job.queue, job.flavors.get(name, ()))
         job.shapes[name] = shape
-        # The highest index that is asked for.
-        top = role.indexes(role.desired)[-1] if role.vacant else role.desired - 1
+        size = role.desired + role.spares
+        asked = set(role.indexes(size)) if role.vacant or role.moved else range(size)
         allocations, going = [], []
         for slot in by_role.get(name, ()):
-            kept = slot in granted and slot[1] <= top and slot[1] not in role.vacant
+            kept = slot in granted and slot[1] in asked
             if kept or slot in alive:
                 host = by_name.get(nodes.get(slot, ""))
                 devices = alive.get(slot)

@@ -70,10 +70,10 @@ def grant_from_kueue(roles: Mapping[str, RolePlan], stored: Grant, answer: Kueue
     slots = [
         (name, index)
         for name, role in roles.items()
-        for index in role.indexes(min(role.desired, answer.counts[name]))
+        for index in role.indexes(min(role.desired + role.spares, answer.counts[name]))
     ]
     grant = replace(Grant.of(roles, slots), queue=KUEUE_PREFIX + answer.queue)
-    if len(slots) == (desired := sum(role.desired for role in roles.values())):
+    if len(slots) >= (desired := sum(role.desired for role in roles.values())):
         return grant
     why = f"Kueue has admitted {len(slots)} of its {desired} replicas"
     return replace(grant, shortfall=why, reason="WaitingForQuota")

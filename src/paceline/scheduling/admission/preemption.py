@@ -1,7 +1,7 @@
 """Chooses the jobs to shrink or suspend so that a request fits.
 
-Capacity is taken in this order until the request fits: what the autoscaler has added, what elastic
-jobs have above their minimum, and whole jobs. Victims that turn out not to be needed are restored.
+Capacity is taken in this order until the request fits: spares, what the autoscaler has added, what
+elastic jobs have above their minimum, and whole jobs. Victims that are not needed are restored.
 """
 
 import heapq
@@ -20,9 +20,10 @@ _Allowed = Callable[[JobInfo], bool]
 
 
 class Level(IntEnum):
-    AUTOSCALED = 0  # takes back what the autoscaler has added
-    SHRINK = 1
-    SUSPEND = 2
+    SPARES = 0
+    AUTOSCALED = 1  # takes back what the autoscaler has added
+    SHRINK = 2
+    SUSPEND = 3
 
 
 @dataclass(slots=True)
@@ -102,7 +103,7 @@ class Preemptor:
             at = bisect_left(each, order(victim), key=order)
             if each[at : at + 1] == [victim] and key not in still:
                 del each[at]
-        if candidate.level is not Level.AUTOSCALED:
+        if candidate.level >= Level.SHRINK:
             why = "has a higher priority"
             if by.queue != victim.queue:
                 why = f"has the first right to the quota of {by.queue}"
@@ -126,7 +127,8 @@ class Preemptor:
         if at_the_top and large and snapshot.queue(queue).preemption.while_borrowing == "Never":
             max_level = Level.AUTOSCALED
         taken = self._take(request, self._candidates(request, max_level))
-        if len({candidate.victim for candidate, _ in taken}) > 1 and self._effort < _MAX_EFFORT:
+        has_several = len({candidate.victim for candidate, _ in taken}) > 1
+        if has_several and taken[0][0].level is not Level.SPARES and self._effort < _MAX_EFFORT:
             taken = self._prefer_one_victim(request, taken, self._candidates(request, max_level))
         return taken
 
@@ -165,7 +167,8 @@ class Preemptor:
         def is_behind(victim: JobInfo) -> bool:
             return (victim.claim.priority, -victim.claim.created) < (claim.priority, -claim.created)
 
-        for level in list(Level)[: max_level + 1]:
+        # Taking a spare is a preemption, which a request with only `AUTOSCALED` has no right to.
+        for level in [max_level] if max_level is Level.AUTOSCALED else list(Level)[: max_level + 1]:
             borrowers = []
             for name, reclaims, borrows in self._borrowing_queues(request):
                 rule = policy.reclaim if reclaims else policy.while_borrowing
@@ -232,12 +235,15 @@ class Preemptor:
             return taken
         for name, role in victim.claim.roles.items():
             is_of_level = (name == victim.autoscaled_role) == (candidate.level is Level.AUTOSCALED)
-            if is_of_level and (spare := victim.size(name) - role.least) > 0:
-                for allocation in victim.in_release_order(name)[:spare]:
-                    if not candidate.allowed(victim):
-                        break
-                    self._snapshot.release(victim, [allocation])
-                    taken.append(allocation)
+            surplus = victim.spares(name) if candidate.level is Level.SPARES else []
+            if candidate.level is not Level.SPARES and is_of_level:
+                count = victim.size(name) - role.least
+                surplus = victim.in_release_order(name)[:count] if count > 0 else []
+            for allocation in surplus:
+                if not candidate.allowed(victim):
+                    break
+                self._snapshot.release(victim, [allocation])
+                taken.append(allocation)
         return taken
 
     def _restore_unneeded(self, request: Request, taken: _Taken) -> _Taken:
@@ -267,7 +273,10 @@ class Preemptor:
 def _keys_of(job: JobInfo) -> list[tuple[Level, str | None]]:
     """Returns the keys of the lists of victims to which the job belongs."""
     keys: list[tuple[Level, str | None]] = [(Level.SUSPEND, job.queue)] if job.allocations else []
-    above = {n for n, role in job.claim.roles.items() if job.size(n) > role.least}
+    roles = job.claim.roles.items()
+    above = {n for n, role in roles if job.size(n) > role.least and role.desired > role.least}
+    if any(role.spares and job.size(name) > role.desired for name, role in roles):
+        keys.append((Level.SPARES, job.queue))
     if job.autoscaled_role in above:
         keys += [(Level.AUTOSCALED, None), (Level.AUTOSCALED, job.queue)]
     if above - {job.autoscaled_role}:

@@ -85,7 +85,8 @@ class KueueAdmitter:
     def grant(self, job: StoredJob) -> Grant:
         if not is_active(job):
             return Grant()
-        return grant_from_kueue(job.plan.roles, job.status.grant, self._answer(job))
+        roles = job.plan.with_positions(job.status).roles
+        return grant_from_kueue(roles, job.status.grant, self._answer(job))
 
     def committed(self, job: StoredJob) -> None:
         self._queue.add(_key(job))

@@ -45,7 +45,11 @@ class PodGroupAdmitter:
     """Implements `ExternalAdmitter`. All pods are created, and the gang scheduler holds them."""
 
     def grant(self, job: StoredJob) -> Grant:
-        return Grant.of(job.plan.roles, job.plan.desired) if is_active(job) else Grant()
+        roles = job.plan.with_positions(job.status).roles
+        slots = [
+            (n, i) for n, role in roles.items() for i in role.indexes(role.desired + role.spares)
+        ]
+        return Grant.of(roles, slots) if is_active(job) else Grant()
 
     def committed(self, job: StoredJob) -> None:
         """The runtime writes the PodGroup together with the pods."""

@@ -43,12 +43,16 @@ def new(owner: Owner, queue: str, plan: Plan, pods: Mapping[str, Json], priority
 
 
 def sizes(plan: Plan) -> list[Json]:
-    """Returns the pod sets. Only one may have a `minCount`, so the widest range gets it."""
+    """Returns the pod sets. Only one may have a `minCount`, so the widest range gets it.
+
+    Only that role asks for its spares, because the job must never wait for them.
+    """
     roles = plan.roles
-    widest = max(roles, key=lambda name: roles[name].desired - roles[name].least)
+    widest = max(roles, key=lambda n: (roles[n].desired - roles[n].least, roles[n].spares))
+    counts = {name: role.desired + role.spares * (name == widest) for name, role in roles.items()}
     return [
-        {"name": name, "count": role.desired}
-        | ({"minCount": role.least} if name == widest and role.least < role.desired else {})
+        {"name": name, "count": counts[name]}
+        | ({"minCount": role.least} if name == widest and role.least < counts[name] else {})
         for name, role in roles.items()
     ]
 
