@@ -39,6 +39,7 @@ class Variables:
         self._scores: Values = {}
         self._saved: Values = {}  # until the script has them again
         self._earlier_scores: Values = {}
+        self._set_before_commit: set[str] = set()
         self._is_first: bool | None = None  # of this round's commits
 
     def expect(self, saved: Values) -> None:
@@ -82,6 +83,7 @@ class Variables:
         return bool(self._is_first and is_unknown) or any(
             float(value) != float({**self._scores, **self._earlier_scores}[key])
             for key, value in self._scores.items()
+            if key[1] in self._set_before_commit
         )
 
     def scores(self, *, is_exiting: bool = False) -> Values:
@@ -95,6 +97,7 @@ class Variables:
         step = loop_variables.of_step(frame.f_code.co_filename, frame.f_lineno)
         later = step.later.union(*(each.uses.names for each in site.effects))
         function, variables = tracing.name_of(frame.f_code), _variables(frame)
+        self._set_before_commit.update(step.sources)
         found: dict[str, Any] = {}
         for name, words in step.sources.items():
             value: Any = variables.get(name)
