@@ -1,0 +1,328 @@
+"""Predicts what the script's loop will do that needs a certain rank, or the present world size."""
+
+from __future__ import annotations
+
+import ast
+import operator
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+
+from ..resume.loop_source import called_name
+from .loop_iterators import Position
+from .loop_site import LOCAL_RANK, MAIN, RANK, Site, inputs, operands, sources
+from .loop_statements import CHANGES, MISSING, Namespaces, Place, Scope, Statement
+from .loop_variables import Variables, is_plain
+
+_LOGS = re.compile(
+    r"p?print\w*|log(_\w+)?|debug|info|warn(ing)?|error|write(lines|rows?)?|flush|report\w*|track"
+    r"|add_(scalars?|text|histogram)|set_(description|postfix)\w*|refresh|close|tqdm|trange"
+)
+_COMPUTES = re.compile(
+    r"len|int|float|str|repr|bool|round|abs|min|max|sum|mean|median|std|exp|sqrt|norm|format|join"
+    r"|item|items|keys|values|get|tolist|detach|cpu|numpy|size|numel|dumps|dict|list|tuple|sorted"
+    r"|range|zip|enumerate|isinstance|[gh][ea][ts]attr|argmax|eq|stack|tensor|isnan|isfinite|getpid"
+    r"|time|monotonic|perf_counter|now|strftime|timedelta|synchronize|\w*memory_\w+|\w+Error"
+    r"|get_(last_lr|lr|scale|rank|world_size)|is_(available|initialized)|no_grad"
+)
+_COLLECTIVES = re.compile(
+    r"(monitored_)?barrier|all_(reduce|gather|to_all)\w*|reduce_scatter\w*|broadcast"
+    r"|\w+_object(_list)?|batch_isend_irecv|i?send|i?recv|reduce|gather|scatter|new_group"
+)
+_OPERATORS: dict[str, Callable[..., Any]] = {
+    **{name: getattr(operator, name.lower()) for name in ("Add", "Sub", "Mod", "FloorDiv")},
+    **{name: getattr(operator, name.lower()) for name in ("Eq", "Lt", "Gt")},
+    "Mult": operator.mul,
+    "Div": operator.truediv,
+    "USub": operator.neg,
+    "Not": operator.not_,
+    "NotEq": operator.ne,
+    "LtE": operator.le,
+    "GtE": operator.ge,
+    "Is": operator.is_,
+    "IsNot": operator.is_not,
+    "In": lambda item, items: item in items,
+    "NotIn": lambda item, items: item not in items,
+}
+_FUNCTIONS: dict[str, Any] = {"int": int, "bool": bool, "min": min, "max": max, "abs": abs}
+
+
+class Forecast:
+    """Runs the loop's arithmetic for one rank. MISSING stands for a value that is not known."""
+
+    def __init__(self, site: Site, variables: Variables, namespaces: Namespaces) -> None:
+        self._site, self._variables, self._namespaces = site, variables, namespaces
+        self._changing = variables.changed | set(variables.places)
+        self.values: dict[Place, Any] = {}
+        self.rank = self.step = MISSING
+        self.has_lengths = True
+
+    def holds(self, statement: Statement) -> bool | None:
+        """Returns whether the statement runs, or None if that is not known."""
+        found: bool | None = True
+        for test, is_true, source in statement.context.conditions:
+            if (value := self.value(test, source.context.scope)) is MISSING:
+                found = None
+            elif bool(value) != is_true:
+                return False
+        return found
+
+    def run(self, statement: Statement, is_repeated: bool, number: Any = MISSING) -> bool | None:
+        """Applies a statement's assignments. `number` is what a loop's header counts."""
+        runs, scope = self.holds(statement), statement.context.scope
+        if runs is not False:
+            is_known = runs and not is_repeated
+            stores = statement.stores.items()
+            self.values.update({p: self.value(e if is_known else None, scope) for p, e in stores})
+            if number is not MISSING and (place := scope.place(_counted(statement.node))):
+                self.values[place] = number
+        return runs
+
+    def value(self, node: Any, scope: Scope, depth: int = 0) -> Any:
+        if node is None or isinstance(node, ast.Constant):
+            return node.value if node else MISSING
+        if isinstance(node, (ast.Name, ast.Attribute, ast.Subscript, ast.Call)):
+            return self._look_up(node, scope, depth)
+        children = [each for each in ast.iter_child_nodes(node) if isinstance(each, ast.expr)]
+        parts = [self.value(each, scope, depth) for each in children]
+        if isinstance(node, ast.BoolOp):
+            is_or = isinstance(node.op, ast.Or)
+            if deciding := [each for each in parts if each is not MISSING and bool(each) == is_or]:
+                return deciding[0]
+        if isinstance(node, ast.IfExp) and parts[0] is not MISSING:
+            return parts[1] if parts[0] else parts[2]
+        if any(each is MISSING for each in parts):
+            return MISSING
+        try:
+            if isinstance(node, ast.Compare):
+                pairs = zip(node.ops, parts, parts[1:])
+                return all(_OPERATORS[type(op).__name__](left, right) for op, left, right in pairs)
+            if isinstance(node, (ast.Tuple, ast.List, ast.Set, ast.BoolOp)):
+                return parts[-1] if isinstance(node, ast.BoolOp) else tuple(parts)
+            return _OPERATORS[type(node.op).__name__](*parts)
+        except (ArithmeticError, AttributeError, KeyError, TypeError, ValueError):
+            return MISSING
+
+    def _look_up(self, node: Any, scope: Scope, depth: int) -> Any:
+        place, name = scope.place(node), called_name(node)
+        if name in _FUNCTIONS:
+            parts = [self.value(each, scope, depth) for each in node.args]
+            is_known = parts and all(isinstance(each, (int, float)) for each in parts)
+            return _FUNCTIONS[name](*parts) if is_known and node.args[name[0] == "m" :] else MISSING
+        if name in ("is_initialized", "is_available") and "dist" in ast.unparse(node):
+            return True
+        if name == "len" and (place := scope.place(node.args[0])):
+            sized = self._constant(place)
+            is_known = type(sized).__name__ in ("DataLoader", "Sampler") and self.has_lengths
+            return len(sized) if is_known else MISSING
+        words = [str(place.keys[-1])] if place and not name else list(operands(node))
+        if any(map(RANK.fullmatch, words)):
+            return self.rank
+        if any(map(LOCAL_RANK.fullmatch, words)):
+            size = int(os.environ.get("LOCAL_WORLD_SIZE", 0))
+            return self.rank % size if size and self.rank is not MISSING else MISSING
+        if place in self.values:
+            return self.values[place]
+        if words[0] in self._site.rank_words:
+            return self._of_rank(words[0], scope, depth)
+        if not place:
+            return MISSING
+        owner = Place(place.root, place.keys[:-1]).get(self._namespaces)
+        if words == ["step"] and type(owner).__name__ == "State":
+            return self.step
+        if type(owner).__module__.startswith(("torch", "tqdm")):  # such as `scheduler.last_epoch`
+            return MISSING
+        found = self._constant(place)
+        if type(found) in (list, set):
+            found = tuple(found)
+        is_object = hasattr(found, "load_state_dict") and not hasattr(found, "__len__")
+        return found if is_plain(found) or is_object else MISSING
+
+    def _of_rank(self, name: str, scope: Scope, depth: int) -> Any:
+        """Evaluates a name such as `is_main` from the expression that the script assigned to it."""
+        words = self._site.rank_words - {name}
+        given = [e for e in self._site.definitions.get(name, ()) if words & set(operands(e))]
+        if not given and MAIN.fullmatch(name) and self.rank is not MISSING:
+            return self.rank == 0
+        found = {self.value(each, scope, depth + 1) for each in given if depth < 4}
+        return found.pop() if len(found) == 1 else MISSING
+
+    def _constant(self, place: Place) -> Any:
+        is_changing = not self._changing.isdisjoint(place.prefixes())
+        if is_changing or self._variables.is_registered(place, self._namespaces, dict):
+            found = place.get(self._namespaces)
+            return found if hasattr(found, "load_state_dict") and not is_changing else MISSING
+        return place.get(self._namespaces)
+
+
+class Work:
+    """The statements of one site that do more than log."""
+
+    def __init__(self, site: Site, variables: Variables, namespaces: Namespaces) -> None:
+        self._site, self._variables = site, variables
+        acting = {each for each in site.statements if self._acts(each, namespaces)}
+        feeding = sources(site.statements, {place for each in acting for place in inputs(each)})
+        self._essential = acting | feeding
+        self._essential |= {c.source for each in self._essential for c in each.context.conditions}
+        self._collectives = {
+            each: name for each in site.statements if (name := _collective(each, namespaces))
+        }
+        self._reasons = {
+            each: f"the script calls {name} at {each.where}, which needs every rank"
+            for each, name in self._collectives.items()
+        }
+        for each in filter(site.depends_on_rank, site.training):
+            lasting = [
+                e for e in each.stores if not e.is_temporary and e not in variables.of_process
+            ]
+            if each in acting or (each in feeding and lasting):
+                self._reasons.setdefault(each, f"only some ranks run the code at {each.where}")
+        self._exits = {each for each in site.step if self._is_exit(each)}
+        wanted = {*self._reasons, *self._exits, *site.headers.values()}
+        tested = {p for e in wanted for c in e.context.conditions for p in c.source.reads}
+        wanted |= sources(site.training, tested | site.headers[site.loop].reads)
+        self._step = [each for each in site.step if each in wanted or each.has_call("commit")]
+        self._between = [
+            e for e in site.training if e in wanted and site.loop not in e.context.loops
+        ]
+        self.needs_ranks = any(each in self._reasons for each in site.training)
+
+    def rank_work(
+        self, forecast: Forecast, first: Position | None, batches: int, commits: int, ends: bool
+    ) -> str:
+        for statement, runs in self._run_step(forecast, first, batches, commits):
+            if runs is not False and statement in self._reasons:
+                return self._reasons[statement]
+        for each in self._between if ends else ():
+            scope, loops = each.context.scope, each.context.loops
+            number: Any = MISSING
+            if called_name(getattr(each.node, "iter", each.node)) == "epochs":
+                number = forecast.value(
+                    ast.BinOp(each.node.target, ast.Add(), ast.Constant(1)), scope
+                )
+            is_repeated = loops[-1] not in self._site.headers
+            if forecast.run(each, is_repeated, number) is not False and each in self._reasons:
+                return self._reasons[each]
+        return ""
+
+    def early_end(self, forecast: Forecast, counters: list[Position], batches: int) -> str:
+        header = self._site.headers[self._site.loop]
+        first = next((each for each in counters if each.kind != "islice"), None)
+        is_ending = any(each.left < self._iterations(batches, 1) for each in counters)
+        for statement, runs in self._run_step(forecast, first, batches, 0):
+            if statement is header and isinstance(header.node, ast.While):
+                test = forecast.value(header.node.test, header.context.scope)
+                is_ending |= test is not MISSING and not test
+            is_ending |= bool(runs) and statement in self._exits
+        return f"the loop at {header.where} ends with this step" if is_ending else ""
+
+    def size_obstacle(self, forecast: Forecast, namespaces: Namespaces) -> str:
+        site = self._site
+        fresh = self._variables.overwritten
+        for each in site.statements:
+            if forecast.holds(each) is False:
+                continue
+            if not (name := self._collectives.get(each, "barrier")).endswith("barrier"):
+                return f"the script calls {name} itself at {each.where}"
+            for place in each.reads:
+                if _has_distributed_sampler(place.get(namespaces)):
+                    return f"`{place}` at {each.where} divides its data by the first world size"
+            stored = [
+                str(place)
+                for place in each.reads - fresh
+                if place.keys[-1] in site.size_words
+                and not (place.is_temporary or callable(place.get(namespaces)))
+            ]
+            stored += {"WORLD_SIZE"} & each.words
+            if stored and each in self._essential and not _is_test_for_many(each, forecast):
+                return (
+                    f"`{stored[0]}` at {each.where} depends on the world size at the start; "
+                    "call dist.get_world_size() there"
+                )
+        return ""
+
+    def _iterations(self, batches: int, commits: int) -> int:
+        """Returns how often the step's loop goes round. An inner loop may fetch the batches."""
+        site = self._site
+        scope = site.headers[site.loop].context.scope
+        running = site.running[site.scopes.index(scope)]
+        return max(1, batches if running.context.loops[-1] is site.loop else commits)
+
+    def _run_step(
+        self, forecast: Forecast, first: Position | None, batches: int, commits: int
+    ) -> Iterator[tuple[Statement, bool | None]]:
+        loop, count = self._site.loop, self._iterations(batches, commits)
+        for at in range(count):
+            has_committed = at < count - commits
+            for each in self._step:
+                number = first.value + at * first.stride if first and each.node is loop else MISSING
+                runs = forecast.run(each, each.context.loops[-1] is not loop, number)
+                if each.has_call("commit") and runs is not False and not has_committed:
+                    forecast.step, has_committed = forecast.step + 1, True
+                yield each, runs
+
+    def _is_exit(self, statement: Statement) -> bool:
+        site, context = self._site, statement.context
+        if isinstance(statement.node, ast.Return):
+            return context.scope is site.headers[site.loop].context.scope
+        is_break = isinstance(statement.node, ast.Break) and context.loops[-1] is site.loop
+        return is_break or statement.has_call("exit")
+
+    def _acts(self, statement: Statement, namespaces: Namespaces) -> bool:
+        """Returns whether a statement does more than compute a value and log it."""
+        node, variables = statement.node, self._variables
+        is_control = isinstance(node, ast.Break) or node in self._site.headers
+        if is_control or not all(_is_harmless(e, statement, namespaces) for e in statement.calls):
+            return True
+        return any(
+            variables.is_registered(place, namespaces) or place.keys[-1] in ("grad", "data", "lr")
+            for place in statement.stores
+            if len(place.keys) > 1 or statement.stores[place] is None
+        )
+
+
+def _is_harmless(call: ast.Call, statement: Statement, namespaces: Namespaces) -> bool:
+    name = called_name(call)
+    if name == "open":
+        return any(getattr(each, "value", "") in ("a", "a+") for each in call.args)
+    if CHANGES.fullmatch(name):
+        place = statement.context.scope.container(getattr(call.func, "value", None))
+        return bool(place) and not hasattr(place and place.get(namespaces), "load_state_dict")
+    return bool(_LOGS.fullmatch(name) or _COMPUTES.fullmatch(name))
+
+
+def _collective(statement: Statement, namespaces: Namespaces) -> str:
+    for call in statement.calls:
+        place = statement.context.scope.place(call.func)
+        function = place.get(namespaces) if place else None
+        name = called_name(call)
+        origin = f"{getattr(function, '__module__', '')} {ast.unparse(call.func)}"
+        if _COLLECTIVES.fullmatch(name) and re.search("dist|barrier|all_", origin):
+            return name
+    return ""
+
+
+def _has_distributed_sampler(value: Any) -> bool:
+    found: Iterable[Any] = [value]
+    if isinstance(value, torch.utils.data.DataLoader):
+        found = [value.sampler, getattr(value.batch_sampler, "sampler", None)]
+    return any(isinstance(each, torch.utils.data.DistributedSampler) for each in found)
+
+
+def _is_test_for_many(statement: Statement, forecast: Forecast) -> bool:
+    """Returns whether it is `if world_size > 1` and true. Such a branch works at any size."""
+    test = getattr(statement.node, "test", None)
+    is_test = isinstance(test, ast.Compare) and ast.unparse(test).endswith(" > 1")
+    return is_test and forecast.value(test, statement.context.scope) is True
+
+
+def _counted(loop: Any) -> Any:
+    """Returns the target of a `for` loop that gets the numbers."""
+    if not isinstance(loop.target, ast.Tuple):
+        return loop.target
+    zipped = loop.iter.args if called_name(loop.iter) == "zip" else []
+    counts = [called_name(each) in ("range", "count") for each in zipped] or [True]
+    return next((each for each, is_number in zip(loop.target.elts, counts) if is_number), None)
