@@ -428,6 +428,11 @@ spec:
                     enum:
                     - Group
                     - Replica
+                  inPlace:
+                    type: boolean
+                    description: Whether the other ranks of a paceline.train job keep
+                      running when a rank is lost or the job is resized. Unset means
+                      that they do, except with NCCL.
                   jobRestart:
                     type: boolean
                     description: Whether a failure may restart the whole group. The
@@ -751,6 +756,12 @@ spec:
                     description: Whether another try can help, if one of monitor.rules
                       says so.
                     type: boolean
+                  inPlace:
+                    description: Internal state of the operator. Not a public interface.
+                    x-kubernetes-preserve-unknown-fields: true
+                  fallback:
+                    description: Internal state of the operator. Not a public interface.
+                    x-kubernetes-preserve-unknown-fields: true
               defaultBackoffLimit:
                 description: The failures that are retried if the spec sets no limit.
                   Absent means none.

@@ -26,6 +26,8 @@ INTERNAL = (
     "Group",
     "Ending",
     "Attempt",
+    "RankAttempt",
+    "InPlace",
     "InternalStatus",
     "HelperStatus",
     "FailureCounts",

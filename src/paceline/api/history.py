@@ -88,6 +88,7 @@ class Event:
     rank: int | None = None
     in_round: bool | None = None  # true if the round went on
     pause: Pause | None = None
+    fallback: str | None = None  # why the round did not continue in place
 
 
 @dataclass(frozen=True)

@@ -40,6 +40,11 @@ class Monitor(Model):
         description="What restarts after a failure: every replica, or only the one that failed. "
         "Unset means the framework's default.",
     )
+    in_place: bool | None = Field(
+        default=None,
+        description="Whether the other ranks of a paceline.train job keep running when a rank is "
+        "lost or the job is resized. Unset means that they do, except with NCCL.",
+    )
     job_restart: bool = Field(
         default=True, description="Whether a failure may restart the whole group."
     )

@@ -15,6 +15,7 @@ LAST_TIME = 1e11  # later than any clock, and still a date
 _MAX_NUMBER, _MAX_PORT = 2**31 - 1, 65535
 _NAME, _TAIL = 256, 4096  # characters
 _TEXT_LIMITS = {"signal": 32, "state": 32, "file": 512, "waiting_for": 1024}  # or else _NAME
+_TEXT_LIMITS |= dict.fromkeys(("obstacle", "fixed", "fallback", "rerun"), 1024)
 # These limits are a little above the supervisor's own limits.
 _MAX_RANKS, _EXITS_WITH_TAIL = 1100, 16
 _FRAMES_IN_ALL, _MAX_FRAMES, _MAX_THREADS = 5000, 64, 8
@@ -87,6 +88,7 @@ def _report(report: Report) -> Report:
         exits=report.exits and _exits(report.exits),
         broken=report.broken and _exit(report.broken),
         stacks=report.stacks and _stacks(report.stacks),
+        ranks=report.ranks and tuple(map(_bounded, report.ranks[:_MAX_RANKS])),
         errand=hook and _bounded(hook, tail=_end_of(hook.tail, _TAIL)),
     )
 

@@ -151,6 +151,8 @@ class Incident:
     cause: str | None = None  # see `diagnosis.causes`
     signature: str | None = None  # equal for errors that are the same
     retry: bool | None = None  # what a rule in `monitor.rules` says
+    in_place: bool | None = None  # the other ranks kept running
+    fallback: str | None = None  # why the round restarted, and did not continue in place
 
     @property
     def slot(self) -> Slot | None:
@@ -298,8 +300,19 @@ class MemberState(StrEnum):
 
 
 @dataclass(frozen=True)
+class RankAttempt:
+    """One run of a rank that has been replaced in place, or that started as a joiner."""
+
+    number: int
+    since: Time  # when it started, or when it joined
+    joined: int | None = None  # the membership version; None while it is not a member
+    failures: int = 0  # in a row, before it had joined or soon after
+    not_before: Time | None = None  # when the next attempt starts; None until this attempt ends
+
+
+@dataclass(frozen=True)
 class Attempt:
-    """One run of a member within a round. Only a member that restarts alone has several."""
+    """One run of a member within a round. It has several if it restarts alone or in place."""
 
     version: int  # the round's membership version when the attempt began
     incarnation: int  # a later incarnation of the member's index is not the member
@@ -309,6 +322,12 @@ class Attempt:
     fast_failures: Annotated[int, Field(alias="young")] = 0  # in a row
     not_before: Time | None = None
     ending: Ending | None = None
+    ranks: dict[int, RankAttempt] | None = None  # an undisturbed rank has no entry
+
+    @property
+    def outside(self) -> Collection[int]:
+        """The ranks that are not in the membership."""
+        return [rank for rank, it in self.ranks.items() if not it.joined] if self.ranks else ()
 
 
 @functools.lru_cache(maxsize=8)
@@ -322,6 +341,20 @@ class StackRequest:
 
     id: str
     since: Time
+
+
+@dataclass(frozen=True)
+class InPlace:
+    """The state of a round that may recover in place. Its ranks are in `Attempt.ranks`."""
+
+    nccl: bool = False  # the user has allowed it for NCCL too
+    since: Time | None = None  # when the membership version last advanced
+    enough: bool = True  # the members may train without the absent ranks
+    # The membership version that followed the latest incident, until a step has been committed.
+    incident_version: int | None = None
+    broken_since: Time | None = None  # a collective has failed, and no rank is known to be lost
+    waiting_since: Time | None = None  # the members cannot train without the absent ranks
+    fallback: str | None = None  # why the round is restarting
 
 
 @dataclass(frozen=True)
@@ -348,6 +381,7 @@ class Group:
     suspected_hang: Annotated[Incident | None, Field(alias="suspicion")] = None
     rank_order: tuple[str, ...] = ()  # the slots by group rank; see `to_runs`
     node_names: str | None = None  # one for each slot of `rank_order`; see `with_placement`
+    in_place: InPlace | None = None
 
     def attempt(self, slot: Slot) -> Attempt:
         own = self.attempts.get(slot_name(slot)) if self.attempts else None

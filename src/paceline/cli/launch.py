@@ -68,7 +68,7 @@ class WithTorchrunFlags(click.Command):
             spelling: parameter.is_flag
             for parameter in self.get_params(ctx)
             if isinstance(parameter, click.Option)
-            for spelling in parameter.opts
+            for spelling in (*parameter.opts, *parameter.secondary_opts)
         }
         try:
             flags, rest = scan_flags(args, own)

@@ -177,12 +177,17 @@ def _action(job: Job, incident: Json) -> str:
     if status["phase"] == "Failed":
         refusal = status["message"].removeprefix(incident["message"]).strip()
         return f"failed the job: {refusal[1:-1]}" if refusal.startswith("(") else "failed the job"
-    if status["round"] > incident["round"]:
+    if incident.get("inPlace"):
+        done = "kept the other ranks running"
+    elif status["round"] > incident["round"]:
         done = f"continued with round {status['round']}"
     elif "group" in status or status["phase"] == "Succeeded":
         done = "continued in the same round"
     else:
         done = "is starting the next round"
-    if incident["kind"] != "failure":
-        return f"{done}, and used no retry"
-    return f"{done} ({failures_so_far(job, status['counts']['failures'])})"
+    if incident["kind"] == "failure":
+        done += f" ({failures_so_far(job, status['counts']['failures'])})"
+    else:
+        done += ", and used no retry"
+    why = incident.get("fallback")
+    return f"{done}; it could not continue in place: {why}" if why else done

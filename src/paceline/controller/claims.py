@@ -103,5 +103,7 @@ def with_progress(claim: Claim, job: StoredJob, now: float) -> Claim:
 def _training_since(status: Status) -> float | None:
     group, grant = status.group, status.grant
     if group and group.running and not group.ending and group.present == grant.slots():
-        return max(group.since, grant.resized or 0)
+        if group.in_place and any(each.outside for each in group.attempts.values()):
+            return None
+        return max(group.since, grant.resized or 0, (group.in_place and group.in_place.since) or 0)
     return None

@@ -6,6 +6,7 @@ EXCEPTION, EXIT, SIGNAL, HANG = "Exception", "Exit", "Signal", "Hang"
 STARTED_OVER, NOT_FINITE = "StartedOver", "NotFinite"
 OUT_OF_MEMORY, MISSING_COMMAND = "OutOfMemory", "MissingCommand"
 EVICTION, NODE_LOSS = "Eviction", "NodeLoss"
+EVICTED, RESIZED, FALLBACK = "Evicted", "Resized", "Fallback"  # reasons of incidents
 EARLY_EXIT, MISMATCH = "EarlyExit", "CollectiveMismatch"
 PEER_LOST = "PeerLost"  # a secondary error; it is the cause only if no other is found
 
@@ -162,6 +163,7 @@ ADVICE = {
     "pause is expected, raise the timeout that ended it.",
     MISMATCH: "The ranks called different collectives, and this rank only noticed it. Look for a "
     "collective under an `if`. TORCH_DISTRIBUTED_DEBUG=DETAIL names each rank's call.",
+    FALLBACK: "A restart is slower than recovery in place, but it gives the same result.",
     "WaitingForRanks": "Add workers, or give horovodrun --network-interface and an -np equal to "
     "--min-np.",
     "SuspectedHang": "If the pause is expected, do nothing: this warning ends by itself. Otherwise "

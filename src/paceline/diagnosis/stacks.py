@@ -13,6 +13,7 @@ from paceline.protocol.messages import Frame, Stack
 _COLLECTIVE_FILE = re.compile(
     r"/torch/(?:distributed/(?!checkpoint|elastic)|nn/parallel/distributed|autograd/(?:graph|__init__))"
     r"|/horovod/|/paddle/distributed/|/deepspeed/comm/|/jax/_src/distributed|/multihost_utils"
+    r"|/paceline/train/in_place/"
 )
 _COLLECTIVE_LINE = re.compile(
     r"\b(?:all_?(?:reduce|gather|to_?all)\w*|barrier|bcast|broadcast|reduce_scatter\w*)\("

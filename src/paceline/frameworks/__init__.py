@@ -151,4 +151,8 @@ def plan_of(job: Job, requests: Requests) -> Plan:
             vacant=frozenset(index for of, index in vacant if of == name),
             spares=role.spares or 0,
         )
-    return Plan(roles, job.spec.run_policy, requests, job.spec.monitor)
+    monitor = job.spec.monitor
+    is_allowed = monitor.in_place or (monitor.in_place is None and not monitor.restart_scope)
+    in_place = is_allowed and framework_of(job).recovers_in_place
+    in_place = in_place and not any(role.policy.restarts_alone for role in roles.values())
+    return Plan(roles, job.spec.run_policy, requests, monitor, in_place=in_place)

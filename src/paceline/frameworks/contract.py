@@ -95,6 +95,7 @@ class Framework:
     # Returns the job with the framework's defaults, and warnings. Raises FieldError.
     apply_defaults: Callable[[Job], tuple[Job, list[FieldError]]] = lambda job: (job, [])
     takes_over_torchrun: bool = False
+    recovers_in_place: bool = False  # with `paceline.train`
     # If False, `ReplicaContext.peers` is empty, which saves time in a large job.
     lists_peers: bool = True
     # Tells an image's own entrypoint how many ranks to start, where that is several.

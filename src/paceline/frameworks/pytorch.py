@@ -17,6 +17,7 @@ from paceline.protocol.commands.launchers import (
 )
 from paceline.protocol.commands.multi_node import check_nodes, check_started_once, node_options
 from paceline.protocol.commands.torchrun import Torchrun, TorchrunError, parse_command
+from paceline.protocol.membership import IN_PLACE_VARIABLE, JOIN_VARIABLE
 from paceline.protocol.messages import FrameworkEnv, OneMachine
 
 _NO_LIMIT = 2**31 - 1
@@ -59,6 +60,7 @@ def build_env(context: ReplicaContext) -> FrameworkEnv:
         "PET_MASTER_PORT": str(context.port),
     }
     env["volatile"] += ["MASTER_PORT", "TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_ERROR_FILE"]
+    env["volatile"] += [IN_PLACE_VARIABLE, JOIN_VARIABLE]  # the supervisor sets these
     shares_store = context.env.get("TORCH_DISABLE_SHARE_RDZV_TCP_STORE") != "1"
     env["wants_store"] = context.supervised and shares_store
     if loopback := context.runtime.loopback:
@@ -182,6 +184,7 @@ FRAMEWORK = Framework(
     build_env=build_env,
     apply_defaults=apply_defaults,
     takes_over_torchrun=True,
+    recovers_in_place=True,
     lists_peers=False,
     processes_variable="PET_NPROC_PER_NODE",
 )

@@ -160,6 +160,13 @@ class DecisionInput:
             elif replica.report.turn < attempt.version and self.plan.roles[slot[0]].supervised:
                 # The report is about the previous attempt, which has been handled.
                 replica = replace(replica, report=replace(replica.report, round=0))
+            elif outside := attempt.outside:
+                # Only a rank in the membership can be the cause of an incident.
+                exits = tuple(each for each in replica.report.exits if each.rank not in outside)
+                stacks = tuple(each for each in replica.report.stacks if each.rank not in outside)
+                replica = replace(
+                    replica, report=replace(replica.report, exits=exits, stacks=stacks)
+                )
             members[slot] = replica
         return members
 

@@ -2,11 +2,12 @@
 
 from dataclasses import replace
 
-from paceline.api.status import Condition, Phase, RoleStatus, Status, from_ranges, slot_name
+from paceline.api.status import Condition, Phase, RoleStatus, Slot, Status, from_ranges, slot_name
 from paceline.lifecycle.desired_state import desired_slots, first_blocked, waiting_for
 from paceline.lifecycle.inputs import DecisionInput, Timers
 from paceline.lifecycle.rounds import membership
 from paceline.lifecycle.rounds.helper_roles import helper_problem, helper_status, is_running
+from paceline.lifecycle.rounds.in_place_members import incomplete_slots
 from paceline.lifecycle.rounds.stop import COMPLETED
 from paceline.lifecycle.spares import spare_note, spare_status
 
@@ -77,6 +78,8 @@ def _while_running(inputs: DecisionInput, status: Status) -> tuple[str, str]:
         return "OutOfTouch", f"last seen training on {size}; {found}"
     if group.suspected_hang:
         return group.suspected_hang.reason, group.suspected_hang.message
+    if group.in_place and (lacking := incomplete_slots(inputs, group)):
+        return "Recovering", _while_recovering(inputs, status, lacking)
     if target & group.absent & group.slots:
         return "Recovering", f"training on {size}; {waiting_for(inputs, status)}"
     if membership.is_finishing(inputs, group):
@@ -97,6 +100,19 @@ def _while_running(inputs: DecisionInput, status: Status) -> tuple[str, str]:
     if status.progress and (not_finite := status.progress.not_finite):
         notes.insert(0, not_finite.message)
     return "Running", "; ".join(filter(None, [f"training on {size}", *notes, _unwrapped(inputs)]))
+
+
+def _while_recovering(inputs: DecisionInput, status: Status, lacking: list[Slot]) -> str:
+    assert status.group and status.group.in_place
+    attempt, name = status.group.attempt(lacking[0]), slot_name(lacking[0])
+    why = waiting_for(inputs, status)
+    if attempt.ending:
+        why = f"waiting for {name} to stop"
+    elif attempt.outside:
+        note = status.internal.join_failure_message or "it is starting"
+        why = f"waiting for rank {min(attempt.outside)} ({name}): {note}"
+    doing = "are paused" if status.group.in_place.waiting_since else "keep training"
+    return f"the other ranks {doing}; {why}"
 
 
 def _unwrapped(inputs: DecisionInput) -> str:

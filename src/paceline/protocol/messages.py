@@ -13,12 +13,16 @@ supervisor also sends {"output": Excerpt}, the one message that adds to those be
 its heartbeats has {"lease": the time on its own clock}, which the operator sends back to renew the
 lease of its ranks. The operator also sends {"witnesses": Witnesses}. See `lease.py`.
 
+For recovery in place the controller sends {"membership": Membership}. See `membership.py`.
+
 For its ranks, a supervisor sends {"question": RankRequest} until it gets {"answer": RankResponse}.
 """
 
 import json
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NotRequired, TypedDict
+
+from .membership import RankReport
 
 VERSION = 1
 MAX_MESSAGE_BYTES = 4 << 20
@@ -272,6 +276,10 @@ class Order(TypedDict):
     helps: NotRequired[bool]  # the replica does not train, whatever it prints
     mirror: NotRequired[str]  # how the paths of its files in `logFolder` begin
     code: NotRequired[str]  # names the snapshot of the code; each `restart` changes it
+    in_place: NotRequired[str]  # the value of `IN_PLACE_VARIABLE`
+    # Pairs of a rank and an attempt. A higher attempt replaces the rank's process with a joiner.
+    joiners: NotRequired[list[tuple[int, int]]]
+    leaves: NotRequired[bool]  # with `stop`: the other replicas go on, once this step is complete
 
 
 class PreloadedImport(TypedDict):
@@ -385,10 +393,12 @@ class Report:
     # The --max-restarts of the launcher call that this round's shell has made, if it gave one.
     max_restarts: int | None = None
     shell: ShellReport | None = None
+    replaceable: int = 0  # how many ranks it has, if it can replace each of them alone
+    ranks: tuple[RankReport, ...] = ()  # empty, or all of its ranks
 
     def kept(self) -> "Report":
         """Returns the part of the report that may be stored."""
-        return replace(self, key="", errand=None, stacks=(), stacks_for="")
+        return replace(self, key="", errand=None, stacks=(), stacks_for="", ranks=())
 
 
 def rank_socket(launcher_socket: str) -> str:

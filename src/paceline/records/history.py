@@ -100,7 +100,8 @@ def _closed(history: History, round_: Round, status: Status) -> Round:
     incident = status.incident
     if status.phase is Phase.SUCCEEDED and status.round == round_.number:
         incident = None
-    if not (incident and incident.round == round_.number and _has_new_incident(history, status)):
+    has_ended_it = incident and (incident.fallback or _has_new_incident(history, status))
+    if not (incident and incident.round == round_.number and has_ended_it):
         end = status.group.since if status.group else _changed(status)
         reason = status.reason if status.final and status.round == round_.number else ""
         silent_since = None if status.phase is Phase.SUCCEEDED else round_.silent_since
@@ -124,10 +125,18 @@ def _number(status: Status) -> int:
 
 
 def _with_incident(history: History, status: Status) -> History:
-    if not ((it := status.incident) and _has_new_incident(history, status)):
+    if not (it := status.incident):
         return history
+    if not _has_new_incident(history, status):
+        *earlier, last = history.incidents
+        if it.fallback and not last.fallback:  # the recovery in place has failed since
+            last = replace(
+                last, in_round=None, pause=None, fallback=it.fallback[:_MESSAGE_CHARACTERS]
+            )
+        return replace(history, incidents=(*earlier, last))
     what = it.kind, it.reason, it.message[:_MESSAGE_CHARACTERS], it.cause or None
     event = Event(_number(status), it.time, it.round, *what, it.role, it.index, it.rank)
+    event = replace(event, fallback=it.fallback and it.fallback[:_MESSAGE_CHARACTERS])
     if history.rounds and (round_ := history.rounds[-1]).number == it.round and not round_.end:
         event = replace(event, in_round=True, pause=_begin_pause(history, round_))
     return replace(history, incidents=(*history.incidents, event))

@@ -51,9 +51,10 @@ def measure(status: Status, paces: Mapping[Slot, ReplicaProgress]) -> Progress |
     )
     if same and not group:
         progress = replace(progress, replicas=same.replicas)
-    if same and same.rate is not None and status.group and status.group.version:
-        # A member that has restarted alone knows only its own attempt.
+    if same and group and group.version and (same.rate is not None or group.in_place):
+        # A member that has restarted alone, or has joined, knows only its own attempt.
         progress = replace(progress, first_step=same.first_step, first_time=same.first_time)
+        progress = replace(progress, resumed_step=same.resumed_step, first_epoch=same.first_epoch)
     earlier = _earlier_step(status, progress) if count.anchored else None
     progress = replace(progress, rate=_rate(same, progress), earlier_step=earlier)
     return _with_start_over(status, progress)
@@ -92,12 +93,20 @@ def _rate(known: Progress | None, new: Progress) -> float | None:
     return float(f"{((rate or 0) * past + new.step - step) / (past + seconds):.4g}")
 
 
+def _was_interrupted(status: Status, round_: int) -> bool:
+    incident = status.incident
+    return bool(
+        incident
+        and (incident.round > round_ or (incident.round == round_ and not incident.in_place))
+    )
+
+
 def _earlier_step(status: Status, new: Progress) -> int | None:
     if (known := status.progress) is None:
         return None
     earlier = known.earlier_step
     if known.round < new.round:
-        if not (status.incident and status.incident.round >= known.round):
+        if not _was_interrupted(status, known.round):
             return None  # that round succeeded, so this round is another stage
         earlier = max(known.step, earlier or 0)
     if earlier and known.round < new.round and known.epoch_steps and new.epoch_steps:
@@ -113,7 +122,7 @@ def _with_start_over(status: Status, new: Progress) -> Progress:
     baseline, first_stage, start_over = known.baseline, known.first_stage, known.started_over
     if known.round < new.round:
         baseline = _baseline(known)
-        if not (status.incident and status.incident.round >= known.round):
+        if not _was_interrupted(status, known.round):
             # That round succeeded, so this round is the next stage, such as a wrapper's next call.
             baseline, first_stage = None, first_stage or baseline
     is_reported = start_over and start_over.round == new.round

@@ -8,6 +8,7 @@ from paceline.protocol.messages import Order, Preloads, Setup
 
 from .controller_client import ControllerClient
 from .launch.ports import Rendezvous, ReservedPort
+from .membership import MembershipRelay
 from .output.capture import Output
 from .process.children import Children
 
@@ -29,6 +30,7 @@ class Context:
     next_order: Callable[[], Awaitable[None]]  # waits for an order that arrives after the call
     own_port: ReservedPort
     is_terminating: Callable[[], bool]  # whether the replica itself has been told to exit
+    membership: MembershipRelay
 
     async def wait_while(self, obstacle: Callable[[], str]) -> None:
         """Waits, and reports the reason, for as long as `obstacle` gives a reason."""

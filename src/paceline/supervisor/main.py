@@ -40,6 +40,7 @@ from .hangs.watchdog import Watchdog
 from .launch.ports import Rendezvous, ReservedPort
 from .launch.ranks import prepare_ranks
 from .masking.redaction import add_secrets, learn_secrets, masked_fields
+from .membership import MembershipRelay
 from .output.capture import Output
 from .pinning.installer import CodePinning
 from .platform.base import Platform
@@ -60,7 +61,8 @@ class Supervisor:
     def __init__(self, platform: Platform) -> None:
         self._platform = platform
         self._client = ControllerClient(platform, self._receive)
-        self._rank_server = RankServer(self._client)
+        self._membership = MembershipRelay(platform.address, self._update)
+        self._rank_server = RankServer(self._client, self._membership)
         self._report = Report(address=platform.address)
         self._client.publish("report", asdict(self._report))
         self._signal = 0
@@ -100,6 +102,10 @@ class Supervisor:
         return code
 
     async def _serve(self, setup: Setup) -> None:
+        def on_progress(rank: int, round_: int, body: Any) -> None:
+            if not self._membership.is_joining(rank):  # it has not got the job's state yet
+                output.on_rank_progress(rank, round_, body)
+
         learn_secrets(setup)
         apply_inherited(setup["inherited"])
         output = Output(self._platform.open_log(setup), setup, self._client)
@@ -109,7 +115,7 @@ class Supervisor:
         self._terminating.add_done_callback(lambda _: snapshots.write_out_soon(self._grace))
         output.on_order(self._latest_order())
         self._order_handlers.append(output.on_order)
-        self._rank_server.listeners["progress"] = output.on_rank_progress
+        self._rank_server.listeners["progress"] = on_progress
         handlers, wiring = self._children.handlers, self._latest_order()["wiring"]
         handlers.framework_catches = LIBRARY_SIGTERM_VARIABLE in wiring["variables"]
         self._rank_server.listeners["sigterm"] = handlers.on_report
@@ -129,6 +135,7 @@ class Supervisor:
             next_order=self._wait_for_order,
             own_port=ReservedPort(self._platform.address, setup.get("own_port")),
             is_terminating=self._terminating.done,
+            membership=self._membership,
         )
         self._code = CodePinning(context)
         self._update(own_port=context.own_port.number)
@@ -239,16 +246,19 @@ class Supervisor:
         return (order["round"], order.get("turn", 0)) > (self._report.round, self._report.turn)
 
     def _begin(self, order: Order, **changes: Any) -> None:
-        changes |= {"stacks": (), "stacks_for": "", "resumes": False}
+        changes |= {"stacks": (), "stacks_for": "", "resumes": False, "ranks": ()}
         self._update(round=order["round"], turn=order.get("turn", 0), exits=(), key="", **changes)
         self._client.turn = self._report.turn
 
     def _record(self, exit_: Exit) -> None:
         if len(self._report.exits) >= _MAX_EXITS_WITH_TAIL:
             exit_ = replace(exit_, tail=exit_.tail[-256:], printed="")
-        self._update(exits=(*self._report.exits, exit_))
+        ranks = self._membership.reports() if self._report.ranks else ()
+        self._update(exits=(*self._report.exits, exit_), ranks=ranks)
 
-    def _update(self, **changes: Any) -> None:
+    def _update(self, *, without_exit_of: int | None = None, **changes: Any) -> None:
+        if without_exit_of is not None:
+            changes["exits"] = tuple(e for e in self._report.exits if e.rank != without_exit_of)
         if (report := replace(self._report, **masked_fields(changes))) != self._report:
             self._report = report
             self._client.publish("report", asdict(report))
@@ -272,6 +282,8 @@ class Supervisor:
         self._fencing.on_message(message)
         if "answer" in message:
             self._client.on_response(message["answer"])
+        if "membership" in message:
+            self._membership.on_membership(message["membership"])
         self._setup = self._setup or message.get("setup")
         self._preloads = message.get("lessons", self._preloads)
         order: Order | None = message.get("order")
@@ -280,6 +292,7 @@ class Supervisor:
         self._order, self._grace = order, order["grace"]
         for handler in self._order_handlers:
             handler(order)
+        self._membership.on_order(order)
         self._next_order.set_result(None)
         self._next_order = asyncio.Future()
         if self._round and (order["verb"] != "run" or self._is_new(order)):

@@ -4,6 +4,7 @@ A script may use another release of `paceline.train`, so this format may only be
 
     rank: {"tell": TOPIC, "rank": N, "round": N, "body": …}, which gets no reply
     rank: {"ask": TOPIC, "rank": N, "round": N, "body": …}, answered by {"body": …} or {"error": …}
+    rank: {"watch": "membership", …}; see `protocol/membership.py`
 
 The supervisor answers the topics that it has a listener for, and the controller answers the rest.
 A request waits while the controller is down, and is sent again on each new connection.
@@ -20,6 +21,7 @@ from paceline.protocol.messages import RANK_SOCKET_VARIABLE, Setup, encode, rank
 
 from .controller_client import ControllerClient
 from .masking.redaction import masked_body
+from .membership import MembershipRelay
 from .tasks import unless
 
 _MAX_LINE_BYTES = 1 << 20
@@ -27,9 +29,9 @@ Listener = Callable[[int, int, Any], None]  # rank, round and body, all untruste
 
 
 class RankServer:
-    def __init__(self, client: ControllerClient) -> None:
+    def __init__(self, client: ControllerClient, membership: MembershipRelay) -> None:
         self.listeners: dict[str, Listener] = {}
-        self._client = client
+        self._client, self._membership = client, membership
         self._path = ""
 
     async def open(self, setup: Setup) -> None:
@@ -52,7 +54,9 @@ class RankServer:
                 message = json.loads(line)
                 rank, round_ = int(message["rank"]), int(message["round"])
                 body = masked_body(message["body"])
-                if listener := self.listeners.get(message.get("ask")):
+                if message.get("watch") == "membership":
+                    self._membership.on_state(writer, rank, round_, body)
+                elif listener := self.listeners.get(message.get("ask")):
                     listener(rank, round_, body)
                     writer.write(encode({"body": None}))
                     await writer.drain()

@@ -8,10 +8,11 @@ from collections.abc import Iterator
 
 from paceline.api.status import Phase, Status, format_time
 from paceline.backends.kubernetes.job_object import Owner
-from paceline.diagnosis.causes import STARTED_OVER
+from paceline.diagnosis.causes import FALLBACK, STARTED_OVER
 from paceline.json_types import Json
 from paceline.kube.api import Api, ApiError
 from paceline.kube.resources import EVENTS
+from paceline.lifecycle.failures.fallback import new_fallback
 from paceline.records.progress import new_start_over
 
 log = logging.getLogger(__name__)
@@ -23,7 +24,10 @@ def events_between(before: Status, after: Status) -> Iterator[tuple[bool, str, s
     """Yields for each Event whether it is a warning, its reason and its message."""
     if after.counts != before.counts and (incident := after.incident):
         is_warning = incident.kind != "resize"
-        yield is_warning, incident.reason, f"round {incident.round}: {incident.message}"
+        how = "; the other ranks keep running" if incident.in_place else ""
+        yield is_warning, incident.reason, f"round {incident.round}: {incident.message}{how}"
+    if message := new_fallback(before, after):
+        yield True, FALLBACK, message
     if start_over := new_start_over(before, after):
         yield True, STARTED_OVER, start_over.message
     new_round = after.phase is Phase.RUNNING and after.round != before.round

@@ -26,6 +26,12 @@ from paceline.errors import InputError
     metavar="N",
     help="Further replicas, which wait to replace a lost replica.",
 )
+@click.option(
+    "--in-place/--no-in-place",
+    default=None,
+    help="Keep the other ranks of a paceline.train job running through faults and resizes.  "
+    "[default: yes, except with NCCL]",
+)
 @options.manifest_flags
 @options.ignore_resources
 @options.target
@@ -37,6 +43,7 @@ def run(
     detach: bool,
     queue: str | None,
     priority: int | None,
+    in_place: bool | None,
     spares: int | None,
     target: Target,
     **given: Any,
@@ -74,6 +81,8 @@ def run(
         if len(roles) > 1 and "worker" not in roles:
             raise InputError("--spares is for the role worker; use --set spec.roles.ROLE.spares=N")
         roles["worker" if "worker" in roles else next(iter(roles))]["spares"] = spares
+    if in_place is not None:
+        spec.setdefault("monitor", {})["inPlace"] = in_place
     if detach:
         click.echo(launch.submit(launch.manifest, "run")["metadata"]["name"])
         return

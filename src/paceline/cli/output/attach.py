@@ -103,6 +103,8 @@ class Attachment:
                 pass
             last = watcher.deleted or is_over(watcher.job)
             self._print_output(last)
+            if not watcher.incidents:
+                self._explain_fallback(watcher.job["status"].get("incident", {}))
             self._warn_of_lost_training()
             if last:
                 self._printer.end_all()
@@ -134,10 +136,24 @@ class Attachment:
         fatal = status["phase"] in FINAL and status["message"].startswith(incident["message"])
         if fatal and incident["counts"] == status["counts"]:
             return  # the summary is its line
+        if incident.get("inPlace"):
+            text += "; the other ranks keep running"
+        elif incident["kind"] == "failure":
+            text += "; restarting"
         if incident["kind"] == "failure":
-            text += f"; restarting ({failures_so_far(job, incident['counts']['failures'])})"
+            text += f" ({failures_so_far(job, incident['counts']['failures'])})"
         self._printer.end_all()
         self._printer.say(f"round {incident['round']}: {text}" if incident["round"] else text)
+        self._explain_fallback(incident)
+
+    def _explain_fallback(self, incident: Json) -> None:
+        """An incident that has been announced gets a fallback if its recovery in place fails."""
+        key = "fallback", incident.get("round", 0)
+        if (why := incident.get("fallback")) and key not in self._warned:
+            self._warned.add(key)
+            if not incident["message"].endswith(why):
+                self._printer.end_all()
+                self._printer.say(f"round {key[1]} could not continue in place: {plain(why)}")
 
     def _warn_of_lost_training(self) -> None:
         """Says once in a round that it has started over, or that its values are not finite."""

@@ -41,6 +41,8 @@ def drill_manifest(job: Job, name: str | None, pattern: str | None) -> Job:
     policy.pop("ttlSecondsAfterFinished", None)
     monitor = {k: v for k, v in spec.get("monitor", {}).items() if not (k in _LIMITS and v)}
     monitor |= {"progressPattern": pattern} if pattern else {}
+    # Recovery in place can always fall back to a restart, so a drill must try the restart.
+    monitor["inPlace"] = False
     roles = {
         name: role | {"env": role.get("env", {}) | {"PACELINE_DRILL": "1"}}
         for name, role in spec["roles"].items()

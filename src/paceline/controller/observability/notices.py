@@ -1,4 +1,4 @@
-"""Tells the webhook when a job ends, hangs or starts over.
+"""Tells the webhook when a job ends, hangs, starts over or cannot continue in place.
 
 A notice is stored in the same write as the status that causes it, so a crash loses no notice. Each
 try is counted in the status first, so a controller that keeps crashing does not retry without end.
@@ -15,8 +15,9 @@ from paceline.controller.observability.logs import fields
 from paceline.controller.observability.metrics import Metrics
 from paceline.controller.observability.webhook import Webhook
 from paceline.controller.recorders.base import Recorder, StatusChange
-from paceline.diagnosis.causes import HANG, STARTED_OVER
+from paceline.diagnosis.causes import FALLBACK, HANG, STARTED_OVER
 from paceline.json_types import Json
+from paceline.lifecycle.failures.fallback import new_fallback
 from paceline.lifecycle.failures.hangs import SUSPECTED
 from paceline.records.progress import new_start_over
 
@@ -91,6 +92,9 @@ class Notices(Recorder):
         incident = status.incident if status.counts != before.counts else None
         if incident and HANG in (incident.reason, incident.cause):
             yield notice(HANG, incident.round, incident.reason, incident.message)
+        if message := new_fallback(before, status):
+            assert status.incident
+            yield notice(FALLBACK, status.incident.round, status.incident.reason, message)
         if start_over := new_start_over(before, status):
             yield notice(STARTED_OVER, start_over.round, STARTED_OVER, start_over.message)
         if status.final:

@@ -13,8 +13,9 @@ from paceline.controller.observability.webhook import Webhook
 from paceline.controller.recorders.base import Recorder, StatusChange
 from paceline.controller.recorders.caches import CacheBudget
 from paceline.controller.recorders.job_recorders import JobRecorders
-from paceline.diagnosis.causes import STARTED_OVER
+from paceline.diagnosis.causes import FALLBACK, STARTED_OVER
 from paceline.json_types import Json
+from paceline.lifecycle.failures.fallback import new_fallback
 from paceline.records.progress import new_start_over
 
 log = logging.getLogger(__name__)
@@ -53,6 +54,8 @@ class Journal(Recorder):
             where = {"role": it.role, "index": it.index, "rank": it.rank}
             what = {"kind": it.kind, "reason": it.reason, "cause": it.cause, "round": it.round}
             self._log(change, it.kind == "failure", "incident", it.kind, it.message, what | where)
+        if message := new_fallback(before, status):
+            self._log(change, False, "fallback", FALLBACK, message, {"round": before.round})
         if start_over := new_start_over(before, status):
             more = {"round": start_over.round}
             self._log(change, True, "startOver", STARTED_OVER, start_over.message, more)

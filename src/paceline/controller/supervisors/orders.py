@@ -14,8 +14,9 @@ from paceline.lifecycle.failures.hangs import stacks_wanted
 from paceline.lifecycle.inputs import DecisionInput, Replica
 from paceline.lifecycle.rounds import ranks
 from paceline.lifecycle.rounds.directives import Directive, shell_order
+from paceline.lifecycle.rounds.in_place_members import current_membership
 from paceline.lifecycle.rounds.membership import port_in
-from paceline.protocol.messages import Order, RelayHost, ShellOrder
+from paceline.protocol.messages import Order, RelayHost, ShellOrder, encode
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,9 @@ class Orders:
             order["stacks"] = self._stacks
         assert self.status.group
         order["own_port"] = port_in(self._inputs, self.status.group, slot)
+        if in_place := self.status.group.in_place:
+            order["in_place"] = "nccl" if in_place.nccl else "1"
+            order["joiners"], order["leaves"] = list(directive.joiners), directive.leaves
         if self._inputs.role_policy(slot).duty == "launcher":
             order["hosts"] = self._contacts()
         if fault := faults.for_replica(self.plan.requests.fault, slot, round_, directive.attempt):
@@ -80,6 +84,15 @@ class Orders:
         if self.plan.hook and directive.verb == "run" and slot == self._runs_hooks:
             order["errand"] = self.plan.hook
         return order
+
+    def membership(self, address: ranks.Address) -> tuple[bytes, set[Slot]]:
+        """Returns the message with the membership of the ranks, and the replicas that need it."""
+        group = self.status.group
+        if not (group and group.in_place and group.attempts):
+            return b"", set()
+        found = current_membership(self._inputs, self.status, address)
+        receivers = group.present if group.version else group.held
+        return (encode({"membership": found}), receivers) if found else (b"", set())
 
     @property
     def shared_inputs(self) -> object:

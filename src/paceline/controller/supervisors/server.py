@@ -118,6 +118,10 @@ class SupervisorServer:
         job.status, job.stopping = status, _stopping(status, replicas)
         peers = functools.partial(runtime.peer_address, uid)
         orders = Orders(self._term, stored.job, uid, plan, status, replicas, peers, runtime.traits)
+        line, receivers = orders.membership(functools.partial(runtime.address, uid))
+        for (slot, _), each in job.sessions.items() if receivers else ():
+            if slot in receivers:
+                each.publish_line("membership", line)
         if (inputs := orders.shared_inputs) != job.order_inputs:
             job.order_inputs = inputs
             for each in job.sessions.values():

@@ -59,8 +59,12 @@ class Session:
 
     def publish(self, kind: str, state: Any) -> None:
         """Sends a state, unless this connection has carried the same state last."""
-        is_due = state is not None or kind in self._sent
-        if is_due and self._sent.get(kind) != hash(line := encode({kind: state})):
+        if state is not None or kind in self._sent:
+            self.publish_line(kind, encode({kind: state}))
+
+    def publish_line(self, kind: str, line: bytes) -> None:
+        """Like `publish`, for a message that is encoded once for many connections."""
+        if self._sent.get(kind) != hash(line):
             self._sent[kind] = hash(line)
             self._write(line)
 

@@ -8,6 +8,7 @@ from paceline.api.status import Group, Incident, SizeFallback, Status
 from paceline.lifecycle.desired_state import desired_spares
 from paceline.lifecycle.failures.failure_policy import is_transient
 from paceline.lifecycle.inputs import DecisionInput, Timers
+from paceline.lifecycle.rounds.membership import staying
 
 REVERTED = "ResizeReverted"
 # A script that shows no steps is taken to have started once its round has lasted this long.
@@ -111,7 +112,7 @@ def _may_be_about_size(incident: Incident) -> bool:
 
 def _sizes(inputs: DecisionInput, group: Group) -> Sizes:
     """Returns the sizes of the roles whose resize starts the script again."""
-    members = group.slots
+    members = staying(group) if group.in_place else group.slots
     return dict(Counter(slot[0] for slot in members if not inputs.role_policy(slot).dynamic))
 
 

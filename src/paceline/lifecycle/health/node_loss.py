@@ -52,6 +52,8 @@ def may_have_quorum(witnesses: int, answers: int, *, probes_work: bool) -> bool:
 
 def misses_a_member(status: Status) -> bool:
     """Returns whether the job's ranks have failed, as they do when a node disappears."""
+    if status.group and status.group.in_place and status.group.in_place.broken_since:
+        return True
     ending = status.group.ending if status.group else None
     return bool(ending and not ending.planned and ending.kind == "failure")
 

@@ -9,6 +9,7 @@ from paceline.lifecycle.desired_state import desired_slots
 from paceline.lifecycle.failures.failure_policy import backoff_limit
 from paceline.lifecycle.inputs import DecisionInput, Replica
 from paceline.lifecycle.rounds import helper_roles
+from paceline.lifecycle.rounds.in_place_members import leaves, sized_slots
 from paceline.lifecycle.rounds.membership import required_members
 from paceline.lifecycle.rounds.ranks import ALONE, Address, expected_places, known_index, places
 from paceline.lifecycle.rounds.stop import drain_seconds, stop_orders
@@ -27,6 +28,8 @@ class Directive(NamedTuple):
     grace: float
     attempt: int = 0  # see `Attempt.version`
     drain: float = 0
+    joiners: tuple[tuple[int, int], ...] = ()  # see `Order`
+    leaves: bool = False
     known_index: int | None = None  # if it may differ from the replica's own index
 
 
@@ -58,7 +61,11 @@ def directives(plan: Plan, status: Status, replicas: list[Replica]) -> dict[Slot
 
 def _for_members(inputs: DecisionInput, round_: int, group: Group) -> dict[Slot, Directive]:
     present, found, terms = group.present & inputs.replicas.keys(), {}, None
-    for slot, place in places(inputs, inputs.rank_order(group)).items():
+    numbered = places(inputs, inputs.rank_order(group))
+    if group.in_place and group.attempts:
+        # Only the ranks of a new replica start with a world size that includes the new replicas.
+        numbered |= places(inputs, sized_slots(inputs, group))
+    for slot, place in numbered.items():
         attempt = group.attempt(slot)
         if slot in present and inputs.replicas[slot].incarnation <= attempt.incarnation:
             if terms is None or group.attempts:  # otherwise they are the same for all members
@@ -67,6 +74,9 @@ def _for_members(inputs: DecisionInput, round_: int, group: Group) -> dict[Slot,
                 terms = min(stops, default=inputs.plan.grace), drain_seconds(inputs, group, slot)
             grace, drain = terms
             found[slot] = Directive(verb, round_, place, group.port, grace, attempt.version, drain)
+            if attempt.ranks or attempt.ending:
+                joiners = tuple((rank, own.number) for rank, own in (attempt.ranks or {}).items())
+                found[slot] = found[slot]._replace(joiners=joiners, leaves=leaves(group, slot))
     return found
 
 

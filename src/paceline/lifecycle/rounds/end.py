@@ -17,18 +17,21 @@ from paceline.api.status import (
     slot_name,
     to_ranges,
 )
+from paceline.diagnosis.causes import HANG, RESIZED
 from paceline.lifecycle.desired_state import (
     desired_slots,
     ready_to_join,
     resize_message,
     termination_reason,
 )
-from paceline.lifecycle.failures import failure_policy
+from paceline.lifecycle.failures import failure_policy, fallback
 from paceline.lifecycle.failures.failure_policy import FAST_FAILURE_SECONDS, back_off
 from paceline.lifecycle.failures.root_cause import Evidence, culprit, earlier_cause, root_cause
 from paceline.lifecycle.failures.size_fallback import check_size
 from paceline.lifecycle.inputs import DecisionInput, Replica, Timers
 from paceline.lifecycle.rounds import membership, stop
+from paceline.lifecycle.rounds.in_place import update_in_place
+from paceline.lifecycle.rounds.in_place_members import training_replicas
 from paceline.lifecycle.rounds.replica_restart import update_attempts
 
 _UNEXPLAINED = "Stopped", "the ranks stopped for no known reason"
@@ -49,11 +52,20 @@ def update_round(inputs: DecisionInput, timers: Timers, status: Status) -> Statu
             return _complete(inputs, _close(inputs, status), group)
         completing = stop.after_success(inputs, timers, status, working, required)
         return replace(status, group=replace(group, ending=completing))
+    goes_on = False
+    if group.in_place and not (group.ending or _requested_ending(inputs, status)):
+        status, goes_on = update_in_place(inputs, timers, status)
+        assert status.group
+        group, members = status.group, inputs.members(status.group)
+        working = [replica for slot, replica in members.items() if slot not in finished]
+        all_ended = all(replica.has_ended(round_) for replica in working)
     alone = {name for name, role in inputs.plan.roles.items() if role.policy.restarts_alone}
     gang = [replica for replica in working if replica.role not in alone]
     staying = [r for r in working if not group.is_leaving(r.slot)] if group.attempts else working
+    if group.in_place:
+        gang = staying = [r for r in training_replicas(inputs, group) if r.slot not in finished]
     critical = gang  # the members whose failure ends the round
-    if monitor.restart_scope == "Group":
+    if monitor.restart_scope == "Group" and not group.in_place:
         held = group.held
         critical = [replica for replica in staying if replica.slot not in held]
     is_ending = group.ending or culprit(critical, round_, monitor.rules)
@@ -61,7 +73,7 @@ def update_round(inputs: DecisionInput, timers: Timers, status: Status) -> Statu
     if working and all(r.state_in(round_) == "between" for r in working) and not evidence:
         status = replace(_close(inputs, status), default_backoff_limit=None)
         return status.with_internal(launch=status.internal.launch + 1, pending_phase=Phase.STARTING)
-    ending = _ending(inputs, timers, status, group, evidence)
+    ending = _ending(inputs, timers, status, group, evidence, resizes=not goes_on)
     if not ending and gang and all(replica.has_ended(round_) for replica in gang):
         ending = Ending(inputs.now, *_UNEXPLAINED, stop.failure_grace(inputs), kind="disruption")
     if not ending:
@@ -89,19 +101,28 @@ def _record_states(
 
 
 def _ending(
-    inputs: DecisionInput, timers: Timers, status: Status, group: Group, evidence: Evidence | None
+    inputs: DecisionInput,
+    timers: Timers,
+    status: Status,
+    group: Group,
+    evidence: Evidence | None,
+    *,
+    resizes: bool,
 ) -> Ending | None:
     if group.ending and group.ending.grace is not None:
         return replace(group.ending, grace=min(group.ending.grace, inputs.plan.grace))
-    planned = _planned_ending(inputs, timers, status, group)
+    planned = _requested_ending(inputs, status)
+    if not planned and (late := _finish_timeout(inputs, timers, status, group)):
+        planned = Ending(inputs.now, HANG, late, stop.failure_grace(inputs), True, "failure")
+    if not planned and resizes:
+        planned = _resize_ending(inputs, status, group)
     if evidence is None:
         return planned or group.ending
-    return stop.after_fault(inputs, timers, evidence, group.ending, wait=not planned)
+    ending = stop.after_fault(inputs, timers, evidence, group.ending, wait=not planned)
+    return fallback.with_time_to_save(inputs, status, ending)
 
 
-def _planned_ending(
-    inputs: DecisionInput, timers: Timers, status: Status, group: Group
-) -> Ending | None:
+def _requested_ending(inputs: DecisionInput, status: Status) -> Ending | None:
     def ending(kind: Kind | None, reason: str, message: str) -> Ending:
         return Ending(inputs.now, reason, message, inputs.plan.grace, planned=True, kind=kind)
 
@@ -115,17 +136,21 @@ def _planned_ending(
         return ending("disruption", reason, f"the job now {status.grant.shortfall}")
     if plan.requests.restart != status.internal.restart:
         return ending("disruption", "RestartRequested", "restarted on request")
-    if late := _finish_timeout(inputs, timers, status, group):
-        return replace(ending("failure", "Hang", late), grace=stop.failure_grace(inputs))
+    return None
+
+
+def _resize_ending(inputs: DecisionInput, status: Status, group: Group) -> Ending | None:
     if membership.is_finishing(inputs, group):
         return None
-    members, target = group.slots, desired_slots(inputs, status)
+    plan, target = inputs.plan, desired_slots(inputs, status)
+    members = membership.staying(group) if group.in_place else group.slots
     changes = {slot for slot in members ^ target if not inputs.role_policy(slot).dynamic}
     new = changes - members - plan.held
     if changes & members or (group.running and ready_to_join(inputs, new)):
         blocked = {slot for slot, each in inputs.replicas.items() if each.blocked_reason}
         size = len(target - ((blocked | plan.held) - members))
-        return ending("resize", "Resized", resize_message(status, len(members), size))
+        message = resize_message(status, len(members), size)
+        return Ending(inputs.now, RESIZED, message, plan.grace, planned=True, kind="resize")
     return None
 
 
@@ -197,14 +222,20 @@ def _close_with_incident(
     # The evidence can disappear while the round ends, as when a silent replica reports again.
     as_first_seen = Incident("disruption", ending.reason, ending.message)
     incident = root_cause(inputs, status, ending, evidence) or as_first_seen
+    if group.in_place:
+        incident = replace(incident, fallback=group.in_place.fallback)
+    abandoned = fallback.abandoned_incident(inputs, status, group, evidence)
     status, incident = check_size(inputs, timers, closed, group, incident)
     phase = Phase.SCALING if incident.kind == "resize" else Phase.RESTARTING
     status = status.with_internal(pending_phase=phase, waiting_since=None)
     fast = ending.since - group.since < FAST_FAILURE_SECONDS
     may_be_secondary = not ending.planned and incident.kind != "resize"
-    if evidence and may_be_secondary and (cause := earlier_cause(group, evidence, ending.since)):
-        if failed := failure_policy.fail_after_secondary(inputs, status, cause, evidence):
-            return failed
-        return failure_policy.restart_group(inputs, back_off(inputs, status, fast=fast), cause)
+    cause = earlier_cause(group, evidence, ending.since) if evidence and may_be_secondary else None
+    if abandoned:
+        status, cause = replace(status, incident=abandoned), abandoned
+    if cause:
+        failed = evidence and failure_policy.fail_after_secondary(inputs, status, cause, evidence)
+        status = failed or back_off(inputs, status, fast=fast)
+        return failure_policy.restart_group(inputs, status, cause)
     status = failure_policy.handle_incident(inputs, status, incident, fast=fast)
     return failure_policy.restart_group(inputs, status, incident)

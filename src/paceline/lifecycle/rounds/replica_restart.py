@@ -14,6 +14,7 @@ from paceline.api.status import (
     slot_name,
     to_ranges,
 )
+from paceline.diagnosis.causes import RESIZED
 from paceline.diagnosis.exits import Blame
 from paceline.lifecycle.desired_state import desired_slots, ready_to_join, resize_message
 from paceline.lifecycle.failures import failure_policy
@@ -28,18 +29,62 @@ from paceline.lifecycle.rounds.stop import after_fault, failure_grace
 def update_attempts(inputs: DecisionInput, timers: Timers, status: Status) -> Status:
     """Ends and starts the attempts of single members. The round itself must not be ending."""
     assert status.group
+    if status.group.in_place:
+        return status
     # Attempts may be left from a restartScope that has been changed.
     if status.group.attempts or any(r.policy.restarts_alone for r in inputs.plan.roles.values()):
         return _Attempts(inputs, timers, status).update()
     return status
 
 
-class _Attempts:
+class AttemptEditor:
+    """Changes the attempts of an open round, during one decision."""
+
     def __init__(self, inputs: DecisionInput, timers: Timers, status: Status) -> None:
         assert status.group
         self._inputs, self._timers, self._status, self._group = inputs, timers, status, status.group
         self._counts = status.counts
 
+    def result(self) -> Status:
+        return replace(self._status, group=self._group)
+
+    def _close_attempt(self, member: Replica, *, has_failed: bool = False) -> None:
+        """`has_failed` says that the attempt was useless, however long it lasted."""
+        now, attempt = self._inputs.now, self._group.attempt(member.slot)
+        lasted = (attempt.ending.since if attempt.ending else now) - attempt.since
+        is_fast = has_failed or lasted < failure_policy.FAST_FAILURE_SECONDS
+        fast = attempt.fast_failures + 1 if is_fast else 0
+        delay = failure_policy.backoff_delay(fast)
+        self._amend(
+            member.slot,
+            state=MemberState.ABSENT,
+            ending=None,
+            fast_failures=fast,
+            not_before=now + delay if delay else None,
+        )
+        finished = to_ranges(from_ranges(self._group.finished) - {member.slot})
+        self._group = replace(self._group, finished=finished)
+        if member.gone:
+            handled = (*self._status.internal.handled_exits, member.identity)
+            self._status = self._status.with_internal(handled_exits=handled)
+
+    def _can_join(self, slot: Slot) -> bool:
+        replica, attempt = self._inputs.replicas.get(slot), self._group.attempt(slot)
+        is_ready = replica and replica.usable and not must_move(self._status, replica)
+        return bool(is_ready) and self._timers.wait_for_backoff(attempt.not_before)
+
+    def _remove(self, slot: Slot) -> None:
+        """Removes a member. Its attempt stays, so that a later attempt counts as rejoined."""
+        members = to_ranges(self._group.slots - {slot})
+        self._group = replace(self._group, members=members)
+        self._timers.requeue()  # the slot may be desired again, and no event would tell us
+
+    def _amend(self, slot: Slot, **changes: Any) -> None:
+        attempt = {slot_name(slot): replace(self._group.attempt(slot), **changes)}
+        self._group = replace(self._group, attempts=self._group.attempts | attempt)
+
+
+class _Attempts(AttemptEditor):
     def update(self) -> Status:
         self._resize()
         for member, evidence in self._culprits_first():
@@ -48,15 +93,12 @@ class _Attempts:
         if not self._group.ending:
             absent = self._group.absent & self._group.slots
             self._join(absent & desired_slots(self._inputs, self._status))
-        return self._result()
-
-    def _result(self) -> Status:
-        return replace(self._status, group=self._group)
+        return self.result()
 
     def _resize(self) -> None:
         inputs, held, before = self._inputs, self._inputs.plan.held, membership.staying(self._group)
         self._release_dropped()
-        members, target = self._group.slots, desired_slots(inputs, self._result())
+        members, target = self._group.slots, desired_slots(inputs, self.result())
         for slot in members - target:
             self._scale_in(slot)
         for slot in self._group.held - held:
@@ -70,14 +112,14 @@ class _Attempts:
             self._join(hosts, MemberState.HELD)
         if (after := membership.staying(self._group)) != before:
             message = resize_message(self._status, len(before), len(after))
-            resize = Incident("resize", "Resized", message)
+            resize = Incident("resize", RESIZED, message)
             self._status = failure_policy.count_incident(inputs, self._status, resize)
 
     def _release_dropped(self) -> None:
         """Frees a dropped index if a resize removes it, or leaves too few members without it."""
         granted = self._status.grant.slots()
         for slot in sorted(self._group.dropped):
-            others = sum(each[0] == slot[0] for each in desired_slots(self._inputs, self._result()))
+            others = sum(each[0] == slot[0] for each in desired_slots(self._inputs, self.result()))
             is_needed = not self._are_enough(slot, others)
             if self._inputs.role_policy(slot).dynamic and (slot not in granted or is_needed):
                 self._amend(slot, state=MemberState.ABSENT)
@@ -92,7 +134,7 @@ class _Attempts:
         elif is_absent:
             self._remove(slot)
         elif not attempt.ending:
-            why = "Resized", "removed by a resize"
+            why = RESIZED, "removed by a resize"
             self._amend(slot, ending=Ending(inputs.now, *why, inputs.plan.grace, True, "resize"))
 
     def _culprits_first(self) -> list[tuple[Replica, Evidence | None]]:
@@ -167,7 +209,7 @@ class _Attempts:
         inputs, policy = self._inputs, self._inputs.role_policy(slot)
         required = membership.required_members(inputs, self._group)
         leads = policy.must_succeed == "first" and slot in required
-        leads = leads or membership.saves_the_model(inputs, self._result(), slot)
+        leads = leads or membership.saves_the_model(inputs, self.result(), slot)
         others = sum(each[0] == slot[0] for each in membership.staying(self._group) - {slot})
         return policy.optional and not leads and self._are_enough(slot, others)
 
@@ -181,29 +223,6 @@ class _Attempts:
     def _drop(self, slot: Slot) -> None:
         self._remove(slot)
         self._amend(slot, state=MemberState.DROPPED)
-
-    def _close_attempt(self, member: Replica) -> None:
-        now, attempt = self._inputs.now, self._group.attempt(member.slot)
-        lasted = (attempt.ending.since if attempt.ending else now) - attempt.since
-        fast = attempt.fast_failures + 1 if lasted < failure_policy.FAST_FAILURE_SECONDS else 0
-        delay = failure_policy.backoff_delay(fast)
-        self._amend(
-            member.slot,
-            state=MemberState.ABSENT,
-            ending=None,
-            fast_failures=fast,
-            not_before=now + delay if delay else None,
-        )
-        finished = to_ranges(from_ranges(self._group.finished) - {member.slot})
-        self._group = replace(self._group, finished=finished)
-        if member.gone:
-            handled = (*self._status.internal.handled_exits, member.identity)
-            self._status = self._status.with_internal(handled_exits=handled)
-
-    def _can_join(self, slot: Slot) -> bool:
-        replica, attempt = self._inputs.replicas.get(slot), self._group.attempt(slot)
-        is_ready = replica and replica.usable and not must_move(self._status, replica)
-        return bool(is_ready) and self._timers.wait_for_backoff(attempt.not_before)
 
     def _join(self, candidates: set[Slot], state: MemberState = MemberState.ACTIVE) -> None:
         """Starts an attempt for each candidate that is ready."""
@@ -220,13 +239,3 @@ class _Attempts:
         dynamic = {slot for slot in slots if inputs.role_policy(slot).dynamic}
         self._group = membership.with_ports(inputs, group, dynamic)
         self._status = clear_join_failures(self._status)
-
-    def _remove(self, slot: Slot) -> None:
-        """Removes a member. Its attempt stays, so that a later attempt counts as rejoined."""
-        members = to_ranges(self._group.slots - {slot})
-        self._group = replace(self._group, members=members)
-        self._timers.requeue()  # the slot may be desired again, and no event would tell us
-
-    def _amend(self, slot: Slot, **changes: Any) -> None:
-        attempt = {slot_name(slot): replace(self._group.attempt(slot), **changes)}
-        self._group = replace(self._group, attempts=self._group.attempts | attempt)

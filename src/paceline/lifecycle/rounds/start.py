@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from paceline.api.status import Ending, Group, Incident, Phase, Status, to_ranges
+from paceline.api.status import Ending, Group, Incident, InPlace, Phase, Slot, Status, to_ranges
 from paceline.diagnosis.exits import Blame
 from paceline.lifecycle.desired_state import desired_slots, is_unplaced, termination_reason
 from paceline.lifecycle.failures import failure_policy
@@ -91,6 +91,14 @@ def _handle_exits(inputs: DecisionInput, status: Status) -> tuple[Status, Incide
     return status.with_internal(handled_exits=tuple(sorted(r.identity for r in dead))), failure
 
 
+def _in_place(inputs: DecisionInput, slots: set[Slot]) -> InPlace | None:
+    """The ranks must all behave alike, so every supervisor must be able to replace a rank."""
+    reports = [inputs.replicas[slot].report for slot in slots] if inputs.plan.in_place else []
+    is_alike = len({bool(report.shell) for report in reports}) == 1
+    is_possible = is_alike and all(report.replaceable for report in reports)
+    return InPlace(nccl=bool(inputs.plan.monitor.in_place)) if is_possible else None
+
+
 def _next_group(inputs: DecisionInput, timers: Timers, status: Status) -> Group | None:
     target, replicas = desired_slots(inputs, status) - inputs.plan.held, inputs.replicas
     ready = {slot for slot, r in replicas.items() if r.usable and not must_move(status, r)} & target
@@ -104,5 +112,6 @@ def _next_group(inputs: DecisionInput, timers: Timers, status: Status) -> Group 
     if awaits_grant(inputs, status) or not timers.wait_for_backoff(status.internal.not_before):
         return None
     group = Group(to_ranges(ready), status.internal.incarnation, 0, inputs.now)
+    group = replace(group, in_place=_in_place(inputs, ready))
     first = next(slot for slot in inputs.rank_order(group) if slot in ready)
     return with_ports(inputs, replace(group, port=replicas[first].report.port), ready)

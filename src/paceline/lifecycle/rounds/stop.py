@@ -75,7 +75,8 @@ def after_success(
         return replace(ending, since=earlier.since, grace=min(earlier.grace, allowed))
     if earlier and earlier.reason == COMPLETED:
         ending = earlier
-    running = (replica for replica in rest if not replica.has_ended(status.round))
+    held = status.group.held  # they have not trained, so they have nothing to save
+    running = (r for r in rest if not r.has_ended(status.round) and r.slot not in held)
     busy = [p for each in running if not (p := inputs.role_policy(each.slot)).is_server]
     must_stop = termination_reason(inputs, status) or inputs.plan.policy.suspend
     keeps_pods = inputs.plan.policy.clean_pod_policy == "None" and not all(p.helper for p in busy)

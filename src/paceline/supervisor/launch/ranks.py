@@ -9,6 +9,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from paceline.protocol.commands.launchers import launcher_called
 from paceline.protocol.commands.python import parse_python
 from paceline.protocol.environment import environment, fill_templates, rank_facts
+from paceline.protocol.membership import IN_PLACE_VARIABLE, JOIN_VARIABLE
 from paceline.protocol.messages import Exit, Order
 
 from ..context import Context
@@ -16,9 +17,10 @@ from ..output.capture import Capture, RedirectedOutput
 from ..output.error_tail import OutputTail
 from ..process.children import Child
 from ..process.group import EndState, Group, Round, failed_to_start, refusal
-from ..tasks import unless
+from ..tasks import background, unless
 from ..warm.pool import WarmPool
 from ..warm.slot import WarmSlot, why_cold
+from .joiners import Joiners
 from .loopback import keep_servers_on_loopback
 from .program import Program, multi_node_error, resolve
 
@@ -39,6 +41,11 @@ class Ranks:
         self._python = parse_python(program.command)
         self._why_cold = why_cold(self._python, program.cwd)
         self._slots: list[WarmSlot] = []
+
+    @property
+    def replaceable(self) -> int:
+        """See `Report`. Another program may change the files that the running ranks are reading."""
+        return self.program.processes if self._python else 0
 
     async def prepare(self, order: Order) -> None:
         if self._python and order["wiring"]["wants_store"] and not self._in_shell:
@@ -63,10 +70,12 @@ class Ranks:
         """
         order, rendezvous = round_.order, self._context.rendezvous
         hosts_store = self._python and order["wiring"]["wants_store"]
-        hosts_store = hosts_store and order["place"]["group_rank"] == 0
+        hosts_store = hosts_store and order["place"]["group_rank"] == 0 and not order.get("joiners")
         if not await unless(round_.stopped, self.prepare(order)):
             return False
-        group = self.group = Group(self._context.children, on_exit or round_.record)
+        ranks = [self._facts(order, local)["rank"] for local in range(self.program.processes)]
+        joiners = Joiners(self._context, order, ranks, on_exit or round_.record)
+        group = self.group = joiners.group
         try:
             rendezvous.listen() if hosts_store else rendezvous.release()
         except OSError as error:
@@ -81,20 +90,28 @@ class Ranks:
         for capture in self.shell_output if "stderr" in self.redirects else ():
             capture.drain()
             capture.tail = b""  # an earlier round's
+        self._context.report(replaceable=self.replaceable, ranks=self._context.membership.reports())
         for local in range(self.program.processes):
             self._start(group, order, local)
         if hosts_store:
             rendezvous.serve(functools.partial(self._start_store, order))
         round_.include(group)
         round_.running()
-        await unless(round_.stopped, group.ended(asyncio.FIRST_COMPLETED))
+        # An order for a joiner can come while every rank runs, if a rank hangs.
+        replacing = background(joiners.serve(self._warm, self._start))
+        await unless(group.stopping, group.ended(asyncio.FIRST_COMPLETED))
+        if joiners.is_used:
+            await replacing
+        if group.stopping.done() and not round_.stopped.done():  # the shell's call is ending
+            self._context.membership.end()
         may_restart = round_.stopped.done() or not group.succeeded
         if may_restart and not self._in_shell and not self._context.is_terminating():
             # The parents then work while the other ranks stop and the controller decides.
             for slot in self._slots:
                 slot.check_ahead()
+        await replacing
         await group.wait()
-        return group.succeeded
+        return group.succeeded and not joiners.has_joiner
 
     async def close(self, grace: float) -> None:
         self._pool.close()
@@ -106,18 +123,27 @@ class Ranks:
 
     def _env(self, order: Order, local: int) -> dict[str, str]:
         known = self._facts(order, local)
-        return environment(
+        env = environment(
             self.program.env | fill_templates(self.program.placed, known),
             order,
             known,
             self._context.setup,
             python=bool(self._python),
         )
+        for name in (IN_PLACE_VARIABLE, JOIN_VARIABLE):
+            env.pop(name, None)  # from a job that has submitted this job
+        if self.replaceable and "in_place" in order:
+            env[IN_PLACE_VARIABLE] = order["in_place"]
+            if any(rank == known["rank"] for rank, _ in order["joiners"]):
+                env[JOIN_VARIABLE] = "1"
+        return env
 
     def _command(self, order: Order, local: int, env: dict[str, str]) -> list[str]:
         return self.program.command_of(local, env, order["wiring"])
 
     async def _warm(self, order: Order, local: int) -> None:
+        if not self._slots:
+            return
         env = self._env(order, local)
         python = parse_python(self._command(order, local, env))
         assert python
@@ -196,5 +222,6 @@ async def prepare_ranks(context: Context, program: Program | None = None) -> Ran
         return refusal(launcher_called(main["command"]), why)
     context.report(waiting_for=IMPORTING, max_restarts=program.max_restarts)
     ranks = Ranks(context, program)
+    context.report(replaceable=ranks.replaceable)
     await ranks.prepare(context.order())
     return ranks

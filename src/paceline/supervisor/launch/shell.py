@@ -312,6 +312,6 @@ async def prepare_launch(context: Context) -> Ranks | Shell | Exit:
     if not runs_once:
         return await prepare_ranks(context, program)
     shell = Shell(context, program, calls_torchrun=calls_torchrun)
-    context.report(waiting_for=IMPORTING)
+    context.report(waiting_for=IMPORTING, replaceable=1)  # its call will give the real number
     await shell.prepare(context.order())
     return shell

@@ -52,6 +52,7 @@ class Group:
         self.stale: set[int | None] = set()
         # The caller has sent these shells SIGTERM. A second would run or interrupt a trap again.
         self.signalled: set[int] = set()
+        self.stopping: asyncio.Future[None] = asyncio.Future()
         self._children = children
         self._on_exit = on_exit
         self._members: dict[Child, Sequence[OutputTail]] = {}
@@ -85,6 +86,7 @@ class Group:
 
     def stop(self, grace: float) -> None:
         """Sends SIGTERM, and SIGKILL after `grace`. A further call can shorten the grace period."""
+        _set_done(self.stopping)
         if signal.SIGTERM not in self._sent:
             self._sent.add(signal.SIGTERM)
             for child, captures in self._members.items():
@@ -93,6 +95,19 @@ class Group:
                 if not child.ended.done() and (when := unhandled_error_time(captures)):
                     self._earlier_errors[child] = when, error_tail(captures)
         self._deadline.shorten(grace)
+
+    def kill_rank(self, rank: int) -> None:
+        for child in self._members:
+            if self._children.ranks.get(child.pid) == rank:
+                child.kill_group()
+
+    def forget_rank(self, rank: int) -> None:
+        """Forgets the exit of a rank, because another process replaces it."""
+        self.exits = [exit_ for exit_ in self.exits if exit_.rank != rank]
+        self.stale.discard(rank)
+        self._members = {c: tails for c, tails in self._members.items() if c.kill_pipe >= 0}
+        self._watchers = [watcher for watcher in self._watchers if not watcher.done()]
+        self._earlier_kills = self._children.out_of_memory_kills()
 
     def may_be_saving(self) -> bool:
         alive = (child.pid for child in self._terminated if not child.ended.done())
