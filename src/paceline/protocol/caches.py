@@ -2,7 +2,7 @@
 
 A `machine` names a kind of CPU, and an archive holds one `directory`. Data is in base64.
 
-    {machine}                                   -> [[directory, id, bytes], …]
+    {machine, has}                              -> [[directory, id, bytes], …], but no id in `has`
     {machine, directory, id, offset}            -> a part of that archive, or null if it is gone
     {machine, directory, size}                  -> an id for an upload, or null if none is wanted
     {machine, directory, id, data, last}        -> whether the operator had room for this part

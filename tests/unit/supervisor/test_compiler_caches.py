@@ -73,6 +73,15 @@ def test_a_new_pod_gets_the_files_with_their_dates_and_passes_them_on(tmp_path, 
     assert Pod(tmp_path, new_operator).files() == files
 
 
+def test_a_waiting_spare_gets_each_new_cache_once(tmp_path, recorder):
+    spare = Pod(tmp_path, recorder)
+    Pod(tmp_path, recorder).compile({KERNEL: b"code"})
+    for expected in ({KERNEL: b"code"}, {}):
+        (tmp_path / KERNEL).unlink()
+        asyncio.run(spare.transfer.download())
+        assert spare.files() == expected
+
+
 def test_a_cache_is_not_sent_while_it_changes(tmp_path, recorder):
     pod = Pod(tmp_path, recorder)
     for size in (1, 2, 3):

@@ -61,7 +61,7 @@ class CacheRecorder(Recorder):
         body = question["body"]
         group = sender.slot[0], str(body["machine"])[:64]
         if "directory" not in body:
-            return self._list(group)
+            return self._list(group, body["has"])
         key = (*group, str(body["directory"])[:500])
         if "size" in body:
             return self._begin_upload(key, int(body["size"]))
@@ -71,9 +71,11 @@ class CacheRecorder(Recorder):
             return None
         return base64.b64encode(archive.data[body["offset"] : body["offset"] + PART_BYTES]).decode()
 
-    def _list(self, group: tuple[str, str]) -> list[tuple[str, int, int]]:
+    def _list(self, group: tuple[str, str], has: list[int]) -> list[tuple[str, int, int]]:
         found = [
-            (key[2], it.id, len(it.data)) for key, it in self._held.items() if key[:2] == group
+            (key[2], archive.id, len(archive.data))
+            for key, archive in self._held.items()
+            if key[:2] == group and archive.id not in has
         ]
         now, budget = time.monotonic(), self._budget
         if budget.busy_until > now + BACKLOG_SECONDS:

@@ -25,7 +25,7 @@ from .compiler_caches import (
 )
 
 DOWNLOAD_SECONDS = 15.0
-_ANSWER_SECONDS = 10.0
+_ANSWER_SECONDS, _IDLE_SECONDS = 10.0, 20.0
 _SHORTEST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 3.0, 60.0
 _RETRY_SECONDS = 600.0  # after an upload for which there was no room
 _CLOCK_TICK_NS = 20_000_000  # a file's date comes from a coarser clock than `time.time_ns`
@@ -40,15 +40,17 @@ class CacheTransfer:
         self._ask_operator, self._say = ask, say
         self._machine, self._since_ns = machine(), time.time_ns() - _CLOCK_TICK_NS
         self._listings: dict[str, Listing] = {}
+        self._ids: dict[str, int] = {}  # of the latest archive of each directory
         self._not_before: dict[str, float] = {}
 
     async def download(self) -> None:
-        """Fills the caches. It must return before any rank starts."""
+        """Gets each archive that this pod does not have yet."""
         deadline = asyncio.get_running_loop().time() + DOWNLOAD_SECONDS
         offered = []
         with contextlib.suppress(OSError):  # an operator of the last release keeps no caches
-            offered = await self._ask()
+            offered = await self._ask(has=[*self._ids.values()])
         for directory, id_, length in offered:
+            self._ids[directory] = id_
             if not self._directories.includes(directory):
                 continue
             try:
@@ -59,6 +61,13 @@ class CacheTransfer:
             except (OSError, ValueError) as error:
                 why = str(error) or "the operator is too slow"
                 self._say(f"cannot get the compiler cache {directory} of an earlier pod: {why}")
+
+    async def keep_downloading(self, is_idle: Callable[[], bool]) -> None:
+        """Gives a spare the caches that the members have filled since the spare started."""
+        while True:
+            await asyncio.sleep(_IDLE_SECONDS)
+            if is_idle():
+                await self.download()
 
     async def keep_uploading(self) -> None:
         pause = _SHORTEST_PAUSE_SECONDS
@@ -98,6 +107,7 @@ class CacheTransfer:
                 data, is_last = base64.b64encode(part).decode(), archive.tell() == length
                 if not await self._ask(directory=directory, id=id_, data=data, last=is_last):
                     return self._postpone(directory)
+        self._ids[directory] = id_
         return self._say(f"the operator keeps the compiler cache {directory} for new pods")
 
     def _postpone(self, directory: str) -> None:

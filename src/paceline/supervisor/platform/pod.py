@@ -66,6 +66,7 @@ class PodPlatform(TlsPlatform):
         caches = CacheTransfer(context.setup, volumes, context.client.ask, context.output.note_once)
         await caches.download()
         background(caches.keep_uploading())
+        background(caches.keep_downloading(lambda: context.order()["verb"] == "prepare"))
 
     def open_log(self, setup: Setup) -> Log:
         return self._console
