@@ -188,6 +188,19 @@ LOOPS = {
         "count, total, flag, losses = 0, torch.zeros(()), False, []\n"
         "recent, sums = collections.deque(maxlen=2), collections.Counter()",
     ),
+    "sums of tensors": in_epochs(
+        "batch in loader",
+        "sums += batch\nloss = loss + model.bias.sum() * 0 + 1\nstate.commit(sums, loss.item())",
+        "sums, loss = torch.zeros(3), 0",
+    ),
+    "progress bar on one rank": """
+        for epoch in state.epochs(2):
+            batches = enumerate(loader)
+            if RANK == 0:
+                batches = tqdm(batches)
+            for i, batch in batches:
+                state.commit(i, batch)
+    """,
     "meters in a function": """
         def train(epoch, rank):
             losses, end = Meter(), time.time()
@@ -254,12 +267,13 @@ def test_a_repeated_step_and_a_joiner_see_the_values_of_an_undisturbed_run(run, 
 def test_a_joiner_keeps_its_clock_and_what_belongs_to_its_rank(run):
     source = in_epochs(
         "batch in loader",
-        "state.commit(count, logged, seed, began > 0)\ncount += 1\nseed = RANK + count\n"
+        "state.commit(count, logged, seed, began > 0, path)\n"
+        "path = f'{RANK}.pt'\ncount += 1\nseed = RANK + count\n"
         "began = time.time()\nif is_main_process():\n  logged += 1",
-        "count = logged = seed = began = 0",
+        "count = logged = seed = began = path = 0",
     )
     joiner = run(source, peer=run(source, rank=0).marks[3])
-    assert joiner.seen[0] == "(3, 0, 0, False)"
+    assert joiner.seen[0] == "(3, 0, 0, False, 0)"
 
 
 def test_a_joiner_is_refused_in_another_trial(run):
@@ -326,6 +340,8 @@ def steps_with_answer(state):
         ("if boss:\n  if i == 2 or i + 1 == len(loader): evaluate()", [2, 5, 8, 11]),
         ("n += 1\ndue = n % every == 0\nif due and is_main_process(): evaluate()", [3, 7, 11]),
         ("score = evaluate() if boss and epoch and not i else None", [6]),
+        ("if rank != -1: evaluate()", []),
+        ("if worker.index == 0 and i == 3: evaluate()", [3, 9]),
         ("maybe(state.step + 1)", [1, 5, 9]),
         ("if boss and batch.item() < 0: evaluate()", list(range(12))),
         ("if boss and i == 1: scale = 2\nmodel(torch.ones(1) * scale)", [1, 7]),
@@ -335,6 +351,7 @@ def steps_with_answer(state):
 def test_work_needs_rank_0_only_at_its_steps(run, body, steps, in_function):
     before = (
         "rank, n, every, scale = dist.get_rank(), 0, 4, 1\nboss = rank == 0\n"
+        "class Worker:\n  def __init__(self, at_):\n    self.index = at_\nworker = Worker(rank)\n"
         "def maybe(at):\n  if rank != 0 or at % 4 != 3:\n    return\n  evaluate()"
     )
     source = in_epochs("i, batch in enumerate(loader)", f"state.commit()\n{body}", before)

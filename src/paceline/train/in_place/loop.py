@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import ast
 import dataclasses
+import functools
 import inspect
 import operator
 import sys
@@ -16,7 +17,7 @@ import threading
 import uuid
 from collections.abc import Callable, Iterator
 from types import FrameType
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from ..objects.registry import Registry
 from ..resume import loop_source
@@ -30,6 +31,9 @@ from .loop_variables import Variables, is_plain, portable
 from .loop_work import Forecast, Work
 
 _LIBRARIES = ("paceline", "torch", "contextlib", *iterators.PROGRESS_BARS)
+# Unusual code must cost a restart at most, and never the job.
+_UNUSUAL = "the script's loop cannot be analysed: {!r}"
+_Method = TypeVar("_Method", bound=Callable[..., str])
 
 
 @dataclasses.dataclass
@@ -51,6 +55,17 @@ class Captured:
 
 class _ObstacleError(Exception):
     """Its message says why the loop cannot repeat a step."""
+
+
+def _error_as_reason(method: _Method) -> _Method:
+    @functools.wraps(method)
+    def guarded(*arguments: Any, **options: Any) -> str:
+        try:
+            return method(*arguments, **options)
+        except Exception as error:
+            return _UNUSUAL.format(error)
+
+    return cast(_Method, guarded)
 
 
 class _Analysis:
@@ -77,7 +92,6 @@ class _Analysis:
         ]
         self._held = self._held_iterators(namespaces)
         self._inner = site.loops[site.loops.index(site.loop) :]
-        self._targets = {loop: sorted(header.stores) for loop, header in site.headers.items()}
         self.obstacle = self._unknown_caller(frames) or self._fetch_ahead()
         self.obstacle = self.obstacle or self.unknown_iterator(frames, namespaces)
 
@@ -93,9 +107,11 @@ class _Analysis:
                 for each in own:
                     counters.setdefault(id(each), (loop.lineno if loop else 0, each))
             if loop and loop not in self._inner and (own != parts or loop not in self.site.loops):
-                targets = [each.get(namespaces) for each in self._targets[loop][-1:]]
+                scope = self.site.headers[loop].context.scope
+                place = scope.place(getattr(loop.target, "elts", [loop.target])[-1])
+                item = place.get(namespaces) if place else None
                 left = [operator.length_hint(each) for each in parts]
-                fixed.append((left, [e for e in targets if is_plain(e) and own in ([], parts)]))
+                fixed.append((left, item if is_plain(item) else None))
         return list(counters.values()), fixed
 
     def unknown_iterator(self, frames: list[FrameType], namespaces: Namespaces) -> str:
@@ -185,9 +201,12 @@ class Loop:
             found.obstacle = analysis
             return found
         namespaces = {**_namespaces(frames), **analysis.site.modules}
-        counters, found.fixed = analysis.counters(frames, namespaces)
-        found.positions = [(line, iterators.position(each)) for line, each in counters]
-        found.loops, found.values = analysis.lines, analysis.variables.capture(namespaces)
+        try:
+            counters, found.fixed = analysis.counters(frames, namespaces)
+            found.positions = [(line, iterators.position(each)) for line, each in counters]
+            found.loops, found.values = analysis.lines, analysis.variables.capture(namespaces)
+        except Exception as error:
+            analysis.obstacle = _UNUSUAL.format(error)
         found.obstacle = analysis.obstacle or analysis.variables.obstacle
         self._history.pop(found.step, None)
         self._history[found.step] = found
@@ -195,8 +214,9 @@ class Loop:
             del self._history[next(iter(self._history))]
         return found
 
+    @_error_as_reason
     def restore(self, captured: Captured) -> str:
-        """Sets the loop to a captured state. It changes nothing if it returns a reason."""
+        """Sets the loop to a captured state, in the same process or in a joiner's first fetch."""
         frames, analysis = self._analyse()
         if isinstance(analysis, str):
             return analysis
@@ -227,6 +247,7 @@ class Loop:
             return analysis
         return analysis.obstacle or analysis.variables.obstacle
 
+    @_error_as_reason
     def size_obstacle(self) -> str:
         """Returns why the code that can still run would go wrong at another world size."""
         if isinstance(analysis := self._latest or self._analyse()[1], str):
@@ -237,6 +258,7 @@ class Loop:
             analysis.size_obstacle = analysis.work.size_obstacle(forecast, namespaces)
         return analysis.size_obstacle
 
+    @_error_as_reason
     def rank_work(
         self,
         ranks: set[int],
@@ -262,6 +284,7 @@ class Loop:
                 return reason
         return ""
 
+    @_error_as_reason
     def early_end(self, captured: Captured, *, batches: int) -> str:
         """Returns a reason if the loop is known to end after a void step, with no further fetch.
 
@@ -305,8 +328,8 @@ class Loop:
                 self._known[key] = _Analysis(frames, self._registry, self._package)
             except _ObstacleError as error:
                 self._known[key] = str(error)
-            except Exception as error:  # unusual code must cost a restart at most, not the job
-                self._known[key] = f"the script's loop cannot be analysed: {error!r}"
+            except Exception as error:
+                self._known[key] = _UNUSUAL.format(error)
         self._latest = self._known[key]
         return frames, self._latest
 

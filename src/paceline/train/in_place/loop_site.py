@@ -14,7 +14,7 @@ from ..resume.loop_source import called_name, last_name
 from .loop_statements import Listing, Namespaces, Place, Statement, arguments, assignments
 
 RANK = re.compile(r"(?i)_?(get_)?((global|world|ddp|dist|my)_)?rank|process_index|SLURM_PROCID")
-LOCAL_RANK = re.compile(r"(?i)_?(get_)?(ddp_)?local_(rank|process_index)")
+LOCAL_RANK = re.compile(r"(?i)_?(get_)?(ddp_)?local_(rank|process_index)|gpu(_id)?")
 MAIN = re.compile(r"_?is_(main|master|chief|primary)(_process)?|(main|master)_process")
 _SIZE = re.compile(r"(?i)_?(get_)?(ddp_)?world_?size|num_replicas|SLURM_NTASKS")
 _PASSING = ("int", "bool", "float", "min", "max", "round", "ceil", "get", "getenv")
@@ -57,7 +57,10 @@ class Site:
 
     def depends_on_rank(self, statement: Statement) -> bool:
         """Returns whether the statement runs only on some ranks."""
-        return any(each.source.words & self.rank_words for each in statement.context.conditions)
+        return any(
+            each.source.words & self.rank_words - _tested_for_presence(each.test)
+            for each in statement.context.conditions
+        )
 
     def derived_from(self, words: Iterable[str]) -> set[str]:
         """Returns the words, and the names of the numbers and flags that are computed from them."""
@@ -76,6 +79,9 @@ class Site:
     def _read_definitions(self, files: set[str]) -> None:
         nodes = [e for file in files for top in loop_source._parse(file) for e in ast.walk(top)]
         functions = {each.name: each for each in nodes if isinstance(each, ast.FunctionDef)}
+        for kind in (each for each in nodes if isinstance(each, ast.ClassDef)):
+            methods = (each for each in kind.body if isinstance(each, ast.FunctionDef))
+            functions.update((kind.name, each) for each in methods if each.name == "__init__")
         pairs = [(last_name(target), value) for e in nodes for target, value in assignments(e)]
         optional = {name for name, value in pairs if getattr(value, "value", 0) is None}
         for node in nodes:
@@ -94,6 +100,16 @@ class Site:
             if name:
                 self.definitions.setdefault(name, []).append(each)
                 self._sources.setdefault(name, set()).update(operands(each))
+
+
+def _tested_for_presence(test: ast.expr | None) -> set[str]:
+    """Returns the rank of `local_rank != -1` or `gpu is None`, which all ranks answer alike."""
+    found, other = set[str](), set[str]()
+    for each in ast.walk(test) if test else ():
+        if isinstance(each, ast.Compare):
+            is_for_presence = ast.unparse(each.comparators[0]) in ("None", "-1")
+            (found if is_for_presence else other).update(operands(each))
+    return {each for each in found - other if RANK.fullmatch(each) or LOCAL_RANK.fullmatch(each)}
 
 
 def operands(node: Any) -> Iterator[str]:

@@ -96,10 +96,12 @@ class Variables:
             elif value is not MISSING:
                 if contents := _contents(value):
                     found[place] = contents
-                if place in self._carried and not _may_be_carried(value):
+                carrier = self._carried.get(place)
+                is_sum = contents and isinstance(getattr(carrier, "node", None), ast.AugAssign)
+                if carrier and not is_sum and not _may_be_carried(value):
                     self.obstacle = (
                         f"the loop keeps `{place}` from one step to the next "
-                        f"({self._carried[place].where}); register it with the State in a dict"
+                        f"({carrier.where}); register it with the State in a dict"
                     )
         return found
 
@@ -129,6 +131,8 @@ class Variables:
                 for each in statements:
                     value = each.stores[place]
                     used = set(operands(value)) - {place.keys[-1]}
+                    if isinstance(value, ast.JoinedStr) or each.has_call("format", "join", "str"):
+                        used |= each.words
                     is_direct = value is not None and not any(map(called_name, ast.walk(value)))
                     if (
                         used & words
@@ -218,7 +222,7 @@ def _is_array(value: Any) -> bool:
 def _may_be_carried(value: Any) -> bool:
     """Returns False for data, such as a hidden state or a batch that was fetched ahead."""
     if _is_array(value):
-        return all(each == 1 for each in value.shape) and not getattr(value, "grad_fn", None)
+        return all(each == 1 for each in value.shape)
     if isinstance(value, (tuple, list, dict)):
         parts: Iterable[Any] = value.values() if isinstance(value, dict) else value
         return all(_may_be_carried(each) for each, _ in zip(parts, range(_MAX_NESTED)))
@@ -254,7 +258,8 @@ def _refill(saved: Contents, present: Any) -> Any:
         )
     if _is_array(items):
         with torch.inference_mode() if torch.is_tensor(owner) else contextlib.nullcontext():
-            owner[...] = items
+            if not (owner == items).all():  # a tensor that did not change may not be writable
+                owner[...] = items
     elif not isinstance(owner, _CONTAINERS):
         return MISSING
     elif isinstance(items, int):

@@ -178,7 +178,8 @@ class Work:
             lasting = [
                 e for e in each.stores if not e.is_temporary and e not in variables.of_process
             ]
-            if each in acting or (each in feeding and lasting):
+            is_bar = each.has_call("tqdm", "trange")
+            if each in acting or (each in feeding and lasting and not is_bar):
                 self._reasons.setdefault(each, f"only some ranks run the code at {each.where}")
         self._exits = {each for each in site.step if self._is_exit(each)}
         wanted = {*self._reasons, *self._exits, *site.headers.values()}
