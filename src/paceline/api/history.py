@@ -87,6 +87,7 @@ class Event:
     index: int | None = None
     rank: int | None = None
     in_round: bool | None = None  # true if the round went on
+    in_place: bool | None = None  # as in `status.Incident`
     pause: Pause | None = None
     fallback: str | None = None  # why the round did not continue in place
 

@@ -16,6 +16,7 @@ from paceline.diagnosis.causes import HANG
 MAX_SPANS, MAX_ROUNDS, MAX_INCIDENTS, MAX_SAMPLES = 300, 100, 100, 256
 _MESSAGE_CHARACTERS = 300
 _SAMPLED_METRICS = 3
+_RATE_MEMORY_SECONDS = 180  # for so long, a pause lowers the average rate
 _ACTIVITIES: dict[Phase, Activity] = {
     Phase.QUEUED: "queueing",
     Phase.SUSPENDED: "suspended",
@@ -130,15 +131,15 @@ def _with_incident(history: History, status: Status) -> History:
     if not _has_new_incident(history, status):
         *earlier, last = history.incidents
         if it.fallback and not last.fallback:  # the recovery in place has failed since
-            last = replace(
-                last, in_round=None, pause=None, fallback=it.fallback[:_MESSAGE_CHARACTERS]
-            )
+            why = it.fallback[:_MESSAGE_CHARACTERS]
+            last = replace(last, in_round=None, in_place=None, pause=None, fallback=why)
         return replace(history, incidents=(*earlier, last))
     what = it.kind, it.reason, it.message[:_MESSAGE_CHARACTERS], it.cause or None
     event = Event(_number(status), it.time, it.round, *what, it.role, it.index, it.rank)
     event = replace(event, fallback=it.fallback and it.fallback[:_MESSAGE_CHARACTERS])
     if history.rounds and (round_ := history.rounds[-1]).number == it.round and not round_.end:
-        event = replace(event, in_round=True, pause=_begin_pause(history, round_))
+        pause = _begin_pause(history, round_)
+        event = replace(event, in_round=True, in_place=it.in_place, pause=pause)
     return replace(history, incidents=(*history.incidents, event))
 
 
@@ -148,7 +149,12 @@ def _begin_pause(history: History, round_: Round) -> Pause | None:
         return None
     if any(_is_paused(each, round_.number) for each in history.incidents):
         return None
-    return Pause(round_.last_step, round_.last_time, history.rate)
+    rate, last = history.rate, history.incidents[-1] if history.incidents else None
+    if last and last.pause and last.round == round_.number and last.kind != "resize":
+        ended = last.pause.since + (last.pause.seconds or 0)
+        if round_.last_time < ended + _RATE_MEMORY_SECONDS:
+            rate = max(rate, last.pause.rate)
+    return Pause(round_.last_step, round_.last_time, rate)
 
 
 def _is_paused(event: Event, round_: int) -> bool:

@@ -68,26 +68,31 @@ def savings(history: History, by_incident: Mapping[int, Cost], spec: Json) -> It
     """Yields each change that would have saved time in the listed incidents, with its figure."""
     if not history.rate or spec.get("framework", "pytorch") != "pytorch" or spec.get("keepState"):
         return
-    step, roles = 1 / history.rate, spec.get("roles", {})
+    roles = spec.get("roles", {})
     rounds = {each.number: each for each in history.rounds}
+    uses_train = any(each.resumed_step is not None for each in history.rounds)
     by_state = by_survivors = by_spare = 0.0
     for event in history.incidents:
         if not (cost := by_incident.get(event.number)) or not (round_ := rounds.get(event.round)):
             continue
+        step = 1 / (event.pause.rate if event.pause else history.rate)
         by_state += max(cost.repeated - _REPEATED_STEPS * step, 0)
         ranks = sum(n * roles.get(name, {}).get("processes", 1) for name, n in round_.sizes.items())
         is_fault = event.role is not None and ranks > 1
-        if cost.was_queued or round_.first_step is None or not (is_fault or event.kind == "resize"):
+        has_survivors = not cost.was_queued and (is_fault or event.kind == "resize")
+        # A job with `paceline.train` has shown whether it can recover in place.
+        if not has_survivors or round_.first_step is None or (uses_train and not event.in_place):
             continue
         role = roles.get(event.role, {})
         size = round_.sizes.get(event.role or "", 0)
-        if event.kind == "resize" or size > role.get("minReplicas", role.get("replicas", size)):
+        is_elastic = size > role.get("minReplicas", role.get("replicas", size))
+        if event.kind == "resize" or is_elastic:
             by_survivors += cost.restart
         elif not role.get("spares"):
             by_spare += max(cost.restart - _JOINING_STEPS * step, 0)
     alike = "if all ranks hold the same state"
-    if any(each.resumed_step is not None for each in history.rounds):  # it uses `paceline.train`
-        options = [("--spares 1", by_spare, alike)]
+    if uses_train:
+        options = [("--spares 1", by_spare, "")]
     else:
         in_place, both = by_state + by_survivors, "paceline.train and --spares 1"
         options = [

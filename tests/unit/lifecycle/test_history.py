@@ -14,7 +14,7 @@ from simulation import ANY, Simulation
 from paceline.api.history import History
 from paceline.api.monitor import Monitor
 from paceline.api.plan import RolePlan, RolePolicy
-from paceline.api.status import format_time
+from paceline.api.status import Counts, Incident, format_time
 from paceline.client.report import assemble
 from paceline.errors import PacelineError
 from paceline.protocol.progress import Confidence, RankProgress, ReplicaProgress, StepCount
@@ -188,8 +188,18 @@ def test_the_report_says_what_each_kind_of_recovery_would_have_saved():
 
 
 def test_a_job_is_not_advised_to_use_what_it_has():
-    job = crashed_after_100_steps(100, resumed=100)
-    assert saved(job.report(roles={"worker": {"replicas": 2}})) == {"--spares 1": 30}
+    restarted = crashed_after_100_steps(100, resumed=100)
+    assert saved(restarted.report(roles={"worker": {"replicas": 2}})) == {}
+    job = Watched().create()
+    job.train(1, 100, resumed=0)
+    incident = Incident("failure", "Error", "", 1, job.now, "worker", 1, in_place=True)
+    job.status = replace(job.status, incident=incident, counts=Counts(failures=1))
+    job.reconcile()
+    job.wait(32)
+    job.train(101, 120, resumed=0)
+    report = job.report(roles={"worker": {"replicas": 2}})
+    assert saved(report) == {"--spares 1": 30}
+    assert {"inPlace": True, "lostSeconds": 32}.items() <= report["incidents"][0].items()
     assert saved(job.report(roles={"worker": {"replicas": 2, "spares": 1}})) == {}
 
 
@@ -214,8 +224,8 @@ def test_an_incident_within_a_round_costs_the_pause_in_the_steps(incidents_kept,
         job.train(first + 50, first + 99)
     report = job.finish()
     assert len(report["rounds"]) == 1
-    assert booked(report)["recovering"] == pytest.approx(11, abs=0.1)
-    costs = [(each["inRound"], round(each["lostSeconds"])) for each in report["incidents"]]
+    assert booked(report)["recovering"] == 11
+    costs = [(each["inRound"], each["lostSeconds"]) for each in report["incidents"]]
     assert costs == [(True, 4), (True, 0), (True, 7)][-incidents_kept:]
 
 

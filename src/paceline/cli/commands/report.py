@@ -50,17 +50,21 @@ def _headline(data: Json) -> str:
 
 
 def _timeline(data: Json) -> Iterator[str]:
-    events = [(each["start"], 1, _round(each, data["end"])) for each in data["rounds"]]
+    events = [(each["start"], 2, _round(each, data["end"])) for each in data["rounds"]]
     for each in data["incidents"]:
         message = plain(each["message"])
         message = message[: _MESSAGE_WIDTH - 3] + "..." if message[_MESSAGE_WIDTH:] else message
         events.append((each["time"], 0, f"  {each['kind']}: {message}{_cost(each)}"))
+        if why := each.get("fallback"):
+            events.append((each["time"], 1, f"    not recovered in place: {why}"))
     for stamp, _, text in sorted(events):
         yield f"{'+' + _duration(seconds_of(stamp) - seconds_of(data['start'])):>9}  {text}"
 
 
 def _cost(incident: Json) -> str:
-    facts = ["the round went on"] if incident.get("inRound") else []
+    facts = []
+    if incident.get("inRound"):
+        facts.append("recovered in place" if incident.get("inPlace") else "the round went on")
     if "lostSeconds" in incident:
         facts.append(f"cost {_duration(incident['lostSeconds'])}")
     return f" ({', '.join(facts)})" if facts else ""
