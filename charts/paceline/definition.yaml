@@ -368,7 +368,7 @@ spec:
                   backoffLimit:
                     type: integer
                     description: How many failures are retried; -1 for all. Unset
-                      means none, or 3 for a script that uses paceline.train.
+                      means none, or 3 for a script that uses paceline.train or keepState.
                     minimum: -1
                     maximum: 2147483647
                   gracePeriodSeconds:
@@ -530,6 +530,12 @@ spec:
                 type: boolean
                 description: Starts Python ranks from a process that has already imported
                   their libraries. The default is true.
+              keepState:
+                type: string
+                description: The directory in which an unchanged Lightning or Hugging
+                  Face Trainer saves its state, so that it resumes. On a cluster,
+                  it is on a volume that all pods share.
+                pattern: ^(?:[^\0:]+(:[^\0:/][^\0:]*)*)$
               scale:
                 type: object
                 description: The size last asked for, by role. `kubectl scale` sets
@@ -568,6 +574,11 @@ spec:
               message: cannot change on a job that exists; `paceline apply --replace`
                 starts the job again
               fieldPath: .warmStart
+              reason: FieldValueForbidden
+            - rule: '[dyn(self).?keepState.orValue(null)] == [dyn(oldSelf).?keepState.orValue(null)]'
+              message: cannot change on a job that exists; `paceline apply --replace`
+                starts the job again
+              fieldPath: .keepState
               reason: FieldValueForbidden
             - rule: size(self.roles) == size(oldSelf.roles) && self.roles.all(r, r
                 in oldSelf.roles)

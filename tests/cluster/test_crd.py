@@ -184,6 +184,7 @@ SPEC_VALUES = {
     "autoscale": [None, True],
     "shards": [None, {"passes": 2}],
     "warmStart": [None, True, False],
+    "keepState": [None, "/runs/a"],
 }
 
 

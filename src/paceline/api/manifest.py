@@ -24,7 +24,9 @@ from paceline.errors import FieldError
 API_VERSION = "paceline.dev/v1"
 KIND = "PacelineJob"
 
-FROZEN_IN_SPEC = ("framework", "successPolicy", "tensorflow", "mpi", "queue", "warmStart")
+FROZEN_IN_SPEC = (
+    *("framework", "successPolicy", "tensorflow", "mpi", "queue", "warmStart", "keepState"),
+)
 SIZES = ("replicas", "minReplicas", "maxReplicas", "spares")  # all that can change in a live role
 
 RestartPolicy = Literal["OnFailure", "Never", "Always", "ExitCode"]
@@ -184,7 +186,7 @@ class RunPolicy(Model):
     backoff_limit: Annotated[int, Field(ge=-1, le=MOST_RETRIES)] | None = Field(
         default=None,
         description="How many failures are retried; -1 for all. "
-        "Unset means none, or 3 for a script that uses paceline.train.",
+        "Unset means none, or 3 for a script that uses paceline.train or keepState.",
     )
     grace_period_seconds: NonNegative = Field(
         default=30, description="The time from SIGTERM to SIGKILL on a planned stop."
@@ -235,6 +237,12 @@ class Shards(Model):
     )
 
 
+_DIRECTORY = matching(
+    r"[^\0:]+(:[^\0:/][^\0:]*)*",
+    "use the path of a directory; mount a remote storage and give its path",
+)
+
+
 class Spec(Model):
     framework: str = Field(
         default="pytorch", description="How the ranks connect, such as pytorch or generic."
@@ -275,6 +283,11 @@ class Spec(Model):
     warm_start: bool = Field(
         default=True,
         description="Starts Python ranks from a process that has already imported their libraries.",
+    )
+    keep_state: Annotated[str, _DIRECTORY] | None = Field(
+        default=None,
+        description="The directory in which an unchanged Lightning or Hugging Face Trainer saves "
+        "its state, so that it resumes. On a cluster, it is on a volume that all pods share.",
     )
 
 

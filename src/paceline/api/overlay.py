@@ -7,6 +7,7 @@ from paceline.api.manifest import Job
 from paceline.api.pod import Container, PodTemplate, Variable
 from paceline.api.quantities import parse_quantity
 from paceline.api.status import Slot
+from paceline.protocol.messages import KEEP_STATE_VARIABLE
 
 _DEFAULT_CONTAINER = "kubectl.kubernetes.io/default-container"
 _MAX_LABEL = 63
@@ -34,6 +35,12 @@ class Pod:
         return total
 
 
+def env_of(job: Job, role_name: str) -> dict[str, str]:
+    """Returns the environment variables that a role's short fields and `keepState` set."""
+    role, directory = job.spec.roles[role_name], job.spec.keep_state
+    return role.env | ({KEEP_STATE_VARIABLE: directory} if directory and not role.helper else {})
+
+
 def pod_of(job: Job, role_name: str) -> Pod:
     role = job.spec.roles[role_name]
     template = role.pod
@@ -43,11 +50,12 @@ def pod_of(job: Job, role_name: str) -> Pod:
     named = next((names.index(name) for name in wanted if name in names), None)
     at = (named or 0) if names else None
     main = Container() if at is None else template.spec.containers[at]
-    variables = [Variable(name=name, value=value) for name, value in role.env.items()]
+    env = env_of(job, role_name)
+    variables = [Variable(name=name, value=value) for name, value in env.items()]
     requests = main.resources.requests | role.resources
     overlaid = {
         **({"command": role.command, "args": []} if role.command else {}),
-        "env": [*(variable for variable in main.env if variable.name not in role.env), *variables],
+        "env": [*(variable for variable in main.env if variable.name not in env), *variables],
         "working_dir": role.working_dir or main.working_dir,
         "resources": main.resources.model_copy(update={"requests": requests}),
     }

@@ -78,6 +78,7 @@ class Plan:
     hook: Hook | None = None  # a scale request's script, for the round's first replica
     falls_back: bool = False  # its sizes are held within `Status.size_fallback`
     in_place: bool = False  # its rounds may recover in place; see `lifecycle.rounds.in_place`
+    keeps_state: bool = False  # the spec has `keepState`
 
     def with_positions(self, status: Status) -> "Plan":
         """Returns the plan with the positions that promotions of spares have left."""

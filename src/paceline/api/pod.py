@@ -6,6 +6,9 @@ from pydantic import ConfigDict, Field
 
 from paceline.api.model import Model, Resources, Text, VariableName, matching
 
+# The kinds of volume that are deleted with their pod.
+POD_VOLUMES = {"emptyDir", "ephemeral", "configMap", "secret", "projected", "downwardAPI", "image"}
+
 
 class View(Model):
     model_config = ConfigDict(extra="allow")

@@ -26,6 +26,7 @@ _FLAG_OF_FIELD = {
     "queue": "--queue",
     "priority": "--priority",
     "spares": "--spares",
+    "keepState": "--keep-state",
     "processes": "--nproc-per-node",
     "progressPattern": "--progress-pattern",
     **dict.fromkeys(["replicas", "minReplicas", "maxReplicas"], "--nnodes"),
@@ -90,6 +91,7 @@ def prepare(
     workdir: str | None,
     ignore_resources: bool,
     target: Target,
+    keep_state: str | None,
     name: str | None = None,
     **reading: Any,
 ) -> Launch:
@@ -102,18 +104,22 @@ def prepare(
         raise InputError("--placeholder and --task-type go with -f FILE, for a Flyte task")
     submission = target.submission(workdir, mounts, ignore_resources)
     client = target.connect(warn)
+    kept = {} if keep_state is None else {"keepState": keep_state}
     if filenames:
         from paceline.client.manifests.reading import read_files
         from paceline.client.manifests.submit import Manifests  # slow, and a script does without it
 
         files = Manifests(read_files(filenames, **reading), submission, target, warn)
-        return Launch(client, files.only_job("run", name), submission, files)
+        manifest = files.only_job("run", name)
+        manifest["spec"] |= kept
+        return Launch(client, manifest, submission, files)
     try:
         call = build(torchrun_flags, words, os.environ)
         role = target.script_role(call, reading["image"], workdir, submission, warn)
         manifest = script.job_of(call, role, name, client.namespace)
     except TorchrunError as error:
         raise InputError(str(error)) from None
+    manifest["spec"] |= kept
     for note in call.notes():
         warn(note)
     if overrides := reading["overrides"]:

@@ -125,6 +125,12 @@ manifest_flags = together(
         help="The directory to run in. A cluster gets a copy, of at most 768 KiB compressed.",
     ),
 )
+keep_state = click.option(
+    "--keep-state",
+    metavar="DIR",
+    shell_complete=completion.directories,
+    help="Make an unchanged Lightning or Hugging Face Trainer save in DIR, and resume from there.",
+)
 
 
 ignore_resources = click.option(

@@ -76,6 +76,8 @@ def _framework_defaults(job: Job) -> tuple[Job, list[FieldError]]:
     for block in {"tensorflow", "mpi"} - {framework.settings}:
         if getattr(job.spec, block):
             raise FieldError(("spec", block), f"does not apply to {job.spec.framework}; remove it")
+    if job.spec.keep_state and job.spec.framework != "pytorch":
+        raise FieldError(("spec", "keepState"), "is only for the framework pytorch; remove it")
     return framework.apply_defaults(job)
 
 
@@ -155,4 +157,5 @@ def plan_of(job: Job, requests: Requests) -> Plan:
     is_allowed = monitor.in_place or (monitor.in_place is None and not monitor.restart_scope)
     in_place = is_allowed and framework_of(job).recovers_in_place
     in_place = in_place and not any(role.policy.restarts_alone for role in roles.values())
-    return Plan(roles, job.spec.run_policy, requests, monitor, in_place=in_place)
+    policy, keeps_state = job.spec.run_policy, bool(job.spec.keep_state)
+    return Plan(roles, policy, requests, monitor, in_place=in_place, keeps_state=keeps_state)

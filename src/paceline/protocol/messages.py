@@ -41,6 +41,7 @@ RANK_SOCKET_VARIABLE = "PACELINE_SOCKET"
 LIBRARY_SIGTERM_VARIABLE = "PACELINE_LIBRARY_SIGTERM"  # set if the framework catches SIGTERM
 # A directory in memory that outlives the ranks, for the snapshots of `paceline.train`.
 MEMORY_VARIABLE = "PACELINE_MEMORY"
+KEEP_STATE_VARIABLE = "PACELINE_KEEP_STATE"  # `spec.keepState`, which the supervisor makes absolute
 # kube-proxy's health port, then the kubelet's, which logs every connection.
 NODE_PORTS = (10256, 10250)
 

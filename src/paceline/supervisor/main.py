@@ -16,6 +16,7 @@ from paceline.protocol.commands.python import parse_python
 from paceline.protocol.commands.torchrun import TorchrunError
 from paceline.protocol.messages import (
     IDENTITY_VARIABLE,
+    KEEP_STATE_VARIABLE,
     LIBRARY_SIGTERM_VARIABLE,
     Exit,
     Identity,
@@ -74,6 +75,7 @@ class Supervisor:
         self._order_handlers: list[Callable[[Order], None]] = []
         self._terminating: asyncio.Future[None] = asyncio.Future()
         self._grace = 0.0
+        self._is_resumable = False
         self._children = Children(platform.out_of_memory_kills)
         self._children.on_saving = lambda: self._update(saving=True)
         self._fencing = Fencing(
@@ -108,6 +110,9 @@ class Supervisor:
 
         learn_secrets(setup)
         apply_inherited(setup["inherited"])
+        env = setup["main"]["env"]
+        if directory := env.get(KEEP_STATE_VARIABLE):  # the script may change its directory
+            env[KEEP_STATE_VARIABLE] = os.path.join(setup["main"]["cwd"], directory)
         output = Output(self._platform.open_log(setup), setup, self._client)
         snapshots = SnapshotWriter(
             setup, self._platform.interpreter, self._children, output.note_once
@@ -119,7 +124,7 @@ class Supervisor:
         handlers, wiring = self._children.handlers, self._latest_order()["wiring"]
         handlers.framework_catches = LIBRARY_SIGTERM_VARIABLE in wiring["variables"]
         self._rank_server.listeners["sigterm"] = handlers.on_report
-        self._rank_server.listeners["resumes"] = lambda *_: self._update(resumes=True)
+        self._rank_server.listeners["resumes"] = self._on_resumes
         output.round = self._latest_order()["round"]
         context = Context(
             setup,
@@ -237,10 +242,25 @@ class Supervisor:
         self._order_handlers.remove(watchdog.on_order)
         watchdog.close()
         context.output.steps.end()
+        is_first = order["place"]["group_rank"] == 0 and state != "between"
+        if (
+            is_first
+            and KEEP_STATE_VARIABLE in context.setup["main"]["env"]
+            and not self._is_resumable
+        ):
+            context.output.note_once(
+                "keepState has saved nothing, because no Lightning or Hugging Face Trainer has "
+                "started to train. Any other training starts again at a restart, unless the "
+                "script resumes by itself"
+            )
         self._round = None
         self._update(state=state, silent=False, saving=False, motion="moving")
         if state == "finished":
             self._save_result()
+
+    def _on_resumes(self, *_: object) -> None:
+        self._is_resumable = True
+        self._update(resumes=True)
 
     def _is_new(self, order: Order) -> bool:
         return (order["round"], order.get("turn", 0)) > (self._report.round, self._report.turn)

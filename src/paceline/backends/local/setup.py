@@ -12,7 +12,7 @@ from paceline.backends.local.template import render, root_in
 from paceline.frameworks import framework_of, role_policy_of
 from paceline.home import Home
 from paceline.protocol.environment import library_dir
-from paceline.protocol.messages import MEMORY_VARIABLE, Inherited, Setup
+from paceline.protocol.messages import KEEP_STATE_VARIABLE, MEMORY_VARIABLE, Inherited, Setup
 
 _SHARED_MEMORY = "/dev/shm"
 
@@ -40,9 +40,11 @@ def local_setup(
     role, scratch = slot[0], paths.scratch
     rendering = render(job, *slot, submission, scratch)
     ours = {**env, MEMORY_VARIABLE: paths.memory}
+    # A job that another job submits does not share that job's saved state.
+    inherited = {k: v for k, v in submission.env.items() if k != KEEP_STATE_VARIABLE}
     for container in (rendering.main, *rendering.helpers):
         moved = {"PWD": container["cwd"]} if container["cwd"] != submission.cwd else {}
-        container["env"] = submission.env | moved | container["env"] | ours
+        container["env"] = inherited | moved | container["env"] | ours
     setup = Setup(
         main=rendering.main,
         helpers=rendering.helpers,

@@ -51,6 +51,7 @@ _ADVICE = {
 @click.option("--progress-pattern", metavar="REGEX", help="Finds the step in a line of output.")
 @options.output
 @click.option("--name", help="[default: the script's or the job's name, made unique]")
+@options.keep_state
 @options.manifest_flags
 @options.ignore_resources
 @options.target

@@ -32,6 +32,7 @@ from paceline.errors import InputError
     help="Keep the other ranks of a paceline.train job running through faults and resizes.  "
     "[default: yes, except with NCCL]",
 )
+@options.keep_state
 @options.manifest_flags
 @options.ignore_resources
 @options.target
@@ -64,7 +65,7 @@ def run(
       --nproc-per-node N      Ranks in each replica, or auto, cpu or gpu.
       --nnodes N | MIN:MAX    Replicas, here or as pods. The job starts with MIN.
       --max-restarts N        Retries after failures; -1 for no limit.
-                              [default: 0, or 3 with paceline.train]
+                              [default: 0, or 3 if the script is known to resume]
       -m, --module            SCRIPT is a module.
       --no-python             SCRIPT is a command.
     The others are accepted, with a warning if a flag has no effect here.

@@ -82,7 +82,7 @@ def _new_job(manifest: Json, submission: Submission, namespace: str) -> _NewJob:
     job, _ = apply_defaults(load(Job, manifest))
     job = job.with_metadata(namespace=job.metadata.namespace or namespace)
     job = rules.named(job, os.urandom(5))
-    check_for_cluster(job)
+    check_for_cluster(job, has_workdir=bool(submission.archive))
     annotations = job.metadata.annotations
     secret = workdir.secret_of(job, submission.archive) if submission.archive else None
     code = secret["metadata"]["name"] if secret else annotations.get(conventions.WORKDIR)

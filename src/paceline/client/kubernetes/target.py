@@ -2,13 +2,16 @@
 
 import contextlib
 import os
+import posixpath
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import PurePosixPath
 from typing import TYPE_CHECKING
 
 from paceline.api.manifest import Job
 from paceline.api.model import GPU
-from paceline.api.overlay import pod_of
+from paceline.api.overlay import Pod, pod_of
+from paceline.api.pod import POD_VOLUMES
 from paceline.client import script
 from paceline.client.base import Client
 from paceline.client.kubernetes.archive import pack
@@ -59,7 +62,7 @@ class ClusterTarget:
         return submission | {"objects": objects, "documents": [d.value for d in bundle.documents]}
 
     def validate(self, job: Job, submission: Json) -> list[FieldError]:
-        return check_for_cluster(job)
+        return check_for_cluster(job, has_workdir=bool(submission.get("archive")))
 
     def script_role(
         self, call: Torchrun, image: str | None, workdir: str | None, submission: Json, warn: Warn
@@ -97,7 +100,7 @@ class ClusterTarget:
         return contextlib.nullcontext()
 
 
-def check_for_cluster(job: Job) -> list[FieldError]:
+def check_for_cluster(job: Job, *, has_workdir: bool = False) -> list[FieldError]:
     """Checks that every role has an image, and returns warnings. Raises FieldError."""
     warnings = []
     for name, role in job.spec.roles.items():
@@ -109,4 +112,23 @@ def check_for_cluster(job: Job) -> list[FieldError]:
         if pod.guessed:
             problem = "is taken as the main container; `mainContainer` can name another"
             warnings.append(FieldError((*at, "template"), f"{pod.main.name} {problem}"))
+        kept = None if role.helper else job.spec.keep_state
+        if kept and not _may_outlive(pod, kept, has_workdir):
+            raise FieldError(
+                ("spec", "keepState"),
+                f"{kept} would be lost with a pod of the role {name}; mount a "
+                "volume that all pods share in the role's template, and give a path on that volume",
+            )
     return warnings
+
+
+def _may_outlive(pod: Pod, directory: str, has_workdir: bool) -> bool:
+    """Returns False if the directory is certainly deleted with the pod."""
+    volumes = pod.template.spec.volumes
+    lasting = {each.name for each in volumes if POD_VOLUMES.isdisjoint(each.dump())}
+    mounts = {PurePosixPath(m.mount_path): m.name in lasting for m in pod.main.volume_mounts}
+    start = "" if has_workdir else pod.main.working_dir  # the copy is on a volume of the pod
+    path = PurePosixPath(posixpath.normpath(posixpath.join(start, directory)))
+    if directory.startswith("$(") or not (path.is_absolute() or has_workdir):
+        return any(mounts.values())  # only the pod knows where it is
+    return next((mounts[each] for each in (path, *path.parents) if each in mounts), False)

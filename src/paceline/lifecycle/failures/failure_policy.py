@@ -21,6 +21,10 @@ _NOT_KNOWN_TO_RESUME = (
     "it is not retried, because the script is not known to resume; check that with "
     "`paceline drill`, then turn retries on with --max-restarts N or runPolicy.backoffLimit"
 )
+_NO_TRAINER = (
+    "it is not retried, because no Lightning or Hugging Face Trainer has started to train, so "
+    "keepState has saved nothing and a retry would start from the beginning"
+)
 _MAX_ERRORS = 32
 _BUG_LIMIT = 5
 _BUG_CAUSES = ("Exception", "MissingModule", "MissingCommand")
@@ -195,7 +199,10 @@ def _why_not_retry(inputs: DecisionInput, status: Status, incident: Incident) ->
     if "ExitCode" in policies and is_low and not incident.retry:
         return "PermanentError", "restartPolicy ExitCode retries only codes of 128 and above"
     if limit is None:
-        return "BackoffLimitExceeded", _NOT_KNOWN_TO_RESUME
+        return (
+            "BackoffLimitExceeded",
+            _NO_TRAINER if inputs.plan.keeps_state else _NOT_KNOWN_TO_RESUME,
+        )
     if 0 <= limit < status.counts.failures:
         return "BackoffLimitExceeded", f"failure {status.counts.failures}; backoffLimit is {limit}"
     return None if incident.retry else _repeated_error(inputs, status, _error_key(inputs, incident))

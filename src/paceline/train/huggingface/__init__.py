@@ -18,9 +18,10 @@ from ..patching import Method, Patches, overridden
 from ..peers import Peers
 from ..progress import Progress
 from ..resume import experiment
+from ..saving.at_fault import FaultSaver
 from ..saving.schedule import SaveSchedule
 from ..storage.rounds import current_job
-from . import settings
+from . import at_fault, checkpoints, settings
 from .checkpoints import Checkpoint, CheckpointStore, private_directory, publish
 from .data import DataPosition
 
@@ -35,6 +36,8 @@ class HuggingFaceCallback(TrainerCallback):  # type: ignore[misc]
     `checkpoint` is the newest intact checkpoint, for `trainer.train(resume_from_checkpoint=…)`.
     """
 
+    _separate_directory: Path | None = None  # with which `output_dir` is left to the script
+
     def __init__(
         self,
         args: Any,
@@ -44,17 +47,20 @@ class HuggingFaceCallback(TrainerCallback):  # type: ignore[misc]
         keep_batch: bool = True,
         accept_changes: bool = False,
     ) -> None:
-        if args.save_only_model:
+        if args.save_only_model and not self._separate_directory:
             raise ValueError("training cannot resume with save_only_model; turn that off")
         self._batch = settings.global_batch(args)
         self._peers = peers = Peers()  # after `world_size`, which makes the process group
         self._schedule = SaveSchedule(peers, every, snapshots=False)
-        self._directory, self._accept = Path(args.output_dir), accept_changes
-        self._descriptions = {"args": experiment.describe(settings.of_arguments(args), peers.size)}
+        self._directory = self._separate_directory or Path(args.output_dir)
+        self._accept = accept_changes
+        self._descriptions = {"args": self._describe(settings.of_arguments(args))}
         self._patches = Patches()
         self._metrics: dict[str, Any] = {}
-        self._store = peers.run_on_rank0(lambda: CheckpointStore(self._directory))
-        found = peers.run_on_rank0(lambda: self._store and self._store.newest())
+        self._faults = FaultSaver(lambda: self._position.capture(), self._write_after_fault)
+        self._lock = peers.run_on_rank0(lambda: checkpoints.lock(self._directory))
+        self._store = CheckpointStore(self._directory)
+        found = peers.run_on_rank0(self._store.newest)
         self._found: Checkpoint | None = peers.all_gather(found)[0]
         self.checkpoint = str(self._found.path) if self._found else None
         self._is_finished = self._is_epoch_over = self._has_diverged = False
@@ -66,16 +72,14 @@ class HuggingFaceCallback(TrainerCallback):  # type: ignore[misc]
     def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         if state.is_hyper_param_search:
             raise RuntimeError("HuggingFaceCallback does not support a hyperparameter search")
-        if self.checkpoint and not state.global_step:
+        if self.checkpoint and not state.global_step and not self._separate_directory:
             raise RuntimeError(
                 f"training would start from step 0, although {self.checkpoint} exists; "
                 "call trainer.train(resume_from_checkpoint=callback.checkpoint)"
             )
         peers, found = self._peers, self._found
         self._trainer = trainer = _calling_trainer(self)
-        self._descriptions["trainer"] = experiment.describe(
-            settings.of_trainer(trainer), peers.size
-        )
+        self._descriptions["trainer"] = self._describe(settings.of_trainer(trainer))
         self._patches.close()
         self._position = DataPosition(trainer, peers, self._patches)
         self._finite_check = finite.FiniteCheck(trainer.model.named_parameters())
@@ -89,16 +93,25 @@ class HuggingFaceCallback(TrainerCallback):  # type: ignore[misc]
             self._resume(found, args, state)
         if self._is_finished and checked.if_finished:
             raise checked.if_finished
-        if self._store:
+        if peers.rank == 0:
             self._store.take_over(state.global_step)
+        self._store.round = peers.all_gather(self._store.round)[0]
         # No hook of a callback comes after the evaluation and the save that follow a step.
         self._patches.add(trainer, "_maybe_log_save_evaluate", self._after_step)
-        self._patches.add(trainer, "_save_checkpoint", self._save_as_asked)
+        if not self._separate_directory:
+            self._patches.add(trainer, "_save_checkpoint", self._save_as_asked)
         self._patches.add(trainer, "get_batch_samples", self._next_batches)
         if state.global_step < state.max_steps and (state.epoch or 0) > 1 and _is_stream(trainer):
             self._patches.add(trainer, "_run_epoch", self._resume_stream)
         self._progress = Progress(state.global_step, parts["model"].parameters())
         sigterm.install_handler()
+        if not (trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled):
+            private, wrapper = private_directory(self._directory), trainer.model_wrapped
+            self._faults.start(private, peers, wrapper, [trainer.optimizer])
+            at_fault.watch(trainer, self._faults, self._patches)
+
+    def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._faults.before_update()
 
     def on_log(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         self._metrics.update(parts.get("logs") or {})
@@ -109,12 +122,20 @@ class HuggingFaceCallback(TrainerCallback):  # type: ignore[misc]
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._is_epoch_over = True
+        self._faults.forget_step()
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if self._is_finished:  # for the script's next training
+            self._position.restore_generators()
+        self._faults.close()
         self._patches.close()
         sigterm.restore_handler()
         if self._peers.all_max([sigterm.is_received()])[0]:
             sigterm.exit_stopped()
+
+    def _describe(self, given: dict[str, Any]) -> Any:
+        """Returns rank 0's description, because each rank may have its own seed."""
+        return self._peers.all_gather(experiment.describe(given, self._peers.size))[0]
 
     def _check_arguments(self, args: Any, keep_batch: bool) -> list[str]:
         """Returns the arguments whose change the user has accepted."""
@@ -168,25 +189,63 @@ class HuggingFaceCallback(TrainerCallback):  # type: ignore[misc]
             return
         is_outdated = self._saved_step == step and trainer.control.should_evaluate
         self._saved_step = -1 if is_outdated else self._saved_step
-        act(*arguments, **named)
         control = trainer.control
-        is_last = control.should_training_stop or step >= total
+        if control.should_log and not (control.should_evaluate or control.should_save):
+            self._note_for_fault()  # logging is the first collective after the update
+        act(*arguments, **named)
+        is_last = self._is_last()
         self._progress.note(step, total, self._metrics, now=is_last)
         self._metrics = {}
+        self._note_for_fault()
+        with self._faults.regular_save():
+            if self._is_epoch_over and is_last:
+                self._save_extra(is_last=True)
+            elif self._can_resume_here():
+                self._save_or_stop_if_due(is_outdated)
+
+    def _is_last(self) -> bool:
+        state, control = self._trainer.state, self._trainer.control
+        return bool(control.should_training_stop or state.global_step >= state.max_steps)
+
+    def _can_resume_here(self) -> bool:
+        trainer = self._trainer
+        if self._is_epoch_over:
+            return not (self._is_last() or _is_stream(trainer))
         # A run that resumed from an epoch's last step would skip the evaluation at its end.
-        is_closing = is_last or control.should_epoch_stop or not trainer.state.epoch % 1
-        if self._is_epoch_over and is_last:
-            self._save_extra(is_last=True)
-        elif not _is_stream(trainer) if self._is_epoch_over else not is_closing:
-            decision = self._schedule.sync() if self._schedule.is_due() else None
-            if is_outdated or (decision and (decision.stop or decision.checkpoint)):
-                self._save_extra()
-            if decision and decision.stop:
-                self._progress.note(step, total, {}, now=True)
-                if self._saved_step == step:
-                    where = self.checkpoint
-                    self._peers.log_on_rank0(f"stopping as asked; step {step} is saved in {where}")
-                sigterm.exit_stopped()
+        is_closing = self._is_last() or trainer.control.should_epoch_stop
+        return not is_closing and bool(trainer.state.epoch % 1)
+
+    def _note_for_fault(self) -> None:
+        if self._can_resume_here():
+            trainer = self._trainer
+            self._faults.note_step(trainer.state.global_step, at_fault.changing_parts(trainer))
+
+    def _save_or_stop_if_due(self, is_outdated: bool) -> None:
+        step, total = self._trainer.state.global_step, self._trainer.state.max_steps
+        if at_fault.has_long_end(self._trainer, step + 1):
+            self._schedule.request_save()
+        decision = self._schedule.sync() if self._schedule.is_due() else None
+        if is_outdated or (decision and (decision.stop or decision.checkpoint)):
+            self._save_extra()
+        if decision and decision.stop:
+            self._progress.note(step, total, {}, now=True)
+            if self._saved_step == step:
+                where = self.checkpoint
+                self._peers.log_on_rank0(f"stopping as asked; step {step} is saved in {where}")
+            sigterm.exit_stopped()
+
+    def _write_after_fault(self, step: int, parts: list[Any]) -> Path | None:
+        is_finite = not self._finite_check.check(self._trainer.model.named_parameters()).unhealthy
+        if self._saved_step == step or not is_finite or self._store.is_superseded():
+            return None
+        drafts = private_directory(self._directory) / "drafts" / f"round-{self._store.round}"
+        draft = checkpoints.write_extra(at_fault.as_only_rank(self._trainer), drafts)
+        for rank, part in enumerate(parts):
+            self._position.write(draft, rank, part)
+        self._write_manifest(draft, finite=True, extra=True)
+        path = publish(draft, self._directory)
+        self._store.prune(self._trainer.state.best_model_checkpoint)
+        return path
 
     def _save_as_asked(self, save: Method, *arguments: Any, **named: Any) -> None:
         args, began, is_finite = self._trainer.args, time.monotonic(), self._is_finite()
@@ -196,10 +255,12 @@ class HuggingFaceCallback(TrainerCallback):  # type: ignore[misc]
         path = self._directory / f"checkpoint-{self._trainer.state.global_step}"
         self._position.save(path)
         self._peers.barrier()
-        self._run_on_all(
-            lambda: self._write_manifest(path, finite=is_finite, extra=False),
-            f"cannot finish {path}",
-        )
+
+        def finish() -> None:
+            if self._peers.rank == 0:
+                self._write_manifest(path, finite=is_finite, extra=False)
+
+        self._run_on_all(finish, f"cannot finish {path}")
         self._note_saved(path if is_finite else None, began)
 
     def _save_extra(self, *, is_last: bool = False) -> None:
@@ -212,34 +273,33 @@ class HuggingFaceCallback(TrainerCallback):  # type: ignore[misc]
             return
         self._check_turn()
         draft, path = drafts / f"checkpoint-{step}", self._directory / f"_checkpoint-{step}"
+        # A separate directory is shared, whatever the script says of its own directory.
+        on_each = trainer.args.save_on_each_node and not self._separate_directory
+        writes_here = trainer.args.should_save if on_each else self._peers.rank == 0
 
         def write() -> None:
-            # So that it neither rotates, nor is pushed, nor counts as the best checkpoint.
-            apart = {"save_total_limit": None, "push_to_hub": False, "save_strategy": "no"}
-            with overridden(trainer.args, **apart), Patches() as patches:
-                patches.add(trainer, "_get_output_dir", lambda *_, **__: str(drafts))
-                type(trainer)._save_checkpoint(trainer, trainer.model_wrapped, None)
-            self._position.save(draft)
+            with overridden(trainer.args, save_on_each_node=on_each):
+                self._position.save(checkpoints.write_extra(trainer, drafts))
 
         def finish() -> None:
-            self._write_manifest(draft, finite=True, extra=True)
-            if trainer.args.should_save:
+            if self._peers.rank == 0:
+                self._write_manifest(draft, finite=True, extra=True)
+            if writes_here:
                 publish(draft, self._directory)
 
         failure = f"cannot write {path}"
         is_written = all(self._run_on_all(work, failure, is_last) for work in (write, finish))
-        if trainer.args.should_save:
+        if writes_here:
             shutil.rmtree(drafts, ignore_errors=True)
         self._note_saved(path if is_written else None, began)
 
     def _write_manifest(self, path: Path, **metadata: bool) -> None:
-        if self._store:
-            more = {"batch": self._batch, "stopped": self._why_stopped()}
-            self._store.write_manifest(path, {**metadata, **more, "experiment": self._descriptions})
+        more = {"batch": self._batch, "stopped": self._why_stopped()}
+        self._store.write_manifest(path, {**metadata, **more, "experiment": self._descriptions})
 
     def _note_saved(self, path: Path | None, began: float) -> None:
         state = self._trainer.state
-        if self._store:
+        if self._peers.rank == 0:
             self._store.prune(state.best_model_checkpoint)
         if path:
             self.checkpoint, self._saved_step = str(path), state.global_step
@@ -271,7 +331,7 @@ class HuggingFaceCallback(TrainerCallback):  # type: ignore[misc]
         return not unhealthy
 
     def _check_turn(self) -> None:
-        if self._peers.all_max([bool(self._store and self._store.is_superseded())])[0]:
+        if self._peers.all_max([self._peers.rank == 0 and self._store.is_superseded()])[0]:
             raise RuntimeError(f"another run has taken over {self._directory}")
 
     def _run_on_all(self, work: Callable[[], None], failure: str, is_fatal: bool = False) -> bool:

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..messages import log
+from ..patching import Patches, overridden
 from ..storage import checksums
 from ..storage.ownership import DirectoryLock
 from ..storage.rounds import Rounds, check_version
@@ -33,13 +34,11 @@ class Checkpoint(NamedTuple):
 
 
 class CheckpointStore:
-    """The checkpoints of one run. Only rank 0 uses it."""
+    """The checkpoints of one run. Only one rank at a time uses it, and usually that is rank 0."""
 
     def __init__(self, directory: Path) -> None:
         self._directory = directory
-        private_directory(directory).mkdir(parents=True, exist_ok=True)
-        self.lock = DirectoryLock(private_directory(directory))
-        self._round = 0
+        self.round = 0
 
     def newest(self) -> Checkpoint | None:
         rounds, is_damaged = Rounds(self._directory), False
@@ -62,10 +61,10 @@ class CheckpointStore:
 
     def take_over(self, step: int) -> None:
         seen = [each.round for each in self._contents()]
-        self._round = Rounds(self._directory).take_over(seen, step, record=True)
+        self.round = Rounds(self._directory).take_over(seen, step, record=True)
 
     def is_superseded(self) -> bool:
-        return Rounds(self._directory).latest > self._round
+        return Rounds(self._directory).latest > self.round
 
     def write_manifest(self, path: Path, metadata: dict[str, Any]) -> None:
         files = {}
@@ -73,7 +72,7 @@ class CheckpointStore:
             if file.is_file() and file.name not in (_MANIFEST, _MANIFEST_DRAFT):
                 checksums.sync(file)
                 files[str(file.relative_to(path))] = checksums.checksum(file)
-        manifest = {"version": _VERSION, "round": self._round, **metadata, "files": files}
+        manifest = {"version": _VERSION, "round": self.round, **metadata, "files": files}
         checksums.write_json(path / _MANIFEST_DRAFT, manifest)
         (path / _MANIFEST_DRAFT).replace(path / _MANIFEST)
 
@@ -106,6 +105,21 @@ class CheckpointStore:
 
 def private_directory(directory: Path) -> Path:
     return directory / "_paceline"
+
+
+def lock(directory: Path) -> DirectoryLock:
+    private_directory(directory).mkdir(parents=True, exist_ok=True)
+    return DirectoryLock(private_directory(directory))
+
+
+def write_extra(trainer: Any, drafts: Path) -> Path:
+    """Has the Trainer write a checkpoint in `drafts`, and returns its path."""
+    # So that it is whole, and neither rotates, nor is pushed, nor counts as the best checkpoint.
+    apart = {"save_total_limit": None, "push_to_hub": False, "save_strategy": "no"}
+    with overridden(trainer.args, save_only_model=False, **apart), Patches() as patches:
+        patches.add(trainer, "_get_output_dir", lambda *_, **__: str(drafts))
+        type(trainer)._save_checkpoint(trainer, trainer.model_wrapped, None)
+    return drafts / f"checkpoint-{trainer.state.global_step}"
 
 
 def publish(draft: Path, directory: Path) -> Path:

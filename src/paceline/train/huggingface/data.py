@@ -24,7 +24,7 @@ from ..peers import Peers
 
 class DataPosition:
     def __init__(self, trainer: Any, peers: Peers, patches: Patches) -> None:
-        self._name = f"paceline_{peers.rank}_of_{peers.size}.pickle"
+        self._rank, self._size = peers.rank, peers.size
         self._trainer = trainer
         self._loader = loader = trainer.callback_handler.train_dataloader
         self._generator = getattr(loader, "synchronized_generator", None)
@@ -37,6 +37,7 @@ class DataPosition:
         self._ahead: Any = None
         self._saved: dict[str, Any] = {}  # each part is removed when it is used
         self._saved_attributes, self._is_within_epoch = b"", False
+        self._at_save: Any = None  # the generators
         self._finished = 0  # batches, which the next pass must skip
         self._is_restored = False  # the generators, which the Trainer would set a batch too late
         patches.callback(self._close)
@@ -61,26 +62,34 @@ class DataPosition:
         for each in (self._workers, *self._evaluation.values()):
             each.close()
 
-    def save(self, path: Path) -> None:
-        ahead = None
-        with contextlib.suppress(pickle.PicklingError, TypeError, AttributeError):
-            ahead = None if self._ahead is None else pickle.dumps(self._ahead)
+    def capture(self) -> dict[str, Any]:
         workers = self._workers
-        saved = {
+        return {
             "epoch": self._epoch,
             "now": self._generators(),
-            "ahead": ahead,
+            "ahead": self._ahead,
             "workers": (workers.at_start, workers.before_last, workers.states()),
             "evaluation": {name: each.end_pass() for name, each in self._evaluation.items()},
             "pass": (self._pass.recorded, self._pass.count) if self._pass else ({}, 0),
             "attributes": self._attributes.capture(),
         }
+
+    def save(self, path: Path) -> None:
+        self.write(path, self._rank, self.capture())
+
+    def write(self, path: Path, rank: int, captured: dict[str, Any]) -> None:
+        ahead = None
+        with contextlib.suppress(pickle.PicklingError, TypeError, AttributeError):
+            ahead = None if captured["ahead"] is None else pickle.dumps(captured["ahead"])
         path.mkdir(parents=True, exist_ok=True)
-        (path / self._name).write_bytes(pickle.dumps(saved))
+        self._file(path, rank).write_bytes(pickle.dumps({**captured, "ahead": ahead}))
+
+    def _file(self, path: Path, rank: int) -> Path:
+        return path / f"paceline_{rank}_of_{self._size}.pickle"
 
     def load(self, path: Path, *, is_within_epoch: bool, accept: bool) -> None:
         try:
-            saved = pickle.loads((path / self._name).read_bytes())
+            saved = pickle.loads(self._file(path, self._rank).read_bytes())
         except FileNotFoundError:  # as at another size
             for file in path.glob("paceline_0_of_*.pickle"):
                 attributes = pickle.loads(file.read_bytes())["attributes"]
@@ -96,6 +105,7 @@ class DataPosition:
             check_recorded(saved["pass"][0], accept)
         self._saved = saved if is_within_epoch else {"epoch": saved["now"]}
         self._is_restored = not is_within_epoch
+        self._at_save = saved["now"]
 
     def begin_epoch(self) -> None:
         if epoch := self._saved.pop("epoch", None):
@@ -125,14 +135,17 @@ class DataPosition:
         own = None if self._generator is None else self._generator.get_state()
         return rng.capture(), own, own_generators.capture(self._holders(with_sampler=True))
 
-    def _restore_generators(self) -> None:
-        rng.restore(self._saved["now"][0])
-        own_generators.restore(self._holders(), self._saved["now"][2])
+    def restore_generators(self) -> None:
+        if self._at_save:
+            rng.restore(self._at_save[0])
+            own_generators.restore(self._holders(), self._at_save[2])
         self._is_restored = True
 
     def _load_random(self, load: Method, checkpoint: str) -> None:
         if not self._is_restored:
             load(checkpoint)
+            if self._at_save:  # a save after a fault lacks the Trainer's file of each rank
+                rng.restore(self._at_save[0])
             if self._has_workers and "now" in self._saved:  # they have their own copy of the data
                 own_generators.restore(self._holders(), self._saved["now"][2])
 
@@ -168,14 +181,14 @@ class DataPosition:
         """Yields the batches. After `count` requests, the generators are those of the save."""
         for batch in batches:
             if batches.count == count:
-                self._restore_generators()
+                self.restore_generators()
             yield batch
         if batches.count == count:
-            self._restore_generators()
+            self.restore_generators()
 
     def _collate_and_keep(self, collate: Method, rows: Any) -> Any:
         if ahead := self._saved.pop("ahead", None):
-            self._restore_generators()
+            self.restore_generators()
             self._ahead = pickle.loads(ahead)
         else:
             self._ahead = collate(rows)

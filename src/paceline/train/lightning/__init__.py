@@ -54,17 +54,15 @@ class LightningCallback(pl.Callback):  # type: ignore[misc]
         is_tuning = any(getattr(each, "_early_exit", False) for each in trainer.callbacks)
         if stage != "fit" or is_tuning or trainer.fast_dev_run:
             return
-        strategies = pl.strategies
-        is_plain = isinstance(
-            trainer.strategy, (strategies.DDPStrategy, strategies.SingleDeviceStrategy)
-        )
+        kinds = {each.__name__ for each in type(trainer.strategy).__mro__}  # of either package
+        is_plain = kinds & {"DDPStrategy", "SingleDeviceStrategy"}
         name = type(trainer.strategy).__name__
         if not is_plain or trainer.strategy.restore_checkpoint_after_setup or "DeepSpeed" in name:
-            raise TypeError(f"LightningCallback works with one device or DDP, not with {name}")
+            raise TypeError(
+                f"LightningCallback and keepState work with one device or DDP, not with {name}"
+            )
         self._close()
-        directory = Path(self._directory).resolve()
-        experiment = Experiment(trainer, directory, self.state_key, self._options)
-        self._fit = Fit(trainer, self, experiment, self._keep_batch)
+        self._fit = Fit(trainer, self, self._experiment(trainer), self._keep_batch)
 
     def on_fit_start(self, trainer: Any, module: Any) -> None:
         if self._fit:
@@ -74,6 +72,14 @@ class LightningCallback(pl.Callback):  # type: ignore[misc]
         if self._fit:
             sigterm.install_handler()
 
+    def on_before_backward(self, trainer: Any, module: Any, loss: Any) -> None:
+        if self._fit and not trainer.fit_loop._should_accumulate():
+            self._fit.faults.before_backward()
+
+    def on_before_optimizer_step(self, trainer: Any, module: Any, optimizer: Any) -> None:
+        if self._fit:
+            self._fit.faults.before_update()
+
     def on_exception(self, trainer: Any, module: Any, exception: BaseException) -> None:
         self._close()
 
@@ -81,6 +87,9 @@ class LightningCallback(pl.Callback):  # type: ignore[misc]
         if self._fit:
             self._close()
             sigterm.restore_handler()
+
+    def _experiment(self, trainer: Any) -> Experiment:
+        return Experiment(trainer, Path(self._directory).resolve(), self.state_key, self._options)
 
     def _close(self) -> None:
         if self._fit:

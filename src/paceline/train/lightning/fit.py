@@ -14,8 +14,10 @@ from .. import sigterm
 from ..objects import rng
 from ..objects.attributes import Attributes
 from ..patching import Method, Patches
+from ..saving.at_fault import FaultSaver
 from ..state import State
 from ..storage.rounds import current_job
+from . import at_fault
 from .checkpoint import Checkpoint, Metrics
 from .data import DataPosition
 from .experiment import Experiment
@@ -36,7 +38,10 @@ class Fit:
         self._is_within_epoch = False  # where it resumes
         self._seen = 0
         loop = trainer.fit_loop
+        self.faults = FaultSaver(self._capture_own_part, self._write_after_fault)
+        self._counters = list(at_fault.counters(loop))
         self.patches = Patches()
+        self.patches.callback(self.faults.close)
         self.patches.callback(self._position.close)
         for owner, name, handler in [
             (trainer._checkpoint_connector, "_restore_modules_and_callbacks", self._open),
@@ -107,7 +112,13 @@ class Fit:
             self._save_last()
         else:
             self._checkpoint.undo_end()
-            run()
+            state = self._state
+            self.faults.start(state._directory, state._peers, trainer.model, trainer.optimizers)
+            try:
+                run()
+            except BaseException as error:  # before the script's hooks can change anything
+                self.faults.on_exception(error)
+                raise
 
     def _before_epoch(self, start: Method) -> None:
         trainer, position = self._trainer, self._position
@@ -123,6 +134,7 @@ class Fit:
             self._metrics.end_epoch()
         position.note_epoch()
         self._note_step()
+        self.faults.forget_step()
         start()
         for sampler in position.samplers():
             sampler.set_epoch(trainer.current_epoch)
@@ -134,6 +146,7 @@ class Fit:
             self._restore_rest()
         else:
             self._position.start_epoch(lambda: start(fetcher))
+            self._note_for_fault()
         self._state._total = _total(self._trainer)
 
     def _restore_rest(self) -> None:
@@ -157,16 +170,34 @@ class Fit:
             sampler._advance()
         # After an epoch's last batch, its hooks may need what the module has kept of each batch.
         if not self._trainer.fit_loop.epoch_loop.done:
-            self._note_step()
+            self._note_step(is_within_epoch=True)
 
-    def _note_step(self) -> None:
+    def _note_step(self, *, is_within_epoch: bool = False) -> None:
         step, state = self._trainer.global_step, self._state
         if step != self._seen:  # or gradients are being accumulated
             self._seen = step
             if state._total is not None and step >= state._total:
                 state._total = None  # it was an estimate, and only `_finish` ends the run
             self._note_gradients()
-            state._advance_to(step, self._trainer._logger_connector._callback_metrics)
+            self._note_for_fault()
+            if is_within_epoch and at_fault.has_long_end(self._trainer):
+                state._schedule.request_save()
+            with self.faults.regular_save():
+                state._advance_to(step, self._trainer._logger_connector._callback_metrics)
+
+    def _note_for_fault(self) -> None:
+        trainer = self._trainer
+        schedulers = [vars(each.scheduler) for each in trainer.lr_scheduler_configs]
+        changing = [*self._counters, *schedulers, vars(trainer.fit_loop.epoch_loop)]
+        self.faults.note_step(trainer.global_step, changing)
+        if not trainer.lightning_module.automatic_optimization and self._state._last.gradients:
+            self.faults.forget_step()  # the next step changes the gradients
+
+    def _capture_own_part(self) -> dict[str, Any]:
+        return at_fault.capture(self._trainer, self.state_dict())
+
+    def _write_after_fault(self, step: int, parts: list[Any]) -> Any:
+        return at_fault.write(self._state._saver, step, self._checkpoint.state_dict(), parts)
 
     def _note_gradients(self) -> None:
         """Keeps all gradients under manual optimization, where one optimizer may accumulate."""
@@ -175,6 +206,7 @@ class Fit:
 
     def _finish(self, end: Method) -> None:
         """Saves after the last hooks, because Lightning calls no hook for a finished fit."""
+        self.faults.close()
         self._metrics.end_epoch()
         self._checkpoint.around_end(end)
         self._save_last()

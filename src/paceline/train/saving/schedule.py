@@ -52,6 +52,7 @@ class SaveSchedule:
         self._began = self._synced_at = self._snapshot = self._checkpoint = time.monotonic()
         self._latency = math.inf
         self._stride, self._steps = 1, 0
+        self._is_requested, self._requested = False, -math.inf
 
     def count_from(self, age: float) -> None:
         """Sets the age of the last checkpoint, so that short rounds still write checkpoints."""
@@ -61,9 +62,15 @@ class SaveSchedule:
         """Makes a snapshot and a checkpoint due."""
         self._snapshot = self._checkpoint = -math.inf
 
+    def request_save(self) -> None:
+        """Makes the cheapest kind of save due at this step, unless such saves cost too much."""
+        self._is_requested = True
+
     def is_due(self) -> bool:
         """Counts a step, and returns whether to synchronize. Only a count is equal on all ranks."""
         self._steps += 1
+        if self._is_requested:
+            return True
         if self._peers.size > 1:
             return self._steps >= self._stride
         is_time = time.monotonic() - self._synced_at >= _SYNC_SECONDS
@@ -81,7 +88,8 @@ class SaveSchedule:
         now = time.monotonic()
         # The least of a few, since a single slow copy says little about the next.
         costs = [min(self._stalls, default=0.0), write_seconds]
-        ages = [now - since for since in (self._began, self._snapshot, self._checkpoint)]
+        moments = self._began, self._snapshot, self._checkpoint, self._requested
+        ages = [now - since for since in moments]
         step_seconds = (now - self._synced_at) / max(self._steps, 1)
         # The last rank to arrive waits for nothing but the exchange itself.
         mine = [
@@ -94,7 +102,7 @@ class SaveSchedule:
             -self._latency,
         ]
         stop, busy, early, *times = self._peers.all_max(mine)
-        stall, write, uptime, unsaved, unwritten, step_seconds, quickest = times
+        stall, write, uptime, unsaved, unwritten, since_request, step_seconds, quickest = times
         self._synced_at = time.monotonic()
         self._latency = min(self._latency, self._synced_at - now)
         period = min(max(_SYNC_SECONDS, -quickest / _SYNC_SHARE), _MAX_SYNC_SECONDS)
@@ -108,6 +116,10 @@ class SaveSchedule:
             every = max(_DISK_ONLY_SECONDS, snapshot_interval(stall, uptime))
         # Rounded to the nearest chance to act.
         snapshot = unsaved + step_seconds * self._stride / 2 >= snapshot_interval(stall, uptime)
+        if self._is_requested and since_request >= stall / _STALL_SHARE:
+            self._requested, snapshot = now, True
+            every = every if self._has_snapshots or self._every is not None else 0
+        self._is_requested = False
         return Decision(
             bool(stop), snapshot, unwritten >= every and not busy, bool(busy), bool(early)
         )

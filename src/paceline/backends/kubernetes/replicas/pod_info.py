@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from datetime import datetime
 
+from paceline.api.pod import POD_VOLUMES
 from paceline.api.reports import REPORT
 from paceline.backends.kubernetes import conventions
 from paceline.backends.kubernetes.replicas import secret_uses
@@ -32,7 +33,6 @@ _DISRUPTIONS = {
 }
 _OWN_LIMIT = re.compile(r"exceeds the (total )?limit|exceeded its local ephemeral storage limit")
 _LOG_BYTES = 2048  # that the kubelet copies into a termination message
-_POD_VOLUMES = {"emptyDir", "ephemeral", "configMap", "secret", "projected", "downwardAPI", "image"}
 _MESH_PROXIES = {"istio-proxy", "linkerd-proxy", "kuma-sidecar", "consul-dataplane"}
 _NOT_STARTED = ("StartError", "ContainerCannotRun")
 
@@ -162,7 +162,7 @@ def _result(terminated: Json) -> Report | None:
 def _writing_sidecar(spec: Json, main_name: str, harmless: list[str]) -> str:
     """Finds a sidecar that can write to shared storage, or can upload the ranks' local files."""
     volumes = spec.get("volumes", ())
-    shared = {each["name"] for each in volumes if _POD_VOLUMES.isdisjoint(each)}
+    shared = {each["name"] for each in volumes if POD_VOLUMES.isdisjoint(each)}
     local = {each["name"] for each in volumes if "emptyDir" in each or "ephemeral" in each}
     native = (each for each in spec.get("initContainers", ()) if "restartPolicy" in each)
     mounts = {c["name"]: c.get("volumeMounts", ()) for c in (*spec["containers"], *native)}

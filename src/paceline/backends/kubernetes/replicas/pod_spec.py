@@ -10,7 +10,7 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from paceline.api.manifest import Job
-from paceline.api.overlay import labels_of, pod_of
+from paceline.api.overlay import env_of, labels_of, pod_of
 from paceline.api.quantities import parse_quantity
 from paceline.api.status import Slot
 from paceline.backends.certificates import relay_certificate
@@ -287,11 +287,12 @@ class PodBuilder:
 
     def _apply_role_fields(self, directory: str) -> None:
         main, role = self._main, self._role
-        env = [each for each in main.get("env", []) if each["name"] not in role.env]
-        known = [*identity("", "", 0), *(each["name"] for each in env), *role.env]
+        short = env_of(self._job, self._slot[0])
+        env = [each for each in main.get("env", []) if each["name"] not in short]
+        known = [*identity("", "", 0), *(each["name"] for each in env), *short]
         # The kubelet halves every `$$`, but in the short fields a shell's own must survive.
         dollars = re.compile(rf"\$\$(?!\((?:{'|'.join(map(re.escape, known))})\))")
-        main["env"] = env + _variables({k: dollars.sub("$$$$", v) for k, v in role.env.items()})
+        main["env"] = env + _variables({k: dollars.sub("$$$$", v) for k, v in short.items()})
         if role.command:
             main["command"] = [dollars.sub("$$$$", word) for word in role.command]
             main.pop("args", None)

@@ -7,10 +7,9 @@ starts, so it imports nothing of Paceline, and waits for the script to import Py
 from __future__ import annotations
 
 import contextlib
-import importlib.util
+import importlib
 import json
 import os
-import sys
 import zlib
 from typing import Any
 
@@ -19,33 +18,12 @@ _RANKS = 2  # that print; the second shows state that differs by rank
 _TENSORS, _VALUES = 12, 512  # that are looked at, of an optimizer and of each tensor
 
 
-def install() -> None:
-    sys.meta_path.insert(0, _AfterTorch())
+def _watch(torch: Any) -> None:
+    with contextlib.suppress(ImportError, AttributeError):  # too old for these hooks
+        Probe(torch).register()
 
 
-class _AfterTorch:
-    def __init__(self) -> None:
-        self._is_searching = False
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        if name != "torch" or self._is_searching:
-            return None
-        self._is_searching = True
-        try:
-            spec: Any = importlib.util.find_spec(name)
-        finally:
-            self._is_searching = False
-        if spec and spec.loader:
-            execute = spec.loader.exec_module
-
-            def execute_and_watch(module: Any) -> None:
-                del spec.loader.exec_module
-                execute(module)
-                with contextlib.suppress(ImportError, AttributeError):  # too old for these hooks
-                    Probe(module).register()
-
-            spec.loader.exec_module = execute_and_watch
-        return spec
+HOOKS = {"torch": _watch}
 
 
 class Probe:

@@ -7,6 +7,8 @@ It makes the process run the job's own version of its code, and then imports the
 import os
 import sys
 
+_IMPORT_HOOKS = [("PACELINE_DRILL", "drill_probe"), ("PACELINE_KEEP_STATE", "trainer_hooks")]
+
 
 def _pin(here):  # type: ignore[no-untyped-def]
     before = set(sys.modules)
@@ -24,14 +26,14 @@ def _pin(here):  # type: ignore[no-untyped-def]
     sys.path_importer_cache.pop(here, None)
 
 
-def _install(here, name):  # type: ignore[no-untyped-def]
-    """Runs one of our files that stand alone, and leaves no module behind."""
+def _load(here, name):  # type: ignore[no-untyped-def]
+    """Returns the globals of one of our files that stand alone, and leaves no module behind."""
     from _frozen_importlib_external import SourceFileLoader
 
     path = os.path.join(here, name + ".py")
     namespace = {"__name__": "_paceline_" + name, "__file__": path}
     exec(SourceFileLoader(name, path).get_code(name), namespace)  # type: ignore[arg-type]
-    namespace["install"]()
+    return namespace
 
 
 def _start():  # type: ignore[no-untyped-def]
@@ -40,11 +42,13 @@ def _start():  # type: ignore[no-untyped-def]
     if sys.version_info >= (3, 9) and "_paceline_pinned" not in sys.modules:
         _pin(here)  # type: ignore[no-untyped-call]
         if os.environ.get("PACELINE_STORE_ADDRESS") or os.environ.get("PACELINE_STAND_IN"):
-            _install(here, "torch_startup")  # type: ignore[no-untyped-call]
+            _load(here, "torch_startup")["install"]()  # type: ignore[no-untyped-call]
         if os.environ.get("PACELINE_LIBRARY_SIGTERM"):
-            _install(here, "sigterm_probe")  # type: ignore[no-untyped-call]
-        if os.environ.get("PACELINE_DRILL"):
-            _install(here, "drill_probe")  # type: ignore[no-untyped-call]
+            _load(here, "sigterm_probe")["install"]()  # type: ignore[no-untyped-call]
+        for variable, name in _IMPORT_HOOKS:
+            if os.environ.get(variable):
+                hooks = _load(here, name)["HOOKS"]  # type: ignore[no-untyped-call]
+                _load(here, "after_import")["install"](hooks)  # type: ignore[no-untyped-call]
     if __name__ == "sitecustomize":
         # If the user has none, `site` takes the error for the lack of any.
         ours = sys.modules.pop(__name__)  # noqa: F841  Python 2 clears an unreferenced module
