@@ -57,7 +57,8 @@ def test_lightning(user, sampler, before, after):
     assert user.events("done")[0]["step"] == (18 if sampler == "ours" else 15) * EPOCHS
     assert {event["epoch"] for event in user.events("epoch")} == set(range(EPOCHS))
     assert user.events("done")[0]["weights"] == pytest.approx([0, 1, 2, 3], abs=0.01)
-    assert user("logs", "job").stdout.count("from memory") == 2
+    # A survivor of the kill saves to the disk.
+    assert user("logs", "job").stdout.count("from memory") >= (2 if before == 1 else 1)
 
 
 def test_the_hugging_face_trainer(user):

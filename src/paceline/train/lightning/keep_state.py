@@ -8,6 +8,7 @@ from typing import Any
 
 from .. import keep_state
 from ..resume import experiment
+from ..storage.rounds import current_job
 from . import LightningCallback
 from .experiment import Experiment
 
@@ -35,6 +36,9 @@ class _AddedCallback(LightningCallback):
             keep_state.decline("the script has its own LightningCallback")
         elif keep_state.has_all_ranks(trainer.world_size):
             super().setup(trainer, module, stage)
+            for each in trainer.callbacks if current_job()[1] > 1 else ():
+                if "SaveConfigCallback" in [kind.__name__ for kind in type(each).__mro__]:
+                    each.overwrite = True  # or LightningCLI refuses the file of an earlier round
 
     def _experiment(self, trainer: Any) -> Experiment:
         return _AddedExperiment(trainer, self._training, self._options)
