@@ -6,7 +6,12 @@ import pytest
 import torch
 from torch import nn
 
-from paceline.train.objects.attributes import Attributes
+from paceline.train.objects.attributes import Attributes, encode
+
+
+def saved_from(attributes):
+    attributes.scan()
+    return encode(attributes.capture())
 
 
 def test_after_a_resize_a_rank_keeps_what_its_own_hooks_have_stored():
@@ -18,7 +23,7 @@ def test_after_a_resize_a_rank_keeps_what_its_own_hooks_have_stored():
 
     first, attributes = started(0)
     first.best = 0.5
-    saved = attributes.capture()
+    saved = saved_from(attributes)
     second, attributes = started(1)
     attributes.restore(saved, "cpu", keep_changed=True)
     assert vars(second) == {"best": 0.5, "rank": 1}
@@ -36,7 +41,7 @@ def resumed(change):
 
     (first, attributes), (second, later) = created(), created()
     change(first)
-    later.restore(attributes.capture(), "cpu")
+    later.restore(saved_from(attributes), "cpu")
     return second
 
 

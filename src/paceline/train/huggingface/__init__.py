@@ -57,7 +57,9 @@ class HuggingFaceCallback(TrainerCallback):  # type: ignore[misc]
         self._descriptions = {"args": self._describe(settings.of_arguments(args))}
         self._patches = Patches()
         self._metrics: dict[str, Any] = {}
-        self._faults = FaultSaver(lambda: self._position.capture(), self._write_after_fault)
+        self._faults = FaultSaver(
+            lambda: self._position.scan(), lambda: self._position.capture(), self._write_after_fault
+        )
         self._lock = peers.run_on_rank0(lambda: checkpoints.lock(self._directory))
         self._store = CheckpointStore(self._directory)
         found = peers.run_on_rank0(self._store.newest)

@@ -17,7 +17,7 @@ from torch.utils.data import IterableDataset
 
 from ..loaders import RecordedPass, Workers, check_recorded
 from ..objects import own_generators, rng
-from ..objects.attributes import Attributes
+from ..objects.attributes import Attributes, encode
 from ..patching import Method, Patches
 from ..peers import Peers
 
@@ -37,6 +37,7 @@ class DataPosition:
         self._ahead: Any = None
         self._saved: dict[str, Any] = {}  # each part is removed when it is used
         self._saved_attributes, self._is_within_epoch = b"", False
+        self._paths: list[Any] = []  # to the own generators
         self._at_save: Any = None  # the generators
         self._finished = 0  # batches, which the next pass must skip
         self._is_restored = False  # the generators, which the Trainer would set a batch too late
@@ -62,11 +63,16 @@ class DataPosition:
         for each in (self._workers, *self._evaluation.values()):
             each.close()
 
+    def scan(self) -> object:
+        """Finds the generators and attributes that `capture` looks at."""
+        self._paths = own_generators.find(self._holders(with_sampler=True))
+        return self._paths, self._attributes.scan()
+
     def capture(self) -> dict[str, Any]:
         workers = self._workers
         return {
             "epoch": self._epoch,
-            "now": self._generators(),
+            "now": self._generators(self._paths),
             "ahead": self._ahead,
             "workers": (workers.at_start, workers.before_last, workers.states()),
             "evaluation": {name: each.end_pass() for name, each in self._evaluation.items()},
@@ -75,14 +81,16 @@ class DataPosition:
         }
 
     def save(self, path: Path) -> None:
+        self.scan()
         self.write(path, self._rank, self.capture())
 
     def write(self, path: Path, rank: int, captured: dict[str, Any]) -> None:
         ahead = None
         with contextlib.suppress(pickle.PicklingError, TypeError, AttributeError):
             ahead = None if captured["ahead"] is None else pickle.dumps(captured["ahead"])
+        saved = {**captured, "ahead": ahead, "attributes": encode(captured["attributes"])}
         path.mkdir(parents=True, exist_ok=True)
-        self._file(path, rank).write_bytes(pickle.dumps({**captured, "ahead": ahead}))
+        self._file(path, rank).write_bytes(pickle.dumps(saved))
 
     def _file(self, path: Path, rank: int) -> Path:
         return path / f"paceline_{rank}_of_{self._size}.pickle"
@@ -131,9 +139,9 @@ class DataPosition:
         sampler = getattr(self._loader, "batch_sampler", None) if with_sampler else None
         return {**{name: getattr(self._trainer, name) for name in names}, "sampler": sampler}
 
-    def _generators(self) -> tuple[Any, ...]:
+    def _generators(self, paths: list[Any] | None = None) -> tuple[Any, ...]:
         own = None if self._generator is None else self._generator.get_state()
-        return rng.capture(), own, own_generators.capture(self._holders(with_sampler=True))
+        return rng.capture(), own, own_generators.capture(self._holders(with_sampler=True), paths)
 
     def restore_generators(self) -> None:
         if self._at_save:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ..objects import rng
+from ..objects.attributes import encode
 from ..saving.at_fault import STATISTICS
 from ..saving.saver import Saver, metadata_of
 from ..storage import disk
@@ -33,6 +34,7 @@ def write(saver: Saver, step: int, checkpoint: dict[str, Any], parts: list[Any])
     for part in parts:
         loop, entries = part["loop"], part["entries"]
         loop["position"]["seconds"], loop["metrics"]["latest"] = part[STATISTICS]
+        loop["attributes"] = encode(loop["attributes"])
         entries["callbacks"] = {**checkpoint["callbacks"], **entries["callbacks"]}
         own = [(("loop",), loop), *((("trainer", key), each) for key, each in entries.items())]
         records.append({"random": part["random"], "states": {}, "metrics": {}, "own": own})

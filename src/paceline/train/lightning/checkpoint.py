@@ -95,6 +95,15 @@ class Metrics:
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
         self._unmerged: dict[str, dict[str, Any]] = {}
+        self._torchmetrics: dict[str, Any] = {}
+
+    def scan(self) -> object:
+        """Finds the torchmetrics that `capture` looks at."""
+        modules = self._trainer.lightning_module.named_modules()
+        self._torchmetrics = {
+            name: each for name, each in modules if hasattr(each, "_update_count")
+        }
+        return list(self._torchmetrics)
 
     def capture(self) -> dict[str, Any]:
         sums = {
@@ -103,7 +112,7 @@ class Metrics:
         }
         modules = {
             name: {field: getattr(each, field) for field in [*each._defaults, "_update_count"]}
-            for name, each in self._torchmetrics().items()
+            for name, each in self._torchmetrics.items()
         }
         latest = dict(self._trainer._logger_connector._callback_metrics)
         return {"sums": {**self._unmerged, **sums}, "modules": modules, "latest": latest}
@@ -112,7 +121,8 @@ class Metrics:
         trainer = self._trainer
         saved = trainer.strategy.batch_to_device(copy.deepcopy(saved))
         trainer._logger_connector._callback_metrics.update(saved["latest"])
-        for name, module in self._torchmetrics().items():
+        self.scan()
+        for name, module in self._torchmetrics.items():
             for field, value in saved["modules"].get(name, {}).items():
                 setattr(module, field, value)
         self._unmerged = saved["sums"]
@@ -134,7 +144,3 @@ class Metrics:
     def _epoch_sums(self) -> dict[str, Any]:
         results = self._trainer.fit_loop.epoch_loop._results.items()
         return {k: v for k, v in results if v.is_tensor and v.meta.on_epoch and not v.has_reset}
-
-    def _torchmetrics(self) -> dict[str, Any]:
-        modules = self._trainer.lightning_module.named_modules()
-        return {name: each for name, each in modules if hasattr(each, "_update_count")}

@@ -44,12 +44,18 @@ class DataPosition:
         self._validation: dict[int, Workers] = defaultdict(Workers)
         self._started: dict[int, States] = {}  # the workers' generators when the epoch began
         self._validation_loaders: list[Any] = []
+        self._paths: list[Any] = []  # to the own generators
         self._own_at_epoch: own_generators.Saved = {}
         self._own_missing: own_generators.Saved = {}  # of validation data that does not exist yet
 
     def close(self) -> None:
         for each in (*self._workers.values(), *self._validation.values()):
             each.close()
+
+    def scan(self) -> object:
+        """Finds the generators that `capture` looks at."""
+        self._paths = own_generators.find(self._holders(with_samplers=False))
+        return self._paths
 
     def capture(self) -> dict[str, Any]:
         fetcher, combined = self._loop._data_fetcher, self._loop._combined_loader
@@ -65,7 +71,7 @@ class DataPosition:
             "workers": {at: each.states() for at, each in self._workers.items()},
             "validation": {at: each.end_pass() for at, each in self._validation.items()},
             "recorded": dict(getattr(fetcher.iterator, "recorded", {})),
-            "own": (self._own_at_epoch, self._capture_own(with_samplers=False)),
+            "own": (self._own_at_epoch, self._capture_own(self._paths, with_samplers=False)),
         }
 
     def expect(self, saved: dict[str, Any], size: int) -> None:
@@ -123,7 +129,7 @@ class DataPosition:
         # Before the first epoch, the loaders are already in that epoch's pass.
         states = Workers.end_pass if "restarted" in self._epoch else Workers.states
         self._started = {at: states(each) for at, each in self._workers.items()}
-        self._own_at_epoch = self._capture_own(with_samplers=True)
+        self._own_at_epoch = self._capture_own(None, with_samplers=True)
         self._epoch = {
             "random": pickle.dumps((rng.capture(), own)),
             "reloaded": self._loop._last_train_dl_reload_epoch,
@@ -215,8 +221,8 @@ class DataPosition:
                 found[f"{kind} {at} {part}"] = getattr(loader, part, None)
         return found
 
-    def _capture_own(self, *, with_samplers: bool) -> own_generators.Saved:
-        found = own_generators.capture(self._holders(with_samplers=with_samplers))
+    def _capture_own(self, paths: list[Any] | None, *, with_samplers: bool) -> own_generators.Saved:
+        found = own_generators.capture(self._holders(with_samplers=with_samplers), paths)
         return {**self._own_missing, **found}
 
     def _restore_own(self, saved: own_generators.Saved) -> None:

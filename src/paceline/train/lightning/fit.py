@@ -12,7 +12,7 @@ from typing import Any
 
 from .. import sigterm
 from ..objects import rng
-from ..objects.attributes import Attributes
+from ..objects.attributes import Attributes, encode
 from ..patching import Method, Patches
 from ..saving.at_fault import FaultSaver
 from ..state import State
@@ -38,7 +38,7 @@ class Fit:
         self._is_within_epoch = False  # where it resumes
         self._seen = 0
         loop = trainer.fit_loop
-        self.faults = FaultSaver(self._capture_own_part, self._write_after_fault)
+        self.faults = FaultSaver(self._scan, self._capture_own_part, self._write_after_fault)
         self._counters = list(at_fault.counters(loop))
         self.patches = Patches()
         self.patches.callback(self.faults.close)
@@ -57,14 +57,18 @@ class Fit:
 
     def state_dict(self) -> dict[str, Any]:
         """Returns what differs by rank, or is missing from Lightning's checkpoint."""
-        trainer = self._trainer
-        if trainer.fit_loop._data_fetcher is None:
+        if self._trainer.fit_loop._data_fetcher is None:
             return {}
+        self._scan()
+        state = self._capture()
+        return {**state, "attributes": encode(state["attributes"])}
+
+    def _capture(self) -> dict[str, Any]:
         return {
             "position": self._position.capture(),
             "metrics": self._metrics.capture(),
             "attributes": self._attributes.capture(),
-            "stopped": _why_stopped(trainer),
+            "stopped": _why_stopped(self._trainer),
             "experiment": self.experiment.later_settings,
         }
 
@@ -193,8 +197,11 @@ class Fit:
         if not trainer.lightning_module.automatic_optimization and self._state._last.gradients:
             self.faults.forget_step()  # the next step changes the gradients
 
+    def _scan(self) -> object:
+        return self._position.scan(), self._attributes.scan(), self._metrics.scan()
+
     def _capture_own_part(self) -> dict[str, Any]:
-        return at_fault.capture(self._trainer, self.state_dict())
+        return at_fault.capture(self._trainer, self._capture())
 
     def _write_after_fault(self, step: int, parts: list[Any]) -> Any:
         return at_fault.write(self._state._saver, step, self._checkpoint.state_dict(), parts)

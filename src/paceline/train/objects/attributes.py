@@ -47,13 +47,26 @@ class Attributes:
             for name, part in (*model.named_modules(), *model.named_parameters()):
                 if name and not hasattr(type(part), "_sync_dist"):  # a metric has a state
                     self._owners[_PART + name] = part
-        self._initial = {key: _mark(value) for key, value in self._values().items()}
+        self._hooks: dict[str, int] = {}
+        self._initial = {key: _mark(value) for key, value in self._values(self._owners).items()}
+        self._modes = [
+            (key, self._owners[key[0]], initial)
+            for key, initial in self._initial.items()
+            if key[0].startswith(_PART) and key[1] in _MODES
+        ]
+        self._active = {name: each for name, each in self._owners.items() if name[:1] != _PART}
 
-    def capture(self) -> bytes:
-        if not (changed := self._changed()):
-            return b""
-        torch.save(changed, file := io.BytesIO())
-        return file.getvalue()
+    def capture(self) -> dict[tuple[str, str], Any]:
+        """Returns the values for `encode`. Of most submodules it reads only the mode."""
+        modes = {k: now for k, each, old in self._modes if (now := getattr(each, k[1])) != old}
+        return {**modes, **self._changed(self._active)}
+
+    def scan(self) -> object:
+        """Finds the submodules that change. The result differs when it has found something new."""
+        for (owner, name), value in self._values(self._owners).items():
+            if name not in _MODES and _mark(value) != self._initial.get((owner, name)):
+                self._active[owner] = self._owners[owner]
+        return len(self._active), sum(self._hooks.values())
 
     def restore(self, saved: bytes, device: Any, *, keep_changed: bool = False) -> None:
         """Restores the attributes. A tensor that was not on the CPU goes to `device`.
@@ -66,15 +79,15 @@ class Attributes:
             return storage if location == "cpu" else storage.to(device=device)
 
         values = torch.load(io.BytesIO(saved), place, weights_only=False) if saved else {}
-        changed = self._changed() if values else {}
+        changed = self._changed(self._owners) if values else {}
         for (owner, name), value in values.items():
             is_kept = (owner, name) in changed and (keep_changed or _is_path(name, value))
             if owner in self._owners and not is_kept:
                 object.__setattr__(self._owners[owner], name, value)
 
-    def _changed(self) -> dict[tuple[str, str], Any]:
+    def _changed(self, owners: dict[str, Any]) -> dict[tuple[str, str], Any]:
         changed: dict[str, dict[str, Any]] = defaultdict(dict)
-        for (owner, name), value in self._values().items():
+        for (owner, name), value in self._values(owners).items():
             if _mark(value) != self._initial.get((owner, name)):
                 changed[owner][name] = value
         return {
@@ -101,18 +114,25 @@ class Attributes:
             or (name in own and _is_plain(value) and is_whole and not _OF_PROCESS.search(name))
         ]
 
-    def _values(self) -> dict[tuple[str, str], Any]:
-        found, hooks = {}, 0
-        for owner, each in self._owners.items():
+    def _values(self, owners: dict[str, Any]) -> dict[tuple[str, str], Any]:
+        found = {}
+        for owner, each in owners.items():
             if torch.is_tensor(each):
                 found[owner, "requires_grad"] = each.requires_grad
                 continue
             found.update({(owner, k): v for k, v in vars(each).items() if k not in _OF_MODULES})
             if isinstance(each, torch.nn.Module):
-                hooks += len(each._forward_hooks) + len(each._forward_pre_hooks)
+                self._hooks[owner] = len(each._forward_hooks) + len(each._forward_pre_hooks)
                 caches = [each._buffers.get(name) for name in each._non_persistent_buffers_set]
                 found[owner, _UNSAVED] = caches
-        return {**found, ("", _UNSAVED): [hooks, found.get(("", _UNSAVED))]}
+        return {**found, ("", _UNSAVED): [sum(self._hooks.values()), found.get(("", _UNSAVED))]}
+
+
+def encode(changed: dict[tuple[str, str], Any]) -> bytes:
+    if not changed:
+        return b""
+    torch.save(changed, file := io.BytesIO())
+    return file.getvalue()
 
 
 @functools.cache

@@ -46,7 +46,8 @@ def find(roots: Mapping[Any, Any]) -> list[KeyPath]:
 def capture(roots: Mapping[Any, Any], paths: list[KeyPath] | None = None) -> Saved:
     """Saves a shared generator only under the first root that has it."""
     saved, seen = {}, {id(torch.default_generator)}
-    for path in sorted(find(roots) if paths is None else paths, key=lambda p: [*roots].index(p[0])):
+    paths = find(roots) if paths is None else [each for each in paths if each[0] in roots]
+    for path in sorted(paths, key=lambda each: [*roots].index(each[0])):
         with contextlib.suppress(LookupError):
             value = _holder(roots, path)[path[-1]]
             if type(value) is int or id(value) not in seen:

@@ -33,6 +33,7 @@ from .journal import Entry, Journal, dumps
 SWITCH_VARIABLE = "PACELINE_SAVE_AT_FAULT"
 STATISTICS = "statistics"  # the key of values that need not be exactly those of the step's end
 _CHEAP_SECONDS, _COST_SHARE = 0.002, 1 / 200  # of one entry. A step has two
+_FIRST_SCANS, _SCAN_SHARE = 4, 1 / 500  # after those steps, the share of the time for scans
 _JOURNAL_WAIT_SECONDS, _POLL_SECONDS = 0.5, 0.02
 # After SIGTERM, a rank counts as blocked when it has not advanced for a few times its step.
 _BLOCKED_STEPS, _MIN_BLOCKED_SECONDS, _MAX_BLOCKED_SECONDS = 2, 1.0, 10.0
@@ -53,11 +54,14 @@ class _Step(NamedTuple):
 class FaultSaver:
     """Follows a trainer's steps. All ranks make the same calls, from `start` on."""
 
-    def __init__(self, capture: Callable[[], Any], write: Callable[[int, Any], Any]) -> None:
-        """`capture` returns a dict with this rank's part. `write` gets a step and a list of the
-        parts of all ranks, and returns the path of the checkpoint, or None if it has written none.
+    def __init__(
+        self, scan: Callable[[], object], capture: Callable[[], Any], write: Callable[..., Any]
+    ) -> None:
+        """`capture` quickly returns a dict with this rank's part, from the places that the slow
+        `scan` has found and returned. `write` gets a step and the parts of all ranks, and returns
+        the path of the checkpoint or None.
         """
-        self._capture, self._write = capture, write
+        self._find, self._capture, self._write = scan, capture, write
         self._journal: Journal | None = None
         self._step: _Step | None = None
         self._sample: list[Any] | None = None
@@ -80,13 +84,16 @@ class FaultSaver:
             for layer in self._model.modules()
             for name in sorted(layer._buffers.keys() - layer._non_persistent_buffers_set)
         ]
-        self._initial = self._buffer_fingerprints()
-        self._changing: set[int] = set()
+        self._initial: list[int] = []  # their fingerprints
+        self._changing: set[int] = set()  # buffers
+        self._found: object = None
+        self._late_finds, self._next_scan = 0, 0.0
         self._count = self._history = self._earliest = 0
         self._latest, self._is_skipping = b"", False
         self._costs: deque[float] = deque([0.0] * 3, maxlen=3)
         self._noted_at = self._recorded_at = time.monotonic()
         self._step_seconds = 0.0
+        self._scan()
         sigterm.watch(self._save_if_blocked)
 
     def close(self, *, has_failed: bool = False) -> None:
@@ -121,13 +128,18 @@ class FaultSaver:
         self.forget_step()
         if not self._journal:
             return
-        now, latest, cost = time.monotonic(), self._latest, min(self._costs)
+        now, cost = time.monotonic(), min(self._costs)
+        latest: bytes | None = self._latest
         if self._earliest > 2 * self._count or self._peers.size == 1:
             self._step_seconds = now - self._noted_at
         self._count, self._noted_at = self._count + 1, now
         self._is_skipping = cost > _CHEAP_SECONDS and now < self._recorded_at + cost / _COST_SHARE
-        if self._is_checked:
+        if not (is_late := self._count > _FIRST_SCANS) or now >= self._next_scan:
             self._sample = self._sample_weights()
+            if self._scan() and is_late:  # each rank finds that after another step
+                self._late_finds += 1
+                self._earliest, latest = 2 * self._count, None
+            self._next_scan = now + (time.monotonic() - now) / _SCAN_SHARE
         if entry := self._record(2 * self._count, latest):
             groups = [each.param_groups for each in self._optimizers]
             holders = [*changing, *groups, *(group for each in groups for group in each)]
@@ -162,10 +174,14 @@ class FaultSaver:
             and not any(map(torch.nn.parameter.is_lazy, self._parameters))
         )
 
-    @property
-    def _is_checked(self) -> bool:
-        """Whether this step pays for the slow checks. They become ever rarer."""
-        return self._count < 4 or not self._count & (self._count - 1)
+    def _scan(self) -> bool:
+        """Finds the places that change during training. Returns whether it has found a new one."""
+        found = (table.get(name) for table, name in self._buffers)
+        now = [0 if each is None else fingerprints.of_tensor(each) for each in found]
+        self._initial = self._initial or now
+        self._changing |= {at for at, initial in enumerate(self._initial) if now[at] != initial}
+        earlier, self._found = self._found, (self._find(), len(self._changing))
+        return earlier != self._found
 
     def _record(self, serial: int, earlier: bytes | None = None) -> Entry | None:
         """Writes an entry. If its state differs from `earlier`, the history changes."""
@@ -174,14 +190,13 @@ class FaultSaver:
             return None
         if self._gpu:
             torch.cuda.current_stream(self._gpu).synchronize()
-        if self._is_checked:
-            self._changing |= self._changed_buffers()
         began = self._recorded_at = time.monotonic()
         try:
             part = self._capture()
             statistics = dumps(part.pop(STATISTICS, None))
             places = ((at, *self._buffers[at]) for at in sorted(self._changing))
-            self._latest = dumps((part, {at: table[name] for at, table, name in places}))
+            buffers = {at: table[name] for at, table, name in places}
+            self._latest = dumps((part, buffers, self._late_finds))
             if earlier is not None and earlier != self._latest:
                 self._history = hash((self._history, serial))
             entry = Entry(serial, self._history, self._latest, statistics)
@@ -208,14 +223,6 @@ class FaultSaver:
         return bool(self._sample) and not all(
             map(torch.equal, self._sample or (), self._sample_weights())
         )
-
-    def _buffer_fingerprints(self) -> list[int]:
-        found = (table.get(name) for table, name in self._buffers)
-        return [0 if each is None else fingerprints.of_tensor(each) for each in found]
-
-    def _changed_buffers(self) -> set[int]:
-        now = self._buffer_fingerprints()
-        return {at for at, initial in enumerate(self._initial) if now[at] != initial}
 
     # Saving
 
@@ -251,10 +258,11 @@ class FaultSaver:
             return None
         if not (entries := self._entries(step, journal)):
             return None
-        parts, buffers = zip(*(pickle.loads(each.state) for each in entries))
+        parts, buffers, finds = zip(*(pickle.loads(each.state) for each in entries))
         # DDP gives rank 0's buffers to all ranks before each step.
         is_shared = self._peers.size == 1 or self._model.broadcast_buffers or not any(buffers)
-        if not (is_shared and self._changed_buffers() <= buffers[0].keys()):
+        if not is_shared or self._scan() or set(finds) != {self._late_finds}:
+            log(f"cannot save step {step.number}, because a part of it was not recorded")
             return None
         if not journal.claim(step.number):
             return None

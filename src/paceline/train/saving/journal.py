@@ -106,7 +106,7 @@ def dumps(value: Any) -> bytes:
         if (size := size + tensor.nbytes) > _MAX_TENSOR_BYTES:
             raise ValueError(f"it has more than {_MAX_TENSOR_BYTES >> 20} MB of tensors")
         data = tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().tobytes()
-        return _tensor, (data, str(tensor.dtype), tuple(tensor.shape))
+        return _tensor, (data, str(tensor.dtype), tuple(tensor.shape), tensor.device.type)
 
     pickler = pickle.Pickler(file := io.BytesIO())
     pickler.dispatch_table, pickler.fast = {torch.Tensor: reduce}, True
@@ -114,8 +114,8 @@ def dumps(value: Any) -> bytes:
     return file.getvalue()
 
 
-def _tensor(data: bytes, dtype: str, shape: tuple[int, ...]) -> Any:
+def _tensor(data: bytes, dtype: str, shape: tuple[int, ...], device: str) -> Any:
     kind = getattr(torch, dtype.partition(".")[2])
     if not data:
-        return torch.empty(shape, dtype=kind, device="cpu")
-    return torch.frombuffer(bytearray(data), dtype=kind).view(shape).clone()
+        return torch.empty(shape, dtype=kind, device=device)
+    return torch.frombuffer(bytearray(data), dtype=kind).view(shape).to(device, copy=True)

@@ -1,11 +1,12 @@
-"""How keepState finds each training's directory, and how a rank's journal is read."""
+"""How keepState finds each training, and what a rank saves at a fault."""
 
 import os
-from types import SimpleNamespace
 
 import pytest
+import torch
 
 from paceline.train.keep_state import choose
+from paceline.train.peers import Peers
 from paceline.train.saving import at_fault
 from paceline.train.saving.journal import Entry, Journal
 
@@ -30,7 +31,7 @@ def test_a_later_start_finds_its_trainings(job, calls, expected):
 
 
 def test_a_journal_stays_small_and_has_only_whole_entries(tmp_path):
-    journal = Journal(tmp_path, SimpleNamespace(rank=0, all_gather=lambda value: [value]))
+    journal = Journal(tmp_path, Peers())
     for serial in range(200):
         journal.write(entry := Entry(serial, 0, os.urandom(1000), b""))
         found = journal.read(0)
@@ -50,3 +51,22 @@ def test_an_entry_from_before_the_backward_pass_needs_the_same_history(serial, h
     step = at_fault._Step(5, Entry(10, 7, b"", b""), 9, [], [])
     entry = Entry(serial, history, b"", b"")
     assert at_fault._match(step, {serial: entry}) == (entry if is_used else None)
+
+
+@pytest.mark.parametrize(("first_change", "saved"), [(1, [(9, 9.0)]), (8, [])])
+def test_a_step_is_saved_with_its_own_buffers_or_not_at_all(
+    tmp_path, monkeypatch, first_change, saved
+):
+    """A buffer that starts to change after the last scan is in no entry."""
+    monkeypatch.setattr(at_fault, "_SCAN_SHARE", 1e-12)
+    model, written = torch.nn.Linear(1, 1), []
+    model.register_buffer("step", torch.zeros(()))
+    faults = at_fault.FaultSaver(tuple, dict, lambda step, _: written.append((step, model.step)))
+    faults.start(tmp_path, Peers(), model, [])
+    for step in range(1, 11):
+        model.step.fill_(step if step >= first_change else 0)
+        if step < 10:
+            faults.before_update()
+            faults.note_step(step, [])
+    faults.on_exception(OSError())
+    assert written == saved and model.step == 10
