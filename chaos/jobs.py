@@ -201,6 +201,7 @@ class ChaosJob:
         monitor = {
             "hangTimeoutSeconds": config.hang_timeout,
             "nodeFailureLimit": 0,  # or kills would move replicas, at an unpredictable cost
+            "inPlace": False,  # the invariants expect a new round for each incident
             "logFolder": str(self.backend.disk / "logs"),
         }
         spec = {

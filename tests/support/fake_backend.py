@@ -90,8 +90,12 @@ class FakeReplica:
             except TimeoutError:
                 self._send({})
                 continue
-            if "order" in message and not self.is_frozen:
-                self._obey(message["order"])
+            if not self.is_frozen:
+                self._receive(message)
+
+    def _receive(self, message):
+        if "order" in message:
+            self._obey(message["order"])
 
     def _obey(self, order):
         self.order, is_new = order, order["round"] != self.report.get("round")
@@ -123,6 +127,7 @@ class FakeHosts(ReplicaRuntime, ResourceProvider):
 
     needs_heartbeats, starved_at = False, -math.inf
     catalog, settings = Catalog([]), Settings()
+    replica_class = FakeReplica
 
     def __init__(self, nodes):
         self.nodes, self.living, self.created = nodes, {}, []
@@ -147,7 +152,7 @@ class FakeHosts(ReplicaRuntime, ResourceProvider):
         for action in actions:
             if isinstance(action, Create):
                 node = self._assigned[job.uid].get(action.slot, self.nodes[0].name)
-                living[action.slot] = FakeReplica(self, job.uid, action, node)
+                living[action.slot] = self.replica_class(self, job.uid, action, node)
                 self.created.append(living[action.slot])
                 if action.slot in self.rejected_slots:
                     living[action.slot].end(lost=True, rejected=True)

@@ -95,7 +95,7 @@ class Job(Simulation):
     @rule(index=st.integers(0, 3))
     def one_is_removed_by_name(self, index):
         role = self.plan.roles["worker"]
-        if index in role.indexes(role.desired) and role.desired > role.least:
+        if index in role.indexes(role.desired) and role.desired - len(self.plan.held) > role.least:
             role = replace(role, desired=role.desired - 1, vacant=role.vacant | {index})
             self.plan = replace(self.plan, roles=self.plan.roles | {"worker": role})
             self.reconcile()

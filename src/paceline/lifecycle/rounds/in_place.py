@@ -33,7 +33,7 @@ from paceline.lifecycle.failures.fallback import unfinished_incident
 from paceline.lifecycle.failures.root_cause import Evidence, all_evidence, culprit
 from paceline.lifecycle.inputs import DecisionInput, Replica, Timers
 from paceline.lifecycle.rounds import in_place_members as members
-from paceline.lifecycle.rounds.in_place_members import Rank, reported_ranks
+from paceline.lifecycle.rounds.in_place_members import Rank, member_ranks, reported_ranks
 from paceline.lifecycle.rounds.membership import is_finishing
 from paceline.lifecycle.rounds.ranks import places
 from paceline.lifecycle.rounds.replica_restart import AttemptEditor
@@ -72,6 +72,8 @@ def replace_hung_rank(
 
 
 class _Recovery(AttemptEditor):
+    _cached_ranks: tuple[object, list[Rank]] = None, []
+
     def update(self) -> bool:
         self._close_ended_attempts()
         try:
@@ -96,16 +98,16 @@ class _Recovery(AttemptEditor):
 
     def replace_hung(self, hang: Incident) -> bool:
         ranks = self._ranks()
-        hung = next((each for each in ranks if each.state.rank == hang.rank), None)
+        hung = next((each for each in ranks if each[1].rank == hang.rank), None)
         try:
             self._check_survivors([each for each in ranks if each is not hung], set())
-            if hung is None or hung.state.broken:
+            if hung is None or hung[1].broken:
                 raise _Restart("no single rank is the cause of the hang")
             self._count(Evidence(Blame.OWN_ERROR, self._inputs.now, hang))
         except _Restart as restart:
             self._set(fallback=str(restart) or None)
             return False
-        self._take_out(hung.replica, {hung.state.rank})
+        self._take_out(hung[0], {hung[1].rank})
         self._advance()
         self._start_joiners()
         return True
@@ -119,7 +121,9 @@ class _Recovery(AttemptEditor):
         self._group = replace(self._group, in_place=replace(self._in_place, **changes))
 
     def _ranks(self) -> list[Rank]:
-        return members.member_ranks(self._inputs, self.result())
+        if self._cached_ranks[0] is not self._group.attempts:  # a job may have thousands of ranks
+            self._cached_ranks = self._group.attempts, member_ranks(self._inputs, self.result())
+        return self._cached_ranks[1]
 
     def _fall_back(self, why: str) -> bool:
         inputs, message = self._inputs, f"the ranks could not continue in place: {why}"
@@ -304,7 +308,7 @@ class _Recovery(AttemptEditor):
 
     def _check_resize(self, staying: set[Slot], changing: set[Slot]) -> None:
         ranks = self._ranks()
-        self._check_survivors([each for each in ranks if each.replica.slot in staying], changing)
+        self._check_survivors([each for each in ranks if each[0].slot in staying], changing)
         if fixed := next((state.fixed for _, state in ranks if state.fixed), ""):
             raise _Restart(fixed)
 
@@ -469,7 +473,7 @@ class _Recovery(AttemptEditor):
         self._advance()
 
     def _setup_seconds(self) -> float:
-        progress, first = self._status.progress, self._inputs.now
+        progress, first = self._status.progress, self._group.since
         if progress and progress.round == self._status.round:
             first = progress.first_time
         return _SETUP_SECONDS + _SETUP_FACTOR * max(first - self._group.since, 0)

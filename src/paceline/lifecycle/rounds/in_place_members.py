@@ -1,17 +1,13 @@
 """Answers questions about the ranks of a round that recovers in place."""
 
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
 
 from paceline.api.status import Group, Slot, Status
 from paceline.diagnosis.causes import EVICTED, RESIZED
 from paceline.lifecycle.inputs import DecisionInput, Replica
 from paceline.protocol.membership import Membership, RankReport
 
-
-class Rank(NamedTuple):
-    replica: Replica
-    state: RankReport
+Rank = tuple[Replica, RankReport]
 
 
 def training_replicas(inputs: DecisionInput, group: Group) -> list[Replica]:
@@ -46,7 +42,7 @@ def member_ranks(inputs: DecisionInput, status: Status) -> list[Rank]:
     """Returns the ranks of the membership, as far as they have reported."""
     assert status.group
     return [
-        Rank(replica, state)
+        (replica, state)
         for replica in training_replicas(inputs, status.group)
         for state in _inside(status, replica)
     ]
@@ -110,7 +106,7 @@ def current_membership(
     )
 
 
-def _inside(status: Status, replica: Replica) -> Iterator[RankReport]:
+def _inside(status: Status, replica: Replica) -> Sequence[RankReport]:
     assert status.group
-    outside = status.group.attempt(replica.slot).outside
-    return (state for state in reported_ranks(status, replica) if state.rank not in outside)
+    states, outside = reported_ranks(status, replica), status.group.attempt(replica.slot).outside
+    return [state for state in states if state.rank not in outside] if outside else states
