@@ -716,6 +716,10 @@ spec:
                         ready:
                           description: Spares that can take a lost replica's place.
                           type: integer
+                        hot:
+                          description: Ready spares that have also run the script's
+                            set-up.
+                          type: integer
                         indexes:
                           description: The indexes of the replicas that are spares
                             now, such as 1,4-5.

@@ -233,12 +233,60 @@ def test_a_new_controller_continues_a_recovery(site):
     assert members(replicas[2]) == [0, 1, 2] and len(replicas[0].joiners) == 1
 
 
-@pytest.mark.parametrize("seed", range(12))
-def test_any_order_of_events_keeps_the_contract_and_ends_at_full_size(site, seed):
+def start_with_hot_spare(site, **options):
+    replicas = start(site, 2, spares=1, **options)
+    site.until(lambda: site.status().roles["worker"].spares.hot)
+    return *replicas, site.replica(2)
+
+
+def test_a_promotion_that_was_stored_and_not_sent_is_completed_by_the_next_controller(site):
+    first, second, spare = start_with_hot_spare(site)
+    spare.is_frozen = True
+    site.call(first.kill, 0)
+    site.wait(0.1)
+    site.kill_controller()
+    spare.is_frozen = False
+    site.start_controller()
+    site.until(lambda: spare.ranks.get(0, {}).get("stage") == "training")
+    assert [(each["version"], members(second)) for each in second.memberships[-1:]] == [(1, [0, 1])]
+    assert (heals(site).counts, len(spare.starts)) == (Counts(failures=1), 1)
+
+
+def test_a_spare_that_is_not_hot_yet_replaces_a_lost_pod_with_a_joiner(site):
+    first, second = start(site, 2, spares=1)
+    spare = site.replica(2)
+    site.call(first.end, lost=True)
+    site.wait(0.1)
+    assert (spare.joiners[-1][1], spare.order["spare"], members(second)) == (0, False, [1])
+    assert heals(site).roles["worker"].spares.indexes == "0"
+
+
+def test_no_spare_takes_a_rank_whose_process_may_still_write(site):
+    first, second, spare = start_with_hot_spare(site, policy={"gracePeriodSeconds": 60})
+    site.call(first.tell, leaving=True)
+    first.is_frozen = True
+    site.wait(10)
+    assert (members(second), spare.order["spare"]) == ([1], True)
+    site.call(first.end)
+    site.wait(0.1)
+    assert (members(second), spare.order["spare"]) == ([0, 1], False)
+
+
+@pytest.mark.parametrize("obstacle", ["", "its state is sharded"])
+def test_a_spare_stays_warm_if_it_would_be_rank_0_or_the_job_has_an_obstacle(site, obstacle):
+    first = start(site, 1 + bool(obstacle), spares=1)[0]
+    site.call(first.say, 0, obstacle=obstacle)
+    site.wait(60)
+    assert not site.replica(1 + bool(obstacle)).living()
+    assert site.status().message.endswith("1 of 1 spare ready")
+
+
+@pytest.mark.parametrize(("seed", "spares"), [(n, n // 12 * (n % 2 + 1)) for n in range(18)])
+def test_any_order_of_events_keeps_the_contract_and_ends_at_full_size(site, seed, spares):
     chance, size, failures = random.Random(seed), 3, 0
     processes, least = chance.choice([1, 2]), chance.choice([1, 3])
     options = {"minReplicas": least, "maxReplicas": 5, "policy": {"backoffLimit": -1}}
-    start(site, size, processes, {"nodeFailureLimit": 0}, **options)
+    start(site, size, processes, {"nodeFailureLimit": 0}, spares=spares, **options)
     for _ in range(30):
         replica = chance.choice(list(site.hosts.living["job"].values()))
         match chance.choice(["kill", "kill", "lose", "evict", "scale", "scale", "controller"]):
@@ -264,6 +312,9 @@ def test_any_order_of_events_keeps_the_contract_and_ends_at_full_size(site, seed
         assert seen.setdefault((told["round"], told["version"]), fixed) == fixed
         assert max(rank for rank, _, _ in told["members"]) < told["world_size"]
     living = [each for each in site.hosts.living["job"].values() if each.living()]
+    living = [each for each in living if not each.report["spare_rank"]]
+    if spares and size > 1 and not status.group.in_place.spare_failures:
+        assert status.roles["worker"].spares.hot == spares
     states = [state for each in living for state in each.ranks.values()]
     assert sorted(state["rank"] for state in states) == list(range(size * processes))
     assert {(state["stage"], state["exited"]) for state in states} == {("training", False)}

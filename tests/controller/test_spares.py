@@ -34,7 +34,7 @@ def test_a_spare_starts_after_the_members_and_is_no_member(site):
     spare, status = site.replica(2), site.status()
     assert spare.incarnation > site.replica(0).incarnation
     assert (spare.starts, spare.order["place"]["first_rank"]) == ([], 1)
-    assert (status.roles["worker"].active, spares(site)) == (2, SpareStatus(1, 1, "2"))
+    assert (status.roles["worker"].active, spares(site)) == (2, SpareStatus(1, 1, 0, "2"))
     assert status.message == "training on 2 replicas; 1 of 1 spare ready"
     for index in (0, 1):
         site.call(site.replica(index).exit, 0)
@@ -54,7 +54,7 @@ def test_a_spare_takes_the_lost_replicas_numbers_and_is_replaced(site, lost, lea
     site.start_controller()
     site.wait(60)
     assert (site.status().round, site.status().counts) == (2, Counts(disruptions=1))
-    assert (spares(site), site.replica(lost).starts) == (SpareStatus(1, 1, str(lost)), [])
+    assert (spares(site), site.replica(lost).starts) == (SpareStatus(1, 1, 0, str(lost)), [])
 
 
 def test_a_replica_whose_rank_failed_keeps_its_place(site):
@@ -67,7 +67,7 @@ def test_a_replica_whose_rank_failed_keeps_its_place(site):
 def test_scaling_follows_the_ranks_after_a_promotion(site):
     start(site, minReplicas=1, maxReplicas=3)
     site.call(site.replica(0).end, lost=True)
-    site.until(lambda: spares(site) == SpareStatus(1, 1, "0"))
+    site.until(lambda: spares(site) == SpareStatus(1, 1, 0, "0"))
     spare = site.replica(0)
     site.command(Scale(3))
     site.reaches("Running", round=3)
@@ -75,7 +75,7 @@ def test_scaling_follows_the_ranks_after_a_promotion(site):
     site.command(Scale(1))
     site.reaches("Running", round=4)
     site.until(lambda: site.names() == ["worker-1", "worker-2"])
-    assert (numbers(site.replica(2)), spares(site)) == ((0, 1, 0), SpareStatus(1, 1, "1"))
+    assert (numbers(site.replica(2)), spares(site)) == ((0, 1, 0), SpareStatus(1, 1, 0, "1"))
     site.command(Suspend())
     site.until(lambda: not site.names())
     site.command(Resume())
@@ -111,7 +111,7 @@ def test_a_spare_that_dies_between_rounds_spends_no_retry(site):
 def test_preemption_takes_the_spare_and_not_the_replica_that_was_a_spare(site):
     start(site, replicas=3, resources={GPU: 1})
     site.call(site.replica(0).end, lost=True)
-    site.until(lambda: spares(site) == SpareStatus(1, 1, "0"))
+    site.until(lambda: spares(site) == SpareStatus(1, 1, 0, "0"))
     site.submit(manifest("urgent", resources={GPU: 1}, spec={"priority": 1}))
     site.reaches("Running", "urgent")
     assert (site.names(), site.status().round) == (["worker-1", "worker-2", "worker-3"], 2)

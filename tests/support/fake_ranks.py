@@ -31,6 +31,8 @@ class InPlaceReplica(FakeReplica):
         exit_["signal"] = "SIGKILL" if code == 137 else ""
         self.report["exits"] = [*self.report["exits"], exit_]
         self.say(rank, exited=True)
+        if self.report.get("spare_rank") and not asked:
+            self._stop()
 
     def finish(self):
         for rank in self.living():
@@ -51,10 +53,20 @@ class InPlaceReplica(FakeReplica):
     def _receive(self, message):
         if membership := message.get("membership"):
             self.memberships.append(membership)
-            for rank, _, port in membership["members"]:
-                if rank in self.living() and self.ranks[rank].get("port") == port:
-                    self._follow(rank, membership)
+            self._follow_all(membership)
         super()._receive(message)
+
+    def _follow_all(self, membership):
+        for rank, _, port in () if self.report.get("spare_rank") else membership["members"]:
+            if rank in self.living() and self.ranks[rank].get("port") == port:
+                self._follow(rank, membership)
+
+    def _promote(self, first):
+        shift = first - self.report["spare_rank"]
+        self.ranks = {n + shift: state | {"rank": n + shift} for n, state in self.ranks.items()}
+        self._sizes = {rank + shift: size for rank, size in self._sizes.items()}
+        self.tell(ranks=list(self.ranks.values()), spare_rank=0)
+        self._follow_all(self.memberships[-1])
 
     def _follow(self, rank, membership):
         version, state = membership["version"], self.ranks[rank]
@@ -68,12 +80,17 @@ class InPlaceReplica(FakeReplica):
         if order["verb"] != "prepare" and attempt > (self.report["round"], self.report["turn"]):
             state = "running" if order["verb"] == "run" else "stopped"
             self.ranks, first = {}, order["place"]["first_rank"]
+            assert first or not order.get("spare")
+            self.report["spare_rank"] = first if order.get("spare") else 0
             self.tell(state=state, round=attempt[0], turn=attempt[1], exits=[], ranks=[])
             self.starts.append((time.monotonic(), order))
             for rank in range(first, first + self.processes) if state == "running" else ():
                 self._start(rank, joiners.get(rank, 0))
         elif order["verb"] != "run":
             self._later(0.01, self._stop, self.ranks)
+        elif self.report.get("spare_rank"):
+            if not order["spare"] and self.report["state"] == "running":
+                self._promote(min(joiners))
         else:
             for rank, number in joiners.items():
                 if number > self.ranks[rank]["attempt"] and self.report["state"] == "running":

@@ -125,6 +125,7 @@ class Counts:
 class SpareStatus:
     desired: int = 0
     ready: int = 0  # can take a lost replica's place
+    hot: int = 0  # are ready, and have also run the script's set-up
     indexes: str = ""  # of the spares that are granted, such as "1,4-5"
 
 
@@ -297,6 +298,7 @@ class MemberState(StrEnum):
     HELD = "held"  # started, but a scale request keeps it out of the training
     ABSENT = "away"  # between two attempts, or removed from the round
     DROPPED = "retired"  # failed and cannot be retried; the round continues without it
+    SPARE = "spare"  # not a member, but it runs the script's set-up
 
 
 @dataclass(frozen=True)
@@ -344,6 +346,15 @@ class StackRequest:
 
 
 @dataclass(frozen=True)
+class SpareFailures:
+    """The back-off of spares that keep failing."""
+
+    count: int  # in a row
+    not_before: Time
+    message: str  # of the latest failure
+
+
+@dataclass(frozen=True)
 class InPlace:
     """The state of a round that may recover in place. Its ranks are in `Attempt.ranks`."""
 
@@ -355,6 +366,8 @@ class InPlace:
     broken_since: Time | None = None  # a collective has failed, and no rank is known to be lost
     waiting_since: Time | None = None  # the members cannot train without the absent ranks
     fallback: str | None = None  # why the round is restarting
+    spare_failures: SpareFailures | None = None  # of the script's set-up in spares
+    spare_refused: bool | None = None  # a spare could not take the ranks that are absent now
 
 
 @dataclass(frozen=True)
@@ -427,6 +440,11 @@ class Group:
     def dropped(self) -> set[Slot]:
         return self._in_state(MemberState.DROPPED)
 
+    @property
+    def spares(self) -> set[Slot]:
+        """The spares that run the script's set-up, or have run it."""
+        return self._in_state(MemberState.SPARE)
+
     def _in_state(self, state: MemberState) -> set[Slot]:
         names = (name.rpartition("-") for name, it in self.attempts.items() if it.state == state)
         return {(role, int(index)) for role, _, index in names}
@@ -483,15 +501,6 @@ class Rejections:
     count: int  # in a row
     incarnation: int  # the latest that has been counted
     not_before: Time
-
-
-@dataclass(frozen=True)
-class SpareFailures:
-    """The back-off of spares that keep failing."""
-
-    count: int  # in a row
-    not_before: Time
-    message: str  # of the latest failure
 
 
 @dataclass(frozen=True)

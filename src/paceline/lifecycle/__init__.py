@@ -50,7 +50,7 @@ def decide(
     inputs, status = promote_spares(inputs, record_spare_failures(inputs, status))
     if status.group:
         status = update_round(inputs, timers, status)
-        inputs, status = promote_spares(inputs, status)
+        inputs, status = promote_spares(inputs.with_positions(status), status)
     if not status.group and not status.final:
         status = between_rounds(inputs, timers, status, status.incident == stored.incident)
     if status.group:

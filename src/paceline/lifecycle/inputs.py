@@ -121,6 +121,11 @@ class DecisionInput:
     now: float
     _members_cache: list[tuple[object, dict[Slot, Replica]]] = field(default_factory=list)
 
+    def with_positions(self, status: Status) -> "DecisionInput":
+        """Returns the inputs after a promotion of a spare."""
+        plan = self.plan.with_positions(status)
+        return self if plan is self.plan else replace(self, plan=plan)
+
     def role_policy(self, slot: Slot) -> RolePolicy:
         return self.plan.roles[slot[0]].policy
 
@@ -160,7 +165,10 @@ class DecisionInput:
             elif replica.report.turn < attempt.version and self.plan.roles[slot[0]].supervised:
                 # The report is about the previous attempt, which has been handled.
                 replica = replace(replica, report=replace(replica.report, round=0))
-            elif outside := attempt.outside:
+            elif replica.report.spare_rank and attempt.ranks:
+                # The replica was a spare, and has not taken its new numbers yet.
+                replica = replace(replica, report=_renumbered(replica.report, min(attempt.ranks)))
+            if outside := attempt.outside:
                 # Only a rank in the membership can be the cause of an incident.
                 exits = tuple(each for each in replica.report.exits if each.rank not in outside)
                 stacks = tuple(each for each in replica.report.stacks if each.rank not in outside)
@@ -169,6 +177,15 @@ class DecisionInput:
                 )
             members[slot] = replica
         return members
+
+
+def _renumbered(report: Report, first: int) -> Report:
+    shift = first - report.spare_rank
+    return replace(
+        report,
+        ranks=tuple(replace(each, rank=each.rank + shift) for each in report.ranks),
+        exits=tuple(e if e.rank is None else replace(e, rank=e.rank + shift) for e in report.exits),
+    )
 
 
 @functools.lru_cache(maxsize=8)  # the order of a large job is read for every report

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Literal, TypedDict
 
 IN_PLACE_VARIABLE = "PACELINE_IN_PLACE"  # "1", or "nccl" if NCCL may recover in place too
-JOIN_VARIABLE = "PACELINE_JOIN"  # the rank joins a group that is already training
+JOIN_VARIABLE = "PACELINE_JOIN"  # "1" in a rank that joins a running group, or "spare"
 
 Stage = Literal["setup", "ready", "training", "done"]
 Member = tuple[int, str, int]  # a rank, and the host and port of its store

@@ -281,6 +281,8 @@ class Order(TypedDict):
     # Pairs of a rank and an attempt. A higher attempt replaces the rank's process with a joiner.
     joiners: NotRequired[list[tuple[int, int]]]
     leaves: NotRequired[bool]  # with `stop`: the other replicas go on, once this step is complete
+    # The ranks are placeholders. A later order of the same turn may give them their true numbers.
+    spare: NotRequired[bool]
 
 
 class PreloadedImport(TypedDict):
@@ -396,6 +398,7 @@ class Report:
     shell: ShellReport | None = None
     replaceable: int = 0  # how many ranks it has, if it can replace each of them alone
     ranks: tuple[RankReport, ...] = ()  # empty, or all of its ranks
+    spare_rank: int = 0  # while its ranks are placeholders, the first of them, which is never 0
 
     def kept(self) -> "Report":
         """Returns the part of the report that may be stored."""

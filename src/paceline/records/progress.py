@@ -28,6 +28,7 @@ def measure(status: Status, paces: Mapping[Slot, ReplicaProgress]) -> Progress |
     if same and round(lead.time, 3) < same.time and lead.count.total == same.total:
         return same  # the replica that leads has not reconnected yet
     count, group = lead.count, status.group if status.round == round_ else None
+    absent = group.absent | group.spares if group else set()  # their reports are outdated
     # A helper, or the one rank that prints, may be the only source of metrics.
     metrics = count.metrics or next((t.count.metrics for _, t in alike if t.count.metrics), {})
     progress = Progress(
@@ -44,7 +45,7 @@ def measure(status: Status, paces: Mapping[Slot, ReplicaProgress]) -> Progress |
         replicas=len(group.present - group.held) if group else len(paces),
         resumed_step=first.resumed,
         metrics={name[:64]: metrics[name] for name in list(metrics)[:MAX_METRICS]},
-        stragglers=stragglers(alike),
+        stragglers=stragglers([each for each in alike if each[0] not in absent]),
         not_finite=_not_finite(trace for _, trace in alike),
         first_epoch=first.first_epoch,
         weight=int(count.weight),

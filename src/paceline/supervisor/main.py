@@ -267,6 +267,7 @@ class Supervisor:
 
     def _begin(self, order: Order, **changes: Any) -> None:
         changes |= {"stacks": (), "stacks_for": "", "resumes": False, "ranks": ()}
+        changes["spare_rank"] = min(order["joiners"])[0] if order.get("spare") else 0
         self._update(round=order["round"], turn=order.get("turn", 0), exits=(), key="", **changes)
         self._client.turn = self._report.turn
 

@@ -19,6 +19,7 @@ _MAX_REASON = 1000
 class MembershipRelay:
     def __init__(self, address: str, report: Callable[..., None]) -> None:
         self.ranks: dict[int, RankReport] = {}  # of the current round
+        self.true_ranks: dict[int, int] = {}  # by placeholder, once a spare has been promoted
         self._address, self._report = address, report
         self._order: Order | None = None
         self._planned = 0  # ranks in a replica, according to the manifest
@@ -31,6 +32,20 @@ class MembershipRelay:
         """Forgets the earlier ranks. Call it before the ranks of a round start."""
         self._order, self._planned, self._is_ending = order, planned, False
         self.ranks, self._writers = {rank: RankReport(rank) for rank in ranks}, {}
+        self.true_ranks = {}
+
+    @property
+    def is_spare(self) -> bool:
+        return bool(self._order and self._order.get("spare"))
+
+    def promote(self, order: Order) -> None:
+        """Gives a spare's ranks their true numbers. Their connections keep the placeholders."""
+        true = self.true_ranks = dict(zip(self.ranks, sorted(dict(order["joiners"])), strict=True))
+        self.ranks = {true[n]: replace(state, rank=true[n]) for n, state in self.ranks.items()}
+        self._writers = {true[rank]: writer for rank, writer in self._writers.items()}
+        self._order, self._sent = order, {}
+        self._send()
+        self._report(ranks=self.reports(), spare_rank=0)
 
     def on_start(self, rank: int, attempt: int) -> None:
         self.ranks[rank] = RankReport(rank, attempt)
@@ -52,7 +67,7 @@ class MembershipRelay:
 
     def on_state(self, writer: asyncio.StreamWriter, rank: int, round_: int, body: Any) -> None:
         """Takes a line of a rank's `watch` connection. Raises an error for a malformed line."""
-        known = self.ranks.get(rank)
+        known = self.ranks.get(rank := self.true_ranks.get(rank, rank))
         if not (known and self._order and round_ == self._order["round"]) or known.exited:
             return
         if self._writers.get(rank) is not writer:
@@ -108,8 +123,8 @@ class MembershipRelay:
             version=known["version"],
             size=rank_facts(place, self._planned, len(self.ranks), 0)["world_size"],
             members=known["members"],
-            rank=rank if is_first or is_member else None,
-            leaving=known["leaving"],
+            rank=rank if is_first or (is_member and not self.is_spare) else None,
+            leaving=[] if self.is_spare else known["leaving"],
             enough=known["enough"],
             ending=self._is_ending,
             address=self._address,

@@ -13,9 +13,16 @@ from unit.backends.test_cluster_objects import RUNNING, pod
 
 from paceline.backends.kubernetes import node_health
 from paceline.backends.kubernetes.node_health import NodeAddress, WitnessNodes
+from paceline.lifecycle.health.liveness import ReplicaState, SupervisorState
 from paceline.lifecycle.health.node_loss import HOLD_SECONDS
-from paceline.lifecycle.pods.predecessors import Predecessors
-from paceline.protocol.messages import FROZEN_SECONDS, HEARTBEAT_SECONDS, LEASE_SECONDS, Exit
+from paceline.lifecycle.pods.predecessors import Hold, Predecessors
+from paceline.protocol.messages import (
+    FROZEN_SECONDS,
+    HEARTBEAT_SECONDS,
+    LEASE_SECONDS,
+    Exit,
+    Report,
+)
 from paceline.supervisor.fencing.lease import Lease, Reachability
 
 JOB = "default", "job"
@@ -189,6 +196,13 @@ def free_at(*steps, isolated=()):
             earlier.note_pod(seen, now, job_is_gone=how == "orphan")
     assert not earlier.hold(("default", "other"), now)
     return hold.until if (hold := earlier.hold(JOB, now)) else now
+
+
+@pytest.mark.parametrize(("spare_rank", "ready"), [(0, True), (3, False)])
+def test_a_hot_spare_is_not_ready_while_an_earlier_pod_may_write(spare_rank, ready):
+    supervisor = SupervisorState(Report(ready=True, state="running", spare_rank=spare_rank))
+    state = Hold(math.inf, "it may write").applied_to(ReplicaState(("worker", 4), 1, supervisor))
+    assert (state.report or supervisor.report).ready == ready
 
 
 def test_how_long_each_kind_of_predecessor_is_waited_for():

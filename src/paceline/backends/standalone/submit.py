@@ -156,6 +156,11 @@ def _warnings(controller: Controller, cached: CachedJob) -> Iterator[str]:
             "job gets that; run `paceline controller stop` first, from this shell"
         )
     yield from controller.resources.catalog.warnings(cached.job)
+    if any(role.spares and role.processes > 1 for role in cached.plan.roles.values()):
+        yield (
+            "a spare replaces a whole replica, and not one of its ranks; for a spare that takes "
+            "any lost rank, give each rank its own replica: use --nnodes, not --nproc-per-node"
+        )
     if submission.ignore_resources:
         return
     if machine.problem:

@@ -113,7 +113,7 @@ class Metrics:
         total = sum(length for activity, length in seconds.items() if activity != "suspended")
         goodput = [seconds["training"] / total] if total else []
         roles = [each for of_job in self.spares.values() for each in of_job]
-        spares = {"desired": sum(r.desired for r in roles), "ready": sum(r.ready for r in roles)}
+        spares = {key: sum(getattr(r, key) for r in roles) for key in ("desired", "ready", "hot")}
         return "".join([
             identity(leads=True),
             family("jobs", "gauge", "Jobs that exist.", _by("phase", jobs)),

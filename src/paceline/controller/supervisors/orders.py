@@ -77,6 +77,7 @@ class Orders:
         if in_place := self.status.group.in_place:
             order["in_place"] = "nccl" if in_place.nccl else "1"
             order["joiners"], order["leaves"] = list(directive.joiners), directive.leaves
+            order["spare"] = directive.spare
         if self._inputs.role_policy(slot).duty == "launcher":
             order["hosts"] = self._contacts()
         if fault := faults.for_replica(self.plan.requests.fault, slot, round_, directive.attempt):
@@ -91,7 +92,7 @@ class Orders:
         if not (group and group.in_place and group.attempts):
             return b"", set()
         found = current_membership(self._inputs, self.status, address)
-        receivers = group.present if group.version else group.held
+        receivers = (group.present if group.version else group.held) | group.spares
         return (encode({"membership": found}), receivers) if found else (b"", set())
 
     @property

@@ -40,6 +40,7 @@ _DESCRIPTIONS = {
     "roles.spares": "The role's spares. The other numbers do not include them.",
     "roles.spares.desired": "Spares that the role should have.",
     "roles.spares.ready": "Spares that can take a lost replica's place.",
+    "roles.spares.hot": "Ready spares that have also run the script's set-up.",
     "roles.spares.indexes": "The indexes of the replicas that are spares now, such as 1,4-5.",
     "replicas": "Replicas that exist, whatever they are doing.",
     "incident": "The latest incident that ended a round or a replica.",

@@ -30,9 +30,9 @@ class Hold(NamedTuple):
     why: str
 
     def applied_to(self, state: ReplicaState) -> ReplicaState:
-        """Returns the state of a replica as not ready, unless its ranks have started already."""
+        """Returns the state of a replica as not ready, unless it runs the ranks of a member."""
         report = state.report or state.supervisor.report
-        if not report.ready or report.state in ("starting", "running"):
+        if not report.ready or (report.state in ("starting", "running") and not report.spare_rank):
             return state
         return state._replace(report=replace(report, ready=False, waiting_for=self.why))
 

@@ -30,6 +30,7 @@ class Directive(NamedTuple):
     drain: float = 0
     joiners: tuple[tuple[int, int], ...] = ()  # see `Order`
     leaves: bool = False
+    spare: bool = False
     known_index: int | None = None  # if it may differ from the replica's own index
 
 
@@ -52,6 +53,8 @@ def directives(plan: Plan, status: Status, replicas: list[Replica]) -> dict[Slot
             last = slot[0], role.indexes(role.desired)[-1]
             place = expected.get(last, found[slot].place)
             found[slot] = found[slot]._replace(place=place, known_index=known_index(plan, last))
+        if (group := status.group) and not group.ending:
+            found |= _for_hot_spares(inputs, status.round, group)
     for name, role in plan.roles.items():
         for slot in ((name, index) for index in role.moved):
             if slot in found and found[slot].known_index is None:
@@ -78,6 +81,22 @@ def _for_members(inputs: DecisionInput, round_: int, group: Group) -> dict[Slot,
                 joiners = tuple((rank, own.number) for rank, own in (attempt.ranks or {}).items())
                 found[slot] = found[slot]._replace(joiners=joiners, leaves=leaves(group, slot))
     return found
+
+
+def _for_hot_spares(inputs: DecisionInput, round_: int, group: Group) -> dict[Slot, Directive]:
+    if not (spares := group.spares & inputs.replicas.keys()):
+        return {}
+    *_, (last, place) = places(inputs, sized_slots(inputs, group)).items()
+    run = Directive("run", round_, place, group.port, inputs.plan.grace, spare=True)
+    return {
+        slot: run._replace(
+            attempt=attempt.version,
+            joiners=tuple((rank, 1) for rank in attempt.outside),
+            known_index=known_index(inputs.plan, last),
+        )
+        for slot in spares
+        if inputs.replicas[slot].incarnation <= (attempt := group.attempt(slot)).incarnation
+    }
 
 
 def rendezvous_addresses(

@@ -56,6 +56,7 @@ def update_round(inputs: DecisionInput, timers: Timers, status: Status) -> Statu
     if group.in_place and not (group.ending or _requested_ending(inputs, status)):
         status, goes_on = update_in_place(inputs, timers, status)
         assert status.group
+        inputs = inputs.with_positions(status)
         group, members = status.group, inputs.members(status.group)
         working = [replica for slot, replica in members.items() if slot not in finished]
         all_ended = all(replica.has_ended(round_) for replica in working)

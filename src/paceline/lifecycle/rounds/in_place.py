@@ -9,13 +9,11 @@ A fault or a resize that is not handled here stays visible to `end.py`, which re
 """
 
 from dataclasses import replace
-from typing import Any
 
 from paceline.api.status import (
     Attempt,
     Ending,
     Incident,
-    InPlace,
     MemberState,
     RankAttempt,
     Slot,
@@ -33,10 +31,10 @@ from paceline.lifecycle.failures.fallback import unfinished_incident
 from paceline.lifecycle.failures.root_cause import Evidence, all_evidence, culprit
 from paceline.lifecycle.inputs import DecisionInput, Replica, Timers
 from paceline.lifecycle.rounds import in_place_members as members
+from paceline.lifecycle.rounds.hot_spares import SpareEditor
 from paceline.lifecycle.rounds.in_place_members import Rank, member_ranks, reported_ranks
 from paceline.lifecycle.rounds.membership import is_finishing
 from paceline.lifecycle.rounds.ranks import places
-from paceline.lifecycle.rounds.replica_restart import AttemptEditor
 from paceline.lifecycle.rounds.start import clear_join_failures
 from paceline.protocol.environment import rank_facts
 
@@ -71,7 +69,7 @@ def replace_hung_rank(
     return recovery.result(), is_replaced
 
 
-class _Recovery(AttemptEditor):
+class _Recovery(SpareEditor):
     _cached_ranks: tuple[object, list[Rank]] = None, []
 
     def update(self) -> bool:
@@ -94,6 +92,8 @@ class _Recovery(AttemptEditor):
             self._check_absence()
         except _Restart as restart:
             return self._fall_back(str(restart))
+        if self._inputs.plan.has_spares or self._group.spares:
+            self._update_spares(self._setup_seconds(), is_done=self._is_done())
         return True
 
     def replace_hung(self, hang: Incident) -> bool:
@@ -111,14 +111,6 @@ class _Recovery(AttemptEditor):
         self._advance()
         self._start_joiners()
         return True
-
-    @property
-    def _in_place(self) -> InPlace:
-        assert self._group.in_place
-        return self._group.in_place
-
-    def _set(self, **changes: Any) -> None:
-        self._group = replace(self._group, in_place=replace(self._in_place, **changes))
 
     def _ranks(self) -> list[Rank]:
         if self._cached_ranks[0] is not self._group.attempts:  # a job may have thousands of ranks
@@ -227,8 +219,9 @@ class _Recovery(AttemptEditor):
                 self._take_out(
                     replica, {e.rank for e in replica.report.exits if e.rank is not None}
                 )
-        self._advance()
         self._close_ended_attempts()
+        self._promote_hot_spares()
+        self._advance()
 
     def _count(self, cause: Evidence, others: list[Evidence] | None = None) -> None:
         """Counts the incident. Raises _Restart if the job's policy allows no retry."""
@@ -376,9 +369,12 @@ class _Recovery(AttemptEditor):
     # Joiners.
 
     def _follow_joiners(self) -> None:
-        inputs, group = self._inputs, self._group
-        if not group.attempts:
+        if not self._group.attempts:
             return
+        if self._rerun_spares() or self._promote_hot_spares():
+            self._advance()
+        self._promote_warm_spares()
+        inputs, group = self._inputs, self._group
         absent = group.absent & group.slots & desired_slots(inputs, self._status)
         for slot in absent:
             if group.attempt(slot).fast_failures >= _MAX_JOIN_FAILURES:
@@ -393,6 +389,16 @@ class _Recovery(AttemptEditor):
         ready = list(filter(self._is_ready, members.training_replicas(inputs, self._group)))
         if ready and not members.leaving_ranks(inputs, self.result()):
             self._admit(ready)
+
+    def _rerun_spares(self) -> bool:
+        """Starts a joiner for each rank that a spare could not take. That is no incident."""
+        refusing = [(replica, state) for replica, state in self._ranks() if state.rerun]
+        for replica, state in refusing:
+            self._retry(replica.slot, state.rank, 0)
+            self._set(spare_refused=True)
+            why = f"it starts again, because the spare could not take it: {state.rerun}"
+            self._status = self._status.with_internal(join_failure_message=why)
+        return bool(refusing)
 
     def _check_replacements(self, slots: set[Slot]) -> None:
         for replica in map(self._inputs.replicas.__getitem__, slots):

@@ -2,6 +2,7 @@
 
 import asyncio
 import signal
+import time
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 
@@ -51,7 +52,9 @@ class Joiners:
         async def follow_orders() -> None:
             while True:
                 order = self._context.order()
-                wanted = dict(order.get("joiners", ()))
+                if self._relay.is_spare and not (order.get("spare") or self.group.stopping.done()):
+                    self._promote(order)
+                wanted, ranks = dict(order.get("joiners", ())), self._relay.ranks
                 due = [(r, wanted[r]) for r, own in ranks.items() if wanted.get(r, 0) > own.attempt]
                 for rank, _ in due:
                     self._kill(rank)
@@ -66,10 +69,17 @@ class Joiners:
                 else:
                     await self._wait_for_change()
 
-        ranks = self._relay.ranks
         await unless(self.group.stopping, follow_orders())
-        for rank in filter(self._relay.is_joining, ranks):
+        for rank in filter(self._relay.is_joining, self._locals):
             self._kill(rank)  # a joiner has nothing to save
+
+    def _promote(self, order: Order) -> None:
+        self._relay.promote(order)
+        true, output, started = self._relay.true_ranks, self._context.output, self._context.children
+        self._locals = {true[rank]: local for rank, local in self._locals.items()}
+        started.ranks.update({pid: true[rank] for pid, rank in started.ranks.items()})
+        output.last_activity = time.monotonic()
+        output.log.note(output.round, f"this spare takes rank {', '.join(map(str, self._locals))}")
 
     def _awaits_order(self) -> bool:
         return self.is_used and (self.has_joiner or not self.group.succeeded)
@@ -96,5 +106,12 @@ class Joiners:
             # A rank that has asked for a restart saves, and then exits by itself.
             if exit_.rank in self._killed or (state.fallback and exit_.code == _STOPPED):
                 exit_ = replace(exit_, asked=True)
+            if state.rerun:
+                exit_, output = replace(exit_, asked=True), self._context.output
+                output.log.note(
+                    output.round, f"a spare cannot take rank {state.rank}: {state.rerun}"
+                )
+        if self._relay.is_spare:
+            self.group.stop(0)  # only a spare with all of its ranks can be promoted
         self._record(exit_)
         self._changed.set()

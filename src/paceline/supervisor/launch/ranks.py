@@ -135,7 +135,7 @@ class Ranks:
         if self.replaceable and "in_place" in order:
             env[IN_PLACE_VARIABLE] = order["in_place"]
             if any(rank == known["rank"] for rank, _ in order["joiners"]):
-                env[JOIN_VARIABLE] = "1"
+                env[JOIN_VARIABLE] = "spare" if order.get("spare") else "1"
         return env
 
     def _command(self, order: Order, local: int, env: dict[str, str]) -> list[str]:
@@ -153,7 +153,7 @@ class Ranks:
     def _start(self, group: Group, order: Order, local: int) -> None:
         output, env = self._context.output, self._env(order, local)
         rank = self._facts(order, local)["rank"]
-        sink = output.sink(str(rank))
+        sink = self._spare_sink(rank) if order.get("spare") else output.sink(str(rank))
         with output.open(sink, reads_input=rank == 0) as (streams, out, err):
             own_input, streams = streams.stdin, streams._replace(**self.redirects)
             if local:
@@ -180,6 +180,19 @@ class Ranks:
             else:
                 on_stdout = order["wiring"].get("errors_on_stdout")
                 group.add(child, [err, out] if on_stdout else [out, errors], rank)
+
+    def _spare_sink(self, placeholder: int) -> Callable[[str, bytes], None]:
+        """Keeps a spare's output apart from a member's, until the spare has its true rank."""
+
+        def write(stream: str, data: bytes) -> None:
+            rank, output = (
+                self._context.membership.true_ranks.get(placeholder),
+                self._context.output,
+            )
+            source = "@spare" if rank is None else str(rank)
+            output.sink(source, progress=rank is not None)(stream, data)
+
+        return write
 
     def _errors(self, rank: int, own: Capture) -> OutputTail:
         fd = self.redirects.get("stderr")

@@ -158,7 +158,7 @@ class Group:
         self, child: Child, captures: Sequence[OutputTail], rank: int | None, what: str
     ) -> None:
         status = await child.ended
-        self._children.ranks.pop(child.pid, None)
+        rank = self._children.ranks.pop(child.pid, rank)  # a spare's rank may have changed
         await self._forward_stop(child, child)
         child.kill_group()
         for capture in captures:
