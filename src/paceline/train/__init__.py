@@ -2,13 +2,18 @@
 
 The names here are public, and the manual describes them. Every module is internal. `State` ties the
 packages together: `objects` reads the script's objects, `saving` decides when to save them,
-`storage` holds the formats, and `resume` restores a run.
+`storage` holds the formats, and `resume` restores a run. `in_place` replaces a lost rank while the
+other ranks go on.
 """
 
 import importlib.util
+import os
 from typing import TYPE_CHECKING
 
 from .shards import ShardError, Shards
+
+if os.environ.get("PACELINE_IN_PLACE"):
+    importlib.import_module(".in_place.startup", __name__).install()
 
 # Without the callbacks, or `import *` would need both of their frameworks.
 __all__ = ["Sampler", "ShardError", "Shards", "State"]

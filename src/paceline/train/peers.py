@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import os
+import pickle
 from collections import deque
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import distributed
@@ -34,15 +35,31 @@ def rank_and_size() -> tuple[int, int]:
     return 0, 1
 
 
+def _raise(error: Exception) -> NoReturn:
+    raise error
+
+
 class Peers:
     """The ranks of a run. Use it only on the training thread, so collectives keep one order."""
 
-    def __init__(self) -> None:
-        self.rank, self.size = rank_and_size()
-        self._group = None
+    def __init__(self, *, alone: bool = False) -> None:
+        self.rank, self.size = (0, 1) if alone else rank_and_size()
+        self.on_failure: Callable[[Exception], NoReturn] = _raise
+        self._group: Any = None
         # Making a group would slow every restart, so the script's own is used where it can be.
-        if self.size > 1 and "gloo" not in distributed.get_backend_config():
+        self.has_own_group = self.size > 1 and "gloo" not in distributed.get_backend_config()
+        if self.has_own_group:
             self._group = distributed.new_group(backend="gloo")
+
+    @classmethod
+    def of(cls, group: Any) -> Peers:
+        peers = cls(alone=True)
+        peers.use(group)
+        return peers
+
+    def use(self, group: Any) -> None:
+        """From now on, `rank` and `size` are those within this group."""
+        self._group, self.rank, self.size = group, group.rank(), group.size()
 
     def log_on_rank0(self, text: str) -> None:
         """Logs, on rank 0 alone, a message that every rank has."""
@@ -53,19 +70,24 @@ class Peers:
         if self.size == 1:
             return values
         tensor = torch.tensor(values, dtype=torch.float64, device="cpu")
-        work = distributed.all_reduce(tensor, distributed.ReduceOp.MAX, self._group, async_op=True)
-        _recent.append(work)
-        work.wait()
+        options = distributed.AllreduceOptions()
+        options.reduceOp = distributed.ReduceOp.MAX
+        self._run("allreduce", [tensor], options)
         return list(tensor.tolist())
 
     def barrier(self) -> None:
         self.all_max([0])
 
     def all_gather(self, value: Any) -> list[Any]:
-        values = [value] * self.size
-        if self.size > 1:
-            distributed.all_gather_object(values, value, self._group)
-        return values
+        if self.size == 1:
+            return [value]
+        data = pickle.dumps(value)
+        longest = int(self.all_max([len(data)])[0])
+        mine = torch.frombuffer(bytearray(data.ljust(longest)), dtype=torch.uint8)
+        buffers = [bytearray(longest) for _ in range(self.size)]
+        each = [torch.frombuffer(buffer, dtype=torch.uint8) for buffer in buffers]
+        self._run("allgather", [each], [mine], distributed.distributed_c10d.AllgatherOptions())
+        return [pickle.loads(buffer) for buffer in buffers]  # which ignores the padding
 
     def run_on_rank0(self, work: Callable[[], _Result]) -> _Result | None:
         """Runs `work` on rank 0, which alone gets the result. All ranks raise its RuntimeError."""
@@ -79,14 +101,22 @@ class Peers:
         return result
 
     def send(self, data: memoryview, rank: int) -> None:
-        distributed.send(torch.tensor([len(data)], device="cpu"), rank, self._group)
+        self._run("send", [torch.tensor([len(data)], device="cpu")], rank, 0)
         for chunk in torch.frombuffer(data, dtype=torch.uint8).split(_CHUNK_BYTES):
-            distributed.send(chunk, rank, self._group)
+            self._run("send", [chunk], rank, 0)
 
     def receive(self, rank: int) -> memoryview:
         length = torch.tensor([0], device="cpu")
-        distributed.recv(length, rank, self._group)
+        self._run("recv", [length], rank, 0)
         data = torch.empty(int(length), dtype=torch.uint8, device="cpu")
         for chunk in data.split(_CHUNK_BYTES):
-            distributed.recv(chunk, rank, self._group)
+            self._run("recv", [chunk], rank, 0)
         return memoryview(data.numpy())
+
+    def _run(self, name: str, *arguments: Any) -> None:
+        group = self._group or distributed.distributed_c10d._get_default_group()
+        try:
+            _recent.append(work := getattr(group, name)(*arguments))
+            work.wait()
+        except RuntimeError as error:
+            self.on_failure(error)

@@ -8,7 +8,7 @@ import random
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sized
 from types import FrameType
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
@@ -18,12 +18,35 @@ from .resume import experiment, loop_source
 from .resume.batch_counter import BatchCounter
 
 
+class Split(NamedTuple):
+    """Which share of each batch this rank takes."""
+
+    position: int  # among the ranks that are present
+    ranks: int  # that are present
+    world_size: int  # by which DDP divides
+
+
+class Position(NamedTuple):
+    """A place within a pass over the batches. The fields are named as in `Sampler`."""
+
+    epoch: int
+    first: int
+    done: int
+    before: int
+    committed: int
+    missed: str
+    is_partial: bool
+    stride: int
+    accumulates: bool
+
+
 class Listener(Protocol):
     """The events that a sampler sends to the State with which it is registered."""
 
     def _epochs_begin(self, sampler: Sampler) -> None: ...
     def _epoch_resumes(self, sampler: Sampler, frame: FrameType | None) -> None: ...
     def _batches_resume(self) -> None: ...
+    def _before_batch(self, is_exhausted: bool) -> None: ...
     def _epoch_ends(self) -> None: ...
     def _epochs_end(self) -> None: ...
     def _save_on_exit(self) -> None: ...
@@ -76,6 +99,8 @@ class Sampler:
         self._count: int | None = None  # of epochs, while the script is inside `epochs`
         self._counter: BatchCounter | None = None
         self._random_before_loader: Any = None
+        self._split: Split | None = None  # if it may differ from the process group's numbers
+        self._is_watched = self._is_weight_read = False  # for recovery in place
         self._listener: Callable[[], Listener | None] = _no_listener
 
     @property
@@ -90,12 +115,12 @@ class Sampler:
         With this factor, the averaged gradients equal those of the whole batch, even if the batch
         was split unevenly.
         """
-        rank, size = rank_and_size()
+        self._is_weight_read, (position, ranks, size) = True, self._shares()
         at = self._counter.uncommitted() if self._counter else 0
         rest, whole = self._starts(self._done), self._starts(0)
         start = rest[at] if at < len(rest) else whole[(at - len(rest)) % len(whole)]
         count = min(self._batch, self._samples - start)
-        return len(range(rank, count, size)) * size / count
+        return len(range(position, count, ranks)) * size / count
 
     def epochs(self, count: int) -> Iterator[int]:
         """Yields the numbers of `range(count)`, starting at the current epoch."""
@@ -158,7 +183,7 @@ class Sampler:
         self._done = min(state["done"], self._samples)
         self._done_before = state.get("before", (self._done - 1) // self._batch * self._batch)
         self._is_over = self._is_closed = False
-        self._is_resumed, self._is_partial = True, self._done > 0
+        self._is_resumed, self._is_partial = True, self._done > 0 or "begun" in state
         self._accumulates = bool(state.get("accumulates"))
 
     def __getstate__(self) -> dict[str, object]:
@@ -189,31 +214,81 @@ class Sampler:
             earlier = None
         if self._is_over and not earlier:
             self._enter(self._epoch + 1, None)
-        rank, size = rank_and_size()
-        epoch = earlier.epoch + 1 if earlier else self._epoch
-        starts, order = self._starts(0 if earlier else self._done), self._order(epoch)
+        epoch, first = (earlier.epoch + 1, 0) if earlier else (self._epoch, self._done)
+        starts = self._starts(first)
         counter = self._counter = BatchCounter(epoch, len(starts), earlier)
+        counter.first = first
         # A DataLoader draws a number as it starts, but an uninterrupted run starts no loader here.
         if self._is_resumed and self._is_partial and not earlier:
             self._tell("_batches_resume")
         elif self._is_resumed and self._epoch and counter.has_persistent_workers and not earlier:
             torch.set_rng_state(self._random_before_loader)
-        self._is_over, seeds = not starts, (self._seed, self._samples, epoch, rank)
-        whole, missed = len(self._starts(0)), ""
+        self._is_over, whole = not starts, len(self._starts(0))
         if self._accumulates and 0 < len(starts) < whole:
-            missed = loop_source.missed_last_step(len(starts), whole)
-        for start in starts:
-            if missed and start == starts[-1]:
+            counter.missed = loop_source.missed_last_step(len(starts), whole)
+        if self._is_watched and counter.has_workers:
+            counter.intercept(lambda: self._tell("_before_batch", counter.is_used))
+        yield from self._rest_of(counter)
+
+    def _rest_of(self, counter: BatchCounter) -> Iterator[list[int]]:
+        order = self._order(counter.epoch)
+        while True:
+            if self._is_watched and not counter.has_workers:
+                self._tell("_before_batch", counter.is_used)
+            if counter.given == counter.length:
+                break
+            if counter.missed and counter.given + 1 == counter.length:
                 raise RuntimeError(
-                    f"this epoch was resumed, so enumerate counts only {len(starts)} of its "
-                    f"{whole} batches, and `{missed}` misses the last optimizer step. Write "
-                    "len(loader) in that test and run again. The saved state is correct"
+                    f"this epoch was resumed, so enumerate counts only {counter.length} of its "
+                    f"{len(self._starts(0))} batches, and `{counter.missed}` misses the last "
+                    "optimizer step. Write len(loader) in that test and run again. The saved state "
+                    "is correct"
                 )
+            start, (position, ranks, _) = self._starts(counter.first)[counter.given], self._shares()
             batch = order[start : start + self._batch]
+            seed = self._seed, self._samples, counter.epoch, position, start
             counter.given += 1
             # Every rank must take every step, so a rank with no samples gets one at weight 0.
-            yield _SeededBatch(batch[rank::size].tolist() or [int(batch[0])], (*seeds, start))
+            yield _SeededBatch(batch[position::ranks].tolist() or [int(batch[0])], seed)
         counter.is_exhausted = True
+
+    def _shares(self) -> Split:
+        if self._split:
+            return self._split
+        rank, size = rank_and_size()
+        return Split(rank, size, size)
+
+    def _position(self) -> Position:
+        """Returns the position, for a moment at which every batch of the script is committed."""
+        counter = self._counter
+        assert counter
+        in_pass = counter.first, self._done, self._done_before, counter.committed, counter.missed
+        return Position(self._epoch, *in_pass, self._is_partial, self._stride, self._accumulates)
+
+    def _state_at(self, position: Position) -> dict[str, int]:
+        at = {"epoch": position.epoch, "done": position.done, "before": position.before}
+        return {**self.state_dict(), **at, "begun": True}
+
+    def _prepare_for(self, position: Position) -> None:
+        """Lets a rank that joins enter its loop in that epoch. `_rewind` does the rest."""
+        self._epoch, self._done, self._stride = position.epoch, position.done, position.stride
+        self._is_over = self._is_closed = False
+
+    def _rewind(self, position: Position, split: Split) -> None:
+        """Makes the pass that is under way continue at that position."""
+        counter = self._counter
+        assert counter
+        self._prepare_for(position)
+        self._done_before, self._is_partial = position.before, position.is_partial
+        self._accumulates, self._split = position.accumulates, split
+        counter.first, counter.missed = position.first, position.missed
+        counter.length = len(self._starts(position.first))
+        counter.rewind(position.committed, self._rest_of(counter))
+
+    def _use_split(self, split: Split) -> None:
+        if split != self._shares():
+            self._rewind(self._position(), split)
+        self._split = split
 
     def _note_backward(self) -> None:
         if self._counter:

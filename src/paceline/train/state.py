@@ -11,9 +11,9 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from types import FrameType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from . import sigterm, supervisor_client
+from . import in_place, sigterm, supervisor_client
 from .messages import log
 from .objects import rng
 from .objects.by_rank import ResizeRules
@@ -30,12 +30,15 @@ from .resume.search import Search
 from .sampler import Sampler
 from .saving import early_exit
 from .saving.last_commit import LastCommit
-from .saving.saver import Content, Saver
+from .saving.saver import Content, Saver, SaverState
 from .saving.schedule import SaveSchedule
 from .storage import disk
 from .storage.ownership import DirectoryLock
 from .storage.rounds import Rounds, current_job
 from .storage.write_out import write_out_all
+
+if TYPE_CHECKING:
+    from .in_place.recovery import Recovery
 
 _SOURCE_NAMES = {"memory": "memory", "peer": "the memory of a peer"}
 _MAX_POSTPONED = 1024  # commits, in case accumulation was detected by mistake
@@ -62,6 +65,7 @@ class State:
     _is_unsaved = False  # there are commits of which `_save_on_exit` must make a checkpoint
     _lock: DirectoryLock | None = None
     _ending: Ending | None = None
+    _recovery: Recovery | None = None
 
     def __init__(
         self,
@@ -80,7 +84,8 @@ class State:
         self._pid, self._registry = os.getpid(), Registry(objects)
         rules = ResizeRules(self._registry, rank0_on_resize)
         supervisor_client.declare_resumable()
-        self._peers = Peers()
+        self._has_joined = is_joining = in_place.is_joining()
+        self._peers = Peers(alone=is_joining)
         self._schedule = SaveSchedule(self._peers, every)
         self._directory = Path(folder).resolve()
         self._directory.mkdir(parents=True, exist_ok=True)
@@ -104,6 +109,13 @@ class State:
             experiments.describe(settings, self._peers.size, self._total)
         )[0]
 
+        self._recovery = in_place.recovery_of(self, list(_open.values()))
+        if self._recovery and is_joining:
+            self._follow_steps()
+            self._recovery.join(self)
+            self._first_step = self._step
+            self._progress = Progress(self._step, self._registry.parameters())
+            return
         for replay in filter(None, [each._replay for each in _open.values()]):
             replay.release_weights()  # this State may train with the same optimizer
         if earlier := _open.get(self._directory):
@@ -130,19 +142,22 @@ class State:
             self._refuse_if_repeated(self._total - self._step)
         self._saver.begin(search, self._schedule, description)
         self._progress = Progress(self._step, self._registry.parameters())
-        self._last = LastCommit(self._registry)
-        self._last.gradients = self._restored.gradients if self._restored else {}
-        self._planner = Planner(self._registry, self._last)
-        weakref.finalize(self, self._last.close)
-        for sampler in self._registry.samplers:
-            sampler._listener = weakref.ref(self)
-        _open[self._directory] = self
-        sigterm.install_handler()
+        self._follow_steps()
         if not self._restored:
             self._last.note_first_start()
         elif self._total is None or self._step <= self._total:
             self._begin_replay(self._restored)
         self._finish_if_done()
+
+    def _follow_steps(self) -> None:
+        self._last = LastCommit(self._registry)
+        self._last.gradients = self._restored.gradients if self._restored else {}
+        self._planner = Planner(self._registry, self._last)
+        weakref.finalize(self, self._last.close)
+        for sampler in self._registry.samplers:
+            sampler._listener, sampler._is_watched = weakref.ref(self), bool(self._recovery)
+        _open[self._directory] = self
+        sigterm.install_handler()
 
     @property
     def step(self) -> int:
@@ -152,10 +167,12 @@ class State:
     @property
     def source(self) -> str | None:
         """Where the state came from: "memory", "peer", "disk", or None at a first start."""
-        return self._restored.source if self._restored else None
+        return self._restored.source if self._restored else "peer" if self._has_joined else None
 
     def commit(self, **metrics: Any) -> None:
         """Ends a step. After a planned stop it saves, and raises SystemExit on every rank."""
+        if self._recovery and self._recovery.is_commit_void(self):
+            return
         if self._is_replaced:
             self._reclaim_directory()
         samplers = self._registry.samplers
@@ -194,6 +211,10 @@ class State:
 
         The checkpoint is never pruned, unless `keep` is false.
         """
+        with self._recovery.saving(kept=keep) if self._recovery else contextlib.nullcontext():
+            return self._save(keep=keep)
+
+    def _save(self, *, keep: bool) -> Path | None:
         if self._is_replaced:
             self._reclaim_directory()
         samplers = self._registry.samplers
@@ -278,12 +299,20 @@ class State:
             self._sync_and_act(must_wait=must_wait)
 
     def _sync_and_act(self, *, must_wait: bool) -> None:
+        with self._recovery.interruptible() if self._recovery else contextlib.nullcontext():
+            self._act_on_sync(must_wait=must_wait)
+
+    def _act_on_sync(self, *, must_wait: bool) -> None:
         sigterm.install_handler()
         must_wait |= self._postponed < _MAX_POSTPONED_FOR_REPLAY and self._planner.must_wait()
         writer = self._saver.writer
         decision = self._schedule.sync(
-            writing=writer.is_busy, write_seconds=writer.seconds, must_wait=must_wait
+            writing=writer.is_busy,
+            write_seconds=writer.seconds,
+            must_wait=must_wait,
+            version=self._recovery.version if self._recovery else 0,
         )
+        decision = self._recovery.reviewed(decision) if self._recovery else decision
         wants_snapshot = decision.snapshot and self._saver.memory_lasts
         if decision.must_wait:
             if decision.stop and self._awaits_epoch_end() and self._saver.memory_lasts:
@@ -310,6 +339,8 @@ class State:
         if path := self._write_unless_kept():
             self._peers.log_on_rank0(f"stopping as asked; step {self._step} is saved in {path}")
         self._is_unsaved = False
+        if self._recovery:
+            self._recovery.stop()
         sigterm.exit_stopped()
 
     def _expect(self, steps: int) -> None:
@@ -323,6 +354,8 @@ class State:
         self._progress.note(self._step, self._total, {}, now=True)
         self._is_unsaved = False
         is_saved = self._saver.written == self._step or self._write_unless_kept()
+        if self._recovery:
+            self._recovery.close(self)
         sigterm.restore_handler()
         if is_saved and not self._saver.has_diverged:
             self._saver.free()
@@ -342,6 +375,8 @@ class State:
 
     def _save_on_exit(self) -> None:
         """Saves the last commit of a script that may not commit again. It waits for no rank."""
+        if self._recovery:
+            self._recovery.close(self, may_raise=False)
         if not self._is_unsaved:
             return
         self._is_unsaved, saver = False, self._saver
@@ -420,6 +455,31 @@ class State:
         is_idle = steps_left <= 0 and self._step <= self._first_step
         if is_idle and self._restored and self._restored.if_finished:
             raise self._restored.if_finished
+
+    # Recovery in place
+
+    def _before_batch(self, is_exhausted: bool) -> None:
+        if self._recovery:
+            self._recovery.before_batch(is_exhausted=is_exhausted)
+
+    def _return_to(self, step: int, total: int | None) -> None:
+        self._step, self._total, self._metrics = step, total, {}
+        self._planner.forget_steps()
+        self._last.reset()
+
+    def _use_group(
+        self, group: Any, version: int, source: SaverState, each: list[SaverState]
+    ) -> None:
+        """Goes on saving with the ranks of a new group. Its first rank owns the directory."""
+        self._schedule.restart(is_new=not self._saver.round)
+        self._peers.use(group)
+        self._saver.regroup(self._schedule, source, each)
+        self._postponed, self._kept = 0, None
+        if self._peers.rank:
+            self._release()
+            self._lock = None
+        elif not self._lock:
+            self._lock = DirectoryLock(self._directory, version)
 
     # Resuming
 

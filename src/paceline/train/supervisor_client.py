@@ -47,9 +47,9 @@ def tell(topic: str, **body: Any) -> None:
         _connection.pid, _connection.stream = os.getpid(), None
     try:
         if _connection.stream is None:
-            _connection.stream, _connection.unsent = _connect(blocking=False), b""
+            _connection.stream, _connection.unsent = connect(blocking=False), b""
         # Half a line must be completed, or it would spoil the next.
-        rest, line = _connection.unsent, _encode("tell", topic, body)
+        rest, line = _connection.unsent, encode("tell", topic, body)
         sent = _connection.stream.send(rest + line, getattr(socket, "MSG_NOSIGNAL", 0))
         _connection.unsent = rest[sent:] if sent <= len(rest) else line[sent - len(rest) :]
     except BlockingIOError:
@@ -61,8 +61,8 @@ def tell(topic: str, **body: Any) -> None:
 def ask(topic: str, **body: Any) -> Any:
     """Sends a request, and waits for the controller's answer. The request may arrive twice."""
     try:
-        with _connect(blocking=True) as line, line.makefile("rb") as replies:
-            line.sendall(_encode("ask", topic, body))
+        with connect(blocking=True) as line, line.makefile("rb") as replies:
+            line.sendall(encode("ask", topic, body))
             answer = json.loads(replies.readline())
     except (KeyError, OSError, ValueError) as error:
         raise SupervisorError(f"Paceline's supervisor does not answer: {error}") from None
@@ -81,7 +81,7 @@ def declare_resumable() -> None:
             ask("resumes")
 
 
-def _connect(*, blocking: bool) -> socket.socket:
+def connect(*, blocking: bool) -> socket.socket:
     line = socket.socket(socket.AF_UNIX)
     try:
         line.setblocking(blocking)
@@ -92,8 +92,8 @@ def _connect(*, blocking: bool) -> socket.socket:
     return line
 
 
-def _encode(verb: str, topic: str, body: dict[str, Any]) -> bytes:
-    rank = next((os.environ[name] for name, _ in RANK_VARIABLES if name in os.environ), "")
+def encode(verb: str, topic: str, body: dict[str, Any], rank: str = "") -> bytes:
+    rank = rank or next((os.environ[name] for name, _ in RANK_VARIABLES if name in os.environ), "")
     message = {
         verb: topic,
         "rank": int(rank) if rank.isdecimal() else -1,

@@ -27,7 +27,9 @@ _COMPUTES = re.compile(
     r"|range|zip|enumerate|isinstance|[gh][ea][ts]attr|argmax|eq|stack|tensor|isnan|isfinite|getpid"
     r"|time|monotonic|perf_counter|now|strftime|timedelta|synchronize|\w*memory_\w+|\w+Error"
     r"|get_(last_lr|lr|scale|rank|world_size)|is_(available|initialized)|no_grad"
+    r"|exists|is_?(file|dir)|getenv|read(_text)?|loads|split|strip|Path|touch|sleep|suppress"
 )
+_ENDS_PROCESS = ("kill", "_exit", "abort", "raise_signal")
 _COLLECTIVES = re.compile(
     r"(monitored_)?barrier|all_(reduce|gather|to_all)\w*|reduce_scatter\w*|broadcast"
     r"|\w+_object(_list)?|batch_isend_irecv|i?send|i?recv|reduce|gather|scatter|new_group"
@@ -174,7 +176,11 @@ class Work:
             each: f"the script calls {name} at {each.where}, which needs every rank"
             for each, name in self._collectives.items()
         }
+        # A branch that ends its process, as in a test of faults, leaves no work undone.
+        fatal = {e.context.conditions for e in site.training if _ends_process(e)} - {()}
         for each in filter(site.depends_on_rank, site.training):
+            if each.context.conditions in fatal:
+                continue
             lasting = [
                 e for e in each.stores if not e.is_temporary and e not in variables.of_process
             ]
@@ -283,6 +289,10 @@ class Work:
             for place in statement.stores
             if len(place.keys) > 1 or statement.stores[place] is None
         )
+
+
+def _ends_process(statement: Statement) -> bool:
+    return isinstance(statement.node, ast.Raise) or statement.has_call(*_ENDS_PROCESS)
 
 
 def _is_harmless(call: ast.Call, statement: Statement, namespaces: Namespaces) -> bool:

@@ -7,8 +7,10 @@ Further prefetching, as by a wrapper, is measured at the first backward pass.
 
 from __future__ import annotations
 
+import contextlib
 import threading
 import weakref
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from . import loop_source
@@ -31,6 +33,8 @@ class BatchCounter:
         """The next commit also covers what is not committed of the `earlier` pass."""
         self.epoch, self.length, self.given, self.committed = epoch, length, 0, 0
         self.is_exhausted = False
+        self.first = 0  # the samples of the epoch that were committed before this pass
+        self.missed = ""  # a test of the script that would miss this pass's last optimizer step
         loader = _calling_loader()
         # Its attributes alone, since its workers end only when the iterator is freed.
         self._counts = vars(loader) if loader is not None else None
@@ -59,6 +63,45 @@ class BatchCounter:
             return self.is_exhausted and not self._prefetched
         is_gone = self._loader() is None or bool(self._counts and self._counts.get("_shutdown"))
         return is_gone and self._taken() == self.length and not self._prefetched
+
+    @property
+    def is_committed(self) -> bool:
+        """Whether every batch that the script has taken is committed."""
+        return not self._prefetched and self._taken() == self.committed
+
+    @property
+    def has_workers(self) -> bool:
+        return self._loader is not None
+
+    @property
+    def is_used(self) -> bool:
+        return self._taken() == self.length
+
+    def intercept(self, before_batch: Callable[[], None]) -> None:
+        """Calls the function whenever the script asks the loader with workers for a batch."""
+        reference = self._loader
+        assert reference
+        assert self._counts
+
+        def next_data(loader: Any) -> Any:
+            before_batch()
+            return type(loader)._next_data(loader)
+
+        self._counts["_next_data"] = lambda: next_data(reference())
+
+    def rewind(self, committed: int, batches: Iterator[Any]) -> None:
+        """Goes back to a batch. A loader drops what it has prefetched, and reads `batches`."""
+        self.given = self.committed = committed
+        self.is_exhausted, self._at_backward, self._prefetched = False, None, 0
+        self._at_commits = [committed] * 2
+        if loader := self._loader and self._loader():
+            loader._sampler_iter = iter(())
+            for _ in range(loader._send_idx - loader._rcvd_idx):
+                with contextlib.suppress(Exception):  # the batch will be loaded again
+                    type(loader)._next_data(loader)
+            loader._sampler_iter, loader._num_yielded = batches, committed
+            for _ in range(loader._prefetch_factor * loader._num_workers):
+                loader._try_put_index()
 
     def uncommitted(self) -> int:
         """Returns the number of uncommitted batches before the batch that is being trained on."""

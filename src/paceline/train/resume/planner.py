@@ -86,6 +86,9 @@ class Planner:
         self.is_step_over = True  # as when the script has updated an average of the weights
         return self._registry.states()
 
+    def forget_steps(self) -> None:
+        self._steps, self._is_in_step = [], False
+
     def note_epoch_end(self) -> None:
         self._is_in_step = False
 

@@ -100,6 +100,32 @@ def save_without_peers(saver: Saver, content: Content) -> bool:
     return not saver.writer.has_warned
 
 
+def save_for_all(saver: Saver, content: Content, records: list[Any], *, kept: bool) -> None:
+    """Writes a whole checkpoint with a record for each rank, unless another rank is quicker."""
+    saver.writer.wait()
+    mine = saver.summarize(content.states, {}, to_disk=True)
+    saver.note_health([mine.health], content.step)
+    save_id = SaveId(saver.round, content.step, saver.serial + 1, len(records), "")
+    draft, path = (
+        disk.Draft(saver.directory, save_id, "exit"),
+        disk.path_of(saver.directory, save_id),
+    )
+    if saver.has_diverged and not kept:
+        return
+    try:
+        draft.path.mkdir()
+    except OSError:
+        return
+    if path.exists() and not kept:
+        draft.discard()
+        return
+    common = saver.common_piece(content.step, content.states, records)
+    metadata = {**metadata_of([mine], []), "byRank": saver.rank_specific, "kept": kept}
+    saver.writer.write(draft, save_id, {COMMON: lambda: _on_cpu(common)}, metadata.copy)
+    if saver.writer.published == save_id:
+        log(f"the round must end; step {content.step} is saved in {path}")
+
+
 def _summary_file(draft: disk.Draft, rank: int) -> Path:
     return draft.path / f"{rank}.survey"
 

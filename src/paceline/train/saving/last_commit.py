@@ -42,7 +42,7 @@ def _collectives() -> int:
     return 0
 
 
-def _versions(tensors: list[Any]) -> list[int]:
+def versions_of(tensors: list[Any]) -> list[int]:
     try:
         return [each._version for each in tensors]
     except (RuntimeError, ValueError):  # lazy and inference tensors have no version
@@ -55,7 +55,7 @@ def _held_by(optimizers: Iterable[Any]) -> set[int]:
     return {id(each) for group in groups for each in group["params"]}
 
 
-def _some_values(tensor: Any) -> Any:
+def some_values(tensor: Any) -> Any:
     count = tensor.numel() if tensor.is_contiguous() else 1
     return tensor.as_strided((count,), (1,))[:: count // _PROBED_VALUES or 1]
 
@@ -74,12 +74,12 @@ class _Copy:
             self.data = self._packed.copy()
         else:
             self._watched = self._packed.tensors
-        self._versions = _versions(self._watched)
+        self._versions = versions_of(self._watched)
         has_tensors = self._packed.tensors if self._packed else b"torch" in (self.data or b"")
         self.is_plain = not has_tensors
 
     def is_intact(self) -> bool:
-        return _versions(self._watched) == self._versions
+        return versions_of(self._watched) == self._versions
 
     def value(self) -> Any:
         if self._packed is None:
@@ -136,7 +136,7 @@ class LastCommit:
             hook.remove()
 
     def note_weights(self) -> None:
-        self._versions, self._probe = _versions(self._parameters), self._read_probe()
+        self._versions, self._probe = versions_of(self._parameters), self._read_probe()
         self._counts = {name: counter.count for name, counter in self._steps.items()}
         self._backwards = self._backward.count
 
@@ -158,6 +158,15 @@ class LastCommit:
             self.gradients, is_still = {}, False  # the script has written to `.data`
         has_added = bool(self.gradients) and backwards != self._backwards
         self.is_accumulating = is_still and (has_added or is_hidden)
+        self._copy_small_parts(copy_all=copy_all)
+
+    def reset(self) -> None:
+        """Notes the present state as that of a commit which has left no gradients."""
+        self.note_weights()
+        self.gradients, self.is_accumulating = {}, False
+        self._copy_small_parts(copy_all=False)
+
+    def _copy_small_parts(self, *, copy_all: bool) -> None:
         self.note_gradients()
         self.random = rng.capture(portable=False)
         self.groups = self._registry.groups()
@@ -180,7 +189,7 @@ class LastCommit:
                     )
 
     def note_gradients(self) -> None:
-        self._gradient_versions = _versions(list(self.gradients.values()))
+        self._gradient_versions = versions_of(list(self.gradients.values()))
 
     def copy_objects(self, *, copy_all: bool = False) -> dict[str, _Copy]:
         """Copies the small objects. A slow object is skipped often enough to keep the cost low."""
@@ -207,13 +216,13 @@ class LastCommit:
 
     def have_weights_changed(self) -> bool:
         counts = {name: counter.count for name, counter in self._steps.items()}
-        is_same = (counts, _versions(self._parameters)) == (self._counts, self._versions)
+        is_same = (counts, versions_of(self._parameters)) == (self._counts, self._versions)
         return not (is_same and self._matches(self._probe))
 
     def has_trained(self) -> bool:
         """Returns whether the weights that an optimizer holds, or their gradients, have changed."""
         counts = {name: counter.count for name, counter in self._steps.items()}
-        now = _versions(self._parameters)
+        now = versions_of(self._parameters)
         return (
             (counts, self._backward.count) != (self._counts, self._backwards)
             or any(now[at] != self._versions[at] for at in self._optimized)
@@ -238,7 +247,7 @@ class LastCommit:
 
     def buffer_versions(self) -> list[int]:
         found = (table.get(name) for table, name in self._buffers)
-        return _versions([each for each in found if each is not None])
+        return versions_of([each for each in found if each is not None])
 
     def current_gradients(self, *, with_uncommitted: bool) -> dict[str, Any]:
         if with_uncommitted and self._backward.count != self._backwards:
@@ -250,8 +259,8 @@ class LastCommit:
         """Returns each object's state at the commit, or None if too much has changed since."""
         is_intact = (
             all(each.is_intact() for each in self.copies.values())
-            and _versions(list(self.gradients.values())) == self._gradient_versions
-            and _versions(self._large_buffers) == self._large_versions
+            and versions_of(list(self.gradients.values())) == self._gradient_versions
+            and versions_of(self._large_buffers) == self._large_versions
         )
         if self.needs_peers or not is_intact or self.have_weights_changed():
             return None
@@ -287,10 +296,10 @@ class LastCommit:
         for at, each in enumerate(self._probed):
             if type(each) is torch.nn.Parameter and each.layout == torch.strided:
                 if self._views.get(at, (-1,))[0] != each.data_ptr():
-                    self._views[at] = each.data_ptr(), _some_values(each.detach())
+                    self._views[at] = each.data_ptr(), some_values(each.detach())
                 found.append(self._views[at][1].clone())
             elif dtensor.is_sharded(each):
-                found.append(_some_values(each.detach().to_local()).clone())
+                found.append(some_values(each.detach().to_local()).clone())
         return found
 
     def _matches(self, probe: list[Any]) -> bool:
@@ -310,7 +319,7 @@ class LastCommit:
                 kinds.setdefault((buffer.dtype, buffer.device), []).append((table, name))
             else:
                 self._large_buffers.append(buffer)
-        self._large_versions = _versions(self._large_buffers)
+        self._large_versions = versions_of(self._large_buffers)
         self._small_buffers = []
         for places in kinds.values():
             like = [table[name] for table, name in places]

@@ -48,6 +48,20 @@ class RankSummary(NamedTuple):
     health: Health
 
 
+class SaverState(NamedTuple):
+    """What one rank's Saver brings into a new group."""
+
+    memory_id: str
+    round: int
+    serial: int
+    written: int
+    pending: SaveId | None  # if this rank is its writer
+    diverged: bool
+    differing: set[dtensor.KeyPath]
+    rank_specific: list[str]
+    description: dict[str, Any]
+
+
 def metadata_of(summaries: list[RankSummary], rank_specific: list[dtensor.KeyPath]) -> Metadata:
     shards = by_rank.conflicting(each.shards for each in summaries)
     changed = [name[:100] for each in summaries for name in each.health.changed]
@@ -63,6 +77,8 @@ def metadata_of(summaries: list[RankSummary], rank_specific: list[dtensor.KeyPat
 class Saver:
     """Saves the state of one round, to shared memory and to the disk."""
 
+    _common: DoubleBuffer
+
     def __init__(
         self, directory: Path, keep: int, peers: Peers, registry: Registry, rules: ResizeRules
     ) -> None:
@@ -76,13 +92,45 @@ class Saver:
         self.pending: SaveId | None = None  # the checkpoint that is being written
         self.has_diverged = False
         self._is_unhealthy = self._has_snapshot = False
-        self.serial = 0
+        self.round = self.serial = 0
+        self.description: dict[str, Any] = {}
+        self.layout = ""
+        self.differing: set[dtensor.KeyPath] = set()  # between the ranks, at any save of the round
+        self.rank_specific: list[str] = []  # at the last save
+        self.has_compared = self._keeps_common = False
 
     def begin(self, search: Search, schedule: SaveSchedule, description: dict[str, Any]) -> None:
-        """Starts this round. Among ranks that share memory, the first keeps the common piece."""
+        """Starts this round."""
         self.round, self._schedule, self.description = search.take_over(), schedule, description
         self.layout = search.layout
-        rank, ids, in_use = self.peers.rank, search.memory_ids, search.files_in_use()
+        self._assign_buffers(search.memory_ids, search.files_in_use())
+
+    def state(self) -> SaverState:
+        is_writer = self.writer.is_busy or self.writer.published == self.pending
+        progress = self.round, self.serial, self.written, self.pending if is_writer else None
+        found = self.has_diverged, self.differing, self.rank_specific, self.description
+        return SaverState(self.memory.id, *progress, *found)
+
+    def regroup(self, schedule: SaveSchedule, source: SaverState, each: list[SaverState]) -> None:
+        """Goes on with the ranks of a new group. `source` is from a rank that has the state."""
+        self.round, self.written, self.has_diverged = source.round, source.written, source.diverged
+        self.differing, self.rank_specific = source.differing, source.rank_specific
+        self.description = source.description
+        self.serial = max(one.serial for one in each)
+        self.pending = max(filter(None, (one.pending for one in each)), default=None)
+        self._schedule, self.has_compared = schedule, True
+        kept, newest = self._keeps_common and self._common, sorted(self.memory.contents().items())
+        self._assign_buffers([one.memory_id for one in each], {h.path for _, h in newest[-1:]})
+        if kept and self._keeps_common:
+            self._common = kept
+        elif kept:
+            kept.unmap()
+        else:  # the rank that has kept these files may still be writing a checkpoint from one
+            self._common.replace_files()
+
+    def _assign_buffers(self, ids: list[str], in_use: set[Path]) -> None:
+        """Among ranks that share memory, the first keeps the common piece."""
+        rank = self.peers.rank
         local_ranks = [other for other, each in enumerate(ids) if each == self.memory.id]
         self.memory_lasts = any(ids)
         self._keeps_common = rank == (local_ranks[0] if self.memory.id else 0)
@@ -179,6 +227,7 @@ class Saver:
         self.serial += 2  # the number between is for `early_exit`
         save_id = SaveId(self.round, content.step, self.serial, self.peers.size, layout)
         metadata = {**metadata_of(list(summaries), rank_specific), "kept": kept, "apart": is_apart}
+        self.rank_specific, self.has_compared = metadata["byRank"], True
         writes = [(self._shards, piece_of(rank), shards, to_disk)] if layout else []
         if self._keeps_common:
             common = self.common_piece(content.step, states, records)
@@ -222,6 +271,7 @@ class Saver:
         hashes = {key_path: number for key_path, number in hashes.items() if key_path[0] in objects}
         different = by_rank.differing(self.peers.all_gather(hashes))
         own = by_rank.own_parts(states, hashes, different)
+        self.differing.update(key_path for key_path, _ in own)
         rank_specific = [
             key_path
             for key_path in hashes

@@ -29,6 +29,7 @@ class Decision(NamedTuple):
     checkpoint: bool
     writing: bool  # some rank is still writing the last checkpoint
     must_wait: bool  # some rank is at a point from which a run does not resume exactly
+    version: int = 0  # the newest version of the membership that some rank has seen
 
 
 def snapshot_interval(stall: float, uptime: float) -> float:
@@ -58,6 +59,12 @@ class SaveSchedule:
         """Sets the age of the last checkpoint, so that short rounds still write checkpoints."""
         self._checkpoint = time.monotonic() - age
 
+    def restart(self, *, is_new: bool) -> None:
+        """Lets the ranks of a new group count their steps alike. A new rank has saved nothing."""
+        self._stride, self._steps, self._synced_at = 1, 0, time.monotonic()
+        if is_new:
+            self._began = self._snapshot = self._checkpoint = self._synced_at
+
     def make_due(self) -> None:
         """Makes a snapshot and a checkpoint due."""
         self._snapshot = self._checkpoint = -math.inf
@@ -83,7 +90,12 @@ class SaveSchedule:
             self._checkpoint = self._snapshot
 
     def sync(
-        self, *, writing: bool = False, write_seconds: float = 0, must_wait: bool = False
+        self,
+        *,
+        writing: bool = False,
+        write_seconds: float = 0,
+        must_wait: bool = False,
+        version: int = 0,
     ) -> Decision:
         now = time.monotonic()
         # The least of a few, since a single slow copy says little about the next.
@@ -96,12 +108,13 @@ class SaveSchedule:
             sigterm.is_received(),
             writing,
             must_wait,
+            version,
             *costs,
             *ages,
             step_seconds,
             -self._latency,
         ]
-        stop, busy, early, *times = self._peers.all_max(mine)
+        stop, busy, early, newest, *times = self._peers.all_max(mine)
         stall, write, uptime, unsaved, unwritten, since_request, step_seconds, quickest = times
         self._synced_at = time.monotonic()
         self._latency = min(self._latency, self._synced_at - now)
@@ -120,6 +133,5 @@ class SaveSchedule:
             self._requested, snapshot = now, True
             every = every if self._has_snapshots or self._every is not None else 0
         self._is_requested = False
-        return Decision(
-            bool(stop), snapshot, unwritten >= every and not busy, bool(busy), bool(early)
-        )
+        checkpoint = unwritten >= every and not busy
+        return Decision(bool(stop), snapshot, checkpoint, bool(busy), bool(early), int(newest))

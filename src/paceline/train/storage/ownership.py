@@ -34,12 +34,13 @@ def _text(path: str) -> str:
         return ""
 
 
-def _identity() -> dict[str, Any]:
+def _identity(version: int) -> dict[str, Any]:
     job, round_ = current_job()
     return {
         "version": _VERSION,
         "job": job,
         "jobRound": round_,
+        "membership": version,
         "host": socket.gethostname(),
         "machine": _text("/etc/machine-id"),
         "boot": _text("/proc/sys/kernel/random/boot_id"),
@@ -62,8 +63,9 @@ def _try_lock(descriptor: int) -> bool | None:
 class DirectoryLock:
     """Takes the directory, or raises DirectoryError. One rank does this for its whole run."""
 
-    def __init__(self, directory: Path) -> None:
-        self._path = directory.resolve() / _NAME
+    def __init__(self, directory: Path, version: int = 0) -> None:
+        """`version` is that of the round's membership, in which a rank may have a successor."""
+        self._path, self._version = directory.resolve() / _NAME, version
         self._descriptor = -1
         self._released = threading.Event()
         self.earlier: dict[str, Any] = {}  # the record of the last owner
@@ -95,7 +97,7 @@ class DirectoryLock:
 
     def _take(self) -> bool:
         """Takes the file. Returns False if another process has replaced it in the meantime."""
-        me = _identity()
+        me = _identity(self._version)
         is_anothers = self._path.exists() and not os.access(self._path, os.W_OK)
         with self._path.open("rb" if is_anothers else "a+b") as file:
             has_lock = _try_lock(file.fileno())
@@ -128,7 +130,8 @@ class DirectoryLock:
         def is_same(*names: str) -> bool:
             return all(self.earlier.get(name) == me[name] for name in names)
 
-        if me["job"] and is_same("job") and self.earlier.get("jobRound", 0) < me["jobRound"]:
+        when = self.earlier.get("jobRound", 0), self.earlier.get("membership", 0)
+        if me["job"] and is_same("job") and when < (me["jobRound"], me["membership"]):
             return False  # the controller has ended that round, and rounds.json stops its writes
         if not self.earlier or (is_same("boot") and has_lock is not None):
             return has_lock is False

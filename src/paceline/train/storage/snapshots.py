@@ -97,13 +97,17 @@ class _Slot:
         self.path = path
         self._buffer = memoryview(b"")
         self._pinned = 0  # the address, once CUDA knows it
+        self.is_mapped_elsewhere = False  # so the file is replaced, and not overwritten
 
     def reserve(self, packed: Packed, local_ranks: int) -> None:
         """Allocates the memory now, because a write to missing shared memory raises SIGBUS."""
         size = HEADER_BYTES + packed.size
         if size <= len(self._buffer):
             return
-        self._unmap()
+        self.unmap()
+        if self.is_mapped_elsewhere:
+            self.is_mapped_elsewhere = False
+            self.free()
         has = self.path.stat().st_size if self.path and self.path.exists() else 0
         size = has if size <= has else size + _SLACK_BYTES
         if size > has and (size - has) * local_ranks > available_memory() / 2:
@@ -130,7 +134,7 @@ class _Slot:
         return self._buffer[HEADER_BYTES:]
 
     def free(self) -> None:
-        self._unmap()
+        self.unmap()
         if self.path:
             self.path.unlink(missing_ok=True)
 
@@ -146,7 +150,7 @@ class _Slot:
                 torch.ones(1, device=gpu)
         log_once("cannot pin the memory for snapshots, so they will take longer")
 
-    def _unmap(self) -> None:
+    def unmap(self) -> None:
         """Drops the buffer. The mapping is freed with the last tensor that uses it."""
         if self._pinned:
             torch.cuda.cudart().cudaHostUnregister(self._pinned)
@@ -208,6 +212,15 @@ class DoubleBuffer:
     def free(self) -> None:
         for slot in self._slots:
             slot.free()
+
+    def unmap(self) -> None:
+        """Leaves the files to another rank."""
+        for slot in self._slots:
+            slot.unmap()
+
+    def replace_files(self) -> None:
+        for slot in self._slots:
+            slot.is_mapped_elsewhere = True
 
     def _do_without(self, slot: _Slot, what: str) -> None:
         slot.free()

@@ -96,7 +96,9 @@ class Namespace:
         maker = package_of(new.__globals__.get("__name__", ""))
         # Lightning wraps `torch.compile` in this way, and the compiler wraps a function of FX.
         wraps = maker in FRAMEWORKS and vars(new).get("__wrapped__") is old
-        return wraps or (bool(new.__closure__) and maker == package_of(self.name))
+        # It only watches the process group, which no import uses.
+        is_ours = new.__globals__.get("__name__") == "paceline.train.in_place.startup"
+        return wraps or is_ours or (bool(new.__closure__) and maker == package_of(self.name))
 
 
 class Patch:
