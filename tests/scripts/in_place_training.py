@@ -1,8 +1,8 @@
 """Trains with many features at once, and kills its own ranks at planned moments.
 
 Usage: in_place_training.py DIRECTORY FEATURE... The file DIRECTORY/faults.json lists [rank, step,
-moment]. Each fault happens once. Rank 0 writes DIRECTORY/result.pt, and each process that has
-trained writes DIRECTORY/process-PID.
+moment]. Fault N happens once, and waits while DIRECTORY/hold-N exists. Rank 0 writes
+DIRECTORY/result.pt, and each process that has trained writes DIRECTORY/process-PID.
 """
 
 import contextlib
@@ -29,6 +29,8 @@ rank = distributed.get_rank()
 def reach(moment, step):
     for at, (victim, first, planned) in enumerate(faults):
         if planned == moment and victim == distributed.get_rank() and step >= first:
+            while (out / f"hold-{at}").exists():
+                time.sleep(0.02)
             with contextlib.suppress(FileExistsError):
                 (out / f"fault-{at}").touch(exist_ok=False)
                 os.kill(os.getpid(), signal.SIGSTOP if moment == "hang" else signal.SIGKILL)

@@ -99,11 +99,14 @@ class Joiner:
                 refusal = rank_variables.adopt(mine, placeholder, wanted, skip)
             if refusal:
                 client().report(rerun=refusal)
+                # An exit that overtakes the report would count as a failure of the rank.
+                client().wait(lambda latest: latest.rank is None, _MEMBERS_SECONDS)
                 sigterm.exit_stopped()
             self.group.renumber(membership.rank, self.group.world_size)
             group_rank = membership.rank // int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
             os.environ.update(dict.fromkeys(["RANK", "ROLE_RANK"], str(membership.rank)))
-            os.environ["GROUP_RANK"] = str(group_rank)
+            index = int(os.environ["PACELINE_INDEX"]) + group_rank - int(os.environ["GROUP_RANK"])
+            os.environ.update(GROUP_RANK=str(group_rank), PACELINE_INDEX=str(index))
             return wanted
 
         return take

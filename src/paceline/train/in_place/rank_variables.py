@@ -153,6 +153,8 @@ def _describe(reader: Reader, roots: dict[str, Any]) -> Description:
                 continue
             values[path] = (PLAIN, kind, data := pickle.dumps(value))
             size += len(data)
+        elif issubclass(type(value), torch.distributed.ProcessGroup):
+            values[path] = (FIXED, "ProcessGroup", None)  # a rank that has joined has a wrapper
         elif id(value) in seen:
             values[path] = (FIXED, "reference", seen[id(value)][0])
         else:
