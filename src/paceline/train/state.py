@@ -35,6 +35,7 @@ from .saving.schedule import SaveSchedule
 from .storage import disk
 from .storage.ownership import DirectoryLock
 from .storage.rounds import Rounds, current_job
+from .storage.save_id import SaveId
 from .storage.write_out import write_out_all
 
 if TYPE_CHECKING:
@@ -211,6 +212,9 @@ class State:
 
         The checkpoint is never pruned, unless `keep` is false.
         """
+        if self._recovery and self._recovery.is_void and self._saver.written == self._step:
+            # The code after the last commit runs again in a void step.
+            return disk.path_of(self._directory, SaveId(self._saver.round, self._step, 0, 0, ""))
         with self._recovery.saving(kept=keep) if self._recovery else contextlib.nullcontext():
             return self._save(keep=keep)
 

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
+import torch
+
 from .. import sigterm
 from . import rank_variables, shared_files, stores
 from .ddp import Example, Modules
@@ -35,8 +37,9 @@ class Setup(NamedTuple):
 def begin(plain: Any) -> None:
     """Is called inside `init_process_group`, which has made a group of this rank alone."""
     global current
-    current = current or Joiner()
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    torch._C._distributed_c10d._set_global_rank(rank)  # for PyTorch's messages
+    current = current or Joiner()
     current.group = ReplaceableGroup(rank, size, plain, current)
     current.group.make_default()
 

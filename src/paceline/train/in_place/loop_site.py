@@ -126,8 +126,8 @@ def operands(node: Any) -> Iterator[str]:
         yield from operands(node.slice if isinstance(node.slice, ast.Constant) else None)
         yield last_name(node.value)
     elif isinstance(node, (ast.BinOp, ast.BoolOp, ast.UnaryOp, ast.Compare, ast.IfExp)):
-        for each in ast.iter_child_nodes(node):
-            yield from operands(each)
+        for child in ast.iter_child_nodes(node):
+            yield from operands(child)
 
 
 def inputs(statement: Statement) -> set[Place]:

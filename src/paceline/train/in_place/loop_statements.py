@@ -11,7 +11,7 @@ import os
 import re
 import types
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 
@@ -258,10 +258,12 @@ class Listing:
         elif isinstance(node, (ast.IfExp, ast.BoolOp)) and not loop_source.only_reads(node):
             test, *branches = parts if isinstance(node, ast.IfExp) else node.values
             self._scan(test, statement)
-            for branch in branches:
+            for branch in cast("list[ast.expr]", branches):
                 is_else = branch is getattr(node, "orelse", None) or isinstance(parts[0], ast.Or)
                 wrapped = ast.copy_location(ast.Expr(branch), branch)
-                inner = self._add(wrapped, statement.context.given(test, not is_else, statement))
+                inner = self._add(
+                    wrapped, statement.context.given(cast(ast.expr, test), not is_else, statement)
+                )
                 statement.reads |= inner.reads
                 statement.words |= inner.words
             return

@@ -71,6 +71,10 @@ class Recovery:
         """The newest membership version that this rank has heard of."""
         return client().latest.version if self._regrouping else 0
 
+    @property
+    def is_void(self) -> bool:
+        return bool(self._steps and self._steps.has_void_commit and self._steps.rollback)
+
     # What the State and the Sampler tell
 
     def join(self, state: State) -> None:

@@ -96,8 +96,8 @@ class Namespace:
         maker = package_of(new.__globals__.get("__name__", ""))
         # Lightning wraps `torch.compile` in this way, and the compiler wraps a function of FX.
         wraps = maker in FRAMEWORKS and vars(new).get("__wrapped__") is old
-        # It only watches the process group, which no import uses.
-        is_ours = new.__globals__.get("__name__") == "paceline.train.in_place.startup"
+        # These only watch the process group and `torch.save`, which no import uses.
+        is_ours = new.__globals__.get("__name__", "").startswith("paceline.train.in_place.")
         return wraps or is_ours or (bool(new.__closure__) and maker == package_of(self.name))
 
 
