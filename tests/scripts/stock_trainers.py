@@ -109,9 +109,9 @@ def fit(package, *, accumulate=1, workers=0, stages=1, resumes=False, callbacks=
 def train(*, accumulate=1, workers=0, stages=1, resumes=False, callbacks=(), hook=None):
     import transformers
 
-    class Model(torch.nn.Module):
+    class Model(transformers.PreTrainedModel):  # which saves itself only on rank 0
         def __init__(self):
-            super().__init__()
+            super().__init__(transformers.PreTrainedConfig())
             self.layers = layers()
 
         def forward(self, inputs, ids, return_loss=True):

@@ -241,7 +241,8 @@ class HuggingFaceCallback(TrainerCallback):  # type: ignore[misc]
         if self._saved_step == step or not is_finite or self._store.is_superseded():
             return None
         drafts = private_directory(self._directory) / "drafts" / f"round-{self._store.round}"
-        draft = checkpoints.write_extra(at_fault.as_only_rank(self._trainer), drafts)
+        draft = at_fault.write_alone(self._trainer, drafts)
+        self._store.check_complete(draft)
         for rank, part in enumerate(parts):
             self._position.write(draft, rank, part)
         self._write_manifest(draft, finite=True, extra=True)

@@ -5,12 +5,15 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
+from torch import distributed
 from transformers.trainer_utils import has_length
 
-from ..patching import Method, Patches
+from ..patching import Method, Patches, overridden
 from ..saving.at_fault import FaultSaver
+from .checkpoints import write_extra
 
 
 def watch(trainer: Any, faults: FaultSaver, patches: Patches) -> None:
@@ -40,12 +43,13 @@ def changing_parts(trainer: Any) -> Iterable[Any]:
     return map(vars, (trainer.state, trainer.control, trainer.lr_scheduler, *exported))
 
 
-def as_only_rank(trainer: Any) -> Any:
-    """Returns a view of the Trainer that writes a whole checkpoint and uses no collective."""
+def write_alone(trainer: Any, drafts: Path) -> Path:
+    """Has this rank write what rank 0 would, with no collective. Returns the checkpoint's path."""
     view = copy.copy(trainer)
     view.args, view.state = copy.copy(trainer.args), copy.deepcopy(trainer.state)
     view.args.distributed_state = None
-    return view
+    with overridden(distributed, get_rank=lambda *_, **__: 0):  # which `save_pretrained` asks
+        return write_extra(view, drafts)
 
 
 def has_long_end(trainer: Any, step: int) -> bool:

@@ -76,6 +76,15 @@ class CheckpointStore:
         checksums.write_json(path / _MANIFEST_DRAFT, manifest)
         (path / _MANIFEST_DRAFT).replace(path / _MANIFEST)
 
+    def check_complete(self, draft: Path) -> None:
+        """Raises if a checkpoint that one rank has written alone lacks a file."""
+        if not any(draft.rglob("*model*")):
+            raise RuntimeError("the Trainer has not written the weights on this rank")
+        usual = next((each.manifest for each in self._contents() if each.is_extra), {})
+        for name in usual.get("files", ()):
+            if not (name.startswith(("rng_state", "paceline_")) or (draft / name).exists()):
+                raise RuntimeError(f"the Trainer has not written {name} on this rank")
+
     def prune(self, best: str | None) -> None:
         """Removes old extra checkpoints, and all but the newest checkpoint with NaN."""
         if self.is_superseded():
@@ -115,8 +124,10 @@ def lock(directory: Path) -> DirectoryLock:
 def write_extra(trainer: Any, drafts: Path) -> Path:
     """Has the Trainer write a checkpoint in `drafts`, and returns its path."""
     # So that it is whole, and neither rotates, nor is pushed, nor counts as the best checkpoint.
-    apart = {"save_total_limit": None, "push_to_hub": False, "save_strategy": "no"}
-    with overridden(trainer.args, save_only_model=False, **apart), Patches() as patches:
+    apart: dict[str, Any] = {"save_total_limit": None, "push_to_hub": False, "save_strategy": "no"}
+    apart |= {"save_only_model": False, "output_dir": str(drafts)}  # where TRL adds a model card
+    drafts.mkdir(parents=True, exist_ok=True)
+    with overridden(trainer.args, **apart), Patches() as patches:
         patches.add(trainer, "_get_output_dir", lambda *_, **__: str(drafts))
         type(trainer)._save_checkpoint(trainer, trainer.model_wrapped, None)
     return drafts / f"checkpoint-{trainer.state.global_step}"
