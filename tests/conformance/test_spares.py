@@ -5,7 +5,7 @@ import signal
 import pytest
 from member_actors import MEMBER, joiner, start, told
 
-from harness import manifest, until
+from harness import ACTOR, manifest, until
 
 
 def spares(user):
@@ -28,6 +28,14 @@ def test_a_warm_spare_takes_a_lost_replicas_place_and_can_be_removed_by_name(use
     assert not user.host.alive(spare)
     assert user.finish()["counts"] == {"failures": 1, "disruptions": 0, "resizes": 1}
     assert [event["round"] for event in user.events()] == [1, 1, 2, 2, 3]
+
+
+@pytest.mark.once("local")
+def test_run_takes_spares_and_warns_that_a_spare_replaces_no_single_rank(user):
+    flags = "-d", "--name", "job", "--nproc-per-node", 2, "--spares"
+    assert "--spares: " in user("run", *flags, 1001, *ACTOR[1:], code=2).stderr
+    assert "use --nnodes, not --nproc-per-node" in user("run", *flags, 1, *ACTOR[1:]).stderr
+    user.says("1 of 1 spare ready")
 
 
 def hot_spare(user, count):
