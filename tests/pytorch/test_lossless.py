@@ -6,7 +6,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from lossless_job import COMMAND, Lossless
+from lossless_job import COMMAND, RESTARTS, Lossless
 
 from harness import alive, manifest, supervisor_of, until
 
@@ -15,7 +15,9 @@ from harness import alive, manifest, supervisor_of, until
 def test_kills_and_resizes_commit_each_sample_once_and_planned_stops_lose_no_step(user):
     """tests/cluster/disruptive/test_training.py also takes this script to three ranks."""
     unstated = {"backoffLimit": None}  # a script with a State is retried by default
-    user.apply(manifest(command=COMMAND, minReplicas=1, maxReplicas=2, policy=unstated))
+    user.apply(
+        manifest(command=COMMAND, minReplicas=1, maxReplicas=2, policy=unstated, spec=RESTARTS)
+    )
     job = Lossless(user)
     (only,) = job.trains(1, 1, None)
     memory = Path(only["memory"])
@@ -50,6 +52,21 @@ def test_kills_and_resizes_commit_each_sample_once_and_planned_stops_lose_no_ste
     assert logs.count("stopping as asked") >= 3
     assert f"resumed at step {job.last_step(4)} from {user.folder}/saved/step-" in logs
     until(lambda: not memory.exists())
+
+
+@pytest.mark.slow
+def test_a_kill_and_an_eviction_in_place_commit_each_sample_once(user):
+    user.apply(manifest(command=COMMAND, replicas=2, minReplicas=1))
+    job = Lossless(user)
+    first, survivor = job.trains(1, 2, None)
+    os.kill(first["pid"], signal.SIGKILL)
+    job.started(3)
+    supervisor_of(user, "worker", 0).terminate()
+    job.started(4)
+    assert alive(survivor["pid"])
+    status = job.audit(2, in_place=True)
+    assert status["round"] == 1
+    assert status["counts"] == {"failures": 1, "disruptions": 1, "resizes": 0}
 
 
 def test_memory_outlives_a_replica_and_is_freed_when_the_job_is_deleted(user):

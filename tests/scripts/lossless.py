@@ -40,7 +40,8 @@ sampler = train.Sampler(data, batch_size=13)
 loader = DataLoader(data, batch_sampler=sampler, num_workers=1, persistent_workers=True)
 folder = "calm" if is_calm else "saved"
 state = train.State(folder, model=model, optimizer=optimizer, schedule=schedule, sampler=sampler)
-first = state.step
+# A rank that joins takes the loop's variables from a peer, so this is kept elsewhere.
+os.environ["FIRST_STEP"] = str(state.step)
 
 for epoch in sampler.epochs(int(sys.argv[1]) if is_calm else 10**6):
     for ids, inputs, targets in loader:
@@ -51,10 +52,10 @@ for epoch in sampler.epochs(int(sys.argv[1]) if is_calm else 10**6):
         note("step", step=state.step + 1, epoch=epoch, ids=ids.tolist() if sampler.weight else [])
         state.commit(loss=loss)
         time.sleep(0 if is_calm else 0.03)
-        if state.step == first + 1:
+        if state.step == int(os.environ["FIRST_STEP"]) + 1:
             process = {"pid": os.getpid(), "pids": os.readlink("/proc/self/ns/pid")}
             memory = os.environ.get("PACELINE_MEMORY")
-            note("start", resumed=first, source=state.source, memory=memory, **process)
+            note("start", resumed=state.step - 1, source=state.source, memory=memory, **process)
     schedule.step()
     if not is_calm:
         done = torch.tensor(float(os.path.exists("finish-job")))

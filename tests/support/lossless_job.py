@@ -13,6 +13,7 @@ from harness import SCRIPTS, until
 
 COMMAND = ["python", str(SCRIPTS / "lossless.py")]
 SAMPLES = 53
+RESTARTS = {"monitor": {"inPlace": False}}
 
 
 class Lossless:
@@ -31,19 +32,27 @@ class Lossless:
         )
         return ranks
 
+    def started(self, count):
+        """The latest rank that has made a step in round 1, once `count` have, and more steps."""
+        latest = self._user.ranks(1, count) and self._user.events(round=1)[-1]
+        until(lambda: self.last_step(1) > latest["resumed"] + 11, self._user.status, pause=0.2)
+        return latest
+
     def lost_steps(self, round_):
         """At the start of this round."""
         return self.last_step(round_ - 1) - self._user.events(round=round_)[0]["resumed"]
 
-    def audit(self, world):
+    def audit(self, world, *, in_place=False):
         """Lets the job finish, and returns its status."""
         user = self._user
         status = user.finish()
         resumed = {event["round"]: event["resumed"] for event in user.events()}
-        committed = defaultdict(list)
+        steps, committed = defaultdict(list), defaultdict(list)
         for event in user.events("step"):
             if all(event["step"] <= step for r, step in resumed.items() if r > event["round"]):
-                committed[event["epoch"]] += event["ids"]
+                steps[event["epoch"], event["step"]] += event["ids"]
+        for (epoch, _), ids in steps.items():
+            committed[epoch] += set(ids) if in_place else ids  # a broken step is made again
         done = user.events("done", round=status["round"])
         epochs = done[0]["epochs"]
         once = {epoch: list(range(SAMPLES)) for epoch in range(epochs)}

@@ -4,7 +4,7 @@ import os
 import signal
 
 from ddp_job import SPREAD, Training
-from lossless_job import COMMAND, Lossless
+from lossless_job import COMMAND, RESTARTS, Lossless
 
 from cluster_harness import counts
 from harness import manifest, until
@@ -24,7 +24,9 @@ def test_a_drain(user, machines):
 def test_sizes_1_2_3_2_a_kill_and_a_node_powered_off_commit_each_sample_once(user, machines):
     gate = {"name": "gate", "command": ["sh", "-c", "while [ -e shut ]; do sleep 0.1; done"]}
     template = {"spec": {"topologySpreadConstraints": [SPREAD], "initContainers": [gate]}}
-    user.apply(manifest(command=COMMAND, minReplicas=1, maxReplicas=3, template=template))
+    user.apply(
+        manifest(command=COMMAND, minReplicas=1, maxReplicas=3, template=template, spec=RESTARTS)
+    )
     job = Lossless(user)
     job.trains(1, 1, None)
     user("scale", "job", "--replicas", 2)
@@ -51,6 +53,18 @@ def test_sizes_1_2_3_2_a_kill_and_a_node_powered_off_commit_each_sample_once(use
     assert lost["status"]["phase"] == "Running"
     user("delete", "job")
     until(lambda: not user.leftovers(), user.leftovers, pause=user.pause)
+
+
+def test_a_rank_keeps_its_process_when_the_node_of_its_peer_is_powered_off(user, machines):
+    template = {"spec": {"topologySpreadConstraints": [SPREAD]}}
+    user.apply(manifest(command=COMMAND, replicas=2, minReplicas=1, template=template))
+    job = Lossless(user)
+    job.trains(1, 2, None)
+    machines("node", 2, "stop")
+    job.started(3)
+    status = job.audit(2, in_place=True)
+    assert (status["round"], status["counts"]) == (1, counts(disruptions=1))
+    assert status["incident"]["message"].endswith("was lost with its node node-2")
 
 
 def test_kubectl_scale_both_ways_and_the_leader_killed_in_mid_resize(user, machines):
