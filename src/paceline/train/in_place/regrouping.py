@@ -245,7 +245,9 @@ class Regrouping:
         }
         self._differences.update(found)
         inexact = [rank for rank, each in found.items() if not each.is_exact]
-        if inexact and (self._never_without(enough) or any(map(self._objects_of, inexact))):
+        # With a spare, every step has all ranks, so the run can still equal an undisturbed run.
+        stays_whole = self._never_without(enough) or not (self.absent or self.is_resplit)
+        if inexact and (stays_whole or any(map(self._objects_of, inexact))):
             return f"rank {min(inexact)} was lost with values that no other rank has"
         return ""
 
