@@ -69,6 +69,7 @@ class MembershipRelay:
         """Takes a line of a rank's `watch` connection. Raises an error for a malformed line."""
         known = self.ranks.get(rank := self.true_ranks.get(rank, rank))
         if not (known and self._order and round_ == self._order["round"]) or known.exited:
+            writer.close()  # or a process that the script has started would wait for an answer
             return
         if self._writers.get(rank) is not writer:
             self._writers[rank] = writer

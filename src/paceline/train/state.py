@@ -106,11 +106,12 @@ class State:
         seen = self._registry.settings()
         settings = {f"{name}.{key}": seen[name][key] for name in seen for key in seen[name]}
         settings.update(experiment or {})
-        description = self._peers.all_gather(
-            experiments.describe(settings, self._peers.size, self._total)
-        )[0]
+        described = experiments.describe(settings, self._peers.size, self._total)
+        (description, *_), obstacles = zip(
+            *self._peers.all_gather((described, in_place.obstacle_of(self._registry)))
+        )
 
-        self._recovery = in_place.recovery_of(self, list(_open.values()))
+        self._recovery = in_place.recovery_of(self, list(_open.values()), obstacles)
         if self._recovery and is_joining:
             self._follow_steps()
             self._recovery.join(self)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import gc
-import pickle
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -17,6 +16,7 @@ from ..storage.packing import Packed, unpack
 from .process_group import ReplaceableGroup
 
 _PASSES = 2  # DDP orders its buckets anew in the second
+_state_of = DistributedDataParallel.__getstate__
 
 
 class Example(NamedTuple):
@@ -46,7 +46,7 @@ class Modules:
                 reduced |= trained
                 if known := [places[key] for key in trained & places.keys()]:
                     self.by_key[min(known)] = each
-                if trained - places.keys():
+                if not known or trained - places.keys():
                     self.obstacle = "a DDP module has parameters that are not registered in State"
                 elif each._comm_hooks:
                     self.obstacle = "a DDP module has a communication hook"
@@ -65,6 +65,7 @@ class Modules:
 
     def watch_calls(self) -> None:
         """Copies the arguments of each module's next call in training."""
+        DistributedDataParallel.__getstate__ = _state_without_watcher
         for key, module in self.by_key.items():
             module._pre_forward = torch.compiler.disable(self._watcher(key, module))
 
@@ -108,11 +109,16 @@ class Modules:
                 del module._pre_forward
                 try:
                     self._examples[key] = _example(module, (arguments, named))
-                except (pickle.PicklingError, TypeError, AttributeError, RuntimeError) as error:
+                except Exception as error:
                     self.obstacle = f"the arguments of the model cannot be copied ({error})"
-            return DistributedDataParallel._pre_forward(module, *arguments, **named)
+            return type(module)._pre_forward(module, *arguments, **named)
 
         return pre_forward
+
+
+def _state_without_watcher(module: Any) -> dict[str, Any]:
+    """Lets the script pickle or copy a module that is being watched."""
+    return {name: each for name, each in _state_of(module).items() if name != "_pre_forward"}
 
 
 def _give_group(module: Any, group: ReplaceableGroup) -> None:

@@ -82,12 +82,13 @@ class LiveGroup:
                 time.sleep(0)
             if self.is_aborted:
                 raise RuntimeError("the collective was aborted, because a rank is lost")
+            work.wait()  # work that has failed is completed too, and only this call raises
 
 
 def _nccl(store: Any, position: int, size: int, timeout: timedelta) -> Any:
     options = distributed.ProcessGroupNCCL.Options()
     options._timeout = timeout
-    earlier = os.environ.get(_NCCL_VARIABLE, "1")
+    earlier = os.environ.get(_NCCL_VARIABLE, "3")  # PyTorch's default
     os.environ[_NCCL_VARIABLE] = "0"  # or PyTorch's watchdog would end this process on an error
     try:
         store = distributed.PrefixStore("nccl/", store)

@@ -19,7 +19,6 @@ SKIPPABLE = ("allreduce", "barrier", "broadcast")
 _OF_DDP = ("torch.nn.parallel.distributed", "torch.distributed.utils", "torch.autograd.graph")
 _SKIPPED = (f"{__package__}.", "torch._dynamo.")
 _work_of = torch._C._distributed_c10d._create_work_from_future
-_replaced: list[Any] = []  # the script may still refer to the first group
 
 
 class Listener(Protocol):
@@ -46,21 +45,42 @@ class ReplaceableGroup(distributed.ProcessGroup):  # type: ignore[misc]
         self.bucket_orders: dict[int, list[Any]] = {}
         self._devices, self._name = list(like._device_types), like.group_name
         self._pending: list[tuple[Any, Any, Any]] = []
-        self._count = 0
+        self._count, self._has_new_module = 0, False
+        self._first: Any = None  # the group to which `bypass_to` sends collectives
+        self._first_count = 0
         self.bound_device_id = like.bound_device_id
 
+    @property
+    def obstacle(self) -> str:
+        if self._has_new_module:
+            return "the script makes a DDP module after its first commit"
+        if self._first and self._first._get_sequence_number_for_group() != self._first_count:
+            return "the script uses a collective that only the first process group can run"
+        return ""
+
+    def bypass_to(self, first: Any) -> None:
+        """Lets `first` run what C++ does not pass to Python, such as the gather of a DTensor.
+
+        After a change of the members, such a collective fails.
+        """
+        self._first, self._first_count = first, first._get_sequence_number_for_group()
+        for device in self._devices:
+            backend = first._get_backend(device)
+            kind = getattr(self.BackendType, backend.name().upper())
+            self._register_backend(device, kind, backend)
+            self._set_default_backend(kind)
+
     def make_default(self) -> None:
-        """Takes the place of the default group in PyTorch's tables."""
+        """Takes the place of the default group, which stays valid for a script that has kept it."""
         world, old = c10d._world, c10d._world.default_pg
         for table in (world.pg_map, world.pg_names, world.pg_backend_config, world.pg_to_tag):
-            table[self] = table.pop(old)
-        world.pg_group_ranks.pop(old, None)
+            table[self] = table[old]
         for groups in world.tags_to_pg.values():
             groups[:] = [self if each is old else each for each in groups]
         c10d._unregister_process_group(self._name)
         c10d._register_process_group(self._name, self)
         world.default_pg = self
-        _replaced.append(old)
+        self._replaced = old
         self.renumber(self.own_rank, self.world_size)
 
     def renumber(self, rank: int, size: int) -> None:
@@ -88,14 +108,14 @@ class ReplaceableGroup(distributed.ProcessGroup):  # type: ignore[misc]
         return self._devices
 
     def _get_backend(self, device: Any) -> Any:
-        return (self.live.group if self.live else _replaced[-1])._get_backend(device)
+        return (self.live.group if self.live else self._replaced)._get_backend(device)
 
     def _get_sequence_number_for_group(self) -> int:
         return self._count
 
     def shutdown(self) -> None:
-        for each in [*_replaced, *([self.live.group] if self.live else [])]:
-            each.shutdown()
+        if self.live:
+            self.live.group.shutdown()
 
     def _collective(self, name: str, *arguments: Any, **named: Any) -> Any:
         arguments = (*arguments, *named.values())
@@ -109,8 +129,10 @@ class ReplaceableGroup(distributed.ProcessGroup):  # type: ignore[misc]
                 for output in arguments[0][0] if name == "allgather" else ():
                     output.copy_(arguments[1][0])
                 return _finished(arguments[0] if name == "broadcast" else None)
+            self._has_new_module |= name == "allgather"  # it compares the ranks' parameters
             if caller and caller.f_code.co_name == "_distributed_broadcast_coalesced":
-                arguments[1].rootRank = 0  # the first rank that is present
+                if len(self.live.members) < self.world_size:
+                    arguments[1].rootRank = 0  # the first rank that is present
                 return self._run(name, arguments, can_go_on=True)
         self._count += 1
         if self.listener.answers(name, arguments):
@@ -124,11 +146,15 @@ class ReplaceableGroup(distributed.ProcessGroup):  # type: ignore[misc]
         assert self.live
         if hasattr(arguments[-1], "asyncOp"):
             arguments[-1].asyncOp = True  # or NCCL would return nothing to wait for
+        work = None
         try:
             if (work := getattr(self.live.group, name)(*arguments)) is not None:
                 self.live.wait(work)
             return work
         except RuntimeError as error:
+            has_begun = work is not None or name == "monitored_barrier"
+            if not (has_begun or self.live.is_aborted or isinstance(error, distributed.DistError)):
+                raise  # the arguments are wrong, and the script may try other arguments
             self.listener.on_failure(error, **about)
             return _finished(arguments[0] if name != "barrier" else None)
 
@@ -146,6 +172,8 @@ class ReplaceableGroup(distributed.ProcessGroup):  # type: ignore[misc]
     def _reduce_gradients(self, tensors: list[Any], options: Any) -> Any:
         if not self.live:
             return _finished(tensors)
+        if self._has_new_module:  # with `static_graph` it would wait before the callback has run
+            return self.live.group.allreduce(tensors, options)
         if not self._pending:
             self.listener.on_gradients()
         future = torch.futures.Future()

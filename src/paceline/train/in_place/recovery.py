@@ -252,28 +252,42 @@ class Recovery:
         obstacle = startup.record.obstacle or obstacles.of_group(peers.has_own_group)
         member = None
         if not (obstacle := obstacle or steps.modules.obstacle):
-            self._stores = Stores(client().latest.address)
-            member = Member(peers.rank, self._stores.address, self._stores.port)
+            try:
+                self._stores = Stores(client().latest.address)
+                member = Member(peers.rank, self._stores.address, self._stores.port)
+            except (OSError, RuntimeError) as error:
+                obstacle = f"a rank cannot serve a store: {error!r:.200}"
         found, members = zip(*peers.all_gather((obstacle, member)))
+        if not any(found):
+            found = tuple(peers.all_gather(self._connect(steps, list(members))))
         if any(found):
             obstacles.report(next(filter(None, found)))
             startup.on_other_group, self._is_closed = lambda: None, True
+            if self._regrouping:
+                self._regrouping, client().on_change = None, lambda _: None
             steps.close()
             return
-        plain, backends = distributed.group.WORLD, obstacles.backends()
-        timeout = plain._get_backend(torch.device(next(iter(backends)))).options._timeout
-        self._settings = Settings(backends, timeout)
-        self._group, self._steps = ReplaceableGroup(peers.rank, peers.size, plain, self), steps
-        store = distributed.PrefixStore(
-            "paceline", distributed.distributed_c10d._get_default_store()
-        )
-        self._group.live = self._start(steps, self._settings).begin(store, list(members))
+        assert self._group.live
+        self._steps = steps
+        self._group.bypass_to(distributed.group.WORLD)
         self._group.make_default()
         peers.use(self._group.live.group)
         steps.modules.use(self._group)
         steps.modules.watch_calls()
         self._watch_other_groups()
         client().report(stage="training", port=self._stores.port, version=0, obstacle=_TOO_EARLY)
+
+    def _connect(self, steps: Steps, members: list[Member]) -> str:
+        """Forms the first group. Returns why it cannot; the job then keeps its own group."""
+        peers, plain, backends = steps.state._peers, distributed.group.WORLD, obstacles.backends()
+        timeout = plain._get_backend(torch.device(next(iter(backends)))).options._timeout
+        self._settings = Settings(backends, timeout)
+        self._group = ReplaceableGroup(peers.rank, peers.size, plain, self)
+        try:
+            self._group.live = self._start(steps, self._settings).begin(members)
+        except (OSError, RuntimeError) as error:
+            return f"the ranks cannot form a second process group: {error!r:.200}"
+        return ""
 
     def _start(self, steps: Steps, settings: Settings) -> Regrouping:
         self._regrouping = Regrouping(steps, self._stores, settings, self._group.own_rank)
@@ -302,7 +316,7 @@ class Recovery:
 
     def _review(self, steps: Steps) -> None:
         """Tells the supervisor what this job can do. That may change with every step."""
-        obstacle = self._obstacle or steps.obstacle
+        obstacle = self._obstacle or self._group.obstacle or steps.obstacle
         if not (self._is_prepared or obstacle):
             examples = steps.modules.examples(self._group)
             if examples and steps.state._saver.has_compared:
@@ -346,7 +360,7 @@ class Recovery:
         assert steps
         assert regrouping
         self._has_changed, self._is_due, self._group.live = True, False, None
-        problem = problem or self._obstacle or steps.obstacle
+        problem = problem or self._obstacle or self._group.obstacle or steps.obstacle
         try:
             regrouping.regroup(problem, **details)
         except SystemExit:

@@ -57,9 +57,10 @@ class Regrouping:
     def absent(self) -> set[int]:
         return set(range(self.size)) - {member.rank for member in self._members}
 
-    def begin(self, store: Any, members: list[Member]) -> LiveGroup:
+    def begin(self, members: list[Member]) -> LiveGroup:
         """Forms the round's first group."""
         self.size, self._members = len(members), tuple(members)
+        store = self._stores.of(members[0])
         return self._use(LiveGroup(store, 0, members, self.rank, self._settings))
 
     def wait_reason(self, enough: bool) -> str:

@@ -37,6 +37,13 @@ def _outputs(name: str, arguments: tuple[Any, ...]) -> list[Any]:
     return [arguments[0]] if name in _GATHERING else list(arguments[0])
 
 
+def _is_repeatable(name: str, arguments: tuple[Any, ...]) -> bool:
+    is_known = name in ("allreduce", "broadcast", *_GATHERING)
+    if not is_known or getattr(arguments[-1], "asyncOp", True):
+        return False
+    return not any(each.is_sparse for each in _outputs(name, arguments))
+
+
 class SetupRecord:
     def __init__(self) -> None:
         self.obstacle = ""  # why a joiner cannot be given these answers
@@ -53,7 +60,7 @@ class SetupRecord:
         what = f"the script's {name.strip('_')} in {described(site)}"
         if self.has_state:
             self.obstacle = f"{what} runs between State and the first batch"
-        elif name not in ("allreduce", "broadcast", *_GATHERING) or arguments[-1].asyncOp:
+        elif not _is_repeatable(name, arguments):
             self.obstacle = f"{what} cannot be repeated for a rank that joins"
         else:
             self._calls += 1

@@ -12,7 +12,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from .membership import JOIN_VARIABLE
+from .membership import JOIN_VARIABLE, VARIABLE
 from .setup_record import SetupRecord
 
 _COLLECTIVE = re.compile(r"_?(all|barrier|broadcast|gather|monitored|recv|reduce|scatter|send)")
@@ -28,6 +28,13 @@ def install() -> None:
         _patch()
     else:
         sys.meta_path.insert(0, _AfterTorch())
+
+
+def unsupported() -> str:
+    """Returns why this system cannot recover in place. It relies on details of PyTorch."""
+    release = tuple(map(int, re.findall(r"\d+", sys.modules["torch"].__version__)[:2]))
+    is_supported = sys.platform == "linux" and release >= (2, 13)
+    return "" if is_supported else "recovery in place needs Linux and PyTorch 2.13 or newer"
 
 
 def collectives() -> list[str]:
@@ -55,7 +62,7 @@ class _AfterTorch:
 
 def _patch() -> None:
     distributed = importlib.import_module("torch.distributed")
-    if not distributed.is_available() or distributed.is_initialized():
+    if unsupported() or not distributed.is_available() or distributed.is_initialized():
         return
     record.obstacle = ""
     for name in collectives():
@@ -73,6 +80,9 @@ def _patch() -> None:
 
     def update_default(group: Any) -> None:
         set_default(group)
+        is_nccl = "nccl" in c10d._world.pg_backend_config.get(group, "")
+        if is_nccl and os.environ.get(VARIABLE) != "nccl":
+            record.obstacle = "recovery in place is not turned on for NCCL"
         if group is not None and os.environ.get(JOIN_VARIABLE):
             importlib.import_module(f"{__package__}.joiner").begin(group)
 

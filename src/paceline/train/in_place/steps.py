@@ -53,7 +53,8 @@ class Steps:
         self._parameters = registry.distinct_parameters()
         self.modules = Modules(registry)
         self.own, self.usage = OwnParts(registry), Usage()
-        self.loop = Loop(registry, lambda: self.state.step)
+        this = weakref.proxy(self)  # a cycle would keep the model after the script has freed it
+        self.loop = Loop(registry, lambda: this.state.step)
         self.mark: Mark | None = None
         self.calls: set[CallSite] = set()  # of the script's collectives since the mark
         self.has_reduced = False  # DDP has sent gradients since the mark

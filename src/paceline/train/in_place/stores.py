@@ -15,7 +15,7 @@ from torch import distributed
 from .membership import Member
 
 _TIMEOUT = timedelta(seconds=10)
-_CONNECT_SECONDS = 0.5
+_CONNECT_SECONDS = 1.5  # TCP repeats a lost first packet after 1 s
 _CHUNK_BYTES = 4 << 20  # PyTorch's server refuses a value of more than 8 MB
 
 
