@@ -5,6 +5,7 @@ import sys
 import textwrap
 import threading
 import types
+from pathlib import Path
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ from paceline.train.in_place.loop import Loop
 from paceline.train.objects.registry import Registry
 
 HEADER = """
-import collections, itertools, os, random, time
+import collections, itertools, json, os, pathlib, random, sys, time
 import torch
 import torch.distributed as dist
 from tqdm import tqdm, trange
@@ -32,6 +33,16 @@ class Meter:
 
 def is_main_process():
     return dist.get_rank() == 0
+
+def once(name):
+    try:
+        os.close(os.open(name, os.O_CREAT | os.O_EXCL))
+    except FileExistsError:
+        return False
+    return True
+
+def set_up():
+    return dist.get_rank(), dist.get_world_size()
 
 def evaluate():
     return model(torch.ones(1))
@@ -54,7 +65,8 @@ class State:
 
     @property
     def step(self):
-        return self._step
+        is_label = self._is_void and self._begins and self.loop.labels_output(sys._getframe(1))
+        return self._step + is_label
 
     def commit(self, *values):
         self._begins = True
@@ -116,6 +128,8 @@ def run(tmp_path, monkeypatch):
         loader = DataLoader(range(100), batch_sampler=Batches(state))
         vars(script).update(state=state, loader=loader, model=state.model, RANK=rank)
         monkeypatch.setitem(sys.modules, "script", script)
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
         monkeypatch.setattr(torch.distributed, "get_rank", lambda: rank)
         monkeypatch.setattr(torch.distributed, "get_world_size", lambda: 2)
         exec(compile(path.read_text(), str(path), "exec"), vars(script))
@@ -341,6 +355,21 @@ def steps_with_answer(state):
         ("n += 1\ndue = n % every == 0\nif due and is_main_process(): evaluate()", [3, 7, 11]),
         ("score = evaluate() if boss and epoch and not i else None", [6]),
         ("if rank != -1: evaluate()", []),
+        (
+            "if ddp: evaluate()\nif launched: evaluate()\nif 'RANK' not in os.environ: evaluate()",
+            [],
+        ),
+        ("if chief and i == 3: evaluate()", [3, 9]),
+        ("if boss: print(sum(p.numel() for p in model.parameters()))", []),
+        ("if boss:\n  with open('log', mode='a') as f: json.dump(i, f)", []),
+        ("if boss: pathlib.Path('progress').write_text(str(i))", []),
+        ("if boss and i == 3: pathlib.Path('score').write_text(str(i))", [3, 9]),
+        ("if boss: pathlib.Path(f'{i}.txt').write_text('')", list(range(12))),
+        ("if boss and i == 3 and once('marker'): os.kill(os.getpid(), 0)", []),
+        (
+            "if boss and not os.path.exists('m'):\n  open('m', 'w').close()\n  if n: sys.exit(3)",
+            [],
+        ),
         ("if worker.index == 0 and i == 3: evaluate()", [3, 9]),
         ("maybe(state.step + 1)", [1, 5, 9]),
         ("if boss and batch.item() < 0: evaluate()", list(range(12))),
@@ -351,6 +380,8 @@ def steps_with_answer(state):
 def test_work_needs_rank_0_only_at_its_steps(run, body, steps, in_function):
     before = (
         "rank, n, every, scale = dist.get_rank(), 0, 4, 1\nboss = rank == 0\n"
+        "ddp, launched = int(os.environ.get('RANK', 0)) != -1, 'RANK' in os.environ\n"
+        "chief = rank == -1 or rank == 0\n"
         "class Worker:\n  def __init__(self, at_):\n    self.index = at_\nworker = Worker(rank)\n"
         "def maybe(at):\n  if rank != 0 or at % 4 != 3:\n    return\n  evaluate()"
     )
@@ -379,21 +410,53 @@ def test_a_collective_and_the_end_of_an_epoch_need_ranks(run, monkeypatch):
         ("if debug: model(torch.ones(1) / world)", "", ""),
         ("if world > 1: evaluate()", "", ""),
         ("model(torch.ones(1) / share)", "", "`share`"),
-        ("scaled(world)", "", "`world`"),
-        ("", "scaled(world)", "`world`"),
+        ("if many: evaluate()", "", ""),
+        ("scaled(world)", "scaled(world)", ""),
+        ("scaled(share)", "", "`share`"),
+        ("", "scaled(share)", "`share`"),
         ("if batch < 0: dist.all_reduce(batch)", "", "all_reduce"),
         ("", "list(held_out)", "`held_out`"),
     ],
 )
 def test_a_stored_world_size_prevents_a_resize(run, body, after, reason):
     before = (
-        "world, debug = dist.get_world_size(), False\nshare = 8 // world\n"
+        "world, debug = dist.get_world_size(), False\nshare = 8 // world\nmany = world > 1\n"
         "held_out = torch.utils.data.DistributedSampler(range(4), 2, 0)\n"
         "def scaled(by):\n  model(torch.ones(1) / by)"
     )
     source = in_epochs("batch in loader", f"{body}\nstate.commit()", before) + after
     found = run(source, probe=lambda loop, _: loop.size_obstacle()).answers[0]
     assert reason in found if reason else found == ""
+
+
+@pytest.mark.parametrize("in_function", [False, True])
+@pytest.mark.parametrize(
+    "before",
+    [
+        "size = dist.get_world_size()",
+        "rank, size = set_up()",
+        "rank, size = (dist.get_rank(), dist.get_world_size()) if loader else (0, 1)",
+    ],
+)
+def test_a_resize_sets_the_variables_that_hold_the_world_size(run, before, in_function):
+    before += "\noptions, depth = type('Options', (), dict(size=2))(), 2"
+    source = in_epochs("batch in loader", "state.commit(size, options.size, depth)", before)
+    probe = lambda loop, captured: captured.step == 3 and loop.set_size(5)  # noqa: E731
+    seen = run(source, in_function=in_function, probe=probe).seen
+    assert seen == ["(2, 2, 2)"] * 3 + ["(5, 2, 2)"] * 9
+
+
+def test_a_void_step_logs_under_its_own_number_and_neither_evaluates_nor_ends_the_loop(run):
+    body = (
+        "state.commit()\nprint(state.step, batch.item(), file=log)\n"
+        "if state.step % 4 == 0:\n  evaluate()\n  print('score', state.step, file=log)\n"
+        "if state.step >= 4: break"
+    )
+    source = (
+        f"with open('log', 'w') as log:\n  for batch in loader:\n{textwrap.indent(body, '    ')}"
+    )
+    run(source, fault=3)
+    assert Path("log").read_text().splitlines() == ["1 0", "2 1", "3 2", "4 3", "4 3", "score 4"]
 
 
 @pytest.mark.parametrize("name", ["islice", "range and next", "new iterator after each pass"])

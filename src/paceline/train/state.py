@@ -164,6 +164,8 @@ class State:
     @property
     def step(self) -> int:
         """The number of steps that have been committed, in this round and before."""
+        if self._recovery and self._recovery.is_void:
+            return self._step + self._recovery.counts_void_commit(sys._getframe(1))
         return self._step
 
     @property

@@ -240,6 +240,20 @@ class Loop:
         variables.restore(values, {root_of(each.f_code): each for each in frames}, namespaces)
         return ""
 
+    @_error_as_reason
+    def set_size(self, size: int) -> str:
+        """Gives the variables in which the script has stored the world size their new value."""
+        frames, analysis = self._analyse()
+        if not isinstance(analysis, str):
+            namespaces = {**_namespaces(frames), **analysis.site.modules}
+            values = dict.fromkeys(analysis.work.sizes, size)
+            analysis.variables.restore(values, {root_of(e.f_code): e for e in frames}, namespaces)
+        return ""
+
+    def labels_output(self, frame: FrameType) -> bool:
+        """Returns whether a line uses `state.step` only as the label of what it writes."""
+        return not isinstance(self._latest, str) and self._latest.work.labels_output(frame)
+
     def obstacle(self) -> str:
         """Returns why an iteration of this loop cannot be repeated."""
         _, analysis = self._analyse()

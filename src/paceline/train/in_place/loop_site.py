@@ -9,6 +9,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from types import FrameType
 from typing import Any
 
+from torch import distributed
+
 from ..resume import loop_source
 from ..resume.loop_source import called_name, last_name
 from .loop_statements import Listing, Namespaces, Place, Statement, arguments, assignments
@@ -16,7 +18,9 @@ from .loop_statements import Listing, Namespaces, Place, Statement, arguments, a
 RANK = re.compile(r"(?i)_?(get_)?((global|world|ddp|dist|my)_)?rank|process_index|SLURM_PROCID")
 LOCAL_RANK = re.compile(r"(?i)_?(get_)?(ddp_)?local_(rank|process_index)|gpu(_id)?")
 MAIN = re.compile(r"_?is_(main|master|chief|primary)(_process)?|(main|master)_process")
-_SIZE = re.compile(r"(?i)_?(get_)?(ddp_)?world_?size|num_replicas|SLURM_NTASKS")
+_SIZE = re.compile(r"(?i)_?(get_)?(ddp_)?world_?size|(?-i:world)|num_replicas|SLURM_NTASKS")
+_SIZE_CALL = re.compile(r"[\w.]*get_world_size\(\)|int\([\w.]+[\[(]'WORLD_SIZE'(, '?1'?)?[\])]\)")
+_FOR_PRESENCE = re.compile(r" (None|-1|>= 0|< 0|in (os\.)?environ)$")
 _PASSING = ("int", "bool", "float", "min", "max", "round", "ceil", "get", "getenv")
 
 
@@ -69,6 +73,28 @@ class Site:
             found |= {name for name, used in self._sources.items() if used & found}
         return found
 
+    def holds_world_size(self, place: Place, namespaces: Namespaces) -> bool:
+        """A name such as `size` may also mean something else, so its value must fit too."""
+        name, value = str(place.keys[-1]), place.get(namespaces)
+        if type(value) is not int or not self._is_world_size(ast.Name(name)):
+            return False
+        is_variable = len(place.keys) == 1 and distributed.is_initialized()
+        return bool(
+            _SIZE.fullmatch(name) or (is_variable and value == distributed.get_world_size())
+        )
+
+    def _is_world_size(self, node: Any, depth: int = 4) -> bool:
+        """Returns whether an expression is the world size itself, or 1 without a process group."""
+        if isinstance(node, ast.IfExp):
+            branches = [each for each in (node.body, node.orelse) if ast.unparse(each) != "1"]
+            return bool(branches) and all(self._is_world_size(each, depth) for each in branches)
+        if isinstance(node, ast.Call):
+            return bool(_SIZE_CALL.fullmatch(ast.unparse(node)))
+        name = last_name(node)
+        given = [each for each in self.definitions.get(name, ()) if last_name(each) != name]
+        given = [each for each in given if ast.unparse(each) != "1"]
+        return bool(given and depth) and all(self._is_world_size(each, depth - 1) for each in given)
+
     def _loops_with(self, name: str) -> list[Any]:
         around = {loop for e in self.statements if e.has_call(name) for loop in e.context.loops}
         return [each for each in self.fetch.context.loops if each in around]
@@ -83,6 +109,12 @@ class Site:
             methods = (each for each in kind.body if isinstance(each, ast.FunctionDef))
             functions.update((kind.name, each) for each in methods if each.name == "__init__")
         pairs = [(last_name(target), value) for e in nodes for target, value in assignments(e)]
+        for node in nodes:  # as in `rank, size = set_up()`
+            function = functions.get(called_name(node.value)) if type(node) is ast.Assign else None
+            for each in ast.walk(function) if function else ():
+                if isinstance(each, ast.Return) and isinstance(each.value, ast.Tuple):
+                    targets = getattr(node.targets[0], "elts", ())  # type: ignore[attr-defined]
+                    pairs += zip(map(last_name, targets), each.value.elts)
         optional = {name for name, value in pairs if getattr(value, "value", 0) is None}
         for node in nodes:
             if function := functions.get(called_name(node)):
@@ -99,17 +131,23 @@ class Site:
         for name, each in pairs:
             if name:
                 self.definitions.setdefault(name, []).append(each)
-                self._sources.setdefault(name, set()).update(operands(each))
+                used = set(operands(each)) - _tested_for_presence(each)
+                self._sources.setdefault(name, set()).update(used)
 
 
 def _tested_for_presence(test: ast.expr | None) -> set[str]:
-    """Returns the rank of `local_rank != -1` or `gpu is None`, which all ranks answer alike."""
-    found, other = set[str](), set[str]()
-    for each in ast.walk(test) if test else ():
+    """Returns the rank of `local_rank != -1` or `"RANK" in environ`. All ranks answer alike."""
+    found, other, pending = set[str](), set[str](), [test]
+    for each in pending:  # the list grows by the operands
         if isinstance(each, ast.Compare):
-            is_for_presence = ast.unparse(each.comparators[0]) in ("None", "-1")
+            is_sum = isinstance(each.left, ast.BinOp)
+            is_for_presence = _FOR_PRESENCE.search(ast.unparse(each)) and not is_sum
             (found if is_for_presence else other).update(operands(each))
-    return {each for each in found - other if RANK.fullmatch(each) or LOCAL_RANK.fullmatch(each)}
+        elif isinstance(each, (ast.BoolOp, ast.UnaryOp, ast.IfExp)):
+            pending += [e for e in ast.iter_child_nodes(each) if isinstance(e, ast.expr)]
+        else:
+            other.update(operands(each))
+    return {e for e in found - other if any(p.fullmatch(e) for p in (RANK, LOCAL_RANK, _SIZE))}
 
 
 def operands(node: Any) -> Iterator[str]:

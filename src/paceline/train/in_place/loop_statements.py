@@ -124,6 +124,12 @@ class Statement:
     def where(self) -> str:
         return f"{os.path.basename(self.context.scope.code.co_filename)}:{self.node.lineno}"
 
+    @property
+    def lines(self) -> range:
+        """The statement's lines, without those of its blocks."""
+        first, body = self.node.lineno, getattr(self.node, "body", None)
+        return range(first, max(first + 1, body[0].lineno) if body else self.node.end_lineno + 1)
+
     def has_call(self, *names: str) -> bool:
         return any(called_name(each) in names for each in self.calls)
 
@@ -153,9 +159,15 @@ def assignments(node: Any) -> Iterator[tuple[Any, ast.expr]]:
     elif isinstance(node, (ast.Assign, ast.AnnAssign, ast.NamedExpr)) and node.value:
         for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
             if isinstance(target, ast.Tuple):
-                yield from zip(target.elts, getattr(node.value, "elts", ()))
+                yield from zip(target.elts, _items(node.value))
             else:
                 yield target, node.value
+
+
+def _items(node: Any) -> list[ast.expr]:
+    if isinstance(node, ast.IfExp):
+        return [ast.IfExp(node.test, *each) for each in zip(_items(node.body), _items(node.orelse))]
+    return getattr(node, "elts", [])
 
 
 def arguments(function: Any, call: ast.Call, skipped: int) -> Iterator[tuple[str, ast.expr]]:

@@ -7,11 +7,12 @@ import operator
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
+from types import FrameType
 from typing import Any
 
 import torch
 
-from ..resume.loop_source import called_name
+from ..resume.loop_source import called_name, last_name
 from .loop_iterators import Position
 from .loop_site import LOCAL_RANK, MAIN, RANK, Site, inputs, operands, sources
 from .loop_statements import CHANGES, MISSING, Namespaces, Place, Scope, Statement
@@ -19,7 +20,7 @@ from .loop_variables import Variables, is_plain
 
 _LOGS = re.compile(
     r"p?print\w*|log(_\w+)?|debug|info|warn(ing)?|error|write(lines|rows?)?|flush|report\w*|track"
-    r"|add_(scalars?|text|histogram)|set_(description|postfix)\w*|refresh|close|tqdm|trange"
+    r"|fsync|fileno|add_(scalars?|text|histogram|images?)|set_(description|postfix)\w*|refresh|close|tqdm|trange"
 )
 _COMPUTES = re.compile(
     r"len|int|float|str|repr|bool|round|abs|min|max|sum|mean|median|std|exp|sqrt|norm|format|join"
@@ -28,8 +29,14 @@ _COMPUTES = re.compile(
     r"|time|monotonic|perf_counter|now|strftime|timedelta|synchronize|\w*memory_\w+|\w+Error"
     r"|get_(last_lr|lr|scale|rank|world_size)|is_(available|initialized)|no_grad"
     r"|exists|is_?(file|dir)|getenv|read(_text)?|loads|split|strip|Path|touch|sleep|suppress"
+    r"|(named_)?(parameters|buffers)|state_dict|cat|flatten|view|reshape|clone|double|pow|square"
+    r"|any|all|map|ceil|floor|divmod|md5|sha\d+|hexdigest|tobytes|encode|(starts|ends)with|lower"
+    r"|\w+_ns|isoformat|total_seconds|gethostname|getppid|mkdir|makedirs"
 )
-_ENDS_PROCESS = ("kill", "_exit", "abort", "raise_signal")
+_ENDS_PROCESS = ("kill", "_exit", "abort", "raise_signal", "killpg")
+_CREATES = ("open", "write_text", "dump")
+_KEEPS_CONTENTS = re.compile(r"'(a[bt+]*|x)'|O_APPEND|O_EXCL")
+_CONSTANT_CALLS = ("Path", "join", "get_rank", "getpid")
 _COLLECTIVES = re.compile(
     r"(monitored_)?barrier|all_(reduce|gather|to_all)\w*|reduce_scatter\w*|broadcast"
     r"|\w+_object(_list)?|batch_isend_irecv|i?send|i?recv|reduce|gather|scatter|new_group"
@@ -179,7 +186,7 @@ class Work:
         # A branch that ends its process, as in a test of faults, leaves no work undone.
         fatal = {e.context.conditions for e in site.training if _ends_process(e)} - {()}
         for each in filter(site.depends_on_rank, site.training):
-            if each.context.conditions in fatal:
+            if each.context.conditions in fatal or self._is_rewritten(each, namespaces):
                 continue
             lasting = [
                 e for e in each.stores if not e.is_temporary and e not in variables.of_process
@@ -195,6 +202,10 @@ class Work:
         self._between = [
             e for e in site.training if e in wanted and site.loop not in e.context.loops
         ]
+        self._deciding: set[Statement] | None = None
+        # The variables that hold the world size itself. A resize sets them.
+        read = {place for each in site.statements for place in each.reads} - variables.changed
+        self.sizes = {each for each in read if site.holds_world_size(each, namespaces)}
         self.needs_ranks = any(each in self._reasons for each in site.training)
 
     def rank_work(
@@ -241,15 +252,39 @@ class Work:
                 str(place)
                 for place in each.reads - fresh
                 if place.keys[-1] in site.size_words
+                and place not in self.sizes
+                and not self._says_many(place, namespaces)
                 and not (place.is_temporary or callable(place.get(namespaces)))
             ]
-            stored += {"WORLD_SIZE"} & each.words
             if stored and each in self._essential and not _is_test_for_many(each, forecast):
                 return (
                     f"`{stored[0]}` at {each.where} depends on the world size at the start; "
                     "call dist.get_world_size() there"
                 )
         return ""
+
+    def _says_many(self, place: Place, namespaces: Namespaces) -> bool:
+        """Returns whether it is a true flag like `distributed = size > 1`. It suits any size."""
+        given = [ast.unparse(each) for each in self._site.definitions.get(place.keys[-1], ())]
+        is_flag = all(re.search(r" > 1\b|^(True|False)$", each) for each in given)
+        return bool(given) and is_flag and place.get(namespaces) is True
+
+    def labels_output(self, frame: FrameType) -> bool:
+        """Returns whether the step that the frame's line reads decides nothing about what runs."""
+        site, line = self._site, frame.f_lineno
+        found = [
+            each
+            for each in site.step
+            if each.context.scope.code is frame.f_code and line in each.lines
+        ]
+        if self._deciding is None:
+            tests = {each for each in site.training if _steers(each)}
+            tests |= {c.source for e in tests | self._essential for c in e.context.conditions}
+            self._deciding = tests | sources(site.training, {p for e in tests for p in e.reads})
+        tests = {c.source for each in found for c in each.context.conditions} & self._deciding
+        tests |= sources(site.training, {place for each in tests for place in each.reads})
+        is_free = self._deciding.isdisjoint(found) and not any("step" in e.words for e in tests)
+        return bool(found) and is_free
 
     def _iterations(self, batches: int, commits: int) -> int:
         """Returns how often the step's loop goes round. An inner loop may fetch the batches."""
@@ -270,6 +305,30 @@ class Work:
                 if each.has_call("commit") and runs is not False and not has_committed:
                     forecast.step, has_committed = forecast.step + 1, True
                 yield each, runs
+
+    def _is_rewritten(self, statement: Statement, namespaces: Namespaces) -> bool:
+        """Returns whether every step writes the same text file anew, as with a file of progress."""
+        site, calls = self._site, statement.calls
+        calls = [each for each in calls if not _is_harmless(each, statement, namespaces)]
+        if len(calls) != 1 or statement.context.loops[-1] is not site.loop:
+            return False
+        name, call = called_name(calls[0]), calls[0]
+        is_text = name in ("write_text", "replace", "rename") or "'w'" in ast.unparse(call)
+        deciding = [call.func, *(() if name == "write_text" else call.args)]
+        scoped = [(each, statement.context.scope) for each in deciding]
+        scoped += [(each.test, each.source.context.scope) for each in statement.context.conditions]
+        return is_text and all(test and self._is_constant(test, scope) for test, scope in scoped)
+
+    def _is_constant(self, node: ast.expr, scope: Scope) -> bool:
+        for each in ast.walk(node):
+            place = scope.place(each)
+            if isinstance(each, ast.Call) and called_name(each) not in _CONSTANT_CALLS:
+                return False
+            if place and (place in self._variables.changed or place.is_temporary):
+                return False
+            if last_name(each) in ("step", "epoch"):
+                return False
+        return True
 
     def _is_exit(self, statement: Statement) -> bool:
         site, context = self._site, statement.context
@@ -295,14 +354,37 @@ def _ends_process(statement: Statement) -> bool:
     return isinstance(statement.node, ast.Raise) or statement.has_call(*_ENDS_PROCESS)
 
 
+def _steers(statement: Statement) -> bool:
+    """Returns whether it affects what runs next, or passes a value to code that may."""
+    kinds = (ast.For, ast.While, ast.Return, ast.Continue, ast.Raise, ast.Assert)
+    is_shared = any(len(place.keys) > 1 and value for place, value in statement.stores.items())
+    return isinstance(statement.node, kinds) or is_shared or statement.has_call("exit")
+
+
 def _is_harmless(call: ast.Call, statement: Statement, namespaces: Namespaces) -> bool:
     name = called_name(call)
-    if name == "open":
-        return any(getattr(each, "value", "") in ("a", "a+") for each in call.args)
+    if name in _CREATES:
+        return _is_log_or_marker(call, statement)
+    if name == "exit":  # only a failure ends some ranks and not the others
+        return bool(call.args and isinstance(call.args[0], ast.Constant) and call.args[0].value)
     if CHANGES.fullmatch(name):
         place = statement.context.scope.container(getattr(call.func, "value", None))
         return bool(place) and not hasattr(place and place.get(namespaces), "load_state_dict")
     return bool(_LOGS.fullmatch(name) or _COMPUTES.fullmatch(name))
+
+
+def _is_log_or_marker(call: ast.Call, statement: Statement) -> bool:
+    """Returns whether the call appends to a file, or creates a file only if it does not exist."""
+    text = ast.unparse(call)
+    if called_name(call) == "dump":  # the call that has opened the file decides
+        return text.startswith("json.")
+    if called_name(call) == "open" and "'w" not in text and _KEEPS_CONTENTS.search(text):
+        return True
+    is_method = isinstance(call.func, ast.Attribute) and not text.startswith("os.")
+    path = ast.unparse(getattr(call.func, "value") if is_method else call.args[0])  # noqa: B009
+    tests = (ast.unparse(each.test) for each in statement.context.conditions if each.test)
+    wanted = (f"exists({path})", f"isfile({path})", f"{path}.exists()", f"{path}.is_file()")
+    return any(each in test for test in tests for each in wanted)
 
 
 def _collective(statement: Statement, namespaces: Namespaces) -> str:

@@ -12,6 +12,7 @@ import os
 import sys
 import threading
 from collections.abc import Iterator
+from types import FrameType
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
@@ -74,6 +75,14 @@ class Recovery:
     @property
     def is_void(self) -> bool:
         return bool(self._steps and self._steps.has_void_commit and self._steps.rollback)
+
+    def counts_void_commit(self, reader: FrameType) -> bool:
+        """Returns whether a line gets the void step's own number from `state.step`.
+
+        A log must not give that step's loss or samples the number of the step before. Conditions
+        get the last true commit, so that nothing ends the loop or evaluates a step that is void.
+        """
+        return bool(self._steps and self.is_void and self._steps.loop.labels_output(reader))
 
     # What the State and the Sampler tell
 
@@ -334,6 +343,7 @@ class Recovery:
         """Returns when the group is fit for the marked step, and the sampler has its shares."""
         regrouping = self._regrouping
         assert regrouping
+        may_be_resized = bool(steps.rollback)
         while True:
             live = regrouping.live
             assert live
@@ -342,6 +352,8 @@ class Recovery:
                 if problem := steps.roll_back(split):
                     self._fall_back(problem)
                 self._send_own_parts(steps)
+            if may_be_resized and (problem := steps.loop.set_size(regrouping.size)):
+                self._fall_back(problem)
             steps.sampler._use_split(split)
             self._group.live, waits = live, 0.0
             if regrouping.absent and not (live.is_aborted or self._is_due):
@@ -354,6 +366,7 @@ class Recovery:
             if not self._is_prepared or not (live.is_aborted or self._is_due or waits):
                 return
             self._regroup(waits=bool(waits))
+            may_be_resized = True
 
     def _regroup(self, problem: str = "", **details: bool) -> None:
         steps, regrouping = self._steps, self._regrouping
