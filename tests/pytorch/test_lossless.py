@@ -26,7 +26,7 @@ def test_kills_and_resizes_commit_each_sample_once_and_planned_stops_lose_no_ste
     job.trains(2, 1, "memory")
     user("scale", "job", "--replicas", 2)
     os.kill(job.trains(3, 2, "memory")[0]["pid"], signal.SIGKILL)
-    ranks = job.trains(4, 2, "memory")
+    ranks = job.trains(4, 2, "memory", "disk")  # the survivor saves, if its steps are slow
 
     # Each step needs the loader's workers, so they must not get the signal.
     loaders = [child.pid for rank in ranks for child in psutil.Process(rank["pid"]).children()]

@@ -194,7 +194,7 @@ def change_weights(model):
 
 def changed_weights():
     Path("fault").write_text(json.dumps([0, "forward", 6, "SIGKILL"]))
-    said = run_round(1, hook=change_weights)[1].said
+    said = "".join(each.said for each in run_round(1, hook=change_weights))
     assert "changes weights outside the optimizer's step" in said and "interrupted" not in said
     check_result(run_round(2, hook=change_weights), hook=change_weights)
 

@@ -23,10 +23,11 @@ class Lossless:
     def last_step(self, round_):
         return max((event["step"] for event in self._user.events("step", round=round_)), default=0)
 
-    def trains(self, round_, world, source):
+    def trains(self, round_, world, *sources):
         """The ranks of a round, once they have gone on for a few epochs."""
         ranks = self._user.ranks(round_, world)
-        assert {(rank["world"], rank["source"]) for rank in ranks} == {(world, source)}
+        found = {(rank["world"], rank["source"]) for rank in ranks}
+        assert found in [{(world, source)} for source in sources], found
         until(
             lambda: self.last_step(round_) > ranks[0]["resumed"] + 11, self._user.status, pause=0.2
         )

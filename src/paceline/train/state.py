@@ -32,6 +32,7 @@ from .saving import early_exit
 from .saving.last_commit import LastCommit
 from .saving.saver import Content, Saver, SaverState
 from .saving.schedule import SaveSchedule
+from .saving.survivor import Survivor
 from .storage import disk
 from .storage.ownership import DirectoryLock
 from .storage.rounds import Rounds, current_job
@@ -67,6 +68,7 @@ class State:
     _lock: DirectoryLock | None = None
     _ending: Ending | None = None
     _recovery: Recovery | None = None
+    _survivor: Survivor | None = None
 
     def __init__(
         self,
@@ -155,6 +157,7 @@ class State:
         self._last = LastCommit(self._registry)
         self._last.gradients = self._restored.gradients if self._restored else {}
         self._planner = Planner(self._registry, self._last)
+        self._survivor = Survivor(self)
         weakref.finalize(self, self._last.close)
         for sampler in self._registry.samplers:
             sampler._listener, sampler._is_watched = weakref.ref(self), bool(self._recovery)
@@ -273,11 +276,19 @@ class State:
 
     def _snapshot(self, *, to_disk: bool, writing: bool) -> None:
         self._saved_modules.clear()
-        self._saver.snapshot(self._capture, to_disk=to_disk, writing=writing)
+        self._save_together(to_disk=to_disk, writing=writing)
+
+    def _save_together(self, **options: bool) -> SaveId | None:
+        assert self._survivor
+        with self._survivor.faults.regular_save():
+            save_id = self._saver.snapshot(self._capture, **options)
+        if save_id and (not self._recovery or self._recovery.is_ruled_out):
+            self._survivor.start()
+        return save_id
 
     def _write(self, *, kept: bool) -> Path | None:
         self._saved_modules.clear()
-        save_id = self._saver.snapshot(self._capture, to_disk=True, writing=False, kept=kept)
+        save_id = self._save_together(to_disk=True, writing=False, kept=kept)
         self._saver.await_checkpoint()
         if save_id is None or self._saver.written != save_id.step:
             return None
@@ -299,6 +310,8 @@ class State:
         self._step, self._random, self._repeated_start = step, None, None
         self._saved_modules.clear()
         self._progress.note(step, self._total, metrics)
+        if self._survivor:
+            self._survivor.note_commit(must_wait=must_wait)
         is_in_epochs = any(each._count is not None for each in self._registry.samplers)
         if step == self._total and (self._has_total or not is_in_epochs):
             self._finish_if_done()
@@ -339,7 +352,12 @@ class State:
     def _awaits_epoch_end(self) -> bool:
         return any(each._awaits_epoch_end() for each in self._registry.samplers)
 
+    def _end_journal(self) -> None:
+        if self._survivor:
+            self._survivor.close()
+
     def _stop(self, *, writing: bool) -> None:
+        self._end_journal()
         if writing:
             # The grace period may end before that checkpoint and this one are both written.
             self._snapshot(to_disk=False, writing=True)
@@ -360,6 +378,7 @@ class State:
             return
         self._progress.note(self._step, self._total, {}, now=True)
         self._is_unsaved = False
+        self._end_journal()
         is_saved = self._saver.written == self._step or self._write_unless_kept()
         if self._recovery:
             self._recovery.close(self)
@@ -382,6 +401,7 @@ class State:
 
     def _save_on_exit(self) -> None:
         """Saves the last commit of a script that may not commit again. It waits for no rank."""
+        self._end_journal()
         if self._recovery:
             self._recovery.close(self, may_raise=False)
         if not self._is_unsaved:
@@ -587,10 +607,12 @@ def _check_arguments(directory: Any, total: Any, keep: Any, experiment: Any) -> 
 
 
 def _at_exit() -> None:
+    for state in [each for each in _open.values() if each._pid == os.getpid()]:
+        if not sigterm.has_crashed():
+            state._save_on_exit()
+        elif state._survivor:
+            state._survivor.faults.on_exception(sys.last_value)
     if not sigterm.has_crashed():
-        for state in list(_open.values()):
-            if state._pid == os.getpid():
-                state._save_on_exit()
         early_exit.fail_if_unwritten()
 
 

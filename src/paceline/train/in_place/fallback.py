@@ -46,7 +46,8 @@ def save_for_restart(
                 needed = plan["needed"] or has_lost_work
                 record["replay"] = {**plan, "random": record["random"], "needed": needed}
             records.append(record)
-        save_for_all(state._saver, content, records, kept=kept)
+        if path := save_for_all(state._saver, content, records, kept=kept):
+            log(f"the round must end; step {content.step} is saved in {path}")
         return
     log("this rank cannot restore the last commit exactly, so the last save is used")
 

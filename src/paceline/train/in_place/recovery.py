@@ -73,6 +73,11 @@ class Recovery:
         return client().latest.version if self._regrouping else 0
 
     @property
+    def is_ruled_out(self) -> bool:
+        """Whether an obstacle has left the script with its own process group."""
+        return self._is_closed and not hasattr(self, "_group")
+
+    @property
     def is_void(self) -> bool:
         return bool(self._steps and self._steps.has_void_commit and self._steps.rollback)
 

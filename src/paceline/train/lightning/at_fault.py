@@ -11,9 +11,8 @@ from typing import Any
 from ..objects import rng
 from ..objects.attributes import encode
 from ..saving.at_fault import STATISTICS
-from ..saving.saver import Saver, metadata_of
-from ..storage import disk
-from ..storage.save_id import COMMON, SaveId
+from ..saving.early_exit import save_for_all
+from ..saving.saver import Content, Saver
 
 
 def capture(trainer: Any, loop: dict[str, Any]) -> dict[str, Any]:
@@ -39,15 +38,7 @@ def write(saver: Saver, step: int, checkpoint: dict[str, Any], parts: list[Any])
         own = [(("loop",), loop), *((("trainer", key), each) for key, each in entries.items())]
         records.append({"random": part["random"], "states": {}, "metrics": {}, "own": own})
     states = {"trainer": {**checkpoint, **parts[0]["entries"]}, "loop": parts[0]["loop"]}
-    summary = saver.summarize(states, {}, to_disk=True)
-    saver.writer.wait()
-    save_id = SaveId(saver.round, step, saver.serial + 1, len(parts), "")
-    if summary.health.diverged or disk.path_of(saver.directory, save_id).exists():
-        return None
-    pieces = {COMMON: lambda: saver.common_piece(step, states, records)}
-    draft = disk.Draft(saver.directory, save_id, "exit")
-    saver.writer.write(draft, save_id, pieces, lambda: metadata_of([summary], []))  # type: ignore[arg-type]
-    return disk.path_of(saver.directory, save_id) if saver.writer.published == save_id else None
+    return save_for_all(saver, Content(step, states, records[0]), records, kept=False)
 
 
 def counters(loop: Any) -> Iterator[dict[str, Any]]:

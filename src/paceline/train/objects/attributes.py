@@ -49,17 +49,18 @@ class Attributes:
                     self._owners[_PART + name] = part
         self._hooks: dict[str, int] = {}
         self._initial = {key: _mark(value) for key, value in self._values(self._owners).items()}
-        self._modes = [
-            (key, self._owners[key[0]], initial)
-            for key, initial in self._initial.items()
-            if key[0].startswith(_PART) and key[1] in _MODES
-        ]
+        self._mode_keys = [key for key in self._initial if key[0][:1] == _PART and key[1] in _MODES]
+        self._mode_owners = [self._owners[owner] for owner, _ in self._mode_keys]
+        self._mode_names = [name for _, name in self._mode_keys]
+        self._modes: tuple[list[Any], dict[tuple[str, str], Any]] = [], {}  # all, and the changed
         self._active = {name: each for name, each in self._owners.items() if name[:1] != _PART}
 
     def capture(self) -> dict[tuple[str, str], Any]:
         """Returns the values for `encode`. Of most submodules it reads only the mode."""
-        modes = {k: now for k, each, old in self._modes if (now := getattr(each, k[1])) != old}
-        return {**modes, **self._changed(self._active)}
+        if (now := list(map(getattr, self._mode_owners, self._mode_names))) != self._modes[0]:
+            pairs = zip(self._mode_keys, now)
+            self._modes = now, {key: mode for key, mode in pairs if mode != self._initial[key]}
+        return {**self._modes[1], **self._changed(self._active)}
 
     def scan(self) -> object:
         """Finds the submodules that change. The result differs when it has found something new."""

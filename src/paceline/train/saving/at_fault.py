@@ -1,4 +1,4 @@
-"""Lets one surviving rank of a trainer save the last finished step, with no collective.
+"""Lets one surviving rank save the last finished step, with no collective.
 
 Weights and optimizer states are equal on all ranks, and stay unchanged until the next update. The
 rest, such as generators and the position in the data, differs by rank. So each rank writes that
@@ -32,9 +32,11 @@ from .journal import Entry, Journal, dumps
 
 SWITCH_VARIABLE = "PACELINE_SAVE_AT_FAULT"
 STATISTICS = "statistics"  # the key of values that need not be exactly those of the step's end
-_CHEAP_SECONDS, _COST_SHARE = 0.002, 1 / 200  # of one entry. A step has two
+BUFFERS = "buffers"  # the key of a rank's changing buffers, by the id of each layer's `_buffers`
+_CHEAP_SECONDS, _COST_SHARE = 0.002, 1 / 100  # of one entry
+_RETRY_SHARE = 1 / 5000
 _FIRST_SCANS, _SCAN_SHARE = 4, 1 / 500  # after those steps, the share of the time for scans
-_JOURNAL_WAIT_SECONDS, _POLL_SECONDS = 0.5, 0.02
+_JOURNAL_WAIT_SECONDS, _POLL_SECONDS = 0.25, 0.02
 # After SIGTERM, a rank counts as blocked when it has not advanced for a few times its step.
 _BLOCKED_STEPS, _MIN_BLOCKED_SECONDS, _MAX_BLOCKED_SECONDS = 2, 1.0, 10.0
 _SAMPLED_VALUES = 256
@@ -55,24 +57,44 @@ class FaultSaver:
     """Follows a trainer's steps. All ranks make the same calls, from `start` on."""
 
     def __init__(
-        self, scan: Callable[[], object], capture: Callable[[], Any], write: Callable[..., Any]
+        self,
+        scan: Callable[[], object],
+        capture: Callable[[], Any],
+        write: Callable[..., Any],
+        *,
+        cheap_seconds: float | None = None,
     ) -> None:
         """`capture` quickly returns a dict with this rank's part, from the places that the slow
         `scan` has found and returned. `write` gets a step and the parts of all ranks, and returns
-        the path of the checkpoint or None.
+        the path of the checkpoint or None. An entry of up to `cheap_seconds` is always written.
         """
         self._find, self._capture, self._write = scan, capture, write
+        self._cheap = _CHEAP_SECONDS if cheap_seconds is None else cheap_seconds
         self._journal: Journal | None = None
         self._step: _Step | None = None
         self._sample: list[Any] | None = None
         self._is_saving = False
 
-    def start(self, directory: Path, peers: Peers, wrapper: Any, optimizers: list[Any]) -> None:
-        """`wrapper` is the model as it is trained. Call it after the SIGTERM handler is set."""
+    def start(
+        self,
+        directory: Path,
+        peers: Peers,
+        wrapper: Any,
+        optimizers: list[Any],
+        *,
+        is_compared: bool = False,
+    ) -> None:
+        """Call it after the SIGTERM handler is set. `wrapper` is the model as it is trained.
+
+        With `is_compared`, the caller checks that the ranks have equal weights, and saves each
+        rank's buffers. Otherwise only DDP guarantees that.
+        """
         self.close()
         self._peers, self._optimizers = peers, optimizers
         self._model = getattr(wrapper, "_orig_mod", wrapper)
-        self._parameters = list(self._model.parameters())
+        held = (p for each in optimizers for group in each.param_groups for p in group["params"])
+        self._parameters = list({id(p): p for p in (*self._model.parameters(), *held)}.values())
+        self._is_compared = is_compared or peers.size == 1
         self._gpu = next((each.device for each in self._parameters if each.is_cuda), None)
         is_untested = bool(self._gpu) and peers.size > 1
         is_on = os.environ.get(SWITCH_VARIABLE, "0" if is_untested else "1") != "0"
@@ -88,7 +110,7 @@ class FaultSaver:
         self._changing: set[int] = set()  # buffers
         self._found: object = None
         self._late_finds, self._next_scan = 0, 0.0
-        self._count = self._history = self._earliest = 0
+        self._count = self._number = self._history = self._earliest = 0
         self._latest, self._is_skipping = b"", False
         self._costs: deque[float] = deque([0.0] * 3, maxlen=3)
         self._noted_at = self._recorded_at = time.monotonic()
@@ -130,10 +152,11 @@ class FaultSaver:
             return
         now, cost = time.monotonic(), min(self._costs)
         latest: bytes | None = self._latest
-        if self._earliest > 2 * self._count or self._peers.size == 1:
-            self._step_seconds = now - self._noted_at
-        self._count, self._noted_at = self._count + 1, now
-        self._is_skipping = cost > _CHEAP_SECONDS and now < self._recorded_at + cost / _COST_SHARE
+        if number != self._number:
+            self._step_seconds, self._noted_at = now - self._noted_at, now
+        self._count, self._number = self._count + 1, number
+        self._is_skipping = cost > max(self._cheap, self._step_seconds * _COST_SHARE)
+        self._is_skipping &= now < self._recorded_at + cost / _RETRY_SHARE  # it may be cheap again
         if not (is_late := self._count > _FIRST_SCANS) or now >= self._next_scan:
             self._sample = self._sample_weights()
             if self._scan() and is_late:  # each rank finds that after another step
@@ -146,6 +169,10 @@ class FaultSaver:
             copies = [(each, each.copy()) for each in holders]
             self._step = _Step(number, entry, self._earliest, self._versions(), copies)
 
+    def skip_step(self) -> None:
+        """Notes a step at which a run cannot resume. The step before it may still be saved."""
+        self._count += 1
+
     @contextlib.contextmanager
     def regular_save(self) -> Iterator[None]:
         """Marks a block in which the ranks may save together, so that a pause there is no fault."""
@@ -155,7 +182,7 @@ class FaultSaver:
         finally:
             self._is_saving = False
 
-    def on_exception(self, error: BaseException) -> None:
+    def on_exception(self, error: BaseException | None) -> None:
         is_stopped = isinstance(error, SystemExit) and error.code == sigterm.EXIT_CODE
         if not is_stopped:
             self._save()
@@ -165,10 +192,12 @@ class FaultSaver:
 
     def _is_replicated(self) -> bool:
         is_ddp = isinstance(self._model, torch.nn.parallel.DistributedDataParallel)
+        plain = torch.nn.Module.get_extra_state
         inner = (getattr(each, "optimizer", each) for each in self._optimizers)
         kinds = {type(each).__name__ for each in (*self._optimizers, *inner)}
         return (
-            (self._peers.size == 1 or (is_ddp and not self._model.parameters_to_ignore))
+            (self._is_compared or (is_ddp and not self._model.parameters_to_ignore))
+            and all(type(each).get_extra_state is plain for each in self._model.modules())
             and kinds.isdisjoint(_RANK_SPECIFIC_OPTIMIZERS)
             and not any(map(dtensor.is_sharded, self._parameters))
             and not any(map(torch.nn.parameter.is_lazy, self._parameters))
@@ -209,7 +238,8 @@ class FaultSaver:
         return entry
 
     def _stop(self, why: str) -> None:
-        log_once(f"after a fault, training resumes from the last periodic save, because {why}")
+        if self._peers.rank == 0:
+            log_once(f"after a fault, training resumes from the last periodic save, because {why}")
         self.close()
 
     def _versions(self) -> list[int]:
@@ -231,7 +261,11 @@ class FaultSaver:
         if journal := self._journal:
             journal.flush()
         seen = None
-        while self._journal and seen != (seen := (self._count, self._earliest)):
+        while (
+            self._journal
+            and not self._is_skipping
+            and seen != (seen := (self._count, self._earliest))
+        ):
             wait = _BLOCKED_STEPS * self._step_seconds
             time.sleep(min(max(wait, _MIN_BLOCKED_SECONDS), _MAX_BLOCKED_SECONDS))
         if self._step:
@@ -260,14 +294,17 @@ class FaultSaver:
             return None
         parts, buffers, finds = zip(*(pickle.loads(each.state) for each in entries))
         # DDP gives rank 0's buffers to all ranks before each step.
-        is_shared = self._peers.size == 1 or self._model.broadcast_buffers or not any(buffers)
+        is_shared = self._is_compared or self._model.broadcast_buffers or not any(buffers)
         if not is_shared or self._scan() or set(finds) != {self._late_finds}:
             log(f"cannot save step {step.number}, because a part of it was not recorded")
             return None
         if not journal.claim(step.number):
             return None
-        for part, entry in zip(parts, entries):
-            part[STATISTICS] = pickle.loads(entry.statistics)
+        for part, entry, own in zip(parts, entries, buffers):
+            part[STATISTICS], part[BUFFERS] = pickle.loads(entry.statistics), {}
+            for at, value in own.items():
+                table, name = self._buffers[at]
+                part[BUFFERS].setdefault(id(table), {})[name] = value
         with contextlib.ExitStack() as undo:
             for holder, content in step.copies:
                 undo.callback(_fill, holder, copy.copy(holder))

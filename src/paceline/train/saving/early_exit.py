@@ -100,7 +100,7 @@ def save_without_peers(saver: Saver, content: Content) -> bool:
     return not saver.writer.has_warned
 
 
-def save_for_all(saver: Saver, content: Content, records: list[Any], *, kept: bool) -> None:
+def save_for_all(saver: Saver, content: Content, records: list[Any], *, kept: bool) -> Path | None:
     """Writes a whole checkpoint with a record for each rank, unless another rank is quicker."""
     saver.writer.wait()
     mine = saver.summarize(content.states, {}, to_disk=True)
@@ -111,19 +111,18 @@ def save_for_all(saver: Saver, content: Content, records: list[Any], *, kept: bo
         disk.path_of(saver.directory, save_id),
     )
     if saver.has_diverged and not kept:
-        return
+        return None
     try:
         draft.path.mkdir()
     except OSError:
-        return
+        return None
     if path.exists() and not kept:
         draft.discard()
-        return
+        return None
     common = saver.common_piece(content.step, content.states, records)
     metadata = {**metadata_of([mine], []), "byRank": saver.rank_specific, "kept": kept}
     saver.writer.write(draft, save_id, {COMMON: lambda: _on_cpu(common)}, metadata.copy)
-    if saver.writer.published == save_id:
-        log(f"the round must end; step {content.step} is saved in {path}")
+    return path if saver.writer.published == save_id else None
 
 
 def _summary_file(draft: disk.Draft, rank: int) -> Path:

@@ -201,6 +201,7 @@ class Writer:
             if sigterm.has_crashed():
                 self._cancelled.set()
             self.wait()
+            self._cancelled.clear()  # a survivor may still save its last step
 
     def write(
         self,
