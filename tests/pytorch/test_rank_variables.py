@@ -101,11 +101,26 @@ def test_plain_values_are_set_wherever_they_are(run, tmp_path):
     assert first != last
 
 
+def test_a_spare_appends_to_the_logs_of_its_rank(run, tmp_path):
+    setup = """
+        own, losses = open(f"log-{rank}", "a"), None
+        write = own.write
+        if rank == 0:
+            losses = open("losses", "w")
+            with open("settings", "w") as file:
+                file.write("{}")
+    """
+    result = "write('step '), own.close(), losses and (losses.write('loss '), losses.close())"
+    assert run(setup, result)[0] == ""
+    written = [(tmp_path / name).read_text() for name in ("log-0", "log-2", "losses")]
+    assert written == ["step step ", "step ", "loss loss "]
+
+
 @pytest.mark.parametrize(
     ("setup", "named"),
     [
         ("writer = argparse.Namespace() if rank == 0 else None", "writer"),
-        ("log = open(f'log-{rank}', 'a')", "log"),
+        ("log = open(f'log-{rank}', 'a+')", "log"),
         ("log = open(f'log-{pid}-{rank}', 'a')", "log"),
         ("shard = list(range(30000))[rank::3]", "shard"),
         ("shard = [{'at': at} for at in range(300)][rank::3]", "shard"),

@@ -25,7 +25,18 @@ from typing import Any, NamedTuple
 import torch
 
 from . import setup_source
-from .reachable import FIXED, PLAIN, STATE, Reader, child_setter, is_plain, state_setter
+from .reachable import (
+    CLOSED_FILE,
+    FIXED,
+    LOG,
+    PLAIN,
+    STATE,
+    Reader,
+    child_setter,
+    is_plain,
+    log_setter,
+    state_setter,
+)
 
 _BUDGET = 8000  # in values, and not in time, so that all ranks describe the same values
 _MAX_BYTES = 1 << 20
@@ -76,6 +87,8 @@ def adopt(
     for path in {**wanted.values, **placeholder.values}:
         old, new = placeholder.values.get(path, _ABSENT), wanted.values.get(path, _ABSENT)
         if old == new or (own := mine.values.get(path, _ABSENT)) == new:
+            continue
+        if CLOSED_FILE in (new[2], old[2] if new is _ABSENT else None):  # left by a `with`
             continue
         if own != old and own[1] == old[1] == new[1]:
             partial.append(path)  # it differs in every process, which may hide the rank's part
@@ -181,6 +194,8 @@ def _change(path: str, old: Any, new: Any, find: Callable[[str], Any]) -> Callab
         return None
     if old[:2] == new[:2] and new[0] == STATE:
         return state_setter(find(path), old[2], new[2])
+    if new[0] == LOG and (old[0] in (LOG, PLAIN) or old is _ABSENT):
+        return log_setter(find(parent), label, find(path) if old[0] == LOG else None, new[2])
     if new[0] == PLAIN and (old[0] == PLAIN or old is _ABSENT):
         return child_setter(find(parent), label, pickle.loads(new[2]))
     return None

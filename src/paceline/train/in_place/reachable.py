@@ -31,7 +31,9 @@ import torch
 
 from ..resume.loop_source import local_variables
 
-PLAIN, STATE, FIXED = range(3)  # is replaced, is changed in place, cannot be set
+# A value is replaced, is changed in place, cannot be set, or is a text file that is only written.
+PLAIN, STATE, FIXED, LOG = range(4)
+CLOSED_FILE = "(a closed file)"
 
 _MAX_SET, _MAX_READ = 4096, 1 << 16  # bytes
 _MAX_ITEMS, _MAX_KEYS, _MAX_SCALARS = 32, 256, 512
@@ -245,7 +247,11 @@ def _read_contents(value: Any, kind: Any) -> Reading | None:
         return Reading((len(value), _checksum(value[::step])), is_whole=step == 1, cost=100)
     if kind in _FILES:
         name = value.name if isinstance(value.name, str) else ""
-        return Reading((name, value.closed), is_whole=value.closed or not value.readable())
+        if value.closed:
+            return Reading(CLOSED_FILE)
+        if name and kind is io.TextIOWrapper and not value.readable():
+            return Reading((name, value.encoding, value.line_buffering), mode=LOG)
+        return Reading(name, is_whole=not value.readable())
     if kind in (torch.device, torch.dtype) or _is_numpy(kind, "dtype"):
         return Reading(str(value))
     if issubclass(kind, enum.Enum):
@@ -325,6 +331,24 @@ def state_setter(value: Any, old: Any, new: Any) -> Callable[[], Any] | None:
             value.detach().copy_(source)
 
     return copy
+
+
+def log_setter(owner: Any, label: str, log: Any, wanted: Any) -> Callable[[], Any] | None:
+    """Returns a function that makes a child of `owner`, which is now `log`, append to a file."""
+    name, encoding, is_line_buffered = wanted
+    if not os.access(name, os.W_OK):
+        return None
+    file = open(name, "a", 1 if is_line_buffered else -1, encoding)  # noqa: SIM115
+    if log is None:
+        return child_setter(owner, label, file)
+
+    def redirect() -> None:  # other values may refer to the same object
+        log.flush()
+        with file:
+            os.dup2(file.fileno(), log.fileno(), inheritable=False)
+        log.buffer.raw.name = name
+
+    return redirect
 
 
 def child_setter(owner: Any, label: str, value: Any) -> Callable[[], Any] | None:
