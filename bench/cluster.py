@@ -54,8 +54,7 @@ def _launch(run: Trial, context: str | None, *, wrapped: bool = True, least: int
 
 def _kill(run: Trial, rank: int) -> float:
     """Kills a rank, and returns the seconds until its replacement finishes a step."""
-    pid = next(step.pid for step in reversed(run.steps()) if step.rank == rank)
-    for process in known_inside_as(pid):
+    for process in known_inside_as(run.pid(rank)):
         with contextlib.suppress(psutil.Error):
             if str(run.folder) in process.cmdline() and process.environ()["RANK"] == str(rank):
                 victim = process
@@ -80,7 +79,7 @@ def _lose_a_node(context: str) -> float:
     with trial() as run:
         _launch(run, context, least=1)
         try:
-            return run.resize(1, lambda: _power("stop"))
+            return run.restart_at_resize(1, lambda: _power("stop"))
         finally:
             _delete(run)
             _power("start")
@@ -93,7 +92,7 @@ def main() -> int:
     arguments = parser.parse_args()
     samples: dict[str, list[float]] = defaultdict(list)
     for _ in range(arguments.runs):
-        for name in ("in place", "new pods", "local"):
+        for name in ("same pods", "new pods", "local"):
             with trial() as run:
                 context = None if name == "local" else arguments.context
                 _launch(run, context, wrapped=name != "new pods")
@@ -104,10 +103,10 @@ def main() -> int:
         samples["node"].append(_lose_a_node(arguments.context))
     for name, values in samples.items():
         print(f"{name} (s):", *(f"{value:.2f}" for value in values))
-    ours, pods, local = (statistics.median(samples[n]) for n in ("in place", "new pods", "local"))
+    ours, pods, local = (statistics.median(samples[n]) for n in ("same pods", "new pods", "local"))
     rows = [
-        (f"Killed rank, in place over new pods ({ours:.2f} s, {pods:.2f} s)", ours / pods, 1 / 15),
-        (f"Killed rank, in place over local ({ours:.2f} s, {local:.2f} s)", ours / local, 2),
+        (f"Killed rank, same pods over new pods ({ours:.2f} s, {pods:.2f} s)", ours / pods, 1 / 15),
+        (f"Killed rank, same pods over local ({ours:.2f} s, {local:.2f} s)", ours / local, 2),
         ("Node powered off to training again, the worst (s)", max(samples["node"]), 15),
     ]
     for title, figure, limit in rows:

@@ -5,13 +5,16 @@ Exits 1 if a target is missed. `docs/development/benchmarks.md` has the method a
 
 import argparse
 import contextlib
+import functools
 import json
+import signal
 import socket
 import statistics
 import subprocess
 import sys
 import time
 from collections import defaultdict
+from collections.abc import Callable
 from pathlib import Path
 
 import psutil
@@ -37,36 +40,60 @@ def start_and_recover(name: str, run: Trial, samples: Samples) -> None:
     samples["start", name].append(run.first(bool).time - began)
     for kill in range(_KILLS):
         run.train(_STEPS_BETWEEN_FAULTS)
-        samples["recover", name].append(run.kill((kill + 1) % 2))
+        samples["recover", name].append(run.restart_at_kill((kill + 1) % 2))
 
 
 def _controller(run: Trial) -> psutil.Process:
     return psutil.Process(json.loads(run.paceline("controller", "status", "-ojson"))["pid"])
 
 
-def _train_in_turns(script: Path, samples: Samples) -> None:
-    """Measures both step rates in short alternating periods, since the machine's speed varies."""
-    with trial(script) as ours, trial(script) as theirs, contextlib.ExitStack() as cleanup:
-        runs, families = {"paceline": ours, "torchrun": theirs}, {}
+def train_in_turns(
+    runs: dict[str, Trial], start: Callable[[str], None], turns: int, seconds: float
+) -> dict[str, list[float]]:
+    """Returns each job's step rates in short alternating turns, as the machine's speed varies."""
+    families = {}
+    rates: dict[str, list[float]] = {name: [] for name in runs}
+    with contextlib.ExitStack() as cleanup:
         for name, run in runs.items():
-            roots = [psutil.Process(run.launch([*LAUNCHERS[name], *TWO_RANKS]).pid)]
-            run.first(bool)
-            run.train(_STEPS_BETWEEN_FAULTS * 2)
+            start(name)
+            roots = [psutil.Process(run.launchers[0].pid)]
             roots += [_controller(run)] if name == "paceline" else []
             families[name] = [p for root in roots for p in (root, *root.children(recursive=True))]
-            for process in families[name]:
-                process.suspend()
-                cleanup.callback(process.resume)
-        for name in list(runs) * _TURNS:
-            for process in families[name]:
-                process.resume()
+            cleanup.callback(_send, signal.SIGCONT, families[name])
+            _send(signal.SIGSTOP, families[name])
+        for name in list(runs) * turns:
+            _send(signal.SIGCONT, families[name])
             began = time.time()
-            time.sleep(_TURN_SECONDS)
-            for process in families[name]:
-                process.suspend()
-            # Exclude the step that includes the pause.
-            times = [s.time for s in runs[name].steps() if s.rank == 0 and s.time > began][1:]
-            samples["rate", name].append((len(times) - 1) / (times[-1] - times[0]))
+            time.sleep(seconds)
+            times = runs[name].wait(functools.partial(_step_ends, runs[name], began))
+            _send(signal.SIGSTOP, families[name])
+            rates[name].append((len(times) - 1) / (times[-1] - times[0]))
+    return rates
+
+
+def _send(number: signal.Signals, processes: list[psutil.Process]) -> None:
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):  # such as a compiler's idle worker
+            process.send_signal(number)
+
+
+def _step_ends(run: Trial, began: float) -> list[float] | None:
+    """Leaves out the step that includes the pause. Returns None until a whole step is left."""
+    times = [step.time for step in run.steps() if step.rank == 0 and step.time > began][1:]
+    return times if len(times) > 1 else None
+
+
+def _rates(script: Path, samples: Samples) -> None:
+    with trial(script) as ours, trial(script) as theirs:
+        runs = {"paceline": ours, "torchrun": theirs}
+
+        def start(name: str) -> None:
+            runs[name].launch([*LAUNCHERS[name], *TWO_RANKS])
+            runs[name].first(bool)
+            runs[name].train(_STEPS_BETWEEN_FAULTS * 2)
+
+        for name, rates in train_in_turns(runs, start, _TURNS, _TURN_SECONDS).items():
+            samples["rate", name] += rates
 
 
 def grow(name: str, run: Trial, samples: Samples) -> None:
@@ -87,14 +114,14 @@ def grow(name: str, run: Trial, samples: Samples) -> None:
 
     run.first(bool)
     run.train(_STEPS_BETWEEN_FAULTS)
-    samples["grow", name].append(run.resize(3, add))
+    samples["grow", name].append(run.restart_at_resize(3, add))
 
 
 def footprint(run: Trial) -> dict[str, float]:
     """Measures memory, idle CPU use and the time of `get` while a job is training."""
     run.launch(["paceline", "run", *TWO_RANKS])
     run.first(bool)
-    run.kill(1)
+    run.restart_at_kill(1)
     run.train(_STEPS_BETWEEN_FAULTS)
     supervisor = psutil.Process(run.steps()[-1].pid).parent()
     controller = _controller(run)
@@ -158,7 +185,7 @@ def main() -> int:
             for name in sorted(LAUNCHERS, reverse=bool(number % 2)):
                 with trial(arguments.script) as run:
                     measure(name, run, samples)
-        _train_in_turns(arguments.script, samples)
+        _rates(arguments.script, samples)
         print(f"run {number + 1} of {arguments.runs}", flush=True)
     for (key, name), values in sorted(samples.items()):
         print(f"{key} {name}:", *(f"{value:.2f}" for value in values))

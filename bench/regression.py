@@ -5,6 +5,7 @@ It takes the measurements of `bench.compare`, and a shorter goodput run, for bot
 
 import argparse
 import compileall
+import os
 import statistics
 import subprocess
 import tempfile
@@ -12,9 +13,8 @@ from collections import defaultdict
 from pathlib import Path
 
 from bench import compare, train
-from bench.stopwatch import trial
+from bench.stopwatch import ROOT, trial
 
-_ROOT = Path(__file__).parents[1]
 _TITLES = {
     "recover": "SIGKILL to next finished step (s)",
     "start": "Command to first step, no controller (s)",
@@ -27,16 +27,17 @@ _TITLES = {
 
 
 def _measure(source: Path, samples: compare.Samples) -> None:
+    path = f"{source}{os.pathsep}{ROOT}"
     for measure in (compare.start_and_recover, compare.grow):
         with trial() as run:
-            run.env["PYTHONPATH"] = str(source)
+            run.env["PYTHONPATH"] = path
             measure("paceline", run, samples)
     with trial() as run:
-        run.env["PYTHONPATH"] = str(source)
+        run.env["PYTHONPATH"] = path
         for key, value in compare.footprint(run).items():
             samples[key, "paceline"].append(value)
     with trial(train.TRAINEE) as run:
-        run.env["PYTHONPATH"] = str(source)
+        run.env["PYTHONPATH"] = path
         rate = train.rate_with_kills(run, "paceline", "paceline", kills=3, seconds=10)
         samples["goodput", "paceline"].append(rate)
 
@@ -47,9 +48,9 @@ def main() -> None:
     parser.add_argument("--runs", type=int, default=3)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as directory:
-        archive = subprocess.check_output(["git", "archive", arguments.commit, "src"], cwd=_ROOT)
+        archive = subprocess.check_output(["git", "archive", arguments.commit, "src"], cwd=ROOT)
         subprocess.run(["tar", "-x", "-C", directory], input=archive, check=True)
-        sources = [_ROOT / "src", Path(directory, "src")]
+        sources = [ROOT / "src", Path(directory, "src")]
         for source in sources:
             compileall.compile_dir(source, quiet=1)
         samples: dict[Path, compare.Samples] = {source: defaultdict(list) for source in sources}

@@ -1,4 +1,4 @@
-"""Measures the stall and goodput of `paceline.train`, next to PyTorch's own checkpoints.
+"""Measures the stall and goodput of `paceline.train`, and the rows of `bench.fault_cost`.
 
 Exits 1 if a target is missed. `docs/development/benchmarks.md` has the method and the results.
 """
@@ -18,6 +18,7 @@ import torch
 from torch import distributed, nn
 from torch.distributed import checkpoint
 
+from bench import fault_cost
 from bench.compare import LAUNCHERS, TWO_RANKS
 from bench.stopwatch import Trial, trial
 from bench.trainee import save
@@ -94,8 +95,8 @@ def rate_with_kills(run: Trial, launcher: str, saves: str, kills: int, seconds: 
     _start(run, launcher, saves)
     first, began = run.steps()[-1].number, time.time()
     for kill in range(kills):
-        pause = run.kill(kill % 2)
-        print(f"{launcher}: the next step came {pause:.2f} s after a kill", flush=True)
+        pause = run.pause_at_kill(run.kill(run.pid(kill % 2)))
+        print(f"{launcher}: a kill has cost {pause.seconds:.2f} s", flush=True)
         time.sleep(max(0, began + (kill + 1) * seconds - time.time()))
     return (run.steps()[-1].number - first) / (time.time() - began)
 
@@ -146,8 +147,10 @@ def main() -> int:
     parser.add_argument("--saves", type=int, default=5, help="0 skips the stall")
     parser.add_argument("--kills", type=int, default=4, help="0 skips goodput")
     parser.add_argument("--seconds", type=float, default=20, help="between kills")
+    fault_cost.add_options(parser)
     arguments = parser.parse_args()
     verdicts = [
+        not arguments.rows or fault_cost.measure(arguments),
         not arguments.kills or _report_goodput(arguments.kills, arguments.seconds),
         not arguments.saves or _report_stalls(arguments.megabytes, arguments.saves),
     ]

@@ -1,7 +1,6 @@
 """The job of the goodput benchmark: a small DDP model, and padding that makes its state large.
 
-Usage: trainee.py DIR STEPS, with TRAINEE_SAVES set to paceline, periodic or never. It logs
-its steps as examples/digits/train.py does.
+Usage: trainee.py DIR STEPS, with TRAINEE_SAVES set to paceline, periodic or never.
 """
 
 import os
@@ -11,10 +10,13 @@ from pathlib import Path
 
 import torch
 from torch import distributed, nn
+from torch.utils.data import DataLoader
 
+from bench import step_log
 from paceline import train
 
 STATE_BYTES = 50_000_000
+BATCH, EPOCH_STEPS = 64, 1000
 STEP_SECONDS = 0.05  # simulates a device's compute time
 SAVE_EVERY = 40  # steps, which is about Young's optimum for torch.save and a crash every 20 s
 
@@ -34,30 +36,43 @@ def main(folder: Path, steps: int, saves: str) -> None:
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
     ballast = nn.ParameterList(torch.empty(STATE_BYTES // 4 // 25) for _ in range(25))
     parts = {"model": model, "optimizer": optimizer, "ballast": ballast}
-    checkpoint, done = folder / "checkpoint.pt", 0
-    if saves == "paceline":
-        state = train.State(folder / "saved", **parts)
-        done = state.step
-    elif checkpoint.exists():
-        done = (loaded := torch.load(checkpoint))["step"]
-        for name, part in parts.items():
-            part.load_state_dict(loaded[name])
-    if not done:
+    data = torch.randn(EPOCH_STEPS * BATCH, 64, generator=torch.Generator().manual_seed(1))
+
+    def fill_ballast() -> None:
         for each in ballast:
             nn.init.ones_(each)
 
-    with (folder / "steps.log").open("a", buffering=1) as log:
-        for step in range(done + 1, steps + 1):
-            time.sleep(STEP_SECONDS)
-            loss = model(torch.randn(32, 64)).square().mean()
-            optimizer.zero_grad()
-            loss.backward()
-            optimizer.step()
-            log.write(f"{time.time():.4f} {os.getpid()} {rank} {world} {step}\n")
-            if saves == "paceline":
-                state.commit(loss=loss)
-            elif saves == "periodic" and rank == 0 and step % SAVE_EVERY == 0:
-                save(checkpoint, {"step": step} | {k: v.state_dict() for k, v in parts.items()})
+    def learn(batch: torch.Tensor, weight: float = 1.0) -> None:
+        time.sleep(STEP_SECONDS)
+        optimizer.zero_grad()
+        (model(batch).square().mean() * weight).backward()
+        optimizer.step()
+
+    if saves == "paceline":
+        sampler = train.Sampler(data, batch_size=BATCH)
+        loader = DataLoader(data, batch_sampler=sampler)
+        state = train.State(folder / "saved", sampler=sampler, **parts)
+        if not state.step:
+            fill_ballast()
+        for _ in sampler.epochs(max(1, steps // EPOCH_STEPS)):
+            for batch in loader:
+                learn(batch, sampler.weight)
+                state.commit()
+                step_log.append(folder, rank, world, state.step)
+        return
+
+    checkpoint, done = folder / "checkpoint.pt", 0
+    if checkpoint.exists():
+        done = (loaded := torch.load(checkpoint))["step"]
+        for name, part in parts.items():
+            part.load_state_dict(loaded[name])
+    else:
+        fill_ballast()
+    for step in range(done + 1, steps + 1):
+        learn(data.view(EPOCH_STEPS, BATCH, -1)[step % EPOCH_STEPS, rank::world])
+        step_log.append(folder, rank, world, step)
+        if saves == "periodic" and rank == 0 and step % SAVE_EVERY == 0:
+            save(checkpoint, {"step": step} | {k: v.state_dict() for k, v in parts.items()})
 
 
 if __name__ == "__main__":

@@ -1,0 +1,1 @@
+"""The realistic job of `bench.fault_cost`, for each launcher."""
