@@ -3,7 +3,7 @@
 Usage: train.py DIR STEPS
 
 It resumes from DIR/checkpoint.pt, as a script for torchrun would, and after each step appends
-"time pid rank world step" to DIR/steps.log. The demo and the benchmarks read that log.
+"time pid rank world step" to DIR/steps.log. The benchmarks read that log.
 """
 
 import os
