@@ -41,7 +41,8 @@ def dashboard_of(run: Trial) -> str:
 def _apply(run: Trial, **monitor: int) -> None:
     roles = {"worker": _WORKER | {"workingDir": str(run.folder)}}
     head = {"apiVersion": "paceline.dev/v1", "kind": "PacelineJob", "metadata": {"name": "digits"}}
-    spec = {"framework": "pytorch", "roles": roles, "monitor": monitor}
+    # The picture shows the rounds of a job, so each incident must start a round.
+    spec = {"framework": "pytorch", "roles": roles, "monitor": {"inPlace": False, **monitor}}
     (path := run.folder / "job.yaml").write_text(to_yaml(head | {"spec": spec}))
     run.paceline("apply", "-f", str(path))
 
