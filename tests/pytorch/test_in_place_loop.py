@@ -397,6 +397,7 @@ def test_a_collective_and_the_end_of_an_epoch_need_ranks(run, monkeypatch):
     source = in_epochs("i, batch in enumerate(loader)", "state.commit()\nif i == 1: dist.barrier()")
     source += "  if dist.get_rank() == 0 and epoch == 1:\n    evaluate()\n"
     assert steps_with_answer(run(source, probe=needing({2}))) == [1, 7]
+    assert steps_with_answer(run(source, probe=needing({2}, previous=True))) == []
     state = run(source, probe=needing({0}))
     assert steps_with_answer(state) == [1, 7, 11]
     assert "barrier at script0.py:" in state.answers[1]

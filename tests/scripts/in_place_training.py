@@ -13,7 +13,7 @@ import sys
 import time
 from pathlib import Path
 
-import torch
+import torch._dynamo  # so that a replica imports it once, and not in each rank
 from torch import distributed, nn
 from torch.utils.data import DataLoader, TensorDataset
 

@@ -11,6 +11,7 @@ from ..messages import log
 from ..objects import rng
 from ..saving.early_exit import save_for_all
 from ..saving.saver import Content
+from . import needs
 from .own_parts import Record
 from .steps import Steps
 
@@ -52,11 +53,28 @@ def save_for_restart(
     log("this rank cannot restore the last commit exactly, so the last save is used")
 
 
-def _candidates(steps: Steps, has_lost_work: bool) -> Iterator[Content]:
+def keep_commit_at_mark(steps: Steps) -> None:
+    """Call it before a void step or a further commit makes the State forget that commit.
+
+    Rank 0 may still be evaluating, and only a save of that commit makes a new round do so again.
+    """
+    if steps.mark and steps.mark.step == steps.state.step and needs.in_previous_step(steps, {0}):
+        steps.commit_at_mark = steps.commit_at_mark or _last_commit(steps)
+
+
+def _last_commit(steps: Steps) -> Content | None:
     state, last = steps.state, steps.state._last
     # A lost rank has taken the gradients that it had accumulated along.
-    if steps.has_commit and not last.gradients and (states := last.states()) is not None:
-        record = state._record(rng.made_portable(last.random), is_exiting=True)
-        yield Content(state.step, states, record)
+    if not steps.has_commit or last.gradients or (states := last.states()) is None:
+        return None
+    record = state._record(rng.made_portable(last.random), is_exiting=True)
+    return Content(state.step, states, record)
+
+
+def _candidates(steps: Steps, has_lost_work: bool) -> Iterator[Content]:
+    if content := _last_commit(steps):
+        yield content
+    elif steps.commit_at_mark and steps.at_top():
+        yield steps.commit_at_mark
     if steps.mark and not has_lost_work and (top := steps.at_top()):
         yield Content(steps.mark.step, top[0], {"random": top[1], "states": {}, "metrics": {}})

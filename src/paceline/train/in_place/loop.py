@@ -294,7 +294,9 @@ class Loop:
         for rank in sorted(ranks):
             forecast = self._forecast(analysis, captured)
             forecast.rank = rank
-            if reason := analysis.work.rank_work(forecast, first, batches, commits, ends_epoch):
+            if reason := analysis.work.rank_work(
+                forecast, first, batches, commits, ends=ends_epoch, is_past=previous
+            ):
                 return reason
         return ""
 

@@ -179,10 +179,7 @@ class Work:
         self._collectives = {
             each: name for each in site.statements if (name := _collective(each, namespaces))
         }
-        self._reasons = {
-            each: f"the script calls {name} at {each.where}, which needs every rank"
-            for each, name in self._collectives.items()
-        }
+        self._own: dict[Statement, str] = {}  # the work that only some ranks do
         # A branch that ends its process, as in a test of faults, leaves no work undone.
         fatal = {e.context.conditions for e in site.training if _ends_process(e)} - {()}
         for each in filter(site.depends_on_rank, site.training):
@@ -193,7 +190,11 @@ class Work:
             ]
             is_bar = each.has_call("tqdm", "trange")
             if each in acting or (each in feeding and lasting and not is_bar):
-                self._reasons.setdefault(each, f"only some ranks run the code at {each.where}")
+                self._own[each] = f"only some ranks run the code at {each.where}"
+        self._reasons = self._own | {
+            each: f"the script calls {name} at {each.where}, which needs every rank"
+            for each, name in self._collectives.items()
+        }
         self._exits = {each for each in site.step if self._is_exit(each)}
         wanted = {*self._reasons, *self._exits, *site.headers.values()}
         tested = {p for e in wanted for c in e.context.conditions for p in c.source.reads}
@@ -209,11 +210,20 @@ class Work:
         self.needs_ranks = any(each in self._reasons for each in site.training)
 
     def rank_work(
-        self, forecast: Forecast, first: Position | None, batches: int, commits: int, ends: bool
+        self,
+        forecast: Forecast,
+        first: Position | None,
+        batches: int,
+        commits: int,
+        *,
+        ends: bool,
+        is_past: bool,
     ) -> str:
+        """`is_past` says that this rank has finished the step, so its collectives are done."""
+        reasons = self._own if is_past else self._reasons
         for statement, runs in self._run_step(forecast, first, batches, commits):
-            if runs is not False and statement in self._reasons:
-                return self._reasons[statement]
+            if runs is not False and statement in reasons:
+                return reasons[statement]
         for each in self._between if ends else ():
             scope, loops = each.context.scope, each.context.loops
             number: Any = MISSING
@@ -222,8 +232,8 @@ class Work:
                     ast.BinOp(each.node.target, ast.Add(), ast.Constant(1)), scope
                 )
             is_repeated = loops[-1] not in self._site.headers
-            if forecast.run(each, is_repeated, number) is not False and each in self._reasons:
-                return self._reasons[each]
+            if forecast.run(each, is_repeated, number) is not False and each in reasons:
+                return reasons[each]
         return ""
 
     def early_end(self, forecast: Forecast, counters: list[Position], batches: int) -> str:

@@ -1,7 +1,7 @@
 """Keeps the small parts of a rank's state that no other rank has, such as its generators.
 
-Each rank sends them to a neighbour at the top of a step, and again before it sends gradients. So if
-the other ranks have finished a step, the neighbour has the parts from that step's forward pass.
+Each rank sends them to two neighbours at the top of a step, before it sends gradients, and at the
+commit. So if the other ranks have finished a step, the neighbours have the parts of that step.
 """
 
 from __future__ import annotations
@@ -15,19 +15,21 @@ import torch
 
 from ..objects import by_rank, fingerprints, rng
 from ..objects.dtensor import KeyPath
-from ..objects.registry import GRADIENTS, Registry
+from ..objects.registry import GRADIENTS, Registry, state_of
 from ..sampler import Sampler
 from ..storage.packing import Packed, unpack
 
 _RANDOM, _BUFFERS = "_random", "_buffers"
-_SLOTS = 4  # the top and the last backward pass of two steps
+_TORCH = _RANDOM, "torch"
+_TOP, _BACKWARD, _COMMIT = _KINDS = range(3)
+_SLOTS = 2 * len(_KINDS)  # the last record of each kind, for two steps
 _MAX_BYTES = 1 << 20
 Parts = dict[KeyPath, Any]
 
 
 class Record(NamedTuple):
     step: int  # the number of steps that were committed at the top of this step
-    backward: int  # 0 at the top of the step, and then the number of the backward pass
+    number: int  # within the step; 0 at its top
     version: int
     data: bytes  # the packed parts
 
@@ -65,7 +67,7 @@ class OwnParts:
         self._history: dict[int, Record] = {}
         self.draws = False  # whether a step draws random numbers
         self.obstacle = ""
-        self.neighbour: Any = None  # its store
+        self.neighbours: list[Any] = []  # their stores
 
     @property
     def matter(self) -> bool:
@@ -103,7 +105,7 @@ class OwnParts:
                 self._top[name,] = copies[name].value()
             elif any(path[0] == name for path in self._differing):
                 self.obstacle = f"{name} is large, and differs between the ranks"
-        self._send(rank, Record(step, 0, version, bytes(Packed(self._top).copy())))
+        self._send(rank, _TOP, Record(step, 0, version, bytes(Packed(self._top).copy())))
 
     def send_backward(self, rank: int, version: int) -> None:
         """Call it only for a backward pass that sends gradients."""
@@ -113,7 +115,15 @@ class OwnParts:
         self.draws |= any(not _is_same(now[p], self._top.get(p)) for p in now if p[0] == _RANDOM)
         if self.draws or self._buffers:
             data = bytes(Packed({**self._top, **now}).copy())
-            self._send(rank, Record(last.step, last.backward + 1, version, data))
+            self._send(rank, _BACKWARD, Record(last.step, last.number + 1, version, data))
+
+    def send_commit(self, rank: int, version: int) -> None:
+        """Sends what has changed after the backward pass, such as an average of the buffers."""
+        if (last := self._history.get(self._slot)) and self._differing:
+            others = self._registry.others()
+            objects = {path: state_of(others[path[0]]) for path in self._top if len(path) == 1}
+            data = bytes(Packed({**objects, **self._changing()}).copy())
+            self._send(rank, _COMMIT, Record(last.step, last.number + 1, version, data))
 
     def held(self, store: Any, rank: int) -> list[Record]:
         """Returns the records that the rank has sent to this store."""
@@ -128,21 +138,37 @@ class OwnParts:
         return parts
 
     def differences(
-        self, records: Iterable[Record], step: int, now: Parts, *, matter: bool
+        self, records: Iterable[Record], step: int, now: Parts, *, matter: bool, loads: bool = False
     ) -> Differences:
         """Works out another rank's parts for the moment at which this rank's parts are `now`.
 
         A part that both ranks had in common stays common. Another part is known only if this rank
-        has not changed its own since the other rank's last record.
+        has not changed its own since one of the other rank's records. With `loads`, every rank
+        has started a DataLoader just before `step`.
         """
         mine = {each[:2]: each for each in sorted(self._history.values())}
-        usable = [each for each in records if each[:2] <= (step, 0) and each[:2] in mine]
+        usable = sorted({each for each in records if each[:2] <= (step, 0) and each[:2] in mine})
         if not usable:
             return Differences(step, {}, not matter)
-        theirs = max(usable)
+        found = self._compared(usable[-1], mine, step, now, loads=loads)
+        # `now` may be from the commit before that top. The epoch's end may lie between them.
+        earlier = [each for each in usable if each[:2] < (step, 0)]
+        if not found.is_exact and earlier:
+            before = self._compared(earlier[-1], mine, step, now, loads=loads)
+            if before.is_exact and set(found.objects) <= set(before.objects):
+                return before
+        return found
+
+    def _compared(
+        self, theirs: Record, mine: dict[Any, Record], step: int, now: Parts, *, loads: bool
+    ) -> Differences:
         then, parts = self._unpacked(mine[theirs[:2]]), self._unpacked(theirs)
+        if loads and not _is_same(then[_TORCH], now[_TORCH]):
+            then[_TORCH], parts[_TORCH] = map(_after_loader, (then[_TORCH], parts[_TORCH]))
         parts = {path: each for path, each in parts.items() if not _is_same(each, then.get(path))}
-        changed = [path for path in parts if not _is_same(then.get(path), now.get(path))]
+        # An object that has differed before, such as a sum for each epoch, may differ again.
+        own = parts.keys() | {path[:1] for path in self._differing if path[0] in self._objects}
+        changed = [path for path in own if not _is_same(then.get(path), now.get(path))]
         is_exact = all(path[0] == _RANDOM and not self.draws for path in changed)
         return Differences(step, parts, is_exact)
 
@@ -170,17 +196,26 @@ class OwnParts:
             return self._registry.objects[path[0]].get_buffer(path[1])
         return None
 
-    def _send(self, rank: int, record: Record) -> None:
+    def _send(self, rank: int, kind: int, record: Record) -> None:
         if len(record.data) > _MAX_BYTES:
             self.obstacle = "more than 1 MB of the state differs between the ranks"
             return
-        self._slot = self._slot | 1 if record.backward else ((self._slot | 1) + 1) % _SLOTS
+        first = (self._slot // len(_KINDS) + (kind == _TOP)) * len(_KINDS) % _SLOTS
+        self._slot = first + kind
         self._history[self._slot] = record
-        try:
-            if self.neighbour is not None:
-                self.neighbour.set(f"own/{rank}/{self._slot}", pickle.dumps(record))
-        except RuntimeError:  # the neighbour is lost, and the next collective will say so
-            self.neighbour = None
+        data = pickle.dumps(record)
+        for store in list(self.neighbours):
+            try:
+                store.set(f"own/{rank}/{self._slot}", data)
+            except RuntimeError:  # the neighbour is lost, and the next collective will say so
+                self.neighbours.remove(store)
+
+
+def _after_loader(state: Any) -> Any:
+    """Returns the state of PyTorch's generator after a DataLoader has drawn its workers' seed."""
+    generator = torch.Generator().set_state(state.clone())
+    torch.empty((), dtype=torch.int64, device="cpu").random_(generator=generator)
+    return generator.get_state()
 
 
 def _is_same(value: Any, other: Any) -> bool:

@@ -21,7 +21,7 @@ from torch import distributed
 from .. import sigterm
 from ..sampler import Split
 from ..saving.schedule import Decision
-from . import joiner, needs, obstacles, rank_variables, shared_files, startup, stores
+from . import fallback, joiner, needs, obstacles, rank_variables, shared_files, startup, stores
 from .ddp import Modules
 from .live_group import Settings
 from .membership import JOIN_VARIABLE, Member, client
@@ -152,6 +152,10 @@ class Recovery:
             steps.has_void_commit = True
             return True
         assert self._group.live
+        if steps.usage.commits > 1:
+            fallback.keep_commit_at_mark(steps)
+        if steps.has_reduced:
+            steps.own.send_commit(self._group.own_rank, self._group.live.version)
         steps.has_commit = True
         client().report(committed=self._group.live.version)
         if self._commits == _MAX_EARLY_COMMITS and not self._is_prepared and not self._obstacle:
@@ -379,6 +383,7 @@ class Recovery:
         assert regrouping
         self._has_changed, self._is_due, self._group.live = True, False, None
         problem = problem or self._obstacle or self._group.obstacle or steps.obstacle
+        fallback.keep_commit_at_mark(steps)
         try:
             regrouping.regroup(problem, **details)
         except SystemExit:

@@ -22,6 +22,7 @@ from .stores import Stores
 
 _POLL_SECONDS, _SLOW_POLL_SECONDS = 0.001, 0.05
 _STOP_SECONDS = 2.0  # after SIGTERM, for the controller to say whether the others go on
+_NEIGHBOURS = 2  # so that any two ranks can be lost at once
 SETUP_KEY = "setup"
 
 
@@ -162,11 +163,11 @@ class Regrouping:
     def _use(self, live: LiveGroup) -> LiveGroup:
         self.live, own, count = live, self._steps.own, len(live.members)
         self._abort_if_broken(client().latest)
-        # A neighbour on another node, if there is one, because a node takes all of its ranks along.
+        # Neighbours on other nodes come first, because a node takes all of its ranks along.
         later = [live.members[(live.position + at) % count] for at in range(1, count)]
         later.sort(key=lambda member: member.host == self._stores.address)
-        own.neighbour = self._stores.of(later[0]) if later else None
-        for store in (self._stores.own, *([own.neighbour] if later else [])):
+        own.neighbours = [self._stores.of(member) for member in later[:_NEIGHBOURS]]
+        for store in (self._stores.own, *own.neighbours):
             stores.put(store, f"variables/{self.rank}", self.variables)
         return live
 
@@ -238,17 +239,14 @@ class Regrouping:
         unfinished = {r for r in lost if all(e[:2] < (step, 0) for e in self._records.get(r, ()))}
         if unfinished and (work := needs.in_previous_step(steps, unfinished)):
             return work
-        found = {
-            rank: own.differences(
-                self._records.get(rank, ()), step, own.of(*top), matter=self._matter
-            )
-            for rank in lost
-        }
+        now, about = own.of(*top), {"matter": self._matter, "loads": steps.begins_loader}
+        found = {r: own.differences(self._records.get(r, ()), step, now, **about) for r in lost}
         self._differences.update(found)
         inexact = [rank for rank, each in found.items() if not each.is_exact]
         # With a spare, every step has all ranks, so the run can still equal an undisturbed run.
         stays_whole = self._never_without(enough) or not (self.absent or self.is_resplit)
-        if inexact and (stays_whole or any(map(self._objects_of, inexact))):
+        has_objects = own.has_differing_objects or any(map(self._objects_of, inexact))
+        if inexact and (stays_whole or has_objects):
             return f"rank {min(inexact)} was lost with values that no other rank has"
         return ""
 

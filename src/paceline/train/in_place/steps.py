@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from ..objects import rng
 from ..sampler import Position, Sampler, Split
 from ..saving.last_commit import LastCommit
+from ..saving.saver import Content
 from .ddp import Modules
 from .loop import Loop
 from .own_parts import OwnParts
@@ -56,6 +57,7 @@ class Steps:
         this = weakref.proxy(self)  # a cycle would keep the model after the script has freed it
         self.loop = Loop(registry, lambda: this.state.step)
         self.mark: Mark | None = None
+        self.commit_at_mark: Content | None = None  # see `fallback`
         self.calls: set[CallSite] = set()  # of the script's collectives since the mark
         self.has_reduced = False  # DDP has sent gradients since the mark
         self._obstacle = self.size_obstacle = ""
@@ -74,6 +76,12 @@ class Steps:
         state, counter = self.state, self.sampler._counter
         is_busy = state._replay or state._repeated_step or state._last.is_accumulating
         return bool(counter and counter.is_committed and not is_busy and not state._last.gradients)
+
+    @property
+    def begins_loader(self) -> bool:
+        counter = self.sampler._counter
+        is_first = self.mark and not self.mark.position.committed
+        return bool(is_first and counter and not counter.has_persistent_workers)
 
     @property
     def ends_epoch(self) -> bool:
@@ -98,6 +106,7 @@ class Steps:
         elif earlier:
             usage.at_epoch_end = self.calls - usage.in_last_step
         usage.reads_weight |= self.sampler._is_weight_read
+        self.commit_at_mark = None
         self.mark = Mark(
             self.state.step,
             self.state._total,
@@ -143,7 +152,7 @@ class Steps:
         if self.mark is None:
             self.sampler._prepare_for(mark.position)
         self.registry.load({k: v for k, v in states.items() if k != self._sampler_name}, [])
-        self.mark = mark
+        self.mark, self.commit_at_mark = mark, None
 
     def make_void(self, states: dict[str, Any], random: dict[str, Any]) -> None:
         """From now on, nothing that the script does counts, until it fetches a step's batch."""
