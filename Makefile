@@ -48,7 +48,9 @@ bench-scale: compiled
 
 chaos: compiled
 	$(BIN)/python -m chaos --faults 500 $(ARGS)
+	$(BIN)/python -m chaos --in-place --faults 200 $(ARGS)
 	tools/test-cluster chaos --faults 500 $(ARGS)
+	tools/test-cluster chaos --in-place --faults 48 $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

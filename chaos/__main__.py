@@ -12,6 +12,7 @@ import time
 from pathlib import Path
 
 from chaos.cluster import CLUSTER_COMMAND, ClusterBackend
+from chaos.in_place.run import InPlaceRun
 from chaos.local import LocalBackend
 from chaos.results import Results
 from chaos.run import DEVICES, Run
@@ -27,6 +28,8 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument("--faults", type=int, default=500, help="stop after this many faults")
     parser.add_argument("--minutes", type=float, default=45, help="start no episode after this")
     parser.add_argument("--quick", action="store_true", help="skip the slow faults")
+    parser.add_argument("--in-place", action="store_true", help="test recovery in place")
+    parser.add_argument("--first-job", type=int, default=1, help="with --in-place: skip to it")
     parser.add_argument(
         "--context", help="a cluster of tools/test-cluster, instead of this machine"
     )
@@ -53,6 +56,8 @@ def _report(
         print(f"{count:6}  {kind}")
     injected = results.faults.total()
     print(f"{injected:6}  faults in {results.episode} episodes and {seconds:.0f} s")
+    for outcome, count in results.outcomes.most_common():
+        print(f"{count:6}  {outcome}")
     print(f"{results.compared:6}  trainings compared with an undisturbed run")
     if injected < arguments.faults:
         print(f"the time limit was reached before {arguments.faults} faults were injected")
@@ -69,6 +74,7 @@ def _report(
         "--faults",
         str(injected),
         *["--quick"] * arguments.quick,
+        *["--in-place", "--first-job", str(arguments.first_job)] * arguments.in_place,
     ]
     print(f"what happened: {directory / 'run.log'}\nto replay: {shlex.join(command + flags)}")
 
@@ -91,7 +97,11 @@ def main() -> int:
     results = Results(directory / "run.log")
     try:
         with backend.set_up(DEVICES):
-            run = Run(backend, results, arguments.seed, quick=arguments.quick)
+            run: Run | InPlaceRun = Run(backend, results, arguments.seed, quick=arguments.quick)
+            if arguments.in_place:
+                run = InPlaceRun(
+                    backend, results, arguments.seed, arguments.first_job, quick=arguments.quick
+                )
             run.run_episodes(arguments.faults, time.monotonic() + 60 * arguments.minutes)
     except BaseException:
         print(f"the run was interrupted; see {directory / 'run.log'}", file=sys.stderr)

@@ -114,6 +114,25 @@ class ClusterBackend(Backend):
         last, taints = renewal(), ("get", "node", f"node-{node}", "-o", "jsonpath={.spec.taints}")
         until(lambda: renewal() != last and not self.kubectl(*taints), f"node-{node} to be back")
 
+    @contextlib.contextmanager
+    def powered_off(self, node: int) -> Iterator[None]:
+        self.control("node", node, "stop")
+        try:
+            yield
+        finally:
+            self.control("node", node, "start")
+            self._share_disk(node)
+        self.await_node(node)
+
+    def indexes_on(self, node: int, uid: str) -> list[int]:
+        """Returns the indexes of the job's pods on the node."""
+        return [
+            int(pod["metadata"]["labels"]["paceline.dev/index"])
+            for pod in self.pods(uid)
+            if pod["spec"].get("nodeName") == f"node-{node}"
+            and "deletionTimestamp" not in pod["metadata"]
+        ]
+
     def _share_disk(self, node: int) -> None:
         """Mounts the run's disk in the node's own mount namespace."""
         call = ctypes.CDLL(None, use_errno=True).syscall

@@ -50,12 +50,7 @@ class Partition:
         self._partitioned: dict[ChaosJob, list[psutil.Process]] = {}
 
     def before(self, job: ChaosJob) -> None:
-        here = [
-            int(pod["metadata"]["labels"]["paceline.dev/index"])
-            for pod in self._backend.pods(job.uid)
-            if pod["spec"].get("nodeName") == f"node-{self.node}"
-            and "deletionTimestamp" not in pod["metadata"]
-        ]
+        here = self._backend.indexes_on(self.node, job.uid)
         self._partitioned[job] = [rank for at, rank in enumerate(job.ranks()) if at in here]
 
     @contextlib.contextmanager

@@ -8,7 +8,9 @@ from typing import Any, Literal, NamedTuple
 from chaos.inside.counter import STEPS_OF_A_ROUND
 
 Json = dict[str, Any]
-Invariant = Literal["lost", "stuck", "run again", "superseded", "counts", "leak", "weights"]
+Invariant = Literal[
+    "lost", "stuck", "run again", "superseded", "counts", "leak", "weights", "samples", "in place"
+]
 KINDS = ("failures", "disruptions", "resizes")
 FINAL = ("Succeeded", "Failed")
 _ROUNDING = 1e-9  # one wrong step moves a weight by about 1e-5

@@ -4,7 +4,7 @@ import contextlib
 import json
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import psutil
@@ -51,7 +51,7 @@ class ChaosJob:
         self.is_deleted = False
 
     def submit(self) -> None:
-        self.directory.mkdir(parents=True)
+        self.directory.mkdir(parents=True, exist_ok=True)
         client, manifest = self.backend.client, self.backend.adapt(self._manifest())
 
         def submit() -> None:
@@ -213,3 +213,24 @@ class ChaosJob:
         }
         kind = {"apiVersion": "paceline.dev/v1", "kind": "PacelineJob"}
         return kind | {"metadata": {"name": self.name}, "spec": spec}
+
+
+@contextlib.contextmanager
+def recording_errors(
+    results: Results, job: ChaosJob | None, stuck: invariants.Invariant = "stuck"
+) -> Iterator[None]:
+    """Records an error as a violation, and deletes the job, whose state is then unknown."""
+    try:
+        yield
+        return
+    except Stuck as error:
+        violation = Violation(stuck, str(error))
+    except Lost as error:
+        violation = Violation("lost", str(error))
+    except psutil.NoSuchProcess as error:
+        violation = Violation("counts", f"process {error.pid} has ended, although it got no fault")
+    results.add_violations(job.name if job else "", violation)
+    if job:
+        (job.directory / "status.json").write_text(json.dumps(job.poller.status(job.uid)))
+        with contextlib.suppress(Stuck):
+            job.delete(force=True)

@@ -19,6 +19,7 @@ class Poller:
         self._statuses: dict[str, Json] = {}
         self._asked = 0.0  # when the request for the statuses was sent
         self.error = ""
+        self.fallbacks: dict[tuple[str, int], str] = {}  # the reasons, by job and round
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -53,6 +54,8 @@ class Poller:
             status = statuses[job.uid] = job.raw["status"]
             before = self._statuses.get(job.uid, status)
             self._results.add_violations(job.name, *invariants.of_change(before, status))
+            if "fallback" in (incident := status.get("incident", {})):
+                self.fallbacks[job.uid, incident["round"]] = incident["fallback"]
             if job.raw["spec"]["framework"] == "generic":
                 self._results.add_violations(job.name, *invariants.of_counting(status))
             if _summary(status) != _summary(before):

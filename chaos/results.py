@@ -19,6 +19,7 @@ class Finding:
 class Results:
     def __init__(self, path: Path) -> None:
         self.faults: Counter[str] = Counter()
+        self.outcomes: Counter[str] = Counter()  # of a run with --in-place
         self.findings: list[Finding] = []
         self.episode = 0
         self.compared = 0  # jobs whose weights have been compared
@@ -30,6 +31,11 @@ class Results:
         with self._lock:
             self.faults[kind] += 1
         self.write(job, f"{kind} {detail}")
+
+    def count_outcome(self, outcome: str, job: str, faults: int) -> None:
+        with self._lock:
+            self.outcomes[outcome] += faults
+        self.write(job, outcome)
 
     def add_violations(self, job: str, *violations: Violation) -> None:
         for violation in violations:

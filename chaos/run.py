@@ -4,7 +4,6 @@ An episode begins with every job training. Each job gets a job fault, and all jo
 fault. The episode ends when each job trains again or has ended. The seed determines all faults.
 """
 
-import contextlib
 import itertools
 import json
 import subprocess
@@ -17,18 +16,16 @@ from functools import partial
 from random import Random
 from typing import TypeVar
 
-import psutil
-
 from chaos import cluster_faults, invariants, job_faults, system_faults
 from chaos.backend import Backend
 from chaos.cluster import ClusterBackend
 from chaos.invariants import Cost, Violation
 from chaos.job_faults import JobFault
-from chaos.jobs import ChaosJob, JobConfig, Lost
+from chaos.jobs import ChaosJob, JobConfig, recording_errors
 from chaos.poller import Poller
 from chaos.results import Results
 from chaos.system_faults import SystemFault
-from chaos.waiting import TIMEOUT_SECONDS, Stuck, find_leaks
+from chaos.waiting import TIMEOUT_SECONDS, find_leaks
 from chaos.wrapper import INSIDE
 
 T = TypeVar("T")
@@ -115,7 +112,7 @@ class Run:
         def inject(job: ChaosJob) -> None:
             rng = self._rng(job.config.name, episode)
             time.sleep(rng.uniform(0, 0.6))
-            with self._recording_errors(job):
+            with recording_errors(self._results, job):
                 cost = faults[job.config](job, rng)
                 is_finishing = job.config.trains and faults[job.config] is job_faults.finish
                 if is_finishing and system_fault is system_faults.fill_disk:
@@ -124,7 +121,7 @@ class Run:
                     job.check_recovery(cost)
 
         def next_stage() -> None:
-            with self._recording_errors(None):
+            with recording_errors(self._results, None):
                 next(stages, None)
 
         next_stage()
@@ -136,13 +133,13 @@ class Run:
 
         def each(stage: Callable[[ChaosJob], None]) -> None:
             def run_stage(job: ChaosJob) -> None:
-                with self._recording_errors(job):
+                with recording_errors(self._results, job):
                     stage(job)
 
             self._in_parallel(partial(run_stage, job) for job in self._training())
 
         each(partition.before)
-        with self._recording_errors(None), partition.in_effect():
+        with recording_errors(self._results, None), partition.in_effect():
             each(partition.during)
         each(partition.after)
 
@@ -156,7 +153,7 @@ class Run:
             self._delete(self._ended.get(config))
             self._ended[config] = old
         job = self._jobs[config] = self._new_job(config)
-        with self._recording_errors(job):
+        with recording_errors(self._results, job):
             job.submit()
             job.check_recovery(job_faults.resizes_for_late_pods(job, job.size))
 
@@ -167,12 +164,12 @@ class Run:
 
     def _delete(self, job: ChaosJob | None) -> None:
         if job and not job.is_deleted:
-            with self._recording_errors(job):
+            with recording_errors(self._results, job):
                 job.status()  # it must still be listed
                 job.delete()
 
     def _finish(self, job: ChaosJob) -> None:
-        with self._recording_errors(job):
+        with recording_errors(self._results, job):
             job.set_flag("finish")
             job.check_recovery(Cost())
 
@@ -190,7 +187,7 @@ class Run:
         self._in_parallel(partial(self._delete, job) for job in self._all)
         places = 2 if self._backend.on_cluster else 1
         probe = self._new_job(JobConfig("all-devices", places, places, warm=False, devices=DEVICES))
-        with self._recording_errors(probe, stuck="leak"):
+        with recording_errors(self._results, probe, stuck="leak"):
             probe.submit()
             probe.check_recovery(Cost())
             probe.delete(force=True)
@@ -210,28 +207,6 @@ class Run:
         for job, note in done:
             self._results.add_violations(job.name, *invariants.of_weights(note, undisturbed))
         self._results.compared = len({job for job, _ in done})
-
-    @contextlib.contextmanager
-    def _recording_errors(
-        self, job: ChaosJob | None, stuck: invariants.Invariant = "stuck"
-    ) -> Iterator[None]:
-        """Records an error as a violation, and replaces the job, whose state is then unknown."""
-        try:
-            yield
-            return
-        except Stuck as error:
-            violation = Violation(stuck, str(error))
-        except Lost as error:
-            violation = Violation("lost", str(error))
-        except psutil.NoSuchProcess as error:
-            violation = Violation(
-                "counts", f"process {error.pid} has ended, although it got no fault"
-            )
-        self._results.add_violations(job.name if job else "", violation)
-        if job:
-            (job.directory / "status.json").write_text(json.dumps(self._poller.status(job.uid)))
-            with contextlib.suppress(Stuck):
-                job.delete(force=True)
 
     @staticmethod
     def _in_parallel(tasks: Iterable[Callable[[], None]]) -> None:

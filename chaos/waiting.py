@@ -25,8 +25,8 @@ def until(condition: Callable[[], T | None], what: str, seconds: float = TIMEOUT
     return value
 
 
-def call_with_timeout(call: Callable[[], T], what: str) -> T:
-    """Makes a call with a time limit, and abandons the call if it does not return."""
+def in_background(call: Callable[[], T]) -> Future[T]:
+    """Makes a call in a thread that the end of this process does not wait for."""
     outcome: Future[T] = Future()
 
     def work() -> None:
@@ -36,7 +36,12 @@ def call_with_timeout(call: Callable[[], T], what: str) -> T:
             outcome.set_exception(error)
 
     threading.Thread(target=work, daemon=True).start()
-    if not wait([outcome], TIMEOUT_SECONDS).done:
+    return outcome
+
+
+def call_with_timeout(call: Callable[[], T], what: str) -> T:
+    """Makes a call with a time limit, and abandons the call if it does not return."""
+    if not wait([outcome := in_background(call)], TIMEOUT_SECONDS).done:
         raise Stuck(f"waited {TIMEOUT_SECONDS:.0f} s for {what}")
     return outcome.result()
 

@@ -16,11 +16,12 @@ import time
 STEPS_OF_A_ROUND = 1_000_000
 
 
-def note(kind: str, **details: object) -> None:
+def note(kind: str, **details: object) -> dict[str, object]:
     where = {"round": int(os.environ["PACELINE_ROUND"]), "index": int(os.environ["PACELINE_INDEX"])}
     who = {"pid": os.getpid(), "pids": os.readlink("/proc/self/ns/pid"), "time": time.time()}
     with open(os.path.join(os.environ["CHAOS_JOB"], "notes"), "a") as notes:
         notes.write(json.dumps({"kind": kind, **where, **who, **details}) + "\n")
+    return {**where, **who}
 
 
 def has_flag(word: str) -> bool:

@@ -12,6 +12,8 @@ import pytest
 
 from chaos import invariants, waiting
 from chaos.disk import DiskFiller
+from chaos.in_place import checks
+from chaos.in_place.plan import plan
 from chaos.invariants import Cost
 from chaos.run import shuffled_cycle
 from chaos.waiting import Stuck, find_leaks, until
@@ -158,3 +160,33 @@ def test_real_leaks_on_this_machine_are_found(tmp_path):
     port, process, *memory = subprocess.check_output(command, cwd=ROOT, text=True).splitlines()
     assert (port, memory) == ("port 4321", ["shared memory /dev/shm/paceline-0-uid"] * 2)
     assert process.endswith("(sleep 600)")
+
+
+def test_the_checks_of_recovery_in_place_find_each_kind_of_damage():
+    def files(weight, *names):
+        return {name: {"weight": [weight]} for name in names}
+
+    def of_files(found, *, is_exact=False):
+        return violated(checks.of_files(found, files(1.0, "a", "b"), is_exact=is_exact))
+
+    assert of_files(files(1 + 1e-12, "a", "b")) == set()
+    assert of_files(files(1 + 1e-12, "a", "b"), is_exact=True) == {"weights"}
+    assert of_files(files(float("nan"), "a", "b")) == {"weights"}
+    assert of_files(files(1.0, "a")) == {"lost"}
+    assert violated(checks.of_samples([3, 3.0000000001], 3)) == set()
+    assert violated(checks.of_samples([3, 4], 3)) == {"samples"}
+    before, after = ({0: {"pid": 1, "pids": ""}, 1: {"pid": n, "pids": ""}} for n in (2, 3))
+    assert violated(checks.of_survivors(before, after, {1})) == set()
+    assert violated(checks.of_survivors(before, after, {0})) == {"in place"}
+    assert violated(checks.of_kept_work([{"updates": 9}], [{"updates": 9}])) == set()
+    assert violated(checks.of_kept_work([{"updates": 9}], [{"updates": 8}])) == {"lost"}
+    evaluation = "a rank was lost before it had finished its own work"
+    assert violated(checks.of_fallback(evaluation, ["evaluates"], 1)) == set()
+    assert violated(checks.of_fallback(evaluation, [], 1)) == {"in place"}
+    assert violated(checks.of_fallback("", [], 2)) == {"in place"}
+
+
+def test_the_seed_determines_a_job_that_recovers_in_place():
+    first, again, other = (plan(seed, 1, quick=False, on_cluster=True) for seed in (1, 1, 2))
+    assert first == again != other
+    assert "power off a node" in [fault.kind for fault in first.faults]

@@ -1,0 +1,1 @@
+"""The chaos run for recovery in place: `python -m chaos --in-place`."""
