@@ -464,3 +464,20 @@ def test_a_void_step_logs_under_its_own_number_and_neither_evaluates_nor_ends_th
 def test_a_loop_that_counts_its_steps_ends_with_its_last_step(run, name):
     state = run(LOOPS[name], probe=lambda loop, captured: loop.early_end(captured, batches=1))
     assert steps_with_answer(state) == [11]
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        *(LOOPS[name] for name in ("islice", "range and next", "offset from the first step")),
+        "for epoch in range(2):\n  for batch in loader:\n    state.commit()",
+        "while state.step < 12:\n  for batch in loader:\n    state.commit()",
+        "batches = cycle(loader)\nwhile state.step < 12:\n  next(batches)\n  state.commit()",
+    ],
+)
+def test_the_last_step_is_known_without_a_total(run, source):
+    def probe(loop, captured):
+        ends = captured.step % BATCHES == BATCHES - 1
+        return loop.ends_training(captured, batches=1, commits=1, ends_epoch=ends)
+
+    assert steps_with_answer(run(source, probe=probe)) == [11]

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 
+from paceline.supervisor.inside.warm.patches import PatchDetector
 from paceline.train.in_place import shared_files
 
 FILES = ("train.npy", "log-2.txt", "state/step-1", "images/0.png")
@@ -90,3 +91,15 @@ def test_a_member_lists_what_it_reads_or_has_mapped(tmp_path):
     del mapped
     assert [Path(each).name for each in found if str(tmp_path) in each] == ["mapped file", "read"]
     assert not [each for each in found if each.endswith(".so")]
+
+
+def test_the_guard_does_not_count_as_a_patch_that_prevents_a_warm_import():
+    def live(_):
+        detector = PatchDetector()
+        detector.add({"torch.serialization": torch.serialization})
+        end = shared_files.guard([], [], pytest.fail)
+        found = detector.patches()
+        end()
+        return [each.name for each in found + detector.patches()]
+
+    assert forked_ranks.results(live) == [[]]

@@ -311,6 +311,19 @@ class Loop:
         counters = self._step_counters(analysis, captured)
         return analysis.work.early_end(self._forecast(analysis, captured), counters, batches)
 
+    def ends_training(
+        self, captured: Captured, *, batches: int, commits: int, ends_epoch: bool
+    ) -> bool:
+        """Returns whether the captured step is known to be the last, as far as the loops tell."""
+        if isinstance(analysis := self._latest, str):
+            return False
+        site, forecast = analysis.site, self._forecast(analysis, captured)
+        counters, outer = self._step_counters(analysis, captured), site.loops[0]
+        if analysis.work.early_end(forecast, counters, batches, commits):
+            return True
+        left = [each.left for line, each in captured.positions if line == outer.lineno]
+        return ends_epoch and (0 in left or forecast.ends(site.headers[outer]))
+
     def _step_counters(self, analysis: _Analysis, captured: Captured) -> list[Position]:
         return [each for line, each in captured.positions if line == analysis.site.loop.lineno]
 

@@ -79,6 +79,13 @@ class Forecast:
                 return False
         return found
 
+    def ends(self, header: Statement) -> bool:
+        """Returns whether it is a `while` loop whose test is known to fail."""
+        if not isinstance(header.node, ast.While):
+            return False
+        test = self.value(header.node.test, header.context.scope)
+        return test is not MISSING and not test
+
     def run(self, statement: Statement, is_repeated: bool, number: Any = MISSING) -> bool | None:
         """Applies a statement's assignments. `number` is what a loop's header counts."""
         runs, scope = self.holds(statement), statement.context.scope
@@ -198,7 +205,8 @@ class Work:
         self._exits = {each for each in site.step if self._is_exit(each)}
         wanted = {*self._reasons, *self._exits, *site.headers.values()}
         tested = {p for e in wanted for c in e.context.conditions for p in c.source.reads}
-        wanted |= sources(site.training, tested | site.headers[site.loop].reads)
+        tested |= site.headers[site.loop].reads | site.headers[site.loops[0]].reads
+        wanted |= sources(site.training, tested)
         self._step = [each for each in site.step if each in wanted or each.has_call("commit")]
         self._between = [
             e for e in site.training if e in wanted and site.loop not in e.context.loops
@@ -236,14 +244,14 @@ class Work:
                 return reasons[each]
         return ""
 
-    def early_end(self, forecast: Forecast, counters: list[Position], batches: int) -> str:
+    def early_end(
+        self, forecast: Forecast, counters: list[Position], batches: int, commits: int = 0
+    ) -> str:
         header = self._site.headers[self._site.loop]
         first = next((each for each in counters if each.kind != "islice"), None)
         is_ending = any(each.left < self._iterations(batches, 1) for each in counters)
-        for statement, runs in self._run_step(forecast, first, batches, 0):
-            if statement is header and isinstance(header.node, ast.While):
-                test = forecast.value(header.node.test, header.context.scope)
-                is_ending |= test is not MISSING and not test
+        for statement, runs in self._run_step(forecast, first, batches, commits):
+            is_ending |= statement is header and forecast.ends(header)
             is_ending |= bool(runs) and statement in self._exits
         return f"the loop at {header.where} ends with this step" if is_ending else ""
 
@@ -326,7 +334,9 @@ class Work:
         is_text = name in ("write_text", "replace", "rename") or "'w'" in ast.unparse(call)
         deciding = [call.func, *(() if name == "write_text" else call.args)]
         scoped = [(each, statement.context.scope) for each in deciding]
-        scoped += [(each.test, each.source.context.scope) for each in statement.context.conditions]
+        of_commit = {c for e in site.step if e.has_call("commit") for c in e.context.conditions}
+        conditions = set(statement.context.conditions) - of_commit
+        scoped += [(each.test, each.source.context.scope) for each in conditions]
         return is_text and all(test and self._is_constant(test, scope) for test, scope in scoped)
 
     def _is_constant(self, node: ast.expr, scope: Scope) -> bool:

@@ -90,8 +90,11 @@ class Steps:
     @property
     def ends_training(self) -> bool:
         assert self.mark
-        total = self.mark.total
-        return total is not None and total - self.mark.step <= self.usage.commits
+        total, usage = self.mark.total, self.usage
+        if total is not None and total - self.mark.step <= usage.commits:
+            return True
+        sizes = {"batches": usage.batches, "commits": usage.commits}
+        return self.loop.ends_training(self.mark.loop, ends_epoch=self.ends_epoch, **sizes)
 
     def take_mark(self) -> None:
         earlier, usage, position = self.mark, self.usage, self.sampler._position()

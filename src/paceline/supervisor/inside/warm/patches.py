@@ -91,14 +91,16 @@ class Namespace:
 
     def _is_librarys_own(self, old: object, new: object) -> bool:
         """Recognizes a library's own wrapper, such as PyTorch's around an optimizer's `step`."""
+        # These only watch the process group and `torch.save`, which no import uses.
+        makers = (e.__globals__.get("__name__", "") for e in (old, new) if type(e) is FunctionType)
+        if any(each.startswith("paceline.train.in_place.") for each in makers):
+            return True
         if type(new) is not FunctionType or not callable(old):
             return False
         maker = package_of(new.__globals__.get("__name__", ""))
         # Lightning wraps `torch.compile` in this way, and the compiler wraps a function of FX.
         wraps = maker in FRAMEWORKS and vars(new).get("__wrapped__") is old
-        # These only watch the process group and `torch.save`, which no import uses.
-        is_ours = new.__globals__.get("__name__", "").startswith("paceline.train.in_place.")
-        return wraps or is_ours or (bool(new.__closure__) and maker == package_of(self.name))
+        return wraps or (bool(new.__closure__) and maker == package_of(self.name))
 
 
 class Patch:
