@@ -173,6 +173,21 @@ def test_ranks_do_not_wait_without_a_limit(site, what, seconds):
     assert site.status().counts == Counts(failures=1)
 
 
+def test_ranks_wait_for_a_new_replica_whose_imports_are_slow(site):
+    _, second = start(site, 2)
+
+    class Importing(InPlaceReplica):
+        def __init__(self, *arguments):
+            super().__init__(*arguments)
+            self.report |= {"ready": False, "waiting_for": "it is importing"}
+
+    site.hosts.replica_class = Importing
+    site.call(second.end)
+    site.wait(60)
+    site.call(site.replica(1).tell, ready=True)
+    assert heals(site).incident.in_place
+
+
 @pytest.mark.parametrize("culprit", [True, False])
 def test_a_collective_that_fails_without_a_loss(site, culprit):
     replicas = start(site)

@@ -144,6 +144,13 @@ class JoinerEditor(MembershipEditor):
             first = progress.first_time
         return _SETUP_SECONDS + _SETUP_FACTOR * max(first - self._group.since, 0)
 
+    def _is_missing(self, slot: Slot) -> bool:
+        """Whether no replica is coming. A supervisor that imports libraries is coming."""
+        if slot not in self._group.absent:
+            return bool(self._group.attempt(slot).ending)
+        new = self._inputs.replicas.get(slot)
+        return not (new and new.report.waiting_for and not (new.report.ready or new.departing))
+
     def _check_absence(self) -> None:
         """Limits how long the members wait for absent ranks."""
         inputs, group, in_place = self._inputs, self._group, self._in_place
@@ -160,7 +167,7 @@ class JoinerEditor(MembershipEditor):
             return
         self._set(waiting_since=(since := in_place.waiting_since or inputs.now))
         limit = _REPLICA_SECONDS + self._setup_seconds()
-        if missing := [s for s in lacking if s in group.absent or group.attempt(s).ending]:
+        if missing := list(filter(self._is_missing, lacking)):
             name, limit = slot_name(missing[0]), _REPLICA_SECONDS
         if self._timers.wait_for_replica(since, limit):
             raise RestartNeeded(
