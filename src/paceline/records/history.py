@@ -36,7 +36,7 @@ def update_history(history: History | None, status: Status) -> History:
     history = _with_membership(history, status)
     if status.progress:
         history = _with_progress(history, status.progress)
-    return _capped(history)
+    return _capped(_with_wait(history, status))
 
 
 def _changed(status: Status) -> float:
@@ -155,6 +155,22 @@ def _begin_pause(history: History, round_: Round) -> Pause | None:
         if round_.last_time < ended + _RATE_MEMORY_SECONDS:
             rate = max(rate, last.pause.rate)
     return Pause(round_.last_step, round_.last_time, rate)
+
+
+def _with_wait(history: History, status: Status) -> History:
+    """Resumes an incident's pause if the survivors have made steps, and now wait for a rank."""
+    in_place = status.group.in_place if status.group else None
+    if not (in_place and in_place.waiting_since and history.incidents):
+        return history
+    *earlier, last = history.incidents
+    step, time = history.rounds[-1].last_step, history.rounds[-1].last_time
+    if not last.pause or last.pause.seconds is None or last.round != status.round:
+        return history
+    if step is None or time is None or time > in_place.waiting_since:
+        return history
+    # An incident has one pause, so the seconds that it has cost already come just before the wait.
+    pause = Pause(step, time - last.pause.seconds, last.pause.rate)
+    return replace(history, incidents=(*earlier, replace(last, pause=pause)))
 
 
 def _is_paused(event: Event, round_: int) -> bool:

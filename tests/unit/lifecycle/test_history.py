@@ -14,7 +14,7 @@ from simulation import ANY, Simulation
 from paceline.api.history import History
 from paceline.api.monitor import Monitor
 from paceline.api.plan import RolePlan, RolePolicy
-from paceline.api.status import Counts, Incident, format_time
+from paceline.api.status import Counts, Incident, InPlace, format_time
 from paceline.client.report import assemble
 from paceline.errors import PacelineError
 from paceline.protocol.progress import Confidence, RankProgress, ReplicaProgress, StepCount
@@ -201,6 +201,22 @@ def test_a_job_is_not_advised_to_use_what_it_has():
     assert saved(report) == {"--spares 1": 30}
     assert {"inPlace": True, "lostSeconds": 32}.items() <= report["incidents"][0].items()
     assert saved(job.report(roles={"worker": {"replicas": 2, "spares": 1}})) == {}
+
+
+def test_a_later_wait_for_the_lost_rank_belongs_to_the_cost_of_its_incident():
+    job = Watched().create()
+    job.train(1, 100, resumed=0)
+    incident = Incident("failure", "Error", "", 1, job.now, "worker", 1, in_place=True)
+    job.status = replace(job.status, incident=incident, counts=Counts(failures=1))
+    job.reconcile()
+    job.wait(2)
+    job.train(101, 110, resumed=0)
+    waiting = replace(job.status.group, in_place=InPlace(waiting_since=job.now))
+    job.history = history.update_history(job.history, replace(job.status, group=waiting))
+    job.wait(30)
+    job.train(111, 120, resumed=0)
+    report = job.report()
+    assert (report["incidents"][0]["lostSeconds"], report["seconds"]["recovering"]) == (32, 32)
 
 
 def test_a_restart_on_request_would_still_need_the_set_up():
