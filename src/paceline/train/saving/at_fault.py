@@ -112,7 +112,8 @@ class FaultSaver:
         self._late_finds, self._next_scan = 0, 0.0
         self._count = self._number = self._history = self._earliest = 0
         self._latest, self._is_skipping = b"", False
-        self._costs: deque[float] = deque([0.0] * 3, maxlen=3)
+        # On a busy machine, the clock overstates most entries. But only it shows a slow disk.
+        self._cpu_seconds, self._clock_seconds = deque([0.0] * 3, 3), deque([0.0] * 32, 32)
         self._noted_at = self._recorded_at = time.monotonic()
         self._step_seconds = 0.0
         self._scan()
@@ -150,7 +151,7 @@ class FaultSaver:
         self.forget_step()
         if not self._journal:
             return
-        now, cost = time.monotonic(), min(self._costs)
+        now, cost = time.monotonic(), max(min(self._cpu_seconds), min(self._clock_seconds))
         latest: bytes | None = self._latest
         if number != self._number:
             self._step_seconds, self._noted_at = now - self._noted_at, now
@@ -219,7 +220,7 @@ class FaultSaver:
             return None
         if self._gpu:
             torch.cuda.current_stream(self._gpu).synchronize()
-        began = self._recorded_at = time.monotonic()
+        began, self._recorded_at = time.thread_time(), time.monotonic()
         try:
             part = self._capture()
             statistics = dumps(part.pop(STATISTICS, None))
@@ -234,7 +235,8 @@ class FaultSaver:
         except Exception as error:  # the script's objects may be of any kind
             self._stop(f"this rank's own state cannot be written at every step: {error}")
             return None
-        self._costs.append(time.monotonic() - began)
+        self._cpu_seconds.append(time.thread_time() - began)
+        self._clock_seconds.append(time.monotonic() - self._recorded_at)
         return entry
 
     def _stop(self, why: str) -> None:
