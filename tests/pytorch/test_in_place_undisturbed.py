@@ -19,7 +19,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
 from paceline import train
-from paceline.train.in_place import live_group, startup, stores
+from paceline.train.in_place import live_group, sealing, startup, stores
 from paceline.train.in_place.process_group import ReplaceableGroup
 
 
@@ -139,3 +139,13 @@ def test_the_job_keeps_its_own_group_if_one_rank_cannot_recover_in_place(tmp_pat
         return fit(tmp_path / "state", sampled=cause != "objects" or not rank)[1], is_replaced()
 
     assert in_two_ranks(tmp_path, script) == [(TRAINED, False)] * 2
+
+
+def test_a_store_neither_shows_nor_accepts_a_value_without_the_key(monkeypatch):
+    store = distributed.HashStore()
+    stores.put(store, "variables", {"token": "hf_secret"})
+    assert stores.get(store, "variables") == {"token": "hf_secret"}
+    assert b"hf_secret" not in store.get("variables/0")
+    monkeypatch.setattr(sealing, "key", "another")
+    with pytest.raises(RuntimeError, match="no rank of this round"):
+        stores.get(store, "variables")

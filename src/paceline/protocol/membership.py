@@ -7,7 +7,7 @@
 The controller sends no membership to the first ranks of a round until that membership changes.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, TypedDict
 
 IN_PLACE_VARIABLE = "PACELINE_IN_PLACE"  # "1", or "nccl" if NCCL may recover in place too
@@ -26,6 +26,7 @@ class RankReport:
     exited: bool = False
     stage: Stage = "setup"  # a joiner is `ready` while it waits for a membership that includes it
     port: int = 0  # of its store
+    key: str = field(default="", repr=False)  # of the values in the round's stores; never stored
     version: int = 0  # the latest membership version in which it has formed the group
     committed: int = 0  # the latest membership version in which it has committed a step
     broken: bool = False  # a collective has failed, and it waits for the next version
@@ -47,6 +48,7 @@ class Membership(TypedDict):
     members: list[Member]
     leaving: list[int]  # former members that train until the end of the current step
     enough: bool  # the members may train without the absent ranks
+    key: str  # from the members' reports
 
 
 class RankMembership(TypedDict):
@@ -58,5 +60,6 @@ class RankMembership(TypedDict):
     rank: int | None  # None unless the receiver is a member
     leaving: list[int]
     enough: bool
+    key: str
     ending: bool  # a rank that is blocked cannot see the SIGTERM that follows
     address: str  # where the receiver's store must listen

@@ -127,12 +127,13 @@ class MembershipRelay:
             rank=rank if is_first or (is_member and not self.is_spare) else None,
             leaving=[] if self.is_spare else known["leaving"],
             enough=known["enough"],
+            key=known["key"],
             ending=self._is_ending,
             address=self._address,
         )
 
     def _first_membership(self, order: Order) -> Membership:
-        serving = (each for each in self.ranks.values() if each.port and not each.attempt)
+        serving = [each for each in self.ranks.values() if each.port and not each.attempt]
         return Membership(
             round=order["round"],
             version=0,
@@ -141,6 +142,7 @@ class MembershipRelay:
             members=[(each.rank, self._address, each.port) for each in serving],
             leaving=[],
             enough=True,
+            key=serving[0].key if serving else "",
         )
 
 
@@ -156,6 +158,7 @@ def _parsed(known: RankReport, body: Any) -> RankReport:
         raise ValueError("unknown stage")
     fields |= {name: int(given.get(name) or 0) for name in ("port", "version", "committed")}
     fields |= {name: bool(given.get(name)) for name in ("broken", "waiting")}
+    fields["key"] = str(given.get("key") or "")[:_MAX_REASON]
     for name in ("obstacle", "fixed", "fallback", "rerun"):
         fields[name] = masked(str(given.get(name) or ""))[:_MAX_REASON]
     return replace(known, **fields)

@@ -103,6 +103,7 @@ def current_membership(
         members=[(state.rank, address(replica.slot), state.port) for replica, state in ranks],
         leaving=leaving_ranks(inputs, status),
         enough=group.in_place.enough,
+        key=next((state.key for _, state in ranks if state.key), ""),
     )
 
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 
 from .. import sigterm
-from . import rank_variables, shared_files, stores
+from . import rank_variables, sealing, shared_files, stores
 from .ddp import Example, Modules
 from .live_group import Settings
 from .membership import JOIN_VARIABLE, Membership, client
@@ -52,7 +52,7 @@ class Joiner:
     def __init__(self) -> None:
         self._is_spare = os.environ[JOIN_VARIABLE] == "spare"
         latest = client().wait(lambda latest: latest.members, _MEMBERS_SECONDS)
-        self.stores = Stores(latest.address)
+        self.stores, sealing.key = Stores(latest.address), latest.key or sealing.key
         if (setup := self.stores.find(SETUP_KEY, latest.members)) is None:
             self.refuse("a rank that joins can reach none of the ranks that train")
         self.setup: Setup = setup

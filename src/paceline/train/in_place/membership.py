@@ -38,6 +38,7 @@ class Membership(NamedTuple):
     enough: bool = True
     ending: bool = False
     address: str = ""
+    key: str = ""
 
 
 class MembershipClient:

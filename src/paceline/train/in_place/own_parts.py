@@ -18,6 +18,7 @@ from ..objects.dtensor import KeyPath
 from ..objects.registry import GRADIENTS, Registry, state_of
 from ..sampler import Sampler
 from ..storage.packing import Packed, unpack
+from . import sealing
 
 _RANDOM, _BUFFERS = "_random", "_buffers"
 _TORCH = _RANDOM, "torch"
@@ -102,7 +103,7 @@ class OwnParts:
         self._top = self._changing()
         for name in self._objects & copies.keys():
             if copies[name].data:
-                self._top[name,] = copies[name].value()
+                self._top[name,] = sealing.dumps(copies[name].value())
             elif any(path[0] == name for path in self._differing):
                 self.obstacle = f"{name} is large, and differs between the ranks"
         self._send(rank, _TOP, Record(step, 0, version, bytes(Packed(self._top).copy())))
@@ -128,7 +129,8 @@ class OwnParts:
     def held(self, store: Any, rank: int) -> list[Record]:
         """Returns the records that the rank has sent to this store."""
         keys = (f"own/{rank}/{slot}" for slot in range(_SLOTS))
-        return [pickle.loads(store.get(key)) for key in keys if store.check([key])]
+        found = (store.get(key) for key in keys if store.check([key]))
+        return [pickle.loads(sealing.verified(each)) for each in found]
 
     def of(self, states: Mapping[str, Any], random: Mapping[str, Any]) -> Parts:
         """Returns the parts within a whole state."""
@@ -185,6 +187,7 @@ class OwnParts:
 
     def _unpacked(self, record: Record) -> Parts:
         parts: Parts = unpack(memoryview(bytearray(record.data)))
+        parts.update({path: sealing.loads(each) for path, each in parts.items() if len(path) == 1})
         for key in [path for path in parts if path[0] == _BUFFERS]:
             paths, flat = parts.pop(key)
             like = [self._buffer(path) for path in paths]
@@ -203,7 +206,7 @@ class OwnParts:
         first = (self._slot // len(_KINDS) + (kind == _TOP)) * len(_KINDS) % _SLOTS
         self._slot = first + kind
         self._history[self._slot] = record
-        data = pickle.dumps(record)
+        data = sealing.signed(pickle.dumps(record))
         for store in list(self.neighbours):
             try:
                 store.set(f"own/{rank}/{self._slot}", data)

@@ -21,7 +21,17 @@ from torch import distributed
 from .. import sigterm
 from ..sampler import Split
 from ..saving.schedule import Decision
-from . import fallback, joiner, needs, obstacles, rank_variables, shared_files, startup, stores
+from . import (
+    fallback,
+    joiner,
+    needs,
+    obstacles,
+    rank_variables,
+    sealing,
+    shared_files,
+    startup,
+    stores,
+)
 from .ddp import Modules
 from .live_group import Settings
 from .membership import JOIN_VARIABLE, Member, client
@@ -108,7 +118,7 @@ class Recovery:
         regrouping = self._start(steps, setup.settings)
         regrouping.take_rank = self._joiner.rank_taker(self._variables, self._skip)
         self._skip, self._is_prepared = [], True
-        client().report(stage="ready", port=self._stores.port)
+        client().report(stage="ready", port=self._stores.port, key=sealing.key)
         regrouping.regroup()
         regrouping.take_rank = None
         del os.environ[JOIN_VARIABLE]
@@ -275,7 +285,7 @@ class Recovery:
                 member = Member(peers.rank, self._stores.address, self._stores.port)
             except (OSError, RuntimeError) as error:
                 obstacle = f"a rank cannot serve a store: {error!r:.200}"
-        found, members = zip(*peers.all_gather((obstacle, member)))
+        found, members, (sealing.key, *_) = zip(*peers.all_gather((obstacle, member, sealing.key)))
         if not any(found):
             found = tuple(peers.all_gather(self._connect(steps, list(members))))
         if any(found):
@@ -293,7 +303,13 @@ class Recovery:
         steps.modules.use(self._group)
         steps.modules.watch_calls()
         self._watch_other_groups()
-        client().report(stage="training", port=self._stores.port, version=0, obstacle=_TOO_EARLY)
+        client().report(
+            stage="training",
+            port=self._stores.port,
+            key=sealing.key,
+            obstacle=_TOO_EARLY,
+            version=0,
+        )
 
     def _connect(self, steps: Steps, members: list[Member]) -> str:
         """Forms the first group. Returns why it cannot; the job then keeps its own group."""

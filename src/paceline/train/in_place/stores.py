@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import pickle
 import socket
 from collections.abc import Iterable
 from datetime import timedelta
@@ -12,6 +11,7 @@ from typing import Any
 
 from torch import distributed
 
+from . import sealing
 from .membership import Member
 
 _TIMEOUT = timedelta(seconds=10)
@@ -55,7 +55,7 @@ _store = functools.partial(distributed.TCPStore, timeout=_TIMEOUT, wait_for_work
 
 
 def put(store: Any, key: str, value: object) -> None:
-    data = pickle.dumps(value)
+    data = sealing.dumps(value)
     starts = range(0, len(data), _CHUNK_BYTES)
     for at, start in enumerate(starts):
         store.set(f"{key}/{at}", data[start : start + _CHUNK_BYTES])
@@ -65,4 +65,4 @@ def put(store: Any, key: str, value: object) -> None:
 def get(store: Any, key: str) -> Any:
     if not store.check([key]):
         return None
-    return pickle.loads(b"".join(store.get(f"{key}/{at}") for at in range(int(store.get(key)))))
+    return sealing.loads(b"".join(store.get(f"{key}/{at}") for at in range(int(store.get(key)))))
