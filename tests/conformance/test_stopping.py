@@ -214,6 +214,21 @@ def test_the_main_containers_exit_decides_and_sidecars_are_then_stopped(user, co
     assert not user.host.alive(user.events("proxy")[0]["pid"])
 
 
+@pytest.mark.once("local")
+def test_a_sidecar_finishes_its_upload_after_the_job_has_failed(user):
+    upload = "trap 'sleep 5.5; touch uploaded; exit' TERM; touch ready; sleep 600 & wait"
+    containers = [
+        {"name": "upload", "command": ["sh", "-c", upload]},
+        {
+            "name": "main",
+            "command": ["sh", "-c", "until [ -e ready ]; do sleep 0.02; done; exit 3"],
+        },
+    ]
+    template = {"spec": {"containers": containers}}
+    user.run(manifest(command=None, template=template, restartPolicy="Never"), code=3)
+    assert (user.folder / "uploaded").exists()
+
+
 def test_two_names_of_the_greatest_length_run_side_by_side(user):
     names = ["j" * 62 + last for last in "ab"]
     user.apply(*(manifest(name, replicas=2) for name in names))

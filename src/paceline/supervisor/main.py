@@ -74,7 +74,7 @@ class Supervisor:
         self._next_order: asyncio.Future[None] = asyncio.Future()
         self._order_handlers: list[Callable[[Order], None]] = []
         self._terminating: asyncio.Future[None] = asyncio.Future()
-        self._grace = 0.0
+        self._grace = self._sidecar_grace = 0.0
         self._is_resumable = False
         self._children = Children(platform.out_of_memory_kills)
         self._children.on_saving = lambda: self._update(saving=True)
@@ -156,7 +156,7 @@ class Supervisor:
                 await self._run_rounds(context, work)
                 await work.close(self._grace)
         await snapshots.write_out()
-        await init_containers.stop(self._grace)
+        await init_containers.stop(self._grace and self._sidecar_grace)
         await output.mirror.close()
         self._rank_server.close()
         with contextlib.suppress(FileNotFoundError):
@@ -311,6 +311,8 @@ class Supervisor:
         if order is None or (self._order and order["leader"] < self._order["leader"]):
             return
         self._order, self._grace = order, order["grace"]
+        if not 0 < self._grace < 1:  # the short grace period after a failure is for the ranks
+            self._sidecar_grace = self._grace
         for handler in self._order_handlers:
             handler(order)
         self._membership.on_order(order)

@@ -13,7 +13,13 @@ from paceline.lifecycle import decide
 from paceline.lifecycle.health.liveness import LivenessLimits, Moment, SupervisorState, assess
 from paceline.lifecycle.pods.refusals import Refusals
 from paceline.lifecycle.pods.replica import Creation, PodReplica
-from paceline.lifecycle.pods.steps import JobFacts, Step, gates_to_open, next_pod_steps
+from paceline.lifecycle.pods.steps import (
+    JobFacts,
+    Step,
+    deletion_grace,
+    gates_to_open,
+    next_pod_steps,
+)
 from paceline.lifecycle.replica_actions import Dismiss
 from paceline.lifecycle.rounds.directives import Directive, rendezvous_addresses
 from paceline.protocol.messages import Exit
@@ -175,3 +181,9 @@ def test_the_first_in_rank_order_hosts_the_rendezvous(role, addresses, expected)
     found = {("worker", i): Directive("run", 1, {"group_rank": 1 - i}, 1, 0) for i in (0, 1)}
     hosts = rendezvous_addresses(plan(**role), status, found, lambda slot: addresses[slot[1]])
     assert {index: host for (_, index), host in hosts.items()} == expected
+
+
+def test_only_a_sidecar_that_uploads_and_has_no_successor_gets_the_pods_grace_period():
+    assert deletion_grace(UPLOADING, is_replaced=False) is None
+    assert deletion_grace(UPLOADING, is_replaced=True) == 5
+    assert deletion_grace(ENDED, is_replaced=False) == 5

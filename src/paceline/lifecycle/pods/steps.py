@@ -9,6 +9,7 @@ from paceline.lifecycle.pods.replica import PodInfo, PodReplica
 
 _SANDBOX_SECONDS = 5.0  # a sandbox that takes longer has probably failed
 _FLAVOR_SECONDS = 0.1
+_SIDECAR_GRACE_SECONDS = 5
 
 
 class Step(Enum):
@@ -57,6 +58,15 @@ def next_pod_steps(replica: PodReplica, job: JobFacts, now: float) -> Steps:
         steps += (Step.FOLLOW_LOG,)
     more = _live_pod_steps(replica, pod, job, now)
     return Steps(steps + more.steps, more.recheck)
+
+
+def deletion_grace(pod: PodInfo, *, is_replaced: bool) -> int | None:
+    """Returns the grace period for a pod that the job no longer needs. None is the pod's own.
+
+    A long upload next to a replacement could put an outdated file over a newer file.
+    """
+    may_upload = pod.writing_sidecar and not is_replaced
+    return _SIDECAR_GRACE_SECONDS if pod.exit and not may_upload else None
 
 
 def _creation_steps(replica: PodReplica, job: JobFacts, now: float) -> Steps:

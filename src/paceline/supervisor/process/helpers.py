@@ -16,7 +16,6 @@ from .group import Group, failed_to_start
 
 _TAIL_CHARACTERS = 1000
 _SIGNALS = {"KILL": signal.SIGKILL, "STOP": signal.SIGSTOP, "CONT": signal.SIGCONT}
-_SIDECAR_GRACE_SECONDS = 5.0
 
 
 class HookRunner:
@@ -109,5 +108,5 @@ class InitContainers:
     async def stop(self, grace: float) -> None:
         self._stopping = True
         for group in self._groups:
-            group.stop(min(grace, _SIDECAR_GRACE_SECONDS))
+            group.stop(grace)
         await asyncio.gather(*(group.wait() for group in self._groups))

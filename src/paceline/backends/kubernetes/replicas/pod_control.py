@@ -22,11 +22,10 @@ from paceline.kube.resources import EVENTS, PODS, SECRETS
 from paceline.lifecycle.pods.predecessors import cannot_pause
 from paceline.lifecycle.pods.refusals import brief
 from paceline.lifecycle.pods.replica import PodInfo, PodReplica
-from paceline.lifecycle.pods.steps import JobFacts, Step, next_pod_steps
+from paceline.lifecycle.pods.steps import JobFacts, Step, deletion_grace, next_pod_steps
 from paceline.lifecycle.rounds.stop import sidecar_seconds
 from paceline.protocol.environment import fill_templates, rank_facts
 
-_SIDECAR_GRACE_SECONDS = 5
 _POD_NAME_SECONDS = 0.2
 _SERVICE_NAME_SECONDS = 1.0  # an orphaned Service stays until someone deletes it
 _LONGEST_EVENT_SECONDS = 60.0
@@ -85,10 +84,10 @@ class PodControl:
             await self._delete(pod, 1 if cannot_pause(pod) else 0)
         await self.release(pod, delete=True)
 
-    async def release(self, pod: PodInfo, *, delete: bool) -> None:
+    async def release(self, pod: PodInfo, *, delete: bool, is_replaced: bool = False) -> None:
         """Removes the operator's finalizers from a pod."""
         if delete and not pod.deleting:
-            await self._delete(pod, _SIDECAR_GRACE_SECONDS if pod.exit else None)
+            await self._delete(pod, deletion_grace(pod, is_replaced=is_replaced))
         if pod.has_finalizer:
             removal = {"$deleteFromPrimitiveList/finalizers": list(pod.finalizers)}
             await self._patch(pod, {"metadata": removal})
@@ -119,7 +118,9 @@ class PodControl:
         match step:
             case Step.RELEASE | Step.FORGET:
                 await self.store_tails(pods, replica)
-                await self.release(pod, delete=step is Step.FORGET)
+                goes_on = not (pods.status.final or pods.plan.policy.suspend)
+                is_replaced = goes_on and replica.slot in pods.status.grant.slots()
+                await self.release(pod, delete=step is Step.FORGET, is_replaced=is_replaced)
             case Step.FOLLOW_LOG:
                 pods.tails.follow(replica, pod)
             case Step.FENCE:
