@@ -12,15 +12,17 @@ from datetime import timedelta
 
 import pytest
 import torch
-from forked_ranks import results
+from forked_ranks import results, run
 from torch import distributed, nn
 from torch.distributed import _functional_collectives as functional
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
 from paceline import train
-from paceline.train.in_place import live_group, sealing, startup, stores
+from paceline.train.in_place import live_group, membership, sealing, startup, stores
+from paceline.train.in_place.ddp import Modules
 from paceline.train.in_place.process_group import ReplaceableGroup
+from paceline.train.objects.registry import Registry
 
 
 def serve(listener):
@@ -149,3 +151,23 @@ def test_a_store_neither_shows_nor_accepts_a_value_without_the_key(monkeypatch):
     monkeypatch.setattr(sealing, "key", "another")
     with pytest.raises(RuntimeError, match="no rank of this round"):
         stores.get(store, "variables")
+
+
+def test_a_frozen_weight_that_no_joiner_would_get_is_an_obstacle():
+    def script(rank):
+        layers = nn.Sequential(nn.Linear(1, 1).requires_grad_(False), nn.Linear(1, 1))
+        model = DistributedDataParallel(layers)
+        return [Modules(Registry({"model": each})).obstacle for each in (model, layers[1])]
+
+    assert results(script) == [["", "a DDP module has parameters that are not registered in State"]]
+
+
+def test_a_joiner_that_must_exit_saves_nothing(tmp_path):
+    def script(rank):
+        try:
+            membership.exit_stopped()
+        finally:
+            (tmp_path / "model.pt").touch()
+
+    (ended,) = run(script, env=lambda rank: {"PACELINE_JOIN": "1"})
+    assert (ended.code, list(tmp_path.iterdir())) == (143, [])

@@ -46,7 +46,8 @@ class Modules:
                 reduced |= trained
                 if known := [places[key] for key in trained & places.keys()]:
                     self.by_key[min(known)] = each
-                if not known or trained - places.keys():
+                # A joiner gets only registered values, so it would lack rank 0's frozen weights.
+                if not known or set(map(id, each._module_parameters)) - places.keys():
                     self.obstacle = "a DDP module has parameters that are not registered in State"
                 elif each._comm_hooks:
                     self.obstacle = "a DDP module has a communication hook"

@@ -9,11 +9,10 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 
-from .. import sigterm
 from . import rank_variables, sealing, shared_files, stores
 from .ddp import Example, Modules
 from .live_group import Settings
-from .membership import JOIN_VARIABLE, Membership, client
+from .membership import JOIN_VARIABLE, Membership, client, exit_stopped
 from .process_group import ReplaceableGroup
 from .regrouping import SETUP_KEY
 from .setup_record import CallSite, SetupRecord
@@ -104,7 +103,7 @@ class Joiner:
                 client().report(rerun=refusal)
                 # An exit that overtakes the report would count as a failure of the rank.
                 client().wait(lambda latest: latest.rank is None, _MEMBERS_SECONDS)
-                sigterm.exit_stopped()
+                exit_stopped()
             self.group.renumber(membership.rank, self.group.world_size)
             group_rank = membership.rank // int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
             os.environ.update(dict.fromkeys(["RANK", "ROLE_RANK"], str(membership.rank)))

@@ -7,6 +7,7 @@ import functools
 import json
 import math
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -81,7 +82,7 @@ class MembershipClient:
         """Exits when the round is ending. An earlier exit would count as a failure of this rank."""
         self.ask_for_restart(reason)
         self.wait(lambda _: sigterm.is_received(), _ENDING_SECONDS)
-        sigterm.exit_stopped()
+        exit_stopped()
 
     def _receive(self) -> None:
         with contextlib.suppress(OSError, ValueError), self._socket.makefile("rb") as lines:
@@ -96,6 +97,15 @@ class MembershipClient:
             self.latest = membership
             self.on_change(membership)
             self._changed.notify_all()
+
+
+def exit_stopped() -> NoReturn:
+    """A joiner runs no `finally` block or exit handler, which could save its untrained weights."""
+    if not os.environ.get(JOIN_VARIABLE):
+        sigterm.exit_stopped()
+    with contextlib.suppress(OSError, ValueError):
+        sys.stdout.flush()
+    os._exit(sigterm.EXIT_CODE)
 
 
 def _close(descriptor: int) -> None:

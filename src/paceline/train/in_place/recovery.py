@@ -293,6 +293,7 @@ class Recovery:
             startup.on_other_group, self._is_closed = lambda: None, True
             if self._regrouping:
                 self._regrouping, client().on_change = None, lambda _: None
+                del self._group
             steps.close()
             return
         assert self._group.live

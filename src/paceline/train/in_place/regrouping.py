@@ -15,7 +15,7 @@ from ..storage.packing import Packed, unpack
 from . import needs, stores
 from .fallback import save_for_restart
 from .live_group import LiveGroup, Settings
-from .membership import Member, Membership, client
+from .membership import Member, Membership, client, exit_stopped
 from .own_parts import Differences, Record
 from .steps import Steps
 from .stores import Stores
@@ -140,7 +140,7 @@ class Regrouping:
             self.fall_back(problem or "a rank was told to stop while the group was not whole")
         if latest.rank is None:
             self._steps.state._is_unsaved = False  # the other ranks go on
-            sigterm.exit_stopped()
+            exit_stopped()
         if latest.rank != self.rank and self.take_rank:
             self.variables, self.rank = self.take_rank(latest), latest.rank
         self._tried = latest.version
