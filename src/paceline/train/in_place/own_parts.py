@@ -122,7 +122,8 @@ class OwnParts:
         """Sends what has changed after the backward pass, such as an average of the buffers."""
         if (last := self._history.get(self._slot)) and self._differing:
             others = self._registry.others()
-            objects = {path: state_of(others[path[0]]) for path in self._top if len(path) == 1}
+            names = (path[0] for path in self._top if len(path) == 1)
+            objects = {(name,): sealing.dumps(state_of(others[name])) for name in names}
             data = bytes(Packed({**objects, **self._changing()}).copy())
             self._send(rank, _COMMIT, Record(last.step, last.number + 1, version, data))
 

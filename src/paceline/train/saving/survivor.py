@@ -31,13 +31,16 @@ class Survivor:
 
     def __init__(self, state: State) -> None:
         self._state: State = weakref.proxy(state)
+        this = weakref.proxy(self)  # a cycle would keep the model after the script has freed it
         # Snapshots of short steps are frequent, so their journal would cost more than it saves.
-        self.faults = FaultSaver(tuple, self._capture, self._write, cheap_seconds=0)
+        self.faults = FaultSaver(
+            tuple, lambda: this._capture(), lambda *each: this._write(*each), cheap_seconds=0
+        )
         self._modules = state._registry.of_kind(torch.nn.Module)
         self._hooks: list[Any] = []
         is_wanted = supervisor_client.is_available() or SWITCH_VARIABLE in os.environ
         is_plain = not state._registry.of_kind(WholeTrainer) and not state._registry.is_sharded
-        self._can_start = is_wanted and is_plain and state._peers.size > 1
+        self._is_possible, self._can_start = is_wanted and is_plain, state._peers.size > 1
 
     def start(self) -> None:
         """All ranks call it after each snapshot, which has compared their states."""
@@ -45,7 +48,8 @@ class Survivor:
             return
         self._can_start, state = False, self._state
         optimizers = list(state._registry.optimizers.values())
-        if not optimizers or not self._is_replicated():
+        is_possible = self._is_possible and optimizers and self._is_replicated()
+        if state._peers.all_max([not is_possible])[0]:  # the ranks may have different objects
             return
         modules = torch.nn.ModuleList(self._modules.values())
         self.faults.start(state._directory, state._peers, modules, optimizers, is_compared=True)
