@@ -119,9 +119,12 @@ def test_a_model_can_be_copied_is_freed_and_may_be_followed_by_another(tmp_path)
         model, weight = fit(tmp_path / "first", save)
         is_freed = model() is None
         second = fit(tmp_path / "second", static_graph=True)[1]
-        return weight, is_freed, second, is_replaced()
+        was_replaced = is_replaced()
+        distributed.destroy_process_group()
+        distributed.init_process_group("gloo", f"file://{tmp_path}/again", rank=rank, world_size=2)
+        return weight, is_freed, second, was_replaced, fit(tmp_path / "third")[1]
 
-    assert in_two_ranks(tmp_path, script) == [(TRAINED, True, TRAINED, True)] * 2
+    assert in_two_ranks(tmp_path, script) == [(TRAINED, True, TRAINED, True, TRAINED)] * 2
 
 
 @pytest.mark.parametrize("cause", ["objects", "variable", "network", "options"])
