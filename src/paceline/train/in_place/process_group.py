@@ -110,6 +110,9 @@ class ReplaceableGroup(distributed.ProcessGroup):  # type: ignore[misc]
     def _get_backend(self, device: Any) -> Any:
         return (self.live.group if self.live else self._replaced)._get_backend(device)
 
+    def get_group_store(self) -> Any:
+        return self._replaced.get_group_store()
+
     def _get_sequence_number_for_group(self) -> int:
         return self._count
 
