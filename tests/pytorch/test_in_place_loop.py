@@ -290,6 +290,16 @@ def test_a_joiner_keeps_its_clock_and_what_belongs_to_its_rank(run):
     assert joiner.seen[0] == "(3, 0, 0, False, 0)"
 
 
+def test_a_joiner_continues_the_sums_of_the_rank_that_it_replaces(run):
+    body = "loss = model.bias * 0 + dist.get_rank()\ntotal += loss.item()\nsums += loss.detach()"
+    source = in_epochs(
+        "batch in loader", f"{body}\nstate.commit(total, sums)", "total, sums = 0, torch.zeros(1)"
+    )
+    lost, peer = run(source, rank=2), run(source).marks[3]
+    peer[2].use_sums(lost.marks[3][2].sums())
+    assert run(source, rank=2, peer=peer).seen == lost.seen[3:]
+
+
 def test_a_joiner_is_refused_in_another_trial(run):
     source = """
         State = lambda: None

@@ -12,6 +12,7 @@ import dataclasses
 import functools
 import inspect
 import operator
+import pickle
 import sys
 import threading
 import uuid
@@ -27,7 +28,7 @@ from . import loop_iterators as iterators
 from .loop_iterators import Position
 from .loop_site import Site
 from .loop_statements import MISSING, Namespaces, Place, function_of, root_of
-from .loop_variables import Variables, is_plain, portable
+from .loop_variables import Variables, is_plain, is_sum, portable
 from .loop_work import Forecast, Work
 
 _LIBRARIES = ("paceline", "torch", "contextlib", *iterators.PROGRESS_BARS)
@@ -47,6 +48,15 @@ class Captured:
     positions: list[tuple[int, Position]] = dataclasses.field(default_factory=list)
     values: dict[Place, Any] = dataclasses.field(default_factory=dict)
     obstacle: str = ""
+
+    def sums(self) -> bytes:
+        """Returns the numbers that may differ between the ranks, such as a sum of the losses."""
+        found = {place: portable(each) for place, each in self.values.items() if is_sum(each)}
+        return pickle.dumps(found) if found else b""
+
+    def use_sums(self, sums: bytes) -> None:
+        """Takes the numbers that the lost process of this rank had at the same step."""
+        self.values.update(pickle.loads(sums) if sums else {})
 
     def __getstate__(self) -> dict[str, Any]:
         values = {place: portable(value) for place, value in self.values.items()}

@@ -97,8 +97,8 @@ class Variables:
                 if contents := _contents(value):
                     found[place] = contents
                 carrier = self._carried.get(place)
-                is_sum = contents and isinstance(getattr(carrier, "node", None), ast.AugAssign)
-                if carrier and not is_sum and not _may_be_carried(value):
+                is_added = contents and isinstance(getattr(carrier, "node", None), ast.AugAssign)
+                if carrier and not is_added and not _may_be_carried(value):
                     self.obstacle = (
                         f"the loop keeps `{place}` from one step to the next "
                         f"({carrier.where}); register it with the State in a dict"
@@ -200,6 +200,14 @@ def is_plain(value: Any) -> bool:
     if type(value) is tuple:
         return len(value) <= _MAX_NESTED and all(map(is_plain, value))
     return type(value) in _SCALARS or isinstance(value, numbers.Number)
+
+
+def is_sum(value: Any) -> bool:
+    """Returns whether a captured value is a number, or a small tensor that is cheap to read."""
+    items = value.items if isinstance(value, Contents) else None
+    if isinstance(items, torch.Tensor):
+        return bool(items.is_cpu and items.numel() <= _MAX_NESTED)
+    return type(value) in (int, float)
 
 
 def portable(value: Any) -> Any:

@@ -33,6 +33,7 @@ class Record(NamedTuple):
     number: int  # within the step; 0 at its top
     version: int
     data: bytes  # the packed parts
+    sums: bytes = b""  # at the top of a step; see `Captured.sums`
 
 
 class Differences(NamedTuple):
@@ -41,6 +42,7 @@ class Differences(NamedTuple):
     step: int
     parts: Parts
     is_exact: bool
+    sums: bytes = b""  # if the rank had reached the top of `step`
 
     @property
     def objects(self) -> list[str]:
@@ -99,14 +101,16 @@ class OwnParts:
             else:
                 self.obstacle = f"the ranks do not have the same {by_rank.named([path])[0]}"
 
-    def send_top(self, rank: int, step: int, version: int, copies: Mapping[str, Any]) -> None:
+    def send_top(
+        self, rank: int, step: int, version: int, copies: Mapping[str, Any], sums: bytes
+    ) -> None:
         self._top = self._changing()
         for name in self._objects & copies.keys():
             if copies[name].data:
                 self._top[name,] = sealing.dumps(copies[name].value())
             elif any(path[0] == name for path in self._differing):
                 self.obstacle = f"{name} is large, and differs between the ranks"
-        self._send(rank, _TOP, Record(step, 0, version, bytes(Packed(self._top).copy())))
+        self._send(rank, _TOP, Record(step, 0, version, bytes(Packed(self._top).copy()), sums))
 
     def send_backward(self, rank: int, version: int) -> None:
         """Call it only for a backward pass that sends gradients."""

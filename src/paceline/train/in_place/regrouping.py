@@ -241,7 +241,9 @@ class Regrouping:
             return work
         now, about = own.of(*top), {"matter": self._matter, "loads": steps.begins_loader}
         found = {r: own.differences(self._records.get(r, ()), step, now, **about) for r in lost}
-        self._differences.update(found)
+        for rank, each in found.items():
+            tops = [e.sums for e in sorted(self._records.get(rank, ())) if e[:2] == (step, 0)]
+            self._differences[rank] = each._replace(sums=b"".join(tops[-1:]))
         inexact = [rank for rank, each in found.items() if not each.is_exact]
         # With a spare, every step has all ranks, so the run can still equal an undisturbed run.
         stays_whole = self._never_without(enough) or not (self.absent or self.is_resplit)
@@ -271,5 +273,8 @@ class Regrouping:
             # After some steps without this rank, only its generators are still of use.
             states = by_rank.overlaid(states, mine.of_objects if mine.step == mark.step else [])
         random = mine.random(random) if mine else rng.capture()
-        steps.load(states, unpack(memoryview(Packed(mark).copy())))
+        mark = unpack(memoryview(Packed(mark).copy()))
+        if mine and mine.step == mark.step:
+            mark.loop.use_sums(mine.sums)
+        steps.load(states, mark)
         return states, random
