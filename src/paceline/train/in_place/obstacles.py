@@ -7,7 +7,7 @@ import os
 
 from torch import distributed
 
-from ..objects.registry import Registry
+from ..objects.registry import Registry, WholeTrainer
 from . import startup
 from .membership import client
 
@@ -28,6 +28,8 @@ def is_started_by_supervisor() -> bool:
 
 
 def of_objects(registry: Registry) -> str:
+    if registry.of_kind(WholeTrainer):
+        return "a Lightning Trainer recovers by a restart"
     if not _has_group():
         return "the script has no process group"
     if len(registry.samplers) != 1:
