@@ -27,6 +27,7 @@ from .resume.planner import Planner
 from .resume.replay import EpochStart, LastStep, Replay, with_changes
 from .resume.restore import Restored, restore
 from .resume.search import Search
+from .resume.variables import take_back_counters
 from .sampler import Sampler
 from .saving import early_exit
 from .saving.last_commit import LastCommit
@@ -562,6 +563,7 @@ class State:
         self._set_random()
         if sampler._awaits_epoch_end() and loop_source.uses_last_batch(frame):
             self._repeated_step = LastStep(self._registry, self._capture())
+            take_back_counters(self._step)
             sampler._done, self._step = sampler._done_before, self._step - 1
         if sampler._is_partial:
             self._repeated_start = EpochStart(self._registry, self._last, self._saved_modules)

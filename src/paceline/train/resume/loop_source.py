@@ -211,8 +211,19 @@ def _is_compared(code: CodeType, call: int) -> bool:
 
 def uses_last_batch(frame: FrameType | None) -> bool:
     """Returns whether code after the loop over batches may read a variable of that loop."""
+    loops = _inner_loops(frame)
+    return not loops or any(stored & read_later for stored, read_later in loops)
+
+
+def batch_variables(frame: FrameType | None) -> set[object]:
+    """Returns the names that the loop over batches assigns. `frame` is in the loop over epochs."""
+    return {name for stored, _ in _inner_loops(frame) for name in stored}
+
+
+def _inner_loops(frame: FrameType | None) -> list[tuple[set[object], set[object]]]:
+    """Returns the names that each inner loop assigns, and the names that are read after it."""
     if (frame := _script_frame(frame)) is None:
-        return True
+        return []
     code = list(dis.get_instructions(frame.f_code))
     loops = [range(each.offset, each.argval) for each in code if each.opname == "FOR_ITER"]
     around = [loop for loop in loops if frame.f_lasti in loop]
@@ -226,6 +237,4 @@ def uses_last_batch(frame: FrameType | None) -> bool:
         ]
         return {name for each in found for name in (each if type(each) is tuple else [each])}
 
-    return not inner or any(
-        names("STORE", loop) & names("LOAD", range(loop.stop, around[-1].stop)) for loop in inner
-    )
+    return [(names("STORE", e), names("LOAD", range(e.stop, around[-1].stop))) for e in inner]

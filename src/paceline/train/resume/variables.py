@@ -139,6 +139,16 @@ def restore(metrics: Mapping[str, Any], saved: Values) -> None:
                 _assign(frame, key[1:], value)
 
 
+def take_back_counters(step: int) -> None:
+    """Lowers the loop's own copies of `state.step`, because the last step will count again."""
+    running = [e for e in script_frames() if not e.f_code.co_flags & inspect.CO_GENERATOR]
+    for frame in running[:1]:
+        names = loop_source.batch_variables(frame)
+        for name, value in _variables(frame).items():
+            if name in names and type(value) is int and value == step:
+                _assign(frame, (name,), step - 1)
+
+
 def _carried(frame: FrameType) -> loop_variables.Carried:
     return loop_variables.carried(frame.f_code.co_filename, frame.f_lineno)
 
