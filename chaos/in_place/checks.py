@@ -7,11 +7,12 @@ from chaos.invariants import Json, Violation
 
 Values = Mapping[str, Sequence[float]]  # the tensors of one file, by name
 _ROUNDING = 1e-9  # one wrong step moves a weight by about 1e-5
+_WEIGHTS_CHANGED = "after the optimizer's step had begun"
 # The fallbacks that a job cannot avoid, and the features of the scripts that can have them.
 _UNAVOIDABLE = {
     "before it had finished its own work": {"evaluates"},
     "the collective in": {"validates"},
-    "after the optimizer's step had begun": {"validates", "logs-loss-late"},
+    _WEIGHTS_CHANGED: {"validates", "logs-loss-late"},
     "in different epochs": None,  # one rank has finished the epoch's last all-reduce
     "while the ranks were saving": None,  # the last checkpoint
     "training has ended while": None,
@@ -44,8 +45,12 @@ def of_survivors(
             yield Violation("in place", f"rank {rank} had no fault, but has a new process")
 
 
-def of_kept_work(survivors: Sequence[Json], starts: Sequence[Json]) -> Iterator[Violation]:
+def of_kept_work(
+    survivors: Sequence[Json], starts: Sequence[Json], reason: str = ""
+) -> Iterator[Violation]:
     """Checks that a new round has begun with every update that all survivors had committed."""
+    if _WEIGHTS_CHANGED in reason:  # no survivor holds the last commit any more
+        return
     held = min((each["updates"] for each in survivors), default=0)
     if (resumed := min((each["updates"] for each in starts), default=held)) < held:
         yield Violation("lost", f"the survivors had {held} updates, but {resumed} were resumed")

@@ -156,7 +156,7 @@ class InPlaceJob(ChaosJob):
         self.results.add_violations(
             self.name,
             *checks.of_fallback(reason, self.plan.shape.features, count),
-            *checks.of_kept_work(survivors, self.notes("start", earlier + 1)),
+            *checks.of_kept_work(survivors, self.notes("start", earlier + 1), reason),
         )
 
     def _progress(self, round_: int) -> dict[int, Json]:
