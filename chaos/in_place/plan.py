@@ -37,6 +37,7 @@ SHAPES = (
     Shape("validating", 2, ("commits-per-update", "validates", "evaluates"), processes=2),
     Shape("elastic-spare", 3, ("commits-per-update", "workers"), is_elastic=True, spares=1),
     Shape("logging", 3, ("logs-loss-late", "validates"), is_elastic=True),
+    Shape("two-ranks", 1, ("dropout", "evaluates", "workers", "persistent"), processes=2),
 )
 
 

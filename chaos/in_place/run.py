@@ -86,7 +86,8 @@ class InPlaceRun:
                 in_background(server.stdout.readline).result(_UNDISTURBED_SECONDS)
             )
         # In a round's first step DDP has other buckets, so it adds the gradients in another order.
-        is_exact &= job.last_stable["round"] == 1
+        # That changes nothing in a sum of two numbers.
+        is_exact &= job.last_stable["round"] == 1 or size == 2
         self._results.add_violations(
             job.name,
             *checks.of_samples(found.get("result.pt", {}).get("seen", ()), job.plan.epochs),
