@@ -113,7 +113,7 @@ class FaultSaver:
         self._count = self._number = self._history = self._earliest = 0
         self._latest, self._is_skipping = b"", False
         # On a busy machine, the clock overstates most entries. But only it shows a slow disk.
-        self._cpu_seconds, self._clock_seconds = deque([0.0] * 3, 3), deque([0.0] * 32, 32)
+        self._cpu_seconds, self._clock_seconds = deque([0.0] * 12, 12), deque([0.0] * 32, 32)
         self._noted_at = self._recorded_at = time.monotonic()
         self._step_seconds = 0.0
         self._scan()
@@ -276,6 +276,8 @@ class FaultSaver:
     def _save(self, *, unless_saving: bool = False) -> None:
         with sigterm.main_thread_paused():
             step, journal = self._step, self._journal
+            if journal and self._is_skipping and self._cheap:  # or snapshots are frequent
+                log("the last step is not saved, because recording every step took too long")
             if not (step and step.number and journal) or (unless_saving and self._is_saving):
                 return
             journal.flush()
