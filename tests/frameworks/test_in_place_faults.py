@@ -7,11 +7,13 @@ import json
 import runpy
 import sys
 
+import pytest
 import torch
 from forked_ranks import results
 
 from harness import SCRIPTS, manifest
 
+pytestmark = pytest.mark.local
 SCRIPT = str(SCRIPTS / "in_place_training.py")
 FEATURES = ["dropout", "accumulate", "evaluates"]
 ENV = {"EPOCHS": "2", "PAUSE": "0"}  # each epoch has 20 steps
