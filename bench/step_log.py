@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 PACE_STEPS = 10
 _PAUSE_STEPS = 2  # the step under way may still finish, so a pause can lie in the next step
-STEPS_AFTER_PAUSE = _PAUSE_STEPS + PACE_STEPS
+_KILL_STEPS = 3  # a void step logs the number of the step that it fails to make, at most the second
+STEPS_AFTER_PAUSE = _KILL_STEPS + PACE_STEPS
 
 
 class Step(NamedTuple):
@@ -48,7 +49,7 @@ class Reader:
 
 
 def progress(steps: Iterable[Step]) -> list[float]:
-    """Returns the times at which the job got a step further. A repeated or void step does not."""
+    """Returns the times at which the job got a step further. A repeated step does not."""
     times, furthest = [], 0
     for step in steps:
         if step.number > furthest:
@@ -62,8 +63,8 @@ def pace(times: Iterable[float]) -> float:
 
 
 def pause_at_kill(steps: Iterable[Step], killed: float) -> Pause:
-    """Returns the time that it took to get two steps further, less two steps at the later pace."""
-    return _pause(progress(steps), killed, steps_before=0)
+    """Returns the time until the job is three steps further, less three steps at the later pace."""
+    return _pause(progress(steps), killed, 0, _KILL_STEPS)
 
 
 def pause_at_change(steps: Iterable[Step], first: Step) -> Pause:
@@ -72,13 +73,13 @@ def pause_at_change(steps: Iterable[Step], first: Step) -> Pause:
     pace_after = pace([each for each in times if each >= first.time][:PACE_STEPS])
     # The new group cannot have made a step that ended more than half a step before its first line.
     # The old group's last steps are included, because a rank may wait inside their commits.
-    return _pause(times, first.time - pace_after / 2, steps_before=_PAUSE_STEPS)
+    return _pause(times, first.time - pace_after / 2, _PAUSE_STEPS, _PAUSE_STEPS)
 
 
-def _pause(times: list[float], moment: float, steps_before: int) -> Pause:
+def _pause(times: list[float], moment: float, steps_before: int, steps_after: int) -> Pause:
     last = sum(each <= moment for each in times) - 1
-    begin, end = last - steps_before, last + _PAUSE_STEPS
+    begin, end = last - steps_before, last + steps_after
     before = pace(times[: begin + 1][-PACE_STEPS - 1 :])
     after = pace(times[end : end + PACE_STEPS + 1])
-    expected = steps_before * before + _PAUSE_STEPS * after
+    expected = steps_before * before + steps_after * after
     return Pause(times[end] - times[begin] - expected, before, after)
