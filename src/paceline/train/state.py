@@ -21,17 +21,15 @@ from .objects.registry import GRADIENTS, Registry, is_scheduler
 from .peers import Peers
 from .progress import Progress
 from .resume import experiment as experiments
-from .resume import loop_source
 from .resume.ending import Ending
 from .resume.planner import Planner
-from .resume.replay import EpochStart, LastStep, Replay, with_changes
 from .resume.restore import Restored, restore
+from .resume.resumption import Resumption
 from .resume.search import Search
-from .resume.variables import take_back_counters
 from .sampler import Sampler
 from .saving import early_exit
 from .saving.last_commit import LastCommit
-from .saving.saver import Content, Saver, SaverState
+from .saving.saver import Content, Saver
 from .saving.schedule import SaveSchedule
 from .saving.survivor import Survivor
 from .storage import disk
@@ -97,13 +95,8 @@ class State:
         self._total: int | None = None if total is None else int(total)
         self._has_total, self._accepts = total is not None, accept_changes
         self._restored: Restored | None = None
-        self._saved_modules: dict[str, Any] = {}
-        self._random: dict[str, Any] | None = None
         self._metrics: Mapping[str, Any] = {}
-        self._repeated_step: LastStep | None = None
-        self._replay: Replay | None = None
         self._kept: tuple[int, Path] | None = None  # the last checkpoint that the script asked for
-        self._repeated_start: EpochStart | None = None
         self._postponed, self._is_replaced = 0, False
         self._saver = Saver(self._directory, keep, self._peers, self._registry, rules)
         seen = self._registry.settings()
@@ -121,7 +114,7 @@ class State:
             self._first_step = self._step
             self._progress = Progress(self._step, self._registry.parameters())
             return
-        for replay in filter(None, [each._replay for each in _open.values()]):
+        for replay in filter(None, [each._resumption.replay for each in _open.values()]):
             replay.release_weights()  # this State may train with the same optimizer
         if earlier := _open.get(self._directory):
             earlier._save_on_exit()
@@ -156,8 +149,10 @@ class State:
 
     def _follow_steps(self) -> None:
         self._last = LastCommit(self._registry)
-        self._last.gradients = self._restored.gradients if self._restored else {}
         self._planner = Planner(self._registry, self._last)
+        self._resumption = Resumption(self._registry, self._last, self._planner)
+        if self._restored:
+            self._resumption.begin(self._restored)
         self._survivor = Survivor(self)
         weakref.finalize(self, self._last.close)
         for sampler in self._registry.samplers:
@@ -186,18 +181,8 @@ class State:
         samplers = self._registry.samplers
         for sampler in samplers:
             sampler._commit()
-        if self._repeated_step:
-            self._repeated_step.undo(metrics)
-            self._repeated_step = None
-        self._planner.note_commit(self._step)
-        if self._replay and self._step + 1 == self._replay.step:
-            self._replay.finish(self._last, self._planner.site, metrics)
-            self._replay = None
-        else:
-            if self._replay:
-                self._replay.note_step(self._step + 1)
-            self._last.note(copy_all=bool(self._postponed) and self._planner.may_replay)
-        if self._replay:
+        self._resumption.note_commit(self._step, metrics, copy_all=bool(self._postponed))
+        if self._resumption.replay:
             self._step += 1
             return
         early_exit.note_outcome(self._directory, self._step, is_written=True)
@@ -260,8 +245,8 @@ class State:
     # Saving
 
     def _capture(self) -> Content:
-        if self._replay:
-            return self._replay.content()
+        if replay := self._resumption.replay:
+            return replay.content()
         states = self._registry.states()
         is_closed = any(each._is_closed for each in self._registry.samplers)
         if gradients := self._last.current_gradients(with_uncommitted=is_closed):
@@ -275,11 +260,8 @@ class State:
         plan = self._planner.plan(is_exiting=is_exiting)
         return {**record, "replay": plan} if plan else record
 
-    def _snapshot(self, *, to_disk: bool, writing: bool) -> None:
-        self._saved_modules.clear()
-        self._save_together(to_disk=to_disk, writing=writing)
-
-    def _save_together(self, **options: bool) -> SaveId | None:
+    def _snapshot(self, **options: bool) -> SaveId | None:
+        self._resumption.release_snapshot()
         assert self._survivor
         with self._survivor.faults.regular_save():
             save_id = self._saver.snapshot(self._capture, **options)
@@ -288,8 +270,7 @@ class State:
         return save_id
 
     def _write(self, *, kept: bool) -> Path | None:
-        self._saved_modules.clear()
-        save_id = self._save_together(to_disk=True, writing=False, kept=kept)
+        save_id = self._snapshot(to_disk=True, writing=False, kept=kept)
         self._saver.await_checkpoint()
         if save_id is None or self._saver.written != save_id.step:
             return None
@@ -308,8 +289,8 @@ class State:
     def _advance_to(
         self, step: int, metrics: Mapping[str, Any], *, must_wait: bool = False
     ) -> None:
-        self._step, self._random, self._repeated_start = step, None, None
-        self._saved_modules.clear()
+        self._step = step
+        self._resumption.end()
         self._progress.note(step, self._total, metrics)
         if self._survivor:
             self._survivor.note_commit(must_wait=must_wait)
@@ -484,40 +465,15 @@ class State:
         if is_idle and self._restored and self._restored.if_finished:
             raise self._restored.if_finished
 
-    # Recovery in place
-
-    def _before_batch(self, is_exhausted: bool) -> None:
-        if self._recovery:
-            self._recovery.before_batch(is_exhausted=is_exhausted)
-
-    def _return_to(self, step: int, total: int | None) -> None:
-        self._step, self._total, self._metrics = step, total, {}
-        self._planner.forget_steps()
-        self._last.reset()
-
-    def _use_group(
-        self, group: Any, version: int, source: SaverState, each: list[SaverState]
-    ) -> None:
-        """Goes on saving with the ranks of a new group. Its first rank owns the directory."""
-        self._schedule.restart(is_new=not self._saver.round)
-        self._peers.use(group)
-        self._saver.regroup(self._schedule, source, each)
-        self._postponed, self._kept = 0, None
-        if self._peers.rank:
-            self._release()
-            self._lock = None
-        elif not self._lock:
-            self._lock = DirectoryLock(self._directory, version)
-
     # Resuming
 
     def _restore(self, search: Search, description: dict[str, Any]) -> None:
         assert search.save_id
         saver, step = self._saver, search.save_id.step
         self._restored = restore(search, self._registry, saver, description, accept=self._accepts)
-        self._step, self._random = step, self._restored.random
-        self._metrics, self._saved_modules = self._restored.metrics, self._restored.modules
-        self._set_random()
+        self._step, self._metrics = step, self._restored.metrics
+        if self._restored.random:
+            rng.restore(self._restored.random)
         saver.written = step if search.source == "disk" else -1
         if search.source != "disk" and self._peers.rank == 0:  # others may not see its directory
             self._schedule.count_from(search.checkpoint_age())
@@ -530,27 +486,18 @@ class State:
             self._restored = self._restored._replace(replay=None)
 
     def _begin_replay(self, restored: Restored) -> None:
-        """Takes the step and the small objects back, if the saved state has a plan for a replay."""
-        plan, others = restored.replay, dict(restored.others)
-        restored.others.clear()
-        if restored.scores is not None:
-            self._planner.variables.expect(
-                {**restored.metrics, **({} if plan else restored.scores)}
-            )
-        if plan:
-            others = with_changes(others, plan["before"])
-            self._replay = Replay(self._registry, self._capture(), plan, others)
-            self._step, self._random = plan["step"], plan["draws"]
+        if (first := self._resumption.begin_replay(restored, self._capture)) is not None:
             self._peers.log_on_rank0(
-                f"repeating the loop from step {self._step} to restore its position; "
-                f"training then continues with the saved state of step {self._replay.step}"
+                f"repeating the loop from step {first} to restore its position; "
+                f"training then continues with the saved state of step {self._step}"
             )
-        self._last.note_restored(others)
+            self._step = first
 
-    def _set_random(self) -> None:
-        """Restores the generators. A loader draws a number as it starts, so it calls this again."""
-        if self._random:
-            rng.restore(self._random)
+    # What the Sampler tells
+
+    def _before_batch(self, is_exhausted: bool) -> None:
+        if self._recovery:
+            self._recovery.before_batch(is_exhausted=is_exhausted)
 
     def _epochs_begin(self, sampler: Sampler) -> None:
         if not self._has_total:
@@ -558,22 +505,10 @@ class State:
             self._total = self._step + sampler._steps_left()
 
     def _epoch_resumes(self, sampler: Sampler, frame: FrameType | None) -> None:
-        if self._repeated_step or self._repeated_start or self._replay:
-            return
-        self._set_random()
-        if sampler._awaits_epoch_end() and loop_source.uses_last_batch(frame):
-            self._repeated_step = LastStep(self._registry, self._capture())
-            take_back_counters(self._step)
-            sampler._done, self._step = sampler._done_before, self._step - 1
-        if sampler._is_partial:
-            self._repeated_start = EpochStart(self._registry, self._last, self._saved_modules)
+        self._step = self._resumption.resume_epoch(sampler, frame, self._step, self._capture)
 
     def _batches_resume(self) -> None:
-        if self._repeated_start:
-            self._repeated_start.undo()
-        self._planner.variables.restore_sums()
-        self._repeated_start = None
-        self._set_random()
+        self._resumption.resume_batches()
 
     def _epoch_ends(self) -> None:
         self._planner.note_epoch_end()
@@ -583,9 +518,7 @@ class State:
 
     def _epochs_end(self) -> None:
         self._planner.note_epoch_end()
-        if self._replay:
-            self._replay.abandon()
-            self._step, self._replay = self._replay.step, None
+        self._step = self._resumption.abandon_replay(self._step)
         if not self._has_total:
             self._metrics = {}
             # The batches that were left over may have had an optimizer's step and no commit.

@@ -11,6 +11,7 @@ from ..objects import by_rank, rng
 from ..peers import Peers
 from ..sampler import Position
 from ..saving.saver import SaverState
+from ..storage.ownership import DirectoryLock
 from ..storage.packing import Packed, unpack
 from . import needs, stores
 from .fallback import save_for_restart
@@ -213,13 +214,26 @@ class Regrouping:
             self._members, self.size = earlier, earlier_size
             raise
         self.is_resplit |= bool(earlier_size) and self.size != earlier_size
-        steps.state._use_group(live.group, live.version, source.saver, [s.saver for s in summaries])
+        self._save_with(live, source.saver, [each.saver for each in summaries])
         if any(reasons):
             self.log_wait(next(filter(None, reasons)))
         else:
             text = f"{len(live.members)} of {self.size} ranks go on at step {source.step}"
             steps.state._peers.log_on_rank0(text)
         return received, any(reasons)
+
+    def _save_with(self, live: LiveGroup, source: SaverState, each: list[SaverState]) -> None:
+        """Lets the State save with the new group. The first member owns the directory."""
+        state = self._steps.state
+        state._schedule.restart(is_new=not state._saver.round)
+        state._peers.use(live.group)
+        state._saver.regroup(state._schedule, source, each)
+        state._postponed, state._kept = 0, None
+        if live.position:
+            state._release()
+            state._lock = None
+        elif not state._lock:
+            state._lock = DirectoryLock(state._directory, live.version)
 
     def _summary(self, live: LiveGroup) -> Summary:
         steps, own = self._steps, self._steps.own

@@ -74,7 +74,7 @@ class Steps:
     @property
     def is_at_top(self) -> bool:
         state, counter = self.state, self.sampler._counter
-        is_busy = state._replay or state._repeated_step or state._last.is_accumulating
+        is_busy = state._resumption.is_repeating or state._last.is_accumulating
         return bool(counter and counter.is_committed and not is_busy and not state._last.gradients)
 
     @property
@@ -163,7 +163,7 @@ class Steps:
         if self.rollback:
             self.rollback.close()
         self.rollback, self.has_void_commit = Rollback(self.registry, states, random), False
-        self.state._return_to(self.mark.step, self.mark.total)
+        self._return_to(self.mark)
         self.has_commit = False
 
     def undo(self) -> str:
@@ -186,7 +186,7 @@ class Steps:
             parameter.grad = parameter.grad.zero_() if is_kept else None
         self.rollback.close()
         self.rollback = None
-        self.state._return_to(self.mark.step, self.mark.total)
+        self._return_to(self.mark)
         self._begin()
         return ""
 
@@ -194,6 +194,12 @@ class Steps:
         self._small.close()
         if self.rollback:
             self.rollback.close()
+
+    def _return_to(self, mark: Mark) -> None:
+        state = self.state
+        state._step, state._total, state._metrics = mark.step, mark.total, {}
+        state._planner.forget_steps()
+        state._last.reset()
 
     def _begin(self) -> None:
         self._small.reset()
