@@ -11,7 +11,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from paceline.train.in_place.loop import Loop
+from paceline.train.in_place.script_loop.loop import Loop
 from paceline.train.objects.registry import Registry
 
 HEADER = """

@@ -10,7 +10,7 @@ import types
 import forked_ranks
 import pytest
 
-from paceline.train.in_place import rank_variables
+from paceline.train.in_place.spare import rank_variables
 
 SCRIPT = """
 import argparse, builtins, dataclasses, enum, functools, itertools, logging, os, random, time

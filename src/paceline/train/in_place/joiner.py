@@ -9,13 +9,14 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 
-from . import rank_variables, sealing, shared_files, stores
+from . import sealing, shared_files, stores
 from .ddp import Example, Modules
 from .live_group import Settings
 from .membership import JOIN_VARIABLE, Membership, client, exit_stopped
 from .process_group import ReplaceableGroup
 from .regrouping import SETUP_KEY
 from .setup_record import CallSite, SetupRecord
+from .spare import rank_variables
 from .stores import Stores
 
 _MEMBERS_SECONDS = 10.0

@@ -21,23 +21,14 @@ from torch import distributed
 from .. import sigterm
 from ..sampler import Split
 from ..saving.schedule import Decision
-from . import (
-    fallback,
-    joiner,
-    needs,
-    obstacles,
-    rank_variables,
-    sealing,
-    shared_files,
-    startup,
-    stores,
-)
+from . import fallback, joiner, needs, obstacles, sealing, shared_files, startup, stores
 from .ddp import Modules
 from .live_group import Settings
 from .membership import JOIN_VARIABLE, Member, client
 from .process_group import SKIPPABLE, ReplaceableGroup
 from .regrouping import SETUP_KEY, Regrouping
 from .setup_record import CallSite, call_site, described
+from .spare import rank_variables
 from .steps import Steps
 from .stores import Stores
 

@@ -11,9 +11,9 @@ from ..sampler import Position, Sampler, Split
 from ..saving.last_commit import LastCommit
 from ..saving.saver import Content
 from .ddp import Modules
-from .loop import Loop
 from .own_parts import OwnParts
 from .rollback import Rollback
+from .script_loop.loop import Loop
 from .setup_record import CallSite
 
 if TYPE_CHECKING:

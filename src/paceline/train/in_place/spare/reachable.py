@@ -29,7 +29,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..resume.loop_source import local_variables
+from ...resume.loop_source import local_variables
 
 # A value is replaced, is changed in place, cannot be set, or is a text file that is only written.
 PLAIN, STATE, FIXED, LOG = range(4)

@@ -16,12 +16,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..objects.registry import Registry
-from ..resume.after_commit import _is_assigned
-from ..resume.loop_source import called_name
-from ..resume.loop_variables import CLOCK
-from .loop_site import Site, operands
-from .loop_statements import MISSING, Namespaces, Place, Statement, function_of
+from ...objects.registry import Registry
+from ...resume.after_commit import _is_assigned
+from ...resume.loop_source import called_name
+from ...resume.loop_variables import CLOCK
+from .site import Site, operands
+from .statements import MISSING, Namespaces, Place, Statement, function_of
 
 _OF_PROCESS = re.compile(r"getpid|gethostname|current_device|fileno|gpu(_id)?|device(_id)?")
 _SCALARS = frozenset({int, float, bool, str, type(None)})

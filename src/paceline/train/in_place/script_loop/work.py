@@ -12,11 +12,11 @@ from typing import Any
 
 import torch
 
-from ..resume.loop_source import called_name, last_name
-from .loop_iterators import Position
-from .loop_site import LOCAL_RANK, MAIN, RANK, Site, inputs, operands, sources
-from .loop_statements import CHANGES, MISSING, Namespaces, Place, Scope, Statement
-from .loop_variables import Variables, is_plain
+from ...resume.loop_source import called_name, last_name
+from .iterators import Position
+from .site import LOCAL_RANK, MAIN, RANK, Site, inputs, operands, sources
+from .statements import CHANGES, MISSING, Namespaces, Place, Scope, Statement
+from .variables import Variables, is_plain
 
 _LOGS = re.compile(
     r"p?print\w*|log(_\w+)?|debug|info|warn(ing)?|error|write(lines|rows?)?|flush|report\w*|track"

@@ -11,9 +11,9 @@ from typing import Any
 
 from torch import distributed
 
-from ..resume import loop_source
-from ..resume.loop_source import called_name, last_name
-from .loop_statements import Listing, Namespaces, Place, Statement, arguments, assignments
+from ...resume import loop_source
+from ...resume.loop_source import called_name, last_name
+from .statements import Listing, Namespaces, Place, Statement, arguments, assignments
 
 RANK = re.compile(r"(?i)_?(get_)?((global|world|ddp|dist|my)_)?rank|process_index|SLURM_PROCID")
 LOCAL_RANK = re.compile(r"(?i)_?(get_)?(ddp_)?local_(rank|process_index)|gpu(_id)?")

@@ -20,16 +20,16 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, TypeVar, cast
 
-from ..objects.registry import Registry
-from ..resume import loop_source
-from ..resume.after_commit import _is_script, _package
-from ..resume.loop_source import called_name, names_in
-from . import loop_iterators as iterators
-from .loop_iterators import Position
-from .loop_site import Site
-from .loop_statements import MISSING, Namespaces, Place, function_of, root_of
-from .loop_variables import Variables, is_plain, is_sum, portable
-from .loop_work import Forecast, Work
+from ...objects.registry import Registry
+from ...resume import loop_source
+from ...resume.after_commit import _is_script, _package
+from ...resume.loop_source import called_name, names_in
+from . import iterators as iterators
+from .iterators import Position
+from .site import Site
+from .statements import MISSING, Namespaces, Place, function_of, root_of
+from .variables import Variables, is_plain, is_sum, portable
+from .work import Forecast, Work
 
 _LIBRARIES = ("paceline", "torch", "contextlib", *iterators.PROGRESS_BARS)
 # Unusual code must cost a restart at most, and never the job.

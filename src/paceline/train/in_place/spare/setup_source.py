@@ -7,7 +7,7 @@ import functools
 import os
 from typing import Any, NamedTuple
 
-from ..resume.loop_source import _parse, called_name, last_name
+from ...resume.loop_source import _parse, called_name, last_name
 
 STATE_CALL = "the call of State"
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)

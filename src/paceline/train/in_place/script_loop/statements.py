@@ -15,10 +15,10 @@ from typing import Any, NamedTuple, cast
 
 import torch
 
-from ..objects.registry import _unwrap
-from ..resume import loop_source
-from ..resume.after_commit import _attribute, _is_assigned, _is_script
-from ..resume.loop_source import called_name, last_name
+from ...objects.registry import _unwrap
+from ...resume import loop_source
+from ...resume.after_commit import _attribute, _is_assigned, _is_script
+from ...resume.loop_source import called_name, last_name
 
 MISSING: Any = object()
 CHANGES = re.compile(r"append(left)?|extend|insert|pop(left)?|clear|add|update|setdefault|[a-z]+_")
