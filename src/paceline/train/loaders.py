@@ -249,7 +249,4 @@ def check_recorded(recorded: States, accept: bool) -> None:
 
 
 def _changed(now: dict[str, Any], earlier: dict[str, Any]) -> dict[str, Any]:
-    def is_same(state: Any, other: Any) -> bool:
-        return bool(state.equal(other) if torch.is_tensor(other) else state == other)
-
-    return {k: v for k, v in now.items() if k not in earlier or not is_same(v, earlier[k])}
+    return {k: v for k, v in now.items() if k not in earlier or not rng.are_equal(v, earlier[k])}

@@ -17,6 +17,7 @@ from ..objects import by_rank, fingerprints, rng
 from ..objects.dtensor import KeyPath
 from ..objects.registry import GRADIENTS, Registry, state_of
 from ..sampler import Sampler
+from ..saving.last_commit import LastCommit
 from ..storage.packing import Packed, unpack
 from . import sealing
 
@@ -66,6 +67,8 @@ class OwnParts:
         self._objects = {name for name, each in registry.others().items() if isinstance(each, dict)}
         self._differing: set[KeyPath] = set()
         self._top: Parts = {}
+        self._top_random: dict[str, Any] = {}
+        self._top_data = b""
         self._slot = 0  # of the last record
         self._history: dict[int, Record] = {}
         self.draws = False  # whether a step draws random numbers
@@ -101,25 +104,29 @@ class OwnParts:
             else:
                 self.obstacle = f"the ranks do not have the same {by_rank.named([path])[0]}"
 
-    def send_top(
-        self, rank: int, step: int, version: int, copies: Mapping[str, Any], sums: bytes
-    ) -> None:
+    def send_top(self, rank: int, step: int, version: int, small: LastCommit, sums: bytes) -> None:
+        """`small` must have been reset at this top."""
+        if self._buffers or self._objects or not rng.are_equal(small.random, self._top_random):
+            self._pack_top(small.copies)
+        self._top_random = small.random
+        self._send(rank, _TOP, Record(step, 0, version, self._top_data, sums))
+
+    def _pack_top(self, copies: Mapping[str, Any]) -> None:
         self._top = self._changing()
         for name in self._objects & copies.keys():
             if copies[name].data:
                 self._top[name,] = sealing.dumps(copies[name].value())
             elif any(path[0] == name for path in self._differing):
                 self.obstacle = f"{name} is large, and differs between the ranks"
-        self._send(rank, _TOP, Record(step, 0, version, bytes(Packed(self._top).copy()), sums))
+        self._top_data = bytes(Packed(self._top).copy())
 
     def send_backward(self, rank: int, version: int) -> None:
         """Call it only for a backward pass that sends gradients."""
         if not (last := self._history.get(self._slot)):
             return
-        now = self._changing()
-        self.draws |= any(not _is_same(now[p], self._top.get(p)) for p in now if p[0] == _RANDOM)
+        self.draws = self.draws or not rng.are_equal(rng.capture(portable=False), self._top_random)
         if self.draws or self._buffers:
-            data = bytes(Packed({**self._top, **now}).copy())
+            data = bytes(Packed({**self._top, **self._changing()}).copy())
             self._send(rank, _BACKWARD, Record(last.step, last.number + 1, version, data))
 
     def send_commit(self, rank: int, version: int) -> None:

@@ -353,6 +353,9 @@ class Recovery:
                 self._is_prepared = True
         if self._is_prepared or obstacle:
             client().report(obstacle=obstacle, fixed=needs.for_resize(steps))
+            # After a fault in the script's own collective, no survivor may hold the last commit.
+            has_peer = steps.state._peers.size > 1 and not steps.usage.in_last_step
+            steps.state._schedule.recovers_in_place = has_peer and not obstacle
 
     # Changing the group
 

@@ -128,7 +128,7 @@ class Steps:
     def send_own_parts(self, rank: int, version: int) -> None:
         assert self.mark
         self.own.note_differing(self.state._saver.differing)
-        self.own.send_top(rank, self.mark.step, version, self._small.copies, self.mark.loop.sums())
+        self.own.send_top(rank, self.mark.step, version, self._small, self.mark.loop.sums())
 
     def at_top(self) -> tuple[dict[str, Any], dict[str, Any]] | None:
         """Returns the states and the generators at the mark, or None if they no longer exist."""

@@ -27,6 +27,15 @@ def made_portable(state: dict[str, Any]) -> dict[str, Any]:
     return {**state, "numpy": {**plain, "state": inner}}
 
 
+def are_equal(state: Any, other: Any) -> bool:
+    """Compares two results of `capture`, or two of their parts."""
+    if isinstance(state, dict):
+        return state.keys() == other.keys() and all(are_equal(state[k], other[k]) for k in state)
+    if isinstance(state, torch.Tensor):
+        return bool(state.equal(other))
+    return bool(state.tobytes() == other.tobytes() if hasattr(state, "tobytes") else state == other)
+
+
 def restore(state: dict[str, Any]) -> None:
     random.setstate(state["python"])
     torch.set_rng_state(state["torch"])

@@ -17,6 +17,7 @@ from ..peers import Peers
 _SYNC_SECONDS, _SYNC_SHARE, _MAX_SYNC_SECONDS = 0.25, 1 / 200, 2.0
 _MAX_STRIDE = 64  # steps may suddenly get much slower, and a stop must still be noticed
 _STALL_SHARE, _WRITING_SHARE = 1 / 50, 1 / 20
+_IN_PLACE_FACTOR = 8
 _MIN_UPTIME_SECONDS, _MAX_UPTIME_SECONDS = 20.0, 3600.0
 _DISK_SECONDS, _DISK_ONLY_SECONDS = 30.0, 5.0  # at least, with snapshots and without
 
@@ -54,6 +55,7 @@ class SaveSchedule:
         self._latency = math.inf
         self._stride, self._steps = 1, 0
         self._is_requested, self._requested = False, -math.inf
+        self.recovers_in_place = False  # so a fault seldom needs a snapshot
 
     def count_from(self, age: float) -> None:
         """Sets the age of the last checkpoint, so that short rounds still write checkpoints."""
@@ -109,12 +111,13 @@ class SaveSchedule:
             writing,
             must_wait,
             version,
+            not self.recovers_in_place,
             *costs,
             *ages,
             step_seconds,
             -self._latency,
         ]
-        stop, busy, early, newest, *times = self._peers.all_max(mine)
+        stop, busy, early, newest, needs_snapshots, *times = self._peers.all_max(mine)
         stall, write, uptime, unsaved, unwritten, since_request, step_seconds, quickest = times
         self._synced_at = time.monotonic()
         self._latency = min(self._latency, self._synced_at - now)
@@ -127,8 +130,9 @@ class SaveSchedule:
             every = checkpoint_interval(stall, write)
         else:
             every = max(_DISK_ONLY_SECONDS, snapshot_interval(stall, uptime))
+        interval = snapshot_interval(stall, uptime) * (1 if needs_snapshots else _IN_PLACE_FACTOR)
         # Rounded to the nearest chance to act.
-        snapshot = unsaved + step_seconds * self._stride / 2 >= snapshot_interval(stall, uptime)
+        snapshot = unsaved + step_seconds * self._stride / 2 >= interval
         if self._is_requested and since_request >= stall / _STALL_SHARE:
             self._requested, snapshot = now, True
             every = every if self._has_snapshots or self._every is not None else 0
