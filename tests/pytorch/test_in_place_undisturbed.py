@@ -42,6 +42,7 @@ def serve(listener):
 
 def in_two_ranks(directory, script):
     def rank_main(rank):
+        distributed.barrier()  # or the other rank may still be connecting to this group
         distributed.destroy_process_group()
         listener = socket.create_server(str(directory / f"s{rank}"), family=socket.AF_UNIX)
         threading.Thread(target=serve, args=[listener], daemon=True).start()

@@ -51,7 +51,7 @@ def test_an_owner_on_another_machine_is_live_while_it_touches_its_file(folder):
     file, done = folder / "owner.json", threading.Event()
 
     def owned_by(**changes):
-        file.write_text(json.dumps(ownership._identity() | {"boot": "another"} | changes))
+        file.write_text(json.dumps(ownership._identity(0) | {"boot": "another"} | changes))
 
     def touch():
         while not done.wait(0.02):

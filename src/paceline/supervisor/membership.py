@@ -77,7 +77,7 @@ class MembershipRelay:
         state = self.ranks[rank] = _parsed(known, body)
         self._send()
         if state == replace(known, broken=True):
-            asyncio.get_running_loop().call_later(_BROKEN_SECONDS, self._publish)
+            asyncio.get_running_loop().call_later(_BROKEN_SECONDS, self._publish_unless_ending)
         else:
             self._publish()
 
@@ -100,6 +100,11 @@ class MembershipRelay:
 
     def _publish(self) -> None:
         self._report(ranks=self.reports())
+
+    def _publish_unless_ending(self) -> None:
+        """The next round may have begun by now, and its report must not have the old ranks."""
+        if not self._is_ending:
+            self._publish()
 
     def _send(self) -> None:
         for rank, writer in self._writers.items():

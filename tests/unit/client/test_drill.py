@@ -88,7 +88,8 @@ def test_limits_make_room_for_the_faults_unless_they_forgive_none():
 
     specs = [rehearsed(limit)["spec"] for limit in (1, 0)]
     assert [spec["runPolicy"]["backoffLimit"] for spec in specs] == [-1, 0]
-    assert [spec["monitor"] for spec in specs] == [{}, {"maxSameError": 0}]
+    restarts = {"inPlace": False}  # a drill tests the resume
+    assert [spec["monitor"] for spec in specs] == [restarts, {**restarts, "maxSameError": 0}]
     names = {rehearsed(1)["metadata"]["name"] for _ in range(2)}
     assert len(names) == 2 and max(map(len, names)) <= 63
 
