@@ -6,7 +6,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from lossless_job import COMMAND, RESTARTS, Lossless
+from lossless_job import COMMAND, IN_PLACE, RESTARTS, Lossless
 
 from harness import alive, manifest, supervisor_of, until
 
@@ -56,7 +56,7 @@ def test_kills_and_resizes_commit_each_sample_once_and_planned_stops_lose_no_ste
 
 @pytest.mark.slow
 def test_a_kill_and_an_eviction_in_place_commit_each_sample_once(user):
-    user.apply(manifest(command=COMMAND, replicas=2, minReplicas=1))
+    user.apply(manifest(command=COMMAND, replicas=2, minReplicas=1, env=IN_PLACE))
     job = Lossless(user)
     first, survivor = job.trains(1, 2, None)
     os.kill(first["pid"], signal.SIGKILL)

@@ -1,6 +1,7 @@
 """DDP with `paceline.train` on 53 samples, noting each batch. It ends at the end of an epoch.
 
-That is the epoch given as its argument, or else the one in which the file finish-job appears.
+That is the epoch given as its argument, or else the one in which the file finish-job appears. With
+NO_COLLECTIVE it is epoch N for a file last-epoch-N, so that no fault can hit a collective.
 """
 
 import json
@@ -16,6 +17,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from paceline import train
 
 is_calm = len(sys.argv) > 1
+has_collective = not is_calm and "NO_COLLECTIVE" not in os.environ
 if not is_calm:
     distributed.init_process_group("gloo")
 rank, world = (0, 1) if is_calm else (distributed.get_rank(), distributed.get_world_size())
@@ -57,7 +59,9 @@ for epoch in sampler.epochs(int(sys.argv[1]) if is_calm else 10**6):
             memory = os.environ.get("PACELINE_MEMORY")
             note("start", resumed=state.step - 1, source=state.source, memory=memory, **process)
     schedule.step()
-    if not is_calm:
+    if not is_calm and os.path.exists(f"last-epoch-{epoch}"):
+        break
+    if has_collective:
         done = torch.tensor(float(os.path.exists("finish-job")))
         distributed.all_reduce(done)
         if done:

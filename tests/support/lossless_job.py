@@ -13,6 +13,7 @@ from harness import SCRIPTS, until
 
 COMMAND = ["python", str(SCRIPTS / "lossless.py")]
 SAMPLES = 53
+IN_PLACE = {"NO_COLLECTIVE": "1"}
 RESTARTS = {"monitor": {"inPlace": False}}
 
 
@@ -46,6 +47,10 @@ class Lossless:
     def audit(self, world, *, in_place=False):
         """Lets the job finish, and returns its status."""
         user = self._user
+        if in_place:  # far enough ahead for every rank to see the same files
+            epoch = user.events("step")[-1]["epoch"]
+            for later in range(epoch + 200, epoch + 19, -20):
+                user.write(f"last-epoch-{later}", "")
         status = user.finish()
         resumed = {event["round"]: event["resumed"] for event in user.events()}
         steps, committed = defaultdict(list), defaultdict(list)

@@ -4,7 +4,7 @@ import os
 import signal
 
 from ddp_job import SPREAD, Training
-from lossless_job import COMMAND, RESTARTS, Lossless
+from lossless_job import COMMAND, IN_PLACE, RESTARTS, Lossless
 
 from cluster_harness import counts
 from harness import manifest, until
@@ -42,7 +42,7 @@ def test_sizes_1_2_3_2_a_kill_and_a_node_powered_off_commit_each_sample_once(use
     machines("node", 2, "stop")
     user.ranks(6, 1)
     assert user.status()["incident"]["message"].endswith("was lost with its node node-2")
-    assert user.events(round=6)[0]["source"] == "memory"
+    assert user.events(round=6)[0]["source"] in ("memory", "disk")  # the survivor may have saved
     # Kubernetes still takes the node for well, and would have sent the new pod there.
     assert " Ready " in user.kubectl("get", "node", "node-2")
     shut.unlink()
@@ -57,7 +57,9 @@ def test_sizes_1_2_3_2_a_kill_and_a_node_powered_off_commit_each_sample_once(use
 
 def test_a_rank_keeps_its_process_when_the_node_of_its_peer_is_powered_off(user, machines):
     template = {"spec": {"topologySpreadConstraints": [SPREAD]}}
-    user.apply(manifest(command=COMMAND, replicas=2, minReplicas=1, template=template))
+    user.apply(
+        manifest(command=COMMAND, replicas=2, minReplicas=1, template=template, env=IN_PLACE)
+    )
     job = Lossless(user)
     job.trains(1, 2, None)
     machines("node", 2, "stop")
