@@ -156,6 +156,7 @@ ROLE_VALUES = {
     "replicas": [None, 2],
     "minReplicas": [None, 1],
     "maxReplicas": [None, 4],
+    "spares": [None, 0, 1],
     "processes": [None, 1, 2],
     "command": [None, ["a"], ["a", "b"]],
     "env": [None, {}, {"A": "1"}, {"A": "2"}, {"B": "1"}],

@@ -50,7 +50,9 @@ def numbers(actor):
 
 
 def test_the_version_that_drops_a_killed_rank_includes_the_hot_spare(user):
-    first, second = start(user, 2, replicas=2, spares=1, policy={"gracePeriodSeconds": 600})[:2]
+    # Both kills may hit one node, which the job would then leave, together with a spare there.
+    options = {"policy": {"gracePeriodSeconds": 600}, "spec": {"monitor": {"nodeFailureLimit": 0}}}
+    first, second = start(user, 2, replicas=2, spares=1, **options)[:2]
     spare = hot_spare(user, 3)
     assert numbers(spare) == ["spare", "1", "2"]
     told(user, spare, version=0, members=[0, 1], given=None)

@@ -2,10 +2,12 @@
 
 import json
 
+import pytest
 import torch
 
 from harness import SCRIPTS, manifest, until
 
+pytestmark = pytest.mark.local
 FAULTS = [[0, 5, "backward"], [1, 17, "forward"], [0, 33, "commit"]]
 
 
