@@ -101,6 +101,16 @@ def test_plain_values_are_set_wherever_they_are(run, tmp_path):
     assert first != last
 
 
+def test_a_field_that_is_only_named_rank_is_no_obstacle(run):
+    setup = """
+        import typing
+        class Line(typing.NamedTuple):
+            rank: int
+    """
+    reason, spare, first, _ = run(setup)
+    assert (reason, spare) == ("", first)
+
+
 def test_a_spare_appends_to_the_logs_of_its_rank(run, tmp_path):
     setup = """
         own, losses = open(f"log-{rank}", "a"), None

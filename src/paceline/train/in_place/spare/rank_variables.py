@@ -176,7 +176,7 @@ def _describe(reader: Reader, roots: dict[str, Any]) -> Description:
             values[path], cost = (mode, kind, contents), cost + more
             if mode == STATE:
                 size += len(contents if type(contents) is bytes else contents[1])
-            if not is_whole:
+            if not is_whole and kind != "_tuplegetter":  # a field of a class, which has no value
                 partial.append(path)
             if path.endswith(_SEPARATOR + "/") and contents:
                 files.append(contents)
